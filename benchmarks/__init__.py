@@ -1,0 +1,1 @@
+"""Shoal beside Ray, Monarch and the machine's limit. See docs/benchmarks.md."""

@@ -1,0 +1,56 @@
+"""Ray's ordinary actor calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from benchmarks.actor import Probe
+
+if TYPE_CHECKING:
+    from benchmarks.actor import Rows
+
+
+class Group:
+    def __init__(self, size: int) -> None:
+        # Ray starts one worker per CPU ahead of time: exactly those that the actors will use.
+        ray.init(
+            address="local",
+            num_cpus=size,
+            num_gpus=0,
+            include_dashboard=False,
+            log_to_driver=False,
+            _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+        )
+        remote: Any = ray.remote(Probe)
+        self._actors = [remote.options(num_cpus=1, enable_task_events=False).remote() for _ in range(size)]
+
+    def pids(self) -> list[int]:
+        return ray.get([actor.pid.remote() for actor in self._actors])
+
+    def call_one(self) -> Callable[[], object]:
+        empty = self._actors[0].empty.remote
+        return lambda: ray.get(empty())
+
+    def call_all(self) -> Callable[[], object]:
+        empties = [actor.empty.remote for actor in self._actors]
+        return lambda: ray.get([empty() for empty in empties])
+
+    def pipeline(self, calls: int) -> Callable[[], object]:
+        empty = self._actors[0].empty.remote
+        return lambda: ray.get([empty() for _ in range(calls)])
+
+    def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
+        totals = [actor.total_of_part.remote for actor in self._actors]
+
+        def run(batch: Rows) -> list[int]:
+            # One put, read in place by every rank, is faster than a put for each slice.
+            shared = ray.put(batch)
+            return ray.get([total(shared, rank, len(totals)) for rank, total in enumerate(totals)])
+
+        return run
+
+    def stop(self) -> None:
+        ray.shutdown()

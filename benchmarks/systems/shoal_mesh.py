@@ -1,0 +1,40 @@
+"""Shoal, through its public API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import shoal
+from benchmarks.actor import Probe
+
+if TYPE_CHECKING:
+    from benchmarks.actor import Rows
+
+
+class Group:
+    def __init__(self, size: int) -> None:
+        self._cluster = shoal.start()
+        self._mesh = self._cluster.spawn(Probe, size, threads=1)()
+
+    def pids(self) -> list[int]:
+        return self._mesh.all(Probe.pid)().result()
+
+    def call_one(self) -> Callable[[], object]:
+        empty = self._mesh.one(Probe.empty)
+        return lambda: empty().result()
+
+    def call_all(self) -> Callable[[], object]:
+        empty = self._mesh.all(Probe.empty)
+        return lambda: empty().result()
+
+    def pipeline(self, calls: int) -> Callable[[], object]:
+        empty = self._mesh.one(Probe.empty)
+        return lambda: [future.result() for future in [empty() for _ in range(calls)]]
+
+    def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
+        total = self._mesh.all(Probe.total)
+        return lambda batch: total(shoal.rows(batch)).result()
+
+    def stop(self) -> None:
+        self._cluster.stop()

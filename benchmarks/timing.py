@@ -1,0 +1,47 @@
+"""Warm-up and medians, the same for every system."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+WARM_UP_SECONDS = 1.0
+MEASURE_SECONDS = 2.0
+WARM_UP_ROUNDS = 5
+MEASURE_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class SelfTimed:
+    """An operation that is repeated and timed outside Python. Calling it gives its median seconds."""
+
+    measure: Callable[[], float]
+
+    def __call__(self) -> float:
+        return self.measure()
+
+
+def median_seconds(operation: Callable[[], object]) -> float:
+    if isinstance(operation, SelfTimed):
+        return operation()
+
+    def one_round() -> float:
+        start = perf_counter()
+        operation()
+        return perf_counter() - start
+
+    return median_of(one_round)
+
+
+def median_of(one_round: Callable[[], float]) -> float:
+    """For a round that times itself, to leave out its preparation and checks."""
+    _sample(one_round, WARM_UP_SECONDS, WARM_UP_ROUNDS)
+    return median(_sample(one_round, MEASURE_SECONDS, MEASURE_ROUNDS))
+
+
+def _sample(one_round: Callable[[], float], seconds: float, rounds: int) -> list[float]:
+    samples: list[float] = []
+    end = perf_counter() + seconds
+    while len(samples) < rounds or perf_counter() < end:
+        samples.append(one_round())
+    return samples
