@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.20)
+project(shoal LANGUAGES CXX)
+
+option(SHOAL_BINDINGS "Build the Python extension" ${SKBUILD})
+option(SHOAL_TESTS "Build the C++ tests" OFF)
+set(SHOAL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Shoal runs on Linux only.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(shoal_warnings INTERFACE)
+target_compile_options(shoal_warnings INTERFACE -Wall -Wextra -Wconversion -Wshadow)
+
+if(SHOAL_SANITIZE)
+  add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${SHOAL_SANITIZE})
+endif()
+
+add_subdirectory(src/shoal)
+if(SHOAL_BINDINGS)
+  add_subdirectory(src/bindings)
+endif()
+if(SHOAL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

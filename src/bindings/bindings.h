@@ -1,0 +1,37 @@
+// python/shoal/_core.pyi describes what these files expose.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "bindings/fork.h"
+#include "shoal/memory/pool.h"
+#include "shoal/rpc/node.h"
+
+namespace shoal::bindings {
+
+namespace nb = nanobind;
+
+void bind_rows(nb::module_& module);
+void bind_payloads(nb::module_& module);
+void bind_calls(nb::module_& module);
+void bind_driver(nb::module_& module);
+void bind_worker(nb::module_& module);
+void bind_fork(nb::module_& module);
+
+using PyBlob = ProcessLocal<memory::Blob>;
+
+struct PyNode {
+  ProcessLocal<std::shared_ptr<rpc::Node>> node;
+};
+
+// Pickles a value that is made of built-in types alone, and so needs none of Shoal's Python.
+std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value);
+
+// Arrays in the value are the reader's to write. With `sole_reader` they may be the blob's own bytes.
+nb::object load(const memory::Blob& blob, bool sole_reader);
+
+nb::list to_list(const rpc::Blobs& blobs);
+
+}  // namespace shoal::bindings

@@ -1,0 +1,234 @@
+// Making calls and waiting for them, in the driver and in workers.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "shoal/base/error.h"
+#include "shoal/sys/poll.h"
+
+namespace shoal::bindings {
+namespace {
+
+// The node comes first, so that it is destroyed last.
+template <class T>
+struct OnNode {
+  std::shared_ptr<rpc::Node> node;
+  std::shared_ptr<T> object;
+
+  [[nodiscard]] rpc::Caller& caller() const { return node->caller(); }
+};
+
+using PyCall = ProcessLocal<OnNode<rpc::Call>>;
+using PyRoute = ProcessLocal<OnNode<const rpc::Route>>;
+using PyWatcher = ProcessLocal<std::shared_ptr<rpc::Watcher>>;
+using PyReport = ProcessLocal<std::shared_ptr<rpc::Report>>;
+
+// Exceptions' text may hold anything.
+nb::str to_text(std::string_view bytes) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
+}
+
+PyCall submit(const OnNode<const rpc::Route>& route, rpc::Request request) {
+  while (true) {
+    if (auto call = route.caller().try_submit(request))
+      return PyCall({.node = route.node, .object = std::move(call)});
+    wait_aloud([&](Time until) { return route.caller().wait_for_room(request, until); },
+               concat("room to send ", route.object->method,
+                      "(): this process's unfinished calls hold all it may queue"));
+  }
+}
+
+nb::object submit_plain(const PyRoute& self, const nb::tuple& args, const nb::dict& kwargs) {
+  const auto& route = self.get();
+  rpc::Request request{.route = route.object};
+  if (args.size() + kwargs.size() > 0) {
+    auto arguments = dump_plain(route.node->pool(), nb::make_tuple(args, kwargs));
+    if (!arguments) return nb::none();
+    request.arguments = std::move(*arguments);
+  }
+  return nb::cast(submit(route, std::move(request)));
+}
+
+PyCall submit_packed(const PyRoute& self, const PyBlob& arguments,
+                     const std::vector<std::vector<const PyBlob*>>& pieces,
+                     const std::vector<const PyCall*>& inputs) {
+  const auto& route = self.get();
+  rpc::Request request{.route = route.object, .arguments = arguments.get()};
+  for (const auto& of_rank : pieces) {
+    rpc::Blobs& blobs = request.pieces.emplace_back();
+    for (const PyBlob* piece : of_rank) blobs.push_back(piece->get());
+  }
+  for (const PyCall* input : inputs) {
+    if (input->get().node != route.node) throw BadInput("a future cannot feed a call on another cluster");
+    request.inputs.push_back(input->get().object);
+  }
+  return submit(route, std::move(request));
+}
+
+void refuse_waiting_on_self(const PyCall& self) {
+  const auto& call = self.get();
+  if (!call.object->done() && call.caller().needs_own_worker(*call.object) && ::gettid() == ::getpid()) {
+    throw Error(concat("this worker is waiting for ", rpc::call_name(call.object->id()),
+                       ", which it must run itself, and it runs one plain method at a time. Call the method "
+                       "directly, or await the future in an async method."));
+  }
+}
+
+bool wait(const PyCall& self, std::optional<double> timeout) {
+  const auto& call = self.get();
+  if (call.object->done()) return true;
+  const Time deadline = deadline_in(timeout);
+  if (deadline != Time::min()) refuse_waiting_on_self(self);
+  return wait_interruptibly([&](Time until) { return call.caller().wait(*call.object, until); }, deadline);
+}
+
+nb::object values(const PyCall& self, std::optional<double> timeout) {
+  const rpc::Call& call = *self.get().object;
+  if (!wait(self, timeout) || call.report()) return nb::none();
+  nb::list values;
+  // The call keeps its results for others, so this is not their sole reader.
+  for (const memory::Blob& result : call.results()) values.append(load(result, false));
+  return values;
+}
+
+bool cancel(const PyCall& self) {
+  const auto& call = self.get();
+  call.caller().begin_cancel(*call.object);
+  wait_aloud([&](Time until) { return call.caller().wait_for_cancel(*call.object, until); },
+             concat("every rank to say whether ", rpc::call_name(call.object->id()), " can be cancelled"));
+  return call.object->done() && call.object->report() &&
+         call.object->report()->cause() == rpc::Failure::Cause::kCancelled;
+}
+
+// Empty if the cluster has stopped.
+memory::Blob answer_to(const std::shared_ptr<rpc::Node>& node, std::shared_ptr<rpc::Call> question) {
+  const PyCall call({.node = node, .object = std::move(question)});
+  wait(call, std::nullopt);
+  const rpc::Blobs& results = call.get().object->results();
+  return results.empty() ? memory::Blob() : results.front();
+}
+
+void bind_failure(nb::module_& module) {
+  using Cause = rpc::Failure::Cause;
+  nb::enum_<Cause>(module, "Cause")
+      .value("raised", Cause::kRaised)
+      .value("died", Cause::kDied)
+      .value("cancelled", Cause::kCancelled)
+      .value("stopped", Cause::kStopped);
+  nb::class_<PyReport>(module, "Failure")
+      .def_prop_ro("cause", [](const PyReport& self) { return self.get()->read().cause; })
+      .def_prop_ro("text", [](const PyReport& self) { return to_text(self.get()->read().text); })
+      .def_prop_ro("details", [](const PyReport& self) { return to_text(self.get()->read().details); })
+      .def_prop_ro("exception", [](const PyReport& self) { return PyBlob(self.get()->read().exception); })
+      .def_prop_ro("rank", [](const PyReport& self) { return self.get()->read().rank; })
+      .def_prop_ro("signal", [](const PyReport& self) { return self.get()->read().signal; })
+      .def_prop_ro("exit_code", [](const PyReport& self) { return self.get()->read().exit_code; });
+}
+
+void bind_watcher(nb::module_& module) {
+  nb::class_<PyWatcher>(module, "Watcher")
+      .def("__init__", [](PyWatcher* self) { new (self) PyWatcher(std::make_shared<rpc::Watcher>()); })
+      .def("fileno", [](const PyWatcher& self) { return self.get()->event().fd().get(); })
+      .def("watch",
+           [](const PyWatcher& self, const PyCall& call, std::uint64_t token) {
+             call.get().caller().watch(*call.get().object, self.get(), token);
+           })
+      .def(
+          "take_ready",
+          [](const PyWatcher& self, std::optional<double> timeout) {
+            std::vector<std::uint64_t> ready;
+            rpc::Watcher& watcher = *self.get();
+            const auto take = [&](Time until) {
+              std::array watched{pollfd{.fd = watcher.event().fd().get(), .events = POLLIN, .revents = 0}};
+              if (until != Time::min()) sys::poll_until(watched, until);
+              ready = watcher.take_ready();
+              return !ready.empty();
+            };
+            wait_interruptibly(take, deadline_in(timeout));
+            return ready;
+          },
+          nb::arg("timeout").none());
+}
+
+void bind_call(nb::module_& module) {
+  nb::class_<PyCall>(module, "Call")
+      .def("wait", &wait, nb::arg("timeout").none())
+      .def("values", &values, nb::arg("timeout").none())
+      .def("refuse_waiting_on_self", &refuse_waiting_on_self)
+      .def("cancel", &cancel)
+      .def("failure",
+           [](const PyCall& self) {
+             const rpc::Call& call = *self.get().object;
+             return call.done() && call.report() ? nb::cast(PyReport(call.report())) : nb::none();
+           })
+      .def("explain",
+           [](const PyCall& self) {
+             const auto& call = self.get();
+             return to_text(answer_to(call.node, call.caller().explain(*call.object)).heap_bytes());
+           })
+      .def(
+          "wait_for_item",
+          [](const PyCall& self, bool block) {
+            const auto& call = self.get();
+            if (block) refuse_waiting_on_self(self);
+            return wait_interruptibly(
+                [&](Time until) { return call.caller().wait_for_item(*call.object, until); },
+                block ? kNever : Time::min());
+          },
+          nb::arg("block"))
+      .def("take_item",
+           [](const PyCall& self) {
+             auto item = self.get().caller().take_item(*self.get().object);
+             return item ? nb::cast(PyBlob(std::move(*item))) : nb::none();
+           })
+      .def("close_stream", [](const PyCall& self) {
+        if (self.is_ours()) self.get().caller().close_stream(*self.get().object);
+      });
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& module) {
+  bind_failure(module);
+  bind_call(module);
+  bind_watcher(module);
+
+  nb::enum_<rpc::CallKind>(module, "CallKind")
+      .value("method", rpc::CallKind::kMethod)
+      .value("stream", rpc::CallKind::kStream)
+      .value("constructor", rpc::CallKind::kConstructor)
+      .value("push", rpc::CallKind::kPush);
+
+  nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
+
+  nb::class_<PyNode>(module, "Node")
+      .def("route",
+           [](const PyNode& self, rpc::CallKind kind, std::string method,
+              const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group) {
+             rpc::Route route{
+                 .kind = kind, .method = std::move(method), .targets = {}, .one_group = one_group};
+             for (const auto& [worker, group, answers] : targets) {
+               route.targets.push_back({.worker = worker, .group = group, .answers = answers});
+               route.groups = std::max(route.groups, group + 1);
+             }
+             return PyRoute(
+                 {.node = self.node.get(), .object = std::make_shared<const rpc::Route>(std::move(route))});
+           })
+      .def("find_mesh",
+           [](const PyNode& self, std::string name) {
+             const auto& node = self.node.get();
+             return load(answer_to(node, node->caller().find_mesh(std::move(name))), false);
+           })
+      .def("memory_usage", [](const PyNode& self) {
+        const memory::Pool::Usage usage = self.node.get()->pool().usage();
+        return std::tuple(usage.leased, usage.pooled, usage.ever_allocated);
+      });
+}
+
+}  // namespace shoal::bindings

@@ -1,0 +1,105 @@
+#include "bindings/fork.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <list>
+#include <unordered_set>
+#include <vector>
+
+#include "bindings/bindings.h"
+#include "shoal/base/error.h"
+
+namespace shoal::bindings {
+namespace {
+
+// The pins that were alive at a fork. The child holds a pipe's other end until it exits or execs.
+struct Child {
+  sys::Fd pipe;
+  std::vector<std::shared_ptr<Pin>> pins;
+};
+
+struct State {
+  std::unordered_set<Pin*> pins;
+  std::size_t pinned_bytes = 0;
+  std::list<Child> children;
+  int childs_end = -1;
+};
+
+unsigned depth = 0;
+// Never destroyed, since arrays outlive static destructors. A child starts a new one.
+State* state = nullptr;
+
+void forget_ended_children() {
+  std::erase_if(state->children, [](const Child& child) {
+    pollfd hangup{.fd = child.pipe.get(), .events = 0, .revents = 0};
+    return ::poll(&hangup, 1, 0) > 0;
+  });
+}
+
+void before_fork() {
+  forget_ended_children();
+  if (state->pins.empty()) return;
+  // With no pipe to be had, the pins stay for good.
+  Child& child = state->children.emplace_back();
+  for (Pin* pin : state->pins) child.pins.push_back(pin->shared_from_this());
+  if (std::array<int, 2> ends{}; ::pipe2(ends.data(), O_CLOEXEC) == 0) {
+    child.pipe = sys::Fd(ends[0]);
+    state->childs_end = ends[1];
+  }
+}
+
+void after_fork_in_parent() {
+  if (state->childs_end >= 0) ::close(std::exchange(state->childs_end, -1));
+}
+
+void after_fork_in_child() {
+  for (const Pin* pin : state->pins) pin->stop_sharing();
+  sys::Fd::close_all();
+  state = new State;
+  ++depth;
+}
+
+}  // namespace
+
+unsigned fork_depth() { return depth; }
+
+void refuse_in_fork() {
+  throw Error(
+      "this process is a fork, and Shoal's meshes and futures belong to its parent. Call them from there.");
+}
+
+bool Pin::has_room() {
+  forget_ended_children();
+  return state->pinned_bytes < limits::kPinnedBytes && state->pins.size() < limits::kPinnedPayloads;
+}
+
+Pin::Pin(const memory::Blob& blob, bool sole_reader)
+    : view_(sole_reader ? blob.view() : blob.private_view()),
+      shared_lease_(sole_reader ? blob.lease().get() : nullptr) {
+  state->pins.insert(this);
+  state->pinned_bytes += bytes().size();
+}
+
+Pin::~Pin() {
+  if (!view_.is_ours()) return;
+  state->pins.erase(this);
+  state->pinned_bytes -= bytes().size();
+}
+
+void Pin::stop_sharing() const {
+  if (shared_lease_ != nullptr)
+    sys::make_private(bytes(), shared_lease_->file().fd(), shared_lease_->extent().offset);
+}
+
+void bind_fork(nb::module_& /*module*/) {
+  state = new State;
+  nb::module_::import_("os").attr("register_at_fork")(
+      nb::arg("before") = nb::cpp_function(before_fork),
+      nb::arg("after_in_parent") = nb::cpp_function(after_fork_in_parent),
+      nb::arg("after_in_child") = nb::cpp_function(after_fork_in_child));
+}
+
+}  // namespace shoal::bindings

@@ -1,0 +1,64 @@
+// What a fork of a driver or a worker may touch. All of it is guarded by the GIL, which os.fork() holds.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "shoal/memory/blob.h"
+
+namespace shoal::bindings {
+
+// How many forks lie between the first process and this one.
+unsigned fork_depth();
+[[noreturn]] void refuse_in_fork();
+
+// Holds what belongs to one process. In a forked child, whose copies of locks may be held and whose rings
+// are the parent's, it can be neither used nor destroyed.
+template <class T>
+class ProcessLocal {
+ public:
+  explicit ProcessLocal(T value) : value_(std::move(value)) {}
+  ProcessLocal(ProcessLocal&& other) noexcept : value_(std::move(other.value_)), depth_(other.depth_) {}
+  ProcessLocal(const ProcessLocal&) = delete;
+  ProcessLocal& operator=(const ProcessLocal&) = delete;
+  ProcessLocal& operator=(ProcessLocal&&) = delete;
+  ~ProcessLocal() {
+    if (is_ours()) value_.~T();
+  }
+
+  [[nodiscard]] bool is_ours() const { return depth_ == fork_depth(); }
+  [[nodiscard]] const T& get() const {
+    if (!is_ours()) refuse_in_fork();
+    return value_;
+  }
+
+ private:
+  union {
+    T value_;
+  };
+  unsigned depth_ = fork_depth();
+};
+
+// A payload in the arena that the user's arrays point into. A forked child keeps seeing its bytes, and
+// writes to pages of its own.
+class Pin : public std::enable_shared_from_this<Pin> {
+ public:
+  // False once so much is pinned that arrays should be copied out instead.
+  static bool has_room();
+
+  Pin(const memory::Blob& blob, bool sole_reader);
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+  ~Pin();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return view_.get().bytes; }
+  // For the child, before its descriptors are closed.
+  void stop_sharing() const;
+
+ private:
+  ProcessLocal<memory::View> view_;
+  const memory::Lease* shared_lease_;  // null if the view is private already
+};
+
+}  // namespace shoal::bindings

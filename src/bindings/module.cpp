@@ -1,0 +1,32 @@
+#include "bindings/bindings.h"
+#include "shoal/base/error.h"
+
+namespace shoal::bindings {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const BadInput& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("shoal._errors").attr("Error");
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+}  // namespace
+}  // namespace shoal::bindings
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's own code
+  namespace bindings = shoal::bindings;
+  // Daemon threads and forked children end with objects alive, by design.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(bindings::translate);
+  bindings::bind_rows(module);
+  bindings::bind_payloads(module);
+  bindings::bind_calls(module);
+  bindings::bind_driver(module);
+  bindings::bind_worker(module);
+  bindings::bind_fork(module);
+}

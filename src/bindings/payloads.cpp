@@ -1,0 +1,154 @@
+// Python values to blobs and back.
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "bindings/arrays.h"
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "shoal/memory/payload.h"
+
+namespace shoal::bindings {
+namespace {
+
+// Looked up once and never released.
+nb::handle pickle_dumps;
+nb::handle pickle_loads;
+
+// One array's bytes inside a pinned payload, for NumPy and torch to wrap.
+struct Buffer {
+  std::shared_ptr<Pin> pin;
+  std::span<std::byte> bytes;
+};
+
+int export_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const std::span bytes = nb::inst_ptr<Buffer>(self)->bytes;
+  return PyBuffer_FillInfo(view, self, bytes.data(), static_cast<Py_ssize_t>(bytes.size()), 0, flags);
+}
+
+// `budget` bounds the time spent on a huge value, and `depth` ends cycles.
+bool is_plain(PyObject* value, std::size_t& budget, int depth) {
+  if (value == Py_None || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
+      PyFloat_CheckExact(value) || PyBool_Check(value) || PyBytes_CheckExact(value)) {
+    return true;
+  }
+  const auto is_plain_child = [&](PyObject* child) {
+    return depth > 0 && budget-- > 0 && is_plain(child, budget, depth - 1);
+  };
+  if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
+    const std::span items(PySequence_Fast_ITEMS(value),
+                          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(value)));
+    return std::ranges::all_of(items, is_plain_child);
+  }
+  if (!PyDict_CheckExact(value)) return false;
+  PyObject* key = nullptr;
+  PyObject* item = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(value, &position, &key, &item) != 0;) {
+    if (!is_plain_child(key) || !is_plain_child(item)) return false;
+  }
+  return true;
+}
+
+memory::Blob pack(memory::Pool& pool, const nb::bytes& head, std::span<const memory::Gather> arrays) {
+  const std::span head_bytes(static_cast<const std::byte*>(head.data()), head.size());
+  std::size_t size = head_bytes.size();
+  for (const memory::Gather& array : arrays) size += array.bytes();
+  memory::Blob blob;
+  copy_bytes(size, [&] { blob = memory::pack_payload(pool, head_bytes, arrays); });
+  return blob;
+}
+
+nb::object copy_out(std::span<const std::byte> bytes) {
+  auto copy = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
+  if (!copy) throw nb::python_error();
+  char* place = PyByteArray_AS_STRING(copy.ptr());
+  if (!bytes.empty()) copy_bytes(bytes.size(), [&] { std::memcpy(place, bytes.data(), bytes.size()); });
+  return copy;
+}
+
+nb::list buffers_of(const memory::Blob& blob, const memory::View& view, const memory::Payload& payload,
+                    bool sole_reader) {
+  const auto is_large = [](std::span<std::byte> array) { return array.size() >= limits::kSmallestView; };
+  std::shared_ptr<Pin> pin;
+  if (blob.lease() && std::ranges::any_of(payload.arrays, is_large) && Pin::has_room()) {
+    pin = std::make_shared<Pin>(blob, sole_reader);
+  }
+  nb::list buffers;
+  for (const std::span<std::byte> array : payload.arrays) {
+    if (pin && is_large(array)) {
+      const auto offset = static_cast<std::size_t>(array.data() - view.bytes.data());
+      buffers.append(Buffer{.pin = pin, .bytes = pin->bytes().subspan(offset, array.size())});
+    } else {
+      buffers.append(copy_out(array));
+    }
+  }
+  return buffers;
+}
+
+}  // namespace
+
+std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value) {
+  constexpr int kDepth = 8;
+  constexpr int kProtocol = 5;
+  std::size_t budget = 1U << 22U;
+  if (value.is_none()) return memory::Blob();
+  if (!is_plain(value.ptr(), budget, kDepth)) return std::nullopt;
+  return pack(pool, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
+}
+
+nb::object load(const memory::Blob& blob, bool sole_reader) {
+  if (blob.empty()) return nb::none();
+  const memory::View view = blob.view();
+  const memory::Payload payload = memory::parse_payload(view.bytes);
+  const auto head =
+      nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(payload.head.data()),
+                                        static_cast<Py_ssize_t>(payload.head.size()), PyBUF_READ));
+  if (!head) throw nb::python_error();
+  if (payload.arrays.empty()) return pickle_loads(head);
+  return pickle_loads(head, nb::arg("buffers") = buffers_of(blob, view, payload, sole_reader));
+}
+
+nb::list to_list(const rpc::Blobs& blobs) {
+  nb::list list;
+  for (const memory::Blob& blob : blobs) list.append(PyBlob(blob));
+  return list;
+}
+
+void bind_payloads(nb::module_& module) {
+  const nb::module_ pickle = nb::module_::import_("_pickle");
+  pickle_dumps = nb::getattr(pickle, "dumps").release();
+  pickle_loads = nb::getattr(pickle, "loads").release();
+
+  static const std::array slots{
+      PyType_Slot{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(&export_buffer)}, PyType_Slot{}};
+  const nb::class_<Buffer> buffer(module, "Buffer", nb::type_slots(slots.data()));
+
+  nb::class_<PyBlob>(module, "Blob")
+      .def("__len__", [](const PyBlob& self) { return self.get().size(); })
+      .def(
+          "load", [](const PyBlob& self, bool sole_reader) { return load(self.get(), sole_reader); },
+          nb::arg("sole_reader") = false);
+
+  module.def(
+      "dump_plain",
+      [](const PyNode& node, nb::handle value) {
+        auto blob = dump_plain(node.node.get()->pool(), value);
+        return blob ? nb::cast(PyBlob(std::move(*blob))) : nb::none();
+      },
+      nb::arg("node"), nb::arg("value").none());
+  module.def("pack", [](const PyNode& node, const nb::bytes& head, std::vector<PyGather> arrays) {
+    std::vector<memory::Gather> gathers;
+    gathers.reserve(arrays.size());
+    for (PyGather& array : arrays) gathers.push_back(to_gather(std::move(array)));
+    return PyBlob(pack(node.node.get()->pool(), head, gathers));
+  });
+  module.def("address_of", [](nb::handle contiguous) {
+    Py_buffer view{};
+    if (PyObject_GetBuffer(contiguous.ptr(), &view, PyBUF_SIMPLE) < 0) throw nb::python_error();
+    const auto address = reinterpret_cast<std::uintptr_t>(view.buf);
+    PyBuffer_Release(&view);
+    return address;
+  });
+}
+
+}  // namespace shoal::bindings

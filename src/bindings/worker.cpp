@@ -1,0 +1,154 @@
+#include "shoal/rpc/worker.h"
+
+#include <nanobind/stl/string.h>
+
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+
+namespace shoal::bindings {
+namespace {
+
+struct PyWorker : PyNode {
+  [[nodiscard]] std::shared_ptr<rpc::Worker> worker() const {
+    return std::static_pointer_cast<rpc::Worker>(node.get());
+  }
+};
+
+struct TurnOfWorker {
+  std::shared_ptr<rpc::Worker> worker;
+  rpc::Turn turn;
+
+  [[nodiscard]] rpc::Task& task() const { return *turn.task; }
+};
+
+using PyTurn = ProcessLocal<TurnOfWorker>;
+
+rpc::Invoke& invoke_of(const PyTurn& turn) { return turn.get().task().invoke; }
+
+rpc::Turn wait_for_turn(rpc::Worker& worker) {
+  while (true) {
+    if (auto turn = worker.take_turn()) return std::move(*turn);
+    wait_interruptibly([&](Time until) { return worker.wait_for_turn(until); }, kNever,
+                       limits::kIdleSignalCheck);
+  }
+}
+
+// Payloads are taken, not read, so that their memory is free as soon as the method lets go of it.
+nb::object take_arguments(rpc::Invoke& invoke) {
+  if (invoke.arguments.empty()) return nb::make_tuple(nb::tuple(), nb::dict());
+  return load(std::exchange(invoke.arguments, {}), invoke.alone);
+}
+
+nb::object take_extras(const PyTurn& self) {
+  rpc::Invoke& invoke = invoke_of(self);
+  if (invoke.pieces.empty() && invoke.inputs.empty()) return nb::none();
+  nb::list inputs;
+  for (const rpc::Blobs& input : std::exchange(invoke.inputs, {})) inputs.append(to_list(input));
+  return nb::make_tuple(to_list(std::exchange(invoke.pieces, {})), inputs);
+}
+
+bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
+  auto blob = dump_plain(worker.pool(), value);
+  if (blob) worker.send_result(task, task.invoke.answers ? std::move(*blob) : memory::Blob());
+  return blob.has_value();
+}
+
+bool is_simple(const rpc::Turn& turn) {
+  if (turn.kind != rpc::Turn::Kind::kStart) return false;
+  const rpc::Invoke& invoke = turn.task->invoke;
+  return invoke.kind == rpc::CallKind::kMethod && invoke.pieces.empty() && invoke.inputs.empty();
+}
+
+nb::object call_method(nb::handle actor, rpc::Invoke& invoke) {
+  const nb::object method = nb::getattr(actor, invoke.method.c_str());
+  if (invoke.arguments.empty()) return method();
+  const nb::object arguments = take_arguments(invoke);
+  auto value =
+      nb::steal(PyObject_Call(method.ptr(), nb::object(arguments[0]).ptr(), nb::object(arguments[1]).ptr()));
+  if (!value) throw nb::python_error();
+  return value;
+}
+
+// The hot path: runs simple calls with plain results, one after another, with none of Shoal's Python.
+// Returns the first turn that needs more, with its outcome if it was run here.
+nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
+  const auto worker = self.worker();
+  while (true) {
+    PyTurn turn({.worker = worker, .turn = wait_for_turn(*worker)});
+    if (!is_simple(turn.get().turn)) return nb::make_tuple(std::move(turn), nb::none());
+    try {
+      const nb::object value = call_method(actor, invoke_of(turn));
+      if (!send_plain_result(*worker, turn.get().task(), value)) {
+        return nb::make_tuple(std::move(turn), nb::make_tuple(value, nb::none()));
+      }
+    } catch (const nb::python_error& error) {
+      return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), error.value()));
+    } catch (const std::runtime_error& error) {
+      const nb::object type = nb::module_::import_("shoal._errors").attr("Error");
+      return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), type(error.what())));
+    }
+  }
+}
+
+void bind_turn(nb::module_& module) {
+  using Kind = rpc::Turn::Kind;
+  nb::enum_<Kind>(module, "TurnKind")
+      .value("start", Kind::kStart)
+      .value("resume", Kind::kResume)
+      .value("close", Kind::kClose)
+      .value("stop", Kind::kStop);
+  nb::class_<PyTurn>(module, "Turn")
+      .def_prop_ro("kind", [](const PyTurn& self) { return self.get().turn.kind; })
+      .def_prop_ro("items", [](const PyTurn& self) { return self.get().turn.items; })
+      .def_prop_ro("call", [](const PyTurn& self) { return invoke_of(self).call; })
+      .def_prop_ro("call_kind", [](const PyTurn& self) { return invoke_of(self).kind; })
+      .def_prop_ro("method", [](const PyTurn& self) { return invoke_of(self).method; })
+      .def_prop_ro("answers", [](const PyTurn& self) { return invoke_of(self).answers; })
+      // Ranks that run a generator together must all stop at the same item.
+      .def_prop_ro(
+          "may_stop_early",
+          [](const PyTurn& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
+      .def("take_arguments", [](const PyTurn& self) { return take_arguments(invoke_of(self)); })
+      .def("take_extras", &take_extras)
+      .def("send_result",
+           [](const PyTurn& self, const PyBlob& value) {
+             self.get().worker->send_result(self.get().task(), value.get());
+           })
+      .def("send_item",
+           [](const PyTurn& self, const PyBlob& item) {
+             self.get().worker->send_item(self.get().task(), item.get());
+           })
+      .def("send_error",
+           [](const PyTurn& self, std::string summary, std::string traceback, const PyBlob& exception) {
+             self.get().worker->send_error(self.get().task(), std::move(summary), std::move(traceback),
+                                           exception.get());
+           })
+      .def("begin_step", [](const PyTurn& self) { self.get().worker->begin_step(self.get().turn.task); })
+      .def("end_step", [](const PyTurn& self) { self.get().worker->end_step(); });
+}
+
+}  // namespace
+
+void bind_worker(nb::module_& module) {
+  bind_turn(module);
+  nb::class_<PyWorker, PyNode>(module, "Worker")
+      .def("__init__",
+           [](PyWorker* self, rpc::WorkerId id, std::string label, std::uint64_t memory_limit) {
+             std::shared_ptr<rpc::Node> node = rpc::Worker::inherit(id, std::move(label), memory_limit);
+             new (self) PyWorker{{.node = ProcessLocal(std::move(node))}};
+           })
+      .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())
+      .def("wait_for_turn",
+           [](const PyWorker& self) {
+             return PyTurn({.worker = self.worker(), .turn = wait_for_turn(*self.worker())});
+           })
+      .def("take_turn",
+           [](const PyWorker& self) {
+             auto turn = self.worker()->take_turn();
+             return turn ? nb::cast(PyTurn({.worker = self.worker(), .turn = std::move(*turn)})) : nb::none();
+           })
+      .def("turn_fd", [](const PyWorker& self) { return self.worker()->turn_event().fd().get(); })
+      .def("close", [](const PyWorker& self) { self.worker()->close(); });
+}
+
+}  // namespace shoal::bindings

@@ -1,0 +1,69 @@
+// Every size limit and time-out of the core.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+
+namespace shoal::limits {
+
+inline constexpr std::size_t kKiB = 1024;
+inline constexpr std::size_t kMiB = 1024 * kKiB;
+inline constexpr std::size_t kGiB = 1024 * kMiB;
+
+// Memory
+
+// A payload up to this size travels inside its frame; a larger one goes to the arena.
+inline constexpr std::size_t kInlineBytes = 32 * kKiB;
+// A smaller array is copied out of its payload, so that keeping it does not pin the rest.
+inline constexpr std::size_t kSmallestView = 64 * kKiB;
+// Once a process's arrays pin this much, or this many payloads, it gets copies instead of views.
+inline constexpr std::size_t kPinnedBytes = 2 * kGiB;
+inline constexpr std::size_t kPinnedPayloads = 8192;
+// Each process's share of the arena file's address space. The file is sparse.
+inline constexpr std::size_t kRegionBytes = 1024 * kGiB;
+// The arena is mapped in windows of this size, and this many unused ones stay mapped.
+inline constexpr std::size_t kWindowBytes = 256 * kMiB;
+inline constexpr std::size_t kCachedWindows = 256;
+// Freed pages are kept for reuse, until a request misses a pool this large or the pool sits unused.
+inline constexpr std::size_t kPooledBytes = 512 * kMiB;
+inline constexpr std::chrono::seconds kPoolLifetime{60};
+// A request for this many fresh bytes is first compared with the memory that is left.
+inline constexpr std::size_t kCheckedAllocation = 64 * kMiB;
+
+// Links
+
+inline constexpr std::size_t kRingBytes = 128 * kKiB;
+inline constexpr std::size_t kFrameBytes = 2 * kGiB;
+
+// Queues
+
+// A caller waits once its unfinished calls hold this much. Small calls have room of their own.
+inline constexpr std::size_t kQueuedSmallBytes = 256 * kMiB;
+inline constexpr std::size_t kQueuedLargeBytes = 4 * kGiB;
+inline constexpr std::size_t kBookkeepingPerRank = 512;
+// How many items a generator may be ahead of its reader.
+inline constexpr std::size_t kStreamWindow = 16;
+
+// Waiting
+
+inline constexpr std::chrono::microseconds kSpin{50};
+// A wait inside Shoal that the user did not ask for says so after this long.
+inline constexpr std::chrono::seconds kQuietWait{10};
+// How often a native wait looks for a signal that did not interrupt it, and how often an idle worker does.
+inline constexpr std::chrono::milliseconds kSignalCheck{250};
+inline constexpr std::chrono::seconds kIdleSignalCheck{5};
+inline constexpr std::chrono::seconds kBlockedLoopWarning{5};
+inline constexpr std::chrono::seconds kHousekeeping{1};
+// How long a rank's error waits for news of a peer that is seen to be dying.
+inline constexpr std::chrono::seconds kDyingPeer{1};
+// How many different later failures of one call are printed.
+inline constexpr std::size_t kConsequences = 3;
+// From a stop to SIGKILL.
+inline constexpr std::chrono::seconds kStopGrace{3};
+
+// Recorder
+
+inline constexpr std::size_t kRecorderEvents = 4096;
+inline constexpr std::size_t kRecordFileBytes = 4 * kMiB;
+
+}  // namespace shoal::limits

@@ -1,0 +1,30 @@
+#include "shoal/memory/blob.h"
+
+#include "shoal/memory/arena_file.h"
+
+namespace shoal::memory {
+namespace {
+
+View leased_view(std::shared_ptr<const Lease> lease, View mapped) {
+  // The mapping goes first, then the lease.
+  using Both = std::pair<std::shared_ptr<const Lease>, std::shared_ptr<const void>>;
+  return {.owner = std::make_shared<Both>(std::move(lease), std::move(mapped.owner)), .bytes = mapped.bytes};
+}
+
+}  // namespace
+
+Blob::Blob(std::string bytes)
+    : heap_(bytes.empty() ? nullptr : std::make_shared<std::string>(std::move(bytes))) {}
+
+View Blob::view() const {
+  if (lease_) return leased_view(lease_, lease_->file().map(lease_->extent()));
+  if (!heap_) return {};
+  return {.owner = heap_, .bytes = std::as_writable_bytes(std::span(*heap_))};
+}
+
+View Blob::private_view() const {
+  if (lease_) return leased_view(lease_, lease_->file().map_private(lease_->extent()));
+  return Blob(std::string(heap_bytes())).view();
+}
+
+}  // namespace shoal::memory

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shoal::memory {
+
+class ArenaFile;
+
+// A page-aligned start and a length in the arena file.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
+// A claim on an extent: nobody reuses it while the lease lives. Subclasses know how to give it back.
+class Lease {
+ public:
+  Lease(std::shared_ptr<ArenaFile> file, Extent extent) : file_(std::move(file)), extent_(extent) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  virtual ~Lease() = default;
+
+  [[nodiscard]] ArenaFile& file() const { return *file_; }
+  [[nodiscard]] Extent extent() const { return extent_; }
+
+ private:
+  std::shared_ptr<ArenaFile> file_;
+  Extent extent_;
+};
+
+// Bytes that stay in place while this lives.
+struct View {
+  std::shared_ptr<const void> owner;
+  std::span<std::byte> bytes;
+};
+
+// The bytes of one argument or result, on the heap or in the arena. Copies share them, on any thread.
+class Blob {
+ public:
+  Blob() = default;
+  explicit Blob(std::string bytes);
+  explicit Blob(std::shared_ptr<const Lease> lease) : lease_(std::move(lease)) {}
+
+  [[nodiscard]] std::size_t size() const { return lease_ ? lease_->extent().size : heap_bytes().size(); }
+  [[nodiscard]] bool empty() const { return !lease_ && !heap_; }
+  // Null for a blob on the heap.
+  [[nodiscard]] const std::shared_ptr<const Lease>& lease() const { return lease_; }
+  [[nodiscard]] std::string_view heap_bytes() const { return heap_ ? *heap_ : std::string_view(); }
+
+  // The bytes themselves. Only their maker, before sending them, or their only reader may write.
+  [[nodiscard]] View view() const;
+  // Bytes that may be written without anyone else seeing it. In the arena, pages are copied on write.
+  [[nodiscard]] View private_view() const;
+
+ private:
+  std::shared_ptr<std::string> heap_;
+  std::shared_ptr<const Lease> lease_;
+};
+
+}  // namespace shoal::memory

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "shoal/layout/rows.h"
+
+namespace shoal::memory {
+
+// An array in this process's memory, of any element type. Strides are in bytes, and may be zero or negative.
+struct Array {
+  std::byte* data = nullptr;
+  std::size_t item_size = 1;
+  std::vector<std::size_t> shape;
+  std::vector<std::ptrdiff_t> strides;
+
+  [[nodiscard]] std::size_t bytes() const;
+  // The same shape and element size, laid out in row-major order at `place`.
+  [[nodiscard]] Array packed_at(std::byte* place) const;
+};
+
+// Copies element by element. The two must not overlap. Throws BadInput if their shapes differ.
+void copy(const Array& to, const Array& from);
+
+// An array told as rows of other arrays, which agree in all but their first dimension.
+class Gather {
+ public:
+  explicit Gather(Array whole);
+  // Throws BadInput if the pieces disagree or a run is outside its piece.
+  Gather(std::vector<Array> pieces, layout::Runs runs);
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  // Writes it in row-major order.
+  void write(std::byte* place) const;
+
+ private:
+  std::vector<Array> pieces_;
+  layout::Runs runs_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace shoal::memory

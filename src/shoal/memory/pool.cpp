@@ -1,0 +1,95 @@
+#include "shoal/memory/pool.h"
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/sys/resources.h"
+
+namespace shoal::memory {
+
+class Pool::OwnLease final : public Lease {
+ public:
+  OwnLease(std::shared_ptr<Pool> pool, Extent pages, std::size_t size)
+      : Lease(pool->file(), {.offset = pages.offset, .size = size}), pool_(std::move(pool)), pages_(pages) {}
+  OwnLease(const OwnLease&) = delete;
+  OwnLease& operator=(const OwnLease&) = delete;
+  ~OwnLease() override { pool_->give_back(pages_, pool_->backed_); }
+
+ private:
+  std::shared_ptr<Pool> pool_;
+  Extent pages_;
+};
+
+Pool::Pool(std::shared_ptr<ArenaFile> file, std::uint32_t region, std::uint64_t limit)
+    : file_(std::move(file)), limit_(std::min(limit, limits::kRegionBytes)) {
+  invariant(region < ArenaFile::kRegions, "the region is inside the arena");
+  unbacked_.add(ArenaFile::region(region));
+}
+
+Blob Pool::allocate(std::size_t size) {
+  if (size <= limits::kInlineBytes) return Blob(std::string(size, '\0'));
+  const Extent pages = take(sys::round_up(size, sys::page_size()));
+  return Blob(std::make_shared<OwnLease>(shared_from_this(), pages, size));
+}
+
+Extent Pool::take(std::uint64_t size) {
+  std::unique_lock lock(mutex_);
+  if (size > limit_ - usage_.leased) {
+    throw Error(concat(byte_size(size), " of shared memory is needed, but this process has ",
+                       byte_size(usage_.leased), " in use and its limit is ", byte_size(limit_),
+                       " (SHOAL_SHARED_MEMORY_MIB). Send less at a time, or drop futures that are done."));
+  }
+  last_allocation_ = Clock::now();
+  std::optional<Extent> extent = backed_.take(size);
+  const bool fresh = !extent;
+  if (fresh) {
+    if (backed_.bytes() > std::min(limits::kPooledBytes, limit_ - usage_.leased - size)) trim();
+    // Past this the kernel would not refuse, but kill some process.
+    if (const std::uint64_t left = size < limits::kCheckedAllocation ? size : sys::available_memory();
+        left < size) {
+      throw Error(concat(byte_size(size), " of shared memory is needed, but the limit is the ",
+                         byte_size(left), " that this machine or its cgroup has left. Send less at a time."));
+    }
+    extent = unbacked_.take(size);
+  }
+  if (!extent) throw Error(concat("no ", byte_size(size), " of this process's shared memory are contiguous"));
+  usage_.leased += size;
+  usage_.ever_allocated += size;
+  lock.unlock();
+
+  try {
+    if (fresh) sys::reserve(file_->fd(), extent->offset, size);
+  } catch (const Error&) {
+    give_back(*extent, unbacked_);
+    throw;
+  }
+  return *extent;
+}
+
+void Pool::give_back(Extent extent, FreeList& list) {
+  const std::scoped_lock lock(mutex_);
+  usage_.leased -= extent.size;
+  list.add(extent);
+}
+
+void Pool::trim_if_unused_since(Time time) {
+  const std::scoped_lock lock(mutex_);
+  if (last_allocation_ <= time) trim();
+}
+
+void Pool::trim() {
+  for (const Extent extent : backed_.take_all()) {
+    file_->discard(extent);
+    unbacked_.add(extent);
+  }
+}
+
+Pool::Usage Pool::usage() const {
+  const std::scoped_lock lock(mutex_);
+  Usage usage = usage_;
+  usage.pooled = backed_.bytes();
+  return usage;
+}
+
+}  // namespace shoal::memory

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include "shoal/base/clock.h"
+#include "shoal/memory/arena_file.h"
+#include "shoal/memory/free_list.h"
+
+namespace shoal::memory {
+
+// Allocates blobs from one process's region of the arena. Fresh pages are many times slower to write than
+// used ones, so freed extents keep their memory for a while. Thread-safe.
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  struct Usage {
+    std::uint64_t leased = 0;
+    std::uint64_t pooled = 0;
+    std::uint64_t ever_allocated = 0;
+  };
+
+  // `limit` bounds the bytes that are leased at one time.
+  Pool(std::shared_ptr<ArenaFile> file, std::uint32_t region, std::uint64_t limit = limits::kRegionBytes);
+
+  // Small blobs come from the heap. Throws an Error with the size and the limit if there is no room.
+  Blob allocate(std::size_t size);
+  // Gives pooled memory back if nothing was allocated since `time`.
+  void trim_if_unused_since(Time time);
+
+  [[nodiscard]] Usage usage() const;
+  [[nodiscard]] const std::shared_ptr<ArenaFile>& file() const { return file_; }
+
+ private:
+  class OwnLease;
+
+  Extent take(std::uint64_t size);
+  void give_back(Extent extent, FreeList& list);
+  void trim();
+
+  std::shared_ptr<ArenaFile> file_;
+  std::uint64_t limit_;
+  mutable std::mutex mutex_;
+  FreeList backed_;
+  FreeList unbacked_;
+  Usage usage_;
+  Time last_allocation_;
+};
+
+}  // namespace shoal::memory

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "shoal/rpc/messages.h"
+#include "shoal/sys/fd.h"
+
+namespace shoal::rpc {
+
+// A failure as its caller holds it. Calls that failed for one reason share one, and if nobody has read it
+// when the last of them goes, it is printed.
+class Report {
+ public:
+  explicit Report(Failure failure);
+  Report(const Report&) = delete;
+  Report& operator=(const Report&) = delete;
+  ~Report() { print_if_unread(); }
+
+  // Whoever calls this shows the failure to the user.
+  const Failure& read();
+  void print_if_unread();
+  [[nodiscard]] Failure::Cause cause() const { return failure_.cause; }
+
+ private:
+  Failure failure_;
+  std::atomic<bool> seen_;
+};
+
+// Collects the tokens of watched calls as they become ready, for an event loop or as_completed().
+// Thread-safe.
+class Watcher {
+ public:
+  void notify(std::uint64_t token);
+  std::vector<std::uint64_t> take_ready();
+  // Readable while there are tokens to take.
+  [[nodiscard]] const sys::Event& event() const { return event_; }
+
+ private:
+  sys::Event event_;
+  std::mutex mutex_;
+  std::vector<std::uint64_t> ready_;
+};
+
+// A call as its caller sees it. Its results are freed with it.
+class Call {
+ public:
+  [[nodiscard]] CallId id() const { return id_; }
+  // Once this is true, results() and report() never change and any thread may use them.
+  [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  [[nodiscard]] const Blobs& results() const { return results_; }
+  // Null unless it failed.
+  [[nodiscard]] const std::shared_ptr<Report>& report() const { return report_; }
+
+ private:
+  friend class Caller;
+
+  struct Watch {
+    std::shared_ptr<Watcher> watcher;
+    std::uint64_t token;
+  };
+
+  struct Stream {
+    std::deque<Blob> items;
+    std::size_t taken = 0;
+    bool closed = false;
+  };
+
+  CallId id_ = 0;
+  std::atomic<bool> done_ = false;
+  Blobs results_;
+  std::shared_ptr<Report> report_;
+
+  // The rest is under the reactor's lock.
+  std::size_t weight_ = 0;
+  bool cancelling_ = false;
+  bool needs_own_worker_ = false;
+  std::vector<std::shared_ptr<Call>> inputs_;  // until they are fed
+  std::size_t inputs_missing_ = 0;
+  std::vector<CallId> dependents_;
+  std::vector<Watch> watches_;
+  std::unique_ptr<Stream> stream_;
+};
+
+}  // namespace shoal::rpc

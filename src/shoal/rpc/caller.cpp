@@ -1,0 +1,299 @@
+#include "shoal/rpc/caller.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace shoal::rpc {
+namespace {
+
+constexpr std::size_t kItemsPerResume = limits::kStreamWindow / 2;
+
+std::size_t weight_of(const Request& request) {
+  std::size_t weight =
+      request.arguments.size() + (request.route->targets.size() * limits::kBookkeepingPerRank);
+  std::unordered_set<const memory::Lease*> counted;
+  for (const Blobs& pieces : request.pieces) {
+    for (const Blob& piece : pieces) {
+      if (!piece.lease() || counted.insert(piece.lease().get()).second) weight += piece.size();
+    }
+  }
+  return weight;
+}
+
+bool is_large(std::size_t weight) { return weight >= limits::kMiB; }
+
+bool must_include(const Route& route, WorkerId worker) {
+  // With a choice of groups, the sequencer avoids the caller's own.
+  return !(route.one_group && route.groups > 1) &&
+         std::ranges::find(route.targets, worker, &Target::worker) != route.targets.end();
+}
+
+std::vector<Blobs> results_of(const std::vector<std::shared_ptr<Call>>& calls) {
+  std::vector<Blobs> results;
+  results.reserve(calls.size());
+  for (const auto& call : calls) results.push_back(call->results());
+  return results;
+}
+
+}  // namespace
+
+Caller::Caller(WorkerId self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder)
+    : self_(self),
+      reactor_(&reactor),
+      uplink_(&uplink),
+      recorder_(&recorder),
+      last_call_(CallId{self} << kCallCountBits) {}
+
+Caller::CallPtr Caller::open_call() {
+  auto call = std::make_shared<Call>();
+  call->id_ = ++last_call_;
+  unfinished_.emplace(call->id_, call);
+  if (shutdown_) finish(call->id_, {}, shutdown_);
+  return call;
+}
+
+Call* Caller::unfinished(CallId id) {
+  const auto found = unfinished_.find(id);
+  return found == unfinished_.end() ? nullptr : found->second.get();
+}
+
+std::size_t& Caller::queued_bytes(std::size_t weight) {
+  return is_large(weight) ? queued_large_ : queued_small_;
+}
+
+bool Caller::has_room(std::size_t weight) const {
+  if (is_large(weight)) return queued_large_ == 0 || queued_large_ + weight <= limits::kQueuedLargeBytes;
+  return queued_small_ + weight <= limits::kQueuedSmallBytes;
+}
+
+bool Caller::wait_for_room(const Request& request, Time deadline) {
+  return reactor_->wait([this, weight = weight_of(request)] { return has_room(weight) ? 0U : 1U; }, deadline);
+}
+
+Caller::CallPtr Caller::try_submit(Request& request) {
+  const std::size_t weight = weight_of(request);
+  CallPtr call;
+  const auto submit = [&] {
+    if (!has_room(weight)) return;
+    call = open_call();
+    if (request.route->kind == CallKind::kStream) call->stream_ = std::make_unique<Call::Stream>();
+    if (call->done()) return;
+    call->weight_ = weight;
+    queued_bytes(weight) += weight;
+    start(call, request);
+  };
+  // To pick the least busy group, the sequencer needs the latest replies.
+  if (request.route->one_group && request.route->groups > 1) {
+    reactor_->updated(submit);
+  } else {
+    reactor_->locked(submit);
+  }
+  return call;
+}
+
+void Caller::start(const CallPtr& call, Request& request) {
+  const CallId parent = uplink_->running();
+  recorder_->record(recorder::Happening::kSubmitted, call->id_, parent, request.route->method);
+  for (const CallPtr& input : request.inputs) {
+    if (input->report_) {
+      finish(call->id_, {}, input->report_);
+      return;
+    }
+  }
+  call->needs_own_worker_ = self_ != kDriver && must_include(*request.route, self_);
+  for (const CallPtr& input : request.inputs) {
+    if (input->done()) continue;
+    input->dependents_.push_back(call->id_);
+    ++call->inputs_missing_;
+  }
+  Submit submit{.call = call->id_,
+                .parent = parent,
+                .route = std::move(request.route),
+                .arguments = std::move(request.arguments),
+                .pieces = std::move(request.pieces),
+                .fed = call->inputs_missing_ == 0};
+  if (submit.fed) {
+    submit.inputs = results_of(request.inputs);
+  } else {
+    call->inputs_ = std::move(request.inputs);
+    ++unfed_;
+  }
+  uplink_->send_up(std::move(submit));
+}
+
+void Caller::feed(Call& call) {
+  uplink_->send_up(Feed{.call = call.id_, .inputs = results_of(std::exchange(call.inputs_, {}))});
+  --unfed_;
+}
+
+void Caller::finish(CallId id, Blobs results, const std::shared_ptr<Report>& report) {
+  // A failure passes down a chain of dependents of any length, so this is a loop and not a recursion.
+  std::vector<CallId> doomed;
+  while (true) {
+    if (const auto entry = unfinished_.extract(id)) {
+      Call& call = *entry.mapped();
+      call.results_ = std::exchange(results, {});
+      call.report_ = report;
+      call.done_.store(true, std::memory_order_release);
+      queued_bytes(call.weight_) -= call.weight_;
+      if (!call.inputs_.empty()) --unfed_;
+      call.inputs_.clear();
+      notify_watchers(call);
+      for (const CallId next : std::exchange(call.dependents_, {})) {
+        Call* dependent = unfinished(next);
+        if (dependent == nullptr) continue;
+        if (report) {
+          // No rank can have started it, so this cancel always works.
+          uplink_->send_up(Cancel{next});
+          doomed.push_back(next);
+        } else if (--dependent->inputs_missing_ == 0) {
+          feed(*dependent);
+        }
+      }
+    }
+    if (doomed.empty()) return;
+    id = doomed.back();
+    doomed.pop_back();
+  }
+}
+
+void Caller::on(Finished message) { finish(message.call, std::move(message.results), nullptr); }
+
+void Caller::on(Failed message) {
+  if (unfinished(message.call) != nullptr) finish(message.call, {}, report_of(std::move(message.failure)));
+}
+
+std::shared_ptr<Report> Caller::report_of(Failure failure) {
+  const WorkerId worker = failure.ends_worker;
+  if (const auto known = worker_reports_.find(worker); known != worker_reports_.end()) {
+    if (auto shared = known->second.lock()) return shared;
+    failure.printed = true;
+  }
+  auto report = std::make_shared<Report>(std::move(failure));
+  if (worker != kDriver) worker_reports_[worker] = report;
+  if (reports_.size() == reports_.capacity()) {
+    std::erase_if(reports_, [](const auto& old) { return old.expired(); });
+    reports_.reserve(2 * reports_.size());
+  }
+  reports_.push_back(report);
+  return report;
+}
+
+void Caller::shut_down(const Failure& reason) {
+  if (!shutdown_) shutdown_ = report_of(reason);
+  while (!unfinished_.empty()) finish(unfinished_.begin()->first, {}, shutdown_);
+  for (const auto& weak : std::exchange(reports_, {})) {
+    if (const auto report = weak.lock()) report->print_if_unread();
+  }
+}
+
+template <class Question>
+Caller::CallPtr Caller::ask(Question question) {
+  CallPtr call;
+  reactor_->updated([&] {
+    call = open_call();
+    question.call = call->id_;
+    if (!call->done()) uplink_->send_up(std::move(question));
+  });
+  return call;
+}
+
+Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
+
+Caller::CallPtr Caller::explain(const Call& subject) { return ask(Explain{.subject = subject.id()}); }
+
+bool Caller::wait(const Call& call, Time deadline) {
+  return call.done() ||
+         reactor_->wait([this, &call] { return call.done() ? 0 : uplink_->frames_due(call.id_); }, deadline);
+}
+
+void Caller::ran_here(CallId id) {
+  if (Call* call = unfinished(id)) call->needs_own_worker_ = false;
+}
+
+bool Caller::needs_own_worker(const Call& call) {
+  if (self_ == kDriver) return false;
+  bool needs = false;
+  reactor_->locked([&] {
+    std::unordered_set<const Call*> seen;
+    for (std::vector<const Call*> left{&call}; !left.empty() && !needs;) {
+      const Call* next = left.back();
+      left.pop_back();
+      needs = next->needs_own_worker_ && !next->done();
+      for (const CallPtr& input : next->inputs_) {
+        if (seen.insert(input.get()).second) left.push_back(input.get());
+      }
+    }
+  });
+  return needs;
+}
+
+void Caller::watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t token) {
+  reactor_->locked([&] {
+    // A watcher that only this call still holds was given up, as by a time-out.
+    watches_ -=
+        std::erase_if(call.watches_, [](const Call::Watch& old) { return old.watcher.use_count() == 1; });
+    call.watches_.push_back({.watcher = std::move(watcher), .token = token});
+    ++watches_;
+    if (call.done() || (call.stream_ && (call.stream_->closed || !call.stream_->items.empty())))
+      notify_watchers(call);
+  });
+}
+
+void Caller::notify_watchers(Call& call) {
+  for (const Call::Watch& watch : call.watches_) watch.watcher->notify(watch.token);
+  watches_ -= call.watches_.size();
+  call.watches_.clear();
+}
+
+void Caller::begin_cancel(Call& call) {
+  reactor_->updated([&] {
+    if (!call.done() && !std::exchange(call.cancelling_, true)) uplink_->send_up(Cancel{call.id_});
+  });
+}
+
+bool Caller::wait_for_cancel(const Call& call, Time deadline) {
+  return reactor_->wait([&call] { return call.cancelling_ && !call.done() ? 1U : 0U; }, deadline);
+}
+
+void Caller::on(CancelRefused message) {
+  if (Call* call = unfinished(message.call)) call->cancelling_ = false;
+}
+
+void Caller::on(Yielded message) {
+  Call* call = unfinished(message.call);
+  if (call == nullptr || !call->stream_ || call->stream_->closed) return;
+  call->stream_->items.push_back(std::move(message.item));
+  notify_watchers(*call);
+}
+
+bool Caller::wait_for_item(const Call& call, Time deadline) {
+  return reactor_->wait(
+      [&call] { return call.done() || call.stream_->closed || !call.stream_->items.empty() ? 0U : 1U; },
+      deadline);
+}
+
+std::optional<Blob> Caller::take_item(Call& call) {
+  std::optional<Blob> item;
+  reactor_->locked([&] {
+    Call::Stream& stream = *call.stream_;
+    if (stream.items.empty()) return;
+    item = std::move(stream.items.front());
+    stream.items.pop_front();
+    if (++stream.taken % kItemsPerResume == 0 && !call.done()) {
+      uplink_->send_up(Resume{.call = call.id_, .items = kItemsPerResume});
+    }
+  });
+  return item;
+}
+
+void Caller::close_stream(Call& call) {
+  reactor_->locked([&] {
+    call.stream_->items.clear();
+    if (std::exchange(call.stream_->closed, true) || call.done()) return;
+    notify_watchers(call);
+    uplink_->send_up(Resume{.call = call.id_, .items = 0});
+  });
+}
+
+}  // namespace shoal::rpc

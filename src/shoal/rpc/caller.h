@@ -1,0 +1,111 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "shoal/base/limits.h"
+#include "shoal/recorder/recorder.h"
+#include "shoal/rpc/call.h"
+#include "shoal/rpc/reactor.h"
+
+namespace shoal::rpc {
+
+struct Request {
+  std::shared_ptr<const Route> route;
+  Blob arguments{};
+  std::vector<Blobs> pieces{};
+  std::vector<std::shared_ptr<Call>> inputs{};
+};
+
+// The calling side of a process, the same in the driver and in a worker: unfinished calls, the results
+// that feed them, and the credit that bounds them. Waits return false at the deadline or after a signal.
+class Caller {
+ public:
+  // The way to the sequencer. Called under the reactor's lock.
+  class Uplink {
+   public:
+    virtual void send_up(ToSequencer message) = 0;
+    // How many frames must still arrive before the call can finish well.
+    virtual std::size_t frames_due(CallId /*call*/) { return 1; }
+    // The call that this process is running.
+    virtual CallId running() { return 0; }
+
+    Uplink(const Uplink&) = delete;
+    Uplink& operator=(const Uplink&) = delete;
+    virtual ~Uplink() = default;
+
+   protected:
+    Uplink() = default;
+  };
+
+  Caller(WorkerId self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder);
+
+  // Takes the request, unless unfinished calls hold too much already: then it returns null.
+  std::shared_ptr<Call> try_submit(Request& request);
+  bool wait_for_room(const Request& request, Time deadline);
+
+  std::shared_ptr<Call> find_mesh(std::string name);
+  // Asks who has not finished the call, and what they are doing.
+  std::shared_ptr<Call> explain(const Call& subject);
+
+  bool wait(const Call& call, Time deadline);
+  // True if the call cannot finish until this worker has run it, or one that feeds it.
+  bool needs_own_worker(const Call& call);
+  // Notifies the watcher, once, when the call is done or has an item.
+  void watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t token);
+
+  void begin_cancel(Call& call);
+  // After this, the call has either failed as cancelled or will not.
+  bool wait_for_cancel(const Call& call, Time deadline);
+
+  // Waits until take_item() has something to give or the stream has ended.
+  bool wait_for_item(const Call& call, Time deadline);
+  std::optional<Blob> take_item(Call& call);
+  void close_stream(Call& call);
+
+  // The rest is for the reactor's owner, under its lock.
+
+  void on(Finished message);
+  void on(Failed message);
+  void on(Yielded message);
+  void on(CancelRefused message);
+  void ran_here(CallId id);
+  // Fails what is unfinished and all that comes later, and prints the errors that nobody has read.
+  void shut_down(const Failure& reason);
+  // True while a result sets off more than the end of a wait.
+  [[nodiscard]] bool eager() const { return unfed_ > 0 || watches_ > 0; }
+
+ private:
+  using CallPtr = std::shared_ptr<Call>;
+
+  CallPtr open_call();
+  Call* unfinished(CallId id);
+  template <class Question>
+  CallPtr ask(Question question);
+  [[nodiscard]] bool has_room(std::size_t weight) const;
+  std::size_t& queued_bytes(std::size_t weight);
+  void start(const CallPtr& call, Request& request);
+  void finish(CallId id, Blobs results, const std::shared_ptr<Report>& report);
+  void feed(Call& call);
+  void notify_watchers(Call& call);
+  std::shared_ptr<Report> report_of(Failure failure);
+
+  WorkerId self_;
+  Reactor* reactor_;
+  Uplink* uplink_;
+  recorder::Recorder* recorder_;
+  CallId last_call_;
+  std::unordered_map<CallId, CallPtr> unfinished_;
+  std::size_t queued_small_ = 0;
+  std::size_t queued_large_ = 0;
+  std::size_t unfed_ = 0;
+  std::size_t watches_ = 0;
+  std::unordered_map<WorkerId, std::weak_ptr<Report>> worker_reports_;
+  std::vector<std::weak_ptr<Report>> reports_;
+  std::shared_ptr<Report> shutdown_;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,202 @@
+#include "shoal/rpc/driver.h"
+
+#include <algorithm>
+
+#include "shoal/base/text.h"
+#include "shoal/wire/shared_memory_link.h"
+
+namespace shoal::rpc {
+
+Driver::Driver(sys::Fd agent, const Options& options)
+    : Driver(std::move(agent), options, wire::Bell::create_memory(), recorder::Recorder::create_memory()) {}
+
+Driver::Driver(sys::Fd agent, const Options& options, sys::Fd bell_memory, sys::Fd recorder_memory)
+    : Node(kDriver, memory::ArenaFile::create(), options.memory_limit, wire::Bell(bell_memory, sys::Event()),
+           recorder_memory),
+      bell_memory_(std::move(bell_memory)),
+      agent_(std::move(agent)),
+      sequencer_(*this, options.host) {
+  std::vector<sys::Fd> fds;
+  fds.push_back(std::move(recorder_memory));
+  tell_agent(Greet{.folder = options.folder}, std::move(fds));
+  reactor().start();
+}
+
+Driver::~Driver() { close(); }
+
+void Driver::close() {
+  reactor().stop();
+  reactor().updated([this] {
+    agent_.reset();
+    for (const auto& [worker, link] : links_) sequencer_.stop(worker);
+    lose_all({});
+    settle();
+    caller().shut_down({.cause = Failure::Cause::kStopped, .text = "the cluster was stopped"});
+    // Whatever the user still holds of the arena stays valid; the rest need not.
+    pool().trim_if_unused_since(kNever);
+  });
+}
+
+std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands) {
+  std::vector<WorkerId> workers;
+  reactor().updated([&] {
+    if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
+    Roster& roster = sequencer_.roster();
+    if (roster.is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
+    try {
+      for (sys::Command& command : commands) {
+        const WorkerId worker =
+            roster.add({.mesh = mesh, .rank = static_cast<std::uint32_t>(workers.size())});
+        start_worker(worker, std::move(command));
+        workers.push_back(worker);
+      }
+    } catch (const Error&) {
+      for (const WorkerId worker : workers) sequencer_.stop(worker);
+      throw;
+    }
+    roster.publish(mesh, workers, {});
+  });
+  return workers;
+}
+
+void Driver::start_worker(WorkerId worker, sys::Command command) {
+  std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
+  const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };
+  sys::Event event;
+  fd(WorkerFd::kRecorder) = recorder::Recorder::create_memory();
+  fd(WorkerFd::kArena) = pool().file()->fd().duplicate();
+  fd(WorkerFd::kLink) = wire::SharedMemoryLink::create_memory();
+  fd(WorkerFd::kBellMemory) = wire::Bell::create_memory();
+  fd(WorkerFd::kBellEvent) = event.fd().duplicate();
+  fd(WorkerFd::kDriverBellMemory) = bell_memory_.duplicate();
+  fd(WorkerFd::kDriverBellEvent) = reactor().bell().event().fd().duplicate();
+  links_.emplace(worker, std::make_shared<wire::SharedMemoryLink>(
+                             fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, worker,
+                             wire::Bell(fd(WorkerFd::kBellMemory), std::move(event)), pool().file()));
+  command.arguments.push_back(std::to_string(worker));
+  tell_agent(StartWorker{.worker = worker, .command = std::move(command)}, std::move(fds));
+}
+
+void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
+  reactor().locked([&] { sequencer_.roster().publish(mesh, std::move(workers), std::move(handle)); });
+}
+
+bool Driver::is_taken(const std::string& mesh) {
+  bool taken = false;
+  reactor().updated([&] { taken = sequencer_.roster().is_taken(mesh); });
+  return taken;
+}
+
+void Driver::stop(const std::vector<WorkerId>& workers) {
+  reactor().updated([&] {
+    for (const WorkerId worker : workers) sequencer_.stop(worker);
+  });
+}
+
+bool Driver::wait_until_gone(const std::vector<WorkerId>& workers, Time deadline) {
+  return reactor().wait(
+      [&] {
+        return std::ranges::any_of(workers, [this](WorkerId worker) { return links_.contains(worker); }) ? 1U
+                                                                                                         : 0U;
+      },
+      deadline);
+}
+
+std::vector<WorkerId> Driver::workers() {
+  std::vector<WorkerId> workers;
+  reactor().locked([&] {
+    for (const auto& [worker, link] : links_) workers.push_back(worker);
+  });
+  return workers;
+}
+
+void Driver::read_links() {
+  for (const auto& [worker, link] : links_) read_link(worker, *link);
+}
+
+void Driver::read_link(WorkerId worker, wire::Link& link) {
+  if (!garbled_.empty() && garbled_.contains(worker)) return;
+  try {
+    while (link.receive(frame_)) sequencer_.handle(worker, wire::decode<ToSequencer>(frame_));
+  } catch (const Error& error) {
+    garbled_.emplace(worker, concat("was ended because ", error.what()));
+    tell_agent(EndWorker{.worker = worker, .at_once = true});
+  }
+}
+
+void Driver::send_up(ToSequencer message) { sequencer_.handle(kDriver, std::move(message)); }
+
+void Driver::send(WorkerId to, FromSequencer message) {
+  if (to == kDriver) {
+    own_mail_.push_back(std::move(message));
+  } else if (const auto link = links_.find(to); link != links_.end()) {
+    // A busy worker finds its next call soon enough; anything else may be what it is busy waiting for.
+    const bool can_wait = std::holds_alternative<Invoke>(message) || std::holds_alternative<Resume>(message);
+    link->second->send(wire::encode(message), can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow);
+  }
+}
+
+bool Driver::settle() {
+  // By index, because the caller's answers may bring more.
+  for (std::size_t index = 0; index < own_mail_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    FromSequencer mail = std::move(own_mail_[index]);
+    std::visit(
+        [this](auto& message) {
+          if constexpr (requires { caller().on(std::move(message)); }) caller().on(std::move(message));
+        },
+        mail);
+  }
+  own_mail_.clear();
+  return caller().eager() || sequencer_.eager();
+}
+
+void Driver::probe(CallId call, std::vector<WorkerId> workers) {
+  tell_agent(Probe{.subject = call, .workers = std::move(workers)});
+}
+
+void Driver::end(WorkerId worker) { tell_agent(EndWorker{.worker = worker}); }
+
+void Driver::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {
+  if (!agent_) return;
+  agent_->send(to_packet(message, std::move(fds)));
+  if ((agent_->events() & POLLOUT) != 0) reactor().request_chores();
+}
+
+pollfd Driver::watched() {
+  return agent_ ? pollfd{.fd = agent_->fd(), .events = agent_->events(), .revents = 0} : Owner::watched();
+}
+
+Time Driver::do_chores(Time now) {
+  if (agent_) {
+    agent_->flush();
+    while (const auto packet = agent_->receive()) {
+      std::visit([this](const auto& message) { on(message); }, from_packet<FromAgent>(*packet));
+    }
+    if (agent_->closed()) {
+      agent_.reset();
+      lose_all({.trouble = "was lost with its host's agent, which died"});
+    }
+  }
+  return trim_pool(now);
+}
+
+void Driver::on(const WorkerStarted& message) { sequencer_.roster()[message.worker].pid = message.pid; }
+
+void Driver::on(const Probed& message) { sequencer_.on_probed(message.subject); }
+
+void Driver::on(const WorkerExited& message) {
+  const auto entry = links_.extract(message.worker);
+  if (!entry) return;
+  // What it sent before it died still counts.
+  read_link(message.worker, *entry.mapped());
+  entry.mapped()->close();
+  Exit exit = message.exit;
+  if (auto garbled = garbled_.extract(message.worker)) exit.trouble = std::move(garbled.mapped());
+  sequencer_.on_exit(message.worker, exit);
+}
+
+void Driver::lose_all(const Exit& exit) {
+  while (!links_.empty()) on(WorkerExited{.worker = links_.begin()->first, .exit = exit});
+}
+
+}  // namespace shoal::rpc

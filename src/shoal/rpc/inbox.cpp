@@ -1,0 +1,82 @@
+#include "shoal/rpc/inbox.h"
+
+#include "shoal/base/limits.h"
+
+namespace shoal::rpc {
+
+std::shared_ptr<Task> Inbox::find(CallId call) {
+  const auto found = tasks_.find(call);
+  return found == tasks_.end() ? nullptr : found->second;
+}
+
+void Inbox::on(Invoke message) {
+  auto task = std::make_shared<Task>();
+  task->invoke = std::move(message);
+  tasks_.emplace(task->invoke.call, task);
+  turns_.push_back({.task = std::move(task), .items = limits::kStreamWindow});
+}
+
+void Inbox::on(Feed message) {
+  if (const auto task = find(message.call)) {
+    task->invoke.inputs = std::move(message.inputs);
+    task->invoke.fed = true;
+  }
+}
+
+void Inbox::on(Resume message) {
+  auto task = find(message.call);
+  if (!task) return;
+  if (message.items == 0) task->closing.store(true);
+  turns_.push_back({.kind = message.items == 0 ? Turn::Kind::kClose : Turn::Kind::kResume,
+                    .task = std::move(task),
+                    .items = message.items});
+}
+
+void Inbox::on(Stop /*message*/) { turns_.push_back({.kind = Turn::Kind::kStop}); }
+
+bool Inbox::hold(CallId call) {
+  const auto task = find(call);
+  if (!task || task->state == Task::State::kStarted) return false;
+  task->state = Task::State::kHeld;
+  return true;
+}
+
+void Inbox::on(Release message) {
+  const auto task = find(message.call);
+  if (task && task->state == Task::State::kHeld) task->state = Task::State::kQueued;
+}
+
+void Inbox::drop(CallId call) {
+  const auto task = find(call);
+  if (!task || task->state == Task::State::kStarted) return;
+  task->state = Task::State::kDropped;
+  task->invoke = {};
+  tasks_.erase(call);
+  skip_dropped();
+}
+
+void Inbox::skip_dropped() {
+  while (!turns_.empty() && turns_.front().task && turns_.front().task->state == Task::State::kDropped) {
+    turns_.pop_front();
+  }
+}
+
+bool Inbox::has_turn() const {
+  if (turns_.empty()) return false;
+  const Turn& next = turns_.front();
+  return next.kind != Turn::Kind::kStart ||
+         (next.task->state == Task::State::kQueued && next.task->invoke.fed);
+}
+
+std::optional<Turn> Inbox::take_turn() {
+  if (!has_turn()) return std::nullopt;
+  Turn turn = std::move(turns_.front());
+  turns_.pop_front();
+  skip_dropped();
+  if (turn.task) turn.task->state = Task::State::kStarted;
+  return turn;
+}
+
+void Inbox::finish(CallId call) { tasks_.erase(call); }
+
+}  // namespace shoal::rpc

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "shoal/rpc/messages.h"
+
+namespace shoal::rpc {
+
+// A call as the worker that runs it sees it.
+struct Task {
+  enum class State : std::uint8_t { kQueued, kHeld, kDropped, kStarted };
+
+  Invoke invoke;
+  State state = State::kQueued;
+  // Its reader has closed the stream, though that turn may not have come yet.
+  std::atomic<bool> closing = false;
+};
+
+// One thing for a worker to do.
+struct Turn {
+  enum class Kind : std::uint8_t { kStart, kResume, kClose, kStop };
+
+  Kind kind = Kind::kStart;
+  std::shared_ptr<Task> task{};
+  std::uint32_t items = 0;  // how many more a stream may make
+};
+
+// A worker's queue. Nothing overtakes: a call that is held, or lacks its inputs, keeps its place.
+// One thread at a time.
+class Inbox {
+ public:
+  void on(Invoke message);
+  void on(Feed message);
+  void on(Resume message);
+  void on(Release message);
+  void on(Stop message);
+  // True if the call had not started, and now will not until it is released.
+  bool hold(CallId call);
+  void drop(CallId call);
+
+  [[nodiscard]] bool has_turn() const;
+  std::optional<Turn> take_turn();
+  void finish(CallId call);
+
+ private:
+  std::shared_ptr<Task> find(CallId call);
+  void skip_dropped();
+
+  std::deque<Turn> turns_;
+  std::unordered_map<CallId, std::shared_ptr<Task>> tasks_;
+};
+
+}  // namespace shoal::rpc

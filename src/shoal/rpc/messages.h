@@ -1,0 +1,217 @@
+// What callers, the sequencer and workers say to each other. wire/codec.h explains `fields`.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "shoal/memory/blob.h"
+
+namespace shoal::rpc {
+
+using memory::Blob;
+using Blobs = std::vector<Blob>;
+
+// Names a process for the length of a run. Never reused, so it is also the worker's incarnation.
+using WorkerId = std::uint32_t;
+inline constexpr WorkerId kDriver = 0;
+
+// The caller's WorkerId, then that caller's own count.
+using CallId = std::uint64_t;
+inline constexpr unsigned kCallCountBits = 42;
+constexpr WorkerId caller_of(CallId call) { return static_cast<WorkerId>(call >> kCallCountBits); }
+
+// "call 418" from the driver, "call 3.418" from worker 3.
+std::string call_name(CallId call);
+
+enum class CallKind : std::uint8_t {
+  kMethod,
+  kStream,
+  kConstructor,
+  // Half of a weight push. It stays in the sequencer until its inputs have come and its caller's earlier
+  // calls on its workers have finished. Meanwhile it holds up that caller's later calls, and nobody else's.
+  kPush,
+};
+
+struct Target {
+  WorkerId worker = 0;
+  std::uint32_t group = 0;
+  bool answers = true;  // one in each group; the others' results are dropped where they are made
+  static auto fields(auto& self) { return std::tie(self.worker, self.group, self.answers); }
+};
+
+// What is the same each time a method is called in the same way.
+struct Route {
+  CallKind kind = CallKind::kMethod;
+  std::string method;
+  std::vector<Target> targets;
+  std::uint32_t groups = 0;
+  bool one_group = false;  // only the least busy group runs it
+  static auto fields(auto& self) {
+    return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group);
+  }
+};
+
+struct Failure {
+  enum class Cause : std::uint8_t { kRaised, kDied, kCancelled, kStopped };
+
+  Cause cause = Cause::kRaised;
+  std::string text{};     // what happened and where, in a line or two
+  std::string details{};  // the traceback
+  Blob exception{};
+  std::uint32_t rank = 0;
+  std::int32_t signal = 0;
+  std::int32_t exit_code = 0;
+  // Set if this is why that worker takes no more calls. All of them then share one report.
+  WorkerId ends_worker = kDriver;
+  bool printed = false;
+  static auto fields(auto& self) {
+    return std::tie(self.cause, self.text, self.details, self.exception, self.rank, self.signal,
+                    self.exit_code, self.ends_worker, self.printed);
+  }
+};
+
+// From a caller to the sequencer
+
+struct Submit {
+  CallId call = 0;
+  CallId parent = 0;
+  std::shared_ptr<const Route> route{};
+  Blob arguments{};
+  std::vector<Blobs> pieces{};  // by target, or empty
+  std::vector<Blobs> inputs{};  // the results of other calls
+  bool fed = true;              // otherwise the inputs follow in a Feed
+  static auto fields(auto& self) {
+    return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed);
+  }
+};
+
+// Also passed on to workers.
+struct Feed {
+  CallId call = 0;
+  std::vector<Blobs> inputs{};
+  static auto fields(auto& self) { return std::tie(self.inputs); }
+};
+
+// Answered by Failed if it worked, else by CancelRefused.
+struct Cancel {
+  CallId call = 0;
+};
+
+// Lets a stream make more items; none closes it. Passed on to workers, where it queues like a call, so
+// that ranks which run a generator together take their turns in the same order.
+struct Resume {
+  CallId call = 0;
+  std::uint32_t items = 0;
+  static auto fields(auto& self) { return std::tie(self.items); }
+};
+
+// Both are answered by Finished with one blob, which is empty if there is nothing to tell.
+struct FindMesh {
+  CallId call = 0;
+  std::string name{};
+  static auto fields(auto& self) { return std::tie(self.name); }
+};
+
+struct Explain {
+  CallId call = 0;
+  CallId subject = 0;
+  static auto fields(auto& self) { return std::tie(self.subject); }
+};
+
+// From a worker to the sequencer. A seat is the worker's place among those who run the call.
+
+struct Returned {
+  CallId call = 0;
+  std::uint32_t seat = 0;
+  Blob value{};
+  static auto fields(auto& self) { return std::tie(self.seat, self.value); }
+};
+
+struct Raised {
+  CallId call = 0;
+  std::uint32_t seat = 0;
+  std::string summary{};
+  std::string traceback{};
+  Blob exception{};
+  static auto fields(auto& self) { return std::tie(self.seat, self.summary, self.traceback, self.exception); }
+};
+
+// Also passed on to the caller.
+struct Yielded {
+  CallId call = 0;
+  Blob item{};
+  static auto fields(auto& self) { return std::tie(self.item); }
+};
+
+// The answer to Hold.
+struct Vote {
+  CallId call = 0;
+  bool held = false;
+  static auto fields(auto& self) { return std::tie(self.held); }
+};
+
+// From the sequencer to a worker
+
+struct Invoke {
+  CallId call = 0;
+  CallId parent = 0;
+  CallKind kind = CallKind::kMethod;
+  std::string method{};
+  std::uint32_t seat = 0;
+  bool answers = true;
+  bool alone = true;  // no other worker has this call, or reads its arguments
+  bool fed = true;
+  Blob arguments{};
+  Blobs pieces{};
+  std::vector<Blobs> inputs{};
+  static auto fields(auto& self) {
+    return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.arguments,
+                    self.pieces, self.inputs);
+  }
+};
+
+// A cancel asks every rank to Hold the call. If all could, they Drop it; otherwise they Release it.
+struct Hold {
+  CallId call = 0;
+};
+
+struct Drop {
+  CallId call = 0;
+};
+
+struct Release {
+  CallId call = 0;
+};
+
+// Queues behind the calls.
+struct Stop {};
+
+// From the sequencer to a caller
+
+struct Finished {
+  CallId call = 0;
+  Blobs results{};  // by group
+  static auto fields(auto& self) { return std::tie(self.results); }
+};
+
+struct Failed {
+  CallId call = 0;
+  Failure failure{};
+  static auto fields(auto& self) { return std::tie(self.failure); }
+};
+
+struct CancelRefused {
+  CallId call = 0;
+};
+
+using ToSequencer =
+    std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded, Vote>;
+using FromSequencer =
+    std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded, CancelRefused>;
+
+}  // namespace shoal::rpc

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "shoal/base/clock.h"
+#include "shoal/wire/bell.h"
+
+namespace shoal::rpc {
+
+// One lock over a process's call state, and the threads that move it forward.
+//
+// A thread that waits for a result reads the links itself, so an answer costs no hop between threads. One
+// background thread takes over for what cannot wait until somebody does. Nothing that runs under the lock
+// blocks, or touches Python.
+class Reactor {
+ public:
+  // All of these run under the lock.
+  class Owner {
+   public:
+    // Handles the frames that have arrived.
+    virtual void read_links() = 0;
+    // Finishes what a change of state began. True while every frame must be handled as it comes.
+    virtual bool settle() = 0;
+    // The background thread's chores. Returns when to come again at the latest.
+    virtual Time do_chores(Time now) = 0;
+    // A descriptor that also brings on the chores.
+    virtual pollfd watched() { return {.fd = -1, .events = 0, .revents = 0}; }
+
+    Owner(const Owner&) = delete;
+    Owner& operator=(const Owner&) = delete;
+    virtual ~Owner() = default;
+
+   protected:
+    Owner() = default;
+  };
+
+  // How many more frames must arrive, at the least, before a wait can end. Zero ends it.
+  using Missing = std::function<std::size_t()>;
+
+  Reactor(Owner& owner, wire::Bell bell) : owner_(&owner), bell_(std::move(bell)) {}
+
+  // The owner calls these last in its constructor and first in its destructor.
+  void start();
+  void stop();
+
+  // Runs `change` under the lock, and then whatever follows from it.
+  template <class Change>
+  void locked(const Change& change) {
+    const std::scoped_lock lock(mutex_);
+    change();
+    settle();
+  }
+
+  // Reads the links first.
+  template <class Change>
+  void updated(const Change& change) {
+    locked([&] {
+      if (read_news()) settle();
+      change();
+    });
+  }
+
+  // False at the deadline, and may be after a signal.
+  bool wait(const Missing& missing, Time deadline);
+
+  void request_chores() const { bell_.event().raise(); }
+  [[nodiscard]] const wire::Bell& bell() const { return bell_; }
+
+ private:
+  struct Waiter {
+    const Missing* missing;
+    std::atomic<std::uint32_t> woken = 0;
+  };
+
+  bool read_news();
+  void settle();
+  void lead(std::unique_lock<std::mutex>& lock, Waiter& self, Time deadline);
+  void follow(std::unique_lock<std::mutex>& lock, Waiter& self, Time deadline);
+  void run_background();
+
+  Owner* owner_;
+  wire::Bell bell_;
+  std::mutex mutex_;
+  std::uint64_t rings_seen_ = 0;
+  bool eager_ = false;
+  bool stopping_ = false;
+  Waiter* sleeping_leader_ = nullptr;
+  bool has_leader_ = false;
+  std::vector<Waiter*> followers_;
+  std::thread background_;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,69 @@
+#include "shoal/rpc/roster.h"
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+
+namespace shoal::rpc {
+
+std::string Member::label() const { return concat(mesh, "[", rank, "]"); }
+
+Member& Roster::operator[](WorkerId worker) {
+  invariant(knows(worker), "the worker belongs to this run");
+  return members_[worker - 1];
+}
+
+WorkerId Roster::add(Member member) {
+  members_.push_back(std::move(member));
+  return static_cast<WorkerId>(members_.size());
+}
+
+void Roster::publish(const std::string& name, std::vector<WorkerId> workers, Blob handle) {
+  meshes_[name] = {.workers = std::move(workers), .handle = std::move(handle)};
+}
+
+bool Roster::is_taken(const std::string& name) {
+  const auto mesh = meshes_.find(name);
+  return mesh != meshes_.end() && std::ranges::none_of(mesh->second.workers, [this](WorkerId id) {
+           return (*this)[id].refusal != nullptr;
+         });
+}
+
+Blob Roster::find(const std::string& name) {
+  const auto mesh = meshes_.find(name);
+  const auto stopped = [this](WorkerId id) {
+    const auto& refusal = (*this)[id].refusal;
+    return refusal && refusal->cause == Failure::Cause::kStopped;
+  };
+  return mesh == meshes_.end() || std::ranges::any_of(mesh->second.workers, stopped) ? Blob()
+                                                                                     : mesh->second.handle;
+}
+
+std::uint32_t Roster::pick_group(const Route& route, WorkerId caller) {
+  if (route.groups == 1) return 0;
+  struct Score {
+    bool unhealthy = false;
+    bool has_caller = false;
+    std::size_t load = 0;
+    std::uint64_t last_picked = 0;
+    auto operator<=>(const Score&) const = default;
+  };
+  std::vector<Score> scores(route.groups);
+  for (const Target& target : route.targets) {
+    const Member& member = (*this)[target.worker];
+    Score& score = scores.at(target.group);
+    score.unhealthy = score.unhealthy || member.refusal;
+    score.has_caller = score.has_caller || target.worker == caller;
+    score.load = std::max(score.load, member.load);
+    score.last_picked = std::max(score.last_picked, member.last_picked);
+  }
+  const auto group = static_cast<std::uint32_t>(std::ranges::min_element(scores) - scores.begin());
+  ++picks_;
+  for (const Target& target : route.targets) {
+    if (target.group == group) (*this)[target.worker].last_picked = picks_;
+  }
+  return group;
+}
+
+}  // namespace shoal::rpc

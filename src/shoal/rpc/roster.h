@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "shoal/rpc/messages.h"
+
+namespace shoal::rpc {
+
+struct Member {
+  std::string mesh;
+  std::uint32_t rank = 0;
+  int pid = 0;
+  std::size_t load = 0;  // unfinished calls
+  std::uint64_t last_picked = 0;
+  // Why it takes no more calls. Null while it does.
+  std::shared_ptr<const Failure> refusal{};
+
+  [[nodiscard]] std::string label() const;
+};
+
+// A run's workers and meshes, as the sequencer knows them.
+class Roster {
+ public:
+  Member& operator[](WorkerId worker);
+  [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= members_.size(); }
+  // Ids count up from 1.
+  WorkerId add(Member member);
+
+  // The handle is what find() gives back. A name is free again once its mesh has lost a worker.
+  void publish(const std::string& name, std::vector<WorkerId> workers, Blob handle);
+  bool is_taken(const std::string& name);
+  // Empty if there is no such mesh, or it was stopped.
+  Blob find(const std::string& name);
+
+  // The group that should run a call which needs only one: first of all a healthy one, then one without
+  // the caller, then the least busy, then the one that has waited longest.
+  std::uint32_t pick_group(const Route& route, WorkerId caller);
+
+ private:
+  struct Mesh {
+    std::vector<WorkerId> workers;
+    Blob handle;
+  };
+
+  std::vector<Member> members_;
+  std::unordered_map<std::string, Mesh> meshes_;
+  std::uint64_t picks_ = 0;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,257 @@
+// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has the rest.
+#include "shoal/rpc/sequencer.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+
+namespace shoal::rpc {
+namespace {
+
+Failure cancellation(const Submit& submit) {
+  return {.cause = Failure::Cause::kCancelled,
+          .text = concat(submit.route->method, "(), ", call_name(submit.call), ", was cancelled")};
+}
+
+}  // namespace
+
+void Sequencer::handle(WorkerId from, ToSequencer message) {
+  std::visit([&](auto& alternative) { on(from, std::move(alternative)); }, message);
+  release_held();
+}
+
+Sequencer::Active* Sequencer::find(CallId call) {
+  const auto found = calls_.find(call);
+  return found == calls_.end() ? nullptr : &found->second;
+}
+
+std::size_t Sequencer::replies_due(CallId call) const {
+  const auto found = calls_.find(call);
+  return found == calls_.end() ? 1 : std::max<std::size_t>(1, found->second.remaining);
+}
+
+void Sequencer::validate(WorkerId from, const Submit& submit) {
+  const Route& route = *submit.route;
+  const auto is_sound = [&](const Target& target) {
+    return roster_.knows(target.worker) && target.group < route.groups;
+  };
+  if (caller_of(submit.call) != from || route.targets.empty() || route.groups > route.targets.size() ||
+      !std::ranges::all_of(route.targets, is_sound) ||
+      (!submit.pieces.empty() && submit.pieces.size() != route.targets.size())) {
+    throw Error("a call names workers that this run does not have");
+  }
+}
+
+const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::uint32_t> group) {
+  for (const Target& target : route.targets) {
+    const auto& refusal = roster_[target.worker].refusal;
+    if (refusal && group.value_or(target.group) == target.group) return refusal.get();
+  }
+  return nullptr;
+}
+
+void Sequencer::on(WorkerId from, Submit message) {
+  validate(from, message);
+  Active& call = calls_[message.call];
+  call.submit = std::move(message);
+  const Route& route = *call.submit.route;
+  const bool is_push = route.kind == CallKind::kPush;
+  const bool doomed = (is_push || eager()) && !route.one_group && refusal_among(route, {}) != nullptr;
+  if (!doomed && (is_push || holdback_.is_in_the_way_of(call.submit.call, route))) {
+    holdback_.add(call.submit.call, call.submit.route);
+    if (is_push) note_earlier_calls(call);
+  } else {
+    dispatch(call);
+  }
+}
+
+// A place in the queue would not be enough, since async methods overlap. Streams wait on their reader, who
+// may be waiting for this push.
+void Sequencer::note_earlier_calls(Active& push) {
+  std::unordered_set<WorkerId> workers;
+  for (const Target& target : push.submit.route->targets) workers.insert(target.worker);
+  for (auto& [id, call] : calls_) {
+    const Route& route = *call.submit.route;
+    if (&call == &push || caller_of(id) != caller_of(push.submit.call) || route.kind == CallKind::kStream)
+      continue;
+    const bool overlaps =
+        call.seats.empty()
+            ? std::ranges::any_of(route.targets,
+                                  [&](const Target& target) { return workers.contains(target.worker); })
+            : std::ranges::any_of(call.seats,
+                                  [&](const Seat& seat) { return workers.contains(seat.target.worker); });
+    if (overlaps) {
+      call.later_pushes.push_back(push.submit.call);
+      ++push.earlier_calls;
+    }
+  }
+  holdback_changed_ = true;
+}
+
+void Sequencer::release_held() {
+  const auto state_of = [this](CallId id) {
+    const Active* call = find(id);
+    if (call == nullptr) return Holdback::State::kEnded;
+    const bool early =
+        call->submit.route->kind == CallKind::kPush && (!call->submit.fed || call->earlier_calls > 0);
+    return early ? Holdback::State::kEarly : Holdback::State::kDue;
+  };
+  while (std::exchange(holdback_changed_, false)) {
+    for (const CallId id : holdback_.take(state_of)) dispatch(calls_.at(id));
+  }
+}
+
+void Sequencer::dispatch(Active& call) {
+  Submit& submit = call.submit;
+  const Route& route = *submit.route;
+  std::optional<std::uint32_t> group;
+  if (route.one_group) group = roster_.pick_group(route, caller_of(submit.call));
+  if (const Failure* refusal = refusal_among(route, group)) {
+    drop(call, *refusal);
+    return;
+  }
+  const auto takes_part = [&](const Target& target) { return group.value_or(target.group) == target.group; };
+  call.place = ++dispatched_;
+  call.remaining = static_cast<std::size_t>(std::ranges::count_if(route.targets, takes_part));
+  call.results.resize(group ? 1 : route.groups);
+  call.seats.reserve(call.remaining);
+  for (std::size_t index = 0; index < route.targets.size(); ++index) {
+    const Target& target = route.targets[index];
+    if (!takes_part(target)) continue;
+    ++roster_[target.worker].load;
+    outbox_->send(target.worker,
+                  Invoke{.call = submit.call,
+                         .parent = submit.parent,
+                         .kind = route.kind,
+                         .method = route.method,
+                         .seat = static_cast<std::uint32_t>(call.seats.size()),
+                         .answers = target.answers,
+                         .alone = call.remaining == 1,
+                         .fed = submit.fed,
+                         .arguments = submit.arguments,
+                         .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
+                         .inputs = submit.inputs});
+    call.seats.push_back({.target = target});
+  }
+  submit.arguments = {};
+  submit.pieces.clear();
+  submit.inputs.clear();
+}
+
+void Sequencer::send_to_seats(const Active& call, const FromSequencer& message) {
+  for (const Seat& seat : call.seats) {
+    if (!seat.done) outbox_->send(seat.target.worker, message);
+  }
+}
+
+void Sequencer::on(WorkerId /*from*/, Feed message) {
+  Active* call = find(message.call);
+  if (call == nullptr) return;
+  call->submit.fed = true;
+  if (call->seats.empty()) {
+    call->submit.inputs = std::move(message.inputs);
+    holdback_changed_ = holdback_changed_ || call->submit.route->kind == CallKind::kPush;
+  } else {
+    send_to_seats(*call, std::move(message));
+  }
+}
+
+Sequencer::Active* Sequencer::leave_seat(WorkerId from, CallId id, std::uint32_t seat) {
+  Active* call = find(id);
+  if (call == nullptr) return nullptr;
+  if (seat >= call->seats.size() || call->seats[seat].target.worker != from)
+    throw Error("a reply has the wrong seat");
+  if (std::exchange(call->seats[seat].done, true)) return nullptr;
+  --call->remaining;
+  --roster_[from].load;
+  return call;
+}
+
+void Sequencer::on(WorkerId from, Returned message) {
+  Active* call = leave_seat(from, message.call, message.seat);
+  if (call == nullptr) return;
+  call->started = true;
+  if (const Target& target = call->seats[message.seat].target; target.answers && !call->failed) {
+    call->results[call->submit.route->one_group ? 0 : target.group] = std::move(message.value);
+  }
+  retire_if_over(*call);
+}
+
+void Sequencer::retire_if_over(Active& call) {
+  if (call.remaining > 0 || call.suspect) return;
+  const CallId id = call.submit.call;
+  if (!call.failed) outbox_->send(caller_of(id), Finished{.call = id, .results = std::move(call.results)});
+  retire(call);
+}
+
+void Sequencer::retire(Active& call) {
+  for (const CallId id : call.later_pushes) {
+    if (Active* push = find(id); push != nullptr && --push->earlier_calls == 0) holdback_changed_ = true;
+  }
+  calls_.erase(CallId{call.submit.call});
+}
+
+void Sequencer::drop(Active& call, const Failure& failure) {
+  const CallId id = call.submit.call;
+  send_to_seats(call, Drop{id});
+  for (const Seat& seat : call.seats) {
+    if (!seat.done) --roster_[seat.target.worker].load;
+  }
+  if (call.seats.empty() && eager()) holdback_changed_ = true;
+  if (!call.failed) outbox_->send(caller_of(id), Failed{.call = id, .failure = failure});
+  retire(call);
+}
+
+void Sequencer::on(WorkerId from, Cancel message) {
+  Active* call = find(message.call);
+  if (call == nullptr || call->failed || call->started) {
+    outbox_->send(from, CancelRefused{message.call});
+  } else if (call->seats.empty() || !call->submit.fed) {
+    drop(*call, cancellation(call->submit));
+  } else if (call->votes_missing == 0) {
+    call->votes_missing = call->seats.size();
+    send_to_seats(*call, Hold{message.call});
+  }
+}
+
+void Sequencer::on(WorkerId /*from*/, Vote message) {
+  Active* call = find(message.call);
+  if (call == nullptr || call->votes_missing == 0) return;
+  if (!message.held) {
+    call->started = true;
+    call->votes_missing = 0;
+    send_to_seats(*call, Release{message.call});
+    outbox_->send(caller_of(message.call), CancelRefused{message.call});
+  } else if (--call->votes_missing == 0) {
+    drop(*call, cancellation(call->submit));
+  }
+}
+
+void Sequencer::on(WorkerId /*from*/, Yielded message) {
+  const Active* call = find(message.call);
+  if (call != nullptr && !call->failed) outbox_->send(caller_of(call->submit.call), std::move(message));
+}
+
+void Sequencer::on(WorkerId /*from*/, Resume message) {
+  Active* call = find(message.call);
+  if (call == nullptr) return;
+  if (call->seats.empty() || !call->submit.fed) {
+    drop(*call, cancellation(call->submit));
+  } else {
+    send_to_seats(*call, message);
+  }
+}
+
+void Sequencer::on(WorkerId from, const FindMesh& message) {
+  outbox_->send(from, Finished{.call = message.call, .results = {roster_.find(message.name)}});
+}
+
+void Sequencer::on(WorkerId from, Explain message) {
+  const Active* subject = find(message.subject);
+  outbox_->send(
+      from, Finished{.call = message.call, .results = {Blob(subject != nullptr ? explain(*subject) : "")}});
+}
+
+}  // namespace shoal::rpc

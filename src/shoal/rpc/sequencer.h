@@ -1,0 +1,127 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "shoal/rpc/holdback.h"
+#include "shoal/rpc/messages.h"
+#include "shoal/rpc/roster.h"
+
+namespace shoal::rpc {
+
+// How a worker's process ended.
+struct Exit {
+  std::int32_t signal = 0;
+  std::int32_t code = 0;
+  std::string trouble{};  // set if the cause lies elsewhere, as when it could not be started
+  static auto fields(auto& self) { return std::tie(self.signal, self.code, self.trouble); }
+};
+
+// Puts the calls of every process of a run into one order, and gathers the ranks' replies.
+//
+// It queues a call on all its ranks in one step, and links keep order, so ranks that share calls see them
+// in the same order. It does no I/O and reads no clock. One thread at a time.
+class Sequencer {
+ public:
+  // None of these may call back into the sequencer.
+  class Outbox {
+   public:
+    // To a worker, or to any process as a caller.
+    virtual void send(WorkerId to, FromSequencer message) = 0;
+    // Asks for on_exit() of those workers that are dying now, and then on_probed().
+    virtual void probe(CallId call, std::vector<WorkerId> workers) = 0;
+    // Ends the worker's process if it has not ended itself after a grace period.
+    virtual void end(WorkerId worker) = 0;
+
+    Outbox(const Outbox&) = delete;
+    Outbox& operator=(const Outbox&) = delete;
+    virtual ~Outbox() = default;
+
+   protected:
+    Outbox() = default;
+  };
+
+  Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox), host_(std::move(host)) {}
+
+  Roster& roster() { return roster_; }
+
+  // Throws an Error if the message makes no sense.
+  void handle(WorkerId from, ToSequencer message);
+  void on_probed(CallId call);
+  void on_exit(WorkerId worker, const Exit& exit);
+  // The worker takes no new calls, and ends after those it has.
+  void stop(WorkerId worker);
+
+  // How many replies the call lacks; at least 1.
+  [[nodiscard]] std::size_t replies_due(CallId call) const;
+  // True while a reply may let held calls go.
+  [[nodiscard]] bool eager() const { return !holdback_.empty(); }
+
+ private:
+  struct Seat {
+    Target target;
+    bool done = false;
+  };
+
+  // A call from its submission until every rank has replied, which may be long after it has failed.
+  struct Active {
+    Submit submit{};
+    std::vector<Seat> seats{};  // empty while it is held back
+    std::uint64_t place = 0;    // in the one order
+    std::size_t remaining = 0;
+    Blobs results{};
+    bool failed = false;
+    std::optional<Failure> suspect{};    // a rank's error, while its peers are probed
+    std::string first_to_fail{};         // a worker's label
+    std::vector<std::string> errors{};   // the different ones so far
+    std::size_t votes_missing = 0;       // of a cancel
+    bool started = false;                // as far as is known
+    std::size_t earlier_calls = 0;       // that a push still waits for
+    std::vector<CallId> later_pushes{};  // that wait for this call
+  };
+
+  void on(WorkerId from, Submit message);
+  void on(WorkerId from, Feed message);
+  void on(WorkerId from, Cancel message);
+  void on(WorkerId from, Resume message);
+  void on(WorkerId from, const FindMesh& message);
+  void on(WorkerId from, Explain message);
+  void on(WorkerId from, Returned message);
+  void on(WorkerId from, Raised message);
+  void on(WorkerId from, Yielded message);
+  void on(WorkerId from, Vote message);
+
+  Active* find(CallId call);
+  void validate(WorkerId from, const Submit& submit);
+  const Failure* refusal_among(const Route& route, std::optional<std::uint32_t> group);
+  void note_earlier_calls(Active& push);
+  void dispatch(Active& call);
+  void release_held();
+  void send_to_seats(const Active& call, const FromSequencer& message);
+
+  // The seat's call, now without that seat. Null if the call was dropped.
+  Active* leave_seat(WorkerId from, CallId id, std::uint32_t seat);
+  void fail(Active& call, const Failure& failure);
+  // For a call that no rank has started.
+  void drop(Active& call, const Failure& failure);
+  void retire_if_over(Active& call);
+  void retire(Active& call);
+
+  void blame(Active& call, Failure failure);
+  void fail_calls_on(WorkerId worker);
+  Failure death_of(WorkerId worker, const Exit& exit);
+  std::vector<CallId> calls_on(WorkerId worker);
+  std::string explain(const Active& call);
+
+  Outbox* outbox_;
+  std::string host_;
+  Roster roster_;
+  Holdback holdback_;
+  bool holdback_changed_ = false;
+  std::unordered_map<CallId, Active> calls_;
+  std::uint64_t dispatched_ = 0;
+};
+
+}  // namespace shoal::rpc

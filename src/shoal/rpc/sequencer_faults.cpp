@@ -1,0 +1,203 @@
+// What the sequencer does about errors, deaths and stops, and what it says about calls that take long.
+#include <algorithm>
+#include <map>
+
+#include "shoal/base/limits.h"
+#include "shoal/base/text.h"
+#include "shoal/rpc/sequencer.h"
+#include "shoal/sys/process.h"
+
+namespace shoal::rpc {
+namespace {
+
+std::string title(const Submit& submit) {
+  return concat(submit.route->method, "(), ", call_name(submit.call));
+}
+
+}  // namespace
+
+void Sequencer::on(WorkerId from, Raised message) {
+  Active* call = leave_seat(from, message.call, message.seat);
+  if (call == nullptr) return;
+  call->started = true;
+  const Member& member = roster_[from];
+  if (call->failed || call->suspect) {
+    if (call->errors.size() <= limits::kConsequences &&
+        std::ranges::count(call->errors, message.summary) == 0) {
+      log(concat(member.label(), " also failed in ", title(call->submit), ", after ", call->first_to_fail,
+                 ": ", message.summary));
+      call->errors.push_back(message.summary);
+    }
+    retire_if_over(*call);
+    return;
+  }
+  call->first_to_fail = member.label();
+  call->errors.push_back(message.summary);
+  Failure failure{.text = concat(member.label(), " on ", host_, " failed in ", title(call->submit), "."),
+                  .details = std::move(message.traceback),
+                  .exception = std::move(message.exception),
+                  .rank = member.rank};
+  if (call->submit.route->kind == CallKind::kConstructor) failure.ends_worker = from;
+
+  // A rank in a collective sees a dying peer's sockets close before the agent sees the death.
+  std::vector<WorkerId> peers;
+  for (const Seat& seat : call->seats) {
+    if (!seat.done) peers.push_back(seat.target.worker);
+  }
+  if (peers.empty()) {
+    blame(*call, std::move(failure));
+  } else {
+    call->suspect = std::move(failure);
+    outbox_->probe(message.call, std::move(peers));
+  }
+}
+
+void Sequencer::on_probed(CallId call) {
+  Active* active = find(call);
+  if (active == nullptr || !active->suspect) return;
+  blame(*active, *std::exchange(active->suspect, std::nullopt));
+  release_held();
+}
+
+void Sequencer::blame(Active& call, Failure failure) {
+  fail(call, failure);
+  if (failure.ends_worker == kDriver) {
+    retire_if_over(call);
+    return;
+  }
+  // A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
+  const std::vector<Seat> seats = call.seats;
+  retire_if_over(call);
+  const auto refusal = std::make_shared<const Failure>(std::move(failure));
+  for (const Seat& seat : seats) {
+    stop(seat.target.worker);
+    roster_[seat.target.worker].refusal = refusal;
+  }
+  for (const Seat& seat : seats) fail_calls_on(seat.target.worker);
+}
+
+void Sequencer::fail(Active& call, const Failure& failure) {
+  if (std::exchange(call.failed, true)) return;
+  const CallId id = call.submit.call;
+  call.results.clear();
+  if (std::exchange(call.votes_missing, 0) > 0) send_to_seats(call, Release{id});
+  if (call.submit.route->kind == CallKind::kStream) send_to_seats(call, Resume{.call = id, .items = 0});
+  outbox_->send(caller_of(id), Failed{.call = id, .failure = failure});
+}
+
+void Sequencer::stop(WorkerId worker) {
+  Member& member = roster_[worker];
+  if (member.refusal) return;
+  member.refusal =
+      std::make_shared<const Failure>(Failure{.cause = Failure::Cause::kStopped,
+                                              .text = concat("mesh '", member.mesh, "' was stopped"),
+                                              .rank = member.rank});
+  outbox_->send(worker, Stop{});
+  outbox_->end(worker);
+}
+
+// In the order in which the worker takes them; held calls last.
+std::vector<CallId> Sequencer::calls_on(WorkerId worker) {
+  std::vector<CallId> ids;
+  for (const auto& [id, call] : calls_) {
+    const Route& route = *call.submit.route;
+    const auto is_open = [&](const Seat& seat) { return seat.target.worker == worker && !seat.done; };
+    if (call.seats.empty()
+            ? !route.one_group && std::ranges::count(route.targets, worker, &Target::worker) > 0
+            : std::ranges::any_of(call.seats, is_open)) {
+      ids.push_back(id);
+    }
+  }
+  std::ranges::sort(ids, {}, [this](CallId id) {
+    const Active& call = calls_.at(id);
+    return std::tuple(call.seats.empty(), call.place, id);
+  });
+  return ids;
+}
+
+// The other ranks still run what is queued on them: some may have begun, and wait for the rest.
+void Sequencer::fail_calls_on(WorkerId worker) {
+  const auto refusal = roster_[worker].refusal;
+  for (const CallId id : calls_on(worker)) {
+    Active& call = calls_.at(id);
+    if (call.seats.empty() || !call.submit.fed) {
+      drop(call, *refusal);
+      continue;
+    }
+    const auto seat =
+        std::ranges::find(call.seats, worker, [](const Seat& any) { return any.target.worker; });
+    leave_seat(worker, id, static_cast<std::uint32_t>(seat - call.seats.begin()));
+    if (call.suspect && refusal->cause == Failure::Cause::kStopped) continue;
+    if (call.suspect && refusal->cause == Failure::Cause::kDied) {
+      log(concat(call.first_to_fail, " also failed in ", title(call.submit), ", after ",
+                 roster_[worker].label(), ": ", call.errors.front()));
+    }
+    call.suspect.reset();
+    if (!call.failed) call.first_to_fail = roster_[worker].label();
+    fail(call, *refusal);
+    retire_if_over(call);
+  }
+}
+
+Failure Sequencer::death_of(WorkerId worker, const Exit& exit) {
+  const Member& member = roster_[worker];
+  std::string how = exit.trouble;
+  if (how.empty()) {
+    how = exit.signal != 0 ? "was killed by " + sys::signal_name(exit.signal)
+                           : concat("exited with code ", exit.code);
+  }
+  const std::vector<CallId> calls = calls_on(worker);
+  const Active* oldest = calls.empty() ? nullptr : find(calls.front());
+  const bool busy = oldest != nullptr && !oldest->seats.empty() && oldest->submit.fed;
+  Failure death{.cause = Failure::Cause::kDied,
+                .text = concat(member.label(), " on ", host_,
+                               member.pid != 0 ? concat(" (pid ", member.pid, ") ") : " ", how,
+                               busy ? " during " + title(oldest->submit) : " while idle", "."),
+                .rank = member.rank,
+                .signal = exit.signal,
+                .exit_code = exit.code,
+                .ends_worker = worker};
+  // With no call left to fail, nobody would hear of it.
+  death.printed = std::ranges::all_of(calls, [this](CallId id) { return calls_.at(id).failed; });
+  if (death.printed) log(death.text);
+  return death;
+}
+
+void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
+  Member& member = roster_[worker];
+  if (!member.refusal) member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
+  fail_calls_on(worker);
+
+  // Its own calls go on, but for those that only it could feed or read.
+  std::vector<CallId> orphans;
+  for (const auto& [id, call] : calls_) {
+    if (caller_of(id) == worker) orphans.push_back(id);
+  }
+  for (const CallId id : orphans) {
+    const Submit& submit = calls_.at(id).submit;
+    if (!submit.fed || submit.route->kind == CallKind::kStream) on(worker, Resume{.call = id, .items = 0});
+  }
+  release_held();
+}
+
+std::string Sequencer::explain(const Active& call) {
+  const std::string subject = title(call.submit);
+  if (!call.submit.fed) return subject + ", is waiting for the result of another call";
+  if (call.seats.empty()) return subject + ", is held until the earlier calls of a weight push have finished";
+  std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
+  for (const Seat& seat : call.seats) {
+    if (seat.done) continue;
+    const Submit& oldest = calls_.at(calls_on(seat.target.worker).front()).submit;
+    const std::string doing = oldest.call == call.submit.call ? "running it" : "still at " + title(oldest);
+    ranks_by_doing[doing].push_back(roster_[seat.target.worker].rank);
+  }
+  std::string text = concat(subject, ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
+  for (auto& [doing, ranks] : ranks_by_doing) {
+    std::ranges::sort(ranks);
+    text += concat("\n  ", roster_[call.seats.front().target.worker].mesh, "[", rank_list(ranks), "] on ",
+                   host_, ": ", doing);
+  }
+  return text;
+}
+
+}  // namespace shoal::rpc

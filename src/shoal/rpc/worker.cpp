@@ -1,0 +1,180 @@
+#include "shoal/rpc/worker.h"
+
+#include "shoal/base/text.h"
+#include "shoal/rpc/agent_messages.h"
+#include "shoal/wire/shared_memory_link.h"
+
+namespace shoal::rpc {
+namespace {
+
+sys::Fd take(std::vector<sys::Fd>& fds, WorkerFd which) {
+  return std::move(fds.at(static_cast<std::size_t>(which)));
+}
+
+// The driver's own threads come for their results. Another caller's need the driver to pass them on.
+wire::Urgency urgency_of(const Task& task) {
+  return caller_of(task.invoke.call) == kDriver ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow;
+}
+
+}  // namespace
+
+std::unique_ptr<Worker> Worker::inherit(WorkerId self, std::string label, std::uint64_t memory_limit) {
+  std::vector<sys::Fd> fds;
+  fds.reserve(static_cast<std::size_t>(WorkerFd::kCount));
+  for (int index = 0; index < static_cast<int>(WorkerFd::kCount); ++index)
+    fds.emplace_back(sys::kFirstInheritedFd + index);
+  return std::make_unique<Worker>(self, std::move(label), memory_limit, std::move(fds));
+}
+
+Worker::Worker(WorkerId self, std::string label, std::uint64_t memory_limit, std::vector<sys::Fd> fds)
+    : Node(self, std::make_shared<memory::ArenaFile>(take(fds, WorkerFd::kArena)), memory_limit,
+           wire::Bell(take(fds, WorkerFd::kBellMemory), sys::Event(take(fds, WorkerFd::kBellEvent))),
+           take(fds, WorkerFd::kRecorder)),
+      self_(self),
+      label_(std::move(label)),
+      link_(std::make_shared<wire::SharedMemoryLink>(
+          take(fds, WorkerFd::kLink), wire::SharedMemoryLink::End::kWorker, self,
+          wire::Bell(take(fds, WorkerFd::kDriverBellMemory),
+                     sys::Event(take(fds, WorkerFd::kDriverBellEvent))),
+          pool().file())) {
+  reactor().start();
+}
+
+Worker::~Worker() { reactor().stop(); }
+
+void Worker::close() {
+  reactor().updated(
+      [this] { caller().shut_down({.cause = Failure::Cause::kStopped, .text = "this worker was stopped"}); });
+}
+
+template <class Message>
+void Worker::on(Message message) {
+  if constexpr (std::is_same_v<Message, Hold>) {
+    send_up(Vote{.call = message.call, .held = inbox_.hold(message.call)});
+  } else if constexpr (std::is_same_v<Message, Drop>) {
+    recorder().record(recorder::Happening::kDropped, message.call, 0, "");
+    inbox_.drop(message.call);
+  } else if constexpr (requires { inbox_.on(std::move(message)); }) {
+    inbox_.on(std::move(message));
+  } else {
+    caller().on(std::move(message));
+  }
+}
+
+void Worker::read_links() {
+  try {
+    while (link_->receive(frame_)) {
+      std::visit([this](auto message) { on(std::move(message)); }, wire::decode<FromSequencer>(frame_));
+    }
+  } catch (const Error& error) {
+    // Without the driver there is nothing left to do, and nobody to raise this to.
+    log(concat(label_, " lost its link to the driver: ", error.what()));
+    std::_Exit(1);
+  }
+}
+
+bool Worker::settle() {
+  if (turn_event_ && turn_event_raised_ != inbox_.has_turn()) {
+    turn_event_raised_ = !turn_event_raised_;
+    if (turn_event_raised_) {
+      turn_event_->raise();
+    } else {
+      turn_event_->clear();
+    }
+  }
+  // An event loop that has turns waiting comes back by itself.
+  return turn_event_ && !turn_event_raised_;
+}
+
+const sys::Event& Worker::turn_event() {
+  const sys::Event* event = nullptr;
+  reactor().locked([&] { event = turn_event_ ? &*turn_event_ : &turn_event_.emplace(); });
+  reactor().request_chores();
+  return *event;
+}
+
+std::optional<Turn> Worker::take_turn() {
+  std::optional<Turn> turn;
+  const auto take = [&] {
+    turn = inbox_.take_turn();
+    if (!turn || !turn->task) return false;
+    const Invoke& invoke = turn->task->invoke;
+    running_ = invoke.call;
+    if (turn->kind == Turn::Kind::kStart) {
+      recorder().record(recorder::Happening::kStarted, invoke.call, invoke.parent, invoke.method);
+    }
+    return true;
+  };
+  // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
+  reactor().locked(take);
+  if (!turn) reactor().updated(take);
+  return turn;
+}
+
+bool Worker::wait_for_turn(Time deadline) {
+  return reactor().wait([this] { return inbox_.has_turn() ? 0U : 1U; }, deadline);
+}
+
+void Worker::send_up(ToSequencer message) { link_->send(wire::encode(message), wire::Urgency::kNow); }
+
+void Worker::reply(const Task& task, recorder::Happening what, const ToSequencer& message,
+                   wire::Urgency urgency) {
+  const Invoke& invoke = task.invoke;
+  link_->send(wire::encode(message), urgency);
+  reactor().locked([&] {
+    recorder().record(what, invoke.call, invoke.parent, invoke.method);
+    if (caller_of(invoke.call) == self_) caller().ran_here(invoke.call);
+    if (running_ == invoke.call) running_ = 0;
+    inbox_.finish(invoke.call);
+  });
+}
+
+void Worker::send_result(const Task& task, Blob value) {
+  // A large result may have no reader left, and should not hold its memory until the driver next looks.
+  const wire::Urgency urgency = value.lease() ? wire::Urgency::kNow : urgency_of(task);
+  reply(task, recorder::Happening::kReturned,
+        Returned{.call = task.invoke.call, .seat = task.invoke.seat, .value = std::move(value)}, urgency);
+}
+
+void Worker::send_error(const Task& task, std::string summary, std::string traceback, Blob exception) {
+  reply(task, recorder::Happening::kRaised,
+        Raised{.call = task.invoke.call,
+               .seat = task.invoke.seat,
+               .summary = std::move(summary),
+               .traceback = std::move(traceback),
+               .exception = std::move(exception)},
+        wire::Urgency::kNow);
+}
+
+void Worker::send_item(const Task& task, Blob item) {
+  link_->send(wire::encode(ToSequencer(Yielded{.call = task.invoke.call, .item = std::move(item)})),
+              urgency_of(task));
+}
+
+void Worker::begin_step(std::shared_ptr<Task> task) {
+  reactor().locked([&] {
+    running_ = task->invoke.call;
+    stepping_ = std::move(task);
+    step_began_ = Clock::now();
+  });
+}
+
+void Worker::end_step() {
+  reactor().locked([this] {
+    running_ = 0;
+    stepping_.reset();
+  });
+}
+
+Time Worker::do_chores(Time now) {
+  if (stepping_ && now - step_began_ >= limits::kBlockedLoopWarning) {
+    log(concat(label_, ": async method ", stepping_->invoke.method, "() has blocked the event loop for ",
+               whole_seconds(now - step_began_),
+               " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
+    stepping_.reset();
+  }
+  const Time next_trim = trim_pool(now);
+  return turn_event_ ? now + limits::kHousekeeping : next_trim;
+}
+
+}  // namespace shoal::rpc

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "shoal/rpc/inbox.h"
+#include "shoal/rpc/node.h"
+#include "shoal/wire/link.h"
+
+namespace shoal::rpc {
+
+// A worker's side of a run: its queue, its replies, and its own calls. Thread-safe.
+class Worker final : public Node {
+ public:
+  // Takes over the descriptors that the agent left this process. `label` is its name in warnings.
+  static std::unique_ptr<Worker> inherit(WorkerId self, std::string label, std::uint64_t memory_limit);
+
+  // `fds` are in the order of WorkerFd.
+  Worker(WorkerId self, std::string label, std::uint64_t memory_limit, std::vector<sys::Fd> fds);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker() override;
+
+  // From here on the call has started, and cannot be cancelled.
+  std::optional<Turn> take_turn();
+  bool wait_for_turn(Time deadline);
+  // For an event loop, which cannot wait here: readable while a turn may be due.
+  const sys::Event& turn_event();
+
+  void send_result(const Task& task, Blob value);
+  void send_error(const Task& task, std::string summary, std::string traceback, Blob exception);
+  void send_item(const Task& task, Blob item);
+
+  // Marks the stretch between two awaits of an async method, to name it if it blocks the loop.
+  void begin_step(std::shared_ptr<Task> task);
+  void end_step();
+
+  // Prints the errors that nobody has read.
+  void close();
+
+ private:
+  void read_links() override;
+  bool settle() override;
+  Time do_chores(Time now) override;
+  void send_up(ToSequencer message) override;
+  CallId running() override { return running_; }
+
+  template <class Message>
+  void on(Message message);
+  void reply(const Task& task, recorder::Happening what, const ToSequencer& message, wire::Urgency urgency);
+
+  WorkerId self_;
+  std::string label_;
+  std::shared_ptr<wire::Link> link_;
+  wire::Frame frame_;
+  Inbox inbox_;
+  CallId running_ = 0;
+  std::optional<sys::Event> turn_event_;
+  bool turn_event_raised_ = false;
+  std::shared_ptr<Task> stepping_;
+  Time step_began_;
+};
+
+}  // namespace shoal::rpc

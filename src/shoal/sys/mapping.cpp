@@ -1,0 +1,78 @@
+#include "shoal/sys/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/base/limits.h"
+#include "shoal/base/text.h"
+
+namespace shoal::sys {
+namespace {
+
+std::byte* map(void* address, std::size_t size, int flags, const Fd& file, std::uint64_t offset) {
+  void* mapped = ::mmap(address, size, PROT_READ | PROT_WRITE, flags, file.get(), static_cast<off_t>(offset));
+  if (mapped == MAP_FAILED) throw_errno(concat("map ", byte_size(size), " of shared memory"));
+  return static_cast<std::byte*>(mapped);
+}
+
+}  // namespace
+
+std::size_t page_size() {
+  static const auto size = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+Fd memory_file(const char* name, std::uint64_t size) {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+    throw Error(concat("Shoal's shared memory is a large sparse file, and files are limited to ",
+                       byte_size(limit.rlim_cur), " here. Lift the limit with `ulimit -f unlimited`."));
+  }
+  Fd file(check(::memfd_create(name, MFD_CLOEXEC), "create shared memory"));
+  check(retry([&] { return ::ftruncate(file.get(), static_cast<off_t>(size)); }), "size shared memory");
+  return file;
+}
+
+void reserve(const Fd& file, std::uint64_t offset, std::uint64_t size) {
+  // In steps, because a signal undoes the whole of an interrupted call.
+  constexpr std::uint64_t kStep = 4 * limits::kMiB;
+  for (std::uint64_t done = 0; done < size; done += kStep) {
+    const auto step = static_cast<off_t>(std::min(kStep, size - done));
+    if (retry([&] { return ::fallocate(file.get(), 0, static_cast<off_t>(offset + done), step); }) < 0) {
+      const int code = errno;
+      discard(file, offset, done);
+      errno = code;
+      throw_errno(concat("reserve ", byte_size(size), " of shared memory"));
+    }
+  }
+}
+
+void discard(const Fd& file, std::uint64_t offset, std::uint64_t size) noexcept {
+  retry([&] {
+    return ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                       static_cast<off_t>(size));
+  });
+}
+
+Mapping::Mapping(const Fd& file, std::uint64_t offset, std::size_t size, Writes writes)
+    : bytes_(map(nullptr, size, writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE, file, offset), size) {}
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  Mapping taken(std::move(other));
+  std::swap(bytes_, taken.bytes_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+void make_private(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset) {
+  map(bytes.data(), bytes.size(), MAP_PRIVATE | MAP_FIXED, file, offset);
+}
+
+}  // namespace shoal::sys

@@ -1,0 +1,123 @@
+#include "shoal/sys/socket.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "shoal/base/error.h"
+
+namespace shoal::sys {
+namespace {
+
+constexpr std::size_t kMostFds = 8;
+
+struct Header {
+  std::uint32_t bytes;
+  std::uint32_t fds;
+};
+
+struct alignas(cmsghdr) Control {
+  std::array<char, CMSG_SPACE(kMostFds * sizeof(int))> space;
+};
+
+ssize_t send_some(int socket, Packet& packet) {
+  iovec data{.iov_base = packet.bytes.data(), .iov_len = packet.bytes.size()};
+  msghdr message{};
+  message.msg_iov = &data;
+  message.msg_iovlen = 1;
+  Control control{};
+  if (!packet.fds.empty()) {
+    message.msg_control = &control;
+    message.msg_controllen = CMSG_SPACE(packet.fds.size() * sizeof(int));
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(packet.fds.size() * sizeof(int));
+    for (std::size_t i = 0; i < packet.fds.size(); ++i) {
+      const int number = packet.fds[i].get();
+      std::memcpy(CMSG_DATA(rights) + (i * sizeof(int)), &number, sizeof(int));
+    }
+  }
+  return retry([&] { return ::sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
+}
+
+}  // namespace
+
+void PacketSocket::send(Packet packet) {
+  invariant(packet.fds.size() <= kMostFds, "a packet carries few descriptors");
+  const Header header{.bytes = static_cast<std::uint32_t>(packet.bytes.size()),
+                      .fds = static_cast<std::uint32_t>(packet.fds.size())};
+  packet.bytes.insert(0, reinterpret_cast<const char*>(&header), sizeof header);
+  unsent_.push_back(std::move(packet));
+  flush();
+}
+
+void PacketSocket::flush() {
+  while (!unsent_.empty()) {
+    Packet& packet = unsent_.front();
+    const ssize_t sent = send_some(fd(), packet);
+    if (sent < 0) {
+      // The peer is gone, which receive() reports. Anything else passes as the peer reads.
+      if (errno == EPIPE || errno == ECONNRESET) unsent_.clear();
+      return;
+    }
+    packet.fds.clear();
+    packet.bytes.erase(0, static_cast<std::size_t>(sent));
+    if (packet.bytes.empty()) unsent_.pop_front();
+  }
+}
+
+bool PacketSocket::read_more() {
+  std::array<char, 16384> chunk{};
+  iovec data{.iov_base = chunk.data(), .iov_len = chunk.size()};
+  Control control{};
+  msghdr message{};
+  message.msg_iov = &data;
+  message.msg_iovlen = 1;
+  message.msg_control = &control;
+  message.msg_controllen = sizeof control;
+  const ssize_t size = retry([&] { return ::recvmsg(fd(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC); });
+  if (size <= 0) {
+    closed_ = size == 0 || errno != EAGAIN;
+    return false;
+  }
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&message)) {
+    for (std::size_t offset = 0; offset < rights->cmsg_len - CMSG_LEN(0); offset += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(rights) + offset, sizeof(int));
+      received_fds_.emplace_back(number);
+    }
+  }
+  if ((message.msg_flags & MSG_CTRUNC) != 0) {
+    errno = EMFILE;
+    throw_errno("receive descriptors");
+  }
+  received_.append(chunk.data(), static_cast<std::size_t>(size));
+  return true;
+}
+
+std::optional<Packet> PacketSocket::receive() {
+  Header header{};
+  while (true) {
+    if (received_.size() >= sizeof header) {
+      std::memcpy(&header, received_.data(), sizeof header);
+      if (received_.size() - sizeof header >= header.bytes) break;
+    }
+    if (!read_more()) return std::nullopt;
+  }
+  if (header.fds > received_fds_.size()) throw Error("a packet came without its descriptors");
+  Packet packet{.bytes = received_.substr(sizeof header, header.bytes), .fds = {}};
+  received_.erase(0, sizeof header + header.bytes);
+  for (std::uint32_t i = 0; i < header.fds; ++i) {
+    packet.fds.push_back(std::move(received_fds_.front()));
+    received_fds_.pop_front();
+  }
+  return packet;
+}
+
+short PacketSocket::events() const { return unsent_.empty() ? POLLIN : POLLIN | POLLOUT; }
+
+}  // namespace shoal::sys

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/sys/fd.h"
+
+namespace shoal::sys {
+
+struct Packet {
+  std::string bytes;
+  std::vector<Fd> fds;
+};
+
+// Packets and descriptors over a Unix stream socket. It never blocks: what the kernel will not take
+// now waits for flush(). One thread at a time may use it.
+class PacketSocket {
+ public:
+  explicit PacketSocket(Fd socket) : socket_(std::move(socket)) {}
+
+  void send(Packet packet);
+  void flush();
+  // The next whole packet, if one has arrived.
+  std::optional<Packet> receive();
+
+  // True once receive() has seen the end of the stream.
+  [[nodiscard]] bool closed() const { return closed_; }
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  // What to poll for.
+  [[nodiscard]] short events() const;
+
+ private:
+  bool read_more();
+
+  Fd socket_;
+  std::deque<Packet> unsent_;
+  std::string received_;
+  std::deque<Fd> received_fds_;
+  bool closed_ = false;
+};
+
+}  // namespace shoal::sys

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "shoal/base/limits.h"
+
+namespace shoal::wire {
+
+// A pipe in shared memory with one writer and one reader. All zeros is empty. Each side writes only its own
+// counter, and only after the bytes, so a death at any point leaves it whole.
+class ByteRing {
+ public:
+  // Returns how many bytes fitted.
+  std::size_t write(std::string_view bytes);
+  // Appends all that is waiting. Returns false if there was nothing.
+  bool read_into(std::string& buffer);
+
+  // The writer asks to be told of room, and then tries once more, since the reader may just have looked.
+  void ask_for_room() { room_wanted_.store(true); }
+  bool take_request_for_room() { return room_wanted_.load() && room_wanted_.exchange(false); }
+
+ private:
+  static constexpr std::size_t kCacheLine = 64;
+  static constexpr std::size_t kSize = limits::kRingBytes;
+
+  alignas(kCacheLine) std::atomic<std::uint64_t> written_;
+  alignas(kCacheLine) std::atomic<std::uint64_t> read_;
+  std::atomic<bool> room_wanted_;
+  // The writer's last sight of read_, which spares it the reader's cache line.
+  alignas(kCacheLine) std::uint64_t read_as_seen_;
+  alignas(kCacheLine) std::array<char, kSize> data_;
+};
+
+}  // namespace shoal::wire
