@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Group:
     def __init__(self, size: int) -> None:
         self._cluster = shoal.start()
-        self._mesh = self._cluster.spawn(Probe, size, threads=1)()
+        self._mesh = self._cluster.spawn(Probe, size)()
 
     def pids(self) -> list[int]:
         return self._mesh.all(Probe.pid)().result()

@@ -1,0 +1,77 @@
+"""Shoal: meshes of actors for RL post-training.
+
+One rule runs through the API: the first parentheses take Shoal's options, and the second take your
+arguments, untouched.
+
+    with shoal.start() as cluster:
+        trainer = cluster.spawn(Trainer, {"dp": 2, "tp": 2})("gpt2")
+        losses = trainer.all(Trainer.step)(shoal.rows(batch, "dp"), lr=1e-6).result()
+"""
+
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cancelled",
+    "Cluster",
+    "Context",
+    "Error",
+    "Future",
+    "Layout",
+    "Mesh",
+    "PerRank",
+    "RemoteError",
+    "Shape",
+    "Stream",
+    "WaitTimeout",
+    "WorkerDied",
+    "after",
+    "as_completed",
+    "context",
+    "each",
+    "find",
+    "register_batch",
+    "rows",
+    "start",
+    "weights",
+]
+
+if TYPE_CHECKING:
+    from . import weights
+    from ._batch.hooks import register_batch
+    from ._batch.table import PerRank
+    from ._cluster import Cluster, start
+    from ._context import Context, context
+    from ._errors import Cancelled, Error, RemoteError, WaitTimeout, WorkerDied
+    from ._future import Future, Stream, as_completed
+    from ._layout import Layout, Shape
+    from ._markers import after, each, rows
+    from ._mesh import Mesh, find
+else:
+    # Names load on first use, so that a worker starts without the modules that only callers need.
+    _HOMES = {
+        "._batch.hooks": ["register_batch"],
+        "._batch.table": ["PerRank"],
+        "._cluster": ["Cluster", "start"],
+        "._context": ["Context", "context"],
+        "._errors": ["Cancelled", "Error", "RemoteError", "WaitTimeout", "WorkerDied"],
+        "._future": ["Future", "Stream", "as_completed"],
+        "._layout": ["Layout", "Shape"],
+        "._markers": ["after", "each", "rows"],
+        "._mesh": ["Mesh", "find"],
+    }
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name == "weights":
+            return import_module(".weights", __name__)
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(home, __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

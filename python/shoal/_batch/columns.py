@@ -1,0 +1,111 @@
+"""A column is a list, or an array with one axis or more. Rows are copied only to their last place."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .. import _arrays, _core
+
+if TYPE_CHECKING:
+    from .._core import Runs
+
+# Jagged tensors combine only if they share the very same offsets. By their values.
+SharedOffsets = dict[tuple[int, ...], Any]
+
+
+def is_column(value: Any) -> bool:
+    return isinstance(value, list) or (
+        (_arrays.is_ndarray(value) or _arrays.is_tensor(value)) and value.ndim > 0
+    )
+
+
+def row_count(column: Any) -> int:
+    count: int = column.size(0) if _arrays.is_tensor(column) else len(column)
+    return count
+
+
+def row_type(column: Any) -> str:
+    """Columns can be joined if this is the same."""
+    if isinstance(column, list):
+        return "a list"
+    if _arrays.is_ndarray(column):
+        dtype = "strings" if column.dtype.kind in "US" else column.dtype
+        return f"a NumPy array of {dtype} with rows of shape {column.shape[1:]}"
+    if column.is_nested and not _arrays.is_jagged(column):
+        return f"a nested tensor of {column.dtype}"
+    shape = ", ".join(str(size) if isinstance(size, int) else "jagged" for size in column.shape[1:])
+    return f"a tensor of {column.dtype} with rows of shape ({shape})"
+
+
+class Column:
+    """Rows of one or more pieces, told as runs and not yet copied."""
+
+    def __init__(self, name: str, pieces: list[Any], runs: Runs) -> None:
+        """The first piece stands for the column's type when there are no rows."""
+        self.name = name
+        self.pieces = pieces
+        self.runs = runs
+
+    def __len__(self) -> int:
+        return sum(count for _, _, count in self.runs)
+
+    def select(self, wanted: Runs) -> Column:
+        return Column(self.name, self.pieces, _core.select(self.runs, wanted))
+
+    def dense_spec(self) -> _arrays.Spec | None:
+        """What the rows make together, if the core can copy them."""
+        first = self.pieces[0]
+        if all(_arrays.is_dense(piece) and piece.dtype == first.dtype for piece in self.pieces):
+            return _arrays.spec_of(first).with_rows(len(self))
+        return None
+
+    def gather(self, offsets: SharedOffsets) -> Any:
+        """The rows as one value, which is a view if they lie together."""
+        first = self.pieces[0]
+        if _arrays.is_jagged(first):
+            return self._gather_jagged(offsets)
+        if _arrays.is_tensor(first) and first.is_nested:
+            rows = Column(self.name, [list(piece.unbind()) for piece in self.pieces], self.runs).gather(
+                offsets
+            )
+            return sys.modules["torch"].nested.nested_tensor(rows, dtype=first.dtype)
+        if len(self.runs) > 1 and (spec := self.dense_spec()):
+            pieces = [_arrays.in_host_memory(piece) for piece in self.pieces]
+            whole = _arrays.empty_on_host(spec)
+            _core.gather(_arrays.locate(whole), ([_arrays.locate(piece) for piece in pieces], self.runs))
+            return _arrays.placed(spec, whole)
+        parts = [self.pieces[piece][start : start + count] for piece, start, count in self.runs]
+        if len(parts) <= 1:
+            return parts[0] if parts else first[:0]
+        if isinstance(first, list):
+            return list(itertools.chain.from_iterable(parts))
+        if _arrays.is_tensor(first):
+            return sys.modules["torch"].cat(parts)
+        numpy = sys.modules["numpy"]
+        return (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)
+
+    def _gather_jagged(self, shared: SharedOffsets) -> Any:
+        parts = [_arrays.jagged_parts(piece) for piece in self.pieces]
+        _, first_offsets, axis = parts[0]
+        bounds = [offsets.tolist() for _, offsets, _ in parts]
+        runs, ends = [], [0]
+        for piece, start, count in self.runs:
+            edges = bounds[piece][start : start + count + 1]
+            runs.append((piece, edges[0], edges[-1] - edges[0]))
+            shift = ends[-1] - edges[0]
+            ends += [edge + shift for edge in edges[1:]]
+        values = Column(self.name, [values.movedim(axis - 1, 0) for values, _, _ in parts], runs).gather(
+            shared
+        )
+        offsets = shared.setdefault(tuple(ends), first_offsets.new_tensor(ends))
+        return _arrays.jagged_from(values.movedim(0, axis - 1), offsets, axis)
+
+
+def unshare_padding(column: Any, padding: int) -> None:
+    """Padding repeats real rows. Where rows are objects, changing one must not change the other."""
+    if isinstance(column, list) or (_arrays.is_ndarray(column) and column.dtype.hasobject):
+        for row in range(len(column) - padding, len(column)):
+            column[row] = copy.deepcopy(column[row])

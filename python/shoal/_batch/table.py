@@ -1,0 +1,179 @@
+"""A batch, or the results of many ranks, as a flat list of columns and the skeleton that they fit into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from .. import _core
+from .._errors import Error
+from .columns import Column, SharedOffsets, is_column, row_count, row_type
+from .structure import UNPACKED, Branch, Opaque, open_branch
+
+if TYPE_CHECKING:
+    from .._core import Share
+
+T_co = TypeVar("T_co", covariant=True)
+
+# None marks the place of the next column.
+Skeleton = Branch | Opaque | None
+
+
+class PerRank(tuple[T_co, ...]):
+    """What a value that is not a column becomes in a joined result: one entry for each answering rank.
+
+    A rank whose result lacks the value has None.
+    """
+
+    __module__ = "shoal"
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"PerRank({list(self)!r})"
+
+
+class Reordered(NamedTuple):
+    """A rank's result for rows that were padded or balanced, with what it takes to undo that."""
+
+    value: Any
+    share: Share
+
+
+def fill(skeleton: Skeleton, columns: Iterator[Any]) -> Any:
+    if skeleton is None:
+        return next(columns)
+    if isinstance(skeleton, Opaque):
+        return skeleton.value
+    return skeleton.make({key: fill(child, columns) for key, child in skeleton.children.items()})
+
+
+class Table:
+    skeleton: Skeleton
+
+    def __init__(self) -> None:
+        self.columns: list[Column] = []
+
+    @classmethod
+    def of_batch(cls, batch: object) -> Table:
+        table = cls()
+        table.skeleton = table._dissect(batch, "")
+        return table
+
+    @classmethod
+    def of_results(cls, results: Sequence[Any]) -> Table:
+        """Joins the results of `map`, one for each group."""
+        shares = [result.share for result in results if isinstance(result, Reordered)]
+        table = cls()
+        table.skeleton = table._join([result.value for result in results] if shares else results, shares, "")
+        return table
+
+    def row_count(self) -> int:
+        if not self.columns:
+            raise ValueError(
+                "there are no rows to cut: the batch holds no list or array. "
+                "For a batch class of your own, see shoal.register_batch()."
+            )
+        first = self.columns[0]
+        for column in self.columns:
+            if len(column) != len(first):
+                raise ValueError(
+                    f"columns differ in length: '{first.name}' has {len(first)} rows and '{column.name}' has "
+                    f"{len(column)}. Every list and array in a batch is a column; pass others as arguments."
+                )
+        return len(first)
+
+    def column(self, name: str) -> Any:
+        for column in self.columns:
+            if column.name == name:
+                return column.gather({})
+        raise ValueError(
+            f"there is no column {name!r}; the columns are {[column.name for column in self.columns]}"
+        )
+
+    def gather(self) -> Any:
+        offsets: SharedOffsets = {}
+        return fill(self.skeleton, (column.gather(offsets) for column in self.columns))
+
+    def _dissect(self, value: object, name: str) -> Skeleton:
+        if branch := open_branch(value):
+            children = branch.children.items()
+            return Branch(
+                branch.make, {key: self._dissect(child, _inside(name, key)) for key, child in children}
+            )
+        if is_column(value):
+            rows = row_count(value)
+            self.columns.append(Column(name, [value], [(0, 0, rows)] if rows else []))
+            return None
+        return value if isinstance(value, Opaque) else Opaque(value)
+
+    def _join(self, values: Sequence[Any], shares: list[Share], name: str) -> Skeleton:
+        # A rank with no rows may not know the structure, and return None or [] in its place.
+        branches = [open_branch(value) for value in values]
+        filled = [
+            (value, branch)
+            for value, branch in zip(values, branches, strict=True)
+            if not _is_blank(value, branch)
+        ]
+        models = (
+            [branch for _, branch in filled if branch]
+            if filled
+            else [branch for branch in branches if branch]
+        )
+        if models and len({_structure_of(value) for value, _ in filled}) <= 1:
+            keys = dict.fromkeys(key for model in models for key in model.children)
+            children = {
+                key: self._join(
+                    [branch and branch.children.get(key) for branch in branches], shares, _inside(name, key)
+                )
+                for key in keys
+            }
+            return Branch(models[0].make, children)
+        if any(map(is_column, [value for value, _ in filled] or values)):
+            self.columns.append(_join_column(values, shares, name))
+            return None
+        return Opaque(PerRank(value.value if isinstance(value, Opaque) else value for value in values))
+
+
+def _inside(name: str, key: object) -> str:
+    if key == UNPACKED:
+        return name
+    return f"{name}.{key}" if name else str(key)
+
+
+def _is_blank(value: object, branch: Branch | None) -> bool:
+    if branch:
+        return not branch.children
+    if isinstance(value, Opaque):
+        return value.value is None
+    return value is None or (is_column(value) and row_count(value) == 0)
+
+
+def _structure_of(value: object) -> object:
+    return len(value) if type(value) is tuple else type(value)
+
+
+def _join_column(values: Sequence[Any], shares: list[Share], name: str) -> Column:
+    subject = f"column '{name}' of the result" if name else "the result"
+    types = {
+        group: row_type(value) if is_column(value) else f"a {type(value).__name__}"
+        for group, value in enumerate(values)
+        if not _is_blank(value, open_branch(value))
+    }
+    first = next(iter(types), None)
+    for group, kind in types.items():
+        if first is not None and kind != types[first]:
+            raise Error(
+                f"{subject} cannot be joined: group {first} gave {types[first]}, and group {group} {kind}"
+            )
+    counts = [row_count(value) if group in types else 0 for group, value in enumerate(values)]
+    try:
+        runs = _core.join(shares, counts) if shares else [(group, 0, counts[group]) for group in types]
+    except ValueError as error:
+        raise Error(f"{subject} cannot be joined: {error}") from None
+    place = {group: index for index, group in enumerate(types)}
+    pieces = [values[group] for group in types] or [next(filter(is_column, values))]
+    return Column(name, pieces, [(place[group], start, count) for group, start, count in runs])
+
+
+def join_results(results: list[Any]) -> Any:
+    return Table.of_results(results).gather()

@@ -1,0 +1,111 @@
+"""What `all`, `one`, `map` and `stream` return: functions that take the user's arguments and send a call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _core, _layout
+from ._batch.cutting import Cut
+from ._batch.table import join_results
+from ._future import Future, Stream
+from ._layout import Layout
+from ._markers import After, Rows
+
+if TYPE_CHECKING:
+    from ._mesh import Mesh
+
+_first = operator.itemgetter(0)
+
+
+class Sender:
+    """One method of one mesh, called in one way."""
+
+    def __init__(
+        self,
+        mesh: Mesh[Any],
+        method: str,
+        kind: _core.CallKind = _core.CallKind.method,
+        layout: Layout | None = None,
+        *,
+        one_group: bool = False,
+    ) -> None:
+        """With no layout, every rank answers."""
+        layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
+        targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
+        self.route = mesh._runtime.node.route(kind, method, targets, one_group)
+        self._mesh = mesh
+        self._method = method
+        self._one_group = one_group
+
+    def pack(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None
+    ) -> tuple[_core.Blob, list[list[_core.Blob]], list[_core.Call]]:
+        from ._packing import Packer
+
+        packer = Packer(self._mesh, whole_mesh=not self._one_group, leading=leading)
+        arguments = packer.pack(args, kwargs, self._describe_argument)
+        return arguments, packer.pieces if packer.pieces[0] else [], packer.inputs
+
+    def send(self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None) -> _core.Call:
+        return self.route.submit(*self.pack(args, kwargs, leading))
+
+    def _describe_argument(self, key: int | str) -> str:
+        if isinstance(key, str):
+            return f"argument {key!r} of {self._method}()"
+        name = self._mesh._actor.parameter_name(self._method, key)
+        return f"argument {key + 1}{f' ({name!r})' if name else ''} of {self._method}()"
+
+
+def _returning_future(sender: Sender, combine: Callable[[list[Any]], Any]) -> Callable[..., Future[Any]]:
+    submit_plain = sender.route.submit_plain
+
+    def call(*args: Any, **kwargs: Any) -> Future[Any]:
+        return Future(submit_plain(args, kwargs) or sender.send(args, kwargs), combine)
+
+    return call
+
+
+def call_all(mesh: Mesh[Any], method: str, along: None) -> Callable[..., Future[Any]]:
+    return _returning_future(Sender(mesh, method), list)
+
+
+def call_nothing(mesh: Mesh[Any]) -> Future[Any]:
+    """Done when every rank has reached it."""
+    return call_all(mesh, "__sizeof__", None)()
+
+
+def call_one(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
+    return _returning_future(
+        Sender(mesh, method, layout=_layout.resolve(mesh, along), one_group=True), _first
+    )
+
+
+def call_stream(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Stream[Any]]:
+    sender = Sender(mesh, method, _core.CallKind.stream, _layout.resolve(mesh, along), one_group=True)
+
+    def call(*args: Any, **kwargs: Any) -> Stream[Any]:
+        return Stream(sender.route.submit_plain(args, kwargs) or sender.send(args, kwargs))
+
+    return call
+
+
+def call_map(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
+    # On several axes, the batch's own rows() may be what names one.
+    usual = None if along is None and len(mesh.shape) > 1 else _layout.resolve(mesh, along)
+    usual_sender = Sender(mesh, method, layout=usual)
+
+    def call(*args: Any, **kwargs: Any) -> Future[Any]:
+        if not args:
+            raise TypeError(f"map({method}) needs the batch as its first positional argument")
+        batch = args[0].future if isinstance(args[0], After) else args[0]
+        given = batch if isinstance(batch, Rows) else Rows(batch, None, Cut())
+        layout = usual if given.along is None and usual else _layout.resolve(mesh, given.along)
+        if along is not None and layout != usual:
+            raise ValueError(f"map({method}) goes along {along!r}, but its rows() go along {given.along!r}")
+        sender = usual_sender if layout == usual else Sender(mesh, method, layout=layout)
+        leading = Rows(given.batch, layout, given.cut)
+        return Future(sender.send((leading, *args[1:]), kwargs, leading), join_results)
+
+    return call

@@ -1,0 +1,37 @@
+"""Where the running method is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ._errors import Error
+from ._worker import state
+
+
+@dataclass(frozen=True)
+class Context:
+    """Describes the whole mesh, also when a slice of it was called."""
+
+    mesh: str
+    rank: int
+    size: int
+    coords: Mapping[str, int]
+    shape: Mapping[str, int]
+    host: str
+    padding: int
+    """How many of this call's last rows are padding."""
+
+
+def context() -> Context:
+    """For use inside a worker."""
+    if state.place is None:
+        raise Error("shoal.context() describes a worker, and this process is not one")
+    place = state.place
+    return Context(
+        place["mesh"],
+        place["rank"],
+        place["size"],
+        dict(place["coords"]),
+        dict(place["shape"]),
+        place["host"],
+        state.padding_of_task.get(state.padding),
+    )

@@ -1,0 +1,92 @@
+"""A failure's way from the worker where it happened to the exception that the caller sees."""
+
+import contextlib
+import os
+import traceback
+from types import TracebackType
+
+from . import _core
+from ._errors import Cancelled, Error, RemoteError, WorkerDied
+from ._runtime import Runtime
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LONGEST_SUMMARY = 300
+_LONGEST_TRACEBACK = 100_000
+
+
+def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None:
+    from ._pickling import dumps_in_band
+
+    lines = traceback.format_exception(type(error), error, _without_own_frames(error.__traceback__))
+    message = _message_of(error)
+    pickled = None
+    # SystemExit and its kin would end the caller, and StopIteration its loop.
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+        with contextlib.suppress(Exception):
+            pickled = dumps_in_band(error)
+    type_name = _name_of(type(error))
+    try:
+        exception = runtime.dump((type_name, message, pickled))
+    except Error:  # too large to send
+        exception = runtime.dump((type_name, _shortened(message, _LONGEST_SUMMARY), None))
+    summary = _shortened(" ".join(f"{type_name}: {message}".split()), _LONGEST_SUMMARY)
+    turn.send_error(summary, _shortened("".join(lines).rstrip(), _LONGEST_TRACEBACK), exception)
+
+
+def exception_for(failure: _core.Failure) -> Exception:
+    if failure.cause is _core.Cause.raised:
+        return _rebuild(failure)
+    if failure.cause is _core.Cause.died:
+        died = WorkerDied(failure.text)
+        died.rank = failure.rank
+        died.signal = failure.signal or None
+        died.exit_code = None if failure.signal else failure.exit_code
+        return died
+    return Cancelled(failure.text) if failure.cause is _core.Cause.cancelled else Error(failure.text)
+
+
+def _rebuild(failure: _core.Failure) -> Exception:
+    import pickle
+
+    type_name, message, pickled = failure.exception.load()
+    error = None
+    if pickled is not None:
+        with contextlib.suppress(Exception):
+            error = pickle.loads(pickled)
+    if not isinstance(error, Exception):
+        error = RemoteError(f"{type_name}: {message}" if message else type_name)
+        error.rank = failure.rank
+        error.type_name = type_name
+    # Not add_note(), which a frozen dataclass refuses.
+    vars(error).setdefault("__notes__", []).append(f"{failure.text}\n{failure.details}")
+    return error
+
+
+def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None:
+        file = frames.tb_frame.f_code.co_filename
+        if not file.startswith((_PACKAGE + "_", _PACKAGE + "weights")):
+            break
+        frames = frames.tb_next
+    return frames
+
+
+def _name_of(kind: type) -> str:
+    return (
+        kind.__qualname__
+        if kind.__module__ in ("builtins", "__main__")
+        else f"{kind.__module__}.{kind.__qualname__}"
+    )
+
+
+def _message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ failed)"
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,127 @@
+"""Results that are on their way."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, NoReturn, TypeVar
+
+from . import _core
+from ._errors import WaitTimeout
+
+R = TypeVar("R")
+T_co = TypeVar("T_co", covariant=True)
+
+_PENDING: Any = object()
+
+
+class Future(Generic[T_co]):
+    """The result of a call: block on `result()`, or await it. Dropping it does not cancel the call."""
+
+    __module__ = "shoal"
+    __slots__ = ("__weakref__", "_call", "_combine", "_value")
+
+    def __init__(self, call: _core.Call, combine: Callable[[list[Any]], T_co]) -> None:
+        self._call = call
+        self._combine = combine  # makes the result from each group's value, here or in a worker
+        self._value: T_co = _PENDING
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Raises what the method raised, `WorkerDied`, or a `WaitTimeout` that says who is missing."""
+        if self._value is _PENDING:
+            values = self._call.values(timeout)
+            if values is None:
+                _raise_if_failed(self._call)
+                if explanation := self._call.explain():
+                    raise WaitTimeout(f"no result after {timeout:g} s: {explanation}")
+                return self.result()  # it has just finished
+            self._value = self._combine(values)
+        return self._value
+
+    def done(self) -> bool:
+        return self._call.wait(0)
+
+    def cancel(self) -> bool:
+        """Cancels the call on all its ranks, if none has started it. Returns whether it is now cancelled."""
+        return self._call.cancel()
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        if not self.done():
+            from ._awaiting import ready
+
+            yield from ready(self._call).__await__()
+        return self.result()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Future cannot be sent. Pass shoal.after(future) or shoal.rows(future), or take its result()"
+        )
+
+
+class Stream(Generic[T_co]):
+    """A generator's items, as they are made. Iterate it with `for` or `async for`; dropping it closes it."""
+
+    __module__ = "shoal"
+
+    def __init__(self, call: _core.Call) -> None:
+        self._call = call
+        self._closed = False
+
+    def __iter__(self) -> Iterator[T_co]:
+        while self._call.wait_for_item(block=True) and (item := self._take()) is not None:
+            yield item.load(sole_reader=True)
+
+    async def __aiter__(self) -> AsyncIterator[T_co]:
+        from ._awaiting import ready
+
+        while True:
+            while not self._call.wait_for_item(block=False):
+                await ready(self._call)
+            if (item := self._take()) is None:
+                return
+            yield item.load(sole_reader=True)
+
+    def close(self) -> None:
+        """Drops the unread items and closes the generator."""
+        self._closed = True
+        self._call.close_stream()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _take(self) -> _core.Blob | None:
+        item = self._call.take_item()
+        if item is None and not self._closed:
+            _raise_if_failed(self._call)
+        return item
+
+
+def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> Iterator[Future[R]]:
+    """Yields each future once it is done. `timeout` is for all of them, counted from this call."""
+    waiting = dict(enumerate(dict.fromkeys(futures)))
+    watcher = _core.Watcher()
+    for token, future in waiting.items():
+        if not isinstance(future, Future):
+            raise TypeError(f"as_completed() takes shoal.Futures, not a {type(future).__name__}")
+        future._call.refuse_waiting_on_self()
+        watcher.watch(future._call, token)
+    deadline = None if timeout is None else time.monotonic() + timeout
+
+    def completed() -> Iterator[Future[R]]:
+        while waiting:
+            tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic())
+            if not tokens and (explanation := next(iter(waiting.values()))._call.explain()):
+                raise WaitTimeout(
+                    f"{len(waiting)} futures were not done after {timeout:g} s. The first: {explanation}"
+                )
+            for token in tokens:
+                yield waiting.pop(token)
+
+    return completed()
+
+
+def _raise_if_failed(call: _core.Call) -> None:
+    if (failure := call.failure()) is not None:
+        from ._failures import exception_for
+
+        raise exception_for(failure)

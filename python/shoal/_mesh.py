@@ -1,0 +1,215 @@
+"""A handle on a group of actors."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from . import _calls, _layout
+from ._actor_class import ActorClass
+from ._errors import Error
+from ._future import Future, Stream
+from ._layout import Layout
+from ._runtime import Runtime, runtime_of, runtimes
+
+T_co = TypeVar("T_co", covariant=True)
+B = TypeVar("B")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_MOST_REMEMBERED = 256
+
+
+class Mesh(Generic[T_co]):
+    """Actors of one class, one in each worker, arranged along named axes.
+
+    A method is given as `Class.method` or by name. A mesh can be passed to a worker and called from there.
+    """
+
+    __module__ = "shoal"
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        name: str,
+        shape: Mapping[str, int],
+        workers: Sequence[int],
+        actor: ActorClass,
+        whole: int,
+    ) -> None:
+        self.name = name
+        self.shape: Mapping[str, int] = dict(shape)
+        self._runtime = runtime
+        self._workers = tuple(workers)
+        self._actor = actor
+        self._whole = whole  # how many workers the mesh has, of which this may be a slice
+        self._construction: Future[Any] | None = None
+        self._remembered: dict[Any, Any] = {}
+
+    @overload
+    def all(
+        self, method: Callable[Concatenate[T_co, P], Coroutine[Any, Any, R]]
+    ) -> Callable[P, Future[list[R]]]: ...
+    @overload
+    def all(self, method: Callable[Concatenate[T_co, P], R]) -> Callable[P, Future[list[R]]]: ...
+    @overload
+    def all(self, method: str) -> Callable[..., Future[list[Any]]]: ...
+    def all(self, method: Any) -> Any:
+        """Every rank runs the method. Results come in rank order."""
+        return self._prepare(_calls.call_all, method, None)
+
+    @overload
+    def one(
+        self,
+        method: Callable[Concatenate[T_co, P], Coroutine[Any, Any, R]],
+        along: str | Layout | None = None,
+    ) -> Callable[P, Future[R]]: ...
+    @overload
+    def one(
+        self, method: Callable[Concatenate[T_co, P], R], along: str | Layout | None = None
+    ) -> Callable[P, Future[R]]: ...
+    @overload
+    def one(self, method: str, along: str | Layout | None = None) -> Callable[..., Future[Any]]: ...
+    def one(self, method: Any, along: str | Layout | None = None) -> Any:
+        """The least busy rank runs the method.
+
+        On a mesh with several axes `along` is required, and the least busy group runs it together.
+        """
+        return self._prepare(_calls.call_one, method, along)
+
+    @overload
+    def map(
+        self,
+        method: Callable[Concatenate[T_co, B, P], Coroutine[Any, Any, R]],
+        along: str | Layout | None = None,
+    ) -> Callable[Concatenate[B | Future[B], P], Future[R]]: ...
+    @overload
+    def map(
+        self, method: Callable[Concatenate[T_co, B, P], R], along: str | Layout | None = None
+    ) -> Callable[Concatenate[B | Future[B], P], Future[R]]: ...
+    @overload
+    def map(self, method: str, along: str | Layout | None = None) -> Callable[..., Future[Any]]: ...
+    def map(self, method: Any, along: str | Layout | None = None) -> Any:
+        """Cuts the first argument by rows, and joins the results in the rows' first order.
+
+        The first argument is a batch, a Future of one, or `rows(...)` of either to set options. `along` may
+        be left out on a mesh with one axis.
+        """
+        return self._prepare(_calls.call_map, method, along)
+
+    @overload
+    def stream(
+        self, method: Callable[Concatenate[T_co, P], AsyncIterator[R]], along: str | Layout | None = None
+    ) -> Callable[P, Stream[R]]: ...
+    @overload
+    def stream(
+        self, method: Callable[Concatenate[T_co, P], Iterator[R]], along: str | Layout | None = None
+    ) -> Callable[P, Stream[R]]: ...
+    @overload
+    def stream(self, method: str, along: str | Layout | None = None) -> Callable[..., Stream[Any]]: ...
+    def stream(self, method: Any, along: str | Layout | None = None) -> Any:
+        """As `one`, for a generator. Items arrive as they are made. If the reader lags, other calls run."""
+        return self._prepare(_calls.call_stream, method, along)
+
+    def slice(self, /, **axes: int | builtins.slice) -> Mesh[T_co]:
+        """The ranks at these indices. An axis given a number is dropped, as in NumPy."""
+        kept = {axis: range(size) for axis, size in self.shape.items()}
+        for axis, index in axes.items():
+            if isinstance(index, builtins.slice):
+                kept[axis] = range(_layout.size_along(self, axis))[index]
+            else:
+                start = _layout.index_along(self, axis, index)
+                kept[axis] = range(start, start + 1)
+        ranks = [0]
+        for axis, indices in kept.items():
+            ranks = [rank * self.shape[axis] + index for rank in ranks for index in indices]
+        dropped = {axis for axis, index in axes.items() if not isinstance(index, builtins.slice)}
+        return self._part(
+            ranks, {axis: len(indices) for axis, indices in kept.items() if axis not in dropped}
+        )
+
+    def __getitem__(self, ranks: int | builtins.slice | Sequence[int]) -> Mesh[T_co]:
+        """These ranks, in this order, as a mesh with one axis."""
+        every = range(len(self))
+        if isinstance(ranks, builtins.slice):
+            return self._part(every[ranks], {})
+        if isinstance(ranks, tuple) and len(self.shape) > 1:
+            raise TypeError("mesh[a, b] could mean ranks or coordinates; write mesh[[a, b]] or use slice()")
+        try:
+            listed: Any = ranks if getattr(ranks, "ndim", hasattr(ranks, "__iter__")) else [ranks]
+            chosen = [every[operator.index(rank)] for rank in listed]
+        except IndexError:
+            raise IndexError(f"mesh '{self.name}' has {len(self)} ranks, so {ranks} is outside it") from None
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"a rank can be in a mesh only once, not as in {ranks}")
+        return self._part(chosen, {})
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def ready(self, timeout: float | None = None) -> Self:
+        """Waits until every constructor has returned, and raises the error of one that failed.
+
+        Calls need not wait for this: they queue behind the constructor.
+        """
+        (self._construction or _calls.call_nothing(self)).result(timeout)
+        return self
+
+    def stop(self) -> None:
+        """Gives queued calls three seconds to finish, ends the workers, and waits until they are gone."""
+        if len(self) < self._whole:
+            raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
+        if self._runtime.stop_workers is None:
+            raise Error(f"only the driver can stop mesh '{self.name}'")
+        self._runtime.stop_workers(self._workers)
+
+    def __repr__(self) -> str:
+        part = f", {len(self)} of its {self._whole} ranks" if len(self) < self._whole else ""
+        return f"<shoal.Mesh '{self.name}' of {self._actor.name} {dict(self.shape)}{part}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rejoin, (self._runtime.run, self.name, self.shape, self._workers, self._actor, self._whole)
+
+    def _part(self, ranks: Sequence[int], shape: Mapping[str, int]) -> Mesh[T_co]:
+        if not ranks:
+            raise ValueError(f"this slice of mesh '{self.name}' has no ranks")
+        workers = tuple(self._workers[rank] for rank in ranks)
+        key = (workers, *shape.items())
+        part: Mesh[T_co] | None = self._remembered.get(key)
+        if part is None:
+            shape = shape or {_layout.FLAT_AXIS: len(workers)}
+            part = Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole)
+            part._construction = self._construction
+            self._remember(key, part)
+        return part
+
+    def _prepare(
+        self, verb: Callable[[Mesh[Any], str, Any], Any], method: Any, along: str | Layout | None
+    ) -> Any:
+        try:
+            return self._remembered[verb, method, along]
+        except (KeyError, TypeError):
+            pass
+        return self._remember((verb, method, along), verb(self, self._actor.method_name(method), along))
+
+    def _remember(self, key: Any, value: Any) -> Any:
+        if len(self._remembered) >= _MOST_REMEMBERED:
+            self._remembered = {}
+        self._remembered[key] = value
+        return value
+
+
+def _rejoin(run: str, *fields: Any) -> Mesh[Any]:
+    return Mesh(runtime_of(run), *fields)
+
+
+def find(name: str) -> Mesh[Any]:
+    """The mesh with this name, in the driver or in a worker."""
+    for runtime in runtimes():
+        mesh: Mesh[Any] | None = runtime.node.find_mesh(name)
+        if mesh is not None:
+            return mesh
+    where = "" if runtimes() else "; this process has not started a cluster"
+    raise Error(f"no running mesh is named {name!r}{where}")

@@ -1,0 +1,137 @@
+"""Values to blobs. Arrays leave the pickle, and the core copies them once, to where they are read."""
+
+from __future__ import annotations
+
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from . import _arrays, _core, _unpickling
+
+# Stands in the pickle for an array's bytes. The reader's pickle.loads() is given the real ones.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+_SMALLEST_FOREIGN_BUFFER = 4096
+
+Reduction = tuple[Any, ...]
+
+
+class Deferred:
+    """Something that can only be pickled by Shoal's Pickler."""
+
+    __slots__ = ()
+
+    def reduce(self, pickler: Pickler) -> Reduction:
+        raise NotImplementedError
+
+
+class _Bytes(Deferred):
+    """An array's elements. The pickle's memo then lets tied tensors share them."""
+
+    def __init__(self, gather: _core.Gather) -> None:
+        self.gather = gather
+
+    def reduce(self, pickler: Pickler) -> Reduction:
+        pickler.arrays.append(self.gather)
+        return _unpickling.identity, (_PLACEHOLDER,)
+
+
+class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, on_buffer: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5, buffer_callback=on_buffer)
+
+    def to_bytes(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and tracebacks their lines
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, BaseException):
+            if isinstance(type(value).__init__, FunctionType) and _unpickling.has_stock_pickling(value):
+                return _unpickling.bare_exception, (type(value), value.args, vars(value))
+            return NotImplemented
+        reduction = super().reducer_override(value)
+        if isinstance(value, type) and reduction is not NotImplemented and len(reduction) == 6:
+            make, arguments, state, _, _, fill = reduction
+            _unpickling.known_classes[id(value)] = value
+            return make, arguments, (fill, state), None, None, _unpickling.fill_class_once
+        return reduction
+
+
+def dumps_in_band(value: object) -> bytes:
+    return _InBandPickler().to_bytes(value)
+
+
+class Pickler(_InBandPickler):
+    """Packs one value."""
+
+    def __init__(self) -> None:
+        arrays: list[_core.Gather] = []
+        alive: list[object] = []
+
+        # Not a method: a cycle through the pickler would keep the user's arrays until the next collection.
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer is _PLACEHOLDER:
+                return False
+            raw = buffer.raw()
+            if raw.nbytes < _SMALLEST_FOREIGN_BUFFER:
+                return True
+            alive.append(raw)
+            arrays.append(([(_core.address_of(raw), 1, [raw.nbytes], [1])], None))
+            return False
+
+        super().__init__(stays_in_band)
+        self.arrays = arrays
+        self._alive = alive
+        self._tensor_bytes: dict[str, _Bytes] = {}
+
+    def pack(self, node: _core.Node, value: object) -> _core.Blob:
+        return _core.pack(node, self.to_bytes(value), self.arrays)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Deferred):
+            return value.reduce(self)
+        if _arrays.is_dense(value):
+            return self._reduce_array(value)
+        if _arrays.is_jagged(value):
+            return _arrays.jagged_from, _arrays.jagged_parts(value)
+        return super().reducer_override(value)
+
+    def reduce_rows(self, spec: _arrays.Spec, pieces: list[Any], runs: _core.Runs) -> Reduction:
+        """For an array that exists only as rows of others."""
+        return _arrays.from_buffer, (tuple(spec), _Bytes(([self._locate(piece) for piece in pieces], runs)))
+
+    def _locate(self, array: Any) -> _core.Array:
+        self._alive.append(readable := _arrays.in_host_memory(array))
+        return _arrays.locate(readable)
+
+    def _reduce_array(self, array: Any) -> Reduction:
+        spec, place = _arrays.spec_of(array), self._locate(array)
+        elements = _Bytes(([place], None))
+        if spec.device is None:
+            return _arrays.from_buffer, (tuple(spec), elements)
+        elements = self._tensor_bytes.setdefault(repr(place), elements)
+        if isinstance(array, sys.modules["torch"].nn.Parameter):
+            return (
+                type(array),
+                (array.detach(), array.requires_grad),
+                vars(array) or None,
+                None,
+                None,
+                _unpickling.set_attributes,
+            )
+        return (
+            _arrays.from_buffer,
+            (tuple(spec), elements),
+            vars(array) or None,
+            None,
+            None,
+            _unpickling.set_attributes,
+        )

@@ -1,0 +1,88 @@
+"""The worker's side of argument markers: the instructions that _packing.py leaves in a pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from . import _core
+from ._batch import hooks
+from ._batch.columns import SharedOffsets, unshare_padding
+from ._batch.cutting import Cut
+from ._batch.table import Reordered, Skeleton, Table, fill, join_results
+
+Combine = Callable[[list[Any]], Any]
+Registry = dict[tuple[str, str], bytes]
+
+
+class Delivery:
+    """What came with one call beside its arguments, and what unpacking them has shown."""
+
+    def __init__(self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]]) -> None:
+        self.pieces = pieces
+        self.inputs = inputs
+        self.padding = 0
+        self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
+
+    def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        token = _current.set(self)
+        try:
+            return turn.take_arguments()
+        finally:
+            _current.reset(token)
+            self.pieces, self.inputs = [], []
+
+    def wrap(self, result: object) -> object:
+        return result if self.share is None else Reordered(result, self.share)
+
+
+_current: ContextVar[Delivery] = ContextVar("delivery")
+
+
+def piece(slot: int, sole_reader: bool) -> Any:
+    return _current.get().pieces[slot].load(sole_reader)
+
+
+def result_of(index: int, combine: Combine, only_read: bool) -> Any:
+    return combine(_values_of(index, only_read))
+
+
+def rows_of_batch(
+    slot: int, sole_reader: bool, skeleton: Skeleton, leading: bool, cut: Cut, registry: Registry
+) -> Any:
+    hooks.registry.update(registry)
+    share, columns = piece(slot, sole_reader)
+    return _deliver(skeleton, columns, share, leading, cut)
+
+
+def rows_of_result(
+    slot: int, groups: int, index: int, combine: Combine, leading: bool, cut: Cut, registry: Registry
+) -> Any:
+    """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
+    hooks.registry.update(registry)
+    group, fed = piece(slot, False)
+    values = _values_of(index, False)
+    table = Table.of_results(values) if combine is join_results else Table.of_batch(combine(values))
+    share = cut.shares(table, groups)[group]
+    offsets: SharedOffsets = {}
+    columns = [column.select(share[0]).gather(offsets) for column in table.columns] if fed else None
+    return _deliver(table.skeleton, columns, share, leading, cut)
+
+
+def _values_of(index: int, only_read: bool) -> list[Any]:
+    return [blob.load(only_read) for blob in _current.get().inputs[index]]
+
+
+def _deliver(
+    skeleton: Skeleton, columns: list[Any] | None, share: _core.Share, leading: bool, cut: Cut
+) -> Any:
+    delivery, (_, padding) = _current.get(), share
+    delivery.padding = delivery.padding or padding
+    if leading and cut.reorders:
+        delivery.share = share
+    if columns is None:
+        return None
+    for column in columns:
+        unshare_padding(column, padding)
+    return fill(skeleton, iter(columns))

@@ -1,0 +1,44 @@
+"""Functions that Shoal's pickles name. They are kept apart so that reading one imports next to nothing."""
+
+import copyreg
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Classes that travel by value and that this process has already, by id, since a metaclass may define ==.
+known_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def identity(value: T) -> T:
+    return value
+
+
+def fill_class_once(kind: type, fill_and_state: tuple[Callable[[type, Any], object], Any]) -> None:
+    """Left alone, cloudpickle would replace a class's methods and attributes each time one of its instances
+    arrived, even in the process that defined it."""
+    if id(kind) not in known_classes:
+        fill, state = fill_and_state
+        fill(kind, state)
+        known_classes[id(kind)] = kind
+
+
+def set_attributes(tensor: object, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def has_stock_pickling(error: BaseException) -> bool:
+    kind = type(error)
+    stock = kind.__reduce__ is BaseException.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+    return stock and kind not in copyreg.dispatch_table
+
+
+def bare_exception(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    """Skips __init__, whose parameters are often not the exception's `args`."""
+    error = kind.__new__(kind, *args)
+    object.__setattr__(error, "args", args)
+    vars(error).update(attributes)
+    return error

@@ -1,0 +1,122 @@
+"""Async methods, which run concurrently on the main thread.
+
+The loop runs only between turns. So a plain method never finds a loop running, and may use asyncio.run().
+"""
+
+import asyncio
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from typing import Any
+
+from .. import _core
+from . import state
+from .job import Job
+from .streams import OpenStream
+
+# At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
+_SECONDS_TO_FINISH = 1.0
+
+
+class EventLoop:
+    def __init__(self, worker: _core.Worker) -> None:
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        self._worker = worker
+        self._turn_fd = worker.turn_fd()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._finishing = False
+
+    def run_until_turn(self) -> _core.Turn:
+        asyncio.set_event_loop(self.loop)  # asyncio.run() in a plain method unsets it
+        # One round in any case, so that the last method has started before the next one does.
+        self.loop.stop()
+        self.loop.run_forever()
+        while (turn := self._worker.take_turn()) is None:
+            self.loop.add_reader(self._turn_fd, self.loop.stop)
+            try:
+                self.loop.run_forever()
+            finally:
+                self.loop.remove_reader(self._turn_fd)
+        return turn
+
+    def start(self, job: Job, method: Coroutine[Any, Any, object]) -> None:
+        task = self.loop.create_task(self._run(job, method))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def stream(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> OpenStream:
+        stream = _AsyncStream(job, items, on_end)
+        self.start(job, stream.run())
+        return stream
+
+    def finish(self) -> None:
+        if self._tasks:
+            self.loop.run_until_complete(asyncio.wait(self._tasks, timeout=_SECONDS_TO_FINISH))
+        self._finishing = True
+        if left := asyncio.all_tasks(self.loop):
+            for task in left:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(left, timeout=_SECONDS_TO_FINISH))
+        self.loop.close()
+
+    async def _run(self, job: Job, method: Awaitable[object]) -> None:
+        state.padding_of_task.set(job.padding)
+        try:
+            job.succeed(await _in_steps(job.turn, method))
+        except BaseException as error:
+            if not self._finishing:  # the driver reports it as stopped
+                job.fail(error)
+
+
+@types.coroutine
+def _in_steps(turn: _core.Turn, method: Awaitable[object]) -> Generator[Any, Any, object]:
+    """Awaits the method, and tells the core whenever it has the loop to itself."""
+    steps = method.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    sent = None
+    while True:
+        turn.begin_step()
+        try:
+            awaited = resume(sent)
+        except StopIteration as end:
+            return end.value
+        finally:
+            turn.end_step()
+        try:
+            resume, sent = steps.send, (yield awaited)
+        except BaseException as error:
+            resume, sent = steps.throw, error
+
+
+class _AsyncStream:
+    def __init__(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> None:
+        self._job = job
+        self._items = items
+        self._on_end = on_end
+        self._credit = asyncio.Semaphore(0)
+        self._task: asyncio.Task[Any] | None = None
+        self._closed = False
+
+    def resume(self, items: int) -> None:
+        for _ in range(items):
+            self._credit.release()
+
+    def close(self) -> None:
+        if self._task and not self._closed:
+            self._task.cancel()
+        self._closed = True
+
+    async def run(self) -> None:
+        self._task = asyncio.current_task()
+        try:
+            while not self._closed and await self._credit.acquire():
+                self._job.send_item(await anext(self._items))
+        except StopAsyncIteration:
+            pass
+        except asyncio.CancelledError:
+            if not self._closed:
+                raise
+        finally:
+            self._on_end()
+            if close := getattr(self._items, "aclose", None):
+                await close()

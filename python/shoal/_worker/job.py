@@ -1,0 +1,57 @@
+"""One call, from its arguments to its reply."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._runtime import Runtime
+
+if TYPE_CHECKING:
+    from .._unpacking import Delivery
+
+
+class Job:
+    def __init__(self, runtime: Runtime, turn: _core.Turn) -> None:
+        self.turn = turn
+        self._runtime = runtime
+        self._delivery: Delivery | None = None
+
+    @property
+    def padding(self) -> int:
+        return self._delivery.padding if self._delivery else 0
+
+    def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        extras = self.turn.take_extras()
+        if extras is None:
+            return self.turn.take_arguments()
+        from .._unpacking import Delivery
+
+        self._delivery = Delivery(*extras)
+        return self._delivery.unpack(self.turn)
+
+    def succeed(self, value: object) -> None:
+        if isinstance(value, Iterator | AsyncIterator) and hasattr(value, "__qualname__"):
+            raise TypeError(f"{self.turn.method}() is a generator; call it with mesh.stream()")
+        if not self.turn.answers:
+            value = None
+        elif self._delivery:
+            value = self._delivery.wrap(value)
+        self.turn.send_result(self._dump(value, "result"))
+
+    def send_item(self, item: object) -> None:
+        if self.turn.answers:
+            self.turn.send_item(self._dump(item, "item"))
+
+    def fail(self, error: BaseException) -> None:
+        from .._failures import send_error
+
+        send_error(self._runtime, self.turn, error)
+
+    def _dump(self, value: object, what: str) -> _core.Blob:
+        try:
+            return self._runtime.dump(value)
+        except Exception as error:
+            error.add_note(f"The {what} of {self.turn.method}() could not be sent.")
+            raise

@@ -1,0 +1,155 @@
+"""A worker's main thread: takes turns in order, and runs the actor's methods."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import sys
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._errors import Error
+from .._runtime import Runtime
+from . import state
+from .job import Job
+from .streams import OpenStream, PlainStream
+
+if TYPE_CHECKING:
+    from .event_loop import EventLoop
+
+# The compiler's CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`.
+_ASYNC_FLAGS = 0x80 | 0x200
+
+
+def serve(worker_id: int, label: str, setup: dict[str, Any]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
+    state.place = setup["place"]
+    worker = _core.Worker(worker_id, label, setup["memory_limit"])
+    Server(Runtime(setup["run"], worker), worker).run()
+    worker.close()
+
+
+class Server:
+    def __init__(self, runtime: Runtime, worker: _core.Worker) -> None:
+        self._runtime = runtime
+        self._worker = worker
+        self._actor: object = None
+        self._constructed = False
+        self._loop: EventLoop | None = None  # made when first needed
+        self._streams: dict[int, OpenStream] = {}
+        self._stopping = False
+
+    def run(self) -> None:
+        while not self._stopping:
+            try:
+                self._take_turn()
+            except BaseException:
+                self._worker.memory_usage()  # raises in a fork that has returned from a method
+                # Between calls, this can only come from a signal handler or a background task.
+                sys.excepthook(*sys.exc_info())
+        for stream in list(self._streams.values()):
+            stream.close()
+        if self._loop:
+            self._loop.finish()
+
+    def _take_turn(self) -> None:
+        outcome = None
+        if self._loop:
+            turn = self._loop.run_until_turn()
+        elif self._constructed and not state.torn_weights:
+            turn, outcome = self._worker.serve_simple_calls(self._actor)
+        else:
+            turn = self._worker.wait_for_turn()
+
+        if turn.kind is _core.TurnKind.start:
+            self._start(Job(self._runtime, turn), outcome)
+        elif turn.kind is _core.TurnKind.stop:
+            self._stopping = True
+        elif stream := self._streams.get(turn.call):
+            if turn.kind is _core.TurnKind.resume:
+                stream.resume(turn.items)
+            else:
+                stream.close()
+
+    def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
+        kind = job.turn.call_kind
+        # After a failed constructor, the driver fails every call with that error.
+        if not self._constructed and kind is not _core.CallKind.constructor:
+            return
+        try:
+            value, error = outcome or (self._call(job), None)
+            if error is not None:
+                job.fail(error)
+            elif kind is _core.CallKind.stream:
+                self._open_stream(job, value)
+            elif isinstance(value, Coroutine):
+                self._event_loop().start(job, value)
+            else:
+                job.succeed(value)
+        except BaseException as error:
+            job.fail(error)
+        finally:
+            state.padding = 0
+
+    def _call(self, job: Job) -> object:
+        args, kwargs = job.take_arguments()
+        state.padding = job.padding
+        kind = job.turn.call_kind
+        if kind is _core.CallKind.constructor:
+            actor_class = _load_class(kwargs.pop(state.CLASS_ARGUMENT))
+            if _has_async_methods(actor_class):
+                self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
+            self._actor = actor_class(*args, **kwargs)
+            self._constructed = True
+            return None
+        if kind is _core.CallKind.push:
+            return args[0](self._actor, *args[1:])
+        if state.torn_weights:
+            from ..weights._workers import refuse_call
+
+            refuse_call()
+        return getattr(self._actor, job.turn.method)(*args, **kwargs)
+
+    def _open_stream(self, job: Job, items: object) -> None:
+        call = job.turn.call
+        stream: OpenStream
+        if isinstance(items, AsyncIterator):
+            stream = self._event_loop().stream(job, items, lambda: self._streams.pop(call))
+        elif isinstance(items, Iterable):
+            stream = PlainStream(job, iter(items), lambda: self._streams.pop(call))
+        else:
+            if isinstance(items, Coroutine):
+                items.close()
+            raise TypeError(
+                f"stream() needs a generator, but {job.turn.method}() returned a {type(items).__name__}"
+            )
+        self._streams[call] = stream
+        stream.resume(job.turn.items)
+
+    def _event_loop(self) -> EventLoop:
+        if self._loop is None:
+            from .event_loop import EventLoop
+
+            self._loop = EventLoop(self._worker)
+            self._runtime.actor_loop = self._loop.loop
+        return self._loop
+
+
+def _load_class(source: str | bytes) -> Any:
+    if isinstance(source, bytes):
+        return pickle.loads(source)
+    module, _, name = source.partition(":")
+    found = importlib.import_module(module)
+    for part in name.split("."):
+        found = getattr(found, part)
+    if not callable(found):
+        raise Error(f"{source} is not a class")
+    return found
+
+
+def _has_async_methods(actor_class: Any) -> bool:
+    members = (member for base in getattr(actor_class, "__mro__", ()) for member in vars(base).values())
+    return any(type(member) is type(serve) and member.__code__.co_flags & _ASYNC_FLAGS for member in members)

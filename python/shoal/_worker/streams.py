@@ -1,0 +1,43 @@
+"""Generators that run a few items at a time, as their reader allows."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from .job import Job
+
+_END = object()
+
+
+class OpenStream(Protocol):
+    def resume(self, items: int) -> None: ...
+    def close(self) -> None: ...
+
+
+class PlainStream:
+    def __init__(self, job: Job, items: Iterator[object], on_end: Callable[[], object]) -> None:
+        self._job = job
+        self._items = items
+        self._on_end = on_end
+
+    def resume(self, items: int) -> None:
+        try:
+            for _ in range(items):
+                if self._job.turn.may_stop_early or (item := next(self._items, _END)) is _END:
+                    break
+                self._job.send_item(item)
+            else:
+                return
+        except BaseException as error:
+            self._on_end()
+            self._job.fail(error)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._on_end()
+        try:
+            if close := getattr(self._items, "close", None):
+                close()
+            self._job.succeed(None)
+        except BaseException as error:
+            self._job.fail(error)
