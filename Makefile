@@ -1,0 +1,121 @@
+# Every target sets up what it needs: tools and the package in $(VENV), compiler output in $(BUILD).
+#
+#   make run         train a model with GRPO; ARGS go to `shoal grpo`
+#   make test        the C++ and Python tests; ARGS go to pytest
+#   make test-slow   learning runs and builds from scratch; ARGS go to pytest
+#   make lint        ruff, mypy, clang-format and clang-tidy
+#   make sanitize    the C++ tests under ASan and UBSan, then under TSan
+#   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+STAMPS := $(VENV)/stamps
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint requirements/constraints.txt
+# An isolated build gets new paths each time, and so would compile everything again.
+PIP_BUILD := $(PIP) --no-build-isolation --config-settings build-dir=$(abspath $(BUILD))/package
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
+
+PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
+CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
+
+.PHONY: run test test-cpp test-python test-slow bench install clean always
+.PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
+# The steps share one environment and already use every core.
+.NOTPARALLEL:
+
+run: $(STAMPS)/llm
+	$(BIN)/shoal grpo $(ARGS)
+
+bench: $(STAMPS)/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: $(STAMPS)/package
+
+clean:
+	rm -rf $(BUILD) $(VENV)
+
+# Tests
+
+test: test-cpp test-python
+	@scripts/googletest.sh check || echo "Skipped the C++ tests: they need GoogleTest (libgtest-dev on Debian)."
+
+test-python: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest -m slow $(ARGS)
+
+# $(1) is the build folder's name, $(2) the options for CMake, and $(3) a command to run the tests under.
+cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) $(2) && $(BIN)/cmake --build $(BUILD)/$(1) \
+	&& $(3) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-cpp: $(STAMPS)/build.txt
+	@if scripts/googletest.sh install; then $(call cpp_tests,tests,-DCMAKE_CXX_FLAGS=-D_GLIBCXX_ASSERTIONS); fi
+
+# The sanitizers of g++ 12 cannot start where the kernel randomises addresses widely.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address: SANITIZERS = address,undefined
+sanitize-thread: SANITIZERS = thread
+sanitize-address sanitize-thread: $(STAMPS)/build.txt googletest
+	$(call cpp_tests,$@,-DCMAKE_CXX_FLAGS=-g1 -DSHOAL_SANITIZE=$(SANITIZERS),$(FIXED_ADDRESSES))
+
+googletest:
+	@scripts/googletest.sh install
+
+# Lint
+
+lint: lint-python lint-format lint-tidy
+
+lint-python: $(STAMPS)/llm $(STAMPS)/test.txt $(STAMPS)/lint.txt
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+
+lint-format: $(STAMPS)/lint.txt
+	@echo clang-format
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+lint-tidy: $(STAMPS)/build.txt $(STAMPS)/lint.txt googletest
+	$(CONFIGURE) -B $(BUILD)/tidy -DSHOAL_BINDINGS=ON -DPython_EXECUTABLE=$(BIN)/python \
+		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	@echo clang-tidy
+	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
+	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) -- -std=c++20
+
+# The environment. A stamp records that a step is done.
+
+$(STAMPS)/venv:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --quiet 'pip>=23.1'
+	@mkdir -p $(STAMPS) && touch $@
+
+$(STAMPS)/%.txt: requirements/%.txt requirements/constraints.txt $(STAMPS)/venv
+	$(PIP) --quiet --requirement $<
+	@touch $@
+
+# Checksums rather than times, so that a deleted file also counts as a change.
+$(STAMPS)/sources: always $(STAMPS)/venv
+	@cksum $(PACKAGE_SOURCES) > $@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+$(STAMPS)/package: $(STAMPS)/sources $(STAMPS)/build.txt
+	$(PIP_BUILD) --quiet .
+	@touch $@
+
+$(STAMPS)/llm: pyproject.toml requirements/constraints.txt | $(STAMPS)/package
+	$(PIP_BUILD) '.[llm]'
+	@touch $@
+
+$(STAMPS)/bench: benchmarks/requirements.txt requirements/constraints.txt | $(STAMPS)/package
+	$(PIP) --requirement $<
+	@touch $@
