@@ -1,0 +1,43 @@
+import pytest
+
+from shoal.recipes.grpo.answers import is_correct
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer"),
+    [
+        ("7.", "7"),
+        ("7 Bob", "7"),
+        ("48 + 24 = 72 clips.", "72"),
+        ("She pays $1,234.50", "1234.5"),
+        ("1200", "1,200"),
+        ("It falls to -3", "-3"),
+        ("5-3", "3"),
+        ("1,2", "2"),
+        ("about .5", "0.5"),
+        ("so...5", "5"),
+        ("#### 10\nQuestion 2:", "10"),
+        ("Let me think.\n  paris.\n", "Paris"),
+        ("#### 1/2\nDone", "1/2"),
+    ],
+)
+def test_right(completion, answer):
+    assert is_correct(completion, answer)
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer"),
+    [
+        ("", "7"),
+        ("", "Paris"),
+        ("72", "7"),
+        ("7.5", "7"),
+        ("-7", "7"),
+        ("7 or 8", "7"),
+        ("7 ####", "7"),
+        ("not Paris", "Paris"),
+        ("2", "1/2"),
+    ],
+)
+def test_wrong(completion, answer):
+    assert not is_correct(completion, answer)
