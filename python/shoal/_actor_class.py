@@ -64,6 +64,8 @@ class ActorClass:
     def name_of(self, method: object) -> str | None:
         """The name under which the class, or one of its bases, has this function."""
         function = getattr(method, "__func__", method)  # a class method comes bound
+        for holder in ("_partialmethod", "__partialmethod__"):  # each look-up of one makes a new function
+            function = getattr(function, holder, function)
         bases = getattr(self._load(), "__mro__", ())
         *_, owner, name = ("", *getattr(function, "__qualname__", "").split("."))
         # By identity, since a decorator without functools.wraps hides the name.

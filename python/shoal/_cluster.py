@@ -29,8 +29,7 @@ def start(engine: Literal["auto", "local"] = "auto", *, name: str | None = None)
     """Starts a run on this machine. It ends with `stop()`, a `with` block, or this process."""
     if engine not in ("auto", "local"):
         raise ValueError(f"engine is 'auto' or 'local', not {engine!r}")
-    _check_name(name)
-    return Cluster(name)
+    return Cluster(_checked_name(name))
 
 
 class Cluster:
@@ -75,12 +74,14 @@ class Cluster:
             name: For `find` and for messages. By default the class's name in lower case.
             env: Variables to add to the driver's, set before each worker's interpreter starts.
         """
-        axes = _layout.axes_of(shape)
-        _check_name(name)
+        axes = {_plain(axis): size for axis, size in _layout.axes_of(shape).items()}
+        name = _checked_name(name)
         variables = _checked_variables(env or {})
         known = ActorClass.of(actor)
 
         def launch(*args: Any, **kwargs: Any) -> Mesh[Any]:
+            if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
+                raise Error("this process is a fork, and only its parent can spawn on the parent's cluster")
             with self._lock:
                 if self._stopped:
                     raise Error("the cluster was stopped")
@@ -141,10 +142,14 @@ class Cluster:
             raise
         self._ports[workers[0]] = port
         mesh = mesh_of(workers)
-        mesh._construction = Future(
-            _calls.Sender(mesh, "__init__", _core.CallKind.constructor).route.submit(*packed), list
-        )
-        self._driver.publish(name, workers, self._runtime.dump(mesh))
+        try:
+            handle = self._runtime.dump(mesh)
+            constructor = _calls.Sender(mesh, "__init__", _core.CallKind.constructor)
+            mesh._construction = Future(constructor.route.submit(*packed), list)
+            self._driver.publish(name, workers, handle)
+        except BaseException:
+            self._stop_workers(workers)  # nobody would have a handle on them
+            raise
         self._folder.add_mesh(name, shape, workers)
         return mesh
 
@@ -159,12 +164,22 @@ class Cluster:
                 port.close()
 
 
-def _check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+def _checked_name(name: object) -> str | None:
+    if name is None:
+        return None
+    if not (isinstance(name, str) and name and name.isprintable()):
         raise ValueError(f"a name is a string of printable characters, not {name!r}")
+    return _plain(name)
+
+
+def _plain(text: str) -> str:
+    """Without its class, if it is an enum's member."""
+    return str.__str__(text)
 
 
 def _checked_variables(env: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env maps variables to their values; it cannot be a {type(env).__name__}")
     for name, value in env.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"env holds strings, not {name!r}: {value!r}")

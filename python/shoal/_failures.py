@@ -6,12 +6,14 @@ import traceback
 from types import TracebackType
 
 from . import _core
-from ._errors import Cancelled, Error, RemoteError, WorkerDied
+from ._errors import Cancelled, Error, RemoteError, WaitTimeout, WorkerDied
 from ._runtime import Runtime
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 100_000
+# As SystemExit and its kin would end the caller, these would end its loop or pass for its own time-out.
+_MISLEADING = (StopIteration, StopAsyncIteration, WaitTimeout)
 
 
 def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None:
@@ -20,8 +22,7 @@ def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None
     lines = traceback.format_exception(type(error), error, _without_own_frames(error.__traceback__))
     message = _message_of(error)
     pickled = None
-    # SystemExit and its kin would end the caller, and StopIteration its loop.
-    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+    if isinstance(error, Exception) and not isinstance(error, _MISLEADING):
         with contextlib.suppress(Exception):
             pickled = dumps_in_band(error)
     type_name = _name_of(type(error))

@@ -99,6 +99,7 @@ class Stream(Generic[T_co]):
 def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> Iterator[Future[R]]:
     """Yields each future once it is done. `timeout` is for all of them, counted from this call."""
     waiting = dict(enumerate(dict.fromkeys(futures)))
+    total = len(waiting)
     watcher = _core.Watcher()
     for token, future in waiting.items():
         if not isinstance(future, Future):
@@ -112,7 +113,7 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
             tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic())
             if not tokens and (explanation := next(iter(waiting.values()))._call.explain()):
                 raise WaitTimeout(
-                    f"{len(waiting)} futures were not done after {timeout:g} s. The first: {explanation}"
+                    f"{len(waiting)} of {total} futures not done after {timeout:g} s. The first: {explanation}"
                 )
             for token in tokens:
                 yield waiting.pop(token)

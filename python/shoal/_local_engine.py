@@ -1,11 +1,14 @@
 """The engine for one machine: an agent as a child of the driver, and the command line of each worker."""
 
+import contextlib
 import marshal
 import math
 import os
+import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping
 
 from . import _core, _layout
@@ -14,6 +17,16 @@ from ._errors import Error
 Command = tuple[list[bytes], list[bytes], bytes]
 
 _LOOPBACK = "127.0.0.1"
+
+_port_holders: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _release_ports() -> None:
+    for holder in _port_holders:
+        holder.close()
+
+
+os.register_at_fork(after_in_child=_release_ports)
 
 
 def _memory_limit() -> int:
@@ -29,6 +42,7 @@ def reserve_port() -> socket.socket:
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))
+    _port_holders.add(holder)
     return holder
 
 
@@ -57,7 +71,8 @@ class LocalEngine:
     ) -> list[Command]:
         size = math.prod(shape.values())
         boot = os.path.join(os.path.dirname(__file__), "_worker", "boot.py")
-        path = [os.fspath(entry) for entry in sys.path]
+        added = [entry for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        path = added + [os.fspath(entry) for entry in sys.path]
         inherited = dict(os.environb)
         # Left by torchrun, it would send rank 0 to a store that nobody runs.
         inherited.pop(b"TORCHELASTIC_USE_AGENT_STORE", None)
@@ -80,6 +95,7 @@ class LocalEngine:
                 "MASTER_ADDR": _LOOPBACK,
                 "MASTER_PORT": port,
                 **variables,
+                "SHOAL_RUN": self._run,
                 "SHOAL_WORKER_SETUP": marshal.dumps(setup).hex(),
             }
             environment = inherited | {
@@ -91,4 +107,28 @@ class LocalEngine:
 
     def close(self) -> None:
         self.driver.close()
-        self._agent.wait()
+        if self._agent.wait() < 0:
+            self._end_orphans()
+
+    def _end_orphans(self) -> None:
+        """A killed agent takes its workers along, but not what they started."""
+        ended: set[int] = set()
+        while orphans := set(filter(self._is_of_run, _process_ids())) - ended:
+            for pid in orphans:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            ended |= orphans
+
+    def _is_of_run(self, pid: int) -> bool:
+        # Either mark can be lost: the session to setsid(), and the variable to a new process title.
+        try:
+            if os.getsid(pid) == self._agent.pid:
+                return True
+            with open(f"/proc/{pid}/environ", "rb") as variables:
+                return f"SHOAL_RUN={self._run}".encode() in variables.read().split(b"\0")
+        except OSError:
+            return False
+
+
+def _process_ids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]

@@ -142,6 +142,8 @@ class Mesh(Generic[T_co]):
             chosen = [every[operator.index(rank)] for rank in listed]
         except IndexError:
             raise IndexError(f"mesh '{self.name}' has {len(self)} ranks, so {ranks} is outside it") from None
+        except TypeError:
+            raise TypeError(f"mesh[...] takes ranks, not {ranks!r}; for an axis, use slice()") from None
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"a rank can be in a mesh only once, not as in {ranks}")
         return self._part(chosen, {})
@@ -207,6 +209,8 @@ def _rejoin(run: str, *fields: Any) -> Mesh[Any]:
 
 def find(name: str) -> Mesh[Any]:
     """The mesh with this name, in the driver or in a worker."""
+    if not isinstance(name, str):
+        raise TypeError(f"find() takes a mesh's name, not {name!r}")
     for runtime in runtimes():
         mesh: Mesh[Any] | None = runtime.node.find_mesh(name)
         if mesh is not None:

@@ -23,8 +23,13 @@ class Runtime:
         self.run = run
         self.node = node
         self.stop_workers = stop_workers  # only the driver can
-        self.actor_loop: asyncio.AbstractEventLoop | None = None
+        self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between turns
         _joined[run] = self
+
+    @property
+    def joined(self) -> bool:
+        """False after the run's end, and in a fork."""
+        return self.run in _joined
 
     def leave(self) -> None:
         _joined.pop(self.run, None)

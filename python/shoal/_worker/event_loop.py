@@ -21,6 +21,9 @@ class EventLoop:
     def __init__(self, worker: _core.Worker) -> None:
         self.loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self.loop)
+        # Code written for a script closes the current loop when it is done, which would strand every call.
+        self._close_loop = self.loop.close
+        self.loop.close = lambda: None  # type: ignore[method-assign]
         self._worker = worker
         self._turn_fd = worker.turn_fd()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -57,14 +60,15 @@ class EventLoop:
             for task in left:
                 task.cancel()
             self.loop.run_until_complete(asyncio.wait(left, timeout=_SECONDS_TO_FINISH))
-        self.loop.close()
+        self._close_loop()
 
     async def _run(self, job: Job, method: Awaitable[object]) -> None:
         state.padding_of_task.set(job.padding)
         try:
             job.succeed(await _in_steps(job.turn, method))
         except BaseException as error:
-            if not self._finishing:  # the driver reports it as stopped
+            # The driver reports a call that the stop cancelled.
+            if not (self._finishing and isinstance(error, asyncio.CancelledError)):
                 job.fail(error)
 
 
@@ -90,7 +94,7 @@ def _in_steps(turn: _core.Turn, method: Awaitable[object]) -> Generator[Any, Any
 
 class _AsyncStream:
     def __init__(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> None:
-        self._job = job
+        self.job = job
         self._items = items
         self._on_end = on_end
         self._credit = asyncio.Semaphore(0)
@@ -110,7 +114,7 @@ class _AsyncStream:
         self._task = asyncio.current_task()
         try:
             while not self._closed and await self._credit.acquire():
-                self._job.send_item(await anext(self._items))
+                self.job.send_item(await anext(self._items))
         except StopAsyncIteration:
             pass
         except asyncio.CancelledError:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Job:
     def __init__(self, runtime: Runtime, turn: _core.Turn) -> None:
         self.turn = turn
+        self.cut_short = False  # by a stop, which the driver reports if no reply comes
         self._runtime = runtime
         self._delivery: Delivery | None = None
 
@@ -34,6 +35,8 @@ class Job:
     def succeed(self, value: object) -> None:
         if isinstance(value, Iterator | AsyncIterator) and hasattr(value, "__qualname__"):
             raise TypeError(f"{self.turn.method}() is a generator; call it with mesh.stream()")
+        if self.cut_short:
+            return
         if not self.turn.answers:
             value = None
         elif self._delivery:
@@ -45,6 +48,8 @@ class Job:
             self.turn.send_item(self._dump(item, "item"))
 
     def fail(self, error: BaseException) -> None:
+        if not self._runtime.joined:
+            raise error  # the method forked, and this ends the child as it would in any program
         from .._failures import send_error
 
         send_error(self._runtime, self.turn, error)

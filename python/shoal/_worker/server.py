@@ -46,11 +46,13 @@ class Server:
         while not self._stopping:
             try:
                 self._take_turn()
-            except BaseException:
-                self._worker.memory_usage()  # raises in a fork that has returned from a method
-                # Between calls, this can only come from a signal handler or a background task.
+            except BaseException as error:
+                # Between calls, this comes from a signal handler, a background task or a fork.
+                if isinstance(error, SystemExit) or not self._runtime.joined:
+                    raise
                 sys.excepthook(*sys.exc_info())
         for stream in list(self._streams.values()):
+            stream.job.cut_short = True
             stream.close()
         if self._loop:
             self._loop.finish()
@@ -58,13 +60,15 @@ class Server:
     def _take_turn(self) -> None:
         outcome = None
         if self._loop:
+            self._runtime.actor_loop = self._loop.loop
             turn = self._loop.run_until_turn()
+            self._runtime.actor_loop = None
         elif self._constructed and not state.torn_weights:
             turn, outcome = self._worker.serve_simple_calls(self._actor)
         else:
             turn = self._worker.wait_for_turn()
 
-        if turn.kind is _core.TurnKind.start:
+        if outcome or turn.kind is _core.TurnKind.start:
             self._start(Job(self._runtime, turn), outcome)
         elif turn.kind is _core.TurnKind.stop:
             self._stopping = True
@@ -75,15 +79,14 @@ class Server:
                 stream.close()
 
     def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
-        kind = job.turn.call_kind
         # After a failed constructor, the driver fails every call with that error.
-        if not self._constructed and kind is not _core.CallKind.constructor:
+        if not self._constructed and job.turn.call_kind is not _core.CallKind.constructor:
             return
         try:
             value, error = outcome or (self._call(job), None)
             if error is not None:
                 job.fail(error)
-            elif kind is _core.CallKind.stream:
+            elif job.turn.call_kind is _core.CallKind.stream:
                 self._open_stream(job, value)
             elif isinstance(value, Coroutine):
                 self._event_loop().start(job, value)
@@ -134,7 +137,6 @@ class Server:
             from .event_loop import EventLoop
 
             self._loop = EventLoop(self._worker)
-            self._runtime.actor_loop = self._loop.loop
         return self._loop
 
 

@@ -9,27 +9,29 @@ _END = object()
 
 
 class OpenStream(Protocol):
+    job: Job
+
     def resume(self, items: int) -> None: ...
     def close(self) -> None: ...
 
 
 class PlainStream:
     def __init__(self, job: Job, items: Iterator[object], on_end: Callable[[], object]) -> None:
-        self._job = job
+        self.job = job
         self._items = items
         self._on_end = on_end
 
     def resume(self, items: int) -> None:
         try:
             for _ in range(items):
-                if self._job.turn.may_stop_early or (item := next(self._items, _END)) is _END:
+                if self.job.turn.may_stop_early or (item := next(self._items, _END)) is _END:
                     break
-                self._job.send_item(item)
+                self.job.send_item(item)
             else:
                 return
         except BaseException as error:
             self._on_end()
-            self._job.fail(error)
+            self.job.fail(error)
         else:
             self.close()
 
@@ -38,6 +40,6 @@ class PlainStream:
         try:
             if close := getattr(self._items, "close", None):
                 close()
-            self._job.succeed(None)
+            self.job.succeed(None)
         except BaseException as error:
-            self._job.fail(error)
+            self.job.fail(error)
