@@ -1,0 +1,123 @@
+"""What a run takes from its machine, and what it leaves on disk."""
+
+import json
+import stat
+import struct
+
+import pytest
+
+import shoal
+
+EVENT = struct.Struct("<QQQIB35s")
+SUBMITTED, STARTED, RETURNED, RAISED = 1, 2, 3, 4
+
+
+def test_nothing_heavy_is_imported_by_the_driver_or_a_worker(check):
+    check("""
+        for name in shoal.__all__:
+            getattr(shoal, name)
+        assert not {"torch", "numpy", "ray"} & set(sys.modules)
+
+        with open("light.py", "w") as file:
+            file.write("import sys\\nclass Light:\\n    def modules(self): return list(sys.modules)")
+        modules = set(cluster.spawn("light:Light")().one("modules")().result())
+        unwanted = {"torch", "numpy", "asyncio", "cloudpickle", "inspect", "subprocess", "shoal._mesh"}
+        assert not unwanted & modules, unwanted & modules
+    """)
+
+
+def test_a_worker_has_at_most_three_threads_and_nobody_listens_on_tcp(check):
+    check("""
+        import psutil
+
+        class Concurrent:
+            async def call(self, mesh):
+                await mesh.all(Actor.run)(len, bytes(1 << 24))
+
+        cluster.spawn(Concurrent, 2)().all(Concurrent.call)(spawn(2)).result()
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        assert len(processes) == 6
+        assert max(process.num_threads() for process in processes) <= 3
+        sockets = [connection for process in processes for connection in process.net_connections("inet")]
+        assert {connection.status for connection in sockets} <= {psutil.CONN_CLOSE}, sockets
+    """)
+
+
+def test_workers_get_torchs_variables_the_drivers_and_their_own(check):
+    check("""
+        os.environ.update(RANK="7", WORLD_SIZE="8", INHERITED="two\\nlines", REPLACED="old")
+        mesh = spawn({"dp": 2, "tp": 2}, env={"REPLACED": "new", "EMPTY": ""})
+        found = mesh.all(Actor.run)(lambda: dict(os.environ)).result()
+        for rank, variables in enumerate(found):
+            expected = {
+                "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4",
+                "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": found[0]["MASTER_PORT"],
+                "INHERITED": "two\\nlines", "REPLACED": "new", "EMPTY": "",
+            }
+            assert {name: variables[name] for name in expected} == expected
+        assert os.environ["REPLACED"] == "old"
+    """)
+
+
+def test_twenty_meshes_that_start_at_once_hold_distinct_ports(check):
+    check("""
+        import socket
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(4) as threads:
+            meshes = list(threads.map(spawn, [1] * 20))
+        assert len({mesh.name for mesh in meshes}) == 20
+        ports = {int(mesh.one(Actor.run)(os.getenv, "MASTER_PORT").result()) for mesh in meshes}
+        assert len(ports) == 20
+        for port in ports:
+            with socket.socket() as stranger:
+                try:
+                    stranger.bind(("127.0.0.1", port))
+                except OSError:
+                    continue
+            sys.exit(f"port {port} is not held")
+    """)
+
+
+def events_in(file):
+    data = file.read_bytes()
+    events = EVENT.iter_unpack(data[len(data) % EVENT.size :])
+    return [
+        (method.rstrip(b"\0").decode(), what, call, parent) for _, call, parent, _, what, method in events
+    ]
+
+
+def test_the_run_folder_records_meshes_and_calls_even_of_a_killed_worker(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_RUNS_DIR", str(tmp_path / "made" / "here"))
+    check("""
+        class Outer:
+            def relay(self, mesh):
+                mesh.one(Actor.run)(os.kill, shoal.after(mesh.one(Actor.run)(os.getpid)), 9).result()
+
+        inner = spawn({"dp": 1}, name="inner")
+        try:
+            cluster.spawn(Outer)().one(Outer.relay)(inner).result()
+        except shoal.WorkerDied:
+            pass
+    """)
+    (folder,) = (tmp_path / "made" / "here").iterdir()
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    run = json.loads((folder / "run.json").read_text())
+    assert (run["format"], run["name"]) == (1, folder.name)
+    assert [(mesh["name"], mesh["shape"]) for mesh in run["meshes"]] == [
+        ("inner", {"dp": 1}),
+        ("outer", {"rank": 1}),
+    ]
+    inner, outer = (events_in(folder / f"worker-{mesh['workers'][0]}.events") for mesh in run["meshes"])
+    method, what, relay, _ = events_in(folder / "driver.events")[-1]
+    assert (method, what) == ("relay", SUBMITTED)
+    assert outer[-1][:3] == ("relay", RAISED, relay)
+    runs = [(what, parent) for method, what, _, parent in inner if method == "run"]
+    assert runs == [(STARTED, relay), (RETURNED, relay), (STARTED, relay)]
+
+
+def test_a_runs_folder_that_cannot_be_made_is_one_clear_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SHOAL_RUNS_DIR", str(tmp_path / "file" / "runs"))
+    with pytest.raises(shoal.Error, match="Set SHOAL_RUNS_DIR"):
+        shoal.start()

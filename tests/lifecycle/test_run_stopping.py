@@ -1,0 +1,150 @@
+import re
+
+
+def test_a_stop_lets_queued_calls_and_exit_hooks_finish_before_it_ends_children(check):
+    check("""
+        import psutil
+
+        def prepare():
+            import atexit
+            child = subprocess.Popen(["sleep", "1000"])
+            atexit.register(lambda: child.poll() is None and touch("hook"))
+            return [os.getpid(), child.pid]
+
+        mesh, other = spawn(), spawn()
+        worker, child = map(psutil.Process, mesh.one(Actor.run)(prepare).result())
+        queued = [mesh.one(Actor.run)(int, number) for number in range(100)]
+        mesh.stop()
+        assert [future.result() for future in queued] == list(range(100))
+        assert os.path.exists("hook") and not worker.is_running()
+        child.wait()
+        mesh.stop()
+        assert other.one(Actor.run)(int).result() == 0
+    """)
+
+
+def test_a_stuck_worker_is_ended_and_all_that_follows_says_stopped(check):
+    output = check("""
+        mesh = spawn(name="stuck").ready()
+        done = mesh.one(Actor.run)(bytes, 1 << 20)
+        done.result()
+        stuck = mesh.one(Actor.run)(forever)
+        cluster.stop()
+        cluster.stop()
+        mesh.stop()
+        assert len(done.result()) == 1 << 20 and not stuck.cancel()
+        for attempt in (stuck.result, lambda: mesh.one(Actor.run)(int).result(), spawn):
+            try:
+                attempt()
+            except shoal.Error as error:
+                print(type(error).__name__, error)
+    """)
+    assert output.splitlines() == [
+        "Error mesh 'stuck' was stopped",
+        "Error the cluster was stopped",
+        "Error the cluster was stopped",
+    ]
+
+
+def test_a_cluster_outlives_the_thread_that_started_it_and_a_second_one(check):
+    check("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        first = spawn(name="same")
+        with ThreadPoolExecutor() as thread:
+            cluster = thread.submit(shoal.start).result()
+            second = thread.submit(spawn, 2, name="same").result()
+        assert second.all(Actor.run)(int).result() == [0, 0]
+        assert len(shoal.find("same")) == 2
+        cluster.stop()
+        assert shoal.find("same").all(Actor.run)(int).result() == [0]
+    """)
+
+
+def test_rounds_of_meshes_and_clusters_leak_no_descriptor_thread_or_mapping(check):
+    check("""
+        import gc, psutil
+
+        def held(process):
+            gc.collect()
+            mapped = open(f"/proc/{process.pid}/maps").read().count("memfd:")
+            return process.num_fds(), process.num_threads(), len(process.children()), mapped
+
+        def one_round():
+            mesh = spawn(2)
+            mesh.all(Actor.run)(int).result()
+            mesh.stop()
+            with shoal.start() as other:
+                other.spawn(Actor)().ready()
+
+        processes = [psutil.Process(), *psutil.Process().children()]
+        one_round()
+        before = [held(process) for process in processes]
+        for _ in range(5):
+            one_round()
+        after = [held(process) for process in processes]
+        assert after[0] == before[0], (before, after)
+        assert after[1][0] <= before[1][0] + 1, (before, after)  # the agent may be writing a record
+    """)
+
+
+def test_an_unread_error_is_printed_once_and_a_read_one_never(drive):
+    driver = drive("""
+        def fail(word):
+            raise ValueError(word.upper())
+
+        class Broken:
+            def __init__(self):
+                fail("constructor")
+
+        mesh = spawn(2)
+        mesh.all(Actor.run)(fail, "dropped")
+        kept = mesh.all(Actor.run)(fail, "kept")
+        mesh.all(Actor.run)(int, shoal.after(mesh.one(Actor.run)(fail, "input")))
+        mesh[0].one(Actor.run)(lambda: mesh[1].one(Actor.run)(fail, "nested") and None).result()
+        broken = cluster.spawn(Broken, 2)()
+        list(shoal.as_completed([broken.all("__init__")() for _ in range(3)]))
+        try:
+            mesh.all(Actor.run)(fail, "read").result()
+        except ValueError:
+            pass
+    """)
+    driver.finish()
+    printed = re.findall(r"ValueError: (\w+)", driver.stderr)
+    assert sorted(printed) == ["CONSTRUCTOR", "DROPPED", "INPUT", "KEPT", "NESTED"], driver.stderr
+
+
+def test_a_death_while_idle_is_printed(drive):
+    driver = drive("""
+        import psutil
+
+        mesh = spawn(2, name="idle")
+        psutil.Process(mesh[1].one(Actor.run)(os.getpid).result()).kill()
+        sys.stdin.read()
+    """)
+    driver.wait_for_stderr("while idle")
+    driver.finish()
+    assert re.fullmatch(r"shoal: idle\[1\] .* was killed by SIGKILL while idle.*\n", driver.stderr)
+
+
+def test_an_async_method_that_blocks_its_loop_is_named(drive):
+    driver = drive("""
+        import asyncio
+
+        class Server:
+            async def patient(self):
+                while not os.path.exists("open"):
+                    await asyncio.sleep(0.01)
+
+            async def greedy(self):
+                await asyncio.sleep(0)
+                wait_for("open")
+
+        mesh = cluster.spawn(Server)()
+        for future in [mesh.one(Server.patient)(), mesh.one(Server.greedy)()]:
+            future.result()
+    """)
+    driver.wait_for_stderr("blocked the event loop")
+    (driver.folder / "open").touch()
+    driver.finish()
+    assert re.fullmatch(r"shoal: server\[0\]: async method greedy\(\) .*\n", driver.stderr)
