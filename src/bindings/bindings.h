@@ -26,7 +26,8 @@ struct PyNode {
   ProcessLocal<std::shared_ptr<rpc::Node>> node;
 };
 
-// Pickles a value that is made of built-in types alone, and so needs none of Shoal's Python.
+// A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.
+bool is_plain(nb::handle value);
 std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value);
 
 // Arrays in the value are the reader's to write. With `sole_reader` they may be the blob's own bytes.

@@ -29,7 +29,10 @@ std::vector<rpc::WorkerId> spawn(const PyDriver& self, const std::string& mesh, 
                         .environment = to_strings(command[1]),
                         .directory = to_string(nb::cast<nb::bytes>(command[2]))});
   }
-  return self.driver().spawn(mesh, std::move(commands));
+  rpc::Driver& driver = self.driver();
+  std::vector<rpc::WorkerId> workers;
+  without_gil([&] { workers = driver.spawn(mesh, std::move(commands)); });
+  return workers;
 }
 
 void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers) {

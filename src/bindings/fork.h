@@ -35,7 +35,7 @@ class ProcessLocal {
 
  private:
   union {
-    T value_;
+    T value_;  // NOLINT(readability-identifier-naming): private, but for the union
   };
   unsigned depth_ = fork_depth();
 };

@@ -27,13 +27,15 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
 }
 
 // `budget` bounds the time spent on a huge value, and `depth` ends cycles.
-bool is_plain(PyObject* value, std::size_t& budget, int depth) {
+bool is_plain_within(PyObject* value, std::size_t& budget, int depth) {
   if (value == Py_None || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
       PyFloat_CheckExact(value) || PyBool_Check(value) || PyBytes_CheckExact(value)) {
     return true;
   }
   const auto is_plain_child = [&](PyObject* child) {
-    return depth > 0 && budget-- > 0 && is_plain(child, budget, depth - 1);
+    if (depth == 0 || budget == 0) return false;
+    --budget;
+    return is_plain_within(child, budget, depth - 1);
   };
   if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
     const std::span items(PySequence_Fast_ITEMS(value),
@@ -70,7 +72,8 @@ nb::list buffers_of(const memory::Blob& blob, const memory::View& view, const me
                     bool sole_reader) {
   const auto is_large = [](std::span<std::byte> array) { return array.size() >= limits::kSmallestView; };
   std::shared_ptr<Pin> pin;
-  if (blob.lease() && std::ranges::any_of(payload.arrays, is_large) && Pin::has_room()) {
+  if (blob.lease() && !blob.lease()->scarce() && std::ranges::any_of(payload.arrays, is_large) &&
+      Pin::has_room()) {
     pin = std::make_shared<Pin>(blob, sole_reader);
   }
   nb::list buffers;
@@ -87,12 +90,16 @@ nb::list buffers_of(const memory::Blob& blob, const memory::View& view, const me
 
 }  // namespace
 
-std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value) {
+bool is_plain(nb::handle value) {
   constexpr int kDepth = 8;
-  constexpr int kProtocol = 5;
   std::size_t budget = 1U << 22U;
+  return is_plain_within(value.ptr(), budget, kDepth);
+}
+
+std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value) {
+  constexpr int kProtocol = 5;
   if (value.is_none()) return memory::Blob();
-  if (!is_plain(value.ptr(), budget, kDepth)) return std::nullopt;
+  if (!is_plain(value)) return std::nullopt;
   return pack(pool, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
 }
 

@@ -48,8 +48,8 @@ nb::object take_extras(const PyTurn& self) {
 }
 
 bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
-  auto blob = dump_plain(worker.pool(), value);
-  if (blob) worker.send_result(task, task.invoke.answers ? std::move(*blob) : memory::Blob());
+  auto blob = dump_plain(worker.pool(), task.invoke.answers || !is_plain(value) ? value : nb::none());
+  if (blob) worker.send_result(task, std::move(*blob));
   return blob.has_value();
 }
 

@@ -29,6 +29,8 @@ inline constexpr std::size_t kPooledBytes = 512 * kMiB;
 inline constexpr std::chrono::seconds kPoolLifetime{60};
 // A request for this many fresh bytes is first compared with the memory that is left.
 inline constexpr std::size_t kCheckedAllocation = 64 * kMiB;
+// A copy of this size bypasses the cache, and may use a second thread.
+inline constexpr std::size_t kBulkCopy = 4 * kMiB;
 
 // Links
 

@@ -20,17 +20,21 @@ struct Extent {
 // A claim on an extent: nobody reuses it while the lease lives. Subclasses know how to give it back.
 class Lease {
  public:
-  Lease(std::shared_ptr<ArenaFile> file, Extent extent) : file_(std::move(file)), extent_(extent) {}
+  Lease(std::shared_ptr<ArenaFile> file, Extent extent, bool scarce = false)
+      : file_(std::move(file)), extent_(extent), scarce_(scarce) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   virtual ~Lease() = default;
 
   [[nodiscard]] ArenaFile& file() const { return *file_; }
   [[nodiscard]] Extent extent() const { return extent_; }
+  // Its maker was running out of room, so a reader should copy it and let go.
+  [[nodiscard]] bool scarce() const { return scarce_; }
 
  private:
   std::shared_ptr<ArenaFile> file_;
   Extent extent_;
+  bool scarce_;
 };
 
 // Bytes that stay in place while this lives.

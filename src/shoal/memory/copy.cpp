@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "shoal/base/error.h"
+#include "shoal/memory/bulk_copy.h"
 
 namespace shoal::memory {
 namespace {
@@ -25,7 +26,7 @@ void copy_items(std::byte* to, const std::byte* from, const Axis& axis) {
 // Copies `chunk` contiguous bytes for every index of `axes`.
 void copy_chunks(std::byte* to, const std::byte* from, std::span<const Axis> axes, std::size_t chunk) {
   if (axes.empty()) {
-    std::memcpy(to, from, chunk);
+    bulk_copy(to, from, chunk);
     return;
   }
   const Axis& axis = axes.front();

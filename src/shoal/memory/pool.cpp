@@ -10,8 +10,10 @@ namespace shoal::memory {
 
 class Pool::OwnLease final : public Lease {
  public:
-  OwnLease(std::shared_ptr<Pool> pool, Extent pages, std::size_t size)
-      : Lease(pool->file(), {.offset = pages.offset, .size = size}), pool_(std::move(pool)), pages_(pages) {}
+  OwnLease(std::shared_ptr<Pool> pool, Extent pages, std::size_t size, bool scarce)
+      : Lease(pool->file(), {.offset = pages.offset, .size = size}, scarce),
+        pool_(std::move(pool)),
+        pages_(pages) {}
   OwnLease(const OwnLease&) = delete;
   OwnLease& operator=(const OwnLease&) = delete;
   ~OwnLease() override { pool_->give_back(pages_, pool_->backed_); }
@@ -30,7 +32,7 @@ Pool::Pool(std::shared_ptr<ArenaFile> file, std::uint32_t region, std::uint64_t 
 Blob Pool::allocate(std::size_t size) {
   if (size <= limits::kInlineBytes) return Blob(std::string(size, '\0'));
   const Extent pages = take(sys::round_up(size, sys::page_size()));
-  return Blob(std::make_shared<OwnLease>(shared_from_this(), pages, size));
+  return Blob(std::make_shared<OwnLease>(shared_from_this(), pages, size, usage().leased > limit_ / 2));
 }
 
 Extent Pool::take(std::uint64_t size) {

@@ -200,7 +200,15 @@ Caller::CallPtr Caller::ask(Question question) {
 
 Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
 
-Caller::CallPtr Caller::explain(const Call& subject) { return ask(Explain{.subject = subject.id()}); }
+Caller::CallPtr Caller::explain(const Call& subject) {
+  Explain question{.subject = subject.id()};
+  reactor_->updated([&] {
+    for (const Call* call = &subject; !call->inputs_.empty(); question.source = call->id_) {
+      call = std::ranges::find(call->inputs_, false, &Call::done)->get();
+    }
+  });
+  return ask(question);
+}
 
 bool Caller::wait(const Call& call, Time deadline) {
   return call.done() ||

@@ -38,24 +38,27 @@ void Driver::close() {
 }
 
 std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands) {
+  const std::scoped_lock one_at_a_time(spawn_mutex_);
+  if (is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
   std::vector<WorkerId> workers;
-  reactor().updated([&] {
-    if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
-    Roster& roster = sequencer_.roster();
-    if (roster.is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
-    try {
-      for (sys::Command& command : commands) {
+  try {
+    for (sys::Command& command : commands) {
+      // Unsent requests hold descriptors, of which a large mesh would run out.
+      while (!reactor().wait([this] { return agent_ && agent_->has_unsent() ? 1U : 0U; }, kNever)) {
+      }
+      reactor().locked([&] {
+        if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
         const WorkerId worker =
-            roster.add({.mesh = mesh, .rank = static_cast<std::uint32_t>(workers.size())});
+            sequencer_.roster().add({.mesh = mesh, .rank = static_cast<std::uint32_t>(workers.size())});
         start_worker(worker, std::move(command));
         workers.push_back(worker);
-      }
-    } catch (const Error&) {
-      for (const WorkerId worker : workers) sequencer_.stop(worker);
-      throw;
+      });
     }
-    roster.publish(mesh, workers, {});
-  });
+  } catch (const Error&) {
+    stop(workers);
+    throw;
+  }
+  publish(mesh, workers, {});
   return workers;
 }
 
@@ -159,7 +162,7 @@ void Driver::end(WorkerId worker) { tell_agent(EndWorker{.worker = worker}); }
 void Driver::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {
   if (!agent_) return;
   agent_->send(to_packet(message, std::move(fds)));
-  if ((agent_->events() & POLLOUT) != 0) reactor().request_chores();
+  if (agent_->has_unsent()) reactor().request_chores();
 }
 
 pollfd Driver::watched() {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -65,6 +65,8 @@ class Driver final : public Node, private Sequencer::Outbox {
   void on(const Probed& message);
   void lose_all(const Exit& exit);
 
+  std::mutex spawn_mutex_;
+  // The rest is under the reactor's lock.
   sys::Fd bell_memory_;
   std::optional<sys::PacketSocket> agent_;
   Sequencer sequencer_;

@@ -120,7 +120,8 @@ struct FindMesh {
 struct Explain {
   CallId call = 0;
   CallId subject = 0;
-  static auto fields(auto& self) { return std::tie(self.subject); }
+  CallId source = 0;  // the call that the subject's inputs are waiting for, if they are
+  static auto fields(auto& self) { return std::tie(self.subject, self.source); }
 };
 
 // From a worker to the sequencer. A seat is the worker's place among those who run the call.

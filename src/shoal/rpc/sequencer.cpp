@@ -190,7 +190,7 @@ void Sequencer::retire(Active& call) {
   for (const CallId id : call.later_pushes) {
     if (Active* push = find(id); push != nullptr && --push->earlier_calls == 0) holdback_changed_ = true;
   }
-  calls_.erase(CallId{call.submit.call});
+  calls_.erase(calls_.find(call.submit.call));
 }
 
 void Sequencer::drop(Active& call, const Failure& failure) {
@@ -246,12 +246,6 @@ void Sequencer::on(WorkerId /*from*/, Resume message) {
 
 void Sequencer::on(WorkerId from, const FindMesh& message) {
   outbox_->send(from, Finished{.call = message.call, .results = {roster_.find(message.name)}});
-}
-
-void Sequencer::on(WorkerId from, Explain message) {
-  const Active* subject = find(message.subject);
-  outbox_->send(
-      from, Finished{.call = message.call, .results = {Blob(subject != nullptr ? explain(*subject) : "")}});
 }
 
 }  // namespace shoal::rpc

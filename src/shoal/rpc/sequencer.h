@@ -114,6 +114,7 @@ class Sequencer {
   Failure death_of(WorkerId worker, const Exit& exit);
   std::vector<CallId> calls_on(WorkerId worker);
   std::string explain(const Active& call);
+  std::string explain_ranks(const Active& call);
 
   Outbox* outbox_;
   std::string host_;

@@ -180,10 +180,32 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   release_held();
 }
 
+void Sequencer::on(WorkerId from, Explain message) {
+  std::string text;
+  if (const Active* subject = find(message.subject)) {
+    const Active* source = find(message.source);
+    text = source == nullptr ? explain(*subject)
+                             : concat(title(subject->submit),
+                                      ", is waiting for the result of another call: ", explain(*source));
+  }
+  outbox_->send(from, Finished{.call = message.call, .results = {Blob(text)}});
+}
+
 std::string Sequencer::explain(const Active& call) {
-  const std::string subject = title(call.submit);
-  if (!call.submit.fed) return subject + ", is waiting for the result of another call";
-  if (call.seats.empty()) return subject + ", is held until the earlier calls of a weight push have finished";
+  if (!call.submit.fed) return title(call.submit) + ", is waiting for the result of another call";
+  if (!call.seats.empty()) return explain_ranks(call);
+  // The caller's oldest call that a push waits for is what holds up the rest.
+  const Active* oldest = nullptr;
+  for (const auto& [id, other] : calls_) {
+    const bool is_awaited = caller_of(id) == caller_of(call.submit.call) && !other.seats.empty() &&
+                            (!other.later_pushes.empty() || other.submit.route->kind == CallKind::kPush);
+    if (is_awaited && (oldest == nullptr || id < oldest->submit.call)) oldest = &other;
+  }
+  return concat(title(call.submit), ", waits for a weight push to have its turn",
+                oldest == nullptr ? "" : concat(", after an earlier call: ", explain_ranks(*oldest)));
+}
+
+std::string Sequencer::explain_ranks(const Active& call) {
   std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
   for (const Seat& seat : call.seats) {
     if (seat.done) continue;
@@ -191,7 +213,8 @@ std::string Sequencer::explain(const Active& call) {
     const std::string doing = oldest.call == call.submit.call ? "running it" : "still at " + title(oldest);
     ranks_by_doing[doing].push_back(roster_[seat.target.worker].rank);
   }
-  std::string text = concat(subject, ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
+  std::string text =
+      concat(title(call.submit), ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
   for (auto& [doing, ranks] : ranks_by_doing) {
     std::ranges::sort(ranks);
     text += concat("\n  ", roster_[call.seats.front().target.worker].mesh, "[", rank_list(ranks), "] on ",

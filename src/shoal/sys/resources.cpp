@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "shoal/base/limits.h"
+#include "shoal/base/text.h"
 #include "shoal/sys/fd.h"
 
 namespace shoal::sys {
@@ -15,8 +16,8 @@ constexpr std::uint64_t kUnlimited = std::numeric_limits<std::uint64_t>::max();
 
 // The number on the first line that starts with `key`.
 std::optional<std::uint64_t> number_in(const std::string& path, const std::string& key = "") {
-  const std::string text = "\n" + read_file(path).value_or("");
-  const std::size_t line = text.find("\n" + key);
+  const std::string text = concat("\n", read_file(path).value_or(""));
+  const std::size_t line = text.find(concat("\n", key));
   std::uint64_t number = 0;
   if (line == std::string::npos || !(std::istringstream(text.substr(line + 1 + key.size())) >> number))
     return {};

@@ -27,6 +27,7 @@ class PacketSocket {
 
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool closed() const { return closed_; }
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
   [[nodiscard]] int fd() const { return socket_.get(); }
   // What to poll for.
   [[nodiscard]] short events() const;

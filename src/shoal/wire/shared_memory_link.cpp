@@ -50,12 +50,13 @@ struct SharedMemoryLink::Header {
 struct SharedMemoryLink::Loan {
   std::uint64_t id = 0;
   memory::Extent extent;
+  std::uint64_t scarce = 0;
 };
 
 class SharedMemoryLink::BorrowedLease final : public memory::Lease {
  public:
   BorrowedLease(std::shared_ptr<SharedMemoryLink> link, const Loan& loan)
-      : Lease(link->arena_, loan.extent), link_(std::move(link)), id_(loan.id) {
+      : Lease(link->arena_, loan.extent, loan.scarce != 0), link_(std::move(link)), id_(loan.id) {
     link_->ward_.hold(extent());
   }
   BorrowedLease(const BorrowedLease&) = delete;
@@ -182,7 +183,7 @@ SharedMemoryLink::Loan SharedMemoryLink::lend(const memory::Blob& blob) {
   const auto* borrowed = dynamic_cast<const BorrowedLease*>(blob.lease().get());
   if (borrowed != nullptr && borrowed->link() == this) return {.id = borrowed->id(), .extent = {}};
   lent_.emplace(++last_loan_, blob);
-  return {.id = last_loan_, .extent = blob.lease()->extent()};
+  return {.id = last_loan_, .extent = blob.lease()->extent(), .scarce = blob.lease()->scarce() ? 1U : 0U};
 }
 
 memory::Blob SharedMemoryLink::borrow(const Loan& loan) {

@@ -1,0 +1,102 @@
+#include "shoal/memory/bulk_copy.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "shoal/base/error.h"
+#include "shoal/base/limits.h"
+#include "shoal/sys/futex.h"
+#include "shoal/sys/poll.h"
+
+namespace shoal::memory {
+namespace {
+
+constexpr std::size_t kChunk = 256 * limits::kKiB;
+
+// Writes past the cache, which spares reading each line of the target first.
+void stream(std::byte* to, const std::byte* from, std::size_t size) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  constexpr std::size_t kLine = 64;
+  done = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= size; done += kLine) {
+    for (std::size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, size - done);
+}
+
+// Threads claim chunks as they go, so a helper that gets no core delays nothing.
+class SharedCopy {
+ public:
+  SharedCopy(std::byte* to, const std::byte* from, std::size_t size)
+      : to_(to),
+        from_(from),
+        size_(size),
+        chunks_left_(static_cast<std::uint32_t>((size + kChunk - 1) / kChunk)) {}
+
+  void work() {
+    for (std::size_t at = claimed_.fetch_add(kChunk); at < size_; at = claimed_.fetch_add(kChunk)) {
+      stream(to_ + at, from_ + at, std::min(kChunk, size_ - at));
+      if (chunks_left_.fetch_sub(1) == 1) sys::futex_wake(chunks_left_);
+    }
+  }
+
+  void wait() {
+    while (const std::uint32_t left = chunks_left_.load()) sys::futex_wait(chunks_left_, left, kNever);
+  }
+
+ private:
+  std::byte* to_;
+  const std::byte* from_;
+  std::size_t size_;
+  std::atomic<std::size_t> claimed_ = 0;
+  std::atomic<std::uint32_t> chunks_left_;
+};
+
+bool has_second_core() {
+  cpu_set_t usable;
+  return ::sched_getaffinity(0, sizeof usable, &usable) != 0 || CPU_COUNT(&usable) > 1;
+}
+
+void call_helper(std::shared_ptr<SharedCopy> copy) {
+  static std::atomic<bool> helping = false;
+  if (!has_second_core() || helping.exchange(true)) return;
+  try {
+    sys::start_thread("shoal-copy", [copy = std::move(copy)] {
+      copy->work();
+      helping.store(false);
+    }).detach();
+  } catch (const Error&) {
+    helping.store(false);  // at the thread limit, the copy is only slower
+  }
+}
+
+}  // namespace
+
+void bulk_copy(std::byte* to, const std::byte* from, std::size_t size) {
+  if (size < limits::kBulkCopy) {
+    std::memcpy(to, from, size);
+    return;
+  }
+  const auto copy = std::make_shared<SharedCopy>(to, from, size);
+  call_helper(copy);
+  copy->work();
+  copy->wait();
+}
+
+}  // namespace shoal::memory

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace shoal::memory {
+
+// memcpy, tuned for copies larger than the cache that another process will read. One core cannot fill the
+// memory bus, so a second thread helps for the length of such a copy; a process has at most one.
+void bulk_copy(std::byte* to, const std::byte* from, std::size_t size);
+
+}  // namespace shoal::memory
