@@ -67,9 +67,10 @@ class ActorClass:
         for holder in ("_partialmethod", "__partialmethod__"):  # each look-up of one makes a new function
             function = getattr(function, holder, function)
         bases = getattr(self._load(), "__mro__", ())
-        *_, owner, name = ("", *getattr(function, "__qualname__", "").split("."))
+        scope, _, name = str(getattr(function, "__qualname__", "")).rpartition(".")
+        owner = scope.rpartition(".")[2]
         # By identity, since a decorator without functools.wraps hides the name.
-        found = [
+        found: list[str] = [
             key
             for base in bases
             for key, member in vars(base).items()

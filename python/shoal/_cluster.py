@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, ParamSpec, Self, TypeVar, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
 
 from . import _calls, _core, _layout
 from ._actor_class import ActorClass
@@ -116,6 +116,9 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"<shoal.Cluster '{self.name}'{', stopped' if self._stopped else ''}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Cluster stays in the driver. Workers can be given a mesh, or use shoal.find()")
 
     def _launch(
         self,

@@ -59,7 +59,7 @@ def _rebuild(failure: _core.Failure) -> Exception:
         error.rank = failure.rank
         error.type_name = type_name
     # Not add_note(), which a frozen dataclass refuses.
-    vars(error).setdefault("__notes__", []).append(f"{failure.text}\n{failure.details}")
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"{failure.text}\n{failure.details}"]
     return error
 
 

@@ -89,6 +89,9 @@ class Stream(Generic[T_co]):
     def __del__(self) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be sent. Pass the mesh, and let the worker open the stream")
+
     def _take(self) -> _core.Blob | None:
         item = self._call.take_item()
         if item is None and not self._closed:
@@ -112,9 +115,8 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
         while waiting:
             tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic())
             if not tokens and (explanation := next(iter(waiting.values()))._call.explain()):
-                raise WaitTimeout(
-                    f"{len(waiting)} of {total} futures not done after {timeout:g} s. The first: {explanation}"
-                )
+                missing = f"{len(waiting)} of {total} futures"
+                raise WaitTimeout(f"{missing} not done after {timeout:g} s. The first: {explanation}")
             for token in tokens:
                 yield waiting.pop(token)
 

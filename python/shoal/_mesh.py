@@ -119,9 +119,11 @@ class Mesh(Generic[T_co]):
         for axis, index in axes.items():
             if isinstance(index, builtins.slice):
                 kept[axis] = range(_layout.size_along(self, axis))[index]
-            else:
+            elif hasattr(index, "__index__"):
                 start = _layout.index_along(self, axis, index)
                 kept[axis] = range(start, start + 1)
+            else:
+                raise TypeError(f"slice() takes a number or a slice for each axis, not {axis}={index!r}")
         ranks = [0]
         for axis, indices in kept.items():
             ranks = [rank * self.shape[axis] + index for rank in ranks for index in indices]
@@ -139,7 +141,7 @@ class Mesh(Generic[T_co]):
             raise TypeError("mesh[a, b] could mean ranks or coordinates; write mesh[[a, b]] or use slice()")
         try:
             listed: Any = ranks if getattr(ranks, "ndim", hasattr(ranks, "__iter__")) else [ranks]
-            chosen = [every[operator.index(rank)] for rank in listed]
+            chosen = [every[_as_rank(rank)] for rank in listed]
         except IndexError:
             raise IndexError(f"mesh '{self.name}' has {len(self)} ranks, so {ranks} is outside it") from None
         except TypeError:
@@ -201,6 +203,12 @@ class Mesh(Generic[T_co]):
             self._remembered = {}
         self._remembered[key] = value
         return value
+
+
+def _as_rank(rank: Any) -> int:
+    if isinstance(rank, bool):  # a mask would pass for ranks 0 and 1
+        raise TypeError
+    return operator.index(rank)
 
 
 def _rejoin(run: str, *fields: Any) -> Mesh[Any]:

@@ -39,6 +39,15 @@ def test_a_constructor_argument_that_cannot_be_sent_leaves_the_name_free(cluster
     cluster.spawn(Plain, name="locked")().ready().stop()
 
 
+def test_a_class_that_refers_to_the_cluster_is_refused(cluster):
+    class Spawner:
+        def grow(self):
+            cluster.spawn(Plain)()
+
+    with pytest.raises(TypeError, match=r"class Spawner cannot be sent.*stays in the driver"):
+        cluster.spawn(Spawner)
+
+
 def test_a_future_of_another_cluster_is_refused_and_leaves_the_name_free(four):
     foreign = shoal.after(four.one(Plain.rank)())
     with shoal.start() as other:
@@ -66,6 +75,9 @@ def test_a_future_of_another_cluster_is_refused_and_leaves_the_name_free(four):
         (lambda grid: grid[[1, 1]], ValueError, "only once"),
         (lambda grid: grid[0, 1], TypeError, "ranks or coordinates"),
         (lambda grid: grid["dp"], TypeError, r"use slice\(\)"),
+        (lambda grid: grid[[True, False]], TypeError, "takes ranks"),
+        (lambda grid: grid.slice(dp=[0]), TypeError, "a number or a slice"),
+        (lambda grid: grid.all(Plain.note)(grid.stream(Plain.count, "dp")(0)), TypeError, "open the stream"),
         (lambda grid: grid[0].stop(), ValueError, "only the whole mesh"),
         (lambda grid: grid.all(Plain.note)(grid.all(Plain.rank)()), TypeError, "shoal.after"),
         (lambda grid: grid.all(Plain.note)(shoal.each([1, 2])), ValueError, "2 values.*4 ranks"),

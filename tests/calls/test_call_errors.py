@@ -201,6 +201,16 @@ def test_a_death_reaches_a_stream_and_a_calling_worker(spawn, four):
     assert caught.value.exit_code == 5
 
 
+def test_a_dead_caller_does_not_block_the_mesh_that_it_was_calling(spawn, four, gate):
+    def call_and_die(mesh):
+        mesh.all(Plain.note)(shoal.after(mesh[0].one(Plain.hold)(gate)))
+        os._exit(1)
+
+    with pytest.raises(shoal.WorkerDied):
+        spawn(Plain)().one(Plain.run)(call_and_die, four).result()
+    assert four[1:].all(Plain.rank)().result() == [1, 2, 3]
+
+
 def test_a_signal_handler_between_calls_may_raise_or_exit(spawn, gate):
     def install():
         def complain(*_):

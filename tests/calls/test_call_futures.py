@@ -52,6 +52,15 @@ def test_a_dropped_future_still_runs(four, gate):
     assert four.all(Plain.take_log)().result() == [[1]] * 4
 
 
+def test_a_chain_runs_while_the_driver_waits_on_none_of_it(four, gate):
+    future = four[0].one(Plain.hold)(gate)
+    for rank in (1, 2, 3):
+        future = four[rank].one(Plain.note)(shoal.after(future))
+    four[0].one(Plain.run)(lambda _: gate.mark("end"), shoal.after(future))
+    gate.open()
+    gate.wait_for("end")
+
+
 def test_as_completed_yields_in_the_order_of_finishing(four, gate):
     slow, quick = four[0].one(Plain.hold)(gate), four[1].one(Plain.rank)()
     completed = shoal.as_completed([slow, quick, quick])

@@ -162,7 +162,8 @@ def test_daemon_threads_that_use_a_mesh_do_not_spoil_the_exit(check):
 
         def start_callers():
             for _ in range(3):
-                threading.Thread(target=keep_calling, args=[started := threading.Event()], daemon=True).start()
+                started = threading.Event()
+                threading.Thread(target=keep_calling, args=[started], daemon=True).start()
                 started.wait()
 
         start_callers()

@@ -107,7 +107,7 @@ def test_an_unread_error_is_printed_once_and_a_read_one_never(drive):
         try:
             mesh.all(Actor.run)(fail, "read").result()
         except ValueError:
-            pass
+            mesh.all(Actor.run)(int).result()
     """)
     driver.finish()
     printed = re.findall(r"ValueError: (\w+)", driver.stderr)
