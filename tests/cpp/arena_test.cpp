@@ -1,0 +1,255 @@
+// Who holds which part of the arena, and how much memory is left for it.
+#include <algorithm>
+#include <deque>
+#include <limits>
+#include <thread>
+
+#include "shoal/memory/free_list.h"
+#include "shoal/memory/ward.h"
+#include "shoal/sys/resources.h"
+#include "support.h"
+
+namespace shoal::test {
+namespace {
+
+using memory::ArenaFile;
+using memory::Blob;
+using memory::Extent;
+using memory::FreeList;
+using memory::Pool;
+
+TEST(FreeList, UsesTheSmallestExtentThatFits) {
+  FreeList list;
+  list.add({.offset = 0, .size = 50});
+  list.add({.offset = 100, .size = 10});
+  list.add({.offset = 200, .size = 20});
+  EXPECT_EQ(list.take(15).value().offset, 200U);
+  EXPECT_EQ(list.take(5).value().offset, 215U);
+  EXPECT_FALSE(list.take(51));
+  EXPECT_EQ(list.bytes(), 60U);
+}
+
+TEST(FreeList, AgreesWithAMapOfEveryByte) {
+  for_seeds(100, [](Random& random) {
+    std::string map(200, '.');
+    std::vector<Extent> taken;
+    FreeList list;
+    list.add({.size = map.size()});
+    for (int step = 0; step < 200; ++step) {
+      if (!taken.empty() && random.one_in(2)) {
+        std::swap(taken[random.between(0, taken.size() - 1)], taken.back());
+        list.add(taken.back());
+        map.replace(taken.back().offset, taken.back().size, taken.back().size, '.');
+        taken.pop_back();
+      } else if (const std::string gap(random.between(1, 40), '.');
+                 const auto extent = list.take(gap.size())) {
+        ASSERT_EQ(map.substr(extent->offset, extent->size), gap);
+        map.replace(extent->offset, gap.size(), gap.size(), 'x');
+        taken.push_back(*extent);
+      } else {
+        ASSERT_FALSE(has(map, gap));
+      }
+      ASSERT_EQ(list.bytes(), static_cast<std::size_t>(std::ranges::count(map, '.')));
+    }
+    for (const Extent extent : taken) list.add(extent);
+    EXPECT_EQ(list.take_all().size(), 1U);
+    EXPECT_EQ(list.bytes(), 0U);
+  });
+}
+
+struct Arena : testing::Test {
+  static constexpr std::uint32_t kRegion = 3;
+  static constexpr std::size_t kLimit = 16 * kLarge;
+
+  Blob filled(char byte, std::size_t size = kLarge) const { return blob_of(*pool, std::string(size, byte)); }
+  bool is_gone(const Blob& blob) const { return was_discarded(*file, blob.lease()->extent()); }
+
+  std::shared_ptr<ArenaFile> file = ArenaFile::create();
+  std::shared_ptr<Pool> pool = std::make_shared<Pool>(file, kRegion, kLimit);
+};
+
+TEST_F(Arena, AnExtentNamesTheSameBytesToEveryMappingEvenAcrossWindows) {
+  const Extent extent{.offset = limits::kWindowBytes - kLarge, .size = 2 * kLarge};
+  std::ranges::fill(file->map(extent).bytes, std::byte{'a'});
+  ArenaFile other(file->fd().duplicate());
+  EXPECT_TRUE(text_of(other.map(extent).bytes) == std::string(extent.size, 'a'));
+  EXPECT_EQ(text_of(other.map({.offset = limits::kWindowBytes, .size = 2}).bytes), "aa");
+}
+
+TEST_F(Arena, WritesToAPrivateViewStayThere) {
+  for (const std::size_t size : {std::size_t{8}, kLarge}) {
+    const Blob blob = filled('a', size);
+    const memory::View view = blob.private_view();
+    view.bytes[0] = std::byte{'b'};
+    EXPECT_EQ(text_of(view.bytes.first(2)), "ba");
+    EXPECT_EQ(text_of(blob).substr(0, 2), "aa");
+  }
+}
+
+using PoolTest = Arena;
+
+TEST_F(PoolTest, OnlyLargeBlobsGoToItsRegion) {
+  EXPECT_FALSE(pool->allocate(limits::kInlineBytes).lease());
+  const Blob blob = pool->allocate(limits::kInlineBytes + 1);
+  ASSERT_TRUE(blob.lease());
+  EXPECT_EQ(blob.size(), limits::kInlineBytes + 1);
+  EXPECT_EQ(blob.lease()->extent().offset / limits::kRegionBytes, kRegion);
+}
+
+TEST_F(PoolTest, ReusesPagesButNotWhileAViewOfThemLives) {
+  memory::View view = filled('a').view();
+  const Blob other = filled('b');
+  EXPECT_TRUE(text_of(view.bytes) == std::string(kLarge, 'a'));
+  view = {};
+  EXPECT_EQ(pool->usage().pooled, kLarge);
+  EXPECT_TRUE(text_of(pool->allocate(kLarge)) == std::string(kLarge, 'a'));
+  EXPECT_EQ(pool->usage().leased, kLarge);
+  EXPECT_EQ(pool->usage().ever_allocated, 3 * kLarge);
+}
+
+TEST_F(PoolTest, RefusesToPassItsLimitAndStaysUsable) {
+  Blob all = pool->allocate(kLimit);
+  const std::string refusal = error_of([this] { pool->allocate(kLarge); });
+  EXPECT_TRUE(has(refusal, "128.0 KiB"));
+  EXPECT_TRUE(has(refusal, "limit is 2.0 MiB"));
+  all = {};
+  EXPECT_EQ(pool->allocate(kLimit).size(), kLimit);
+}
+
+TEST_F(PoolTest, PooledPagesCountTowardsItsLimit) {
+  Blob first = pool->allocate(kLimit / 2);
+  const Blob fence = pool->allocate(kLarge);
+  first = {};
+  const Blob larger = pool->allocate((kLimit / 2) + kLarge);
+  EXPECT_LE(pool->usage().leased + pool->usage().pooled, kLimit);
+}
+
+TEST_F(PoolTest, TrimsOnlyFreePagesAndOnlyWhenUnused) {
+  const Blob kept = filled('a');
+  const Extent freed = filled('b').lease()->extent();
+  pool->trim_if_unused_since(Time::min());
+  EXPECT_FALSE(was_discarded(*file, freed));
+  pool->trim_if_unused_since(Clock::now());
+  EXPECT_TRUE(was_discarded(*file, freed));
+  EXPECT_EQ(pool->usage().pooled, 0U);
+  EXPECT_TRUE(text_of(kept) == std::string(kLarge, 'a'));
+}
+
+TEST_F(PoolTest, AViewOutlivesThePoolAndTheFile) {
+  const memory::View view = filled('a').view();
+  pool.reset();
+  file.reset();
+  EXPECT_TRUE(text_of(view.bytes) == std::string(kLarge, 'a'));
+}
+
+TEST_F(PoolTest, RacingThreadsNeverShareAnExtent) {
+  std::deque<std::jthread> threads;
+  for (const char byte : {'a', 'b', 'c', 'd'}) {
+    threads.emplace_back([this, byte] {
+      Random random(static_cast<std::uint64_t>(byte));
+      for (int round = 0; round < 200; ++round) {
+        const Blob blob = filled(byte, random.between(kLarge, 2 * kLarge));
+        if (random.one_in(10)) pool->trim_if_unused_since(kNever);
+        ASSERT_TRUE(text_of(blob) == std::string(blob.size(), byte));
+      }
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(pool->usage().leased, 0U);
+}
+
+struct WardTest : Arena {
+  memory::Ward ward{file, kRegion};
+};
+
+TEST_F(WardTest, KeepsOnlyWhatIsHeldWhenTheOwnerDies) {
+  const Blob before = filled('a');
+  const Blob held = filled('b', kLarge + 1);
+  const Blob after = filled('c');
+  ward.hold(held.lease()->extent());
+  ward.owner_died();
+  EXPECT_TRUE(is_gone(before));
+  EXPECT_TRUE(is_gone(after));
+  EXPECT_TRUE(text_of(held) == std::string(kLarge + 1, 'b'));
+}
+
+TEST_F(WardTest, GivesAnOrphanBackAtItsLastRelease) {
+  const Blob blob = filled('a');
+  const Extent extent = blob.lease()->extent();
+  ward.hold(extent);
+  ward.release(extent);
+  EXPECT_FALSE(is_gone(blob)) << "its owner is alive";
+  ward.hold(extent);
+  ward.hold(extent);
+  ward.owner_died();
+  ward.release(extent);
+  EXPECT_FALSE(is_gone(blob));
+  ward.release(extent);
+  EXPECT_TRUE(is_gone(blob));
+}
+
+TEST_F(WardTest, LeavesOtherRegionsAlone) {
+  const Blob below = blob_of(*std::make_shared<Pool>(file, kRegion - 1), std::string(kLarge, 'a'));
+  const Blob above = blob_of(*std::make_shared<Pool>(file, kRegion + 1), std::string(kLarge, 'b'));
+  for (const Blob& blob : {below, above}) ward.hold(blob.lease()->extent());
+  ward.owner_died();
+  for (const Blob& blob : {below, above}) {
+    ward.release(blob.lease()->extent());
+    EXPECT_FALSE(is_gone(blob));
+  }
+}
+
+struct AvailableMemory : testing::Test {
+  AvailableMemory() {
+    root.write("proc/meminfo", "MemTotal: 900 kB\nMemFree: 1 kB\nMemAvailable:   500 kB\n");
+  }
+
+  void version2(const std::string& group, const std::string& limit, const std::string& usage) const {
+    root.write("sys/fs/cgroup" + group + "/memory.max", limit + "\n");
+    root.write("sys/fs/cgroup" + group + "/memory.current", usage + "\n");
+  }
+  std::uint64_t available() const { return sys::available_memory(root.path()); }
+
+  TempFolder root;
+};
+
+TEST_F(AvailableMemory, IsUnlimitedWhenNothingCanBeRead) {
+  EXPECT_EQ(sys::available_memory(root / "absent"), std::numeric_limits<std::uint64_t>::max());
+}
+
+TEST_F(AvailableMemory, IsTheMachinesUnlessACgroupIsTighter) {
+  EXPECT_EQ(available(), 500 * limits::kKiB);
+  root.write("proc/self/cgroup", "0::/job\n");
+  version2("/job", "max", "100");
+  EXPECT_EQ(available(), 500 * limits::kKiB);
+  version2("/job", "99999999", "100");
+  EXPECT_EQ(available(), 500 * limits::kKiB);
+}
+
+TEST_F(AvailableMemory, FollowsTheTightestCgroupAbove) {
+  root.write("proc/self/cgroup", "0::/job/step\n");
+  version2("/job/step", "9000", "1000");
+  version2("/job", "10000", "7000");
+  EXPECT_EQ(available(), 3000U);
+  version2("", "10000", "10001");
+  EXPECT_EQ(available(), 0U);
+}
+
+TEST_F(AvailableMemory, CountsPageCacheAsFree) {
+  root.write("proc/self/cgroup", "0::/\n");
+  version2("", "10000", "7000");
+  root.write("sys/fs/cgroup/memory.stat", "anon 5\ninactive_file 200\nactive_file 30\n");
+  EXPECT_EQ(available(), 3230U);
+}
+
+TEST_F(AvailableMemory, ReadsVersion1) {
+  root.write("proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/job\n");
+  root.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "10000\n");
+  root.write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "7000\n");
+  root.write("sys/fs/cgroup/memory/job/memory.stat",
+             "active_file 1\ntotal_inactive_file 200\ntotal_active_file 30\n");
+  EXPECT_EQ(available(), 3230U);
+}
+
+}  // namespace
+}  // namespace shoal::test
