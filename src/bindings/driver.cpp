@@ -61,7 +61,7 @@ void bind_driver(nb::module_& module) {
            [](const PyDriver& self, const std::string& mesh) { return self.driver().is_taken(mesh); })
       .def("workers", [](const PyDriver& self) { return self.driver().workers(); })
       .def("stop", &stop)
-      .def("close", [](const PyDriver& self) { self.driver().close(); });
+      .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });
 }
 
 }  // namespace shoal::bindings

@@ -44,7 +44,10 @@ void before_fork() {
   if (state->pins.empty()) return;
   // With no pipe to be had, the pins stay for good.
   Child& child = state->children.emplace_back();
-  for (Pin* pin : state->pins) child.pins.push_back(pin->shared_from_this());
+  for (Pin* pin : state->pins) {
+    pin->copy_on_write();
+    child.pins.push_back(pin->shared_from_this());
+  }
   if (std::array<int, 2> ends{}; ::pipe2(ends.data(), O_CLOEXEC) == 0) {
     child.pipe = sys::Fd(ends[0]);
     state->childs_end = ends[1];
@@ -56,7 +59,6 @@ void after_fork_in_parent() {
 }
 
 void after_fork_in_child() {
-  for (const Pin* pin : state->pins) pin->stop_sharing();
   sys::Fd::close_all();
   state = new State;
   ++depth;
@@ -78,20 +80,26 @@ bool Pin::has_room() {
 
 Pin::Pin(const memory::Blob& blob, bool sole_reader)
     : view_(sole_reader ? blob.view() : blob.private_view()),
-      shared_lease_(sole_reader ? blob.lease().get() : nullptr) {
+      lease_(blob.lease().get()),
+      shared_(sole_reader) {
   state->pins.insert(this);
   state->pinned_bytes += bytes().size();
 }
 
 Pin::~Pin() {
   if (!view_.is_ours()) return;
+  // The addresses are part of a window that later payloads are read through.
+  invariant(!remapped_ || remap(sys::Mapping::Writes::kShared), "a window can be mapped as it was");
   state->pins.erase(this);
   state->pinned_bytes -= bytes().size();
 }
 
-void Pin::stop_sharing() const {
-  if (shared_lease_ != nullptr)
-    sys::make_private(bytes(), shared_lease_->file().fd(), shared_lease_->extent().offset);
+bool Pin::remap(sys::Mapping::Writes writes) const {
+  return sys::remap(bytes(), lease_->file().fd(), lease_->extent().offset, writes);
+}
+
+void Pin::copy_on_write() {
+  if (shared_ && !remapped_) remapped_ = remap(sys::Mapping::Writes::kPrivate);
 }
 
 void bind_fork(nb::module_& /*module*/) {

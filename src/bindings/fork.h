@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shoal/memory/blob.h"
+#include "shoal/sys/mapping.h"
 
 namespace shoal::bindings {
 
@@ -40,8 +41,8 @@ class ProcessLocal {
   unsigned depth_ = fork_depth();
 };
 
-// A payload in the arena that the user's arrays point into. A forked child keeps seeing its bytes, and
-// writes to pages of its own.
+// A payload in the arena that the user's arrays point into. Across a fork they behave as any other
+// memory: they stay valid in the child, and neither side sees the other's writes.
 class Pin : public std::enable_shared_from_this<Pin> {
  public:
   // False once so much is pinned that arrays should be copied out instead.
@@ -53,12 +54,15 @@ class Pin : public std::enable_shared_from_this<Pin> {
   ~Pin();
 
   [[nodiscard]] std::span<std::byte> bytes() const { return view_.get().bytes; }
-  // For the child, before its descriptors are closed.
-  void stop_sharing() const;
+  void copy_on_write();
 
  private:
+  [[nodiscard]] bool remap(sys::Mapping::Writes writes) const;
+
   ProcessLocal<memory::View> view_;
-  const memory::Lease* shared_lease_;  // null if the view is private already
+  const memory::Lease* lease_;
+  bool shared_;
+  bool remapped_ = false;
 };
 
 }  // namespace shoal::bindings

@@ -10,8 +10,20 @@
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/console.h"
 
 namespace shoal::bindings {
+
+// For a C call that may take the GIL. At exit, Python ends a daemon thread by unwinding it from there, which
+// would run destructors without the GIL; so it is left asleep instead, as Python 3.14 does.
+template <class Call>
+auto or_sleep_at_exit(const Call& call) {
+  try {
+    return call();
+  } catch (...) {
+    while (true) ::pause();
+  }
+}
 
 template <class Work>
 void without_gil(const Work& work) {
@@ -22,12 +34,7 @@ void without_gil(const Work& work) {
   } catch (...) {
     thrown = std::current_exception();
   }
-  try {
-    PyEval_RestoreThread(thread);
-  } catch (...) {
-    // At exit, Python ends a daemon thread by unwinding it from here, which would abort the process.
-    while (true) ::pause();
-  }
+  or_sleep_at_exit([thread] { PyEval_RestoreThread(thread); });
   if (thrown) std::rethrow_exception(thrown);
 }
 
@@ -66,7 +73,7 @@ bool wait_interruptibly(const Wait& wait, Time deadline, Duration slice = limits
 template <class Wait>
 void wait_aloud(const Wait& wait, std::string_view what_for) {
   if (wait_interruptibly(wait, Clock::now() + limits::kQuietWait)) return;
-  log(concat("still waiting for ", what_for));
+  sys::report(concat("still waiting for ", what_for));
   wait_interruptibly(wait, kNever);
 }
 

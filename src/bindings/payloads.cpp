@@ -14,6 +14,7 @@ namespace {
 // Looked up once and never released.
 nb::handle pickle_dumps;
 nb::handle pickle_loads;
+nb::handle buffers_keyword;
 
 // One array's bytes inside a pinned payload, for NumPy and torch to wrap.
 struct Buffer {
@@ -111,8 +112,13 @@ nb::object load(const memory::Blob& blob, bool sole_reader) {
       nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(payload.head.data()),
                                         static_cast<Py_ssize_t>(payload.head.size()), PyBUF_READ));
   if (!head) throw nb::python_error();
-  if (payload.arrays.empty()) return pickle_loads(head);
-  return pickle_loads(head, nb::arg("buffers") = buffers_of(blob, view, payload, sole_reader));
+  nb::object buffers = nb::none();
+  if (!payload.arrays.empty()) buffers = buffers_of(blob, view, payload, sole_reader);
+  const std::array arguments{head.ptr(), buffers.ptr()};
+  auto value = nb::steal(or_sleep_at_exit(
+      [&] { return PyObject_Vectorcall(pickle_loads.ptr(), arguments.data(), 1, buffers_keyword.ptr()); }));
+  if (!value) throw nb::python_error();
+  return value;
 }
 
 nb::list to_list(const rpc::Blobs& blobs) {
@@ -125,6 +131,7 @@ void bind_payloads(nb::module_& module) {
   const nb::module_ pickle = nb::module_::import_("_pickle");
   pickle_dumps = nb::getattr(pickle, "dumps").release();
   pickle_loads = nb::getattr(pickle, "loads").release();
+  buffers_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("buffers"))).release();
 
   static const std::array slots{
       PyType_Slot{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(&export_buffer)}, PyType_Slot{}};

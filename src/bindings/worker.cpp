@@ -148,7 +148,7 @@ void bind_worker(nb::module_& module) {
              return turn ? nb::cast(PyTurn({.worker = self.worker(), .turn = std::move(*turn)})) : nb::none();
            })
       .def("turn_fd", [](const PyWorker& self) { return self.worker()->turn_event().fd().get(); })
-      .def("close", [](const PyWorker& self) { self.worker()->close(); });
+      .def("close", [](const PyWorker& self) { without_gil([worker = self.worker()] { worker->close(); }); });
 }
 
 }  // namespace shoal::bindings

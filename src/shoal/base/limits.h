@@ -24,7 +24,7 @@ inline constexpr std::size_t kRegionBytes = 1024 * kGiB;
 // The arena is mapped in windows of this size, and this many unused ones stay mapped.
 inline constexpr std::size_t kWindowBytes = 256 * kMiB;
 inline constexpr std::size_t kCachedWindows = 256;
-// Freed pages are kept for reuse, until a request misses a pool this large or the pool sits unused.
+// Freed pages are kept for reuse, until a request misses a pool this large or they sit unused.
 inline constexpr std::size_t kPooledBytes = 512 * kMiB;
 inline constexpr std::chrono::seconds kPoolLifetime{60};
 // A request for this many fresh bytes is first compared with the memory that is left.
@@ -62,6 +62,9 @@ inline constexpr std::chrono::seconds kDyingPeer{1};
 inline constexpr std::size_t kConsequences = 3;
 // From a stop to SIGKILL.
 inline constexpr std::chrono::seconds kStopGrace{3};
+
+// Messages past this are dropped while nobody reads stderr.
+inline constexpr std::size_t kUnprintedBytes = 16 * kMiB;
 
 // Recorder
 

@@ -42,11 +42,11 @@ Extent Pool::take(std::uint64_t size) {
                        byte_size(usage_.leased), " in use and its limit is ", byte_size(limit_),
                        " (SHOAL_SHARED_MEMORY_MIB). Send less at a time, or drop futures that are done."));
   }
-  last_allocation_ = Clock::now();
   std::optional<Extent> extent = backed_.take(size);
+  least_pooled_ = std::min(least_pooled_, backed_.bytes());
   const bool fresh = !extent;
   if (fresh) {
-    if (backed_.bytes() > std::min(limits::kPooledBytes, limit_ - usage_.leased - size)) trim();
+    if (backed_.bytes() > std::min(limits::kPooledBytes, limit_ - usage_.leased - size)) keep_pooled(0);
     // Past this the kernel would not refuse, but kill some process.
     if (const std::uint64_t left = size < limits::kCheckedAllocation ? size : sys::available_memory();
         left < size) {
@@ -75,15 +75,25 @@ void Pool::give_back(Extent extent, FreeList& list) {
   list.add(extent);
 }
 
-void Pool::trim_if_unused_since(Time time) {
+void Pool::trim_unused() {
   const std::scoped_lock lock(mutex_);
-  if (last_allocation_ <= time) trim();
+  keep_pooled(backed_.bytes() - least_pooled_);
 }
 
 void Pool::trim() {
+  const std::scoped_lock lock(mutex_);
+  keep_pooled(0);
+}
+
+void Pool::keep_pooled(std::uint64_t bytes) {
+  least_pooled_ = bytes;
   for (const Extent extent : backed_.take_all()) {
-    file_->discard(extent);
-    unbacked_.add(extent);
+    const std::uint64_t kept = std::min(extent.size, bytes);
+    const Extent rest{.offset = extent.offset + kept, .size = extent.size - kept};
+    bytes -= kept;
+    backed_.add({.offset = extent.offset, .size = kept});
+    file_->discard(rest);
+    unbacked_.add(rest);
   }
 }
 

@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 
-#include "shoal/base/clock.h"
 #include "shoal/memory/arena_file.h"
 #include "shoal/memory/free_list.h"
 
@@ -25,8 +24,9 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Small blobs come from the heap. Throws an Error with the size and the limit if there is no room.
   Blob allocate(std::size_t size);
-  // Gives pooled memory back if nothing was allocated since `time`.
-  void trim_if_unused_since(Time time);
+  // Gives back as much pooled memory as has sat unused since the last trim.
+  void trim_unused();
+  void trim();
 
   [[nodiscard]] Usage usage() const;
   [[nodiscard]] const std::shared_ptr<ArenaFile>& file() const { return file_; }
@@ -36,7 +36,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   Extent take(std::uint64_t size);
   void give_back(Extent extent, FreeList& list);
-  void trim();
+  void keep_pooled(std::uint64_t bytes);
 
   std::shared_ptr<ArenaFile> file_;
   std::uint64_t limit_;
@@ -44,7 +44,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   FreeList backed_;
   FreeList unbacked_;
   Usage usage_;
-  Time last_allocation_;
+  std::uint64_t least_pooled_ = 0;  // since the last trim
 };
 
 }  // namespace shoal::memory

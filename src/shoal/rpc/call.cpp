@@ -1,6 +1,7 @@
 #include "shoal/rpc/call.h"
 
 #include "shoal/base/text.h"
+#include "shoal/sys/console.h"
 
 namespace shoal::rpc {
 
@@ -17,8 +18,8 @@ const Failure& Report::read() {
 
 void Report::print_if_unread() {
   if (seen_.exchange(true)) return;
-  log(concat("nobody read this error. ", failure_.text, failure_.details.empty() ? "" : "\n",
-             failure_.details));
+  sys::report(concat("nobody read this error. ", failure_.text, failure_.details.empty() ? "" : "\n",
+                     failure_.details));
 }
 
 void Watcher::notify(std::uint64_t token) {

@@ -81,6 +81,7 @@ class Call {
   bool cancelling_ = false;
   bool needs_own_worker_ = false;
   std::vector<std::shared_ptr<Call>> inputs_;  // until they are fed
+  std::vector<CallId> pushes_ahead_;           // which the sequencer holds it behind; known in workers only
   std::size_t inputs_missing_ = 0;
   std::vector<CallId> dependents_;
   std::vector<Watch> watches_;

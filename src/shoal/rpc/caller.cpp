@@ -100,7 +100,7 @@ void Caller::start(const CallPtr& call, Request& request) {
       return;
     }
   }
-  call->needs_own_worker_ = self_ != kDriver && must_include(*request.route, self_);
+  if (self_ != kDriver) note_what_holds_up(*call, *request.route);
   for (const CallPtr& input : request.inputs) {
     if (input->done()) continue;
     input->dependents_.push_back(call->id_);
@@ -119,6 +119,16 @@ void Caller::start(const CallPtr& call, Request& request) {
     ++unfed_;
   }
   uplink_->send_up(std::move(submit));
+}
+
+void Caller::note_what_holds_up(Call& call, const Route& route) {
+  call.needs_own_worker_ = must_include(route, self_);
+  for (const Target& target : route.targets) {
+    const auto push = last_push_to_.find(target.worker);
+    if (push != last_push_to_.end() && unfinished(push->second) != nullptr)
+      call.pushes_ahead_.push_back(push->second);
+    if (route.kind == CallKind::kPush) last_push_to_[target.worker] = call.id_;
+  }
 }
 
 void Caller::feed(Call& call) {
@@ -230,6 +240,10 @@ bool Caller::needs_own_worker(const Call& call) {
       needs = next->needs_own_worker_ && !next->done();
       for (const CallPtr& input : next->inputs_) {
         if (seen.insert(input.get()).second) left.push_back(input.get());
+      }
+      for (const CallId id : next->pushes_ahead_) {
+        if (const Call* push = unfinished(id); push != nullptr && seen.insert(push).second)
+          left.push_back(push);
       }
     }
   });

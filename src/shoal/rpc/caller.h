@@ -52,7 +52,7 @@ class Caller {
   std::shared_ptr<Call> explain(const Call& subject);
 
   bool wait(const Call& call, Time deadline);
-  // True if the call cannot finish until this worker has run it, or one that feeds it.
+  // True if the call cannot finish until this worker has run it, or a call that it waits for.
   bool needs_own_worker(const Call& call);
   // Notifies the watcher, once, when the call is done or has an item.
   void watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t token);
@@ -89,6 +89,7 @@ class Caller {
   std::size_t& queued_bytes(std::size_t weight);
   void start(const CallPtr& call, Request& request);
   void finish(CallId id, Blobs results, const std::shared_ptr<Report>& report);
+  void note_what_holds_up(Call& call, const Route& route);
   void feed(Call& call);
   void notify_watchers(Call& call);
   std::shared_ptr<Report> report_of(Failure failure);
@@ -99,6 +100,7 @@ class Caller {
   recorder::Recorder* recorder_;
   CallId last_call_;
   std::unordered_map<CallId, CallPtr> unfinished_;
+  std::unordered_map<WorkerId, CallId> last_push_to_;
   std::size_t queued_small_ = 0;
   std::size_t queued_large_ = 0;
   std::size_t unfed_ = 0;

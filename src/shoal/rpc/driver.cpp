@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shoal/base/text.h"
+#include "shoal/sys/console.h"
 #include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
@@ -25,6 +26,7 @@ Driver::Driver(sys::Fd agent, const Options& options, sys::Fd bell_memory, sys::
 Driver::~Driver() { close(); }
 
 void Driver::close() {
+  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   reactor().stop();
   reactor().updated([this] {
     agent_.reset();
@@ -33,12 +35,13 @@ void Driver::close() {
     settle();
     caller().shut_down({.cause = Failure::Cause::kStopped, .text = "the cluster was stopped"});
     // Whatever the user still holds of the arena stays valid; the rest need not.
-    pool().trim_if_unused_since(kNever);
+    pool().trim();
   });
+  sys::flush_reports();
 }
 
 std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands) {
-  const std::scoped_lock one_at_a_time(spawn_mutex_);
+  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   if (is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
   std::vector<WorkerId> workers;
   try {
@@ -134,8 +137,13 @@ void Driver::send(WorkerId to, FromSequencer message) {
     own_mail_.push_back(std::move(message));
   } else if (const auto link = links_.find(to); link != links_.end()) {
     // A busy worker finds its next call soon enough; anything else may be what it is busy waiting for.
-    const bool can_wait = std::holds_alternative<Invoke>(message) || std::holds_alternative<Resume>(message);
+    const auto* resume = std::get_if<Resume>(&message);
+    const bool can_wait = std::holds_alternative<Invoke>(message) || (resume != nullptr && resume->items > 0);
     link->second->send(wire::encode(message), can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow);
+  } else if (auto* failed = std::get_if<Failed>(&message);
+             failed != nullptr && failed->failure.ends_worker == kDriver) {
+    // Its caller is gone, and with it the last chance of a reader.
+    Report(std::move(failed->failure)).print_if_unread();
   }
 }
 
@@ -200,6 +208,7 @@ void Driver::on(const WorkerExited& message) {
 
 void Driver::lose_all(const Exit& exit) {
   while (!links_.empty()) on(WorkerExited{.worker = links_.begin()->first, .exit = exit});
+  sequencer_.give_up_probes();
 }
 
 }  // namespace shoal::rpc

@@ -65,7 +65,7 @@ class Driver final : public Node, private Sequencer::Outbox {
   void on(const Probed& message);
   void lose_all(const Exit& exit);
 
-  std::mutex spawn_mutex_;
+  std::mutex lifecycle_mutex_;  // one spawn or close at a time
   // The rest is under the reactor's lock.
   sys::Fd bell_memory_;
   std::optional<sys::PacketSocket> agent_;

@@ -7,12 +7,17 @@ namespace shoal::rpc {
 
 bool Holdback::is_in_the_way_of(CallId call, const Route& route) const {
   return !blocked_.empty() && std::ranges::any_of(route.targets, [&](const Target& target) {
-    return blocked_.contains({caller_of(call), target.worker});
+    return blocked_.contains({target.worker, caller_of(call)});
   });
 }
 
+bool Holdback::has_call_for(WorkerId worker) const {
+  const auto first = blocked_.lower_bound({worker, 0});
+  return first != blocked_.end() && first->first == worker;
+}
+
 void Holdback::add(CallId call, std::shared_ptr<const Route> route) {
-  for (const Target& target : route->targets) blocked_.emplace(caller_of(call), target.worker);
+  for (const Target& target : route->targets) blocked_.emplace(target.worker, caller_of(call));
   held_.push_back({.call = call, .route = std::move(route)});
 }
 

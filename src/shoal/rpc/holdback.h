@@ -19,6 +19,8 @@ class Holdback {
   [[nodiscard]] bool empty() const { return held_.empty(); }
   [[nodiscard]] bool is_in_the_way_of(CallId call, const Route& route) const;
 
+  [[nodiscard]] bool has_call_for(WorkerId worker) const;
+
   void add(CallId call, std::shared_ptr<const Route> route);
   // Removes and returns, in order, the calls that are due and have no held call in their way.
   // Forgets those that have ended.
@@ -31,7 +33,7 @@ class Holdback {
   };
 
   std::vector<Held> held_;
-  std::set<std::pair<WorkerId, WorkerId>> blocked_;  // caller and worker
+  std::set<std::pair<WorkerId, WorkerId>> blocked_;  // worker and caller
 };
 
 }  // namespace shoal::rpc

@@ -28,8 +28,11 @@ class Node : protected Reactor::Owner, protected Caller::Uplink {
 
   // A chore. Returns when to do it again.
   Time trim_pool(Time now) {
-    pool_->trim_if_unused_since(now - limits::kPoolLifetime);
-    return now + limits::kPoolLifetime;
+    if (now >= next_trim_) {
+      pool_->trim_unused();
+      next_trim_ = now + limits::kPoolLifetime;
+    }
+    return next_trim_;
   }
 
  private:
@@ -37,6 +40,7 @@ class Node : protected Reactor::Owner, protected Caller::Uplink {
   recorder::Recorder recorder_;
   Reactor reactor_;
   Caller caller_;
+  Time next_trim_;
 };
 
 }  // namespace shoal::rpc

@@ -44,8 +44,10 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
   }
 }
 
-const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::uint32_t> group) {
+const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::uint32_t> group,
+                                        bool was_held) {
   for (const Target& target : route.targets) {
+    if (was_held && draining_.contains(target.worker)) continue;
     const auto& refusal = roster_[target.worker].refusal;
     if (refusal && group.value_or(target.group) == target.group) return refusal.get();
   }
@@ -58,12 +60,12 @@ void Sequencer::on(WorkerId from, Submit message) {
   call.submit = std::move(message);
   const Route& route = *call.submit.route;
   const bool is_push = route.kind == CallKind::kPush;
-  const bool doomed = (is_push || eager()) && !route.one_group && refusal_among(route, {}) != nullptr;
+  const bool doomed = (is_push || eager()) && !route.one_group && refusal_among(route, {}, false) != nullptr;
   if (!doomed && (is_push || holdback_.is_in_the_way_of(call.submit.call, route))) {
     holdback_.add(call.submit.call, call.submit.route);
     if (is_push) note_earlier_calls(call);
   } else {
-    dispatch(call);
+    dispatch(call, false);
   }
 }
 
@@ -99,16 +101,21 @@ void Sequencer::release_held() {
     return early ? Holdback::State::kEarly : Holdback::State::kDue;
   };
   while (std::exchange(holdback_changed_, false)) {
-    for (const CallId id : holdback_.take(state_of)) dispatch(calls_.at(id));
+    for (const CallId id : holdback_.take(state_of)) dispatch(calls_.at(id), true);
   }
+  std::erase_if(draining_, [this](WorkerId worker) {
+    if (holdback_.has_call_for(worker)) return false;
+    outbox_->send(worker, Stop{});
+    return true;
+  });
 }
 
-void Sequencer::dispatch(Active& call) {
+void Sequencer::dispatch(Active& call, bool was_held) {
   Submit& submit = call.submit;
   const Route& route = *submit.route;
   std::optional<std::uint32_t> group;
   if (route.one_group) group = roster_.pick_group(route, caller_of(submit.call));
-  if (const Failure* refusal = refusal_among(route, group)) {
+  if (const Failure* refusal = refusal_among(route, group, was_held)) {
     drop(call, *refusal);
     return;
   }

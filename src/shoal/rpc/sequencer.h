@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -50,6 +51,8 @@ class Sequencer {
   // Throws an Error if the message makes no sense.
   void handle(WorkerId from, ToSequencer message);
   void on_probed(CallId call);
+  // For when no probe will ever be answered.
+  void give_up_probes();
   void on_exit(WorkerId worker, const Exit& exit);
   // The worker takes no new calls, and ends after those it has.
   void stop(WorkerId worker);
@@ -95,9 +98,9 @@ class Sequencer {
 
   Active* find(CallId call);
   void validate(WorkerId from, const Submit& submit);
-  const Failure* refusal_among(const Route& route, std::optional<std::uint32_t> group);
+  const Failure* refusal_among(const Route& route, std::optional<std::uint32_t> group, bool was_held);
   void note_earlier_calls(Active& push);
-  void dispatch(Active& call);
+  void dispatch(Active& call, bool was_held);
   void release_held();
   void send_to_seats(const Active& call, const FromSequencer& message);
 
@@ -111,6 +114,7 @@ class Sequencer {
 
   void blame(Active& call, Failure failure);
   void fail_calls_on(WorkerId worker);
+  void note_cut_short(WorkerId worker, const Exit& exit);
   Failure death_of(WorkerId worker, const Exit& exit);
   std::vector<CallId> calls_on(WorkerId worker);
   std::string explain(const Active& call);
@@ -121,6 +125,7 @@ class Sequencer {
   Roster roster_;
   Holdback holdback_;
   bool holdback_changed_ = false;
+  std::set<WorkerId> draining_;  // stopped, but still due the calls that were held for them
   std::unordered_map<CallId, Active> calls_;
   std::uint64_t dispatched_ = 0;
 };

@@ -1,10 +1,12 @@
 // What the sequencer does about errors, deaths and stops, and what it says about calls that take long.
 #include <algorithm>
+#include <csignal>
 #include <map>
 
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 #include "shoal/rpc/sequencer.h"
+#include "shoal/sys/console.h"
 #include "shoal/sys/process.h"
 
 namespace shoal::rpc {
@@ -24,8 +26,8 @@ void Sequencer::on(WorkerId from, Raised message) {
   if (call->failed || call->suspect) {
     if (call->errors.size() <= limits::kConsequences &&
         std::ranges::count(call->errors, message.summary) == 0) {
-      log(concat(member.label(), " also failed in ", title(call->submit), ", after ", call->first_to_fail,
-                 ": ", message.summary));
+      sys::report(concat(member.label(), " also failed in ", title(call->submit), ", after ",
+                         call->first_to_fail, ": ", message.summary));
       call->errors.push_back(message.summary);
     }
     retire_if_over(*call);
@@ -57,6 +59,14 @@ void Sequencer::on_probed(CallId call) {
   if (active == nullptr || !active->suspect) return;
   blame(*active, *std::exchange(active->suspect, std::nullopt));
   release_held();
+}
+
+void Sequencer::give_up_probes() {
+  std::vector<CallId> suspects;
+  for (const auto& [id, call] : calls_) {
+    if (call.suspect) suspects.push_back(id);
+  }
+  for (const CallId id : suspects) on_probed(id);
 }
 
 void Sequencer::blame(Active& call, Failure failure) {
@@ -92,7 +102,11 @@ void Sequencer::stop(WorkerId worker) {
       std::make_shared<const Failure>(Failure{.cause = Failure::Cause::kStopped,
                                               .text = concat("mesh '", member.mesh, "' was stopped"),
                                               .rank = member.rank});
-  outbox_->send(worker, Stop{});
+  if (holdback_.has_call_for(worker)) {
+    draining_.insert(worker);
+  } else {
+    outbox_->send(worker, Stop{});
+  }
   outbox_->end(worker);
 }
 
@@ -129,8 +143,8 @@ void Sequencer::fail_calls_on(WorkerId worker) {
     leave_seat(worker, id, static_cast<std::uint32_t>(seat - call.seats.begin()));
     if (call.suspect && refusal->cause == Failure::Cause::kStopped) continue;
     if (call.suspect && refusal->cause == Failure::Cause::kDied) {
-      log(concat(call.first_to_fail, " also failed in ", title(call.submit), ", after ",
-                 roster_[worker].label(), ": ", call.errors.front()));
+      sys::report(concat(call.first_to_fail, " also failed in ", title(call.submit), ", after ",
+                         roster_[worker].label(), ": ", call.errors.front()));
     }
     call.suspect.reset();
     if (!call.failed) call.first_to_fail = roster_[worker].label();
@@ -159,13 +173,36 @@ Failure Sequencer::death_of(WorkerId worker, const Exit& exit) {
                 .ends_worker = worker};
   // With no call left to fail, nobody would hear of it.
   death.printed = std::ranges::all_of(calls, [this](CallId id) { return calls_.at(id).failed; });
-  if (death.printed) log(death.text);
+  if (death.printed) sys::report(death.text);
   return death;
+}
+
+// A stop is no fault, but work that it cut short is worth a line, and a crash is still a crash.
+void Sequencer::note_cut_short(WorkerId worker, const Exit& exit) {
+  const std::vector<CallId> calls = calls_on(worker);
+  const auto lost = std::ranges::find_if(calls, [this](CallId id) {
+    const Active& call = calls_.at(id);
+    return !call.failed && !call.suspect && call.submit.route->kind != CallKind::kStream &&
+           call.submit.route->kind != CallKind::kConstructor;
+  });
+  if (lost == calls.end()) return;
+  Member& member = roster_[worker];
+  if (exit.code != 0 || (exit.signal != 0 && exit.signal != SIGKILL)) {
+    member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
+  } else {
+    sys::report(
+        concat(member.label(), " was stopped before it finished ", title(calls_.at(*lost).submit), "."));
+  }
 }
 
 void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   Member& member = roster_[worker];
-  if (!member.refusal) member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
+  draining_.erase(worker);
+  if (!member.refusal) {
+    member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
+  } else if (member.refusal->cause == Failure::Cause::kStopped) {
+    note_cut_short(worker, exit);
+  }
   fail_calls_on(worker);
 
   // Its own calls go on, but for those that only it could feed or read.
@@ -206,11 +243,21 @@ std::string Sequencer::explain(const Active& call) {
 }
 
 std::string Sequencer::explain_ranks(const Active& call) {
+  // Streams are passed over, since they may only be waiting for their reader.
+  std::unordered_map<WorkerId, const Active*> oldest_on;
+  for (const auto& [id, other] : calls_) {
+    if (other.place >= call.place || other.submit.route->kind == CallKind::kStream) continue;
+    for (const Seat& seat : other.seats) {
+      if (seat.done) continue;
+      const Active*& oldest = oldest_on[seat.target.worker];
+      if (oldest == nullptr || other.place < oldest->place) oldest = &other;
+    }
+  }
   std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
   for (const Seat& seat : call.seats) {
     if (seat.done) continue;
-    const Submit& oldest = calls_.at(calls_on(seat.target.worker).front()).submit;
-    const std::string doing = oldest.call == call.submit.call ? "running it" : "still at " + title(oldest);
+    const Active* oldest = oldest_on[seat.target.worker];
+    const std::string doing = oldest == nullptr ? "running it" : "still at " + title(oldest->submit);
     ranks_by_doing[doing].push_back(roster_[seat.target.worker].rank);
   }
   std::string text =

@@ -2,6 +2,7 @@
 
 #include "shoal/base/text.h"
 #include "shoal/rpc/agent_messages.h"
+#include "shoal/sys/console.h"
 #include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
@@ -45,6 +46,9 @@ Worker::~Worker() { reactor().stop(); }
 void Worker::close() {
   reactor().updated(
       [this] { caller().shut_down({.cause = Failure::Cause::kStopped, .text = "this worker was stopped"}); });
+  while (!reactor().wait([this] { return link_->has_unsent() ? 1U : 0U; }, kNever)) {
+  }
+  sys::flush_reports();
 }
 
 template <class Message>
@@ -97,13 +101,12 @@ std::optional<Turn> Worker::take_turn() {
   std::optional<Turn> turn;
   const auto take = [&] {
     turn = inbox_.take_turn();
-    if (!turn || !turn->task) return false;
+    if (!turn || !turn->task) return;
     const Invoke& invoke = turn->task->invoke;
     running_ = invoke.call;
     if (turn->kind == Turn::Kind::kStart) {
       recorder().record(recorder::Happening::kStarted, invoke.call, invoke.parent, invoke.method);
     }
-    return true;
   };
   // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
   reactor().locked(take);
@@ -168,9 +171,9 @@ void Worker::end_step() {
 
 Time Worker::do_chores(Time now) {
   if (stepping_ && now - step_began_ >= limits::kBlockedLoopWarning) {
-    log(concat(label_, ": async method ", stepping_->invoke.method, "() has blocked the event loop for ",
-               whole_seconds(now - step_began_),
-               " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
+    sys::report(concat(label_, ": async method ", stepping_->invoke.method,
+                       "() has blocked the event loop for ", whole_seconds(now - step_began_),
+                       " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
     stepping_.reset();
   }
   const Time next_trim = trim_pool(now);

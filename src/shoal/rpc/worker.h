@@ -36,7 +36,7 @@ class Worker final : public Node {
   void begin_step(std::shared_ptr<Task> task);
   void end_step();
 
-  // Prints the errors that nobody has read.
+  // Prints the errors that nobody has read, and waits until the last replies have left.
   void close();
 
  private:

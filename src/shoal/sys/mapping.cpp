@@ -14,10 +14,10 @@
 namespace shoal::sys {
 namespace {
 
-std::byte* map(void* address, std::size_t size, int flags, const Fd& file, std::uint64_t offset) {
-  void* mapped = ::mmap(address, size, PROT_READ | PROT_WRITE, flags, file.get(), static_cast<off_t>(offset));
-  if (mapped == MAP_FAILED) throw_errno(concat("map ", byte_size(size), " of shared memory"));
-  return static_cast<std::byte*>(mapped);
+void* map(void* address, std::size_t size, Mapping::Writes writes, const Fd& file, std::uint64_t offset) {
+  const int flags =
+      (writes == Mapping::Writes::kShared ? MAP_SHARED : MAP_PRIVATE) | (address != nullptr ? MAP_FIXED : 0);
+  return ::mmap(address, size, PROT_READ | PROT_WRITE, flags, file.get(), static_cast<off_t>(offset));
 }
 
 }  // namespace
@@ -58,8 +58,11 @@ void discard(const Fd& file, std::uint64_t offset, std::uint64_t size) noexcept 
   });
 }
 
-Mapping::Mapping(const Fd& file, std::uint64_t offset, std::size_t size, Writes writes)
-    : bytes_(map(nullptr, size, writes == Writes::kShared ? MAP_SHARED : MAP_PRIVATE, file, offset), size) {}
+Mapping::Mapping(const Fd& file, std::uint64_t offset, std::size_t size, Writes writes) {
+  void* mapped = map(nullptr, size, writes, file, offset);
+  if (mapped == MAP_FAILED) throw_errno(concat("map ", byte_size(size), " of shared memory"));
+  bytes_ = {static_cast<std::byte*>(mapped), size};
+}
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   Mapping taken(std::move(other));
@@ -71,8 +74,9 @@ Mapping::~Mapping() {
   if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
 }
 
-void make_private(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset) {
-  map(bytes.data(), bytes.size(), MAP_PRIVATE | MAP_FIXED, file, offset);
+bool remap(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset,
+           Mapping::Writes writes) noexcept {
+  return map(bytes.data(), bytes.size(), writes, file, offset) != MAP_FAILED;
 }
 
 }  // namespace shoal::sys

@@ -49,7 +49,7 @@ class Mapping {
   std::span<std::byte> bytes_;
 };
 
-// Turns page-aligned bytes that map `file` at `offset` into a copy-on-write mapping, in place.
-void make_private(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset);
+// Maps `file` at `offset` over page-aligned bytes that already map it. False if the kernel refuses.
+bool remap(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset, Mapping::Writes writes) noexcept;
 
 }  // namespace shoal::sys

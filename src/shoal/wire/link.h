@@ -27,6 +27,9 @@ class Link {
   // peer sent nonsense. One thread at a time.
   virtual bool receive(Frame& frame) = 0;
 
+  // True while some of what was sent would be lost if this process ended. Thread-safe.
+  [[nodiscard]] virtual bool has_unsent() const = 0;
+
   // Call when the peer has died, after its last frames were received. Frees all that it held.
   virtual void close() = 0;
 };

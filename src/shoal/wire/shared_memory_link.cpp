@@ -57,12 +57,12 @@ class SharedMemoryLink::BorrowedLease final : public memory::Lease {
  public:
   BorrowedLease(std::shared_ptr<SharedMemoryLink> link, const Loan& loan)
       : Lease(link->arena_, loan.extent, loan.scarce != 0), link_(std::move(link)), id_(loan.id) {
-    link_->ward_.hold(extent());
+    if (link_->ward_) link_->ward_->hold(extent());
   }
   BorrowedLease(const BorrowedLease&) = delete;
   BorrowedLease& operator=(const BorrowedLease&) = delete;
   ~BorrowedLease() override {
-    link_->ward_.release(extent());
+    if (link_->ward_) link_->ward_->release(extent());
     Frame frame;
     frame.type = kLoanEnded;
     frame.call = id_;
@@ -91,7 +91,7 @@ SharedMemoryLink::SharedMemoryLink(const sys::Fd& memory, End end, std::uint32_t
       worker_(worker),
       peer_(std::move(peer)),
       arena_(std::move(arena)),
-      ward_(arena_, end == End::kDriver ? worker : 0) {}
+      ward_(end == End::kDriver ? std::make_unique<memory::Ward>(arena_, worker) : nullptr) {}
 
 void SharedMemoryLink::send(const Frame& frame, Urgency urgency) {
   const std::scoped_lock lock(mutex_);
@@ -113,8 +113,10 @@ void SharedMemoryLink::write_backlog(Urgency urgency) {
     backlog_written_ += outbound_->write(std::string_view(backlog_).substr(backlog_written_));
     return backlog_written_ == backlog_.size();
   };
+  const std::size_t written_before = backlog_written_;
   // What waited here may have been urgent, and a full ring must be drained even by a busy peer.
-  if (backed_up_.load(std::memory_order_relaxed)) urgency = Urgency::kNow;
+  const bool was_backed_up = backed_up_.load(std::memory_order_relaxed);
+  if (was_backed_up) urgency = Urgency::kNow;
   if (!write()) {
     backed_up_.store(true);
     outbound_->ask_for_room();
@@ -122,8 +124,9 @@ void SharedMemoryLink::write_backlog(Urgency urgency) {
     write();
   }
   backed_up_.store(backlog_written_ < backlog_.size(), std::memory_order_release);
+  // With a full ring, the frames that filled it may not have woken anyone.
+  if (backlog_written_ > written_before || !was_backed_up) peer_.ring(urgency);
   compact(backlog_, backlog_written_);
-  peer_.ring(urgency);
 }
 
 std::optional<SharedMemoryLink::Header> SharedMemoryLink::whole_frame() const {
@@ -205,7 +208,7 @@ void SharedMemoryLink::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   dropped_after_unlocking.swap(lent_);
-  ward_.owner_died();
+  if (ward_) ward_->owner_died();
 }
 
 }  // namespace shoal::wire

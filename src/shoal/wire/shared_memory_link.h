@@ -33,6 +33,7 @@ class SharedMemoryLink final : public Link, public std::enable_shared_from_this<
 
   void send(const Frame& frame, Urgency urgency) override;
   bool receive(Frame& frame) override;
+  [[nodiscard]] bool has_unsent() const override { return backed_up_.load(); }
   void close() override;
 
  private:
@@ -53,7 +54,7 @@ class SharedMemoryLink final : public Link, public std::enable_shared_from_this<
   std::uint32_t worker_;
   Bell peer_;
   std::shared_ptr<memory::ArenaFile> arena_;
-  memory::Ward ward_;
+  std::unique_ptr<memory::Ward> ward_;  // the worker's region, at the driver's end
 
   // A blob's destructor may send on any link, so no blob is dropped while this is held.
   std::mutex mutex_;
