@@ -124,15 +124,25 @@ TEST_F(PoolTest, PooledPagesCountTowardsItsLimit) {
   EXPECT_LE(pool->usage().leased + pool->usage().pooled, kLimit);
 }
 
-TEST_F(PoolTest, TrimsOnlyFreePagesAndOnlyWhenUnused) {
+TEST_F(PoolTest, TrimsOnlyFreePages) {
   const Blob kept = filled('a');
   const Extent freed = filled('b').lease()->extent();
-  pool->trim_if_unused_since(Time::min());
   EXPECT_FALSE(was_discarded(*file, freed));
-  pool->trim_if_unused_since(Clock::now());
+  pool->trim();
   EXPECT_TRUE(was_discarded(*file, freed));
   EXPECT_EQ(pool->usage().pooled, 0U);
   EXPECT_TRUE(text_of(kept) == std::string(kLarge, 'a'));
+}
+
+TEST_F(PoolTest, KeepsAsMuchAsWasUsedSinceTheLastTrim) {
+  pool->allocate(4 * kLarge);
+  pool->trim_unused();
+  EXPECT_EQ(pool->usage().pooled, 4 * kLarge);
+  pool->allocate(kLarge);
+  pool->trim_unused();
+  EXPECT_EQ(pool->usage().pooled, kLarge);
+  pool->trim_unused();
+  EXPECT_EQ(pool->usage().pooled, 0U);
 }
 
 TEST_F(PoolTest, AViewOutlivesThePoolAndTheFile) {
@@ -149,7 +159,7 @@ TEST_F(PoolTest, RacingThreadsNeverShareAnExtent) {
       Random random(static_cast<std::uint64_t>(byte));
       for (int round = 0; round < 200; ++round) {
         const Blob blob = filled(byte, random.between(kLarge, 2 * kLarge));
-        if (random.one_in(10)) pool->trim_if_unused_since(kNever);
+        if (random.one_in(10)) pool->trim();
         ASSERT_TRUE(text_of(blob) == std::string(blob.size(), byte));
       }
     });

@@ -115,15 +115,19 @@ TEST(Copy, MovesEveryElementAndTouchesNothingElse) {
 }
 
 TEST(Copy, MovesLargeBlocksOfAnySizeAndAlignment) {
-  const std::string source = Random(0).bytes(20 * limits::kMiB);
-  for_seeds(12, [&source](Random& random) {
-    const std::size_t size = (source.size() >> random.between(0, 6)) - random.between(64, 5000);
+  // A prime length, so that a misplaced block shows.
+  const std::string pattern = Random(0).bytes(65521);
+  std::string source;
+  while (source.size() < 20 * limits::kMiB) source += pattern;
+  Random random(1);
+  for (std::size_t most = source.size(); most > limits::kInlineBytes; most /= 4) {
+    const std::size_t size = most - random.between(64, 5000);
     const std::size_t start = random.between(0, 63);
     std::string from = source.substr(0, size);
     std::string to(size + 128, '?');
     memory::copy(flat(from).packed_at(&bytes_of(to)[start]), flat(from));
-    EXPECT_TRUE(to == std::string(start, '?') + from + std::string(128 - start, '?'));
-  });
+    EXPECT_TRUE(to == std::string(start, '?') + from + std::string(128 - start, '?')) << size;
+  }
 }
 
 TEST(Copy, RefusesArraysThatDiffer) {

@@ -94,8 +94,10 @@ TYPED_TEST_P(LinkSuite, CarriesAFrameLargerThanItsBuffers) {
   const std::string body = Random(1).bytes((20 * limits::kRingBytes) + 1);
   this->down.send(frame_of(1, body), wire::Urgency::kWhenAwaited);
   this->down.send(frame_of(2), wire::Urgency::kWhenAwaited);
+  EXPECT_TRUE(this->down.has_unsent());
   EXPECT_TRUE(deliver(this->down, this->up).body == body);
   EXPECT_EQ(deliver(this->down, this->up).call, 2U);
+  EXPECT_FALSE(this->down.has_unsent());
 }
 
 TYPED_TEST_P(LinkSuite, NeverBlocksThoughBothEndsSendAndNeitherReads) {

@@ -268,6 +268,23 @@ TEST_F(SequencerTest, AStoppedWorkerFinishesWhatItHasAndTakesNoMore) {
   EXPECT_EQ(take(kDriver), Lines{"Finished 1"});
 }
 
+TEST_F(SequencerTest, AStopComesAfterTheCallsThatAPushHeldUp) {
+  submit(1, Workers{1});
+  submit(2, {1, 2}, CallKind::kPush);
+  submit(3, Workers{2});
+  sequencer.stop(2);
+  EXPECT_EQ(take(2), Lines{});
+  returns(1, 1, 0);
+  EXPECT_EQ(take(2), (Lines{"Invoke 2", "Invoke 3", "Stop"}));
+}
+
+TEST_F(SequencerTest, ACrashDuringAStopIsStillADeath) {
+  submit(1, Workers{1});
+  sequencer.stop(1);
+  sequencer.on_exit(1, {.signal = SIGSEGV});
+  EXPECT_EQ(failure().cause, Cause::kDied);
+}
+
 TEST_F(SequencerTest, ExplainsWhatEachMissingRankIsDoing) {
   submit(1, route_to({4}, "slow"));
   submit(2, Workers{1, 2, 3, 4});

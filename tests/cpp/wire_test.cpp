@@ -149,9 +149,12 @@ TEST(Bell, LosesNoWakeUpBetweenTwoThreads) {
   const auto play = [](Bell& own, const Bell& other, std::uint64_t seed) {
     Random random(seed);
     own.begin_listening();
-    for (std::uint64_t heard = 0; heard < 3000; ++heard) {
+    for (std::uint64_t heard = 0; heard < 2000; ++heard) {
       // Work of uneven length, so that rings land before, during and after the peer's spinning.
-      random.bytes(random.one_in(4) ? random.between(0, 10000) : 0);
+      const Time due =
+          Clock::now() + (Duration(limits::kSpin) * static_cast<int>(random.between(0, 20)) / 10);
+      while (Clock::now() < due) {
+      }
       other.ring(Urgency::kWhenAwaited);
       while (own.count() == heard) ASSERT_TRUE(own.listen(heard, 1, patience()));
     }
