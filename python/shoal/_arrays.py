@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from . import _core
 
+_EXTENSION_TYPE = 2  # of NumPy's dtype.isbuiltin
+
 
 class Spec(NamedTuple):
     """All there is to say about an array but its elements."""
@@ -34,25 +36,46 @@ def is_dense(value: Any) -> bool:
     if is_ndarray(value):
         numpy = sys.modules["numpy"]
         return type(value) in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject
-    if is_tensor(value):
-        torch = sys.modules["torch"]
-        special = value.is_nested or value.is_quantized or value.is_meta
-        return (
-            type(value) in (torch.Tensor, torch.nn.Parameter)
-            and value.layout is torch.strided
-            and not special
-        )
-    return False
+    return is_strided(value) and type(value) in (
+        sys.modules["torch"].Tensor,
+        sys.modules["torch"].nn.Parameter,
+    )
+
+
+def is_strided(value: Any) -> bool:
+    """Whether this is a tensor, of any class, whose elements lie in its own storage."""
+    if not is_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    wraps_others = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    special = wraps_others or value.is_nested or value.is_quantized or value.is_meta
+    return not special and value.layout is torch.strided
+
+
+def bare(tensor: Any) -> Any:
+    """The same memory, with no subclass, attributes or history."""
+    return tensor.as_subclass(sys.modules["torch"].Tensor).detach()
+
+
+def as_leaf(value: Any) -> Any:
+    """A gradient must reach the tensor that the user holds, not the one that Shoal cut it from."""
+    return value.detach().requires_grad_() if is_tensor(value) and value.requires_grad else value
 
 
 def is_jagged(value: Any) -> bool:
     return is_tensor(value) and value.layout is sys.modules["torch"].jagged
 
 
+def is_strided_nested(value: Any) -> bool:
+    """Torch's older kind of nested tensor, which is handled as a list of its rows."""
+    return is_tensor(value) and value.is_nested and not is_jagged(value)
+
+
 def spec_of(array: Any) -> Spec:
     if is_ndarray(array):
         dtype = array.dtype
-        return Spec(dtype if dtype.kind == "V" or dtype.metadata else dtype.str, array.shape)
+        nameless = dtype.kind == "V" or dtype.metadata or dtype.isbuiltin == _EXTENSION_TYPE
+        return Spec(dtype if nameless else dtype.str, array.shape)
     return Spec(
         str(array.dtype).removeprefix("torch."), tuple(array.shape), str(array.device), array.requires_grad
     )
@@ -63,10 +86,17 @@ def in_host_memory(array: Any) -> Any:
     return array if is_ndarray(array) else array.cpu().resolve_conj().resolve_neg()
 
 
+def is_freed(tensor: Any) -> bool:
+    """Trainers offload a parameter by resizing its storage to nothing, which leaves its shape."""
+    return tensor.numel() > 0 and not tensor.untyped_storage().data_ptr()
+
+
 def locate(array: Any) -> _core.Array:
     """For an array in host memory, which the caller keeps alive while the core uses this."""
     if is_ndarray(array):
         return array.ctypes.data, array.itemsize, array.shape, array.strides
+    if is_freed(array):
+        raise ValueError("a tensor's storage has been freed, so it has no elements to read")
     size = array.element_size()
     return array.data_ptr(), size, tuple(array.shape), [stride * size for stride in array.stride()]
 
@@ -99,18 +129,26 @@ def from_buffer(fields: tuple[Any, ...], buffer: Any) -> Any:
     return placed(spec, torch.frombuffer(buffer, dtype=getattr(torch, spec.dtype)).view(spec.shape).detach())
 
 
+def nested_from(rows: list[Any], dtype: Any) -> Any:
+    import torch
+
+    return torch.nested.nested_tensor(rows, dtype=dtype)
+
+
+def mode_of(tensor: Any) -> Any:
+    """A jagged tensor that was made in inference mode can be taken apart, or put together, only in it."""
+    return sys.modules["torch"].inference_mode(tensor.is_inference())
+
+
 def jagged_parts(tensor: Any) -> tuple[Any, Any, int]:
     """The values with no holes between rows, the rows' offsets in them, and the jagged axis."""
     axis = next(axis for axis, size in enumerate(tensor.shape) if not isinstance(size, int))
-    if tensor.lengths() is None:
-        return tensor.values(), tensor.offsets(), axis
-    import torch
-
-    return (
-        torch.cat(tensor.unbind(), axis - 1),
-        torch.nn.functional.pad(tensor.lengths().cumsum(0), (1, 0)),
-        axis,
-    )
+    torch = sys.modules["torch"]
+    with mode_of(tensor):
+        if tensor.lengths() is None:
+            return tensor.values(), tensor.offsets(), axis
+        offsets = torch.nn.functional.pad(tensor.lengths().cumsum(0), (1, 0))
+        return torch.cat(tensor.unbind(), axis - 1), offsets, axis
 
 
 def jagged_from(values: Any, offsets: Any, axis: int) -> Any:
@@ -118,6 +156,9 @@ def jagged_from(values: Any, offsets: Any, axis: int) -> Any:
 
     # Without these bounds, attention and padding take the sum of all lengths for the longest.
     lengths = offsets.diff().tolist() or [0]
-    return torch.nested.nested_tensor_from_jagged(
-        values, offsets, jagged_dim=axis, min_seqlen=min(lengths), max_seqlen=max(lengths)
-    )
+    with mode_of(values):
+        return as_leaf(
+            torch.nested.nested_tensor_from_jagged(
+                values, offsets, jagged_dim=axis, min_seqlen=min(lengths), max_seqlen=max(lengths)
+            )
+        )

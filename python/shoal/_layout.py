@@ -65,8 +65,8 @@ class Layout:
     def __post_init__(self) -> None:
         object.__setattr__(self, "group", tuple(map(operator.index, self.group)))
         for field in ("answers", "fed"):
-            if (flags := getattr(self, field)) is not None:
-                object.__setattr__(self, field, tuple(map(bool, flags)))
+            if (given := getattr(self, field)) is not None:
+                object.__setattr__(self, field, flags := tuple(map(bool, given)))
                 if len(flags) != len(self.group):
                     raise ValueError(
                         f"a Layout has {len(self.group)} ranks in `group` but {len(flags)} in `{field}`"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeVar, cast, overload
 
 from ._batch.cutting import Cut, as_costs
@@ -16,26 +15,28 @@ Uneven = Literal["allow", "pad", "error"]
 
 
 class Marker:
+    """Not a dataclass, which a batch would take for structure."""
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"shoal.{type(self).__name__.lower()}() can only be used in the arguments of a call")
 
 
-@dataclass(frozen=True, eq=False)
 class Each(Marker):
-    values: list[Any]
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
 
 
-@dataclass(frozen=True, eq=False)
 class After(Marker):
-    future: Future[Any]
-    only_read: bool = False  # lets Shoal's own code use the producer's bytes in place
+    def __init__(self, future: Future[Any], only_read: bool = False) -> None:
+        self.future = future
+        self.only_read = only_read  # lets Shoal's own code use the producer's bytes in place
 
 
-@dataclass(frozen=True, eq=False)
 class Rows(Marker):
-    batch: Any
-    along: str | Layout | None
-    cut: Cut
+    def __init__(self, batch: Any, along: str | Layout | None, cut: Cut) -> None:
+        self.batch = batch
+        self.along = along
+        self.cut = cut
 
 
 def each(values: Sequence[A]) -> A:

@@ -98,10 +98,10 @@ class Pickler(_InBandPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Deferred):
             return value.reduce(self)
+        if _arrays.is_tensor(value):
+            return self._reduce_tensor(value)
         if _arrays.is_dense(value):
-            return self._reduce_array(value)
-        if _arrays.is_jagged(value):
-            return _arrays.jagged_from, _arrays.jagged_parts(value)
+            return _arrays.from_buffer, (tuple(_arrays.spec_of(value)), _Bytes(([self._locate(value)], None)))
         return super().reducer_override(value)
 
     def reduce_rows(self, spec: _arrays.Spec, pieces: list[Any], runs: _core.Runs) -> Reduction:
@@ -112,26 +112,27 @@ class Pickler(_InBandPickler):
         self._alive.append(readable := _arrays.in_host_memory(array))
         return _arrays.locate(readable)
 
-    def _reduce_array(self, array: Any) -> Reduction:
-        spec, place = _arrays.spec_of(array), self._locate(array)
-        elements = _Bytes(([place], None))
-        if spec.device is None:
-            return _arrays.from_buffer, (tuple(spec), elements)
-        elements = self._tensor_bytes.setdefault(repr(place), elements)
-        if isinstance(array, sys.modules["torch"].nn.Parameter):
-            return (
-                type(array),
-                (array.detach(), array.requires_grad),
-                vars(array) or None,
-                None,
-                None,
-                _unpickling.set_attributes,
-            )
-        return (
-            _arrays.from_buffer,
-            (tuple(spec), elements),
-            vars(array) or None,
-            None,
-            None,
-            _unpickling.set_attributes,
-        )
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        if not _arrays.is_strided(tensor):
+            if _arrays.is_jagged(tensor):
+                return _arrays.jagged_from, _arrays.jagged_parts(tensor)
+            if _arrays.is_strided_nested(tensor):
+                return _arrays.nested_from, (list(tensor.unbind()), tensor.dtype)
+        elif type(tensor) is sys.modules["torch"].Tensor:
+            place = self._locate(tensor)
+            elements = self._tensor_bytes.setdefault(repr(place), _Bytes(([place], None)))
+            return _with_attributes(tensor, _arrays.from_buffer, tuple(_arrays.spec_of(tensor)), elements)
+        elif _has_stock_pickling(tensor):
+            parts = type(tensor), _arrays.bare(tensor), tensor.requires_grad
+            return _with_attributes(tensor, _unpickling.tensor_of_class, *parts)
+        return NotImplemented
+
+
+def _has_stock_pickling(tensor: Any) -> bool:
+    torch, kind = sys.modules["torch"], tensor.__class__
+    stock = kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+    return stock and kind.__getstate__ is object.__getstate__ and not hasattr(kind, "__slots__")
+
+
+def _with_attributes(tensor: Any, make: Callable[..., Any], *arguments: Any) -> Reduction:
+    return make, arguments, vars(tensor) or None, None, None, _unpickling.set_attributes

@@ -44,7 +44,8 @@ def piece(slot: int, sole_reader: bool) -> Any:
     return _current.get().pieces[slot].load(sole_reader)
 
 
-def result_of(index: int, combine: Combine, only_read: bool) -> Any:
+def result_of(index: int, combine: Combine, only_read: bool, registry: Registry) -> Any:
+    hooks.registry.update(registry)
     return combine(_values_of(index, only_read))
 
 

@@ -24,6 +24,11 @@ def fill_class_once(kind: type, fill_and_state: tuple[Callable[[type, Any], obje
         known_classes[id(kind)] = kind
 
 
+def tensor_of_class(kind: Any, bare: object, requires_grad: bool) -> Any:
+    """Skips __new__, whose parameters a subclass may have changed."""
+    return kind._make_subclass(kind, bare, requires_grad)
+
+
 def set_attributes(tensor: object, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 

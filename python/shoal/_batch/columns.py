@@ -34,7 +34,7 @@ def row_type(column: Any) -> str:
     if _arrays.is_ndarray(column):
         dtype = "strings" if column.dtype.kind in "US" else column.dtype
         return f"a NumPy array of {dtype} with rows of shape {column.shape[1:]}"
-    if column.is_nested and not _arrays.is_jagged(column):
+    if _arrays.is_strided_nested(column):
         return f"a nested tensor of {column.dtype}"
     shape = ", ".join(str(size) if isinstance(size, int) else "jagged" for size in column.shape[1:])
     return f"a tensor of {column.dtype} with rows of shape ({shape})"
@@ -67,11 +67,9 @@ class Column:
         first = self.pieces[0]
         if _arrays.is_jagged(first):
             return self._gather_jagged(offsets)
-        if _arrays.is_tensor(first) and first.is_nested:
-            rows = Column(self.name, [list(piece.unbind()) for piece in self.pieces], self.runs).gather(
-                offsets
-            )
-            return sys.modules["torch"].nested.nested_tensor(rows, dtype=first.dtype)
+        if _arrays.is_strided_nested(first):
+            rows = Column(self.name, [list(piece.unbind()) for piece in self.pieces], self.runs)
+            return _arrays.nested_from(rows.gather(offsets), first.dtype)
         if len(self.runs) > 1 and (spec := self.dense_spec()):
             pieces = [_arrays.in_host_memory(piece) for piece in self.pieces]
             whole = _arrays.empty_on_host(spec)
@@ -79,13 +77,15 @@ class Column:
             return _arrays.placed(spec, whole)
         parts = [self.pieces[piece][start : start + count] for piece, start, count in self.runs]
         if len(parts) <= 1:
-            return parts[0] if parts else first[:0]
+            return _arrays.as_leaf(parts[0] if parts else first[:0])
         if isinstance(first, list):
             return list(itertools.chain.from_iterable(parts))
         if _arrays.is_tensor(first):
-            return sys.modules["torch"].cat(parts)
+            return _arrays.as_leaf(sys.modules["torch"].cat(parts))
         numpy = sys.modules["numpy"]
-        return (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)
+        if any(hasattr(part, "mask") for part in parts):
+            return numpy.ma.concatenate(parts)
+        return numpy.concatenate(parts).view(type(first))
 
     def _gather_jagged(self, shared: SharedOffsets) -> Any:
         parts = [_arrays.jagged_parts(piece) for piece in self.pieces]
@@ -97,11 +97,9 @@ class Column:
             runs.append((piece, edges[0], edges[-1] - edges[0]))
             shift = ends[-1] - edges[0]
             ends += [edge + shift for edge in edges[1:]]
-        values = Column(self.name, [values.movedim(axis - 1, 0) for values, _, _ in parts], runs).gather(
-            shared
-        )
+        values = Column(self.name, [values.movedim(axis - 1, 0) for values, _, _ in parts], runs)
         offsets = shared.setdefault(tuple(ends), first_offsets.new_tensor(ends))
-        return _arrays.jagged_from(values.movedim(0, axis - 1), offsets, axis)
+        return _arrays.jagged_from(values.gather(shared).movedim(0, axis - 1), offsets, axis)
 
 
 def unshare_padding(column: Any, padding: int) -> None:

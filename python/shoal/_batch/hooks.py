@@ -1,4 +1,4 @@
-"""Users' own batch classes. Hooks travel with each call that cuts rows, so one registration is enough."""
+"""Users' own batch classes. Hooks travel with each call that may need them, so one registration will do."""
 
 import functools
 import pickle

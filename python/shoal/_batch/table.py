@@ -109,17 +109,17 @@ class Table:
     def _join(self, values: Sequence[Any], shares: list[Share], name: str) -> Skeleton:
         # A rank with no rows may not know the structure, and return None or [] in its place.
         branches = [open_branch(value) for value in values]
-        filled = [
-            (value, branch)
-            for value, branch in zip(values, branches, strict=True)
-            if not _is_blank(value, branch)
-        ]
-        models = (
-            [branch for _, branch in filled if branch]
-            if filled
-            else [branch for branch in branches if branch]
-        )
-        if models and len({_structure_of(value) for value, _ in filled}) <= 1:
+        filled = [group for group, value in enumerate(values) if not _is_blank(value, branches[group])]
+        telling = filled or range(len(values))
+        models = [branch for group in telling if (branch := branches[group])]
+        forms = {group: _form_of(values[group]) for group in filled}
+        odd = next((group for group in filled if forms[group] != forms[filled[0]]), None)
+        if odd is not None:
+            if any(Table.of_batch(values[group]).columns for group in filled):
+                raise _cannot_join(
+                    name, f"group {filled[0]} gave {forms[filled[0]]}, and group {odd} {forms[odd]}"
+                )
+        elif models:
             keys = dict.fromkeys(key for model in models for key in model.children)
             children = {
                 key: self._join(
@@ -128,8 +128,8 @@ class Table:
                 for key in keys
             }
             return Branch(models[0].make, children)
-        if any(map(is_column, [value for value, _ in filled] or values)):
-            self.columns.append(_join_column(values, shares, name))
+        elif any(is_column(values[group]) for group in telling):
+            self.columns.append(_join_column(values, filled, shares, name))
             return None
         return Opaque(PerRank(value.value if isinstance(value, Opaque) else value for value in values))
 
@@ -148,30 +148,28 @@ def _is_blank(value: object, branch: Branch | None) -> bool:
     return value is None or (is_column(value) and row_count(value) == 0)
 
 
-def _structure_of(value: object) -> object:
-    return len(value) if type(value) is tuple else type(value)
+def _form_of(value: object) -> str:
+    """Values can be joined if this is the same."""
+    if is_column(value):
+        return row_type(value)
+    if type(value) is tuple:
+        return f"a tuple of {len(value)}"
+    return "one value for all rows" if isinstance(value, Opaque) else f"a {type(value).__name__}"
 
 
-def _join_column(values: Sequence[Any], shares: list[Share], name: str) -> Column:
+def _cannot_join(name: str, reason: object) -> Error:
     subject = f"column '{name}' of the result" if name else "the result"
-    types = {
-        group: row_type(value) if is_column(value) else f"a {type(value).__name__}"
-        for group, value in enumerate(values)
-        if not _is_blank(value, open_branch(value))
-    }
-    first = next(iter(types), None)
-    for group, kind in types.items():
-        if first is not None and kind != types[first]:
-            raise Error(
-                f"{subject} cannot be joined: group {first} gave {types[first]}, and group {group} {kind}"
-            )
-    counts = [row_count(value) if group in types else 0 for group, value in enumerate(values)]
+    return Error(f"{subject} cannot be joined: {reason}")
+
+
+def _join_column(values: Sequence[Any], filled: list[int], shares: list[Share], name: str) -> Column:
+    place = {group: index for index, group in enumerate(filled)}
+    counts = [row_count(value) if group in place else 0 for group, value in enumerate(values)]
     try:
-        runs = _core.join(shares, counts) if shares else [(group, 0, counts[group]) for group in types]
+        runs = _core.join(shares, counts) if shares else [(group, 0, counts[group]) for group in filled]
     except ValueError as error:
-        raise Error(f"{subject} cannot be joined: {error}") from None
-    place = {group: index for index, group in enumerate(types)}
-    pieces = [values[group] for group in types] or [next(filter(is_column, values))]
+        raise _cannot_join(name, error) from None
+    pieces = [values[group] for group in filled] or [next(filter(is_column, values))]
     return Column(name, pieces, [(place[group], start, count) for group, start, count in runs])
 
 
