@@ -33,6 +33,8 @@ class Plan(NamedTuple):
 
 def plan(source: str, offers: Sequence[Inventory], target: str, needs: Sequence[Inventory]) -> Plan:
     """Source ranks that have the same name are replicas, and share the work."""
+    if not any(needs):
+        raise Error(f"cannot connect {source} to {target}: no rank of {target} has any weights")
     holders: dict[str, list[int]] = {}
     for rank, offer in enumerate(offers):
         for name in offer:
@@ -49,7 +51,7 @@ def plan(source: str, offers: Sequence[Inventory], target: str, needs: Sequence[
             for rank in holders[name]:
                 offer = offers[rank]
                 if not offer[name].matches(entry):
-                    faults[name] = f"is {offer[name]} in {source}[{rank}] but {entry} in {target}"
+                    faults.setdefault(name, f"is {offer[name]} in {source}[{rank}] but {entry} in {target}")
                 elif first in offer and offer[first].tied_to != offer[name].tied_to:
                     faults[name] = f"is tied to '{first}' in {target}, but not in {source}"
         faults |= {name: f"is not in {source}" for name, entry in need.items() if entry.tied_to not in chosen}

@@ -24,7 +24,8 @@ class Incomplete(Error):
 
 def refuse_call() -> NoReturn:
     raise Incomplete(
-        f"a weight push into this worker failed with {len(state.torn_weights)} tensors unwritten; push again"
+        f"the last weight push into this worker failed, so '{min(state.torn_weights)}' and the rest may be "
+        "half written. Push again."
     )
 
 
@@ -33,15 +34,16 @@ def describe(actor: object, getter: Any, writable: bool) -> Inventory:
     first_names: dict[str, str] = {}
     inventory = {}
     for name, array in weights.items():
-        if writable and _arrays.is_ndarray(array) and not array.flags.writeable:
-            raise Error(f"weight '{name}' is read-only, so it cannot be a target")
-        place = repr(_arrays.locate(array)) if array.nbytes else name
-        inventory[name] = _entry_of(array, first_names.setdefault(place, name))
+        if writable:
+            _check_writable(name, array)
+        inventory[name] = _entry_of(array, first_names.setdefault(_place_of(name, array), name))
     return inventory
 
 
 def give(actor: object, getter: Any, planned: Inventory) -> tuple[dict[str, Any], float]:
     """Returning the tensors snapshots them, so the source may go on at once."""
+    if state.torn_weights:
+        refuse_call()
     started = time.monotonic()
     weights = _as_planned(_weights_of(actor, getter), planned)
     return {name: _arrays.in_host_memory(array) for name, array in weights.items()}, started
@@ -52,11 +54,16 @@ def take(
 ) -> tuple[int, int, float]:
     """Returns the version, the bytes written, and the seconds since the last source began."""
     _versions[channel] += 1
-    state.torn_weights.update(planned)
+    # Torn even if nothing gets written here, since other ranks may have the new version by then.
+    torn = state.torn_weights
+    torn.update(planned)
+    weights = _weights_of(actor, getter)
+    torn.difference_update(planned.keys() - weights.keys())  # no later push could mend these
+    torn.update(weights)
     sources = {name: array for arrays, _ in given for name, array in arrays.items()}
-    for name, target in _as_planned(_weights_of(actor, getter), planned).items():
+    for name, target in _targets_among(weights, planned).items():
         _write(target, sources[name])
-    state.torn_weights.difference_update(planned)
+    torn.difference_update(weights)
     seconds = time.monotonic() - max(started for _, started in given)
     return _versions[channel], sum(entry.size for entry in planned.values()), seconds
 
@@ -72,8 +79,12 @@ def _weights_of(actor: object, getter: Any) -> dict[str, Any]:
 
 
 def _as_array(name: str, value: Any) -> Any:
+    if _arrays.is_strided(value):
+        if _arrays.is_freed(value):
+            raise Error(f"the storage of weight '{name}' has been freed; load it back first")
+        return _arrays.bare(value)
     if _arrays.is_dense(value):
-        return value.detach() if _arrays.is_tensor(value) else value
+        return value
     if _arrays.is_tensor(value) or _arrays.is_ndarray(value) or not hasattr(value, "__dlpack__"):
         raise TypeError(f"weight '{name}' is a {type(value).__name__}, not a whole, dense tensor")
     import numpy
@@ -93,6 +104,26 @@ def _as_planned(weights: dict[str, Any], planned: Inventory) -> dict[str, Any]:
                 f"weight '{name}' was {entry} when the channel was connected, and is now {now or 'missing'}"
             )
     return {name: weights[name] for name in planned}
+
+
+def _targets_among(weights: dict[str, Any], planned: Inventory) -> dict[str, Any]:
+    targets = _as_planned(weights, planned)
+    places = {_place_of(name, array) for name, array in targets.items()}
+    for name, array in weights.items():
+        _check_writable(name, array)
+        if name not in targets and _place_of(name, array) not in places:
+            raise Error(f"weight '{name}' is new, or no longer tied, since the channel was connected")
+    return targets
+
+
+def _place_of(name: str, array: Any) -> str:
+    """Equal for tensors that are tied."""
+    return repr(_arrays.locate(array)) if array.nbytes else name
+
+
+def _check_writable(name: str, array: Any) -> None:
+    if _arrays.is_ndarray(array) and not array.flags.writeable:
+        raise Error(f"weight '{name}' is read-only, so it cannot be a target")
 
 
 def _write(target: Any, source: Any) -> None:

@@ -1,0 +1,209 @@
+"""A push's place among calls, and what a failed one leaves behind."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from weight_actors import AsyncHolder, Holder
+
+import shoal
+from shoal import weights
+
+
+@pytest.fixture(scope="module")
+def meshes(cluster):
+    return [cluster.spawn(Holder, size)() for size in (2, 2, 1)]
+
+
+@pytest.fixture
+def source(meshes):
+    meshes[0].all(Holder.load)(lambda: {"w": np.ones(1)})
+    return meshes[0]
+
+
+@pytest.fixture
+def target(meshes):
+    meshes[1].all(Holder.load)(lambda: {"w": np.zeros(1)})
+    return meshes[1]
+
+
+@pytest.fixture
+def third(meshes):
+    meshes[2].all(Holder.load)(lambda: {"w": np.zeros(1)})
+    return meshes[2]
+
+
+@pytest.fixture
+def channel(source, target):
+    return connect(source, target)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """Reading blocks until the test writes."""
+    os.mkfifo(tmp_path / "gate")
+    return tmp_path / "gate"
+
+
+def connect(source, target):
+    return weights.connect(source, Holder.weights, target, Holder.weights)
+
+
+def values(mesh):
+    return [held["w"][0] for held in mesh.all(Holder.read)().result()]
+
+
+def test_a_push_keeps_its_place_among_the_pushers_calls(source, target, channel):
+    reads, pushes = [], []
+    for step in range(1, 51):
+        source.all(Holder.fill)(step)
+        reads.append(target[step % 2].one(Holder.read)())
+        pushes.append(channel.push())
+        source.all(Holder.fill)(-1)
+        reads.append(target.one(Holder.read)())
+    assert [read.result()["w"][0] for read in reads] == [(index + 1) // 2 for index in range(100)]
+    assert [push.result().version for push in pushes] == list(range(1, 51))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_trainer_step_may_call_the_target_while_a_push_waits_for_it(source, target, channel, gate, rank):
+    def step(_, target):
+        gate.read_text()
+        return target.all(Holder.read)().result(), target[0].one(Holder.read)().result()
+
+    stepped = source[rank].one(Holder.run)(step, target)
+    channel.push()
+    later = target.all(Holder.read)()
+    gate.write_text("")
+    assert stepped.result() == ([{"w": [0]}] * 2, {"w": [0]})
+    assert later.result() == [{"w": [1]}] * 2
+
+
+def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
+    source, target = cluster.spawn(AsyncHolder)(), cluster.spawn(AsyncHolder)()
+    channel = connect(source, target)
+    trained = source.one(AsyncHolder.run_after_gate)(lambda actor: actor.fill(5))
+    sampled = target.one(AsyncHolder.run_after_gate)(lambda actor: actor.read())
+    channel.push()
+    later = target.one(Holder.read)()
+
+    def open_gate(_, mesh):
+        mesh.one("open_gate")().result()
+
+    third.one(Holder.run)(open_gate, source)
+    trained.result()
+    third.one(Holder.run)(open_gate, target)
+    assert sampled.result() == {"w": [0]}
+    assert later.result() == {"w": [5]}
+
+
+def test_a_worker_pushes(source, target, third, channel):
+    def train(_, source, target, channel):
+        source.all(Holder.fill)(3)
+        pushed = channel.push()
+        return target.all(Holder.read)().result(), pushed.result().version
+
+    channel.push()
+    assert values(target) == [1, 1]
+    assert third.one(Holder.run)(train, source, target, channel).result() == ([{"w": [3]}] * 2, 2)
+
+
+def test_a_source_pushes_from_its_own_method(source, target, channel):
+    def push(actor, channel):
+        actor.pushed = channel.push()
+
+    source[0].one(Holder.run)(push, channel).result()
+    assert source[0].one(Holder.run)(lambda actor: actor.pushed.result().version).result() == 1
+    assert values(target) == [1, 1]
+
+
+def test_a_report_feeds_another_call(target, third, channel):
+    assert third.one(Holder.run)(lambda _, report: report.version, shoal.after(channel.push())).result() == 1
+
+
+def test_a_failed_push_leaves_its_target_incomplete_until_one_completes(source, target, third, tmp_path):
+    broken = tmp_path / "broken"
+
+    def flaky(actor):
+        if broken.exists() and shoal.context().rank == 1:
+            raise MemoryError("no room")
+        return actor.tensors
+
+    channel = weights.connect(source, Holder.weights, target, flaky)
+    onward = connect(target[1], third)
+    broken.touch()
+    with pytest.raises(MemoryError, match="no room"):
+        channel.push().result()
+    for _ in range(2):
+        with pytest.raises(weights.Incomplete):
+            target[1].one(Holder.read)().result()
+    with pytest.raises(weights.Incomplete):
+        onward.push().result()
+    assert values(third) == [0]
+
+    broken.unlink()
+    assert channel.push().result().version == 2
+    assert values(target) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda: {"w": np.zeros(2), "x": np.zeros(1)}, r"'w' was float64 \[1\].*now float64 \[2\]"),
+        (lambda: {"v": np.zeros(1)}, "'w' was .* now missing"),
+        (lambda: {"w": np.zeros(1), "x": np.zeros(1)}, "'x' is new, or no longer tied"),
+    ],
+)
+def test_a_target_that_changed_fails_the_push_and_can_be_connected_again(source, target, changed, message):
+    target.all(Holder.load)(lambda: dict.fromkeys("wx", np.zeros(1)))
+    channel = connect(source, target)
+    target.all(Holder.load)(changed)
+    with pytest.raises(shoal.Error, match=message):
+        channel.push().result()
+    with pytest.raises(weights.Incomplete):
+        values(target)
+
+    source.all(Holder.load)(changed)
+    source.all(Holder.fill)(2)
+    connect(source, target).push()
+    assert target.all(Holder.read)().result() == source.all(Holder.read)().result()
+
+
+def test_a_source_that_changed_leaves_the_target_as_it_was(source, target, channel):
+    source.all(Holder.load)(lambda: {"w": np.ones(2)})
+    with pytest.raises(shoal.Error, match="'w' was"):
+        channel.push().result()
+    assert values(target) == [0, 0]
+
+
+def test_a_source_killed_mid_push_is_never_half_served(cluster, source, target):
+    def dying(actor):
+        if actor.tensors["w"][0] == 9 and shoal.context().rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return actor.tensors
+
+    doomed = cluster.spawn(Holder, 2)()
+    for mesh in doomed, source, target:
+        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+    channel = weights.connect(doomed, dying, target, Holder.weights)
+    doomed.all(Holder.fill)(9)
+    for _ in range(2):
+        with pytest.raises(shoal.WorkerDied, match="SIGKILL"):
+            channel.push().result()
+        assert target.all(Holder.read)().result() == [{"w": [0], "x": [0]}] * 2
+
+    source.all(Holder.fill)(4)
+    connect(source, target).push()
+    assert target.all(Holder.read)().result() == [{"w": [4], "x": [4]}] * 2
+
+
+def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
+    doomed = cluster.spawn(Holder)()
+    doomed.all(Holder.load)(lambda: {"w": np.zeros(1)})
+    channel = connect(source, doomed)
+    died = doomed.all(Holder.run)(lambda _: os._exit(3))
+    for future in channel.push(), died:
+        with pytest.raises(shoal.WorkerDied):
+            future.result()
+    assert values(source) == [1, 1]

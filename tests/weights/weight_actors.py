@@ -1,0 +1,40 @@
+"""Actors that hold weights. Nothing here loads torch."""
+
+import asyncio
+
+import numpy as np
+
+
+class Holder:
+    def __init__(self):
+        self.tensors = {}
+
+    def weights(self):
+        return self.tensors
+
+    def load(self, make):
+        self.tensors = make()
+
+    def fill(self, value):
+        for tensor in self.tensors.values():
+            tensor[...] = value
+
+    def read(self):
+        return {name: tensor.tolist() for name, tensor in self.tensors.items()}
+
+    def run(self, function, *args):
+        return function(self, *args)
+
+
+class AsyncHolder(Holder):
+    def __init__(self):
+        self.tensors = {"w": np.zeros(1)}
+        self.gate = asyncio.Event()
+
+    async def open_gate(self):
+        self.gate.set()
+
+    async def run_after_gate(self, function):
+        await self.gate.wait()
+        self.gate.clear()
+        return function(self)
