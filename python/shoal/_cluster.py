@@ -92,7 +92,7 @@ class Cluster:
         return launch
 
     def stop(self) -> None:
-        """Gives queued calls three seconds to finish, and then ends every process of the run."""
+        """Ends every process of the run. Queued calls get three seconds to finish, async ones two."""
         if os.getpid() != self._owner:  # a fork's exit is not the run's end
             return
         with self._lock:

@@ -68,18 +68,25 @@ class Stream(Generic[T_co]):
         self._closed = False
 
     def __iter__(self) -> Iterator[T_co]:
-        while self._call.wait_for_item(block=True) and (item := self._take()) is not None:
-            yield item.load(sole_reader=True)
+        while True:
+            self._call.wait_for_item(block=True)
+            item, ended = self._take()
+            if ended:
+                return
+            if item is not None:
+                yield item.load(sole_reader=True)
 
     async def __aiter__(self) -> AsyncIterator[T_co]:
         from ._awaiting import ready
 
         while True:
-            while not self._call.wait_for_item(block=False):
-                await ready(self._call)
-            if (item := self._take()) is None:
+            item, ended = self._take()
+            if ended:
                 return
-            yield item.load(sole_reader=True)
+            if item is not None:
+                yield item.load(sole_reader=True)
+            elif not self._call.wait_for_item(block=False):
+                await ready(self._call)
 
     def close(self) -> None:
         """Drops the unread items and closes the generator."""
@@ -92,11 +99,15 @@ class Stream(Generic[T_co]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Stream cannot be sent. Pass the mesh, and let the worker open the stream")
 
-    def _take(self) -> _core.Blob | None:
+    def _take(self) -> tuple[_core.Blob | None, bool]:
+        """The next item, unless another reader took it first, and whether the stream has ended."""
         item = self._call.take_item()
-        if item is None and not self._closed:
+        if item is not None or self._closed or not self._call.wait(0):
+            return item, item is None and self._closed
+        item = self._call.take_item()  # it may have come with the end
+        if item is None:
             _raise_if_failed(self._call)
-        return item
+        return item, item is None
 
 
 def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> Iterator[Future[R]]:

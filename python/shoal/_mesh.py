@@ -162,7 +162,7 @@ class Mesh(Generic[T_co]):
         return self
 
     def stop(self) -> None:
-        """Gives queued calls three seconds to finish, ends the workers, and waits until they are gone."""
+        """Ends the workers and waits until they are gone. Queued calls get three seconds, async ones two."""
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
         if self._runtime.stop_workers is None:

@@ -156,6 +156,31 @@ def test_a_failed_constructor_fails_every_call_and_frees_the_name(spawn):
     assert shoal.find("fragile").all(Plain.rank)().result() == [0, 1]
 
 
+def test_calls_fail_if_the_constructors_input_failed(spawn, four):
+    mesh = spawn(Plain)(shoal.after(four.one(Plain.run)(throw, KeyError)))
+    with pytest.raises(shoal.Error, match="constructor never ran"):
+        mesh.one(Plain.rank)().result()
+    with pytest.raises(KeyError):
+        mesh.ready()
+
+
+def test_calls_fail_if_the_constructor_raised_after_a_peer_died(spawn, gate):
+    class Unlucky(Plain):
+        def __init__(self):
+            if rank() == 1:
+                os._exit(1)
+            gate.hold()
+            raise KeyError("second")
+
+    mesh = spawn(Unlucky, 2)()
+    with pytest.raises(shoal.WorkerDied):
+        mesh.ready()
+    gate.open()
+    for _ in range(2):
+        with pytest.raises((KeyError, shoal.WorkerDied)):
+            mesh[0].one(Plain.rank)().result()
+
+
 def test_a_class_that_fails_to_import_shows_the_import_error(spawn, tmp_path, monkeypatch):
     (tmp_path / "needs_more.py").write_text(
         "import not_installed\nclass Actor:\n    async def f(self): ...\n"

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from call_actors import Async, Plain, rank
@@ -124,6 +125,33 @@ def test_a_silent_rank_of_a_group_can_fail_the_stream(grid):
 
     with pytest.raises(ZeroDivisionError):
         list(grid.stream(Plain.generate, "dp")(fails_on_odd_ranks))
+
+
+def test_threads_share_a_streams_items_and_none_ends_early(four, gate):
+    stream = four.stream(Plain.count)(3000, gate)
+
+    def read(_):
+        items = list(stream)
+        assert any(gate.has(f"closed-{rank}") for rank in range(4))
+        return items
+
+    with ThreadPoolExecutor(3) as threads:
+        assert sorted(item for items in threads.map(read, range(3)) for item in items) == list(range(3000))
+
+
+@either_kind
+def test_an_open_stream_fails_once_the_weights_are_torn(spawn, count):
+    mesh = spawn(Async)()
+    stream = mesh.stream(count)(ENDLESS)
+
+    def tear():
+        from shoal._worker import state
+
+        state.torn_weights.add("layer")
+
+    mesh.one(Plain.run)(tear).result()
+    with pytest.raises(shoal.weights.Incomplete):
+        list(zip(range(4 * WINDOW), stream, strict=False))
 
 
 def test_many_streams_interleave_on_one_worker(four):

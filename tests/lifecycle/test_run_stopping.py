@@ -23,8 +23,8 @@ def test_a_stop_lets_queued_calls_and_exit_hooks_finish_before_it_ends_children(
     """)
 
 
-def test_a_stuck_worker_is_ended_and_all_that_follows_says_stopped(check):
-    output = check("""
+def test_a_stuck_worker_is_ended_and_all_that_follows_says_stopped(drive):
+    driver = drive("""
         mesh = spawn(name="stuck").ready()
         done = mesh.one(Actor.run)(bytes, 1 << 20)
         done.result()
@@ -39,11 +39,51 @@ def test_a_stuck_worker_is_ended_and_all_that_follows_says_stopped(check):
             except shoal.Error as error:
                 print(type(error).__name__, error)
     """)
-    assert output.splitlines() == [
+    assert driver.finish().splitlines() == [
         "Error mesh 'stuck' was stopped",
         "Error the cluster was stopped",
         "Error the cluster was stopped",
     ]
+    assert re.fullmatch(r"shoal: stuck\[0\] was stopped before it finished run\(\).*\n", driver.stderr)
+
+
+def test_replies_that_are_backed_up_at_a_stop_still_arrive(check):
+    check("""
+        with cluster:
+            mesh = spawn().ready()
+            futures = [mesh.one(Actor.run)(bytes, 30_000) for _ in range(1000)]
+        assert all(len(future.result()) == 30_000 for future in futures)
+    """)
+
+
+def test_a_crash_during_a_stop_is_a_death(check):
+    check("""
+        mesh = spawn().ready()
+        future = mesh.one(Actor.run)(lambda: (wait_for("open"), os._exit(3)))
+        stopping = threading.Thread(target=mesh.stop)
+        stopping.start()
+        while not mesh.one(Actor.run)(int).done():  # calls fail at once from the stop on
+            time.sleep(0.002)
+        touch("open")
+        stopping.join()
+        try:
+            future.result()
+        except shoal.WorkerDied as died:
+            sys.exit(died.exit_code - 3)
+    """)
+
+
+def test_an_error_is_printed_if_its_caller_is_gone(drive):
+    driver = drive("""
+        caller, callee = spawn(), spawn()
+        fail_later = lambda: wait_for("open") or 1 / 0
+        caller.one(Actor.run)(lambda: callee.one(Actor.run)(fail_later) and None).result()
+        caller.stop()
+        touch("open")
+        callee.one(Actor.run)(int).result()
+    """)
+    driver.finish()
+    assert driver.stderr.count("ZeroDivisionError") == 1
 
 
 def test_a_cluster_outlives_the_thread_that_started_it_and_a_second_one(check):

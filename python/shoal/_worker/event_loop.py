@@ -14,7 +14,9 @@ from .job import Job
 from .streams import OpenStream
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
-_SECONDS_TO_FINISH = 1.0
+# Together they stay under the three seconds after which the worker is killed.
+_SECONDS_TO_FINISH = 2.0
+_SECONDS_TO_CANCEL = 0.5
 
 
 class EventLoop:
@@ -59,7 +61,7 @@ class EventLoop:
         if left := asyncio.all_tasks(self.loop):
             for task in left:
                 task.cancel()
-            self.loop.run_until_complete(asyncio.wait(left, timeout=_SECONDS_TO_FINISH))
+            self.loop.run_until_complete(asyncio.wait(left, timeout=_SECONDS_TO_CANCEL))
         self._close_loop()
 
     async def _run(self, job: Job, method: Awaitable[object]) -> None:

@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._runtime import Runtime
+from . import state
 
 if TYPE_CHECKING:
     from .._unpacking import Delivery
+
+
+def refuse_if_torn() -> None:
+    if state.torn_weights:
+        from ..weights._workers import refuse_call
+
+        refuse_call()
 
 
 class Job:
@@ -44,6 +52,7 @@ class Job:
         self.turn.send_result(self._dump(value, "result"))
 
     def send_item(self, item: object) -> None:
+        refuse_if_torn()  # a push may have failed since the stream was opened
         if self.turn.answers:
             self.turn.send_item(self._dump(item, "item"))
 
