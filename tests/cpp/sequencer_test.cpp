@@ -372,10 +372,10 @@ struct Simulation : Rig {
     }
   }
 
-  // What `worker` ran of the calls that it shares with `other`.
-  std::vector<CallId> shared(WorkerId worker, WorkerId other) {
-    std::vector<CallId> ids = order[worker];
-    std::erase_if(ids, [&](CallId id) { return std::ranges::count(calls.at(id).workers, other) == 0; });
+  // What `runner` ran of the calls that it shares with `peer`.
+  std::vector<CallId> shared(WorkerId runner, WorkerId peer) {
+    std::vector<CallId> ids = order[runner];
+    std::erase_if(ids, [&](CallId id) { return std::ranges::count(calls.at(id).workers, peer) == 0; });
     return ids;
   }
 
