@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from . import _core, _layout
 from ._batch.cutting import Cut
@@ -15,6 +15,8 @@ from ._markers import After, Rows
 
 if TYPE_CHECKING:
     from ._mesh import Mesh
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _first = operator.itemgetter(0)
 
@@ -56,6 +58,16 @@ class Sender:
             return f"argument {key!r} of {self._method}()"
         name = self._mesh._actor.parameter_name(self._method, key)
         return f"argument {key + 1}{f' ({name!r})' if name else ''} of {self._method}()"
+
+
+def awaiting_arguments(function: F, mistakes: tuple[str, ...], example: str) -> F:
+    """Explains the slip of leaving out the second parentheses, when the next step is one of `mistakes`."""
+
+    def explain(*args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"nothing was started: the arguments go in second parentheses, as in {example}")
+
+    vars(function).update(dict.fromkeys(mistakes, explain))
+    return function
 
 
 def _returning_future(sender: Sender, combine: Callable[[list[Any]], Any]) -> Callable[..., Future[Any]]:

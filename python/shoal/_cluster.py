@@ -89,7 +89,8 @@ class Cluster:
                     known, name or self._free_name(known.name.lower()), axes, variables, args, kwargs
                 )
 
-        return launch
+        mistakes = ("all", "one", "map", "stream", "slice", "ready")
+        return _calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
 
     def stop(self) -> None:
         """Ends every process of the run. Queued calls get three seconds to finish, async ones two."""

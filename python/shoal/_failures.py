@@ -49,6 +49,8 @@ def exception_for(failure: _core.Failure) -> Exception:
 def _rebuild(failure: _core.Failure) -> Exception:
     import pickle
 
+    if not failure.exception:  # it came from the core
+        return Error(f"{failure.text}\n{failure.details}")
     type_name, message, pickled = failure.exception.load()
     error = None
     if pickled is not None:

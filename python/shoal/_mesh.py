@@ -196,7 +196,9 @@ class Mesh(Generic[T_co]):
             return self._remembered[verb, method, along]
         except (KeyError, TypeError):
             pass
-        return self._remember((verb, method, along), verb(self, self._actor.method_name(method), along))
+        call = verb(self, self._actor.method_name(method), along)
+        _calls.awaiting_arguments(call, ("result", "done", "cancel"), "mesh.all(Class.method)(...)")
+        return self._remember((verb, method, along), call)
 
     def _remember(self, key: Any, value: Any) -> Any:
         if len(self._remembered) >= _MOST_REMEMBERED:

@@ -14,11 +14,22 @@ struct PyWorker : PyNode {
   }
 };
 
+// An exception can strike between any two lines of Python, so a call that it lets go of is answered here.
 struct TurnOfWorker {
-  std::shared_ptr<rpc::Worker> worker;
-  rpc::Turn turn;
+  TurnOfWorker(std::shared_ptr<rpc::Worker> its_worker, rpc::Turn its_turn)
+      : worker(std::move(its_worker)), turn(std::move(its_turn)) {}
+  TurnOfWorker(TurnOfWorker&&) = default;
+  TurnOfWorker& operator=(TurnOfWorker&&) = delete;
+  TurnOfWorker(const TurnOfWorker&) = delete;
+  TurnOfWorker& operator=(const TurnOfWorker&) = delete;
+  ~TurnOfWorker() {
+    if (worker && turn.kind == rpc::Turn::Kind::kStart) worker->abandon(task());
+  }
 
   [[nodiscard]] rpc::Task& task() const { return *turn.task; }
+
+  std::shared_ptr<rpc::Worker> worker;
+  rpc::Turn turn;
 };
 
 using PyTurn = ProcessLocal<TurnOfWorker>;
@@ -74,7 +85,7 @@ nb::object call_method(nb::handle actor, rpc::Invoke& invoke) {
 nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
   const auto worker = self.worker();
   while (true) {
-    PyTurn turn({.worker = worker, .turn = wait_for_turn(*worker)});
+    PyTurn turn({worker, wait_for_turn(*worker)});
     if (!is_simple(turn.get().turn)) return nb::make_tuple(std::move(turn), nb::none());
     try {
       const nb::object value = call_method(actor, invoke_of(turn));
@@ -139,13 +150,11 @@ void bind_worker(nb::module_& module) {
            })
       .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())
       .def("wait_for_turn",
-           [](const PyWorker& self) {
-             return PyTurn({.worker = self.worker(), .turn = wait_for_turn(*self.worker())});
-           })
+           [](const PyWorker& self) { return PyTurn({self.worker(), wait_for_turn(*self.worker())}); })
       .def("take_turn",
            [](const PyWorker& self) {
              auto turn = self.worker()->take_turn();
-             return turn ? nb::cast(PyTurn({.worker = self.worker(), .turn = std::move(*turn)})) : nb::none();
+             return turn ? nb::cast(PyTurn({self.worker(), std::move(*turn)})) : nb::none();
            })
       .def("turn_fd", [](const PyWorker& self) { return self.worker()->turn_event().fd().get(); })
       .def("close", [](const PyWorker& self) { without_gil([worker = self.worker()] { worker->close(); }); });

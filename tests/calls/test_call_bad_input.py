@@ -95,3 +95,10 @@ def test_a_mistake_gets_one_clear_error_and_the_mesh_stays_usable(grid, capfd, m
         mistake(grid)
     assert grid.all(Plain.take_log)().result() == [[]] * 4
     assert capfd.readouterr().err == ""
+
+
+def test_leaving_out_the_second_parentheses_is_explained(cluster, four):
+    with pytest.raises(TypeError, match=r"second parentheses, as in cluster.spawn\(Plain\)\(\.\.\.\)"):
+        cluster.spawn(Plain, 2).all(Plain.rank)
+    with pytest.raises(TypeError, match="second parentheses"):
+        four.all(Plain.rank).result()

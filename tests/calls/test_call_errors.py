@@ -158,7 +158,7 @@ def test_a_failed_constructor_fails_every_call_and_frees_the_name(spawn):
 
 def test_calls_fail_if_the_constructors_input_failed(spawn, four):
     mesh = spawn(Plain)(shoal.after(four.one(Plain.run)(throw, KeyError)))
-    with pytest.raises(shoal.Error, match="constructor never ran"):
+    with pytest.raises(shoal.Error, match="constructor of mesh .* never ran"):
         mesh.one(Plain.rank)().result()
     with pytest.raises(KeyError):
         mesh.ready()
@@ -177,7 +177,7 @@ def test_calls_fail_if_the_constructor_raised_after_a_peer_died(spawn, gate):
         mesh.ready()
     gate.open()
     for _ in range(2):
-        with pytest.raises((KeyError, shoal.WorkerDied)):
+        with pytest.raises(shoal.WorkerDied):
             mesh[0].one(Plain.rank)().result()
 
 

@@ -168,3 +168,19 @@ def test_a_stream_cut_short_by_a_stop_does_not_look_complete(spawn, count, gate)
     assert gate.has("closed-0")
     with pytest.raises(shoal.Error, match="'stopped' was stopped"):
         list(items)
+
+
+def test_a_closed_generator_makes_no_more_than_the_item_it_is_at(four, gate):
+    def slow():
+        yield "first"
+        gate.hold()
+        yield "second"
+        gate.mark("went on")
+
+    stream = four[0].stream(Plain.generate)(slow)
+    gate.wait_for_ranks(0)
+    stream.close()
+    assert four[0].one(Plain.rank)().cancel()  # so the worker has heard of the close
+    gate.open()
+    four[0].one(Plain.rank)().result()
+    assert not gate.has("went on")

@@ -72,3 +72,23 @@ def test_a_workers_fork_does_not_hide_its_death(check):
             sys.exit(died.exit_code - 3)
         sys.exit("the call returned")
     """)
+
+
+def test_a_fork_keeps_a_received_array_as_it_was(check):
+    check("""
+        import numpy
+
+        def change_after_fork(array):
+            reader, writer = os.pipe()
+            if (child := os.fork()) == 0:
+                os.read(reader, 1)
+                os._exit(int(array[0]))
+            array[0] = 7
+            os.write(writer, b"x")
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        mesh = spawn()
+        # Later rounds use the same pages, which must be shared again by then.
+        for value in (1, 2, 3, 4):
+            assert mesh.one(Actor.run)(change_after_fork, numpy.full(100_000, value)).result() == value
+    """)

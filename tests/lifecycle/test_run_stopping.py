@@ -188,3 +188,74 @@ def test_an_async_method_that_blocks_its_loop_is_named(drive):
     (driver.folder / "open").touch()
     driver.finish()
     assert re.fullmatch(r"shoal: server\[0\]: async method greedy\(\) .*\n", driver.stderr)
+
+
+def test_calls_that_wait_behind_a_push_still_run_at_a_stop(check):
+    check("""
+        import numpy
+
+        class Model(Actor):
+            def __init__(self, value):
+                self.weights = {"w": numpy.full(3, value)}
+
+            def first(self):
+                return self.weights["w"][0]
+
+        source, target = cluster.spawn(Model)(1), cluster.spawn(Model)(0)
+        channel = shoal.weights.connect(source, lambda m: m.weights, target, lambda m: m.weights)
+
+        def wait_until_refused(mesh):
+            try:
+                while mesh.ready():
+                    time.sleep(0.002)
+            except shoal.Error:
+                pass
+
+        source.one(Actor.run)(wait_until_refused, target)
+        channel.push()
+        seen = target.one(Model.first)()
+        cluster.stop()
+        assert seen.result() == 1
+    """)
+
+
+def test_unread_errors_do_not_deadlock_on_a_pipe_that_a_python_thread_drains(check):
+    check("""
+        mesh = spawn().ready()
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        heard = bytearray()
+
+        def drain():
+            while heard.count(b"nobody read this error") < 20:
+                heard.extend(os.read(reader, 4096))
+
+        def shout():
+            raise ValueError("a" * 50_000)
+
+        drainer = threading.Thread(target=drain)
+        drainer.start()
+        futures = [mesh.one(Actor.run)(shout) for _ in range(20)]
+        mesh.one(Actor.run)(int).result()
+        del futures
+        drainer.join()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    """)
+
+
+def test_a_daemon_thread_that_is_unpickling_does_not_spoil_the_exit(check):
+    check("""
+        unpickling = threading.Event()
+
+        def spin():
+            sys.modules["__main__"].unpickling.set()
+            while True:
+                pass
+
+        class Endless:
+            def __reduce__(self):
+                return spin, ()
+
+        threading.Thread(target=spawn().one(Actor.run)(Endless).result, daemon=True).start()
+        unpickling.wait()
+    """)

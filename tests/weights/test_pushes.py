@@ -207,3 +207,12 @@ def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
         with pytest.raises(shoal.WorkerDied):
             future.result()
     assert values(source) == [1, 1]
+
+
+def test_waiting_on_the_target_behind_ones_own_push_is_an_error(source, target, channel):
+    def push_and_wait(_, channel, target):
+        channel.push()
+        return target.all(Holder.read)().result()
+
+    with pytest.raises(shoal.Error, match="must run itself"):
+        source[0].one(Holder.run)(push_and_wait, channel, target).result()

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 # The compiler's CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`.
 _ASYNC_FLAGS = 0x80 | 0x200
-# Longer than the driver may hold back a rank's error for news of a dying peer.
-_SECONDS_FOR_A_STOP = 2.0
 
 
 def serve(worker_id: int, label: str, setup: dict[str, Any]) -> None:
@@ -40,7 +38,7 @@ class Server:
         self._worker = worker
         self._actor: object = None
         self._constructed = False
-        self._constructor_error: BaseException | None = None
+        self._unserved: list[Job] = []
         self._loop: EventLoop | None = None  # made when first needed
         self._streams: dict[int, OpenStream] = {}
         self._stopping = False
@@ -83,7 +81,7 @@ class Server:
 
     def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
         if not self._constructed and job.turn.call_kind is not _core.CallKind.constructor:
-            self._refuse_calls(job)
+            self._unserved.append(job)  # the driver fails it with the constructor's error, and stops the mesh
             return
         try:
             value, error = outcome or (self._call(job), None)
@@ -96,32 +94,9 @@ class Server:
             else:
                 job.succeed(value)
         except BaseException as error:
-            if not self._constructed:
-                self._constructor_error = error
             job.fail(error)
         finally:
             state.padding = 0
-
-    def _refuse_calls(self, first: Job) -> None:
-        """Serves without an actor, until the stop.
-
-        If the constructor's error was the mesh's first, the driver fails every call with it, so that it is
-        printed once, and sends the stop. So that gets time to come.
-        """
-        import select
-
-        error = self._constructor_error or Error("this worker's constructor never ran; ready() says why")
-        patience = _SECONDS_FOR_A_STOP if self._constructor_error else 0.0
-        jobs = [first]
-        while not self._stopping:
-            if not patience or not select.select([self._worker.turn_fd()], [], [], patience)[0]:
-                patience = 0.0
-                while jobs:
-                    jobs.pop(0).fail(error)
-            turn = self._worker.wait_for_turn()
-            self._stopping = turn.kind is _core.TurnKind.stop
-            if turn.kind is _core.TurnKind.start:
-                jobs.append(Job(self._runtime, turn))
 
     def _call(self, job: Job) -> object:
         args, kwargs = job.take_arguments()

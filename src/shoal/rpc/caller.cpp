@@ -96,6 +96,9 @@ void Caller::start(const CallPtr& call, Request& request) {
   recorder_->record(recorder::Happening::kSubmitted, call->id_, parent, request.route->method);
   for (const CallPtr& input : request.inputs) {
     if (input->report_) {
+      // As if the input failed a moment later, so that the sequencer learns of a lost constructor.
+      uplink_->send_up(Submit{.call = call->id_, .parent = parent, .route = request.route, .fed = false});
+      uplink_->send_up(Cancel{call->id_});
       finish(call->id_, {}, input->report_);
       return;
     }

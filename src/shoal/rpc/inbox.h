@@ -18,6 +18,7 @@ struct Task {
   State state = State::kQueued;
   // Its reader has closed the stream, though that turn may not have come yet.
   std::atomic<bool> closing = false;
+  mutable std::atomic<bool> answered = false;
 };
 
 // One thing for a worker to do.

@@ -19,7 +19,15 @@ Failure cancellation(const Submit& submit) {
 
 void Sequencer::handle(WorkerId from, ToSequencer message) {
   std::visit([&](auto& alternative) { on(from, std::move(alternative)); }, message);
-  release_held();
+  follow_up();
+}
+
+// What had to wait until the calls that it touches were no longer being worked on.
+void Sequencer::follow_up() {
+  do {
+    if (!unbuilt_.empty()) end_unbuilt_meshes();
+    release_held();
+  } while (!unbuilt_.empty());
 }
 
 Sequencer::Active* Sequencer::find(CallId call) {
@@ -207,7 +215,7 @@ void Sequencer::drop(Active& call, const Failure& failure) {
     if (!seat.done) --roster_[seat.target.worker].load;
   }
   if (call.seats.empty() && eager()) holdback_changed_ = true;
-  if (!call.failed) outbox_->send(caller_of(id), Failed{.call = id, .failure = failure});
+  if (!call.failed) tell_failure(call, failure);
   retire(call);
 }
 

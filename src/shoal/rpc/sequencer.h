@@ -101,6 +101,7 @@ class Sequencer {
   const Failure* refusal_among(const Route& route, std::optional<std::uint32_t> group, bool was_held);
   void note_earlier_calls(Active& push);
   void dispatch(Active& call, bool was_held);
+  void follow_up();
   void release_held();
   void send_to_seats(const Active& call, const FromSequencer& message);
 
@@ -112,7 +113,9 @@ class Sequencer {
   void retire_if_over(Active& call);
   void retire(Active& call);
 
-  void blame(Active& call, Failure failure);
+  void blame(Active& call, const Failure& failure);
+  void tell_failure(const Active& call, const Failure& failure);
+  void end_unbuilt_meshes();
   void fail_calls_on(WorkerId worker);
   void note_cut_short(WorkerId worker, const Exit& exit);
   Failure death_of(WorkerId worker, const Exit& exit);
@@ -126,6 +129,7 @@ class Sequencer {
   Holdback holdback_;
   bool holdback_changed_ = false;
   std::set<WorkerId> draining_;  // stopped, but still due the calls that were held for them
+  std::vector<std::pair<std::shared_ptr<const Route>, std::shared_ptr<const Failure>>> unbuilt_;
   std::unordered_map<CallId, Active> calls_;
   std::uint64_t dispatched_ = 0;
 };

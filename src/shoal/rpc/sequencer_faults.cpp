@@ -47,7 +47,7 @@ void Sequencer::on(WorkerId from, Raised message) {
     if (!seat.done) peers.push_back(seat.target.worker);
   }
   if (peers.empty()) {
-    blame(*call, std::move(failure));
+    blame(*call, failure);
   } else {
     call->suspect = std::move(failure);
     outbox_->probe(message.call, std::move(peers));
@@ -58,7 +58,7 @@ void Sequencer::on_probed(CallId call) {
   Active* active = find(call);
   if (active == nullptr || !active->suspect) return;
   blame(*active, *std::exchange(active->suspect, std::nullopt));
-  release_held();
+  follow_up();
 }
 
 void Sequencer::give_up_probes() {
@@ -69,21 +69,31 @@ void Sequencer::give_up_probes() {
   for (const CallId id : suspects) on_probed(id);
 }
 
-void Sequencer::blame(Active& call, Failure failure) {
+void Sequencer::blame(Active& call, const Failure& failure) {
   fail(call, failure);
-  if (failure.ends_worker == kDriver) {
-    retire_if_over(call);
-    return;
-  }
-  // A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
-  const std::vector<Seat> seats = call.seats;
   retire_if_over(call);
-  const auto refusal = std::make_shared<const Failure>(std::move(failure));
-  for (const Seat& seat : seats) {
-    stop(seat.target.worker);
-    roster_[seat.target.worker].refusal = refusal;
+}
+
+// A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
+void Sequencer::end_unbuilt_meshes() {
+  for (const auto& [route, refusal] : std::exchange(unbuilt_, {})) {
+    for (const Target& target : route->targets) {
+      stop(target.worker);
+      roster_[target.worker].refusal = refusal;
+    }
+    for (const Target& target : route->targets) fail_calls_on(target.worker);
   }
-  for (const Seat& seat : seats) fail_calls_on(seat.target.worker);
+}
+
+void Sequencer::tell_failure(const Active& call, const Failure& failure) {
+  const Submit& submit = call.submit;
+  outbox_->send(caller_of(submit.call), Failed{.call = submit.call, .failure = failure});
+  if (submit.route->kind != CallKind::kConstructor) return;
+  const std::string& mesh = roster_[submit.route->targets.front().worker].mesh;
+  const Failure starved{.cause = Failure::Cause::kStopped,
+                        .text = concat("the constructor of mesh '", mesh, "' never ran; ready() says why")};
+  unbuilt_.emplace_back(submit.route, std::make_shared<const Failure>(
+                                          failure.cause == Failure::Cause::kCancelled ? starved : failure));
 }
 
 void Sequencer::fail(Active& call, const Failure& failure) {
@@ -92,7 +102,7 @@ void Sequencer::fail(Active& call, const Failure& failure) {
   call.results.clear();
   if (std::exchange(call.votes_missing, 0) > 0) send_to_seats(call, Release{id});
   if (call.submit.route->kind == CallKind::kStream) send_to_seats(call, Resume{.call = id, .items = 0});
-  outbox_->send(caller_of(id), Failed{.call = id, .failure = failure});
+  tell_failure(call, failure);
 }
 
 void Sequencer::stop(WorkerId worker) {
@@ -214,7 +224,7 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
     const Submit& submit = calls_.at(id).submit;
     if (!submit.fed || submit.route->kind == CallKind::kStream) on(worker, Resume{.call = id, .items = 0});
   }
-  release_held();
+  follow_up();
 }
 
 void Sequencer::on(WorkerId from, Explain message) {

@@ -101,7 +101,11 @@ std::optional<Turn> Worker::take_turn() {
   std::optional<Turn> turn;
   const auto take = [&] {
     turn = inbox_.take_turn();
-    if (!turn || !turn->task) return;
+    if (!turn) return;
+    if (turn->kind == Turn::Kind::kStop) {
+      stopping_.store(true);
+      return;
+    }
     const Invoke& invoke = turn->task->invoke;
     running_ = invoke.call;
     if (turn->kind == Turn::Kind::kStart) {
@@ -123,6 +127,7 @@ void Worker::send_up(ToSequencer message) { link_->send(wire::encode(message), w
 void Worker::reply(const Task& task, recorder::Happening what, const ToSequencer& message,
                    wire::Urgency urgency) {
   const Invoke& invoke = task.invoke;
+  task.answered.store(true, std::memory_order_release);
   link_->send(wire::encode(message), urgency);
   reactor().locked([&] {
     recorder().record(what, invoke.call, invoke.parent, invoke.method);
@@ -152,6 +157,13 @@ void Worker::send_error(const Task& task, std::string summary, std::string trace
 void Worker::send_item(const Task& task, Blob item) {
   link_->send(wire::encode(ToSequencer(Yielded{.call = task.invoke.call, .item = std::move(item)})),
               urgency_of(task));
+}
+
+void Worker::abandon(const Task& task) {
+  if (task.answered.load(std::memory_order_acquire) || stopping_.load()) return;
+  const char* why =
+      "the worker was interrupted while handling this call, probably by a signal handler that raised";
+  send_error(task, why, why, {});
 }
 
 void Worker::begin_step(std::shared_ptr<Task> task) {

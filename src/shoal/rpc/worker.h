@@ -32,6 +32,9 @@ class Worker final : public Node {
   void send_error(const Task& task, std::string summary, std::string traceback, Blob exception);
   void send_item(const Task& task, Blob item);
 
+  // For a call that was taken and can no longer be run. Does nothing after its reply, or after the stop.
+  void abandon(const Task& task);
+
   // Marks the stretch between two awaits of an async method, to name it if it blocks the loop.
   void begin_step(std::shared_ptr<Task> task);
   void end_step();
@@ -56,6 +59,7 @@ class Worker final : public Node {
   wire::Frame frame_;
   Inbox inbox_;
   CallId running_ = 0;
+  std::atomic<bool> stopping_ = false;
   std::optional<sys::Event> turn_event_;
   bool turn_event_raised_ = false;
   std::shared_ptr<Task> stepping_;
