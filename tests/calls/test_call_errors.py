@@ -158,7 +158,7 @@ def test_a_failed_constructor_fails_every_call_and_frees_the_name(spawn):
 
 def test_calls_fail_if_the_constructors_input_failed(spawn, four):
     mesh = spawn(Plain)(shoal.after(four.one(Plain.run)(throw, KeyError)))
-    with pytest.raises(shoal.Error, match="constructor of mesh .* never ran"):
+    with pytest.raises(shoal.Error, match=r"constructor of mesh .* never ran"):
         mesh.one(Plain.rank)().result()
     with pytest.raises(KeyError):
         mesh.ready()
