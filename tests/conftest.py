@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 import shoal
+
+# A shell's background jobs ignore SIGINT, and so would every driver that these tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
