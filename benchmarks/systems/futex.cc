@@ -48,12 +48,14 @@ void start_round(Shared& shared) {
 double median_round_trip(Shared& shared, uint32_t workers, double seconds) {
   using Clock = std::chrono::steady_clock;
   std::vector<double> samples;
-  for (double spent = 0; samples.empty() || spent < seconds; spent += samples.back()) {
+  double spent = 0;
+  while (samples.empty() || spent < seconds) {
     const auto start = Clock::now();
     shared.pending = workers;
     start_round(shared);
     while (const uint32_t left = shared.pending) sleep_while(shared.pending, left);
     samples.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    spent += samples.back();
   }
   std::ranges::sort(samples);
   return samples[samples.size() / 2];
