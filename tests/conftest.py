@@ -1,6 +1,8 @@
 import signal
+import textwrap
 
 import pytest
+from drivers import PRELUDE, Driver
 
 import shoal
 
@@ -21,3 +23,44 @@ def runs_folder(tmp_path_factory):
 def cluster(runs_folder):
     with shoal.start() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def python(tmp_path_factory):
+    """Starts an interpreter with these arguments, beside these files."""
+    drivers = []
+
+    def python(*arguments, files=(), prepare=None):
+        folder = tmp_path_factory.mktemp("driver")
+        for name, text in dict(files).items():
+            (folder / name).write_text(textwrap.dedent(text))
+        drivers.append(Driver(folder, arguments, prepare))
+        return drivers[-1]
+
+    yield python
+    for driver in drivers:
+        driver.end()
+
+
+@pytest.fixture
+def drive(python):
+    """Starts a script that has PRELUDE and a running `cluster`, started with these options."""
+
+    def drive(body, prepare=None, **options):
+        script = f"{PRELUDE}\ncluster = shoal.start(**{options})\n{textwrap.dedent(body)}"
+        return python("main.py", files={"main.py": script}, prepare=prepare)
+
+    return drive
+
+
+@pytest.fixture
+def check(drive):
+    """Runs such a script, whose assertions are the test, and expects a quiet end."""
+
+    def check(body, **options):
+        driver = drive(body, **options)
+        output = driver.finish()
+        assert driver.stderr == ""
+        return output
+
+    return check

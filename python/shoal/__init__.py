@@ -21,11 +21,14 @@ __all__ = [
     "Layout",
     "Mesh",
     "PerRank",
+    "PlacementError",
     "RemoteError",
     "Shape",
     "Stream",
+    "Terminated",
     "WaitTimeout",
     "WorkerDied",
+    "WorkerStatus",
     "after",
     "as_completed",
     "context",
@@ -43,11 +46,12 @@ if TYPE_CHECKING:
     from ._batch.table import PerRank
     from ._cluster import Cluster, start
     from ._context import Context, context
-    from ._errors import Cancelled, Error, RemoteError, WaitTimeout, WorkerDied
+    from ._errors import Cancelled, Error, PlacementError, RemoteError, Terminated, WaitTimeout, WorkerDied
     from ._future import Future, Stream, as_completed
     from ._layout import Layout, Shape
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
+    from ._status import WorkerStatus
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
     _HOMES = {
@@ -55,11 +59,20 @@ else:
         "._batch.table": ["PerRank"],
         "._cluster": ["Cluster", "start"],
         "._context": ["Context", "context"],
-        "._errors": ["Cancelled", "Error", "RemoteError", "WaitTimeout", "WorkerDied"],
+        "._errors": [
+            "Cancelled",
+            "Error",
+            "PlacementError",
+            "RemoteError",
+            "Terminated",
+            "WaitTimeout",
+            "WorkerDied",
+        ],
         "._future": ["Future", "Stream", "as_completed"],
         "._layout": ["Layout", "Shape"],
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
+        "._status": ["WorkerStatus"],
     }
 
     def __getattr__(name):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+Packed = tuple[_core.Blob, list[list[_core.Blob]], list[_core.Call]]  # arguments, pieces by rank, inputs
+
 _first = operator.itemgetter(0)
 
 
@@ -36,14 +38,14 @@ class Sender:
         """With no layout, every rank answers."""
         layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
         targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
-        self.route = mesh._runtime.node.route(kind, method, targets, one_group)
+        self.route = mesh._runtime.node.route(
+            kind, method, targets, one_group, round((mesh._deadline or 0) * 1e9)
+        )
         self._mesh = mesh
         self._method = method
         self._one_group = one_group
 
-    def pack(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None
-    ) -> tuple[_core.Blob, list[list[_core.Blob]], list[_core.Call]]:
+    def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None) -> Packed:
         from ._packing import Packer
 
         packer = Packer(self._mesh, whole_mesh=not self._one_group, leading=leading)

@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import atexit
-import itertools
+import operator
 import os
 import socket
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
 
-from . import _calls, _core, _layout
+from . import _calls, _layout, _termination, _timeouts
 from ._actor_class import ActorClass
-from ._errors import Error
-from ._future import Future
+from ._keeper import Keeper
 from ._layout import Shape
-from ._local_engine import LocalEngine, reserve_port
-from ._mesh import Mesh
+from ._local_engine import LocalEngine
+from ._mesh import Mesh, checked_seconds
 from ._run_folder import RunFolder
-from ._runtime import Runtime
-from ._worker.state import CLASS_ARGUMENT
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def start(engine: Literal["auto", "local"] = "auto", *, name: str | None = None) -> Cluster:
-    """Starts a run on this machine. It ends with `stop()`, a `with` block, or this process."""
+def start(
+    engine: Literal["auto", "local"] = "auto",
+    *,
+    name: str | None = None,
+    stall_after: float | None = 300.0,
+    grace: float = 30.0,
+) -> Cluster:
+    """Starts a run on this machine. It ends with `stop()`, a `with` block, or this process.
+
+    Args:
+        name: For `shoal ps`, `shoal doctor` and the rest. By default the run's id.
+        stall_after: Seconds without progress before the doctor's report is printed. Nothing is stopped.
+        grace: Seconds that the run has to end after SIGTERM, and that an actor's `__shoal_shutdown__` has.
+    """
     if engine not in ("auto", "local"):
         raise ValueError(f"engine is 'auto' or 'local', not {engine!r}")
-    return Cluster(_checked_name(name))
+    if stall_after is not None:
+        stall_after = checked_seconds("stall_after", stall_after)
+    return Cluster(_checked_name(name), stall_after, checked_seconds("grace", grace))
 
 
 class Cluster:
@@ -37,18 +48,16 @@ class Cluster:
 
     __module__ = "shoal"
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, stall_after: float | None, grace: float) -> None:
         host = socket.gethostname()
-        self._folder = RunFolder(name, host)
+        self._folder = RunFolder(name, host, stall_after)
         self.name: str = self._folder.name
-        self._engine = LocalEngine(self._folder.run, host, self._folder.path)
-        self._driver = self._engine.driver
-        self._runtime = Runtime(self._folder.run, self._driver, self._stop_workers)
+        self._keeper = Keeper(self._folder, LocalEngine(self._folder, host, stall_after, grace))
+        self._grace = grace
         self._owner = os.getpid()
-        self._lock = threading.RLock()
-        self._stopped = False
-        self._ports: dict[int, socket.socket] = {}  # by each mesh's first worker
-        atexit.register(self.stop)
+        self._earlier_error = getattr(sys, "last_value", None)
+        atexit.register(self._stop_at_exit)
+        _termination.watch(grace)
 
     @overload
     def spawn(
@@ -57,14 +66,27 @@ class Cluster:
         shape: Shape = 1,
         *,
         name: str | None = None,
+        gpus: int | None = None,
         env: Mapping[str, str] | None = None,
     ) -> Callable[P, Mesh[T]]: ...
     @overload
     def spawn(
-        self, actor: str, shape: Shape = 1, *, name: str | None = None, env: Mapping[str, str] | None = None
+        self,
+        actor: str,
+        shape: Shape = 1,
+        *,
+        name: str | None = None,
+        gpus: int | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Callable[..., Mesh[Any]]: ...
     def spawn(
-        self, actor: Any, shape: Shape = 1, *, name: str | None = None, env: Mapping[str, str] | None = None
+        self,
+        actor: Any,
+        shape: Shape = 1,
+        *,
+        name: str | None = None,
+        gpus: int | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Callable[..., Mesh[Any]]:
         """Returns a function that takes the constructor's arguments, starts the workers and returns at once.
 
@@ -72,42 +94,44 @@ class Cluster:
             actor: A plain class, or "package.module:Class", which only the workers import.
             shape: How many workers, or named axes such as {"dp": 2, "tp": 2}.
             name: For `find` and for messages. By default the class's name in lower case.
+            gpus: For each worker, which then sees only its own. By default the mask is left alone.
             env: Variables to add to the driver's, set before each worker's interpreter starts.
         """
         axes = {_plain(axis): size for axis, size in _layout.axes_of(shape).items()}
         name = _checked_name(name)
         variables = _checked_variables(env or {})
+        gpus = _checked_gpus(gpus)
         known = ActorClass.of(actor)
 
         def launch(*args: Any, **kwargs: Any) -> Mesh[Any]:
-            if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
-                raise Error("this process is a fork, and only its parent can spawn on the parent's cluster")
-            with self._lock:
-                if self._stopped:
-                    raise Error("the cluster was stopped")
-                return self._launch(
-                    known, name or self._free_name(known.name.lower()), axes, variables, args, kwargs
-                )
+            return self._keeper.spawn(known, name, axes, gpus, variables, (args, kwargs))
 
         mistakes = ("all", "one", "map", "stream", "slice", "ready")
         return _calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
 
     def stop(self) -> None:
-        """Ends every process of the run. Queued calls get three seconds to finish, async ones two."""
+        """Ends every process of the run. Queued calls get three seconds, and then shutdown hooks run."""
+        self._stop(sys.exception())
+
+    def _stop_at_exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None)
+        self._stop(None if uncaught is self._earlier_error else uncaught)
+
+    def _stop(self, error: BaseException | None) -> None:
         if os.getpid() != self._owner:  # a fork's exit is not the run's end
             return
-        with self._lock:
-            if self._stopped:
-                return
-            self._stopped = True
-            try:
-                self._stop_workers(self._driver.workers())
-            finally:
-                self._engine.close()
-                self._runtime.leave()
-                atexit.unregister(self.stop)
-                for port in self._ports.values():
-                    port.close()
+        is_first = not self._keeper.closed
+        try:
+            if is_first:
+                _timeouts.elaborate_all()
+                if error is not None and (type(error) is not SystemExit or error.code):
+                    self._folder.note_error(error)
+        finally:
+            self._keeper.close(self._leave)
+
+    def _leave(self) -> None:
+        atexit.unregister(self._stop_at_exit)
+        _termination.unwatch(self._grace)
 
     def __enter__(self) -> Self:
         return self
@@ -116,56 +140,10 @@ class Cluster:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<shoal.Cluster '{self.name}'{', stopped' if self._stopped else ''}>"
+        return f"<shoal.Cluster '{self.name}'{', stopped' if self._keeper.closed else ''}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cluster stays in the driver. Workers can be given a mesh, or use shoal.find()")
-
-    def _launch(
-        self,
-        actor: ActorClass,
-        name: str,
-        shape: dict[str, int],
-        variables: dict[str, str],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Mesh[Any]:
-        def mesh_of(workers: Sequence[int]) -> Mesh[Any]:
-            return Mesh(self._runtime, name, shape, workers, actor, len(workers))
-
-        # Packed first, so that a bad argument starts no process.
-        unborn = mesh_of([0] * len(_layout.coordinates(shape)))
-        packed = _calls.Sender(unborn, "__init__").pack(args, {**kwargs, CLASS_ARGUMENT: actor.source})
-        port = reserve_port()
-        try:
-            workers = self._driver.spawn(
-                name, self._engine.commands(name, shape, port.getsockname()[1], variables)
-            )
-        except BaseException:
-            port.close()
-            raise
-        self._ports[workers[0]] = port
-        mesh = mesh_of(workers)
-        try:
-            handle = self._runtime.dump(mesh)
-            constructor = _calls.Sender(mesh, "__init__", _core.CallKind.constructor)
-            mesh._construction = Future(constructor.route.submit(*packed), list)
-            self._driver.publish(name, workers, handle)
-        except BaseException:
-            self._stop_workers(workers)  # nobody would have a handle on them
-            raise
-        self._folder.add_mesh(name, shape, workers)
-        return mesh
-
-    def _free_name(self, stem: str) -> str:
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        return next(name for name in names if not self._driver.is_taken(name))
-
-    def _stop_workers(self, workers: Sequence[int]) -> None:
-        self._driver.stop(workers)
-        for worker in workers:
-            if port := self._ports.pop(worker, None):
-                port.close()
 
 
 def _checked_name(name: object) -> str | None:
@@ -179,6 +157,14 @@ def _checked_name(name: object) -> str | None:
 def _plain(text: str) -> str:
     """Without its class, if it is an enum's member."""
     return str.__str__(text)
+
+
+def _checked_gpus(gpus: Any) -> int | None:
+    if gpus is None:
+        return None
+    if isinstance(gpus, bool) or not hasattr(gpus, "__index__") or gpus < 0:
+        raise ValueError(f"gpus is a whole number for each worker, not {gpus!r}")
+    return operator.index(gpus)
 
 
 def _checked_variables(env: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Where the running method is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ._errors import Error
@@ -17,6 +17,8 @@ class Context:
     coords: Mapping[str, int]
     shape: Mapping[str, int]
     host: str
+    gpus: Sequence[str]
+    """Those given to this worker, as its mask names them."""
     padding: int
     """How many of this call's last rows are padding."""
 
@@ -33,5 +35,6 @@ def context() -> Context:
         dict(place["coords"]),
         dict(place["shape"]),
         place["host"],
+        place["gpus"],
         state.padding_of_task.get(state.padding),
     )

@@ -61,6 +61,8 @@ class Failure:
     exit_code: int
 
 class Call:
+    id: int
+    def is_on(self, node: Node, /) -> bool: ...
     def wait(self, timeout: float | None) -> bool: ...
     def values(self, timeout: float | None) -> list[Any] | None:
         """One for each group; None if the call failed or the time ran out."""
@@ -88,7 +90,13 @@ class Route:
 
 class Node:
     def route(
-        self, kind: CallKind, method: str, targets: list[tuple[int, int, bool]], one_group: bool, /
+        self,
+        kind: CallKind,
+        method: str,
+        targets: list[tuple[int, int, bool]],
+        one_group: bool,
+        deadline_ns: int,
+        /,
     ) -> Route:
         """A target is a worker, its group, and whether it answers."""
 
@@ -96,11 +104,29 @@ class Node:
     def memory_usage(self) -> tuple[int, int, int]:
         """This process's bytes of the arena: in use, pooled, and ever allocated."""
 
-class Driver(Node):
-    def __init__(self, agent_socket: int, host: str, folder: bytes, memory_limit: int, /) -> None: ...
-    def spawn(self, mesh: str, commands: list[tuple[list[bytes], list[bytes], bytes]], /) -> list[int]:
-        """A command is arguments, environment and directory."""
+Command: TypeAlias = tuple[list[bytes], list[bytes], bytes]  # arguments, environment, directory
 
+class Driver(Node):
+    def __init__(
+        self,
+        *,
+        agent_socket: int,
+        stack_file: int,
+        host: str,
+        folder: bytes,
+        package: bytes,
+        memory_limit: int,
+        grace_ns: int,
+        stall_ns: int,
+        stall_reporter: Command,
+        fold_output: bool,
+    ) -> None: ...
+    def spawn(self, mesh: str, commands: list[Command], gone: list[int], reason: str, /) -> list[int]:
+        """The workers start once those in `gone` are, and give `reason` for the wait."""
+
+    def respawn(
+        self, old: list[int], commands: list[Command], gone: list[int], reason: str, /
+    ) -> list[int]: ...
     def publish(self, mesh: str, workers: Sequence[int], handle: Blob, /) -> None: ...
     def is_taken(self, mesh: str, /) -> bool: ...
     def workers(self) -> list[int]: ...
@@ -108,6 +134,11 @@ class Driver(Node):
     def close(self) -> None: ...
 
 # Serving
+
+class Phase(enum.Enum):
+    constructing = ...
+    shutting_down = ...
+    exiting = ...
 
 class TurnKind(enum.Enum):
     start = ...
@@ -131,15 +162,39 @@ class Turn:
     def send_result(self, value: Blob, /) -> None: ...
     def send_item(self, item: Blob, /) -> None: ...
     def send_error(self, summary: str, traceback: str, exception: Blob, /) -> None: ...
+    def free_a_descriptor(self) -> None: ...
     def begin_step(self) -> None: ...
     def end_step(self) -> None: ...
 
 class Worker(Node):
-    def __init__(self, id: int, label: str, memory_limit: int, /) -> None: ...
+    def __init__(self, id: int, origin: int, memory_limit: int, /) -> None: ...
     def serve_simple_calls(self, actor: object) -> tuple[Turn, tuple[Any, BaseException | None] | None]:
         """Returns the first turn that needs Python, with its value or error if the method has run."""
 
     def wait_for_turn(self) -> Turn: ...
     def take_turn(self) -> Turn | None: ...
     def turn_fd(self) -> int: ...
+    def enter(self, phase: Phase, /) -> None: ...
+    def note_shutdown_hook(self) -> None: ...
+    def set_at_breakpoint(self, paused: bool, /) -> None: ...
+    def defer_sigterm(self) -> None: ...
+    def stack_file(self) -> int: ...
     def close(self) -> None: ...
+
+# Signals and messages
+
+STACK_SIGNAL: int
+INTERRUPT_SIGNAL: int
+RUNS_PYTHON: str
+
+def new_stack_file() -> int: ...
+def note_gil_on_stack_requests(file: int, /) -> None: ...
+def bound_sigterm(grace_ns: int, /) -> None:
+    """Passes only the first SIGTERM on to Python's handler, and kills this process that long after it."""
+
+def shortage_behind(message: str, /) -> str:
+    """The limit on threads or descriptors that an error shows this process to have met, or nothing."""
+
+def printable(text: bytes, /) -> str: ...
+def report(line: str, /) -> None:
+    """Prints one of Shoal's own messages, and never blocks."""

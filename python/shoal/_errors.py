@@ -1,5 +1,7 @@
 """Shoal's own exceptions. A method's exception is raised as itself, with notes."""
 
+from collections.abc import Callable
+
 
 class Error(Exception):
     """The base of all that Shoal raises, other than ValueError and the like for a bad argument."""
@@ -8,7 +10,28 @@ class Error(Exception):
 
 
 class WaitTimeout(Error, TimeoutError):
-    """A wait ran out of time. The call goes on."""
+    """A wait ran out of time. The call goes on, and the text is the doctor's report on it."""
+
+    __module__ = "shoal"
+    _elaborate: Callable[[], str] | None = None
+
+    def __str__(self) -> str:
+        if elaborate := vars(self).pop("_elaborate", None):
+            self.args = (elaborate(),)
+        return super().__str__()
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (str(self),)
+
+
+class PlacementError(Error):
+    """A mesh asks for more than there is."""
+
+    __module__ = "shoal"
+
+
+class Terminated(SystemExit):
+    """Raised once in the driver's main thread at SIGTERM. Meshes still take calls for the grace period."""
 
     __module__ = "shoal"
 

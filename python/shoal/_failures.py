@@ -3,13 +3,15 @@
 import contextlib
 import os
 import traceback
-from types import TracebackType
 
 from . import _core
 from ._errors import Cancelled, Error, RemoteError, WaitTimeout, WorkerDied
 from ._runtime import Runtime
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_OWN_FILES = (
+    *(os.path.join(os.path.dirname(__file__), start) for start in ("_", "weights")),
+    "<frozen importlib",
+)
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 100_000
 # As SystemExit and its kin would end the caller, these would end its loop or pass for its own time-out.
@@ -19,7 +21,6 @@ _MISLEADING = (StopIteration, StopAsyncIteration, WaitTimeout)
 def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None:
     from ._pickling import dumps_in_band
 
-    lines = traceback.format_exception(type(error), error, _without_own_frames(error.__traceback__))
     message = _message_of(error)
     pickled = None
     if isinstance(error, Exception) and not isinstance(error, _MISLEADING):
@@ -30,8 +31,18 @@ def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None
         exception = runtime.dump((type_name, message, pickled))
     except Error:  # too large to send
         exception = runtime.dump((type_name, _shortened(message, _LONGEST_SUMMARY), None))
-    summary = _shortened(" ".join(f"{type_name}: {message}".split()), _LONGEST_SUMMARY)
-    turn.send_error(summary, _shortened("".join(lines).rstrip(), _LONGEST_TRACEBACK), exception)
+    summary = summary_of(error)
+    details = "\n".join(filter(None, [_traceback_of(error), _core.shortage_behind(summary)]))
+    turn.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
+
+
+def summary_of(error: BaseException) -> str:
+    message = _message_of(error)
+    if isinstance(error, WorkerDied | WaitTimeout):
+        message = message.partition("\n")[0]
+    return _shortened(
+        " ".join(f"{_name_of(type(error))}: {message}".split()).removesuffix(":"), _LONGEST_SUMMARY
+    )
 
 
 def exception_for(failure: _core.Failure) -> Exception:
@@ -65,13 +76,14 @@ def _rebuild(failure: _core.Failure) -> Exception:
     return error
 
 
-def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None:
-        file = frames.tb_frame.f_code.co_filename
-        if not file.startswith((_PACKAGE + "_", _PACKAGE + "weights")):
-            break
-        frames = frames.tb_next
-    return frames
+def _traceback_of(error: BaseException) -> str:
+    """Without Shoal's frames, in the exception or in any that it holds."""
+    whole = traceback.TracebackException.from_exception(error, compact=True)
+    parts = [whole]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_OWN_FILES)]
+        parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+    return "".join(whole.format()).rstrip()
 
 
 def _name_of(kind: type) -> str:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _core
-from ._errors import WaitTimeout
+from ._timeouts import timeout_of
 
 R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
@@ -31,10 +31,16 @@ class Future(Generic[T_co]):
         if self._value is _PENDING:
             values = self._call.values(timeout)
             if values is None:
-                _raise_if_failed(self._call)
-                if explanation := self._call.explain():
-                    raise WaitTimeout(f"no result after {timeout:g} s: {explanation}")
-                return self.result()  # it has just finished
+                if (error := _error_of(self._call, timeout)) is None:
+                    return self.result()  # it has just finished
+                try:
+                    raise error
+                except Exception:
+                    # A bare raise adds no frame, so the traceback ends in the user's code.
+                    error.with_traceback(None)
+                    raise
+                finally:
+                    del error
             self._value = self._combine(values)
         return self._value
 
@@ -105,8 +111,8 @@ class Stream(Generic[T_co]):
         if item is not None or self._closed or not self._call.wait(0):
             return item, item is None and self._closed
         item = self._call.take_item()  # it may have come with the end
-        if item is None:
-            _raise_if_failed(self._call)
+        if item is None and (error := _error_of(self._call)) is not None:
+            raise error
         return item, item is None
 
 
@@ -125,17 +131,21 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
     def completed() -> Iterator[Future[R]]:
         while waiting:
             tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic())
-            if not tokens and (explanation := next(iter(waiting.values()))._call.explain()):
+            first = next(iter(waiting.values()))._call
+            if not tokens and (explanation := first.explain()):
                 missing = f"{len(waiting)} of {total} futures"
-                raise WaitTimeout(f"{missing} not done after {timeout:g} s. The first: {explanation}")
+                raise timeout_of(first, f"{missing} not done after {timeout:g} s. The first: {explanation}")
             for token in tokens:
                 yield waiting.pop(token)
 
     return completed()
 
 
-def _raise_if_failed(call: _core.Call) -> None:
+def _error_of(call: _core.Call, timeout: float | None = None) -> Exception | None:
     if (failure := call.failure()) is not None:
         from ._failures import exception_for
 
-        raise exception_for(failure)
+        return exception_for(failure)
+    if timeout is not None and (explanation := call.explain()):
+        return timeout_of(call, f"no result after {timeout:g} s: {explanation}")
+    return None

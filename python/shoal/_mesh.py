@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from . import _calls, _layout
 from ._actor_class import ActorClass
@@ -14,12 +14,17 @@ from ._future import Future, Stream
 from ._layout import Layout
 from ._runtime import Runtime, runtime_of, runtimes
 
+if TYPE_CHECKING:
+    from ._keeper import Keeper
+    from ._status import WorkerStatus
+
 T_co = TypeVar("T_co", covariant=True)
 B = TypeVar("B")
 R = TypeVar("R")
 P = ParamSpec("P")
 
 _MOST_REMEMBERED = 256
+_AS_GOOD_AS_NEVER = 1e9  # seconds
 
 
 class Mesh(Generic[T_co]):
@@ -38,6 +43,7 @@ class Mesh(Generic[T_co]):
         workers: Sequence[int],
         actor: ActorClass,
         whole: int,
+        deadline: float | None = None,
     ) -> None:
         self.name = name
         self.shape: Mapping[str, int] = dict(shape)
@@ -45,7 +51,7 @@ class Mesh(Generic[T_co]):
         self._workers = tuple(workers)
         self._actor = actor
         self._whole = whole  # how many workers the mesh has, of which this may be a slice
-        self._construction: Future[Any] | None = None
+        self._deadline = deadline
         self._remembered: dict[Any, Any] = {}
 
     @overload
@@ -113,6 +119,20 @@ class Mesh(Generic[T_co]):
         """As `one`, for a generator. Items arrive as they are made. If the reader lags, other calls run."""
         return self._prepare(_calls.call_stream, method, along)
 
+    def with_deadline(self, seconds: float) -> Mesh[T_co]:
+        """The same mesh, but a worker that spends longer than this in a call made through it is ended.
+
+        The time counts from when the worker starts the call, and for a stream, from each item to the next.
+        """
+        seconds = checked_seconds("a deadline", seconds)
+        bounded: Mesh[T_co] | None = self._remembered.get(seconds)
+        if bounded is None:
+            bounded = Mesh(
+                self._runtime, self.name, self.shape, self._workers, self._actor, self._whole, seconds
+            )
+            self._remember(seconds, bounded)
+        return bounded
+
     def slice(self, /, **axes: int | builtins.slice) -> Mesh[T_co]:
         """The ranks at these indices. An axis given a number is dropped, as in NumPy."""
         kept = {axis: range(size) for axis, size in self.shape.items()}
@@ -158,23 +178,44 @@ class Mesh(Generic[T_co]):
 
         Calls need not wait for this: they queue behind the constructor.
         """
-        (self._construction or _calls.call_nothing(self)).result(timeout)
+        keeper = self._runtime.keeper
+        for construction in (keeper and keeper.constructions_of(self)) or [_calls.call_nothing(self)]:
+            construction.result(timeout)
         return self
 
+    def status(self) -> list[WorkerStatus]:
+        """What each worker is doing. It answers at once, whatever they are stuck in."""
+        from ._status import status_of
+
+        return status_of(self._runtime, self._workers)
+
+    def restart(self) -> None:
+        """Replaces these workers with new ones, made with the same arguments, and returns at once.
+
+        Handles, slices and channels stay valid, and later calls queue behind the new constructors. On a
+        slice, as in `pool[died.rank].restart()`, it replaces only those ranks, which suits workers that
+        share no process group.
+        """
+        self._keeper("restart").restart(self)
+
     def stop(self) -> None:
-        """Ends the workers and waits until they are gone. Queued calls get three seconds, async ones two."""
+        """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run."""
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
-        if self._runtime.stop_workers is None:
-            raise Error(f"only the driver can stop mesh '{self.name}'")
-        self._runtime.stop_workers(self._workers)
+        self._keeper("stop").stop(self)
 
     def __repr__(self) -> str:
         part = f", {len(self)} of its {self._whole} ranks" if len(self) < self._whole else ""
         return f"<shoal.Mesh '{self.name}' of {self._actor.name} {dict(self.shape)}{part}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rejoin, (self._runtime.run, self.name, self.shape, self._workers, self._actor, self._whole)
+        fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline
+        return _rejoin, (self._runtime.run, *fields)
+
+    def _keeper(self, verb: str) -> Keeper:
+        if self._runtime.keeper is None:
+            raise Error(f"only the driver can {verb} mesh '{self.name}'")
+        return self._runtime.keeper
 
     def _part(self, ranks: Sequence[int], shape: Mapping[str, int]) -> Mesh[T_co]:
         if not ranks:
@@ -184,8 +225,7 @@ class Mesh(Generic[T_co]):
         part: Mesh[T_co] | None = self._remembered.get(key)
         if part is None:
             shape = shape or {_layout.FLAT_AXIS: len(workers)}
-            part = Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole)
-            part._construction = self._construction
+            part = Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole, self._deadline)
             self._remember(key, part)
         return part
 
@@ -205,6 +245,12 @@ class Mesh(Generic[T_co]):
             self._remembered = {}
         self._remembered[key] = value
         return value
+
+
+def checked_seconds(what: str, seconds: Any) -> float:
+    if isinstance(seconds, bool) or not hasattr(seconds, "__float__") or not seconds > 0:
+        raise ValueError(f"{what} is a positive number of seconds, not {seconds!r}")
+    return min(max(float(seconds), 1e-9), _AS_GOOD_AS_NEVER)
 
 
 def _as_rank(rank: Any) -> int:

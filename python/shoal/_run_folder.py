@@ -1,32 +1,94 @@
 """The folder that holds what a run leaves on disk. docs/architecture.md gives the format."""
 
+import contextlib
 import json
 import os
+import re
+import socket
 import stat
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from . import _core
 from ._errors import Error
 
 FORMAT = 1
+AGENT_SOCKET = "agent.socket"
+
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+_KEPT_RUNS = 50
+_KEPT_SECONDS = 30 * 86400
 
 
-def _runs_folder() -> str:
+def runs_folder() -> str:
     if chosen := os.environ.get("SHOAL_RUNS_DIR"):
-        os.makedirs(chosen, exist_ok=True)
         return os.path.abspath(chosen)
-    folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"shoal-{os.getuid()}")
-    os.makedirs(folder, mode=0o700, exist_ok=True)
+    folder = os.path.abspath(os.path.join(os.environ.get("TMPDIR") or "/tmp", f"shoal-{os.getuid()}"))
+    with contextlib.suppress(OSError):
+        os.mkdir(folder, mode=0o700)
     # Anyone could have made it, in a place that all users can write.
-    found = os.lstat(folder)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
-        raise PermissionError(f"{folder} is not a folder of this user's")
-    return os.path.abspath(folder)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if not stat.S_ISDIR((found := os.lstat(folder)).st_mode) or found.st_uid != os.getuid():
+            raise Error(f"{folder} is not a folder of this user's. Set SHOAL_RUNS_DIR to another place.")
+    return folder
+
+
+def run_folders() -> list[str]:
+    """This user's, with the one that changed last at the end."""
+    changed = {}
+    with contextlib.suppress(OSError), os.scandir(runs_folder()) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):  # another run may be pruning it
+                if (
+                    _RUN_ID.fullmatch(entry.name)
+                    and (found := entry.stat(follow_symlinks=False)).st_uid == os.getuid()
+                ):
+                    changed[entry.path] = found.st_mtime
+    return sorted(changed, key=changed.__getitem__)
+
+
+@contextlib.contextmanager
+def socket_address(folder: str, name: str) -> Iterator[str]:
+    """By way of a descriptor, since an address holds only 107 bytes of a path."""
+    opened = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{opened}/{name}"
+    finally:
+        os.close(opened)
+
+
+def connect(folder: str, name: str) -> socket.socket:
+    with socket_address(folder, name) as address, socket.socket(socket.AF_UNIX) as peer:
+        peer.connect(address)
+        return peer.dup()
+
+
+def has_agent(folder: str) -> bool:
+    try:
+        connect(folder, AGENT_SOCKET).close()
+    except OSError:
+        return False
+    return True
+
+
+def _prune(host: str) -> None:
+    folders = run_folders()
+    for index, folder in enumerate(folders):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if index >= len(folders) - _KEPT_RUNS and time.time() - os.stat(folder).st_mtime < _KEPT_SECONDS:
+                return
+            with open(os.path.join(folder, "run.json"), "rb") as file:
+                is_from_here = json.load(file)["host"] == host  # another host's may be running
+            if is_from_here and not has_agent(folder):
+                for name in os.listdir(folder):
+                    os.unlink(os.path.join(folder, name))
+                os.rmdir(folder)
 
 
 class RunFolder:
-    def __init__(self, name: str | None, host: str) -> None:
+    def __init__(self, name: str | None, host: str, stall_after: float | None) -> None:
         self.run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.name = name or self.run
         self._record: dict[str, Any] = {
@@ -36,23 +98,37 @@ class RunFolder:
             "pid": os.getpid(),
             "started": time.time(),
             "started_monotonic_ns": time.monotonic_ns(),
+            "command": sys.orig_argv,
+            "interactive": hasattr(sys, "ps1") or "ipykernel" in sys.modules,
+            "stall_after": stall_after,
             "meshes": [],
+            "error": None,
         }
         try:
-            self.path = os.path.join(_runs_folder(), self.run)
-            os.mkdir(self.path, mode=0o700)
+            self.path = os.path.join(runs_folder(), self.run)
+            os.makedirs(self.path, mode=0o700)
             self._save()
         except OSError as error:
             raise Error(
                 f"could not make this run's folder: {error}. Set SHOAL_RUNS_DIR to another place."
             ) from None
+        _prune(host)
 
-    def add_mesh(self, name: str, shape: Mapping[str, int], workers: Sequence[int]) -> None:
-        self._record["meshes"].append({"name": name, "shape": dict(shape), "workers": list(workers)})
+    def add_mesh(self, name: str, shape: Mapping[str, int]) -> None:
+        self._record["meshes"].append({"name": name, "shape": dict(shape)})
+        self._update()
+
+    def note_error(self, error: BaseException) -> None:
+        from ._failures import summary_of
+
+        self._record["error"] = summary_of(error)
+        self._update()
+
+    def _update(self) -> None:
         try:
             self._save()
         except OSError as error:
-            os.write(2, f"shoal: could not update this run's record: {error}\n".encode(errors="replace"))
+            _core.report(f"could not update this run's record: {error}".encode(errors="replace").decode())
 
     def _save(self) -> None:
         path = os.path.join(self.path, "run.json")

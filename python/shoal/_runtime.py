@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from . import _core
@@ -12,17 +11,18 @@ from ._errors import Error
 if TYPE_CHECKING:
     import asyncio
 
+    from ._keeper import Keeper
+
 _joined: dict[str, Runtime] = {}
 os.register_at_fork(after_in_child=_joined.clear)
 
 
 class Runtime:
-    def __init__(
-        self, run: str, node: _core.Node, stop_workers: Callable[[Sequence[int]], None] | None = None
-    ) -> None:
+    def __init__(self, run: str, folder: str, node: _core.Node, keeper: Keeper | None = None) -> None:
         self.run = run
         self.node = node
-        self.stop_workers = stop_workers  # only the driver can
+        self.folder = folder
+        self.keeper = keeper  # only the driver has one
         self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between turns
         _joined[run] = self
 

@@ -22,10 +22,12 @@ class Delivery:
     def __init__(self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]]) -> None:
         self.pieces = pieces
         self.inputs = inputs
+        self.is_kept = False  # by the driver for a restart, so it must not be written
         self.padding = 0
         self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
 
     def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.is_kept = turn.call_kind is _core.CallKind.constructor
         token = _current.set(self)
         try:
             return turn.take_arguments()
@@ -41,7 +43,8 @@ _current: ContextVar[Delivery] = ContextVar("delivery")
 
 
 def piece(slot: int, sole_reader: bool) -> Any:
-    return _current.get().pieces[slot].load(sole_reader)
+    delivery = _current.get()
+    return delivery.pieces[slot].load(sole_reader and not delivery.is_kept)
 
 
 def result_of(index: int, combine: Combine, only_read: bool, registry: Registry) -> Any:

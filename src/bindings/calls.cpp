@@ -85,6 +85,7 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
   if (call.object->done()) return true;
   const Time deadline = deadline_in(timeout);
   if (deadline != Time::min()) refuse_waiting_on_self(self);
+  const rpc::Caller::Blocked blocked(call.caller(), *call.object);
   return wait_interruptibly([&](Time until) { return call.caller().wait(*call.object, until); }, deadline);
 }
 
@@ -158,6 +159,8 @@ void bind_watcher(nb::module_& module) {
 
 void bind_call(nb::module_& module) {
   nb::class_<PyCall>(module, "Call")
+      .def_prop_ro("id", [](const PyCall& self) { return self.get().object->id(); })
+      .def("is_on", [](const PyCall& self, const PyNode& node) { return self.get().node == node.node.get(); })
       .def("wait", &wait, nb::arg("timeout").none())
       .def("values", &values, nb::arg("timeout").none())
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
@@ -177,6 +180,7 @@ void bind_call(nb::module_& module) {
           [](const PyCall& self, bool block) {
             const auto& call = self.get();
             if (block) refuse_waiting_on_self(self);
+            const rpc::Caller::Blocked blocked(call.caller(), *call.object);
             return wait_interruptibly(
                 [&](Time until) { return call.caller().wait_for_item(*call.object, until); },
                 block ? kNever : Time::min());
@@ -210,9 +214,13 @@ void bind_calls(nb::module_& module) {
   nb::class_<PyNode>(module, "Node")
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,
-              const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group) {
-             rpc::Route route{
-                 .kind = kind, .method = std::move(method), .targets = {}, .one_group = one_group};
+              const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
+              std::int64_t deadline_ns) {
+             rpc::Route route{.kind = kind,
+                              .method = std::move(method),
+                              .targets = {},
+                              .one_group = one_group,
+                              .deadline_ns = deadline_ns};
              for (const auto& [worker, group, answers] : targets) {
                route.targets.push_back({.worker = worker, .group = group, .answers = answers});
                route.groups = std::max(route.groups, group + 1);

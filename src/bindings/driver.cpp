@@ -22,38 +22,72 @@ std::vector<std::string> to_strings(nb::handle sequence) {
   return strings;
 }
 
-std::vector<rpc::WorkerId> spawn(const PyDriver& self, const std::string& mesh, const nb::list& tuples) {
+using Workers = std::vector<rpc::WorkerId>;
+
+sys::Command to_command(nb::handle command) {
+  return {.arguments = to_strings(command[0]),
+          .environment = to_strings(command[1]),
+          .directory = to_string(nb::cast<nb::bytes>(command[2]))};
+}
+
+std::vector<sys::Command> to_commands(const nb::list& tuples) {
   std::vector<sys::Command> commands;
-  for (const nb::handle command : tuples) {
-    commands.push_back({.arguments = to_strings(command[0]),
-                        .environment = to_strings(command[1]),
-                        .directory = to_string(nb::cast<nb::bytes>(command[2]))});
-  }
+  for (const nb::handle command : tuples) commands.push_back(to_command(command));
+  return commands;
+}
+
+void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
+               const nb::bytes& package, std::uint64_t memory_limit, std::int64_t grace_ns,
+               std::int64_t stall_ns, nb::handle stall_reporter, bool fold_output) {
+  const rpc::Driver::Options options{.host = std::move(host),
+                                     .agent = {.folder = to_string(folder),
+                                               .package = to_string(package),
+                                               .grace_ns = grace_ns,
+                                               .stall_ns = stall_ns,
+                                               .stall_reporter = to_command(stall_reporter),
+                                               .fold_output = fold_output},
+                                     .memory_limit = memory_limit};
+  std::shared_ptr<rpc::Node> node =
+      std::make_shared<rpc::Driver>(sys::Fd(agent_socket), sys::Fd(stack_file), options);
+  new (self) PyDriver{{.node = ProcessLocal(std::move(node))}};
+}
+
+Workers spawn(const PyDriver& self, const std::string& mesh, const nb::list& tuples, Workers gone,
+              std::string reason) {
+  std::vector<sys::Command> commands = to_commands(tuples);
   rpc::Driver& driver = self.driver();
-  std::vector<rpc::WorkerId> workers;
-  without_gil([&] { workers = driver.spawn(mesh, std::move(commands)); });
+  Workers workers;
+  without_gil(
+      [&] { workers = driver.spawn(mesh, std::move(commands), {std::move(gone), std::move(reason)}); });
+  return workers;
+}
+
+Workers respawn(const PyDriver& self, const Workers& old, const nb::list& tuples, Workers gone,
+                std::string reason) {
+  std::vector<sys::Command> commands = to_commands(tuples);
+  rpc::Driver& driver = self.driver();
+  Workers workers;
+  without_gil(
+      [&] { workers = driver.respawn(old, std::move(commands), {std::move(gone), std::move(reason)}); });
   return workers;
 }
 
 void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers) {
   rpc::Driver& driver = self.driver();
   driver.stop(workers);
-  wait_aloud([&](Time until) { return driver.wait_until_gone(workers, until); }, "killed workers to exit");
+  wait_aloud([&](Time until) { return driver.wait_until_gone(workers, until); },
+             "workers to finish their shutdown hooks and exit");
 }
 
 }  // namespace
 
 void bind_driver(nb::module_& module) {
   nb::class_<PyDriver, PyNode>(module, "Driver")
-      .def("__init__",
-           [](PyDriver* self, int agent_socket, std::string host, const nb::bytes& folder,
-              std::uint64_t memory_limit) {
-             const rpc::Driver::Options options{
-                 .host = std::move(host), .folder = to_string(folder), .memory_limit = memory_limit};
-             std::shared_ptr<rpc::Node> node = std::make_shared<rpc::Driver>(sys::Fd(agent_socket), options);
-             new (self) PyDriver{{.node = ProcessLocal(std::move(node))}};
-           })
+      .def("__init__", &construct, nb::kw_only(), nb::arg("agent_socket"), nb::arg("stack_file"),
+           nb::arg("host"), nb::arg("folder"), nb::arg("package"), nb::arg("memory_limit"),
+           nb::arg("grace_ns"), nb::arg("stall_ns"), nb::arg("stall_reporter"), nb::arg("fold_output"))
       .def("spawn", &spawn)
+      .def("respawn", &respawn)
       .def("publish",
            [](const PyDriver& self, const std::string& mesh, std::vector<rpc::WorkerId> workers,
               const PyBlob& handle) { self.driver().publish(mesh, std::move(workers), handle.get()); })

@@ -29,4 +29,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   bindings::bind_driver(module);
   bindings::bind_worker(module);
   bindings::bind_fork(module);
+  bindings::bind_signals(module);
 }

@@ -134,6 +134,7 @@ void bind_turn(nb::module_& module) {
              self.get().worker->send_error(self.get().task(), std::move(summary), std::move(traceback),
                                            exception.get());
            })
+      .def("free_a_descriptor", [](const PyTurn& self) { self.get().worker->free_a_descriptor(); })
       .def("begin_step", [](const PyTurn& self) { self.get().worker->begin_step(self.get().turn.task); })
       .def("end_step", [](const PyTurn& self) { self.get().worker->end_step(); });
 }
@@ -142,10 +143,15 @@ void bind_turn(nb::module_& module) {
 
 void bind_worker(nb::module_& module) {
   bind_turn(module);
+  nb::enum_<recorder::Phase>(module, "Phase")
+      .value("constructing", recorder::Phase::kConstructing)
+      .value("shutting_down", recorder::Phase::kShuttingDown)
+      .value("exiting", recorder::Phase::kExiting);
   nb::class_<PyWorker, PyNode>(module, "Worker")
       .def("__init__",
-           [](PyWorker* self, rpc::WorkerId id, std::string label, std::uint64_t memory_limit) {
-             std::shared_ptr<rpc::Node> node = rpc::Worker::inherit(id, std::move(label), memory_limit);
+           [](PyWorker* self, rpc::WorkerId id, rpc::WorkerId origin, std::uint64_t memory_limit) {
+             std::shared_ptr<rpc::Node> node =
+                 rpc::Worker::inherit({.id = id, .origin = origin}, memory_limit);
              new (self) PyWorker{{.node = ProcessLocal(std::move(node))}};
            })
       .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())
@@ -156,6 +162,12 @@ void bind_worker(nb::module_& module) {
              auto turn = self.worker()->take_turn();
              return turn ? nb::cast(PyTurn({self.worker(), std::move(*turn)})) : nb::none();
            })
+      .def("enter", [](const PyWorker& self, recorder::Phase phase) { self.worker()->enter(phase); })
+      .def("note_shutdown_hook", [](const PyWorker& self) { self.worker()->note_shutdown_hook(); })
+      .def("set_at_breakpoint",
+           [](const PyWorker& self, bool paused) { self.worker()->set_at_breakpoint(paused); })
+      .def("defer_sigterm", [](const PyWorker& self) { self.worker()->defer_sigterm(); })
+      .def("stack_file", [](const PyWorker& self) { return self.worker()->stack_file().get(); })
       .def("turn_fd", [](const PyWorker& self) { return self.worker()->turn_event().fd().get(); })
       .def("close", [](const PyWorker& self) { without_gil([worker = self.worker()] { worker->close(); }); });
 }

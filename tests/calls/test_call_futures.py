@@ -14,11 +14,15 @@ def test_a_timeout_says_who_is_missing_and_the_call_goes_on(four, gate):
     held = four[[1, 2]].all(Plain.hold)(gate)
     future = four.all(Plain.rank)()
     four[[0, 3]].all(Plain.rank)().result()
-    with pytest.raises(shoal.WaitTimeout, match=r"(?s)rank\(\).*2 of 4.*four\[1.2\] on .*still at hold\(\)"):
+    while any(worker.phase != "running" for worker in four[[1, 2]].status()):
+        pass
+    with pytest.raises(
+        shoal.WaitTimeout, match=r"rank\(\).*2 of 4 ranks\nVerdict: four\[1-2\] .* into hold\(\)"
+    ):
         future.result(timeout=0.01)
-    with pytest.raises(TimeoutError, match="running it"):
+    with pytest.raises(TimeoutError, match=r"hold\(\), call \d+, running for"):
         held.result(timeout=0)
-    with pytest.raises(shoal.WaitTimeout, match="result of another call"):
+    with pytest.raises(shoal.WaitTimeout, match=r"(?s)note\(\).*Verdict: four\[1-2\] .* into hold\(\)"):
         four[0].one(Plain.note)(shoal.after(held)).result(timeout=0)
     assert not future.done()
     gate.open()

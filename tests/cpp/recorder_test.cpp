@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "shoal/recorder/drain.h"
+#include "shoal/sys/console.h"
 #include "support.h"
 
 namespace shoal::test {
@@ -117,6 +118,7 @@ TEST_F(DrainTest, ReportsTroubleOnceAndDoesNotThrow) {
   const auto round = [&] {
     record(1);
     drain.run();
+    sys::flush_reports();
   };
   EXPECT_TRUE(has(stderr_of(round), "absent/worker.events"));
   EXPECT_EQ(stderr_of(round), "");

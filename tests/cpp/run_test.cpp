@@ -65,8 +65,9 @@ struct RunTest : testing::Test {
     agent =
         sys::start_process(command_of({AGENT_PROGRAM, concat(sys::kFirstInheritedFd), concat(::getpid())}),
                            std::array{theirs.get()});
-    driver = std::make_unique<rpc::Driver>(std::move(ours),
-                                           rpc::Driver::Options{.host = "host", .folder = folder.path()});
+    driver = std::make_unique<rpc::Driver>(
+        std::move(ours), recorder::Recorder::create_stack_file(),
+        rpc::Driver::Options{.host = "host", .agent = {.folder = folder.path()}});
   }
 
   // An orderly stop lets the workers' own leak checks run.

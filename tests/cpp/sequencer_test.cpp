@@ -26,8 +26,8 @@ constexpr CallId call_from(WorkerId caller, CallId count) {
 
 // "Invoke 1", or "Invoke 4.1" for worker 4's first call.
 std::string describe(const FromSequencer& any) {
-  constexpr std::array kNames{"Invoke", "Feed",     "Resume", "Hold",    "Drop",         "Release",
-                              "Stop",   "Finished", "Failed", "Yielded", "CancelRefused"};
+  constexpr std::array kNames{"Invoke", "Feed",     "Resume", "Hold",    "Drop",          "Release",
+                              "Stop",   "Finished", "Failed", "Yielded", "CancelRefused", "FailedAlike"};
   static_assert(kNames.size() == std::variant_size_v<FromSequencer>);
   std::string text = kNames.at(any.index());
   std::visit(
@@ -49,7 +49,7 @@ struct Rig : Sequencer::Outbox {
 
   void send(WorkerId to, FromSequencer message) override { mail[to].push_back(std::move(message)); }
   void probe(CallId /*call*/, Workers workers) override { probed = std::move(workers); }
-  void end(WorkerId worker) override { ended.push_back(worker); }
+  void end(WorkerId worker, const std::string& /*reason*/) override { ended.push_back(worker); }
 
   void submit(CallId call, Route route, bool fed = true) {
     sequencer.handle(caller_of(call),
@@ -193,9 +193,9 @@ TEST_F(SequencerTest, APushThatLosesAWorkerFailsAndLetsLaterCallsGo) {
 
 TEST_F(SequencerTest, ADeathFailsItsCallsAtOnceAndLaterOnesReachNoRank) {
   submit(1, Workers{1, 2});
-  sequencer.on_exit(2, {.signal = SIGKILL});
+  sequencer.on_exit(2, {.signal = SIGKILL, .story = "was killed."});
   const Failure death = failure();
-  EXPECT_EQ(death.text, "mesh[1] on host was killed by SIGKILL during step(), call 1.");
+  EXPECT_EQ(death.text, "mesh[1] on host was killed.");
   EXPECT_EQ(death.signal, SIGKILL);
   submit(2, Workers{1, 2});
   EXPECT_EQ(failure().text, death.text);
@@ -207,8 +207,8 @@ TEST_F(SequencerTest, ADeathFailsItsCallsAtOnceAndLaterOnesReachNoRank) {
 }
 
 TEST_F(SequencerTest, ADeathThatFailsNoCallIsPrinted) {
-  EXPECT_EQ(test::stderr_of([this] { sequencer.on_exit(1, {.code = 3}); }),
-            "shoal: mesh[0] on host exited with code 3 while idle.\n");
+  EXPECT_EQ(test::stderr_of([this] { sequencer.on_exit(1, {.code = 3, .story = "exited."}); }),
+            "shoal: mesh[0] on host exited.\n");
 }
 
 TEST_F(SequencerTest, ADeadCallersCallsGoOnUnlessOnlyItCouldFeedThem) {
@@ -233,6 +233,41 @@ TEST_F(SequencerTest, TheFirstErrorFailsTheCallAndLaterOnesAreConsequences) {
             }),
             "shoal: mesh[0] also failed in step(), call 1, after mesh[1]: second\n");
   EXPECT_EQ(take(kDriver), Lines{});
+}
+
+TEST_F(SequencerTest, RanksThatFailAlikeAreNamedTogetherHoweverLate) {
+  submit(1, Workers{1, 2, 3, 4});
+  raises(2, 1, 1, "same");
+  raises(1, 1, 0, "same");
+  sequencer.on_probed(1);
+  EXPECT_EQ(failure().text, "mesh[0-1] on host failed in step(), call 1.");
+  EXPECT_EQ(test::stderr_of([this] { raises(4, 1, 3, "same"); }), "");
+  EXPECT_EQ(take_only<FailedAlike>(kDriver).text, "mesh[0-1,3] on host failed in step(), call 1.");
+}
+
+TEST_F(SequencerTest, AReplacementTakesCallsOnlyBehindItsConstructorAndLateRepliesAreDropped) {
+  submit(1, Workers{1, 2});
+  sequencer.on_exit(2, {.signal = SIGKILL});
+  EXPECT_EQ(failure().cause, Cause::kDied);
+  const WorkerId heir = sequencer.roster().add({.mesh = "mesh", .rank = 1, .origin = 2});
+  submit(2, Workers{2});
+  EXPECT_EQ(failure().cause, Cause::kDied);
+  submit(3, {heir}, CallKind::kConstructor);
+  submit(4, Workers{2});
+  returns(1, 1, 0);
+  EXPECT_EQ(take(heir), (Lines{"Invoke 3", "Invoke 4"}));
+  EXPECT_EQ(take(kDriver), Lines{});
+}
+
+TEST_F(SequencerTest, ASurveyTellsWhoHasFinishedAndWhatAPushIsBehind) {
+  submit(1, Workers{1, 2});
+  submit(2, {2, 3}, CallKind::kPush);
+  returns(1, 1, 0);
+  const std::vector<CallSurvey> calls = sequencer.survey({});
+  ASSERT_EQ(calls.size(), 2U);
+  EXPECT_EQ(calls[0].finished, Workers{1});
+  EXPECT_EQ(calls[0].missing, Workers{2});
+  EXPECT_EQ(calls[1].behind, std::vector<CallId>{1});
 }
 
 TEST_F(SequencerTest, ADyingPeerIsBlamedRatherThanTheRankThatNoticed) {
@@ -281,7 +316,7 @@ TEST_F(SequencerTest, AStopComesAfterTheCallsThatAPushHeldUp) {
 TEST_F(SequencerTest, ACrashDuringAStopIsStillADeath) {
   submit(1, Workers{1});
   sequencer.stop(1);
-  sequencer.on_exit(1, {.signal = SIGSEGV});
+  sequencer.on_exit(1, {.signal = SIGSEGV, .crashed = true});
   EXPECT_EQ(failure().cause, Cause::kDied);
 }
 

@@ -17,7 +17,7 @@ namespace {
 
 class Actor {
  public:
-  explicit Actor(rpc::WorkerId self) : worker_(rpc::Worker::inherit(self, "test", limits::kRegionBytes)) {}
+  explicit Actor(rpc::Identity self) : worker_(rpc::Worker::inherit(self, limits::kRegionBytes)) {}
 
   void serve() {
     while (true) {
@@ -111,5 +111,6 @@ class Actor {
 }  // namespace shoal::test
 
 int main(int argc, char** argv) {
-  shoal::test::Actor(static_cast<shoal::rpc::WorkerId>(std::stoul(argv[argc - 1]))).serve();
+  const auto id = [argv](int index) { return static_cast<shoal::rpc::WorkerId>(std::stoul(argv[index])); };
+  shoal::test::Actor({.id = id(argc - 2), .origin = id(argc - 1)}).serve();
 }

@@ -36,7 +36,7 @@ def test_a_signal_in_the_middle_of_a_call_leaves_nothing(drive, number):
     driver = drive(WITH_GRANDCHILDREN + "mesh.all(Actor.run)(forever, 'busy').result()")
     driver.expect("busy", "busy")
     os.killpg(driver.process.pid, number)
-    assert driver.process.wait() == -number
+    assert driver.process.wait() == (128 + number if number == signal.SIGTERM else -number)
     driver.wait_until_nothing_is_left()
     assert driver.stderr.count("Traceback") == (number == signal.SIGINT)
 

@@ -108,7 +108,10 @@ def test_the_run_folder_records_meshes_and_calls_even_of_a_killed_worker(check, 
         ("inner", {"dp": 1}),
         ("outer", {"rank": 1}),
     ]
-    inner, outer = (events_in(folder / f"worker-{mesh['workers'][0]}.events") for mesh in run["meshes"])
+    ids = {
+        worker["mesh"]: worker["id"] for worker in json.loads((folder / "state.json").read_text())["workers"]
+    }
+    inner, outer = (events_in(folder / f"worker-{ids[mesh]}.events") for mesh in ("inner", "outer"))
     method, what, relay, _ = events_in(folder / "driver.events")[-1]
     assert (method, what) == ("relay", SUBMITTED)
     assert outer[-1][:3] == ("relay", RAISED, relay)

@@ -164,7 +164,7 @@ def test_a_death_while_idle_is_printed(drive):
     """)
     driver.wait_for_stderr("while idle")
     driver.finish()
-    assert re.fullmatch(r"shoal: idle\[1\] .* was killed by SIGKILL while idle.*\n", driver.stderr)
+    assert re.fullmatch(r"shoal: idle\[1\] .* was killed by SIGKILL while idle.*\n(  .*\n)+", driver.stderr)
 
 
 def test_an_async_method_that_blocks_its_loop_is_named(drive):
@@ -187,7 +187,7 @@ def test_an_async_method_that_blocks_its_loop_is_named(drive):
     driver.wait_for_stderr("blocked the event loop")
     (driver.folder / "open").touch()
     driver.finish()
-    assert re.fullmatch(r"shoal: server\[0\]: async method greedy\(\) .*\n", driver.stderr)
+    assert re.fullmatch(r"server\[0\] \| shoal: async method greedy\(\) .*\n", driver.stderr)
 
 
 def test_calls_that_wait_behind_a_push_still_run_at_a_stop(check):

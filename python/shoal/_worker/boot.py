@@ -1,4 +1,4 @@
-"""A worker's program: `python boot.py LABEL WORKER_ID`. It finds Shoal where the driver found it."""
+"""A worker's program: `python boot.py LABEL WORKER_ID ORIGIN`. It finds Shoal where the driver found it."""
 
 import marshal
 import os
@@ -7,9 +7,9 @@ import sys
 if __name__ == "__main__":
     setup = marshal.loads(bytes.fromhex(os.environ.pop("SHOAL_WORKER_SETUP")))
     sys.path[:] = setup["path"]
-    label, worker_id = sys.argv[1:]
+    label, worker_id, origin = sys.argv[1:]
     del sys.argv[1:]
 
     from shoal._worker.server import serve
 
-    serve(int(worker_id), label, setup)
+    serve(int(worker_id), int(origin), label, setup)

@@ -62,6 +62,8 @@ class EventLoop:
             for task in left:
                 task.cancel()
             self.loop.run_until_complete(asyncio.wait(left, timeout=_SECONDS_TO_CANCEL))
+
+    def close(self) -> None:
         self._close_loop()
 
     async def _run(self, job: Job, method: Awaitable[object]) -> None:

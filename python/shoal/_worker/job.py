@@ -53,12 +53,14 @@ class Job:
 
     def send_item(self, item: object) -> None:
         refuse_if_torn()  # a push may have failed since the stream was opened
-        if self.turn.answers:
-            self.turn.send_item(self._dump(item, "item"))
+        self.turn.send_item(self._dump(item if self.turn.answers else None, "item"))
 
     def fail(self, error: BaseException) -> None:
         if not self._runtime.joined:
             raise error  # the method forked, and this ends the child as it would in any program
+        if isinstance(error, state.Interrupted):
+            return  # the driver reports a call that the stop cut short
+        self.turn.free_a_descriptor()  # the error may be that there are none, and imports need one
         from .._failures import send_error
 
         send_error(self._runtime, self.turn, error)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 import io
+import os
 import pickle
+import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
-from .. import _core
+from .. import _core, _stacks
 from .._errors import Error
 from .._runtime import Runtime
 from . import state
@@ -21,14 +23,28 @@ if TYPE_CHECKING:
 
 # The compiler's CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`.
 _ASYNC_FLAGS = 0x80 | 0x200
+_SHUTDOWN_HOOK = "__shoal_shutdown__"
 
 
-def serve(worker_id: int, label: str, setup: dict[str, Any]) -> None:
+def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
     state.place = setup["place"]
-    worker = _core.Worker(worker_id, label, setup["memory_limit"])
-    Server(Runtime(setup["run"], worker), worker).run()
+    worker = _core.Worker(worker_id, origin, setup["memory_limit"])
+    worker.defer_sigterm()
+    _stacks.serve_in_worker(worker.stack_file())
+    runtime = Runtime(os.environ["SHOAL_RUN"], setup["folder"], worker)
+
+    def pause(*args: Any, **kwargs: Any) -> None:
+        from . import debugger
+
+        if runtime.joined:  # a fork has no place in the run
+            debugger.pause(worker, worker_id, label, runtime.folder, sys._getframe(1))
+
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = pause
+    Server(runtime, worker).run()
+    worker.enter(_core.Phase.exiting)
     worker.close()
 
 
@@ -41,6 +57,7 @@ class Server:
         self._unserved: list[Job] = []
         self._loop: EventLoop | None = None  # made when first needed
         self._streams: dict[int, OpenStream] = {}
+        self._has_hook = False
         self._stopping = False
 
     def run(self) -> None:
@@ -51,12 +68,34 @@ class Server:
                 # Between calls, this comes from a signal handler, a background task or a fork.
                 if isinstance(error, SystemExit) or not self._runtime.joined:
                     raise
-                sys.excepthook(*sys.exc_info())
+                if not isinstance(error, state.Interrupted):
+                    sys.excepthook(*sys.exc_info())
+        if self._has_hook:
+            signal.signal(_core.INTERRUPT_SIGNAL, signal.SIG_IGN)
+            self._worker.enter(_core.Phase.shutting_down)
         for stream in list(self._streams.values()):
             stream.job.cut_short = True
             stream.close()
         if self._loop:
             self._loop.finish()
+        if self._has_hook:
+            self._run_hook()
+        if self._loop:
+            self._loop.close()
+
+    def _interrupt(self, *signal_and_frame: object) -> None:
+        self._stopping = True
+        self._worker.enter(_core.Phase.shutting_down)
+        raise state.Interrupted
+
+    def _run_hook(self) -> None:
+        try:
+            outcome = getattr(self._actor, _SHUTDOWN_HOOK)()
+            if isinstance(outcome, Coroutine):
+                self._runtime.actor_loop = None
+                self._event_loop().loop.run_until_complete(outcome)
+        except Exception:
+            sys.excepthook(*sys.exc_info())
 
     def _take_turn(self) -> None:
         outcome = None
@@ -106,8 +145,13 @@ class Server:
             actor_class = _load_class(kwargs.pop(state.CLASS_ARGUMENT))
             if _has_async_methods(actor_class):
                 self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
+            self._worker.enter(_core.Phase.constructing)
             self._actor = actor_class(*args, **kwargs)
             self._constructed = True
+            self._has_hook = hasattr(type(self._actor), _SHUTDOWN_HOOK)
+            if self._has_hook:
+                signal.signal(_core.INTERRUPT_SIGNAL, self._interrupt)
+                self._worker.note_shutdown_hook()
             return None
         if kind is _core.CallKind.push:
             return args[0](self._actor, *args[1:])

@@ -6,6 +6,11 @@ from typing import Any
 # The constructor's call carries the class under this name, which no parameter can have.
 CLASS_ARGUMENT = "<class>"
 
+
+class Interrupted(BaseException):
+    """Raised in a method that has outlasted a stop, so that the actor's shutdown hook can run."""
+
+
 # Mesh, rank and so on. None in a process that is not a worker.
 place: dict[str, Any] | None = None
 

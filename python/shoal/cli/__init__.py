@@ -1,13 +1,26 @@
 """The `shoal` command. A subcommand imports its heavy dependencies only once it runs."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Sequence
 
 import shoal
-from shoal.cli import grpo
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import BadRun
+from shoal.cli import attach, doctor, grpo, logs, ps, status, stop
 from shoal.recipes import BadInput
+
+_COMMANDS = {
+    "grpo": grpo,
+    "ps": ps,
+    "status": status,
+    "doctor": doctor,
+    "logs": logs,
+    "attach": attach,
+    "stop": stop,
+}
 
 _FAILED = 1
 _BAD_USAGE = 2  # as argparse
@@ -18,14 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="shoal", description="Actor meshes for RL post-training.")
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    grpo.register(commands.add_parser("grpo", help=grpo.SUMMARY, description=grpo.SUMMARY))
+    for name, command in _COMMANDS.items():
+        command.register(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     arguments = parser.parse_args(argv)
 
     try:
-        arguments.run(arguments)
-    except BadInput as error:
-        print(f"shoal {arguments.command}: {error}", file=sys.stderr)
+        _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except (BadInput, BadRun) as error:
+        print(printable(f"shoal {arguments.command}: {error}"), file=sys.stderr)
         return _BAD_USAGE
+    except BrokenPipeError:  # as from `| head`; the exit's own flush must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
     except shoal.Error as error:
         # These name the worker and the cause; the driver's own stack would only bury them.
         print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr)

@@ -18,7 +18,6 @@ def register(parser: argparse.ArgumentParser) -> None:
         else:
             metavar = field.metadata["metavar"]
             parser.add_argument(flag, type=typing.cast(type, kind), metavar=metavar, help=_help(field))
-    parser.set_defaults(run=_run)
 
 
 def _help(field: dataclasses.Field[object]) -> str:
@@ -36,6 +35,6 @@ def _spell(value: object) -> str:
     return str(value)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(grpo.Options)}
     grpo.train(grpo.Options(**{name: value for name, value in values.items() if value is not None}))

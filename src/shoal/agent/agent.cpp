@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 
+#include "shoal/agent/snapshot.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/poll.h"
 
@@ -22,146 +22,255 @@ sys::Fd catch_signals() {
   ::sigaction(SIGCHLD, &standard, nullptr);
   sigset_t caught;
   ::sigemptyset(&caught);
-  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) ::sigaddset(&caught, signal);
+  // Schedulers send the last two to every process of a job, as a warning.
+  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGPIPE, SIGUSR1, SIGUSR2})
+    ::sigaddset(&caught, signal);
   ::pthread_sigmask(SIG_BLOCK, &caught, nullptr);
   return sys::Fd(sys::check(::signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK), "watch for signals"));
 }
 
+rpc::AgentOptions options_in(const sys::Packet& greeting) {
+  const auto message = rpc::from_packet<rpc::ToAgent>(greeting);
+  const auto* greet = std::get_if<rpc::Greet>(&message);
+  if (greet == nullptr || greet->version != wire::kVersion)
+    throw Error("the agent and the driver are different versions of Shoal");
+  return greet->options;
+}
+
 }  // namespace
 
-Agent::Agent(sys::Fd socket, pid_t driver)
+Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
     : socket_(std::move(socket)),
-      driver_(driver),
+      signals_(catch_signals()),
+      options_(options_in(greeting)),
+      driver_(driver, greeting.fds, options_.folder + "/driver.events", options_.package),
       driver_watch_(sys::watch_process(driver)),
-      signals_(catch_signals()) {
+      attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),
+      console_([this](int fd, std::string_view text) { return outlet_.write(fd, text); },
+               options_.fold_output),
+      oom_(driver),
+      crew_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
+        // Workers that end with the run were neither stopped by the driver nor at fault.
+        if (ending_)
+          exit = {.crashed = true, .story = concat("was ended with the run, which ", *ending_, ".")};
+        tell_driver(rpc::WorkerExited{.worker = worker, .exit = std::move(exit)});
+      }) {
   sys::check(::prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
+  sys::raise_descriptor_limit();
+  try {
+    reception_.open(options_.folder);
+  } catch (const Error& error) {
+    console_.say(
+        concat(error.what(), ". Status and doctor will not work; set SHOAL_RUNS_DIR to a local disk."));
+  }
 }
 
 Agent::~Agent() {
-  for (const auto& [worker, child] : children_) ::kill(-child.pid, SIGKILL);
+  for (const auto& [worker, child] : crew_.present()) {
+    if (child.pid() != 0) ::kill(-child.pid(), SIGKILL);
+  }
   // Each death may hand this process more orphans.
   while (::waitpid(-1, nullptr, WNOHANG) >= 0) {
     const std::vector<pid_t> left = sys::children_of(::getpid());
     for (const pid_t pid : left) ::kill(pid, SIGKILL);
     for (const pid_t pid : left) ::waitpid(pid, nullptr, 0);
   }
-  drain_records();
+  console_.act(kNever);
 }
 
 void Agent::run() {
-  // A fork of the driver can keep the socket open, so its end is no proof. Where the kernel has no pidfds,
-  // the change of parent shows at the next drain.
-  while (::getppid() == driver_ && read_signals()) {
-    reap();
-    socket_.flush();
-    while (auto packet = socket_.receive()) {
-      std::visit([&](const auto& message) { on(message, packet->fds); },
-                 rpc::from_packet<rpc::ToAgent>(*packet));
-    }
-    if (socket_.closed()) return;
-    const Time next = act_on_time(Clock::now());
-    std::array watched{pollfd{.fd = socket_.fd(), .events = socket_.events(), .revents = 0},
-                       pollfd{.fd = signals_.get(), .events = POLLIN, .revents = 0},
-                       pollfd{.fd = driver_watch_.get(), .events = POLLIN, .revents = 0}};
-    sys::poll_until(watched, next);
+  while (true) {
+    const Time now = Clock::now();
+    attention_.clear();
+    read_signals(now);
+    crew_.reap(now);
+    read_driver(now);
+    serve_visitors(now);
+    const Time next = std::min({enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
+                                answer_probes(now), examine(now), do_rounds(now), console_.act(now)});
+    if (ending_ && crew_.present().empty()) break;
+    sleep_until(next);
+  }
+  driver_.drain_record();
+  save_state(Clock::now());
+}
+
+void Agent::sleep_until(Time next) {
+  std::vector watched{pollfd{.fd = signals_.get(), .events = POLLIN, .revents = 0},
+                      pollfd{.fd = attention_.fd().get(), .events = POLLIN, .revents = 0}};
+  if (!ending_) {
+    watched.push_back({.fd = socket_.fd(), .events = socket_.events(), .revents = 0});
+    watched.push_back({.fd = driver_watch_.get(), .events = POLLIN, .revents = 0});
+  }
+  reception_.list_sockets(watched);
+  const std::size_t others = watched.size();
+  crew_.list_pipes(watched);
+  sys::poll_until(watched, next);
+  crew_.read_pipes(std::span(watched).subspan(others), Clock::now());
+}
+
+void Agent::read_signals(Time now) {
+  signalfd_siginfo caught{};
+  while (::read(signals_.get(), &caught, sizeof caught) > 0) {
+    const auto signal = static_cast<int>(caught.ssi_signo);
+    if (signal == SIGTERM) preempted_until_ = std::min(preempted_until_, now + Duration(options_.grace_ns));
+    if (signal == SIGINT || signal == SIGHUP)
+      end_run(concat("ended when its agent got ", sys::signal_name(signal)), now);
   }
 }
 
-bool Agent::read_signals() {
-  signalfd_siginfo caught{};
-  while (::read(signals_.get(), &caught, sizeof caught) > 0) {
-    if (caught.ssi_signo != SIGCHLD && caught.ssi_signo != SIGPIPE) return false;
+void Agent::read_driver(Time now) {
+  if (ending_) return;
+  socket_.flush();
+  while (auto packet = socket_.receive()) {
+    std::visit([&](auto message) { on(std::move(message), packet->fds); },
+               rpc::from_packet<rpc::ToAgent>(*packet));
   }
-  return true;
+  // A fork of the driver can keep the socket open, so its end is no proof. Where the kernel has no pidfds,
+  // the change of parent shows at the next rounds.
+  if (ending_ || (!socket_.closed() && ::getppid() == driver_.pid())) return;
+  const bool for_memory = oom_.claim(now) != OomWatch::Verdict::kNo;
+  end_run(for_memory ? "lost its driver, which probably ran out of memory"
+                     : "lost its driver, which was killed or crashed",
+          now);
+}
+
+void Agent::end_run(const std::string& ending, Time now) {
+  if (ending_) return;
+  ending_ = was_told_to_stop_ ? "was stopped by `shoal stop`" : ending;
+  crew_.end_all("ended with the run", now);
+}
+
+Time Agent::enforce_grace(Time now) {
+  if (ending_) return kNever;
+  if (now >= kill_driver_at_) {
+    ::kill(driver_.pid(), SIGKILL);
+    kill_driver_at_ = kNever;
+  }
+  if (now >= preempted_until_)
+    end_run(concat("ended ", time_span(Duration(options_.grace_ns)), " after SIGTERM"), now);
+  return std::min(kill_driver_at_, preempted_until_);
 }
 
 void Agent::tell_driver(const rpc::FromAgent& message) { socket_.send(rpc::to_packet(message)); }
 
-void Agent::on(const rpc::Greet& message, std::vector<sys::Fd>& fds) {
-  if (message.version != wire::kVersion)
-    throw Error("the agent and the driver are different versions of Shoal");
-  folder_ = message.folder;
-  driver_record_.emplace(fds.at(0), folder_ + "/driver.events");
+void Agent::on(const rpc::Greet& /*message*/, std::vector<sys::Fd>& /*fds*/) {  // NOLINT: visited as a member
+  throw Error("the driver greeted twice");
 }
 
-void Agent::on(const rpc::StartWorker& message, std::vector<sys::Fd>& fds) {
-  try {
-    recorder::Drain record(fds.at(static_cast<std::size_t>(rpc::WorkerFd::kRecorder)),
-                           concat(folder_, "/worker-", message.worker, ".events"));
-    std::vector<int> inherited(fds.size());
-    std::ranges::transform(fds, inherited.begin(), &sys::Fd::get);
-    const pid_t pid = sys::start_process(message.command, inherited);
-    children_.emplace(message.worker, Child{.pid = pid, .record = std::move(record)});
-    tell_driver(rpc::WorkerStarted{.worker = message.worker, .pid = pid});
-  } catch (const Error& error) {
-    tell_driver(rpc::WorkerExited{.worker = message.worker,
-                                  .exit = {.trouble = concat("did not start (", error.what(), ")")}});
-  }
+void Agent::on(rpc::StartWorker message, std::vector<sys::Fd>& fds) {
+  crew_.add(std::move(message), std::move(fds), Clock::now());
 }
 
 void Agent::on(const rpc::EndWorker& message, std::vector<sys::Fd>& /*fds*/) {
-  if (const auto child = children_.find(message.worker); child != children_.end()) {
-    Time& kill_at = child->second.kill_at;
-    kill_at = std::min(kill_at, Clock::now() + (message.at_once ? Duration::zero() : limits::kStopGrace));
-  }
+  crew_.end(message, Clock::now());
+}
+
+void Agent::on(const rpc::Goodbye& /*message*/, std::vector<sys::Fd>& /*fds*/) {
+  end_run("was ended by its driver", Clock::now());
+}
+
+void Agent::on(rpc::Survey message, std::vector<sys::Fd>& /*fds*/) {
+  if (examination_) examination_->set_calls(std::move(message.calls));
 }
 
 void Agent::on(const rpc::Probe& message, std::vector<sys::Fd>& /*fds*/) {
-  PendingProbe probe{
-      .call = message.subject, .dying = message.workers, .give_up_at = Clock::now() + limits::kDyingPeer};
+  PendingProbe probe{.call = message.subject, .dying = message.workers, .asked_at = Clock::now()};
   std::erase_if(probe.dying, [this](rpc::WorkerId worker) {
-    const auto child = children_.find(worker);
-    return child == children_.end() || !sys::is_exiting(child->second.pid);
+    const auto child = crew_.present().find(worker);
+    return child == crew_.present().end() ||
+           !sys::status_of(child->second.pid()).value_or(sys::ProcessStatus{}).exiting;
   });
   probes_.push_back(std::move(probe));
 }
 
-void Agent::reap() {
-  while (true) {
-    // Left a zombie for now, so that its number still names its process group and no other.
-    siginfo_t ended{};
-    if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) < 0 || ended.si_pid == 0) return;
-    const auto child =
-        std::ranges::find(children_, ended.si_pid, [](const auto& entry) { return entry.second.pid; });
-    if (child != children_.end()) ::kill(-ended.si_pid, SIGKILL);
-    ::waitpid(ended.si_pid, nullptr, 0);
-    if (child == children_.end()) continue;
+Time Agent::answer_probes(Time now) {
+  for (; !probes_.empty(); probes_.pop_front()) {
+    const PendingProbe& probe = probes_.front();
+    const bool one_is_dying = std::ranges::any_of(
+        probe.dying, [this](rpc::WorkerId worker) { return crew_.present().contains(worker); });
+    const Time due = probe.asked_at + (one_is_dying ? limits::kDyingPeer : limits::kAlikeErrors);
+    if (now < due) return due;
+    tell_driver(rpc::Probed{probe.call});
+  }
+  return kNever;
+}
 
-    const bool exited = ended.si_code == CLD_EXITED;
-    tell_driver(rpc::WorkerExited{
-        .worker = child->first,
-        .exit = {.signal = exited ? 0 : ended.si_status, .code = exited ? ended.si_status : 0}});
-    child->second.record.run();
-    children_.erase(child);
+void Agent::serve_visitors(Time now) {
+  for (const std::string& question : reception_.take_questions()) {
+    if (question == "examine") {
+      begin_examination(now);
+      continue;
+    }
+    if ((question == "stop" || question == "kill") && !ending_) {
+      was_told_to_stop_ = true;
+      kill_driver_at_ = std::min(kill_driver_at_, now + Duration(question == "stop" ? options_.grace_ns : 0));
+      // A driver that was suspended must wake to stop its cluster.
+      for (const int signal : {SIGTERM, SIGCONT}) {
+        if (question == "stop") ::kill(driver_.pid(), signal);
+      }
+    }
+    reception_.answer(question, snapshot(driver_, crew_, nullptr, ending_, Clock::now()));
   }
 }
 
-Time Agent::act_on_time(Time now) {
-  if (now >= next_drain_) {
-    drain_records();
-    next_drain_ = now + limits::kHousekeeping;
+Subjects Agent::subjects() const {
+  Subjects subjects;
+  if (!ending_) subjects.emplace(rpc::kDriver, &driver_);
+  for (const auto& [worker, child] : crew_.present()) {
+    if (child.process() != nullptr) subjects.emplace(worker, child.process());
   }
-  Time next = next_drain_;
-  for (auto& [worker, child] : children_) {
-    if (now >= child.kill_at) {
-      ::kill(child.pid, SIGKILL);
-      child.kill_at = kNever;
-    }
-    next = std::min(next, child.kill_at);
+  return subjects;
+}
+
+void Agent::begin_examination(Time now) {
+  if (examination_) return;
+  rpc::AskSurvey question;
+  const Subjects all = subjects();
+  for (const auto& [worker, subject] : all) {
+    question.wanted.push_back(subject->board().activity.load().call.id);
+    question.wanted.push_back(subject->board().waiting_for.load());
   }
-  for (; !probes_.empty(); probes_.pop_front()) {
-    const PendingProbe& probe = probes_.front();
-    const auto is_there = [this](rpc::WorkerId worker) { return children_.contains(worker); };
-    if (now < probe.give_up_at && std::ranges::any_of(probe.dying, is_there))
-      return std::min(next, probe.give_up_at);
-    tell_driver(rpc::Probed{probe.call});
+  tell_driver(question);
+  examination_.emplace(all, now);
+}
+
+Time Agent::examine(Time now) {
+  if (!examination_) return kNever;
+  const Time next = examination_->advance(subjects(), now);
+  if (next == kNever) {
+    reception_.answer("examine", snapshot(driver_, crew_, &*examination_, ending_, now));
+    examination_.reset();
   }
   return next;
 }
 
-void Agent::drain_records() {
-  if (driver_record_) driver_record_->run();
-  for (auto& [worker, child] : children_) child.record.run();
+Time Agent::do_rounds(Time now) {
+  if (now < next_rounds_) return next_rounds_;
+  oom_.look(now);
+  starts_.act(crew_, console_, now);
+  driver_.drain_record();
+  std::uint64_t progress = crew_.changes() + driver_.progress() + (ending_ ? 2 : 1);
+  for (const auto& [worker, child] : crew_.present()) {
+    if (child.process() == nullptr) continue;
+    child.process()->drain_record();
+    progress += child.process()->progress();
+  }
+  if (std::exchange(saved_progress_, progress) != progress) save_state(now);
+  if (options_.stall_ns > 0 && !ending_ &&
+      stalls_.has_stalled(subjects(), Duration(options_.stall_ns), now)) {
+    // Another process writes the report, since the driver may be what is stuck.
+    try {
+      sys::start_process(options_.stall_reporter, {});
+    } catch (const Error& error) {
+      console_.say(concat("this run has stalled, and no report can be made: ", error.what()));
+    }
+  }
+  return next_rounds_ = now + limits::kHousekeeping;
+}
+
+void Agent::save_state(Time now) {
+  sys::replace_file(options_.folder + "/state.json", snapshot(driver_, crew_, nullptr, ending_, now));
 }
 
 }  // namespace shoal::agent

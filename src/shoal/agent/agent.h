@@ -3,66 +3,86 @@
 #include <sys/types.h>
 
 #include <deque>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "shoal/base/clock.h"
-#include "shoal/recorder/drain.h"
-#include "shoal/rpc/agent_messages.h"
+#include "shoal/agent/crew.h"
+#include "shoal/agent/examination.h"
+#include "shoal/agent/outlet.h"
+#include "shoal/agent/reception.h"
+#include "shoal/agent/watchdog.h"
 
 namespace shoal::agent {
 
-// Starts a host's workers, reports how they end, keeps their records, and leaves nothing behind.
+// Starts a host's workers, explains how they end, keeps their records and logs, and leaves nothing behind.
 //
-// It is the parent of every worker and adopts their orphans, so no process can slip away. It has one
-// thread, because a worker's death signal follows the thread that started it.
+// It is the parent of every worker and adopts their orphans, so no process can slip away. All but the
+// writing to the console happens on one thread, because a worker's death signal follows the thread that
+// started it.
 class Agent {
  public:
-  Agent(sys::Fd socket, pid_t driver);
+  // `socket` is the driver's, and `greeting` what came first on it.
+  Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting);
   Agent(const Agent&) = delete;
   Agent& operator=(const Agent&) = delete;
   // Kills every descendant.
   ~Agent();
 
-  // Returns when the driver is gone or done, or on SIGTERM.
+  // Returns when the run has ended and its workers are gone.
   void run();
 
  private:
-  struct Child {
-    pid_t pid = 0;
-    recorder::Drain record;
-    Time kill_at = kNever;
-  };
-
   struct PendingProbe {
     rpc::CallId call;
     std::vector<rpc::WorkerId> dying;
-    Time give_up_at;
+    Time asked_at;
   };
 
   void on(const rpc::Greet& message, std::vector<sys::Fd>& fds);
-  void on(const rpc::StartWorker& message, std::vector<sys::Fd>& fds);
+  void on(rpc::StartWorker message, std::vector<sys::Fd>& fds);
   void on(const rpc::EndWorker& message, std::vector<sys::Fd>& fds);
   void on(const rpc::Probe& message, std::vector<sys::Fd>& fds);
+  void on(rpc::Survey message, std::vector<sys::Fd>& fds);
+  void on(const rpc::Goodbye& message, std::vector<sys::Fd>& fds);
   void tell_driver(const rpc::FromAgent& message);
-  // False if asked to terminate.
-  bool read_signals();
-  void reap();
-  // Returns when to come again.
-  Time act_on_time(Time now);
-  void drain_records();
+
+  void read_signals(Time now);
+  void read_driver(Time now);
+  void serve_visitors(Time now);
+  void begin_examination(Time now);
+  void end_run(const std::string& ending, Time now);
+  // Each returns when to come again.
+  Time answer_probes(Time now);
+  Time examine(Time now);
+  Time do_rounds(Time now);
+  Time enforce_grace(Time now);
+  void sleep_until(Time next);
+
+  [[nodiscard]] Subjects subjects() const;
+  void save_state(Time now);
 
   sys::PacketSocket socket_;
-  pid_t driver_;
-  sys::Fd driver_watch_;
   sys::Fd signals_;
-  std::string folder_;
-  std::optional<recorder::Drain> driver_record_;
-  std::map<rpc::WorkerId, Child> children_;
+  rpc::AgentOptions options_;
+  Subject driver_;
+  sys::Fd driver_watch_;
+  sys::Event attention_;
+  Outlet outlet_;
+  Console console_;
+  OomWatch oom_;
+  Crew crew_;
+  Reception reception_;
+  StallWatch stalls_;
+  StartWatch starts_;
+  std::optional<Examination> examination_;
   std::deque<PendingProbe> probes_;
-  Time next_drain_;
+  Time next_rounds_;
+  std::uint64_t saved_progress_ = 0;
+  Time preempted_until_ = kNever;
+  Time kill_driver_at_ = kNever;
+  bool was_told_to_stop_ = false;
+  std::optional<std::string> ending_;
 };
 
 }  // namespace shoal::agent

@@ -1,9 +1,27 @@
+#include <array>
 #include <exception>
 #include <span>
 #include <string>
 
 #include "shoal/agent/agent.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/poll.h"
+
+namespace shoal::agent {
+namespace {
+
+void serve(sys::PacketSocket socket, pid_t driver) {
+  auto greeting = socket.receive();
+  for (; !greeting; greeting = socket.receive()) {
+    if (socket.closed()) return;
+    std::array watched{pollfd{.fd = socket.fd(), .events = POLLIN, .revents = 0}};
+    sys::poll_until(watched, kNever);
+  }
+  Agent(std::move(socket), driver, std::move(*greeting)).run();
+}
+
+}  // namespace
+}  // namespace shoal::agent
 
 int main(int argc, char** argv) {
   const std::span arguments(argv, static_cast<std::size_t>(argc));
@@ -12,7 +30,8 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    shoal::agent::Agent(shoal::sys::Fd(std::stoi(arguments[1])), std::stoi(arguments[2])).run();
+    shoal::agent::serve(shoal::sys::PacketSocket(shoal::sys::Fd(std::stoi(arguments[1]))),
+                        std::stoi(arguments[2]));
     return 0;
   } catch (const std::exception& error) {
     shoal::log(shoal::concat("the agent failed: ", error.what()));

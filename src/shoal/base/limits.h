@@ -58,17 +58,64 @@ inline constexpr std::chrono::seconds kBlockedLoopWarning{5};
 inline constexpr std::chrono::seconds kHousekeeping{1};
 // How long a rank's error waits for news of a peer that is seen to be dying.
 inline constexpr std::chrono::seconds kDyingPeer{1};
+// How long it waits in any case, so that ranks that fail alike are named together.
+inline constexpr std::chrono::milliseconds kAlikeErrors{50};
 // How many different later failures of one call are printed.
 inline constexpr std::size_t kConsequences = 3;
-// From a stop to SIGKILL.
+
+// Stopping
+
+// From a stop to SIGKILL. A shutdown hook has the run's grace period instead.
 inline constexpr std::chrono::seconds kStopGrace{3};
+// How long an interrupted worker has to reach its shutdown hook.
+inline constexpr std::chrono::seconds kInterruptGrace{1};
+// A worker's SIGTERM is part of a preemption if the agent gets one within this time. Otherwise it kills.
+inline constexpr std::chrono::milliseconds kPreemptionSpread{250};
+
+// Output
 
 // Messages past this are dropped while nobody reads stderr.
 inline constexpr std::size_t kUnprintedBytes = 16 * kMiB;
+// The same for workers' lines, and how long the end of a run waits for them to be read.
+inline constexpr std::size_t kUnshownBytes = 4 * kMiB;
+inline constexpr std::chrono::seconds kLastOutput{2};
+inline constexpr std::size_t kLogFileBytes = 4 * kMiB;
+// A longer line is broken.
+inline constexpr std::size_t kLineBytes = 64 * kKiB;
+// How long the console gathers repeats, lines that it left out, and a progress bar's changes into one line.
+inline constexpr std::chrono::seconds kConsoleSummary{2};
+// The console takes this many lines of a mesh at once, and then this many a second.
+inline constexpr double kConsoleBurst = 2000;
+inline constexpr double kConsoleRate = 100;
 
 // Recorder
 
 inline constexpr std::size_t kRecorderEvents = 4096;
 inline constexpr std::size_t kRecordFileBytes = 4 * kMiB;
+// Past this many, the oldest ended workers are forgotten, with their files.
+inline constexpr std::size_t kEndedWorkers = 1024;
+
+// Diagnosis
+
+// A death's report shows this much of stderr, out of the lines that are searched for a cause.
+inline constexpr std::size_t kShownStderrLines = 8;
+inline constexpr std::size_t kKeptStderrLines = 64;
+inline constexpr std::size_t kShownLineBytes = 300;
+// An out-of-memory kill explains a death for this long, since a large process is slow to exit.
+inline constexpr std::chrono::seconds kOomMemory{10};
+// How long CPU use is sampled, how long stacks are awaited, and then how long a main thread has to run
+// Python.
+inline constexpr std::chrono::milliseconds kCpuSample{100};
+inline constexpr std::chrono::milliseconds kStackWait{1000};
+inline constexpr std::chrono::milliseconds kPythonWait{300};
+// How long stacks are awaited from a process that is about to be killed.
+inline constexpr std::chrono::milliseconds kLastStackWait{250};
+inline constexpr std::chrono::milliseconds kStackPoll{5};
+inline constexpr std::size_t kStackFileBytes = 256 * kKiB;
+// A survey lists this many of the oldest calls, besides those that are running or awaited.
+inline constexpr std::size_t kSurveyedCalls = 64;
+// A start shows its progress after this long, and then at doubling intervals up to the second.
+inline constexpr std::chrono::seconds kSlowStart{5};
+inline constexpr std::chrono::seconds kSlowestProgress{60};
 
 }  // namespace shoal::limits

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "shoal/recorder/recorder.h"
+#include "shoal/sys/rolling_file.h"
 
 namespace shoal::recorder {
 
@@ -15,22 +16,17 @@ struct FileHeader {
   std::uint32_t event_bytes = sizeof(Event);
 };
 
-// Copies a recorder's events to a file. A full file becomes "<path>.old", replacing the one before.
+// Copies a recorder's events to a file.
 class Drain {
  public:
   Drain(const sys::Fd& memory, std::string path, std::size_t file_limit = limits::kRecordFileBytes);
 
-  // Trouble with the disk is reported once and ends the draining, never the run.
   void run();
+  [[nodiscard]] const Recorder& recorder() const { return recorder_; }
 
  private:
-  void append(const std::vector<Event>& events);
-
   Recorder recorder_;
-  std::string path_;
-  std::size_t file_limit_;
-  std::size_t file_bytes_ = 0;
-  bool broken_ = false;
+  sys::RollingFile file_;
 };
 
 }  // namespace shoal::recorder

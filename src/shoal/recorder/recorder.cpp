@@ -1,5 +1,7 @@
 #include "shoal/recorder/recorder.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -13,22 +15,30 @@ sys::Fd Recorder::create_memory() {
   return memory;
 }
 
+sys::Fd Recorder::create_stack_file() {
+  sys::Fd file = sys::memory_file("shoal-stacks", 0);
+  sys::check(::fcntl(file.get(), F_SETFL, O_APPEND), "make a file for stacks");
+  return file;
+}
+
 Recorder::Recorder(const sys::Fd& memory) : memory_(memory, 0, sizeof(Ring)) {}
 
-void Recorder::record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method) {
+Time Recorder::record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method) {
   Ring& ring = memory_.as<Ring>();
   const std::uint64_t index = ring.written.load(std::memory_order_relaxed);
-  Event event{.nanoseconds = static_cast<std::uint64_t>(
-                  std::chrono::nanoseconds(Clock::now().time_since_epoch()).count()),
-              .call = call,
-              .parent = parent,
-              .sequence = static_cast<std::uint32_t>(index),
-              .what = what};
+  const Time now = Clock::now();
+  Event event{
+      .nanoseconds = static_cast<std::uint64_t>(std::chrono::nanoseconds(now.time_since_epoch()).count()),
+      .call = call,
+      .parent = parent,
+      .sequence = static_cast<std::uint32_t>(index),
+      .what = what};
   method.copy(event.method.data(), event.method.size());
   const auto words = std::bit_cast<Words>(event);
   auto& slot = ring.slots[index % ring.slots.size()];
   for (std::size_t word = 0; word < kWords; ++word) slot[word].store(words[word], std::memory_order_release);
   ring.written.store(index + 1, std::memory_order_release);
+  return now;
 }
 
 std::vector<Event> Recorder::read_new() {

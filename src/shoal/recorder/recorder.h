@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shoal/base/limits.h"
+#include "shoal/recorder/board.h"
 #include "shoal/sys/mapping.h"
 
 namespace shoal::recorder {
@@ -29,9 +30,18 @@ static_assert(sizeof(Event) == 64);
 class Recorder {
  public:
   static sys::Fd create_memory();
+  // Where a process writes its stacks; see signals.h.
+  static sys::Fd create_stack_file();
   explicit Recorder(const sys::Fd& memory);
 
-  void record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method);
+  // Returns the event's time.
+  Time record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method);
+
+  [[nodiscard]] Board& board() const { return memory_.as<Ring>().board; }
+  // Grows whenever the process gets anywhere.
+  [[nodiscard]] std::uint64_t progress() const {
+    return memory_.as<Ring>().written.load(std::memory_order_relaxed) + board().activity.version();
+  }
 
   // The events since this object last read, or as many of the latest as the ring still holds.
   std::vector<Event> read_new();
@@ -43,6 +53,7 @@ class Recorder {
 
   struct Ring {
     std::atomic<std::uint64_t> written;
+    Board board;
     alignas(sizeof(
         Event)) std::array<std::array<std::atomic<std::uint64_t>, kWords>, limits::kRecorderEvents> slots;
   };

@@ -17,6 +17,8 @@ namespace shoal::rpc {
 // The descriptors that a worker inherits, in this order from sys::kFirstInheritedFd.
 enum class WorkerFd : std::uint8_t {
   kRecorder,
+  kStacks,
+  kAgentEvent,
   kArena,
   kLink,
   kBellMemory,
@@ -26,27 +28,70 @@ enum class WorkerFd : std::uint8_t {
   kCount
 };
 
-// Comes with the driver's recorder memory.
+inline sys::Fd take(std::vector<sys::Fd>& fds, WorkerFd which) {
+  return std::move(fds.at(static_cast<std::size_t>(which)));
+}
+
+struct AgentOptions {
+  std::string folder{};       // the run's, which exists
+  std::string package{};      // Shoal's Python files, whose frames are not the user's
+  std::int64_t grace_ns = 0;  // for a shutdown hook, and after SIGTERM
+  std::int64_t stall_ns = 0;  // without progress, after which `stall_reporter` is run; zero for never
+  sys::Command stall_reporter{};
+  bool fold_output = true;  // otherwise the console shows every line
+  static auto fields(auto& self) {
+    return std::tie(self.folder, self.package, self.grace_ns, self.stall_ns, self.stall_reporter,
+                    self.fold_output);
+  }
+};
+
+// Comes with the driver's first three descriptors, in the order of WorkerFd.
 struct Greet {
   std::uint16_t version = wire::kVersion;
-  std::string folder{};
-  static auto fields(auto& self) { return std::tie(self.version, self.folder); }
+  AgentOptions options{};
+  static auto fields(auto& self) { return std::tie(self.version, self.options); }
+};
+
+// Workers that must be gone, with their process groups, before another starts.
+struct Precondition {
+  std::vector<WorkerId> gone{};
+  std::string reason{};  // as in "for GPU 0, held by trainer[0]"
+  static auto fields(auto& self) { return std::tie(self.gone, self.reason); }
 };
 
 // Comes with the worker's descriptors.
 struct StartWorker {
   WorkerId worker = 0;
+  WorkerId origin = 0;
+  std::string mesh{};
+  std::uint32_t rank = 0;
   sys::Command command{};
+  Precondition precondition{};
   static auto fields(auto& self) {
-    return std::tie(self.worker, self.command.arguments, self.command.environment, self.command.directory);
+    return std::tie(self.worker, self.origin, self.mesh, self.rank, self.command, self.precondition);
   }
 };
 
-// Kills it after limits::kStopGrace, or at once.
+// It is killed unless it ends within limits::kStopGrace. For a fault it is killed at once.
 struct EndWorker {
   WorkerId worker = 0;
-  bool at_once = false;
-  static auto fields(auto& self) { return std::tie(self.worker, self.at_once); }
+  std::string reason{};
+  bool fault = false;
+  static auto fields(auto& self) { return std::tie(self.worker, self.reason, self.fault); }
+};
+
+// The run ends because the driver wants it to.
+struct Goodbye {};
+
+// See Sequencer::survey.
+struct AskSurvey {
+  std::vector<CallId> wanted{};
+  static auto fields(auto& self) { return std::tie(self.wanted); }
+};
+
+struct Survey {
+  std::vector<CallSurvey> calls{};
+  static auto fields(auto& self) { return std::tie(self.calls); }
 };
 
 // See Sequencer::Outbox::probe.
@@ -54,12 +99,6 @@ struct Probe {
   CallId subject = 0;
   std::vector<WorkerId> workers{};
   static auto fields(auto& self) { return std::tie(self.subject, self.workers); }
-};
-
-struct WorkerStarted {
-  WorkerId worker = 0;
-  std::int32_t pid = 0;
-  static auto fields(auto& self) { return std::tie(self.worker, self.pid); }
 };
 
 struct WorkerExited {
@@ -73,8 +112,8 @@ struct Probed {
   static auto fields(auto& self) { return std::tie(self.subject); }
 };
 
-using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe>;
-using FromAgent = std::variant<WorkerStarted, WorkerExited, Probed>;
+using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye>;
+using FromAgent = std::variant<WorkerExited, Probed, AskSurvey>;
 
 // A packet is a frame's body with its type as the last byte.
 template <class Variant>

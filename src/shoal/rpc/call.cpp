@@ -11,13 +11,20 @@ Report::Report(Failure failure)
       seen_(failure_.printed || failure_.cause == Failure::Cause::kCancelled ||
             failure_.cause == Failure::Cause::kStopped) {}
 
-const Failure& Report::read() {
+Failure Report::read() {
   seen_.store(true);
+  const std::scoped_lock lock(text_mutex_);
   return failure_;
+}
+
+void Report::set_text(std::string text) {
+  const std::scoped_lock lock(text_mutex_);
+  failure_.text = std::move(text);
 }
 
 void Report::print_if_unread() {
   if (seen_.exchange(true)) return;
+  const std::scoped_lock lock(text_mutex_);
   sys::report(concat("nobody read this error. ", failure_.text, failure_.details.empty() ? "" : "\n",
                      failure_.details));
 }

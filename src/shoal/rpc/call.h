@@ -23,11 +23,13 @@ class Report {
   ~Report() { print_if_unread(); }
 
   // Whoever calls this shows the failure to the user.
-  const Failure& read();
+  Failure read();
+  void set_text(std::string text);
   void print_if_unread();
   [[nodiscard]] Failure::Cause cause() const { return failure_.cause; }
 
  private:
+  std::mutex text_mutex_;
   Failure failure_;
   std::atomic<bool> seen_;
 };

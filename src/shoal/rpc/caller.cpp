@@ -37,12 +37,23 @@ std::vector<Blobs> results_of(const std::vector<std::shared_ptr<Call>>& calls) {
 
 }  // namespace
 
-Caller::Caller(WorkerId self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder)
-    : self_(self),
+Caller::Blocked::Blocked(const Caller& caller, const Call& call) {
+  if (std::this_thread::get_id() != caller.main_thread_) return;
+  shown_ = &caller.recorder_->board().waiting_for;
+  before_ = shown_->load(std::memory_order_relaxed);  // a signal handler may wait inside a wait
+  shown_->store(call.id(), std::memory_order_relaxed);
+}
+
+Caller::Blocked::~Blocked() {
+  if (shown_ != nullptr) shown_->store(before_, std::memory_order_relaxed);
+}
+
+Caller::Caller(Identity self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder)
+    : origin_(self.origin),
       reactor_(&reactor),
       uplink_(&uplink),
       recorder_(&recorder),
-      last_call_(CallId{self} << kCallCountBits) {}
+      last_call_(CallId{self.id} << kCallCountBits) {}
 
 Caller::CallPtr Caller::open_call() {
   auto call = std::make_shared<Call>();
@@ -103,7 +114,7 @@ void Caller::start(const CallPtr& call, Request& request) {
       return;
     }
   }
-  if (self_ != kDriver) note_what_holds_up(*call, *request.route);
+  if (origin_ != kDriver) note_what_holds_up(*call, *request.route);
   for (const CallPtr& input : request.inputs) {
     if (input->done()) continue;
     input->dependents_.push_back(call->id_);
@@ -118,6 +129,7 @@ void Caller::start(const CallPtr& call, Request& request) {
   if (submit.fed) {
     submit.inputs = results_of(request.inputs);
   } else {
+    for (const CallPtr& input : request.inputs) submit.sources.push_back(input->id_);
     call->inputs_ = std::move(request.inputs);
     ++unfed_;
   }
@@ -125,7 +137,7 @@ void Caller::start(const CallPtr& call, Request& request) {
 }
 
 void Caller::note_what_holds_up(Call& call, const Route& route) {
-  call.needs_own_worker_ = must_include(route, self_);
+  call.needs_own_worker_ = must_include(route, origin_);
   for (const Target& target : route.targets) {
     const auto push = last_push_to_.find(target.worker);
     if (push != last_push_to_.end() && unfinished(push->second) != nullptr)
@@ -173,10 +185,17 @@ void Caller::finish(CallId id, Blobs results, const std::shared_ptr<Report>& rep
 void Caller::on(Finished message) { finish(message.call, std::move(message.results), nullptr); }
 
 void Caller::on(Failed message) {
-  if (unfinished(message.call) != nullptr) finish(message.call, {}, report_of(std::move(message.failure)));
+  if (unfinished(message.call) != nullptr)
+    finish(message.call, {}, report_of(message.call, std::move(message.failure)));
 }
 
-std::shared_ptr<Report> Caller::report_of(Failure failure) {
+void Caller::on(FailedAlike message) {
+  const auto found = reports_.find(message.call);
+  if (found == reports_.end()) return;
+  if (const auto report = found->second.lock()) report->set_text(std::move(message.text));
+}
+
+std::shared_ptr<Report> Caller::report_of(CallId call, Failure failure) {
   const WorkerId worker = failure.ends_worker;
   if (const auto known = worker_reports_.find(worker); known != worker_reports_.end()) {
     if (auto shared = known->second.lock()) return shared;
@@ -184,18 +203,18 @@ std::shared_ptr<Report> Caller::report_of(Failure failure) {
   }
   auto report = std::make_shared<Report>(std::move(failure));
   if (worker != kDriver) worker_reports_[worker] = report;
-  if (reports_.size() == reports_.capacity()) {
-    std::erase_if(reports_, [](const auto& old) { return old.expired(); });
-    reports_.reserve(2 * reports_.size());
+  if (reports_.size() >= reports_to_sweep_at_) {
+    std::erase_if(reports_, [](const auto& old) { return old.second.expired(); });
+    reports_to_sweep_at_ = 2 * reports_.size();
   }
-  reports_.push_back(report);
+  reports_.emplace(call, report);
   return report;
 }
 
 void Caller::shut_down(const Failure& reason) {
-  if (!shutdown_) shutdown_ = report_of(reason);
+  if (!shutdown_) shutdown_ = report_of(0, reason);
   while (!unfinished_.empty()) finish(unfinished_.begin()->first, {}, shutdown_);
-  for (const auto& weak : std::exchange(reports_, {})) {
+  for (const auto& [call, weak] : std::exchange(reports_, {})) {
     if (const auto report = weak.lock()) report->print_if_unread();
   }
 }
@@ -213,15 +232,7 @@ Caller::CallPtr Caller::ask(Question question) {
 
 Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
 
-Caller::CallPtr Caller::explain(const Call& subject) {
-  Explain question{.subject = subject.id()};
-  reactor_->updated([&] {
-    for (const Call* call = &subject; !call->inputs_.empty(); question.source = call->id_) {
-      call = std::ranges::find(call->inputs_, false, &Call::done)->get();
-    }
-  });
-  return ask(question);
-}
+Caller::CallPtr Caller::explain(const Call& subject) { return ask(Explain{.subject = subject.id()}); }
 
 bool Caller::wait(const Call& call, Time deadline) {
   return call.done() ||
@@ -233,7 +244,7 @@ void Caller::ran_here(CallId id) {
 }
 
 bool Caller::needs_own_worker(const Call& call) {
-  if (self_ == kDriver) return false;
+  if (origin_ == kDriver) return false;
   bool needs = false;
   reactor_->locked([&] {
     std::unordered_set<const Call*> seen;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -12,6 +12,11 @@
 #include "shoal/rpc/reactor.h"
 
 namespace shoal::rpc {
+
+struct Identity {
+  WorkerId id = kDriver;
+  WorkerId origin = kDriver;  // the first worker in its place, by whose id meshes know it
+};
 
 struct Request {
   std::shared_ptr<const Route> route;
@@ -41,7 +46,20 @@ class Caller {
     Uplink() = default;
   };
 
-  Caller(WorkerId self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder);
+  // While it lives, the process's board shows that its main thread is blocked on the call.
+  class Blocked {
+   public:
+    Blocked(const Caller& caller, const Call& call);
+    Blocked(const Blocked&) = delete;
+    Blocked& operator=(const Blocked&) = delete;
+    ~Blocked();
+
+   private:
+    std::atomic<CallId>* shown_ = nullptr;
+    CallId before_ = 0;
+  };
+
+  Caller(Identity self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder);
 
   // Takes the request, unless unfinished calls hold too much already: then it returns null.
   std::shared_ptr<Call> try_submit(Request& request);
@@ -70,6 +88,7 @@ class Caller {
 
   void on(Finished message);
   void on(Failed message);
+  void on(FailedAlike message);
   void on(Yielded message);
   void on(CancelRefused message);
   void ran_here(CallId id);
@@ -92,9 +111,10 @@ class Caller {
   void note_what_holds_up(Call& call, const Route& route);
   void feed(Call& call);
   void notify_watchers(Call& call);
-  std::shared_ptr<Report> report_of(Failure failure);
+  std::shared_ptr<Report> report_of(CallId call, Failure failure);
 
-  WorkerId self_;
+  WorkerId origin_;
+  std::thread::id main_thread_ = std::this_thread::get_id();
   Reactor* reactor_;
   Uplink* uplink_;
   recorder::Recorder* recorder_;
@@ -106,7 +126,8 @@ class Caller {
   std::size_t unfed_ = 0;
   std::size_t watches_ = 0;
   std::unordered_map<WorkerId, std::weak_ptr<Report>> worker_reports_;
-  std::vector<std::weak_ptr<Report>> reports_;
+  std::map<CallId, std::weak_ptr<Report>> reports_;
+  std::size_t reports_to_sweep_at_ = 0;
   std::shared_ptr<Report> shutdown_;
 };
 

@@ -8,18 +8,22 @@
 
 namespace shoal::rpc {
 
-Driver::Driver(sys::Fd agent, const Options& options)
-    : Driver(std::move(agent), options, wire::Bell::create_memory(), recorder::Recorder::create_memory()) {}
+Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options)
+    : Driver(std::move(agent), std::move(stack_file), options, wire::Bell::create_memory(),
+             recorder::Recorder::create_memory()) {}
 
-Driver::Driver(sys::Fd agent, const Options& options, sys::Fd bell_memory, sys::Fd recorder_memory)
-    : Node(kDriver, memory::ArenaFile::create(), options.memory_limit, wire::Bell(bell_memory, sys::Event()),
+Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd bell_memory,
+               sys::Fd recorder_memory)
+    : Node({}, memory::ArenaFile::create(), options.memory_limit, wire::Bell(bell_memory, sys::Event()),
            recorder_memory),
       bell_memory_(std::move(bell_memory)),
       agent_(std::move(agent)),
       sequencer_(*this, options.host) {
   std::vector<sys::Fd> fds;
   fds.push_back(std::move(recorder_memory));
-  tell_agent(Greet{.folder = options.folder}, std::move(fds));
+  fds.push_back(std::move(stack_file));
+  fds.push_back(agent_event_.fd().duplicate());
+  tell_agent(Greet{.options = options.agent}, std::move(fds));
   reactor().start();
 }
 
@@ -29,8 +33,9 @@ void Driver::close() {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   reactor().stop();
   reactor().updated([this] {
-    agent_.reset();
     for (const auto& [worker, link] : links_) sequencer_.stop(worker);
+    tell_agent(Goodbye{});
+    agent_.reset();
     lose_all({});
     settle();
     caller().shut_down({.cause = Failure::Cause::kStopped, .text = "the cluster was stopped"});
@@ -40,9 +45,32 @@ void Driver::close() {
   sys::flush_reports();
 }
 
-std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands) {
+std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands,
+                                    const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   if (is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
+  std::vector<Member> members(commands.size());
+  for (std::uint32_t rank = 0; rank < members.size(); ++rank) members[rank] = {.mesh = mesh, .rank = rank};
+  std::vector<WorkerId> workers = start_workers(std::move(members), std::move(commands), precondition);
+  publish(mesh, workers, {});
+  return workers;
+}
+
+std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers,
+                                      std::vector<sys::Command> commands, const Precondition& precondition) {
+  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
+  std::vector<Member> members;
+  reactor().locked([&] {
+    for (const WorkerId worker : workers) {
+      const Member& old = sequencer_.roster()[worker];
+      members.push_back({.mesh = old.mesh, .rank = old.rank, .origin = old.origin});
+    }
+  });
+  return start_workers(std::move(members), std::move(commands), precondition);
+}
+
+std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::vector<sys::Command> commands,
+                                            const Precondition& precondition) {
   std::vector<WorkerId> workers;
   try {
     for (sys::Command& command : commands) {
@@ -51,9 +79,8 @@ std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Co
       }
       reactor().locked([&] {
         if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
-        const WorkerId worker =
-            sequencer_.roster().add({.mesh = mesh, .rank = static_cast<std::uint32_t>(workers.size())});
-        start_worker(worker, std::move(command));
+        const WorkerId worker = sequencer_.roster().add(std::move(members.at(workers.size())));
+        start_worker(worker, std::move(command), precondition);
         workers.push_back(worker);
       });
     }
@@ -61,15 +88,16 @@ std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Co
     stop(workers);
     throw;
   }
-  publish(mesh, workers, {});
   return workers;
 }
 
-void Driver::start_worker(WorkerId worker, sys::Command command) {
+void Driver::start_worker(WorkerId worker, sys::Command command, const Precondition& precondition) {
   std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
   const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };
   sys::Event event;
   fd(WorkerFd::kRecorder) = recorder::Recorder::create_memory();
+  fd(WorkerFd::kStacks) = recorder::Recorder::create_stack_file();
+  fd(WorkerFd::kAgentEvent) = agent_event_.fd().duplicate();
   fd(WorkerFd::kArena) = pool().file()->fd().duplicate();
   fd(WorkerFd::kLink) = wire::SharedMemoryLink::create_memory();
   fd(WorkerFd::kBellMemory) = wire::Bell::create_memory();
@@ -79,8 +107,16 @@ void Driver::start_worker(WorkerId worker, sys::Command command) {
   links_.emplace(worker, std::make_shared<wire::SharedMemoryLink>(
                              fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, worker,
                              wire::Bell(fd(WorkerFd::kBellMemory), std::move(event)), pool().file()));
+  const Member& member = sequencer_.roster()[worker];
   command.arguments.push_back(std::to_string(worker));
-  tell_agent(StartWorker{.worker = worker, .command = std::move(command)}, std::move(fds));
+  command.arguments.push_back(std::to_string(member.origin));
+  tell_agent(StartWorker{.worker = worker,
+                         .origin = member.origin,
+                         .mesh = member.mesh,
+                         .rank = member.rank,
+                         .command = std::move(command),
+                         .precondition = precondition},
+             std::move(fds));
 }
 
 void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
@@ -125,8 +161,8 @@ void Driver::read_link(WorkerId worker, wire::Link& link) {
   try {
     while (link.receive(frame_)) sequencer_.handle(worker, wire::decode<ToSequencer>(frame_));
   } catch (const Error& error) {
-    garbled_.emplace(worker, concat("was ended because ", error.what()));
-    tell_agent(EndWorker{.worker = worker, .at_once = true});
+    garbled_.insert(worker);
+    tell_agent(EndWorker{.worker = worker, .reason = error.what(), .fault = true});
   }
 }
 
@@ -165,7 +201,9 @@ void Driver::probe(CallId call, std::vector<WorkerId> workers) {
   tell_agent(Probe{.subject = call, .workers = std::move(workers)});
 }
 
-void Driver::end(WorkerId worker) { tell_agent(EndWorker{.worker = worker}); }
+void Driver::end(WorkerId worker, const std::string& reason) {
+  tell_agent(EndWorker{.worker = worker, .reason = reason});
+}
 
 void Driver::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {
   if (!agent_) return;
@@ -185,13 +223,13 @@ Time Driver::do_chores(Time now) {
     }
     if (agent_->closed()) {
       agent_.reset();
-      lose_all({.trouble = "was lost with its host's agent, which died"});
+      lose_all({.crashed = true, .story = "was lost with its host's agent, which died."});
     }
   }
   return trim_pool(now);
 }
 
-void Driver::on(const WorkerStarted& message) { sequencer_.roster()[message.worker].pid = message.pid; }
+void Driver::on(const AskSurvey& message) { tell_agent(Survey{sequencer_.survey(message.wanted)}); }
 
 void Driver::on(const Probed& message) { sequencer_.on_probed(message.subject); }
 
@@ -201,9 +239,8 @@ void Driver::on(const WorkerExited& message) {
   // What it sent before it died still counts.
   read_link(message.worker, *entry.mapped());
   entry.mapped()->close();
-  Exit exit = message.exit;
-  if (auto garbled = garbled_.extract(message.worker)) exit.trouble = std::move(garbled.mapped());
-  sequencer_.on_exit(message.worker, exit);
+  garbled_.erase(message.worker);
+  sequencer_.on_exit(message.worker, message.exit);
 }
 
 void Driver::lose_all(const Exit& exit) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,19 +20,23 @@ class Driver final : public Node, private Sequencer::Outbox {
  public:
   struct Options {
     std::string host;
-    std::string folder;  // the run's, which exists
+    AgentOptions agent;
     std::uint64_t memory_limit = limits::kRegionBytes;
   };
 
   // `agent` is a Unix stream socket with a new agent at its other end.
-  Driver(sys::Fd agent, const Options& options);
+  Driver(sys::Fd agent, sys::Fd stack_file, const Options& options);
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   ~Driver() override;
 
-  // Starts a worker for each command and does not wait for them. Each gets its id as a last argument.
-  // Throws BadInput if the name is taken.
-  std::vector<WorkerId> spawn(const std::string& mesh, std::vector<sys::Command> commands);
+  // Starts a worker for each command and does not wait for them. Each gets its Identity as two last
+  // arguments. Throws BadInput if the name is taken.
+  std::vector<WorkerId> spawn(const std::string& mesh, std::vector<sys::Command> commands,
+                              const Precondition& precondition = {});
+  // As spawn(), for workers that take the places of these when their constructor is submitted.
+  std::vector<WorkerId> respawn(const std::vector<WorkerId>& workers, std::vector<sys::Command> commands,
+                                const Precondition& precondition);
   // Sets what Caller::find_mesh gives.
   void publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle);
   bool is_taken(const std::string& mesh);
@@ -45,7 +50,8 @@ class Driver final : public Node, private Sequencer::Outbox {
   void close();
 
  private:
-  Driver(sys::Fd agent, const Options& options, sys::Fd bell_memory, sys::Fd recorder_memory);
+  Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd bell_memory,
+         sys::Fd recorder_memory);
 
   void read_links() override;
   bool settle() override;
@@ -55,12 +61,14 @@ class Driver final : public Node, private Sequencer::Outbox {
   std::size_t frames_due(CallId call) override { return sequencer_.replies_due(call); }
   void send(WorkerId to, FromSequencer message) override;
   void probe(CallId call, std::vector<WorkerId> workers) override;
-  void end(WorkerId worker) override;
+  void end(WorkerId worker, const std::string& reason) override;
 
-  void start_worker(WorkerId worker, sys::Command command);
+  std::vector<WorkerId> start_workers(std::vector<Member> members, std::vector<sys::Command> commands,
+                                      const Precondition& precondition);
+  void start_worker(WorkerId worker, sys::Command command, const Precondition& precondition);
   void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
   void read_link(WorkerId worker, wire::Link& link);
-  void on(const WorkerStarted& message);
+  void on(const AskSurvey& message);
   void on(const WorkerExited& message);
   void on(const Probed& message);
   void lose_all(const Exit& exit);
@@ -68,10 +76,11 @@ class Driver final : public Node, private Sequencer::Outbox {
   std::mutex lifecycle_mutex_;  // one spawn or close at a time
   // The rest is under the reactor's lock.
   sys::Fd bell_memory_;
+  sys::Event agent_event_;  // raised by a worker whose board needs the agent's eye
   std::optional<sys::PacketSocket> agent_;
   Sequencer sequencer_;
   std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
-  std::map<WorkerId, std::string> garbled_;  // workers being killed for what they sent, and why
+  std::set<WorkerId> garbled_;  // workers being killed for what they sent
   // The sequencer's messages to this process's own caller, who may answer them.
   std::vector<FromSequencer> own_mail_;
   wire::Frame frame_;

@@ -9,4 +9,8 @@ std::string call_name(CallId call) {
   return caller_of(call) == kDriver ? concat("call ", count) : concat("call ", caller_of(call), ".", count);
 }
 
+std::string call_title(std::string_view method, CallId call) {
+  return concat(method, "(), ", call_name(call));
+}
+
 }  // namespace shoal::rpc

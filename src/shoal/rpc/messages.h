@@ -38,7 +38,7 @@ enum class CallKind : std::uint8_t {
 };
 
 struct Target {
-  WorkerId worker = 0;
+  WorkerId worker = 0;  // stands for its latest replacement, in all but a constructor
   std::uint32_t group = 0;
   bool answers = true;  // one in each group; the others' results are dropped where they are made
   static auto fields(auto& self) { return std::tie(self.worker, self.group, self.answers); }
@@ -50,9 +50,10 @@ struct Route {
   std::string method;
   std::vector<Target> targets;
   std::uint32_t groups = 0;
-  bool one_group = false;  // only the least busy group runs it
+  bool one_group = false;        // only the least busy group runs it
+  std::int64_t deadline_ns = 0;  // a worker that takes longer over it is ended; zero for no deadline
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group);
+    return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns);
   }
 };
 
@@ -82,13 +83,18 @@ struct Submit {
   CallId parent = 0;
   std::shared_ptr<const Route> route{};
   Blob arguments{};
-  std::vector<Blobs> pieces{};  // by target, or empty
-  std::vector<Blobs> inputs{};  // the results of other calls
-  bool fed = true;              // otherwise the inputs follow in a Feed
+  std::vector<Blobs> pieces{};    // by target, or empty
+  std::vector<Blobs> inputs{};    // the results of other calls
+  bool fed = true;                // otherwise the inputs follow in a Feed
+  std::vector<CallId> sources{};  // the calls that they wait for
   static auto fields(auto& self) {
-    return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed);
+    return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed, self.sources);
   }
 };
+
+// "step(), call 418".
+std::string call_title(std::string_view method, CallId call);
+inline std::string call_title(const Submit& submit) { return call_title(submit.route->method, submit.call); }
 
 // Also passed on to workers.
 struct Feed {
@@ -120,8 +126,7 @@ struct FindMesh {
 struct Explain {
   CallId call = 0;
   CallId subject = 0;
-  CallId source = 0;  // the call that the subject's inputs are waiting for, if they are
-  static auto fields(auto& self) { return std::tie(self.subject, self.source); }
+  static auto fields(auto& self) { return std::tie(self.subject); }
 };
 
 // From a worker to the sequencer. A seat is the worker's place among those who run the call.
@@ -165,14 +170,15 @@ struct Invoke {
   std::string method{};
   std::uint32_t seat = 0;
   bool answers = true;
-  bool alone = true;  // no other worker has this call, or reads its arguments
+  bool alone = true;  // no other worker has this call or reads its arguments, as after a restart one may
   bool fed = true;
+  std::int64_t deadline_ns = 0;
   Blob arguments{};
   Blobs pieces{};
   std::vector<Blobs> inputs{};
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.arguments,
-                    self.pieces, self.inputs);
+    return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.deadline_ns,
+                    self.arguments, self.pieces, self.inputs);
   }
 };
 
@@ -206,13 +212,20 @@ struct Failed {
   static auto fields(auto& self) { return std::tie(self.failure); }
 };
 
+// More ranks have failed in the same way, so the failure has a new text.
+struct FailedAlike {
+  CallId call = 0;
+  std::string text{};
+  static auto fields(auto& self) { return std::tie(self.text); }
+};
+
 struct CancelRefused {
   CallId call = 0;
 };
 
 using ToSequencer =
     std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded, Vote>;
-using FromSequencer =
-    std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded, CancelRefused>;
+using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
+                                   CancelRefused, FailedAlike>;
 
 }  // namespace shoal::rpc

@@ -16,9 +16,9 @@ class Node : protected Reactor::Owner, protected Caller::Uplink {
   memory::Pool& pool() { return *pool_; }
 
  protected:
-  Node(WorkerId self, std::shared_ptr<memory::ArenaFile> arena, std::uint64_t memory_limit, wire::Bell bell,
+  Node(Identity self, std::shared_ptr<memory::ArenaFile> arena, std::uint64_t memory_limit, wire::Bell bell,
        const sys::Fd& recorder_memory)
-      : pool_(std::make_shared<memory::Pool>(std::move(arena), self, memory_limit)),
+      : pool_(std::make_shared<memory::Pool>(std::move(arena), self.id, memory_limit)),
         recorder_(recorder_memory),
         reactor_(*this, std::move(bell)),
         caller_(self, reactor_, *this, recorder_) {}

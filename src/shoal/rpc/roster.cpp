@@ -15,8 +15,22 @@ Member& Roster::operator[](WorkerId worker) {
 }
 
 WorkerId Roster::add(Member member) {
+  const auto id = static_cast<WorkerId>(members_.size() + 1);
+  if (member.origin == kDriver) {
+    member.origin = member.latest = id;
+  } else {
+    has_replacements_ = true;
+  }
   members_.push_back(std::move(member));
-  return static_cast<WorkerId>(members_.size());
+  return id;
+}
+
+std::shared_ptr<const Route> Roster::resolve(std::shared_ptr<const Route> route) {
+  const auto is_latest = [this](const Target& target) { return latest(target.worker) == target.worker; };
+  if (!has_replacements_ || std::ranges::all_of(route->targets, is_latest)) return route;
+  auto resolved = std::make_shared<Route>(*route);
+  for (Target& target : resolved->targets) target.worker = latest(target.worker);
+  return resolved;
 }
 
 void Roster::publish(const std::string& name, std::vector<WorkerId> workers, Blob handle) {
@@ -26,14 +40,14 @@ void Roster::publish(const std::string& name, std::vector<WorkerId> workers, Blo
 bool Roster::is_taken(const std::string& name) {
   const auto mesh = meshes_.find(name);
   return mesh != meshes_.end() && std::ranges::none_of(mesh->second.workers, [this](WorkerId id) {
-           return (*this)[id].refusal != nullptr;
+           return (*this)[latest(id)].refusal != nullptr;
          });
 }
 
 Blob Roster::find(const std::string& name) {
   const auto mesh = meshes_.find(name);
   const auto stopped = [this](WorkerId id) {
-    const auto& refusal = (*this)[id].refusal;
+    const auto& refusal = (*this)[latest(id)].refusal;
     return refusal && refusal->cause == Failure::Cause::kStopped;
   };
   return mesh == meshes_.end() || std::ranges::any_of(mesh->second.workers, stopped) ? Blob()

@@ -13,8 +13,9 @@ namespace shoal::rpc {
 struct Member {
   std::string mesh;
   std::uint32_t rank = 0;
-  int pid = 0;
-  std::size_t load = 0;  // unfinished calls
+  WorkerId origin = kDriver;  // the first worker in its place; add() fills it in for that one
+  WorkerId latest = kDriver;  // of an origin: who is in its place now
+  std::size_t load = 0;       // unfinished calls
   std::uint64_t last_picked = 0;
   // Why it takes no more calls. Null while it does.
   std::shared_ptr<const Failure> refusal{};
@@ -29,6 +30,11 @@ class Roster {
   [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= members_.size(); }
   // Ids count up from 1.
   WorkerId add(Member member);
+
+  // Who is in this worker's place now.
+  WorkerId latest(WorkerId worker) { return (*this)[(*this)[worker].origin].latest; }
+  // The route, with the latest worker in each place.
+  std::shared_ptr<const Route> resolve(std::shared_ptr<const Route> route);
 
   // The handle is what find() gives back. A name is free again once its mesh has lost a worker.
   void publish(const std::string& name, std::vector<WorkerId> workers, Blob handle);
@@ -49,6 +55,7 @@ class Roster {
   std::vector<Member> members_;
   std::unordered_map<std::string, Mesh> meshes_;
   std::uint64_t picks_ = 0;
+  bool has_replacements_ = false;
 };
 
 }  // namespace shoal::rpc

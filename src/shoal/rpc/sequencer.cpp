@@ -1,4 +1,5 @@
-// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has the rest.
+// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has its failures, and
+// sequencer_survey.cpp what is said about it while it takes long.
 #include "shoal/rpc/sequencer.h"
 
 #include <algorithm>
@@ -11,8 +12,7 @@ namespace shoal::rpc {
 namespace {
 
 Failure cancellation(const Submit& submit) {
-  return {.cause = Failure::Cause::kCancelled,
-          .text = concat(submit.route->method, "(), ", call_name(submit.call), ", was cancelled")};
+  return {.cause = Failure::Cause::kCancelled, .text = call_title(submit) + ", was cancelled"};
 }
 
 }  // namespace
@@ -66,6 +66,8 @@ void Sequencer::on(WorkerId from, Submit message) {
   validate(from, message);
   Active& call = calls_[message.call];
   call.submit = std::move(message);
+  if (call.submit.route->kind == CallKind::kConstructor) replace_workers(*call.submit.route);
+  call.submit.route = roster_.resolve(std::move(call.submit.route));
   const Route& route = *call.submit.route;
   const bool is_push = route.kind == CallKind::kPush;
   const bool doomed = (is_push || eager()) && !route.one_group && refusal_among(route, {}, false) != nullptr;
@@ -143,8 +145,9 @@ void Sequencer::dispatch(Active& call, bool was_held) {
                          .method = route.method,
                          .seat = static_cast<std::uint32_t>(call.seats.size()),
                          .answers = target.answers,
-                         .alone = call.remaining == 1,
+                         .alone = call.remaining == 1 && route.kind != CallKind::kConstructor,
                          .fed = submit.fed,
+                         .deadline_ns = route.deadline_ns,
                          .arguments = submit.arguments,
                          .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
                          .inputs = submit.inputs});
@@ -195,7 +198,8 @@ void Sequencer::on(WorkerId from, Returned message) {
 }
 
 void Sequencer::retire_if_over(Active& call) {
-  if (call.remaining > 0 || call.suspect) return;
+  if (call.remaining > 0) return;
+  if (call.suspect) blame_suspect(call);
   const CallId id = call.submit.call;
   if (!call.failed) outbox_->send(caller_of(id), Finished{.call = id, .results = std::move(call.results)});
   retire(call);

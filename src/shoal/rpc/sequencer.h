@@ -16,8 +16,23 @@ namespace shoal::rpc {
 struct Exit {
   std::int32_t signal = 0;
   std::int32_t code = 0;
-  std::string trouble{};  // set if the cause lies elsewhere, as when it could not be started
-  static auto fields(auto& self) { return std::tie(self.signal, self.code, self.trouble); }
+  bool crashed = false;  // by itself or by another's hand, even if it was being stopped
+  std::string story{};   // what follows the worker's name in the report of its death
+  static auto fields(auto& self) { return std::tie(self.signal, self.code, self.crashed, self.story); }
+};
+
+// An unfinished call, for `shoal doctor`.
+struct CallSurvey {
+  CallId id = 0;
+  std::string method{};
+  CallKind kind = CallKind::kMethod;
+  bool failed = false;
+  std::vector<CallId> behind{};  // the calls that must finish before it can be run
+  std::vector<WorkerId> finished{};
+  std::vector<WorkerId> missing{};
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.method, self.kind, self.failed, self.behind, self.finished, self.missing);
+  }
 };
 
 // Puts the calls of every process of a run into one order, and gathers the ranks' replies.
@@ -34,7 +49,7 @@ class Sequencer {
     // Asks for on_exit() of those workers that are dying now, and then on_probed().
     virtual void probe(CallId call, std::vector<WorkerId> workers) = 0;
     // Ends the worker's process if it has not ended itself after a grace period.
-    virtual void end(WorkerId worker) = 0;
+    virtual void end(WorkerId worker, const std::string& reason) = 0;
 
     Outbox(const Outbox&) = delete;
     Outbox& operator=(const Outbox&) = delete;
@@ -57,6 +72,9 @@ class Sequencer {
   // The worker takes no new calls, and ends after those it has.
   void stop(WorkerId worker);
 
+  // The oldest unfinished calls, those in `wanted`, and those that they are behind. Oldest first.
+  std::vector<CallSurvey> survey(std::vector<CallId> wanted);
+
   // How many replies the call lacks; at least 1.
   [[nodiscard]] std::size_t replies_due(CallId call) const;
   // True while a reply may let held calls go.
@@ -76,9 +94,11 @@ class Sequencer {
     std::size_t remaining = 0;
     Blobs results{};
     bool failed = false;
-    std::optional<Failure> suspect{};    // a rank's error, while its peers are probed
-    std::string first_to_fail{};         // a worker's label
-    std::vector<std::string> errors{};   // the different ones so far
+    std::optional<Failure> suspect{};   // a rank's error, while its peers are probed
+    std::string first_to_fail{};        // a worker's label
+    std::vector<std::string> errors{};  // the different ones so far
+    std::string first_traceback{};
+    std::vector<std::uint32_t> alike{};  // the ranks that raised the first error, in order
     std::size_t votes_missing = 0;       // of a cancel
     bool started = false;                // as far as is known
     std::size_t earlier_calls = 0;       // that a push still waits for
@@ -113,13 +133,18 @@ class Sequencer {
   void retire_if_over(Active& call);
   void retire(Active& call);
 
-  void blame(Active& call, const Failure& failure);
+  void replace_workers(const Route& constructor);
+  void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
+  void note_later_error(Active& call, const Member& member, const Raised& message);
+  std::string who_raised(const Active& call);
+  void blame_suspect(Active& call);
   void tell_failure(const Active& call, const Failure& failure);
   void end_unbuilt_meshes();
   void fail_calls_on(WorkerId worker);
   void note_cut_short(WorkerId worker, const Exit& exit);
   Failure death_of(WorkerId worker, const Exit& exit);
   std::vector<CallId> calls_on(WorkerId worker);
+  std::vector<CallId> calls_ahead_of(const Active& call);
   std::string explain(const Active& call);
   std::string explain_ranks(const Active& call);
 

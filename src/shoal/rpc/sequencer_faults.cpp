@@ -1,19 +1,17 @@
-// What the sequencer does about errors, deaths and stops, and what it says about calls that take long.
+// What the sequencer does about errors, deaths, stops and restarts.
 #include <algorithm>
-#include <csignal>
-#include <map>
 
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 #include "shoal/rpc/sequencer.h"
 #include "shoal/sys/console.h"
-#include "shoal/sys/process.h"
 
 namespace shoal::rpc {
 namespace {
 
-std::string title(const Submit& submit) {
-  return concat(submit.route->method, "(), ", call_name(submit.call));
+std::shared_ptr<const Failure> stoppage(const Member& member, std::string text) {
+  return std::make_shared<const Failure>(
+      Failure{.cause = Failure::Cause::kStopped, .text = std::move(text), .rank = member.rank});
 }
 
 }  // namespace
@@ -24,40 +22,56 @@ void Sequencer::on(WorkerId from, Raised message) {
   call->started = true;
   const Member& member = roster_[from];
   if (call->failed || call->suspect) {
-    if (call->errors.size() <= limits::kConsequences &&
-        std::ranges::count(call->errors, message.summary) == 0) {
-      sys::report(concat(member.label(), " also failed in ", title(call->submit), ", after ",
-                         call->first_to_fail, ": ", message.summary));
-      call->errors.push_back(message.summary);
-    }
+    note_later_error(*call, member, message);
     retire_if_over(*call);
     return;
   }
   call->first_to_fail = member.label();
   call->errors.push_back(message.summary);
-  Failure failure{.text = concat(member.label(), " on ", host_, " failed in ", title(call->submit), "."),
-                  .details = std::move(message.traceback),
-                  .exception = std::move(message.exception),
-                  .rank = member.rank};
-  if (call->submit.route->kind == CallKind::kConstructor) failure.ends_worker = from;
+  call->first_traceback = message.traceback;
+  call->alike = {member.rank};
+  call->suspect = {.details = std::move(message.traceback),
+                   .exception = std::move(message.exception),
+                   .rank = member.rank,
+                   .ends_worker = call->submit.route->kind == CallKind::kConstructor ? from : kDriver};
 
   // A rank in a collective sees a dying peer's sockets close before the agent sees the death.
   std::vector<WorkerId> peers;
   for (const Seat& seat : call->seats) {
     if (!seat.done) peers.push_back(seat.target.worker);
   }
-  if (peers.empty()) {
-    blame(*call, failure);
-  } else {
-    call->suspect = std::move(failure);
-    outbox_->probe(message.call, std::move(peers));
+  if (!peers.empty()) outbox_->probe(message.call, std::move(peers));
+  retire_if_over(*call);
+}
+
+void Sequencer::note_later_error(Active& call, const Member& member, const Raised& message) {
+  if (!call.alike.empty() && message.traceback == call.first_traceback) {
+    call.alike.insert(std::ranges::upper_bound(call.alike, member.rank), member.rank);
+    if (call.failed)
+      outbox_->send(caller_of(message.call), FailedAlike{.call = message.call, .text = who_raised(call)});
+  } else if (call.errors.size() <= limits::kConsequences &&
+             std::ranges::count(call.errors, message.summary) == 0) {
+    sys::report(concat(member.label(), " also failed in ", call_title(call.submit), ", after ",
+                       call.first_to_fail, ": ", message.summary));
+    call.errors.push_back(message.summary);
   }
+}
+
+std::string Sequencer::who_raised(const Active& call) {
+  return concat(roster_[call.seats.front().target.worker].mesh, "[", rank_list(call.alike), "] on ", host_,
+                " failed in ", call_title(call.submit), ".");
+}
+
+void Sequencer::blame_suspect(Active& call) {
+  Failure failure = *std::exchange(call.suspect, std::nullopt);
+  failure.text = who_raised(call);
+  fail(call, failure);
 }
 
 void Sequencer::on_probed(CallId call) {
   Active* active = find(call);
   if (active == nullptr || !active->suspect) return;
-  blame(*active, *std::exchange(active->suspect, std::nullopt));
+  blame_suspect(*active);
   follow_up();
 }
 
@@ -69,16 +83,11 @@ void Sequencer::give_up_probes() {
   for (const CallId id : suspects) on_probed(id);
 }
 
-void Sequencer::blame(Active& call, const Failure& failure) {
-  fail(call, failure);
-  retire_if_over(call);
-}
-
 // A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
 void Sequencer::end_unbuilt_meshes() {
   for (const auto& [route, refusal] : std::exchange(unbuilt_, {})) {
     for (const Target& target : route->targets) {
-      stop(target.worker);
+      stop(target.worker, refusal, refusal->text);
       roster_[target.worker].refusal = refusal;
     }
     for (const Target& target : route->targets) fail_calls_on(target.worker);
@@ -106,18 +115,29 @@ void Sequencer::fail(Active& call, const Failure& failure) {
 }
 
 void Sequencer::stop(WorkerId worker) {
+  const Member& member = roster_[worker];
+  stop(worker, stoppage(member, concat("mesh '", member.mesh, "' was stopped")), "");
+}
+
+void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason) {
   Member& member = roster_[worker];
   if (member.refusal) return;
-  member.refusal =
-      std::make_shared<const Failure>(Failure{.cause = Failure::Cause::kStopped,
-                                              .text = concat("mesh '", member.mesh, "' was stopped"),
-                                              .rank = member.rank});
+  member.refusal = std::move(refusal);
   if (holdback_.has_call_for(worker)) {
     draining_.insert(worker);
   } else {
     outbox_->send(worker, Stop{});
   }
-  outbox_->end(worker);
+  outbox_->end(worker, reason);
+}
+
+// In one step with the constructor, so that no call reaches a new worker ahead of it.
+void Sequencer::replace_workers(const Route& constructor) {
+  for (const Target& target : constructor.targets) {
+    const WorkerId old = std::exchange(roster_[roster_[target.worker].origin].latest, target.worker);
+    if (old != target.worker)
+      stop(old, stoppage(roster_[old], roster_[old].label() + " was restarted"), "replaced by a restart");
+  }
 }
 
 // In the order in which the worker takes them; held calls last.
@@ -151,12 +171,15 @@ void Sequencer::fail_calls_on(WorkerId worker) {
     const auto seat =
         std::ranges::find(call.seats, worker, [](const Seat& any) { return any.target.worker; });
     leave_seat(worker, id, static_cast<std::uint32_t>(seat - call.seats.begin()));
-    if (call.suspect && refusal->cause == Failure::Cause::kStopped) continue;
+    if (call.suspect && refusal->cause == Failure::Cause::kStopped) {
+      retire_if_over(call);
+      continue;
+    }
     if (call.suspect && refusal->cause == Failure::Cause::kDied) {
-      sys::report(concat(call.first_to_fail, " also failed in ", title(call.submit), ", after ",
+      sys::report(concat(call.first_to_fail, " also failed in ", call_title(call.submit), ", after ",
                          roster_[worker].label(), ": ", call.errors.front()));
     }
-    call.suspect.reset();
+    if (std::exchange(call.suspect, std::nullopt)) call.alike.clear();
     if (!call.failed) call.first_to_fail = roster_[worker].label();
     fail(call, *refusal);
     retire_if_over(call);
@@ -165,18 +188,9 @@ void Sequencer::fail_calls_on(WorkerId worker) {
 
 Failure Sequencer::death_of(WorkerId worker, const Exit& exit) {
   const Member& member = roster_[worker];
-  std::string how = exit.trouble;
-  if (how.empty()) {
-    how = exit.signal != 0 ? "was killed by " + sys::signal_name(exit.signal)
-                           : concat("exited with code ", exit.code);
-  }
   const std::vector<CallId> calls = calls_on(worker);
-  const Active* oldest = calls.empty() ? nullptr : find(calls.front());
-  const bool busy = oldest != nullptr && !oldest->seats.empty() && oldest->submit.fed;
   Failure death{.cause = Failure::Cause::kDied,
-                .text = concat(member.label(), " on ", host_,
-                               member.pid != 0 ? concat(" (pid ", member.pid, ") ") : " ", how,
-                               busy ? " during " + title(oldest->submit) : " while idle", "."),
+                .text = concat(member.label(), " on ", host_, " ", exit.story),
                 .rank = member.rank,
                 .signal = exit.signal,
                 .exit_code = exit.code,
@@ -197,11 +211,11 @@ void Sequencer::note_cut_short(WorkerId worker, const Exit& exit) {
   });
   if (lost == calls.end()) return;
   Member& member = roster_[worker];
-  if (exit.code != 0 || (exit.signal != 0 && exit.signal != SIGKILL)) {
+  if (exit.crashed) {
     member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
   } else {
     sys::report(
-        concat(member.label(), " was stopped before it finished ", title(calls_.at(*lost).submit), "."));
+        concat(member.label(), " was stopped before it finished ", call_title(calls_.at(*lost).submit), "."));
   }
 }
 
@@ -225,59 +239,6 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
     if (!submit.fed || submit.route->kind == CallKind::kStream) on(worker, Resume{.call = id, .items = 0});
   }
   follow_up();
-}
-
-void Sequencer::on(WorkerId from, Explain message) {
-  std::string text;
-  if (const Active* subject = find(message.subject)) {
-    const Active* source = find(message.source);
-    text = source == nullptr ? explain(*subject)
-                             : concat(title(subject->submit),
-                                      ", is waiting for the result of another call: ", explain(*source));
-  }
-  outbox_->send(from, Finished{.call = message.call, .results = {Blob(text)}});
-}
-
-std::string Sequencer::explain(const Active& call) {
-  if (!call.submit.fed) return title(call.submit) + ", is waiting for the result of another call";
-  if (!call.seats.empty()) return explain_ranks(call);
-  // The caller's oldest call that a push waits for is what holds up the rest.
-  const Active* oldest = nullptr;
-  for (const auto& [id, other] : calls_) {
-    const bool is_awaited = caller_of(id) == caller_of(call.submit.call) && !other.seats.empty() &&
-                            (!other.later_pushes.empty() || other.submit.route->kind == CallKind::kPush);
-    if (is_awaited && (oldest == nullptr || id < oldest->submit.call)) oldest = &other;
-  }
-  return concat(title(call.submit), ", waits for a weight push to have its turn",
-                oldest == nullptr ? "" : concat(", after an earlier call: ", explain_ranks(*oldest)));
-}
-
-std::string Sequencer::explain_ranks(const Active& call) {
-  // Streams are passed over, since they may only be waiting for their reader.
-  std::unordered_map<WorkerId, const Active*> oldest_on;
-  for (const auto& [id, other] : calls_) {
-    if (other.place >= call.place || other.submit.route->kind == CallKind::kStream) continue;
-    for (const Seat& seat : other.seats) {
-      if (seat.done) continue;
-      const Active*& oldest = oldest_on[seat.target.worker];
-      if (oldest == nullptr || other.place < oldest->place) oldest = &other;
-    }
-  }
-  std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
-  for (const Seat& seat : call.seats) {
-    if (seat.done) continue;
-    const Active* oldest = oldest_on[seat.target.worker];
-    const std::string doing = oldest == nullptr ? "running it" : "still at " + title(oldest->submit);
-    ranks_by_doing[doing].push_back(roster_[seat.target.worker].rank);
-  }
-  std::string text =
-      concat(title(call.submit), ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
-  for (auto& [doing, ranks] : ranks_by_doing) {
-    std::ranges::sort(ranks);
-    text += concat("\n  ", roster_[call.seats.front().target.worker].mesh, "[", rank_list(ranks), "] on ",
-                   host_, ": ", doing);
-  }
-  return text;
 }
 
 }  // namespace shoal::rpc

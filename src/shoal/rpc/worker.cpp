@@ -1,5 +1,9 @@
 #include "shoal/rpc/worker.h"
 
+#include <unistd.h>
+
+#include <csignal>
+
 #include "shoal/base/text.h"
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/sys/console.h"
@@ -8,40 +12,89 @@
 namespace shoal::rpc {
 namespace {
 
-sys::Fd take(std::vector<sys::Fd>& fds, WorkerFd which) {
-  return std::move(fds.at(static_cast<std::size_t>(which)));
-}
-
 // The driver's own threads come for their results. Another caller's need the driver to pass them on.
 wire::Urgency urgency_of(const Task& task) {
   return caller_of(task.invoke.call) == kDriver ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow;
 }
 
+struct SigtermRoute {
+  std::atomic<pid_t> owner = 0;
+  recorder::Board* board = nullptr;
+  const sys::Event* agent = nullptr;
+} sigterm_route;
+
+void on_sigterm(int signal, siginfo_t* sent, void* /*context*/) {
+  // A fork, such as a DataLoader's, is ended this way by its parent.
+  if (sigterm_route.owner.load() != ::getpid()) {
+    static_cast<void>(std::signal(signal, SIG_DFL));
+    static_cast<void>(std::raise(signal));
+    return;
+  }
+  const int interrupted = errno;
+  sigterm_route.board->sigterm_from.store(sent->si_pid > 0 ? sent->si_pid : -1);
+  sigterm_route.agent->raise();
+  errno = interrupted;
+}
+
 }  // namespace
 
-std::unique_ptr<Worker> Worker::inherit(WorkerId self, std::string label, std::uint64_t memory_limit) {
+std::unique_ptr<Worker> Worker::inherit(Identity self, std::uint64_t memory_limit) {
   std::vector<sys::Fd> fds;
   fds.reserve(static_cast<std::size_t>(WorkerFd::kCount));
   for (int index = 0; index < static_cast<int>(WorkerFd::kCount); ++index)
     fds.emplace_back(sys::kFirstInheritedFd + index);
-  return std::make_unique<Worker>(self, std::move(label), memory_limit, std::move(fds));
+  return std::make_unique<Worker>(self, memory_limit, std::move(fds));
 }
 
-Worker::Worker(WorkerId self, std::string label, std::uint64_t memory_limit, std::vector<sys::Fd> fds)
+Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> fds)
     : Node(self, std::make_shared<memory::ArenaFile>(take(fds, WorkerFd::kArena)), memory_limit,
            wire::Bell(take(fds, WorkerFd::kBellMemory), sys::Event(take(fds, WorkerFd::kBellEvent))),
            take(fds, WorkerFd::kRecorder)),
-      self_(self),
-      label_(std::move(label)),
+      self_(self.id),
       link_(std::make_shared<wire::SharedMemoryLink>(
-          take(fds, WorkerFd::kLink), wire::SharedMemoryLink::End::kWorker, self,
+          take(fds, WorkerFd::kLink), wire::SharedMemoryLink::End::kWorker, self.id,
           wire::Bell(take(fds, WorkerFd::kDriverBellMemory),
                      sys::Event(take(fds, WorkerFd::kDriverBellEvent))),
-          pool().file())) {
+          pool().file())),
+      stack_file_(take(fds, WorkerFd::kStacks)),
+      spare_descriptor_(stack_file_.duplicate()),
+      agent_event_(take(fds, WorkerFd::kAgentEvent)),
+      open_calls_(recorder().board()) {
+  open_calls_.enter(recorder::Phase::kWaiting, Clock::now());
   reactor().start();
 }
 
-Worker::~Worker() { reactor().stop(); }
+Worker::~Worker() {
+  sigterm_route.owner.store(0);
+  reactor().stop();
+}
+
+void Worker::defer_sigterm() {
+  struct sigaction action{};
+  if (::sigaction(SIGTERM, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  sigterm_route.board = &recorder().board();
+  sigterm_route.agent = &agent_event_;
+  sigterm_route.owner.store(::getpid());
+  action.sa_sigaction = on_sigterm;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  ::sigaction(SIGTERM, &action, nullptr);
+}
+
+void Worker::free_a_descriptor() {
+  reactor().locked([this] { spare_descriptor_ = {}; });
+}
+
+void Worker::enter(recorder::Phase phase) {
+  if (phase >= recorder::Phase::kShuttingDown) stopping_.store(true);
+  reactor().locked([&] { open_calls_.enter(phase, Clock::now()); });
+}
+
+void Worker::note_shutdown_hook() { recorder().board().has_shutdown_hook.store(true); }
+
+void Worker::set_at_breakpoint(bool paused) {
+  reactor().locked([this] { open_calls_.forget_deadlines(); });
+  recorder().board().at_breakpoint.store(paused);
+}
 
 void Worker::close() {
   reactor().updated(
@@ -72,7 +125,7 @@ void Worker::read_links() {
     }
   } catch (const Error& error) {
     // Without the driver there is nothing left to do, and nobody to raise this to.
-    log(concat(label_, " lost its link to the driver: ", error.what()));
+    log(concat("this worker lost its link to the driver: ", error.what()));
     std::_Exit(1);
   }
 }
@@ -108,9 +161,14 @@ std::optional<Turn> Worker::take_turn() {
     }
     const Invoke& invoke = turn->task->invoke;
     running_ = invoke.call;
-    if (turn->kind == Turn::Kind::kStart) {
-      recorder().record(recorder::Happening::kStarted, invoke.call, invoke.parent, invoke.method);
-    }
+    if (turn->task->answered.load(std::memory_order_acquire)) return;  // a stream's turn after its end
+    const Time now =
+        turn->kind == Turn::Kind::kStart
+            ? recorder().record(recorder::Happening::kStarted, invoke.call, invoke.parent, invoke.method)
+            : Clock::now();
+    open_calls_.open(invoke, turn->items, now);
+    // The agent finds a longer deadline in time on its rounds.
+    if (invoke.deadline_ns > 0 && Duration(invoke.deadline_ns) < limits::kHousekeeping) agent_event_.raise();
   };
   // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
   reactor().locked(take);
@@ -128,13 +186,14 @@ void Worker::reply(const Task& task, recorder::Happening what, const ToSequencer
                    wire::Urgency urgency) {
   const Invoke& invoke = task.invoke;
   task.answered.store(true, std::memory_order_release);
-  link_->send(wire::encode(message), urgency);
+  // The board first, so that whoever has the result never sees the call as running.
   reactor().locked([&] {
-    recorder().record(what, invoke.call, invoke.parent, invoke.method);
+    open_calls_.close(invoke.call, recorder().record(what, invoke.call, invoke.parent, invoke.method));
     if (caller_of(invoke.call) == self_) caller().ran_here(invoke.call);
     if (running_ == invoke.call) running_ = 0;
     inbox_.finish(invoke.call);
   });
+  link_->send(wire::encode(message), urgency);
 }
 
 void Worker::send_result(const Task& task, Blob value) {
@@ -155,6 +214,8 @@ void Worker::send_error(const Task& task, std::string summary, std::string trace
 }
 
 void Worker::send_item(const Task& task, Blob item) {
+  reactor().locked([&] { open_calls_.note_item(task.invoke.call, Clock::now()); });
+  if (!task.invoke.answers) return;
   link_->send(wire::encode(ToSequencer(Yielded{.call = task.invoke.call, .item = std::move(item)})),
               urgency_of(task));
 }
@@ -169,6 +230,7 @@ void Worker::abandon(const Task& task) {
 void Worker::begin_step(std::shared_ptr<Task> task) {
   reactor().locked([&] {
     running_ = task->invoke.call;
+    open_calls_.focus(running_);
     stepping_ = std::move(task);
     step_began_ = Clock::now();
   });
@@ -183,8 +245,8 @@ void Worker::end_step() {
 
 Time Worker::do_chores(Time now) {
   if (stepping_ && now - step_began_ >= limits::kBlockedLoopWarning) {
-    sys::report(concat(label_, ": async method ", stepping_->invoke.method,
-                       "() has blocked the event loop for ", whole_seconds(now - step_began_),
+    sys::report(concat("async method ", stepping_->invoke.method, "() has blocked the event loop for ",
+                       whole_seconds(now - step_began_),
                        " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
     stepping_.reset();
   }

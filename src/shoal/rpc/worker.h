@@ -6,6 +6,7 @@
 
 #include "shoal/rpc/inbox.h"
 #include "shoal/rpc/node.h"
+#include "shoal/rpc/open_calls.h"
 #include "shoal/wire/link.h"
 
 namespace shoal::rpc {
@@ -13,11 +14,11 @@ namespace shoal::rpc {
 // A worker's side of a run: its queue, its replies, and its own calls. Thread-safe.
 class Worker final : public Node {
  public:
-  // Takes over the descriptors that the agent left this process. `label` is its name in warnings.
-  static std::unique_ptr<Worker> inherit(WorkerId self, std::string label, std::uint64_t memory_limit);
+  // Takes over the descriptors that the agent left this process.
+  static std::unique_ptr<Worker> inherit(Identity self, std::uint64_t memory_limit);
 
   // `fds` are in the order of WorkerFd.
-  Worker(WorkerId self, std::string label, std::uint64_t memory_limit, std::vector<sys::Fd> fds);
+  Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> fds);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() override;
@@ -30,6 +31,7 @@ class Worker final : public Node {
 
   void send_result(const Task& task, Blob value);
   void send_error(const Task& task, std::string summary, std::string traceback, Blob exception);
+  // Every rank says when it has made an item, though only one that answers sends it.
   void send_item(const Task& task, Blob item);
 
   // For a call that was taken and can no longer be run. Does nothing after its reply, or after the stop.
@@ -38,6 +40,16 @@ class Worker final : public Node {
   // Marks the stretch between two awaits of an async method, to name it if it blocks the loop.
   void begin_step(std::shared_ptr<Task> task);
   void end_step();
+
+  void enter(recorder::Phase phase);
+  void note_shutdown_hook();
+  // A stop at a breakpoint lifts the deadlines of the calls that are open.
+  void set_at_breakpoint(bool paused);
+  // Leaves SIGTERM to the agent, which tells a preemption of the whole run from a kill of this worker.
+  void defer_sigterm();
+  // Closes one that was kept for this.
+  void free_a_descriptor();
+  [[nodiscard]] const sys::Fd& stack_file() const { return stack_file_; }
 
   // Prints the errors that nobody has read, and waits until the last replies have left.
   void close();
@@ -54,10 +66,13 @@ class Worker final : public Node {
   void reply(const Task& task, recorder::Happening what, const ToSequencer& message, wire::Urgency urgency);
 
   WorkerId self_;
-  std::string label_;
   std::shared_ptr<wire::Link> link_;
   wire::Frame frame_;
+  sys::Fd stack_file_;
+  sys::Fd spare_descriptor_;
+  sys::Event agent_event_;
   Inbox inbox_;
+  OpenCalls open_calls_;
   CallId running_ = 0;
   std::atomic<bool> stopping_ = false;
   std::optional<sys::Event> turn_event_;

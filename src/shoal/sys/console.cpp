@@ -22,7 +22,7 @@ class Console {
   void add(std::string_view line) {
     const std::scoped_lock lock(mutex_);
     if (backlog_.size() > limits::kUnprintedBytes) return;
-    backlog_ += concat("shoal: ", line, "\n");
+    backlog_ += concat("shoal: ", printable(line), "\n");
     if (has_writer_ || write_what_fits()) return;
     try {
       start_thread("shoal-console", [this] { write_all(); }).detach();

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <array>
@@ -13,6 +12,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/shortage.h"
 
 namespace shoal::sys {
 namespace {
@@ -37,9 +37,8 @@ void track(int number, bool is_owned) {
 void throw_errno(std::string_view doing) {
   const int code = errno;
   std::string text = concat("could not ", doing, ": ", std::generic_category().message(code));
-  if (rlimit limit{}; code == EMFILE && ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    text += concat(". The limit is ", limit.rlim_cur, "; raise it with `ulimit -n`.");
-  }
+  if (code == EMFILE) text += concat(". ", descriptor_limit(::getpid()));
+  if (code == EAGAIN && doing.starts_with("start a ")) text += concat(". ", thread_limits(::getpid()));
   throw Error(text);
 }
 

@@ -36,7 +36,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (failure != 0) {
     errno = failure;
-    throw_errno("start a thread (see `ulimit -u`)");
+    throw_errno("start a thread");
   }
   return thread;
 }

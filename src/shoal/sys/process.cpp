@@ -2,18 +2,22 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <charconv>
 #include <csignal>
 #include <cstdlib>
+#include <ctime>
 #include <filesystem>
+#include <iterator>
 #include <map>
 #include <sstream>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/mapping.h"
 
 namespace shoal::sys {
 namespace {
@@ -26,7 +30,10 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-void become(const Command& command, std::span<const int> inherited, pid_t parent) {
+std::optional<rlimit> inherited_descriptor_limit;
+
+// Allocates nothing until it fails, since the parent may have other threads. `fds` become 1, 2, 3 and so on.
+void become(const Command& command, char** arguments, char** environment, std::span<int> fds, pid_t parent) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != parent) return;
@@ -35,43 +42,29 @@ void become(const Command& command, std::span<const int> inherited, pid_t parent
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
 
   // First out of the way, since a descriptor may sit on another's final number.
-  const int first_free = kFirstInheritedFd + static_cast<int>(inherited.size());
-  std::vector<int> moved;
-  for (const int fd : inherited)
-    moved.push_back(check(::fcntl(fd, F_DUPFD_CLOEXEC, first_free), "pass a descriptor"));
-  int target = kFirstInheritedFd;
-  for (const int fd : moved) check(::dup2(fd, target++), "pass a descriptor");
+  const int first_free = 1 + static_cast<int>(fds.size());
+  for (int& fd : fds) fd = check(::fcntl(fd, F_DUPFD_CLOEXEC, first_free), "pass a descriptor");
+  int target = 1;
+  for (const int fd : fds) check(::dup2(fd, target++), "pass a descriptor");
+  if (inherited_descriptor_limit) ::setrlimit(RLIMIT_NOFILE, &*inherited_descriptor_limit);
 
-  check(::chdir(command.directory.c_str()), concat("enter ", command.directory));
-  ::execve(command.arguments.at(0).c_str(), c_strings(command.arguments).data(),
-           c_strings(command.environment).data());
-  throw_errno(concat("run ", command.arguments[0]));
-}
-
-struct Status {
-  pid_t parent = 0;
-  unsigned flags = 0;
-};
-
-std::optional<Status> status_of(pid_t pid) {
-  const auto text = read_file(concat("/proc/", pid, "/stat"));
-  if (!text || text->empty()) return std::nullopt;
-  // The command name comes first, in parentheses, and may hold anything.
-  std::istringstream fields(text->substr(text->rfind(')') + 1));
-  Status status;
-  std::string skipped;
-  fields >> skipped >> status.parent >> skipped >> skipped >> skipped >> skipped >> status.flags;
-  return status;
+  if (::chdir(command.directory.c_str()) < 0) throw_errno(concat("enter ", command.directory));
+  ::execve(*arguments, arguments, environment);
+  throw_errno(concat("run ", command.arguments.at(0)));
 }
 
 }  // namespace
 
-pid_t start_process(const Command& command, std::span<const int> inherited) {
+pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams) {
+  std::vector<char*> arguments = c_strings(command.arguments);
+  std::vector<char*> environment = c_strings(command.environment);
+  std::vector fds{streams.output, streams.errors};
+  fds.insert(fds.end(), inherited.begin(), inherited.end());
   const pid_t parent = ::getpid();
-  const pid_t pid = check(::fork(), "start a process (see `ulimit -u`)");
+  const pid_t pid = check(::fork(), "start a process");
   if (pid == 0) {
     try {
-      become(command, inherited, parent);
+      become(command, arguments.data(), environment.data(), fds, parent);
     } catch (const Error& error) {
       log(error.what());
     }
@@ -82,6 +75,46 @@ pid_t start_process(const Command& command, std::span<const int> inherited) {
   return pid;
 }
 
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (inherited_descriptor_limit || ::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  inherited_descriptor_limit = limit;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::optional<ProcessStatus> status_of(pid_t pid) {
+  constexpr unsigned kExitingFlag = 0x4;  // the kernel's PF_EXITING
+  const auto text = read_file(concat("/proc/", pid, "/stat"));
+  if (!text || text->empty()) return std::nullopt;
+  // The command name is field 2, in parentheses, and may hold anything.
+  std::istringstream rest(text->substr(text->rfind(')') + 1));
+  const std::vector<std::string> fields(std::istream_iterator<std::string>(rest), {});
+  if (fields.size() < 22) return std::nullopt;
+  const auto field = [&fields](std::size_t number) { return std::stoull(fields[number - 3]); };
+  return ProcessStatus{.state = fields[0][0],
+                       .parent = static_cast<pid_t>(field(4)),
+                       .exiting = (field(9) & kExitingFlag) != 0,
+                       .threads = static_cast<std::uint32_t>(field(20)),
+                       .resident_bytes = field(24) * page_size()};
+}
+
+Duration cpu_time_of(pid_t pid) {
+  clockid_t clock = 0;
+  timespec used{};
+  if (::clock_getcpuclockid(pid, &clock) != 0 || ::clock_gettime(clock, &used) != 0) return {};
+  return std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec);
+}
+
+bool signal_if_handled(pid_t pid, int signal) {
+  constexpr std::string_view kKey = "\nSigCgt:";
+  const std::string status = read_file(concat("/proc/", pid, "/status")).value_or("");
+  const std::size_t line = status.find(kKey);
+  if (line == std::string::npos) return false;
+  const std::uint64_t caught = std::stoull(status.substr(line + kKey.size()), nullptr, 16);
+  return ((caught >> (signal - 1)) & 1U) != 0 && ::syscall(SYS_tgkill, pid, pid, signal) == 0;
+}
+
 Fd watch_process([[maybe_unused]] pid_t pid) {
 #ifdef SYS_pidfd_open
   if (const long fd = ::syscall(SYS_pidfd_open, pid, 0); fd >= 0) return Fd(static_cast<int>(fd));
@@ -89,22 +122,22 @@ Fd watch_process([[maybe_unused]] pid_t pid) {
   return {};
 }
 
-bool is_exiting(pid_t pid) {
-  constexpr unsigned kExitingFlag = 0x4;  // the kernel's PF_EXITING
-  const auto status = status_of(pid);
-  return status && (status->flags & kExitingFlag) != 0;
-}
-
-std::vector<pid_t> children_of(pid_t parent) {
-  // /proc/PID/task/TID/children would be quicker, but not every kernel has it.
-  std::vector<pid_t> children;
+std::vector<pid_t> all_processes() {
+  std::vector<pid_t> pids;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const std::string name = entry.path().filename();
     pid_t pid = 0;
-    if (std::from_chars(name.data(), name.data() + name.size(), pid).ec != std::errc{}) continue;
-    if (const auto status = status_of(pid); status && status->parent == parent) children.push_back(pid);
+    if (std::from_chars(name.data(), name.data() + name.size(), pid).ec == std::errc{}) pids.push_back(pid);
   }
+  return pids;
+}
+
+std::vector<pid_t> children_of(pid_t parent) {
+  // /proc/PID/task/TID/children would be quicker, but not every kernel has it.
+  std::vector<pid_t> children = all_processes();
+  std::erase_if(children,
+                [parent](pid_t pid) { return status_of(pid).value_or(ProcessStatus{}).parent != parent; });
   return children;
 }
 

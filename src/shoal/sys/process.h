@@ -2,10 +2,14 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "shoal/base/clock.h"
 #include "shoal/sys/fd.h"
 
 namespace shoal::sys {
@@ -16,18 +20,42 @@ struct Command {
   std::vector<std::string> arguments;    // the first is the program's path
   std::vector<std::string> environment;  // NAME=value
   std::string directory;
+  static auto fields(auto& self) { return std::tie(self.arguments, self.environment, self.directory); }
+};
+
+// Where a new process's stdout and stderr go.
+struct Streams {
+  int output = 1;
+  int errors = 2;
 };
 
 // Starts a process in a group of its own, with `inherited` as its descriptors from kFirstInheritedFd on.
-// It is killed when the calling thread ends. Call this from a single-threaded process.
-pid_t start_process(const Command& command, std::span<const int> inherited);
+// It is killed when the calling thread ends.
+pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams = {});
+
+// Lets this process open as many files as it may. What it starts keeps the earlier limit.
+void raise_descriptor_limit();
+
+struct ProcessStatus {
+  char state = '?';  // of the main thread, as ps shows it
+  pid_t parent = 0;
+  bool exiting = false;  // from the moment it starts to die, which is before its sockets close
+  std::uint32_t threads = 0;
+  std::uint64_t resident_bytes = 0;
+
+  [[nodiscard]] bool is_stopped() const { return state == 'T' || state == 't'; }
+};
+
+std::optional<ProcessStatus> status_of(pid_t pid);
+// Over all its threads.
+Duration cpu_time_of(pid_t pid);
+// Sends the signal to the main thread, unless the process has no handler and would die of it.
+bool signal_if_handled(pid_t pid, int signal);
 
 // A descriptor that turns readable when the process ends. Empty on kernels without pidfds.
 Fd watch_process(pid_t pid);
 
-// True from the moment a process starts to die, which is before its sockets close.
-bool is_exiting(pid_t pid);
-
+std::vector<pid_t> all_processes();
 std::vector<pid_t> children_of(pid_t parent);
 
 // "SIGSEGV".

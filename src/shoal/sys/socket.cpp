@@ -1,18 +1,22 @@
 #include "shoal/sys/socket.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdint>
 #include <cstring>
 
 #include "shoal/base/error.h"
+#include "shoal/base/text.h"
 
 namespace shoal::sys {
 namespace {
 
-constexpr std::size_t kMostFds = 8;
+constexpr std::size_t kMostFds = 16;
 
 struct Header {
   std::uint32_t bytes;
@@ -45,6 +49,32 @@ ssize_t send_some(int socket, Packet& packet) {
 }
 
 }  // namespace
+
+Listener::Listener(const std::string& folder, std::string name)
+    : folder_(check(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), "open " + folder)),
+      name_(std::move(name)),
+      socket_(check(::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "make a socket")) {
+  // By way of the descriptor, since an address holds only 107 bytes of a path.
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  concat("/proc/self/fd/", folder_.get(), "/", name_).copy(address.sun_path, sizeof address.sun_path - 1);
+  const std::string doing = concat("listen at ", folder, "/", name_);
+  check(::bind(fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address), doing);
+  check(::listen(fd(), SOMAXCONN), doing);
+}
+
+Listener::~Listener() { ::unlinkat(folder_.get(), name_.c_str(), 0); }
+
+Fd Listener::accept() const {
+  while (true) {
+    const int number = ::accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC);
+    if (number < 0) return {};
+    Fd peer(number);
+    ucred who{};
+    socklen_t size = sizeof who;
+    const bool known = ::getsockopt(number, SOL_SOCKET, SO_PEERCRED, &who, &size) == 0;
+    if (known && (who.uid == ::geteuid() || who.uid == 0)) return peer;
+  }
+}
 
 void PacketSocket::send(Packet packet) {
   invariant(packet.fds.size() <= kMostFds, "a packet carries few descriptors");

@@ -14,6 +14,24 @@ struct Packet {
   std::vector<Fd> fds;
 };
 
+// A Unix socket in a folder, for this user and root. Its file goes with it.
+class Listener {
+ public:
+  Listener(const std::string& folder, std::string name);
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener();
+
+  // Empty if nobody is waiting.
+  [[nodiscard]] Fd accept() const;
+  [[nodiscard]] int fd() const { return socket_.get(); }
+
+ private:
+  Fd folder_;
+  std::string name_;
+  Fd socket_;
+};
+
 // Packets and descriptors over a Unix stream socket. It never blocks: what the kernel will not take
 // now waits for flush(). One thread at a time may use it.
 class PacketSocket {

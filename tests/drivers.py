@@ -1,12 +1,13 @@
+"""Programs that use Shoal, each in a process of its own."""
+
 import contextlib
 import os
+import re
 import subprocess
 import sys
-import textwrap
 import time
 
 import psutil
-import pytest
 
 PRELUDE = """
 import os, signal, subprocess, sys, threading, time
@@ -37,27 +38,37 @@ def touch(file):
 class Driver:
     """A program in a process and session of its own, as a shell would start it."""
 
-    def __init__(self, folder, arguments):
+    def __init__(self, folder, arguments, prepare=None):
         self.folder = folder
         self._errors = folder / "stderr"
         with self._errors.open("w") as errors:
             self.process = subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=folder,
-                env=os.environ | {"DRIVER_UNDER_TEST": str(folder)},
+                env={"SHOAL_CONSOLE": "all", **os.environ, "DRIVER_UNDER_TEST": str(folder)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
                 start_new_session=True,
+                preexec_fn=prepare,
             )
 
     @property
     def stderr(self):
+        """Without the progress lines that a start prints on a crowded machine."""
+        return re.sub(r"(?m)^shoal: starting .*\n", "", self.raw_stderr)
+
+    @property
+    def raw_stderr(self):
         return self._errors.read_text()
 
     def expect(self, *lines):
-        assert [self.process.stdout.readline().strip() for _ in lines] == list(lines), self.stderr
+        """The next lines, from the driver or from any worker."""
+        assert [self.read_line().rpartition(" | ")[2] for _ in lines] == list(lines), self.stderr
+
+    def read_line(self):
+        return self.process.stdout.readline().strip()
 
     def send(self, text="\n"):
         self.process.stdin.write(text)
@@ -79,7 +90,7 @@ class Driver:
             time.sleep(0.01)
 
     def wait_for_stderr(self, text):
-        while text not in self.stderr:
+        while text not in self.raw_stderr:
             assert self.process.poll() is None, self.stderr
             time.sleep(0.01)
 
@@ -93,41 +104,3 @@ class Driver:
                 process.kill()
         with self.process:
             pass
-
-
-@pytest.fixture
-def python(tmp_path_factory):
-    """Starts an interpreter with these arguments, beside these files."""
-    drivers = []
-
-    def python(*arguments, files=()):
-        folder = tmp_path_factory.mktemp("driver")
-        for name, text in dict(files).items():
-            (folder / name).write_text(textwrap.dedent(text))
-        drivers.append(Driver(folder, arguments))
-        return drivers[-1]
-
-    yield python
-    for driver in drivers:
-        driver.end()
-
-
-@pytest.fixture
-def drive(python):
-    """Starts a script that has PRELUDE and a running `cluster`."""
-    return lambda body: python(
-        "main.py", files={"main.py": f"{PRELUDE}\ncluster = shoal.start()\n{textwrap.dedent(body)}"}
-    )
-
-
-@pytest.fixture
-def check(drive):
-    """Runs such a script, whose assertions are the test, and expects a quiet end."""
-
-    def check(body):
-        driver = drive(body)
-        output = driver.finish()
-        assert driver.stderr == ""
-        return output
-
-    return check

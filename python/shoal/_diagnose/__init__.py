@@ -1,0 +1,1 @@
+"""Looks at a run from outside, through its agent or what it left on disk."""

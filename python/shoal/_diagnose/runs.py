@@ -1,0 +1,157 @@
+"""Finds this user's runs, and asks them how they are."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _run_folder
+from .._errors import Error
+from . import events
+from .state import Call, State
+
+_PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
+_PATIENCE_SECONDS = 10.0
+
+
+class BadRun(Error):
+    """There is no such run, or its files cannot be read."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str
+    name: str
+    host: str
+    pid: int
+    started: float
+    command: list[str]
+    interactive: bool
+    stall_after: float | None
+    error: str | None
+
+    @classmethod
+    def at(cls, folder: str) -> Run:
+        record = _read(os.path.join(folder, "run.json"))
+        try:
+            return cls(folder, **{key: record[key] for key in cls.__annotations__ if key != "folder"})
+        except KeyError as error:
+            raise BadRun(f"{folder}/run.json lacks {error}") from None
+
+    @property
+    def id(self) -> str:
+        return os.path.basename(self.folder)
+
+    @property
+    def is_running(self) -> bool:
+        return _run_folder.has_agent(self.folder)
+
+    def status(self) -> State:
+        return self._state("status")
+
+    def examine(self) -> State:
+        """With stacks, conditions and unfinished calls, as far as they can be had."""
+        state = self._state("examine")
+        if not state.calls and state.driver.condition in ("", "stopped"):
+            state.calls = self._calls_from_records(state)
+        return state
+
+    def stop(self, *, at_once: bool) -> None:
+        """Returns when its agent has gone, and so every worker."""
+        self._ask("kill" if at_once else "stop")
+        while self.is_running:
+            time.sleep(0.02)
+
+    def _state(self, question: str) -> State:
+        if (record := self._ask(question)) is not None:
+            return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
+        path = os.path.join(self.folder, "state.json")
+        record = _read(path) if os.path.exists(path) else {"time": self.started}
+        condition = "lost" if self.host == socket.gethostname() else "elsewhere"
+        try:
+            return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise BadRun(f"{path} is damaged: {error!r}") from None
+
+    def _ask(self, question: str) -> dict[str, Any] | None:
+        """None if it has no agent on this host."""
+        try:
+            with _run_folder.connect(self.folder, _run_folder.AGENT_SOCKET) as agent:
+                agent.settimeout(_PATIENCE_SECONDS)
+                agent.sendall(_PACKET_HEADER.pack(len(question), 0) + question.encode(), socket.MSG_NOSIGNAL)
+                with agent.makefile("rb") as answer:
+                    size, _ = _PACKET_HEADER.unpack(answer.read(_PACKET_HEADER.size))
+                    record: dict[str, Any] = json.loads(answer.read(size))
+                    return record
+        except TimeoutError:
+            raise Error(f"the agent of run {self.id} does not answer; it may have been stopped") from None
+        except (OSError, struct.error, ValueError):  # also if it ends in the middle
+            return None
+
+    def _calls_from_records(self, state: State) -> dict[int, Call]:
+        """Without the driver to ask: the calls that workers are in, and who else recorded finishing them."""
+        calls: dict[int, Call] = {}
+        busy = [worker for worker in state.latest if worker.open_calls and worker.phase != "dead"]
+        for worker in sorted(busy, key=lambda worker: -worker.call_seconds):
+            calls.setdefault(worker.call, Call(worker.call, worker.method)).missing.append(worker.id)
+        for worker in state.workers.values() if calls else ():
+            ends = events.ends_in(os.path.join(self.folder, f"worker-{worker.id}.events"))
+            if worker.phase == "dead" and worker.open_calls:
+                ends[worker.call] = True
+            for call in calls.keys() & ends.keys():
+                calls[call].finished.append(worker.id)
+                calls[call].failed |= ends[call]
+        return calls
+
+
+def all_runs() -> list[Run]:
+    """Oldest first. Folders that cannot be read are passed over."""
+    found = []
+    for folder in _run_folder.run_folders():
+        try:
+            found.append(Run.at(folder))
+        except BadRun:
+            continue
+    return sorted(found, key=lambda run: run.started)
+
+
+def find_run(wanted: str | None) -> Run:
+    """By id, the start or end of one, name, or folder. Running ones go first, and then the latest."""
+    if wanted and os.sep in wanted:
+        return Run.at(os.path.abspath(wanted))
+    if wanted and os.path.isdir(exact := os.path.join(_run_folder.runs_folder(), wanted)):
+        return Run.at(exact)
+    runs = all_runs()
+    if wanted is not None:
+        named = [run for run in runs if run.name == wanted]
+        runs = named or [
+            run for run in runs if wanted and (run.id.startswith(wanted) or run.id.endswith(wanted))
+        ]
+    running = [run for run in runs if run.is_running]
+    if len(running) > 1:
+        listed = ", ".join(run.id if run.name == run.id else f"{run.id} ({run.name})" for run in running)
+        raise BadRun(f"say which of these runs: {listed}")
+    if not runs:
+        which = "no run" if wanted is None else f"no run {wanted!r}"
+        raise BadRun(
+            f"there is {which} in {_run_folder.runs_folder()}. "
+            "Was it started with another SHOAL_RUNS_DIR or TMPDIR?"
+        )
+    return (running or runs)[-1]
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            record = json.load(file)
+    except (OSError, ValueError) as error:
+        raise BadRun(f"could not read {path}: {error}") from None
+    found = record.get("format") if isinstance(record, dict) else None
+    if found != _run_folder.FORMAT:
+        raise BadRun(f"{path} has format {found}, and this Shoal reads format {_run_folder.FORMAT}")
+    return dict(record)

@@ -1,0 +1,18 @@
+"""The report that the agent has printed, by a process of its own, when a run makes no progress."""
+
+import sys
+
+from . import report
+from .runs import Run
+from .state import time_span
+
+
+def print_report(folder: str) -> None:
+    run = Run.at(folder)
+    state = run.examine()
+    is_at_prompt = run.interactive and not state.calls and state.driver.condition.startswith("blocked")
+    if state.condition != "running" or is_at_prompt:
+        return
+    heading = f"shoal: no progress for {time_span(run.stall_after or 0)} (stall_after). Nothing was stopped."
+    footer = f"To look again: shoal doctor {run.id}"
+    sys.stderr.write("\n".join([heading, *report.lines(state), footer, ""]))

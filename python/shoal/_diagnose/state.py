@@ -1,0 +1,194 @@
+"""A run at one moment, as its agent describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .._status import Phase
+
+T = TypeVar("T")
+
+_CALL_COUNT_BITS = 42
+_COMPUTING_CORES = 0.2
+STARTING = ("waiting", "preparing", "importing", "constructing")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    place: str
+    owner: str  # user, library or shoal
+
+
+Stack = tuple[Frame, ...]
+"""Innermost first, and without Shoal's own frames."""
+
+
+@dataclass(eq=False)
+class Process:
+    """The driver, whose id is 0, or a worker."""
+
+    id: int = 0
+    origin: int = 0
+    mesh: str = ""
+    rank: int = 0
+    pid: int = 0
+    phase: Phase = "running"
+    seconds: float = 0
+    detail: str = ""
+    call: int = 0  # the running one, or else the last
+    method: str = ""
+    open_calls: int = 0  # of an ended worker: at its end
+    call_seconds: float = 0
+    waiting_for: int = 0
+    at_breakpoint: bool = False
+    process_state: str = ""
+    thread_count: int = 0
+    resident_bytes: int = 0
+    # The rest is known only from an examination.
+    cores: float | None = None
+    runnable: bool = False
+    hogs_gil: bool = False
+    threads: list[Stack] = field(default_factory=list)
+    tasks: list[Stack] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Process:
+        stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
+        return _from_record(cls, {**record, **stacks})
+
+    @property
+    def label(self) -> str:
+        return f"{self.mesh}[{self.rank}]" if self.id else "the driver"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("stopped", "dead")
+
+    @property
+    def condition(self) -> str:
+        """Empty if it was not examined."""
+        if self.process_state in ("T", "t"):
+            return "stopped"
+        if self.at_breakpoint:
+            return "at a breakpoint"
+        if self.cores is None:
+            return ""
+        if self.hogs_gil:
+            return "holding the GIL"
+        if self.runnable or self.cores >= _COMPUTING_CORES:
+            return "computing"
+        return "blocked on a disk or device" if self.process_state == "D" else "blocked"
+
+    @property
+    def stack(self) -> Stack:
+        """Where its work is: on the main thread, or in a task while that thread only runs the loop."""
+        main = self.threads[0] if self.threads else ()
+        if main and main[0].file.endswith("/selectors.py"):
+            of_user = [task for task in self.tasks if any(frame.owner == "user" for frame in task)]
+            return max(sorted(of_user, key=repr), key=of_user.count, default=main)
+        return main
+
+    @property
+    def place(self) -> str:
+        """The user's innermost line, or failing that any."""
+        return next((frame.place for frame in self.stack if frame.owner == "user"), "") or next(
+            (frame.place for frame in self.stack), ""
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    id: int
+    method: str
+    stream: bool = False
+    failed: bool = False
+    behind: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.method}(), {call_name(self.id)}"
+
+
+@dataclass
+class State:
+    run: str
+    condition: str  # running, ended, lost, or elsewhere
+    ending: str | None
+    error: str | None  # the exception with which the driver stopped its cluster
+    time: float
+    driver: Process
+    workers: dict[int, Process]  # the ended ones first, in the order of their ends
+    calls: dict[int, Call]  # oldest first
+    examined_seconds: float
+
+    @classmethod
+    def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
+        workers = {worker.id: worker for worker in map(Process.of, record.get("workers", ()))}
+        calls = {call["id"]: _from_record(Call, call) for call in record.get("calls", ())}
+        driver = Process.of(record.get("driver", {}))
+        ending, taken = record.get("ending"), record.get("time", 0)
+        return cls(
+            run, condition, ending, error, taken, driver, workers, calls, record.get("examined_seconds", 0)
+        )
+
+    @property
+    def latest(self) -> list[Process]:
+        """The workers that have not been replaced, in the order of their meshes and ranks."""
+        by_origin = {worker.origin: worker for _, worker in sorted(self.workers.items())}
+        return [by_origin[origin] for origin in sorted(by_origin)]
+
+    def is_steady(self, worker: Process) -> bool:
+        """Whether it was in one call all through the examination, so that its stack is that call's."""
+        return bool(worker.open_calls) and worker.call_seconds >= self.examined_seconds
+
+    def among(self, ids: Iterable[int]) -> list[Process]:
+        return [self.workers[worker] for worker in ids if worker in self.workers]
+
+
+def call_name(call: int) -> str:
+    caller, count = divmod(call, 1 << _CALL_COUNT_BITS)
+    return f"call {f'{caller}.' if caller else ''}{count}"
+
+
+def names(processes: Iterable[Process]) -> str:
+    """As in "trainer[0-3,7] and reward[1]"."""
+    ranks: dict[str, set[int]] = {}
+    for process in processes:
+        ranks.setdefault(process.mesh, set()).add(process.rank)
+    return " and ".join(f"{mesh}[{_ranges(some)}]" if mesh else "the driver" for mesh, some in ranks.items())
+
+
+def time_span(seconds: float) -> str:
+    whole = int(seconds)
+    if whole >= 2 * 86400:
+        return f"{whole // 86400} days"
+    if whole >= 3600:
+        return f"{whole // 3600} h {whole % 3600 // 60} min"
+    if whole >= 120:
+        return f"{whole // 60} min {whole % 60} s"
+    return f"{whole} s" if whole >= 10 else f"{seconds:.1f} s"
+
+
+def _ranges(ranks: set[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
+    spans = ([rank for _, rank in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def _stack_of(frames: Iterable[Mapping[str, Any]]) -> Stack:
+    return tuple(_from_record(Frame, frame) for frame in frames if frame["owner"] != "shoal")
+
+
+def _from_record(kind: type[T], record: Mapping[str, Any]) -> T:
+    """Passes over keys that a later Shoal may add."""
+    known = {item.name for item in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in record.items() if key in known})

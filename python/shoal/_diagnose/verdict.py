@@ -1,0 +1,241 @@
+"""Works out what holds a run up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .state import STARTING, Call, Process, State, call_name, names, time_span
+
+T = TypeVar("T")
+
+# From the most telling to the least.
+KINDS = (
+    "died",
+    "deadlock",
+    "breakpoint",
+    "stopped",
+    "abandoned",
+    "skipped-collective",
+    "different-collectives",
+    "gil",
+    "late-for-collective",
+    "straggler",
+    "starting",
+    "in-collective",
+    "busy",
+    "driver",
+    "progressing",
+    "ended",
+)
+_COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
+_PAIRED = {"send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    text: str
+    suspects: Sequence[Process] = ()
+    call: Call | None = None
+
+
+def verdict_of(state: State, subject: int | None = None) -> Verdict:
+    """`subject` is the call whose delay is to be explained. By default, the most telling delay of any."""
+    if state.condition in ("ended", "lost"):
+        return _of_ended_run(state)
+    if state.driver.condition == "stopped":
+        return _of_driver(state)
+    return _of_calls(state, subject) or _of_driver(state)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The smallest group first."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return sorted(groups.values(), key=len)
+
+
+def whereabouts(process: Process) -> Hashable:
+    """Equal for ranks that do the same. Ranks that compute are caught at different lines of it."""
+    if process.condition == "computing":
+        return process.condition, tuple(frame.function for frame in process.stack if frame.owner == "user")
+    return process.condition, process.stack
+
+
+def _of_ended_run(state: State) -> Verdict:
+    text = f"The run {state.ending or 'was cut off with its agent, as by SIGKILL to the whole job'}"
+    text += f" with {state.error}" if state.error else "."
+    if death := next((worker for worker in state.workers.values() if worker.phase == "dead"), None):
+        return Verdict("died", f"{death.label} {death.detail.splitlines()[0]} {text}", [death])
+    if stall := _of_calls(state, None):
+        return Verdict(
+            stall.kind, f"{text.rstrip('.')}. At the end: {stall.text}", stall.suspects, stall.call
+        )
+    return Verdict("ended", f"{text.rstrip('.')}. No worker died or was in a call.")
+
+
+def _of_driver(state: State) -> Verdict:
+    driver = state.driver
+    if driver.condition == "stopped":
+        return Verdict(
+            "stopped", f"The driver is stopped, as by Ctrl-Z. Continue it: kill -CONT {driver.pid}", [driver]
+        )
+    busy = [worker for worker in state.latest if worker.open_calls and not worker.has_ended]
+    if busy or driver.waiting_for:
+        return Verdict("progressing", "Calls are starting and finishing; none has been running for long.")
+    return Verdict("driver", f"No worker is in a call. {_capital(_is_doing([driver]))}.", [driver])
+
+
+def _of_calls(state: State, subject: int | None) -> Verdict | None:
+    calls = _holding_up(state, state.calls[subject]) if subject in state.calls else list(state.calls.values())
+    verdicts = [_of_cycle(state, calls), *(_of_call(state, call) for call in calls)]
+    return min(filter(None, verdicts), key=lambda verdict: KINDS.index(verdict.kind), default=None)
+
+
+def _holding_up(state: State, subject: Call) -> list[Call]:
+    """The call, and every call that it waits for, however indirectly. Oldest first."""
+    found = {subject.id}
+    left = [subject]
+    while left:
+        call = left.pop()
+        workers = state.among(call.missing)
+        ahead = {*call.behind, *(w.call for w in workers if w.open_calls), *(w.waiting_for for w in workers)}
+        left += [state.calls[other] for other in ahead - found if other in state.calls]
+        found |= ahead
+    return [call for call in state.calls.values() if call.id in found]
+
+
+def _awaited_by(state: State, worker: Process) -> tuple[Call | None, list[Process]]:
+    call = state.calls.get(worker.waiting_for)
+    root = call
+    while root and root.behind:
+        root = state.calls.get(root.behind[0])
+    return call, state.among(root.missing) if root else []
+
+
+def _of_cycle(state: State, calls: list[Call]) -> Verdict | None:
+    """Workers whose main threads each wait for a call that the next must run."""
+    blocked = [w for call in calls for w in state.among(call.missing) if w.waiting_for and state.is_steady(w)]
+    waits = {worker: _awaited_by(state, worker) for worker in blocked}
+    # What is left after dropping those that wait for nobody here leads into a cycle.
+    while free := [worker for worker, (_, others) in waits.items() if waits.keys().isdisjoint(others)]:
+        for worker in free:
+            del waits[worker]
+    if not waits:
+        return None
+    path = [next(iter(waits))]
+    while (following := next(other for other in waits[path[-1]][1] if other in waits)) not in path:
+        path.append(following)
+    cycle = path[path.index(following) :]
+    steps = [
+        f"{worker.label}, in {worker.method}(), waits for {call.method}() on {other.label}"
+        for worker, other in zip(cycle, [*cycle[1:], cycle[0]], strict=True)
+        if (call := waits[worker][0])
+    ]
+    advice = "A worker runs one plain method at a time: make one of these async, and await the call."
+    return Verdict(
+        "deadlock", f"Deadlock: {'; '.join(steps)}. {advice}", cycle, state.calls.get(cycle[0].call)
+    )
+
+
+def _of_call(state: State, call: Call) -> Verdict | None:
+    missing = state.among(call.missing)
+    if paused := [worker for worker in missing if worker.condition == "at a breakpoint"]:
+        return Verdict(
+            "breakpoint", f"{_are(paused)} at a breakpoint. Run: shoal attach {state.run}", paused, call
+        )
+    if stopped := [worker for worker in missing if worker.condition == "stopped"]:
+        pids = " ".join(str(worker.pid) for worker in stopped[:8])
+        text = f"{_are(stopped)} stopped, by SIGSTOP or a debugger, so {call.title}, cannot finish."
+        return Verdict("stopped", f"{text} To continue: kill -CONT {pids}", stopped, call)
+
+    # Ranks that are at an earlier call, or wait for another, are explained by that call.
+    inside = [worker for worker in missing if worker.call == call.id and state.is_steady(worker)]
+    if joined := [worker for worker in inside if _collective_of(worker)]:
+        return _of_collective(state, call, joined)
+    if hogs := [worker for worker in inside if worker.hogs_gil]:
+        return Verdict(
+            "gil", f"{_is_doing(hogs)}, in native code, and {call.title}, cannot finish.", hogs, call
+        )
+    if starting := [worker for worker in missing if worker.phase in STARTING]:
+        slowest = min(
+            grouped(starting, lambda worker: worker.phase), key=lambda g: STARTING.index(g[0].phase)
+        )
+        return Verdict(
+            "starting", f"{_is_doing(slowest)}, for {time_span(slowest[0].seconds)}.", slowest, call
+        )
+    working = [worker for worker in inside if worker.waiting_for not in state.calls]
+    if not working:
+        return None
+    odd, *others = grouped(working, whereabouts)
+    took = time_span(max(worker.call_seconds for worker in odd))
+    if len(odd) < len(call.finished) + sum(map(len, others)):
+        text = f"{_is_doing(odd)}, unlike the other ranks, {took} into {call.title}."
+        return Verdict("straggler", text, odd, call)
+    return Verdict("busy", f"{_is_doing(others[-1] if others else odd)}, {took} into {call.title}.", (), call)
+
+
+def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
+    *fewer, most = grouped(joined, _collective_key)
+    verb = "wait" if most[1:] else "waits"
+    waiting = f"the {_collective_of(most[0])}() that {names(most)} {verb} in{_at(most[0])}"
+    if gone := state.among(call.finished):
+        if call.failed:
+            text = f"{names(gone)} failed in {call.title}, and will never join {waiting}. Restart the mesh."
+            return Verdict("abandoned", text, gone, call)
+        text = f"{names(gone)} finished {call.title}, and skipped {waiting}."
+        return Verdict("skipped-collective", text, gone, call)
+    if absent := [worker for worker in state.among(call.missing) if worker not in joined]:
+        late = grouped(absent, whereabouts)[0]
+        kind = "gil" if late[0].hogs_gil else "late-for-collective"
+        return Verdict(
+            kind, f"{_is_doing(late)}, and {'have' if late[1:] else 'has'} not reached {waiting}.", late, call
+        )
+    if fewer:
+        places = [
+            f"{names(group)} in {_collective_of(group[0])}(){_at(group[0])}" for group in [*fewer[:3], most]
+        ]
+        text = f"Ranks are in different collectives: {'; '.join(places)}."
+        return Verdict("different-collectives", text, [worker for group in fewer for worker in group], call)
+    text = f"Every rank of {call.title}, is in {_collective_of(most[0])}(){_at(most[0])}."
+    return Verdict(
+        "in-collective", f"{text} Look for a member outside this call, or at the network.", (), call
+    )
+
+
+def _collective_of(process: Process) -> str:
+    """The outermost, since one such as all_gather_object is made of others."""
+    inside = [frame.function for frame in process.stack if frame.file.endswith(_COLLECTIVES_FILE)]
+    return inside[-1] if inside else ""
+
+
+def _collective_key(process: Process) -> Hashable:
+    name = _collective_of(process)
+    return name if name in _PAIRED else (name, process.place)
+
+
+def _is_doing(group: Sequence[Process]) -> str:
+    first = group[0]
+    if first.phase in STARTING:
+        doing = f"waiting {first.detail}" if first.phase == "waiting" else first.phase
+    elif first.waiting_for and first.id:
+        doing = f"waiting for {call_name(first.waiting_for)}"
+    else:
+        doing = first.condition or ("busy" if first.open_calls or not first.id else "idle")
+    return f"{_are(group)} {doing}{_at(first)}"
+
+
+def _are(group: Sequence[Process]) -> str:
+    past = group[0].has_ended
+    return f"{names(group)} {('were' if past else 'are') if group[1:] else ('was' if past else 'is')}"
+
+
+def _at(process: Process) -> str:
+    return f" at {process.place}" if process.place else ""
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,0 +1,47 @@
+"""SIGTERM in the driver: a notice, and then a grace period in which workers still take calls."""
+
+import os
+import signal
+import threading
+from types import FrameType
+
+from . import _core
+from ._errors import Terminated
+
+_graces: list[float] = []  # of the clusters that are running
+
+
+def watch(grace: float) -> None:
+    """Leaves alone a handler of the program's own."""
+    _graces.append(grace)
+    if _on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _give_notice):
+        signal.signal(signal.SIGTERM, _give_notice)
+        _core.bound_sigterm(round(max(_graces) * 1e9))
+
+
+def unwatch(grace: float) -> None:
+    _graces.remove(grace)
+    _restore_if_unused()
+
+
+def _restore_if_unused() -> None:
+    if not _graces and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _give_notice:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _give_notice(number: int, frame: FrameType | None) -> None:
+    if _graces:
+        _core.report(f"got SIGTERM. This run has {max(_graces):g} s to end.")
+    raise Terminated(128 + signal.SIGTERM)
+
+
+def _forget_in_fork() -> None:
+    _graces.clear()
+    _restore_if_unused()
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

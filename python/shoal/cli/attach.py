@@ -1,0 +1,59 @@
+"""`shoal attach`."""
+
+import argparse
+import contextlib
+import os
+import select
+import socket
+import sys
+
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import BadRun, find_run
+from shoal._diagnose.state import names
+from shoal._run_folder import connect
+from shoal.cli import _common
+
+SUMMARY = "Debug a worker that is paused at breakpoint()."
+
+_CHUNK = 65536
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    _common.add_workers(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    found = find_run(arguments.run)
+    paused = [worker for worker in found.status().latest if worker.at_breakpoint]
+    for worker in filter(lambda worker: _common.is_chosen(worker, arguments), paused):
+        try:
+            debugger = connect(found.folder, f"worker-{worker.id}.socket")
+        except OSError:  # somebody else has it
+            continue
+        if paused[1:]:
+            print(
+                printable(f"{names(paused)} are paused. This is {worker.label}; --rank chooses another."),
+                flush=True,
+            )
+        with debugger, contextlib.suppress(ConnectionError):
+            _relay(debugger)
+        return
+    others = f"; {names(paused)} {'are' if paused[1:] else 'is'} paused" if paused else ""
+    raise BadRun(f"no such worker of run {found.id} is waiting at a breakpoint{others}")
+
+
+def _relay(debugger: socket.socket) -> None:
+    sources = [debugger.fileno(), sys.stdin.fileno()]
+    while True:
+        for source in select.select(sources, [], [])[0]:
+            data = os.read(source, _CHUNK)
+            if source == debugger.fileno():
+                if not data:
+                    return
+                print(printable(data.decode(errors="backslashreplace")), end="", flush=True)
+            elif data:
+                debugger.sendall(data)
+            else:
+                sources.remove(source)
+                debugger.shutdown(socket.SHUT_WR)

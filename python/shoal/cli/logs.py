@@ -1,0 +1,68 @@
+"""`shoal logs`."""
+
+import argparse
+import time
+
+from shoal import _core
+from shoal._diagnose.logs import Line, Log
+from shoal._diagnose.runs import BadRun, find_run
+from shoal._diagnose.state import names
+from shoal.cli import _common
+
+SUMMARY = "Print what a run's workers wrote, in the order of time."
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    _common.add_workers(parser)
+    parser.add_argument("--stderr", action="store_true", help="only what went to stderr")
+    parser.add_argument("--tail", type=_count, metavar="N", help="only the last N lines")
+    parser.add_argument("--follow", "-f", action="store_true", help="go on printing until the run ends")
+    _common.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    found = find_run(arguments.run)
+    logs: dict[int, Log] = {}
+    tail = arguments.tail
+    while True:
+        state = found.status()
+        for worker in state.workers.values():
+            if worker.id not in logs and _common.is_chosen(worker, arguments):
+                logs[worker.id] = Log(found.folder, worker)
+        is_last = not arguments.follow or state.condition in ("ended", "lost")
+        if is_last and state.workers and not logs:
+            raise BadRun(f"run {found.id} has no such worker, only {names(state.latest)}")
+        lines = [
+            line
+            for log in logs.values()
+            for line in log.read()
+            if line.stream == "stderr" or not arguments.stderr
+        ]
+        lines.sort(key=lambda line: line.time)
+        for line in lines if tail is None else lines[max(0, len(lines) - tail) :]:
+            _print(line, arguments.json)
+        if is_last:
+            return
+        tail = None
+        print(end="", flush=True)
+        time.sleep(0.25)
+
+
+def _print(line: Line, as_json: bool) -> None:
+    if as_json:
+        where = {
+            "mesh": line.worker.mesh,
+            "rank": line.worker.rank,
+            "pid": line.worker.pid,
+            "stream": line.stream,
+        }
+        _common.print_json({"time": line.time, **where, "text": line.text.decode(errors="backslashreplace")})
+    else:
+        print(_core.printable(f"{line.worker.label} | ".encode() + line.text))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number of lines, not {text!r}")
+    return int(text)

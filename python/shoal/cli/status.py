@@ -1,0 +1,76 @@
+"""`shoal status`."""
+
+import argparse
+import sys
+import time
+
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import Run, find_run
+from shoal._diagnose.state import Process, State, names, time_span
+from shoal.cli import _common
+
+SUMMARY = "Show the phase of each of a run's workers."
+
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+_JSON_FIELDS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
+_MOST_SINGLE_ROWS = 16
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    parser.add_argument("--watch", action="store_true", help="show it again every second, until the run ends")
+    parser.add_argument("--all", action="store_true", help="give every worker a row, however many are alike")
+    _common.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    found = find_run(arguments.run)
+    while True:
+        state = found.status()
+        if arguments.json:
+            workers = [{key: getattr(worker, key) for key in _JSON_FIELDS} for worker in state.latest]
+            about = {
+                "run": found.id,
+                "host": found.host,
+                "condition": state.condition,
+                "ending": state.ending,
+            }
+            _common.print_json(about | {"workers": workers})
+        else:
+            fresh = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""
+            print(fresh + _text_of(found, state, arguments.all), flush=True)
+        if not arguments.watch or state.condition in ("ended", "lost"):
+            return
+        time.sleep(1)
+
+
+def _text_of(found: Run, state: State, every: bool) -> str:
+    age = time_span(max(0, time.time() - state.time))
+    condition = {
+        "running": f"has been running for {time_span(time.time() - found.started)}",
+        "ended": f"{state.ending}, {age} ago",
+        "lost": f"was cut off with its agent. This is its last record, from {age} ago",
+        "elsewhere": f"cannot be asked from here. This is its last record, from {age} ago",
+    }[state.condition]
+    every = every or len(state.latest) <= _MOST_SINGLE_ROWS
+    groups: dict[object, list[Process]] = {}
+    for worker in state.latest:
+        alike = (worker.mesh, worker.phase, worker.method if worker.phase == "running" else worker.detail)
+        groups.setdefault(worker.id if every else alike, []).append(worker)
+    rows = [("WORKER", "PID", "PHASE", "FOR", "THREADS", "MEMORY", "DETAIL"), *map(_row_of, groups.values())]
+    return printable(f"Run {found.name} on {found.host} {condition}.\n") + _common.table(rows)
+
+
+def _row_of(group: list[Process]) -> tuple[str, ...]:
+    """Of several workers, the longest time and the most threads and memory."""
+    first = group[0]
+    threads = max(worker.thread_count for worker in group)
+    return (
+        names(group),
+        str(first.pid) if first.pid and len(group) == 1 else "-",
+        first.phase,
+        time_span(max(worker.seconds for worker in group)),
+        str(threads or "-"),
+        f"{max(worker.resident_bytes for worker in group) / 2**20:,.0f} MiB" if threads else "-",
+        first.detail.partition("\n")[0],
+    )

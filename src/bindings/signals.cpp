@@ -1,0 +1,93 @@
+// Signal handlers that must work while the interpreter is stuck. Each then trips Python's own handler.
+#include "shoal/recorder/signals.h"
+
+#include <fcntl.h>
+#include <nanobind/stl/string.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <ctime>
+
+#include "bindings/bindings.h"
+#include "shoal/base/text.h"
+#include "shoal/recorder/recorder.h"
+#include "shoal/sys/console.h"
+#include "shoal/sys/shortage.h"
+
+namespace shoal::bindings {
+namespace {
+
+std::atomic<int> stack_file = -1;
+
+void on_stack_request(int signal) {
+  const int interrupted = errno;
+  const std::string_view gil = PyGILState_Check() != 0 ? recorder::kHoldsGil : recorder::kLacksGil;
+  for (const std::string_view piece : {gil, std::string_view("\n")}) {
+    if (::write(stack_file.load(), piece.data(), piece.size()) < 0) break;
+  }
+  PyErr_SetInterruptEx(signal);
+  errno = interrupted;
+}
+
+// Ends the driver a grace period after its first SIGTERM. A fork inherits the handler but not the timer.
+struct Guillotine {
+  std::atomic<pid_t> owner = 0;
+  std::atomic<bool> armed = false;
+  timer_t timer{};
+  itimerspec delay{};
+} guillotine;
+
+void on_sigterm(int signal) {
+  const int interrupted = errno;
+  if (guillotine.owner.load() != ::getpid()) {
+    static_cast<void>(std::signal(signal, SIG_DFL));
+    static_cast<void>(std::raise(signal));
+  } else if (!guillotine.armed.exchange(true)) {
+    ::timer_settime(guillotine.timer, 0, &guillotine.delay, nullptr);
+    PyErr_SetInterruptEx(signal);
+  }
+  errno = interrupted;
+}
+
+void install(int signal, void (*handler)(int), int flags) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = flags;
+  sys::check(::sigaction(signal, &action, nullptr), "handle a signal");
+}
+
+void bound_sigterm(std::int64_t grace_ns) {
+  if (guillotine.owner.load() != ::getpid()) {
+    sigevent kill{};
+    kill.sigev_notify = SIGEV_SIGNAL;
+    kill.sigev_signo = SIGKILL;
+    sys::check(::timer_create(CLOCK_MONOTONIC, &kill, &guillotine.timer), "make a timer");
+    guillotine.armed.store(false);
+    guillotine.owner.store(::getpid());
+  }
+  guillotine.delay.it_value = {.tv_sec = grace_ns / std::nano::den, .tv_nsec = grace_ns % std::nano::den};
+  install(SIGTERM, on_sigterm, 0);
+}
+
+}  // namespace
+
+void bind_signals(nb::module_& module) {
+  module.attr("STACK_SIGNAL") = recorder::stack_signal();
+  module.attr("INTERRUPT_SIGNAL") = recorder::interrupt_signal();
+  module.attr("RUNS_PYTHON") = std::string(recorder::kRunsPython);
+  module.def("new_stack_file", [] {
+    return sys::check(::fcntl(recorder::Recorder::create_stack_file().get(), F_DUPFD_CLOEXEC, 0),
+                      "keep a file");
+  });
+  module.def("note_gil_on_stack_requests", [](int file) {
+    stack_file.store(file);
+    install(recorder::stack_signal(), on_stack_request, SA_RESTART);
+  });
+  module.def("bound_sigterm", &bound_sigterm);
+  module.def("shortage_behind",
+             [](const std::string& text) { return sys::shortage_behind(text, ::getpid()); });
+  module.def("report", [](const std::string& line) { sys::report(line); });
+  module.def("printable", [](const nb::bytes& bytes) { return printable({bytes.c_str(), bytes.size()}); });
+}
+
+}  // namespace shoal::bindings

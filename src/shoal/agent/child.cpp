@@ -1,0 +1,193 @@
+#include "shoal/agent/child.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "shoal/base/text.h"
+#include "shoal/recorder/signals.h"
+#include "shoal/sys/shortage.h"
+
+namespace shoal::agent {
+namespace {
+
+using recorder::Phase;
+
+std::string who_is(pid_t sender) {
+  if (sender < 0) return "It came from outside this container.";
+  std::string name = sys::read_file(concat("/proc/", sender, "/comm")).value_or("");
+  if (!name.empty()) name = concat(" (", name.substr(0, name.size() - 1), ")");
+  return concat("Process ", sender, name, " sent it.");
+}
+
+}  // namespace
+
+Child::Child(rpc::StartWorker order, std::vector<sys::Fd> fds, const rpc::AgentOptions& options, Time now)
+    : order_(std::move(order)), fds_(std::move(fds)), options_(&options), since_(now) {}
+
+std::string Child::label() const { return concat(order_.mesh, "[", order_.rank, "]"); }
+
+std::string Child::file(const char* suffix) const {
+  return concat(options_->folder, "/worker-", order_.worker, suffix);
+}
+
+void Child::remove_files() const {
+  for (const char* suffix : {".events", ".log"}) sys::RollingFile::remove(file(suffix));
+}
+
+std::shared_ptr<Output> Child::start(Console& console, Time now) {
+  output_ = std::make_shared<Output>(order_.mesh, order_.rank, file(".log"), console);
+  std::vector<int> inherited(fds_.size());
+  std::ranges::transform(fds_, inherited.begin(), &sys::Fd::get);
+  pid_ = sys::start_process(std::exchange(order_.command, {}), inherited, output_->far_ends());
+  output_->close_far_ends();
+  process_ = std::make_unique<Subject>(pid_, fds_, file(".events"), options_->package);
+  fds_.clear();
+  since_ = now;
+  return output_;
+}
+
+void Child::ask_to_stop(std::string reason, Time now) {
+  if (is_stopping()) return;
+  stop_at_ = now + limits::kStopGrace;
+  stop_reason_ = std::move(reason);
+}
+
+void Child::doom(std::string how, std::string hint, Time now) {
+  if (doom_ && (doom_->killed || !doom_->overrun)) return;
+  const bool is_busy = process_->board().activity.load().phase != Phase::kIdle;
+  const Duration wait = is_busy && process_->ask_for_stacks() ? limits::kLastStackWait : Duration::zero();
+  doom_ = {.how = std::move(how), .hint = std::move(hint), .kill_at = now + wait};
+}
+
+Time Child::act(Time now, bool preempted, Console& console) {
+  Time next = kNever;
+  if (!doom_) next = std::min(next, enforce_deadline(now));
+  if (!doom_ && !preempted) next = std::min(next, enforce_sigterm(now));
+  if (!doom_ && is_stopping()) next = std::min(next, enforce_stop(now, console));
+  return doom_ ? carry_out_doom(now) : next;
+}
+
+Time Child::enforce_stop(Time now, Console& console) {
+  const recorder::Activity activity = process_->board().activity.load();
+  const bool has_hook = process_->board().has_shutdown_hook.load();
+  const Duration grace(options_->grace_ns);
+  Time limit = stop_at_;
+  if (activity.phase == Phase::kShuttingDown) limit = activity.since + grace;
+  if (activity.phase == Phase::kExiting && has_hook) limit = activity.since + limits::kStopGrace;
+  if (now < limit) return limit;
+
+  if (activity.phase == Phase::kShuttingDown) {
+    console.say(concat(label(), " was ended after ", time_span(grace),
+                       " in __shoal_shutdown__(). shoal.start(grace=...) allows more."));
+  } else if (has_hook && activity.phase != Phase::kExiting && !std::exchange(interrupted_, true)) {
+    sys::signal_if_handled(pid_, recorder::interrupt_signal());
+    return stop_at_ = now + limits::kInterruptGrace;
+  }
+  doom("", "", now);
+  return now;
+}
+
+Time Child::enforce_deadline(Time now) {
+  const recorder::Deadline deadline = process_->board().deadline.load();
+  if (deadline.call.id == 0) return kNever;
+  if (now < deadline.due) return deadline.due;
+  doom(concat("was ended for overrunning its deadline of ", time_span(deadline.allowed)), "", now);
+  doom_->overrun = deadline.call;
+  return now;
+}
+
+Time Child::enforce_sigterm(Time now) {
+  const pid_t sender = process_->board().sigterm_from.load();
+  if (sender == 0) return kNever;
+  if (sigterm_seen_ == kNever) {
+    sigterm_seen_ = now;
+    sigterm_sender_ = sender == pid_ ? "It sent that to itself." : who_is(sender);
+  }
+  if (const Time limit = sigterm_seen_ + limits::kPreemptionSpread; now < limit && sender != pid_)
+    return limit;
+  doom("was killed by SIGTERM", sigterm_sender_, now);
+  doom_->signal = SIGTERM;
+  return now;
+}
+
+Time Child::carry_out_doom(Time now) {
+  if (doom_->killed) return kNever;
+  if (now < doom_->kill_at && !process_->stacks().runs_python &&
+      (process_->board().activity.load().open_calls > 1 || !process_->stacks().holds_gil))
+    return now + limits::kStackPoll;
+  if (doom_->overrun && process_->board().deadline.load().call.id != doom_->overrun->id) {
+    doom_.reset();
+    return now;
+  }
+  ::kill(pid_, SIGKILL);
+  doom_->killed = true;
+  return kNever;
+}
+
+rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Time now) {
+  // While it is a zombie, its number names its process group and no other, and its limits can be read.
+  ::kill(-pid_, SIGKILL);
+  output_->drain(now);
+  process_->drain_record();
+  const bool exited = ended.si_code == CLD_EXITED;
+  Remains remains{.pid = pid_,
+                  .signal = exited ? 0 : ended.si_status,
+                  .code = exited ? ended.si_status : 0,
+                  .activity = process_->board().activity.load(),
+                  .time = now,
+                  .errors = output_->last_errors(),
+                  .last_error_time = output_->last_error_time()};
+  std::string errors;
+  for (const std::string& line : remains.errors) errors += line + "\n";
+  if (now - remains.last_error_time < limits::kQuietWait)
+    remains.shortage = sys::shortage_behind(errors, pid_);
+  rusage usage{};
+  ::wait4(pid_, nullptr, 0, &usage);
+  remains.peak_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * limits::kKiB;
+
+  const bool ended_here = doom_ && doom_->killed && remains.signal == SIGKILL;
+  StackDump stacks = process_->stacks();
+  if (!stacks.crashed && !ended_here) {
+    // The file has only an earlier look. The user's own faulthandler would have written to stderr.
+    stacks = parse_stacks(errors, options_->package);
+    if (!stacks.crashed) stacks = {};
+  }
+  remains.last_line = stacks.last_line();
+  if (ended_here) {
+    remains.how = doom_->how;
+    remains.hint = doom_->hint;
+    remains.signal = doom_->signal;
+    if (doom_->overrun) remains.activity.call = *doom_->overrun;
+  } else if (remains.signal == SIGKILL) {
+    remains.out_of_memory = oom.claim(now);
+  }
+
+  rpc::Exit exit{.signal = remains.signal,
+                 .code = remains.code,
+                 .crashed = ended_here ? !remains.how.empty() : remains.signal != 0 || remains.code != 0,
+                 .story = obituary(remains)};
+  const bool fault = !is_stopping() || (exit.crashed && remains.activity.phase == Phase::kRunning);
+  ending_ = {.time = now,
+             .fault = fault,
+             .detail = fault ? exit.story : stop_reason_,
+             .activity = remains.activity,
+             .waiting_for = process_->board().waiting_for.load(),
+             .stacks = std::move(stacks)};
+  process_.reset();
+  output_.reset();
+  return exit;
+}
+
+rpc::Exit Child::never_start(const std::string& trouble, Time now) {
+  if (pid_ != 0) ::kill(pid_, SIGKILL);
+  rpc::Exit exit{.crashed = !is_stopping(), .story = concat("did not start: ", trouble)};
+  ending_ = {.time = now, .fault = exit.crashed, .detail = exit.crashed ? exit.story : stop_reason_};
+  order_.command = {};
+  fds_.clear();
+  output_.reset();
+  return exit;
+}
+
+}  // namespace shoal::agent

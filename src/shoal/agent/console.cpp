@@ -1,0 +1,116 @@
+#include "shoal/agent/console.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "shoal/base/text.h"
+
+namespace shoal::agent {
+namespace {
+
+std::string label(const std::string& mesh, const std::set<std::uint32_t>& ranks) {
+  return concat(mesh, "[", rank_list({ranks.begin(), ranks.end()}), "]");
+}
+
+std::string prefixed(const std::string& mesh, const std::set<std::uint32_t>& ranks, std::string_view text) {
+  return concat(label(mesh, ranks), " | ", printable(text), "\n");
+}
+
+}  // namespace
+
+void Console::line(const Speaker& speaker, std::string_view text, Time now) {
+  Mesh& mesh = meshes_[speaker.mesh];
+  if (mesh.unfinished && mesh.unfinished->first.rank == speaker.rank &&
+      mesh.unfinished->first.fd == speaker.fd)
+    mesh.unfinished.reset();
+  if (!fold_) {
+    show(mesh, speaker, text, now);
+    return;
+  }
+  Line line(speaker.fd, text);
+  const bool follows_itself = std::exchange(mesh.last_lines[speaker.rank], line) == line;
+  auto known = mesh.recent.find(line);
+  if (known == mesh.recent.end()) {
+    if (!show(mesh, speaker, text, now)) return;
+    known = mesh.recent.emplace(std::move(line), Repeats{}).first;
+    known->second.shown = known->second.said_by[speaker.rank] = 1;
+    mesh.expiries.emplace_back(now + limits::kConsoleSummary, known);
+    return;
+  }
+  // A rank's own earlier line, as in a table's rules, is no repeat.
+  Repeats& repeats = known->second;
+  if (follows_itself || ++repeats.said_by[speaker.rank] <= repeats.shown) {
+    repeats.folded_ranks.insert(speaker.rank);
+    ++repeats.folded;
+  } else if (show(mesh, speaker, text, now)) {
+    ++repeats.shown;
+  }
+}
+
+bool Console::show(Mesh& mesh, const Speaker& speaker, std::string_view text, Time now) {
+  const double earned = std::chrono::duration<double>(now - std::exchange(mesh.refilled, now)).count();
+  mesh.allowance = std::min(limits::kConsoleBurst, mesh.allowance + (earned * limits::kConsoleRate));
+  if ((!fold_ || mesh.allowance >= 1) && write_(speaker.fd, prefixed(speaker.mesh, {speaker.rank}, text))) {
+    mesh.allowance -= 1;
+    return true;
+  }
+  mesh.dropped_ranks.insert(speaker.rank);
+  ++mesh.dropped;
+  mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
+  return false;
+}
+
+void Console::unfinished(const Speaker& speaker, std::string_view text, Time now) {
+  Mesh& mesh = meshes_[speaker.mesh];
+  mesh.unfinished.emplace(speaker, text);
+  mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
+}
+
+void Console::say(std::string_view text) { write_(STDERR_FILENO, concat("shoal: ", printable(text), "\n")); }
+
+void Console::expire(const std::string& name, Mesh& mesh, Time now) {
+  for (; !mesh.expiries.empty() && mesh.expiries.front().first <= now; mesh.expiries.pop_front()) {
+    const auto known = mesh.expiries.front().second;
+    const auto& [line, repeats] = *known;
+    if (repeats.folded > 0 && !line.second.empty()) {
+      const std::string count = repeats.folded > 1 ? concat("  (", repeats.folded, " repeats)") : "";
+      write_(line.first, prefixed(name, repeats.folded_ranks, line.second + count));
+    }
+    mesh.recent.erase(known);
+  }
+}
+
+void Console::summarise(const std::string& name, Mesh& mesh) {
+  if (const auto unfinished = std::exchange(mesh.unfinished, std::nullopt)) {
+    const auto& [speaker, text] = *unfinished;
+    write_(speaker.fd, prefixed(name, {speaker.rank}, text));
+  }
+  if (mesh.dropped > 0 &&
+      write_(STDERR_FILENO, concat("shoal: ", mesh.dropped, " lines from ", label(name, mesh.dropped_ranks),
+                                   " came too fast to show. See `shoal logs`.\n"))) {
+    mesh.dropped = 0;
+    mesh.dropped_ranks.clear();
+  }
+}
+
+Time Console::act(Time now) {
+  Time next = kNever;
+  for (auto entry = meshes_.begin(); entry != meshes_.end();) {
+    auto& [name, mesh] = *entry;
+    expire(name, mesh, now);
+    if (mesh.summary_at <= now) {
+      summarise(name, mesh);
+      mesh.summary_at = mesh.dropped > 0 && now != kNever ? now + limits::kConsoleSummary : kNever;
+    }
+    const Time due = std::min(mesh.summary_at, mesh.expiries.empty() ? kNever : mesh.expiries.front().first);
+    next = std::min(next, due);
+    // By then its allowance is whole again, so there is nothing to remember.
+    const auto refill = std::chrono::duration<double>(limits::kConsoleBurst / limits::kConsoleRate);
+    entry = due == kNever && now - mesh.refilled > refill ? meshes_.erase(entry) : std::next(entry);
+  }
+  return next;
+}
+
+}  // namespace shoal::agent

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "shoal/base/clock.h"
+#include "shoal/base/limits.h"
+
+namespace shoal::agent {
+
+struct Speaker {
+  std::string mesh;
+  std::uint32_t rank = 0;
+  int fd = 1;  // stdout or stderr
+};
+
+// Decides which of the workers' lines are shown. A new line is shown at once. Its repeats, by other ranks or
+// straight after itself, are counted and shown as one line later. So is what goes over a mesh's rate.
+class Console {
+ public:
+  // Returns false if the text was dropped.
+  using Write = std::function<bool(int fd, std::string_view text)>;
+
+  Console(Write write, bool fold) : write_(std::move(write)), fold_(fold) {}
+
+  void line(const Speaker& speaker, std::string_view text, Time now);
+  // A line with no end yet, such as a progress bar. Only a mesh's latest is shown, now and then.
+  void unfinished(const Speaker& speaker, std::string_view text, Time now);
+  // One of Shoal's own.
+  void say(std::string_view text);
+  // Shows the counts that are due; all of them for kNever. Returns when to come again.
+  Time act(Time now);
+
+ private:
+  using Line = std::pair<int, std::string>;
+
+  struct Repeats {
+    std::size_t shown = 0;
+    std::map<std::uint32_t, std::size_t> said_by;
+    std::set<std::uint32_t> folded_ranks;
+    std::size_t folded = 0;
+  };
+
+  struct Mesh {
+    double allowance = limits::kConsoleBurst;
+    Time refilled;
+    std::map<Line, Repeats> recent;
+    std::deque<std::pair<Time, std::map<Line, Repeats>::iterator>> expiries;
+    std::map<std::uint32_t, Line> last_lines;
+    std::optional<std::pair<Speaker, std::string>> unfinished;
+    std::set<std::uint32_t> dropped_ranks;
+    std::size_t dropped = 0;
+    Time summary_at = kNever;
+  };
+
+  bool show(Mesh& mesh, const Speaker& speaker, std::string_view text, Time now);
+  void expire(const std::string& name, Mesh& mesh, Time now);
+  void summarise(const std::string& name, Mesh& mesh);
+
+  Write write_;
+  bool fold_;
+  std::map<std::string, Mesh> meshes_;
+};
+
+}  // namespace shoal::agent

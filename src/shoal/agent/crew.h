@@ -1,0 +1,59 @@
+#pragma once
+
+#include <poll.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shoal/agent/child.h"
+
+namespace shoal::agent {
+
+// This host's workers: those that wait to start, those that run, and the latest that have ended.
+class Crew {
+ public:
+  using OnExit = std::function<void(rpc::WorkerId, rpc::Exit)>;
+
+  Crew(const rpc::AgentOptions& options, Console& console, OomWatch& oom, OnExit on_exit)
+      : options_(&options), console_(&console), oom_(&oom), on_exit_(std::move(on_exit)) {}
+
+  void add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now);
+  void end(const rpc::EndWorker& order, Time now);
+  // Kills them all, with no grace.
+  void end_all(const std::string& reason, Time now);
+  // Collects every process that has ended, adopted orphans too.
+  void reap(Time now);
+  // Starts and kills what is due. Returns when to come again.
+  Time act(Time now, bool preempted);
+
+  // Appends the workers' pipes; and reads those that poll() has marked.
+  void list_pipes(std::vector<pollfd>& watched) const;
+  void read_pipes(std::span<const pollfd> watched, Time now);
+
+  [[nodiscard]] const std::map<rpc::WorkerId, Child>& present() const { return present_; }
+  // In the order of their ends.
+  [[nodiscard]] const std::deque<Child>& ended() const { return ended_; }
+  // Grows with every start and end.
+  [[nodiscard]] std::uint64_t changes() const { return changes_; }
+
+ private:
+  [[nodiscard]] bool is_gone(rpc::WorkerId worker) const;
+  void start_if_free(Child& child, Time now);
+  void retire(const Child& child, rpc::Exit exit);
+
+  const rpc::AgentOptions* options_;
+  Console* console_;
+  OomWatch* oom_;
+  OnExit on_exit_;
+  std::map<rpc::WorkerId, Child> present_;
+  std::deque<Child> ended_;
+  std::map<rpc::WorkerId, pid_t> dying_groups_;
+  std::vector<std::shared_ptr<Output>> outputs_;
+  std::uint64_t changes_ = 0;
+};
+
+}  // namespace shoal::agent

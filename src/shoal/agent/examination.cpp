@@ -1,0 +1,61 @@
+#include "shoal/agent/examination.h"
+
+namespace shoal::agent {
+namespace {
+
+bool is_runnable(pid_t pid) { return sys::status_of(pid).value_or(sys::ProcessStatus{}).state == 'R'; }
+
+}  // namespace
+
+Examination::Examination(const Subjects& subjects, Time now) : began_(now) {
+  for (const auto& [worker, subject] : subjects) {
+    cases_[worker] = {.finding = {.runnable = is_runnable(subject->pid())},
+                      .cpu = sys::cpu_time_of(subject->pid())};
+  }
+}
+
+const Examination::Finding* Examination::finding(rpc::WorkerId worker) const {
+  const auto found = cases_.find(worker);
+  return found == cases_.end() ? nullptr : &found->second.finding;
+}
+
+Time Examination::advance(const Subjects& subjects, Time now) {
+  if (now < began_ + limits::kCpuSample) return began_ + limits::kCpuSample;
+  bool waits = false;
+  for (auto& [worker, entry] : cases_) {
+    const auto subject = subjects.find(worker);
+    if (subject == subjects.end()) continue;
+    if (asked_at_ == kNever) {
+      ask_for_stacks(*subject->second, entry, now);
+    } else if (entry.is_open) {
+      read_stacks(*subject->second, entry, now);
+    }
+    waits = waits || entry.is_open;
+  }
+  if (asked_at_ == kNever) asked_at_ = now;
+  return (waits || !calls_) && now < asked_at_ + limits::kStackWait ? now + limits::kStackPoll : kNever;
+}
+
+void Examination::ask_for_stacks(const Subject& subject, Case& entry, Time now) const {
+  entry.finding.cores =
+      std::chrono::duration<double>(sys::cpu_time_of(subject.pid()) - entry.cpu) / (now - began_);
+  entry.finding.runnable = entry.finding.runnable && is_runnable(subject.pid());
+  entry.is_open = subject.ask_for_stacks();
+}
+
+void Examination::read_stacks(const Subject& subject, Case& entry, Time now) {
+  const StackDump& stacks = entry.finding.stacks = subject.stacks();
+  if (stacks.runs_python) entry.is_open = false;
+  if (!stacks.holds_gil || stacks.runs_python) return;
+  if (entry.dumped_at == kNever) {
+    entry.dumped_at = now;
+    entry.cpu = sys::cpu_time_of(subject.pid());
+  }
+  if (now < entry.dumped_at + limits::kPythonWait) return;
+  // On a crowded machine it may simply not have had a core since.
+  if (is_runnable(subject.pid()) && sys::cpu_time_of(subject.pid()) - entry.cpu < limits::kStackPoll) return;
+  entry.finding.hogs_gil = *stacks.holds_gil;
+  entry.is_open = false;
+}
+
+}  // namespace shoal::agent

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "shoal/agent/subject.h"
+#include "shoal/rpc/sequencer.h"
+#include "shoal/sys/process.h"
+
+namespace shoal::agent {
+
+using Subjects = std::map<rpc::WorkerId, const Subject*>;
+
+// A close look at every process, in steps, so that the agent goes on meanwhile: first whether each uses the
+// CPU, before a signal disturbs it; then its stacks, and whether its main thread gets to run Python.
+class Examination {
+ public:
+  struct Finding {
+    double cores = 0;       // its CPU use over all threads
+    bool runnable = false;  // its main thread, both times, which on a crowded machine says more
+    bool hogs_gil = false;  // its main thread holds the GIL and does not come back to Python
+    StackDump stacks{};
+  };
+
+  Examination(const Subjects& subjects, Time now);
+
+  // Returns when to come again, or kNever when it is done.
+  Time advance(const Subjects& subjects, Time now);
+  void set_calls(std::vector<rpc::CallSurvey> calls) { calls_ = std::move(calls); }
+
+  [[nodiscard]] Time began() const { return began_; }
+  [[nodiscard]] const Finding* finding(rpc::WorkerId worker) const;
+  // Nothing if the driver did not answer.
+  [[nodiscard]] const std::optional<std::vector<rpc::CallSurvey>>& calls() const { return calls_; }
+
+ private:
+  struct Case {
+    Finding finding{};
+    Duration cpu{};  // at the last step
+    bool is_open = false;
+    Time dumped_at = kNever;
+  };
+
+  void ask_for_stacks(const Subject& subject, Case& entry, Time now) const;
+  static void read_stacks(const Subject& subject, Case& entry, Time now);
+
+  Time began_;
+  Time asked_at_ = kNever;
+  std::map<rpc::WorkerId, Case> cases_;
+  std::optional<std::vector<rpc::CallSurvey>> calls_;
+};
+
+}  // namespace shoal::agent

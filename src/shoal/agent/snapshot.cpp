@@ -1,0 +1,142 @@
+#include "shoal/agent/snapshot.h"
+
+#include <array>
+
+#include "shoal/base/json.h"
+
+namespace shoal::agent {
+namespace {
+
+using recorder::Phase;
+
+double seconds(Duration span) { return std::max(0.0, std::chrono::duration<double>(span).count()); }
+
+template <class Items, class Convert>
+auto each(const Items& items, const Convert& convert) {
+  std::vector<decltype(convert(items.front()))> converted;
+  converted.reserve(items.size());
+  for (const auto& item : items) converted.push_back(convert(item));
+  return converted;
+}
+
+std::vector<JsonObject> json_of_stack(const Stack& stack) {
+  return each(stack, [](const StackFrame& frame) {
+    constexpr std::array kOwners{"user", "library", "shoal"};
+    return JsonObject()
+        .add("file", frame.file)
+        .add("line", frame.line)
+        .add("function", frame.function)
+        .add("place", frame.place())
+        .add("owner", kOwners.at(static_cast<std::size_t>(frame.owner)));
+  });
+}
+
+JsonObject json_of_call(const rpc::CallSurvey& call) {
+  return JsonObject()
+      .add("id", call.id)
+      .add("method", call.method)
+      .add("stream", call.kind == rpc::CallKind::kStream)
+      .add("failed", call.failed)
+      .add("behind", call.behind)
+      .add("finished", call.finished)
+      .add("missing", call.missing);
+}
+
+void add_stacks(JsonObject& json, const StackDump& stacks) {
+  json.add("threads", each(stacks.threads, json_of_stack)).add("tasks", each(stacks.tasks, json_of_stack));
+}
+
+void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
+  json.add("call", activity.call.id)
+      .add("method", activity.call.method())
+      .add("open_calls", activity.open_calls)
+      .add("call_seconds", activity.open_calls > 0 ? seconds(now - activity.since) : 0);
+}
+
+void add_process(JsonObject& json, const Subject& process, const Examination::Finding* finding) {
+  const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
+  json.add("waiting_for", process.board().waiting_for.load())
+      .add("at_breakpoint", process.board().at_breakpoint.load())
+      .add("process_state", std::string(1, status.state))
+      .add("thread_count", status.threads)
+      .add("resident_bytes", status.resident_bytes);
+  if (finding == nullptr) return;
+  json.add("cores", finding->cores).add("runnable", finding->runnable).add("hogs_gil", finding->hogs_gil);
+  add_stacks(json, finding->stacks);
+}
+
+JsonObject json_of_worker(const Child& child, const Examination* examination, Time now) {
+  const rpc::StartWorker& order = child.order();
+  const PhaseOfWorker phase = phase_of(child);
+  JsonObject json;
+  json.add("id", order.worker)
+      .add("origin", order.origin)
+      .add("mesh", order.mesh)
+      .add("rank", order.rank)
+      .add("pid", child.pid())
+      .add("phase", phase.name)
+      .add("seconds", seconds(now - phase.since))
+      .add("detail", phase.detail);
+  if (const auto& ending = child.ending()) {
+    add_call(json, ending->activity, ending->time);
+    add_stacks(json.add("waiting_for", ending->waiting_for), ending->stacks);
+  } else if (const Subject* process = child.process()) {
+    add_call(json, process->board().activity.load(), now);
+    add_process(json, *process, examination ? examination->finding(order.worker) : nullptr);
+  }
+  return json;
+}
+
+}  // namespace
+
+PhaseOfWorker phase_of(const Child& child) {
+  if (const auto& ending = child.ending())
+    return {ending->fault ? "dead" : "stopped", ending->time, ending->detail};
+  if (child.process() == nullptr) return {"waiting", child.since(), child.order().precondition.reason};
+  const recorder::Board& board = child.process()->board();
+  const recorder::Activity activity = board.activity.load();
+  std::string call = rpc::call_title(activity.call.method(), activity.call.id);
+  if (activity.open_calls > 1) call += concat(", and ", activity.open_calls - 1, " more");
+  if (board.at_breakpoint.load()) call += ", at a breakpoint";
+  switch (activity.phase) {
+    case Phase::kWaiting:
+      return {"waiting", activity.since, "for its constructor's arguments"};
+    case Phase::kImporting:
+      return {"importing", activity.since, "its class and arguments"};
+    case Phase::kConstructing:
+      return {"constructing", activity.since, call};
+    case Phase::kIdle:
+      return {"idle", activity.since, "after " + call};
+    case Phase::kRunning:
+      return {"running", activity.since, call};
+    case Phase::kShuttingDown:
+      return {"running", activity.since, "__shoal_shutdown__()"};
+    case Phase::kExiting:
+      return {"running", activity.since, "its exit"};
+    default:
+      return {"preparing", child.since(), "starting its interpreter"};
+  }
+}
+
+std::string snapshot(const Subject& driver, const Crew& crew, const Examination* examination,
+                     const std::optional<std::string>& ending, Time now) {
+  JsonObject of_driver;
+  of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
+  if (!ending) add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
+  auto workers = each(crew.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
+  for (const auto& [worker, child] : crew.present())
+    workers.push_back(json_of_worker(child, examination, now));
+
+  JsonObject json;
+  json.add("format", 1)
+      .add("time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count())
+      .add("ending", ending)
+      .add("driver", of_driver)
+      .add("workers", workers);
+  if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
+  if (examination != nullptr && examination->calls())
+    json.add("calls", each(*examination->calls(), json_of_call));
+  return json.text();
+}
+
+}  // namespace shoal::agent

@@ -1,0 +1,25 @@
+// A run's state as JSON: the answer to `shoal status` and `shoal doctor`, and the file state.json.
+// docs/architecture.md gives the format.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/agent/crew.h"
+#include "shoal/agent/examination.h"
+
+namespace shoal::agent {
+
+struct PhaseOfWorker {
+  const char* name;
+  Time since;
+  std::string detail;
+};
+
+PhaseOfWorker phase_of(const Child& child);
+
+// `ending` is how the run ended, if it has.
+std::string snapshot(const Subject& driver, const Crew& crew, const Examination* examination,
+                     const std::optional<std::string>& ending, Time now);
+
+}  // namespace shoal::agent

@@ -1,0 +1,41 @@
+// Reads the stacks that a Python process wrote, on request or as it crashed. See recorder/signals.h.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shoal::agent {
+
+struct StackFrame {
+  enum class Owner : std::uint8_t { kUser, kLibrary, kShoal };
+
+  std::string file;
+  std::uint32_t line = 0;
+  std::string function;
+  Owner owner = Owner::kUser;
+
+  // "rewards.py:57 in check", without the working directory or the library's folder.
+  [[nodiscard]] std::string place() const;
+};
+
+// The innermost frame comes first.
+using Stack = std::vector<StackFrame>;
+
+struct StackDump {
+  std::vector<Stack> threads{};  // first the one that crashed, or else the main one
+  std::vector<Stack> tasks{};
+  bool crashed = false;
+  std::optional<bool> holds_gil{};  // known once a requested dump is whole
+  bool runs_python = false;
+
+  // The user's innermost line on the first thread, and the library function that it was in. May be empty.
+  [[nodiscard]] std::string last_line() const;
+};
+
+// `package` is the folder of Shoal's Python files. Of text with a crash in it, only the crash is read.
+StackDump parse_stacks(std::string_view text, std::string_view package);
+
+}  // namespace shoal::agent

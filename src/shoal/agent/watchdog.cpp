@@ -1,0 +1,89 @@
+#include "shoal/agent/watchdog.h"
+
+#include <algorithm>
+
+#include "shoal/agent/snapshot.h"
+#include "shoal/base/text.h"
+
+namespace shoal::agent {
+namespace {
+
+using recorder::Phase;
+
+Phase board_phase(const Subject* process) {
+  return process != nullptr ? process->board().activity.load().phase : Phase::kPreparing;
+}
+
+std::string progress_of(const std::vector<const Child*>& ranks) {
+  std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
+  for (const Child* child : ranks) {
+    const PhaseOfWorker phase = phase_of(*child);
+    const bool is_waiting = std::string_view(phase.name) == "waiting";
+    const std::string doing = is_waiting ? concat("waiting ", phase.detail) : phase.name;
+    ranks_by_doing[board_phase(child->process()) >= Phase::kIdle ? "ready" : doing].push_back(
+        child->order().rank);
+  }
+  std::string text;
+  for (auto& [doing, some] : ranks_by_doing) {
+    std::ranges::sort(some);
+    text += concat(text.empty() ? "" : "; ", "[", rank_list(some), "] ", doing);
+  }
+  return text;
+}
+
+}  // namespace
+
+bool StallWatch::has_stalled(const Subjects& subjects, Duration patience, Time now) {
+  std::erase_if(marks_, [&](const auto& entry) { return !subjects.contains(entry.first); });
+  bool one_is_stuck = false;
+  bool all_are_quiet = subjects.size() > 1;
+  bool is_news = false;
+  for (const auto& [worker, subject] : subjects) {
+    const Mark fresh{.progress = subject->progress(), .since = now};
+    Mark& mark = marks_.try_emplace(worker, fresh).first->second;
+    if (mark.progress != fresh.progress) mark = fresh;
+    // Somebody at a breakpoint knows why the run stands still.
+    if (subject->board().at_breakpoint.load()) {
+      last_report_ = now;
+      return false;
+    }
+    const bool is_quiet = now - mark.since >= patience;
+    const bool is_busy = worker != rpc::kDriver && board_phase(subject) != Phase::kIdle;
+    one_is_stuck = one_is_stuck || (is_quiet && is_busy && !mark.reported);
+    all_are_quiet = all_are_quiet && is_quiet;
+    is_news = is_news || !mark.reported;
+  }
+  if (!(one_is_stuck || (all_are_quiet && is_news)) || now - last_report_ < patience) return false;
+  // This report covers those that stalled a little later too.
+  for (auto& [worker, mark] : marks_) mark.reported = true;
+  last_report_ = now;
+  return true;
+}
+
+void StartWatch::act(const Crew& crew, Console& console, Time now) {
+  std::map<std::string, std::vector<const Child*>> meshes;
+  for (const auto& [worker, child] : crew.present()) {
+    if (!child.is_stopping()) meshes[child.order().mesh].push_back(&child);
+  }
+  std::erase_if(starts_, [&](const auto& entry) { return !meshes.contains(entry.first); });
+  for (const auto& [mesh, ranks] : meshes) {
+    Time began = kNever;
+    for (const Child* child : ranks) {
+      if (board_phase(child->process()) < Phase::kIdle) began = std::min(began, child->since());
+    }
+    if (began == kNever) {
+      if (const auto start = starts_.extract(mesh); start && start.mapped().spoken_of)
+        console.say(concat("starting ", mesh, ", ", time_span(now - start.mapped().began), ": ready"));
+      continue;
+    }
+    Start& start = starts_.try_emplace(mesh, Start{.began = began, .next_line = began + limits::kSlowStart})
+                       .first->second;
+    if (now < start.next_line) continue;
+    console.say(concat("starting ", mesh, ", ", time_span(now - start.began), ": ", progress_of(ranks)));
+    start.spoken_of = true;
+    start.next_line = now + start.interval;
+    start.interval = std::min<Duration>(2 * start.interval, limits::kSlowestProgress);
+  }
+}
+
+}  // namespace shoal::agent

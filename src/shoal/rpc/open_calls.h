@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "shoal/recorder/board.h"
+#include "shoal/rpc/messages.h"
+
+namespace shoal::rpc {
+
+// The calls that a worker is at work on, which it shows on its board with their earliest deadline.
+// A stream is open only while it owes its reader items. One thread at a time.
+class OpenCalls {
+ public:
+  explicit OpenCalls(recorder::Board& board) : board_(&board) {}
+
+  // `invoke` must live until it is closed.
+  void open(const Invoke& invoke, std::uint32_t items, Time now);
+  // Each item starts the deadline afresh.
+  void note_item(CallId call, Time now);
+  void close(CallId call, Time now);
+  // Of several open calls, the board shows this one.
+  void focus(CallId call);
+  // For what a call does not imply.
+  void enter(recorder::Phase phase, Time now);
+  void forget_deadlines();
+
+ private:
+  struct Entry {
+    const Invoke* invoke = nullptr;
+    Time since{};
+    Time due = kNever;
+    std::uint32_t items = 0;
+  };
+
+  void show(const Entry& entry);
+  void set_due(Entry& entry, Time due);
+  void restart_clock(Entry& entry, Time now);
+
+  recorder::Board* board_;
+  recorder::Activity activity_;
+  std::map<CallId, Entry> entries_;
+  std::set<std::pair<Time, CallId>> deadlines_;
+};
+
+}  // namespace shoal::rpc

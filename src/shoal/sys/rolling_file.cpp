@@ -1,0 +1,64 @@
+#include "shoal/sys/rolling_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/sys/console.h"
+#include "shoal/sys/fd.h"
+
+namespace shoal::sys {
+namespace {
+
+void write_to(const std::string& path, int mode, std::string_view bytes) {
+  const std::string doing = "write " + path;
+  const Fd file(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | mode, 0600), doing));
+  while (!bytes.empty()) {
+    const auto written = retry([&] { return ::write(file.get(), bytes.data(), bytes.size()); });
+    bytes.remove_prefix(static_cast<std::size_t>(check(written, doing)));
+  }
+}
+
+// A full disk would otherwise be reported for every file of every worker.
+void report_once(const Error& error) {
+  static std::atomic<bool> reported = false;
+  if (!reported.exchange(true)) report(concat(error.what(), ". The run goes on, with gaps in its records."));
+}
+
+}  // namespace
+
+void RollingFile::append(std::string_view bytes) {
+  if (broken_ || bytes.empty()) return;
+  try {
+    if (size_ >= limit_) {
+      check(std::rename(path_.c_str(), (path_ + ".old").c_str()), "write " + path_);
+      size_ = 0;
+    }
+    const std::string whole = concat(size_ == 0 ? header_ : "", bytes);
+    write_to(path_, O_APPEND, whole);
+    size_ += whole.size();
+  } catch (const Error& error) {
+    broken_ = true;  // more would follow a torn entry
+    report_once(error);
+  }
+}
+
+void RollingFile::remove(const std::string& path) {
+  ::unlink(path.c_str());
+  ::unlink((path + ".old").c_str());
+}
+
+void replace_file(const std::string& path, std::string_view text) {
+  try {
+    write_to(path + ".new", O_TRUNC, text);
+    check(std::rename((path + ".new").c_str(), path.c_str()), "write " + path);
+  } catch (const Error& error) {
+    report_once(error);
+  }
+}
+
+}  // namespace shoal::sys

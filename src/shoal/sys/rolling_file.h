@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace shoal::sys {
+
+// A file that is only appended to. When full it becomes "<path>.old", replacing the one before.
+class RollingFile {
+ public:
+  // Every new file starts with `header`.
+  RollingFile(std::string path, std::size_t limit, std::string header)
+      : path_(std::move(path)), limit_(limit), header_(std::move(header)) {}
+
+  // Trouble with the disk is reported, once for the process, and loses these bytes but never the run.
+  void append(std::string_view bytes);
+  static void remove(const std::string& path);
+
+ private:
+  std::string path_;
+  std::size_t limit_;
+  std::string header_;
+  std::size_t size_ = 0;
+  bool broken_ = false;
+};
+
+// Readers see the old text or the new, never a part. Trouble is reported as above.
+void replace_file(const std::string& path, std::string_view text);
+
+}  // namespace shoal::sys
