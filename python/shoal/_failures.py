@@ -32,7 +32,7 @@ def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None
     except Error:  # too large to send
         exception = runtime.dump((type_name, _shortened(message, _LONGEST_SUMMARY), None))
     summary = summary_of(error)
-    details = "\n".join(filter(None, [_traceback_of(error), _core.shortage_behind(summary)]))
+    details = "\n".join(filter(None, [traceback_of(error), _core.shortage_behind(summary)]))
     turn.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
 
 
@@ -76,7 +76,7 @@ def _rebuild(failure: _core.Failure) -> Exception:
     return error
 
 
-def _traceback_of(error: BaseException) -> str:
+def traceback_of(error: BaseException) -> str:
     """Without Shoal's frames, in the exception or in any that it holds."""
     whole = traceback.TracebackException.from_exception(error, compact=True)
     parts = [whole]

@@ -69,7 +69,7 @@ class Server:
                 if isinstance(error, SystemExit) or not self._runtime.joined:
                     raise
                 if not isinstance(error, state.Interrupted):
-                    sys.excepthook(*sys.exc_info())
+                    _print_error(error)
         if self._has_hook:
             signal.signal(_core.INTERRUPT_SIGNAL, signal.SIG_IGN)
             self._worker.enter(_core.Phase.shutting_down)
@@ -94,8 +94,8 @@ class Server:
             if isinstance(outcome, Coroutine):
                 self._runtime.actor_loop = None
                 self._event_loop().loop.run_until_complete(outcome)
-        except Exception:
-            sys.excepthook(*sys.exc_info())
+        except Exception as error:
+            _print_error(error)
 
     def _take_turn(self) -> None:
         outcome = None
@@ -180,6 +180,12 @@ class Server:
 
             self._loop = EventLoop(self._worker)
         return self._loop
+
+
+def _print_error(error: BaseException) -> None:
+    from .._failures import traceback_of
+
+    print(traceback_of(error), file=sys.stderr)
 
 
 def _load_class(source: str | bytes) -> Any:

@@ -168,7 +168,9 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Time now) {
                  .code = remains.code,
                  .crashed = ended_here ? !remains.how.empty() : remains.signal != 0 || remains.code != 0,
                  .story = obituary(remains)};
-  const bool fault = !is_stopping() || (exit.crashed && remains.activity.phase == Phase::kRunning);
+  // The stop itself goes straight to the worker, and may overtake the driver's word of it.
+  const bool was_stopped = is_stopping() || remains.activity.phase >= Phase::kShuttingDown;
+  const bool fault = !was_stopped || (exit.crashed && remains.activity.phase == Phase::kRunning);
   ending_ = {.time = now,
              .fault = fault,
              .detail = fault ? exit.story : stop_reason_,

@@ -123,12 +123,12 @@ void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, co
   Member& member = roster_[worker];
   if (member.refusal) return;
   member.refusal = std::move(refusal);
+  outbox_->end(worker, reason);
   if (holdback_.has_call_for(worker)) {
     draining_.insert(worker);
   } else {
     outbox_->send(worker, Stop{});
   }
-  outbox_->end(worker, reason);
 }
 
 // In one step with the constructor, so that no call reaches a new worker ahead of it.

@@ -1,0 +1,227 @@
+"""`shoal doctor`, from another terminal, on runs that are stuck in each known way."""
+
+import os
+import re
+import shutil
+import signal
+
+import pytest
+
+ONE_SCREEN = 24
+
+TRAINER = """
+
+class Trainer:
+    def __init__(self):
+        import torch.distributed
+        torch.distributed.init_process_group()
+
+    def step(self, trouble):
+        import torch
+        import torch.distributed as dist
+        if shoal.context().rank != 2:
+            return dist.all_reduce(torch.ones(1))
+        if trouble == "gil":
+            sum(range(1 << 62))
+        elif trouble == "stop":
+            signal.raise_signal(signal.SIGSTOP)
+        elif trouble == "barrier":
+            dist.recv(torch.ones(1), src=0)
+        elif trouble == "sleep":
+            forever()
+        elif trouble == "raise":
+            raise ValueError("no batch")
+
+mesh = cluster.spawn(Trainer, 4)().ready()
+print("up", flush=True)
+try:
+    mesh.all(Trainer.step)(input()).result()
+except ValueError:
+    forever()
+"""
+
+
+def up(driver):
+    while driver.read_line().rpartition(" | ")[2] != "up":
+        assert driver.process.poll() is None, driver.stderr
+    return driver
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind", "verdict"),
+    [
+        ("skip", "skipped-collective", r"finished step\(\), call 2, and skipped the all_reduce\(\)"),
+        ("gil", "gil", r"is holding the GIL at .*main\.py:\d+ in step, and has not reached the all_reduce"),
+        ("stop", "stopped", r"is stopped, .* kill -CONT \d+"),
+        ("barrier", "different-collectives", r"in recv\(\) .*trainer\[0-1,3\] in all_reduce\(\)"),
+        ("sleep", "late-for-collective", r"is blocked at .* in forever, and has not reached the all_reduce"),
+        ("raise", "abandoned", r"failed in step\(\), call 2, and will never join the all_reduce"),
+    ],
+)
+def test_the_rank_that_holds_up_a_collective_is_singled_out(drive, terminal, trouble, kind, verdict):
+    pytest.importorskip("torch")
+    up(drive(TRAINER)).send(trouble + "\n")
+    terminal.until(lambda report: str(report).count("distributed_c10d.py:") >= 3, "doctor")
+    report = terminal.verdict(kind)
+    assert re.match(rf"Verdict: .*trainer\[2\] {verdict}", report), report
+    assert re.findall(r"^> (\S+\])", report, re.M) == ["trainer[2]"]
+    assert "trainer[0-1,3]: running step()" in report
+    assert "dist.all_reduce(torch.ones(1))" in report
+    assert len(report.splitlines()) <= ONE_SCREEN
+
+
+def test_a_driver_that_spins_while_workers_idle_shows_its_stack(drive, terminal):
+    up(
+        drive("""
+        def reward():
+            print("up", flush=True)
+            while True:
+                pass
+
+        spawn(2).ready()
+        reward()
+    """)
+    )
+    report = terminal("doctor")
+    assert re.match(r"Verdict: No worker is in a call. The driver is computing at .* in reward", report)
+    assert "actor[0-1]: idle" in report
+
+
+def test_a_driver_that_holds_the_gil_or_is_suspended_is_still_examined(drive, terminal):
+    driver = up(drive("spawn(2).ready(); print('up', flush=True); sum(range(1 << 62))"))
+    terminal.until(lambda report: report["driver"]["condition"] == "holding the GIL", "doctor")
+    driver.process.send_signal(signal.SIGSTOP)
+    assert f"kill -CONT {driver.process.pid}" in terminal.verdict("stopped")
+
+
+def test_actors_that_wait_on_each_other_are_a_deadlock(drive, terminal):
+    up(
+        drive("""
+        class Peer:
+            def ask(self, other, back):
+                return other.one(Peer.ask)(back, other).result()
+
+        left, right = (cluster.spawn(Peer, name=name)().ready() for name in ("left", "right"))
+        print("up", flush=True)
+        left.one(Peer.ask)(right, left).result()
+    """)
+    )
+    report = terminal.verdict("deadlock")
+    assert "left[0], in ask(), waits for ask() on right[0]" in report
+    assert "right[0], in ask(), waits for ask() on left[0]" in report
+
+
+def test_a_wait_on_another_mesh_is_followed_to_its_cause(drive, terminal):
+    up(
+        drive("""
+        trainer, reward = spawn(2, name="trainer").ready(), spawn(name="reward").ready()
+        print("up", flush=True)
+        trainer.all(Actor.run)(lambda: reward.one(Actor.run)(forever).result()).result()
+    """)
+    )
+    terminal.until(lambda report: len(report["calls"]) == 3, "doctor")
+    assert re.match(r"Verdict: reward\[0\] is blocked at .* in forever", terminal.verdict("busy"))
+
+
+def test_an_async_method_shows_what_it_awaits(drive, terminal):
+    up(
+        drive("""
+        import asyncio
+
+        class Server:
+            async def fetch(self):
+                await asyncio.Event().wait()
+
+            async def generate(self):
+                print("up")
+                await self.fetch()
+
+        cluster.spawn(Server)().one(Server.generate)().result()
+    """)
+    )
+    assert re.search(r"in generate: await self.fetch\(\)\n.* in fetch: await", terminal.verdict("busy"))
+
+
+def test_the_odd_rank_of_many_stands_out_on_one_screen(drive, terminal):
+    up(
+        drive("""
+        def spin():
+            while True:
+                pass
+
+        mesh = spawn(64).ready()
+        print("up", flush=True)
+        mesh.all(Actor.run)(lambda: spin() if shoal.context().rank == 41 else forever()).result()
+    """)
+    )
+    terminal.until(lambda report: str(report).count("'function': 'forever'") == 63, "doctor")
+    report = terminal("doctor")
+    assert re.match(r"Verdict: actor\[41\] is computing at .* in spin, unlike the other ranks", report)
+    assert "actor[0-40,42-63]: running run()" in report
+    assert len(report.splitlines()) <= ONE_SCREEN
+
+
+def test_an_examination_does_not_disturb_the_program(drive, terminal):
+    driver = up(
+        drive("""
+        def listen():
+            for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM):
+                signal.signal(number, lambda *_: os._exit(1))
+            print("up")
+            with open("pipe") as pipe:
+                return pipe.read()
+
+        os.mkfifo("pipe")
+        print(spawn().one(Actor.run)(listen).result())
+    """)
+    )
+    assert "in listen" in terminal("doctor", "--all")
+    (driver.folder / "pipe").write_text("undisturbed")
+    assert (driver.finish(), driver.stderr) == ("undisturbed\n", "")
+
+
+def test_a_stall_is_reported_unasked_and_nothing_is_stopped(drive):
+    driver = drive(
+        """
+        def work():
+            if shoal.context().rank == 2:
+                wait_for("open")
+            return "done"
+
+        print(*spawn(4).all(Actor.run)(work).result())
+        """,
+        stall_after=2,
+    )
+    driver.wait_for_stderr("finished      actor[0-1,3]\n  not finished  actor[2]")
+    (driver.folder / "open").touch()
+    assert driver.finish() == "done done done done\n"
+    assert re.search(r"no progress for 2\.0 s.*\nVerdict: actor\[2\] is .* in wait_for", driver.stderr)
+    assert "the driver (pid" in driver.stderr
+
+
+@pytest.mark.parametrize("victims", ["driver", "everything"])
+def test_after_a_crash_it_reads_what_the_run_left(drive, terminal, runs, victims):
+    driver = up(
+        drive("spawn(3).all(Actor.run)(lambda: shoal.context().rank == 1 and forever('up')).result()")
+    )
+    (folder,) = runs.iterdir()
+    while (
+        not (folder / "state.json").exists() or (folder / "state.json").read_text().count("after run()") < 2
+    ):
+        assert driver.process.poll() is None
+    doomed = driver.processes() if victims == "everything" else [driver.process]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in doomed:
+            os.kill(process.pid, number) if os.path.exists(f"/proc/{process.pid}") else None
+    driver.process.wait()
+    driver.wait_until_nothing_is_left()
+    report = terminal("doctor")
+    assert ("lost its driver" if victims == "driver" else "was cut off with its agent") in report
+    assert "finished      actor[0,2]\n  not finished  actor[1]" in report
+    assert victims == "everything" or "in forever" in report
+
+
+@pytest.mark.skipif(not shutil.which("py-spy") or os.getuid() != 0, reason="needs py-spy, and root to trace")
+def test_py_spy_adds_the_native_stack(drive, terminal):
+    up(drive("spawn().one(Actor.run)(forever, 'up').result()"))
+    assert re.search(r"(?s)py-spy on actor\[0\].*libc", terminal("doctor", "--native"))
