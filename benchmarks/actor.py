@@ -1,6 +1,7 @@
 """The actor that every system runs. It imports next to nothing, so start-up time is the system's own."""
 
 import os
+import time
 
 TYPE_CHECKING = False  # spares each worker the import of `typing`
 if TYPE_CHECKING:
@@ -16,6 +17,14 @@ class Probe:
 
     def pid(self) -> int:
         return os.getpid()
+
+    def die(self) -> None:
+        os.kill(os.getpid(), 9)
+
+    def hang(self, spin: bool) -> None:
+        while True:
+            if not spin:
+                time.sleep(1000)
 
     def total(self, rows: "Rows") -> int:
         return int(rows.sum())

@@ -21,6 +21,7 @@ SETTINGS = {
     "MKL_NUM_THREADS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray looks for a route to a public address
+    "RAY_CGRAPH_get_timeout": "100",  # a graph's first run, in the warm-up, takes seconds for each actor
     # Monarch's telemetry.
     "ENABLE_OTEL_METRICS": "false",
     "ENABLE_OTEL_TRACING": "false",

@@ -1,9 +1,11 @@
 """The workloads and Shoal's targets. To add one, write its function and list it in `WORKLOADS`."""
 
 import os
+import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 
 import psutil
 
@@ -14,6 +16,7 @@ PIPELINE_DEPTH = 1000
 BATCH_SHAPE = (8192, 1024)  # of int64: 64 MiB
 SETTLE_SECONDS = 3.0
 IDLE_SECONDS = 5.0
+FAULT_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,34 @@ def idle(trial: Trial) -> list[float]:
     ]
 
 
+def death(trial: Trial) -> list[float]:
+    deaths, restarts = [], []
+    for _ in range(FAULT_ROUNDS):
+        old = trial.group.pids()
+        began = time.perf_counter()
+        trial.group.kill_one()
+        told = time.perf_counter()
+        trial.group.restart()
+        new = trial.group.pids()
+        restarts.append(time.perf_counter() - told)
+        deaths.append(told - began)
+        if set(old) & set(new):
+            raise ValueError("a worker was not replaced")
+    return [median(deaths) * 1e3, median(restarts) * 1e3]
+
+
+def doctor(trial: Trial) -> list[float]:
+    command = trial.group.hang()
+    seconds = []
+    for _ in range(FAULT_ROUNDS):
+        began = time.perf_counter()
+        report = subprocess.check_output(command, text=True).splitlines()
+        seconds.append(time.perf_counter() - began)
+        if "[0] is computing" not in report[0]:
+            raise ValueError(f"the spinning rank is not the verdict: {report[0]}")
+    return [median(seconds) * 1e3, len(report)]
+
+
 def _cpu_seconds(pid: int) -> float:
     # The id that clock_getcpuclockid(3) gives. That clock counts nanoseconds, and threads that have ended.
     return time.clock_gettime((~pid << 3) | 2)
@@ -125,5 +156,23 @@ WORKLOADS = {
             Metric("Memory (PSS), whole run", "MB"),
         ],
         without=("ray-graph",),
+    ),
+    "death": Workload(
+        8,
+        death,
+        [
+            Metric("A death, until its error", "ms", at_most=100),
+            Metric("Restart, 8 workers", "ms", at_most=1000),
+        ],
+        without=("ray-graph", "monarch", "limit"),
+    ),
+    "doctor": Workload(
+        64,
+        doctor,
+        [
+            Metric("Hang report, 64 workers", "ms", at_most=3000),
+            Metric("Hang report's length", "lines", at_most=24),
+        ],
+        without=("ray", "ray-graph", "monarch", "limit"),
     ),
 }

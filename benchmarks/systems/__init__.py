@@ -39,4 +39,13 @@ class Group(Protocol):
     def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
         """Cuts a batch evenly by rows, and returns each rank's `Probe.total`."""
 
+    def kill_one(self) -> None:
+        """Has a worker send itself SIGKILL in a call, and waits for that call's error."""
+
+    def restart(self) -> None:
+        """Replaces every worker."""
+
+    def hang(self) -> list[str]:
+        """Leaves one worker spinning and the others asleep. Returns a command that explains that."""
+
     def stop(self) -> None: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +25,8 @@ class Group:
             log_to_driver=False,
             _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
         )
-        remote: Any = ray.remote(Probe)
-        self._actors = [remote.options(num_cpus=1, enable_task_events=False).remote() for _ in range(size)]
+        self._class: Any = ray.remote(Probe).options(num_cpus=1, enable_task_events=False)
+        self._actors = [self._class.remote() for _ in range(size)]
 
     def pids(self) -> list[int]:
         return ray.get([actor.pid.remote() for actor in self._actors])
@@ -51,6 +52,15 @@ class Group:
             return ray.get([total(shared, rank, len(totals)) for rank, total in enumerate(totals)])
 
         return run
+
+    def kill_one(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            ray.get(self._actors[0].die.remote())
+
+    def restart(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors = [self._class.remote() for _ in self._actors]
 
     def stop(self) -> None:
         ray.shutdown()

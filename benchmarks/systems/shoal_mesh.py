@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -35,6 +37,17 @@ class Group:
     def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
         total = self._mesh.all(Probe.total)
         return lambda batch: total(shoal.rows(batch)).result()
+
+    def kill_one(self) -> None:
+        with contextlib.suppress(shoal.WorkerDied):
+            self._mesh[0].one(Probe.die)().result()
+
+    def restart(self) -> None:
+        self._mesh.restart()
+
+    def hang(self) -> list[str]:
+        self._mesh.all(Probe.hang)(shoal.each([rank == 0 for rank in range(len(self._mesh))]))
+        return [sys.executable, "-m", "shoal", "doctor", self._cluster.name]
 
     def stop(self) -> None:
         self._cluster.stop()

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <memory>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 #include "shoal/base/error.h"
@@ -21,20 +21,39 @@ namespace shoal::memory {
 namespace {
 
 constexpr std::size_t kChunk = 256 * limits::kKiB;
+constexpr std::size_t kLine = 64;
 
-// Writes past the cache, which spares reading each line of the target first.
-void stream(std::byte* to, const std::byte* from, std::size_t size) {
-  std::size_t done = 0;
-#ifdef __SSE2__
-  constexpr std::size_t kLine = 64;
-  done = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % kLine);
-  std::memcpy(to, from, done);
-  for (; done + kLine <= size; done += kLine) {
-    for (std::size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+#ifdef __x86_64__
+// Four pages at a time keep four of the processor's prefetch streams going.
+constexpr std::size_t kPage = 4 * limits::kKiB;
+constexpr std::size_t kBlock = 4 * kPage;
+
+void stream_block_sse2(std::byte* to, const std::byte* from) {
+  for (std::size_t offset = 0; offset < kPage; offset += kLine) {
+    for (std::size_t line = offset; line < kBlock; line += kPage) {
+      for (std::size_t at = line; at < line + kLine; at += sizeof(__m128i)) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+      }
     }
   }
+}
+
+// A store of a whole line is much faster than four parts of one. Two halves, with AVX2, are not.
+[[gnu::target("avx512f")]] void stream_block_avx512(std::byte* to, const std::byte* from) {
+  for (std::size_t offset = 0; offset < kPage; offset += kLine) {
+    for (std::size_t at = offset; at < kBlock; at += kPage)
+      _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
+  }
+}
+#endif
+
+// Writes past the cache, which spares reading each line of the target first. `to` starts a line.
+void stream(std::byte* to, const std::byte* from, std::size_t size) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  const auto stream_block = __builtin_cpu_supports("avx512f") ? stream_block_avx512 : stream_block_sse2;
+  for (; done + kBlock <= size; done += kBlock) stream_block(to + done, from + done);
   _mm_sfence();
 #endif
   std::memcpy(to + done, from + done, size - done);
@@ -93,7 +112,9 @@ void bulk_copy(std::byte* to, const std::byte* from, std::size_t size) {
     std::memcpy(to, from, size);
     return;
   }
-  const auto copy = std::make_shared<SharedCopy>(to, from, size);
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+  std::memcpy(to, from, head);
+  const auto copy = std::make_shared<SharedCopy>(to + head, from + head, size - head);
   call_helper(copy);
   copy->work();
   copy->wait();
