@@ -35,6 +35,9 @@ class Terminated(SystemExit):
 
     __module__ = "shoal"
 
+    def __str__(self) -> str:
+        return "the driver got SIGTERM"
+
 
 class Cancelled(Error):
     """The call, or one that fed it, was cancelled before it started."""

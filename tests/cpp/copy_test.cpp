@@ -5,6 +5,7 @@
 #include <array>
 #include <numeric>
 
+#include "shoal/memory/bulk_copy.h"
 #include "shoal/memory/payload.h"
 #include "support.h"
 
@@ -126,7 +127,11 @@ TEST(Copy, MovesLargeBlocksOfAnySizeAndAlignment) {
     std::string from = source.substr(0, size);
     std::string to(size + 128, '?');
     memory::copy(flat(from).packed_at(&bytes_of(to)[start]), flat(from));
-    EXPECT_TRUE(to == std::string(start, '?') + from + std::string(128 - start, '?')) << size;
+    const std::string expected = std::string(start, '?') + from + std::string(128 - start, '?');
+    EXPECT_TRUE(to == expected) << size;
+    std::ranges::fill(to, '?');
+    memory::bulk_copy(&bytes_of(to)[start], bytes_of(from).data(), size, memory::Vectors::kBaseline);
+    EXPECT_TRUE(to == expected) << size;
   }
 }
 

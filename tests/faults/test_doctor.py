@@ -70,6 +70,16 @@ def test_the_rank_that_holds_up_a_collective_is_singled_out(drive, terminal, tro
     assert len(report.splitlines()) <= ONE_SCREEN
 
 
+def test_stopping_a_run_that_hangs_in_a_collective_blames_no_rank(drive, terminal):
+    pytest.importorskip("torch")
+    driver = up(drive(TRAINER, name="hung"))
+    driver.send("skip\n")
+    terminal.verdict("skipped-collective")
+    terminal("stop", "hung")
+    driver.finish(128 + signal.SIGTERM)
+    assert not re.search("Traceback|failed in|killed", driver.stderr)
+
+
 def test_a_driver_that_spins_while_workers_idle_shows_its_stack(drive, terminal):
     up(
         drive("""

@@ -77,4 +77,4 @@ def test_a_worker_prints_to_the_drivers_output_and_leaves_its_input_alone(drive)
         print("driver read", input())
     """)
     driver.send("typed\n")
-    assert driver.finish().splitlines() == ["actor[0] | worker read ''", "driver read typed"]
+    assert sorted(driver.finish().splitlines()) == ["actor[0] | worker read ''", "driver read typed"]

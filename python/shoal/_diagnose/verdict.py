@@ -69,12 +69,15 @@ def _of_ended_run(state: State) -> Verdict:
     text = f"The run {state.ending or 'was cut off with its agent, as by SIGKILL to the whole job'}"
     text += f" with {state.error}" if state.error else "."
     if death := next((worker for worker in state.workers.values() if worker.phase == "dead"), None):
-        return Verdict("died", f"{death.label} {death.detail.splitlines()[0]} {text}", [death])
+        story = death.detail.splitlines()[0]
+        return Verdict(
+            "died", f"{death.label} {story} {'That ended the run.' if story in text else text}", [death]
+        )
     if stall := _of_calls(state, None):
         return Verdict(
             stall.kind, f"{text.rstrip('.')}. At the end: {stall.text}", stall.suspects, stall.call
         )
-    return Verdict("ended", f"{text.rstrip('.')}. No worker died or was in a call.")
+    return Verdict("ended", f"{text.rstrip('.')}. No worker died.")
 
 
 def _of_driver(state: State) -> Verdict:

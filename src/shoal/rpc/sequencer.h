@@ -97,6 +97,7 @@ class Sequencer {
     std::optional<Failure> suspect{};   // a rank's error, while its peers are probed
     std::string first_to_fail{};        // a worker's label
     std::vector<std::string> errors{};  // the different ones so far
+    bool is_hushed = false;             // its errors follow from a stop
     std::string first_traceback{};
     std::vector<std::uint32_t> alike{};  // the ranks that raised the first error, in order
     std::size_t votes_missing = 0;       // of a cancel
@@ -135,6 +136,7 @@ class Sequencer {
 
   void replace_workers(const Route& constructor);
   void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
+  const Member* stopped_peer(const Active& call, WorkerId worker);
   void note_later_error(Active& call, const Member& member, const Raised& message);
   std::string who_raised(const Active& call);
   void blame_suspect(Active& call);

@@ -34,6 +34,12 @@ void Sequencer::on(WorkerId from, Raised message) {
                    .exception = std::move(message.exception),
                    .rank = member.rank,
                    .ends_worker = call->submit.route->kind == CallKind::kConstructor ? from : kDriver};
+  if (const Member* leaver = stopped_peer(*call, from)) {
+    // It may well have been waiting for that peer in a collective, so this is one line and no fault.
+    sys::report(concat(member.label(), " did not finish ", call_title(call->submit), ", after ",
+                       leaver->label(), " was stopped: ", message.summary));
+    call->suspect->printed = call->is_hushed = true;
+  }
 
   // A rank in a collective sees a dying peer's sockets close before the agent sees the death.
   std::vector<WorkerId> peers;
@@ -44,12 +50,23 @@ void Sequencer::on(WorkerId from, Raised message) {
   retire_if_over(*call);
 }
 
+// One of the call's other ranks that was stopped and has no calls left, and so has gone or is going.
+const Member* Sequencer::stopped_peer(const Active& call, WorkerId worker) {
+  for (const Seat& seat : call.seats) {
+    const Member& peer = roster_[seat.target.worker];
+    if (seat.target.worker != worker && peer.load == 0 && peer.refusal &&
+        peer.refusal->cause == Failure::Cause::kStopped)
+      return &peer;
+  }
+  return nullptr;
+}
+
 void Sequencer::note_later_error(Active& call, const Member& member, const Raised& message) {
   if (!call.alike.empty() && message.traceback == call.first_traceback) {
     call.alike.insert(std::ranges::upper_bound(call.alike, member.rank), member.rank);
     if (call.failed)
       outbox_->send(caller_of(message.call), FailedAlike{.call = message.call, .text = who_raised(call)});
-  } else if (call.errors.size() <= limits::kConsequences &&
+  } else if (!call.is_hushed && call.errors.size() <= limits::kConsequences &&
              std::ranges::count(call.errors, message.summary) == 0) {
     sys::report(concat(member.label(), " also failed in ", call_title(call.submit), ", after ",
                        call.first_to_fail, ": ", message.summary));
