@@ -118,6 +118,7 @@ def death(trial: Trial) -> list[float]:
 
 def doctor(trial: Trial) -> list[float]:
     command = trial.group.hang()
+    time.sleep(SETTLE_SECONDS)
     seconds = []
     for _ in range(FAULT_ROUNDS):
         began = time.perf_counter()
