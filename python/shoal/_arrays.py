@@ -92,7 +92,7 @@ def is_freed(tensor: Any) -> bool:
 
 
 def locate(array: Any) -> _core.Array:
-    """For an array in host memory, which the caller keeps alive while the core uses this."""
+    """The caller keeps the array alive while the core uses this, and the core reads only host memory."""
     if is_ndarray(array):
         return array.ctypes.data, array.itemsize, array.shape, array.strides
     if is_freed(array):
@@ -127,6 +127,12 @@ def from_buffer(fields: tuple[Any, ...], buffer: Any) -> Any:
     import torch
 
     return placed(spec, torch.frombuffer(buffer, dtype=getattr(torch, spec.dtype)).view(spec.shape).detach())
+
+
+def joined_rows(pieces: list[Any], runs: _core.Runs) -> Any:
+    """With torch, for tensors that are to stay on their device."""
+    parts = [pieces[piece][start : start + count].to(pieces[0].device) for piece, start, count in runs]
+    return as_leaf(parts[0] if len(parts) == 1 else sys.modules["torch"].cat(parts or [pieces[0][:0]]))
 
 
 def nested_from(rows: list[Any], dtype: Any) -> Any:

@@ -34,12 +34,13 @@ class Sender:
         layout: Layout | None = None,
         *,
         one_group: bool = False,
+        sources: int = 0,
     ) -> None:
-        """With no layout, every rank answers."""
+        """With no layout, every rank answers. A push's `sources` are the first ranks."""
         layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
         targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
         self.route = mesh._runtime.node.route(
-            kind, method, targets, one_group, round((mesh._deadline or 0) * 1e9)
+            kind, method, targets, one_group, round((mesh._deadline or 0) * 1e9), sources
         )
         self._mesh = mesh
         self._method = method

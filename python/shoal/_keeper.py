@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _calls, _core
 from ._actor_class import ActorClass
@@ -19,6 +19,9 @@ from ._mesh import Mesh
 from ._run_folder import RunFolder
 from ._runtime import Runtime
 from ._worker.state import CLASS_ARGUMENT
+
+if TYPE_CHECKING:
+    from .weights import Channel
 
 
 class _Life:
@@ -54,6 +57,7 @@ class Keeper:
         self._named: dict[str, _Life] = {}
         self._gpus = GpuLedger()
         self.closed = False
+        self.followers: dict[str, Channel] = {}  # the open channels that were connected here
 
     def spawn(
         self,
@@ -74,7 +78,7 @@ class Keeper:
             chosen = None if gpus is None else self._gpus.choose(name, size, gpus)
             life = _Life(self._engine.blueprint(name, shape, chosen, variables), packed)
             try:
-                commands = self._engine.commands(life.blueprint, range(size), life.port)
+                commands = self._engine.commands(life.blueprint, range(size), life.port, {})
                 life.origins = self._driver.spawn(
                     name, commands, *self._gpus.wait_for(life.blueprint.all_gpus)
                 )
@@ -106,7 +110,11 @@ class Keeper:
             life.processes[:] = [worker for worker in life.processes if worker in present]
             # Every old one first, or a new rank could meet the old rank 0's store.
             gone = {*old, *holders} | (set(life.processes) - set(life.workers))
-            commands = self._engine.commands(life.blueprint, ranks, life.port)
+            feeding = {
+                rank: [key for key, channel in self.followers.items() if channel._feeds([life.origins[rank]])]
+                for rank in ranks
+            }
+            commands = self._engine.commands(life.blueprint, ranks, life.port, feeding)
             new = self._driver.respawn(
                 old, commands, sorted(gone), reason or "for the workers it replaces to end"
             )
@@ -115,6 +123,8 @@ class Keeper:
             except BaseException:
                 self._driver.stop(new)
                 raise
+            for key in dict.fromkeys(itertools.chain.from_iterable(feeding.values())):
+                self.followers[key]._catch_up(mesh._workers)
 
     def stop(self, mesh: Mesh[Any]) -> None:
         if life := self._lives.get(mesh._workers[0]):
@@ -173,6 +183,8 @@ class Keeper:
         life.arguments = None
         life.constructions = {}
         life.port.close()
+        for key in [key for key, channel in self.followers.items() if channel._involves(life.origins)]:
+            del self.followers[key]
         for origin in life.origins:
             self._lives.pop(origin, None)
         if self._named.get(life.blueprint.mesh) is life:

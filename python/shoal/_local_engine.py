@@ -130,7 +130,10 @@ class LocalEngine:
         inherited.pop(b"TORCHELASTIC_USE_AGENT_STORE", None)
         return Blueprint(mesh, shape, gpus, variables, inherited, path, os.getcwdb())
 
-    def commands(self, plan: Blueprint, ranks: Iterable[int], port: socket.socket) -> list[Command]:
+    def commands(
+        self, plan: Blueprint, ranks: Iterable[int], port: socket.socket, channels: Mapping[int, list[str]]
+    ) -> list[Command]:
+        """`channels` are, by rank, those that must push to a worker before it serves."""
         boot = os.path.join(_PACKAGE, "_worker", "boot.py")
         coordinates = _layout.coordinates(plan.shape)
         size = len(coordinates)
@@ -150,6 +153,7 @@ class LocalEngine:
                 "path": plan.path,
                 "folder": self._folder,
                 "place": place,
+                "channels": channels.get(rank, []),
                 "memory_limit": self._memory_limit,
             }
             own = {

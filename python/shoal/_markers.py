@@ -27,9 +27,8 @@ class Each(Marker):
 
 
 class After(Marker):
-    def __init__(self, future: Future[Any], only_read: bool = False) -> None:
+    def __init__(self, future: Future[Any]) -> None:
         self.future = future
-        self.only_read = only_read  # lets Shoal's own code use the producer's bytes in place
 
 
 class Rows(Marker):

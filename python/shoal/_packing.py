@@ -51,7 +51,7 @@ class Packer:
 
     def reduce(self, marker: Marker) -> Reduction:
         if isinstance(marker, After):
-            return _unpacking.result_of, (*self._add_input(marker.future), marker.only_read, hooks.registry)
+            return _unpacking.result_of, (*self._add_input(marker.future), hooks.registry)
         name = f"shoal.{type(marker).__name__.lower()}()"
         if not self._whole_mesh:
             raise ValueError(f"{name} needs every rank, and `one` and `stream` call a single group")

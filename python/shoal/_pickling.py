@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from . import _arrays, _core, _unpickling
+from . import _arrays, _core, _cuda, _gpu_values, _unpickling
 
 # Stands in the pickle for an array's bytes. The reader's pickle.loads() is given the real ones.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
@@ -91,9 +91,16 @@ class Pickler(_InBandPickler):
         self.arrays = arrays
         self._alive = alive
         self._tensor_bytes: dict[str, _Bytes] = {}
+        self._loans = _gpu_values.Loans()
 
     def pack(self, node: _core.Node, value: object) -> _core.Blob:
-        return _core.pack(node, self.to_bytes(value), self.arrays)
+        head = self.to_bytes(value)
+        if not self._loans.snapshots:
+            return _core.pack(node, head, self.arrays)
+        # Pickle ignores what follows its end. This puts the blob in the arena, where its life can be watched.
+        blob = _core.pack(node, head + bytes(_core.INLINE_BYTES), self.arrays)
+        self._loans.keep_for(blob)
+        return blob
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Deferred):
@@ -106,6 +113,8 @@ class Pickler(_InBandPickler):
 
     def reduce_rows(self, spec: _arrays.Spec, pieces: list[Any], runs: _core.Runs) -> Reduction:
         """For an array that exists only as rows of others."""
+        if _cuda.is_on_gpu(pieces[0]):
+            return _unpickling.identity, (_arrays.joined_rows(pieces, runs),)
         return _arrays.from_buffer, (tuple(spec), _Bytes(([self._locate(piece) for piece in pieces], runs)))
 
     def _locate(self, array: Any) -> _core.Array:
@@ -119,6 +128,8 @@ class Pickler(_InBandPickler):
             if _arrays.is_strided_nested(tensor):
                 return _arrays.nested_from, (list(tensor.unbind()), tensor.dtype)
         elif type(tensor) is sys.modules["torch"].Tensor:
+            if _gpu_values.is_worth_lending(tensor) and (ticket := self._loans.lend(tensor)):
+                return _with_attributes(tensor, _gpu_values.receive, ticket, tensor.requires_grad)
             place = self._locate(tensor)
             elements = self._tensor_bytes.setdefault(repr(place), _Bytes(([place], None)))
             return _with_attributes(tensor, _arrays.from_buffer, tuple(_arrays.spec_of(tensor)), elements)

@@ -47,9 +47,9 @@ def piece(slot: int, sole_reader: bool) -> Any:
     return delivery.pieces[slot].load(sole_reader and not delivery.is_kept)
 
 
-def result_of(index: int, combine: Combine, only_read: bool, registry: Registry) -> Any:
+def result_of(index: int, combine: Combine, registry: Registry) -> Any:
     hooks.registry.update(registry)
-    return combine(_values_of(index, only_read))
+    return combine(_values_of(index))
 
 
 def rows_of_batch(
@@ -66,7 +66,7 @@ def rows_of_result(
     """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
     hooks.registry.update(registry)
     group, fed = piece(slot, False)
-    values = _values_of(index, False)
+    values = _values_of(index)
     table = Table.of_results(values) if combine is join_results else Table.of_batch(combine(values))
     share = cut.shares(table, groups)[group]
     offsets: SharedOffsets = {}
@@ -74,8 +74,8 @@ def rows_of_result(
     return _deliver(table.skeleton, columns, share, leading, cut)
 
 
-def _values_of(index: int, only_read: bool) -> list[Any]:
-    return [blob.load(only_read) for blob in _current.get().inputs[index]]
+def _values_of(index: int) -> list[Any]:
+    return [blob.load() for blob in _current.get().inputs[index]]
 
 
 def _deliver(

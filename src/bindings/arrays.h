@@ -19,6 +19,7 @@ using PyArray =
 // With no runs, the one array whole.
 using PyGather = std::pair<std::vector<PyArray>, std::optional<PyRuns>>;
 
+memory::Array to_array(PyArray array);
 memory::Gather to_gather(PyGather gather);
 
 }  // namespace shoal::bindings

@@ -215,12 +215,13 @@ void bind_calls(nb::module_& module) {
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,
               const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
-              std::int64_t deadline_ns) {
+              std::int64_t deadline_ns, std::uint32_t sources) {
              rpc::Route route{.kind = kind,
                               .method = std::move(method),
                               .targets = {},
                               .one_group = one_group,
-                              .deadline_ns = deadline_ns};
+                              .deadline_ns = deadline_ns,
+                              .sources = sources};
              for (const auto& [worker, group, answers] : targets) {
                route.targets.push_back({.worker = worker, .group = group, .answers = answers});
                route.groups = std::max(route.groups, group + 1);

@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "shoal/base/error.h"
+#include "shoal/transfer/meeting.h"
 
 namespace shoal::bindings {
 namespace {
@@ -9,6 +10,10 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
     std::rethrow_exception(thrown);
   } catch (const BadInput& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const transfer::PeerFailure& error) {
+    const nb::object type =
+        nb::module_::import_("shoal.weights._errors").attr(error.refused() ? "Refused" : "PeerFailed");
+    PyErr_SetString(type.ptr(), error.what());
   } catch (const Error& error) {
     const nb::object type = nb::module_::import_("shoal._errors").attr("Error");
     PyErr_SetString(type.ptr(), error.what());
@@ -30,4 +35,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   bindings::bind_worker(module);
   bindings::bind_fork(module);
   bindings::bind_signals(module);
+  bindings::bind_weights(module);
 }

@@ -137,7 +137,12 @@ void bind_payloads(nb::module_& module) {
       PyType_Slot{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(&export_buffer)}, PyType_Slot{}};
   const nb::class_<Buffer> buffer(module, "Buffer", nb::type_slots(slots.data()));
 
+  using Watch = std::weak_ptr<const memory::Lease>;
+  nb::class_<Watch>(module, "BlobWatch").def("is_over", [](const Watch& self) { return self.expired(); });
+  module.attr("INLINE_BYTES") = limits::kInlineBytes;
+
   nb::class_<PyBlob>(module, "Blob")
+      .def("watch", [](const PyBlob& self) { return Watch(self.get().lease()); })
       .def("__len__", [](const PyBlob& self) { return self.get().size(); })
       .def(
           "load", [](const PyBlob& self, bool sole_reader) { return load(self.get(), sole_reader); },

@@ -1,4 +1,4 @@
-// Row plans, and copies between arrays.
+// Row plans, and joining rows of arrays.
 #include "shoal/layout/rows.h"
 
 #include "bindings/arrays.h"
@@ -26,15 +26,6 @@ PyRuns to_tuples(const layout::Runs& runs) {
   return tuples;
 }
 
-memory::Array to_array(PyArray array) {
-  auto& [address, item_size, shape, strides] = array;
-  invariant(shape.size() == strides.size(), "an array has a stride for each axis");
-  return {.data = reinterpret_cast<std::byte*>(address),  // NOLINT(performance-no-int-to-ptr)
-          .item_size = item_size,
-          .shape = std::move(shape),
-          .strides = std::move(strides)};
-}
-
 std::vector<PyShare> cut(std::size_t rows, std::size_t groups, layout::Uneven uneven, std::size_t together,
                          std::optional<std::vector<double>> cost) {
   std::vector<PyShare> shares;
@@ -52,12 +43,6 @@ PyRuns join(const std::vector<PyShare>& tuples, const std::vector<std::size_t>& 
   return to_tuples(layout::join(shares, yielded));
 }
 
-void copy(PyArray to, PyArray from) {
-  const memory::Array target = to_array(std::move(to));
-  const memory::Array source = to_array(std::move(from));
-  copy_bytes(target.bytes(), [&] { memory::copy(target, source); });
-}
-
 void gather(PyArray to, PyGather from) {
   const memory::Array target = to_array(std::move(to));
   const memory::Gather source = to_gather(std::move(from));
@@ -66,6 +51,15 @@ void gather(PyArray to, PyGather from) {
 }
 
 }  // namespace
+
+memory::Array to_array(PyArray array) {
+  auto& [address, item_size, shape, strides] = array;
+  invariant(shape.size() == strides.size(), "an array has a stride for each axis");
+  return {.data = reinterpret_cast<std::byte*>(address),  // NOLINT(performance-no-int-to-ptr)
+          .item_size = item_size,
+          .shape = std::move(shape),
+          .strides = std::move(strides)};
+}
 
 memory::Gather to_gather(PyGather gather) {
   if (!gather.second) return memory::Gather(to_array(std::move(gather.first.at(0))));
@@ -86,7 +80,6 @@ void bind_rows(nb::module_& module) {
   module.def("select", [](const PyRuns& column, const PyRuns& wanted) {
     return to_tuples(layout::select(to_runs(column), to_runs(wanted)));
   });
-  module.def("copy", &copy);
   module.def("gather", &gather);
 }
 

@@ -119,6 +119,7 @@ void bind_turn(nb::module_& module) {
       .def_prop_ro(
           "may_stop_early",
           [](const PyTurn& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
+      .def_prop_ro("is_given_up", [](const PyTurn& self) { return self.get().task().closing.load(); })
       .def("take_arguments", [](const PyTurn& self) { return take_arguments(invoke_of(self)); })
       .def("take_extras", &take_extras)
       .def("send_result",

@@ -14,6 +14,7 @@ shoal_layer(memory shoal_sys shoal_layout)
 shoal_layer(wire shoal_memory)
 shoal_layer(recorder shoal_sys)
 shoal_layer(rpc shoal_wire shoal_recorder)
+shoal_layer(transfer shoal_wire)
 shoal_layer(agent shoal_rpc)
 
 add_executable(shoal-agent agent/main.cpp)

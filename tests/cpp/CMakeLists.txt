@@ -6,7 +6,7 @@ target_link_libraries(test-worker PRIVATE shoal_rpc shoal_warnings)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(core-tests ${sources})
-target_link_libraries(core-tests PRIVATE shoal_agent shoal_warnings GTest::gtest_main)
+target_link_libraries(core-tests PRIVATE shoal_agent shoal_transfer shoal_warnings GTest::gtest_main)
 target_compile_definitions(core-tests PRIVATE AGENT_PROGRAM="$<TARGET_FILE:shoal-agent>"
                                               WORKER_PROGRAM="$<TARGET_FILE:test-worker>")
 add_dependencies(core-tests shoal-agent test-worker)

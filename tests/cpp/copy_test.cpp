@@ -130,7 +130,7 @@ TEST(Copy, MovesLargeBlocksOfAnySizeAndAlignment) {
     const std::string expected = std::string(start, '?') + from + std::string(128 - start, '?');
     EXPECT_TRUE(to == expected) << size;
     std::ranges::fill(to, '?');
-    memory::bulk_copy(&bytes_of(to)[start], bytes_of(from).data(), size, memory::Vectors::kBaseline);
+    memory::stream_copy(&bytes_of(to)[start], bytes_of(from).data(), size, memory::Vectors::kBaseline);
     EXPECT_TRUE(to == expected) << size;
   }
 }

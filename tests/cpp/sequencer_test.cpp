@@ -26,8 +26,9 @@ constexpr CallId call_from(WorkerId caller, CallId count) {
 
 // "Invoke 1", or "Invoke 4.1" for worker 4's first call.
 std::string describe(const FromSequencer& any) {
-  constexpr std::array kNames{"Invoke", "Feed",     "Resume", "Hold",    "Drop",          "Release",
-                              "Stop",   "Finished", "Failed", "Yielded", "CancelRefused", "FailedAlike"};
+  constexpr std::array kNames{"Invoke",        "Feed",        "Resume",   "Hold",   "Drop",
+                              "Release",       "Stop",        "Finished", "Failed", "Yielded",
+                              "CancelRefused", "FailedAlike", "Mark"};
   static_assert(kNames.size() == std::variant_size_v<FromSequencer>);
   std::string text = kNames.at(any.index());
   std::visit(

@@ -117,7 +117,7 @@ def test_one_rank_of_a_mesh_feeds_all_of_it(target):
         (only("embed", 1), untied(0, 0), "'head' is not in source"),
         (only("w", 1.0), only("w", 0), r"'w' is float64 \[2\] in source\[0\] but int64 \[2\] in target"),
         (each([only("w", 1), lambda: {"w": np.ones(3, int)}]), only("w", 0), r"\[3\] in source\[1\]"),
-        (untied(1, 2), tied(0), "'head' is tied to 'embed' in target, but not in source"),
+        (untied(1, 2), tied(0), "'head' is tied to 'embed' in target.0., but not in source"),
         (only("w", 1), lambda: {"w": np.broadcast_to(0, 2)}, "'w' is read-only"),
         (dict, lambda: {str(name): np.zeros(2) for name in range(20)}, "and 12 more"),
         (only("w", 1), dict, "no rank of target has any weights"),
@@ -134,7 +134,7 @@ def test_a_mismatch_is_refused_with_the_targets_untouched(connect, target, offer
     [
         ("wieghts", AttributeError, "Did you mean 'weights'"),
         ({"w": 1}, TypeError, "not a dict"),
-        (lambda actor: iter([]), TypeError, "map names to tensors"),
+        (lambda actor: actor, TypeError, "map names to tensors"),
         (lambda actor: {"w": [1.0]}, TypeError, "'w' is a list"),
         (lambda actor: 1 / 0, ZeroDivisionError, "division"),
     ],

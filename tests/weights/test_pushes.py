@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from weight_actors import AsyncHolder, Holder
+from weight_actors import AsyncHolder, Holder, Pausing
 
 import shoal
 from shoal import weights
@@ -98,6 +98,61 @@ def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
     assert later.result() == {"w": [5]}
 
 
+def test_a_sampler_may_call_the_source_while_another_process_pushes(
+    cluster, source, target, third, channel, gate
+):
+    def sample(_, source, relay):
+        gate.read_text()
+        return relay.one(Holder.run)(lambda _: source.all(Holder.read)().result()).result()
+
+    def push(actor, channel):
+        actor.pushed = channel.push()
+
+    sampled = target[1].one(Holder.run)(sample, source, cluster.spawn(Holder)())
+    with gate.open("w"):
+        third.one(Holder.run)(push, channel).result()
+    assert sampled.result() == [{"w": [1]}] * 2
+    assert third.one(Holder.run)(lambda actor: actor.pushed.result().version).result() == 1
+
+
+def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
+    cluster, source, target, tmp_path
+):
+    def watch(_, target, source):
+        seen = set()
+        while not (tmp_path / "done").exists():
+            source[0].one(Holder.run)(lambda _: target.one(Holder.run)(id).result())
+            ranges = target.all(Holder.run)(
+                lambda actor: (actor.tensors["w"].min(), actor.tensors["x"].max())
+            )
+            seen.add(len({value for pair in ranges.result() for value in pair}))
+        return seen
+
+    for mesh in source, target:
+        mesh.all(Holder.load)(lambda: {"w": np.zeros(1 << 18), "x": np.zeros(1 << 18)})
+    channel = connect(source, target)
+    watchers = cluster.spawn(Holder, 2)().ready()
+    watched = watchers.all(Holder.run)(watch, target, source)
+    for step in range(60):
+        source.all(Holder.fill)(step)
+        assert channel.push().result().version == step + 1
+    (tmp_path / "done").touch()
+    assert watched.result() == [{1}, {1}]
+    watchers.stop()
+
+
+def test_an_async_sampler_is_paused_and_resumed_around_each_push(cluster, source, third):
+    sampler = cluster.spawn(Pausing)()
+    channel = weights.connect(source, "weights", sampler, "weights", before=Pausing.pause, after="resume")
+    third.one(Holder.run)(lambda actor: setattr(actor, "text", sampler.one(Pausing.generate)())).result()
+    channel.push()
+    source.all(Holder.load)(dict)
+    with pytest.raises(shoal.Error, match="now missing"):
+        channel.push().result()
+    assert third.one(Holder.run)(lambda actor: actor.text.result()).result() == [0, 0]
+    assert sampler.one(Holder.run)(lambda actor: actor.log).result() == ["paused", (1, 1), "paused", (1, 1)]
+
+
 def test_a_worker_pushes(source, target, third, channel):
     def train(_, source, target, channel):
         source.all(Holder.fill)(3)
@@ -114,7 +169,8 @@ def test_a_source_pushes_from_its_own_method(source, target, channel):
         actor.pushed = channel.push()
 
     source[0].one(Holder.run)(push, channel).result()
-    assert source[0].one(Holder.run)(lambda actor: actor.pushed.result().version).result() == 1
+    while not source[0].one(Holder.run)(lambda actor: actor.pushed.done()).result():
+        pass
     assert values(target) == [1, 1]
 
 
@@ -122,7 +178,7 @@ def test_a_report_feeds_another_call(target, third, channel):
     assert third.one(Holder.run)(lambda _, report: report.version, shoal.after(channel.push())).result() == 1
 
 
-def test_a_failed_push_leaves_its_target_incomplete_until_one_completes(source, target, third, tmp_path):
+def test_a_push_that_one_rank_refuses_writes_nothing_anywhere(source, target, tmp_path):
     broken = tmp_path / "broken"
 
     def flaky(actor):
@@ -131,20 +187,80 @@ def test_a_failed_push_leaves_its_target_incomplete_until_one_completes(source, 
         return actor.tensors
 
     channel = weights.connect(source, Holder.weights, target, flaky)
-    onward = connect(target[1], third)
     broken.touch()
-    with pytest.raises(MemoryError, match="no room"):
+    for _ in range(10):
+        with pytest.raises(MemoryError, match="no room"):
+            channel.push().result()
+    assert values(target) == [0, 0]
+    broken.unlink()
+    assert channel.push().result().version == 1
+    assert values(target) == [1, 1]
+
+
+@pytest.mark.parametrize("trouble", ["dies", "raises"])
+def test_a_half_written_version_is_never_served_and_the_next_push_is_whole(
+    cluster, source, target, third, trouble
+):
+    def one_by_one(actor):
+        yield "w", actor.tensors["w"]
+        if actor.tensors["w"][0] == 9:
+            raise KeyError("half way") if trouble == "raises" else os.kill(os.getpid(), signal.SIGKILL)
+        yield "x", actor.tensors["x"]
+
+    doomed = cluster.spawn(Holder)()
+    for mesh in doomed, source, target, third:
+        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+    channel = weights.connect(doomed, one_by_one, target, Holder.weights, delta=True)
+    onward = connect(target[1], third)
+    channel.push()
+    doomed.all(Holder.fill)(9)
+    with pytest.raises(shoal.WorkerDied if trouble == "dies" else KeyError):
         channel.push().result()
-    for _ in range(2):
+    for refused in (target[0].one(Holder.read)(), target[1].one(Holder.read)(), onward.push()):
         with pytest.raises(weights.Incomplete):
-            target[1].one(Holder.read)().result()
-    with pytest.raises(weights.Incomplete):
-        onward.push().result()
+            refused.result()
     assert values(third) == [0]
 
-    broken.unlink()
-    assert channel.push().result().version == 2
-    assert values(target) == [1, 1]
+    source.all(Holder.fill)(4)
+    connect(source, target).push()
+    assert target.all(Holder.read)().result() == [{"w": [4], "x": [4]}] * 2
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_restarted_sampler_catches_up_before_it_serves(cluster, delta):
+    source, pool = (cluster.spawn(AsyncHolder, size)() for size in (1, 2))
+    channel = weights.connect(source, "weights", pool, "weights", delta=delta)
+    for step in (1, 2):
+        source.all(Holder.fill)(step)
+        channel.push()
+    pool.ready()[1].restart()
+    assert values(pool) == [2, 2]
+    source.all(Holder.fill)(3)
+    assert channel.push().result().version == 3
+    assert values(pool) == [3, 3]
+
+    with pytest.raises(shoal.WorkerDied):
+        source.all(Holder.run)(lambda _: os._exit(1)).result()
+    pool.restart()
+    with pytest.raises(weights.Incomplete, match="restarted"):
+        values(pool)
+    source.restart()
+    source.all(Holder.fill)(4)
+    assert channel.push().result().version == 4
+    assert values(pool) == [4, 4]
+
+
+def test_closing_frees_the_workers_memory(source, target):
+    def ports(_):
+        with open("/proc/self/maps") as maps:
+            return maps.read().count("shoal-weights")
+
+    before = [mesh.all(Holder.run)(ports).result() for mesh in (source, target)]
+    channel = connect(source, target)
+    channel.push()
+    assert target.all(Holder.run)(ports).result() == [count + 4 for count in before[1]]
+    channel.close()
+    assert [mesh.all(Holder.run)(ports).result() for mesh in (source, target)] == before
 
 
 @pytest.mark.parametrize(
@@ -161,8 +277,9 @@ def test_a_target_that_changed_fails_the_push_and_can_be_connected_again(source,
     target.all(Holder.load)(changed)
     with pytest.raises(shoal.Error, match=message):
         channel.push().result()
-    with pytest.raises(weights.Incomplete):
-        values(target)
+    assert target[0].one(Holder.read)().result() == {
+        name: array.tolist() for name, array in changed().items()
+    }
 
     source.all(Holder.load)(changed)
     source.all(Holder.fill)(2)
@@ -177,7 +294,7 @@ def test_a_source_that_changed_leaves_the_target_as_it_was(source, target, chann
     assert values(target) == [0, 0]
 
 
-def test_a_source_killed_mid_push_is_never_half_served(cluster, source, target):
+def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, source, target):
     def dying(actor):
         if actor.tensors["w"][0] == 9 and shoal.context().rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)

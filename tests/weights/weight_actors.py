@@ -38,3 +38,26 @@ class AsyncHolder(Holder):
         await self.gate.wait()
         self.gate.clear()
         return function(self)
+
+
+class Pausing(AsyncHolder):
+    """Its one generation is in flight until a pause waits for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.log = []
+        self.generated = asyncio.Event()
+
+    async def generate(self):
+        first = self.tensors["w"][0]
+        await self.gate.wait()
+        self.generated.set()
+        return [first, self.tensors["w"][0]]
+
+    async def pause(self):
+        self.gate.set()
+        await self.generated.wait()
+        self.log.append("paused")
+
+    def resume(self, version):
+        self.log.append((version, self.tensors["w"][0]))

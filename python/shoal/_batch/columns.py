@@ -7,7 +7,7 @@ import itertools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .. import _arrays, _core
+from .. import _arrays, _core, _cuda
 
 if TYPE_CHECKING:
     from .._core import Runs
@@ -71,6 +71,8 @@ class Column:
             rows = Column(self.name, [list(piece.unbind()) for piece in self.pieces], self.runs)
             return _arrays.nested_from(rows.gather(offsets), first.dtype)
         if len(self.runs) > 1 and (spec := self.dense_spec()):
+            if _cuda.is_on_gpu(first):
+                return _arrays.joined_rows(self.pieces, self.runs)
             pieces = [_arrays.in_host_memory(piece) for piece in self.pieces]
             whole = _arrays.empty_on_host(spec)
             _core.gather(_arrays.locate(whole), ([_arrays.locate(piece) for piece in pieces], self.runs))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def refuse_if_torn() -> None:
-    if state.torn_weights:
+    if state.unusable_weights:
         from ..weights._workers import refuse_call
 
         refuse_call()

@@ -30,6 +30,10 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any]) -> Non
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
     state.place = setup["place"]
+    state.channels_at_restart = setup["channels"]
+    for channel in setup["channels"]:
+        reason = "this worker was restarted, and no push has brought its weights up to date yet"
+        state.unusable_weights[state.Restarted(channel)] = reason
     worker = _core.Worker(worker_id, origin, setup["memory_limit"])
     worker.defer_sigterm()
     _stacks.serve_in_worker(worker.stack_file())
@@ -59,6 +63,7 @@ class Server:
         self._streams: dict[int, OpenStream] = {}
         self._has_hook = False
         self._stopping = False
+        state.run_to_end = self._run_to_end
 
     def run(self) -> None:
         while not self._stopping:
@@ -92,10 +97,14 @@ class Server:
         try:
             outcome = getattr(self._actor, _SHUTDOWN_HOOK)()
             if isinstance(outcome, Coroutine):
-                self._runtime.actor_loop = None
-                self._event_loop().loop.run_until_complete(outcome)
+                self._run_to_end(outcome)
         except Exception as error:
             _print_error(error)
+
+    def _run_to_end(self, hook: Coroutine[Any, Any, object]) -> object:
+        """Tasks that are in flight go on meanwhile, and no new call starts."""
+        self._runtime.actor_loop = None
+        return self._event_loop().loop.run_until_complete(hook)
 
     def _take_turn(self) -> None:
         outcome = None
@@ -103,7 +112,7 @@ class Server:
             self._runtime.actor_loop = self._loop.loop
             turn = self._loop.run_until_turn()
             self._runtime.actor_loop = None
-        elif self._constructed and not state.torn_weights:
+        elif self._constructed and not state.unusable_weights:
             turn, outcome = self._worker.serve_simple_calls(self._actor)
         else:
             turn = self._worker.wait_for_turn()
@@ -154,7 +163,11 @@ class Server:
                 self._worker.note_shutdown_hook()
             return None
         if kind is _core.CallKind.push:
-            return args[0](self._actor, *args[1:])
+            state.turn = job.turn
+            try:
+                return args[0](self._actor, *args[1:])
+            finally:
+                state.turn = None
         refuse_if_torn()
         return getattr(self._actor, job.turn.method)(*args, **kwargs)
 

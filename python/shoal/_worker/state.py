@@ -1,7 +1,10 @@
 """What the rest of Shoal may know about the worker that it runs in."""
 
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
+
+from .._core import Turn
 
 # The constructor's call carries the class under this name, which no parameter can have.
 CLASS_ARGUMENT = "<class>"
@@ -18,5 +21,17 @@ place: dict[str, Any] | None = None
 padding = 0
 padding_of_task: ContextVar[int] = ContextVar("padding")
 
-# Weights that a push began to write and did not finish. Methods are refused while there are any.
-torn_weights: set[str] = set()
+# The turn of a weight push that is running, and how it runs an async hook on the actor's loop.
+turn: Turn | None = None
+run_to_end: Callable[[Coroutine[Any, Any, object]], object]
+
+
+class Restarted(NamedTuple):
+    """Stands for the weights that this worker got from a channel before it was restarted."""
+
+    channel: str
+
+
+channels_at_restart: list[str] = []
+# Why each is unusable. Methods are refused while there are any.
+unusable_weights: dict[str | Restarted, str] = {}

@@ -1,6 +1,23 @@
-"""Weights from one mesh into another, written in place."""
+"""Weights from one set of processes into another, each side in its own layout, written in place."""
 
-from ._channel import Channel, Report, connect
-from ._workers import Incomplete, Weights
+from ._channel import Channel, connect
+from ._description import Description
+from ._end import Report
+from ._errors import Incomplete
+from ._receiver import Receiver
+from ._sender import Sender
+from ._shards import Shard, Weights
+from ._sharing import share
 
-__all__ = ["Channel", "Incomplete", "Report", "Weights", "connect"]
+__all__ = [
+    "Channel",
+    "Description",
+    "Incomplete",
+    "Receiver",
+    "Report",
+    "Sender",
+    "Shard",
+    "Weights",
+    "connect",
+    "share",
+]

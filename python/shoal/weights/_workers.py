@@ -1,133 +1,221 @@
-"""The two ends of a channel, as they run inside workers."""
+"""A channel's ends as they run inside workers. Each function here is a call that the channel makes."""
 
-import time
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NoReturn, TypeAlias
+from __future__ import annotations
 
-from .. import _arrays, _core
-from .._errors import Error
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, NoReturn
+
 from .._worker import state
-from ._plan import Entry, Inventory
+from ._description import Description, Part
+from ._end import Report, Round, read
+from ._errors import Incomplete, PeerFailed
+from ._receiver import Receiver
+from ._sender import Sender
 
-Weights: TypeAlias = Mapping[str, Any]
-"""Whole tensors by name: torch's, NumPy's, or anything with DLPack."""
+Address = tuple[int, int, int]
 
-_versions: Counter[str] = Counter()  # by channel
+_HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 
 
-class Incomplete(Error):
-    """The last push into this worker failed part way. Its methods raise this until a push completes."""
+class Seat(NamedTuple):
+    """A worker's places among a channel's sources and targets. It may have both."""
 
-    __module__ = "shoal.weights"
+    source: int | None
+    target: int | None
+
+
+class Setup(NamedTuple):
+    """All that a worker needs to join, even a restarted one. Each side unpickles only its own functions."""
+
+    channel: str
+    source_name: str
+    delta: bool
+    source_getter: bytes
+    target_functions: bytes  # the getter, `before` and `after`
+    descriptions: bytes
+
+
+class Ticket(NamedTuple):
+    seat: Seat
+    sender: Address | None
+    receiver: Address | None
+
+
+class Outcome(NamedTuple):
+    """A rank's report; or, as the rank at fault has the error to raise, only what this one saw of it."""
+
+    report: Report | None = None
+    trouble: str = ""
+
+
+class _Ends:
+    def __init__(self, actor: object, setup: Setup, seat: Seat) -> None:
+        self.sender = self.receiver = None
+        self.senders: list[Description] = []
+        self.receivers: list[Description] = []
+        self.is_paused = False
+        if seat.source is not None:
+            self.sender = Sender(_bound(actor, pickle.loads(setup.source_getter)), delta=setup.delta)
+        if seat.target is not None:
+            getter, self.before, self.after = (
+                _bound(actor, one) for one in pickle.loads(setup.target_functions)
+            )
+            self.receiver = Receiver(getter)
+
+    def plan(self, setup: Setup, seat: Seat) -> list[str]:
+        senders, receivers = pickle.loads(setup.descriptions)
+        for end, index in (self.sender, seat.source), (self.receiver, seat.target):
+            if end and index is not None:
+                part = Part(
+                    senders, receivers, is_sender=end._is_sender, index=index, source_name=setup.source_name
+                )
+                if faults := part.plan.faults():
+                    return faults
+                end._follow(part)
+        self.senders, self.receivers = senders, receivers
+        return []
+
+
+_channels: dict[str, _Ends] = {}
 
 
 def refuse_call() -> NoReturn:
-    raise Incomplete(
-        f"the last weight push into this worker failed, so '{min(state.torn_weights)}' and the rest may be "
-        "half written. Push again."
+    raise Incomplete(next(iter(state.unusable_weights.values())))
+
+
+def describe(actor: object, setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
+    assert state.place
+    label = f"{state.place['mesh']}[{state.place['rank']}]"
+    ends = _Ends(actor, setup, seat)
+    sender, receiver = (end._describe(label) if end else None for end in (ends.sender, ends.receiver))
+    return sender, receiver
+
+
+def plan(actor: object, setup: Setup, seat: Seat) -> list[str]:
+    ends = _Ends(actor, setup, seat)
+    if not (faults := ends.plan(setup, seat)):
+        _channels[setup.channel] = ends
+    return faults
+
+
+def locate(actor: object, setup: Setup, seat: Seat) -> Ticket:
+    if setup.channel not in _channels:
+        plan(actor, setup, seat)
+    ends = _channels[setup.channel]
+    return Ticket(
+        seat, *(end._open_port().address() if end else None for end in (ends.sender, ends.receiver))
     )
 
 
-def describe(actor: object, getter: Any, writable: bool) -> Inventory:
-    weights = _weights_of(actor, getter)
-    first_names: dict[str, str] = {}
-    inventory = {}
-    for name, array in weights.items():
-        if writable:
-            _check_writable(name, array)
-        inventory[name] = _entry_of(array, first_names.setdefault(_place_of(name, array), name))
-    return inventory
+def close(actor: object, channel: str) -> None:
+    _channels.pop(channel, None)
+    state.unusable_weights.pop(state.Restarted(channel), None)
 
 
-def give(actor: object, getter: Any, planned: Inventory) -> tuple[dict[str, Any], float]:
-    """Returning the tensors snapshots them, so the source may go on at once."""
-    if state.torn_weights:
-        refuse_call()
-    started = time.monotonic()
-    weights = _as_planned(_weights_of(actor, getter), planned)
-    return {name: _arrays.in_host_memory(array) for name, array in weights.items()}, started
-
-
-def take(
-    actor: object, getter: Any, planned: Inventory, channel: str, given: list[tuple[dict[str, Any], float]]
-) -> tuple[int, int, float]:
-    """Returns the version, the bytes written, and the seconds since the last source began."""
-    _versions[channel] += 1
-    # Torn even if nothing gets written here, since other ranks may have the new version by then.
-    torn = state.torn_weights
-    torn.update(planned)
-    weights = _weights_of(actor, getter)
-    torn.difference_update(planned.keys() - weights.keys())  # no later push could mend these
-    torn.update(weights)
-    sources = {name: array for arrays, _ in given for name, array in arrays.items()}
-    for name, target in _targets_among(weights, planned).items():
-        _write(target, sources[name])
-    torn.difference_update(weights)
-    seconds = time.monotonic() - max(started for _, started in given)
-    return _versions[channel], sum(entry.size for entry in planned.values()), seconds
-
-
-def _weights_of(actor: object, getter: Any) -> dict[str, Any]:
-    """Asked for each time, since parameters may have been reallocated."""
-    weights = getattr(actor, getter)() if isinstance(getter, str) else getter(actor)
-    if not isinstance(weights, Mapping):
-        raise TypeError(
-            f"weights map names to tensors, as state_dict() does; this is a {type(weights).__name__}"
+def push(actor: object, channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
+    if channel not in _channels:  # restarted since it gave its ticket
+        raise Incomplete("this worker was restarted while the push was on its way. Push again.")
+    ends = _channels[channel]
+    turn = state.turn
+    this = Round(**fields, is_given_up=lambda: turn is not None and turn.is_given_up)
+    senders: list[Description | None] = [None] * len(ends.senders)
+    receivers: list[Description | None] = [None] * len(ends.receivers)
+    for (source, target), sender, receiver in tickets:
+        if source is not None and sender:
+            senders[source] = dataclasses.replace(ends.senders[source], address=sender)
+        if target is not None and receiver:
+            receivers[target] = dataclasses.replace(ends.receivers[target], address=receiver)
+    gives = ends.sender if seat.source is not None else None
+    takes = ends.receiver if seat.target is not None else None
+    try:
+        for end in filter(None, [gives, takes]):
+            end._meet(senders, receivers)
+        if gives and takes:
+            return Outcome(_give_and_take(channel, ends, this))
+        if takes:
+            return Outcome(_take(channel, ends, this))
+        assert gives
+        return Outcome(
+            dataclasses.replace(gives._push(this, functools.partial(_fit_to_give, gives)), bytes_moved=0)
         )
-    return {name: _as_array(name, value) for name, value in weights.items()}
+    except (PeerFailed, Incomplete) as error:
+        if not _is_a_peers_fault(error):
+            raise
+        return Outcome(trouble=str(error))
 
 
-def _as_array(name: str, value: Any) -> Any:
-    if _arrays.is_strided(value):
-        if _arrays.is_freed(value):
-            raise Error(f"the storage of weight '{name}' has been freed; load it back first")
-        return _arrays.bare(value)
-    if _arrays.is_dense(value):
-        return value
-    if _arrays.is_tensor(value) or _arrays.is_ndarray(value) or not hasattr(value, "__dlpack__"):
-        raise TypeError(f"weight '{name}' is a {type(value).__name__}, not a whole, dense tensor")
-    import numpy
-
-    return numpy.from_dlpack(value)
+def _is_a_peers_fault(error: BaseException) -> bool:
+    return isinstance(error, PeerFailed) or isinstance(error.__cause__, PeerFailed)
 
 
-def _entry_of(array: Any, tied_to: str) -> Entry:
-    return Entry(str(array.dtype).removeprefix("torch."), tuple(array.shape), array.nbytes, tied_to)
+def _fit_to_give(sender: Sender) -> Any:
+    if state.unusable_weights:
+        refuse_call()
+    return read(sender._weights)
 
 
-def _as_planned(weights: dict[str, Any], planned: Inventory) -> dict[str, Any]:
-    for name, entry in planned.items():
-        now = _entry_of(weights[name], name) if name in weights else None
-        if now is None or not now.matches(entry):
-            raise Error(
-                f"weight '{name}' was {entry} when the channel was connected, and is now {now or 'missing'}"
-            )
-    return {name: weights[name] for name in planned}
+def _give_and_take(channel: str, ends: _Ends, this: Round) -> Report:
+    """Both halves must move at once. The user's function still runs on the main thread."""
+    assert ends.sender
+    weights = dict(_fit_to_give(ends.sender))
+    with ThreadPoolExecutor(1) as thread:
+        given = thread.submit(ends.sender._push, this, weights)
+        try:
+            return _take(channel, ends, this)
+        except (PeerFailed, Incomplete) as error:
+            if _is_a_peers_fault(error):
+                given.result()  # the cause, if it is this worker's own
+            raise
 
 
-def _targets_among(weights: dict[str, Any], planned: Inventory) -> dict[str, Any]:
-    targets = _as_planned(weights, planned)
-    places = {_place_of(name, array) for name, array in targets.items()}
-    for name, array in weights.items():
-        _check_writable(name, array)
-        if name not in targets and _place_of(name, array) not in places:
-            raise Error(f"weight '{name}' is new, or no longer tied, since the channel was connected")
-    return targets
+def _take(channel: str, ends: _Ends, this: Round) -> Report:
+    receiver = ends.receiver
+    assert receiver
+    assert receiver._part
+    names = receiver._part.names
+
+    def paused_weights() -> Any:
+        if ends.before and not ends.is_paused:
+            _finish(ends.before())
+        ends.is_paused = True
+        return receiver._weights()
+
+    try:
+        report = receiver._push(this, paused_weights)
+    except BaseException as error:
+        # One that was interrupted while ready cannot know that the others did not write.
+        if not receiver.complete or not isinstance(error, Exception):
+            state.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
+        elif not state.unusable_weights:
+            _resume(ends, receiver.version)
+        raise
+    for name in names if state.unusable_weights else ():
+        state.unusable_weights.pop(name, None)
+    for key in [key for key in state.unusable_weights if isinstance(key, state.Restarted)]:
+        # A channel that was connected after the restart stands in for the earlier ones.
+        if key.channel == channel or channel not in state.channels_at_restart:
+            del state.unusable_weights[key]
+    _resume(ends, report.version)
+    return report
 
 
-def _place_of(name: str, array: Any) -> str:
-    """Equal for tensors that are tied."""
-    return repr(_arrays.locate(array)) if array.nbytes else name
+def _resume(ends: _Ends, version: int) -> None:
+    if ends.is_paused:
+        ends.is_paused = False
+        if ends.after:
+            _finish(ends.after(version))
 
 
-def _check_writable(name: str, array: Any) -> None:
-    if _arrays.is_ndarray(array) and not array.flags.writeable:
-        raise Error(f"weight '{name}' is read-only, so it cannot be a target")
+def _finish(outcome: object) -> None:
+    if isinstance(outcome, Coroutine):
+        state.run_to_end(outcome)
 
 
-def _write(target: Any, source: Any) -> None:
-    staged = _arrays.in_host_memory(target)
-    _core.copy(_arrays.locate(staged), _arrays.locate(source))
-    if staged is not target:
-        target.copy_(staged)
+def _bound(actor: object, function: Callable[..., Any] | str | None) -> Any:
+    if isinstance(function, str):
+        return getattr(actor, function)
+    return function and functools.partial(function, actor)

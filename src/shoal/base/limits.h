@@ -37,6 +37,25 @@ inline constexpr std::size_t kBulkCopy = 4 * kMiB;
 inline constexpr std::size_t kRingBytes = 128 * kKiB;
 inline constexpr std::size_t kFrameBytes = 2 * kGiB;
 
+// Weights
+
+// A sender has a ring for each layout of receivers. The rings shrink so that no process uses more than this,
+// unless it has over a thousand peers.
+inline constexpr std::size_t kStagingBytes = 64 * kMiB;
+inline constexpr std::size_t kLargestRing = 4 * kMiB;
+inline constexpr std::size_t kSmallestRing = 64 * kKiB;
+inline constexpr std::size_t kSegmentsPerRing = 8;
+inline constexpr std::size_t kWeightPeers = 4096;
+// What a sender may say about the tensors that it lends.
+inline constexpr std::size_t kLoanNoteBytes = 64 * kMiB;
+// Replicas split a piece into shares no smaller than this.
+inline constexpr std::size_t kSmallestShare = kMiB;
+// More threads join a copy once it has moved this much.
+inline constexpr std::size_t kThreadedCopy = 2 * kMiB;
+inline constexpr std::size_t kOverlapRuns = 1 << 22;
+// How often a push that waits looks for dead peers.
+inline constexpr std::chrono::milliseconds kPeerCheck{20};
+
 // Queues
 
 // A caller waits once its unfinished calls hold this much. Small calls have room of their own.

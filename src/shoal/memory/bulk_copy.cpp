@@ -48,30 +48,19 @@ void stream_block_sse2(std::byte* to, const std::byte* from) {
 }
 #endif
 
-// Writes past the cache, which spares reading each line of the target first. `to` starts a line.
-void stream(std::byte* to, const std::byte* from, std::size_t size, [[maybe_unused]] Vectors vectors) {
-  std::size_t done = 0;
-#ifdef __x86_64__
-  const auto stream_block = vectors == Vectors::kAvx512 ? stream_block_avx512 : stream_block_sse2;
-  for (; done + kBlock <= size; done += kBlock) stream_block(to + done, from + done);
-  _mm_sfence();
-#endif
-  std::memcpy(to + done, from + done, size - done);
-}
-
 // Threads claim chunks as they go, so a helper that gets no core delays nothing.
 class SharedCopy {
  public:
-  SharedCopy(std::byte* to, const std::byte* from, std::size_t size, Vectors vectors)
+  SharedCopy(std::byte* to, const std::byte* from, std::size_t size)
       : to_(to),
         from_(from),
         size_(size),
-        vectors_(vectors),
+
         chunks_left_(static_cast<std::uint32_t>((size + kChunk - 1) / kChunk)) {}
 
   void work() {
     for (std::size_t at = claimed_.fetch_add(kChunk); at < size_; at = claimed_.fetch_add(kChunk)) {
-      stream(to_ + at, from_ + at, std::min(kChunk, size_ - at), vectors_);
+      stream_copy(to_ + at, from_ + at, std::min(kChunk, size_ - at));
       if (chunks_left_.fetch_sub(1) == 1) sys::futex_wake(chunks_left_);
     }
   }
@@ -84,7 +73,6 @@ class SharedCopy {
   std::byte* to_;
   const std::byte* from_;
   std::size_t size_;
-  Vectors vectors_;
   std::atomic<std::size_t> claimed_ = 0;
   std::atomic<std::uint32_t> chunks_left_;
 };
@@ -109,21 +97,29 @@ void call_helper(std::shared_ptr<SharedCopy> copy) {
 
 }  // namespace
 
-Vectors best_vectors() {
+void stream_copy(std::byte* to, const std::byte* from, std::size_t size, [[maybe_unused]] Vectors vectors) {
+  std::size_t done = 0;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return Vectors::kAvx512;
+  if (size >= kLine + kBlock) {
+    done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+    std::memcpy(to, from, done);
+    const auto stream_block = vectors == Vectors::kAvx512 ? stream_block_avx512 : stream_block_sse2;
+    for (; done + kBlock <= size; done += kBlock) stream_block(to + done, from + done);
+    _mm_sfence();
+  }
 #endif
-  return Vectors::kBaseline;
+  std::memcpy(to + done, from + done, size - done);
 }
 
-void bulk_copy(std::byte* to, const std::byte* from, std::size_t size, Vectors vectors) {
+void bulk_copy(std::byte* to, const std::byte* from, std::size_t size) {
   if (size < limits::kBulkCopy) {
     std::memcpy(to, from, size);
     return;
   }
+  // So that every chunk starts a line.
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kLine;
   std::memcpy(to, from, head);
-  const auto copy = std::make_shared<SharedCopy>(to + head, from + head, size - head, vectors);
+  const auto copy = std::make_shared<SharedCopy>(to + head, from + head, size - head);
   call_helper(copy);
   copy->work();
   copy->wait();

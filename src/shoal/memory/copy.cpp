@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "shoal/base/error.h"
 #include "shoal/memory/bulk_copy.h"
@@ -23,25 +24,69 @@ void copy_items(std::byte* to, const std::byte* from, const Axis& axis) {
   }
 }
 
-// Copies `chunk` contiguous bytes for every index of `axes`.
-void copy_chunks(std::byte* to, const std::byte* from, std::span<const Axis> axes, std::size_t chunk) {
-  if (axes.empty()) {
-    bulk_copy(to, from, chunk);
-    return;
-  }
-  const Axis& axis = axes.front();
-  if (axes.size() == 1 && chunk == 2) {
-    copy_items<2>(to, from, axis);
-  } else if (axes.size() == 1 && chunk == 4) {
-    copy_items<4>(to, from, axis);
-  } else if (axes.size() == 1 && chunk == 8) {
-    copy_items<8>(to, from, axis);
-  } else {
-    for (std::ptrdiff_t i = 0; i < static_cast<std::ptrdiff_t>(axis.size); ++i) {
-      copy_chunks(to + (i * axis.to), from + (i * axis.from), axes.subspan(1), chunk);
+// Copies a run of elements that are contiguous on both sides, for every index of some axes.
+struct Copier {
+  void one_run(std::byte* to, const std::byte* from) const {
+    if (options.cast.changes()) {
+      convert(to, from, run, options.cast);
+    } else if (options.cold_target) {
+      stream_copy(to, from, run * item_size);
+    } else {
+      bulk_copy(to, from, run * item_size);
     }
   }
-}
+
+  void along(std::byte* to, const std::byte* from, const Axis& axis) const {
+    switch (options.cast.changes() ? 0 : run * item_size) {
+      case 1:
+        copy_items<1>(to, from, axis);
+        break;
+      case 2:
+        copy_items<2>(to, from, axis);
+        break;
+      case 4:
+        copy_items<4>(to, from, axis);
+        break;
+      case 8:
+        copy_items<8>(to, from, axis);
+        break;
+      default:
+        for (std::ptrdiff_t i = 0; i < static_cast<std::ptrdiff_t>(axis.size); ++i)
+          one_run(to + (i * axis.to), from + (i * axis.from));
+    }
+  }
+
+  // In a transpose, each element of a row is on a line of its own. Strips keep those lines in the cache until
+  // the following rows have used them.
+  void in_strips(std::byte* to, const std::byte* from, const Axis& rows, const Axis& columns) const {
+    constexpr std::size_t kStrip = 32;
+    for (std::size_t first = 0; first < columns.size; first += kStrip) {
+      const Axis strip{
+          .size = std::min(kStrip, columns.size - first), .to = columns.to, .from = columns.from};
+      const auto column = static_cast<std::ptrdiff_t>(first);
+      for (std::ptrdiff_t row = 0; row < static_cast<std::ptrdiff_t>(rows.size); ++row)
+        along(to + (row * rows.to) + (column * strip.to), from + (row * rows.from) + (column * strip.from),
+              strip);
+    }
+  }
+
+  void over(std::byte* to, const std::byte* from, std::span<const Axis> axes) const {
+    if (axes.empty()) {
+      one_run(to, from);
+    } else if (axes.size() == 1) {
+      along(to, from, axes[0]);
+    } else if (axes.size() == 2 && run == 1) {
+      in_strips(to, from, axes[0], axes[1]);
+    } else {
+      for (std::ptrdiff_t i = 0; i < static_cast<std::ptrdiff_t>(axes[0].size); ++i)
+        over(to + (i * axes[0].to), from + (i * axes[0].from), axes.subspan(1));
+    }
+  }
+
+  CopyOptions options;
+  std::size_t item_size;  // the target's
+  std::size_t run = 1;
+};
 
 }  // namespace
 
@@ -60,23 +105,42 @@ Array Array::packed_at(std::byte* place) const {
   return packed;
 }
 
-void copy(const Array& to, const Array& from) {
-  if (to.shape != from.shape || to.item_size != from.item_size) {
-    throw BadInput("arrays of different shapes or element sizes cannot be copied");
+bool Array::is_packed() const {
+  std::size_t stride = item_size;
+  for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
+    if (shape[axis] > 1 && std::cmp_not_equal(strides[axis], stride)) return false;
   }
+  return true;
+}
+
+Array Array::part(std::span<const std::size_t> offset, std::span<const std::size_t> extent) const {
+  Array view{
+      .data = data, .item_size = item_size, .shape = {extent.begin(), extent.end()}, .strides = strides};
+  for (std::size_t axis = 0; axis < offset.size(); ++axis)
+    view.data += static_cast<std::ptrdiff_t>(offset[axis]) * strides[axis];
+  return view;
+}
+
+void copy(const Array& to, const Array& from, CopyOptions options) {
+  const bool sizes_fit = options.cast.changes() ? to.item_size == size_of(options.cast.to) &&
+                                                      from.item_size == size_of(options.cast.from)
+                                                : to.item_size == from.item_size;
+  if (to.shape != from.shape || !sizes_fit)
+    throw BadInput("arrays of different shapes or element sizes cannot be copied");
   if (to.bytes() == 0) return;
-  // Inner axes that are contiguous on both sides fold into one chunk.
+  // Inner axes that are contiguous on both sides fold into one run.
+  Copier copier{.options = options, .item_size = to.item_size};
   std::vector<Axis> axes;
-  std::size_t chunk = to.item_size;
   for (std::size_t index = to.shape.size(); index-- > 0;) {
     const Axis axis{.size = to.shape[index], .to = to.strides[index], .from = from.strides[index]};
-    if (axes.empty() && axis.to == static_cast<std::ptrdiff_t>(chunk) && axis.from == axis.to) {
-      chunk *= axis.size;
+    if (axes.empty() && std::cmp_equal(axis.to, copier.run * to.item_size) &&
+        std::cmp_equal(axis.from, copier.run * from.item_size)) {
+      copier.run *= axis.size;
     } else if (axis.size > 1) {
       axes.insert(axes.begin(), axis);
     }
   }
-  copy_chunks(to.data, from.data, axes, chunk);
+  copier.over(to.data, from.data, axes);
 }
 
 Gather::Gather(Array whole) : runs_{{.count = 1}}, bytes_(whole.bytes()) {

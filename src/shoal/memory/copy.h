@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/layout/rows.h"
+#include "shoal/memory/cast.h"
 
 namespace shoal::memory {
 
@@ -19,10 +20,18 @@ struct Array {
   [[nodiscard]] std::size_t bytes() const;
   // The same shape and element size, laid out in row-major order at `place`.
   [[nodiscard]] Array packed_at(std::byte* place) const;
+  [[nodiscard]] bool is_packed() const;
+  // A view of a box of it.
+  [[nodiscard]] Array part(std::span<const std::size_t> offset, std::span<const std::size_t> extent) const;
+};
+
+struct CopyOptions {
+  Cast cast{};
+  bool cold_target = false;  // nobody will read it soon, so it is written past the cache
 };
 
 // Copies element by element. The two must not overlap. Throws BadInput if their shapes differ.
-void copy(const Array& to, const Array& from);
+void copy(const Array& to, const Array& from, CopyOptions options = {});
 
 // An array told as rows of other arrays, which agree in all but their first dimension.
 class Gather {

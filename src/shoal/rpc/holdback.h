@@ -10,8 +10,9 @@
 
 namespace shoal::rpc {
 
-// Calls that the sequencer has not yet queued on their workers: pushes that are not due, and the same
-// caller's later calls that share a worker with a held one and so must not overtake it.
+// Calls that the sequencer has not yet queued on their workers: pushes that are not due, calls that wait at a
+// push's gate, and the same caller's later calls that share a worker with a held one and so must not overtake
+// it.
 class Holdback {
  public:
   enum class State : std::uint8_t { kEarly, kDue, kEnded };

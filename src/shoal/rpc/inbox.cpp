@@ -27,12 +27,15 @@ void Inbox::on(Resume message) {
   auto task = find(message.call);
   if (!task) return;
   if (message.items == 0) task->closing.store(true);
+  if (task->invoke.kind == CallKind::kPush) return;
   turns_.push_back({.kind = message.items == 0 ? Turn::Kind::kClose : Turn::Kind::kResume,
                     .task = std::move(task),
                     .items = message.items});
 }
 
 void Inbox::on(Stop /*message*/) { turns_.push_back({.kind = Turn::Kind::kStop}); }
+
+void Inbox::on(Mark message) { turns_.push_back({.kind = Turn::Kind::kMark, .marked_for = message.call}); }
 
 bool Inbox::hold(CallId call) {
   const auto task = find(call);

@@ -16,18 +16,20 @@ struct Task {
 
   Invoke invoke;
   State state = State::kQueued;
-  // Its reader has closed the stream, though that turn may not have come yet.
+  // Its reader has closed the stream, though that turn may not have come yet. Or the push has failed
+  // elsewhere.
   std::atomic<bool> closing = false;
   mutable std::atomic<bool> answered = false;
 };
 
 // One thing for a worker to do.
 struct Turn {
-  enum class Kind : std::uint8_t { kStart, kResume, kClose, kStop };
+  enum class Kind : std::uint8_t { kStart, kResume, kClose, kStop, kMark };
 
   Kind kind = Kind::kStart;
   std::shared_ptr<Task> task{};
   std::uint32_t items = 0;  // how many more a stream may make
+  CallId marked_for = 0;
 };
 
 // A worker's queue. Nothing overtakes: a call that is held, or lacks its inputs, keeps its place.
@@ -39,6 +41,7 @@ class Inbox {
   void on(Resume message);
   void on(Release message);
   void on(Stop message);
+  void on(Mark message);
   // True if the call had not started, and now will not until it is released.
   bool hold(CallId call);
   void drop(CallId call);

@@ -32,7 +32,7 @@ enum class CallKind : std::uint8_t {
   kMethod,
   kStream,
   kConstructor,
-  // Half of a weight push. It stays in the sequencer until its inputs have come and its caller's earlier
+  // A step of a weight channel. It stays in the sequencer until its inputs have come and its caller's earlier
   // calls on its workers have finished. Meanwhile it holds up that caller's later calls, and nobody else's.
   kPush,
 };
@@ -52,8 +52,12 @@ struct Route {
   std::uint32_t groups = 0;
   bool one_group = false;        // only the least busy group runs it
   std::int64_t deadline_ns = 0;  // a worker that takes longer over it is ended; zero for no deadline
+  // Of a push whose ranks wait for each other: how many of the first targets are its sources. See
+  // sequencer_gates.cpp.
+  std::uint32_t sources = 0;
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns);
+    return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
+                    self.sources);
   }
 };
 
@@ -195,6 +199,11 @@ struct Release {
   CallId call = 0;
 };
 
+// Queues like a call, and the worker sends it back when its turn comes.
+struct Mark {
+  CallId call = 0;  // the push that waits for that
+};
+
 // Queues behind the calls.
 struct Stop {};
 
@@ -224,8 +233,8 @@ struct CancelRefused {
 };
 
 using ToSequencer =
-    std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded, Vote>;
+    std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded, Vote, Mark>;
 using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
-                                   CancelRefused, FailedAlike>;
+                                   CancelRefused, FailedAlike, Mark>;
 
 }  // namespace shoal::rpc

@@ -1,5 +1,6 @@
-// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has its failures, and
-// sequencer_survey.cpp what is said about it while it takes long.
+// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has its failures,
+// sequencer_gates.cpp a push's wait for its turn, and sequencer_survey.cpp what is said about it while it
+// takes long.
 #include "shoal/rpc/sequencer.h"
 
 #include <algorithm>
@@ -46,7 +47,7 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
     return roster_.knows(target.worker) && target.group < route.groups;
   };
   if (caller_of(submit.call) != from || route.targets.empty() || route.groups > route.targets.size() ||
-      !std::ranges::all_of(route.targets, is_sound) ||
+      route.sources > route.targets.size() || !std::ranges::all_of(route.targets, is_sound) ||
       (!submit.pieces.empty() && submit.pieces.size() != route.targets.size())) {
     throw Error("a call names workers that this run does not have");
   }
@@ -71,9 +72,12 @@ void Sequencer::on(WorkerId from, Submit message) {
   const Route& route = *call.submit.route;
   const bool is_push = route.kind == CallKind::kPush;
   const bool doomed = (is_push || eager()) && !route.one_group && refusal_among(route, {}, false) != nullptr;
-  if (!doomed && (is_push || holdback_.is_in_the_way_of(call.submit.call, route))) {
+  const bool is_gated = !gates_.empty() && gate_before(call);
+  if (!doomed && (is_push || is_gated || holdback_.is_in_the_way_of(call.submit.call, route))) {
     holdback_.add(call.submit.call, call.submit.route);
     if (is_push) note_earlier_calls(call);
+    if (is_push && route.sources > 0) ungated_.push_back(call.submit.call);
+    holdback_changed_ = holdback_changed_ || (is_gated && from != kDriver);
   } else {
     dispatch(call, false);
   }
@@ -103,14 +107,17 @@ void Sequencer::note_earlier_calls(Active& push) {
 }
 
 void Sequencer::release_held() {
-  const auto state_of = [this](CallId id) {
+  std::unordered_set<WorkerId> awaited;
+  const auto state_of = [&](CallId id) {
     const Active* call = find(id);
     if (call == nullptr) return Holdback::State::kEnded;
-    const bool early =
-        call->submit.route->kind == CallKind::kPush && (!call->submit.fed || call->earlier_calls > 0);
+    bool early = is_early(*call) || (gate_before(*call) && !awaited.contains(caller_of(id)));
+    if (call->submit.route->sources > 0) early = !gates_.contains(id) || !gates_.at(id).is_clear();
     return early ? Holdback::State::kEarly : Holdback::State::kDue;
   };
   while (std::exchange(holdback_changed_, false)) {
+    advance_gates();
+    awaited = awaited_workers();
     for (const CallId id : holdback_.take(state_of)) dispatch(calls_.at(id), true);
   }
   std::erase_if(draining_, [this](WorkerId worker) {
@@ -156,6 +163,7 @@ void Sequencer::dispatch(Active& call, bool was_held) {
   submit.arguments = {};
   submit.pieces.clear();
   submit.inputs.clear();
+  if (!gates_.empty()) note_at_gates(call);
 }
 
 void Sequencer::send_to_seats(const Active& call, const FromSequencer& message) {
@@ -209,6 +217,7 @@ void Sequencer::retire(Active& call) {
   for (const CallId id : call.later_pushes) {
     if (Active* push = find(id); push != nullptr && --push->earlier_calls == 0) holdback_changed_ = true;
   }
+  if (gates_.erase(call.submit.call) > 0) holdback_changed_ = true;
   calls_.erase(calls_.find(call.submit.call));
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "shoal/rpc/holdback.h"
@@ -99,11 +101,20 @@ class Sequencer {
     std::vector<std::string> errors{};  // the different ones so far
     bool is_hushed = false;             // its errors follow from a stop
     std::string first_traceback{};
+    std::string mesh_of_alike{};
     std::vector<std::uint32_t> alike{};  // the ranks that raised the first error, in order
     std::size_t votes_missing = 0;       // of a cancel
     bool started = false;                // as far as is known
     std::size_t earlier_calls = 0;       // that a push still waits for
     std::vector<CallId> later_pushes{};  // that wait for this call
+  };
+
+  // A push that is due, and waits until its ranks are between calls.
+  struct Gate {
+    std::map<WorkerId, std::size_t>
+        marks;  // those that have not come back, for each worker that was sent any
+
+    [[nodiscard]] bool is_clear() const;
   };
 
   void on(WorkerId from, Submit message);
@@ -116,6 +127,7 @@ class Sequencer {
   void on(WorkerId from, Raised message);
   void on(WorkerId from, Yielded message);
   void on(WorkerId from, Vote message);
+  void on(WorkerId from, Mark message);
 
   Active* find(CallId call);
   void validate(WorkerId from, const Submit& submit);
@@ -125,6 +137,14 @@ class Sequencer {
   void follow_up();
   void release_held();
   void send_to_seats(const Active& call, const FromSequencer& message);
+
+  static bool is_early(const Active& call);
+  void mark(CallId push, Gate& gate, WorkerId worker);
+  void advance_gates();
+  [[nodiscard]] std::unordered_set<WorkerId> awaited_workers() const;
+  // Another caller's push that has marked one of the call's workers.
+  [[nodiscard]] std::optional<CallId> gate_before(const Active& call) const;
+  void note_at_gates(const Active& call);
 
   // The seat's call, now without that seat. Null if the call was dropped.
   Active* leave_seat(WorkerId from, CallId id, std::uint32_t seat);
@@ -155,6 +175,8 @@ class Sequencer {
   Roster roster_;
   Holdback holdback_;
   bool holdback_changed_ = false;
+  std::vector<CallId> ungated_;  // pushes that need a gate and have none yet
+  std::map<CallId, Gate> gates_;
   std::set<WorkerId> draining_;  // stopped, but still due the calls that were held for them
   std::vector<std::pair<std::shared_ptr<const Route>, std::shared_ptr<const Failure>>> unbuilt_;
   std::unordered_map<CallId, Active> calls_;

@@ -30,6 +30,7 @@ void Sequencer::on(WorkerId from, Raised message) {
   call->errors.push_back(message.summary);
   call->first_traceback = message.traceback;
   call->alike = {member.rank};
+  call->mesh_of_alike = member.mesh;
   call->suspect = {.details = std::move(message.traceback),
                    .exception = std::move(message.exception),
                    .rank = member.rank,
@@ -62,7 +63,7 @@ const Member* Sequencer::stopped_peer(const Active& call, WorkerId worker) {
 }
 
 void Sequencer::note_later_error(Active& call, const Member& member, const Raised& message) {
-  if (!call.alike.empty() && message.traceback == call.first_traceback) {
+  if (!call.alike.empty() && member.mesh == call.mesh_of_alike && message.traceback == call.first_traceback) {
     call.alike.insert(std::ranges::upper_bound(call.alike, member.rank), member.rank);
     if (call.failed)
       outbox_->send(caller_of(message.call), FailedAlike{.call = message.call, .text = who_raised(call)});
@@ -75,8 +76,8 @@ void Sequencer::note_later_error(Active& call, const Member& member, const Raise
 }
 
 std::string Sequencer::who_raised(const Active& call) {
-  return concat(roster_[call.seats.front().target.worker].mesh, "[", rank_list(call.alike), "] on ", host_,
-                " failed in ", call_title(call.submit), ".");
+  return concat(call.mesh_of_alike, "[", rank_list(call.alike), "] on ", host_, " failed in ",
+                call_title(call.submit), ".");
 }
 
 void Sequencer::blame_suspect(Active& call) {
@@ -127,7 +128,8 @@ void Sequencer::fail(Active& call, const Failure& failure) {
   const CallId id = call.submit.call;
   call.results.clear();
   if (std::exchange(call.votes_missing, 0) > 0) send_to_seats(call, Release{id});
-  if (call.submit.route->kind == CallKind::kStream) send_to_seats(call, Resume{.call = id, .items = 0});
+  if (call.submit.route->kind == CallKind::kStream || call.submit.route->sources > 0)
+    send_to_seats(call, Resume{.call = id, .items = 0});
   tell_failure(call, failure);
 }
 

@@ -21,6 +21,7 @@ std::vector<CallId> Sequencer::calls_ahead_of(const Active& call) {
         ahead.push_back(id);
     }
     std::ranges::sort(ahead);
+    if (const auto push = gate_before(call)) ahead.push_back(*push);
   }
   return ahead;
 }
@@ -50,6 +51,11 @@ std::vector<CallSurvey> Sequencer::survey(std::vector<CallId> wanted) {
     entry.behind.resize(std::min<std::size_t>(entry.behind.size(), 1));  // the oldest is the one to explain
     for (const Seat& seat : call->seats)
       (seat.done ? entry.finished : entry.missing).push_back(seat.target.worker);
+    if (const auto gate = gates_.find(entry.id); gate != gates_.end()) {
+      for (const auto& [worker, marks] : gate->second.marks) {
+        if (marks > 0) entry.missing.push_back(worker);
+      }
+    }
     wanted.insert(wanted.end(), entry.behind.begin(), entry.behind.end());
     found.emplace(age(entry.id), std::move(entry));
   }
@@ -89,19 +95,19 @@ std::string Sequencer::explain_ranks(const Active& call) {
       if (oldest == nullptr || other.place < oldest->place) oldest = &other;
     }
   }
-  std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
+  std::map<std::pair<std::string, std::string>, std::vector<std::uint32_t>> ranks_by_doing;  // and by mesh
   for (const Seat& seat : call.seats) {
     if (seat.done) continue;
     const Active* oldest = oldest_on[seat.target.worker];
     const std::string doing = oldest == nullptr ? "running it" : "still at " + call_title(oldest->submit);
-    ranks_by_doing[doing].push_back(roster_[seat.target.worker].rank);
+    const Member& member = roster_[seat.target.worker];
+    ranks_by_doing[{member.mesh, doing}].push_back(member.rank);
   }
   std::string text =
       concat(call_title(call.submit), ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
-  for (auto& [doing, ranks] : ranks_by_doing) {
+  for (auto& [key, ranks] : ranks_by_doing) {
     std::ranges::sort(ranks);
-    text += concat("\n  ", roster_[call.seats.front().target.worker].mesh, "[", rank_list(ranks), "] on ",
-                   host_, ": ", doing);
+    text += concat("\n  ", key.first, "[", rank_list(ranks), "] on ", host_, ": ", key.second);
   }
   return text;
 }

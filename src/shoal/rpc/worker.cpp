@@ -153,7 +153,8 @@ const sys::Event& Worker::turn_event() {
 std::optional<Turn> Worker::take_turn() {
   std::optional<Turn> turn;
   const auto take = [&] {
-    turn = inbox_.take_turn();
+    for (turn = inbox_.take_turn(); turn && turn->kind == Turn::Kind::kMark; turn = inbox_.take_turn())
+      send_up(Mark{turn->marked_for});
     if (!turn) return;
     if (turn->kind == Turn::Kind::kStop) {
       stopping_.store(true);

@@ -18,6 +18,8 @@ bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Time d
          errno == EAGAIN;
 }
 
-void futex_wake(std::atomic<std::uint32_t>& word) { ::syscall(SYS_futex, &word, FUTEX_WAKE, 1); }
+void futex_wake(std::atomic<std::uint32_t>& word, int sleepers) {
+  ::syscall(SYS_futex, &word, FUTEX_WAKE, sleepers);
+}
 
 }  // namespace shoal::sys

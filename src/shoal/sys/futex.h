@@ -11,6 +11,6 @@ namespace shoal::sys {
 // Sleeps while `word` holds `expected`. Returns false at the deadline or after a signal.
 bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Time deadline);
 
-void futex_wake(std::atomic<std::uint32_t>& word);
+void futex_wake(std::atomic<std::uint32_t>& word, int sleepers = 1);
 
 }  // namespace shoal::sys

@@ -16,8 +16,9 @@ namespace {
 
 void* map(void* address, std::size_t size, Mapping::Writes writes, const Fd& file, std::uint64_t offset) {
   const int flags =
-      (writes == Mapping::Writes::kShared ? MAP_SHARED : MAP_PRIVATE) | (address != nullptr ? MAP_FIXED : 0);
-  return ::mmap(address, size, PROT_READ | PROT_WRITE, flags, file.get(), static_cast<off_t>(offset));
+      (writes == Mapping::Writes::kPrivate ? MAP_PRIVATE : MAP_SHARED) | (address != nullptr ? MAP_FIXED : 0);
+  const int access = writes == Mapping::Writes::kNone ? PROT_READ : PROT_READ | PROT_WRITE;
+  return ::mmap(address, size, access, flags, file.get(), static_cast<off_t>(offset));
 }
 
 }  // namespace

@@ -24,10 +24,10 @@ void reserve(const Fd& file, std::uint64_t offset, std::uint64_t size);
 // Gives a range's memory back to the system.
 void discard(const Fd& file, std::uint64_t offset, std::uint64_t size) noexcept;
 
-// Owns a writable mapping of a file.
+// Owns a mapping of a file.
 class Mapping {
  public:
-  enum class Writes : std::uint8_t { kShared, kPrivate };
+  enum class Writes : std::uint8_t { kShared, kPrivate, kNone };
 
   Mapping() = default;
   Mapping(const Fd& file, std::uint64_t offset, std::size_t size, Writes writes = Writes::kShared);

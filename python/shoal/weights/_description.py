@@ -1,0 +1,142 @@
+"""What each end tells the others, and one end's part of the plan that follows from all of it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from .. import _arrays, _core
+from .._errors import Error
+from ._shards import Held
+
+if TYPE_CHECKING:
+    from .._core import Kind, Table
+
+FORMAT = 1
+
+_MOST_FAULTS_SHOWN = 8
+_NO_TIE = -1
+
+
+class Inventory(NamedTuple):
+    """What one rank holds. src/shoal/layout/holdings.h explains the two parts."""
+
+    table: bytes  # compressed, and equal on ranks that list the same tensors
+    kinds: tuple[Kind, ...]
+    is_torch: bool
+
+    @classmethod
+    def of(cls, weights: Iterable[tuple[str, Held]], *, find_ties: bool) -> Inventory:
+        """Ties can be found only among tensors that are all alive together."""
+        kinds: dict[Kind, int] = {}
+        first_at: dict[object, int] = {}
+        rows: dict[str, tuple[int, int]] = {}
+        is_torch = False
+        for name, held in weights:
+            if name in rows:
+                raise ValueError(f"weight '{name}' is given twice; list its Shards together")
+            place = held.place() if find_ties else None
+            tie = _NO_TIE if place is None else first_at.setdefault(place, len(rows))
+            # As a distance, which is nearly always zero and so takes no room.
+            rows[name] = kinds.setdefault(held.kind, len(kinds)), tie if tie == _NO_TIE else len(rows) - tie
+            is_torch = is_torch or any(map(_arrays.is_tensor, held.arrays))
+        columns = list(rows), [kind for kind, _ in rows.values()], [tie for _, tie in rows.values()]
+        return cls(zlib.compress(json.dumps(columns).encode(), 1), tuple(kinds), is_torch)
+
+
+def read_table(table: bytes) -> Table:
+    names, kinds, distances = json.loads(zlib.decompress(table))
+    return names, kinds, [gap if gap == _NO_TIE else row - gap for row, gap in enumerate(distances)]
+
+
+@dataclass(frozen=True)
+class Description:
+    """Of one Sender or Receiver. It is small and picklable, and its fields are Shoal's own."""
+
+    __module__ = "shoal.weights"
+
+    label: str
+    is_sender: bool = field(repr=False)
+    inventory: Inventory | None = field(repr=False)  # None for a receiver that takes every tensor whole
+    is_lazy: bool = field(repr=False)  # it has only one tensor at a time
+    delta: bool = field(repr=False)
+    address: tuple[int, int, int] = field(repr=False)
+    group_rank: int | None = field(repr=False)
+    nonce: int = field(repr=False)
+    format: int = field(default=FORMAT, repr=False)
+
+
+class Part:
+    """One end's part of the plan. Receivers that hold the same are one target in it."""
+
+    def __init__(
+        self,
+        senders: Sequence[Description],
+        receivers: Sequence[Description],
+        *,
+        is_sender: bool,
+        index: int,
+        source_name: str,
+    ) -> None:
+        self.senders, self.receivers, self.index = senders, receivers, index
+        offers = [sender.inventory for sender in senders if sender.inventory]
+        self.is_torch = any(offer.is_torch for offer in offers)
+        takes_all = any(receiver.inventory is None for receiver in receivers)
+        everything = _everything(offers) if takes_all else offers[0]
+        needs = [receiver.inventory or everything for receiver in receivers]
+
+        firsts: dict[tuple[bytes, tuple[Kind, ...]], int] = {}
+        firsts_alike = [firsts.setdefault(need[:2], receiver) for receiver, need in enumerate(needs)]
+        numbers = {first: number for number, first in enumerate(firsts.values())}
+        self.targets = [numbers[first] for first in firsts_alike]
+        """By receiver."""
+
+        tables: dict[bytes, int] = {}
+
+        def holding(end: Description, inventory: Inventory) -> _core.Holding:
+            return end.label, tables.setdefault(inventory.table, len(tables)), inventory.kinds
+
+        sources = [holding(sender, offer) for sender, offer in zip(senders, offers, strict=True)]
+        targets = [holding(receivers[first], needs[first]) for first in numbers]
+        read = list(map(read_table, tables))
+        own = offers[index] if is_sender else needs[index]
+        self.plan = _core.Plan(
+            read, source_name, sources, targets, is_sender, index if is_sender else self.targets[index]
+        )
+
+        names, kinds, _ = read[tables[own.table]]
+        self.names = names
+        self.own = {tensor: (names[row], own.kinds[kinds[row]]) for tensor, row in self.plan.own_tensors()}
+        """The tensors that this end gives or gets, by their numbers, in the order in which they move."""
+
+
+def share_tables(ends: Sequence[Description]) -> list[Description]:
+    """Equal tables become one object, which is then pickled once."""
+    tables: dict[bytes, bytes] = {}
+    return [
+        replace(
+            end,
+            inventory=end.inventory._replace(table=tables.setdefault(table := end.inventory.table, table)),
+        )
+        for end in ends
+        if end.inventory
+    ]
+
+
+def refuse(faults: Sequence[str], source: str, target: str) -> NoReturn:
+    lines = [f"  {fault}" for fault in faults[:_MOST_FAULTS_SHOWN]]
+    more = [f"  and {len(faults) - len(lines)} more"] if len(faults) > len(lines) else []
+    raise Error("\n".join([f"cannot connect {source} to {target}:", *lines, *more]))
+
+
+def _everything(offers: Sequence[Inventory]) -> Inventory:
+    whole: dict[str, Held] = {}
+    for table, kinds in {offer.table: offer.kinds for offer in offers}.items():
+        for name, kind, _ in zip(*read_table(table), strict=True):
+            dtype, size, shape, _ = kinds[kind]
+            boxes = () if 0 in shape else (((0,) * len(shape), shape),)
+            whole.setdefault(name, Held((dtype, size, shape, boxes), []))
+    return Inventory.of(whole.items(), find_ties=False)

@@ -1,0 +1,202 @@
+"""What a Sender and a Receiver have in common."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .. import _core
+from .._errors import Error, WaitTimeout
+from ._description import FORMAT, Description, Inventory, Part, refuse
+from ._errors import Refused
+from ._shards import Held, text_of
+
+_SLICE_SECONDS = 0.25
+_QUIET_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Report:
+    __module__ = "shoal.weights"
+
+    version: int
+    """1 after the first push."""
+    bytes_moved: int
+    """Into all target ranks together; or for a Sender or Receiver, by that end."""
+    seconds: float
+    """From when every rank had reached the push until the last target rank had it."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One push, as one end is to run it."""
+
+    series: int
+    number: int
+    timeout: float | None = None
+    least_version: int = 0
+    is_new_version: bool = True
+    is_given_up: Callable[[], bool] = bool
+
+    def version_after(self, latest: int) -> int:
+        return latest + self.is_new_version
+
+    def wait(self, pump: _core.Pump, step: Callable[[float], bool], *, is_before_start: bool = False) -> None:
+        moved, since, has_spoken = pump.bytes_moved(), time.monotonic(), False
+        while not step(min(_SLICE_SECONDS, self.timeout or _SLICE_SECONDS)):
+            if moved != pump.bytes_moved():
+                moved, since = pump.bytes_moved(), time.monotonic()
+            waited = time.monotonic() - since
+            # A rank whose call failed before it could say so in its port will never come.
+            if is_before_start and self.is_given_up() and not step(_SLICE_SECONDS):
+                raise Refused(f"the push failed while waiting for {pump.laggards()}")
+            if self.timeout is not None and waited >= self.timeout:
+                raise WaitTimeout(f"waited {self.timeout:g} s for {pump.laggards()}")
+            if waited >= _QUIET_SECONDS and not has_spoken:
+                _core.report(f"still waiting for {pump.laggards()}")
+                has_spoken = True
+
+
+class End:
+    _is_sender: bool
+
+    def __init__(self, weights: Any, delta: bool, group: Any) -> None:
+        if isinstance(weights, Iterator):
+            raise TypeError("weights are read at every push: give a function that makes this iterator")
+        if not (weights is None or callable(weights) or isinstance(weights, Mapping)):
+            raise TypeError(
+                f"weights are a mapping, or a function that gives one; not a {type(weights).__name__}"
+            )
+        self._weights, self._delta, self._group = weights, delta, group
+        self._port: _core.Port | None = _core.Port()
+        self._part: Part | None = None
+        self._series = self._number = 0
+        self._version = 0
+
+    @property
+    def version(self) -> int:
+        """Of the last push that this end completed; 0 before the first."""
+        return self._version
+
+    def describe(self) -> Description:
+        """Reads the weights' names and layouts. Give the result to every end's `connect`."""
+        role = "sender" if self._is_sender else "receiver"
+        return self._describe(f"the {role} on {socket.gethostname()} (pid {os.getpid()})")
+
+    def connect(self, descriptions: Iterable[Description]) -> None:
+        """Plans this end's part, given the descriptions of all senders and receivers, its own included.
+
+        It waits for nobody. After an end is replaced, every end connects again. Raises `shoal.Error`,
+        naming the tensors, unless every target element has exactly one source.
+        """
+        ends = _checked(descriptions)
+        senders, receivers = ([end for end in ends if end.is_sender == side] for side in (True, False))
+        if not senders or not receivers:
+            raise ValueError(
+                "connect() needs the descriptions of all ends: at least one sender and one receiver"
+            )
+        addresses = [end.address for end in (senders if self._is_sender else receivers)]
+        if (address := self._open_port().address()) not in addresses:
+            raise ValueError(
+                "connect() needs the descriptions of all ends, and this end's own is not among them"
+            )
+        if len({end.group_rank is None for end in ends}) > 1:
+            raise ValueError("either every end has a process group, or none has")
+        series = int.from_bytes(hashlib.sha256(repr([end.nonce for end in ends]).encode()).digest()[:8])
+        if series == self._series:
+            return
+        index = addresses.index(address)
+        part = Part(senders, receivers, is_sender=self._is_sender, index=index, source_name="any sender")
+        if faults := part.plan.faults():
+            refuse(faults, "senders", "receivers")
+        self._follow(part)
+        self._series = 0
+        self._meet(senders, receivers)
+        self._series, self._number = series, 0
+
+    def close(self) -> None:
+        """Frees its memory. Ends that wait for this one fail."""
+        if self._port:
+            self._port.close()
+        self._port = self._part = None
+        self._drop_route()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _describe(self, label: str) -> Description:
+        inventory, is_lazy = self._take_stock()
+        group_rank = None if self._group is None else self._group.rank()
+        address, nonce = self._open_port().address(), int.from_bytes(os.urandom(8))
+        return Description(
+            label, self._is_sender, inventory, is_lazy, self._delta, address, group_rank, nonce
+        )
+
+    def _open_port(self) -> _core.Port:
+        if self._port is None:
+            raise Error("this end of the channel is closed")
+        return self._port
+
+    def _next_round(self, timeout: float | None) -> Round:
+        self._open_port()
+        if not self._series:
+            raise Error("this end is not connected; call connect() first")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
+        self._number += 1
+        return Round(self._series, self._number, timeout)
+
+    def _take_stock(self) -> tuple[Inventory | None, bool]:
+        """What it holds, and whether that comes one tensor at a time."""
+        raise NotImplementedError
+
+    def _follow(self, part: Part) -> None:
+        raise NotImplementedError
+
+    def _meet(self, senders: list[Description], receivers: list[Description]) -> None:
+        raise NotImplementedError
+
+    def _drop_route(self) -> None:
+        raise NotImplementedError
+
+
+def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
+    """Asked for each time, since parameters may have been reallocated."""
+    given = weights() if callable(weights) and not isinstance(weights, Mapping) else weights
+    if isinstance(given, Mapping | Iterator):
+        return given
+    if isinstance(given, list | tuple):
+        return dict(given)
+    raise TypeError(f"weights map names to tensors, as state_dict() does; this is a {type(given).__name__}")
+
+
+def as_planned(name: str, held: Held | None, kind: _core.Kind) -> list[Any]:
+    if held is None or held.kind != kind:
+        now = text_of(held.kind) if held else "missing"
+        raise Error(f"weight '{name}' was {text_of(kind)} when the channel was connected, and is now {now}")
+    return held.arrays
+
+
+def _checked(descriptions: Iterable[Description]) -> list[Description]:
+    """In an order that is the same for every end."""
+    ends: dict[tuple[int, int, int], Description] = {}
+    for end in descriptions:
+        if not isinstance(end, Description):
+            raise TypeError(
+                f"connect() takes a flat list of what describe() gave, not a {type(end).__name__}"
+            )
+        if end.format != FORMAT:
+            raise Error(
+                f"{end.label} has another version of Shoal, with format {end.format} and not {FORMAT}"
+            )
+        if ends.setdefault(end.address, end) != end:
+            raise ValueError(f"connect() was given two descriptions of {end.label}")
+    return [ends[address] for address in sorted(ends)]

@@ -1,0 +1,168 @@
+"""A push within one host. The core moves it through shared memory; GPUs lend to each other."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .. import _arrays, _core, _cuda
+from .._errors import Error
+from ._description import Description, Part
+from ._end import Round
+from ._gpu_loans import Borrower, Lender
+from ._routes import Tensors
+
+_MOST_THREADS = 8  # more would find the memory bus full
+
+ring_bytes = 0  # the core chooses, unless a test does
+
+
+def _threads_among(processes: int) -> int:
+    share = len(os.sched_getaffinity(0)) // processes
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
+
+
+def _is_plain_memory(array: Any) -> bool:
+    return _arrays.is_ndarray(array) or (array.is_cpu and not array.is_conj() and not array.is_neg())
+
+
+class _HostRoute:
+    _pump: _core.Pump
+    _push: Round
+
+    def __init__(self, part: Part, port: _core.Port) -> None:
+        self._part, self._port = part, port
+        self._ports: dict[tuple[int, int, int], _core.Port] = {}
+        self._senders: list[_core.Peer] = []
+        self._receivers: list[_core.Peer] = []
+        self._to_stage: list[int] = []
+
+    def meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+        known, self._ports = self._ports | {self._port.address(): self._port}, {}
+        for end in filter(None, [*senders, *receivers]):
+            try:
+                self._ports[end.address] = known.get(end.address) or _core.Port(*end.address)
+            except Error as error:
+                raise Error(
+                    f"{end.label} cannot be reached through shared memory: {error}. It has ended, or is on "
+                    "another host or in another container; in that case give every end a process group."
+                ) from None
+        self._senders = [(end.label, self._ports[end.address], 0) for end in senders if end]
+        self._receivers = [
+            (end.label, self._ports[end.address], target)
+            for end, target in zip(receivers, self._part.targets, strict=True)
+            if end
+        ]
+
+    def begin(self, push: Round) -> None:
+        self._push = push
+        self._pump.begin(self._port, self._senders, self._receivers, push.series, push.number)
+
+    def give_up(self, reason: str) -> None:
+        self._pump.give_up(reason)
+
+    def bytes_moved(self) -> int:
+        return self._pump.bytes_moved()
+
+    def _bind_plain_memory(self, tensors: Tensors) -> None:
+        """The rest is bound one tensor at a time, so that a copy in host memory is never larger than one."""
+        self._to_stage = []
+        for tensor in self._part.own:
+            if tensors.is_lazy or not all(map(_is_plain_memory, shards := tensors.shards_of(tensor))):
+                self._to_stage.append(tensor)
+            else:
+                self._bind(tensor, shards)
+
+    def _bind(self, tensor: int, shards: list[Any]) -> None:
+        self._pump.bind(tensor, [_arrays.locate(shard) for shard in shards])
+
+    def _move_until(self, end: int, threads: int) -> None:
+        self._push.wait(self._pump, functools.partial(self._pump.move, end, threads))
+
+    def _move_staged(self, tensor: int, shards: list[Any], threads: int, why: str) -> list[Any]:
+        """Returns the copies in host memory, or nothing if the tensor does not pass that way."""
+        self._move_until(tensor, threads)
+        if self._pump.next_tensor() != tensor:
+            return []
+        if any(map(_cuda.is_on_gpu, shards)):
+            _cuda.say_staged("weights on a GPU", why)
+        staged = [_arrays.in_host_memory(shard) for shard in shards]
+        self._bind(tensor, staged)
+        self._move_until(tensor + 1, threads)
+        return staged
+
+
+class HostSending(_HostRoute):
+    _pump: _core.Sender
+
+    def __init__(self, part: Part, port: _core.Port, delta: bool) -> None:
+        super().__init__(part, port)
+        self._pump = _core.Sender(part.plan, delta, ring_bytes)
+        self._lender = Lender()
+
+    def start(self, tensors: Tensors, version: int) -> int:
+        self._bind_plain_memory(tensors)
+        on_devices = (
+            {} if tensors.is_lazy else {tensor: tensors.shards_of(tensor) for tensor in self._to_stage}
+        )
+        self._pump.offer(version, *self._lender.offer(on_devices))
+        self._push.wait(self._pump, self._pump.start, is_before_start=True)
+        return self._pump.latest_version()
+
+    def send(self, tensors: Tensors) -> None:
+        threads = _threads_among(len(self._ports))
+        why = self._lender.why_not or "a generator gives them, or a receiver cannot reach this GPU"
+        for tensor in self._to_stage:
+            self._move_staged(tensor, tensors.shards_of(tensor), threads, why)
+        self._move_until(_core.NO_TENSOR, threads)
+
+    def finish(self) -> None:
+        self._push.wait(self._pump, self._pump.finish)
+
+
+class HostReceiving(_HostRoute):
+    _pump: _core.Receiver
+
+    def __init__(self, part: Part, port: _core.Port) -> None:
+        super().__init__(part, port)
+        self._pump = _core.Receiver(part.plan, ring_bytes)
+        self._borrower = Borrower(part)
+
+    def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
+        self._bind_plain_memory(tensors)
+        self._push.wait(self._pump, self._pump.wait_for_offers, is_before_start=True)
+        borrows = self._borrower.open(self._pump.about_devices(), tensors.is_on_gpu)
+        self._pump.accept(version, is_untouched, borrows)
+        self._push.wait(self._pump, self._pump.start, is_before_start=True)
+        if not self._pump.all_borrow():
+            self._borrower.close()
+        return self._pump.latest_version()
+
+    def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
+        threads = _threads_among(len(self._receivers if self._pump.reads_in_place() else self._ports))
+        why = self._borrower.why_not or "their senders do not lend them from a GPU"
+        for tensor in self._to_stage:
+            shards = tensors.shards_of(tensor)
+            for shard, staged in zip(shards, self._move_staged(tensor, shards, threads, why), strict=False):
+                if staged is not shard:
+                    shard.copy_(staged)
+            if tensors.is_lazy:
+                self._borrower.copy([tensor], lambda _, shards=shards: shards)  # type: ignore[misc]
+                yield tensor, shards
+        self._move_until(_core.NO_TENSOR, threads)
+        if not tensors.is_lazy:
+            self._borrower.copy(self._part.own, tensors.shards_of)
+
+    def bytes_moved(self) -> int:
+        return super().bytes_moved() + self._borrower.bytes_moved
+
+    def give_up(self, reason: str) -> None:
+        self._borrower.close()
+        super().give_up(reason)
+
+    def finish(self) -> None:
+        self._borrower.finish()
+        self._pump.finish()

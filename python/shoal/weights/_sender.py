@@ -1,0 +1,126 @@
+"""The source's end of a channel."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .._failures import summary_of
+from ._description import Description, Inventory, Part
+from ._end import End, Report, Round, as_planned, read
+from ._host_route import HostSending
+from ._routes import SendingRoute, Tensors
+from ._shards import Weights, held_of
+
+Pairs = Iterable[tuple[str, Any]]
+
+
+class Sender(End):
+    """One source rank, in any process. It needs no cluster.
+
+    Args:
+        weights: A mapping, or a function that gives a mapping or yields (name, tensor) pairs. It is read by
+            `describe` and at each `send`.
+        delta: Send only the elements that have changed, at the cost of keeping a copy of what was sent.
+        group: A torch.distributed group of exactly the senders and receivers, for ends on several hosts.
+    """
+
+    __module__ = "shoal.weights"
+    _is_sender = True
+
+    def __init__(
+        self, weights: Weights | Callable[[], Weights | Pairs], *, delta: bool = False, group: Any = None
+    ) -> None:
+        if weights is None:
+            raise TypeError("a Sender needs weights")
+        super().__init__(weights, delta, group)
+        self._route: SendingRoute | None = None
+
+    def send(self, weights: Weights | Pairs | None = None, *, timeout: float | None = None) -> Report:
+        """Runs one push, together with every other end's `send` or `receive`.
+
+        Args:
+            weights: To send in place of the constructor's, which then need only be meta tensors.
+            timeout: Seconds to wait for other ends without progress. A process group has its own.
+        """
+        return self._push(self._next_round(timeout), self._weights if weights is None else weights)
+
+    def _take_stock(self) -> tuple[Inventory, bool]:
+        given = read(self._weights)
+        pairs = given.items() if isinstance(given, Mapping) else given
+        has_meta = False
+
+        def held() -> Iterator[Any]:
+            nonlocal has_meta
+            for name, value in pairs:
+                yield name, (one := held_of(name, value, may_be_meta=True))
+                has_meta = has_meta or any(getattr(array, "is_meta", False) for array in one.arrays)
+
+        inventory = Inventory.of(held(), find_ties=isinstance(given, Mapping))
+        return inventory, has_meta or not isinstance(given, Mapping)
+
+    def _follow(self, part: Part) -> None:
+        if self._group is None:
+            self._route = HostSending(part, self._open_port(), self._delta)
+        else:
+            from ._group_route import GroupSending
+
+            self._route = GroupSending(part, self._group, self._delta)
+        self._part = part
+
+    def _meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+        assert self._route
+        self._route.meet(senders, receivers)
+
+    def _drop_route(self) -> None:
+        self._route = None
+
+    def _push(self, push: Round, weights: Any) -> Report:
+        assert self._route
+        assert self._part
+        began, route = time.monotonic(), self._route
+        route.begin(push)
+        try:
+            given = read(weights)
+            if (
+                not isinstance(given, Mapping)
+                and self._group
+                and not self._part.senders[self._part.index].is_lazy
+            ):
+                given = dict(given)  # the others expect this end to have all its tensors at once
+            tensors = (
+                _of_mapping(given, self._part) if isinstance(given, Mapping) else _of_pairs(given, self._part)
+            )
+            version = push.version_after(route.start(tensors, max(self._version, push.least_version)))
+            route.send(tensors)
+            for _ in () if isinstance(given, Mapping) else given:
+                pass  # it may run collectives with ranks that need its later tensors
+            route.finish()
+        except BaseException as error:
+            route.give_up(summary_of(error))
+            raise
+        self._version = version
+        return Report(version, route.bytes_moved(), time.monotonic() - began)
+
+
+def _of_mapping(weights: Weights, part: Part) -> Tensors:
+    shards = {
+        tensor: as_planned(name, held_of(name, weights[name]) if name in weights else None, kind)
+        for tensor, (name, kind) in part.own.items()
+    }
+    return Tensors(shards.__getitem__, is_lazy=False)
+
+
+def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Tensors:
+    wanted = {name for name, _ in part.own.values()}
+    early: dict[str, Any] = {}
+
+    def shards_of(tensor: int) -> list[Any]:
+        name, kind = part.own[tensor]
+        while name not in early and (pair := next(pairs, None)):
+            if pair[0] in wanted:
+                early[pair[0]] = pair[1]
+        return as_planned(name, held_of(name, early.pop(name)) if name in early else None, kind)
+
+    return Tensors(shards_of, is_lazy=True)

@@ -1,0 +1,44 @@
+// How one kind of target tensor is filled from one arrangement of sources. It is worked out once, for all the
+// tensors that are laid out that way.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/layout/holdings.h"
+
+namespace shoal::layout {
+
+struct Offer {
+  std::uint32_t source = 0;
+  const Kind* kind = nullptr;
+};
+
+// Where a source's shard meets a target's. Each replica of that shard has one.
+struct Piece {
+  std::uint32_t source = 0;
+  std::uint32_t source_shard = 0;
+  std::uint32_t target_shard = 0;
+  std::uint32_t replica = 0;
+  std::uint32_t replicas = 1;
+  const Kind* source_kind = nullptr;
+  Box box{};
+
+  // This replica's share, if it has one. Replicas split a large piece, and take turns at a small one.
+  [[nodiscard]] std::optional<Box> share(std::size_t turn) const;
+};
+
+struct Pattern {
+  // `offers` is not empty. With `only`, the other sources' pieces are checked but not kept.
+  Pattern(const Holdings& holdings, std::span<const Offer> offers, const Holding& target, const Kind& wanted,
+          std::optional<std::uint32_t> only);
+
+  [[nodiscard]] std::span<const Piece> pieces_from(std::uint32_t source) const;
+
+  const Kind* kind;
+  std::vector<Piece> pieces;  // in the order of their sources
+  std::string fault;          // what follows a tensor's name; empty if each element has exactly one source
+};
+
+}  // namespace shoal::layout

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <string_view>
+#include <unordered_map>
+
+#include "shoal/layout/holdings.h"
+#include "shoal/layout/pattern.h"
+
+namespace shoal::layout {
+
+// One rank's part of the plan that fills every target from the sources. Ranks that are given the same
+// holdings agree on all that they share, with no word between them.
+//
+// Tensors are numbered in the order in which the sources first list them, and they move in that order.
+class Reshard {
+ public:
+  enum class Side : std::uint8_t { kSource, kTarget };
+
+  // One tensor of one target.
+  struct Use {
+    std::uint32_t tensor;
+    std::uint32_t entry;
+    const Pattern* pattern;
+    std::size_t turn;  // see Piece::share
+  };
+
+  // Throws BadInput if the holdings are malformed. Whether they fit each other, faults() says.
+  Reshard(Holdings holdings, Side side, std::uint32_t index);
+  Reshard(const Reshard&) = delete;
+  Reshard& operator=(const Reshard&) = delete;
+  ~Reshard() = default;
+
+  // A line for each tensor that cannot be filled. A source finds those of every target.
+  [[nodiscard]] const std::vector<std::string>& faults() const { return faults_; }
+  // The tensors that this rank gives or gets, in order, each with its entry in the rank's table.
+  [[nodiscard]] std::vector<std::pair<std::uint32_t, std::uint32_t>> own_tensors() const;
+  // In the order of their tensors. Empty for a target that this rank has nothing to do with.
+  [[nodiscard]] const std::vector<Use>& uses_of(std::uint32_t target) const { return uses_[target]; }
+
+  [[nodiscard]] const Holdings& holdings() const { return holdings_; }
+  [[nodiscard]] std::uint32_t index() const { return index_; }
+  [[nodiscard]] std::size_t tensors() const { return tensors_.size(); }
+
+ private:
+  // Which sources have a tensor, and as which kind: one table's entry, and then the rest. Zero is none.
+  struct Arrangement {
+    std::uint32_t rest;
+    std::uint32_t table;
+    std::uint32_t kind;
+    auto operator<=>(const Arrangement&) const = default;
+  };
+
+  struct Tensor {
+    std::uint32_t arrangement = 0;
+    std::uint32_t first_table = 0;
+    std::int32_t tie = Entry::kNoTie;  // in that table
+  };
+
+  void list_tensors();
+  void plan_target(std::uint32_t target);
+  // For each of the table's memories, the entry by which it is filled, and that one's tensor.
+  std::vector<std::pair<std::uint32_t, std::uint32_t>> choose_entries(const Holding& target);
+  [[nodiscard]] std::vector<Offer> offers_of(std::uint32_t arrangement) const;
+  void note_fault(const std::string& name, const std::string& fault);
+
+  Holdings holdings_;
+  Side side_;
+  std::uint32_t index_;
+  std::unordered_map<std::string_view, std::uint32_t> numbers_;
+  std::vector<Tensor> tensors_;
+  std::vector<Arrangement> arrangements_;
+  std::vector<std::vector<std::uint32_t>> sources_by_table_;
+  std::deque<Pattern> patterns_;
+  std::vector<std::vector<Use>> uses_;
+  std::vector<std::string> faults_;
+  std::set<std::string> faulty_;
+};
+
+}  // namespace shoal::layout

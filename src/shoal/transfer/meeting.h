@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/base/error.h"
+#include "shoal/transfer/port.h"
+
+namespace shoal::transfer {
+
+// Another end gave up or died. Its own error says more.
+class PeerFailure : public Error {
+ public:
+  PeerFailure(const std::string& text, bool refused) : Error(text), refused_(refused) {}
+  // Whether that was before any end could write.
+  [[nodiscard]] bool refused() const { return refused_; }
+
+ private:
+  bool refused_;
+};
+
+struct Peer {
+  std::string label;
+  std::shared_ptr<const Port> port;
+  std::uint32_t target = 0;  // a receiver's layout, in the plan
+};
+
+// The ends of one push, as one of them sees them. Senders get ready, then receivers do, and only then does
+// anything move. So a push that any end refuses leaves every target as it was.
+class Meeting {
+ public:
+  Meeting(std::shared_ptr<const Port> own, std::vector<Peer> senders, std::vector<Peer> receivers,
+          RoundId round);
+
+  [[nodiscard]] const Port& own() const { return *own_; }
+  [[nodiscard]] RoundId round() const { return round_; }
+  [[nodiscard]] const std::vector<Peer>& senders() const { return senders_; }
+  [[nodiscard]] const std::vector<Peer>& receivers() const { return receivers_; }
+
+  void announce(Status status);
+  // Does nothing once this end is done.
+  void give_up(std::string_view reason);
+
+  // A peer that is known to be gone, or to have left this round behind, shows as having given up.
+  [[nodiscard]] Status status_of(const Peer& peer, bool look_for_death = false) const;
+  [[nodiscard]] static PeerFailure failure_of(const Peer& peer, const Status& status);
+
+  // These return false at the deadline. The first throws if a peer refuses.
+  bool wait_until_ready(std::span<const Peer> peers, Time deadline) const;
+  bool wait_until_ended(std::span<const Peer> peers, Time deadline) const;
+
+  // After all are ready.
+  [[nodiscard]] std::uint64_t latest_version() const;
+  [[nodiscard]] bool all_borrow() const;
+  // The peers that are furthest behind, for a message.
+  [[nodiscard]] std::string laggards() const;
+
+ private:
+  template <class IsOver>
+  bool wait_for_each(std::span<const Peer> peers, Time deadline, const IsOver& is_over) const;
+
+  std::shared_ptr<const Port> own_;
+  std::vector<Peer> senders_;
+  std::vector<Peer> receivers_;
+  RoundId round_;
+  Status status_;
+};
+
+}  // namespace shoal::transfer

@@ -1,0 +1,70 @@
+#include "shoal/transfer/port.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstring>
+#include <random>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/sys/futex.h"
+#include "shoal/sys/process.h"
+#include "shoal/sys/shared_regions.h"
+
+namespace shoal::transfer {
+
+Port::Port() : file_(sys::memory_file("shoal-weights", kBytes)), memory_(file_, 0, kBytes) {
+  sys::reserve(file_, 0, kNoteAt);
+  std::random_device random;
+  address_ = {.pid = ::getpid(), .fd = file_.get(), .token = (std::uint64_t{random()} << 32U) | random()};
+  header().token = address_.token;
+}
+
+Port::Port(const Address& address) : address_(address) {
+  const sys::Fd file = sys::open_file_of(address.pid, address.fd, O_RDWR);
+  std::uint64_t token = 0;
+  if (::pread(file.get(), &token, sizeof token, 0) != sizeof token || token != address.token)
+    throw Error(concat("process ", address.pid, " here does not have that end open"));
+  memory_ = sys::Mapping(file, 0, kBytes);
+}
+
+Port::~Port() {
+  if (file_) close();
+}
+
+bool Port::is_abandoned() const {
+  const auto owner = sys::status_of(address_.pid);
+  return header().closed.load() || !owner || owner->exiting;
+}
+
+std::string_view Port::note(std::size_t bytes) const {
+  return {reinterpret_cast<const char*>(memory_.data() + kNoteAt), std::min(bytes, limits::kLoanNoteBytes)};
+}
+
+void Port::write_note(std::string_view note) const {
+  if (note.size() > limits::kLoanNoteBytes)
+    throw Error(concat("the list of shared tensors takes over ", byte_size(limits::kLoanNoteBytes)));
+  sys::reserve(file_, kNoteAt, note.size());
+  std::memcpy(memory_.data() + kNoteAt, note.data(), note.size());
+}
+
+void Port::ring() const {
+  header().bell.fetch_add(1);
+  if (header().sleepers.load() > 0) sys::futex_wake(header().bell, INT_MAX);
+}
+
+void Port::wait(std::uint32_t rung, Time deadline) const {
+  // The peer is usually within one segment of ringing. Yielding lets it run if it shares this core.
+  for (const Time end = std::min(deadline, Clock::now() + limits::kSpin); Clock::now() < end;
+       ::sched_yield()) {
+    if (header().bell.load() != rung) return;
+  }
+  header().sleepers.fetch_add(1);
+  sys::futex_wait(header().bell, rung, deadline);
+  header().sleepers.fetch_sub(1);
+}
+
+}  // namespace shoal::transfer
