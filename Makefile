@@ -6,6 +6,7 @@
 #   make lint        ruff, mypy, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks
+#   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -25,7 +26,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
-.PHONY: run test test-cpp test-python test-slow bench install clean always
+.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-gpu install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -35,6 +36,9 @@ run: $(STAMPS)/llm
 
 bench: $(STAMPS)/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(STAMPS)/llm
+	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)
 
 install: $(STAMPS)/package
 
@@ -51,6 +55,9 @@ test-python: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest tests/gpu $(ARGS)
 
 # $(1) is the build folder's name, $(2) the options for CMake, and $(3) a command to run the tests under.
 cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) $(2) && $(BIN)/cmake --build $(BUILD)/$(1) \

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import operator
 import os
 import socket
@@ -12,6 +13,7 @@ from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
 
 from . import _calls, _layout, _termination, _timeouts
 from ._actor_class import ActorClass
+from ._errors import Terminated
 from ._keeper import Keeper
 from ._layout import Shape
 from ._local_engine import LocalEngine
@@ -115,7 +117,8 @@ class Cluster:
 
     def _stop_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
-        self._stop(None if uncaught is self._earlier_error else uncaught)
+        with contextlib.suppress(Terminated):  # the exit is under way
+            self._stop(None if uncaught is self._earlier_error else uncaught)
 
     def _stop(self, error: BaseException | None) -> None:
         if os.getpid() != self._owner:  # a fork's exit is not the run's end
@@ -127,7 +130,8 @@ class Cluster:
                 if error is not None and (type(error) is not SystemExit or error.code):
                     self._folder.note_error(error)
         finally:
-            self._keeper.close(self._leave)
+            with _termination.put_off():
+                self._keeper.close(self._leave)
 
     def _leave(self) -> None:
         atexit.unregister(self._stop_at_exit)

@@ -96,17 +96,24 @@ class Keeper:
             self._folder.add_mesh(name, shape)
             return mesh
 
-    def restart(self, mesh: Mesh[Any]) -> None:
+    def restart(self, mesh: Mesh[Any], only_dead: bool) -> None:
         with self._changing():
             life = self._lives.get(mesh._workers[0])
             if life is None or life.arguments is None:
                 raise Error(f"mesh '{mesh.name}' was stopped, so it cannot be restarted; spawn it again")
             if self._named.get(mesh.name) is not life:
                 raise Error(f"mesh '{mesh.name}' cannot be restarted, since a later mesh has taken its name")
+            present = set(self._driver.workers())
+            if only_dead:
+                dead = [
+                    at for at, rank in enumerate(life.ranks_of(mesh)) if life.workers[rank] not in present
+                ]
+                if not dead:
+                    return
+                mesh = mesh[dead]
             ranks = life.ranks_of(mesh)
             old = [life.workers[rank] for rank in ranks]
             holders, reason = self._gpus.wait_for(life.blueprint.all_gpus, life.holder)
-            present = set(self._driver.workers())
             life.processes[:] = [worker for worker in life.processes if worker in present]
             # Every old one first, or a new rank could meet the old rank 0's store.
             gone = {*old, *holders} | (set(life.processes) - set(life.workers))

@@ -189,14 +189,16 @@ class Mesh(Generic[T_co]):
 
         return status_of(self._runtime, self._workers)
 
-    def restart(self) -> None:
+    def restart(self, *, only_dead: bool = False) -> None:
         """Replaces these workers with new ones, made with the same arguments, and returns at once.
 
         Handles, slices and channels stay valid, and later calls queue behind the new constructors. On a
-        slice, as in `pool[died.rank].restart()`, it replaces only those ranks, which suits workers that
-        share no process group.
+        slice it replaces only those ranks.
+
+        Args:
+            only_dead: Leave the living alone. This suits a pool of workers that share no process group.
         """
-        self._keeper("restart").restart(self)
+        self._keeper("restart").restart(self, only_dead)
 
     def stop(self) -> None:
         """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run."""

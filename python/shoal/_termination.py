@@ -1,14 +1,17 @@
 """SIGTERM in the driver: a notice, and then a grace period in which workers still take calls."""
 
+import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 
 from . import _core
 from ._errors import Terminated
 
 _graces: list[float] = []  # of the clusters that are running
+_stops: list[bool] = []  # that the main thread is in, and whether SIGTERM came meanwhile
 
 
 def watch(grace: float) -> None:
@@ -24,6 +27,20 @@ def unwatch(grace: float) -> None:
     _restore_if_unused()
 
 
+@contextlib.contextmanager
+def put_off() -> Iterator[None]:
+    """For a stop, which is already what SIGTERM asks for, and whose hooks must have their time."""
+    if not _on_main_thread():
+        yield
+        return
+    _stops.append(False)
+    try:
+        yield
+    finally:
+        if _stops.pop():
+            raise Terminated(128 + signal.SIGTERM)
+
+
 def _restore_if_unused() -> None:
     if not _graces and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _give_notice:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -36,7 +53,9 @@ def _on_main_thread() -> bool:
 def _give_notice(number: int, frame: FrameType | None) -> None:
     if _graces:
         _core.report(f"got SIGTERM. This run has {max(_graces):g} s to end.")
-    raise Terminated(128 + signal.SIGTERM)
+    if not _stops:
+        raise Terminated(128 + signal.SIGTERM)
+    _stops[0] = True
 
 
 def _forget_in_fork() -> None:

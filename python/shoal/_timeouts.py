@@ -5,12 +5,14 @@ pay for. So it is made when the text is first read, or else just before the clus
 """
 
 import weakref
+from typing import Any
 
 from . import _core
 from ._errors import Error, WaitTimeout
 from ._runtime import runtimes
 
 _unread: weakref.WeakSet[WaitTimeout] = weakref.WeakSet()
+_looks: dict[str, Any] | None = None
 
 
 def timeout_of(call: _core.Call, summary: str) -> WaitTimeout:
@@ -21,18 +23,28 @@ def timeout_of(call: _core.Call, summary: str) -> WaitTimeout:
 
 
 def elaborate_all() -> None:
-    for error in list(_unread):
-        str(error)
+    """From one look at each run, however many there are."""
+    global _looks
+    _looks = {}
+    try:
+        for error in list(_unread):
+            str(error)
+    finally:
+        _looks = None
 
 
 def _report(call: _core.Call, summary: str) -> str:
     from ._diagnose import report, runs
 
+    looks = {} if _looks is None else _looks
     try:
         for runtime in runtimes():
             if call.is_on(runtime.node) and not call.wait(0):
-                state = runs.Run.at(runtime.folder).examine()
-                return "\n".join([summary.partition("\n")[0], *report.lines(state, subject=call.id)])
+                if runtime.run not in looks:
+                    looks[runtime.run] = runs.Run.at(runtime.folder).examine()
+                return "\n".join(
+                    [summary.partition("\n")[0], *report.lines(looks[runtime.run], subject=call.id)]
+                )
     except Error:
         pass
     return summary

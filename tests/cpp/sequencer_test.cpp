@@ -192,6 +192,52 @@ TEST_F(SequencerTest, APushThatLosesAWorkerFailsAndLetsLaterCallsGo) {
   EXPECT_EQ(take(1), Lines{"Invoke 2"});
 }
 
+// Worker 1 is the source, and worker 2 the target.
+struct GateTest : SequencerTest {
+  GateTest() {
+    submit(call_from(3, 1), Workers{1});
+    Route route = route_to({1, 2}, "push", CallKind::kPush);
+    route.sources = 1;
+    submit(1, route);
+  }
+  void reaches_mark(WorkerId worker) { sequencer.handle(worker, Mark{1}); }
+};
+
+TEST_F(GateTest, TargetsServeUntilTheSourcesHaveReachedThePushAndThenCallsWaitBehindIt) {
+  submit(call_from(4, 1), Workers{2});
+  submit(call_from(4, 2), Workers{1});
+  EXPECT_EQ(take(1), (Lines{"Invoke 3.1", "Mark 1"}));
+  EXPECT_EQ(take(2), Lines{"Invoke 4.1"});
+  reaches_mark(1);
+  submit(call_from(3, 2), Workers{2});
+  EXPECT_EQ(take(2), Lines{"Mark 1"});
+  reaches_mark(2);
+  EXPECT_EQ(take(1), (Lines{"Invoke 1", "Invoke 4.2"}));
+  EXPECT_EQ(take(2), (Lines{"Invoke 1", "Invoke 3.2"}));
+}
+
+TEST_F(GateTest, ACallThatABusyRankMayWaitForGoesAheadEvenByWayOfAnotherWorker) {
+  reaches_mark(1);
+  take(1);
+  submit(call_from(4, 1), Workers{1});
+  EXPECT_EQ(take(1), Lines{});
+  submit(call_from(2, 1), Workers{4});
+  EXPECT_EQ(take(1), (Lines{"Invoke 4.1", "Mark 1"}));
+  reaches_mark(2);
+  EXPECT_EQ(take(1), Lines{});
+  reaches_mark(1);
+  EXPECT_EQ(take(1), Lines{"Invoke 1"});
+}
+
+TEST_F(GateTest, ACancelLetsTheWaitingCallsGo) {
+  submit(call_from(4, 1), Workers{1});
+  take(1);
+  sequencer.handle(kDriver, Cancel{1});
+  EXPECT_EQ(failure().cause, Cause::kCancelled);
+  reaches_mark(1);
+  EXPECT_EQ(take(1), Lines{"Invoke 4.1"});
+}
+
 TEST_F(SequencerTest, ADeathFailsItsCallsAtOnceAndLaterOnesReachNoRank) {
   submit(1, Workers{1, 2});
   sequencer.on_exit(2, {.signal = SIGKILL, .story = "was killed."});
@@ -349,9 +395,10 @@ struct Simulation : Rig {
       if ((chosen >> (worker - 1) & 1U) != 0) workers.push_back(worker);
     }
     calls.emplace(call, Record{.workers = workers});
-    const CallKind kind = random.one_in(6) ? CallKind::kPush : CallKind::kMethod;
-    uplinks[caller].emplace_back(
-        Submit{.call = call, .route = std::make_shared<Route>(route_to(workers, "step", kind))});
+    Route route = route_to(workers, "step", random.one_in(4) ? CallKind::kPush : CallKind::kMethod);
+    if (route.kind == CallKind::kPush)
+      route.sources = static_cast<std::uint32_t>(random.between(0, workers.size()));
+    uplinks[caller].emplace_back(Submit{.call = call, .route = std::make_shared<Route>(std::move(route))});
     if (random.one_in(3)) uplinks[caller].emplace_back(Cancel{call});
   }
 
@@ -368,6 +415,7 @@ struct Simulation : Rig {
     Inbox& inbox = inboxes[to];
     if (const auto* invoke = std::get_if<Invoke>(&message)) inbox.on(*invoke);
     if (const auto* release = std::get_if<Release>(&message)) inbox.on(*release);
+    if (const auto* mark = std::get_if<Mark>(&message)) inbox.on(*mark);
     if (const auto* drop = std::get_if<Drop>(&message)) inbox.drop(drop->call);
     if (const auto* hold = std::get_if<Hold>(&message)) {
       uplinks[to].emplace_back(Vote{.call = hold->call, .held = inbox.hold(hold->call)});
@@ -387,6 +435,10 @@ struct Simulation : Rig {
     }
     const auto turn = inboxes[worker].take_turn();
     if (!turn) return false;
+    if (turn->kind == Turn::Kind::kMark) {
+      uplinks[worker].emplace_back(Mark{turn->marked_for});
+      return true;
+    }
     running[worker] = turn->task;
     order[worker].push_back(turn->task->invoke.call);
     calls.at(turn->task->invoke.call).ran_on.push_back(worker);

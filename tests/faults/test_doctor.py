@@ -19,6 +19,8 @@ class Trainer:
     def step(self, trouble):
         import torch
         import torch.distributed as dist
+        if shoal.context().rank != 2 and trouble == "async":
+            return dist.all_reduce(torch.ones(1), async_op=True).wait()
         if shoal.context().rank != 2:
             return dist.all_reduce(torch.ones(1))
         if trouble == "gil":
@@ -68,6 +70,12 @@ def test_the_rank_that_holds_up_a_collective_is_singled_out(drive, terminal, tro
     assert "trainer[0-1,3]: running step()" in report
     assert "dist.all_reduce(torch.ones(1))" in report
     assert len(report.splitlines()) <= ONE_SCREEN
+
+
+def test_a_wait_for_an_asynchronous_collective_points_at_the_rank_that_finished(drive, terminal):
+    pytest.importorskip("torch")
+    up(drive(TRAINER)).send("async\n")
+    terminal.until(lambda report: "look at trainer[2], which finished" in report["verdict"]["text"], "doctor")
 
 
 def test_stopping_a_run_that_hangs_in_a_collective_blames_no_rank(drive, terminal):
@@ -150,6 +158,80 @@ def test_an_async_method_shows_what_it_awaits(drive, terminal):
     """)
     )
     assert re.search(r"in generate: await self.fetch\(\)\n.* in fetch: await", terminal.verdict("busy"))
+
+
+def test_a_timeout_shows_its_own_call_among_an_async_actors_others(drive):
+    driver = drive("""
+        import asyncio
+
+        class Server:
+            async def hang(self):
+                await asyncio.Event().wait()
+
+            async def generate(self):
+                await asyncio.sleep(1000)
+
+            async def touch(self):
+                pass
+
+        mesh = cluster.spawn(Server)()
+        futures = [mesh.one(method)() for method in ("generate", "generate", "hang", "generate")]
+        mesh.one(Server.touch)().result()
+        for wait in lambda: futures[2].result(0), lambda: mesh.with_deadline(0.2).one("hang")().result():
+            try:
+                wait()
+            except shoal.Error as error:
+                print(str(error).splitlines()[1])
+    """)
+    verdict, last_line = driver.finish().splitlines()
+    assert re.search(r"is blocked at main.py:\d+ in hang, in hang\(\)", verdict)
+    assert re.search(r"last at  main.py:\d+ in hang", last_line)
+
+
+def test_a_worker_that_is_stuck_outside_any_call_is_named(drive, terminal):
+    driver = drive("""
+        import asyncio
+
+        class Engine:
+            async def start(self):
+                if shoal.context().rank == 1:
+                    asyncio.get_running_loop().call_soon(forever, "stuck")
+
+        mesh = cluster.spawn(Engine, 2)()
+        mesh.all(Engine.start)().result()
+        input()
+        mesh.all(Engine.start)().result()
+    """)
+    driver.expect("stuck")
+    driver.send()
+    assert re.match(
+        r"Verdict: engine\[1\] is blocked at .* in forever, outside any", terminal.verdict("unresponsive")
+    )
+
+
+def test_a_thread_that_spins_is_shown_and_not_the_one_that_joins_it(drive, terminal):
+    up(
+        drive("""
+        def reward():
+            print("up", flush=True)
+            while True:
+                pass
+
+        (thread := threading.Thread(target=reward)).start()
+        thread.join()
+    """)
+    )
+    terminal.until(lambda report: re.search("computing at .* in reward", report["verdict"]["text"]), "doctor")
+
+
+def test_after_a_crash_a_death_that_was_made_good_is_not_the_verdict(drive, terminal):
+    drive("""
+        pool = spawn(name="pool")
+        list(shoal.as_completed([pool.one(Actor.run)(os._exit, 1)]))
+        pool.restart()
+        spawn(name="trainer").one(Actor.run)(os.abort).result()
+    """).finish(1)
+    assert re.match(r"Verdict: trainer\[0\] .* SIGABRT", terminal("doctor"))
 
 
 def test_the_odd_rank_of_many_stands_out_on_one_screen(drive, terminal):

@@ -82,7 +82,7 @@ def test_a_closed_terminal_does_not_end_the_run(drive):
     assert (driver.process.wait(), driver.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("leave", ["continue\n", "quit\n", ""])
+@pytest.mark.parametrize("leave", ["continue\n", "quit\n", "", "next\n" * 5])
 def test_a_breakpoint_is_attached_to_from_another_terminal(drive, terminal, leave):
     driver = drive("""
         def step():

@@ -72,10 +72,11 @@ def test_ten_restarts_are_each_clean_while_another_mesh_goes_on(cluster):
 def test_a_pool_goes_on_without_a_dead_rank_and_gets_just_that_one_back(cluster):
     pool = cluster.spawn(Counter, 3)()
     pool.all(Counter.add)().result()
-    died = kill(pool[1])
+    kill(pool[1])
     assert {pool.one(Counter.run)(os.getenv, "RANK").result() for _ in range(10)} <= {"0", "2"}
-    pool[died.rank].restart()
-    assert pool.ready().all(Counter.add)().result() == [2, 1, 2]
+    for count in (1, 2):  # as when several calls report one death
+        pool.restart(only_dead=True)
+        assert pool.all(Counter.add)().result() == [count + 1, count, count + 1]
     assert [status.phase for status in pool.status()] == ["idle"] * 3
 
 

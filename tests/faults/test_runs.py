@@ -38,9 +38,9 @@ def test_a_stop_ends_one_run_and_its_twin_never_notices(drive, terminal, flags, 
 
 
 def test_a_stop_kills_a_driver_that_ignores_it(drive, terminal):
-    driver = drive("signal.signal(signal.SIGTERM, signal.SIG_IGN)" + WAITING, name="deaf", grace=0.2)
+    driver = drive("signal.signal(signal.SIGTERM, signal.SIG_IGN)" + WAITING, name="exp/deaf", grace=0.2)
     driver.expect("up")
-    terminal("stop", "deaf")
+    terminal("stop", "exp/deaf")
     assert driver.process.wait() == -signal.SIGKILL
 
 

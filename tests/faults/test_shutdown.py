@@ -92,6 +92,39 @@ def test_sigterm_is_one_notice_and_workers_can_still_write_a_checkpoint(drive, w
     assert {"checkpoint-0", "checkpoint-1", "hook"} <= set(os.listdir(driver.folder))
 
 
+def test_a_crash_in_a_hook_is_reported(drive, terminal):
+    driver = drive("""
+        class Saver:
+            def __shoal_shutdown__(self):
+                os.abort()
+
+        cluster.spawn(Saver)().ready()
+    """)
+    driver.finish()
+    for text in driver.stderr, terminal("doctor"):
+        assert re.search(r"saver\[0\] .* killed by SIGABRT during __shoal_shutdown__", text)
+
+
+@pytest.mark.parametrize(("ending", "code"), [("cluster.stop()", 128 + signal.SIGTERM), ("", 0)])
+def test_sigterm_during_a_stop_lets_the_hooks_finish(drive, ending, code):
+    driver = drive(f"""
+        class Saver:
+            def __shoal_shutdown__(self):
+                print("saving")
+                wait_for("open")
+                touch("saved")
+
+        cluster.spawn(Saver)().ready()
+        {ending}
+    """)
+    driver.expect("saving")
+    driver.process.terminate()
+    driver.wait_for_stderr("got SIGTERM")
+    (driver.folder / "open").touch()
+    driver.finish(code)
+    assert (driver.folder / "saved").exists()
+
+
 def test_a_driver_that_is_stuck_past_its_grace_period_is_killed(drive):
     driver = drive("spawn().ready(); print('up', flush=True); sum(range(1 << 62))", grace=0.3)
     driver.expect("up")

@@ -121,7 +121,7 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
     def watch(_, target, source):
         seen = set()
         while not (tmp_path / "done").exists():
-            source[0].one(Holder.run)(lambda _: target.one(Holder.run)(id).result())
+            source[0].one(Holder.run)(lambda _: target.one(Holder.run)(id).result()).result()
             ranges = target.all(Holder.run)(
                 lambda actor: (actor.tensors["w"].min(), actor.tensors["x"].max())
             )

@@ -51,7 +51,7 @@ def as_json(state: State) -> dict[str, Any]:
         },
         "calls": [dataclasses.asdict(call) for call in state.calls.values()],
         "driver": _json_of(state.driver),
-        "workers": [_json_of(worker) for worker in state.latest],
+        "workers": [_json_of(worker) for worker in state.shown],
     }
 
 
@@ -88,7 +88,7 @@ def _groups(state: State, verdict: Verdict) -> list[list[Process]]:
 
     shown = [
         w
-        for w in state.latest
+        for w in state.shown
         if w.phase != "stopped" or w in verdict.suspects or (w.open_calls and state.ending)
     ]
     return sorted(
@@ -111,7 +111,7 @@ def _group_lines(state: State, group: Sequence[Process], verdict: Verdict, full:
         return
     pid = f" (pid {first.pid})" if len(group) == 1 and first.pid else ""
     yield f"{mark}{_some(group)}{pid}: {_activity(state, group)}"
-    if first.open_calls or first.phase != "idle":
+    if first.open_calls or first.phase != "idle" or (verdict.kind == "unresponsive" and mark == "> "):
         yield from _stack_lines(first.stack, full)
     if full:
         others = [("thread", stack) for stack in first.threads[1:]] + [

@@ -122,7 +122,7 @@ def all_runs() -> list[Run]:
 
 def find_run(wanted: str | None) -> Run:
     """By id, the start or end of one, name, or folder. Running ones go first, and then the latest."""
-    if wanted and os.sep in wanted:
+    if wanted and os.sep in wanted and os.path.isdir(wanted):
         return Run.at(os.path.abspath(wanted))
     if wanted and os.path.isdir(exact := os.path.join(_run_folder.runs_folder(), wanted)):
         return Run.at(exact)

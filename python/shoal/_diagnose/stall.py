@@ -2,14 +2,18 @@
 
 import sys
 
+from .._errors import Error
 from . import report
 from .runs import Run
 from .state import time_span
 
 
 def print_report(folder: str) -> None:
-    run = Run.at(folder)
-    state = run.examine()
+    try:
+        run = Run.at(folder)
+        state = run.examine()
+    except Error as error:
+        sys.exit(report.printable(f"shoal: this run has stalled, and no report can be made: {error}"))
     is_at_prompt = run.interactive and not state.calls and state.driver.condition.startswith("blocked")
     if state.condition != "running" or is_at_prompt:
         return

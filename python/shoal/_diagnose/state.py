@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _CALL_COUNT_BITS = 42
 _COMPUTING_CORES = 0.2
+_WAITING_FILES = ("/selectors.py", "/threading.py", "/queue.py")
 STARTING = ("waiting", "preparing", "importing", "constructing")
 
 
@@ -88,12 +89,23 @@ class Process:
 
     @property
     def stack(self) -> Stack:
-        """Where its work is: on the main thread, or in a task while that thread only runs the loop."""
+        """Where its work is: on the main thread, unless that only runs the loop or waits for a thread."""
         main = self.threads[0] if self.threads else ()
-        if main and main[0].file.endswith("/selectors.py"):
-            of_user = [task for task in self.tasks if any(frame.owner == "user" for frame in task)]
-            return max(sorted(of_user, key=repr), key=of_user.count, default=main)
-        return main
+        if not _only_waits(main):
+            return main
+        working = [thread for thread in self.threads[1:] if _users_frames(thread) and not _only_waits(thread)]
+        if working and self.condition == "computing":
+            return working[0]
+        tasks = [task for task in self.tasks if _users_frames(task)]
+        tasks = self._tasks_in(self.method) or tasks
+        return max(sorted(tasks, key=repr), key=tasks.count, default=main)
+
+    def awaits_in(self, method: str) -> bool:
+        """Whether that async method has started, and no other holds up the loop."""
+        return bool(self._tasks_in(method)) and _only_waits(self.threads[0] if self.threads else ())
+
+    def _tasks_in(self, method: str) -> list[Stack]:
+        return [task for task in self.tasks if any(frame.function == method for frame in _users_frames(task))]
 
     @property
     def place(self) -> str:
@@ -146,6 +158,15 @@ class State:
         by_origin = {worker.origin: worker for _, worker in sorted(self.workers.items())}
         return [by_origin[origin] for origin in sorted(by_origin)]
 
+    @property
+    def shown(self) -> list[Process]:
+        """Those, and the replaced ones that are still there."""
+        latest = set(self.latest)
+        return sorted(
+            (worker for worker in self.workers.values() if worker in latest or not worker.has_ended),
+            key=lambda worker: (worker.origin, worker.id),
+        )
+
     def is_steady(self, worker: Process) -> bool:
         """Whether it was in one call all through the examination, so that its stack is that call's."""
         return bool(worker.open_calls) and worker.call_seconds >= self.examined_seconds
@@ -176,6 +197,14 @@ def time_span(seconds: float) -> str:
     if whole >= 120:
         return f"{whole // 60} min {whole % 60} s"
     return f"{whole} s" if whole >= 10 else f"{seconds:.1f} s"
+
+
+def _users_frames(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack if frame.owner == "user"]
+
+
+def _only_waits(stack: Stack) -> bool:
+    return not stack or (stack[0].owner == "library" and stack[0].file.endswith(_WAITING_FILES))
 
 
 def _ranges(ranks: set[int]) -> str:

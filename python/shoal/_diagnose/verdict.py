@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from .state import STARTING, Call, Process, State, call_name, names, time_span
@@ -20,6 +21,7 @@ KINDS = (
     "skipped-collective",
     "different-collectives",
     "gil",
+    "unresponsive",
     "late-for-collective",
     "straggler",
     "starting",
@@ -68,7 +70,8 @@ def whereabouts(process: Process) -> Hashable:
 def _of_ended_run(state: State) -> Verdict:
     text = f"The run {state.ending or 'was cut off with its agent, as by SIGKILL to the whole job'}"
     text += f" with {state.error}" if state.error else "."
-    if death := next((worker for worker in state.workers.values() if worker.phase == "dead"), None):
+    latest = set(state.latest)  # a death that a restart made good is no longer the story
+    if death := next((w for w in state.workers.values() if w.phase == "dead" and w in latest), None):
         story = death.detail.splitlines()[0]
         return Verdict(
             "died", f"{death.label} {story} {'That ended the run.' if story in text else text}", [death]
@@ -105,7 +108,8 @@ def _holding_up(state: State, subject: Call) -> list[Call]:
     while left:
         call = left.pop()
         workers = state.among(call.missing)
-        ahead = {*call.behind, *(w.call for w in workers if w.open_calls), *(w.waiting_for for w in workers)}
+        running = [w.call for w in workers if w.open_calls and not w.awaits_in(call.method)]
+        ahead = {*call.behind, *running, *(w.waiting_for for w in workers)}
         left += [state.calls[other] for other in ahead - found if other in state.calls]
         found |= ahead
     return [call for call in state.calls.values() if call.id in found]
@@ -164,21 +168,53 @@ def _of_call(state: State, call: Call) -> Verdict | None:
             "gil", f"{_is_doing(hogs)}, in native code, and {call.title}, cannot finish.", hogs, call
         )
     if starting := [worker for worker in missing if worker.phase in STARTING]:
+        if leaving := [w for w in state.shown if w not in state.latest and w.mesh == starting[0].mesh]:
+            text = f"{_is_doing(leaving)}, in {leaving[0].detail}, and a restart waits for that to end."
+            return Verdict("starting", text, leaving, call)
         slowest = min(
             grouped(starting, lambda worker: worker.phase), key=lambda g: STARTING.index(g[0].phase)
         )
         return Verdict(
             "starting", f"{_is_doing(slowest)}, for {time_span(slowest[0].seconds)}.", slowest, call
         )
+    if deaf := [worker for worker in missing if _ignores(state, worker, call)]:
+        text = f"{_is_doing(deaf)}, outside any call, and {call.title}, cannot start."
+        return Verdict(
+            "unresponsive", f"{text} Look at its background tasks, threads and signal handlers.", deaf, call
+        )
     working = [worker for worker in inside if worker.waiting_for not in state.calls]
     if not working:
-        return None
+        # An async actor shows only one of its open calls.
+        awaiting = [
+            replace(w, method=call.method) for w in missing if w.call != call.id and w.awaits_in(call.method)
+        ]
+        return Verdict("busy", f"{_is_doing(awaiting)}, in {call.title}.", (), call) if awaiting else None
     odd, *others = grouped(working, whereabouts)
     took = time_span(max(worker.call_seconds for worker in odd))
     if len(odd) < len(call.finished) + sum(map(len, others)):
         text = f"{_is_doing(odd)}, unlike the other ranks, {took} into {call.title}."
         return Verdict("straggler", text, odd, call)
-    return Verdict("busy", f"{_is_doing(others[-1] if others else odd)}, {took} into {call.title}.", (), call)
+    most = others[-1] if others else odd
+    text = f"{_is_doing(most)}, {took} into {call.title}."
+    if (gone := state.among(call.finished)) and _may_wait_for_peers(most[0]):
+        doubt = "If that line waits for a collective, as backward() does under DDP or FSDP, look at"
+        return Verdict("busy", f"{text} {doubt} {names(gone)}, which finished.", gone, call)
+    return Verdict("busy", text, (), call)
+
+
+def _may_wait_for_peers(worker: Process) -> bool:
+    """Somewhere in torch, or on a handle such as that of an asynchronous collective."""
+    if worker.condition != "blocked" or not worker.stack:
+        return False
+    innermost = worker.stack[0]
+    return "/torch/" in innermost.file or ".wait(" in linecache.getline(innermost.file, innermost.line)
+
+
+def _ignores(state: State, worker: Process, call: Call) -> bool:
+    """Whether the call was next in its queue, and it was idle, all through the examination."""
+    queue = (other for other in state.calls.values() if worker.id in other.missing and not other.stream)
+    is_idle = worker.phase == "idle" and worker.cores is not None and worker.seconds >= state.examined_seconds
+    return is_idle and not call.behind and next(queue, None) is call
 
 
 def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:

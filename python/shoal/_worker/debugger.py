@@ -6,12 +6,15 @@ import os
 import pdb
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from .. import _core
 from .._run_folder import socket_address
+
+_one_thread = threading.Lock()
 
 
 class _Terminal(io.TextIOBase):
@@ -35,6 +38,7 @@ class _Terminal(io.TextIOBase):
     def close(self) -> None:
         self._lines.close()
         self._peer.close()
+        super().close()
 
 
 class _Debugger(pdb.Pdb):
@@ -48,6 +52,13 @@ class _Debugger(pdb.Pdb):
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         with _paused(self._worker):
             super().interaction(frame, traceback)
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        super().user_return(frame, return_value)
+        # A step from here would find no more of the user's code to stop in.
+        caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else "shoal._"
+        if caller.startswith("shoal._") and not self._terminal.closed:
+            self.do_continue("")
 
     def do_continue(self, arg: str) -> bool | None:
         goes_on = super().do_continue(arg)
@@ -75,7 +86,7 @@ def _paused(worker: _core.Worker) -> Iterator[None]:
 
 def pause(worker: _core.Worker, worker_id: int, label: str, folder: str, frame: FrameType) -> None:
     name = f"worker-{worker_id}.socket"
-    with socket.socket(socket.AF_UNIX) as listener, socket_address(folder, name) as address:
+    with _one_thread, socket.socket(socket.AF_UNIX) as listener, socket_address(folder, name) as address:
         listener.bind(address)
         try:
             listener.listen()

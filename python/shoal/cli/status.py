@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     while True:
         state = found.status()
         if arguments.json:
-            workers = [{key: getattr(worker, key) for key in _JSON_FIELDS} for worker in state.latest]
+            workers = [{key: getattr(worker, key) for key in _JSON_FIELDS} for worker in state.shown]
             about = {
                 "run": found.id,
                 "host": found.host,
@@ -54,7 +54,7 @@ def _text_of(found: Run, state: State, every: bool) -> str:
     }[state.condition]
     every = every or len(state.latest) <= _MOST_SINGLE_ROWS
     groups: dict[object, list[Process]] = {}
-    for worker in state.latest:
+    for worker in state.shown:
         alike = (worker.mesh, worker.phase, worker.method if worker.phase == "running" else worker.detail)
         groups.setdefault(worker.id if every else alike, []).append(worker)
     rows = [("WORKER", "PID", "PHASE", "FOR", "THREADS", "MEMORY", "DETAIL"), *map(_row_of, groups.values())]

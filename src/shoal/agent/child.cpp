@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 
 #include "shoal/base/text.h"
@@ -80,7 +81,8 @@ Time Child::enforce_stop(Time now, Console& console) {
 
   if (activity.phase == Phase::kShuttingDown) {
     console.say(concat(label(), " was ended after ", time_span(grace),
-                       " in __shoal_shutdown__(). shoal.start(grace=...) allows more."));
+                       " in __shoal_shutdown__(), or in a method that would not give way to it. "
+                       "shoal.start(grace=...) allows more."));
   } else if (has_hook && activity.phase != Phase::kExiting && !std::exchange(interrupted_, true)) {
     sys::signal_if_handled(pid_, recorder::interrupt_signal());
     return stop_at_ = now + limits::kInterruptGrace;
@@ -114,8 +116,9 @@ Time Child::enforce_sigterm(Time now) {
 
 Time Child::carry_out_doom(Time now) {
   if (doom_->killed) return kNever;
-  if (now < doom_->kill_at && !process_->stacks().runs_python &&
-      (process_->board().activity.load().open_calls > 1 || !process_->stacks().holds_gil))
+  // The tasks come last, and matter if the main thread only runs their loop.
+  const StackDump stacks = process_->stacks();
+  if (now < doom_->kill_at && !stacks.runs_python && (!stacks.holds_gil || stacks.runs_a_loop()))
     return now + limits::kStackPoll;
   if (doom_->overrun && process_->board().deadline.load().call.id != doom_->overrun->id) {
     doom_.reset();
@@ -126,7 +129,7 @@ Time Child::carry_out_doom(Time now) {
   return kNever;
 }
 
-rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Time now) {
+rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, Time now) {
   // While it is a zombie, its number names its process group and no other, and its limits can be read.
   ::kill(-pid_, SIGKILL);
   output_->drain(now);
@@ -151,10 +154,10 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Time now) {
   StackDump stacks = process_->stacks();
   if (!stacks.crashed && !ended_here) {
     // The file has only an earlier look. The user's own faulthandler would have written to stderr.
+    constexpr std::array kHandled{SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL};
     stacks = parse_stacks(errors, options_->package);
-    if (!stacks.crashed) stacks = {};
+    if (!stacks.crashed || std::ranges::count(kHandled, remains.signal) == 0) stacks = {};
   }
-  remains.last_line = stacks.last_line();
   if (ended_here) {
     remains.how = doom_->how;
     remains.hint = doom_->hint;
@@ -164,13 +167,16 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Time now) {
     remains.out_of_memory = oom.claim(now);
   }
 
+  remains.last_line = stacks.last_line(remains.activity.call.method());
   rpc::Exit exit{.signal = remains.signal,
                  .code = remains.code,
                  .crashed = ended_here ? !remains.how.empty() : remains.signal != 0 || remains.code != 0,
                  .story = obituary(remains)};
   // The stop itself goes straight to the worker, and may overtake the driver's word of it.
   const bool was_stopped = is_stopping() || remains.activity.phase >= Phase::kShuttingDown;
-  const bool fault = !was_stopped || (exit.crashed && remains.activity.phase == Phase::kRunning);
+  const bool in_hook = exit.crashed && remains.activity.phase == Phase::kShuttingDown;
+  const bool fault = !was_stopped || in_hook || (exit.crashed && remains.activity.phase == Phase::kRunning);
+  if (in_hook) console.say(concat(label(), " ", exit.story));  // no call is left to fail
   ending_ = {.time = now,
              .fault = fault,
              .detail = fault ? exit.story : stop_reason_,

@@ -37,7 +37,7 @@ class Child {
   Time act(Time now, bool preempted, Console& console);
 
   // Reaps the zombie, and kills its process group.
-  rpc::Exit bury(const siginfo_t& ended, OomWatch& oom, Time now);
+  rpc::Exit bury(const siginfo_t& ended, OomWatch& oom, Console& console, Time now);
   rpc::Exit never_start(const std::string& trouble, Time now);
   void remove_files() const;
 

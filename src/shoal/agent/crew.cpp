@@ -70,7 +70,7 @@ void Crew::reap(Time now) {
       ::waitpid(ended.si_pid, nullptr, 0);
     } else {
       dying_groups_.emplace(found->first, ended.si_pid);
-      retire(found->second, found->second.bury(ended, *oom_, now));
+      retire(found->second, found->second.bury(ended, *oom_, *console_, now));
     }
   }
   std::erase_if(dying_groups_, [](const auto& entry) { return ::kill(-entry.second, 0) != 0; });

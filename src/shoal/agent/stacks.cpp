@@ -56,9 +56,17 @@ std::string StackFrame::place() const {
   return concat(file.substr(start), ":", line, " in ", function);
 }
 
-std::string StackDump::last_line() const {
+bool StackDump::runs_a_loop() const {
+  return !threads.empty() && !threads.front().empty() &&
+         threads.front().front().file.ends_with("/selectors.py");
+}
+
+std::string StackDump::last_line(std::string_view method) const {
   if (threads.empty()) return "";
-  const Stack& stack = threads.front();
+  const auto task = std::ranges::find_if(tasks, [method](const Stack& any) {
+    return std::ranges::count(any, method, &StackFrame::function) > 0;
+  });
+  const Stack& stack = runs_a_loop() && task != tasks.end() ? *task : threads.front();
   const auto users = std::ranges::find(stack, Owner::kUser, &StackFrame::owner);
   const auto innermost =
       std::ranges::find_if(stack, [](const auto& frame) { return frame.owner != Owner::kShoal; });

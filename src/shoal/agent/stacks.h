@@ -31,8 +31,11 @@ struct StackDump {
   std::optional<bool> holds_gil{};  // known once a requested dump is whole
   bool runs_python = false;
 
-  // The user's innermost line on the first thread, and the library function that it was in. May be empty.
-  [[nodiscard]] std::string last_line() const;
+  // Whether the first thread is an event loop that waits for something to do.
+  [[nodiscard]] bool runs_a_loop() const;
+  // The user's innermost line on the first thread, or in its loop's task for `method`, and the library
+  // function that it was in. May be empty.
+  [[nodiscard]] std::string last_line(std::string_view method = "") const;
 };
 
 // `package` is the folder of Shoal's Python files. Of text with a crash in it, only the crash is read.

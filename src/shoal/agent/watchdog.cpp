@@ -49,7 +49,10 @@ bool StallWatch::has_stalled(const Subjects& subjects, Duration patience, Time n
     }
     const bool is_quiet = now - mark.since >= patience;
     const bool is_busy = worker != rpc::kDriver && board_phase(subject) != Phase::kIdle;
-    one_is_stuck = one_is_stuck || (is_quiet && is_busy && !mark.reported);
+    const auto is_stopped = [pid = subject->pid()] {
+      return sys::status_of(pid).value_or(sys::ProcessStatus{}).is_stopped();
+    };
+    one_is_stuck = one_is_stuck || (is_quiet && !mark.reported && (is_busy || is_stopped()));
     all_are_quiet = all_are_quiet && is_quiet;
     is_news = is_news || !mark.reported;
   }
@@ -78,6 +81,9 @@ void StartWatch::act(const Crew& crew, Console& console, Time now) {
     }
     Start& start = starts_.try_emplace(mesh, Start{.began = began, .next_line = began + limits::kSlowStart})
                        .first->second;
+    // A restart may follow a start between two rounds.
+    if (began > start.began + limits::kHousekeeping && !start.spoken_of)
+      start = {.began = began, .next_line = began + limits::kSlowStart};
     if (now < start.next_line) continue;
     console.say(concat("starting ", mesh, ", ", time_span(now - start.began), ": ", progress_of(ranks)));
     start.spoken_of = true;

@@ -9,7 +9,7 @@
 
 namespace shoal::agent {
 
-// A run has stalled if a busy worker has got nowhere for a time, or if no process has.
+// A run has stalled if a busy or stopped worker has got nowhere for a time, or if no process has.
 class StallWatch {
  public:
   // True once for each stall.
