@@ -7,14 +7,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
 from benchmarks import isolation
-from benchmarks.systems import PEERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.outcomes import Outcome
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -22,17 +21,10 @@ PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
-@dataclass(frozen=True)
-class Outcome:
-    status: str  # "ok", "n/a", "missing", "skipped", "failed" or "timed out"
-    reason: str = ""
-    values: list[float] = field(default_factory=list)
-    output: str = ""  # the end of what a trial printed, if it went wrong
-
-
 class Runner:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, driver: str, peers: Collection[str], timeout: float) -> None:
+        """`driver` is the module that runs a trial. `peers` are never started outside a namespace."""
+        self._driver, self._peers, self._timeout = driver, peers, timeout
         self._prefix: list[str] = []
         try:
             self._prefix = isolation.namespace_prefix()
@@ -40,29 +32,23 @@ class Runner:
         except isolation.NoNamespace as error:
             self.isolation = f"no network namespace could be made ({error})"
         _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(
+                number, lambda received, _: sys.exit(128 + received)
+            )  # unwinds through the clean-up
 
     def run(self, system: str, workload: str) -> Outcome:
-        if system in WORKLOADS[workload].without:
-            return Outcome("n/a")
-        if system in PEERS and not self._prefix:
+        if system in self._peers and not self._prefix:
             return Outcome("skipped", self.isolation)
         # Not under TMPDIR: Ray's socket paths must fit in 107 bytes.
         with tempfile.TemporaryDirectory(prefix="bench", dir="/tmp") as folder:
             home = Path(folder)
             result = home / "result.json"
-            command = [
-                *self._prefix,
-                sys.executable,
-                "-m",
-                "benchmarks.driver",
-                system,
-                workload,
-                str(result),
-            ]
+            command = [*self._prefix, sys.executable, "-m", self._driver, system, workload, str(result)]
             code, output = self._execute(command, home)
             if result.exists():
                 answer = json.loads(result.read_text())
-                return Outcome(**answer, output=output if answer["status"] == "failed" else "")
+                return Outcome(**answer | {"output": output if answer["status"] == "failed" else ""})
         if code is None:
             return Outcome("timed out", f"no result in {self._timeout:g} s", output=output)
         last_line = output.strip().rpartition("\n")[2]

@@ -1,6 +1,6 @@
 """Warm-up and medians, the same for every system."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
@@ -9,6 +9,7 @@ WARM_UP_SECONDS = 1.0
 MEASURE_SECONDS = 2.0
 WARM_UP_ROUNDS = 5
 MEASURE_ROUNDS = 15
+AUDITION_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,15 @@ def median_of(one_round: Callable[[], float]) -> float:
     """For a round that times itself, to leave out its preparation and checks."""
     _sample(one_round, WARM_UP_SECONDS, WARM_UP_ROUNDS)
     return median(_sample(one_round, MEASURE_SECONDS, MEASURE_ROUNDS))
+
+
+def fastest(variants: Mapping[str, Callable[[], float]]) -> str:
+    """Names the best of several self-timed rounds. They take turns, and each is judged by its best time,
+    which leaves out its first, cold round and most noise."""
+    if len(variants) == 1:
+        return next(iter(variants))
+    times = [(one_round(), name) for _ in range(AUDITION_ROUNDS) for name, one_round in variants.items()]
+    return min(times)[1]
 
 
 def _sample(one_round: Callable[[], float], seconds: float, rounds: int) -> list[float]:

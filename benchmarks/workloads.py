@@ -9,6 +9,7 @@ from statistics import median
 
 import psutil
 
+from benchmarks.outcomes import Metric
 from benchmarks.systems import Group
 from benchmarks.timing import median_of, median_seconds
 
@@ -27,16 +28,6 @@ class Trial:
     pids: list[int]
     import_seconds: float
     start_seconds: float
-
-
-@dataclass(frozen=True)
-class Metric:
-    """One row of the table. Less is better."""
-
-    title: str
-    unit: str
-    times_ray: float | None = None  # target: this many times less than plain Ray
-    at_most: float | None = None  # target, in `unit`
 
 
 @dataclass(frozen=True)

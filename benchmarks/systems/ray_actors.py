@@ -14,17 +14,21 @@ if TYPE_CHECKING:
     from benchmarks.actor import Rows
 
 
+def start(actors: int) -> None:
+    # Ray starts one worker per CPU ahead of time: exactly those that the actors will use.
+    ray.init(
+        address="local",
+        num_cpus=actors,
+        num_gpus=0,
+        include_dashboard=False,
+        log_to_driver=False,
+        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+    )
+
+
 class Group:
     def __init__(self, size: int) -> None:
-        # Ray starts one worker per CPU ahead of time: exactly those that the actors will use.
-        ray.init(
-            address="local",
-            num_cpus=size,
-            num_gpus=0,
-            include_dashboard=False,
-            log_to_driver=False,
-            _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
-        )
+        start(size)
         self._class: Any = ray.remote(Probe).options(num_cpus=1, enable_task_events=False)
         self._actors = [self._class.remote() for _ in range(size)]
 
