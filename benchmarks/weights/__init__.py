@@ -1,0 +1,1 @@
+"""Weight pushes: Shoal beside gloo, Ray and memcpy. See docs/benchmarks.md."""
