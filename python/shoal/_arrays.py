@@ -86,9 +86,14 @@ def in_host_memory(array: Any) -> Any:
     return array if is_ndarray(array) else array.cpu().resolve_conj().resolve_neg()
 
 
+def has_pending_operation(tensor: Any) -> bool:
+    """Its memory then holds other values than it does."""
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
 def is_freed(tensor: Any) -> bool:
     """Trainers offload a parameter by resizing its storage to nothing, which leaves its shape."""
-    return tensor.numel() > 0 and not tensor.untyped_storage().data_ptr()
+    return bool(tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0)
 
 
 def locate(array: Any) -> _core.Array:

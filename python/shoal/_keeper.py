@@ -118,7 +118,11 @@ class Keeper:
             # Every old one first, or a new rank could meet the old rank 0's store.
             gone = {*old, *holders} | (set(life.processes) - set(life.workers))
             feeding = {
-                rank: [key for key, channel in self.followers.items() if channel._feeds([life.origins[rank]])]
+                rank: [
+                    key
+                    for key, channel in list(self.followers.items())
+                    if channel._feeds([life.origins[rank]])
+                ]
                 for rank in ranks
             }
             commands = self._engine.commands(life.blueprint, ranks, life.port, feeding)
@@ -130,8 +134,11 @@ class Keeper:
             except BaseException:
                 self._driver.stop(new)
                 raise
-            for key in dict.fromkeys(itertools.chain.from_iterable(feeding.values())):
-                self.followers[key]._catch_up(mesh._workers)
+            channels = [channel for channel in list(self.followers.values()) if channel._feeds(mesh._workers)]
+            for channel in channels:
+                channel._note_restart(mesh._workers)
+            for channel in channels:
+                channel._catch_up(mesh._workers)
 
     def stop(self, mesh: Mesh[Any]) -> None:
         if life := self._lives.get(mesh._workers[0]):
@@ -190,7 +197,7 @@ class Keeper:
         life.arguments = None
         life.constructions = {}
         life.port.close()
-        for key in [key for key, channel in self.followers.items() if channel._involves(life.origins)]:
+        for key in [key for key, channel in self.followers.items() if channel._leads_to(life.origins)]:
             del self.followers[key]
         for origin in life.origins:
             self._lives.pop(origin, None)

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from shoal import _cuda, weights
+from shoal import _arrays, _cuda, weights
 
 
 class Model:
@@ -13,6 +13,7 @@ class Model:
         if device == "cpu":
             stand_in_for_cuda()
 
+    @torch.inference_mode()
     def load(self, value, dtype=torch.float32, size=600):
         embedding = torch.full((size, size), value, dtype=dtype, device=self.device)
         self.tensors = {"embed": embedding, "head": embedding, "bias": torch.full_like(embedding[0], value)}
@@ -48,6 +49,7 @@ def stand_in_for_cuda():
         return torch.UntypedStorage.from_file(handle.allocation.decode(), True, handle.size)
 
     _cuda.is_on_gpu = torch.is_tensor
+    _arrays.in_host_memory = lambda array: array.clone() if torch.is_tensor(array) else array
     _cuda.export, _cuda.open_storage = export, open_storage
     _cuda.synchronize = lambda tensors: None
     _cuda.frees_so_far = lambda device: 0

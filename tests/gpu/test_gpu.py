@@ -26,7 +26,7 @@ def meshes(request, cluster):
 def randomise(actor, seed):
     """On a stream of its own, which the push must wait for."""
     values = torch.randn(600, 600, generator=torch.Generator().manual_seed(seed))
-    with torch.cuda.stream(torch.cuda.Stream() if actor.device == "cuda" else None):
+    with torch.cuda.stream(torch.cuda.Stream() if actor.device == "cuda" else None), torch.inference_mode():
         actor.tensors["embed"].copy_(values, non_blocking=True)
     return values.tolist()
 
@@ -60,7 +60,7 @@ def test_a_push_reshards_and_casts_and_follows_a_reallocation(meshes, route):
         expected = torch.tensor(values.result()).bfloat16().chunk(2, 1)
         assert target.all("run")(held_half).result() == [half.tolist() for half in expected]
     staged = target.all("run")(lambda actor: actor.staged).result()
-    assert route == "staged" or staged == [[], []]
+    assert [bool(notices) for notices in staged] == [route == "staged"] * 2
     channel.close()
     source.all("run")(lambda actor: __import__("os").environ.pop("SHOAL_GPU_IPC"))
 

@@ -145,6 +145,7 @@ def test_shared_weights_are_read_in_place_and_found_again_when_they_move():
             assert np.shares_memory(source["a"], source["tied"])
         else:
             source.update({name: array.copy() for name, array in source.items()})
+            source["tied"] = source["a"]
         source["b"] += 1
         sent, _ = push(*ends)
         assert (sent.bytes_moved == 0) == shares
@@ -168,6 +169,27 @@ def test_a_loader_may_keep_every_tensor_while_a_generator_reuses_one_buffer(monk
         *_, kept = together(*sends, lambda: dict(itertools.islice(loader.tensors(), 21)))
         assert [set(array) for array in kept.values()] == [{layer + step} for layer in range(20)] + [set()]
     assert (loader.version, loader.complete) == (2, True)
+
+
+def test_a_reused_buffer_is_right_even_out_of_order():
+    def backwards():
+        buffer = np.zeros(2)
+        for value in (2, 1, 0):
+            buffer[:] = value
+            yield str(value), buffer
+
+    target = {str(value): np.full(2, -1.0) for value in range(3)}
+    sender, receiver = join(Sender({name: np.zeros(2) for name in target}), Receiver(target))
+    together(lambda: sender.send(backwards()), receiver.receive)
+    assert [array[0] for array in target.values()] == [0, 1, 2]
+
+
+def test_a_source_that_is_no_longer_tied_is_refused():
+    source, target = (dict.fromkeys(["embed", "head"], np.full(2, value)) for value in (1, 0))
+    sender, receiver = join(Sender(source), Receiver(target))
+    source["head"] = np.full(2, 9)
+    assert "'head' was tied to 'embed'" in str(together(sender.send, receiver.receive)[0])
+    assert target["head"][0] == 0
 
 
 def test_a_loader_that_gives_up_does_not_hold_up_the_other_receivers(monkeypatch):

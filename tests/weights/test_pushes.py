@@ -250,6 +250,56 @@ def test_a_restarted_sampler_catches_up_before_it_serves(cluster, delta):
     assert values(pool) == [4, 4]
 
 
+def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cluster):
+    def only(name):
+        return lambda actor: {name: actor.tensors[name]}
+
+    class Pair(Holder):
+        def __init__(self, value):
+            self.tensors = {"w": np.full(1, value), "x": np.full(1, value)}
+
+    first, second, third, target = (cluster.spawn(Pair)(value) for value in (1, 2, 3, 0))
+    channels = [weights.connect(mesh, only("w"), target, only("w")) for mesh in (first, second)]
+    weights.connect(third, only("x"), target, only("x")).push()
+    for channel in reversed(channels):
+        channel.push()
+    target.ready().restart()
+    assert target.one(Holder.read)().result() == {"w": [1], "x": [3]}
+
+    third.stop()
+    target.restart()
+    with pytest.raises(weights.Incomplete, match="restarted"):
+        values(target)
+    weights.connect(second, only("x"), target, only("x")).push()
+    assert target.one(Holder.read)().result() == {"w": [1], "x": [2]}
+
+
+def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, source):
+    def breaking(actor):
+        yield "w", actor.tensors["w"]
+        if actor.tensors["w"][0] == 9:
+            raise KeyError("half way")
+        yield "x", actor.tensors["x"]
+
+    target = cluster.spawn(Holder)()
+    for mesh in source, target:
+        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+    hooks = {
+        "before": lambda actor: vars(actor).setdefault("log", []).append("before"),
+        "after": lambda actor, version: actor.log.append("after"),
+    }
+    old, new = (
+        weights.connect(source[0], getter, target, "weights", **hooks) for getter in (breaking, "weights")
+    )
+    source.all(Holder.fill)(9)
+    with pytest.raises(KeyError):
+        old.push().result()
+    source.all(Holder.fill)(1)
+    new.push()
+    old.push()
+    assert target.one(Holder.run)(lambda actor: actor.log).result() == ["before", "after"] * 2
+
+
 def test_closing_frees_the_workers_memory(source, target):
     def ports(_):
         with open("/proc/self/maps") as maps:

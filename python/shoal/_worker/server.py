@@ -30,7 +30,6 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any]) -> Non
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
     state.place = setup["place"]
-    state.channels_at_restart = setup["channels"]
     for channel in setup["channels"]:
         reason = "this worker was restarted, and no push has brought its weights up to date yet"
         state.unusable_weights[state.Restarted(channel)] = reason

@@ -32,6 +32,5 @@ class Restarted(NamedTuple):
     channel: str
 
 
-channels_at_restart: list[str] = []
 # Why each is unusable. Methods are refused while there are any.
 unusable_weights: dict[str | Restarted, str] = {}

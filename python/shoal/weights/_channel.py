@@ -60,6 +60,9 @@ class Channel:
         Until every source rank has reached the push, other processes' calls to the target still run.
         """
         self._may_have_pushed = True
+        keeper = self._source._runtime.keeper
+        if keeper and self._setup and (follower := keeper.followers.pop(self._setup.channel, None)):
+            keeper.followers[self._setup.channel] = follower  # the latest to push is the last to catch up
         return self._push(_Ranks(self._source, self._target), is_new_version=True)
 
     def close(self) -> None:
@@ -95,13 +98,19 @@ class Channel:
 
     # What the driver asks of a channel when it restarts workers.
 
-    def _involves(self, workers: Collection[int]) -> bool:
-        return not set(workers).isdisjoint([*self._source._workers, *self._target._workers])
+    def _leads_to(self, workers: Collection[int]) -> bool:
+        return not set(workers).isdisjoint(self._target._workers)
 
     def _feeds(self, workers: Collection[int]) -> bool:
         return self._may_have_pushed and not set(workers).isdisjoint(
             set(self._target._workers) - set(self._source._workers)
         )
+
+    def _note_restart(self, workers: Collection[int]) -> None:
+        for rank, worker in enumerate(self._target._workers):
+            if worker in workers:
+                sender = _calls.Sender(self._target[rank], "push", _core.CallKind.push)
+                sender.send((_workers.note_restart, self._setup, Seat(None, rank)), {})
 
     def _catch_up(self, workers: Collection[int]) -> None:
         self._push(_Ranks(self._source, self._target, workers), is_new_version=False)
@@ -150,8 +159,10 @@ def connect(
         raise ValueError("connect() joins meshes of one cluster; between two, use a Sender and a Receiver")
     hooks = [hook if hook is None else _function_of(target, hook) for hook in (before, after)]
     of_source = dumps_in_band(_function_of(source, source_weights))
-    of_target = dumps_in_band([_function_of(target, target_weights), *hooks])
-    setup = Setup(os.urandom(8).hex(), source.name, bool(delta), of_source, of_target, b"")
+    of_target = dumps_in_band(_function_of(target, target_weights))
+    setup = Setup(
+        os.urandom(8).hex(), source.name, bool(delta), of_source, of_target, dumps_in_band(hooks), b""
+    )
     ranks = _Ranks(source, target)
 
     described = Future(ranks.call("connect", _workers.describe, setup, ranks.seats), list).result()

@@ -32,18 +32,27 @@ class Inventory(NamedTuple):
     def of(cls, weights: Iterable[tuple[str, Held]], *, find_ties: bool) -> Inventory:
         """Ties can be found only among tensors that are all alive together."""
         kinds: dict[Kind, int] = {}
-        first_at: dict[object, int] = {}
-        rows: dict[str, tuple[int, int]] = {}
+        rows: dict[str, int] = {}
+        kinds_by_row, distances = [], []  # to a row's tie: nearly always zero, which takes no room
+        first_at: dict[int, int] = {}
+        alive: list[Held] = []
+        first_in_place: dict[object, int] = {}
         is_torch = False
-        for name, held in weights:
-            if name in rows:
+        for row, (name, held) in enumerate(weights):
+            if rows.setdefault(name, row) != row:
                 raise ValueError(f"weight '{name}' is given twice; list its Shards together")
-            place = held.place() if find_ties else None
-            tie = _NO_TIE if place is None else first_at.setdefault(place, len(rows))
-            # As a distance, which is nearly always zero and so takes no room.
-            rows[name] = kinds.setdefault(held.kind, len(kinds)), tie if tie == _NO_TIE else len(rows) - tie
+            kinds_by_row.append(kinds.setdefault(held.kind, len(kinds)))
             is_torch = is_torch or any(map(_arrays.is_tensor, held.arrays))
-        columns = list(rows), [kind for kind, _ in rows.values()], [tie for _, tie in rows.values()]
+            if find_ties:
+                alive.append(held)
+            if not (address := find_ties and held.address()):
+                distances.append(_NO_TIE)
+            elif (first := first_at.setdefault(address, row)) == row:
+                distances.append(0)
+            else:  # two views may start together and still differ
+                first_in_place.setdefault(alive[first].place(), first)
+                distances.append(row - first_in_place.setdefault(held.place(), row))
+        columns = list(rows), kinds_by_row, distances
         return cls(zlib.compress(json.dumps(columns).encode(), 1), tuple(kinds), is_torch)
 
 
@@ -107,7 +116,8 @@ class Part:
             read, source_name, sources, targets, is_sender, index if is_sender else self.targets[index]
         )
 
-        names, kinds, _ = read[tables[own.table]]
+        names, kinds, ties = read[tables[own.table]]
+        self.ties = [(names[row], names[tie]) for row, tie in enumerate(ties) if tie not in (row, _NO_TIE)]
         self.names = names
         self.own = {tensor: (names[row], own.kinds[kinds[row]]) for tensor, row in self.plan.own_tensors()}
         """The tensors that this end gives or gets, by their numbers, in the order in which they move."""

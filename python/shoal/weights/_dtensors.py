@@ -17,38 +17,40 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def parts_of(name: str, tensor: Any) -> tuple[Any, list[Part]]:
-    """Its local tensor, and where that lies in the whole."""
-    local, mesh = tensor._local_tensor, tensor.device_mesh
-    coordinate = mesh.get_coordinate()
+def parts_of(name: str, tensor: Any) -> tuple[tuple[int, ...], Any, list[Part]]:
+    """Its whole shape, its local tensor, and where that lies in the whole."""
+    spec, local = tensor._spec, tensor._local_tensor  # the public properties cost several times as much
+    coordinate = spec.mesh.get_coordinate()
     if coordinate is None:
-        return local, []
-    cuts = []
-    for placement, ranks, index in zip(tensor.placements, mesh.shape, coordinate, strict=True):
-        if placement.is_partial():
-            raise Error(f"weight '{name}' is a partial sum; redistribute it first")
-        if not placement.is_replicate():
-            cuts.append(
-                (placement.dim % tensor.ndim, int(getattr(placement, "split_factor", 1)), ranks, index)
-            )
-    shape, parts = _parts(tuple(tensor.shape), tuple(cuts))
-    if shape != tuple(local.shape) and (0 not in shape or local.numel() > 0):
+        return spec.shape, local, []
+    found = _parts(spec.shape, spec.placements, tuple(spec.mesh.shape), tuple(coordinate))
+    if found is None:
+        raise Error(f"weight '{name}' is a partial sum; redistribute it first")
+    shape, parts = found
+    if shape != local.shape and (0 not in shape or local.numel() > 0):
         raise Error(
             f"weight '{name}' has a local shape of {list(local.shape)}, where its placements "
-            f"{tensor.placements} give {list(shape)}. Describe it with Shards."
+            f"{spec.placements} give {list(shape)}. Describe it with Shards."
         )
-    return local, parts
+    return spec.shape, local, parts
 
 
 @functools.lru_cache(maxsize=4096)
 def _parts(
-    shape: tuple[int, ...], cuts: tuple[tuple[int, int, int, int], ...]
-) -> tuple[tuple[int, ...], list[Part]]:
-    """Placements apply from left to right. A strided one cuts each of `splits` chunks, and not the whole."""
-    axes: list[Runs] = [[range(size)] for size in shape]
-    for axis, splits, ranks, index in cuts:
-        chunks = [_chunk(_chunk(axes[axis], splits, split), ranks, index) for split in range(splits)]
-        axes[axis] = list(itertools.chain.from_iterable(chunks))
+    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
+) -> tuple[tuple[int, ...], list[Part]] | None:
+    """The local shape and its parts; None for a partial sum.
+
+    Placements apply from left to right. A strided one cuts each of `splits` chunks, and not the whole.
+    """
+    axes: list[Runs] = [[range(size)] if size else [] for size in shape]
+    for placement, ranks, index in zip(placements, mesh, coordinate, strict=True):
+        if placement.is_partial():
+            return None
+        if not placement.is_replicate():
+            runs, splits = axes[placement.dim], int(getattr(placement, "split_factor", 1))
+            chunks = [_chunk(_chunk(runs, splits, split), ranks, index) for split in range(splits)]
+            axes[placement.dim] = list(itertools.chain.from_iterable(chunks))
     placed = [zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False) for runs in axes]
     parts = [
         (tuple(slice(at, at + len(run)) for at, run in box), tuple(run.start for _, run in box))

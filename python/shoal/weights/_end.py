@@ -6,15 +6,18 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import _core
 from .._errors import Error, WaitTimeout
 from ._description import FORMAT, Description, Inventory, Part, refuse
 from ._errors import Refused
 from ._shards import Held, text_of
+
+if TYPE_CHECKING:
+    from ._routes import Route
 
 _SLICE_SECONDS = 0.25
 _QUIET_SECONDS = 10.0
@@ -75,6 +78,7 @@ class End:
         self._weights, self._delta, self._group = weights, delta, group
         self._port: _core.Port | None = _core.Port()
         self._part: Part | None = None
+        self._route: Route | None = None
         self._series = self._number = 0
         self._version = 0
 
@@ -123,8 +127,7 @@ class End:
         """Frees its memory. Ends that wait for this one fail."""
         if self._port:
             self._port.close()
-        self._port = self._part = None
-        self._drop_route()
+        self._port = self._part = self._route = None
 
     def __enter__(self) -> Self:
         return self
@@ -161,11 +164,9 @@ class End:
     def _follow(self, part: Part) -> None:
         raise NotImplementedError
 
-    def _meet(self, senders: list[Description], receivers: list[Description]) -> None:
-        raise NotImplementedError
-
-    def _drop_route(self) -> None:
-        raise NotImplementedError
+    def _meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+        assert self._route
+        self._route.meet(senders, receivers)
 
 
 def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:

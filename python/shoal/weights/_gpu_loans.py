@@ -14,6 +14,10 @@ from ._routes import box_of
 _WHOLE = 1 << 62  # bytes of a segment
 
 
+def _can_lend(shard: Any) -> bool:
+    return _cuda.is_on_gpu(shard) and not _arrays.has_pending_operation(shard)
+
+
 class Lender:
     def __init__(self) -> None:
         self.why_not = ""
@@ -22,7 +26,7 @@ class Lender:
 
     def offer(self, tensors: Mapping[int, list[Any]]) -> tuple[list[int], bytes]:
         """Which of them it lends, and what a Borrower needs."""
-        lent = {number: shards for number, shards in tensors.items() if all(map(_cuda.is_on_gpu, shards))}
+        lent = {number: shards for number, shards in tensors.items() if all(map(_can_lend, shards))}
         self.why_not = _cuda.why_no_ipc()
         if not lent or self.why_not:
             return [], b""

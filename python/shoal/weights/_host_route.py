@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,9 @@ def _threads_among(processes: int) -> int:
 
 
 def _is_plain_memory(array: Any) -> bool:
-    return _arrays.is_ndarray(array) or (array.is_cpu and not array.is_conj() and not array.is_neg())
+    if _arrays.is_ndarray(array):
+        return True
+    return not (_cuda.is_on_gpu(array) or _arrays.has_pending_operation(array)) and array.is_cpu
 
 
 class _HostRoute:
@@ -89,6 +92,7 @@ class _HostRoute:
             return []
         if any(map(_cuda.is_on_gpu, shards)):
             _cuda.say_staged("weights on a GPU", why)
+            _cuda.synchronize(shards)
         staged = [_arrays.in_host_memory(shard) for shard in shards]
         self._bind(tensor, staged)
         self._move_until(tensor + 1, threads)
@@ -134,7 +138,7 @@ class HostReceiving(_HostRoute):
     def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
         self._bind_plain_memory(tensors)
         self._push.wait(self._pump, self._pump.wait_for_offers, is_before_start=True)
-        borrows = self._borrower.open(self._pump.about_devices(), tensors.is_on_gpu)
+        borrows = self._borrower.open(self._pump.about_devices(), tensors.is_on_gpu or not self._part.own)
         self._pump.accept(version, is_untouched, borrows)
         self._push.wait(self._pump, self._pump.start, is_before_start=True)
         if not self._pump.all_borrow():
@@ -143,12 +147,13 @@ class HostReceiving(_HostRoute):
 
     def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
         threads = _threads_among(len(self._receivers if self._pump.reads_in_place() else self._ports))
-        why = self._borrower.why_not or "their senders do not lend them from a GPU"
+        why = self._borrower.why_not or "they do not come from a GPU, or some rank cannot read them there"
         for tensor in self._to_stage:
             shards = tensors.shards_of(tensor)
             for shard, staged in zip(shards, self._move_staged(tensor, shards, threads, why), strict=False):
                 if staged is not shard:
-                    shard.copy_(staged)
+                    with sys.modules["torch"].inference_mode():
+                        shard.copy_(staged)
             if tensors.is_lazy:
                 self._borrower.copy([tensor], lambda _, shards=shards: shards)  # type: ignore[misc]
                 yield tensor, shards

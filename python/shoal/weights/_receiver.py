@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from .. import _arrays, _core, _cuda
 from .._errors import Error
 from .._failures import summary_of
-from ._description import Description, Inventory, Part
+from ._description import Inventory, Part, read_table
 from ._end import End, Report, Round, as_planned, read
 from ._errors import Incomplete
 from ._host_route import HostReceiving
@@ -29,6 +29,7 @@ class Receiver(End):
 
     __module__ = "shoal.weights"
     _is_sender = False
+    _route: ReceivingRoute | None
 
     def __init__(
         self,
@@ -39,7 +40,6 @@ class Receiver(End):
     ) -> None:
         super().__init__(weights, False, group)
         self._device = device
-        self._route: ReceivingRoute | None = None
         self._is_complete = True
         self._checked_places: list[_core.Array] = []
         self._fingerprints: list[int] | None = None
@@ -68,10 +68,10 @@ class Receiver(End):
         if self._weights is None:
             return None, True
         held = _writable(self._weights)
-        self._refuse_overlaps(
-            dict(reversed({one.place(): (name, one) for name, one in held.items()}.values()))
-        )
-        return Inventory.of(held.items(), find_ties=True), False
+        inventory = Inventory.of(held.items(), find_ties=True)
+        names, _, ties = read_table(inventory.table)
+        self._refuse_overlaps({name: held[name] for row, name in enumerate(names) if ties[row] == row})
+        return inventory, False
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
@@ -81,13 +81,6 @@ class Receiver(End):
 
             self._route = GroupReceiving(part, self._group)
         self._part, self._fingerprints = part, None
-
-    def _meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
-        assert self._route
-        self._route.meet(senders, receivers)
-
-    def _drop_route(self) -> None:
-        self._route = None
 
     def _push(self, push: Round, weights: Any) -> Report:
         assert self._route

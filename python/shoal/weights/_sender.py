@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from .._errors import Error
 from .._failures import summary_of
-from ._description import Description, Inventory, Part
+from ._description import Inventory, Part
 from ._end import End, Report, Round, as_planned, read
 from ._host_route import HostSending
 from ._routes import SendingRoute, Tensors
-from ._shards import Weights, held_of
+from ._shards import Weights, copy_of, held_of
 
 Pairs = Iterable[tuple[str, Any]]
 
@@ -28,6 +29,7 @@ class Sender(End):
 
     __module__ = "shoal.weights"
     _is_sender = True
+    _route: SendingRoute | None
 
     def __init__(
         self, weights: Weights | Callable[[], Weights | Pairs], *, delta: bool = False, group: Any = None
@@ -35,7 +37,6 @@ class Sender(End):
         if weights is None:
             raise TypeError("a Sender needs weights")
         super().__init__(weights, delta, group)
-        self._route: SendingRoute | None = None
 
     def send(self, weights: Weights | Pairs | None = None, *, timeout: float | None = None) -> Report:
         """Runs one push, together with every other end's `send` or `receive`.
@@ -69,13 +70,6 @@ class Sender(End):
             self._route = GroupSending(part, self._group, self._delta)
         self._part = part
 
-    def _meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
-        assert self._route
-        self._route.meet(senders, receivers)
-
-    def _drop_route(self) -> None:
-        self._route = None
-
     def _push(self, push: Round, weights: Any) -> Report:
         assert self._route
         assert self._part
@@ -88,7 +82,7 @@ class Sender(End):
                 and self._group
                 and not self._part.senders[self._part.index].is_lazy
             ):
-                given = dict(given)  # the others expect this end to have all its tensors at once
+                given = all_at_once(given)  # the others expect this end to have all its tensors at once
             tensors = (
                 _of_mapping(given, self._part) if isinstance(given, Mapping) else _of_pairs(given, self._part)
             )
@@ -104,7 +98,18 @@ class Sender(End):
         return Report(version, route.bytes_moved(), time.monotonic() - began)
 
 
+def all_at_once(given: Weights | Iterator[tuple[str, Any]]) -> Weights:
+    return given if isinstance(given, Mapping) else {name: copy_of(name, value) for name, value in given}
+
+
 def _of_mapping(weights: Weights, part: Part) -> Tensors:
+    # A tied target is filled by only one of its names.
+    for name, first in part.ties:
+        places = {held_of(one, weights[one]).place() for one in (name, first) if one in weights}
+        if len(places) > 1:
+            raise Error(
+                f"weight '{name}' was tied to '{first}' when the channel was connected, and is not now"
+            )
     shards = {
         tensor: as_planned(name, held_of(name, weights[name]) if name in weights else None, kind)
         for tensor, (name, kind) in part.own.items()
@@ -120,7 +125,7 @@ def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Tensors:
         name, kind = part.own[tensor]
         while name not in early and (pair := next(pairs, None)):
             if pair[0] in wanted:
-                early[pair[0]] = pair[1]
+                early[pair[0]] = pair[1] if pair[0] == name else copy_of(*pair)
         return as_planned(name, held_of(name, early.pop(name)) if name in early else None, kind)
 
     return Tensors(shards_of, is_lazy=True)

@@ -39,38 +39,46 @@ class Held(NamedTuple):
     kind: Kind
     arrays: list[Any]  # one for each of the kind's boxes
 
+    def address(self) -> int:
+        """Of its first shard; 0 if it has no memory."""
+        if not self.arrays:
+            return 0
+        first = self.arrays[0]
+        return int(first.ctypes.data if _arrays.is_ndarray(first) else not first.is_meta and first.data_ptr())
+
     def place(self) -> object:
         """Equal for tensors that are tied. None if it has no memory."""
-        if not self.arrays or (_arrays.is_tensor(self.arrays[0]) and self.arrays[0].is_meta):
+        if not self.address():
             return None
-        located = map(_arrays.locate, self.arrays)
-        return self.kind, *((address, *strides) for address, _, _, strides in located)
+        return self.kind, *[
+            (address, *strides) for address, _, _, strides in map(_arrays.locate, self.arrays)
+        ]
 
 
 def held_of(name: str, value: Any, *, may_be_meta: bool = False) -> Held:
-    if not isinstance(name, str):
-        raise TypeError(f"weights are named by strings, not {name!r}")
+    """This runs for every tensor at every push, so what depends only on a layout is remembered."""
+    if not isinstance(name, str) or not name.isprintable():
+        raise TypeError(f"weights are named by printable strings, not {name!r}")
     if isinstance(value, Shard):
-        value = [value]
+        return _of_shard(name, value, may_be_meta)
     if _dtensors.is_dtensor(value):
-        shape = tuple(value.shape)
-        local, parts = _dtensors.parts_of(name, value)
-        arrays = [_as_array(name, local, may_be_meta)]
-        shards = [(arrays[0][index] if index else arrays[0], offset) for index, offset in parts]
-    elif isinstance(value, list | tuple) and value and all(isinstance(item, Shard) for item in value):
-        shape = _sizes(name, "shape", value[0].shape)
-        shards = [_checked_shard(name, shard, shape, may_be_meta) for shard in value]
-        arrays = [array for array, _ in shards]
-    else:
-        arrays = [_as_array(name, value, may_be_meta)]
-        shape = tuple(arrays[0].shape)
-        shards = [(arrays[0], (0,) * len(shape))]
-    dtype = _name_of(arrays[0].dtype)
-    if any(_name_of(array.dtype) != dtype for array in arrays[1:]):
-        raise ValueError(f"the shards of weight '{name}' have different dtypes")
-    shards = [(array, offset) for array, offset in shards if 0 not in array.shape]
-    boxes = tuple((offset, tuple(array.shape)) for array, offset in shards)
-    return Held((dtype, arrays[0].itemsize, shape, boxes), [array for array, _ in shards])
+        shape, local, parts = _dtensors.parts_of(name, value)
+        array = _as_array(name, local, may_be_meta)
+        arrays = [array[index] if index else array for index, _ in parts]
+        boxes = tuple([(offset, view.shape) for view, (_, offset) in zip(arrays, parts, strict=True)])
+        return Held(_kind_of(array.dtype, shape, boxes), arrays)
+    if isinstance(value, list | tuple) and value and all(isinstance(item, Shard) for item in value):
+        return _joined(name, [_of_shard(name, shard, may_be_meta) for shard in value])
+    array = _as_array(name, value, may_be_meta)
+    kind = _kind_of(array.dtype, shape := array.shape, (((0,) * len(shape), shape),))
+    return Held(kind, [array] if kind[3] else [])
+
+
+def copy_of(name: str, value: Any) -> Any:
+    """For a tensor that must wait, while the generator that gave it may reuse its memory."""
+    (_, _, shape, boxes), arrays = held_of(name, value)
+    copies = [array.copy() if _arrays.is_ndarray(array) else array.clone() for array in arrays]
+    return [Shard(copy, shape, offset) for copy, (offset, _) in zip(copies, boxes, strict=True)] or value
 
 
 def text_of(kind: Kind) -> str:
@@ -84,18 +92,49 @@ def text_of(kind: Kind) -> str:
 
 def fingerprint(array: Any) -> int:
     """Changes with the elements."""
-    if _arrays.is_ndarray(array) or array.device.type == "cpu":
+    if _arrays.is_ndarray(array) or array.is_cpu:
         return _core.checksum(_arrays.locate(array))
     torch = sys.modules["torch"]
-    rows = array.reshape(len(array) if array.ndim > 1 else 1, -1).contiguous().view(torch.uint8)
-    words = rows.view(torch.int32) if rows.shape[1] % 4 == 0 and rows.storage_offset() % 4 == 0 else rows
-    sums = torch.cat([words.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu()
-    return _core.checksum(_arrays.locate(sums))
+    rows = array.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    rows = rows.view(len(array) if array.ndim > 1 else 1, -1)
+    words = rows.view(torch.int32) if rows.shape[1] % 4 == 0 else rows
+    return _core.checksum(_arrays.locate(torch.cat([words.sum(0), words.sum(1)]).cpu()))
 
 
-@functools.cache
-def _name_of(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+@functools.lru_cache(maxsize=4096)
+def _kind_of(dtype: Any, shape: Sizes, boxes: tuple[tuple[Sizes, Sizes], ...]) -> Kind:
+    """Without the empty boxes. Raises ValueError if one is not inside the shape."""
+    for offset, extent in boxes:
+        fits = len(offset) == len(extent) == len(shape) and min(shape, default=0) >= 0
+        ends = zip(offset, extent, shape, strict=False)
+        if not (fits and (0 in extent or all(0 <= start <= whole - size for start, size, whole in ends))):
+            raise ValueError(
+                f"has a shard of shape {list(extent)} at {list(offset)}, "
+                f"which is not inside its whole shape {list(shape)}"
+            )
+    filled = tuple((tuple(offset), tuple(extent)) for offset, extent in boxes if 0 not in extent)
+    return str(dtype).removeprefix("torch."), dtype.itemsize, tuple(shape), filled
+
+
+def _of_shard(name: str, shard: Shard, may_be_meta: bool) -> Held:
+    array = _as_array(name, shard.tensor, may_be_meta)
+    shape, offset = _sizes(name, "shape", shard.shape), _sizes(name, "offset", shard.offset)
+    try:
+        kind = _kind_of(array.dtype, shape, ((offset, array.shape),))
+    except ValueError as error:
+        raise ValueError(f"weight '{name}' {error}") from None
+    return Held(kind, [array] if kind[3] else [])
+
+
+def _joined(name: str, shards: list[Held]) -> Held:
+    dtype, item_size, shape, _ = shards[0].kind
+    for (other_dtype, _, other_shape, _), _ in shards:
+        if other_shape != shape:
+            raise ValueError(f"the shards of weight '{name}' are of {list(shape)} and of {list(other_shape)}")
+        if other_dtype != dtype:
+            raise ValueError(f"the shards of weight '{name}' are {dtype} and {other_dtype}")
+    boxes = tuple(box for shard in shards for box in shard.kind[3])
+    return Held((dtype, item_size, shape, boxes), [array for shard in shards for array in shard.arrays])
 
 
 def _sizes(name: str, what: str, sizes: Any) -> Sizes:
@@ -103,21 +142,6 @@ def _sizes(name: str, what: str, sizes: Any) -> Sizes:
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"the {what} of a Shard of '{name}' is whole numbers, not {sizes!r}") from None
-
-
-def _checked_shard(name: str, shard: Shard, shape: Sizes, may_be_meta: bool) -> tuple[Any, Sizes]:
-    array = _as_array(name, shard.tensor, may_be_meta)
-    offset = _sizes(name, "offset", shard.offset)
-    if _sizes(name, "shape", shard.shape) != shape:
-        raise ValueError(f"the shards of weight '{name}' are of {list(shape)} and of {list(shard.shape)}")
-    ends = zip(offset, array.shape, shape, strict=False)
-    is_inside = 0 in array.shape or all(0 <= start <= whole - size for start, size, whole in ends)
-    if not (len(offset) == array.ndim == len(shape) and is_inside and min(shape, default=0) >= 0):
-        raise ValueError(
-            f"weight '{name}' has a shard of shape {list(array.shape)} at {list(offset)}, "
-            f"which is not inside its whole shape {list(shape)}"
-        )
-    return array, offset
 
 
 def _as_array(name: str, value: Any, may_be_meta: bool) -> Any:

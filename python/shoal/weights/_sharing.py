@@ -18,12 +18,14 @@ def share(weights: Any) -> None:
     """Moves a torch module's parameters and buffers, or a mapping's tensors, into one block of shared memory.
 
     Tensors keep their identity, ties and gradients; NumPy arrays are replaced in the mapping. Those on a GPU
-    are left alone. A fork of this process shares them too, and does not get a copy.
+    are left alone, and so are views that were not given. A fork of this process shares the memory too.
     """
     if (torch := sys.modules.get("torch")) and isinstance(weights, torch.nn.Module):
         weights = dict(enumerate([*weights.parameters(), *weights.buffers()]))
     if not isinstance(weights, MutableMapping):
         raise TypeError(f"share() takes a torch module or a dict of tensors, not a {type(weights).__name__}")
+    if hasattr(weights, "_metadata"):
+        raise TypeError("share() takes the module itself: a state_dict() has only aliases of its tensors")
     blocks: dict[int, tuple[int, int]] = {}  # by address: where it goes, and its size
     size = 0
     movable = {}

@@ -9,12 +9,13 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
+from .._errors import Error
 from .._worker import state
-from ._description import Description, Part
+from ._description import Description, Part, read_table
 from ._end import Report, Round, read
 from ._errors import Incomplete, PeerFailed
 from ._receiver import Receiver
-from ._sender import Sender
+from ._sender import Sender, all_at_once
 
 Address = tuple[int, int, int]
 
@@ -35,7 +36,8 @@ class Setup(NamedTuple):
     source_name: str
     delta: bool
     source_getter: bytes
-    target_functions: bytes  # the getter, `before` and `after`
+    target_getter: bytes
+    hooks: bytes  # `before` and `after`
     descriptions: bytes
 
 
@@ -57,12 +59,12 @@ class _Ends:
         self.sender = self.receiver = None
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
-        self.is_paused = False
         if seat.source is not None:
             self.sender = Sender(_bound(actor, pickle.loads(setup.source_getter)), delta=setup.delta)
         if seat.target is not None:
+            self.hooks = setup.hooks
             getter, self.before, self.after = (
-                _bound(actor, one) for one in pickle.loads(setup.target_functions)
+                _bound(actor, one) for one in (pickle.loads(setup.target_getter), *pickle.loads(setup.hooks))
             )
             self.receiver = Receiver(getter)
 
@@ -81,6 +83,9 @@ class _Ends:
 
 
 _channels: dict[str, _Ends] = {}
+_closed: set[str] = set()
+# The `after` that is owed for each `before` that has run. A torn worker stays paused until it is mended.
+_paused: dict[bytes, Callable[[int], object] | None] = {}
 
 
 def refuse_call() -> NoReturn:
@@ -103,6 +108,8 @@ def plan(actor: object, setup: Setup, seat: Seat) -> list[str]:
 
 
 def locate(actor: object, setup: Setup, seat: Seat) -> Ticket:
+    if setup.channel in _closed:
+        raise Error("the channel is closed")
     if setup.channel not in _channels:
         plan(actor, setup, seat)
     ends = _channels[setup.channel]
@@ -113,7 +120,16 @@ def locate(actor: object, setup: Setup, seat: Seat) -> Ticket:
 
 def close(actor: object, channel: str) -> None:
     _channels.pop(channel, None)
-    state.unusable_weights.pop(state.Restarted(channel), None)
+    _closed.add(channel)
+
+
+def note_restart(actor: object, setup: Setup, seat: Seat) -> None:
+    """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
+    assert seat.target is not None
+    _, receivers = pickle.loads(setup.descriptions)
+    names, _, _ = read_table(receivers[seat.target].inventory.table)
+    if reason := state.unusable_weights.pop(state.Restarted(setup.channel), None):
+        state.unusable_weights |= dict.fromkeys(names, reason)
 
 
 def push(actor: object, channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
@@ -135,9 +151,9 @@ def push(actor: object, channel: str, seat: Seat, tickets: list[Ticket], fields:
         for end in filter(None, [gives, takes]):
             end._meet(senders, receivers)
         if gives and takes:
-            return Outcome(_give_and_take(channel, ends, this))
+            return Outcome(_give_and_take(ends, this))
         if takes:
-            return Outcome(_take(channel, ends, this))
+            return Outcome(_take(ends, this))
         assert gives
         return Outcome(
             dataclasses.replace(gives._push(this, functools.partial(_fit_to_give, gives)), bytes_moved=0)
@@ -152,62 +168,62 @@ def _is_a_peers_fault(error: BaseException) -> bool:
     return isinstance(error, PeerFailed) or isinstance(error.__cause__, PeerFailed)
 
 
-def _fit_to_give(sender: Sender) -> Any:
-    if state.unusable_weights:
+def _fit_to_give(sender: Sender, *, also_takes: bool = False) -> Any:
+    """A worker that also takes may be about to mend the weights that it does not give."""
+    assert sender._part
+    unusable = state.unusable_weights
+    if unusable and not (also_takes and unusable.keys().isdisjoint(sender._part.names)):
         refuse_call()
     return read(sender._weights)
 
 
-def _give_and_take(channel: str, ends: _Ends, this: Round) -> Report:
+def _give_and_take(ends: _Ends, this: Round) -> Report:
     """Both halves must move at once. The user's function still runs on the main thread."""
     assert ends.sender
-    weights = dict(_fit_to_give(ends.sender))
+    weights = all_at_once(_fit_to_give(ends.sender, also_takes=True))
     with ThreadPoolExecutor(1) as thread:
         given = thread.submit(ends.sender._push, this, weights)
         try:
-            return _take(channel, ends, this)
+            return _take(ends, this)
         except (PeerFailed, Incomplete) as error:
             if _is_a_peers_fault(error):
                 given.result()  # the cause, if it is this worker's own
             raise
 
 
-def _take(channel: str, ends: _Ends, this: Round) -> Report:
+def _take(ends: _Ends, this: Round) -> Report:
     receiver = ends.receiver
     assert receiver
     assert receiver._part
     names = receiver._part.names
 
     def paused_weights() -> Any:
-        if ends.before and not ends.is_paused:
-            _finish(ends.before())
-        ends.is_paused = True
+        if ends.hooks not in _paused:
+            if ends.before:
+                _finish(ends.before())
+            _paused[ends.hooks] = ends.after
         return receiver._weights()
 
     try:
-        report = receiver._push(this, paused_weights)
+        version = (report := receiver._push(this, paused_weights)).version
     except BaseException as error:
         # One that was interrupted while ready cannot know that the others did not write.
         if not receiver.complete or not isinstance(error, Exception):
             state.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
-        elif not state.unusable_weights:
-            _resume(ends, receiver.version)
+            receiver._is_complete = True  # it is in those marks now, which another channel may clear
+        _resume(receiver.version)
         raise
     for name in names if state.unusable_weights else ():
         state.unusable_weights.pop(name, None)
-    for key in [key for key in state.unusable_weights if isinstance(key, state.Restarted)]:
-        # A channel that was connected after the restart stands in for the earlier ones.
-        if key.channel == channel or channel not in state.channels_at_restart:
-            del state.unusable_weights[key]
-    _resume(ends, report.version)
+    _resume(version)
     return report
 
 
-def _resume(ends: _Ends, version: int) -> None:
-    if ends.is_paused:
-        ends.is_paused = False
-        if ends.after:
-            _finish(ends.after(version))
+def _resume(version: int) -> None:
+    while _paused and not state.unusable_weights:
+        _, after = _paused.popitem()
+        if after:
+            _finish(after(version))
 
 
 def _finish(outcome: object) -> None:

@@ -123,7 +123,7 @@ void Agent::read_driver(Time now) {
   if (ending_) return;
   socket_.flush();
   while (auto packet = socket_.receive()) {
-    std::visit([&](auto message) { on(std::move(message), packet->fds); },
+    std::visit([&](auto&& message) { on(std::forward<decltype(message)>(message), packet->fds); },
                rpc::from_packet<rpc::ToAgent>(*packet));
   }
   // A fork of the driver can keep the socket open, so its end is no proof. Where the kernel has no pidfds,

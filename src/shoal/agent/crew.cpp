@@ -10,8 +10,8 @@ namespace shoal::agent {
 void Crew::add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now) {
   const rpc::WorkerId worker = order.worker;
   ++changes_;
-  start_if_free(present_.try_emplace(worker, std::move(order), std::move(fds), *options_, now).first->second,
-                now);
+  Child child(std::move(order), std::move(fds), *options_, now);
+  start_if_free(present_.emplace(worker, std::move(child)).first->second, now);
 }
 
 bool Crew::is_gone(rpc::WorkerId worker) const {

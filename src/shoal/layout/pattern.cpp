@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
@@ -108,7 +109,9 @@ Pattern::Pattern(const Holdings& holdings, std::span<const Offer> offers, const 
       return;
     }
   }
-  std::ranges::stable_sort(pieces, {}, &Piece::source);
+  std::ranges::sort(pieces, {}, [](const Piece& piece) {
+    return std::tie(piece.source, piece.target_shard, piece.source_shard);
+  });
 }
 
 std::span<const Piece> Pattern::pieces_from(std::uint32_t source) const {

@@ -42,8 +42,11 @@ void stream_block_sse2(std::byte* to, const std::byte* from) {
 // A store of a whole line is much faster than four parts of one. Two halves, with AVX2, are not.
 [[gnu::target("avx512f")]] void stream_block_avx512(std::byte* to, const std::byte* from) {
   for (std::size_t offset = 0; offset < kPage; offset += kLine) {
-    for (std::size_t at = offset; at < kBlock; at += kPage)
+    for (std::size_t at = offset; at < kBlock; at += kPage) {
+      // The processor's own prefetching stops at each page's end. This one never faults.
+      __builtin_prefetch(from + at + kBlock, 0, 2);
       _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
+    }
   }
 }
 #endif

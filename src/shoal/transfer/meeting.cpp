@@ -95,25 +95,25 @@ bool Meeting::all_borrow() const {
   return std::ranges::all_of(receivers_, [this](const Peer& peer) { return status_of(peer).borrows; });
 }
 
-std::string Meeting::laggards() const {
+std::string Meeting::names_at(const std::vector<Peer>& peers, Stage stage) const {
   constexpr std::size_t kNamed = 4;
-  for (const Stage stage : {Stage::kAbsent, Stage::kReady}) {
-    for (const auto* side : {&senders_, &receivers_}) {
-      std::string names;
-      std::size_t count = 0;
-      for (const Peer& peer : *side) {
-        const bool is_own_side =
-            std::ranges::any_of(*side, [this](const Peer& any) { return any.port == own_; });
-        if (peer.port == own_ || (stage == Stage::kReady && is_own_side) || status_of(peer).stage != stage)
-          continue;
-        if (++count <= kNamed) names += concat(count > 1 ? ", " : "", peer.label);
-      }
-      if (count > kNamed) names += concat(" and ", count - kNamed, " more");
-      if (count > 0)
-        return concat(names, stage == Stage::kAbsent ? " to join the push" : " to go on with the push");
-    }
+  std::string names;
+  std::size_t count = 0;
+  for (const Peer& peer : peers) {
+    if (peer.port == own_ || status_of(peer).stage != stage) continue;
+    if (++count <= kNamed) names += concat(count > 1 ? ", " : "", peer.label);
   }
-  return "the push to end";
+  return count > kNamed ? concat(names, " and ", count - kNamed, " more") : names;
+}
+
+std::string Meeting::laggards() const {
+  for (const auto* side : {&senders_, &receivers_}) {
+    if (const std::string absent = names_at(*side, Stage::kAbsent); !absent.empty())
+      return absent + " to join the push";
+  }
+  const bool sends = std::ranges::count(senders_, own_, &Peer::port) > 0;
+  const std::string busy = names_at(sends ? receivers_ : senders_, Stage::kReady);
+  return busy.empty() ? "the push to end" : busy + " to go on with the push";
 }
 
 }  // namespace shoal::transfer

@@ -60,6 +60,7 @@ class Meeting {
  private:
   template <class IsOver>
   bool wait_for_each(std::span<const Peer> peers, Time deadline, const IsOver& is_over) const;
+  [[nodiscard]] std::string names_at(const std::vector<Peer>& peers, Stage stage) const;
 
   std::shared_ptr<const Port> own_;
   std::vector<Peer> senders_;
