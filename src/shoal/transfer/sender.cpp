@@ -78,7 +78,8 @@ Pump::Way Sender::way_of(std::size_t lane, std::uint32_t tensor) const {
 }
 
 std::uint64_t Sender::limit_of(std::size_t lane) const {
-  std::uint64_t limit = std::numeric_limits<std::uint64_t>::max();
+  // With no reader left, this still keeps its own threads out of each other's places.
+  std::uint64_t limit = meeting().own().position(lane).load() + ring_bytes();
   for (const Reader& reader : layouts_[lane].readers) {
     if (reader.has_left) continue;
     limit = std::min(
