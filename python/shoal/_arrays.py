@@ -71,14 +71,17 @@ def is_strided_nested(value: Any) -> bool:
     return is_tensor(value) and value.is_nested and not is_jagged(value)
 
 
+def dtype_name(dtype: Any) -> str:
+    """The same for NumPy's and torch's."""
+    return str(dtype).removeprefix("torch.")
+
+
 def spec_of(array: Any) -> Spec:
     if is_ndarray(array):
         dtype = array.dtype
         nameless = dtype.kind == "V" or dtype.metadata or dtype.isbuiltin == _EXTENSION_TYPE
         return Spec(dtype if nameless else dtype.str, array.shape)
-    return Spec(
-        str(array.dtype).removeprefix("torch."), tuple(array.shape), str(array.device), array.requires_grad
-    )
+    return Spec(dtype_name(array.dtype), tuple(array.shape), str(array.device), array.requires_grad)
 
 
 def in_host_memory(array: Any) -> Any:

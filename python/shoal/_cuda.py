@@ -29,7 +29,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Any, storage: Handle) -> View:
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = _arrays.dtype_name(tensor.dtype)
         return cls(storage, dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
 
     def onto(self, storage: Any) -> Any:

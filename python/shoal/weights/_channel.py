@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from .. import _calls, _core
@@ -16,13 +16,11 @@ from .._pickling import dumps_in_band
 from . import _workers
 from ._description import refuse, share_tables
 from ._end import Report
-from ._shards import Weights
+from ._shards import Pairs, Weights
 from ._workers import Outcome, Seat, Setup
 
 S = TypeVar("S")
 D = TypeVar("D")
-
-Pairs = Iterable[tuple[str, Any]]
 
 
 class _Ranks:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
+Address = tuple[int, int, int]  # of a port: pid, descriptor and token
+
 _MOST_FAULTS_SHOWN = 8
 _NO_TIE = -1
 
@@ -72,7 +74,7 @@ class Description:
     inventory: Inventory | None = field(repr=False)  # None for a receiver that takes every tensor whole
     is_lazy: bool = field(repr=False)  # it has only one tensor at a time
     delta: bool = field(repr=False)
-    address: tuple[int, int, int] = field(repr=False)
+    address: Address = field(repr=False)
     group_rank: int | None = field(repr=False)
     nonce: int = field(repr=False)
     format: int = field(default=FORMAT, repr=False)

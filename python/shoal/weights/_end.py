@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .. import _core
 from .._errors import Error, WaitTimeout
-from ._description import FORMAT, Description, Inventory, Part, refuse
+from ._description import FORMAT, Address, Description, Inventory, Part, refuse
 from ._errors import Refused
 from ._shards import Held, text_of
 
@@ -188,7 +188,7 @@ def as_planned(name: str, held: Held | None, kind: _core.Kind) -> list[Any]:
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:
     """In an order that is the same for every end."""
-    ends: dict[tuple[int, int, int], Description] = {}
+    ends: dict[Address, Description] = {}
     for end in descriptions:
         if not isinstance(end, Description):
             raise TypeError(

@@ -89,9 +89,7 @@ class Borrower:
         for tensor in filter(self._sources.__contains__, tensors):
             shards = shards_of(tensor)
             for source, (_, _, _, shard, offset, extent, _, size) in self._sources[tensor]:
-                target = shards[shard]
-                target = sys.modules["torch"].from_numpy(target) if _arrays.is_ndarray(target) else target
-                targets.append(target if target.shape == source.shape else box_of(target, offset, extent))
+                targets.append(box_of(shards[shard], offset, extent))
                 sources.append(source)
                 self.bytes_moved += size
         if targets:

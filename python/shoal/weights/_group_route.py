@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _arrays, _core
+from .. import _core
 from ._description import Description, Part
 from ._end import Round
 from ._errors import Refused
@@ -130,7 +130,6 @@ class _GroupRoute:
         buffer = self._buffer_for(bucket)
         for start, (tensor, source, origin, target, destination, extent, dtype, size) in bucket.segments:
             shard = shards[tensor][source if of_source else target]
-            shard = torch.from_numpy(shard) if _arrays.is_ndarray(shard) else shard
             box = box_of(shard, origin if of_source else destination, extent)
             packed = buffer[start : start + size].view(getattr(torch, dtype)).view(extent)
             if packs:

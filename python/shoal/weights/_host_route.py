@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _arrays, _core, _cuda
 from .._errors import Error
-from ._description import Description, Part
+from ._description import Address, Description, Part
 from ._end import Round
 from ._gpu_loans import Borrower, Lender
 from ._routes import Tensors
@@ -38,7 +38,7 @@ class _HostRoute:
 
     def __init__(self, part: Part, port: _core.Port) -> None:
         self._part, self._port = part, port
-        self._ports: dict[tuple[int, int, int], _core.Port] = {}
+        self._ports: dict[Address, _core.Port] = {}
         self._senders: list[_core.Peer] = []
         self._receivers: list[_core.Peer] = []
         self._to_stage: list[int] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from .. import _arrays, _core, _cuda
@@ -14,7 +14,7 @@ from ._end import End, Report, Round, as_planned, read
 from ._errors import Incomplete
 from ._host_route import HostReceiving
 from ._routes import ReceivingRoute, Tensors
-from ._shards import Held, Weights, fingerprint, held_of
+from ._shards import Held, Pairs, Weights, fingerprint, held_of
 
 
 class Receiver(End):
@@ -33,7 +33,7 @@ class Receiver(End):
 
     def __init__(
         self,
-        weights: Weights | Callable[[], Weights | Iterable[tuple[str, Any]]] | None = None,
+        weights: Weights | Callable[[], Weights | Pairs] | None = None,
         *,
         device: Any = "cpu",
         group: Any = None,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .. import _arrays
 from ._description import Description
 from ._end import Round
 
@@ -46,6 +48,8 @@ class ReceivingRoute(Route, Protocol):
     def finish(self) -> None: ...
 
 
-def box_of(tensor: Any, offset: Sequence[int], extent: Sequence[int]) -> Any:
+def box_of(array: Any, offset: Sequence[int], extent: Sequence[int]) -> Any:
+    """A view of it, as a torch tensor."""
+    tensor = sys.modules["torch"].from_numpy(array) if _arrays.is_ndarray(array) else array
     start = sum(index * stride for index, stride in zip(offset, tensor.stride(), strict=True))
     return tensor.as_strided(extent, tensor.stride(), tensor.storage_offset() + start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._errors import Error
@@ -12,9 +12,7 @@ from ._description import Inventory, Part
 from ._end import End, Report, Round, as_planned, read
 from ._host_route import HostSending
 from ._routes import SendingRoute, Tensors
-from ._shards import Weights, copy_of, held_of
-
-Pairs = Iterable[tuple[str, Any]]
+from ._shards import Pairs, Weights, copy_of, held_of
 
 
 class Sender(End):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Weights: TypeAlias = Mapping[str, Any]
 """By name: a whole tensor (torch, NumPy, anything with DLPack), a DTensor, a Shard or a list of Shards."""
+
+Pairs: TypeAlias = Iterable[tuple[str, Any]]
 
 _DLPACK_CPU = 1
 
@@ -113,7 +115,7 @@ def _kind_of(dtype: Any, shape: Sizes, boxes: tuple[tuple[Sizes, Sizes], ...]) -
                 f"which is not inside its whole shape {list(shape)}"
             )
     filled = tuple((tuple(offset), tuple(extent)) for offset, extent in boxes if 0 not in extent)
-    return str(dtype).removeprefix("torch."), dtype.itemsize, tuple(shape), filled
+    return _arrays.dtype_name(dtype), dtype.itemsize, tuple(shape), filled
 
 
 def _of_shard(name: str, shard: Shard, may_be_meta: bool) -> Held:

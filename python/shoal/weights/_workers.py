@@ -11,13 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._errors import Error
 from .._worker import state
-from ._description import Description, Part, read_table
+from ._description import Address, Description, Part, read_table
 from ._end import Report, Round, read
 from ._errors import Incomplete, PeerFailed
 from ._receiver import Receiver
 from ._sender import Sender, all_at_once
-
-Address = tuple[int, int, int]
 
 _HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 
@@ -205,7 +203,7 @@ def _take(ends: _Ends, this: Round) -> Report:
         return receiver._weights()
 
     try:
-        version = (report := receiver._push(this, paused_weights)).version
+        report = receiver._push(this, paused_weights)
     except BaseException as error:
         # One that was interrupted while ready cannot know that the others did not write.
         if not receiver.complete or not isinstance(error, Exception):
@@ -215,7 +213,7 @@ def _take(ends: _Ends, this: Round) -> Report:
         raise
     for name in names if state.unusable_weights else ():
         state.unusable_weights.pop(name, None)
-    _resume(version)
+    _resume(report.version)
     return report
 
 
