@@ -41,11 +41,14 @@ class Driver:
     def __init__(self, folder, arguments, prepare=None):
         self.folder = folder
         self._errors = folder / "stderr"
+        variables = {"SHOAL_CONSOLE": "all", **os.environ, "DRIVER_UNDER_TEST": str(folder)}
+        # Unbuffered, one print() is several writes, and a worker's line can land between them.
+        variables.pop("PYTHONUNBUFFERED", None)
         with self._errors.open("w") as errors:
             self.process = subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=folder,
-                env={"SHOAL_CONSOLE": "all", **os.environ, "DRIVER_UNDER_TEST": str(folder)},
+                env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
