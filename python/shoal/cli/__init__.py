@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, doctor, grpo, logs, ps, status, stop
+from shoal.cli import attach, doctor, env, grpo, logs, ps, status, stop
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -20,6 +20,7 @@ _COMMANDS = {
     "logs": logs,
     "attach": attach,
     "stop": stop,
+    "env": env,
 }
 
 _FAILED = 1
