@@ -16,6 +16,7 @@ __all__ = [
     "Cancelled",
     "Cluster",
     "Context",
+    "Environment",
     "Error",
     "Future",
     "Layout",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from ._batch.table import PerRank
     from ._cluster import Cluster, start
     from ._context import Context, context
+    from ._environments.spec import Environment
     from ._errors import Cancelled, Error, PlacementError, RemoteError, Terminated, WaitTimeout, WorkerDied
     from ._future import Future, Stream, as_completed
     from ._layout import Layout, Shape
@@ -59,6 +61,7 @@ else:
         "._batch.table": ["PerRank"],
         "._cluster": ["Cluster", "start"],
         "._context": ["Context", "context"],
+        "._environments.spec": ["Environment"],
         "._errors": [
             "Cancelled",
             "Error",

@@ -39,8 +39,9 @@ class Sender:
         """With no layout, every rank answers. A push's `sources` are the first ranks."""
         layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
         targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
+        deadline = round((mesh._deadline or 0) * 1e9)
         self.route = mesh._runtime.node.route(
-            kind, method, targets, one_group, round((mesh._deadline or 0) * 1e9), sources
+            kind, method, targets, one_group, deadline, sources, mesh._guest, mesh.name if mesh._guest else ""
         )
         self._mesh = mesh
         self._method = method

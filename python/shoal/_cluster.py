@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import operator
 import os
 import socket
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
-from . import _calls, _layout, _termination, _timeouts
+from . import _calls, _termination, _timeouts
 from ._actor_class import ActorClass
+from ._engines.agent import OwnAgent
 from ._errors import Terminated
 from ._keeper import Keeper
 from ._layout import Shape
-from ._local_engine import LocalEngine
 from ._mesh import Mesh, checked_seconds
+from ._roles.role import Options, checked_name, role_of
 from ._run_folder import RunFolder
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def start(
         raise ValueError(f"engine is 'auto' or 'local', not {engine!r}")
     if stall_after is not None:
         stall_after = checked_seconds("stall_after", stall_after)
-    return Cluster(_checked_name(name), stall_after, checked_seconds("grace", grace))
+    return Cluster(checked_name(name), stall_after, checked_seconds("grace", grace))
 
 
 class Cluster:
@@ -54,7 +54,7 @@ class Cluster:
         host = socket.gethostname()
         self._folder = RunFolder(name, host, stall_after)
         self.name: str = self._folder.name
-        self._keeper = Keeper(self._folder, LocalEngine(self._folder, host, stall_after, grace))
+        self._keeper = Keeper(self._folder, host, OwnAgent(self._folder, host, stall_after, grace))
         self._grace = grace
         self._owner = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
@@ -63,50 +63,35 @@ class Cluster:
 
     @overload
     def spawn(
-        self,
-        actor: Callable[P, T],
-        shape: Shape = 1,
-        *,
-        name: str | None = None,
-        gpus: int | None = None,
-        env: Mapping[str, str] | None = None,
+        self, actor: Callable[P, T], shape: Shape = 1, **options: Unpack[Options]
     ) -> Callable[P, Mesh[T]]: ...
     @overload
-    def spawn(
-        self,
-        actor: str,
-        shape: Shape = 1,
-        *,
-        name: str | None = None,
-        gpus: int | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> Callable[..., Mesh[Any]]: ...
-    def spawn(
-        self,
-        actor: Any,
-        shape: Shape = 1,
-        *,
-        name: str | None = None,
-        gpus: int | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> Callable[..., Mesh[Any]]:
+    def spawn(self, actor: str, shape: Shape = 1, **options: Unpack[Options]) -> Callable[..., Mesh[Any]]: ...
+    def spawn(self, actor: Any, shape: Shape = 1, **options: Unpack[Options]) -> Callable[..., Mesh[Any]]:
         """Returns a function that takes the constructor's arguments, starts the workers and returns at once.
+
+        `gpus`, `env` and `wrapper` also take `shoal.each([...])`, with a value for each rank.
 
         Args:
             actor: A plain class, or "package.module:Class", which only the workers import.
             shape: How many workers, or named axes such as {"dp": 2, "tp": 2}.
             name: For `find` and for messages. By default the class's name in lower case.
-            gpus: For each worker, which then sees only its own. By default the mask is left alone.
-            env: Variables to add to the driver's, set before each worker's interpreter starts.
+            gpus: How many each worker gets, or a list of GPUs to deal out. By default those of `beside`,
+                or none, and the mask is then left alone.
+            visible_gpus: Whether a worker sees its "own" GPUs, the default, or "all" of its host's.
+            threads: For each worker's thread pools. By default its share of the host's usable CPUs.
+            env: Variables to add to the driver's before each worker's interpreter starts. None unsets one.
+            wrapper: A command, such as a profiler, that each worker's own is appended to.
+            python: An interpreter, a virtual environment's folder, or an `Environment`.
+            preload: Modules to import once on each host, in a process that the workers are forked from.
+            beside: A mesh whose hosts and GPUs this one shares, in processes of its own.
+            inside: A mesh of the same size, whose processes this one shares.
         """
-        axes = {_plain(axis): size for axis, size in _layout.axes_of(shape).items()}
-        name = _checked_name(name)
-        variables = _checked_variables(env or {})
-        gpus = _checked_gpus(gpus)
+        role = role_of(shape, options)
         known = ActorClass.of(actor)
 
         def launch(*args: Any, **kwargs: Any) -> Mesh[Any]:
-            return self._keeper.spawn(known, name, axes, gpus, variables, (args, kwargs))
+            return self._keeper.spawn(known, role, (args, kwargs))
 
         mistakes = ("all", "one", "map", "stream", "slice", "ready")
         return _calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
@@ -148,35 +133,3 @@ class Cluster:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cluster stays in the driver. Workers can be given a mesh, or use shoal.find()")
-
-
-def _checked_name(name: object) -> str | None:
-    if name is None:
-        return None
-    if not (isinstance(name, str) and name and name.isprintable()):
-        raise ValueError(f"a name is a string of printable characters, not {name!r}")
-    return _plain(name)
-
-
-def _plain(text: str) -> str:
-    """Without its class, if it is an enum's member."""
-    return str.__str__(text)
-
-
-def _checked_gpus(gpus: Any) -> int | None:
-    if gpus is None:
-        return None
-    if isinstance(gpus, bool) or not hasattr(gpus, "__index__") or gpus < 0:
-        raise ValueError(f"gpus is a whole number for each worker, not {gpus!r}")
-    return operator.index(gpus)
-
-
-def _checked_variables(env: Mapping[str, str]) -> dict[str, str]:
-    if not isinstance(env, Mapping):
-        raise TypeError(f"env maps variables to their values; it cannot be a {type(env).__name__}")
-    for name, value in env.items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise TypeError(f"env holds strings, not {name!r}: {value!r}")
-        if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"{name!r}: {value!r} cannot be an environment variable")
-    return dict(env)

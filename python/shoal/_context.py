@@ -25,9 +25,8 @@ class Context:
 
 def context() -> Context:
     """For use inside a worker."""
-    if state.place is None:
+    if (place := state.acting().place) is None:
         raise Error("shoal.context() describes a worker, and this process is not one")
-    place = state.place
     return Context(
         place["mesh"],
         place["rank"],

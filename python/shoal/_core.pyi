@@ -48,6 +48,7 @@ class CallKind(enum.Enum):
     method = ...
     stream = ...
     constructor = ...
+    guest_constructor = ...
     push = ...
 
 class Cause(enum.Enum):
@@ -104,6 +105,8 @@ class Node:
         one_group: bool,
         deadline_ns: int,
         sources: int,
+        guest: int,
+        guest_name: str,
         /,
     ) -> Route:
         """A target is a worker, its group, and whether it answers."""
@@ -113,6 +116,10 @@ class Node:
         """This process's bytes of the arena: in use, pooled, and ever allocated."""
 
 Command: TypeAlias = tuple[list[bytes], list[bytes], bytes]  # arguments, environment, directory
+
+Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
+# The worker's command; its interpreter, and what builds that if it is missing; and its fork server.
+Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None]
 
 class Driver(Node):
     def __init__(
@@ -129,13 +136,14 @@ class Driver(Node):
         stall_reporter: Command,
         fold_output: bool,
     ) -> None: ...
-    def spawn(self, mesh: str, commands: list[Command], gone: list[int], reason: str, /) -> list[int]:
+    def spawn(self, mesh: str, launches: list[Launch], gone: list[int], reason: str, /) -> list[int]:
         """The workers start once those in `gone` are, and give `reason` for the wait."""
 
     def respawn(
-        self, old: list[int], commands: list[Command], gone: list[int], reason: str, /
+        self, old: list[int], launches: list[Launch], gone: list[int], reason: str, /
     ) -> list[int]: ...
     def publish(self, mesh: str, workers: Sequence[int], handle: Blob, /) -> None: ...
+    def withdraw(self, mesh: str, /) -> None: ...
     def is_taken(self, mesh: str, /) -> bool: ...
     def workers(self) -> list[int]: ...
     def stop(self, workers: Sequence[int], /) -> None: ...
@@ -161,6 +169,7 @@ class Turn:
     call: int
     call_kind: CallKind
     method: str
+    guest: int
     answers: bool
     may_stop_early: bool
     is_given_up: bool
@@ -176,7 +185,7 @@ class Turn:
     def end_step(self) -> None: ...
 
 class Worker(Node):
-    def __init__(self, id: int, origin: int, memory_limit: int, /) -> None: ...
+    def __init__(self, id: int, origin: int, memory_limit: int, fds: list[int], /) -> None: ...
     def serve_simple_calls(self, actor: object) -> tuple[Turn, tuple[Any, BaseException | None] | None]:
         """Returns the first turn that needs Python, with its value or error if the method has run."""
 
@@ -257,6 +266,14 @@ def find_overlap(arrays: list[Array], /) -> tuple[int, int] | None: ...
 def checksum(array: Array, /) -> int: ...
 def shared_file(size: int, /) -> int:
     """A descriptor of new shared memory, whose pages are reserved."""
+
+# This machine
+
+def usable_cpus() -> int: ...
+def room_for_threads(pid: int, /) -> tuple[int, str] | None:
+    """How many more that process may start under its nearest limit, and that limit in words."""
+
+def die_with(parent: int, /) -> bool: ...
 
 # Signals and messages
 

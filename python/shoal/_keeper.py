@@ -3,151 +3,123 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _calls, _core
 from ._actor_class import ActorClass
+from ._engines.agent import OwnAgent
 from ._errors import Error
 from ._future import Future
-from ._gpus import GpuLedger, Holder
-from ._local_engine import Blueprint, LocalEngine, reserve_port
+from ._lives import Life, Tenancy
 from ._mesh import Mesh
+from ._roles.blueprint import Blueprint, RunSettings
+from ._roles.host import ThisHost
+from ._roles.placement import Ledger, place, place_beside
+from ._roles.role import Role
 from ._run_folder import RunFolder
 from ._runtime import Runtime
-from ._worker.state import CLASS_ARGUMENT
+from ._worker import state
 
 if TYPE_CHECKING:
     from .weights import Channel
 
 
-class _Life:
-    """All that it takes to start a mesh's workers, for the first time or again."""
-
-    def __init__(self, blueprint: Blueprint, arguments: _calls.Packed) -> None:
-        self.blueprint = blueprint
-        self.arguments: _calls.Packed | None = arguments  # until it is stopped
-        self.port = reserve_port()
-        self.origins: list[int] = []  # by rank: the first workers, by which handles know their places
-        self.workers: list[int] = []  # by rank: the latest
-        self.processes: list[int] = []  # those too, and earlier ones that may still be exiting
-        self.constructions: dict[int, Future[Any]] = {}  # by rank
-        self.holder = Holder(blueprint.mesh, self.processes, self.is_over)
-
-    def is_over(self) -> bool:
-        """Whether it was stopped, or every rank has ended with a failed constructor."""
-        return self.arguments is None or all(made._call.failure() for made in self.constructions.values())
-
-    def ranks_of(self, mesh: Mesh[Any]) -> list[int]:
-        return [worker - self.origins[0] for worker in mesh._workers]
-
-
 class Keeper:
-    def __init__(self, folder: RunFolder, engine: LocalEngine) -> None:
+    def __init__(self, folder: RunFolder, host: str, agent: OwnAgent) -> None:
         self._folder = folder
-        self._engine = engine
-        self._driver = engine.driver
+        self._agent = agent
+        self._driver = agent.driver
+        self._host = ThisHost(host, "127.0.0.1", folder.path, agent.pid)
+        self._settings = RunSettings(folder.run, agent.memory_limit)
         self.runtime = Runtime(folder.run, folder.path, self._driver, self)
         self._owner = os.getpid()
         self._lock = threading.RLock()
-        self._lives: dict[int, _Life] = {}  # by each rank's origin
-        self._named: dict[str, _Life] = {}
-        self._gpus = GpuLedger()
+        self._lives: dict[int, Life] = {}  # by each rank's origin
+        self._named: dict[str, tuple[Life, Tenancy]] = {}
+        self._ledger = Ledger()
+        self._guests = itertools.count(1)
         self.closed = False
         self.followers: dict[str, Channel] = {}  # the open channels that were connected here
 
     def spawn(
-        self,
-        actor: ActorClass,
-        name: str | None,
-        shape: dict[str, int],
-        gpus: int | None,
-        variables: dict[str, str],
-        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        self, actor: ActorClass, role: Role, arguments: tuple[tuple[Any, ...], dict[str, Any]]
     ) -> Mesh[Any]:
         with self._changing():
-            name = name or self._free_name(actor.name.lower())
-            size = math.prod(shape.values())
+            name = role.name or self._free_name(actor.name.lower())
+            guest = next(self._guests) if role.inside is not None else 0
             # Packed first, so that a bad argument starts no process.
-            unborn = Mesh[Any](self.runtime, name, shape, [0] * size, actor, size)
+            unborn = Mesh[Any](self.runtime, name, role.shape, [0] * role.size, actor, role.size, None, guest)
             args, kwargs = arguments
-            packed = _calls.Sender(unborn, "__init__").pack(args, {**kwargs, CLASS_ARGUMENT: actor.source})
-            chosen = None if gpus is None else self._gpus.choose(name, size, gpus)
-            life = _Life(self._engine.blueprint(name, shape, chosen, variables), packed)
-            try:
-                commands = self._engine.commands(life.blueprint, range(size), life.port, {})
-                life.origins = self._driver.spawn(
-                    name, commands, *self._gpus.wait_for(life.blueprint.all_gpus)
-                )
-                life.workers = list(life.origins)
-                mesh = Mesh[Any](self.runtime, name, shape, life.origins, actor, size)
-                self._construct(life, mesh, range(size), life.origins)
-                self._driver.publish(name, life.origins, self.runtime.dump(mesh))
-            except BaseException:
-                self._end(life)  # nobody would have a handle on its workers
-                raise
-            if (namesake := self._named.get(name)) and namesake.is_over():
-                self._forget(namesake)
-            self._named[name] = life
-            self._lives.update(dict.fromkeys(life.origins, life))
-            self._folder.add_mesh(name, shape)
-            return mesh
+            about = state.Arrival(actor.source, name, role.shape)
+            tenancy = Tenancy(
+                unborn, _calls.Sender(unborn, "__init__").pack(args, {**kwargs, state.ARRIVAL: about})
+            )
+            self._vacate(name)
+            life = self._start(role, tenancy) if role.inside is None else self._move_in(role.inside, tenancy)
+            self._named[name] = life, tenancy
+            self._folder.add_mesh(name, role.shape)
+            return tenancy.mesh
 
     def restart(self, mesh: Mesh[Any], only_dead: bool) -> None:
         with self._changing():
-            life = self._lives.get(mesh._workers[0])
-            if life is None or life.arguments is None:
-                raise Error(f"mesh '{mesh.name}' was stopped, so it cannot be restarted; spawn it again")
-            if self._named.get(mesh.name) is not life:
+            life = self._life_of(mesh, "be restarted; spawn it again")
+            if self._named.get(life.blueprint.mesh, (None,))[0] is not life:
                 raise Error(f"mesh '{mesh.name}' cannot be restarted, since a later mesh has taken its name")
             present = set(self._driver.workers())
-            if only_dead:
-                dead = [
-                    at for at, rank in enumerate(life.ranks_of(mesh)) if life.workers[rank] not in present
-                ]
-                if not dead:
-                    return
-                mesh = mesh[dead]
-            ranks = life.ranks_of(mesh)
+            ranks = [
+                rank for rank in life.ranks_of(mesh) if not (only_dead and life.workers[rank] in present)
+            ]
+            if not ranks:
+                return
             old = [life.workers[rank] for rank in ranks]
-            holders, reason = self._gpus.wait_for(life.blueprint.all_gpus, life.holder)
+            holders, reason = self._ledger.wait_for(life.blueprint.seats, life.holder)
             life.processes[:] = [worker for worker in life.processes if worker in present]
             # Every old one first, or a new rank could meet the old rank 0's store.
             gone = {*old, *holders} | (set(life.processes) - set(life.workers))
-            feeding = {
-                rank: [
-                    key
-                    for key, channel in list(self.followers.items())
-                    if channel._feeds([life.origins[rank]])
-                ]
-                for rank in ranks
-            }
-            commands = self._engine.commands(life.blueprint, ranks, life.port, feeding)
+            extras = {rank: self._left_to_come(life, rank) for rank in ranks}
             new = self._driver.respawn(
-                old, commands, sorted(gone), reason or "for the workers it replaces to end"
+                old,
+                life.blueprint.launches(ranks, extras),
+                sorted(gone),
+                reason or "for the workers it replaces to end",
             )
             try:
-                self._construct(life, mesh, ranks, new)
+                life.construct(ranks, new)
             except BaseException:
                 self._driver.stop(new)
                 raise
-            channels = [channel for channel in list(self.followers.values()) if channel._feeds(mesh._workers)]
+            self._ledger.record(life.blueprint.seats, life.holder)
+            origins = [life.origins[rank] for rank in ranks]
+            channels = [channel for channel in list(self.followers.values()) if channel._feeds(origins)]
             for channel in channels:
-                channel._note_restart(mesh._workers)
+                channel._note_restart(origins)
             for channel in channels:
-                channel._catch_up(mesh._workers)
+                channel._catch_up(origins)
 
     def stop(self, mesh: Mesh[Any]) -> None:
-        if life := self._lives.get(mesh._workers[0]):
+        if (life := self._lives.get(mesh._workers[0])) is None:
+            return
+        if not mesh._guest:
             self._end(life)
+            return
+        with self._changing():
+            leavings = self._move_out(life, mesh._guest)
+        for leaving in leavings:
+            leaving.wait(None)
 
     def constructions_of(self, mesh: Mesh[Any]) -> list[Future[Any]]:
         life = self._lives.get(mesh._workers[0])
-        made = [life.constructions.get(rank) for rank in life.ranks_of(mesh)] if life else []
+        if life is None or (tenancy := life.tenancies.get(mesh._guest)) is None:
+            return []
+        made = [tenancy.constructions.get(rank) for rank in life.ranks_of(mesh)]
         return [future for future in dict.fromkeys(made) if future]
+
+    def variables_of(self, mesh: Mesh[Any]) -> list[Mapping[str, str]]:
+        life = self._life_of(mesh, "list its variables")
+        return [life.blueprint.variables(rank) for rank in life.ranks_of(mesh)]
 
     def close(self, then: Callable[[], None]) -> None:
         """Only the first call does anything, and ends with `then` even if it is interrupted."""
@@ -158,7 +130,7 @@ class Keeper:
             try:
                 self._driver.stop(self._driver.workers())
             finally:
-                self._engine.close()
+                self._agent.close()
                 self.runtime.leave()
                 for life in set(self._lives.values()):
                     self._forget(life)
@@ -171,43 +143,99 @@ class Keeper:
             raise Error("the cluster was stopped")
         return self._lock
 
-    def _construct(self, life: _Life, mesh: Mesh[Any], ranks: Sequence[int], workers: list[int]) -> None:
-        assert life.arguments is not None
-        life.processes += workers
-        arguments, pieces, inputs = life.arguments
-        newborn = Mesh[Any](self.runtime, mesh.name, mesh.shape, workers, mesh._actor, mesh._whole)
-        route = _calls.Sender(newborn, "__init__", _core.CallKind.constructor).route
-        made = Future(
-            route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs), list
-        )
-        for rank, worker in zip(ranks, workers, strict=True):
-            life.workers[rank] = worker
-            life.constructions[rank] = made
-        self._gpus.record(life.blueprint.all_gpus, life.holder)
+    def _life_of(self, mesh: Mesh[Any], purpose: str) -> Life:
+        if mesh._runtime is not self.runtime:
+            raise ValueError(f"mesh '{mesh.name}' belongs to another cluster, so it cannot {purpose}")
+        life = self._lives.get(mesh._workers[0])
+        if life is None or mesh._guest not in life.tenancies:
+            raise Error(f"mesh '{mesh.name}' was stopped, so it cannot {purpose}")
+        return life
 
-    def _end(self, life: _Life) -> None:
+    def _start(self, role: Role, tenancy: Tenancy) -> Life:
+        name, neighbour = tenancy.mesh.name, None
+        if role.beside is None:
+            seats = place(name, role, self._host, self._ledger)
+        else:
+            neighbour = self._life_of(role.beside, "have another beside it")
+            others = [neighbour.blueprint.seats[rank] for rank in neighbour.ranks_of(role.beside)]
+            seats = place_beside(name, role, others)
+        life = Life(Blueprint(self._settings, name, role, seats), tenancy, neighbour)
+        try:
+            life.blueprint.make_room()
+            launches = life.blueprint.launches(range(role.size), {})
+            life.begin(self._driver.spawn(name, launches, *self._ledger.wait_for(seats, life.holder)))
+            self._ledger.record(seats, life.holder)
+            self._driver.publish(name, life.origins, self.runtime.dump(tenancy.mesh))
+        except BaseException:
+            self._end(life)  # nobody would have a handle on its workers
+            raise
+        if (namesake := self._named.get(name)) and namesake[0].is_over():
+            self._forget(namesake[0])
+        self._lives.update(dict.fromkeys(life.origins, life))
+        return life
+
+    def _move_in(self, host: Mesh[Any], tenancy: Tenancy) -> Life:
+        life, name = self._life_of(host, "have another inside it"), tenancy.mesh.name
+        if list(host._workers) != life.origins:
+            raise ValueError(f"inside= takes mesh '{host.name}' with its ranks in their own order")
+        if self._driver.is_taken(name):
+            raise ValueError(f"a mesh named '{name}' is already running")
+        life.take_in(tenancy)
+        self._driver.publish(name, life.origins, self.runtime.dump(tenancy.mesh))
+        return life
+
+    def _move_out(self, life: Life, guest: int) -> list[_core.Call]:
+        if (tenancy := life.tenancies.pop(guest, None)) is None:
+            return []
+        mesh = tenancy.mesh
+        if self._named.get(mesh.name) == (life, tenancy):
+            del self._named[mesh.name]
+            self._driver.withdraw(mesh.name)
+        self._drop_followers(lambda channel: channel._touches(guest))
+        # One by one, since some may be dead.
+        senders = [_calls.Sender(mesh[rank], "stop", _core.CallKind.push) for rank in range(len(mesh))]
+        return [sender.send((state.dismiss, guest), {}) for sender in senders]
+
+    def _vacate(self, name: str) -> None:
+        """A guest whose constructor failed gives up its name, as a mesh does."""
+        life, tenancy = self._named.get(name, (None, None))
+        if life and tenancy and tenancy.mesh._guest and tenancy.has_failed(any):
+            self._move_out(life, tenancy.mesh._guest)
+
+    def _left_to_come(self, life: Life, rank: int) -> dict[str, Any]:
+        """A restarted worker's guests, and the channels that must push to it before it serves."""
+        feeding = [
+            (key, channel._target._guest)
+            for key, channel in list(self.followers.items())
+            if channel._feeds([life.origins[rank]])
+        ]
+        return {"channels": feeding, "guests": list(life.tenancies)}
+
+    def _end(self, life: Life) -> None:
         self._driver.workers()  # refuses in a fork, before anything has changed
         with self._lock:
-            life.arguments = None
+            life.tenancies.clear()
         self._driver.stop([*life.processes, *life.workers])
         with self._lock:
             self._forget(life)
 
-    def _forget(self, life: _Life) -> None:
-        life.arguments = None
-        life.constructions = {}
-        life.port.close()
-        for key in [key for key, channel in self.followers.items() if channel._leads_to(life.origins)]:
-            del self.followers[key]
+    def _forget(self, life: Life) -> None:
+        life.tenancies.clear()
+        life.blueprint.release()
+        self._drop_followers(lambda channel: channel._leads_to(life.origins))
         for origin in life.origins:
             self._lives.pop(origin, None)
-        if self._named.get(life.blueprint.mesh) is life:
-            del self._named[life.blueprint.mesh]
+        self._named = {name: named for name, named in self._named.items() if named[0] is not life}
+
+    def _drop_followers(self, is_over: Callable[[Channel], bool]) -> None:
+        for key in [key for key, channel in self.followers.items() if is_over(channel)]:
+            del self.followers[key]
 
     def _free_name(self, stem: str) -> str:
         """A mesh that has lost a rank keeps its name here, since it may yet be restarted."""
+        self._vacate(stem)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(name for name in names if name not in self._named or self._is_vacant(name))
 
     def _is_vacant(self, name: str) -> bool:
-        return self._named[name].is_over() and not self._driver.is_taken(name)
+        return self._named[name][0].is_over() and not self._driver.is_taken(name)

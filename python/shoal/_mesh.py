@@ -44,6 +44,7 @@ class Mesh(Generic[T_co]):
         actor: ActorClass,
         whole: int,
         deadline: float | None = None,
+        guest: int = 0,
     ) -> None:
         self.name = name
         self.shape: Mapping[str, int] = dict(shape)
@@ -52,6 +53,7 @@ class Mesh(Generic[T_co]):
         self._actor = actor
         self._whole = whole  # how many workers the mesh has, of which this may be a slice
         self._deadline = deadline
+        self._guest = guest  # not zero if it lives inside another mesh's workers
         self._remembered: dict[Any, Any] = {}
 
     @overload
@@ -127,9 +129,7 @@ class Mesh(Generic[T_co]):
         seconds = checked_seconds("a deadline", seconds)
         bounded: Mesh[T_co] | None = self._remembered.get(seconds)
         if bounded is None:
-            bounded = Mesh(
-                self._runtime, self.name, self.shape, self._workers, self._actor, self._whole, seconds
-            )
+            bounded = self._like(self.shape, self._workers, seconds)
             self._remember(seconds, bounded)
         return bounded
 
@@ -189,11 +189,15 @@ class Mesh(Generic[T_co]):
 
         return status_of(self._runtime, self._workers)
 
+    def variables(self) -> list[Mapping[str, str]]:
+        """Each rank's environment variables at its start. Printed, a rank's say where they came from."""
+        return self._keeper("list the variables of").variables_of(self)
+
     def restart(self, *, only_dead: bool = False) -> None:
         """Replaces these workers with new ones, made with the same arguments, and returns at once.
 
         Handles, slices and channels stay valid, and later calls queue behind the new constructors. On a
-        slice it replaces only those ranks.
+        slice it replaces only those ranks. Meshes that share these processes are made again too.
 
         Args:
             only_dead: Leave the living alone. This suits a pool of workers that share no process group.
@@ -201,7 +205,10 @@ class Mesh(Generic[T_co]):
         self._keeper("restart").restart(self, only_dead)
 
     def stop(self) -> None:
-        """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run."""
+        """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run.
+
+        Of a mesh `inside` another, it removes only the actors, after the driver's earlier calls there.
+        """
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
         self._keeper("stop").stop(self)
@@ -211,13 +218,16 @@ class Mesh(Generic[T_co]):
         return f"<shoal.Mesh '{self.name}' of {self._actor.name} {dict(self.shape)}{part}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline
+        fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline, self._guest
         return _rejoin, (self._runtime.run, *fields)
 
     def _keeper(self, verb: str) -> Keeper:
         if self._runtime.keeper is None:
             raise Error(f"only the driver can {verb} mesh '{self.name}'")
         return self._runtime.keeper
+
+    def _like(self, shape: Mapping[str, int], workers: Sequence[int], deadline: float | None) -> Mesh[T_co]:
+        return Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole, deadline, self._guest)
 
     def _part(self, ranks: Sequence[int], shape: Mapping[str, int]) -> Mesh[T_co]:
         if not ranks:
@@ -227,7 +237,7 @@ class Mesh(Generic[T_co]):
         part: Mesh[T_co] | None = self._remembered.get(key)
         if part is None:
             shape = shape or {_layout.FLAT_AXIS: len(workers)}
-            part = Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole, self._deadline)
+            part = self._like(shape, workers, self._deadline)
             self._remember(key, part)
         return part
 

@@ -52,7 +52,11 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and tracebacks their lines
-            return marshal.loads, (marshal.dumps(value),)
+            return _unpickling.code_of, (
+                sys.implementation.cache_tag,
+                value.co_qualname,
+                marshal.dumps(value),
+            )
         if isinstance(value, BaseException):
             if isinstance(type(value).__init__, FunctionType) and _unpickling.has_stock_pickling(value):
                 return _unpickling.bare_exception, (type(value), value.args, vars(value))

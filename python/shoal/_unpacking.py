@@ -27,7 +27,7 @@ class Delivery:
         self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
 
     def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self.is_kept = turn.call_kind is _core.CallKind.constructor
+        self.is_kept = turn.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
         token = _current.set(self)
         try:
             return turn.take_arguments()

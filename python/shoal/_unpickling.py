@@ -1,6 +1,8 @@
 """Functions that Shoal's pickles name. They are kept apart so that reading one imports next to nothing."""
 
 import copyreg
+import marshal
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +15,19 @@ known_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 
 def identity(value: T) -> T:
     return value
+
+
+def code_of(python: str, name: str, code: bytes) -> object:
+    """Another version's bytecode would crash this one."""
+    if python != sys.implementation.cache_tag:
+        from ._errors import Error
+
+        raise Error(
+            f"{name} was sent by value from {python}, and this process is {sys.implementation.cache_tag}. "
+            "Between Python versions, give a class by name, as 'package.module:Class', and keep functions in "
+            "modules that both can import."
+        )
+    return marshal.loads(code)
 
 
 def fill_class_once(kind: type, fill_and_state: tuple[Callable[[type, Any], object], Any]) -> None:

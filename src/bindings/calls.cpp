@@ -207,6 +207,7 @@ void bind_calls(nb::module_& module) {
       .value("method", rpc::CallKind::kMethod)
       .value("stream", rpc::CallKind::kStream)
       .value("constructor", rpc::CallKind::kConstructor)
+      .value("guest_constructor", rpc::CallKind::kGuestConstructor)
       .value("push", rpc::CallKind::kPush);
 
   nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
@@ -215,13 +216,15 @@ void bind_calls(nb::module_& module) {
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,
               const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
-              std::int64_t deadline_ns, std::uint32_t sources) {
+              std::int64_t deadline_ns, std::uint32_t sources, std::uint32_t guest, std::string guest_name) {
              rpc::Route route{.kind = kind,
                               .method = std::move(method),
                               .targets = {},
                               .one_group = one_group,
                               .deadline_ns = deadline_ns,
-                              .sources = sources};
+                              .sources = sources,
+                              .guest = guest,
+                              .guest_name = std::move(guest_name)};
              for (const auto& [worker, group, answers] : targets) {
                route.targets.push_back({.worker = worker, .group = group, .answers = answers});
                route.groups = std::max(route.groups, group + 1);

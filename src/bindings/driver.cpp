@@ -30,10 +30,20 @@ sys::Command to_command(nb::handle command) {
           .directory = to_string(nb::cast<nb::bytes>(command[2]))};
 }
 
-std::vector<sys::Command> to_commands(const nb::list& tuples) {
-  std::vector<sys::Command> commands;
-  for (const nb::handle command : tuples) commands.push_back(to_command(command));
-  return commands;
+rpc::Preparation to_preparation(nb::handle pair) {
+  if (pair.is_none()) return {};
+  return {.command = to_command(pair[0]), .doing = nb::cast<std::string>(pair[1])};
+}
+
+std::vector<rpc::Launch> to_launches(const nb::list& tuples) {
+  std::vector<rpc::Launch> launches;
+  for (const nb::handle launch : tuples) {
+    launches.push_back({.command = to_command(launch[0]),
+                        .interpreter = to_string(nb::cast<nb::bytes>(launch[1])),
+                        .builder = to_preparation(launch[2]),
+                        .fork_server = to_preparation(launch[3])});
+  }
+  return launches;
 }
 
 void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
@@ -52,23 +62,15 @@ void construct(PyDriver* self, int agent_socket, int stack_file, std::string hos
   new (self) PyDriver{{.node = ProcessLocal(std::move(node))}};
 }
 
-Workers spawn(const PyDriver& self, const std::string& mesh, const nb::list& tuples, Workers gone,
+// `place` is a new mesh's name, or the workers to replace.
+template <class Place, auto Start>
+Workers start(const PyDriver& self, const Place& place, const nb::list& tuples, Workers gone,
               std::string reason) {
-  std::vector<sys::Command> commands = to_commands(tuples);
+  std::vector<rpc::Launch> launches = to_launches(tuples);
   rpc::Driver& driver = self.driver();
   Workers workers;
   without_gil(
-      [&] { workers = driver.spawn(mesh, std::move(commands), {std::move(gone), std::move(reason)}); });
-  return workers;
-}
-
-Workers respawn(const PyDriver& self, const Workers& old, const nb::list& tuples, Workers gone,
-                std::string reason) {
-  std::vector<sys::Command> commands = to_commands(tuples);
-  rpc::Driver& driver = self.driver();
-  Workers workers;
-  without_gil(
-      [&] { workers = driver.respawn(old, std::move(commands), {std::move(gone), std::move(reason)}); });
+      [&] { workers = (driver.*Start)(place, std::move(launches), {std::move(gone), std::move(reason)}); });
   return workers;
 }
 
@@ -86,11 +88,12 @@ void bind_driver(nb::module_& module) {
       .def("__init__", &construct, nb::kw_only(), nb::arg("agent_socket"), nb::arg("stack_file"),
            nb::arg("host"), nb::arg("folder"), nb::arg("package"), nb::arg("memory_limit"),
            nb::arg("grace_ns"), nb::arg("stall_ns"), nb::arg("stall_reporter"), nb::arg("fold_output"))
-      .def("spawn", &spawn)
-      .def("respawn", &respawn)
+      .def("spawn", &start<std::string, &rpc::Driver::spawn>)
+      .def("respawn", &start<Workers, &rpc::Driver::respawn>)
       .def("publish",
            [](const PyDriver& self, const std::string& mesh, std::vector<rpc::WorkerId> workers,
               const PyBlob& handle) { self.driver().publish(mesh, std::move(workers), handle.get()); })
+      .def("withdraw", [](const PyDriver& self, const std::string& mesh) { self.driver().withdraw(mesh); })
       .def("is_taken",
            [](const PyDriver& self, const std::string& mesh) { return self.driver().is_taken(mesh); })
       .def("workers", [](const PyDriver& self) { return self.driver().workers(); })

@@ -35,5 +35,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   bindings::bind_worker(module);
   bindings::bind_fork(module);
   bindings::bind_signals(module);
+  bindings::bind_machine(module);
   bindings::bind_weights(module);
 }

@@ -1,6 +1,7 @@
 #include "shoal/rpc/worker.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
@@ -67,7 +68,8 @@ bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle va
 bool is_simple(const rpc::Turn& turn) {
   if (turn.kind != rpc::Turn::Kind::kStart) return false;
   const rpc::Invoke& invoke = turn.task->invoke;
-  return invoke.kind == rpc::CallKind::kMethod && invoke.pieces.empty() && invoke.inputs.empty();
+  return invoke.kind == rpc::CallKind::kMethod && invoke.guest == 0 && invoke.pieces.empty() &&
+         invoke.inputs.empty();
 }
 
 nb::object call_method(nb::handle actor, rpc::Invoke& invoke) {
@@ -114,6 +116,7 @@ void bind_turn(nb::module_& module) {
       .def_prop_ro("call", [](const PyTurn& self) { return invoke_of(self).call; })
       .def_prop_ro("call_kind", [](const PyTurn& self) { return invoke_of(self).kind; })
       .def_prop_ro("method", [](const PyTurn& self) { return invoke_of(self).method; })
+      .def_prop_ro("guest", [](const PyTurn& self) { return invoke_of(self).guest; })
       .def_prop_ro("answers", [](const PyTurn& self) { return invoke_of(self).answers; })
       // Ranks that run a generator together must all stop at the same item.
       .def_prop_ro(
@@ -150,9 +153,10 @@ void bind_worker(nb::module_& module) {
       .value("exiting", recorder::Phase::kExiting);
   nb::class_<PyWorker, PyNode>(module, "Worker")
       .def("__init__",
-           [](PyWorker* self, rpc::WorkerId id, rpc::WorkerId origin, std::uint64_t memory_limit) {
+           [](PyWorker* self, rpc::WorkerId id, rpc::WorkerId origin, std::uint64_t memory_limit,
+              const std::vector<int>& fds) {
              std::shared_ptr<rpc::Node> node =
-                 rpc::Worker::inherit({.id = id, .origin = origin}, memory_limit);
+                 rpc::Worker::inherit({.id = id, .origin = origin}, memory_limit, fds);
              new (self) PyWorker{{.node = ProcessLocal(std::move(node))}};
            })
       .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())

@@ -147,7 +147,7 @@ def test_an_open_stream_fails_once_the_weights_are_torn(spawn, count):
     def tear():
         from shoal._worker import state
 
-        state.unusable_weights["layer"] = "half written"
+        state.own.unusable_weights["layer"] = "half written"
 
     mesh.one(Plain.run)(tear).result()
     with pytest.raises(shoal.weights.Incomplete):

@@ -252,6 +252,22 @@ TEST_F(AvailableMemory, CountsPageCacheAsFree) {
   EXPECT_EQ(available(), 3230U);
 }
 
+TEST(UsableCpus, IsTheLeastOfTheMaskAndEveryQuota) {
+  const TempFolder root;
+  const unsigned mask = sys::usable_cpus(root.path());
+  root.write("proc/self/cgroup", "4:cpu,cpuacct:/job\n0::/job/step\n");
+  root.write("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  root.write("sys/fs/cgroup/job/cpu.max", "25600000000 100000\n");
+  root.write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n");
+  root.write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(sys::usable_cpus(root.path()), mask);
+  root.write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "150000\n");
+  EXPECT_EQ(sys::usable_cpus(root.path()), 1U);
+  root.write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n");
+  root.write("sys/fs/cgroup/job/cpu.max", "50000 100000\n");
+  EXPECT_EQ(sys::usable_cpus(root.path()), 1U);
+}
+
 TEST_F(AvailableMemory, ReadsVersion1) {
   root.write("proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/job\n");
   root.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "10000\n");

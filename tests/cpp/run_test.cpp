@@ -88,7 +88,7 @@ struct RunTest : testing::Test {
   }
 
   Workers spawn(std::size_t size, const std::string& mesh = "mesh") const {
-    return driver->spawn(mesh, std::vector(size, command_of({WORKER_PROGRAM})));
+    return driver->spawn(mesh, std::vector(size, rpc::Launch{command_of({WORKER_PROGRAM})}));
   }
 
   rpc::Request request_of(rpc::Route route, const std::string& argument = "") const {
@@ -342,7 +342,7 @@ TEST_F(RunTest, AKilledWorkersRecordEndsWithWhatItWasRunning) {
 }
 
 TEST_F(RunTest, AProgramThatCannotStartFailsItsCalls) {
-  const Workers workers = driver->spawn("mesh", {command_of({folder / "absent"})});
+  const Workers workers = driver->spawn("mesh", {{command_of({folder / "absent"})}});
   EXPECT_EQ(failure(submit(workers, "note")).exit_code, 127);
 }
 

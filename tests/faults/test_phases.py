@@ -98,7 +98,7 @@ def test_gpus_that_will_never_be_free_are_refused_at_once(drive, monkeypatch, ma
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     driver = drive(f"spawn(name='first', gpus={int(bool(mask))}); spawn(2, name='second', gpus=1)")
     driver.finish(1)
-    assert re.search(rf"PlacementError: mesh 'second' needs 2 x 1 GPUs, but this host {there}", driver.stderr)
+    assert re.search(rf"PlacementError: mesh 'second' needs 2 x 1 GPUs, but \S+ {there}", driver.stderr)
 
 
 def test_watching_goes_on_until_the_run_ends_and_folds_many_ranks(drive, terminal):

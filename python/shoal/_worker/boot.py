@@ -1,15 +1,103 @@
-"""A worker's program: `python boot.py LABEL WORKER_ID ORIGIN`. It finds Shoal where the driver found it."""
+"""A worker's program: `python boot.py LABEL WORKER_ID ORIGIN`, or `python boot.py --preload MODULE...`.
+
+Any Python 3 must be able to read this file, if only to say that it is too old.
+"""
 
 import marshal
 import os
 import sys
 
-if __name__ == "__main__":
-    setup = marshal.loads(bytes.fromhex(os.environ.pop("SHOAL_WORKER_SETUP")))
-    sys.path[:] = setup["path"]
-    label, worker_id, origin = sys.argv[1:]
-    del sys.argv[1:]
+_INSTALLED = ("site-packages", "dist-packages")
 
+
+def _take(variable: str) -> "dict[str, object]":
+    return dict(marshal.loads(bytes.fromhex(os.environ.pop(variable))))
+
+
+def _users_path(path: "list[str]", library: str) -> "tuple[list[str], list[str]]":
+    """The driver's entries that are not its interpreter's: those ahead of its library, and those behind."""
+    start = path.index(library) if library in path else len(path)
+    own = (library, library.rpartition("/")[0] + "/python3")
+    ahead, behind = (
+        [entry for entry in part if not entry.startswith(own) and not entry.rstrip("/").endswith(_INSTALLED)]
+        for part in (path[:start], path[start:])
+    )
+    return ahead, behind
+
+
+def _borrow(name: str, path: "list[str]") -> None:
+    from importlib.machinery import PathFinder
+
+    spec = PathFinder.find_spec(name, path)
+    if spec is None or spec.loader is None or spec.origin is None:
+        sys.exit("the driver's " + name + " is not on this host")
+    module = sys.modules[name] = type(sys)(name)
+    vars(module).update(__spec__=spec, __file__=spec.origin, __path__=spec.submodule_search_locations)
+    module.__package__ = name
+    spec.loader.exec_module(module)
+
+
+class _Lender:
+    """Finds the driver's cloudpickle for an environment that has none."""
+
+    def __init__(self, path: "list[str]") -> None:
+        self._path = path
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, self._path) if name == "cloudpickle" else None
+
+
+def _find_shoal(setup: "dict[str, object]") -> None:
+    path, added = list(setup["path"]), list(setup["added"])  # type: ignore[call-overload]
+    if not setup["is_foreign"]:
+        sys.path[:] = added + path
+        return
+    here = os.path.dirname(os.path.abspath(__file__))
+    ahead, behind = _users_path(path, str(setup["library"]))
+    own = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
+    own = [entry for entry in own if entry not in path or entry.startswith(sys.base_prefix)]
+    home = os.path.dirname(os.path.dirname(here))
+    if sys.implementation.cache_tag + sys.abiflags == setup["abi"]:
+        sys.path[:] = added + ahead + own + behind
+        _borrow("shoal", [home])
+        sys.meta_path.append(_Lender(path))  # type: ignore[arg-type]
+        return
+    sys.path[:] = [entry for entry in added + ahead + own + behind if entry != home]
+    _check_own_shoal(str(setup["abi"]), str(setup["version"]))
+
+
+def _check_own_shoal(drivers: str, version: str) -> None:
+    about = sys.executable + " is " + sys.implementation.cache_tag + " and the driver is " + drivers
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(about + ". Shoal needs Python 3.11 or later.")
+    try:
+        import shoal._core
+    except ImportError as error:
+        sys.exit(about + ", so it needs its own install of Shoal " + version + " (" + str(error) + ").")
+    if shoal.__version__ != version:
+        sys.exit(about + ". It has Shoal " + shoal.__version__ + ", and needs the driver's " + version + ".")
+
+
+def _main() -> None:
+    python = _take("SHOAL_PYTHON_SETUP")
+    _find_shoal(python)
+    if python["is_stored"]:
+        from shoal._environments.use import hold
+
+        hold(sys.prefix)
     from shoal._worker.server import serve
 
-    serve(int(worker_id), int(origin), label, setup)
+    fds = []
+    if sys.argv[1] == "--preload":
+        from shoal._worker import fork_server
+
+        fds = fork_server.run(sys.argv[2:])  # returns in each fork
+    label, worker_id, origin = sys.argv[1:]
+    del sys.argv[1:]
+    serve(int(worker_id), int(origin), label, _take("SHOAL_WORKER_SETUP"), fds)
+
+
+if __name__ == "__main__":
+    _main()

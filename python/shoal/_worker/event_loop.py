@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _core
 from . import state
-from .job import Job, refuse_if_torn
+from .job import Job
 from .streams import OpenStream
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
@@ -70,7 +70,7 @@ class EventLoop:
         state.padding_of_task.set(job.padding)
         try:
             value = await _in_steps(job.turn, method)
-            refuse_if_torn()  # a push may have failed while it was waiting
+            job.refuse_if_torn()  # a push may have failed while it was waiting
             job.succeed(value)
         except BaseException as error:
             # The driver reports a call that the stop cancelled.

@@ -13,16 +13,10 @@ if TYPE_CHECKING:
     from .._unpacking import Delivery
 
 
-def refuse_if_torn() -> None:
-    if state.unusable_weights:
-        from ..weights._workers import refuse_call
-
-        refuse_call()
-
-
 class Job:
     def __init__(self, runtime: Runtime, turn: _core.Turn) -> None:
         self.turn = turn
+        self.tenant = state.own
         self.cut_short = False  # by a stop, which the driver reports if no reply comes
         self._runtime = runtime
         self._delivery: Delivery | None = None
@@ -30,6 +24,12 @@ class Job:
     @property
     def padding(self) -> int:
         return self._delivery.padding if self._delivery else 0
+
+    def refuse_if_torn(self) -> None:
+        if self.tenant.unusable_weights:
+            from ..weights._workers import refuse_call
+
+            refuse_call(self.tenant)
 
     def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         extras = self.turn.take_extras()
@@ -52,7 +52,7 @@ class Job:
         self.turn.send_result(self._dump(value, "result"))
 
     def send_item(self, item: object) -> None:
-        refuse_if_torn()  # a push may have failed since the stream was opened
+        self.refuse_if_torn()  # a push may have failed since the stream was opened
         self.turn.send_item(self._dump(item if self.turn.answers else None, "item"))
 
     def fail(self, error: BaseException) -> None:

@@ -15,7 +15,7 @@ from .. import _core, _stacks
 from .._errors import Error
 from .._runtime import Runtime
 from . import state
-from .job import Job, refuse_if_torn
+from .job import Job
 from .streams import OpenStream, PlainStream
 
 if TYPE_CHECKING:
@@ -23,17 +23,18 @@ if TYPE_CHECKING:
 
 # The compiler's CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`.
 _ASYNC_FLAGS = 0x80 | 0x200
-_SHUTDOWN_HOOK = "__shoal_shutdown__"
+_CONSTRUCTORS = (_core.CallKind.constructor, _core.CallKind.guest_constructor)
 
 
-def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any]) -> None:
+def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any], fds: list[int]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
-    state.place = setup["place"]
-    for channel in setup["channels"]:
+    state.own.place = setup["place"]
+    state.tenants |= {guest: state.Tenant() for guest in setup.get("guests", ()) if guest}
+    for channel, guest in setup.get("channels", ()):
         reason = "this worker was restarted, and no push has brought its weights up to date yet"
-        state.unusable_weights[state.Restarted(channel)] = reason
-    worker = _core.Worker(worker_id, origin, setup["memory_limit"])
+        state.tenants[guest].unusable_weights[state.Restarted(channel)] = reason
+    worker = _core.Worker(worker_id, origin, setup["memory_limit"], fds)
     worker.defer_sigterm()
     _stacks.serve_in_worker(worker.stack_file())
     runtime = Runtime(os.environ["SHOAL_RUN"], setup["folder"], worker)
@@ -55,9 +56,6 @@ class Server:
     def __init__(self, runtime: Runtime, worker: _core.Worker) -> None:
         self._runtime = runtime
         self._worker = worker
-        self._actor: object = None
-        self._constructed = False
-        self._unserved: list[Job] = []
         self._loop: EventLoop | None = None  # made when first needed
         self._streams: dict[int, OpenStream] = {}
         self._has_hook = False
@@ -73,7 +71,7 @@ class Server:
                 if isinstance(error, SystemExit) or not self._runtime.joined:
                     raise
                 if not isinstance(error, state.Interrupted):
-                    _print_error(error)
+                    state.print_error(error)
         if self._has_hook:
             signal.signal(_core.INTERRUPT_SIGNAL, signal.SIG_IGN)
             self._worker.enter(_core.Phase.shutting_down)
@@ -82,8 +80,8 @@ class Server:
             stream.close()
         if self._loop:
             self._loop.finish()
-        if self._has_hook:
-            self._run_hook()
+        for tenant in reversed(state.tenants.values()):
+            tenant.run(tenant.run_hook)
         if self._loop:
             self._loop.close()
 
@@ -91,14 +89,6 @@ class Server:
         self._stopping = True
         self._worker.enter(_core.Phase.shutting_down)
         raise state.Interrupted
-
-    def _run_hook(self) -> None:
-        try:
-            outcome = getattr(self._actor, _SHUTDOWN_HOOK)()
-            if isinstance(outcome, Coroutine):
-                self._run_to_end(outcome)
-        except Exception as error:
-            _print_error(error)
 
     def _run_to_end(self, hook: Coroutine[Any, Any, object]) -> object:
         """Tasks that are in flight go on meanwhile, and no new call starts."""
@@ -111,8 +101,8 @@ class Server:
             self._runtime.actor_loop = self._loop.loop
             turn = self._loop.run_until_turn()
             self._runtime.actor_loop = None
-        elif self._constructed and not state.unusable_weights:
-            turn, outcome = self._worker.serve_simple_calls(self._actor)
+        elif state.own.is_built and not state.own.unusable_weights:
+            turn, outcome = self._worker.serve_simple_calls(state.own.actor)
         else:
             turn = self._worker.wait_for_turn()
 
@@ -122,68 +112,102 @@ class Server:
             self._stopping = True
         elif stream := self._streams.get(turn.call):
             if turn.kind is _core.TurnKind.resume:
-                stream.resume(turn.items)
+                stream.job.tenant.run(stream.resume, turn.items)
             else:
-                stream.close()
+                stream.job.tenant.run(stream.close)
 
     def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
-        if not self._constructed and job.turn.call_kind is not _core.CallKind.constructor:
-            self._unserved.append(job)  # the driver fails it with the constructor's error, and stops the mesh
-            return
+        guest, kind = job.turn.guest, job.turn.call_kind
         try:
-            value, error = outcome or (self._call(job), None)
-            if error is not None:
-                job.fail(error)
-            elif job.turn.call_kind is _core.CallKind.stream:
-                self._open_stream(job, value)
-            elif isinstance(value, Coroutine):
-                self._event_loop().start(job, value)
+            if kind in _CONSTRUCTORS:
+                job.tenant = state.tenants.setdefault(guest, state.Tenant())
+            elif kind is not _core.CallKind.push:
+                job.tenant = state.tenant_of(guest)
+            if not (kind is _core.CallKind.constructor or state.own.is_built):
+                state.own.early_jobs.append(job)  # the driver fails it with the constructor's error
+            elif not (kind in _CONSTRUCTORS or job.tenant.is_built):
+                job.tenant.early_jobs.append(job)  # another caller's, in the middle of a restart
             else:
-                job.succeed(value)
+                job.tenant.run(self._run, job, outcome)
         except BaseException as error:
+            if kind is _core.CallKind.guest_constructor:
+                job.tenant.failure = error
             job.fail(error)
         finally:
             state.padding = 0
+        while kind is _core.CallKind.guest_constructor and job.tenant.early_jobs:
+            self._start(job.tenant.early_jobs.pop(0), None)
+
+    def _run(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
+        value, error = outcome or (self._call(job), None)
+        if error is not None:
+            job.fail(error)
+        elif job.turn.call_kind is _core.CallKind.stream:
+            self._open_stream(job, value)
+        elif isinstance(value, Coroutine):
+            self._event_loop().start(job, value)
+        else:
+            job.succeed(value)
 
     def _call(self, job: Job) -> object:
         args, kwargs = job.take_arguments()
         state.padding = job.padding
         kind = job.turn.call_kind
-        if kind is _core.CallKind.constructor:
-            actor_class = _load_class(kwargs.pop(state.CLASS_ARGUMENT))
-            if _has_async_methods(actor_class):
-                self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
-            self._worker.enter(_core.Phase.constructing)
-            self._actor = actor_class(*args, **kwargs)
-            self._constructed = True
-            self._has_hook = hasattr(type(self._actor), _SHUTDOWN_HOOK)
-            if self._has_hook:
-                signal.signal(_core.INTERRUPT_SIGNAL, self._interrupt)
-                self._worker.note_shutdown_hook()
+        if kind in _CONSTRUCTORS:
+            self._construct(job.tenant, kwargs.pop(state.ARRIVAL), args, kwargs)
             return None
         if kind is _core.CallKind.push:
             state.turn = job.turn
             try:
-                return args[0](self._actor, *args[1:])
+                return args[0](*args[1:])
             finally:
                 state.turn = None
-        refuse_if_torn()
-        return getattr(self._actor, job.turn.method)(*args, **kwargs)
+        job.refuse_if_torn()
+        return getattr(job.tenant.actor, job.turn.method)(*args, **kwargs)
+
+    def _construct(
+        self, tenant: state.Tenant, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if tenant.place is None:
+            from .._layout import coordinates
+
+            assert state.own.place
+            coords = coordinates(arrival.shape)[state.own.place["rank"]]
+            tenant.place = state.own.place | {"mesh": arrival.mesh, "shape": arrival.shape, "coords": coords}
+        actor_class = _load_class(arrival.source)
+        if _has_async_methods(actor_class):
+            self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
+        self._worker.enter(_core.Phase.constructing)
+        tenant.actor = actor_class(*args, **kwargs)
+        tenant.is_built = True
+        if tenant.has_hook:
+            self._has_hook = True
+            signal.signal(_core.INTERRUPT_SIGNAL, self._interrupt)
+            self._worker.note_shutdown_hook()
 
     def _open_stream(self, job: Job, items: object) -> None:
         call = job.turn.call
+
+        def on_end() -> None:
+            del self._streams[call], job.tenant.at_leaving[call]
+
+        def cut_off() -> None:
+            job.fail(Error("this mesh was stopped"))
+            job.cut_short = True
+            stream.close()
+
         stream: OpenStream
         if isinstance(items, AsyncIterator):
-            stream = self._event_loop().stream(job, items, lambda: self._streams.pop(call))
+            stream = self._event_loop().stream(job, items, on_end)
         elif isinstance(items, Iterable):
-            stream = PlainStream(job, iter(items), lambda: self._streams.pop(call))
+            stream = PlainStream(job, iter(items), on_end)
         else:
             if isinstance(items, Coroutine):
                 items.close()
             raise TypeError(
                 f"stream() needs a generator, but {job.turn.method}() returned a {type(items).__name__}"
             )
-        self._streams[call] = stream
+        self._streams[call], job.tenant.at_leaving[call] = stream, cut_off
         stream.resume(job.turn.items)
 
     def _event_loop(self) -> EventLoop:
@@ -192,12 +216,6 @@ class Server:
 
             self._loop = EventLoop(self._worker)
         return self._loop
-
-
-def _print_error(error: BaseException) -> None:
-    from .._failures import traceback_of
-
-    print(traceback_of(error), file=sys.stderr)
 
 
 def _load_class(source: str | bytes) -> Any:

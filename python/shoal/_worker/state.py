@@ -1,21 +1,29 @@
 """What the rest of Shoal may know about the worker that it runs in."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from .._core import Turn
+from .._errors import Error
 
-# The constructor's call carries the class under this name, which no parameter can have.
-CLASS_ARGUMENT = "<class>"
+# The constructor's call carries an Arrival under this name, which no parameter can have.
+ARRIVAL = "<class>"
+SHUTDOWN_HOOK = "__shoal_shutdown__"
+
+
+class Arrival(NamedTuple):
+    source: str | bytes  # an import string, or the pickled class
+    mesh: str
+    shape: dict[str, int]
 
 
 class Interrupted(BaseException):
     """Raised in a method that has outlasted a stop, so that the actor's shutdown hook can run."""
 
-
-# Mesh, rank and so on. None in a process that is not a worker.
-place: dict[str, Any] | None = None
 
 # A plain method's padding, which threads that it starts see too, and an async method's.
 padding = 0
@@ -32,5 +40,73 @@ class Restarted(NamedTuple):
     channel: str
 
 
-# Why each is unusable. Methods are refused while there are any.
-unusable_weights: dict[str | Restarted, str] = {}
+class Tenant:
+    """An actor in this worker: its own, or a guest from a mesh that was spawned inside this one."""
+
+    def __init__(self) -> None:
+        self.actor: object = None
+        self.is_built = False
+        self.failure: BaseException | None = None  # of a guest's constructor
+        self.place: dict[str, Any] | None = None  # mesh, rank and so on
+        self.early_jobs: list[Any] = []  # that came before its constructor
+        self.at_leaving: dict[object, Callable[[], object]] = {}
+        # Why each is unusable. Methods are refused while there are any.
+        self.unusable_weights: dict[str | Restarted, str] = {}
+        # The `after` that is owed for each `before` that has run. It stays paused until it is mended.
+        self.paused: dict[bytes, Callable[[int], object] | None] = {}
+
+    @property
+    def has_hook(self) -> bool:
+        return hasattr(type(self.actor), SHUTDOWN_HOOK)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """So that `context()` describes this actor, there and in the tasks that it starts."""
+        global _acting
+        before, _acting = _acting, self
+        token = _acting_in_task.set(self)
+        try:
+            return function(*args)
+        finally:
+            _acting_in_task.reset(token)
+            _acting = before
+
+    def run_hook(self) -> None:
+        try:
+            if self.has_hook and isinstance(outcome := getattr(self.actor, SHUTDOWN_HOOK)(), Coroutine):
+                run_to_end(outcome)  # noqa: F821 - the server sets it
+        except Exception as error:
+            print_error(error)
+
+
+own = _acting = Tenant()
+_acting_in_task: ContextVar[Tenant] = ContextVar("tenant")
+tenants = {0: own}  # by guest
+
+
+def acting() -> Tenant:
+    return _acting_in_task.get(_acting)
+
+
+def tenant_of(guest: int) -> Tenant:
+    if (tenant := tenants.get(guest)) is None:
+        raise Error("this mesh, which lived inside another's workers, was stopped")
+    if tenant.failure is not None:
+        raise tenant.failure
+    return tenant
+
+
+def dismiss(guest: int) -> None:
+    import gc
+
+    if tenant := tenants.pop(guest, None):
+        for let_go in list(tenant.at_leaving.values()):
+            let_go()
+        tenant.run(tenant.run_hook)
+        tenant.actor = None
+        gc.collect()  # its GPU memory is what a stop is for
+
+
+def print_error(error: BaseException) -> None:
+    from .._failures import traceback_of
+
+    print(traceback_of(error), file=sys.stderr)

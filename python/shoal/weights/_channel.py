@@ -99,6 +99,9 @@ class Channel:
     def _leads_to(self, workers: Collection[int]) -> bool:
         return not set(workers).isdisjoint(self._target._workers)
 
+    def _touches(self, guest: int) -> bool:
+        return guest in (self._source._guest, self._target._guest)
+
     def _feeds(self, workers: Collection[int]) -> bool:
         return self._may_have_pushed and not set(workers).isdisjoint(
             set(self._target._workers) - set(self._source._workers)
@@ -159,7 +162,14 @@ def connect(
     of_source = dumps_in_band(_function_of(source, source_weights))
     of_target = dumps_in_band(_function_of(target, target_weights))
     setup = Setup(
-        os.urandom(8).hex(), source.name, bool(delta), of_source, of_target, dumps_in_band(hooks), b""
+        os.urandom(8).hex(),
+        source.name,
+        (source._guest, target._guest),
+        bool(delta),
+        of_source,
+        of_target,
+        dumps_in_band(hooks),
+        b"",
     )
     ranks = _Ranks(source, target)
 

@@ -17,11 +17,13 @@ from ._routes import Tensors
 
 _MOST_THREADS = 8  # more would find the memory bus full
 
+_usable_cpus = functools.cache(_core.usable_cpus)
+
 ring_bytes = 0  # the core chooses, unless a test does
 
 
 def _threads_among(processes: int) -> int:
-    share = len(os.sched_getaffinity(0)) // processes
+    share = _usable_cpus() // processes
     given = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
 

@@ -17,6 +17,7 @@ from ._errors import Incomplete, PeerFailed
 from ._receiver import Receiver
 from ._sender import Sender, all_at_once
 
+_RESTARTED = "this worker was restarted while the push was on its way. Push again."
 _HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 
 
@@ -32,6 +33,7 @@ class Setup(NamedTuple):
 
     channel: str
     source_name: str
+    guests: tuple[int, int]  # which of a worker's actors are the source and the target
     delta: bool
     source_getter: bytes
     target_getter: bytes
@@ -53,16 +55,18 @@ class Outcome(NamedTuple):
 
 
 class _Ends:
-    def __init__(self, actor: object, setup: Setup, seat: Seat) -> None:
+    def __init__(self, setup: Setup, seat: Seat) -> None:
         self.sender = self.receiver = None
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
         if seat.source is not None:
-            self.sender = Sender(_bound(actor, pickle.loads(setup.source_getter)), delta=setup.delta)
+            self.source = _tenant(setup, 0)
+            self.sender = Sender(_bound(self.source, pickle.loads(setup.source_getter)), delta=setup.delta)
         if seat.target is not None:
-            self.hooks = setup.hooks
+            self.target, self.hooks = _tenant(setup, 1), setup.hooks
             getter, self.before, self.after = (
-                _bound(actor, one) for one in (pickle.loads(setup.target_getter), *pickle.loads(setup.hooks))
+                _bound(self.target, one)
+                for one in (pickle.loads(setup.target_getter), *pickle.loads(setup.hooks))
             )
             self.receiver = Receiver(getter)
 
@@ -82,57 +86,56 @@ class _Ends:
 
 _channels: dict[str, _Ends] = {}
 _closed: set[str] = set()
-# The `after` that is owed for each `before` that has run. A torn worker stays paused until it is mended.
-_paused: dict[bytes, Callable[[int], object] | None] = {}
 
 
-def refuse_call() -> NoReturn:
-    raise Incomplete(next(iter(state.unusable_weights.values())))
+def refuse_call(tenant: state.Tenant) -> NoReturn:
+    raise Incomplete(next(iter(tenant.unusable_weights.values())))
 
 
-def describe(actor: object, setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
-    assert state.place
-    label = f"{state.place['mesh']}[{state.place['rank']}]"
-    ends = _Ends(actor, setup, seat)
-    sender, receiver = (end._describe(label) if end else None for end in (ends.sender, ends.receiver))
-    return sender, receiver
+def describe(setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
+    ends = _Ends(setup, seat)
+    return (
+        ends.sender._describe(_label_of(ends.source)) if ends.sender else None,
+        ends.receiver._describe(_label_of(ends.target)) if ends.receiver else None,
+    )
 
 
-def plan(actor: object, setup: Setup, seat: Seat) -> list[str]:
-    ends = _Ends(actor, setup, seat)
+def plan(setup: Setup, seat: Seat) -> list[str]:
+    ends = _Ends(setup, seat)
     if not (faults := ends.plan(setup, seat)):
         _channels[setup.channel] = ends
     return faults
 
 
-def locate(actor: object, setup: Setup, seat: Seat) -> Ticket:
+def locate(setup: Setup, seat: Seat) -> Ticket:
     if setup.channel in _closed:
         raise Error("the channel is closed")
     if setup.channel not in _channels:
-        plan(actor, setup, seat)
+        plan(setup, seat)
     ends = _channels[setup.channel]
     return Ticket(
         seat, *(end._open_port().address() if end else None for end in (ends.sender, ends.receiver))
     )
 
 
-def close(actor: object, channel: str) -> None:
+def close(channel: str) -> None:
     _channels.pop(channel, None)
     _closed.add(channel)
 
 
-def note_restart(actor: object, setup: Setup, seat: Seat) -> None:
+def note_restart(setup: Setup, seat: Seat) -> None:
     """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
     assert seat.target is not None
     _, receivers = pickle.loads(setup.descriptions)
     names, _, _ = read_table(receivers[seat.target].inventory.table)
-    if reason := state.unusable_weights.pop(state.Restarted(setup.channel), None):
-        state.unusable_weights |= dict.fromkeys(names, reason)
+    unusable = state.tenant_of(setup.guests[1]).unusable_weights
+    if reason := unusable.pop(state.Restarted(setup.channel), None):
+        unusable |= dict.fromkeys(names, reason)
 
 
-def push(actor: object, channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
+def push(channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
     if channel not in _channels:  # restarted since it gave its ticket
-        raise Incomplete("this worker was restarted while the push was on its way. Push again.")
+        raise Incomplete(_RESTARTED)
     ends = _channels[channel]
     turn = state.turn
     this = Round(**fields, is_given_up=lambda: turn is not None and turn.is_given_up)
@@ -154,7 +157,7 @@ def push(actor: object, channel: str, seat: Seat, tickets: list[Ticket], fields:
             return Outcome(_take(ends, this))
         assert gives
         return Outcome(
-            dataclasses.replace(gives._push(this, functools.partial(_fit_to_give, gives)), bytes_moved=0)
+            dataclasses.replace(gives._push(this, functools.partial(_fit_to_give, ends)), bytes_moved=0)
         )
     except (PeerFailed, Incomplete) as error:
         if not _is_a_peers_fault(error):
@@ -166,19 +169,20 @@ def _is_a_peers_fault(error: BaseException) -> bool:
     return isinstance(error, PeerFailed) or isinstance(error.__cause__, PeerFailed)
 
 
-def _fit_to_give(sender: Sender, *, also_takes: bool = False) -> Any:
+def _fit_to_give(ends: _Ends, *, also_takes: bool = False) -> Any:
     """A worker that also takes may be about to mend the weights that it does not give."""
+    sender, unusable = ends.sender, ends.source.unusable_weights
+    assert sender
     assert sender._part
-    unusable = state.unusable_weights
     if unusable and not (also_takes and unusable.keys().isdisjoint(sender._part.names)):
-        refuse_call()
+        refuse_call(ends.source)
     return read(sender._weights)
 
 
 def _give_and_take(ends: _Ends, this: Round) -> Report:
     """Both halves must move at once. The user's function still runs on the main thread."""
     assert ends.sender
-    weights = all_at_once(_fit_to_give(ends.sender, also_takes=True))
+    weights = all_at_once(_fit_to_give(ends, also_takes=True))
     with ThreadPoolExecutor(1) as thread:
         given = thread.submit(ends.sender._push, this, weights)
         try:
@@ -190,16 +194,16 @@ def _give_and_take(ends: _Ends, this: Round) -> Report:
 
 
 def _take(ends: _Ends, this: Round) -> Report:
-    receiver = ends.receiver
+    receiver, target = ends.receiver, ends.target
     assert receiver
     assert receiver._part
     names = receiver._part.names
 
     def paused_weights() -> Any:
-        if ends.hooks not in _paused:
+        if ends.hooks not in target.paused:
             if ends.before:
                 _finish(ends.before())
-            _paused[ends.hooks] = ends.after
+            target.paused[ends.hooks] = ends.after
         return receiver._weights()
 
     try:
@@ -207,19 +211,19 @@ def _take(ends: _Ends, this: Round) -> Report:
     except BaseException as error:
         # One that was interrupted while ready cannot know that the others did not write.
         if not receiver.complete or not isinstance(error, Exception):
-            state.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
+            target.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
             receiver._is_complete = True  # it is in those marks now, which another channel may clear
-        _resume(receiver.version)
+        _resume(target, receiver.version)
         raise
-    for name in names if state.unusable_weights else ():
-        state.unusable_weights.pop(name, None)
-    _resume(report.version)
+    for name in names if target.unusable_weights else ():
+        target.unusable_weights.pop(name, None)
+    _resume(target, report.version)
     return report
 
 
-def _resume(version: int) -> None:
-    while _paused and not state.unusable_weights:
-        _, after = _paused.popitem()
+def _resume(target: state.Tenant, version: int) -> None:
+    while target.paused and not target.unusable_weights:
+        _, after = target.paused.popitem()
         if after:
             _finish(after(version))
 
@@ -229,7 +233,20 @@ def _finish(outcome: object) -> None:
         state.run_to_end(outcome)
 
 
-def _bound(actor: object, function: Callable[..., Any] | str | None) -> Any:
+def _tenant(setup: Setup, side: int) -> state.Tenant:
+    tenant = state.tenant_of(setup.guests[side])
+    if not tenant.is_built:
+        raise Incomplete(_RESTARTED)
+    tenant.at_leaving[setup.channel] = functools.partial(close, setup.channel)
+    return tenant
+
+
+def _label_of(tenant: state.Tenant) -> str:
+    assert tenant.place
+    return f"{tenant.place['mesh']}[{tenant.place['rank']}]"
+
+
+def _bound(tenant: state.Tenant, function: Callable[..., Any] | str | None) -> Any:
     if isinstance(function, str):
-        return getattr(actor, function)
-    return function and functools.partial(function, actor)
+        return functools.partial(tenant.run, getattr(tenant.actor, function))
+    return function and functools.partial(tenant.run, function, tenant.actor)

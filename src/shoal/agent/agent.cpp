@@ -103,6 +103,7 @@ void Agent::sleep_until(Time next) {
     watched.push_back({.fd = driver_watch_.get(), .events = POLLIN, .revents = 0});
   }
   reception_.list_sockets(watched);
+  crew_.list_assistants(watched);
   const std::size_t others = watched.size();
   crew_.list_pipes(watched);
   sys::poll_until(watched, next);
@@ -178,8 +179,8 @@ void Agent::on(const rpc::Probe& message, std::vector<sys::Fd>& /*fds*/) {
   PendingProbe probe{.call = message.subject, .dying = message.workers, .asked_at = Clock::now()};
   std::erase_if(probe.dying, [this](rpc::WorkerId worker) {
     const auto child = crew_.present().find(worker);
-    return child == crew_.present().end() ||
-           !sys::status_of(child->second.pid()).value_or(sys::ProcessStatus{}).exiting;
+    return child == crew_.present().end() || child->second.process() == nullptr ||
+           !sys::status_of(child->second.process()->pid()).value_or(sys::ProcessStatus{}).exiting;
   });
   probes_.push_back(std::move(probe));
 }

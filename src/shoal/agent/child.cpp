@@ -15,6 +15,8 @@ namespace {
 
 using recorder::Phase;
 
+constexpr int kSignalCodes = 128;
+
 std::string who_is(pid_t sender) {
   if (sender < 0) return "It came from outside this container.";
   std::string name = sys::read_file(concat("/proc/", sender, "/comm")).value_or("");
@@ -33,15 +35,33 @@ std::string Child::file(const char* suffix) const {
   return concat(options_->folder, "/worker-", order_.worker, suffix);
 }
 
+bool Child::is_wrapped() const {
+  const pid_t own = process_->board().pid.load();
+  return own != 0 && own != pid_;
+}
+
 void Child::remove_files() const {
   for (const char* suffix : {".events", ".log"}) sys::RollingFile::remove(file(suffix));
+}
+
+void Child::wait_for(std::shared_ptr<Assistant> assistant, const std::string& doing) {
+  assistant_ = std::move(assistant);
+  assistants_task_ = doing;
+}
+
+std::string Child::preparation() const {
+  const std::string output = assistant_->output();
+  return output.empty() ? assistants_task_
+                        : concat(assistants_task_, ": ", output.substr(output.rfind('\n') + 1));
 }
 
 std::shared_ptr<Output> Child::start(Console& console, Time now) {
   output_ = std::make_shared<Output>(order_.mesh, order_.rank, file(".log"), console);
   std::vector<int> inherited(fds_.size());
   std::ranges::transform(fds_, inherited.begin(), &sys::Fd::get);
-  pid_ = sys::start_process(std::exchange(order_.command, {}), inherited, output_->far_ends());
+  const sys::Command command = std::exchange(order_.launch, {}).command;
+  pid_ = assistant_ ? assistant_->fork(command, inherited, output_->far_ends())
+                    : sys::start_process(command, inherited, output_->far_ends());
   output_->close_far_ends();
   process_ = std::make_unique<Subject>(pid_, fds_, file(".events"), options_->package);
   fds_.clear();
@@ -77,6 +97,8 @@ Time Child::enforce_stop(Time now, Console& console) {
   Time limit = stop_at_;
   if (activity.phase == Phase::kShuttingDown) limit = activity.since + grace;
   if (activity.phase == Phase::kExiting && has_hook) limit = activity.since + limits::kStopGrace;
+  // A profiler writes its report now.
+  if (activity.phase == Phase::kExiting && is_wrapped()) limit = std::max(limit, activity.since + grace);
   if (now < limit) return limit;
 
   if (activity.phase == Phase::kShuttingDown) {
@@ -84,7 +106,7 @@ Time Child::enforce_stop(Time now, Console& console) {
                        " in __shoal_shutdown__(), or in a method that would not give way to it. "
                        "shoal.start(grace=...) allows more."));
   } else if (has_hook && activity.phase != Phase::kExiting && !std::exchange(interrupted_, true)) {
-    sys::signal_if_handled(pid_, recorder::interrupt_signal());
+    sys::signal_if_handled(process_->pid(), recorder::interrupt_signal());
     return stop_at_ = now + limits::kInterruptGrace;
   }
   doom("", "", now);
@@ -105,9 +127,9 @@ Time Child::enforce_sigterm(Time now) {
   if (sender == 0) return kNever;
   if (sigterm_seen_ == kNever) {
     sigterm_seen_ = now;
-    sigterm_sender_ = sender == pid_ ? "It sent that to itself." : who_is(sender);
+    sigterm_sender_ = sender == process_->pid() ? "It sent that to itself." : who_is(sender);
   }
-  if (const Time limit = sigterm_seen_ + limits::kPreemptionSpread; now < limit && sender != pid_)
+  if (const Time limit = sigterm_seen_ + limits::kPreemptionSpread; now < limit && sender != process_->pid())
     return limit;
   doom("was killed by SIGTERM", sigterm_sender_, now);
   doom_->signal = SIGTERM;
@@ -124,6 +146,7 @@ Time Child::carry_out_doom(Time now) {
     doom_.reset();
     return now;
   }
+  if (sys::descends_from(process_->pid(), pid_)) ::kill(process_->pid(), SIGKILL);
   ::kill(pid_, SIGKILL);
   doom_->killed = true;
   return kNever;
@@ -142,6 +165,9 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, T
                   .time = now,
                   .errors = output_->last_errors(),
                   .last_error_time = output_->last_error_time()};
+  // As a shell does, a wrapper passes a signal on in its exit code.
+  if (is_wrapped() && remains.code > kSignalCodes && remains.code < kSignalCodes + NSIG)
+    remains.signal = std::exchange(remains.code, 0) - kSignalCodes;
   std::string errors;
   for (const std::string& line : remains.errors) errors += line + "\n";
   if (now - remains.last_error_time < limits::kQuietWait)
@@ -184,6 +210,7 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, T
              .waiting_for = process_->board().waiting_for.load(),
              .stacks = std::move(stacks)};
   process_.reset();
+  assistant_.reset();
   output_.reset();
   return exit;
 }
@@ -192,7 +219,8 @@ rpc::Exit Child::never_start(const std::string& trouble, Time now) {
   if (pid_ != 0) ::kill(pid_, SIGKILL);
   rpc::Exit exit{.crashed = !is_stopping(), .story = concat("did not start: ", trouble)};
   ending_ = {.time = now, .fault = exit.crashed, .detail = exit.crashed ? exit.story : stop_reason_};
-  order_.command = {};
+  order_.launch = {};
+  assistant_.reset();
   fds_.clear();
   output_.reset();
   return exit;

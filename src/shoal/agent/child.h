@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/agent/assistant.h"
 #include "shoal/agent/obituary.h"
 #include "shoal/agent/output.h"
 #include "shoal/agent/subject.h"
@@ -28,6 +29,8 @@ class Child {
 
   Child(rpc::StartWorker order, std::vector<sys::Fd> fds, const rpc::AgentOptions& options, Time now);
 
+  // It holds on to the one that it needs last, so that a fork server stays for a restart.
+  void wait_for(std::shared_ptr<Assistant> assistant, const std::string& doing);
   // Throws an Error if it cannot.
   std::shared_ptr<Output> start(Console& console, Time now);
   void ask_to_stop(std::string reason, Time now);
@@ -47,6 +50,10 @@ class Child {
   // Since it was asked for, or once it has started, since then.
   [[nodiscard]] Time since() const { return since_; }
   [[nodiscard]] bool is_stopping() const { return stop_at_ != kNever; }
+  [[nodiscard]] Assistant* assistant() const { return assistant_.get(); }
+  [[nodiscard]] const std::string& assistants_task() const { return assistants_task_; }
+  // What that is doing, with its last line.
+  [[nodiscard]] std::string preparation() const;
   // Null before its start and after its end.
   [[nodiscard]] Subject* process() const { return process_.get(); }
   [[nodiscard]] const std::optional<Ending>& ending() const { return ending_; }
@@ -62,6 +69,7 @@ class Child {
   };
 
   [[nodiscard]] std::string file(const char* suffix) const;
+  [[nodiscard]] bool is_wrapped() const;
   Time enforce_stop(Time now, Console& console);
   Time enforce_deadline(Time now);
   Time enforce_sigterm(Time now);
@@ -70,6 +78,8 @@ class Child {
   rpc::StartWorker order_;
   std::vector<sys::Fd> fds_;  // until it starts
   const rpc::AgentOptions* options_;
+  std::shared_ptr<Assistant> assistant_;
+  std::string assistants_task_;
   Time since_;
   pid_t pid_ = 0;
   std::unique_ptr<Subject> process_;

@@ -1,9 +1,12 @@
 #include "shoal/agent/crew.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <csignal>
 
 #include "shoal/base/error.h"
+#include "shoal/base/text.h"
 
 namespace shoal::agent {
 
@@ -18,14 +21,42 @@ bool Crew::is_gone(rpc::WorkerId worker) const {
   return !present_.contains(worker) && !dying_groups_.contains(worker);
 }
 
-void Crew::start_if_free(Child& child, Time now) {
-  if (!std::ranges::all_of(child.order().precondition.gone, [this](rpc::WorkerId id) { return is_gone(id); }))
-    return;
-  ++changes_;
+std::shared_ptr<Assistant> Crew::assistant_for(const sys::Command& command) {
+  std::erase_if(assistants_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Assistant>& known = assistants_[command];
+  std::shared_ptr<Assistant> assistant = known.lock();
+  if (!assistant || assistant->pid() == 0) known = assistant = std::make_shared<Assistant>(command);
+  return assistant;
+}
+
+bool Crew::is_prepared(Child& child) {
+  const rpc::Launch& launch = child.order().launch;
+  if (child.assistant() != nullptr && child.assistants_task() == launch.builder.doing &&
+      child.assistant()->pid() != 0)
+    return false;
+  const bool is_built =
+      launch.builder.command.arguments.empty() || ::access(launch.interpreter.c_str(), F_OK) == 0;
+  const rpc::Preparation& step = is_built ? launch.fork_server : launch.builder;
+  if (step.command.arguments.empty()) {
+    child.wait_for(nullptr, "");
+    return true;
+  }
+  if (child.assistants_task() != step.doing) child.wait_for(assistant_for(step.command), step.doing);
+  Assistant& assistant = *child.assistant();
+  if (assistant.pid() == 0) throw Error(concat(step.doing, " failed: ", assistant.ending()));
+  return is_built && assistant.is_ready();
+}
+
+bool Crew::start_if_free(Child& child, Time now) {
+  const auto has_left = [this](rpc::WorkerId id) { return is_gone(id); };
   try {
+    if (!is_prepared(child) || !std::ranges::all_of(child.order().precondition.gone, has_left)) return false;
+    ++changes_;
     outputs_.push_back(child.start(*console_, now));
+    return true;
   } catch (const Error& error) {
     retire(child, child.never_start(error.what(), now));
+    return false;
   }
 }
 
@@ -60,6 +91,16 @@ void Crew::retire(const Child& child, rpc::Exit exit) {
   on_exit_(worker, std::move(exit));
 }
 
+void Crew::reap_other(pid_t pid) {
+  for (const auto& [command, known] : assistants_) {
+    if (const auto assistant = known.lock(); assistant && assistant->pid() == pid) {
+      assistant->bury();
+      return;
+    }
+  }
+  ::waitpid(pid, nullptr, 0);
+}
+
 void Crew::reap(Time now) {
   while (true) {
     siginfo_t ended{};
@@ -67,7 +108,7 @@ void Crew::reap(Time now) {
     const auto found =
         std::ranges::find(present_, ended.si_pid, [](const auto& entry) { return entry.second.pid(); });
     if (found == present_.end()) {
-      ::waitpid(ended.si_pid, nullptr, 0);
+      reap_other(ended.si_pid);
     } else {
       dying_groups_.emplace(found->first, ended.si_pid);
       retire(found->second, found->second.bury(ended, *oom_, *console_, now));
@@ -80,13 +121,19 @@ Time Crew::act(Time now, bool preempted) {
   Time next = kNever;
   for (auto entry = present_.begin(); entry != present_.end();) {
     Child& child = (entry++)->second;
-    if (child.process() == nullptr) {
-      start_if_free(child, now);
-    } else {
+    if (child.process() != nullptr) {
       next = std::min(next, child.act(now, preempted, *console_));
+    } else if (next > now && start_if_free(child, now)) {
+      next = now;  // one at a time, since a fork is waited for
     }
   }
   return next;
+}
+
+void Crew::list_assistants(std::vector<pollfd>& watched) const {
+  for (const auto& [command, known] : assistants_) {
+    if (const auto assistant = known.lock()) watched.push_back(assistant->watched());
+  }
 }
 
 void Crew::list_pipes(std::vector<pollfd>& watched) const {

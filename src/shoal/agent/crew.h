@@ -30,6 +30,7 @@ class Crew {
   // Starts and kills what is due. Returns when to come again.
   Time act(Time now, bool preempted);
 
+  void list_assistants(std::vector<pollfd>& watched) const;
   // Appends the workers' pipes; and reads those that poll() has marked.
   void list_pipes(std::vector<pollfd>& watched) const;
   void read_pipes(std::span<const pollfd> watched, Time now);
@@ -42,7 +43,12 @@ class Crew {
 
  private:
   [[nodiscard]] bool is_gone(rpc::WorkerId worker) const;
-  void start_if_free(Child& child, Time now);
+  std::shared_ptr<Assistant> assistant_for(const sys::Command& command);
+  // Throws an Error if it never will be.
+  bool is_prepared(Child& child);
+  // True if it has started now.
+  bool start_if_free(Child& child, Time now);
+  void reap_other(pid_t pid);
   void retire(const Child& child, rpc::Exit exit);
 
   const rpc::AgentOptions* options_;
@@ -52,6 +58,7 @@ class Crew {
   std::map<rpc::WorkerId, Child> present_;
   std::deque<Child> ended_;
   std::map<rpc::WorkerId, pid_t> dying_groups_;
+  std::map<sys::Command, std::weak_ptr<Assistant>> assistants_;
   std::vector<std::shared_ptr<Output>> outputs_;
   std::uint64_t changes_ = 0;
 };

@@ -73,7 +73,7 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
       .add("origin", order.origin)
       .add("mesh", order.mesh)
       .add("rank", order.rank)
-      .add("pid", child.pid())
+      .add("pid", child.process() != nullptr ? child.process()->pid() : child.pid())
       .add("phase", phase.name)
       .add("seconds", seconds(now - phase.since))
       .add("detail", phase.detail);
@@ -92,6 +92,8 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
 PhaseOfWorker phase_of(const Child& child) {
   if (const auto& ending = child.ending())
     return {ending->fault ? "dead" : "stopped", ending->time, ending->detail};
+  if (child.process() == nullptr && child.assistant() != nullptr && !child.assistant()->is_ready())
+    return {"preparing", child.since(), child.preparation()};
   if (child.process() == nullptr) return {"waiting", child.since(), child.order().precondition.reason};
   const recorder::Board& board = child.process()->board();
   const recorder::Activity activity = board.activity.load();

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "shoal/recorder/signals.h"
 #include "shoal/rpc/agent_messages.h"
 
@@ -15,8 +13,15 @@ Subject::Subject(pid_t pid, std::vector<sys::Fd>& fds, std::string record_path, 
       stack_file_(rpc::take(fds, rpc::WorkerFd::kStacks)),
       package_(std::move(package)) {}
 
+pid_t Subject::pid() const {
+  // From another namespace, the number would name a stranger.
+  if (const pid_t told = board().pid.load(); told != 0 && told != pid_ && sys::descends_from(told, pid_))
+    pid_ = told;
+  return pid_;
+}
+
 bool Subject::ask_for_stacks() const {
-  const auto status = sys::status_of(pid_);
+  const auto status = sys::status_of(pid());
   // One that is exiting may have left its crash in the file.
   return status && !status->exiting && ::ftruncate(stack_file_.get(), 0) == 0 && !status->is_stopped() &&
          sys::signal_if_handled(pid_, recorder::stack_signal());
@@ -24,12 +29,7 @@ bool Subject::ask_for_stacks() const {
 
 StackDump Subject::stacks() const {
   // From the end, where the main thread and the marks are.
-  const off_t end = std::max<off_t>(0, ::lseek(stack_file_.get(), 0, SEEK_END));
-  const off_t size = std::min<off_t>(end, limits::kStackFileBytes);
-  std::string text(static_cast<std::size_t>(size), '\0');
-  const ssize_t read = ::pread(stack_file_.get(), text.data(), text.size(), end - size);
-  text.resize(static_cast<std::size_t>(std::max<ssize_t>(0, read)));
-  return parse_stacks(text, package_);
+  return parse_stacks(sys::read_end(stack_file_, limits::kStackFileBytes), package_);
 }
 
 }  // namespace shoal::agent

@@ -16,7 +16,8 @@ class Subject {
   // Takes what it needs from `fds`, which are in the order of rpc::WorkerFd.
   Subject(pid_t pid, std::vector<sys::Fd>& fds, std::string record_path, std::string package);
 
-  [[nodiscard]] pid_t pid() const { return pid_; }
+  // Of the Python process, once a wrapper has started one.
+  [[nodiscard]] pid_t pid() const;
   [[nodiscard]] const recorder::Board& board() const { return record_.recorder().board(); }
   [[nodiscard]] std::uint64_t progress() const { return record_.recorder().progress(); }
   void drain_record() { record_.run(); }
@@ -27,7 +28,7 @@ class Subject {
   [[nodiscard]] StackDump stacks() const;
 
  private:
-  pid_t pid_;
+  mutable pid_t pid_;
   recorder::Drain record_;
   sys::Fd stack_file_;
   std::string package_;

@@ -18,8 +18,8 @@ std::string progress_of(const std::vector<const Child*>& ranks) {
   std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
   for (const Child* child : ranks) {
     const PhaseOfWorker phase = phase_of(*child);
-    const bool is_waiting = std::string_view(phase.name) == "waiting";
-    const std::string doing = is_waiting ? concat("waiting ", phase.detail) : phase.name;
+    std::string doing = child->process() == nullptr ? phase.detail : phase.name;
+    if (std::string_view(phase.name) == "waiting") doing = concat("waiting ", phase.detail);
     ranks_by_doing[board_phase(child->process()) >= Phase::kIdle ? "ready" : doing].push_back(
         child->order().rank);
   }

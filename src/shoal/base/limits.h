@@ -82,6 +82,12 @@ inline constexpr std::chrono::milliseconds kAlikeErrors{50};
 // How many different later failures of one call are printed.
 inline constexpr std::size_t kConsequences = 3;
 
+// Starting
+
+// How much of a failed build's output is shown, and how long a fork server has to answer.
+inline constexpr std::size_t kAssistantOutputBytes = 4 * kKiB;
+inline constexpr std::chrono::seconds kForkWait{10};
+
 // Stopping
 
 // From a stop to SIGKILL. A shutdown hook has the run's grace period instead.

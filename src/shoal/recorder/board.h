@@ -57,6 +57,7 @@ struct Board {
   Published<Deadline> deadline;
   std::atomic<std::uint64_t> waiting_for;  // the call that the main thread is blocked on
   std::atomic<std::int32_t> sigterm_from;  // the sender's pid, or -1 if it has none here
+  std::atomic<std::int32_t> pid;           // a worker's own, which under a wrapper its agent cannot know
   std::atomic<bool> at_breakpoint;
   std::atomic<bool> has_shutdown_hook;
 };

@@ -59,16 +59,33 @@ struct Precondition {
   static auto fields(auto& self) { return std::tie(self.gone, self.reason); }
 };
 
+// A program that is run once for all the workers that name it. With no arguments, there is none.
+struct Preparation {
+  sys::Command command{};
+  std::string doing{};  // as in "importing torch"
+  static auto fields(auto& self) { return std::tie(self.command, self.doing); }
+};
+
+struct Launch {
+  sys::Command command{};
+  std::string interpreter{};  // `builder` is run unless this file exists
+  Preparation builder{};
+  Preparation fork_server{};  // which then starts the worker, in place of an exec
+  static auto fields(auto& self) {
+    return std::tie(self.command, self.interpreter, self.builder, self.fork_server);
+  }
+};
+
 // Comes with the worker's descriptors.
 struct StartWorker {
   WorkerId worker = 0;
   WorkerId origin = 0;
   std::string mesh{};
   std::uint32_t rank = 0;
-  sys::Command command{};
+  Launch launch{};
   Precondition precondition{};
   static auto fields(auto& self) {
-    return std::tie(self.worker, self.origin, self.mesh, self.rank, self.command, self.precondition);
+    return std::tie(self.worker, self.origin, self.mesh, self.rank, self.launch, self.precondition);
   }
 };
 

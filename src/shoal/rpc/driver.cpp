@@ -45,19 +45,19 @@ void Driver::close() {
   sys::flush_reports();
 }
 
-std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<sys::Command> commands,
+std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch> launches,
                                     const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   if (is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
-  std::vector<Member> members(commands.size());
+  std::vector<Member> members(launches.size());
   for (std::uint32_t rank = 0; rank < members.size(); ++rank) members[rank] = {.mesh = mesh, .rank = rank};
-  std::vector<WorkerId> workers = start_workers(std::move(members), std::move(commands), precondition);
+  std::vector<WorkerId> workers = start_workers(std::move(members), std::move(launches), precondition);
   publish(mesh, workers, {});
   return workers;
 }
 
-std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers,
-                                      std::vector<sys::Command> commands, const Precondition& precondition) {
+std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers, std::vector<Launch> launches,
+                                      const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   std::vector<Member> members;
   reactor().locked([&] {
@@ -66,21 +66,21 @@ std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers,
       members.push_back({.mesh = old.mesh, .rank = old.rank, .origin = old.origin});
     }
   });
-  return start_workers(std::move(members), std::move(commands), precondition);
+  return start_workers(std::move(members), std::move(launches), precondition);
 }
 
-std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::vector<sys::Command> commands,
+std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::vector<Launch> launches,
                                             const Precondition& precondition) {
   std::vector<WorkerId> workers;
   try {
-    for (sys::Command& command : commands) {
+    for (Launch& launch : launches) {
       // Unsent requests hold descriptors, of which a large mesh would run out.
       while (!reactor().wait([this] { return agent_ && agent_->has_unsent() ? 1U : 0U; }, kNever)) {
       }
       reactor().locked([&] {
         if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
         const WorkerId worker = sequencer_.roster().add(std::move(members.at(workers.size())));
-        start_worker(worker, std::move(command), precondition);
+        start_worker(worker, std::move(launch), precondition);
         workers.push_back(worker);
       });
     }
@@ -91,7 +91,7 @@ std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::ve
   return workers;
 }
 
-void Driver::start_worker(WorkerId worker, sys::Command command, const Precondition& precondition) {
+void Driver::start_worker(WorkerId worker, Launch launch, const Precondition& precondition) {
   std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
   const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };
   sys::Event event;
@@ -108,19 +108,23 @@ void Driver::start_worker(WorkerId worker, sys::Command command, const Precondit
                              fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, worker,
                              wire::Bell(fd(WorkerFd::kBellMemory), std::move(event)), pool().file()));
   const Member& member = sequencer_.roster()[worker];
-  command.arguments.push_back(std::to_string(worker));
-  command.arguments.push_back(std::to_string(member.origin));
+  launch.command.arguments.push_back(std::to_string(worker));
+  launch.command.arguments.push_back(std::to_string(member.origin));
   tell_agent(StartWorker{.worker = worker,
                          .origin = member.origin,
                          .mesh = member.mesh,
                          .rank = member.rank,
-                         .command = std::move(command),
+                         .launch = std::move(launch),
                          .precondition = precondition},
              std::move(fds));
 }
 
 void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
   reactor().locked([&] { sequencer_.roster().publish(mesh, std::move(workers), std::move(handle)); });
+}
+
+void Driver::withdraw(const std::string& mesh) {
+  reactor().locked([&] { sequencer_.roster().withdraw(mesh); });
 }
 
 bool Driver::is_taken(const std::string& mesh) {

@@ -30,15 +30,16 @@ class Driver final : public Node, private Sequencer::Outbox {
   Driver& operator=(const Driver&) = delete;
   ~Driver() override;
 
-  // Starts a worker for each command and does not wait for them. Each gets its Identity as two last
+  // Starts a worker for each launch and does not wait for them. Each gets its Identity as two last
   // arguments. Throws BadInput if the name is taken.
-  std::vector<WorkerId> spawn(const std::string& mesh, std::vector<sys::Command> commands,
+  std::vector<WorkerId> spawn(const std::string& mesh, std::vector<Launch> launches,
                               const Precondition& precondition = {});
   // As spawn(), for workers that take the places of these when their constructor is submitted.
-  std::vector<WorkerId> respawn(const std::vector<WorkerId>& workers, std::vector<sys::Command> commands,
+  std::vector<WorkerId> respawn(const std::vector<WorkerId>& workers, std::vector<Launch> launches,
                                 const Precondition& precondition);
   // Sets what Caller::find_mesh gives.
   void publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle);
+  void withdraw(const std::string& mesh);
   bool is_taken(const std::string& mesh);
 
   // These workers take no new calls, and have limits::kStopGrace to finish the rest.
@@ -63,9 +64,9 @@ class Driver final : public Node, private Sequencer::Outbox {
   void probe(CallId call, std::vector<WorkerId> workers) override;
   void end(WorkerId worker, const std::string& reason) override;
 
-  std::vector<WorkerId> start_workers(std::vector<Member> members, std::vector<sys::Command> commands,
+  std::vector<WorkerId> start_workers(std::vector<Member> members, std::vector<Launch> launches,
                                       const Precondition& precondition);
-  void start_worker(WorkerId worker, sys::Command command, const Precondition& precondition);
+  void start_worker(WorkerId worker, Launch launch, const Precondition& precondition);
   void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
   void read_link(WorkerId worker, wire::Link& link);
   void on(const AskSurvey& message);

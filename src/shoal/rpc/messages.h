@@ -32,10 +32,15 @@ enum class CallKind : std::uint8_t {
   kMethod,
   kStream,
   kConstructor,
+  kGuestConstructor,  // its failure, unlike a constructor's, leaves the workers be
   // A step of a weight channel. It stays in the sequencer until its inputs have come and its caller's earlier
   // calls on its workers have finished. Meanwhile it holds up that caller's later calls, and nobody else's.
   kPush,
 };
+
+constexpr bool constructs(CallKind kind) {
+  return kind == CallKind::kConstructor || kind == CallKind::kGuestConstructor;
+}
 
 struct Target {
   WorkerId worker = 0;  // stands for its latest replacement, in all but a constructor
@@ -55,9 +60,12 @@ struct Route {
   // Of a push whose ranks wait for each other: how many of the first targets are its sources. See
   // sequencer_gates.cpp.
   std::uint32_t sources = 0;
+  // Which actor, for a mesh that lives inside another's workers. Zero is a worker's own.
+  std::uint32_t guest = 0;
+  std::string guest_name{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
-                    self.sources);
+                    self.sources, self.guest, self.guest_name);
   }
 };
 
@@ -177,12 +185,13 @@ struct Invoke {
   bool alone = true;  // no other worker has this call or reads its arguments, as after a restart one may
   bool fed = true;
   std::int64_t deadline_ns = 0;
+  std::uint32_t guest = 0;
   Blob arguments{};
   Blobs pieces{};
   std::vector<Blobs> inputs{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.deadline_ns,
-                    self.arguments, self.pieces, self.inputs);
+                    self.guest, self.arguments, self.pieces, self.inputs);
   }
 };
 

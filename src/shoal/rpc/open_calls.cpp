@@ -56,7 +56,7 @@ void OpenCalls::forget_deadlines() {
 
 void OpenCalls::show(const Entry& entry) {
   activity_.call = CallNote::of(entry.invoke->call, entry.invoke->method);
-  enter(entry.invoke->kind == CallKind::kConstructor ? Phase::kImporting : Phase::kRunning, entry.since);
+  enter(constructs(entry.invoke->kind) ? Phase::kImporting : Phase::kRunning, entry.since);
 }
 
 void OpenCalls::restart_clock(Entry& entry, Time now) {

@@ -38,6 +38,7 @@ class Roster {
 
   // The handle is what find() gives back. A name is free again once its mesh has lost a worker.
   void publish(const std::string& name, std::vector<WorkerId> workers, Blob handle);
+  void withdraw(const std::string& name) { meshes_.erase(name); }
   bool is_taken(const std::string& name);
   // Empty if there is no such mesh, or it was stopped.
   Blob find(const std::string& name);

@@ -152,9 +152,10 @@ void Sequencer::dispatch(Active& call, bool was_held) {
                          .method = route.method,
                          .seat = static_cast<std::uint32_t>(call.seats.size()),
                          .answers = target.answers,
-                         .alone = call.remaining == 1 && route.kind != CallKind::kConstructor,
+                         .alone = call.remaining == 1 && !constructs(route.kind),
                          .fed = submit.fed,
                          .deadline_ns = route.deadline_ns,
+                         .guest = route.guest,
                          .arguments = submit.arguments,
                          .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
                          .inputs = submit.inputs});

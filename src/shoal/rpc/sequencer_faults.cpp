@@ -76,8 +76,9 @@ void Sequencer::note_later_error(Active& call, const Member& member, const Raise
 }
 
 std::string Sequencer::who_raised(const Active& call) {
-  return concat(call.mesh_of_alike, "[", rank_list(call.alike), "] on ", host_, " failed in ",
-                call_title(call.submit), ".");
+  const std::string& guest = call.submit.route->guest_name;
+  return concat(guest.empty() ? call.mesh_of_alike : guest, "[", rank_list(call.alike), "] on ", host_,
+                " failed in ", call_title(call.submit), ".");
 }
 
 void Sequencer::blame_suspect(Active& call) {
@@ -226,7 +227,7 @@ void Sequencer::note_cut_short(WorkerId worker, const Exit& exit) {
   const auto lost = std::ranges::find_if(calls, [this](CallId id) {
     const Active& call = calls_.at(id);
     return !call.failed && !call.suspect && call.submit.route->kind != CallKind::kStream &&
-           call.submit.route->kind != CallKind::kConstructor;
+           !constructs(call.submit.route->kind);
   });
   if (lost == calls.end()) return;
   Member& member = roster_[worker];

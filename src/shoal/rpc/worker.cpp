@@ -38,11 +38,12 @@ void on_sigterm(int signal, siginfo_t* sent, void* /*context*/) {
 
 }  // namespace
 
-std::unique_ptr<Worker> Worker::inherit(Identity self, std::uint64_t memory_limit) {
+std::unique_ptr<Worker> Worker::inherit(Identity self, std::uint64_t memory_limit,
+                                        const std::vector<int>& numbers) {
   std::vector<sys::Fd> fds;
   fds.reserve(static_cast<std::size_t>(WorkerFd::kCount));
   for (int index = 0; index < static_cast<int>(WorkerFd::kCount); ++index)
-    fds.emplace_back(sys::kFirstInheritedFd + index);
+    fds.emplace_back(numbers.empty() ? sys::kFirstInheritedFd + index : numbers.at(fds.size()));
   return std::make_unique<Worker>(self, memory_limit, std::move(fds));
 }
 
@@ -60,6 +61,7 @@ Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> f
       spare_descriptor_(stack_file_.duplicate()),
       agent_event_(take(fds, WorkerFd::kAgentEvent)),
       open_calls_(recorder().board()) {
+  recorder().board().pid.store(::getpid());
   open_calls_.enter(recorder::Phase::kWaiting, Clock::now());
   reactor().start();
 }

@@ -14,8 +14,9 @@ namespace shoal::rpc {
 // A worker's side of a run: its queue, its replies, and its own calls. Thread-safe.
 class Worker final : public Node {
  public:
-  // Takes over the descriptors that the agent left this process.
-  static std::unique_ptr<Worker> inherit(Identity self, std::uint64_t memory_limit);
+  // Takes over the descriptors that the agent left this process. A fork server's workers have other numbers.
+  static std::unique_ptr<Worker> inherit(Identity self, std::uint64_t memory_limit,
+                                         const std::vector<int>& numbers = {});
 
   // `fds` are in the order of WorkerFd.
   Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> fds);

@@ -12,9 +12,13 @@ std::vector<Cgroup> cgroups_of(const std::string& controller, const std::string&
   std::istringstream lines(read_file(root + "/proc/self/cgroup").value_or(""));
   for (std::string line; std::getline(lines, line);) {
     const bool unified = line.starts_with("0::");
-    if (!unified && line.find(concat(":", controller, ":")) == std::string::npos) continue;
+    const std::size_t first = line.find(':') + 1;
+    const std::size_t last = line.find(':', first);
+    // As in "4:cpu,cpuacct:/job". Each controller's name is a link to the folder that they share.
+    const std::string controllers = concat(",", line.substr(first, last - first), ",");
+    if (!unified && controllers.find(concat(",", controller, ",")) == std::string::npos) continue;
     const std::string mount = concat(root, "/sys/fs/cgroup", unified ? "" : concat("/", controller));
-    for (std::string group = line.substr(line.find(':', line.find(':') + 1) + 1);;) {
+    for (std::string group = line.substr(last + 1);;) {
       groups.push_back({.folder = mount + group, .unified = unified});
       const std::size_t slash = group.rfind('/');
       if (slash == std::string::npos) break;

@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
@@ -59,7 +60,9 @@ Fd::~Fd() {
   ::close(number_);
 }
 
-Fd Fd::duplicate() const { return Fd(check(::fcntl(number_, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor")); }
+Fd duplicate(int fd) { return Fd(check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor")); }
+
+Fd Fd::duplicate() const { return sys::duplicate(number_); }
 
 void Fd::close_all() {
   for (std::size_t word = 0; word < owned.size(); ++word) {
@@ -77,6 +80,14 @@ void Event::raise() const { ::eventfd_write(fd_.get(), 1); }
 void Event::clear() const {
   eventfd_t count = 0;
   ::eventfd_read(fd_.get(), &count);
+}
+
+std::string read_end(const Fd& file, std::size_t most) {
+  const off_t end = std::max<off_t>(0, ::lseek(file.get(), 0, SEEK_END));
+  std::string text(std::min(static_cast<std::size_t>(end), most), '\0');
+  const ssize_t read = ::pread(file.get(), text.data(), text.size(), end - std::ssize(text));
+  text.resize(static_cast<std::size_t>(std::max<ssize_t>(0, read)));
+  return text;
 }
 
 std::optional<std::string> read_file(const std::string& path) {

@@ -62,6 +62,11 @@ class Event {
   Fd fd_;
 };
 
+Fd duplicate(int fd);
+
+// The last bytes of an open file.
+std::string read_end(const Fd& file, std::size_t most);
+
 // The whole of a small file, or nothing if it cannot be read.
 std::optional<std::string> read_file(const std::string& path);
 

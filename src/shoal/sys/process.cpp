@@ -35,8 +35,7 @@ std::optional<rlimit> inherited_descriptor_limit;
 // Allocates nothing until it fails, since the parent may have other threads. `fds` become 1, 2, 3 and so on.
 void become(const Command& command, char** arguments, char** environment, std::span<int> fds, pid_t parent) {
   ::setpgid(0, 0);
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::getppid() != parent) return;
+  if (!die_with(parent)) return;
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -49,11 +48,17 @@ void become(const Command& command, char** arguments, char** environment, std::s
   if (inherited_descriptor_limit) ::setrlimit(RLIMIT_NOFILE, &*inherited_descriptor_limit);
 
   if (::chdir(command.directory.c_str()) < 0) throw_errno(concat("enter ", command.directory));
-  ::execve(*arguments, arguments, environment);
+  environ = environment;
+  ::execvp(*arguments, arguments);
   throw_errno(concat("run ", command.arguments.at(0)));
 }
 
 }  // namespace
+
+bool die_with(pid_t parent) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  return ::getppid() == parent;
+}
 
 pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams) {
   std::vector<char*> arguments = c_strings(command.arguments);
@@ -97,6 +102,11 @@ std::optional<ProcessStatus> status_of(pid_t pid) {
                        .exiting = (field(9) & kExitingFlag) != 0,
                        .threads = static_cast<std::uint32_t>(field(20)),
                        .resident_bytes = field(24) * page_size()};
+}
+
+bool descends_from(pid_t pid, pid_t ancestor) {
+  while (pid > 1 && pid != ancestor) pid = status_of(pid).value_or(ProcessStatus{}).parent;
+  return pid == ancestor;
 }
 
 Duration cpu_time_of(pid_t pid) {

@@ -17,9 +17,10 @@ namespace shoal::sys {
 inline constexpr int kFirstInheritedFd = 3;
 
 struct Command {
-  std::vector<std::string> arguments;    // the first is the program's path
+  std::vector<std::string> arguments;    // the first is the program, which may be on its own PATH
   std::vector<std::string> environment;  // NAME=value
   std::string directory;
+  auto operator<=>(const Command&) const = default;
   static auto fields(auto& self) { return std::tie(self.arguments, self.environment, self.directory); }
 };
 
@@ -32,6 +33,9 @@ struct Streams {
 // Starts a process in a group of its own, with `inherited` as its descriptors from kFirstInheritedFd on.
 // It is killed when the calling thread ends.
 pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams = {});
+
+// For a process that its parent did not start by start_process(). False if that parent is gone already.
+bool die_with(pid_t parent);
 
 // Lets this process open as many files as it may. What it starts keeps the earlier limit.
 void raise_descriptor_limit();
@@ -47,6 +51,7 @@ struct ProcessStatus {
 };
 
 std::optional<ProcessStatus> status_of(pid_t pid);
+bool descends_from(pid_t pid, pid_t ancestor);
 // Over all its threads.
 Duration cpu_time_of(pid_t pid);
 // Sends the signal to the main thread, unless the process has no handler and would die of it.

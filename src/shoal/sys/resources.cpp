@@ -1,10 +1,15 @@
 #include "shoal/sys/resources.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <sstream>
 
 #include "shoal/base/limits.h"
 #include "shoal/sys/cgroup.h"
+#include "shoal/sys/fd.h"
 
 namespace shoal::sys {
 namespace {
@@ -63,6 +68,22 @@ std::string oom_counter_file(const std::string& root) {
     if (std::string path = group.folder + files_of(group).events; number_in(path, "oom_kill ")) return path;
   }
   return root + "/proc/vmstat";
+}
+
+unsigned usable_cpus(const std::string& root) {
+  std::array<cpu_set_t, 8> mask{};  // one holds only 1,024 cores
+  check(::sched_getaffinity(0, sizeof mask, mask.data()), "read this process's cores");
+  std::int64_t least = CPU_COUNT_S(sizeof mask, mask.data());
+  for (const Cgroup& group : cgroups_of("cpu", root)) {
+    const auto text_of = [&group](const char* file) { return read_file(group.folder + file).value_or(""); };
+    std::istringstream text(group.unified
+                                ? text_of("/cpu.max")
+                                : text_of("/cpu.cfs_quota_us") + " " + text_of("/cpu.cfs_period_us"));
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    if (text >> quota >> period && quota > 0 && period > 0) least = std::min(least, quota / period);
+  }
+  return static_cast<unsigned>(std::max<std::int64_t>(1, least));
 }
 
 }  // namespace shoal::sys

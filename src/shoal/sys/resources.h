@@ -21,4 +21,7 @@ MemoryLimit memory_limit(const std::string& root = "");
 // The file that counts the kernel's out-of-memory kills: this process's cgroup's, or else the machine's.
 std::string oom_counter_file(const std::string& root = "");
 
+// The least of the affinity mask and every quota above this process, rounded down to one at the least.
+unsigned usable_cpus(const std::string& root = "");
+
 }  // namespace shoal::sys

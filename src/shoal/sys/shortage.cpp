@@ -42,15 +42,15 @@ std::uint64_t threads_of_user(std::uint64_t user) {
 
 }  // namespace
 
-std::string thread_limits(pid_t pid) {
-  struct Limit {
-    std::uint64_t most;
-    std::uint64_t used;
-    std::string name;
-  };
-  std::vector<Limit> limits;
+std::string ThreadLimit::text() const {
+  return concat("The limit on threads and processes for ", name, " is ", most, ", and ", used,
+                " are in use now.");
+}
+
+std::optional<ThreadLimit> nearest_thread_limit(pid_t pid) {
+  std::vector<ThreadLimit> limits;
   const auto user = number_in(concat("/proc/", pid, "/status"), "Uid:");
-  if (const auto most = soft_limit(pid, RLIMIT_NPROC); most && user)
+  if (const auto most = soft_limit(pid, RLIMIT_NPROC); most && user.value_or(0) != 0)
     limits.push_back({.most = *most, .used = threads_of_user(*user), .name = "this user (`ulimit -u`)"});
   for (const Cgroup& group : cgroups_of("pids")) {
     const std::string file = group.folder + "/pids.max";
@@ -60,11 +60,14 @@ std::string thread_limits(pid_t pid) {
                         .name = concat("its cgroup (", file, ")")});
     }
   }
-  if (limits.empty()) return "No limit on threads is set, so memory for a thread's stack may have run out.";
-  const Limit& nearest = *std::ranges::min_element(
-      limits, {}, [](const Limit& limit) { return limit.most - std::min(limit.most, limit.used); });
-  return concat("The limit on threads and processes for ", nearest.name, " is ", nearest.most, ", and ",
-                nearest.used, " are in use now. Raise it, or lower OMP_NUM_THREADS.");
+  if (limits.empty()) return std::nullopt;
+  return *std::ranges::min_element(limits, {}, &ThreadLimit::room);
+}
+
+std::string thread_limits(pid_t pid) {
+  const std::optional<ThreadLimit> limit = nearest_thread_limit(pid);
+  return limit ? limit->text() + " Raise it, or lower spawn()'s threads=."
+               : "No limit on threads is set, so memory for a thread's stack may have run out.";
 }
 
 std::string descriptor_limit(pid_t pid) {

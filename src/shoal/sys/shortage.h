@@ -3,10 +3,24 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
 namespace shoal::sys {
+
+struct ThreadLimit {
+  std::uint64_t most = 0;
+  std::uint64_t used = 0;
+  std::string name{};
+
+  [[nodiscard]] std::uint64_t room() const { return most > used ? most - used : 0; }
+  [[nodiscard]] std::string text() const;
+};
+
+// The one that leaves the least room. The kernel does not hold root to `ulimit -u`.
+std::optional<ThreadLimit> nearest_thread_limit(pid_t pid);
 
 // `pid` may be a zombie.
 std::string thread_limits(pid_t pid);

@@ -50,6 +50,12 @@ ssize_t send_some(int socket, Packet& packet) {
 
 }  // namespace
 
+std::pair<Fd, Fd> socket_pair() {
+  std::array<int, 2> ends{};
+  check(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "make a socket");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
 Listener::Listener(const std::string& folder, std::string name)
     : folder_(check(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), "open " + folder)),
       name_(std::move(name)),

@@ -14,6 +14,8 @@ struct Packet {
   std::vector<Fd> fds;
 };
 
+std::pair<Fd, Fd> socket_pair();
+
 // A Unix socket in a folder, for this user and root. Its file goes with it.
 class Listener {
  public:

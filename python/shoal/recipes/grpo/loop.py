@@ -72,8 +72,6 @@ def _evaluate(
 def _spawn(cluster: shoal.Cluster, actor: Callable[P, T], workers: int) -> Callable[P, shoal.Mesh[T]]:
     """A mesh of torch workers, tuned for CPUs. The user's own environment variables win."""
     settings = {
-        # The roles take turns, so each divides all the cores among its own workers.
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers)),
         # Idle threads soon sleep, instead of spinning against the next role.
         "GOMP_SPINCOUNT": "10000",
         # Huge pages: large temporaries otherwise cost a page fault every 4 KiB.

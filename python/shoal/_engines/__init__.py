@@ -1,0 +1,1 @@
+"""Where a run's hosts come from."""

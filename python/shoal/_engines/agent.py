@@ -1,0 +1,99 @@
+"""The driver's own agent, which is its child."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from .. import _core, _stacks
+from .._errors import Error
+from .._run_folder import RunFolder
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_STALL_REPORTER = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from shoal._diagnose import stall; stall.print_report(sys.argv[1])"
+)
+
+
+def _memory_limit() -> int:
+    text = os.environ.get("SHOAL_SHARED_MEMORY_MIB") or str(2**20)
+    if not text.isdecimal():
+        raise ValueError(f"SHOAL_SHARED_MEMORY_MIB must be a whole number, not {text!r}")
+    return min(int(text), 2**20) * 2**20
+
+
+def _folds_output() -> bool:
+    mode = os.environ.get("SHOAL_CONSOLE") or "folded"
+    if mode not in ("folded", "all"):
+        raise ValueError(f"SHOAL_CONSOLE must be 'folded' or 'all', not {mode!r}")
+    return mode == "folded"
+
+
+class OwnAgent:
+    def __init__(self, folder: RunFolder, host: str, stall_after: float | None, grace: float) -> None:
+        self._run = folder.run
+        self.memory_limit = _memory_limit()
+        folds_output = _folds_output()
+        path = [os.path.abspath(entry) for entry in sys.path]
+        words = [sys.executable, "-P", "-c", _STALL_REPORTER, folder.path, *path]
+        reporter = list(map(os.fsencode, words)), [b"=".join(pair) for pair in os.environb.items()], b"/"
+        program = os.path.join(os.path.dirname(_core.__file__), "shoal-agent")
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            try:
+                # In a session of its own, so that Ctrl-C reaches the driver alone.
+                self._agent = subprocess.Popen(
+                    [program, str(theirs.fileno()), str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise Error(f"could not start Shoal's agent: {error}") from None
+            self.driver = _core.Driver(
+                stack_file=os.dup(_stacks.serve_in_driver()),
+                agent_socket=ours.detach(),
+                host=host,
+                folder=os.fsencode(folder.path),
+                package=os.fsencode(_PACKAGE),
+                memory_limit=self.memory_limit,
+                grace_ns=round(grace * 1e9),
+                stall_ns=round((stall_after or 0) * 1e9),
+                stall_reporter=reporter,
+                fold_output=folds_output,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._agent.pid
+
+    def close(self) -> None:
+        self.driver.close()
+        if self._agent.wait() < 0:
+            self._end_orphans()
+
+    def _end_orphans(self) -> None:
+        """A killed agent takes its workers along, but not what they started."""
+        ended: set[int] = set()
+        while orphans := set(filter(self._is_of_run, _process_ids())) - ended:
+            for pid in orphans:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            ended |= orphans
+
+    def _is_of_run(self, pid: int) -> bool:
+        # Either mark can be lost: the session to setsid(), and the variable to a new process title.
+        try:
+            if os.getsid(pid) == self._agent.pid:
+                return True
+            with open(f"/proc/{pid}/environ", "rb") as variables:
+                return f"SHOAL_RUN={self._run}".encode() in variables.read().split(b"\0")
+        except OSError:
+            return False
+
+
+def _process_ids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]

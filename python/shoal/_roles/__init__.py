@@ -1,0 +1,1 @@
+"""From the options of `spawn` to the command that starts each worker."""

@@ -1,0 +1,22 @@
+// What this machine allows.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings/bindings.h"
+#include "shoal/sys/process.h"
+#include "shoal/sys/resources.h"
+#include "shoal/sys/shortage.h"
+
+namespace shoal::bindings {
+
+void bind_machine(nb::module_& module) {
+  module.def("usable_cpus", [] { return sys::usable_cpus(); });
+  module.def("room_for_threads", [](pid_t pid) {
+    const auto limit = sys::nearest_thread_limit(pid);
+    return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
+  });
+  module.def("die_with", &sys::die_with);
+}
+
+}  // namespace shoal::bindings

@@ -1,0 +1,94 @@
+import os
+import random
+import signal
+import sys
+
+import psutil
+import pytest
+from probes import ask, variables
+
+import shoal
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda text: (tmp_path / "heavy.py").write_text(f"import os\n{text}\n")
+
+
+def importers(mesh):
+    return set(ask(mesh, lambda: sys.modules["heavy"].importer))
+
+
+def test_one_import_serves_a_hosts_workers_their_restarts_and_meshes_like_them(spawn, module, monkeypatch):
+    module("importer = os.getpid(); kept = open(__file__); os.environ['SET_AT_IMPORT'] = 'yes'")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    mesh = spawn(2, preload=["heavy"], gpus=1)
+    (server,) = importers(mesh)
+    assert server not in ask(mesh, os.getpid)
+    assert variables(mesh, "RANK", "CUDA_VISIBLE_DEVICES", "SET_AT_IMPORT") == [
+        ("0", "4", "yes"),
+        ("1", "5", "yes"),
+    ]
+    assert ask(mesh, lambda: sys.modules["heavy"].kept.closed) == [False] * 2
+    mesh.restart()
+    alike = spawn(2, preload=["heavy"])
+    assert importers(mesh) == importers(alike) == {server}
+    assert importers(spawn(2, preload=["heavy"], env={"OTHER": "1"})) != {server}
+    process = psutil.Process(server)
+    mesh.stop()
+    alike.stop()
+    process.wait()
+
+
+def test_forked_workers_draw_their_own_numbers_and_form_a_process_group(spawn):
+    def draw():
+        import numpy
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.all_reduce(total := torch.ones(256, 256) @ torch.ones(256, 256))
+        assert total[0, 0] == 512
+        return random.random(), numpy.random.rand(), float(torch.rand(1, dtype=torch.float64))
+
+    first, second = ask(spawn(2, preload=["numpy.random", "torch"], threads=2), draw)
+    assert all(one != other for one, other in zip(first, second, strict=True))
+
+
+def test_a_forked_workers_death_is_explained_and_a_lost_server_is_replaced(spawn, module):
+    def crash():
+        print("last words", file=sys.stderr)
+        os.abort()
+
+    module("importer = os.getpid()")
+    mesh = spawn(preload=["heavy"])
+    (server,) = importers(mesh)
+    process = psutil.Process(server)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    with pytest.raises(shoal.WorkerDied, match=r"SIGABRT.*\n  last at .* in crash\n  stderr   last words"):
+        ask(mesh, crash)
+    mesh.restart()
+    assert importers(mesh) != {server}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("import absent", "No module named 'absent'"),
+        ("import threading, time; threading.Thread(target=time.sleep, args=[99]).start()", "starts a thread"),
+    ],
+)
+def test_what_cannot_be_preloaded_is_said_once(drive, text, cause):
+    driver = drive(f"open('heavy.py', 'w').write({text!r}); spawn(4, preload=['heavy']).ready()")
+    driver.finish(1)
+    assert "did not start: preloading heavy failed" in driver.stderr
+    assert driver.stderr.count(cause) == 1
+
+
+@pytest.mark.parametrize("victim", ["driver", "agent"])
+def test_nothing_is_left_after_a_kill(drive, victim):
+    driver = drive("print(*spawn(preload=['json']).all(Actor.run)(os.getppid).result(), flush=True); input()")
+    agent = int(driver.read_line())
+    os.kill(driver.process.pid if victim == "driver" else agent, signal.SIGKILL)
+    driver.wait_until_nothing_is_left(but=[driver.process.pid])
