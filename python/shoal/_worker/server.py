@@ -117,6 +117,9 @@ class Server:
                 stream.job.tenant.run(stream.close)
 
     def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
+        if outcome and outcome[1] is not None:
+            job.fail(outcome[1])
+            return
         guest, kind = job.turn.guest, job.turn.call_kind
         try:
             if kind in _CONSTRUCTORS:
@@ -139,10 +142,8 @@ class Server:
             self._start(job.tenant.early_jobs.pop(0), None)
 
     def _run(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
-        value, error = outcome or (self._call(job), None)
-        if error is not None:
-            job.fail(error)
-        elif job.turn.call_kind is _core.CallKind.stream:
+        value = outcome[0] if outcome else self._call(job)
+        if job.turn.call_kind is _core.CallKind.stream:
             self._open_stream(job, value)
         elif isinstance(value, Coroutine):
             self._event_loop().start(job, value)
