@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from . import _core
 
 _EXTENSION_TYPE = 2  # of NumPy's dtype.isbuiltin
+_NUMERIC = ("numpy.core.numeric", "numpy._core.numeric")
 
 
 class Spec(NamedTuple):
@@ -135,6 +137,21 @@ def from_buffer(fields: tuple[Any, ...], buffer: Any) -> Any:
     import torch
 
     return placed(spec, torch.frombuffer(buffer, dtype=getattr(torch, spec.dtype)).view(spec.shape).detach())
+
+
+def is_numpys_rebuilder(value: object) -> bool:
+    """NumPy's own pickles name this function, by a module that NumPy 1 and 2 call differently."""
+    return type(value) is FunctionType and value.__name__ == "_frombuffer" and value.__module__ in _NUMERIC
+
+
+def rebuilt(buffer: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = None) -> Any:
+    """Stands in for that function, under any NumPy."""
+    import numpy
+
+    flat = numpy.frombuffer(buffer, dtype)
+    if order == "K" and axis_order is not None:
+        return flat.reshape(shape).transpose(axis_order)
+    return flat.reshape(shape, order=order)
 
 
 def joined_rows(pieces: list[Any], runs: _core.Runs) -> Any:

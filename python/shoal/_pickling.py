@@ -61,6 +61,8 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(type(value).__init__, FunctionType) and _unpickling.has_stock_pickling(value):
                 return _unpickling.bare_exception, (type(value), value.args, vars(value))
             return NotImplemented
+        if _arrays.is_numpys_rebuilder(value):
+            return _unpickling.identity, (_arrays.rebuilt,)
         reduction = super().reducer_override(value)
         if isinstance(value, type) and reduction is not NotImplemented and len(reduction) == 6:
             make, arguments, state, _, _, fill = reduction
