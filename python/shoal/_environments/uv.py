@@ -54,9 +54,11 @@ class Uv:
             if os.getppid() != parent:
                 os._exit(1)
 
+        inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED}
         ran = subprocess.run(
             [*self._command, *arguments],
-            env={name: value for name, value in os.environ.items() if name not in _DROPPED} | variables,
+            # Or a build backend would leave a __pycache__ in the user's project.
+            env=inherited | variables | {"PYTHONDONTWRITEBYTECODE": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
