@@ -5,7 +5,7 @@
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
 #   make lint        ruff, mypy, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
-#   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights
+#   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
 #   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
 PYTHON ?= python3
@@ -26,7 +26,8 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
-.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-weights bench-gpu install clean always
+.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-weights bench-starts bench-gpu
+.PHONY: install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -39,6 +40,10 @@ bench: $(STAMPS)/bench
 
 bench-weights: $(STAMPS)/bench $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights $(ARGS)
+
+bench-starts: $(STAMPS)/bench $(STAMPS)/llm
+	$(PIP) --quiet --requirement benchmarks/starts/requirements.txt
+	$(BIN)/python -m benchmarks.starts $(ARGS)
 
 bench-gpu: $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)

@@ -1,0 +1,1 @@
+"""How long workers take to start: plain, in an environment, and with a heavy import."""
