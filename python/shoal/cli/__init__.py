@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, doctor, env, grpo, logs, ps, status, stop
+from shoal.cli import attach, doctor, env, grpo, logs, ps, status, stop, submit
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -21,6 +21,7 @@ _COMMANDS = {
     "attach": attach,
     "stop": stop,
     "env": env,
+    "submit": submit,
 }
 
 _FAILED = 1
