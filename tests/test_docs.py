@@ -24,7 +24,9 @@ def test_the_readme_runs(tmp_path):
     run_blocks("README.md", tmp_path)
 
 
-@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/calls.md", "docs/recovery.md", "docs/weights.md", "docs/roles.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/tutorial.md", "docs/calls.md", "docs/recovery.md", "docs/weights.md", "docs/roles.md"]
+)
 def test_a_page_prints_what_its_comments_say(page, tmp_path):
     program, output = run_blocks(page, tmp_path)
     assert output.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", program, re.M)

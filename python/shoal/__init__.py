@@ -19,6 +19,7 @@ __all__ = [
     "Environment",
     "Error",
     "Future",
+    "HostLost",
     "Layout",
     "Mesh",
     "PerRank",
@@ -48,7 +49,16 @@ if TYPE_CHECKING:
     from ._cluster import Cluster, start
     from ._context import Context, context
     from ._environments.spec import Environment
-    from ._errors import Cancelled, Error, PlacementError, RemoteError, Terminated, WaitTimeout, WorkerDied
+    from ._errors import (
+        Cancelled,
+        Error,
+        HostLost,
+        PlacementError,
+        RemoteError,
+        Terminated,
+        WaitTimeout,
+        WorkerDied,
+    )
     from ._future import Future, Stream, as_completed
     from ._layout import Layout, Shape
     from ._markers import after, each, rows
@@ -65,6 +75,7 @@ else:
         "._errors": [
             "Cancelled",
             "Error",
+            "HostLost",
             "PlacementError",
             "RemoteError",
             "Terminated",

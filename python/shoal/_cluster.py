@@ -7,12 +7,14 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
 from . import _calls, _termination, _timeouts
 from ._actor_class import ActorClass
+from ._engines import choice
 from ._engines.agent import OwnAgent
+from ._engines.fleet import Fleet
 from ._errors import Terminated
 from ._keeper import Keeper
 from ._layout import Shape
@@ -25,24 +27,44 @@ P = ParamSpec("P")
 
 
 def start(
-    engine: Literal["auto", "local"] = "auto",
+    engine: Literal["auto", "local", "ray", "slurm"] = "auto",
     *,
     name: str | None = None,
     stall_after: float | None = 300.0,
     grace: float = 30.0,
+    srun: Sequence[str] = (),
+    join_timeout: float = 120.0,
+    lost_after: float = 20.0,
 ) -> Cluster:
-    """Starts a run on this machine. It ends with `stop()`, a `with` block, or this process.
+    """Starts a run. It ends with `stop()`, a `with` block, or this process.
 
     Args:
+        engine: Whose machines to use. By default Ray's or SLURM's where there are any, and else this one.
         name: For `shoal ps`, `shoal doctor` and the rest. By default the run's id.
         stall_after: Seconds without progress before the doctor's report is printed. Nothing is stopped.
         grace: Seconds that the run has to end after SIGTERM, and that an actor's `__shoal_shutdown__` has.
+        srun: More options for SLURM's `srun`, such as a container's.
+        join_timeout: Seconds that a host has to join, and that Ray has to find room for a mesh.
+        lost_after: Seconds that a host's kernel may be silent before it counts as lost.
     """
-    if engine not in ("auto", "local"):
-        raise ValueError(f"engine is 'auto' or 'local', not {engine!r}")
+    if engine not in choice.NAMES:
+        raise ValueError(f"engine is one of {', '.join(map(repr, choice.NAMES))}, not {engine!r}")
+    if isinstance(srun, str) or not all(isinstance(word, str) and "\0" not in word for word in srun):
+        raise TypeError(f"srun is a list of options, such as ['--container-image=a.sqsh'], not {srun!r}")
     if stall_after is not None:
         stall_after = checked_seconds("stall_after", stall_after)
-    return Cluster(checked_name(name), stall_after, checked_seconds("grace", grace))
+    patience = checked_seconds("lost_after", lost_after), checked_seconds("join_timeout", join_timeout)
+    grace, host = checked_seconds("grace", grace), socket.gethostname()
+
+    folder = RunFolder(checked_name(name), host, stall_after)
+    agent = OwnAgent(folder, host, stall_after, grace)
+    fleet = Fleet(folder, host, agent, *patience)
+    with contextlib.ExitStack() as undo:
+        undo.callback(fleet.close)
+        undo.callback(agent.close)
+        keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)))
+        undo.pop_all()
+    return Cluster(folder, keeper, grace)
 
 
 class Cluster:
@@ -50,11 +72,9 @@ class Cluster:
 
     __module__ = "shoal"
 
-    def __init__(self, name: str | None, stall_after: float | None, grace: float) -> None:
-        host = socket.gethostname()
-        self._folder = RunFolder(name, host, stall_after)
-        self.name: str = self._folder.name
-        self._keeper = Keeper(self._folder, host, OwnAgent(self._folder, host, stall_after, grace))
+    def __init__(self, folder: RunFolder, keeper: Keeper, grace: float) -> None:
+        self.name: str = folder.name
+        self._folder, self._keeper = folder, keeper
         self._grace = grace
         self._owner = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
@@ -76,6 +96,8 @@ class Cluster:
             actor: A plain class, or "package.module:Class", which only the workers import.
             shape: How many workers, or named axes such as {"dp": 2, "tp": 2}.
             name: For `find` and for messages. By default the class's name in lower case.
+            hosts: On how many, or "all" to spread it evenly. By default as few as fit.
+            ray: What else to ask of Ray: "resources", "labels" or a "placement_group". Other engines ignore it.
             gpus: How many each worker gets, or a list of GPUs to deal out. By default those of `beside`,
                 or none, and the mask is then left alone.
             visible_gpus: Whether a worker sees its "own" GPUs, the default, or "all" of its host's.

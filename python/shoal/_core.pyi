@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypedDict, overload
 
 # Row plans and copies
 
@@ -28,7 +28,14 @@ INLINE_BYTES: int
 class BlobWatch:
     def is_over(self) -> bool: ...
 
+def fetch(wanted: Sequence[tuple[Blob, Sequence[tuple[int, int]]]], /) -> None:
+    """Brings these parts, each an offset and a size, to this host."""
+
 class Blob:
+    is_here: bool
+    def open_unfetched(self) -> tuple[bytearray, list[Any], list[int]] | None:
+        """Its pickle, its arrays and their offsets. No array may be read before fetch(). None if it is best loaded."""
+
     def watch(self) -> BlobWatch:
         """Tells when no process holds the blob any more, if it is larger than INLINE_BYTES."""
 
@@ -67,6 +74,7 @@ class Failure:
     rank: int
     signal: int
     exit_code: int
+    host_lost: bool
 
 class Call:
     id: int
@@ -119,23 +127,56 @@ Command: TypeAlias = tuple[list[bytes], list[bytes], bytes]  # arguments, enviro
 
 Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
 # The worker's command; its interpreter, and what builds that if it is missing; and its fork server.
-Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None]
+Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int]
+
+PROTOCOL: int
+
+def interfaces() -> list[tuple[str, str]]:
+    """The name and address of each that is up."""
+
+class Settings(TypedDict):
+    """The same on every host of a run."""
+
+    memory_limit: int
+    grace_ns: int
+    stall_ns: int
+    stall_reporter: Command
+    fold_output: bool
+
+class Relay:
+    def __init__(
+        self,
+        agent_socket: int,
+        host: int,
+        folder: bytes,
+        package: bytes,
+        settings: Settings,
+        fds: dict[str, int],
+        /,
+    ) -> None: ...
+    def next_wanted_host(self) -> tuple[int, str, int] | None:
+        """Its number, address and port. None once this host's part in the run is over."""
+
+    def add_peer(self, host: int, fd: int, /) -> None: ...
+    def give_up_on(self, host: int, why: str, /) -> None: ...
+    def close(self) -> str:
+        """What went wrong, if anything."""
 
 class Driver(Node):
     def __init__(
         self,
-        *,
         agent_socket: int,
         stack_file: int,
         host: str,
         folder: bytes,
         package: bytes,
-        memory_limit: int,
-        grace_ns: int,
-        stall_ns: int,
-        stall_reporter: Command,
-        fold_output: bool,
+        settings: Settings,
+        /,
     ) -> None: ...
+    def add_host(
+        self, name: str, address: str, port: int, patience_ns: int, fds: dict[str, int], /
+    ) -> int: ...
+    def loss_of(self, host: int, /) -> str: ...
     def spawn(self, mesh: str, launches: list[Launch], gone: list[int], reason: str, /) -> list[int]:
         """The workers start once those in `gone` are, and give `reason` for the wait."""
 

@@ -60,3 +60,9 @@ class WorkerDied(Error):
     rank: int
     signal: int | None
     exit_code: int | None
+
+
+class HostLost(WorkerDied):
+    """A worker's host ended or was cut off. The worker itself did nothing wrong."""
+
+    __module__ = "shoal"

@@ -5,7 +5,7 @@ import os
 import traceback
 
 from . import _core
-from ._errors import Cancelled, Error, RemoteError, WaitTimeout, WorkerDied
+from ._errors import Cancelled, Error, HostLost, RemoteError, WaitTimeout, WorkerDied
 from ._runtime import Runtime
 
 _OWN_FILES = (
@@ -49,10 +49,10 @@ def exception_for(failure: _core.Failure) -> Exception:
     if failure.cause is _core.Cause.raised:
         return _rebuild(failure)
     if failure.cause is _core.Cause.died:
-        died = WorkerDied(failure.text)
+        died = (HostLost if failure.host_lost else WorkerDied)(failure.text)
         died.rank = failure.rank
         died.signal = failure.signal or None
-        died.exit_code = None if failure.signal else failure.exit_code
+        died.exit_code = None if failure.signal or failure.host_lost else failure.exit_code
         return died
     return Cancelled(failure.text) if failure.cause is _core.Cause.cancelled else Error(failure.text)
 

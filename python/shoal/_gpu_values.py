@@ -14,6 +14,8 @@ from typing import Any
 
 from . import _core, _cuda
 from ._errors import Error
+from ._network.membership import Membership
+from ._runtime import runtimes
 
 _SMALLEST = 1 << 20  # opening a handle costs more than staging less than this
 _SWEEP_SECONDS = 0.1
@@ -28,7 +30,8 @@ Ticket = tuple[bytes, _cuda.View]
 def is_worth_lending(tensor: Any) -> bool:
     if not _cuda.is_on_gpu(tensor) or tensor.nbytes < _SMALLEST:
         return False
-    if why := _cuda.why_no_ipc():
+    spans_hosts = any(Membership.of(runtime.folder) for runtime in runtimes())
+    if why := "the run has several hosts" if spans_hosts else _cuda.why_no_ipc():
         _cuda.say_staged("GPU tensors in calls", why)
     return not why
 

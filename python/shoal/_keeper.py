@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import threading
@@ -11,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 from . import _calls, _core
 from ._actor_class import ActorClass
 from ._engines.agent import OwnAgent
+from ._engines.engine import Engine
 from ._errors import Error
 from ._future import Future
 from ._lives import Life, Tenancy
 from ._mesh import Mesh
 from ._roles.blueprint import Blueprint, RunSettings
-from ._roles.host import ThisHost
-from ._roles.placement import Ledger, place, place_beside
+from ._roles.placement import Ledger
 from ._roles.role import Role
+from ._roles.seating import Seating
 from ._run_folder import RunFolder
 from ._runtime import Runtime
 from ._worker import state
@@ -28,12 +30,12 @@ if TYPE_CHECKING:
 
 
 class Keeper:
-    def __init__(self, folder: RunFolder, host: str, agent: OwnAgent) -> None:
+    def __init__(self, folder: RunFolder, agent: OwnAgent, engine: Engine) -> None:
         self._folder = folder
         self._agent = agent
         self._driver = agent.driver
-        self._host = ThisHost(host, "127.0.0.1", folder.path, agent.pid)
-        self._settings = RunSettings(folder.run, agent.memory_limit)
+        self.engine = engine
+        self._settings = RunSettings(folder.run, agent.settings["memory_limit"])
         self.runtime = Runtime(folder.run, folder.path, self._driver, self)
         self._owner = os.getpid()
         self._lock = threading.RLock()
@@ -74,6 +76,9 @@ class Keeper:
             ]
             if not ranks:
                 return
+            life.seating.leave_lost_hosts(ranks)
+            life.seating.check_reach()
+            life.blueprint.seat(life.seating.seats)
             old = [life.workers[rank] for rank in ranks]
             holders, reason = self._ledger.wait_for(life.blueprint.seats, life.holder)
             life.processes[:] = [worker for worker in life.processes if worker in present]
@@ -130,11 +135,14 @@ class Keeper:
             try:
                 self._driver.stop(self._driver.workers())
             finally:
-                self._agent.close()
-                self.runtime.leave()
-                for life in set(self._lives.values()):
-                    self._forget(life)
-                then()
+                with contextlib.ExitStack() as ending:
+                    ending.callback(then)
+                    ending.callback(self.engine.close)
+                    for life in set(self._lives.values()):
+                        ending.callback(self._forget, life)
+                    ending.callback(self.engine.fleet.close)
+                    ending.callback(self.runtime.leave)
+                    self._agent.close()
 
     def _changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
@@ -152,16 +160,25 @@ class Keeper:
         return life
 
     def _start(self, role: Role, tenancy: Tenancy) -> Life:
-        name, neighbour = tenancy.mesh.name, None
-        if role.beside is None:
-            seats = place(name, role, self._host, self._ledger)
-        else:
+        name, beside = tenancy.mesh.name, None
+        if role.beside is not None:
             neighbour = self._life_of(role.beside, "have another beside it")
-            others = [neighbour.blueprint.seats[rank] for rank in neighbour.ranks_of(role.beside)]
-            seats = place_beside(name, role, others)
-        life = Life(Blueprint(self._settings, name, role, seats), tenancy, neighbour)
+            beside = neighbour.seating, neighbour.ranks_of(role.beside)
+        if (
+            (namesake := self._named.get(name))
+            and namesake[0].is_over()
+            and namesake[0].seating.company.releases
+        ):
+            self._end(namesake[0])  # the engine cannot grant what it still holds
+        seating = Seating(self.engine, self._ledger, name, role, beside)
+        seats = seating.seats
         try:
-            life.blueprint.make_room()
+            seating.check_reach()
+            life = Life(Blueprint(self._settings, name, role, seats), seating, tenancy)
+        except BaseException:
+            seating.release()
+            raise
+        try:
             launches = life.blueprint.launches(range(role.size), {})
             life.begin(self._driver.spawn(name, launches, *self._ledger.wait_for(seats, life.holder)))
             self._ledger.record(seats, life.holder)
@@ -222,6 +239,7 @@ class Keeper:
     def _forget(self, life: Life) -> None:
         life.tenancies.clear()
         life.blueprint.release()
+        life.seating.release()
         self._drop_followers(lambda channel: channel._leads_to(life.origins))
         for origin in life.origins:
             self._lives.pop(origin, None)

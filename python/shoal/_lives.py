@@ -10,6 +10,7 @@ from ._future import Future
 from ._mesh import Mesh
 from ._roles.blueprint import Blueprint
 from ._roles.placement import Holder
+from ._roles.seating import Seating
 
 
 class Tenancy:
@@ -34,14 +35,13 @@ class Tenancy:
 class Life:
     """A mesh's workers, through their restarts."""
 
-    def __init__(self, blueprint: Blueprint, own: Tenancy, beside: Life | None) -> None:
-        self.blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, seating: Seating, own: Tenancy) -> None:
+        self.blueprint, self.seating = blueprint, seating
         self.tenancies = {0: own}  # by guest, until each is stopped
         self.origins: list[int] = []  # by rank: the first workers, by which handles know their places
         self.workers: list[int] = []  # by rank: the latest
         self.processes: list[int] = []  # those too, and earlier ones that may still be exiting
-        company = beside.holder.company if beside else object()
-        self.holder: Holder = Holder(blueprint.mesh, self.processes, self.is_over, company)
+        self.holder: Holder = Holder(blueprint.mesh, self.processes, self.is_over, seating.company)
 
     def is_over(self) -> bool:
         """Whether it was stopped, or every rank has ended with a failed constructor."""

@@ -10,6 +10,7 @@ from . import _core
 from ._batch import hooks
 from ._batch.columns import SharedOffsets, unshare_padding
 from ._batch.cutting import Cut
+from ._batch.fetching import Results
 from ._batch.table import Reordered, Skeleton, Table, fill, join_results
 
 Combine = Callable[[list[Any]], Any]
@@ -66,16 +67,22 @@ def rows_of_result(
     """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
     hooks.registry.update(registry)
     group, fed = piece(slot, False)
-    values = _values_of(index)
+    results = Results(_current.get().inputs[index])
+    values = results.values
     table = Table.of_results(values) if combine is join_results else Table.of_batch(combine(values))
+    results.fetch([column for column in table.columns if column.name == cut.cost], table.skeleton)
     share = cut.shares(table, groups)[group]
+    wanted = [column.select(share[0]) for column in table.columns if fed]
+    results.fetch(wanted, None)
     offsets: SharedOffsets = {}
-    columns = [column.select(share[0]).gather(offsets) for column in table.columns] if fed else None
+    columns = [column.gather(offsets) for column in wanted] if fed else None
     return _deliver(table.skeleton, columns, share, leading, cut)
 
 
 def _values_of(index: int) -> list[Any]:
-    return [blob.load() for blob in _current.get().inputs[index]]
+    blobs = _current.get().inputs[index]
+    _core.fetch([(blob, [(0, len(blob))]) for blob in blobs if not blob.is_here])  # from all hosts at once
+    return [blob.load() for blob in blobs]
 
 
 def _deliver(

@@ -9,6 +9,7 @@
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "shoal/base/error.h"
+#include "shoal/memory/fetch.h"
 #include "shoal/sys/poll.h"
 
 namespace shoal::bindings {
@@ -93,6 +94,10 @@ nb::object values(const PyCall& self, std::optional<double> timeout) {
   const rpc::Call& call = *self.get().object;
   if (!wait(self, timeout) || call.report()) return nb::none();
   nb::list values;
+  // All are sent for at once, so that many hosts send at the same time.
+  for (const memory::Blob& result : call.results()) {
+    if (!result.is_here()) memory::Fetch{result};
+  }
   // The call keeps its results for others, so this is not their sole reader.
   for (const memory::Blob& result : call.results()) values.append(load(result, false));
   return values;
@@ -128,6 +133,7 @@ void bind_failure(nb::module_& module) {
       .def_prop_ro("details", [](const PyReport& self) { return to_text(self.get()->read().details); })
       .def_prop_ro("exception", [](const PyReport& self) { return PyBlob(self.get()->read().exception); })
       .def_prop_ro("rank", [](const PyReport& self) { return self.get()->read().rank; })
+      .def_prop_ro("host_lost", [](const PyReport& self) { return self.get()->read().host_lost; })
       .def_prop_ro("signal", [](const PyReport& self) { return self.get()->read().signal; })
       .def_prop_ro("exit_code", [](const PyReport& self) { return self.get()->read().exit_code; });
 }

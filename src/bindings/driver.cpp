@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
+#include "shoal/rpc/relay.h"
 
 namespace shoal::bindings {
 namespace {
@@ -41,25 +42,70 @@ std::vector<rpc::Launch> to_launches(const nb::list& tuples) {
     launches.push_back({.command = to_command(launch[0]),
                         .interpreter = to_string(nb::cast<nb::bytes>(launch[1])),
                         .builder = to_preparation(launch[2]),
-                        .fork_server = to_preparation(launch[3])});
+                        .fork_server = to_preparation(launch[3]),
+                        .host = nb::cast<rpc::HostId>(launch[4])});
   }
   return launches;
 }
 
+// `settings` is the same on every host.
+rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, const nb::bytes& package) {
+  return {.folder = to_string(folder),
+          .package = to_string(package),
+          .grace_ns = nb::cast<std::int64_t>(settings["grace_ns"]),
+          .stall_ns = nb::cast<std::int64_t>(settings["stall_ns"]),
+          .stall_reporter = to_command(settings["stall_reporter"]),
+          .fold_output = nb::cast<bool>(settings["fold_output"])};
+}
+
+rpc::HostSockets to_sockets(const nb::dict& fds) {
+  const auto take = [&fds](const char* kind) { return sys::Fd(nb::cast<int>(fds[kind])); };
+  return {.lifeline = take("lifeline"), .calls = take("calls"), .bulk = take("bulk"), .agent = take("agent")};
+}
+
 void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
-               const nb::bytes& package, std::uint64_t memory_limit, std::int64_t grace_ns,
-               std::int64_t stall_ns, nb::handle stall_reporter, bool fold_output) {
+               const nb::bytes& package, const nb::dict& settings) {
   const rpc::Driver::Options options{.host = std::move(host),
-                                     .agent = {.folder = to_string(folder),
-                                               .package = to_string(package),
-                                               .grace_ns = grace_ns,
-                                               .stall_ns = stall_ns,
-                                               .stall_reporter = to_command(stall_reporter),
-                                               .fold_output = fold_output},
-                                     .memory_limit = memory_limit};
+                                     .agent = to_options(settings, folder, package),
+                                     .memory_limit = nb::cast<std::uint64_t>(settings["memory_limit"])};
   std::shared_ptr<rpc::Node> node =
       std::make_shared<rpc::Driver>(sys::Fd(agent_socket), sys::Fd(stack_file), options);
   new (self) PyDriver{{.node = ProcessLocal(std::move(node))}};
+}
+
+rpc::HostId add_host(const PyDriver& self, std::string name, std::string address, std::uint16_t port,
+                     std::int64_t patience_ns, const nb::dict& fds) {
+  rpc::HostSockets sockets = to_sockets(fds);
+  rpc::HostId host = 0;
+  without_gil([&, &driver = self.driver()] {
+    host = driver.add_host({.name = std::move(name), .address = std::move(address), .port = port},
+                           Duration(patience_ns), std::move(sockets));
+  });
+  return host;
+}
+
+void bind_relay(nb::module_& module) {
+  using rpc::Relay;
+  nb::class_<Relay>(module, "Relay")
+      .def("__init__",
+           [](Relay* self, int agent_socket, rpc::HostId host, const nb::bytes& folder,
+              const nb::bytes& package, const nb::dict& settings, const nb::dict& fds) {
+             new (self)
+                 Relay(host, sys::Fd(agent_socket), to_sockets(fds), to_options(settings, folder, package),
+                       nb::cast<std::uint64_t>(settings["memory_limit"]));
+           })
+      .def("next_wanted_host",
+           [](Relay& self) {
+             std::optional<rpc::Neighbour> wanted;
+             without_gil([&] { wanted = self.next_wanted_host(); });
+             return wanted ? nb::object(nb::make_tuple(wanted->host, wanted->address, wanted->port))
+                           : nb::none();
+           })
+      .def("add_peer",
+           [](Relay& self, rpc::HostId host, int fd) { self.depot().add_peer(host, sys::Fd(fd)); })
+      .def("give_up_on", [](Relay& self, rpc::HostId host,
+                            std::string why) { self.depot().give_up_on(host, std::move(why)); })
+      .def("close", &Relay::close);
 }
 
 // `place` is a new mesh's name, or the workers to replace.
@@ -84,10 +130,12 @@ void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers) {
 }  // namespace
 
 void bind_driver(nb::module_& module) {
+  bind_relay(module);
+  module.attr("PROTOCOL") = wire::kVersion;
   nb::class_<PyDriver, PyNode>(module, "Driver")
-      .def("__init__", &construct, nb::kw_only(), nb::arg("agent_socket"), nb::arg("stack_file"),
-           nb::arg("host"), nb::arg("folder"), nb::arg("package"), nb::arg("memory_limit"),
-           nb::arg("grace_ns"), nb::arg("stall_ns"), nb::arg("stall_reporter"), nb::arg("fold_output"))
+      .def("__init__", &construct)
+      .def("add_host", &add_host)
+      .def("loss_of", [](const PyDriver& self, rpc::HostId host) { return self.driver().loss_of(host); })
       .def("spawn", &start<std::string, &rpc::Driver::spawn>)
       .def("respawn", &start<Workers, &rpc::Driver::respawn>)
       .def("publish",

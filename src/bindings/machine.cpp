@@ -2,11 +2,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/resources.h"
 #include "shoal/sys/shortage.h"
+#include "shoal/sys/socket.h"
 
 namespace shoal::bindings {
 
@@ -16,6 +18,7 @@ void bind_machine(nb::module_& module) {
     const auto limit = sys::nearest_thread_limit(pid);
     return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
   });
+  module.def("interfaces", &sys::interfaces);
   module.def("die_with", &sys::die_with);
 }
 

@@ -6,6 +6,7 @@
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
+#include "shoal/memory/fetch.h"
 #include "shoal/memory/payload.h"
 
 namespace shoal::bindings {
@@ -61,6 +62,10 @@ memory::Blob pack(memory::Pool& pool, const nb::bytes& head, std::span<const mem
   return blob;
 }
 
+void wait_for(const memory::Fetch& fetch) {
+  wait_aloud([&](Time until) { return fetch.wait(until); }, "a value from another host");
+}
+
 nb::object copy_out(std::span<const std::byte> bytes) {
   auto copy = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
   if (!copy) throw nb::python_error();
@@ -69,14 +74,17 @@ nb::object copy_out(std::span<const std::byte> bytes) {
   return copy;
 }
 
-nb::list buffers_of(const memory::Blob& blob, const memory::View& view, const memory::Payload& payload,
-                    bool sole_reader) {
-  const auto is_large = [](std::span<std::byte> array) { return array.size() >= limits::kSmallestView; };
-  std::shared_ptr<Pin> pin;
-  if (blob.lease() && !blob.lease()->scarce() && std::ranges::any_of(payload.arrays, is_large) &&
-      Pin::has_room()) {
-    pin = std::make_shared<Pin>(blob, sole_reader);
-  }
+bool is_large(std::span<std::byte> array) { return array.size() >= limits::kSmallestView; }
+
+std::shared_ptr<Pin> pin_if_worth_it(const memory::Blob& blob, const memory::Payload& payload,
+                                     bool sole_reader) {
+  const bool is_worth_it =
+      blob.lease() && !blob.lease()->scarce() && std::ranges::any_of(payload.arrays, is_large);
+  return is_worth_it && Pin::has_room() ? std::make_shared<Pin>(blob, sole_reader) : nullptr;
+}
+
+nb::list buffers_of(const memory::View& view, const memory::Payload& payload,
+                    const std::shared_ptr<Pin>& pin) {
   nb::list buffers;
   for (const std::span<std::byte> array : payload.arrays) {
     if (pin && is_large(array)) {
@@ -87,6 +95,40 @@ nb::list buffers_of(const memory::Blob& blob, const memory::View& view, const me
     }
   }
   return buffers;
+}
+
+// The head, the arrays and their offsets, with the large arrays still on their own host.
+nb::object open_unfetched(const memory::Blob& blob) {
+  if (blob.is_here() || blob.size() <= limits::kFetchBlock || blob.lease()->scarce()) return nb::none();
+  wait_for(memory::Fetch(blob, {{.size = limits::kFetchBlock}}));
+  const memory::View view = blob.view();
+  wait_for(memory::Fetch(blob, {{.size = memory::table_bytes(view.bytes)}}));
+  const memory::Payload payload = memory::parse_payload(view.bytes);
+  const auto extent_of = [&view](std::span<std::byte> part) {
+    return memory::Extent{.offset = static_cast<std::uint64_t>(part.data() - view.bytes.data()),
+                          .size = part.size()};
+  };
+  memory::Ranges copied{extent_of(payload.head)};
+  nb::list offsets;
+  for (const std::span<std::byte> array : payload.arrays) {
+    offsets.append(extent_of(array).offset);
+    if (!is_large(array)) copied.push_back(extent_of(array));
+  }
+  wait_for(memory::Fetch(blob, std::move(copied)));
+  if (!Pin::has_room()) return nb::none();
+  const nb::list buffers = buffers_of(view, payload, std::make_shared<Pin>(blob, false));
+  return nb::make_tuple(copy_out(payload.head), buffers, offsets);
+}
+
+void fetch(
+    const std::vector<std::pair<PyBlob, std::vector<std::pair<std::uint64_t, std::uint64_t>>>>& wanted) {
+  std::vector<memory::Fetch> fetches;
+  for (const auto& [blob, parts] : wanted) {
+    memory::Ranges ranges;
+    for (const auto& [offset, size] : parts) ranges.push_back({.offset = offset, .size = size});
+    fetches.emplace_back(blob.get(), std::move(ranges));
+  }
+  for (const memory::Fetch& one : fetches) wait_for(one);
 }
 
 }  // namespace
@@ -106,6 +148,7 @@ std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value) {
 
 nb::object load(const memory::Blob& blob, bool sole_reader) {
   if (blob.empty()) return nb::none();
+  if (!blob.is_here()) wait_for(memory::Fetch(blob));
   const memory::View view = blob.view();
   const memory::Payload payload = memory::parse_payload(view.bytes);
   const auto head =
@@ -113,7 +156,8 @@ nb::object load(const memory::Blob& blob, bool sole_reader) {
                                         static_cast<Py_ssize_t>(payload.head.size()), PyBUF_READ));
   if (!head) throw nb::python_error();
   nb::object buffers = nb::none();
-  if (!payload.arrays.empty()) buffers = buffers_of(blob, view, payload, sole_reader);
+  if (!payload.arrays.empty())
+    buffers = buffers_of(view, payload, pin_if_worth_it(blob, payload, sole_reader));
   const std::array arguments{head.ptr(), buffers.ptr()};
   auto value = nb::steal(or_sleep_at_exit(
       [&] { return PyObject_Vectorcall(pickle_loads.ptr(), arguments.data(), 1, buffers_keyword.ptr()); }));
@@ -143,6 +187,8 @@ void bind_payloads(nb::module_& module) {
 
   nb::class_<PyBlob>(module, "Blob")
       .def("watch", [](const PyBlob& self) { return Watch(self.get().lease()); })
+      .def("open_unfetched", [](const PyBlob& self) { return open_unfetched(self.get()); })
+      .def_prop_ro("is_here", [](const PyBlob& self) { return self.get().is_here(); })
       .def("__len__", [](const PyBlob& self) { return self.get().size(); })
       .def(
           "load", [](const PyBlob& self, bool sole_reader) { return load(self.get(), sole_reader); },
@@ -161,6 +207,7 @@ void bind_payloads(nb::module_& module) {
     for (PyGather& array : arrays) gathers.push_back(to_gather(std::move(array)));
     return PyBlob(pack(node.node.get()->pool(), head, gathers));
   });
+  module.def("fetch", &fetch);
   module.def("address_of", [](nb::handle contiguous) {
     Py_buffer view{};
     if (PyObject_GetBuffer(contiguous.ptr(), &view, PyBUF_SIMPLE) < 0) throw nb::python_error();

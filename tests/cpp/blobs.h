@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "shoal/memory/fetch.h"
 #include "shoal/memory/pool.h"
 
 namespace shoal::test {
@@ -16,7 +17,10 @@ inline std::string text_of(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-inline std::string text_of(const memory::Blob& blob) { return text_of(blob.view().bytes); }
+inline std::string text_of(const memory::Blob& blob) {
+  memory::Fetch(blob).wait(kNever);
+  return text_of(blob.view().bytes);
+}
 
 inline memory::Blob blob_of(memory::Pool& pool, std::string_view text) {
   memory::Blob blob = pool.allocate(text.size());

@@ -1,6 +1,7 @@
 """Test hosts: network namespaces on a bridge that has no way out. They share the kernel and the files."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
@@ -10,9 +11,11 @@ import pytest
 NETWORK = "10.77.0"
 NETWORK6 = "fd77::"
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
 
 def need(*programs):
-    """Skips unless there can be test hosts with these programs. Where they are required, that is a failure."""
+    """Skips unless there can be test hosts with these programs. Where they are required, it fails."""
     missing = [program for program in ("ip", "nsenter", "unshare", *programs) if not shutil.which(program)]
     reason = f"needs {', '.join(missing)}" if missing else None
     if not reason and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode != 0:
@@ -36,6 +39,13 @@ class Machine:
     def run(self, *command, **options):
         return subprocess.run([*self.prefix, *command], check=True, text=True, **options)
 
+    def enter(self):
+        """Moves this process there, as between a fork and its exec."""
+        for kind in "net", "uts":
+            with open(f"/proc/{self.pid}/ns/{kind}") as space:
+                if _LIBC.setns(space.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), "setns")
+
     def ip(self, *lines):
         self.run("ip", "-batch", "-", input="\n".join(lines) + "\n")
 
@@ -53,7 +63,8 @@ class Machine:
             for chain, side in (("in", "saddr"), ("out", "daddr"))
         ]
         chains = [
-            f"add chain inet cut {chain} {{ type filter hook {chain}put priority 0; }}" for chain in ("in", "out")
+            f"add chain inet cut {chain} {{ type filter hook {chain}put priority 0; }}"
+            for chain in ("in", "out")
         ]
         self.run("nft", "-f", "-", input="\n".join(["add table inet cut", *chains, *rules, ""]))
 
@@ -107,7 +118,8 @@ class Testbed(contextlib.ExitStack):
     def _plug_in(self, name, number):
         machine = self._machine(name, f"{NETWORK6}{number}" if self._ipv6 else f"{NETWORK}.{number}")
         self._switch.ip(
-            f"link add v{number} type veth peer name eth0 netns {machine.pid}", f"link set v{number} master br0 up"
+            f"link add v{number} type veth peer name eth0 netns {machine.pid}",
+            f"link set v{number} master br0 up",
         )
         address = f"{machine.address}/64 dev eth0 nodad" if self._ipv6 else f"{machine.address}/24 dev eth0"
         machine.ip(f"addr add {address}", "link set eth0 up")

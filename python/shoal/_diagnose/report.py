@@ -109,7 +109,7 @@ def _group_lines(state: State, group: Sequence[Process], verdict: Verdict, full:
         yield story[0]
         yield from (f"    {line}" for line in story[1:] if full or first in verdict.suspects)
         return
-    pid = f" (pid {first.pid})" if len(group) == 1 and first.pid else ""
+    pid = f" ({first.identity})" if len(group) == 1 and first.pid else ""
     yield f"{mark}{_some(group)}{pid}: {_activity(state, group)}"
     if first.open_calls or first.phase != "idle" or (verdict.kind == "unresponsive" and mark == "> "):
         yield from _stack_lines(first.stack, full)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -39,7 +39,9 @@ class Process:
     origin: int = 0
     mesh: str = ""
     rank: int = 0
+    host: str = ""  # unless it is the driver's
     pid: int = 0
+    is_silent: bool = False  # its host did not answer, so this is older news
     phase: Phase = "running"
     seconds: float = 0
     detail: str = ""
@@ -67,6 +69,10 @@ class Process:
     @property
     def label(self) -> str:
         return f"{self.mesh}[{self.rank}]" if self.id else "the driver"
+
+    @property
+    def identity(self) -> str:
+        return f"pid {self.pid}{f' on {self.host}' if self.host else ''}"
 
     @property
     def has_ended(self) -> bool:
@@ -145,6 +151,11 @@ class State:
     @classmethod
     def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
         workers = {worker.id: worker for worker in map(Process.of, record.get("workers", ()))}
+        hosts = record.get("hosts", ())
+        workers |= {worker.id: worker for host in hosts for worker in _workers_on(host)}
+        if hosts:
+            by_end = sorted(workers.values(), key=lambda worker: -worker.seconds if worker.has_ended else 1)
+            workers = {worker.id: worker for worker in by_end}
         calls = {call["id"]: _from_record(Call, call) for call in record.get("calls", ())}
         driver = Process.of(record.get("driver", {}))
         ending, taken = record.get("ending"), record.get("time", 0)
@@ -197,6 +208,15 @@ def time_span(seconds: float) -> str:
     if whole >= 120:
         return f"{whole // 60} min {whole % 60} s"
     return f"{whole} s" if whole >= 10 else f"{seconds:.1f} s"
+
+
+def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
+    for record in host["workers"]:
+        worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
+        worker.seconds += host["age"]
+        if "loss" in host and not worker.has_ended:
+            worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host["lost_for"]
+        yield worker
 
 
 def _users_frames(stack: Stack) -> list[Frame]:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # From the most telling to the least.
 KINDS = (
     "died",
+    "silent-host",
     "deadlock",
     "breakpoint",
     "stopped",
@@ -150,14 +151,21 @@ def _of_cycle(state: State, calls: list[Call]) -> Verdict | None:
 
 def _of_call(state: State, call: Call) -> Verdict | None:
     missing = state.among(call.missing)
+    if silent := [worker for worker in missing if worker.is_silent]:
+        hosts = ", ".join(dict.fromkeys(worker.host for worker in silent))
+        text = f"{call.title}, waits for {names(silent)} on {hosts}, where Shoal does not answer."
+        return Verdict("silent-host", f"{text} That host is frozen, overloaded or cut off.", silent, call)
     if paused := [worker for worker in missing if worker.condition == "at a breakpoint"]:
         return Verdict(
             "breakpoint", f"{_are(paused)} at a breakpoint. Run: shoal attach {state.run}", paused, call
         )
     if stopped := [worker for worker in missing if worker.condition == "stopped"]:
-        pids = " ".join(str(worker.pid) for worker in stopped[:8])
+        host = stopped[0].host
+        pids = " ".join(str(worker.pid) for worker in stopped[:8] if worker.host == host)
         text = f"{_are(stopped)} stopped, by SIGSTOP or a debugger, so {call.title}, cannot finish."
-        return Verdict("stopped", f"{text} To continue: kill -CONT {pids}", stopped, call)
+        return Verdict(
+            "stopped", f"{text} To continue{host and f', on {host}'}: kill -CONT {pids}", stopped, call
+        )
 
     # Ranks that are at an earlier call, or wait for another, are explained by that call.
     inside = [worker for worker in missing if worker.call == call.id and state.is_steady(worker)]

@@ -1,4 +1,4 @@
-"""The driver's own agent, which is its child."""
+"""A host's agent, which is the child of the driver or of a steward."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from .. import _core, _stacks
 from .._errors import Error
 from .._run_folder import RunFolder
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _STALL_REPORTER = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from shoal._diagnose import stall; stall.print_report(sys.argv[1])"
@@ -32,17 +32,12 @@ def _folds_output() -> bool:
     return mode == "folded"
 
 
-class OwnAgent:
-    def __init__(self, folder: RunFolder, host: str, stall_after: float | None, grace: float) -> None:
-        self._run = folder.run
-        self.memory_limit = _memory_limit()
-        folds_output = _folds_output()
-        path = [os.path.abspath(entry) for entry in sys.path]
-        words = [sys.executable, "-P", "-c", _STALL_REPORTER, folder.path, *path]
-        reporter = list(map(os.fsencode, words)), [b"=".join(pair) for pair in os.environb.items()], b"/"
+class AgentProcess:
+    def __init__(self, run: str) -> None:
+        self._run = run
         program = os.path.join(os.path.dirname(_core.__file__), "shoal-agent")
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
             try:
                 # In a session of its own, so that Ctrl-C reaches the driver alone.
                 self._agent = subprocess.Popen(
@@ -52,26 +47,16 @@ class OwnAgent:
                     start_new_session=True,
                 )
             except OSError as error:
+                self._socket.close()
                 raise Error(f"could not start Shoal's agent: {error}") from None
-            self.driver = _core.Driver(
-                stack_file=os.dup(_stacks.serve_in_driver()),
-                agent_socket=ours.detach(),
-                host=host,
-                folder=os.fsencode(folder.path),
-                package=os.fsencode(_PACKAGE),
-                memory_limit=self.memory_limit,
-                grace_ns=round(grace * 1e9),
-                stall_ns=round((stall_after or 0) * 1e9),
-                stall_reporter=reporter,
-                fold_output=folds_output,
-            )
+        self.pid = self._agent.pid
 
-    @property
-    def pid(self) -> int:
-        return self._agent.pid
+    def take_socket(self) -> int:
+        """The agent ends when it is closed."""
+        return self._socket.detach()
 
     def close(self) -> None:
-        self.driver.close()
+        self._socket.close()
         if self._agent.wait() < 0:
             self._end_orphans()
 
@@ -93,6 +78,30 @@ class OwnAgent:
                 return f"SHOAL_RUN={self._run}".encode() in variables.read().split(b"\0")
         except OSError:
             return False
+
+
+class OwnAgent(AgentProcess):
+    """The driver's."""
+
+    def __init__(self, folder: RunFolder, host: str, stall_after: float | None, grace: float) -> None:
+        path = [os.path.abspath(entry) for entry in sys.path]
+        words = [sys.executable, "-P", "-c", _STALL_REPORTER, folder.path, *path]
+        reporter = list(map(os.fsencode, words)), [b"=".join(pair) for pair in os.environb.items()], b"/"
+        self.settings: _core.Settings = {
+            "memory_limit": _memory_limit(),
+            "grace_ns": round(grace * 1e9),
+            "stall_ns": round((stall_after or 0) * 1e9),
+            "stall_reporter": reporter,
+            "fold_output": _folds_output(),
+        }
+        super().__init__(folder.run)
+        stack_file = os.dup(_stacks.serve_in_driver())
+        places = os.fsencode(folder.path), os.fsencode(PACKAGE)
+        self.driver = _core.Driver(self.take_socket(), stack_file, host, *places, self.settings)
+
+    def close(self) -> None:
+        self.driver.close()
+        super().close()
 
 
 def _process_ids() -> list[int]:

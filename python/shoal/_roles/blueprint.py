@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import marshal
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import __version__, _core, _layout
-from .host import Facts, Host
+from .host import Code, Facts, Host, ThisHost, on_each
 from .placement import Seat
 from .role import Role
-from .variables import Variables, inherited, thread_variables
+from .variables import Variables, inherited, thread_variables, travelling
 
 _MARSHAL_VERSION = 4  # which every interpreter reads
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _BUILDER = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from shoal._environments import build; build.main(*sys.argv[1:3])"
@@ -28,40 +28,56 @@ class RunSettings(NamedTuple):
     memory_limit: int
 
 
+class _Site(NamedTuple):
+    """What a mesh's workers on one host have in common."""
+
+    facts: Facts
+    code: Code
+    variables: Variables
+    interpreter: str
+    store: str  # of environments
+    workers: int
+    share: int  # of its CPUs, for each
+
+    def command(self, words: Iterable[str], variables: Variables) -> _core.Command:
+        return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self.code.directory)
+
+
 class Blueprint:
     def __init__(self, settings: RunSettings, mesh: str, role: Role, seats: Sequence[Seat]) -> None:
-        self.mesh, self.seats, self.shape = mesh, seats, role.shape
+        self.mesh, self.shape = mesh, role.shape
+        self.role = role._replace(beside=None)
         self._settings = settings
-        self._role = role._replace(beside=None)
         self._coordinates = _layout.coordinates(role.shape)
         self._inherited = inherited()
-        self._path = [os.fspath(entry) for entry in sys.path]
-        self._directory = os.getcwd()
-        self._counts = Counter(seat.host for seat in seats)
-        self._facts = {host: host.facts() for host in self._counts}
-        self._gpus = {host: host.gpus() for host in {seat.host for seat in seats if seat.gpus}}
-        self._local_ranks = _local_ranks(seats)
+        self._code = Code.of_this_process()
         self._specification: dict[str, Any] | None = None
         if role.python is not None and not isinstance(role.python, str):
             self._specification = role.python._specification()
-        self._stores = {host: host.environments_folder() for host in self._counts if self._specification}
-        self._interpreters = {host: self._interpreter_on(host) for host in self._counts}
-        self._port = 0
+        self._sites: dict[Host, _Site] = {}
+        self._port: tuple[Host, int] | None = None
+        self.seats: Sequence[Seat] = ()
+        self.seat(seats)
 
-    def make_room(self) -> None:
-        for host, workers in self._counts.items():
-            if warning := host.make_room(self.mesh, workers, self._role.threads or self._share_on(host)):
-                _core.report(warning)
-        self._port = self.seats[0].host.reserve_port()
+    def seat(self, seats: Sequence[Seat]) -> None:
+        """For the first time, or with new hosts in place of lost ones."""
+        counts = Counter(seat.host for seat in seats)
+        shares = {seat.host: seat.cpus for seat in seats}
+        new = [host for host in counts if host not in self._sites]
+        self._sites |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
+        if self._port is None or self._port[0] is not seats[0].host:
+            self._port = seats[0].host, seats[0].host.run(ThisHost.reserve_port)
+        self.seats, self._local_ranks = seats, _local_ranks(seats)
 
     def release(self) -> None:
-        self.seats[0].host.release_port(self._port)
-        self._port = 0
+        if self._port:
+            self._port[0].release_port(self._port[1])
+        self._port = None
 
     def variables(self, rank: int) -> Variables:
         variables = self._shared_variables(rank)
         variables.apply("rank", self._rank_variables(rank))
-        variables.apply("env=", self._role.variables[rank])
+        variables.apply("env=", self.role.variables[rank])
         variables.apply("run", {"SHOAL_RUN": self._settings.run})
         return variables
 
@@ -69,92 +85,101 @@ class Blueprint:
         """`extras` add to a rank's setup."""
         return [self._launch(rank, extras.get(rank, {})) for rank in ranks]
 
-    def _share_on(self, host: Host) -> int:
-        return max(1, self._facts[host].cpus // self._counts[host])
-
-    def _interpreter_on(self, host: Host) -> str:
+    def _prepare(self, host: Host, workers: int, share: int) -> _Site:
+        facts = host.run(ThisHost.facts)
+        share = share or max(1, facts.cpus // workers)
+        if warning := host.run(ThisHost.make_room, self.mesh, workers, self.role.threads or share):
+            _core.report(warning)
+        store, interpreter = "", self.role.python if isinstance(self.role.python, str) else facts.interpreter
         if self._specification:
             from .._environments.store import interpreter_of
 
-            return interpreter_of(self._stores[host], self._specification)
-        return self._role.python if isinstance(self._role.python, str) else self._facts[host].interpreter
+            store = host.run(ThisHost.environments_folder)
+            interpreter = interpreter_of(store, self._specification)
+        variables = Variables()
+        if host.number:
+            variables.apply("host", inherited(facts.variables))
+            variables.apply("driver", travelling(self._inherited, facts.variables, facts.code is not None))
+        else:
+            variables.apply("driver", self._inherited)
+        variables.apply("host", host.overrides)
+        if facts.interface and _GLOO_INTERFACE not in variables:  # or it would go by the host's name
+            variables.apply("host", {_GLOO_INTERFACE: facts.interface})
+        return _Site(facts, facts.code or self._code, variables, interpreter, store, workers, share)
 
     def _shared_variables(self, rank: int) -> Variables:
-        host, variables = self.seats[rank].host, Variables()
-        variables.apply("driver", self._inherited)
-        if self._role.python is not None:
-            variables.apply("python=", _activation(self._interpreters[host], variables))
-        users = {**variables, **self._role.variables[rank]}
-        variables.apply("threads", thread_variables(self._role.threads, self._share_on(host), users))
+        site = self._sites[self.seats[rank].host]
+        variables = site.variables.copy()
+        if self.role.python is not None:
+            variables.apply("python=", _activation(site.interpreter, variables))
+        users = {**variables, **self.role.variables[rank]}
+        variables.apply("threads", thread_variables(self.role.threads, site.share, users))
         return variables
 
     def _rank_variables(self, rank: int) -> dict[str, str | None]:
-        host, own = self.seats[rank]
+        host, own, _, pool = self.seats[rank]
         local_rank, masks = self._local_ranks[rank], {}
-        if gpus := self._gpus.get(host):
-            shown = gpus.names if self._role.sees_all_gpus else own
-            masks = gpus.showing(shown)
+        if pool and any(seat.gpus for seat in self.seats):
+            shown = pool.names if self.role.sees_all_gpus else own
+            masks = pool.showing(shown)
             local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
         numbers = {
             "RANK": rank,
             "WORLD_SIZE": len(self.seats),
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": self._counts[host],
-            "MASTER_ADDR": self.seats[0].host.address,
-            "MASTER_PORT": self._port,
+            "LOCAL_WORLD_SIZE": self._sites[host].workers,
+            "MASTER_ADDR": self.seats[0].host.door[0],
+            "MASTER_PORT": self._port[1] if self._port else 0,
         }
         return {name: str(value) for name, value in numbers.items()} | masks
 
     def _launch(self, rank: int, extras: dict[str, Any]) -> _core.Launch:
-        host, gpus = self.seats[rank]
-        facts, interpreter = self._facts[host], self._interpreters[host]
-        boot = [interpreter, os.path.join(facts.package, "_worker", "boot.py")]
+        host, gpus, *_ = self.seats[rank]
+        site = self._sites[host]
+        boot = [site.interpreter, os.path.join(site.facts.package, "_worker", "boot.py")]
         place = {"mesh": self.mesh, "rank": rank, "size": len(self.seats), "coords": self._coordinates[rank]}
         setup = {
-            "folder": facts.folder,
+            "folder": site.facts.folder,
             "place": place | {"shape": self.shape, "host": host.name, "gpus": gpus},
             "memory_limit": self._settings.memory_limit,
             **extras,
         }
-        python = self._python_setup(rank)
+        python = self._python_setup(rank, site)
         variables = self.variables(rank)
         variables.apply("", {"SHOAL_PYTHON_SETUP": python, "SHOAL_WORKER_SETUP": _as_text(setup)})
-        command = self._command([*self._role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
+        command = site.command([*self.role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
 
         fork_server = None
-        if modules := self._role.preload:
+        if modules := self.role.preload:
             shared = self._shared_variables(rank)
-            shared.apply("", self._role.variables[rank])
+            shared.apply("", self.role.variables[rank])
             shared.apply("", {"SHOAL_RUN": self._settings.run, "SHOAL_PYTHON_SETUP": python})
             fork_server = (
-                self._command([*boot, "--preload", *modules], shared),
+                site.command([*boot, "--preload", *modules], shared),
                 f"preloading {', '.join(modules)}",
             )
-        return command, os.fsencode(interpreter), self._builder_on(host, facts), fork_server
+        return command, os.fsencode(site.interpreter), self._builder_on(site), fork_server, host.number
 
-    def _python_setup(self, rank: int) -> str:
-        added = (self._role.variables[rank].get("PYTHONPATH") or "").split(os.pathsep)
+    def _python_setup(self, rank: int, site: _Site) -> str:
+        added = (self.role.variables[rank].get("PYTHONPATH") or "").split(os.pathsep)
         setup = {
             "version": __version__,
-            "abi": sys.implementation.cache_tag + sys.abiflags,
-            "is_foreign": self._role.python is not None,
+            "abi": site.facts.abi,
+            "is_foreign": self.role.python is not None,
             "is_stored": bool(self._specification),
             "added": [entry for entry in added if entry],
-            "path": self._path,
-            "library": os.path.dirname(os.__file__),
+            "path": site.code.path,
+            "library": site.facts.library,
         }
         return _as_text(setup)
 
-    def _builder_on(self, host: Host, facts: Facts) -> _core.Preparation | None:
+    def _builder_on(self, site: _Site) -> _core.Preparation | None:
         if not self._specification:
             return None
-        variables = Variables()
-        variables.apply("driver", self._inherited | {"SHOAL_RUN": self._settings.run})
-        words = [facts.interpreter, "-c", _BUILDER, self._stores[host], json.dumps(self._specification)]
-        return self._command([*words, *self._path], variables), "building its environment"
-
-    def _command(self, words: Iterable[str], variables: Variables) -> _core.Command:
-        return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self._directory)
+        variables = site.variables.copy()
+        variables.apply("run", {"SHOAL_RUN": self._settings.run})
+        words = [site.facts.interpreter, "-c", _BUILDER, site.store, json.dumps(self._specification)]
+        return site.command([*words, *site.code.path], variables), "building its environment"
 
 
 def _as_text(setup: dict[str, Any]) -> str:

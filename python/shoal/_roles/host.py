@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import resource
 import socket
 import sys
 import weakref
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from .. import _core
 from .._errors import PlacementError
 from .gpus import Gpus, gpus_of
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 _OWN_THREADS = 2  # of each worker
 # For each worker, and besides, while one starts.
@@ -23,35 +28,69 @@ class Facts(NamedTuple):
     cpus: int
     variables: dict[str, str]
     interpreter: str
+    abi: str
+    library: str  # the interpreter's own
     package: str  # Shoal's folder
     folder: str  # the run's
+    code: Code | None  # if the user's is not where the driver has it
+    interface: str | None  # on which the other hosts reach it
 
 
-class Host(Protocol):
-    name: str
-    address: str
+class Code(NamedTuple):
+    directory: str
+    path: list[str]
 
-    def facts(self) -> Facts: ...
+    @classmethod
+    def of_this_process(cls) -> Code:
+        return cls(os.getcwd(), [os.fspath(entry) for entry in sys.path])
+
+
+class Host(abc.ABC):
+    def __init__(self, number: int, name: str) -> None:
+        self.number, self.name = number, name  # the driver's is number 0
+        self.door = "127.0.0.1", 0  # where it listens, once the run has several hosts
+        self.overrides: dict[str, str | None] = {}  # its engine's, of the driver's variables
+
+    @property
+    def loss(self) -> str:
+        """Why it was lost, if it was."""
+        return ""
+
+    @abc.abstractmethod
+    def run(self, function: Callable[Concatenate[ThisHost, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs one of Shoal's own functions there."""
+
+    @abc.abstractmethod
     def gpus(self) -> Gpus: ...
-    def environments_folder(self) -> str: ...
-    def reserve_port(self) -> int: ...
+
+    @abc.abstractmethod
     def release_port(self, port: int) -> None: ...
-    def make_room(self, mesh: str, workers: int, threads: int) -> str:
-        """Raises the limits that these new workers need. Returns a warning if their pools will not fit."""
 
 
-class ThisHost:
-    def __init__(self, name: str, address: str, folder: str, agent: int) -> None:
-        self.name, self.address = name, address
-        self._folder, self._agent = folder, agent
+class ThisHost(Host):
+    def __init__(self, number: int, name: str, folder: str, agent: int, own_code: bool = False) -> None:
+        super().__init__(number, name)
+        self._folder, self._agent, self._has_own_code = folder, agent, own_code
         self._ports: dict[int, socket.socket] = {}
         _these_hosts.add(self)
 
+    def run(self, function: Callable[Concatenate[ThisHost, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return function(self, *args, **kwargs)
+
     def facts(self) -> Facts:
         allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
-        cpus = min(_core.usable_cpus(), (allocated.isdecimal() and int(allocated)) or sys.maxsize)
-        package = os.path.dirname(os.path.dirname(__file__))
-        return Facts(cpus, dict(os.environ), sys.executable, package, self._folder)
+        address, port = self.door
+        return Facts(
+            cpus=min(_core.usable_cpus(), (allocated.isdecimal() and int(allocated)) or sys.maxsize),
+            variables=dict(os.environ),
+            interpreter=sys.executable,
+            abi=sys.implementation.cache_tag + sys.abiflags,
+            library=os.path.dirname(os.__file__),
+            package=os.path.dirname(os.path.dirname(__file__)),
+            folder=self._folder,
+            code=Code.of_this_process() if self._has_own_code else None,
+            interface={text: name for name, text in _core.interfaces()}.get(address) if port else None,
+        )
 
     def gpus(self) -> Gpus:
         return gpus_of(os.environ)
@@ -64,7 +103,7 @@ class ThisHost:
     def reserve_port(self) -> int:
         """Holds a port without listening on it. The kernel then gives it to nobody who asks for any free
         port, but torch's store, which also sets SO_REUSEADDR, can still bind it."""
-        holder = socket.socket(socket.AF_INET6 if ":" in self.address else socket.AF_INET)
+        holder = socket.socket(socket.AF_INET6 if ":" in self.door[0] else socket.AF_INET)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
         port: int = holder.getsockname()[1]
@@ -76,6 +115,7 @@ class ThisHost:
             holder.close()
 
     def make_room(self, mesh: str, workers: int, threads: int) -> str:
+        """Raises the limits that these new workers need. Returns a warning if their pools will not fit."""
         asked = f"mesh '{mesh}' needs {workers} workers on {self.name}"
         try:
             for pid, each in (self._agent, _AGENTS_DESCRIPTORS), (os.getpid(), _DRIVERS_DESCRIPTORS):
@@ -96,6 +136,17 @@ class ThisHost:
         if room < needed + in_pools:
             return f"{asked}, whose pools may take {needed + in_pools} threads. {text} Lower threads=."
         return ""
+
+
+def on_each(hosts: Iterable[Host], work: Callable[[Host], T]) -> dict[Host, T]:
+    """All at once."""
+    hosts = list(dict.fromkeys(hosts))
+    if len(hosts) < 2:
+        return {host: work(host) for host in hosts}
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(len(hosts), 64)) as threads:
+        return dict(zip(hosts, threads.map(work, hosts), strict=True))
 
 
 def _make_room_for_descriptors(asked: str, pid: int, needed: int) -> None:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._errors import PlacementError
-from .host import Host
+from .gpus import Gpus
+from .host import Host, ThisHost, on_each
 from .role import Device, Role
+from .spreading import counts_by_host
+
+_HOSTS_SHOWN = 16
 
 
 class Seat(NamedTuple):
     host: Host
     gpus: tuple[str, ...] = ()
+    cpus: int = 0  # if its engine reserved them
+    pool: Gpus | None = None  # all the GPUs that its mesh may see there
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,65 +66,108 @@ class Ledger:
         return text
 
 
-def place(mesh: str, role: Role, host: Host, ledger: Ledger) -> list[Seat]:
-    if not role.gpus:
-        return [Seat(host)] * role.size
-    free = ledger.free(host, host.gpus().names)
-    if isinstance(role.gpus, list):
-        return _listed(mesh, role.gpus, [host] * role.size, {host: free}, lambda: ledger.describe(host))
-    if len(free) < role.size * role.gpus:
-        raise PlacementError(
-            f"mesh '{mesh}' needs {role.size} x {role.gpus} GPUs, but {ledger.describe(host)}"
+def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[Seat]:
+    pools = on_each(hosts, lambda host: host.gpus()) if role.gpus else {}
+    free = {host: ledger.free(host, pool.names) for host, pool in pools.items()}
+    each = role.gpus if isinstance(role.gpus, int) else 0
+    room = [len(free[host]) // each if each else role.size for host in hosts]
+    needs_cpus = len(hosts) > 1 and not role.gpus
+    cpus = list(on_each(hosts, lambda host: host.run(ThisHost.facts).cpus).values()) if needs_cpus else []
+    if (counts := counts_by_host(role, room, cpus)) is None:
+        asked = f"{role.size} x {each} GPUs" if each else f"{role.size} workers"
+        if isinstance(role.hosts, int):
+            asked += f" on {role.hosts} host{'s' * (role.hosts != 1)}"
+        there = (
+            _stock(hosts, ledger)
+            if each
+            else f"this run has {', '.join(host.name for host in hosts) or 'no host'}"
         )
-    return _dealt(host, free, role.gpus)[: role.size]
+        raise PlacementError(f"mesh '{mesh}' needs {asked}, but {there}")
+    by_host = list(zip(hosts, counts, strict=True))
+    if each:
+        return [
+            seat for host, count in by_host for seat in _dealt(host, pools[host], free[host], each)[:count]
+        ]
+    seats = [Seat(host, pool=pools.get(host)) for host, count in by_host for _ in range(count)]
+    return _listed(mesh, role.gpus, seats, free, ledger.describe) if isinstance(role.gpus, list) else seats
 
 
-def place_beside(mesh: str, role: Role, others: Sequence[Seat]) -> list[Seat]:
-    """`others` are the seats of `role.beside`."""
-    assert role.beside is not None
+def place_again(
+    mesh: str, seats: Sequence[Seat], lost: Host, hosts: Sequence[Host], ledger: Ledger
+) -> list[Seat]:
+    """Ranks that shared a GPU still do."""
+    moving = [seat for seat in seats if seat.host is lost]
+    needed = [gpu for _, gpu in _gpus_of(moving)]
+    spare = [host for host in hosts if all(host is not seat.host for seat in seats)]
+    for host in spare:
+        pool = host.gpus() if needed else None
+        if len(free := ledger.free(host, pool.names if pool else ())) >= len(needed):
+            instead = dict(zip(needed, free, strict=False))
+            return [Seat(host, tuple(instead[gpu] for gpu in seat.gpus), pool=pool) for seat in moving]
+    there = (
+        f"it needs {len(needed)} GPUs, and {_stock(spare, ledger)}"
+        if spare
+        else "the run has no other to spare"
+    )
+    raise PlacementError(f"mesh '{mesh}' needs a host in place of {lost.name}, which was lost, but {there}")
+
+
+def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Seat]) -> list[Seat]:
+    """`others` are the neighbour's seats."""
     if role.gpus is None and role.size == len(others):
         return list(others)
-    hosts = [others[rank * len(others) // role.size].host for rank in range(role.size)]
-    each = max(len(seat.gpus) for seat in others) if role.gpus is None else role.gpus
-    if not each:
-        return list(map(Seat, hosts))
-    pools: dict[Host, list[str]] = {seat.host: [] for seat in others}
+    seats = [others[rank * len(others) // role.size]._replace(gpus=()) for rank in range(role.size)]
+    shared: dict[Host, list[str]] = {seat.host: [] for seat in others}
     for host, gpu in _gpus_of(others):
-        pools[host].append(gpu)
-    there = " and ".join(f"{len(pool)} on {host.name}" for host, pool in pools.items())
-    there = f"'{role.beside.name}', which it is beside, has {there}"
+        shared[host].append(gpu)
+    there = " and ".join(f"{len(some)} on {host.name}" for host, some in shared.items())
+    there = f"'{neighbour}', which it is beside, has {there}"
+    each = max(len(seat.gpus) for seat in others) if role.gpus is None else role.gpus
     if isinstance(each, list):
-        return _listed(mesh, each, hosts, pools, lambda: there)
-    seats = [seat for host, pool in pools.items() for seat in _dealt(host, pool, each)]
-    if len(seats) < role.size:
-        raise PlacementError(f"mesh '{mesh}' needs {role.size} x {each} GPUs, but {there}")
-    return seats[: role.size]
+        seats = _listed(mesh, each, seats, shared, lambda _: there)
+    elif each:
+        pools = {seat.host: seat.pool for seat in others}
+        seats = [seat for host, some in shared.items() for seat in _dealt(host, pools[host], some, each)]
+        if len(seats) < role.size:
+            raise PlacementError(f"mesh '{mesh}' needs {role.size} x {each} GPUs, but {there}")
+        del seats[role.size :]
+    cpus, counts = dict.fromkeys(shared, 0), Counter(seat.host for seat in seats)
+    for seat in others:
+        cpus[seat.host] += seat.cpus
+    return [
+        seat._replace(cpus=cpus[seat.host] and max(1, cpus[seat.host] // counts[seat.host])) for seat in seats
+    ]
 
 
-def _dealt(host: Host, gpus: Sequence[str], each: int) -> list[Seat]:
-    return [Seat(host, tuple(gpus[start : start + each])) for start in range(0, len(gpus) - each + 1, each)]
+def _stock(hosts: Sequence[Host], ledger: Ledger) -> str:
+    more = [f"and there are {len(hosts) - _HOSTS_SHOWN} more hosts"] if hosts[_HOSTS_SHOWN:] else []
+    return "\n  ".join([*map(ledger.describe, hosts[:_HOSTS_SHOWN]), *more]) or "this run has no host"
+
+
+def _dealt(host: Host, pool: Gpus | None, gpus: Sequence[str], each: int) -> list[Seat]:
+    starts = range(0, len(gpus) - each + 1, each)
+    return [Seat(host, tuple(gpus[start : start + each]), pool=pool) for start in starts]
 
 
 def _listed(
     mesh: str,
     by_rank: list[tuple[Device, ...]],
-    hosts: list[Host],
+    seats: list[Seat],
     allowed: dict[Host, list[str]],
-    there: Callable[[], str],
+    there: Callable[[Host], str],
 ) -> list[Seat]:
-    names = {host: host.gpus().names for host in allowed}
-
-    def name_of(host: Host, device: Device) -> str:
-        name = device if isinstance(device, str) else dict(enumerate(names[host])).get(device, "")
-        if name not in allowed[host]:
+    def name_of(seat: Seat, device: Device) -> str:
+        by_position = dict(enumerate(seat.pool.names if seat.pool else ()))
+        name = device if isinstance(device, str) else by_position.get(device, "")
+        if name not in (some := allowed[seat.host]):
             which = f"GPU {device!r}" if isinstance(device, str) else f"the GPU at position {device}"
-            listed = f". It may have: {', '.join(allowed[host])}" if allowed[host] else ""
-            raise PlacementError(f"mesh '{mesh}' needs {which}, but {there()}{listed}")
+            listed = f". It may have: {', '.join(some)}" if some else ""
+            raise PlacementError(f"mesh '{mesh}' needs {which}, but {there(seat.host)}{listed}")
         return name
 
     return [
-        Seat(host, tuple(dict.fromkeys(name_of(host, device) for device in devices)))
-        for host, devices in zip(hosts, by_rank, strict=True)
+        seat._replace(gpus=tuple(dict.fromkeys(name_of(seat, device) for device in devices)))
+        for seat, devices in zip(seats, by_rank, strict=True)
     ]
 
 

@@ -7,7 +7,7 @@ import operator
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from .. import _layout
 from .._markers import Each
@@ -22,8 +22,16 @@ T = TypeVar("T")
 Device = int | str  # a position among the host's GPUs, or a name
 
 
+class RayOptions(TypedDict, total=False):
+    resources: Mapping[str, float]
+    labels: Mapping[str, str]
+    placement_group: Any
+
+
 class Options(TypedDict, total=False):
     name: str | None
+    hosts: int | Literal["all"] | None
+    ray: RayOptions | None
     gpus: int | Sequence[int | str] | None
     visible_gpus: Literal["own", "all"]
     threads: int | None
@@ -38,6 +46,8 @@ class Options(TypedDict, total=False):
 class Role(NamedTuple):
     name: str | None
     shape: dict[str, int]
+    hosts: int | Literal["all"] | None
+    ray: RayOptions
     gpus: int | list[tuple[Device, ...]] | None  # for each worker, or by rank
     sees_all_gpus: bool
     threads: int | None
@@ -67,6 +77,8 @@ def role_of(shape: _layout.Shape, options: Options) -> Role:
     role = Role(
         name=checked_name(options.get("name")),
         shape=axes,
+        hosts=_checked_hosts(options.get("hosts"), size),
+        ray=_checked_ray(options.get("ray")),
         gpus=_checked_gpus(options.get("gpus"), size),
         sees_all_gpus=visible == "all",
         threads=None if threads is None else _whole_number("threads", threads, least=1),
@@ -100,6 +112,9 @@ def _refuse_conflicts(role: Role, options: Options) -> None:
             raise ValueError(f"inside= takes a whole mesh, and this is a slice of '{host.name}'")
         if role.size != len(host):
             raise ValueError(f"a mesh inside '{host.name}' must have its {len(host)} ranks, not {role.size}")
+    if role.beside is not None and (role.hosts or role.ray):
+        option = "hosts" if role.hosts else "ray"
+        raise ValueError(f"a mesh beside '{role.beside.name}' is on its hosts, so it takes no {option}=")
     if role.preload and any(role.wrappers):
         raise ValueError(
             "preloaded workers are forks, which no wrapper can start; leave out preload= for now"
@@ -137,6 +152,35 @@ def _by_rank(option: str, value: object, size: int, check: Callable[[Any], T]) -
     if len(value.values) != size:
         raise ValueError(f"{option}=each() has {len(value.values)} values, but the mesh has {size} ranks")
     return list(map(check, value.values))
+
+
+def _checked_hosts(hosts: Any, size: int) -> int | Literal["all"] | None:
+    if hosts is None:
+        return None
+    if isinstance(hosts, str) and hosts == "all":
+        return "all"
+    if not _is_whole(hosts) or not 1 <= hosts <= size:
+        raise ValueError(f"hosts is 'all' or a number from 1 to the mesh's {size} ranks, not {hosts!r}")
+    return operator.index(hosts)
+
+
+def _checked_ray(options: Any) -> RayOptions:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or options.keys() - RayOptions.__annotations__.keys():
+        raise TypeError(f"ray is a dict of {', '.join(RayOptions.__annotations__)}, not {options!r}")
+
+    def is_dict_of(key: str, is_right: Callable[[Any], bool]) -> bool:
+        some = options.get(key, {})
+        return isinstance(some, Mapping) and all(
+            isinstance(name, str) and is_right(some[name]) for name in some
+        )
+
+    if not is_dict_of("resources", lambda amount: isinstance(amount, int | float) and 0 <= amount < math.inf):
+        raise TypeError(f"Ray's resources map names to amounts for each worker, not {options['resources']!r}")
+    if not is_dict_of("labels", lambda value: isinstance(value, str)):
+        raise TypeError(f"Ray's labels map keys to strings, not {options['labels']!r}")
+    return cast(RayOptions, dict(options))
 
 
 def _checked_gpus(gpus: Any, size: int) -> int | list[tuple[Device, ...]] | None:

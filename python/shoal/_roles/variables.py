@@ -5,11 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from .gpus import MASKS
+
 # torch follows the first two, and tokenizers the last.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 # Of a driver that torchrun started. One of them would send rank 0 to a store that nobody runs.
 _OF_ANOTHER_RANK = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")
+
+# They describe the driver's host, so they do not travel. The second kind does where the code is the driver's.
+_OF_ONE_HOST = (*MASKS, "SLURM", "RAY_", "PMI", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR", "SHOAL_ADDRESS")
+_OF_ONE_INSTALL = ("PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_", "LD_", "PWD")
 
 
 class Variables(dict[str, str]):
@@ -26,6 +32,12 @@ class Variables(dict[str, str]):
             else:
                 self[name], self._sources[name] = value, source
 
+    def copy(self) -> Variables:
+        other = Variables()
+        other.update(self)
+        other._sources = dict(self._sources)
+        return other
+
     def encoded(self) -> list[bytes]:
         return [os.fsencode(f"{name}={value}") for name, value in self.items()]
 
@@ -36,8 +48,22 @@ class Variables(dict[str, str]):
         )
 
 
-def inherited() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_OF_ANOTHER_RANK)}
+def inherited(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not name.startswith(_OF_ANOTHER_RANK)}
+
+
+def travelling(
+    drivers: Mapping[str, str], theirs: Mapping[str, str], own_code: bool
+) -> dict[str, str | None]:
+    """What another host takes from the driver: what it lacks, and what the program has changed."""
+    with open("/proc/self/environ", "rb") as file:
+        at_first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+    staying = _OF_ONE_HOST + _OF_ONE_INSTALL * own_code
+    return {
+        name: drivers.get(name)
+        for name in {*drivers, *at_first}
+        if (name not in theirs or drivers.get(name) != at_first.get(name)) and not name.startswith(staying)
+    }
 
 
 def thread_variables(given: int | None, share: int, users: Mapping[str, str | None]) -> dict[str, str]:

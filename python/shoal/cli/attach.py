@@ -9,7 +9,9 @@ import sys
 
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun, find_run
-from shoal._diagnose.state import names
+from shoal._diagnose.state import Process, names
+from shoal._network.handshake import dial
+from shoal._network.membership import Membership
 from shoal._run_folder import connect
 from shoal.cli import _common
 
@@ -28,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     paused = [worker for worker in found.status().latest if worker.at_breakpoint]
     for worker in filter(lambda worker: _common.is_chosen(worker, arguments), paused):
         try:
-            debugger = connect(found.folder, f"worker-{worker.id}.socket")
+            debugger = _debugger_of(worker, found.folder)
         except OSError:  # somebody else has it
             continue
         if paused[1:]:
@@ -41,6 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
         return
     others = f"; {names(paused)} {'are' if paused[1:] else 'is'} paused" if paused else ""
     raise BadRun(f"no such worker of run {found.id} is waiting at a breakpoint{others}")
+
+
+def _debugger_of(worker: Process, folder: str) -> socket.socket:
+    if not worker.host or (membership := Membership.of(folder)) is None:
+        return connect(folder, f"worker-{worker.id}.socket")
+    return dial(*membership.doors[worker.host], membership.secret, f"attach {worker.id}")
 
 
 def _relay(debugger: socket.socket) -> None:

@@ -43,6 +43,10 @@ def _native_stack(state: State) -> str:
     if state.condition != "running" or program is None:
         return "\nNative stacks need a running process, and py-spy on the PATH."
     process = next(one for one in candidates if one.pid and not one.has_ended)
+    if process.host:
+        return report.printable(
+            f"\nFor its native stack, run on {process.host}: py-spy dump --native --pid {process.pid}"
+        )
     command = [program, "dump", "--native", "--pid", str(process.pid)]
     try:
         done = subprocess.run(

@@ -28,7 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
     while True:
         state = found.status()
         if arguments.json:
-            workers = [{key: getattr(worker, key) for key in _JSON_FIELDS} for worker in state.shown]
+            workers = [
+                {key: getattr(worker, key) for key in _JSON_FIELDS} | {"host": worker.host or found.host}
+                for worker in state.shown
+            ]
             about = {
                 "run": found.id,
                 "host": found.host,
@@ -58,7 +61,15 @@ def _text_of(found: Run, state: State, every: bool) -> str:
         alike = (worker.mesh, worker.phase, worker.method if worker.phase == "running" else worker.detail)
         groups.setdefault(worker.id if every else alike, []).append(worker)
     rows = [("WORKER", "PID", "PHASE", "FOR", "THREADS", "MEMORY", "DETAIL"), *map(_row_of, groups.values())]
+    if any(worker.host for worker in state.shown):
+        hosts = ["HOST", *(_hosts_of(group, found.host) for group in groups.values())]
+        rows = [(row[0], host, *row[1:]) for row, host in zip(rows, hosts, strict=True)]
     return printable(f"Run {found.name} on {found.host} {condition}.\n") + _common.table(rows)
+
+
+def _hosts_of(group: list[Process], drivers: str) -> str:
+    hosts = {(worker.host or drivers) + " (silent)" * worker.is_silent for worker in group}
+    return hosts.pop() if len(hosts) == 1 else f"{len(hosts)} hosts"
 
 
 def _row_of(group: list[Process]) -> tuple[str, ...]:

@@ -48,6 +48,7 @@ Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
       attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),
       console_([this](int fd, std::string_view text) { return outlet_.write(fd, text); },
                options_.fold_output),
+      outposts_(options_.folder, console_),
       oom_(driver),
       crew_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
         // Workers that end with the run were neither stopped by the driver nor at fault.
@@ -57,6 +58,10 @@ Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
       }) {
   sys::check(::prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
   sys::raise_descriptor_limit();
+  if (constexpr std::size_t kHeadquartersFd = 3; greeting.fds.size() > kHeadquartersFd) {
+    headquarters_.emplace(std::move(greeting.fds[kHeadquartersFd]), console_);
+    return;
+  }
   try {
     reception_.open(options_.folder);
   } catch (const Error& error) {
@@ -86,10 +91,12 @@ void Agent::run() {
     crew_.reap(now);
     read_driver(now);
     serve_visitors(now);
-    const Time next = std::min({enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
-                                answer_probes(now), examine(now), do_rounds(now), console_.act(now)});
-    if (ending_ && crew_.present().empty()) break;
-    sleep_until(next);
+    serve_headquarters(now);
+    const Time next =
+        std::min({outposts_.read(now), enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
+                  answer_probes(now), answer_status(now), examine(now), do_rounds(now), console_.act(now)});
+    if (ending_ && crew_.present().empty() && (outposts_.are_gone() || now >= outposts_due_)) break;
+    sleep_until(now < outposts_due_ ? std::min(next, outposts_due_) : next);
   }
   driver_.drain_record();
   save_state(Clock::now());
@@ -103,6 +110,8 @@ void Agent::sleep_until(Time next) {
     watched.push_back({.fd = driver_watch_.get(), .events = POLLIN, .revents = 0});
   }
   reception_.list_sockets(watched);
+  outposts_.list_sockets(watched);
+  if (headquarters_) watched.push_back(headquarters_->watched());
   crew_.list_assistants(watched);
   const std::size_t others = watched.size();
   crew_.list_pipes(watched);
@@ -139,6 +148,7 @@ void Agent::read_driver(Time now) {
 void Agent::end_run(const std::string& ending, Time now) {
   if (ending_) return;
   ending_ = was_told_to_stop_ ? "was stopped by `shoal stop`" : ending;
+  outposts_due_ = now + limits::kLastOutput;
   crew_.end_all("ended with the run", now);
 }
 
@@ -169,6 +179,16 @@ void Agent::on(const rpc::EndWorker& message, std::vector<sys::Fd>& /*fds*/) {
 
 void Agent::on(const rpc::Goodbye& /*message*/, std::vector<sys::Fd>& /*fds*/) {
   end_run("was ended by its driver", Clock::now());
+}
+
+void Agent::on(const rpc::Proceed& message, std::vector<sys::Fd>& /*fds*/) { crew_.proceed(message.worker); }
+
+void Agent::on(rpc::AddHost message, std::vector<sys::Fd>& fds) {
+  outposts_.add(std::move(message.name), std::move(fds.at(0)), Clock::now());
+}
+
+void Agent::on(rpc::LoseHost message, std::vector<sys::Fd>& /*fds*/) {
+  outposts_.lose(message.host, std::move(message.story), Clock::now());
 }
 
 void Agent::on(rpc::Survey message, std::vector<sys::Fd>& /*fds*/) {
@@ -203,6 +223,11 @@ void Agent::serve_visitors(Time now) {
       begin_examination(now);
       continue;
     }
+    if (question == "status") {
+      outposts_.ask(false);
+      status_due_ = std::min(status_due_, now + limits::kHostReport);
+      continue;
+    }
     if ((question == "stop" || question == "kill") && !ending_) {
       was_told_to_stop_ = true;
       kill_driver_at_ = std::min(kill_driver_at_, now + Duration(question == "stop" ? options_.grace_ns : 0));
@@ -211,39 +236,82 @@ void Agent::serve_visitors(Time now) {
         if (question == "stop") ::kill(driver_.pid(), signal);
       }
     }
-    reception_.answer(question, snapshot(driver_, crew_, nullptr, ending_, Clock::now()));
+    reception_.answer(question, state(nullptr, Clock::now()));
   }
+}
+
+Time Agent::answer_status(Time now) {
+  if (status_due_ == kNever || (now < status_due_ && !outposts_.have_answered(false))) return status_due_;
+  reception_.answer("status", state(nullptr, Clock::now()));
+  return status_due_ = kNever;
+}
+
+void Agent::serve_headquarters(Time now) {
+  if (!headquarters_) return;
+  while (const auto question = headquarters_->next_question()) {
+    if (question->examine) {
+      examination_asked_ = question->number;
+      begin_examination(now);
+    } else {
+      report(*question, Clock::now());
+    }
+  }
+  if (headquarters_->is_gone()) end_run("lost the agent of its driver's host", now);
+}
+
+void Agent::report(Ask question, Time now) {
+  HostReport report{.answers = question.number, .is_examination = question.examine, .pulses = pulses()};
+  for (const JsonObject& worker : json_of_workers(crew_, question.examine ? &*examination_ : nullptr, now))
+    report.workers.push_back(worker.text());
+  headquarters_->report(std::move(report));
 }
 
 Subjects Agent::subjects() const {
   Subjects subjects;
-  if (!ending_) subjects.emplace(rpc::kDriver, &driver_);
+  if (!ending_ && !headquarters_) subjects.emplace(rpc::kDriver, &driver_);
   for (const auto& [worker, child] : crew_.present()) {
     if (child.process() != nullptr) subjects.emplace(worker, child.process());
   }
   return subjects;
 }
 
+std::vector<Pulse> Agent::pulses() const {
+  std::vector<Pulse> pulses = pulses_of(subjects());
+  outposts_.add_pulses(pulses);
+  return pulses;
+}
+
+std::string Agent::state(const Examination* examination, Time now) const {
+  return snapshot(driver_, crew_, outposts_, examination, ending_, now);
+}
+
 void Agent::begin_examination(Time now) {
   if (examination_) return;
-  rpc::AskSurvey question;
-  const Subjects all = subjects();
-  for (const auto& [worker, subject] : all) {
-    question.wanted.push_back(subject->board().activity.load().call.id);
-    question.wanted.push_back(subject->board().waiting_for.load());
+  examination_.emplace(subjects(), now);
+  if (headquarters_) {
+    examination_->set_calls({});
+    return;
   }
+  rpc::AskSurvey question;
+  for (const Pulse& pulse : pulses())
+    question.wanted.insert(question.wanted.end(), {pulse.call, pulse.waiting_for});
   tell_driver(question);
-  examination_.emplace(all, now);
+  outposts_.ask(true);
 }
 
 Time Agent::examine(Time now) {
   if (!examination_) return kNever;
-  const Time next = examination_->advance(subjects(), now);
-  if (next == kNever) {
-    reception_.answer("examine", snapshot(driver_, crew_, &*examination_, ending_, now));
-    examination_.reset();
+  if (const Time next = examination_->advance(subjects(), now); next != kNever) return next;
+  if (const Time due = examination_->began() + limits::kHostReport;
+      now < due && !outposts_.have_answered(true))
+    return due;
+  if (headquarters_) {
+    report({.number = examination_asked_, .examine = true}, now);
+  } else {
+    reception_.answer("examine", state(&*examination_, now));
   }
-  return next;
+  examination_.reset();
+  return kNever;
 }
 
 Time Agent::do_rounds(Time now) {
@@ -251,15 +319,15 @@ Time Agent::do_rounds(Time now) {
   oom_.look(now);
   starts_.act(crew_, console_, now);
   driver_.drain_record();
-  std::uint64_t progress = crew_.changes() + driver_.progress() + (ending_ ? 2 : 1);
+  std::uint64_t progress = crew_.changes() + outposts_.changes() + driver_.progress() + (ending_ ? 2 : 1);
   for (const auto& [worker, child] : crew_.present()) {
     if (child.process() == nullptr) continue;
     child.process()->drain_record();
     progress += child.process()->progress();
   }
   if (std::exchange(saved_progress_, progress) != progress) save_state(now);
-  if (options_.stall_ns > 0 && !ending_ &&
-      stalls_.has_stalled(subjects(), Duration(options_.stall_ns), now)) {
+  if (options_.stall_ns > 0 && !ending_ && !headquarters_ &&
+      stalls_.has_stalled(pulses(), Duration(options_.stall_ns), now)) {
     // Another process writes the report, since the driver may be what is stuck.
     try {
       sys::start_process(options_.stall_reporter, {});
@@ -271,7 +339,11 @@ Time Agent::do_rounds(Time now) {
 }
 
 void Agent::save_state(Time now) {
-  sys::replace_file(options_.folder + "/state.json", snapshot(driver_, crew_, nullptr, ending_, now));
+  if (headquarters_) {
+    report({}, now);
+  } else {
+    sys::replace_file(options_.folder + "/state.json", state(nullptr, now));
+  }
 }
 
 }  // namespace shoal::agent

@@ -10,6 +10,7 @@
 #include "shoal/agent/crew.h"
 #include "shoal/agent/examination.h"
 #include "shoal/agent/outlet.h"
+#include "shoal/agent/outposts.h"
 #include "shoal/agent/reception.h"
 #include "shoal/agent/watchdog.h"
 
@@ -45,21 +46,29 @@ class Agent {
   void on(const rpc::Probe& message, std::vector<sys::Fd>& fds);
   void on(rpc::Survey message, std::vector<sys::Fd>& fds);
   void on(const rpc::Goodbye& message, std::vector<sys::Fd>& fds);
+  void on(const rpc::Proceed& message, std::vector<sys::Fd>& fds);
+  void on(rpc::AddHost message, std::vector<sys::Fd>& fds);
+  void on(rpc::LoseHost message, std::vector<sys::Fd>& fds);
   void tell_driver(const rpc::FromAgent& message);
 
   void read_signals(Time now);
   void read_driver(Time now);
   void serve_visitors(Time now);
+  void serve_headquarters(Time now);
+  void report(Ask question, Time now);
   void begin_examination(Time now);
   void end_run(const std::string& ending, Time now);
   // Each returns when to come again.
   Time answer_probes(Time now);
+  Time answer_status(Time now);
   Time examine(Time now);
   Time do_rounds(Time now);
   Time enforce_grace(Time now);
   void sleep_until(Time next);
 
   [[nodiscard]] Subjects subjects() const;
+  [[nodiscard]] std::vector<Pulse> pulses() const;
+  [[nodiscard]] std::string state(const Examination* examination, Time now) const;
   void save_state(Time now);
 
   sys::PacketSocket socket_;
@@ -70,12 +79,17 @@ class Agent {
   sys::Event attention_;
   Outlet outlet_;
   Console console_;
+  Outposts outposts_;
+  std::optional<Headquarters> headquarters_;  // on any host but the driver's, where a relay is the driver
   OomWatch oom_;
   Crew crew_;
   Reception reception_;
   StallWatch stalls_;
   StartWatch starts_;
   std::optional<Examination> examination_;
+  std::uint64_t examination_asked_ = 0;  // by headquarters
+  Time status_due_ = kNever;
+  Time outposts_due_ = kNever;  // at the end
   std::deque<PendingProbe> probes_;
   Time next_rounds_;
   std::uint64_t saved_progress_ = 0;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
@@ -46,6 +47,12 @@ std::string Assistant::output() const {
   if (text.size() == limits::kAssistantOutputBytes) text.erase(0, text.find('\n') + 1);
   text.erase(text.find_last_not_of('\n') + 1);
   return printable(text);
+}
+
+std::string Assistant::take_output() {
+  std::string text = output();
+  if (!text.empty()) sys::check(::ftruncate(output_.get(), 0), "keep a process's output");
+  return text;
 }
 
 bool Assistant::is_ready() {

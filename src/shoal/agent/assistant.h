@@ -30,6 +30,8 @@ class Assistant {
   // The end of what it has written.
   [[nodiscard]] std::string output() const;
 
+  std::string take_output();
+
   // Whether a fork server has said so.
   bool is_ready();
   [[nodiscard]] pollfd watched() const;

@@ -33,6 +33,7 @@ class Child {
   void wait_for(std::shared_ptr<Assistant> assistant, const std::string& doing);
   // Throws an Error if it cannot.
   std::shared_ptr<Output> start(Console& console, Time now);
+  void proceed() { order_.precondition.is_held = false; }
   void ask_to_stop(std::string reason, Time now);
   // Takes its stacks, and then kills it. With no `how`, that is part of a stop and no fault.
   void doom(std::string how, std::string hint, Time now);

@@ -20,7 +20,19 @@ std::string prefixed(const std::string& mesh, const std::set<std::uint32_t>& ran
 
 }  // namespace
 
+bool Console::is_diverted(Utterance::Kind kind, const Speaker& speaker, std::string_view text) {
+  if (elsewhere_) elsewhere_({.kind = kind, .speaker = speaker, .text = std::string(text)});
+  return elsewhere_ != nullptr;
+}
+
+void Console::take(const Utterance& said, Time now) {
+  if (said.kind == Utterance::Kind::kLine) line(said.speaker, said.text, now);
+  if (said.kind == Utterance::Kind::kUnfinished) unfinished(said.speaker, said.text, now);
+  if (said.kind == Utterance::Kind::kOwn) say(said.text);
+}
+
 void Console::line(const Speaker& speaker, std::string_view text, Time now) {
+  if (is_diverted(Utterance::Kind::kLine, speaker, text)) return;
   Mesh& mesh = meshes_[speaker.mesh];
   if (mesh.unfinished && mesh.unfinished->first.rank == speaker.rank &&
       mesh.unfinished->first.fd == speaker.fd)
@@ -63,12 +75,16 @@ bool Console::show(Mesh& mesh, const Speaker& speaker, std::string_view text, Ti
 }
 
 void Console::unfinished(const Speaker& speaker, std::string_view text, Time now) {
+  if (is_diverted(Utterance::Kind::kUnfinished, speaker, text)) return;
   Mesh& mesh = meshes_[speaker.mesh];
   mesh.unfinished.emplace(speaker, text);
   mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
 }
 
-void Console::say(std::string_view text) { write_(STDERR_FILENO, concat("shoal: ", printable(text), "\n")); }
+void Console::say(std::string_view text) {
+  if (!is_diverted(Utterance::Kind::kOwn, {}, text))
+    write_(STDERR_FILENO, concat("shoal: ", printable(text), "\n"));
+}
 
 void Console::expire(const std::string& name, Mesh& mesh, Time now) {
   for (; !mesh.expiries.empty() && mesh.expiries.front().first <= now; mesh.expiries.pop_front()) {

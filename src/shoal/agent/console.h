@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
@@ -18,6 +19,7 @@ struct Speaker {
   std::string mesh;
   std::uint32_t rank = 0;
   int fd = 1;  // stdout or stderr
+  static auto fields(auto& self) { return std::tie(self.mesh, self.rank, self.fd); }
 };
 
 // Decides which of the workers' lines are shown. A new line is shown at once. Its repeats, by other ranks or
@@ -27,7 +29,20 @@ class Console {
   // Returns false if the text was dropped.
   using Write = std::function<bool(int fd, std::string_view text)>;
 
+  struct Utterance {
+    enum class Kind : std::uint8_t { kLine, kUnfinished, kOwn };
+
+    Kind kind = Kind::kLine;
+    Speaker speaker{};
+    std::string text{};
+    static auto fields(auto& self) { return std::tie(self.kind, self.speaker, self.text); }
+  };
+
   Console(Write write, bool fold) : write_(std::move(write)), fold_(fold) {}
+
+  // From now on all that is said goes there, for another host's console to take().
+  void divert(std::function<void(Utterance)> elsewhere) { elsewhere_ = std::move(elsewhere); }
+  void take(const Utterance& said, Time now);
 
   void line(const Speaker& speaker, std::string_view text, Time now);
   // A line with no end yet, such as a progress bar. Only a mesh's latest is shown, now and then.
@@ -59,11 +74,13 @@ class Console {
     Time summary_at = kNever;
   };
 
+  bool is_diverted(Utterance::Kind kind, const Speaker& speaker, std::string_view text);
   bool show(Mesh& mesh, const Speaker& speaker, std::string_view text, Time now);
   void expire(const std::string& name, Mesh& mesh, Time now);
   void summarise(const std::string& name, Mesh& mesh);
 
   Write write_;
+  std::function<void(Utterance)> elsewhere_;
   bool fold_;
   std::map<std::string, Mesh> meshes_;
 };

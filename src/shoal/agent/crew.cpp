@@ -44,13 +44,17 @@ bool Crew::is_prepared(Child& child) {
   if (child.assistants_task() != step.doing) child.wait_for(assistant_for(step.command), step.doing);
   Assistant& assistant = *child.assistant();
   if (assistant.pid() == 0) throw Error(concat(step.doing, " failed: ", assistant.ending()));
-  return is_built && assistant.is_ready();
+  if (!is_built || !assistant.is_ready()) return false;
+  if (const std::string said = assistant.take_output(); !said.empty())
+    console_->say(concat("while ", step.doing, " for ", child.order().mesh, ":\n", said));
+  return true;
 }
 
 bool Crew::start_if_free(Child& child, Time now) {
   const auto has_left = [this](rpc::WorkerId id) { return is_gone(id); };
   try {
-    if (!is_prepared(child) || !std::ranges::all_of(child.order().precondition.gone, has_left)) return false;
+    const rpc::Precondition& due = child.order().precondition;
+    if (!is_prepared(child) || due.is_held || !std::ranges::all_of(due.gone, has_left)) return false;
     ++changes_;
     outputs_.push_back(child.start(*console_, now));
     return true;
@@ -58,6 +62,10 @@ bool Crew::start_if_free(Child& child, Time now) {
     retire(child, child.never_start(error.what(), now));
     return false;
   }
+}
+
+void Crew::proceed(rpc::WorkerId worker) {
+  if (const auto found = present_.find(worker); found != present_.end()) found->second.proceed();
 }
 
 void Crew::end(const rpc::EndWorker& order, Time now) {

@@ -22,6 +22,7 @@ class Crew {
       : options_(&options), console_(&console), oom_(&oom), on_exit_(std::move(on_exit)) {}
 
   void add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now);
+  void proceed(rpc::WorkerId worker);
   void end(const rpc::EndWorker& order, Time now);
   // Kills them all, with no grace.
   void end_all(const std::string& reason, Time now);

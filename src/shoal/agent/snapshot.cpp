@@ -120,21 +120,26 @@ PhaseOfWorker phase_of(const Child& child) {
   }
 }
 
-std::string snapshot(const Subject& driver, const Crew& crew, const Examination* examination,
-                     const std::optional<std::string>& ending, Time now) {
-  JsonObject of_driver;
-  of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
-  if (!ending) add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
+std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* examination, Time now) {
   auto workers = each(crew.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
   for (const auto& [worker, child] : crew.present())
     workers.push_back(json_of_worker(child, examination, now));
+  return workers;
+}
+
+std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
+                     const Examination* examination, const std::optional<std::string>& ending, Time now) {
+  JsonObject of_driver;
+  of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
+  if (!ending) add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
 
   JsonObject json;
   json.add("format", 1)
       .add("time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count())
       .add("ending", ending)
       .add("driver", of_driver)
-      .add("workers", workers);
+      .add("workers", json_of_workers(crew, examination, now))
+      .add("hosts", outposts.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
   if (examination != nullptr && examination->calls())
     json.add("calls", each(*examination->calls(), json_of_call));

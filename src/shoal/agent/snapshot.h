@@ -7,6 +7,7 @@
 
 #include "shoal/agent/crew.h"
 #include "shoal/agent/examination.h"
+#include "shoal/agent/outposts.h"
 
 namespace shoal::agent {
 
@@ -18,8 +19,10 @@ struct PhaseOfWorker {
 
 PhaseOfWorker phase_of(const Child& child);
 
+std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* examination, Time now);
+
 // `ending` is how the run ended, if it has.
-std::string snapshot(const Subject& driver, const Crew& crew, const Examination* examination,
-                     const std::optional<std::string>& ending, Time now);
+std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
+                     const Examination* examination, const std::optional<std::string>& ending, Time now);
 
 }  // namespace shoal::agent

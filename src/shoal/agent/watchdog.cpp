@@ -33,26 +33,44 @@ std::string progress_of(const std::vector<const Child*>& ranks) {
 
 }  // namespace
 
-bool StallWatch::has_stalled(const Subjects& subjects, Duration patience, Time now) {
-  std::erase_if(marks_, [&](const auto& entry) { return !subjects.contains(entry.first); });
-  bool one_is_stuck = false;
-  bool all_are_quiet = subjects.size() > 1;
-  bool is_news = false;
+std::vector<Pulse> pulses_of(const Subjects& subjects) {
+  std::vector<Pulse> pulses;
+  pulses.reserve(subjects.size());
   for (const auto& [worker, subject] : subjects) {
-    const Mark fresh{.progress = subject->progress(), .since = now};
-    Mark& mark = marks_.try_emplace(worker, fresh).first->second;
-    if (mark.progress != fresh.progress) mark = fresh;
+    const recorder::Activity activity = subject->board().activity.load();
+    pulses.push_back({.worker = worker,
+                      .progress = subject->progress(),
+                      .call = activity.call.id,
+                      .waiting_for = subject->board().waiting_for.load(),
+                      .is_busy = worker != rpc::kDriver && activity.phase != Phase::kIdle,
+                      .at_breakpoint = subject->board().at_breakpoint.load(),
+                      .pid = subject->pid()});
+  }
+  return pulses;
+}
+
+bool StallWatch::has_stalled(const std::vector<Pulse>& pulses, Duration patience, Time now) {
+  std::map<rpc::WorkerId, Mark> before = std::exchange(marks_, {});
+  for (const Pulse& pulse : pulses) {
+    const auto known = before.find(pulse.worker);
+    const bool is_same = known != before.end() && known->second.progress == pulse.progress;
+    marks_[pulse.worker] = is_same ? known->second : Mark{.progress = pulse.progress, .since = now};
+  }
+  bool one_is_stuck = false;
+  bool all_are_quiet = pulses.size() > 1;
+  bool is_news = false;
+  for (const Pulse& pulse : pulses) {
     // Somebody at a breakpoint knows why the run stands still.
-    if (subject->board().at_breakpoint.load()) {
+    if (pulse.at_breakpoint) {
       last_report_ = now;
       return false;
     }
+    const Mark& mark = marks_.at(pulse.worker);
     const bool is_quiet = now - mark.since >= patience;
-    const bool is_busy = worker != rpc::kDriver && board_phase(subject) != Phase::kIdle;
-    const auto is_stopped = [pid = subject->pid()] {
-      return sys::status_of(pid).value_or(sys::ProcessStatus{}).is_stopped();
+    const auto is_stopped = [&] {
+      return sys::status_of(pulse.pid).value_or(sys::ProcessStatus{}).is_stopped();
     };
-    one_is_stuck = one_is_stuck || (is_quiet && !mark.reported && (is_busy || is_stopped()));
+    one_is_stuck = one_is_stuck || (is_quiet && !mark.reported && (pulse.is_busy || is_stopped()));
     all_are_quiet = all_are_quiet && is_quiet;
     is_news = is_news || !mark.reported;
   }

@@ -9,11 +9,28 @@
 
 namespace shoal::agent {
 
+// What shows whether a process is getting anywhere.
+struct Pulse {
+  rpc::WorkerId worker = 0;
+  std::uint64_t progress = 0;
+  rpc::CallId call = 0;
+  rpc::CallId waiting_for = 0;
+  bool is_busy = false;
+  bool at_breakpoint = false;
+  pid_t pid = 0;  // only on its own host
+  static auto fields(auto& self) {
+    return std::tie(self.worker, self.progress, self.call, self.waiting_for, self.is_busy,
+                    self.at_breakpoint);
+  }
+};
+
+std::vector<Pulse> pulses_of(const Subjects& subjects);
+
 // A run has stalled if a busy or stopped worker has got nowhere for a time, or if no process has.
 class StallWatch {
  public:
   // True once for each stall.
-  bool has_stalled(const Subjects& subjects, Duration patience, Time now);
+  bool has_stalled(const std::vector<Pulse>& pulses, Duration patience, Time now);
 
  private:
   struct Mark {

@@ -13,6 +13,13 @@ namespace shoal {
 
 class JsonObject {
  public:
+  // Of what text() gave.
+  static JsonObject from_text(std::string_view text) {
+    JsonObject object;
+    if (text.size() > 2) object.members_ = text.substr(1, text.size() - 2);
+    return object;
+  }
+
   template <class T>
   JsonObject& add(std::string_view key, const T& value) {
     members_ += concat(members_.empty() ? "\"" : ",\"", key, "\":", encode(value));

@@ -37,6 +37,18 @@ inline constexpr std::size_t kBulkCopy = 4 * kMiB;
 inline constexpr std::size_t kRingBytes = 128 * kKiB;
 inline constexpr std::size_t kFrameBytes = 2 * kGiB;
 
+// Between hosts
+
+// A blob is fetched in whole blocks, and in parts of at most the second size.
+inline constexpr std::size_t kFetchBlock = 64 * kKiB;
+inline constexpr std::size_t kFetchBytes = kMiB;
+// How long a rank's result waits for those of the same call's other ranks on its host.
+inline constexpr std::chrono::milliseconds kReplyGathering{1};
+// Output and records past this are dropped while the driver's host does not take them.
+inline constexpr std::size_t kUnforwardedBytes = 16 * kMiB;
+// How long status and doctor wait for another host's agent.
+inline constexpr std::chrono::milliseconds kHostReport{2500};
+
 // Weights
 
 // A sender has a ring for each layout of receivers. The rings shrink so that no process uses more than this,

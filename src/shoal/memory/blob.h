@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shoal::memory {
 
@@ -16,6 +18,11 @@ struct Extent {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 };
+
+// Parts of one blob, counted from its start.
+using Ranges = std::vector<Extent>;
+// Is told what went wrong, or nothing. It may be called on any thread, and must not wait.
+using Fetched = std::function<void(const std::string& trouble)>;
 
 // A claim on an extent: nobody reuses it while the lease lives. Subclasses know how to give it back.
 class Lease {
@@ -30,6 +37,11 @@ class Lease {
   [[nodiscard]] Extent extent() const { return extent_; }
   // Its maker was running out of room, so a reader should copy it and let go.
   [[nodiscard]] bool scarce() const { return scarce_; }
+  // Of a blob from another host, only the parts that were fetched may be read.
+  [[nodiscard]] virtual bool is_here() const { return true; }
+  virtual void fetch(Ranges /*ranges*/, Fetched done) const {
+    done("");
+  }  // NOLINT(performance-unnecessary-value-param)
 
  private:
   std::shared_ptr<ArenaFile> file_;
@@ -52,6 +64,7 @@ class Blob {
 
   [[nodiscard]] std::size_t size() const { return lease_ ? lease_->extent().size : heap_bytes().size(); }
   [[nodiscard]] bool empty() const { return !lease_ && !heap_; }
+  [[nodiscard]] bool is_here() const { return !lease_ || lease_->is_here(); }
   // Null for a blob on the heap.
   [[nodiscard]] const std::shared_ptr<const Lease>& lease() const { return lease_; }
   [[nodiscard]] std::string_view heap_bytes() const { return heap_ ? *heap_ : std::string_view(); }

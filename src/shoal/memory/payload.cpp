@@ -47,6 +47,10 @@ Blob pack_payload(Pool& pool, std::span<const std::byte> head, std::span<const G
   return blob;
 }
 
+std::size_t table_bytes(std::span<std::byte> bytes) {
+  return bytes.empty() || bytes[0] != std::byte{0} ? 0 : (2 + word_at(bytes, 1)) * kWord;
+}
+
 Payload parse_payload(std::span<std::byte> bytes) {
   if (bytes.empty() || bytes[0] != std::byte{0}) return {.head = bytes, .arrays = {}};
   const std::uint64_t parts = word_at(bytes, 1);

@@ -20,5 +20,7 @@ struct Payload {
 
 // Throws an Error if the bytes are not a payload.
 Payload parse_payload(std::span<std::byte> bytes);
+// How much of its start parse_payload() reads. This itself reads two words.
+std::size_t table_bytes(std::span<std::byte> bytes);
 
 }  // namespace shoal::memory

@@ -8,6 +8,32 @@
 
 namespace shoal::memory {
 
+namespace {
+
+// Past this the kernel would not refuse, but kill some process.
+void refuse_unless_free(std::uint64_t size) {
+  if (const std::uint64_t left = size < limits::kCheckedAllocation ? size : sys::available_memory();
+      left < size) {
+    throw Error(concat(byte_size(size), " of shared memory is needed, but the limit is the ", byte_size(left),
+                       " that this machine or its cgroup has left. Send less at a time."));
+  }
+}
+
+}  // namespace
+
+Plot::~Plot() {
+  if (!is_backed_) pool_->file()->discard(pages_);
+  const std::scoped_lock lock(pool_->mutex_);
+  (is_backed_ ? pool_->backed_ : pool_->unbacked_).add(pages_);
+}
+
+void Plot::back(Extent part) const {
+  if (is_backed_) return;
+  if (part.offset % limits::kCheckedAllocation < part.size)
+    refuse_unless_free(std::min<std::uint64_t>(limits::kCheckedAllocation, pages_.size - part.offset));
+  sys::reserve(pool_->file()->fd(), pages_.offset + part.offset, sys::round_up(part.size, sys::page_size()));
+}
+
 class Pool::OwnLease final : public Lease {
  public:
   OwnLease(std::shared_ptr<Pool> pool, Extent pages, std::size_t size, bool scarce)
@@ -35,6 +61,17 @@ Blob Pool::allocate(std::size_t size) {
   return Blob(std::make_shared<OwnLease>(shared_from_this(), pages, size, usage().leased > limit_ / 2));
 }
 
+std::shared_ptr<Plot> Pool::set_aside(std::size_t size) {
+  size = sys::round_up(size, sys::page_size());
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Extent> used = backed_.take(size);
+  least_pooled_ = std::min(least_pooled_, backed_.bytes());
+  if (!used && backed_.bytes() > limits::kPooledBytes) keep_pooled(0);
+  const std::optional<Extent> pages = used ? used : unbacked_.take(size);
+  if (!pages) throw Error(concat("no ", byte_size(size), " of this process's shared memory are contiguous"));
+  return std::make_shared<Plot>(shared_from_this(), *pages, used.has_value());
+}
+
 Extent Pool::take(std::uint64_t size) {
   std::unique_lock lock(mutex_);
   if (size > limit_ - usage_.leased) {
@@ -47,12 +84,7 @@ Extent Pool::take(std::uint64_t size) {
   const bool fresh = !extent;
   if (fresh) {
     if (backed_.bytes() > std::min(limits::kPooledBytes, limit_ - usage_.leased - size)) keep_pooled(0);
-    // Past this the kernel would not refuse, but kill some process.
-    if (const std::uint64_t left = size < limits::kCheckedAllocation ? size : sys::available_memory();
-        left < size) {
-      throw Error(concat(byte_size(size), " of shared memory is needed, but the limit is the ",
-                         byte_size(left), " that this machine or its cgroup has left. Send less at a time."));
-    }
+    refuse_unless_free(size);
     extent = unbacked_.take(size);
   }
   if (!extent) throw Error(concat("no ", byte_size(size), " of this process's shared memory are contiguous"));

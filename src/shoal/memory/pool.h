@@ -9,6 +9,28 @@
 
 namespace shoal::memory {
 
+class Pool;
+
+// Room for a blob of which only parts may ever be written. One thread at a time.
+class Plot {
+ public:
+  Plot(std::shared_ptr<Pool> pool, Extent pages, bool is_backed)
+      : pool_(std::move(pool)), pages_(pages), is_backed_(is_backed) {}
+  Plot(const Plot&) = delete;
+  Plot& operator=(const Plot&) = delete;
+  ~Plot();
+
+  [[nodiscard]] std::uint64_t offset() const { return pages_.offset; }
+  // Before a part is written. Throws an Error if there is no memory for it.
+  void back(Extent part) const;
+  void note_whole() { is_backed_ = true; }
+
+ private:
+  std::shared_ptr<Pool> pool_;
+  Extent pages_;
+  bool is_backed_;
+};
+
 // Allocates blobs from one process's region of the arena. Fresh pages are many times slower to write than
 // used ones, so freed extents keep their memory for a while. Thread-safe.
 class Pool : public std::enable_shared_from_this<Pool> {
@@ -24,6 +46,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Small blobs come from the heap. Throws an Error with the size and the limit if there is no room.
   Blob allocate(std::size_t size);
+  // This is not counted against the limit, since it may never take any memory.
+  std::shared_ptr<Plot> set_aside(std::size_t size);
   // Gives back as much pooled memory as has sat unused since the last trim.
   void trim_unused();
   void trim();
@@ -32,6 +56,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   [[nodiscard]] const std::shared_ptr<ArenaFile>& file() const { return file_; }
 
  private:
+  friend class Plot;
   class OwnLease;
 
   Extent take(std::uint64_t size);

@@ -45,7 +45,8 @@ struct AgentOptions {
   }
 };
 
-// Comes with the driver's first three descriptors, in the order of WorkerFd.
+// Comes with the driver's first three descriptors, in the order of WorkerFd. On another host, a fourth is a
+// connection to the agent of the driver's.
 struct Greet {
   std::uint16_t version = wire::kVersion;
   AgentOptions options{};
@@ -56,7 +57,8 @@ struct Greet {
 struct Precondition {
   std::vector<WorkerId> gone{};
   std::string reason{};  // as in "for GPU 0, held by trainer[0]"
-  static auto fields(auto& self) { return std::tie(self.gone, self.reason); }
+  bool is_held = false;  // some are on other hosts, so it also waits for Proceed
+  static auto fields(auto& self) { return std::tie(self.gone, self.reason, self.is_held); }
 };
 
 // A program that is run once for all the workers that name it. With no arguments, there is none.
@@ -71,8 +73,9 @@ struct Launch {
   std::string interpreter{};  // `builder` is run unless this file exists
   Preparation builder{};
   Preparation fork_server{};  // which then starts the worker, in place of an exec
+  HostId host = kDriversHost;
   static auto fields(auto& self) {
-    return std::tie(self.command, self.interpreter, self.builder, self.fork_server);
+    return std::tie(self.command, self.interpreter, self.builder, self.fork_server, self.host);
   }
 };
 
@@ -87,6 +90,23 @@ struct StartWorker {
   static auto fields(auto& self) {
     return std::tie(self.worker, self.origin, self.mesh, self.rank, self.launch, self.precondition);
   }
+};
+
+struct Proceed {
+  WorkerId worker = 0;
+  static auto fields(auto& self) { return std::tie(self.worker); }
+};
+
+// Comes with a connection to the agent of the run's next host.
+struct AddHost {
+  std::string name{};
+  static auto fields(auto& self) { return std::tie(self.name); }
+};
+
+struct LoseHost {
+  HostId host = 0;
+  std::string story{};
+  static auto fields(auto& self) { return std::tie(self.host, self.story); }
 };
 
 // It is killed unless it ends within limits::kStopGrace. For a fault it is killed at once.
@@ -129,7 +149,8 @@ struct Probed {
   static auto fields(auto& self) { return std::tie(self.subject); }
 };
 
-using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye>;
+using ToAgent =
+    std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, LoseHost>;
 using FromAgent = std::variant<WorkerExited, Probed, AskSurvey>;
 
 // A packet is a frame's body with its type as the last byte.

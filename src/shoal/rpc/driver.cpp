@@ -4,7 +4,6 @@
 
 #include "shoal/base/text.h"
 #include "shoal/sys/console.h"
-#include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
 
@@ -16,14 +15,10 @@ Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::F
                sys::Fd recorder_memory)
     : Node({}, memory::ArenaFile::create(), options.memory_limit, wire::Bell(bell_memory, sys::Event()),
            recorder_memory),
-      bell_memory_(std::move(bell_memory)),
-      agent_(std::move(agent)),
-      sequencer_(*this, options.host) {
-  std::vector<sys::Fd> fds;
-  fds.push_back(std::move(recorder_memory));
-  fds.push_back(std::move(stack_file));
-  fds.push_back(agent_event_.fd().duplicate());
-  tell_agent(Greet{.options = options.agent}, std::move(fds));
+      host_(options.host),
+      sequencer_(*this, options.host),
+      local_(*this, reactor(), std::move(agent), std::move(bell_memory), pool().file()) {
+  local_.greet(options.agent, std::move(recorder_memory), std::move(stack_file));
   reactor().start();
 }
 
@@ -33,16 +28,41 @@ void Driver::close() {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   reactor().stop();
   reactor().updated([this] {
-    for (const auto& [worker, link] : links_) sequencer_.stop(worker);
-    tell_agent(Goodbye{});
-    agent_.reset();
-    lose_all({});
+    for (const WorkerId worker : present_) sequencer_.stop(worker);
+    if (remote_) remote_->close();
+    local_.tell_agent(Goodbye{});
+    local_.close({});
+    while (!present_.empty()) on_exit(*present_.begin(), {});
+    sequencer_.give_up_probes();
     settle();
     caller().shut_down({.cause = Failure::Cause::kStopped, .text = "the cluster was stopped"});
     // Whatever the user still holds of the arena stays valid; the rest need not.
     pool().trim();
   });
   sys::flush_reports();
+}
+
+HostId Driver::add_host(Neighbour who, Duration patience, HostSockets sockets) {
+  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
+  HostId host = kDriversHost;
+  reactor().locked([&] {
+    if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
+    if (!remote_)
+      remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, pool().shared_from_this());
+    sequencer_.add_host(who.name);
+    std::vector<sys::Fd> fds;
+    fds.push_back(std::move(sockets.agent));
+    local_.tell_agent(AddHost{who.name}, std::move(fds));
+    host = remote_->add(std::move(who), patience, sockets);
+  });
+  reactor().request_chores();
+  return host;
+}
+
+std::string Driver::loss_of(HostId host) {
+  std::string loss;
+  reactor().locked([&] { loss = remote_.value().loss_of(host); });
+  return loss;
 }
 
 std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch> launches,
@@ -75,10 +95,14 @@ std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::ve
   try {
     for (Launch& launch : launches) {
       // Unsent requests hold descriptors, of which a large mesh would run out.
-      while (!reactor().wait([this] { return agent_ && agent_->has_unsent() ? 1U : 0U; }, kNever)) {
+      while (!reactor().wait([this] { return local_.has_unsent() ? 1U : 0U; }, kNever)) {
       }
       reactor().locked([&] {
-        if (!agent_) throw Error("this run's agent is gone, so it can start no more workers");
+        if (!local_.has_agent()) throw Error("this run's agent is gone, so it can start no more workers");
+        if (launch.host != kDriversHost && !remote_.value().loss_of(launch.host).empty())
+          throw Error(
+              concat("host ", remote_->name_of(launch.host), " was lost: ", remote_->loss_of(launch.host)));
+        members.at(workers.size()).host = launch.host;
         const WorkerId worker = sequencer_.roster().add(std::move(members.at(workers.size())));
         start_worker(worker, std::move(launch), precondition);
         workers.push_back(worker);
@@ -91,32 +115,30 @@ std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::ve
   return workers;
 }
 
-void Driver::start_worker(WorkerId worker, Launch launch, const Precondition& precondition) {
-  std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
-  const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };
-  sys::Event event;
-  fd(WorkerFd::kRecorder) = recorder::Recorder::create_memory();
-  fd(WorkerFd::kStacks) = recorder::Recorder::create_stack_file();
-  fd(WorkerFd::kAgentEvent) = agent_event_.fd().duplicate();
-  fd(WorkerFd::kArena) = pool().file()->fd().duplicate();
-  fd(WorkerFd::kLink) = wire::SharedMemoryLink::create_memory();
-  fd(WorkerFd::kBellMemory) = wire::Bell::create_memory();
-  fd(WorkerFd::kBellEvent) = event.fd().duplicate();
-  fd(WorkerFd::kDriverBellMemory) = bell_memory_.duplicate();
-  fd(WorkerFd::kDriverBellEvent) = reactor().bell().event().fd().duplicate();
-  links_.emplace(worker, std::make_shared<wire::SharedMemoryLink>(
-                             fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, worker,
-                             wire::Bell(fd(WorkerFd::kBellMemory), std::move(event)), pool().file()));
+void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondition) {
   const Member& member = sequencer_.roster()[worker];
+  std::set<WorkerId> elsewhere;
+  std::erase_if(precondition.gone, [&](WorkerId other) {
+    const bool is_here = sequencer_.roster()[other].host == member.host;
+    if (!is_here && present_.contains(other)) elsewhere.insert(other);
+    return !is_here;
+  });
+  precondition.is_held = !elsewhere.empty();
   launch.command.arguments.push_back(std::to_string(worker));
   launch.command.arguments.push_back(std::to_string(member.origin));
-  tell_agent(StartWorker{.worker = worker,
-                         .origin = member.origin,
-                         .mesh = member.mesh,
-                         .rank = member.rank,
-                         .launch = std::move(launch),
-                         .precondition = precondition},
-             std::move(fds));
+  StartWorker order{.worker = worker,
+                    .origin = member.origin,
+                    .mesh = member.mesh,
+                    .rank = member.rank,
+                    .launch = std::move(launch),
+                    .precondition = std::move(precondition)};
+  if (member.host == kDriversHost) {
+    local_.start(std::move(order));
+  } else {
+    remote_->tell(member.host, order);
+  }
+  present_.insert(worker);
+  if (!elsewhere.empty()) held_.emplace(worker, std::move(elsewhere));
 }
 
 void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
@@ -142,44 +164,43 @@ void Driver::stop(const std::vector<WorkerId>& workers) {
 bool Driver::wait_until_gone(const std::vector<WorkerId>& workers, Time deadline) {
   return reactor().wait(
       [&] {
-        return std::ranges::any_of(workers, [this](WorkerId worker) { return links_.contains(worker); }) ? 1U
-                                                                                                         : 0U;
+        return std::ranges::any_of(workers, [this](WorkerId worker) { return present_.contains(worker); })
+                   ? 1U
+                   : 0U;
       },
       deadline);
 }
 
 std::vector<WorkerId> Driver::workers() {
   std::vector<WorkerId> workers;
-  reactor().locked([&] {
-    for (const auto& [worker, link] : links_) workers.push_back(worker);
-  });
+  reactor().locked([&] { workers.assign(present_.begin(), present_.end()); });
   return workers;
 }
 
-void Driver::read_links() {
-  for (const auto& [worker, link] : links_) read_link(worker, *link);
+void Driver::read_links() { local_.read_links(); }
+
+void Driver::on_frame(WorkerId from, wire::Frame& frame) {
+  sequencer_.handle(from, wire::decode<ToSequencer>(frame));
 }
 
-void Driver::read_link(WorkerId worker, wire::Link& link) {
-  if (!garbled_.empty() && garbled_.contains(worker)) return;
-  try {
-    while (link.receive(frame_)) sequencer_.handle(worker, wire::decode<ToSequencer>(frame_));
-  } catch (const Error& error) {
-    garbled_.insert(worker);
-    tell_agent(EndWorker{.worker = worker, .reason = error.what(), .fault = true});
-  }
-}
+// Replies from other hosts do not ring the bell, so a waiter cannot sleep through a count of them.
+std::size_t Driver::frames_due(CallId call) { return remote_ ? 1 : sequencer_.replies_due(call); }
 
 void Driver::send_up(ToSequencer message) { sequencer_.handle(kDriver, std::move(message)); }
 
 void Driver::send(WorkerId to, FromSequencer message) {
   if (to == kDriver) {
     own_mail_.push_back(std::move(message));
-  } else if (const auto link = links_.find(to); link != links_.end()) {
+  } else if (present_.contains(to)) {
     // A busy worker finds its next call soon enough; anything else may be what it is busy waiting for.
     const auto* resume = std::get_if<Resume>(&message);
     const bool can_wait = std::holds_alternative<Invoke>(message) || (resume != nullptr && resume->items > 0);
-    link->second->send(wire::encode(message), can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow);
+    const wire::Urgency urgency = can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow;
+    if (const HostId host = sequencer_.roster()[to].host; host == kDriversHost) {
+      local_.send(to, wire::encode(message), urgency);
+    } else {
+      remote_->send(host, to, std::move(message), urgency);
+    }
   } else if (auto* failed = std::get_if<Failed>(&message);
              failed != nullptr && failed->failure.ends_worker == kDriver) {
     // Its caller is gone, and with it the last chance of a reader.
@@ -198,58 +219,84 @@ bool Driver::settle() {
         mail);
   }
   own_mail_.clear();
+  if (remote_) remote_->flush();
   return caller().eager() || sequencer_.eager();
 }
 
+template <class Message>
+void Driver::tell_agent_of(HostId host, const Message& message) {
+  if (host == kDriversHost) {
+    local_.tell_agent(message);
+  } else {
+    remote_->tell(host, message);
+  }
+}
+
 void Driver::probe(CallId call, std::vector<WorkerId> workers) {
-  tell_agent(Probe{.subject = call, .workers = std::move(workers)});
+  std::map<HostId, Probe> probes;
+  for (const WorkerId worker : workers) probes[sequencer_.roster()[worker].host].workers.push_back(worker);
+  for (auto& [host, probe] : probes) {
+    probe.subject = call;
+    probes_.emplace(call, host);
+    tell_agent_of(host, probe);
+  }
+}
+
+void Driver::note_probed(HostId host, CallId call) {
+  probes_.erase({call, host});
+  const auto next = probes_.lower_bound({call, kDriversHost});
+  if (next == probes_.end() || next->first != call) sequencer_.on_probed(call);
 }
 
 void Driver::end(WorkerId worker, const std::string& reason) {
-  tell_agent(EndWorker{.worker = worker, .reason = reason});
+  tell_agent_of(sequencer_.roster()[worker].host, EndWorker{.worker = worker, .reason = reason});
 }
 
-void Driver::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {
-  if (!agent_) return;
-  agent_->send(to_packet(message, std::move(fds)));
-  if (agent_->has_unsent()) reactor().request_chores();
-}
-
-pollfd Driver::watched() {
-  return agent_ ? pollfd{.fd = agent_->fd(), .events = agent_->events(), .revents = 0} : Owner::watched();
+void Driver::list_watched(std::vector<pollfd>& watched) {
+  watched.push_back(local_.watched());
+  if (remote_) watched.push_back(remote_->watched());
 }
 
 Time Driver::do_chores(Time now) {
-  if (agent_) {
-    agent_->flush();
-    while (const auto packet = agent_->receive()) {
-      std::visit([this](const auto& message) { on(message); }, from_packet<FromAgent>(*packet));
-    }
-    if (agent_->closed()) {
-      agent_.reset();
-      lose_all({.crashed = true, .story = "was lost with its host's agent, which died."});
-    }
-  }
+  if (reactor().was_ready(local_.watched().fd) || local_.has_unsent()) local_.read_agent();
+  if (!local_.has_agent()) sequencer_.give_up_probes();
+  if (remote_) remote_->read();
   return trim_pool(now);
 }
 
-void Driver::on(const AskSurvey& message) { tell_agent(Survey{sequencer_.survey(message.wanted)}); }
-
-void Driver::on(const Probed& message) { sequencer_.on_probed(message.subject); }
-
-void Driver::on(const WorkerExited& message) {
-  const auto entry = links_.extract(message.worker);
-  if (!entry) return;
-  // What it sent before it died still counts.
-  read_link(message.worker, *entry.mapped());
-  entry.mapped()->close();
-  garbled_.erase(message.worker);
-  sequencer_.on_exit(message.worker, message.exit);
+void Driver::on_news_of(HostId host, const FromAgent& news) {
+  if (const auto* exited = std::get_if<WorkerExited>(&news)) {
+    on_exit(exited->worker, exited->exit);
+  } else if (const auto* probed = std::get_if<Probed>(&news)) {
+    note_probed(host, probed->subject);
+  } else {
+    local_.tell_agent(Survey{sequencer_.survey(std::get<AskSurvey>(news).wanted)});
+  }
 }
 
-void Driver::lose_all(const Exit& exit) {
-  while (!links_.empty()) on(WorkerExited{.worker = links_.begin()->first, .exit = exit});
-  sequencer_.give_up_probes();
+void Driver::on_exit(WorkerId worker, const Exit& exit) {
+  if (present_.erase(worker) == 0) return;
+  sequencer_.on_exit(worker, exit);
+  held_.erase(worker);
+  std::erase_if(held_, [&](auto& entry) {
+    auto& awaited = held_.at(entry.first);
+    awaited.erase(worker);
+    if (awaited.empty()) tell_agent_of(sequencer_.roster()[entry.first].host, Proceed{entry.first});
+    return awaited.empty();
+  });
+}
+
+void Driver::on_lost(HostId host) {
+  const std::string& why = remote_->loss_of(host);
+  const Exit exit{.crashed = true, .story = concat("was lost with its host: ", why, "."), .host_lost = true};
+  sys::report(concat("host ", remote_->name_of(host), " was lost: ", why, "."));
+  local_.tell_agent(LoseHost{.host = host, .story = exit.story});
+  for (const WorkerId worker : std::set(present_)) {
+    if (sequencer_.roster()[worker].host == host) on_exit(worker, exit);
+  }
+  for (const auto& [call, asked] : std::set(probes_)) {
+    if (asked == host) note_probed(host, call);
+  }
 }
 
 }  // namespace shoal::rpc

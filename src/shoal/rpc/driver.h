@@ -10,13 +10,13 @@
 
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/rpc/node.h"
+#include "shoal/rpc/remote_hosts.h"
 #include "shoal/rpc/sequencer.h"
-#include "shoal/wire/link.h"
 
 namespace shoal::rpc {
 
-// The driver's side of a run: the sequencer, a link to every worker, and the agent. Thread-safe.
-class Driver final : public Node, private Sequencer::Outbox {
+// The driver's side of a run: the sequencer, this host's workers, and the other hosts. Thread-safe.
+class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts::Listener {
  public:
   struct Options {
     std::string host;
@@ -29,6 +29,11 @@ class Driver final : public Node, private Sequencer::Outbox {
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   ~Driver() override;
+
+  // `patience` is how long its lifeline may be silent.
+  HostId add_host(Neighbour who, Duration patience, HostSockets sockets);
+  // Why it was lost. Empty while it is there.
+  std::string loss_of(HostId host);
 
   // Starts a worker for each launch and does not wait for them. Each gets its Identity as two last
   // arguments. Throws BadInput if the name is taken.
@@ -57,34 +62,36 @@ class Driver final : public Node, private Sequencer::Outbox {
   void read_links() override;
   bool settle() override;
   Time do_chores(Time now) override;
-  pollfd watched() override;
+  void list_watched(std::vector<pollfd>& watched) override;
   void send_up(ToSequencer message) override;
-  std::size_t frames_due(CallId call) override { return sequencer_.replies_due(call); }
+  std::size_t frames_due(CallId call) override;
   void send(WorkerId to, FromSequencer message) override;
   void probe(CallId call, std::vector<WorkerId> workers) override;
   void end(WorkerId worker, const std::string& reason) override;
 
   std::vector<WorkerId> start_workers(std::vector<Member> members, std::vector<Launch> launches,
                                       const Precondition& precondition);
-  void start_worker(WorkerId worker, Launch launch, const Precondition& precondition);
-  void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
-  void read_link(WorkerId worker, wire::Link& link);
-  void on(const AskSurvey& message);
-  void on(const WorkerExited& message);
-  void on(const Probed& message);
-  void lose_all(const Exit& exit);
+  void start_worker(WorkerId worker, Launch launch, Precondition precondition);
+  template <class Message>
+  void tell_agent_of(HostId host, const Message& message);
+  void on_frame(WorkerId from, wire::Frame& frame) override;
+  void on_news(const FromAgent& news) override { on_news_of(kDriversHost, news); }
+  void on_news_of(HostId host, const FromAgent& news) override;
+  void on_lost(HostId host) override;
+  void on_exit(WorkerId worker, const Exit& exit);
+  void note_probed(HostId host, CallId call);
 
   std::mutex lifecycle_mutex_;  // one spawn or close at a time
+  std::string host_;
   // The rest is under the reactor's lock.
-  sys::Fd bell_memory_;
-  sys::Event agent_event_;  // raised by a worker whose board needs the agent's eye
-  std::optional<sys::PacketSocket> agent_;
   Sequencer sequencer_;
-  std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
-  std::set<WorkerId> garbled_;  // workers being killed for what they sent
+  LocalWorkers local_;
+  std::optional<RemoteHosts> remote_;  // from the first of them on
+  std::set<WorkerId> present_;
+  std::map<WorkerId, std::set<WorkerId>> held_;  // until those on other hosts have gone
+  std::set<std::pair<CallId, HostId>> probes_;   // unanswered
   // The sequencer's messages to this process's own caller, who may answer them.
   std::vector<FromSequencer> own_mail_;
-  wire::Frame frame_;
 };
 
 }  // namespace shoal::rpc

@@ -20,6 +20,10 @@ using Blobs = std::vector<Blob>;
 using WorkerId = std::uint32_t;
 inline constexpr WorkerId kDriver = 0;
 
+// A host's number in its run.
+using HostId = std::uint32_t;
+inline constexpr HostId kDriversHost = 0;
+
 // The caller's WorkerId, then that caller's own count.
 using CallId = std::uint64_t;
 inline constexpr unsigned kCallCountBits = 42;
@@ -82,9 +86,10 @@ struct Failure {
   // Set if this is why that worker takes no more calls. All of them then share one report.
   WorkerId ends_worker = kDriver;
   bool printed = false;
+  bool host_lost = false;
   static auto fields(auto& self) {
     return std::tie(self.cause, self.text, self.details, self.exception, self.rank, self.signal,
-                    self.exit_code, self.ends_worker, self.printed);
+                    self.exit_code, self.ends_worker, self.printed, self.host_lost);
   }
 };
 

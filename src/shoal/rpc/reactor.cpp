@@ -1,6 +1,6 @@
 #include "shoal/rpc/reactor.h"
 
-#include <array>
+#include <algorithm>
 
 #include "shoal/sys/futex.h"
 #include "shoal/sys/poll.h"
@@ -88,17 +88,22 @@ void Reactor::follow(std::unique_lock<std::mutex>& lock, Waiter& self, Time dead
   std::erase(followers_, &self);
 }
 
+bool Reactor::was_ready(int fd) const {
+  return std::ranges::any_of(watched_, [fd](const pollfd& one) { return one.fd == fd && one.revents != 0; });
+}
+
 void Reactor::run_background() {
   std::unique_lock lock(mutex_);
+  const int event = bell_.event().fd().get();
   while (!stopping_) {
-    bell_.clear_event();
+    if (was_ready(event)) bell_.clear_event();
     read_news();
     const Time next = owner_->do_chores(Clock::now());
     settle();
-    std::array watched{pollfd{.fd = bell_.event().fd().get(), .events = POLLIN, .revents = 0},
-                       owner_->watched()};
+    watched_ = {{.fd = event, .events = POLLIN, .revents = 0}};
+    owner_->list_watched(watched_);
     lock.unlock();
-    sys::poll_until(watched, next);
+    sys::poll_until(watched_, next);
     lock.lock();
   }
 }

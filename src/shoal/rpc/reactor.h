@@ -29,8 +29,8 @@ class Reactor {
     virtual bool settle() = 0;
     // The background thread's chores. Returns when to come again at the latest.
     virtual Time do_chores(Time now) = 0;
-    // A descriptor that also brings on the chores.
-    virtual pollfd watched() { return {.fd = -1, .events = 0, .revents = 0}; }
+    // Appends descriptors that also bring on the chores.
+    virtual void list_watched(std::vector<pollfd>& /*watched*/) {}
 
     Owner(const Owner&) = delete;
     Owner& operator=(const Owner&) = delete;
@@ -69,6 +69,8 @@ class Reactor {
   // False at the deadline, and may be after a signal.
   bool wait(const Missing& missing, Time deadline);
 
+  // For the chores: whether this descriptor is what brought them on.
+  [[nodiscard]] bool was_ready(int fd) const;
   void request_chores() const { bell_.event().raise(); }
   [[nodiscard]] const wire::Bell& bell() const { return bell_; }
 
@@ -93,6 +95,7 @@ class Reactor {
   Waiter* sleeping_leader_ = nullptr;
   bool has_leader_ = false;
   std::vector<Waiter*> followers_;
+  std::vector<pollfd> watched_;
   std::thread background_;
 };
 

@@ -19,6 +19,7 @@ struct Member {
   std::uint64_t last_picked = 0;
   // Why it takes no more calls. Null while it does.
   std::shared_ptr<const Failure> refusal{};
+  HostId host = kDriversHost;
 
   [[nodiscard]] std::string label() const;
 };

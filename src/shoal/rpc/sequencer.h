@@ -20,7 +20,10 @@ struct Exit {
   std::int32_t code = 0;
   bool crashed = false;  // by itself or by another's hand, even if it was being stopped
   std::string story{};   // what follows the worker's name in the report of its death
-  static auto fields(auto& self) { return std::tie(self.signal, self.code, self.crashed, self.story); }
+  bool host_lost = false;
+  static auto fields(auto& self) {
+    return std::tie(self.signal, self.code, self.crashed, self.story, self.host_lost);
+  }
 };
 
 // An unfinished call, for `shoal doctor`.
@@ -61,8 +64,10 @@ class Sequencer {
     Outbox() = default;
   };
 
-  Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox), host_(std::move(host)) {}
+  Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox), hosts_{std::move(host)} {}
 
+  // The next HostId is its.
+  void add_host(std::string name) { hosts_.push_back(std::move(name)); }
   Roster& roster() { return roster_; }
 
   // Throws an Error if the message makes no sense.
@@ -102,6 +107,7 @@ class Sequencer {
     bool is_hushed = false;             // its errors follow from a stop
     std::string first_traceback{};
     std::string mesh_of_alike{};
+    std::set<HostId> hosts_of_alike{};
     std::vector<std::uint32_t> alike{};  // the ranks that raised the first error, in order
     std::size_t votes_missing = 0;       // of a cancel
     bool started = false;                // as far as is known
@@ -158,6 +164,7 @@ class Sequencer {
   void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
   const Member* stopped_peer(const Active& call, WorkerId worker);
   void note_later_error(Active& call, const Member& member, const Raised& message);
+  [[nodiscard]] std::string names_of(const std::set<HostId>& hosts) const;
   std::string who_raised(const Active& call);
   void blame_suspect(Active& call);
   void tell_failure(const Active& call, const Failure& failure);
@@ -171,7 +178,7 @@ class Sequencer {
   std::string explain_ranks(const Active& call);
 
   Outbox* outbox_;
-  std::string host_;
+  std::vector<std::string> hosts_;
   Roster roster_;
   Holdback holdback_;
   bool holdback_changed_ = false;

@@ -31,6 +31,7 @@ void Sequencer::on(WorkerId from, Raised message) {
   call->first_traceback = message.traceback;
   call->alike = {member.rank};
   call->mesh_of_alike = member.mesh;
+  call->hosts_of_alike = {member.host};
   call->suspect = {.details = std::move(message.traceback),
                    .exception = std::move(message.exception),
                    .rank = member.rank,
@@ -65,6 +66,7 @@ const Member* Sequencer::stopped_peer(const Active& call, WorkerId worker) {
 void Sequencer::note_later_error(Active& call, const Member& member, const Raised& message) {
   if (!call.alike.empty() && member.mesh == call.mesh_of_alike && message.traceback == call.first_traceback) {
     call.alike.insert(std::ranges::upper_bound(call.alike, member.rank), member.rank);
+    call.hosts_of_alike.insert(member.host);
     if (call.failed)
       outbox_->send(caller_of(message.call), FailedAlike{.call = message.call, .text = who_raised(call)});
   } else if (!call.is_hushed && call.errors.size() <= limits::kConsequences &&
@@ -75,10 +77,17 @@ void Sequencer::note_later_error(Active& call, const Member& member, const Raise
   }
 }
 
+std::string Sequencer::names_of(const std::set<HostId>& hosts) const {
+  const std::string& first = hosts_.at(*hosts.begin());
+  if (hosts.size() == 1) return first;
+  return concat(first, " and ",
+                hosts.size() == 2 ? hosts_.at(*hosts.rbegin()) : concat(hosts.size() - 1, " more hosts"));
+}
+
 std::string Sequencer::who_raised(const Active& call) {
   const std::string& guest = call.submit.route->guest_name;
-  return concat(guest.empty() ? call.mesh_of_alike : guest, "[", rank_list(call.alike), "] on ", host_,
-                " failed in ", call_title(call.submit), ".");
+  return concat(guest.empty() ? call.mesh_of_alike : guest, "[", rank_list(call.alike), "] on ",
+                names_of(call.hosts_of_alike), " failed in ", call_title(call.submit), ".");
 }
 
 void Sequencer::blame_suspect(Active& call) {
@@ -210,14 +219,15 @@ Failure Sequencer::death_of(WorkerId worker, const Exit& exit) {
   const Member& member = roster_[worker];
   const std::vector<CallId> calls = calls_on(worker);
   Failure death{.cause = Failure::Cause::kDied,
-                .text = concat(member.label(), " on ", host_, " ", exit.story),
+                .text = concat(member.label(), " on ", hosts_.at(member.host), " ", exit.story),
                 .rank = member.rank,
                 .signal = exit.signal,
                 .exit_code = exit.code,
-                .ends_worker = worker};
+                .ends_worker = worker,
+                .host_lost = exit.host_lost};
   // With no call left to fail, nobody would hear of it.
   death.printed = std::ranges::all_of(calls, [this](CallId id) { return calls_.at(id).failed; });
-  if (death.printed) sys::report(death.text);
+  if (death.printed && !exit.host_lost) sys::report(death.text);
   return death;
 }
 

@@ -96,18 +96,20 @@ std::string Sequencer::explain_ranks(const Active& call) {
     }
   }
   std::map<std::pair<std::string, std::string>, std::vector<std::uint32_t>> ranks_by_doing;  // and by mesh
+  std::map<std::pair<std::string, std::string>, std::set<HostId>> hosts;
   for (const Seat& seat : call.seats) {
     if (seat.done) continue;
     const Active* oldest = oldest_on[seat.target.worker];
     const std::string doing = oldest == nullptr ? "running it" : "still at " + call_title(oldest->submit);
     const Member& member = roster_[seat.target.worker];
     ranks_by_doing[{member.mesh, doing}].push_back(member.rank);
+    hosts[{member.mesh, doing}].insert(member.host);
   }
   std::string text =
       concat(call_title(call.submit), ", lacks ", call.remaining, " of ", call.seats.size(), " ranks");
   for (auto& [key, ranks] : ranks_by_doing) {
     std::ranges::sort(ranks);
-    text += concat("\n  ", key.first, "[", rank_list(ranks), "] on ", host_, ": ", key.second);
+    text += concat("\n  ", key.first, "[", rank_list(ranks), "] on ", names_of(hosts[key]), ": ", key.second);
   }
   return text;
 }

@@ -29,10 +29,21 @@ void report_once(const Error& error) {
   if (!reported.exchange(true)) report(concat(error.what(), ". The run goes on, with gaps in its records."));
 }
 
+std::function<void(RollingFile::Change)>& diversion() {
+  static std::function<void(RollingFile::Change)> elsewhere;
+  return elsewhere;
+}
+
 }  // namespace
+
+void RollingFile::divert(std::function<void(Change)> elsewhere) { diversion() = std::move(elsewhere); }
 
 void RollingFile::append(std::string_view bytes) {
   if (broken_ || bytes.empty()) return;
+  if (diversion()) {
+    diversion()({.path = path_, .limit = limit_, .header = header_, .bytes = std::string(bytes)});
+    return;
+  }
   try {
     if (size_ >= limit_) {
       check(std::rename(path_.c_str(), (path_ + ".old").c_str()), "write " + path_);
@@ -48,6 +59,7 @@ void RollingFile::append(std::string_view bytes) {
 }
 
 void RollingFile::remove(const std::string& path) {
+  if (diversion()) diversion()({.path = path});
   ::unlink(path.c_str());
   ::unlink((path + ".old").c_str());
 }

@@ -1,14 +1,29 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 namespace shoal::sys {
 
 // A file that is only appended to. When full it becomes "<path>.old", replacing the one before.
 class RollingFile {
  public:
+  // An append, or with no bytes, a removal.
+  struct Change {
+    std::string path{};
+    std::uint64_t limit = 0;
+    std::string header{};
+    std::string bytes{};
+    static auto fields(auto& self) { return std::tie(self.path, self.limit, self.header, self.bytes); }
+  };
+
+  // From now on this process's changes go there, and not to the disk.
+  static void divert(std::function<void(Change)> elsewhere);
+
   // Every new file starts with `header`.
   RollingFile(std::string path, std::size_t limit, std::string header)
       : path_(std::move(path)), limit_(limit), header_(std::move(header)) {}

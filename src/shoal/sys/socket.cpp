@@ -1,6 +1,9 @@
 #include "shoal/sys/socket.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -9,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
@@ -56,6 +60,22 @@ std::pair<Fd, Fd> socket_pair() {
   return {Fd(ends[0]), Fd(ends[1])};
 }
 
+std::vector<std::pair<std::string, std::string>> interfaces() {
+  ifaddrs* first = nullptr;
+  check(::getifaddrs(&first), "list this host's addresses");
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, ::freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if ((entry->ifa_flags & IFF_UP) == 0 || (family != AF_INET && family != AF_INET6)) continue;
+    std::array<char, NI_MAXHOST> text{};
+    const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    if (::getnameinfo(entry->ifa_addr, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0)
+      found.emplace_back(entry->ifa_name, text.data());
+  }
+  return found;
+}
+
 Listener::Listener(const std::string& folder, std::string name)
     : folder_(check(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), "open " + folder)),
       name_(std::move(name)),
@@ -87,6 +107,7 @@ void PacketSocket::send(Packet packet) {
   const Header header{.bytes = static_cast<std::uint32_t>(packet.bytes.size()),
                       .fds = static_cast<std::uint32_t>(packet.fds.size())};
   packet.bytes.insert(0, reinterpret_cast<const char*>(&header), sizeof header);
+  unsent_bytes_ += packet.bytes.size();
   unsent_.push_back(std::move(packet));
   flush();
 }
@@ -97,10 +118,14 @@ void PacketSocket::flush() {
     const ssize_t sent = send_some(fd(), packet);
     if (sent < 0) {
       // The peer is gone, which receive() reports. Anything else passes as the peer reads.
-      if (errno == EPIPE || errno == ECONNRESET) unsent_.clear();
+      if (errno == EPIPE || errno == ECONNRESET) {
+        unsent_.clear();
+        unsent_bytes_ = 0;
+      }
       return;
     }
     packet.fds.clear();
+    unsent_bytes_ -= static_cast<std::size_t>(sent);
     packet.bytes.erase(0, static_cast<std::size_t>(sent));
     if (packet.bytes.empty()) unsent_.pop_front();
   }

@@ -16,6 +16,9 @@ struct Packet {
 
 std::pair<Fd, Fd> socket_pair();
 
+// Each address of each network interface that is up, after that one's name.
+std::vector<std::pair<std::string, std::string>> interfaces();
+
 // A Unix socket in a folder, for this user and root. Its file goes with it.
 class Listener {
  public:
@@ -34,8 +37,8 @@ class Listener {
   Fd socket_;
 };
 
-// Packets and descriptors over a Unix stream socket. It never blocks: what the kernel will not take
-// now waits for flush(). One thread at a time may use it.
+// Packets and descriptors over a Unix stream socket, or packets over TCP. It never blocks: what the kernel
+// will not take now waits for flush(). One thread at a time may use it.
 class PacketSocket {
  public:
   explicit PacketSocket(Fd socket) : socket_(std::move(socket)) {}
@@ -48,6 +51,7 @@ class PacketSocket {
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+  [[nodiscard]] std::size_t unsent_bytes() const { return unsent_bytes_; }
   [[nodiscard]] int fd() const { return socket_.get(); }
   // What to poll for.
   [[nodiscard]] short events() const;
@@ -57,6 +61,7 @@ class PacketSocket {
 
   Fd socket_;
   std::deque<Packet> unsent_;
+  std::size_t unsent_bytes_ = 0;
   std::string received_;
   std::deque<Fd> received_fds_;
   bool closed_ = false;

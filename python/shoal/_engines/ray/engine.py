@@ -1,0 +1,264 @@
+"""Grants each mesh what Ray has reserved for it."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ... import _core
+from ..._errors import PlacementError
+from ..._roles.host import Host
+from ..._roles.placement import Ledger, Seat
+from ..._roles.role import Role
+from ..engine import Engine, Grant
+from ..fleet import Fleet
+from . import connection, groups, on_node
+from .groups import Share
+from .hosts import Hosts, answers
+from .nodes import Amounts, Ask, Node, in_words, less, living_nodes
+
+_HOSTS_SHOWN = 16
+
+
+@dataclass(eq=False)
+class _Reservation:
+    ask: Ask
+    shares: list[Share]
+    own_group: Any = None  # which goes with it
+    tenants: list[Any] = field(default_factory=list)  # actors in the user's group
+
+
+class RayEngine(Engine):
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__(fleet)
+        self._hosts = Hosts(fleet)
+        self._reservations: list[_Reservation] = []
+        connection.join()
+
+    def describe(self) -> str:
+        count = len(living_nodes())
+        return f"Ray at {ray.get_runtime_context().gcs_address}, with {count} node{'s' * (count != 1)}"
+
+    def grant(self, mesh: str, role: Role, ledger: Ledger) -> Grant:
+        connection.require()
+        return self._granted(self._reserve(_ask_of(mesh, role), avoid=()), role)
+
+    def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
+        connection.require()
+        if isinstance(role.gpus, list):  # such a mesh is on one host
+            return self.grant(mesh, role, ledger)
+        role = role._replace(shape={"rank": sum(seat.host is lost for seat in seats)}, hosts=1)
+        ask = _ask_of(mesh, role)
+        earlier = [one for one in self._reservations if one.ask.mesh == mesh]
+        # Two parts on one host would not be contiguous.
+        avoid = [share.node.id for one in earlier for share in one.shares]
+        return self._granted(self._moved(ask, earlier, avoid) or self._reserve(ask, avoid), role)
+
+    def all_hosts(self) -> list[Host]:
+        connection.require()
+        self._hosts.open(nodes := self._nodes({}, ()))
+        return [self._hosts[node] for node in nodes]
+
+    def close(self) -> None:
+        try:
+            for reservation in list(self._reservations):
+                self._release(reservation)
+            self._hosts.close()
+        finally:
+            connection.leave()
+
+    def _nodes(self, labels: Mapping[str, str], avoid: Sequence[str]) -> list[Node]:
+        usable = (node for node in living_nodes() if node.id not in avoid and not self._hosts.is_lost(node))
+        return [node for node in usable if node.matches(labels)]
+
+    def _reserve(self, ask: Ask, avoid: Sequence[str]) -> _Reservation:
+        if (group := ask.role.ray.get("placement_group")) is not None:
+            return _Reservation(ask, self._within(group, ask, avoid))
+        patience = self.fleet.join_timeout
+        deadline, has_spoken = time.monotonic() + patience, False
+        while not (shares := groups.reserve_now(ask, room := self._room(ask, avoid), patience)):
+            is_busy = groups.counts_on(ask, room) is not None
+            if not is_busy and not any(node.is_autoscaled for node in living_nodes()):
+                raise PlacementError(f"{ask}, but Ray's cluster has:{self._stock(ask)}")
+            hope = "others to free theirs" if is_busy else "the cluster to grow"
+            if not has_spoken:
+                _core.report(f"{ask}. Waiting up to {patience:g} s (join_timeout) for {hope}.")
+                has_spoken = True
+            if shares := groups.queue_for(
+                ask, room, functools.partial(self._waits, ask, avoid, room, deadline)
+            ):
+                break
+            if time.monotonic() >= deadline:
+                raise PlacementError(
+                    f"{ask}, and waited {patience:g} s (join_timeout) for {hope}. "
+                    f"Ray's cluster has:{self._stock(ask)}"
+                )
+        return _Reservation(ask, shares, shares[0].group)
+
+    def _waits(self, ask: Ask, avoid: Sequence[str], room: dict[Node, int], deadline: float) -> bool:
+        """Until a node comes or goes."""
+        return time.monotonic() < deadline and self._room(ask, avoid) == room
+
+    def _room(self, ask: Ask, avoid: Sequence[str]) -> dict[Node, int]:
+        """Leaves out a node with no CPUs, which is how a head is kept free of work."""
+        return {
+            node: ask.room_in(less(node.resources, self._taken(node)))
+            for node in self._nodes(ask.labels, avoid)
+            if node.resources.get("CPU")
+        }
+
+    def _within(self, group: Any, ask: Ask, avoid: Sequence[str]) -> list[Share]:
+        if not isinstance(group, PlacementGroup):
+            raise TypeError(f"placement_group is one of Ray's, not a {type(group).__name__}")
+        deadline, has_spoken = time.monotonic() + self.fleet.join_timeout, False
+        while (state := groups.state_of(group)) != "REMOVED":
+            nodes = self._nodes(ask.labels, avoid)
+            taken = functools.partial(self._taken, group=group)
+            if state != "PENDING" and (shares := groups.shares_within(ask, group, nodes, taken)):
+                return shares
+            bundles = groups.bundles_of(group, living_nodes())
+            if state == "CREATED" and not any(self._hosts.is_lost(node) for _, node, _ in bundles):
+                lines = [
+                    f"bundle {bundle} on {self._hosts.name_of(node)}: {in_words(less(has, taken(node, bundle)))}"
+                    for bundle, node, has in bundles
+                ]
+                raise PlacementError(f"{ask}, but its placement group has left:{_listed(lines)}")
+            if time.monotonic() >= deadline:
+                raise PlacementError(f"{ask}, but Ray has not placed its placement group (join_timeout).")
+            if not has_spoken and time.monotonic() >= deadline - self.fleet.join_timeout + 1:
+                _core.report(f"{ask}. Waiting for Ray to place its placement group.")
+                has_spoken = True
+            time.sleep(0.1)
+        raise PlacementError(f"{ask}, but its placement group was removed")
+
+    def _moved(self, ask: Ask, earlier: list[_Reservation], avoid: Sequence[str]) -> _Reservation | None:
+        """Ray places a lost node's bundles again by itself, unless they name the node."""
+        for group in (one.own_group for one in earlier if one.own_group):
+            taken = functools.partial(self._taken, group=group)
+            if ask.each and (
+                shares := groups.shares_within(ask, group, self._nodes(ask.labels, avoid), taken)
+            ):
+                return _Reservation(ask, shares)
+        return None
+
+    def _taken(self, node: Node, bundle: int | None = None, group: Any = None) -> Amounts:
+        """By this run's meshes: of the node, or of one bundle there."""
+        taken: Counter[str] = Counter()
+        for reservation in list(self._reservations):
+            for share in reservation.shares:
+                if share.node == node and (group is None or (share.group, share.bundle) == (group, bundle)):
+                    taken.update(reservation.ask.times(share.workers))
+        return taken
+
+    def _stock(self, ask: Ask) -> str:
+        lines = []
+        for node in living_nodes():
+            text = in_words({name: node.resources.get(name, 0) for name in {"CPU": 0, **ask.each}})
+            for one in self._reservations:
+                workers = sum(share.workers for share in one.shares if share.node == node)
+                if workers and one.ask.each.keys() & ask.each.keys():
+                    text += f", {in_words(one.ask.times(workers))} held by '{one.ask.mesh}'"
+            if not node.matches(ask.labels):
+                text += f", but its labels are { {key: node.labels.get(key) for key in ask.labels} }"
+            lines.append(f"{self._hosts.name_of(node)}: {text}{', but is lost' * self._hosts.is_lost(node)}")
+        return _listed(lines)
+
+    def _granted(self, reservation: _Reservation, role: Role) -> Grant:
+        self._reservations.append(reservation)
+        try:
+            return Grant(self._seats(reservation, role), functools.partial(self._release, reservation))
+        except BaseException:
+            self._release(reservation)
+            raise
+
+    def _seats(self, reservation: _Reservation, role: Role) -> list[Seat]:
+        questions = [(one.node, asked) for one in reservation.shares if (asked := _occupy(reservation, one))]
+        nodes = sorted({share.node for share in reservation.shares}, key=Node.order)
+        self._hosts.open(nodes)
+        purpose = f"hand over the resources of mesh '{reservation.ask.mesh}'"
+        granted = list(zip(questions, answers(questions, purpose, self.fleet.join_timeout), strict=True))
+        seats = []
+        for node in nodes:
+            names = [name for (where, _), some in granted if where == node for name in some]
+            pool = self._hosts.gpus(node, names) if role.gpus else None
+            workers = sum(share.workers for share in reservation.shares if share.node == node)
+            if isinstance(role.gpus, list):
+                positions: list[Any] = role.gpus
+            else:
+                each = role.gpus or 0
+                positions = [range(place * each, (place + 1) * each) for place in range(workers)]
+            cpus = max(1, int(_cpus_of(role) or node.resources.get("CPU", 0) / len(positions)))
+            for some in positions:
+                gpus = tuple(dict.fromkeys(pool.names[place] for place in some)) if pool else ()
+                seats.append(Seat(self._hosts[node], gpus, cpus, pool))
+        return seats
+
+    def _release(self, reservation: _Reservation) -> None:
+        if reservation not in self._reservations:
+            return
+        self._reservations.remove(reservation)
+        if ray.is_initialized():
+            for tenant in reservation.tenants:
+                ray.kill(tenant)
+        if reservation.own_group:
+            groups.remove(reservation.own_group)
+
+
+def _occupy(reservation: _Reservation, share: Share) -> Any:
+    """Asks which GPUs the share has. In the user's group, an actor must stay to keep others out of it."""
+    amounts = reservation.ask.times(share.workers)
+    is_users = reservation.ask.role.ray.get("placement_group") is not None
+    if not (amounts if is_users else "GPU" in amounts):
+        return None
+    options = {
+        "num_cpus": amounts.pop("CPU", 0),
+        "num_gpus": amounts.pop("GPU", 0),
+        "memory": amounts.pop("memory", None),
+        "resources": amounts,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(share.group, share.bundle),
+    }
+    if not is_users:
+        return ray.remote(max_calls=0)(on_node.granted_gpus).options(**options).remote()
+    reservation.tenants.append(ray.remote(on_node.Tenant).options(**options).remote())
+    return reservation.tenants[-1].gpus.remote()
+
+
+def _cpus_of(role: Role) -> float:
+    return float(role.ray.get("resources", {}).get("CPU", role.threads or 0))
+
+
+def _ask_of(mesh: str, role: Role) -> Ask:
+    each = {**role.ray.get("resources", {}), "CPU": _cpus_of(role)}
+    if "GPU" in each:
+        raise ValueError("give a worker's GPUs as gpus=, and not among Ray's resources")
+    if isinstance(role.gpus, list):
+        listed = [device for devices in role.gpus for device in devices]
+        positions = [device for device in listed if isinstance(device, int)]
+        if len(positions) < len(listed) or role.hosts not in (None, 1):
+            raise PlacementError(
+                f"mesh '{mesh}' lists its GPUs, but Ray chooses them. "
+                "Give a number for each worker, or list positions among those that Ray grants on one host."
+            )
+        # It is reserved as one large worker.
+        each = {name: amount * role.size for name, amount in each.items()} | {
+            "GPU": max(positions, default=-1) + 1
+        }
+        role = role._replace(shape={"rank": 1})
+    else:
+        each["GPU"] = role.gpus or 0
+    return Ask(
+        mesh, role, {name: amount for name, amount in each.items() if amount}, role.ray.get("labels", {})
+    )
+
+
+def _listed(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _HOSTS_SHOWN} more"] if len(lines) > _HOSTS_SHOWN else []
+    return "".join(f"\n  {line}" for line in [*lines[:_HOSTS_SHOWN], *more])

@@ -1,0 +1,158 @@
+"""Makes Ray's nodes hosts of the run, each when it is first used."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ... import _core
+from ..._errors import Error
+from ..._roles.gpus import ROCR, Gpus, gpus_of
+from ..._roles.host import Host, ThisHost
+from ..fleet import Fleet, steward_command
+from . import on_node
+from .nodes import Node
+from .surroundings import Surroundings, drivers_paths
+
+_GUARD = "import sys; sys.path.append(sys.argv[1]); from shoal._engines.ray import guard; guard.main(*sys.argv[2:])"
+_HOME = os.path.dirname(os.path.dirname(_core.__file__))
+_QUIET_SECONDS = 10.0
+
+cloudpickle.register_pickle_by_value(on_node)
+
+
+def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float) -> list[Any]:
+    """Of Ray's tasks on these nodes."""
+    began, has_spoken, pending = time.monotonic(), False, [question for _, question in questions]
+    while pending := pending and ray.wait(pending, num_returns=len(pending), timeout=0.2)[1]:
+        waited = time.monotonic() - began
+        late = ", ".join(dict.fromkeys(node.name for node, question in questions if question in pending))
+        if waited >= timeout:
+            raise Error(f"Ray did not {purpose} on {late} in {waited:.0f} s (join_timeout).")
+        if waited >= _QUIET_SECONDS and not has_spoken:
+            _core.report(f"waiting for Ray to {purpose} on {late}. It may be building a runtime environment.")
+            has_spoken = True
+    results = []
+    for node, question in questions:
+        try:
+            results.append(ray.get(question))
+        except ray.exceptions.RayError as error:
+            raise Error(f"Ray could not {purpose} on {node.name}: {error}") from None
+    return results
+
+
+class Hosts:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._hosts: dict[str, Host] = {}  # by node
+        self._variables: dict[str, dict[str, str]] = {}  # by node: the raylet's
+        self._launchers: dict[str, Any] = {}  # by node; in a container, the steward would end with it
+        self._names = {fleet.own_host.name}
+
+    def __getitem__(self, node: Node) -> Host:
+        return self._hosts[node.id]
+
+    def is_lost(self, node: Node) -> bool:
+        """Shoal may know before Ray does."""
+        return node.id in self._hosts and bool(self[node].loss)
+
+    def name_of(self, node: Node) -> str:
+        return self[node].name if node.id in self._hosts else node.name
+
+    def gpus(self, node: Node, granted: Sequence[str]) -> Gpus:
+        return self[node].run(_granted_gpus, self._variables[node.id], list(granted))
+
+    def open(self, nodes: Sequence[Node]) -> None:
+        new = {node.id: node for node in nodes if node.id not in self._hosts}.values()
+        launcher = ray.remote(on_node.Launcher)
+        launchers = [
+            launcher.options(
+                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)
+            ).remote()
+            for node in new
+        ]
+        try:
+            self._open(list(zip(new, launchers, strict=True)))
+        finally:
+            for node, one in zip(new, launchers, strict=True):
+                if node.id not in self._launchers:
+                    ray.kill(one)
+
+    def close(self) -> None:
+        launchers, self._launchers = self._launchers, {}
+        if ray.is_initialized():
+            for launcher in launchers.values():
+                ray.kill(launcher)
+
+    def _open(self, launchers: list[tuple[Node, Any]]) -> None:
+        fleet = self._fleet
+        looks = [(node, launcher.look.remote(drivers_paths())) for node, launcher in launchers]
+        starts: dict[str, tuple[Node, Any, Surroundings]] = {}  # by name
+        for (node, launcher), look in zip(launchers, self._answers(looks), strict=True):
+            there = Surroundings(look)
+            if fleet.own_host not in self._hosts.values() and there.are_the_drivers():
+                self._note(node, fleet.own_host, there)
+            else:
+                starts[self._new_name(node)] = node, launcher, there
+        if not starts:
+            return
+        invitation, launches = fleet.invitation(preferred=[ray.util.get_node_ip_address()]), []
+        for name, (node, launcher, there) in starts.items():
+            steward = steward_command(name, python=there.python, own_code=there.has_own_code)
+            command = [there.python, "-P", "-c", _GUARD, _HOME, *steward]
+            launches.append(
+                (node, launcher.launch.remote(command, there.directory, there.for_steward(), invitation))
+            )
+        self._answers(launches)
+
+        def check(missing: list[str]) -> str:
+            news = self._answers([(starts[name][0], starts[name][1].news.remote()) for name in missing])
+            for name, (has_ended, stderr) in zip(missing, news, strict=True):
+                if has_ended:
+                    raise Error(
+                        f"Shoal's steward on {name} ended before it joined the run. Its stderr:\n{stderr}"
+                    )
+            return "\n".join(f"{name}: {text}" for name, (_, text) in zip(missing, news, strict=True) if text)
+
+        for host in fleet.admit(list(starts), check):
+            node, launcher, there = starts[host.name]
+            self._note(node, host, there)
+            self._launchers[node.id] = launcher
+            launcher.news.remote(wait=True).future().add_done_callback(functools.partial(self._mourn, node))
+
+    def _mourn(self, node: Node, news: Future[tuple[bool, str]]) -> None:
+        if node.id in self._launchers and news.exception() is None and (stderr := news.result()[1]):
+            _core.report(f"the steward on {self[node].name} has ended. Its stderr:\n{stderr}")
+
+    def _answers(self, questions: Sequence[tuple[Node, Any]]) -> list[Any]:
+        return answers(questions, "start Shoal's steward", self._fleet.join_timeout)
+
+    def _note(self, node: Node, host: Host, there: Surroundings) -> None:
+        host.overrides = there.for_workers()
+        self._hosts[node.id], self._variables[node.id] = host, there.variables
+
+    def _new_name(self, node: Node) -> str:
+        """Never one that a steward has been given, since one that was late may still come."""
+        names = itertools.chain([node.name], (f"{node.name}.{number}" for number in itertools.count(2)))
+        self._names.add(name := next(name for name in names if name not in self._names))
+        return name
+
+
+def _granted_gpus(_: ThisHost, variables: Mapping[str, str], granted: list[str]) -> Gpus:
+    """Ray gives them in no order, by the raylet's mask or else by index."""
+    there = gpus_of(variables)
+    if there.masks == (ROCR,) and ROCR in variables:  # Ray's names count within this mask
+        outer = variables[ROCR].split(",")
+        granted = [outer[int(name)].strip() for name in granted]
+    places = {name: place for place, name in enumerate(there.names)}
+    granted.sort(key=lambda name: (places.get(name, 0), len(name), name))
+    return Gpus(tuple(granted), there.masks, " from Ray")

@@ -1,0 +1,90 @@
+"""The engine itself: the job's nodes are the run's hosts."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+
+from ... import _core
+from ..._errors import Error
+from ..._roles.host import Host, ThisHost, on_each
+from ..._roles.placement import Ledger, Seat
+from ..._roles.role import Role
+from ..engine import Engine, Grant
+from ..fleet import Fleet
+from .job import Job
+from .step import Step
+
+_PROBE_SECONDS = 2.0
+
+
+class SlurmEngine(Engine):
+    def __init__(self, fleet: Fleet, srun: Sequence[str]) -> None:
+        super().__init__(fleet)
+        self._job, self._srun = Job(os.environ), srun
+        self._steps: dict[Host, str] = {}  # the number of the step that each steward is in
+        hosts: dict[str, Host] = {}
+        # Options such as a container's must hold for the workers on this node too.
+        if not srun and (own := self._job.own_node()):
+            fleet.own_host.name = own
+            hosts[own] = fleet.own_host
+        if others := [node for node in self._job.nodes if node not in hosts]:
+            hosts.update(zip(others, self._start(others), strict=True))
+        self.hosts = [hosts[node] for node in self._job.nodes]
+
+    def describe(self) -> str:
+        return f"SLURM job {self._job.id}, on {len(self.hosts)} host{'s' * (len(self.hosts) != 1)}"
+
+    def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
+        gone = [host for host in self.hosts if host.loss]
+        for host, is_back in on_each(gone, _is_reachable).items():
+            if is_back:
+                try:
+                    [self.hosts[self.hosts.index(host)]] = self._start([host.name])
+                except Error as error:
+                    _core.report(f"{host.name} stays lost: {error}")
+        return super().replace(mesh, role, seats, lost, ledger)
+
+    def close(self) -> None:
+        """A steward that is frozen does not end by itself."""
+        if steps := {step for host, step in self._steps.items() if host.loss}:
+            self._job.kill_steps(sorted(steps))
+
+    def _start(self, nodes: list[str]) -> list[Host]:
+        # A preemption's first SIGTERM goes to the job's steps, and the driver is seldom in one.
+        invitation, variables = self.fleet.invitation(shares_sigterm=True), self._job.step_variables()
+        steps: list[Step] = []
+
+        def said(nodes: list[str]) -> str:
+            return "\n".join(line for step in steps if {*nodes} & {*step.nodes} for line in step.said(nodes))
+
+        def check(missing: list[str]) -> str:
+            for step in steps:
+                if failed := step.failed():
+                    step.abort()
+                    where = f"{', '.join(failed)} in SLURM job {self._job.id}"
+                    raise Error(f"srun could not start Shoal on {where}:\n{said(failed) or '  (no output)'}")
+            return said(missing)
+
+        with contextlib.ExitStack() as at_end, contextlib.ExitStack() as at_failure:
+            for some, options in self._job.steps_for(nodes):
+                steps.append(Step(some, [*options, *self._srun], variables, invitation))
+                at_end.callback(steps[-1].let_go)
+                at_failure.callback(steps[-1].abort)
+            hosts = self.fleet.admit(nodes, check)
+            self._steps.update(on_each(hosts, lambda host: host.run(_step_number)))
+            at_failure.pop_all()
+        return hosts
+
+
+def _step_number(host: ThisHost) -> str:
+    return os.environ["SLURM_STEP_ID"]
+
+
+def _is_reachable(host: Host) -> bool:
+    """srun would take minutes to find out. A refusal at the old steward's port also comes from the host."""
+    try:
+        socket.create_connection(host.door, _PROBE_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True

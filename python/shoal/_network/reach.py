@@ -1,0 +1,42 @@
+"""Whether hosts can connect to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from .._roles.host import Host, ThisHost, on_each
+from .addresses import OVERRIDE
+from .handshake import Unreachable, connect
+
+_MOST_SHOWN = 10
+
+
+def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
+    """A line for each host that cannot connect to one of its others."""
+    found = on_each(pairs, lambda host: host.run(_knock, [other.door for other in pairs[host]]))
+    return [
+        f"{host.name} ({host.door[0]}) cannot reach {other.name} at {trouble}"
+        for host, troubles in found.items()
+        for other, trouble in zip(pairs[host], troubles, strict=True)
+        if trouble
+    ]
+
+
+def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) -> None:
+    if troubles := troubles_between(pairs):
+        more = [f"and {len(troubles) - _MOST_SHOWN} more"] if troubles[_MOST_SHOWN:] else []
+        hint = f"Look for a firewall, or choose another network with {OVERRIDE}."
+        raise Unreachable("\n  ".join([f"{purpose}:", *troubles[:_MOST_SHOWN], *more, hint]))
+
+
+def _knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:
+    def knock(door: tuple[str, int]) -> str:
+        try:
+            connect(*door).close()
+        except Unreachable as error:
+            return str(error)
+        return ""
+
+    with ThreadPoolExecutor(64) as threads:
+        return list(threads.map(knock, doors))

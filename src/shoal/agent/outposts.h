@@ -1,0 +1,111 @@
+// The agents of other hosts report to the one on the driver's, so that it has the whole run's output, files
+// and state, with no shared file system and whatever the driver is doing.
+#pragma once
+
+#include <poll.h>
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "shoal/agent/console.h"
+#include "shoal/agent/watchdog.h"
+#include "shoal/base/json.h"
+#include "shoal/sys/rolling_file.h"
+#include "shoal/sys/socket.h"
+
+namespace shoal::agent {
+
+struct Ask {
+  std::uint64_t number = 0;
+  bool examine = false;
+  static auto fields(auto& self) { return std::tie(self.number, self.examine); }
+};
+
+struct HostReport {
+  std::uint64_t answers = 0;  // the number of an Ask; zero if nobody asked
+  bool is_examination = false;
+  std::vector<std::string> workers{};  // as JSON
+  std::vector<Pulse> pulses{};
+  static auto fields(auto& self) {
+    return std::tie(self.answers, self.is_examination, self.workers, self.pulses);
+  }
+};
+
+using ToOutpost = std::variant<Ask>;
+using FromOutpost = std::variant<Console::Utterance, sys::RollingFile::Change, HostReport>;
+
+// At the driver's host.
+class Outposts {
+ public:
+  Outposts(std::string folder, Console& console) : folder_(std::move(folder)), console_(&console) {}
+
+  void add(std::string name, sys::Fd socket, Time now);
+  void lose(std::size_t host, std::string story, Time now);
+  // Returns when to come again.
+  Time read(Time now);
+  void list_sockets(std::vector<pollfd>& watched) const;
+
+  void ask(bool examine);
+  [[nodiscard]] bool have_answered(bool examine) const;
+  [[nodiscard]] bool are_gone() const;
+  // Grows with every report.
+  [[nodiscard]] std::uint64_t changes() const { return changes_; }
+  void add_pulses(std::vector<Pulse>& pulses) const;
+  [[nodiscard]] std::vector<JsonObject> json(bool examined, Time now) const;
+
+ private:
+  struct Heard {
+    HostReport report{};
+    Time at{};
+  };
+
+  struct Outpost {
+    std::string name;
+    std::optional<sys::PacketSocket> socket;
+    Heard latest{};
+    Heard examination{};
+    std::uint64_t answered = 0;
+    std::string loss{};
+    Time lost_at{};
+  };
+
+  void on(Outpost& outpost, const Console::Utterance& message, Time now);
+  void on(Outpost& outpost, const sys::RollingFile::Change& message, Time now);
+  void on(Outpost& outpost, HostReport message, Time now);
+  [[nodiscard]] bool has_answered(const Outpost& outpost, bool examine) const;
+
+  std::string folder_;
+  Console* console_;
+  std::deque<Outpost> outposts_;
+  std::map<std::string, sys::RollingFile> files_;
+  std::uint64_t last_status_ = 0;
+  std::uint64_t last_examination_ = 0;
+  std::uint64_t changes_ = 0;
+};
+
+// At any other host. While it lives, the console and every rolling file go to the driver's host.
+class Headquarters {
+ public:
+  Headquarters(sys::Fd socket, Console& console);
+  Headquarters(const Headquarters&) = delete;
+  Headquarters& operator=(const Headquarters&) = delete;
+  // Waits limits::kLastOutput at most for what is unsent.
+  ~Headquarters();
+
+  std::optional<Ask> next_question();
+  void report(HostReport report);
+  [[nodiscard]] bool is_gone() const { return socket_.closed(); }
+  [[nodiscard]] pollfd watched() const;
+
+ private:
+  void send_if_room(const FromOutpost& message);
+
+  sys::PacketSocket socket_;
+  Console* console_;
+};
+
+}  // namespace shoal::agent

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <future>
+#include <string>
+
+#include "shoal/base/clock.h"
+#include "shoal/memory/blob.h"
+
+namespace shoal::memory {
+
+// Brings parts of a blob to this host.
+class Fetch {
+ public:
+  Fetch(const Blob& blob, Ranges ranges);
+  explicit Fetch(const Blob& blob) : Fetch(blob, {{.size = blob.size()}}) {}
+
+  // False at the deadline. Throws an Error if they cannot be had.
+  bool wait(Time deadline) const;
+
+ private:
+  std::shared_future<std::string> trouble_;
+};
+
+}  // namespace shoal::memory

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "shoal/memory/arena_file.h"
+#include "shoal/rpc/agent_messages.h"
+#include "shoal/rpc/reactor.h"
+#include "shoal/wire/link.h"
+
+namespace shoal::rpc {
+
+// This host's agent, and a link to each of its workers: the driver's on its own host, and a relay's on any
+// other. All of it runs under the reactor's lock.
+class LocalWorkers {
+ public:
+  class Listener {
+   public:
+    // Throws an Error if the frame makes no sense, and the worker is then ended.
+    virtual void on_frame(WorkerId from, wire::Frame& frame) = 0;
+    // A worker's exit comes after its last frame.
+    virtual void on_news(const FromAgent& news) = 0;
+
+    Listener(const Listener&) = delete;
+    Listener& operator=(const Listener&) = delete;
+    virtual ~Listener() = default;
+
+   protected:
+    Listener() = default;
+  };
+
+  // `agent` is a Unix stream socket with a new agent at its other end, and `bell_memory` is the reactor's.
+  LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent, sys::Fd bell_memory,
+               std::shared_ptr<memory::ArenaFile> arena);
+
+  // With `head`, a connection to the agent of the driver's host.
+  void greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file, sys::Fd head = {});
+  void start(StartWorker order);
+  // False if that worker is gone.
+  bool send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency);
+  void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
+
+  void read_links();
+  void read_agent();
+  // Lets go of the agent, which kills whatever is left, and reports every worker as ended.
+  void close(const Exit& exit);
+
+  [[nodiscard]] bool has_agent() const { return agent_.has_value(); }
+  [[nodiscard]] bool has_unsent() const { return agent_ && agent_->has_unsent(); }
+  [[nodiscard]] pollfd watched() const;
+
+ private:
+  void read_link(WorkerId worker, wire::Link& link);
+  void on_exit(const WorkerExited& news);
+
+  Listener* listener_;
+  Reactor* reactor_;
+  std::optional<sys::PacketSocket> agent_;
+  sys::Fd bell_memory_;
+  std::shared_ptr<memory::ArenaFile> arena_;
+  sys::Event agent_event_;  // raised by a worker whose board needs the agent's eye
+  std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
+  std::set<WorkerId> garbled_;  // workers being killed for what they sent
+  wire::Frame frame_;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,66 @@
+// What the driver and the relay of another host say to each other.
+#pragma once
+
+#include "shoal/rpc/agent_messages.h"
+#include "shoal/wire/link.h"
+
+namespace shoal::rpc {
+
+// One call for several of a host's workers.
+struct Fanout {
+  struct Seat {
+    WorkerId worker = 0;
+    std::uint32_t seat = 0;
+    bool answers = true;
+    Blobs pieces{};
+    static auto fields(auto& self) { return std::tie(self.worker, self.seat, self.answers, self.pieces); }
+  };
+
+  Invoke invoke{};
+  std::vector<Seat> seats{};
+  static auto fields(auto& self) {
+    return std::tie(self.invoke.call, self.invoke.parent, self.invoke, self.seats);
+  }
+};
+
+// Any other frame for some of them.
+struct Parcel {
+  std::vector<WorkerId> workers{};
+  wire::Frame frame{};
+  wire::Urgency urgency = wire::Urgency::kNow;
+  static auto fields(auto& self) { return std::tie(self.workers, self.frame, self.urgency); }
+};
+
+// Another host, and where its steward listens. With no address, it was lost.
+struct Neighbour {
+  HostId host = 0;
+  std::string name{};
+  std::string address{};
+  std::uint16_t port = 0;
+  static auto fields(auto& self) { return std::tie(self.host, self.name, self.address, self.port); }
+};
+
+// Workers' frames, in the order in which they came.
+struct Replies {
+  struct Reply {
+    WorkerId worker = 0;
+    wire::Frame frame{};
+    static auto fields(auto& self) { return std::tie(self.worker, self.frame); }
+  };
+
+  std::vector<Reply> replies{};
+  static auto fields(auto& self) { return std::tie(self.replies); }
+};
+
+using ToRelay = std::variant<Fanout, Parcel, StartWorker, Proceed, EndWorker, Probe, Neighbour, Goodbye>;
+using FromRelay = std::variant<Replies, WorkerExited, Probed>;
+
+// A steward's connections to the driver, each past its handshake.
+struct HostSockets {
+  sys::Fd lifeline;  // carries nothing, so that it fails only when a kernel stops answering
+  sys::Fd calls;
+  sys::Fd bulk;
+  sys::Fd agent;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,162 @@
+#include "shoal/rpc/remote_hosts.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "shoal/base/text.h"
+
+namespace shoal::rpc {
+namespace {
+
+bool are_alike(const wire::Frame& left, const wire::Frame& right) {
+  return left.type == right.type && left.call == right.call && left.body == right.body &&
+         std::ranges::equal(left.attachments, right.attachments, {}, &Blob::lease, &Blob::lease);
+}
+
+}  // namespace
+
+RemoteHosts::RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Pool> pool)
+    : listener_(&listener),
+      own_{.name = std::move(own_name), .address = "the driver's"},
+      epoll_(sys::check(::epoll_create1(EPOLL_CLOEXEC), "watch other hosts")),
+      depot_(std::make_shared<wire::Depot>(kDriversHost, std::move(pool), [this](HostId host) {
+        depot_->give_up_on(host, "that host was lost");
+      })) {}
+
+HostId RemoteHosts::add(Neighbour who, Duration patience, HostSockets& sockets) {
+  const HostId id = who.host = static_cast<HostId>(hosts_.size() + 1);
+  depot_->name_host(id, who.name);
+  depot_->add_peer(id, std::move(sockets.bulk));
+  const Host& added =
+      hosts_.emplace_back(std::move(who), patience, std::move(sockets.lifeline),
+                          std::make_shared<wire::TcpLink>(std::move(sockets.calls), id, depot_));
+  watch(added.link->fd(), EPOLLIN | EPOLLOUT | EPOLLET, id, false);
+  watch(added.lifeline.get(), EPOLLRDHUP | EPOLLET, id, true);
+  tell(id, own_);
+  for (const Host& other : hosts_) {
+    if (&other == &added || !other.loss.empty()) continue;
+    tell(id, other.who);
+    tell(other.who.host, added.who);
+  }
+  return id;
+}
+
+void RemoteHosts::watch(int fd, std::uint32_t events, HostId host, bool is_lifeline) {
+  epoll_event event{.events = events, .data = {.u32 = (2 * host) + (is_lifeline ? 1 : 0)}};
+  sys::check(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watch another host");
+}
+
+RemoteHosts::Host* RemoteHosts::prepare(HostId id) {
+  Host& host = hosts_.at(id - 1);
+  if (!host.link) return nullptr;
+  if (!std::exchange(host.has_unflushed, true)) unflushed_.push_back(&host);
+  return &host;
+}
+
+void RemoteHosts::seal(Host& host) {
+  if (const auto message = std::exchange(host.open, std::nullopt)) host.link->queue(wire::encode(*message));
+}
+
+void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency) {
+  Host* there = prepare(host);
+  if (there == nullptr) return;
+  ToRelay* open = there->open ? &*there->open : nullptr;
+  if (auto* invoke = std::get_if<Invoke>(&message)) {
+    Fanout::Seat seat{.worker = to,
+                      .seat = invoke->seat,
+                      .answers = invoke->answers,
+                      .pieces = std::exchange(invoke->pieces, {})};
+    auto* fanout = std::get_if<Fanout>(open);
+    if (fanout == nullptr || fanout->invoke.call != invoke->call) {
+      seal(*there);
+      fanout = &std::get<Fanout>(there->open.emplace(Fanout{.invoke = std::move(*invoke)}));
+    }
+    fanout->seats.push_back(std::move(seat));
+    return;
+  }
+  wire::Frame frame = wire::encode(message);
+  auto* parcel = std::get_if<Parcel>(open);
+  if (parcel == nullptr || !are_alike(parcel->frame, frame)) {
+    seal(*there);
+    parcel = &std::get<Parcel>(there->open.emplace(Parcel{.frame = std::move(frame), .urgency = urgency}));
+  }
+  parcel->workers.push_back(to);
+}
+
+void RemoteHosts::tell(HostId host, const ToRelay& message) {
+  if (Host* there = prepare(host)) {
+    seal(*there);
+    there->link->queue(wire::encode(message));
+  }
+}
+
+void RemoteHosts::flush() {
+  for (Host* host : unflushed_) {
+    host->has_unflushed = false;
+    if (!host->link) continue;
+    seal(*host);
+    host->link->flush();
+  }
+  unflushed_.clear();
+}
+
+void RemoteHosts::read() {
+  std::array<epoll_event, 64> events{};
+  const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+  for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(0, count)))) {
+    Host& host = hosts_.at((event.data.u32 / 2) - 1);
+    if (host.link) read(host);
+    if (!host.link || event.data.u32 % 2 == 0) continue;
+    int error = 0;
+    socklen_t size = sizeof error;
+    ::getsockopt(host.lifeline.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    const bool has_ended = error == 0 || error == ECONNRESET || error == EPIPE;
+    lose(host, has_ended ? "Shoal's process there has ended"
+                         : concat("it has not answered for ", time_span(host.patience)));
+  }
+}
+
+void RemoteHosts::read(Host& host) {
+  try {
+    while (host.link->receive(frame_)) {
+      FromRelay message = wire::decode<FromRelay>(frame_);
+      if (auto* batch = std::get_if<Replies>(&message)) {
+        for (auto& [worker, frame] : batch->replies) listener_->on_frame(worker, frame);
+      } else if (const auto* exited = std::get_if<WorkerExited>(&message)) {
+        listener_->on_news_of(host.who.host, *exited);
+      } else {
+        listener_->on_news_of(host.who.host, std::get<Probed>(message));
+      }
+    }
+    if (host.link->has_ended()) lose(host, "Shoal's process there has ended");
+  } catch (const Error& error) {
+    lose(host, error.what());
+  }
+}
+
+void RemoteHosts::lose(Host& host, std::string why) {
+  host.loss = std::move(why);
+  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, host.link->fd(), nullptr);
+  std::exchange(host.link, nullptr)->close();
+  host.open.reset();
+  host.lifeline = {};
+  depot_->give_up_on(host.who.host, "that host was lost");
+  for (const Host& other : hosts_)
+    tell(other.who.host, Neighbour{.host = host.who.host, .name = host.who.name});
+  listener_->on_lost(host.who.host);
+}
+
+void RemoteHosts::close() {
+  for (const Host& host : hosts_) tell(host.who.host, Goodbye{});
+  flush();
+  depot_->stop();
+  for (Host& host : hosts_) {
+    if (host.link) std::exchange(host.link, nullptr)->close();
+    host.lifeline = {};
+  }
+}
+
+}  // namespace shoal::rpc

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "shoal/rpc/local_workers.h"
+#include "shoal/rpc/relay_messages.h"
+#include "shoal/wire/tcp_link.h"
+
+namespace shoal::rpc {
+
+// The driver's links to the relays of the other hosts. All of it runs under the reactor's lock.
+class RemoteHosts {
+ public:
+  class Listener : public LocalWorkers::Listener {
+   public:
+    virtual void on_news_of(HostId host, const FromAgent& news) = 0;
+    // After its last frame.
+    virtual void on_lost(HostId host) = 0;
+  };
+
+  RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Pool> pool);
+  RemoteHosts(const RemoteHosts&) = delete;
+  RemoteHosts& operator=(const RemoteHosts&) = delete;
+  ~RemoteHosts() { close(); }
+
+  // Leaves `sockets.agent` alone.
+  HostId add(Neighbour who, Duration patience, HostSockets& sockets);
+  // These wait for flush(), so that a call is one frame for each host.
+  void send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency);
+  void tell(HostId host, const ToRelay& message);
+  void flush();
+
+  void read();
+  void close();
+
+  [[nodiscard]] const std::string& name_of(HostId host) const { return hosts_.at(host - 1).who.name; }
+  // Why it was lost. Empty while it is there.
+  [[nodiscard]] const std::string& loss_of(HostId host) const { return hosts_.at(host - 1).loss; }
+  [[nodiscard]] pollfd watched() const { return {.fd = epoll_.get(), .events = POLLIN, .revents = 0}; }
+
+ private:
+  struct Host {
+    Neighbour who;
+    Duration patience;
+    sys::Fd lifeline;
+    std::shared_ptr<wire::TcpLink> link;
+    std::optional<ToRelay> open{};  // the last message, which may yet get more workers
+    bool has_unflushed = false;
+    std::string loss{};
+  };
+
+  Host* prepare(HostId id);
+  static void seal(Host& host);
+  void watch(int fd, std::uint32_t events, HostId host, bool is_lifeline);
+  void read(Host& host);
+  void lose(Host& host, std::string why);
+
+  Listener* listener_;
+  Neighbour own_;
+  sys::Fd epoll_;
+  std::shared_ptr<wire::Depot> depot_;
+  std::deque<Host> hosts_;
+  std::vector<Host*> unflushed_;
+  wire::Frame frame_;
+};
+
+}  // namespace shoal::rpc

@@ -1,0 +1,113 @@
+#include "shoal/wire/bulk_connection.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <system_error>
+
+#include "shoal/base/error.h"
+
+namespace shoal::wire {
+
+void BulkConnection::ask(std::shared_ptr<const Mirror> mirror, memory::Extent part) {
+  questions_.push_back({.kind = static_cast<std::uint64_t>(Kind::kQuestion),
+                        .number = mirror->loan().extent.offset,
+                        .part = part});
+  asked_.push_back({.mirror = std::move(mirror), .part = part});
+}
+
+pollfd BulkConnection::watched() const {
+  const bool has_more = sending_ || !questions_.empty() || !owed_.empty();
+  return {
+      .fd = socket_.get(), .events = static_cast<short>(has_more ? POLLIN | POLLOUT : POLLIN), .revents = 0};
+}
+
+void BulkConnection::move() {
+  constexpr int kMessagesInATurn = 8;  // so that the depot's other connections get theirs
+  for (int count = 0; count < kMessagesInATurn && receive_one();) ++count;
+  for (int count = 0; count < kMessagesInATurn && send_one();) ++count;
+}
+
+bool BulkConnection::transfer(Message& message, bool sends) {
+  const std::size_t of_header = std::min(message.moved, sizeof(Header));
+  const std::span body = message.body.bytes.subspan(message.moved - of_header);
+  std::array pieces{iovec{.iov_base = reinterpret_cast<char*>(&message.header) + of_header,
+                          .iov_len = sizeof(Header) - of_header},
+                    iovec{.iov_base = body.data(), .iov_len = body.size()}};
+  msghdr both{};
+  both.msg_iov = pieces.data();
+  both.msg_iovlen = pieces.size();
+  const ssize_t moved = sys::retry([&] {
+    return sends ? ::sendmsg(socket_.get(), &both, MSG_DONTWAIT | MSG_NOSIGNAL)
+                 : ::recvmsg(socket_.get(), &both, MSG_DONTWAIT);
+  });
+  if (moved < 0 && errno == EAGAIN) return false;
+  if (moved <= 0) throw Error(moved == 0 ? "it has ended" : std::generic_category().message(errno));
+  message.moved += static_cast<std::size_t>(moved);
+  return message.is_whole();
+}
+
+bool BulkConnection::send_one() {
+  if (!sending_ && !questions_.empty()) {
+    sending_ = {.header = questions_.front()};
+    questions_.pop_front();
+  } else if (!sending_ && !owed_.empty()) {
+    sending_ = {.header = owed_.front()};
+    owed_.pop_front();
+    const auto [offset, size] = sending_->header.part;
+    const memory::Blob blob = find_(sending_->header.number);
+    const bool is_there = !blob.empty() && offset <= blob.size() && size <= blob.size() - offset;
+    sending_->header.kind = static_cast<std::uint64_t>(is_there ? Kind::kBytes : Kind::kGone);
+    if (is_there) {
+      sending_->body = blob.view();
+      sending_->body.bytes = sending_->body.bytes.subspan(offset, size);
+    }
+  }
+  if (!sending_ || !transfer(*sending_, true)) return false;
+  sending_.reset();
+  return true;
+}
+
+bool BulkConnection::receive_one() {
+  if (receiving_.moved < sizeof(Header)) {
+    if (!transfer(receiving_, false)) return false;
+    take_header();
+  }
+  if (!receiving_.is_whole() && !transfer(receiving_, false)) return false;
+  if (std::exchange(receiving_, {}).header.kind == static_cast<std::uint64_t>(Kind::kQuestion)) return true;
+  const Question answered = std::move(asked_.front());
+  asked_.pop_front();
+  if (trouble_.empty()) {
+    answered.mirror->note_arrived(answered.part);
+  } else {
+    answered.mirror->note_failed(answered.part, std::exchange(trouble_, {}));
+  }
+  return true;
+}
+
+void BulkConnection::take_header() {
+  const Header& header = receiving_.header;
+  if (header.kind == static_cast<std::uint64_t>(Kind::kQuestion)) {
+    owed_.push_back(header);
+    return;
+  }
+  if (asked_.empty() || asked_.front().part.size != header.part.size)
+    throw Error("it sent what nobody had asked for");
+  if (header.kind != static_cast<std::uint64_t>(Kind::kBytes)) {
+    trouble_ = "the host that made this value no longer has it";
+    return;
+  }
+  try {
+    receiving_.body = asked_.front().mirror->room_for(asked_.front().part);
+  } catch (const Error& error) {
+    trouble_ = error.what();
+    receiving_.body = memory::Blob(std::string(header.part.size, '\0')).view();
+  }
+}
+
+void BulkConnection::fail(const std::string& trouble) {
+  for (const Question& question : std::exchange(asked_, {}))
+    question.mirror->note_failed(question.part, trouble);
+}
+
+}  // namespace shoal::wire

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "shoal/wire/link.h"
+
+namespace shoal::wire {
+
+// What a frame says of an attachment. An empty extent hands back a blob that the receiver itself lent as
+// `id`.
+struct Loan {
+  std::uint64_t id = 0;
+  memory::Extent extent{};  // between hosts, its offset is the blob's number in the depot of `host`
+  std::uint32_t host = 0;
+  std::uint16_t scarce = 0;
+  std::uint16_t is_here = 0;
+};
+
+// Frames and loans over a stream of bytes, which a subclass provides.
+//
+// Attachments are lent, not copied. The sender keeps each until the receiver's copy is gone and says so; a
+// receiver that passes one on becomes a lender in turn. No count is shared, so when a process dies, closing
+// its links is all it takes to free what it held.
+//
+// Make it with std::make_shared.
+class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> {
+ public:
+  void send(const Frame& frame, Urgency urgency) override;
+  bool receive(Frame& frame) override;
+  [[nodiscard]] bool has_unsent() const override { return backed_up_.load(); }
+  void close() override;
+
+  // As send(), but it waits here until the next send() or flush().
+  void queue(const Frame& frame);
+  void flush(Urgency urgency = Urgency::kNow);
+
+ protected:
+  explicit FramedLink(std::uint32_t incarnation) : incarnation_(incarnation) {}
+  void note_backed_up() { backed_up_.store(true); }
+
+ private:
+  friend class Borrowed;
+  struct Header;
+
+  // Under the lock. Returns how many bytes were taken. It calls note_backed_up() before it asks for room.
+  virtual std::size_t write(std::string_view bytes, Urgency urgency) = 0;
+  // Appends what has arrived. False if there was nothing.
+  virtual bool read_into(std::string& buffer) = 0;
+  // All of it but the id.
+  virtual Loan describe(const memory::Blob& blob) = 0;
+  virtual memory::Blob borrow(const Loan& loan) = 0;
+
+  void append(const Frame& frame);
+  void write_backlog(Urgency urgency);
+  [[nodiscard]] std::optional<Header> whole_frame() const;
+  Loan lend(const memory::Blob& blob);
+  memory::Blob lent(std::uint64_t id);
+  // False if the frame is not the link's own.
+  bool handle_own(const Frame& frame);
+  void ask_for_bytes(std::uint64_t loan, const memory::Ranges& ranges, memory::Fetched done);
+
+  std::uint32_t incarnation_;
+
+  // A blob's destructor may send on any link, so no blob is dropped while this is held.
+  std::mutex mutex_;
+  std::string backlog_;
+  std::size_t backlog_written_ = 0;
+  std::unordered_map<std::uint64_t, memory::Blob> lent_;
+  std::unordered_map<std::uint64_t, memory::Fetched> fetches_;
+  std::uint64_t last_id_ = 0;
+  bool closed_ = false;
+  std::atomic<bool> backed_up_ = false;
+
+  std::string received_;
+  std::size_t received_taken_ = 0;
+};
+
+// The receiver's side of a loan.
+class Borrowed : public memory::Lease {
+ public:
+  Borrowed(std::shared_ptr<FramedLink> link, const Loan& loan, std::shared_ptr<memory::ArenaFile> file,
+           memory::Extent extent);
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() override;
+
+  [[nodiscard]] bool is_here() const override { return loan_.is_here != 0; }
+  // Asks the lender, who shares this host's arena.
+  void fetch(memory::Ranges ranges, memory::Fetched done) const override;
+
+  [[nodiscard]] const FramedLink* link() const { return link_.get(); }
+  [[nodiscard]] const Loan& loan() const { return loan_; }
+
+ private:
+  std::shared_ptr<FramedLink> link_;
+  Loan loan_;
+};
+
+}  // namespace shoal::wire

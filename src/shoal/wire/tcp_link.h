@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "shoal/sys/fd.h"
+#include "shoal/wire/depot.h"
+#include "shoal/wire/framed_link.h"
+
+namespace shoal::wire {
+
+// A link between two hosts, over a connection that has had its handshake. An attachment travels as a
+// reference, and its bytes go between depots when they are asked for, so they never hold up a frame.
+//
+// Call receive() whenever the socket turns readable or writable.
+class TcpLink final : public FramedLink {
+ public:
+  // `host` is the number of the end that is not the driver's.
+  TcpLink(sys::Fd socket, std::uint32_t host, std::shared_ptr<Depot> depot)
+      : FramedLink(host), socket_(std::move(socket)), depot_(std::move(depot)) {}
+
+  void close() override;
+
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  // True once receive() has seen the end of the stream.
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
+
+ private:
+  std::size_t write(std::string_view bytes, Urgency urgency) override;
+  bool read_into(std::string& buffer) override;
+  Loan describe(const memory::Blob& blob) override { return depot_->offer(blob); }
+  memory::Blob borrow(const Loan& loan) override { return depot_->mirror(shared_from_this(), loan); }
+
+  sys::Fd socket_;
+  std::shared_ptr<Depot> depot_;
+  bool has_ended_ = false;
+};
+
+}  // namespace shoal::wire

@@ -1,0 +1,47 @@
+import json
+import textwrap
+from pathlib import Path
+
+import pytest
+from drivers import PRELUDE
+from testbed import Testbed, need
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def bed():
+    need("nft")
+    with Testbed(3) as bed:
+        yield bed
+
+
+@pytest.fixture
+def on_hosts(python, monkeypatch):
+    """Starts an interpreter on the login host, in which `plain_engine.start()` has these nodes.
+
+    `variables` gives some of them, by name, variables of their own.
+    """
+
+    def on_hosts(bed, *arguments, nodes=None, variables=(), files=()):
+        def prefix(node):
+            own = dict(variables).get(node.name, {})
+            return [*node.prefix, "env", *(f"{name}={value}" for name, value in own.items())]
+
+        monkeypatch.setenv("TEST_HOSTS", json.dumps({node.name: prefix(node) for node in nodes or bed.nodes}))
+        monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=":")
+        return python(*arguments, files=files, prepare=bed.login.enter)
+
+    return on_hosts
+
+
+@pytest.fixture
+def across(on_hosts):
+    """As `drive`, with the cluster's workers on the nodes."""
+
+    def across(bed, body, nodes=None, variables=(), **options):
+        script = f"{PRELUDE}\nimport plain_engine\ncluster = plain_engine.start(**{options})\n"
+        files = {"main.py": script + textwrap.dedent(body)}
+        return on_hosts(bed, "main.py", nodes=nodes, variables=variables, files=files)
+
+    return across

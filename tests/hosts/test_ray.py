@@ -1,0 +1,473 @@
+"""The Ray engine, on real Ray nodes. This process never loads Ray: see ray_cluster.py."""
+
+import os
+import signal
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import testbed
+from drivers import PRELUDE
+from ray_cluster import RayCluster
+
+OLDEST = "2.48.0"
+
+HELPERS = """
+import socket
+
+def each(mesh, function):
+    return list(mesh.all(Actor.run)(function).result())
+
+def hosts(mesh):
+    return each(mesh, lambda: shoal.context().host)
+
+def variable(mesh, name):
+    return each(mesh, lambda: os.environ.get(name))
+
+def masks(mesh):
+    return variable(mesh, "CUDA_VISIBLE_DEVICES")
+
+def refusal(*shape, **options):
+    try:
+        spawn(*shape, **options)
+    except shoal.PlacementError as error:
+        return str(error)
+    raise AssertionError("it was placed")
+
+def until_free(**amounts):
+    import ray
+    while any(ray.available_resources().get(name, 0) != amount for name, amount in amounts.items()):
+        time.sleep(0.02)
+
+def groups():
+    import ray
+    return [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
+"""
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """n1 is the head. n3 joins before n2, whose raylet has a mask."""
+    testbed.need()
+    with RayCluster(3) as cluster:
+        n1, n2, n3 = cluster.nodes
+        cluster.start(n1, gpus=2)
+        cluster.start(n3, "--labels=zone=c", gpus=2, RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES=1)
+        cluster.start(n2, "--labels=zone=b", gpus=4, resources={"disk": 2}, CUDA_VISIBLE_DEVICES="7,5,6,4")
+        yield cluster
+
+
+@pytest.fixture
+def own():
+    """Three test hosts with no Ray yet."""
+    testbed.need()
+    with RayCluster(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def launch(python):
+    """Starts an interpreter on a test host, by default the head."""
+
+    def launch(cluster, *arguments, on=None, files=(), **variables):
+        command = [*cluster.on(on or cluster.nodes[0], **variables), cluster.python, *arguments]
+        return python("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])", *command, files=files)
+
+    return launch
+
+
+@pytest.fixture
+def script(launch):
+    def script(cluster, body, files=(), **options):
+        main = PRELUDE + HELPERS + textwrap.dedent(body)
+        return launch(cluster, "main.py", files={"main.py": main, **dict(files)}, **options)
+
+    return script
+
+
+def of_shoal(machine):
+    """Its guards, stewards, agents and workers."""
+    found = []
+    for pid in machine.processes():
+        try:
+            words = psutil.Process(pid).cmdline()
+        except psutil.NoSuchProcess:
+            continue
+        if any("shoal._engines" in word or word.endswith(("shoal-agent", "boot.py")) for word in words):
+            found.append(pid)
+    return found
+
+
+def steward_on(machine):
+    [steward] = [pid for pid in of_shoal(machine) if psutil.Process(pid).cmdline()[1] == "-c"]
+    return psutil.Process(steward)
+
+
+def test_the_mesh_suite(shared, launch):
+    suite = Path(__file__).with_name("mesh_suite.py")
+    run = launch(
+        shared, "-m", "pytest", "-x", "-p", "no:cacheprovider", str(suite), SHOAL_EXPECTED_ENGINE="ray"
+    )
+    output = run.process.stdout.read()
+    assert run.process.wait() == 0, output + run.stderr
+
+
+def test_gpus_are_those_that_ray_granted(shared, script):
+    script(
+        shared,
+        """
+        cluster = shoal.start()
+        import ray
+        until_free(GPU=8)
+        whole = spawn(8, gpus=1)
+        assert hosts(whole) == ["n1"] * 2 + ["n2"] * 4 + ["n3"] * 2
+        assert masks(whole) == ["0", "1", "7", "5", "6", "4", "0", "1"]
+        until_free(GPU=0)
+        whole.stop()
+        until_free(GPU=8)
+
+        @ray.remote(num_gpus=1, resources={"disk": 0.5})
+        class Stranger:
+            def gpu(self):
+                return ray.get_gpu_ids()[0]
+
+        stranger = Stranger.remote()
+        left = [gpu for gpu in "7564" if gpu != ray.get(stranger.gpu.remote())]
+        on_n2 = {"labels": {"zone": "b"}}
+        seeing = spawn(3, gpus=1, visible_gpus="all", ray=on_n2)
+        assert masks(seeing) == [",".join(left)] * 3
+        assert variable(seeing, "LOCAL_RANK") == ["0", "1", "2"]
+        assert masks(spawn(1, beside=seeing, gpus=2, visible_gpus="all")) == [",".join(left)]
+        assert masks(spawn(1, beside=seeing, gpus=[1])) == [left[1]]
+        """,
+    ).finish()
+
+
+def test_listed_gpus_and_what_strangers_hold(shared, script):
+    script(
+        shared,
+        """
+        cluster = shoal.start()
+        import ray
+        until_free(GPU=8)
+        listed = spawn(2, gpus=shoal.each([[3], [3, 0]]))
+        assert masks(listed) == ["4", "4,7"]
+        assert "Ray chooses them" in refusal(gpus=["7"])
+        listed.stop()
+
+        strangers = ray.util.placement_group([{"GPU": 3, "disk": 1}])
+        assert strangers.wait(100)
+        around = spawn(5, gpus=1)
+        assert hosts(around) == ["n1", "n1", "n2", "n3", "n3"]
+        assert len(groups()) == 2
+        """,
+    ).finish()
+
+
+def test_labels_resources_and_cpus(shared, script):
+    script(
+        shared,
+        """
+        cluster = shoal.start()
+        until_free(CPU=12, disk=2)
+        assert hosts(spawn(2, hosts=2, ray={"labels": {"zone": "in(c, b)"}})) == ["n2", "n3"]
+        assert hosts(spawn(ray={"labels": {"zone": "!in(b,c)"}})) == ["n1"]
+        crowd = spawn(6, ray={"labels": {"zone": "b"}})
+        busy = spawn(2, threads=2, ray={"resources": {"disk": 1}})
+        assert hosts(crowd) + hosts(busy) == ["n2"] * 8
+        assert variable(busy, "OMP_NUM_THREADS") == ["2", "2"]
+        until_free(CPU=8, disk=0)
+        busy.stop()
+        until_free(CPU=12, disk=2)
+        modest = spawn(ray={"resources": {"CPU": 1, "disk": 1}})
+        assert variable(modest, "OMP_NUM_THREADS") == ["1"]
+        until_free(CPU=11)
+        """,
+    ).finish()
+
+
+def test_what_ray_does_to_its_actors_does_not_reach_workers(shared, script):
+    script(
+        shared,
+        """
+        cluster = shoal.start()
+        local = shoal.start("local").spawn(Actor)()
+
+        def state():
+            names = "OMP_NUM_THREADS", "PYTHONBREAKPOINT", "RAY_JOB_ID", "NEURON_RT_VISIBLE_CORES"
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            return *map(os.environ.get, names), os.nice(0), open("/proc/self/oom_score_adj").read(), blocked
+
+        mesh = spawn(3, hosts="all")
+        assert each(mesh, state) == each(local, state) * 3, each(mesh, state)
+        assert masks(mesh) == [None, "7,5,6,4", None]
+        agents = each(mesh, os.getppid)
+        assert each(spawn(3, hosts=3), os.getppid) == agents
+        assert int(open(f"/proc/{agents[0]}/stat").read().split()[3]) == os.getpid()
+        """,
+    ).finish()
+
+
+def test_a_request_that_cannot_be_met(shared, script):
+    driver = script(
+        shared,
+        """
+        cluster = shoal.start(join_timeout=1000)
+        until_free(GPU=8)
+        print(refusal(4, name="wide", hosts=4))
+        print(refusal(name="picky", ray={"labels": {"zone": "z"}}))
+        trainer = spawn(1, name="trainer", gpus=3)
+        print(refusal(2, name="sampler", gpus=3))
+        assert len(groups()) == 1
+        """,
+    )
+    output = driver.finish()
+    assert "mesh 'wide' needs 4 x worker on 4 hosts, but Ray's cluster has:\n  n1: 4 CPU\n" in output
+    assert "n2: 4 CPU, but its labels are {'zone': 'b'}" in output
+    assert (
+        "mesh 'sampler' needs 2 x 3 GPU, but Ray's cluster has:\n"
+        "  n1: 4 CPU + 2 GPU\n  n2: 4 CPU + 4 GPU, 3 GPU held by 'trainer'\n  n3: 4 CPU + 2 GPU\n"
+    ) in output
+
+
+def test_a_mesh_waits_for_what_others_hold(shared, script):
+    driver = script(
+        shared,
+        """
+        cluster = shoal.start(join_timeout=2)
+        import ray
+        strangers = ray.util.placement_group([{"GPU": 4}])
+        assert strangers.wait(100)
+        assert "waited 2 s (join_timeout) for others to free theirs" in refusal(6, gpus=1)
+        until_free(GPU=4)
+        assert len(groups()) == 1
+
+        def make_way():
+            while not any(len(one["bundles"]) == 3 and one["strategy"] == "PACK" for one in groups()):
+                time.sleep(0.02)
+            ray.util.remove_placement_group(strangers)
+
+        cluster = shoal.start()
+        threading.Thread(target=make_way).start()
+        mesh = spawn({"dp": 3, "tp": 2}, gpus=1)
+        names = hosts(mesh)
+        assert names == sorted(names) and names[::2] == names[1::2]
+        assert len(set(zip(names, masks(mesh)))) == 6
+        """,
+    )
+    driver.finish()
+    assert "needs 6 x 1 GPU. Waiting up to 2 s (join_timeout) for others to free theirs" in driver.stderr
+
+
+def test_the_users_placement_group_and_connection_stay(shared, script):
+    script(
+        shared,
+        """
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        ray.init()
+        rays_handler = signal.getsignal(signal.SIGTERM)
+        bundles = [{"GPU": 1, "disk": 1}, {"GPU": 2, "node:10.77.0.3": 0.01}, {"GPU": 1, "disk": 1}]
+        group = ray.util.placement_group(bundles)
+
+        def in_bundle(bundle):
+            where = PlacementGroupSchedulingStrategy(group, bundle)
+            return ray.remote(num_gpus=1, num_cpus=0, scheduling_strategy=where)(lambda: ray.get_gpu_ids()[0])
+
+        with shoal.start() as cluster:
+            mesh = spawn(4, gpus=1, ray={"placement_group": group})
+            assert hosts(mesh) == ["n2", "n2", "n3", "n3"]
+            gpus = masks(mesh)
+            assert "bundle 1 on n3: 0 GPU" in refusal(gpus=1, ray={"placement_group": group})
+            queued = [in_bundle(bundle).remote() for bundle in (0, 2)]
+            assert not ray.wait(queued, timeout=2)[0]
+
+        assert set(ray.get(queued)) == set(gpus[:2])
+        assert [one["state"] for one in groups()] == ["CREATED"]
+        assert signal.getsignal(signal.SIGTERM) is rays_handler
+        ray.util.remove_placement_group(group)
+        cluster = shoal.start()
+        assert "was removed" in refusal(ray={"placement_group": group})
+        ray.shutdown()
+        try:
+            spawn()
+        except shoal.Error as error:
+            assert "ray.shutdown() was called" in str(error)
+        cluster.stop()
+        assert not ray.is_initialized()
+        """,
+    ).finish()
+
+
+def test_shoal_disconnects_when_its_last_run_ends(shared, script):
+    script(
+        shared,
+        """
+        def caught():
+            return next(line for line in open("/proc/self/status") if line.startswith("SigCgt")).split()[1]
+
+        first, cluster = shoal.start(), shoal.start()
+        assert not int(caught(), 16) >> signal.SIGSEGV - 1 & 1
+        import ray
+        first.stop()
+        assert hosts(spawn()) == ["n1"]
+        cluster.stop()
+        assert not ray.is_initialized()
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        """,
+    ).finish()
+
+
+@pytest.mark.parametrize("before", ["", "import ray; ray.init()"])
+def test_sigterm_is_shoals(shared, script, before):
+    driver = script(
+        shared,
+        f"""
+        {before}
+        cluster = shoal.start()
+        mesh = spawn(2, hosts=2).ready()
+        try:
+            forever("ready")
+        except shoal.Terminated:
+            print(*hosts(mesh))
+            raise
+        """,
+    )
+    driver.expect("ready")
+    driver.process.terminate()
+    assert driver.finish(128 + signal.SIGTERM) == "n1 n2\n"
+
+
+def test_a_killed_driver_leaves_nothing(shared, script):
+    driver = script(shared, "cluster = shoal.start(); spawn(8, gpus=1).ready(); forever('ready')")
+    driver.expect("ready")
+    steward = steward_on(shared.nodes[1])
+    [folder] = {
+        Path(file.path).parent for file in steward.children()[0].open_files() if "shoal-host" in file.path
+    }
+    driver.process.kill()
+    while any(map(of_shoal, shared.nodes)):
+        time.sleep(0.02)
+    assert not folder.exists()
+    script(shared, "import ray; ray.init(); until_free(GPU=8)").finish()
+
+
+def test_the_runtime_environment_is_followed(shared, script):
+    script(
+        shared,
+        """
+        import ray, shutil
+
+        for folder, module in ("code", "task"), ("extra", "__init__"):
+            os.mkdir(folder)
+            open(f"{folder}/{module}.py", "w").write(f"WORD = {folder!r}")
+        ray.init(runtime_env={"working_dir": "code", "py_modules": ["extra"], "env_vars": {"WORD": "set"}})
+        shutil.rmtree("code"), shutil.rmtree("extra")
+
+        def look():
+            import beside, extra, task
+            return task.WORD, extra.WORD, beside.WORD, os.environ["WORD"], os.path.exists("task.py")
+
+        cluster = shoal.start()
+        mesh = spawn(2, hosts=2)
+        assert each(mesh, look) == [("code", "extra", "beside", "set", True)] * 2
+        assert hosts(mesh) == ["n1.2", "n2"]
+        """,
+        files={"beside.py": "WORD = 'beside'"},
+    ).finish()
+
+
+def test_a_driver_on_a_host_that_is_no_node(shared, script):
+    script(
+        shared,
+        """
+        cluster = shoal.start()
+        mesh = spawn(2, hosts=2)
+        assert each(mesh, socket.gethostname) == hosts(mesh) == ["n1", "n2"]
+        assert variable(mesh, "MASTER_ADDR") == ["10.77.0.1"] * 2
+        """,
+        on=shared.login,
+    ).finish()
+
+
+def test_a_steward_that_fails_shows_its_stderr(shared, script):
+    driver = script(
+        shared,
+        """
+        import ray
+        ray.init(runtime_env={"env_vars": {"SHOAL_ADDRESS": "eth9"}})
+        cluster = shoal.start(join_timeout=1000)
+        try:
+            spawn(2, hosts=2)
+        finally:
+            assert not groups()
+        """,
+    )
+    driver.finish(1)
+    assert "Shoal's steward on n2 ended before it joined the run" in driver.stderr
+    assert "SHOAL_ADDRESS='eth9' is no interface" in driver.stderr
+    assert "AssertionError" not in driver.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "before", "message"),
+    [
+        ("10.77.0.2:1", "", "no Ray cluster answers at 10.77.0.2:1"),
+        ("local", "", "Shoal starts no Ray cluster"),
+        ("http://10.77.0.1:8265", "", "not the address of a head"),
+        ("ray://10.77.0.1:10001", "", "`ray job submit`"),
+        ("10.77.0.1:6379", "sys.modules['ray'] = None", "Ray is not installed"),
+    ],
+)
+def test_there_is_no_cluster_to_join(shared, script, address, before, message):
+    driver = script(shared, f"{before}\nshoal.start()", RAY_ADDRESS=address)
+    driver.finish(1)
+    assert "shoal.Error: " in driver.stderr
+    assert message in driver.stderr
+
+
+def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
+    n1, n2, n3 = own.nodes
+    own.start(n1, "--labels=ray.io/node-group=head", gpus=1)
+    own.start(n2, gpus=2)
+    driver = script(
+        own,
+        """
+        with shoal.start(join_timeout=1) as cluster:
+            assert "waited 1 s (join_timeout) for the cluster to grow" in refusal(4, gpus=1)
+        cluster = shoal.start(join_timeout=1000)
+        mesh = spawn(3, name="trainer", gpus=1)
+        print(*hosts(mesh), flush=True)
+        try:
+            mesh[2].one(Actor.run)(forever, "ready").result()
+        except shoal.Error:
+            mesh.restart()
+        print(*hosts(mesh), *masks(mesh), flush=True)
+        mesh.stop()
+        assert not groups()
+        """,
+    )
+    driver.expect("n1 n2 n2", "ready")
+    [raylet] = [pid for pid in n2.processes() if psutil.Process(pid).name() == "raylet"]
+    os.kill(raylet, signal.SIGKILL)
+    driver.wait_for_stderr("mesh 'trainer' needs 2 x 1 GPU on 1 host. Waiting")
+    own.start(n3, gpus=2, CUDA_VISIBLE_DEVICES="2,3")
+    assert "n1 n3 n3 0 2 3\n" in driver.finish()
+    assert not of_shoal(n2)
+
+
+def test_a_head_on_the_wildcard_address(own, script):
+    n1, n2, _ = own.nodes
+    own.start(n1, address="0.0.0.0")
+    own.start(n2)
+    script(
+        own,
+        """
+        cluster = shoal.start()
+        mesh = spawn(4, hosts=2)
+        assert variable(mesh, "MASTER_ADDR") == ["10.77.0.1"] * 4
+        """,
+    ).finish()

@@ -1,0 +1,338 @@
+"""The SLURM engine, on a real cluster."""
+
+import json
+import os
+import re
+import signal
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from drivers import PRELUDE
+from slurm_cluster import SlurmCluster, until
+
+import shoal
+from shoal._engines.slurm.job import Job
+from shoal._engines.slurm.notation import cpu_counts, node_names
+
+HELPERS = """
+import json, socket
+
+def everywhere(mesh, function, *args):
+    return mesh.all(Actor.run)(function, *args).result()
+
+def look():
+    return socket.gethostname(), int(os.environ["OMP_NUM_THREADS"])
+
+def show(value):
+    print("shown", json.dumps(value), flush=True)
+"""
+
+# What each host has, with SLURM's count of CPUs since this machine may have fewer.
+SURVEY = """
+def survey(host):
+    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
+    return [host.name, socket.gethostname(), cpus, len(host.gpus().names), os.getpid() == driver]
+
+driver = os.getpid()
+with shoal.start({}) as cluster:
+    show([host.run(survey) for host in cluster._keeper.engine.all_hosts()])
+"""
+
+CHECKPOINTING = """
+cluster = shoal.start(grace=100)
+mesh = spawn(2, hosts=2)
+pids = everywhere(mesh, os.getpid)
+if "SLURM_RESTART_COUNT" in os.environ:
+    sys.exit(print("resumed"))
+try:
+    forever("training")
+except shoal.Terminated:
+    print("noticed", flush=True)
+    wait_for("go")
+    time.sleep(0.5)  # a worker that took its SIGTERM for its own would have died by now
+    assert everywhere(mesh, os.getpid) == pids
+    print("checkpointed", flush=True)
+    raise
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_slurm():
+    with SlurmCluster() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(shared_slurm):
+    yield shared_slurm
+    shared_slurm.clear()
+
+
+@pytest.fixture
+def script(tmp_path):
+    def script(body):
+        (tmp_path / "main.py").write_text(PRELUDE + HELPERS + textwrap.dedent(body))
+        return [sys.executable, "main.py"]
+
+    return script
+
+
+@pytest.fixture
+def salloc(slurm, script, tmp_path):
+    """Starts a driver on the login host."""
+    return lambda body, *options: slurm.start("salloc", "--nodes=2", *options, *script(body), folder=tmp_path)
+
+
+@pytest.fixture
+def submit(slurm, script, tmp_path):
+    """Starts a driver on n1."""
+    return lambda body, *options: slurm.submit("--nodes=2", *options, "--", *script(body), folder=tmp_path)
+
+
+def shown(output):
+    return [json.loads(text) for text in re.findall(r"(?m)^shown (.*)", output)]
+
+
+def steps(slurm):
+    return slurm.run("squeue", "--steps", "--noheader", "--format=%j").split().count("shoal")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("n1", "n1"),
+        ("b,a-1.x,gpu[08-10,012],n[9-10]", "b a-1.x gpu08 gpu09 gpu10 gpu012 n9 n10"),
+        ("r[1-2]n[01,3]-ib", "r1n01-ib r1n3-ib r2n01-ib r2n3-ib"),
+        ("n[0-1],n[098-100]", "n0 n1 n098 n099 n100"),
+    ],
+)
+def test_node_lists(text, names):
+    assert node_names(text) == names.split()
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a,,b", "a b", "n[1-2", "n1]", "n[]", "n[2-1]", "n[a]", "n[[1]]", "n[1,]"]
+)
+def test_a_malformed_node_list_is_named(text):
+    with pytest.raises(shoal.Error, match=re.escape(f"node list {text!r}")):
+        node_names(text)
+
+
+def test_cpu_counts():
+    assert cpu_counts("24(x2),8,128(x10)") == [24, 24, 8, *[128] * 10]
+    for text in "", "24(2)", "24(x0)", "4,", "x":
+        with pytest.raises(shoal.Error, match=re.escape(f"CPU counts {text!r}")):
+            cpu_counts(text)
+
+
+def test_variables_that_describe_no_job():
+    with pytest.raises(shoal.Error, match=r"SLURM_JOB_ID is not set.*shoal submit"):
+        Job({})
+    with pytest.raises(shoal.Error, match="are for 3 nodes"):
+        Job({"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_CPUS_PER_NODE": "4(x3)"})
+
+
+@pytest.mark.parametrize(
+    ("options", "resources"),
+    [
+        ("--nodes=2 --gpus-per-node=1 --cpus-per-task=3", [(3, 1), (3, 1)]),
+        ("--nodes=2 --gres=gpu:2 --ntasks-per-node=2 --gpu-bind=single:1 --export=NONE", [(2, 2), (2, 2)]),
+        ("--nodes=2 --ntasks-per-node=2 --cpus-per-task=2 --gpus-per-task=1", [(4, 2), (4, 2)]),
+        ("--nodes=2 --gpus=4", [(1, 2), (1, 2)]),
+        ("--nodes=2 --exclusive --gres=gpu:1", [(4, 2), (4, 2)]),
+        ("--nodes=3 --exclusive", [(4, 2), (4, 2), (2, 1)]),
+        ("--nodes=3 --ntasks=5 --gpus-per-task=1", [(2, 2), (2, 2), (1, 1)]),
+    ],
+)
+def test_hosts_have_what_the_job_has(slurm, script, tmp_path, options, resources):
+    settings = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH", "SHOAL_RUNS_DIR")}
+    settings |= {"SLURM_CONF": slurm.variables["SLURM_CONF"], "SRUN_CPUS_PER_TASK": 1, "SLURM_EXACT": 1}
+    words = ["env", *(f"{name}='{value}'" for name, value in settings.items()), *script(SURVEY.format(""))]
+    arguments = [*options.split(), "--output=out", f"--wrap={' '.join(words)}; echo ended"]
+    slurm.start("sbatch", *arguments, folder=tmp_path).finish()
+    until(lambda: (tmp_path / "out").exists() and "ended" in (tmp_path / "out").read_text())
+    output = (tmp_path / "out").read_text()
+    expected = [[f"n{number}", f"n{number}", *has, number == 1] for number, has in enumerate(resources, 1)]
+    assert shown(output) == [expected], output
+
+
+def test_a_login_host_gets_no_workers(salloc):
+    driver = salloc(SURVEY.format(""), "--cpus-per-task=2")
+    assert shown(driver.finish()) == [[["n1", "n1", 2, 0, False], ["n2", "n2", 2, 0, False]]]
+    assert re.search(r"SLURM job \d+, on 2 hosts", driver.stderr)
+
+
+def test_one_node_needs_no_srun(submit):
+    driver = submit('os.environ["PATH"] = ""' + SURVEY.format(""), "--nodes=1")
+    assert shown(driver.finish()) == [[["n1", "n1", 1, 0, True]]]
+
+
+@pytest.mark.parametrize(("cpus", "is_own"), [(1, False), (2, True)])
+def test_a_driver_in_a_step(slurm, script, tmp_path, cpus, is_own):
+    words = ["salloc", "--cpus-per-task=2", "srun", f"--cpus-per-task={cpus}", *script(SURVEY.format(""))]
+    assert shown(slurm.start(*words, folder=tmp_path).finish()) == [[["n1", "n1", 2, 0, is_own]]]
+
+
+def test_srun_options_reach_every_node(submit):
+    driver = submit("""
+        cluster = shoal.start(srun=["--export=ALL,INSIDE=the container"])
+        show([host.facts().variables["INSIDE"] for host in cluster._keeper.engine.all_hosts()])
+    """)
+    assert shown(driver.finish()) == [["the container"] * 2]
+
+
+def test_copies_of_the_driver_are_refused(slurm, script, tmp_path):
+    command = slurm.start("srun", "--ntasks=2", *script("shoal.start()"), folder=tmp_path)
+    assert command.process.wait() != 0
+    assert "srun started 2 copies of this program" in command.stderr
+
+
+def test_two_runs_share_an_allocation(salloc):
+    driver = salloc("""
+        runs = [shoal.start(), shoal.start()]
+        first, second = (run.spawn(Actor, 2, hosts=2)().ready() for run in runs)
+        runs[0].stop()
+        show(everywhere(second, socket.gethostname))
+    """)
+    assert shown(driver.finish()) == [["n1", "n2"]]
+
+
+def on_n2(command):
+    """Options with which that stands in for the steward on n2."""
+    return ["sh", "-c", f'if [ $SLURMD_NODENAME = n2 ]; then {command}; fi; exec "$@"', "sh"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"srun": on_n2("echo no such image >&2; exit 1")}, r"on n2 in SLURM job.*n2 \| no such image"),
+        ({"srun": ["--no-such-option"]}, "on n1, n2 in SLURM job.*unrecognized option"),
+        (
+            {"srun": on_n2("echo pulling >&2; exec sleep 600"), "join_timeout": 5},
+            r"n2 did not join.*n2 \| pulling",
+        ),
+    ],
+)
+def test_a_step_that_does_not_start(slurm, salloc, options, said):
+    driver = salloc(f"""
+        try:
+            shoal.start(**{options})
+        except shoal.Error as error:
+            show(str(error))
+            forever()
+    """)
+    driver.wait_for("shown")
+    assert re.search(said, shown(driver.stdout)[0], re.DOTALL)
+    until(lambda: len(slurm.leftovers()) == 2)  # salloc and the driver
+
+
+@pytest.mark.parametrize("has_joined", [False, True])
+def test_a_killed_driver_leaves_nothing(slurm, script, tmp_path, has_joined):
+    words = script(f"""
+        show(os.getpid())
+        cluster = shoal.start(srun={[] if has_joined else on_n2("touch ready; exec sleep 600")})
+        spawn(2, hosts=2).ready()
+        touch("ready")
+        forever()
+    """)
+    job = slurm.start(
+        "salloc", "--nodes=2", "sh", "-c", '"$@"; exec sleep 600', "sh", *words, folder=tmp_path
+    )
+    until((tmp_path / "ready").exists)
+    os.kill(shown(job.stdout)[0], signal.SIGKILL)
+    until(lambda: sorted(slurm.leftovers().values()) == ["salloc", "sleep"])
+    until(lambda: steps(slurm) == 0)
+
+
+def test_ctrl_c_reaches_only_the_driver(salloc):
+    driver = salloc("""
+        os.setpgid(0, 0)
+        cluster = shoal.start()
+        mesh = spawn(2, hosts=2).ready()
+        for _ in range(2):  # srun ends its step at the second
+            try:
+                os.killpg(0, signal.SIGINT)
+                forever()
+            except KeyboardInterrupt:
+                show(everywhere(mesh, socket.gethostname))
+    """)
+    assert shown(driver.finish()) == [["n1", "n2"]] * 2
+
+
+def test_a_lost_node_spares_the_others_and_is_used_again(slurm, salloc, tmp_path):
+    driver = salloc(
+        """
+        cluster = shoal.start()
+        mesh = spawn(2, hosts=2, gpus=1)
+        before = everywhere(mesh, os.getpid)
+        show("ready")
+        try:
+            mesh[1].all(Actor.run)(forever).result()
+        except shoal.WorkerDied:
+            time.sleep(2)  # longer than the cluster's WaitTime
+            mesh.restart(only_dead=True)
+        show([old == new for old, new in zip(before, everywhere(mesh, os.getpid))])
+        show(everywhere(mesh, socket.gethostname))
+        """,
+        "--gpus-per-node=1",
+    )
+    driver.wait_for("ready")
+    slurm.kill_tasks("n2")
+    assert shown(driver.finish()) == ["ready", [True, False], ["n1", "n2"]]
+
+
+def test_a_frozen_node_is_cleared_at_the_end(slurm, salloc, tmp_path):
+    driver = salloc("""
+        cluster = shoal.start(lost_after=3)
+        mesh = spawn(2, hosts=2).ready()
+        show("ready")
+        try:
+            mesh[1].all(Actor.run)(forever).result()
+        except shoal.WorkerDied:
+            cluster.stop()
+        forever("stopped")
+    """)
+    driver.wait_for("ready")
+    slurm.kill_tasks("n2", signal.SIGSTOP)
+    driver.wait_for("stopped")
+    until(lambda: len(slurm.leftovers()) == 2)
+
+
+@pytest.mark.parametrize("cause", ["scancel", "requeue", "preemption"])
+def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
+    driver = submit(CHECKPOINTING, "--requeue", "--cpus-per-node=4")
+    driver.wait_for("training")
+    job = slurm.job()
+    if cause == "preemption":  # only steps are signalled, and the driver is in none
+        slurm.run("sbatch", "--partition=urgent", "--nodelist=n2", "--output=/dev/null", "--wrap=true")
+    else:
+        slurm.run(*(["scancel"] if cause == "scancel" else ["scontrol", "requeue"]), job)
+    driver.wait_for("noticed")
+    (tmp_path / "go").touch()
+    driver.wait_for("checkpointed")
+    if cause == "scancel":
+        driver.finish(143)
+    else:
+        slurm.hurry(job)
+        assert "resumed" in driver.finish()
+    assert driver.stdout.count("got SIGTERM") == 1
+
+
+def test_the_mesh_suite(slurm, tmp_path):
+    suite = Path(__file__).with_name("mesh_suite.py")
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/t",
+        suite,
+    ]
+    before = slurm.nodes["n2"].traffic()
+    options = {"folder": tmp_path, "SHOAL_EXPECTED_ENGINE": "slurm"}
+    slurm.submit("--nodes=2", "--cpus-per-node=4", "--", *words, **options).finish()
+    assert slurm.nodes["n2"].traffic()[0] - before[0] > 1_000_000
