@@ -248,7 +248,8 @@ Table: TypeAlias = tuple[list[str], list[int], list[int]]  # names, kinds, ties
 Holding: TypeAlias = tuple[str, int, Sequence[Kind]]  # label, table, kinds
 # Tensor; the source's shard and the offset in it; the same for the target; extent, dtype and bytes.
 Segment: TypeAlias = tuple[int, int, list[int], int, list[int], list[int], str, int]
-Peer: TypeAlias = tuple[str, Port, int]  # label, port, and a receiver's layout
+Remote: TypeAlias = tuple[int, int, str, float]  # a socket to take over; its host, address and `lost_after`
+Peer: TypeAlias = tuple[str, Port | Remote, int]  # label, the way to it, and a receiver's layout
 
 NO_TENSOR: int
 
@@ -277,7 +278,14 @@ class Port:
 
 class Pump:
     def begin(
-        self, own: Port, senders: list[Peer], receivers: list[Peer], series: int, number: int, /
+        self,
+        own: Port,
+        senders: list[Peer],
+        receivers: list[Peer],
+        series: int,
+        number: int,
+        spans_hosts: bool,
+        /,
     ) -> None: ...
     def bind(self, tensor: int, shards: list[Array], /) -> None: ...
     def next_tensor(self) -> int: ...

@@ -1,6 +1,7 @@
 // Reshard plans, and the two ends of a push.
 #include <fcntl.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
@@ -18,7 +19,8 @@ using PyTable = std::tuple<std::vector<std::string>, std::vector<std::uint32_t>,
 using PyKind = std::tuple<std::string, std::size_t, Sizes, std::vector<std::pair<Sizes, Sizes>>>;
 using PyHolding = std::tuple<std::string, std::uint32_t, std::vector<PyKind>>;
 using PyPort = ProcessLocal<std::shared_ptr<const transfer::Port>>;
-using PyPeers = std::vector<std::tuple<std::string, const PyPort*, std::uint32_t>>;
+using PyRemote = std::tuple<int, std::uint32_t, std::string, double>;
+using PyPeers = std::vector<std::tuple<std::string, std::variant<const PyPort*, PyRemote>, std::uint32_t>>;
 
 struct PyPlan {
   std::shared_ptr<const Reshard> plan;
@@ -95,8 +97,17 @@ std::vector<memory::Array> to_arrays(std::vector<PyArray> tuples) {
 
 std::vector<transfer::Peer> to_peers(const PyPeers& tuples) {
   std::vector<transfer::Peer> peers;
-  for (const auto& [label, port, target] : tuples)
-    peers.push_back({.label = label, .port = port->get(), .target = target});
+  for (const auto& [label, way, target] : tuples) {
+    transfer::Peer& peer = peers.emplace_back(transfer::Peer{.label = label, .target = target});
+    if (const auto* port = std::get_if<const PyPort*>(&way)) {
+      peer.port = (*port)->get();
+      continue;
+    }
+    const auto& [socket, host, address, lost_after] = std::get<PyRemote>(way);
+    peer.host = host;
+    peer.connection = std::make_shared<transfer::Connection>(sys::Fd(socket), address,
+                                                             deadline_in(lost_after) - Clock::now());
+  }
   return peers;
 }
 
@@ -149,9 +160,12 @@ void bind_pump(nb::module_& module) {
   nb::class_<PyPump>(module, "Pump")
       .def("begin",
            [](const PyPump& self, const PyPort& own, const PyPeers& senders, const PyPeers& receivers,
-              std::uint64_t series, std::uint64_t number) {
-             self.pump.get()->begin(
-                 {own.get(), to_peers(senders), to_peers(receivers), {.series = series, .number = number}});
+              std::uint64_t series, std::uint64_t number, bool spans_hosts) {
+             self.pump.get()->begin({own.get(),
+                                     to_peers(senders),
+                                     to_peers(receivers),
+                                     {.series = series, .number = number},
+                                     spans_hosts});
            })
       .def("bind",
            [](const PyPump& self, std::uint32_t tensor, std::vector<PyArray> shards) {
@@ -165,7 +179,9 @@ void bind_pump(nb::module_& module) {
            })
       .def("bytes_moved", [](const PyPump& self) { return self.pump.get()->bytes_moved(); })
       .def("give_up",
-           [meeting](const PyPump& self, const std::string& reason) { meeting(self).give_up(reason); })
+           [meeting](const PyPump& self, const std::string& reason) {
+             without_gil([&, &own = meeting(self)] { own.give_up(reason); });
+           })
       .def("latest_version", [meeting](const PyPump& self) { return meeting(self).latest_version(); })
       .def("all_borrow", [meeting](const PyPump& self) { return meeting(self).all_borrow(); })
       .def("laggards", [meeting](const PyPump& self) { return meeting(self).laggards(); });
@@ -222,7 +238,7 @@ void bind_receiver(nb::module_& module) {
              return within(seconds, [&end = self.end()](Time deadline) { return end.start(deadline); });
            })
       .def("reads_in_place", [](const PyReceiver& self) { return self.end().reads_in_place(); })
-      .def("finish", [](const PyReceiver& self) { self.end().finish(); });
+      .def("finish", [](const PyReceiver& self) { without_gil([&end = self.end()] { end.finish(); }); });
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
 // Plans, and pushes between threads that have no agent or driver.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <deque>
 #include <thread>
@@ -86,9 +89,26 @@ TEST(Reshard, NamesAGapAndRefusesDamagedHoldings) {
   EXPECT_THROW(Reshard(holdings, Side::kTarget, 0), BadInput);
 }
 
+std::pair<sys::Fd, sys::Fd> loopback_pair() {
+  const sys::Fd listener(::socket(AF_INET, SOCK_STREAM, 0));
+  sys::Fd caller(::socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in place{
+      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
+  auto* address = reinterpret_cast<sockaddr*>(&place);
+  socklen_t size = sizeof place;
+  sys::check(::bind(listener.get(), address, size), "bind");
+  sys::check(::listen(listener.get(), 1), "listen");
+  sys::check(::getsockname(listener.get(), address, &size), "find the port");
+  sys::check(::connect(caller.get(), address, size), "connect");
+  return {std::move(caller), sys::Fd(::accept(listener.get(), nullptr, nullptr))};
+}
+
+// Each rank's host, sources first.
+using Hosts = std::array<std::uint32_t, 6>;
+
 // Two sources by rows, and two replicas of each of two targets by columns. Ports are shared and not opened,
 // since TSan tells memory apart by address.
-struct PushTest : testing::Test {
+struct PushTest : testing::TestWithParam<Hosts> {
   static constexpr std::uint32_t kTensors = 3;
   static constexpr std::size_t kRingBytes = 64 * limits::kKiB;
 
@@ -100,12 +120,12 @@ struct PushTest : testing::Test {
     std::vector<Value> values = std::vector<Value>(kTensors * box.volume());
   };
 
-  PushTest() {
+  explicit PushTest(bool deltas = true) {
     const Holdings holdings = holdings_of(kTensors, shape, strips(shape, 0, 2), strips(shape, 1, 2));
     for (std::uint32_t rank = 0; rank < 2; ++rank) {
       const auto plan = std::make_shared<Reshard>(holdings, Side::kSource, rank);
       sources.push_back(
-          {.box = strips(shape, 0, 2)[rank], .end = std::make_unique<Sender>(plan, true, kRingBytes)});
+          {.box = strips(shape, 0, 2)[rank], .end = std::make_unique<Sender>(plan, deltas, kRingBytes)});
       senders.push_back({.label = concat("source ", rank), .port = sources.back().port});
     }
     for (std::uint32_t rank = 0; rank < 4; ++rank) {
@@ -129,9 +149,36 @@ struct PushTest : testing::Test {
     return values;
   }
 
+  void connect_hosts() {
+    for (std::size_t source = 0; source < 2; ++source) {
+      for (std::size_t target = 2; target < 6; ++target) {
+        if (GetParam()[source] != GetParam()[target])
+          std::tie(sockets[source][target], sockets[target][source]) = loopback_pair();
+      }
+    }
+  }
+
+  std::vector<Peer> as_seen_by(std::size_t rank, const std::vector<Peer>& side, std::size_t first) {
+    std::vector<Peer> seen;
+    for (std::size_t other = first; other < first + side.size(); ++other) {
+      Peer peer = side[other - first];
+      peer.host = GetParam()[other];
+      if (sys::Fd& socket = sockets[rank][other]) {
+        peer.port = nullptr;
+        peer.connection = std::make_shared<Connection>(std::move(socket), "there", std::chrono::minutes(2));
+      }
+      if (peer.connection || peer.host == GetParam()[rank]) seen.push_back(peer);
+    }
+    return seen;
+  }
+
   template <class End>
-  void begin(Rank<End>& rank) {
-    rank.end->begin({rank.port, senders, receivers, {.series = 7, .number = round}});
+  void begin(Rank<End>& rank, std::size_t number) {
+    rank.end->begin({rank.port,
+                     as_seen_by(number, senders, 0),
+                     as_seen_by(number, receivers, 2),
+                     {.series = 7, .number = round},
+                     GetParam() != Hosts{}});
     for (std::uint32_t tensor = 0; tensor < kTensors; ++tensor) {
       const memory::Array array{.item_size = sizeof(Value), .shape = rank.box.extent, .strides = {0, 0}};
       rank.end->bind(
@@ -139,17 +186,20 @@ struct PushTest : testing::Test {
     }
   }
 
-  // Returns each rank's error, sources first. `quitter` gives up after the first tensor.
-  std::vector<std::string> push(std::size_t quitter = 99) {
+  // Returns each rank's error, sources first. `quitter` gives up after the first tensor, and `refuser` at
+  // once.
+  std::vector<std::string> push(std::size_t quitter = 99, std::size_t refuser = 99) {
     ++round;
+    connect_hosts();
     std::vector<std::string> errors(6);
     const auto move = [quitter](Pump& pump, std::size_t rank) {
       pump.move(1, 1, test::patience());
       if (rank == quitter) throw Error("it quit");
       pump.move(kNoTensor, 3, test::patience());
     };
-    const auto run = [&errors](Pump& pump, std::size_t rank, const auto& steps) {
+    const auto run = [&errors, refuser](Pump& pump, std::size_t rank, const auto& steps) {
       try {
+        if (rank == refuser) throw Error("it refused");
         steps();
       } catch (const Error& error) {
         pump.meeting().give_up(errors[rank] = error.what());
@@ -158,7 +208,7 @@ struct PushTest : testing::Test {
     std::deque<std::jthread> threads;
     for (std::size_t rank = 0; rank < 2; ++rank) {
       sources[rank].values = values_of(sources[rank].box);
-      begin(sources[rank]);
+      begin(sources[rank], rank);
       threads.emplace_back([&, rank, &end = *sources[rank].end] {
         run(end, rank, [&] {
           end.offer(0, {}, "");
@@ -169,7 +219,7 @@ struct PushTest : testing::Test {
       });
     }
     for (std::size_t rank = 2; rank < 6; ++rank) {
-      begin(targets[rank - 2]);
+      begin(targets[rank - 2], rank);
       threads.emplace_back([&, rank, &end = *targets[rank - 2].end] {
         run(end, rank, [&] {
           end.wait_for_offers(test::patience());
@@ -192,10 +242,42 @@ struct PushTest : testing::Test {
   std::vector<Rank<Receiver>> targets;
   std::vector<Peer> senders;
   std::vector<Peer> receivers;
+  std::array<std::array<sys::Fd, 6>, 6> sockets;  // by owner and peer, until a push takes them
   std::vector<std::string> no_errors{6};
 };
 
-TEST_F(PushTest, ManyThreadsMoveADensePushAndThenADelta) {
+struct DensePushTest : PushTest {
+  DensePushTest() : PushTest(false) {}
+};
+
+// One host; replicas that share a stream; receivers that are alone; and some of each, beside a source.
+auto placements() {
+  return testing::Values(Hosts{}, Hosts{0, 0, 1, 1, 1, 1}, Hosts{0, 1, 2, 2, 3, 3}, Hosts{0, 1, 1, 0, 1, 2});
+}
+
+INSTANTIATE_TEST_SUITE_P(On, PushTest, placements());
+INSTANTIATE_TEST_SUITE_P(On, DensePushTest, placements());
+
+TEST_P(DensePushTest, AStreamOutlastsAnyOneOfItsReceivers) {
+  for (std::size_t quitter = 0; quitter < 4; ++quitter) {
+    const std::vector<std::string> errors = push(quitter + 2);
+    EXPECT_EQ(errors[1], concat("target ", quitter, " failed during the push: it quit"));
+    for (std::size_t target = 0; target < 4; ++target) {
+      if (target == quitter) continue;
+      EXPECT_EQ(errors[target + 2], "");
+      EXPECT_TRUE(is_current(target));
+    }
+  }
+}
+
+TEST_P(DensePushTest, NothingIsWrittenIfAnyRankRefuses) {
+  for (std::size_t refuser = 0; refuser < 6; ++refuser) {
+    for (const std::string& error : push(99, refuser)) EXPECT_TRUE(test::has(error, "it refused"));
+    for (const auto& target : targets) EXPECT_EQ(target.values, std::vector<Value>(target.values.size()));
+  }
+}
+
+TEST_P(PushTest, ManyThreadsMoveADensePushAndThenADelta) {
   for (const bool is_delta : {false, true}) {
     ASSERT_EQ(push(), no_errors);
     for (std::size_t target = 0; target < 4; ++target) EXPECT_TRUE(is_current(target));
@@ -204,7 +286,7 @@ TEST_F(PushTest, ManyThreadsMoveADensePushAndThenADelta) {
   }
 }
 
-TEST_F(PushTest, AReceiverThatQuitsStopsNoOtherAndGetsAllNextTime) {
+TEST_P(PushTest, AReceiverThatQuitsStopsNoOtherAndGetsAllNextTime) {
   push();
   const std::vector<std::string> errors = push(2);
   EXPECT_EQ(errors[0], "target 0 failed during the push: it quit");
@@ -214,7 +296,7 @@ TEST_F(PushTest, AReceiverThatQuitsStopsNoOtherAndGetsAllNextTime) {
   EXPECT_GT(targets[0].end->bytes_moved(), 10 * targets[1].end->bytes_moved());
 }
 
-TEST_F(PushTest, ASenderThatQuitsFailsEveryReceiverAndTheNextPushIsWhole) {
+TEST_P(PushTest, ASenderThatQuitsFailsEveryReceiverAndTheNextPushIsWhole) {
   push();
   const std::vector<std::string> errors = push(1);
   for (std::size_t rank = 2; rank < 6; ++rank)

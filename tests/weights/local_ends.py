@@ -1,7 +1,12 @@
 """Senders and receivers in threads of this process."""
 
+import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+
+from shoal._network.membership import Membership
+from shoal.weights._crossing import Dialler, Doorway
+from shoal.weights._end import Round
 
 
 def join(*ends):
@@ -9,6 +14,22 @@ def join(*ends):
     for turn, end in enumerate(ends):
         end.connect(descriptions[turn:] + descriptions[:turn])
     return ends
+
+
+def place(ends, hosts):
+    """For their next push, ends with different numbers are on different hosts, and use TCP over loopback."""
+    senders, receivers = list(ends[0]._part.senders), list(ends[0]._part.receivers)
+    crossings = {}
+    for end, host in zip(ends, hosts, strict=True):
+        kind, side = (Doorway, senders) if end._is_sender else (Dialler, receivers)
+        crossings[end] = kind(Membership(b"secret", host, "127.0.0.1", 60.0, {}))
+        side[end._part.index] = dataclasses.replace(side[end._part.index], site=crossings[end].site)
+    for end in sorted(ends, key=lambda end: end._is_sender):
+        if end._is_sender:
+            crossings[end].admit(receivers, Round(1, 1))
+        else:
+            crossings[end].dial(senders, end._part.index, "receiver", Round(1, 1))
+        end._meet(senders, receivers, crossings[end])
 
 
 def together(*steps):

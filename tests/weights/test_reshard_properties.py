@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from local_ends import join, push
+from local_ends import join, place, push
 
 from shoal import weights
 from shoal.weights import Receiver, Sender, Shard, _host_route
@@ -51,8 +51,9 @@ def box_of(shard):
     )
 
 
+@pytest.mark.parametrize("hosts", [1, 3])
 @pytest.mark.parametrize("seed", range(60))
-def test_a_push_equals_gather_and_slice(seed, monkeypatch):
+def test_a_push_equals_gather_and_slice(seed, hosts, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(_host_route, "ring_bytes", rng.choice([0, 1024, 2048, 16384]))
     sources, targets = ([{} for _ in range(rng.randint(1, 4))] for _ in range(2))
@@ -87,6 +88,8 @@ def test_a_push_equals_gather_and_slice(seed, monkeypatch):
             for name, shards in source.items():
                 for shard in shards:
                     shard.tensor.copy_(wholes[name][box_of(shard)])
+        if hosts > 1:
+            place(ends, [rng.randrange(hosts) for _ in ends])
         assert {report.version for report in push(*ends)} == {version}
         for target in targets:
             for name, shards in target.items():

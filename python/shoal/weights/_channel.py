@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import threading
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -51,6 +52,7 @@ class Channel:
         self._setup: Setup | None = setup
         self._versions = _Versions()
         self._may_have_pushed = False
+        self._token = int.from_bytes(os.urandom(8))  # a copy in another process has its own
 
     def push(self) -> Future[Report]:
         """Copies the weights, after this process's earlier calls to both meshes and before its later ones.
@@ -81,15 +83,16 @@ class Channel:
     def _push(self, ranks: _Ranks, *, is_new_version: bool) -> Future[Report]:
         if self._setup is None:
             raise Error("the channel is closed")
+        pusher = self._token ^ threading.get_ident()  # whose pushes cannot overlap
         # Ranks may have been restarted, so each push begins by asking where they are.
-        tickets = After(Future(ranks.call("push", _workers.locate, self._setup, ranks.seats), list))
+        tickets = After(Future(ranks.call("push", _workers.locate, self._setup, ranks.seats, pusher), list))
         fields = {
             "series": int.from_bytes(os.urandom(8)),
             "number": 1,
             "least_version": self._versions.latest,
             "is_new_version": is_new_version,
         }
-        arguments = self._setup.channel, ranks.seats, tickets, fields
+        arguments = self._setup.channel, ranks.seats, pusher, tickets, fields
         return Future(
             ranks.call("push", _workers.push, *arguments, sources=len(self._source)), self._versions.report
         )

@@ -14,6 +14,7 @@ from ._shards import Held
 
 if TYPE_CHECKING:
     from .._core import Kind, Table
+    from ._crossing import Site
 
 FORMAT = 1
 
@@ -78,6 +79,7 @@ class Description:
     group_rank: int | None = field(repr=False)
     nonce: int = field(repr=False)
     format: int = field(default=FORMAT, repr=False)
+    site: Site | None = field(default=None, repr=False)
 
 
 class Part:

@@ -17,6 +17,7 @@ from ._errors import Refused
 from ._shards import Held, text_of
 
 if TYPE_CHECKING:
+    from ._crossing import Crossing
     from ._routes import Route
 
 _SLICE_SECONDS = 0.25
@@ -164,9 +165,14 @@ class End:
     def _follow(self, part: Part) -> None:
         raise NotImplementedError
 
-    def _meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+    def _meet(
+        self,
+        senders: Sequence[Description | None],
+        receivers: Sequence[Description | None],
+        crossing: Crossing | None = None,
+    ) -> None:
         assert self._route
-        self._route.meet(senders, receivers)
+        self._route.meet(senders, receivers, crossing)
 
 
 def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
+from ._crossing import Crossing
 from ._description import Description, Part
 from ._end import Round
 from ._errors import Refused
@@ -55,7 +56,12 @@ class _GroupRoute:
         self._has_agreed = self._sends_deltas = self._is_in_step = False
         self._bytes_moved = 0
 
-    def meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+    def meet(
+        self,
+        senders: Sequence[Description | None],
+        receivers: Sequence[Description | None],
+        crossing: Crossing | None,
+    ) -> None:
         """The group has done that."""
 
     def begin(self, push: Round) -> None:

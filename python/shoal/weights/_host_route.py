@@ -1,4 +1,4 @@
-"""A push within one host. The core moves it through shared memory; GPUs lend to each other."""
+"""A push that the core moves: by shared memory, and TCP between hosts. One host's GPUs lend to each other."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _arrays, _core, _cuda
 from .._errors import Error
+from ._crossing import Crossing
 from ._description import Address, Description, Part
 from ._end import Round
 from ._gpu_loans import Borrower, Lender
@@ -19,11 +20,13 @@ _MOST_THREADS = 8  # more would find the memory bus full
 
 _usable_cpus = functools.cache(_core.usable_cpus)
 
+_SPANS_HOSTS = "the push has ranks on several hosts"
+
 ring_bytes = 0  # the core chooses, unless a test does
 
 
-def _threads_among(processes: int) -> int:
-    share = _usable_cpus() // processes
+def _threads_among(processes: int, spans_hosts: bool) -> int:
+    share = _usable_cpus() // processes - spans_hosts  # the connections have a thread of their own
     given = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
 
@@ -41,13 +44,23 @@ class _HostRoute:
     def __init__(self, part: Part, port: _core.Port) -> None:
         self._part, self._port = part, port
         self._ports: dict[Address, _core.Port] = {}
-        self._senders: list[_core.Peer] = []
-        self._receivers: list[_core.Peer] = []
+        self._senders: Sequence[Description | None] = []
+        self._receivers: Sequence[Description | None] = []
+        self._crossing: Crossing | None = None  # only if some end is on another host
         self._to_stage: list[int] = []
 
-    def meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+    def meet(
+        self,
+        senders: Sequence[Description | None],
+        receivers: Sequence[Description | None],
+        crossing: Crossing | None,
+    ) -> None:
         known, self._ports = self._ports | {self._port.address(): self._port}, {}
+        self._senders, self._receivers, self._crossing = senders, receivers, None
         for end in filter(None, [*senders, *receivers]):
+            if crossing and crossing.is_remote(end):
+                self._crossing = crossing
+                continue
             try:
                 self._ports[end.address] = known.get(end.address) or _core.Port(*end.address)
             except Error as error:
@@ -55,22 +68,30 @@ class _HostRoute:
                     f"{end.label} cannot be reached through shared memory: {error}. It has ended, or is on "
                     "another host or in another container; in that case give every end a process group."
                 ) from None
-        self._senders = [(end.label, self._ports[end.address], 0) for end in senders if end]
-        self._receivers = [
-            (end.label, self._ports[end.address], target)
-            for end, target in zip(receivers, self._part.targets, strict=True)
-            if end
-        ]
 
     def begin(self, push: Round) -> None:
         self._push = push
-        self._pump.begin(self._port, self._senders, self._receivers, push.series, push.number)
+        sends = isinstance(self._pump, _core.Sender)
+        senders = self._peers(self._senders, [0] * len(self._senders), is_own_side=sends)
+        receivers = self._peers(self._receivers, self._part.targets, is_own_side=not sends)
+        self._pump.begin(self._port, senders, receivers, push.series, push.number, bool(self._crossing))
 
     def give_up(self, reason: str) -> None:
         self._pump.give_up(reason)
 
     def bytes_moved(self) -> int:
         return self._pump.bytes_moved()
+
+    def _peers(
+        self, ends: Sequence[Description | None], targets: list[int], *, is_own_side: bool
+    ) -> list[_core.Peer]:
+        peers: list[_core.Peer] = []
+        for rank, (end, target) in enumerate(zip(ends, targets, strict=True)):
+            if end and not (self._crossing and self._crossing.is_remote(end)):
+                peers.append((end.label, self._ports[end.address], target))
+            elif end and self._crossing and not is_own_side:
+                peers.append((end.label, self._crossing.hand_over(rank, end), target))
+        return peers
 
     def _bind_plain_memory(self, tensors: Tensors) -> None:
         """The rest is bound one tensor at a time, so that a copy in host memory is never larger than one."""
@@ -93,7 +114,7 @@ class _HostRoute:
         if self._pump.next_tensor() != tensor:
             return []
         if any(map(_cuda.is_on_gpu, shards)):
-            _cuda.say_staged("weights on a GPU", why)
+            _cuda.say_staged("weights on a GPU", _SPANS_HOSTS if self._crossing else why)
             _cuda.synchronize(shards)
         staged = [_arrays.in_host_memory(shard) for shard in shards]
         self._bind(tensor, staged)
@@ -111,15 +132,14 @@ class HostSending(_HostRoute):
 
     def start(self, tensors: Tensors, version: int) -> int:
         self._bind_plain_memory(tensors)
-        on_devices = (
-            {} if tensors.is_lazy else {tensor: tensors.shards_of(tensor) for tensor in self._to_stage}
-        )
+        may_lend = not (tensors.is_lazy or self._crossing)
+        on_devices = {tensor: tensors.shards_of(tensor) for tensor in self._to_stage} if may_lend else {}
         self._pump.offer(version, *self._lender.offer(on_devices))
         self._push.wait(self._pump, self._pump.start, is_before_start=True)
         return self._pump.latest_version()
 
     def send(self, tensors: Tensors) -> None:
-        threads = _threads_among(len(self._ports))
+        threads = _threads_among(len(self._ports), bool(self._crossing))
         why = self._lender.why_not or "a generator gives them, or a receiver cannot reach this GPU"
         for tensor in self._to_stage:
             self._move_staged(tensor, tensors.shards_of(tensor), threads, why)
@@ -148,7 +168,8 @@ class HostReceiving(_HostRoute):
         return self._pump.latest_version()
 
     def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
-        threads = _threads_among(len(self._receivers if self._pump.reads_in_place() else self._ports))
+        busy = sum(map(bool, self._receivers)) if self._pump.reads_in_place() else len(self._ports)
+        threads = _threads_among(busy, bool(self._crossing))
         why = self._borrower.why_not or "they do not come from a GPU, or some rank cannot read them there"
         for tensor in self._to_stage:
             shards = tensors.shards_of(tensor)

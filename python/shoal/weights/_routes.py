@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .. import _arrays
+from ._crossing import Crossing
 from ._description import Description
 from ._end import Round
 
@@ -22,7 +23,12 @@ class Tensors:
 
 
 class Route(Protocol):
-    def meet(self, senders: Sequence[Description | None], receivers: Sequence[Description | None]) -> None:
+    def meet(
+        self,
+        senders: Sequence[Description | None],
+        receivers: Sequence[Description | None],
+        crossing: Crossing | None,
+    ) -> None:
         """Finds the other ends. A receiver that is None sits out."""
 
     def begin(self, push: Round) -> None: ...

@@ -10,7 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
 from .._errors import Error
+from .._network.membership import Membership
+from .._runtime import runtimes
 from .._worker import state
+from ._crossing import Dialler, Doorway, Site
 from ._description import Address, Description, Part, read_table
 from ._end import Report, Round, read
 from ._errors import Incomplete, PeerFailed
@@ -45,6 +48,7 @@ class Ticket(NamedTuple):
     seat: Seat
     sender: Address | None
     receiver: Address | None
+    site: Site | None
 
 
 class Outcome(NamedTuple):
@@ -59,6 +63,8 @@ class _Ends:
         self.sender = self.receiver = None
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
+        # By pusher, for its next push. If that never comes, the one after it closes them.
+        self.crossings: dict[int, tuple[Doorway | None, Dialler | None]] = {}
         if seat.source is not None:
             self.source = _tenant(setup, 0)
             self.sender = Sender(_bound(self.source, pickle.loads(setup.source_getter)), delta=setup.delta)
@@ -82,6 +88,20 @@ class _Ends:
                 end._follow(part)
         self.senders, self.receivers = senders, receivers
         return []
+
+    def prepare_crossings(self, pusher: int, seat: Seat) -> Site | None:
+        self.close_crossings(pusher)
+        # The worker's own run is the first that it joined.
+        if not (membership := Membership.of(runtimes()[-1].folder)):
+            return None
+        doorway = Doorway(membership) if seat.source is not None else None
+        dialler = Dialler(membership) if seat.target is not None else None
+        self.crossings[pusher] = doorway, dialler
+        return next(crossing.site for crossing in (doorway, dialler) if crossing)
+
+    def close_crossings(self, pusher: int) -> None:
+        for crossing in filter(None, self.crossings.pop(pusher, ())):
+            crossing.close()
 
 
 _channels: dict[str, _Ends] = {}
@@ -107,19 +127,20 @@ def plan(setup: Setup, seat: Seat) -> list[str]:
     return faults
 
 
-def locate(setup: Setup, seat: Seat) -> Ticket:
+def locate(setup: Setup, seat: Seat, pusher: int) -> Ticket:
     if setup.channel in _closed:
         raise Error("the channel is closed")
     if setup.channel not in _channels:
         plan(setup, seat)
     ends = _channels[setup.channel]
-    return Ticket(
-        seat, *(end._open_port().address() if end else None for end in (ends.sender, ends.receiver))
-    )
+    sender, receiver = (end._open_port().address() if end else None for end in (ends.sender, ends.receiver))
+    return Ticket(seat, sender, receiver, ends.prepare_crossings(pusher, seat))
 
 
 def close(channel: str) -> None:
-    _channels.pop(channel, None)
+    if ends := _channels.pop(channel, None):
+        for pusher in list(ends.crossings):
+            ends.close_crossings(pusher)
     _closed.add(channel)
 
 
@@ -133,7 +154,7 @@ def note_restart(setup: Setup, seat: Seat) -> None:
         unusable |= dict.fromkeys(names, reason)
 
 
-def push(channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
+def push(channel: str, seat: Seat, pusher: int, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
     if channel not in _channels:  # restarted since it gave its ticket
         raise Incomplete(_RESTARTED)
     ends = _channels[channel]
@@ -141,16 +162,25 @@ def push(channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]
     this = Round(**fields, is_given_up=lambda: turn is not None and turn.is_given_up)
     senders: list[Description | None] = [None] * len(ends.senders)
     receivers: list[Description | None] = [None] * len(ends.receivers)
-    for (source, target), sender, receiver in tickets:
+    for (source, target), sender, receiver, site in tickets:
         if source is not None and sender:
-            senders[source] = dataclasses.replace(ends.senders[source], address=sender)
+            senders[source] = dataclasses.replace(ends.senders[source], address=sender, site=site)
         if target is not None and receiver:
-            receivers[target] = dataclasses.replace(ends.receivers[target], address=receiver)
+            receivers[target] = dataclasses.replace(ends.receivers[target], address=receiver, site=site)
     gives = ends.sender if seat.source is not None else None
     takes = ends.receiver if seat.target is not None else None
+    doorway, dialler = ends.crossings.get(pusher, (None, None))
     try:
-        for end in filter(None, [gives, takes]):
-            end._meet(senders, receivers)
+        # A host that joined, or a worker that was restarted, after the ticket was given.
+        if pusher not in ends.crossings and any(ticket.site and ticket.site.host for ticket in tickets):
+            raise Incomplete(_RESTARTED)
+        if dialler and seat.target is not None:
+            dialler.dial(senders, seat.target, ends.receivers[seat.target].label, this)
+        if doorway:
+            doorway.admit(receivers, this)
+        for end, crossing in (gives, doorway), (takes, dialler):
+            if end:
+                end._meet(senders, receivers, crossing)
         if gives and takes:
             return Outcome(_give_and_take(ends, this))
         if takes:
@@ -163,6 +193,8 @@ def push(channel: str, seat: Seat, tickets: list[Ticket], fields: dict[str, Any]
         if not _is_a_peers_fault(error):
             raise
         return Outcome(trouble=str(error))
+    finally:
+        ends.close_crossings(pusher)
 
 
 def _is_a_peers_fault(error: BaseException) -> bool:

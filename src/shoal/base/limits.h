@@ -67,6 +67,18 @@ inline constexpr std::size_t kThreadedCopy = 2 * kMiB;
 inline constexpr std::size_t kOverlapRuns = 1 << 22;
 // How often a push that waits looks for dead peers.
 inline constexpr std::chrono::milliseconds kPeerCheck{20};
+// A receiver tells a sender on another host each time that it has read one of these parts of a ring.
+inline constexpr std::size_t kRingQuarters = 4;
+// How much a connection sends or receives before the others have their turn.
+inline constexpr std::size_t kCourierTurn = kMiB;
+// An idle connection is probed this many times in the silence that makes a host lost. It is lost only once
+// that many probes in a row are ignored, which is looked at this often.
+inline constexpr int kProbesPerSilence = 5;
+inline constexpr std::chrono::seconds kSlowestProbe{60};
+inline constexpr int kIgnoredProbes = 2;
+inline constexpr std::chrono::milliseconds kSilenceCheck{250};
+// How long an end that is done, or has failed, waits for other hosts to hear of it.
+inline constexpr std::chrono::seconds kParting{1};
 
 // Queues
 

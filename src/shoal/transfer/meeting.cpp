@@ -6,44 +6,50 @@
 #include "shoal/base/text.h"
 
 namespace shoal::transfer {
-namespace {
-
-Status given_up(Status status, std::string_view reason) {
-  status.stage = status.stage == Stage::kAbsent ? Stage::kRefused : Stage::kFailed;
-  reason.copy(status.reason.data(), status.reason.size());
-  return status;
-}
-
-bool has_ended(const Status& status) {
-  return status.stage != Stage::kAbsent && status.stage != Stage::kReady;
-}
-
-}  // namespace
 
 Meeting::Meeting(std::shared_ptr<const Port> own, std::vector<Peer> senders, std::vector<Peer> receivers,
-                 RoundId round)
-    : own_(std::move(own)), senders_(std::move(senders)), receivers_(std::move(receivers)), round_(round) {}
+                 RoundId round, bool spans_hosts)
+    : own_(std::move(own)),
+      senders_(std::move(senders)),
+      receivers_(std::move(receivers)),
+      round_(round),
+      spans_hosts_(spans_hosts) {}
+
+void Meeting::hire_courier(const std::vector<Peer>& peers, std::shared_ptr<Cargo> cargo) {
+  std::vector<std::shared_ptr<Connection>> connections;
+  std::ranges::transform(peers, std::back_inserter(connections), &Peer::connection);
+  courier_ = std::make_unique<Courier>(own_, round_, std::move(connections), std::move(cargo));
+}
+
+void Meeting::wake_courier() const {
+  if (courier_) courier_->wake();
+}
 
 void Meeting::announce(Status status) {
   status.round = round_;
   own_->status(round_).store(status_ = status);
   for (const auto* side : {&senders_, &receivers_}) {
-    for (const Peer& peer : *side) peer.port->ring();
+    for (const Peer& peer : *side) {
+      if (peer.port) peer.port->ring();
+    }
   }
+  wake_courier();
 }
 
 void Meeting::give_up(std::string_view reason) {
-  if (!has_ended(status_)) announce(given_up(status_, reason));
+  if (!status_.has_ended()) announce(status_.given_up(reason));
+  part();
 }
 
 Status Meeting::status_of(const Peer& peer, bool look_for_death) const {
+  if (peer.connection) return peer.connection->status();
   // In this order, so that what a peer said last before it went still counts.
   const bool is_gone = look_for_death && peer.port->is_abandoned();
   Status status = peer.port->status(round_).load();
   if (status.round.series == round_.series && status.round.number > round_.number)
-    return given_up({}, "it has gone on to a later push");
+    return Status{}.given_up("it has gone on to a later push");
   if (status.round != round_) status = {};
-  return is_gone && !has_ended(status) ? given_up(status, "its process ended, or closed its end") : status;
+  return is_gone && !status.has_ended() ? status.given_up("its process ended, or closed its end") : status;
 }
 
 PeerFailure Meeting::failure_of(const Peer& peer, const Status& status) {
@@ -78,9 +84,16 @@ bool Meeting::wait_until_ready(std::span<const Peer> peers, Time deadline) const
   });
 }
 
+bool Meeting::wait_until_senders_start(Time deadline) const {
+  return wait_for_each(senders_, deadline, [](const Peer& peer, const Status& status) {
+    if (status.has_ended() && !status.has_started) throw PeerFailure(failure_of(peer, status).what(), true);
+    return status.has_started;
+  });
+}
+
 bool Meeting::wait_until_ended(std::span<const Peer> peers, Time deadline) const {
   return wait_for_each(peers, deadline,
-                       [](const Peer& /*peer*/, const Status& status) { return has_ended(status); });
+                       [](const Peer& /*peer*/, const Status& status) { return status.has_ended(); });
 }
 
 std::uint64_t Meeting::latest_version() const {

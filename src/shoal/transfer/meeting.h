@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shoal/base/error.h"
-#include "shoal/transfer/port.h"
+#include "shoal/transfer/courier.h"
 
 namespace shoal::transfer {
 
@@ -23,32 +23,47 @@ class PeerFailure : public Error {
 
 struct Peer {
   std::string label;
-  std::shared_ptr<const Port> port;
-  std::uint32_t target = 0;  // a receiver's layout, in the plan
+  std::shared_ptr<const Port> port{};        // if it is on this host
+  std::uint32_t target = 0;                  // a receiver's layout, in the plan
+  std::shared_ptr<Connection> connection{};  // and if it is not
+  std::uint32_t host = 0;
 };
+
+// Which of the receivers that share a source's stream gets it. Sources differ, to spread the work.
+constexpr std::size_t first_carrier(std::size_t source, std::size_t receivers) { return source % receivers; }
 
 // The ends of one push, as one of them sees them. Senders get ready, then receivers do, and only then does
 // anything move. So a push that any end refuses leaves every target as it was.
+//
+// An end sees all of the other side, but of its own side only those on its host.
 class Meeting {
  public:
   Meeting(std::shared_ptr<const Port> own, std::vector<Peer> senders, std::vector<Peer> receivers,
-          RoundId round);
+          RoundId round, bool spans_hosts = false);
 
   [[nodiscard]] const Port& own() const { return *own_; }
   [[nodiscard]] RoundId round() const { return round_; }
   [[nodiscard]] const std::vector<Peer>& senders() const { return senders_; }
   [[nodiscard]] const std::vector<Peer>& receivers() const { return receivers_; }
 
+  [[nodiscard]] bool spans_hosts() const { return spans_hosts_; }
+
+  // Serves the connections among `peers` until part(). The Meeting must not be moved afterwards.
+  void hire_courier(const std::vector<Peer>& peers, std::shared_ptr<Cargo> cargo);
+  void wake_courier() const;
+  void part() { courier_.reset(); }
+
   void announce(Status status);
-  // Does nothing once this end is done.
+  // Parts too. Does nothing once this end is done.
   void give_up(std::string_view reason);
 
   // A peer that is known to be gone, or to have left this round behind, shows as having given up.
   [[nodiscard]] Status status_of(const Peer& peer, bool look_for_death = false) const;
   [[nodiscard]] static PeerFailure failure_of(const Peer& peer, const Status& status);
 
-  // These return false at the deadline. The first throws if a peer refuses.
+  // These return false at the deadline. The first two throw if a peer refuses.
   bool wait_until_ready(std::span<const Peer> peers, Time deadline) const;
+  bool wait_until_senders_start(Time deadline) const;
   bool wait_until_ended(std::span<const Peer> peers, Time deadline) const;
 
   // After all are ready.
@@ -66,7 +81,9 @@ class Meeting {
   std::vector<Peer> senders_;
   std::vector<Peer> receivers_;
   RoundId round_;
+  bool spans_hosts_;
   Status status_;
+  std::unique_ptr<Courier> courier_;  // last, since its thread uses the rest
 };
 
 }  // namespace shoal::transfer

@@ -16,6 +16,13 @@
 
 namespace shoal::transfer {
 
+Status Status::given_up(std::string_view why) const {
+  Status status = *this;
+  status.stage = stage == Stage::kAbsent ? Stage::kRefused : Stage::kFailed;
+  why.copy(status.reason.data(), status.reason.size());
+  return status;
+}
+
 Port::Port() : file_(sys::memory_file("shoal-weights", kBytes)), memory_(file_, 0, kBytes) {
   sys::reserve(file_, 0, kNoteAt);
   std::random_device random;

@@ -30,13 +30,26 @@ enum class Stage : std::uint8_t {
 };
 
 struct Status {
+  [[nodiscard]] bool has_ended() const { return stage != Stage::kAbsent && stage != Stage::kReady; }
+  [[nodiscard]] Status given_up(std::string_view why) const;
+
   RoundId round{};
   RoundId baseline{};         // a receiver's: the push whose weights it still holds, untouched
   std::uint64_t version = 0;  // the last that it completed
   std::uint32_t note_bytes = 0;
   Stage stage = Stage::kAbsent;
   bool borrows = false;            // a receiver's: it can read all that the senders offer to lend
-  std::array<char, 210> reason{};  // why it gave up; cut to fit, padded with zeros
+  bool has_started = false;        // a sender's, across hosts: it has seen that every end is ready
+  std::array<char, 209> reason{};  // why it gave up; cut to fit, padded with zeros
+};
+
+// A place in a ring starts with this, and has the segment's bytes from the next cache line on.
+struct Label {
+  enum class Form : std::uint8_t { kWhole, kDelta, kInTensor };
+  static constexpr std::size_t kBytes = 64;
+
+  std::uint64_t delta_bytes;
+  Form form;
 };
 
 struct Address {
@@ -45,7 +58,8 @@ struct Address {
   std::uint64_t token = 0;  // proves that the file is the right one
 };
 
-// The shared memory of one end of a weight channel. Its owner alone writes it, but for the bell.
+// The shared memory of one end of a weight channel. Its owner alone writes it, but for the bell and for what
+// arrives from other hosts.
 class Port {
  public:
   Port();
@@ -69,8 +83,14 @@ class Port {
   [[nodiscard]] std::atomic<std::uint64_t>& position(std::size_t lane) const {
     return header().positions.at(lane);
   }
+  // How far a receiver's ring has been filled from a sender on another host.
+  [[nodiscard]] std::atomic<std::uint64_t>& arrived(std::size_t source) const {
+    return header().arrived.at(source);
+  }
   [[nodiscard]] std::byte* rings() const { return memory_.data() + kRingsAt; }
-  void reserve_rings(std::size_t bytes) const { sys::reserve(file_, kRingsAt, bytes); }
+  void reserve_rings(std::size_t from, std::size_t bytes) const {
+    sys::reserve(file_, kRingsAt + from, bytes);
+  }
   [[nodiscard]] std::string_view note(std::size_t bytes) const;
   void write_note(std::string_view note) const;
 
@@ -87,9 +107,10 @@ class Port {
     alignas(64) std::atomic<std::uint32_t> bell;
     std::atomic<std::uint32_t> sleepers;
     alignas(64) std::array<std::atomic<std::uint64_t>, limits::kWeightPeers> positions;
+    std::array<std::atomic<std::uint64_t>, limits::kWeightPeers> arrived;
   };
 
-  static constexpr std::size_t kNoteAt = 64 * limits::kKiB;
+  static constexpr std::size_t kNoteAt = 128 * limits::kKiB;
   static constexpr std::size_t kRingsAt = kNoteAt + limits::kLoanNoteBytes;
   static constexpr std::size_t kBytes = kRingsAt + (limits::kWeightPeers * limits::kSmallestRing);
   static_assert(sizeof(Header) <= kNoteAt && limits::kStagingBytes <= kBytes - kRingsAt);

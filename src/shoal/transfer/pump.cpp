@@ -11,7 +11,7 @@ namespace {
 
 std::size_t ring_bytes_for(const layout::Holdings& holdings) {
   const std::size_t lanes = std::max(holdings.sources.size(), holdings.targets.size());
-  if (lanes > limits::kWeightPeers) throw BadInput("a channel has too many ranks on one host");
+  if (lanes > limits::kWeightPeers) throw BadInput("a channel has too many ranks");
   return std::clamp(std::bit_floor(limits::kStagingBytes / lanes), limits::kSmallestRing,
                     limits::kLargestRing);
 }
@@ -29,6 +29,7 @@ void Pump::begin(Meeting meeting) {
   lanes_.clear();
   bytes_moved_ = 0;
   failure_ = nullptr;
+  reach_other_hosts();
 }
 
 void Pump::bind(std::uint32_t tensor, Shards shards) { bound_.at(tensor) = std::move(shards); }
@@ -37,8 +38,8 @@ layout::Segments Pump::segments_of(std::uint32_t source, std::uint32_t target) c
   return {*plan_, source, target, (ring_bytes_ / limits::kSegmentsPerRing) - Label::kBytes};
 }
 
-void Pump::add_lane(std::uint32_t source, std::uint32_t target, std::byte* rings) {
-  lanes_.push_back({.segments = segments_of(source, target), .ring = rings + (target * ring_bytes_)});
+void Pump::add_lane(std::uint32_t source, std::uint32_t target, std::byte* ring) {
+  lanes_.push_back({.segments = segments_of(source, target), .ring = ring});
   skip_idle_tensors(lanes_.size() - 1);
 }
 
@@ -86,15 +87,21 @@ void Pump::fill(std::size_t index, std::uint32_t end, Batch& batch) {
     if (segment == nullptr || segment->tensor >= end) return;
     const std::size_t size = Label::kBytes + sys::round_up(segment->bytes(), Label::kBytes);
     std::byte* place = nullptr;
+    std::uint64_t start = lane.claimed;
     if (way_of(index, segment->tensor) == Way::kRing) {
-      if (size > ring_bytes_ / 2) throw BadInput("a tensor's elements are too large to move");
-      const bool wraps = (lane.claimed % ring_bytes_) + size > ring_bytes_;
-      const std::uint64_t start = wraps ? sys::round_up(lane.claimed, ring_bytes_) : lane.claimed;
+      // It must fit after a gap at the ring's end, and beside what a reader has not yet told of.
+      if (size > ring_bytes_ / limits::kRingQuarters)
+        throw BadInput("a tensor's elements are too large to move");
+      if ((start % ring_bytes_) + size > ring_bytes_) start = sys::round_up(start, ring_bytes_);
       if (start + size > limit) return;
       place = lane.ring + (start % ring_bytes_);
       lane.claimed = start + size;
     }
-    batch.jobs.push_back({.segment = *segment, .place = place, .earlier = lane.claimed_bytes});
+    batch.jobs.push_back({.segment = *segment,
+                          .place = place,
+                          .start = start,
+                          .end = lane.claimed,
+                          .earlier = lane.claimed_bytes});
     lane.claimed_bytes += segment->bytes();
     bytes_covered_ += segment->bytes();
     bytes += size;

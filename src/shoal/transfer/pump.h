@@ -31,7 +31,8 @@ class Pump {
 
   // Forgets the last round's arrays.
   void begin(Meeting meeting);
-  // The arrays must stay valid until they have moved.
+  // The arrays must stay valid until they have moved; if they are bound before this end is ready, until the
+  // push ends.
   void bind(std::uint32_t tensor, Shards shards);
   // The first tensor that has yet to move, or kNoTensor.
   [[nodiscard]] std::uint32_t next_tensor() const;
@@ -42,19 +43,18 @@ class Pump {
   [[nodiscard]] Meeting& meeting() const { return *meeting_; }
   [[nodiscard]] std::uint64_t bytes_moved() const { return bytes_moved_; }
 
+  // Throws BadInput if the shards are not as planned.
+  [[nodiscard]] static memory::Array part_of(const Shards& shards, const layout::Segment& segment,
+                                             bool of_source);
+
  protected:
   enum class Way : std::uint8_t { kRing, kLoan, kNone };
-
-  // A place in a ring starts with this, and has the segment's bytes from the next cache line on.
-  struct Label {
-    static constexpr std::size_t kBytes = 64;
-    std::uint64_t delta_bytes;
-    bool is_delta;
-  };
 
   struct Job {
     layout::Segment segment;
     std::byte* place;     // null for a loan
+    std::uint64_t start;  // the place's positions in the lane
+    std::uint64_t end;
     std::size_t earlier;  // the bytes of the lane's segments before it
   };
 
@@ -62,11 +62,8 @@ class Pump {
   Pump(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes);
 
   // In the order of the lanes.
-  void add_lane(std::uint32_t source, std::uint32_t target, std::byte* rings);
+  void add_lane(std::uint32_t source, std::uint32_t target, std::byte* ring);
   [[nodiscard]] layout::Segments segments_of(std::uint32_t source, std::uint32_t target) const;
-  // Throws BadInput if the shards are not as planned.
-  [[nodiscard]] static memory::Array part_of(const Shards& shards, const layout::Segment& segment,
-                                             bool of_source);
   [[nodiscard]] static memory::Array packed(const layout::Segment& segment, std::byte* place);
   [[nodiscard]] static memory::Cast cast_of(const layout::Segment& segment);
 
@@ -89,6 +86,8 @@ class Pump {
     std::pair<std::uint64_t, bool>* entry = nullptr;
   };
 
+  // Hires a courier, if any peer of the other side is on another host.
+  virtual void reach_other_hosts() = 0;
   [[nodiscard]] virtual Way way_of(std::size_t lane, std::uint32_t tensor) const = 0;
   // The position up to which this end may use the ring.
   [[nodiscard]] virtual std::uint64_t limit_of(std::size_t lane) const = 0;

@@ -11,12 +11,25 @@ namespace shoal::transfer {
 Receiver::Receiver(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes)
     : Pump(std::move(plan), ring_bytes), loans_(this->plan().holdings().sources.size()) {}
 
+void Receiver::reach_other_hosts() {
+  imports_.reset();
+  const std::vector<Peer>& senders = meeting().senders();
+  if (std::ranges::all_of(senders, [](const Peer& peer) { return !peer.connection; })) return;
+  std::vector<layout::Segments> walks;
+  walks.reserve(senders.size());
+  for (std::uint32_t source = 0; source < senders.size(); ++source)
+    walks.push_back(segments_of(source, plan().index()));
+  imports_ = std::make_shared<Imports>(meeting(), plan().index(), std::move(walks), ring_bytes());
+  meeting().hire_courier(senders, imports_);
+}
+
 bool Receiver::wait_for_offers(Time deadline) {
   const std::vector<Peer>& senders = meeting().senders();
   if (senders.size() != loans_.size()) throw BadInput("a push lacks some of its planned senders");
   if (!meeting().wait_until_ready(senders, deadline)) return false;
   about_devices_.clear();
-  borrows_ = true;
+  borrows_ = !meeting().spans_hosts();
+  if (!borrows_) return true;
   for (std::size_t source = 0; source < senders.size(); ++source) {
     const Peer& sender = senders[source];
     wire::Frame frame;
@@ -39,6 +52,9 @@ bool Receiver::wait_for_offers(Time deadline) {
 
 void Receiver::accept(std::uint64_t version, bool untouched, bool borrows_from_devices) {
   for (std::size_t source = 0; source < loans_.size(); ++source) meeting().own().position(source).store(0);
+  if (imports_) imports_->prepare();
+  // Senders on different hosts learn each other's versions this way.
+  if (meeting().spans_hosts()) version = std::max(version, meeting().latest_version());
   status_ = {.baseline = untouched ? baseline_ : RoundId{},
              .version = version,
              .stage = Stage::kReady,
@@ -48,10 +64,15 @@ void Receiver::accept(std::uint64_t version, bool untouched, bool borrows_from_d
 
 bool Receiver::start(Time deadline) {
   if (!meeting().wait_until_ready(meeting().receivers(), deadline)) return false;
+  if (meeting().spans_hosts() && !meeting().wait_until_senders_start(deadline)) return false;
   borrows_ = meeting().all_borrow();
   baseline_ = {};
-  for (std::uint32_t source = 0; source < loans_.size(); ++source)
-    add_lane(source, plan().index(), meeting().senders()[source].port->rings());
+  for (std::uint32_t source = 0; source < loans_.size(); ++source) {
+    const auto& port = meeting().senders()[source].port;
+    add_lane(source, plan().index(),
+             port ? port->rings() + (plan().index() * ring_bytes()) : imports_->ring(source));
+  }
+  if (imports_) imports_->open(bound());
   return true;
 }
 
@@ -67,6 +88,7 @@ void Receiver::finish() {
   baseline_ = meeting().round();
   status_.stage = Stage::kDone;
   meeting().announce(status_);
+  meeting().part();
 }
 
 bool Receiver::reads_in_place() const { return borrows_ && std::ranges::none_of(loans_, &Loans::empty); }
@@ -78,7 +100,8 @@ Pump::Way Receiver::way_of(std::size_t lane, std::uint32_t tensor) const {
 }
 
 std::uint64_t Receiver::limit_of(std::size_t lane) const {
-  return meeting().senders()[lane].port->position(plan().index()).load(std::memory_order_acquire);
+  const auto& port = meeting().senders()[lane].port;
+  return port ? port->position(plan().index()).load(std::memory_order_acquire) : imports_->arrived(lane);
 }
 
 std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) {
@@ -92,7 +115,8 @@ std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::by
   Label label{};
   std::memcpy(&label, job.place, sizeof label);
   std::byte* body = job.place + Label::kBytes;
-  if (!label.is_delta) {
+  if (label.form == Label::Form::kInTensor) return segment.bytes();
+  if (label.form == Label::Form::kWhole) {
     memory::copy(target, packed(segment, body), {.cold_target = true});
     return segment.bytes();
   }
@@ -109,7 +133,11 @@ std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::by
 }
 
 void Receiver::wake_readers_of_position(std::size_t lane) const {
-  if (!borrows_ || loans_[lane].empty() || limit_of(lane) > 0) meeting().senders()[lane].port->ring();
+  if (const auto& port = meeting().senders()[lane].port) {
+    if (!borrows_ || loans_[lane].empty() || limit_of(lane) > 0) port->ring();
+  } else if (imports_->owes_position(lane)) {
+    meeting().wake_courier();
+  }
 }
 
 void Receiver::check_peers(std::size_t lane, bool look_for_death) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shoal/transfer/imports.h"
 #include "shoal/transfer/pump.h"
 
 namespace shoal::transfer {
@@ -22,6 +23,7 @@ class Receiver final : public Pump {
   [[nodiscard]] bool reads_in_place() const;
 
  private:
+  void reach_other_hosts() override;
   [[nodiscard]] Way way_of(std::size_t lane, std::uint32_t tensor) const override;
   [[nodiscard]] std::uint64_t limit_of(std::size_t lane) const override;
   std::size_t work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) override;
@@ -33,6 +35,7 @@ class Receiver final : public Pump {
   bool borrows_ = false;
   Status status_;
   RoundId baseline_;
+  std::shared_ptr<Imports> imports_;
 };
 
 }  // namespace shoal::transfer

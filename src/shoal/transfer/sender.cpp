@@ -11,10 +11,19 @@ namespace shoal::transfer {
 Sender::Sender(std::shared_ptr<const layout::Reshard> plan, bool deltas, std::size_t ring_bytes)
     : Pump(std::move(plan), ring_bytes), deltas_(deltas), layouts_(this->plan().holdings().targets.size()) {}
 
+void Sender::reach_other_hosts() {
+  exports_.reset();
+  if (std::ranges::all_of(meeting().receivers(), [](const Peer& peer) { return !peer.connection; })) return;
+  exports_ = std::make_shared<Exports>(meeting(), plan().index(), layouts_.size(), ring_bytes());
+  meeting().hire_courier(meeting().receivers(), exports_);
+}
+
 void Sender::offer(std::uint64_t version, const std::vector<std::uint32_t>& on_devices,
                    std::string about_devices) {
   LoanNote note{.about_devices = std::move(about_devices)};
-  if (!deltas_) note.add_shared(bound());
+  if (!deltas_ && !meeting().spans_hosts()) note.add_shared(bound());
+  is_steady_.clear();
+  for (const Shards& shards : bound()) is_steady_.push_back(!shards.empty());
   for (const std::uint32_t tensor : on_devices) note.tensors.push_back({.number = tensor});
   lent_.clear();
   for (const LoanNote::Tensor& tensor : note.tensors) lent_.insert(tensor.number);
@@ -23,7 +32,7 @@ void Sender::offer(std::uint64_t version, const std::vector<std::uint32_t>& on_d
 
   const Port& port = meeting().own();
   port.write_note(frame.body);
-  port.reserve_rings(layouts_.size() * ring_bytes());
+  port.reserve_rings(0, layouts_.size() * ring_bytes());
   for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
     port.position(target).store(0);
     // Now, while a shortage of memory can still refuse the push.
@@ -47,25 +56,33 @@ bool Sender::start(Time deadline) {
     return false;
   if (!meeting().all_borrow()) lent_.clear();
   for (Layout& layout : layouts_) layout.readers.clear();
-  for (const Peer& receiver : meeting().receivers())
-    layouts_.at(receiver.target).readers.emplace_back(&receiver);
+  std::vector<bool> is_held(layouts_.size(), true);  // what was last sent, by all of a layout's receivers
+  for (const Peer& receiver : meeting().receivers()) {
+    Layout& layout = layouts_.at(receiver.target);
+    if (receiver.port) layout.readers.emplace_back(&receiver);
+    if (meeting().status_of(receiver).baseline != layout.last_sent_in) is_held[receiver.target] = false;
+  }
   for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
     Layout& layout = layouts_[target];
-    const auto holds_last_sent = [&](const Reader& reader) {
-      return meeting().status_of(*reader.peer).baseline == layout.last_sent_in;
-    };
     layout.keeps_copy = deltas_ && lent_.empty();
-    layout.sends_delta = layout.keeps_copy && layout.last_sent_in != RoundId{} &&
-                         std::ranges::all_of(layout.readers, holds_last_sent);
+    layout.sends_delta = layout.keeps_copy && layout.last_sent_in != RoundId{} && is_held[target];
     // No receiver has this round as its baseline unless it got all of it.
-    if (!layout.readers.empty()) layout.last_sent_in = layout.keeps_copy ? meeting().round() : RoundId{};
-    add_lane(plan().index(), target, meeting().own().rings());
+    if (!layout.readers.empty() || is_exported(target))
+      layout.last_sent_in = layout.keeps_copy ? meeting().round() : RoundId{};
+    add_lane(plan().index(), target, meeting().own().rings() + (target * ring_bytes()));
+  }
+  if (meeting().spans_hosts()) {
+    Status status = meeting().own().status(meeting().round()).load();
+    status.version = meeting().latest_version();
+    status.has_started = true;
+    meeting().announce(status);
   }
   return true;
 }
 
 bool Sender::finish(Time deadline) {
   if (!meeting().wait_until_ended(meeting().receivers(), deadline)) return false;
+  meeting().part();
   for (const Peer& receiver : meeting().receivers()) {
     if (meeting().status_of(receiver).stage != Stage::kDone)
       throw Meeting::failure_of(receiver, meeting().status_of(receiver, true));
@@ -74,25 +91,44 @@ bool Sender::finish(Time deadline) {
 }
 
 Pump::Way Sender::way_of(std::size_t lane, std::uint32_t tensor) const {
-  return layouts_[lane].readers.empty() || lent_.contains(tensor) ? Way::kNone : Way::kRing;
+  const bool is_read = !layouts_[lane].readers.empty() || is_exported(lane);
+  return is_read && !lent_.contains(tensor) ? Way::kRing : Way::kNone;
 }
 
 std::uint64_t Sender::limit_of(std::size_t lane) const {
   // With no reader left, this still keeps its own threads out of each other's places.
-  std::uint64_t limit = meeting().own().position(lane).load() + ring_bytes();
+  std::uint64_t freed = meeting().own().position(lane).load();
+  if (is_exported(lane)) freed = std::min(freed, exports_->freed(lane));
   for (const Reader& reader : layouts_[lane].readers) {
     if (reader.has_left) continue;
-    limit = std::min(
-        limit, reader.peer->port->position(plan().index()).load(std::memory_order_acquire) + ring_bytes());
+    freed = std::min(freed, reader.peer->port->position(plan().index()).load(std::memory_order_acquire));
   }
-  return limit;
+  return freed + ring_bytes();
 }
 
 std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
   Layout& layout = layouts_[lane];
-  const std::span body(job.place + Label::kBytes, segment.bytes());
   const memory::Array source = part_of(bound()[segment.tensor], segment, true);
+  const bool skips_ring = layout.readers.empty() && !layout.keeps_copy && is_steady_[segment.tensor] &&
+                          !cast_of(segment).changes() && source.is_packed();
+  const std::optional<std::size_t> delta = skips_ring ? std::nullopt : stage(layout, job, source, scratch);
+  const std::size_t bytes = delta.value_or(segment.bytes());
+  if (is_exported(lane)) {
+    exports_->post(lane,
+                   {.start = job.start,
+                    .end = job.end,
+                    .bytes = static_cast<std::uint32_t>(bytes),
+                    .kind = delta ? Message::Kind::kDelta : Message::Kind::kSegment},
+                   skips_ring ? source.data : job.place + Label::kBytes);
+  }
+  return bytes;
+}
+
+std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const memory::Array& source,
+                                         std::vector<std::byte>& scratch) {
+  const layout::Segment& segment = job.segment;
+  const std::span body(job.place + Label::kBytes, segment.bytes());
   const memory::Cast cast = cast_of(segment);
   std::optional<std::size_t> delta;
   if (!layout.sends_delta) {
@@ -109,13 +145,15 @@ std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte
                                segment.target_kind->item_size);
     if (!delta) std::ranges::copy(now, body.begin());
   }
-  const Label label{.delta_bytes = delta.value_or(0), .is_delta = delta.has_value()};
+  const Label label{.delta_bytes = delta.value_or(0),
+                    .form = delta ? Label::Form::kDelta : Label::Form::kWhole};
   std::memcpy(job.place, &label, sizeof label);
-  return delta.value_or(body.size());
+  return delta;
 }
 
 void Sender::wake_readers_of_position(std::size_t lane) const {
   for (const Reader& reader : layouts_[lane].readers) reader.peer->port->ring();
+  if (is_exported(lane)) meeting().wake_courier();
 }
 
 // The other receivers still get their weights.

@@ -1,0 +1,130 @@
+#include "shoal/transfer/courier.h"
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/sys/poll.h"
+
+namespace shoal::transfer {
+namespace {
+
+bool is_open(const std::shared_ptr<Connection>& connection) { return connection && connection->is_open(); }
+
+pollfd interest_of(const std::shared_ptr<Connection>& connection) {
+  if (!is_open(connection)) return {.fd = -1, .events = 0, .revents = 0};
+  const short events = connection->has_unsent() ? POLLIN | POLLOUT : POLLIN;
+  return {.fd = connection->fd(), .events = events, .revents = 0};
+}
+
+}  // namespace
+
+Courier::Courier(std::shared_ptr<const Port> own, RoundId round,
+                 std::vector<std::shared_ptr<Connection>> connections, std::shared_ptr<Cargo> cargo)
+    : own_(std::move(own)),
+      round_(round),
+      connections_(std::move(connections)),
+      cargo_(std::move(cargo)),
+      arriving_(connections_.size()) {
+  thread_ = sys::start_thread("shoal-courier", [this] {
+    try {
+      run();
+    } catch (const std::exception& error) {
+      for (const auto& connection : connections_) {
+        if (is_open(connection)) break_off(*connection, error.what());
+      }
+    }
+    for (const auto& connection : connections_) {
+      if (connection) connection->close();
+    }
+    cargo_->load();  // so that nothing waits for peers that have gone
+  });
+}
+
+Courier::~Courier() {
+  is_dismissed_ = true;
+  wake();
+  thread_.join();
+}
+
+void Courier::run() {
+  std::vector<pollfd> watched;
+  Time parting = kNever;
+  Time next_check = Clock::now() + limits::kSilenceCheck;
+  while (std::ranges::any_of(connections_, is_open) && Clock::now() < parting) {
+    const bool is_dismissed = is_dismissed_;  // read first, so that the last status is told
+    tell_status();
+    if (is_dismissed && !has_ended_) return;
+    if (is_dismissed) parting = std::min(parting, Clock::now() + limits::kParting);
+    if (!has_ended_) cargo_->load();
+
+    watched.clear();
+    std::ranges::transform(connections_, std::back_inserter(watched), interest_of);
+    watched.push_back({.fd = wake_.fd().get(), .events = POLLIN, .revents = 0});
+    sys::poll_until(watched, std::min(parting, next_check));
+    if (watched.back().revents != 0) wake_.clear();
+
+    const bool look_for_silence = Clock::now() >= next_check;
+    if (look_for_silence) next_check = Clock::now() + limits::kSilenceCheck;
+    for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+      if (is_open(connections_[peer])) serve(peer, watched[peer].revents, look_for_silence);
+    }
+  }
+}
+
+void Courier::tell_status() {
+  const Published<Status>& published = own_->status(round_);
+  if (has_ended_ || published.version() == told_version_) return;
+  told_version_ = published.version();
+  const Status status = published.load();
+  if (status.round != round_) return;
+  has_ended_ = status.has_ended();
+  const auto* body = reinterpret_cast<const std::byte*>(&told_.emplace_back(status));
+  for (const auto& connection : connections_) {
+    if (!is_open(connection)) continue;
+    connection->send({.bytes = sizeof(Status), .kind = Message::Kind::kStatus}, body);
+    // Once the sender hears of it, another receiver may write in this one's stead.
+    if (has_ended_ && connection->message().kind != Message::Kind::kStatus) connection->put_body_at(nullptr);
+  }
+}
+
+void Courier::serve(std::size_t peer, short events, bool look_for_silence) {
+  Connection& connection = *connections_[peer];
+  try {
+    if ((events & ~POLLOUT) != 0) receive(peer);
+    if (connection.is_open() && (events & POLLOUT) != 0) connection.flush();
+    if (connection.is_open() && look_for_silence) connection.check_for_silence();
+  } catch (const Error& error) {
+    break_off(connection, error.what());
+  }
+}
+
+void Courier::receive(std::size_t peer) {
+  Connection& connection = *connections_[peer];
+  for (std::size_t budget = limits::kCourierTurn; connection.is_open();) {
+    const Connection::Got got = connection.receive(budget);
+    if (got == Connection::Got::kNothing) return;
+    const Message& message = connection.message();
+    if (message.kind != Message::Kind::kStatus) {
+      if (has_ended_) continue;
+      if (got == Connection::Got::kHead) connection.put_body_at(cargo_->place_for(peer, message));
+      if (got == Connection::Got::kBody) cargo_->take(peer, message);
+    } else if (got == Connection::Got::kHead) {
+      if (message.bytes != sizeof(Status)) throw Error("it sent a damaged status");
+      connection.put_body_at(reinterpret_cast<std::byte*>(&arriving_[peer]));
+    } else {
+      if (arriving_[peer].has_ended()) connection.reset();  // which is what it waits for
+      connection.set_status(arriving_[peer]);
+      own_->ring();
+    }
+  }
+}
+
+void Courier::break_off(Connection& connection, std::string_view reason) const {
+  connection.reset();
+  Status status = connection.status().given_up(reason);
+  status.round = round_;
+  connection.set_status(status);
+  own_->ring();
+}
+
+}  // namespace shoal::transfer

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "shoal/transfer/connection.h"
+
+namespace shoal::transfer {
+
+// What an end sends and gets over its connections, other than statuses. These run on the courier's thread.
+// `peer` is a place among the ends of the other side. An Error breaks that peer's connection.
+class Cargo {
+ public:
+  virtual ~Cargo() = default;
+
+  // Gives the connections what is due.
+  virtual void load() = 0;
+  // Where a message's body goes. If this is null, it is dropped.
+  virtual std::byte* place_for(std::size_t peer, const Message& message) = 0;
+  // Once the body is whole.
+  virtual void take(std::size_t peer, const Message& message) = 0;
+};
+
+// The thread that serves an end's connections for the length of a push. It tells the peers each status that
+// the end publishes, notes theirs, and rings the end's bell. A peer that is cut off shows as having given up.
+class Courier {
+ public:
+  // A connection is null where the peer is on this host.
+  Courier(std::shared_ptr<const Port> own, RoundId round,
+          std::vector<std::shared_ptr<Connection>> connections, std::shared_ptr<Cargo> cargo);
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  // Gives the peers a moment to hear that this end has ended. No tensor is touched afterwards.
+  ~Courier();
+
+  void wake() const { wake_.raise(); }
+
+ private:
+  void run();
+  void tell_status();
+  void serve(std::size_t peer, short events, bool look_for_silence);
+  void receive(std::size_t peer);
+  void break_off(Connection& connection, std::string_view reason) const;
+
+  std::shared_ptr<const Port> own_;
+  RoundId round_;
+  std::vector<std::shared_ptr<Connection>> connections_;
+  std::shared_ptr<Cargo> cargo_;
+  std::vector<Status> arriving_;  // by peer
+  std::deque<Status> told_;       // connections point into it
+  std::uint64_t told_version_ = 0;
+  bool has_ended_ = false;
+  sys::Event wake_;
+  std::atomic<bool> is_dismissed_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shoal::transfer

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "shoal/transfer/meeting.h"
+
+namespace shoal::transfer {
+
+// What a sender's lanes owe to other hosts. Receivers of one layout on one host share a stream, which goes
+// to one of them. If that one leaves, the stream goes on to the next, from where the slowest had got to.
+class Exports final : public Cargo {
+ public:
+  Exports(const Meeting& meeting, std::uint32_t source, std::size_t lanes, std::size_t ring_bytes);
+
+  // For the pump's threads, in any order. It goes once the lane's position has passed it. The body, in the
+  // ring or in a tensor, must stay until freed() has passed it too.
+  void post(std::size_t lane, const Message& message, const std::byte* body);
+  // The position before which no other host needs anything more.
+  [[nodiscard]] std::uint64_t freed(std::size_t lane) const { return lanes_[lane].freed.load(); }
+  [[nodiscard]] bool has_readers(std::size_t lane) const { return !lanes_[lane].streams.empty(); }
+
+  void load() override;
+  std::byte* place_for(std::size_t peer, const Message& message) override;
+  void take(std::size_t peer, const Message& message) override;
+
+ private:
+  struct Stream {
+    std::vector<std::size_t> readers{};  // in the order in which they carry it
+    std::size_t carrier = 0;
+    std::uint64_t sent = 0;  // up to here the kernel has it
+    std::uint64_t loaded = 0;
+  };
+
+  struct Lane {
+    std::vector<Stream> streams;
+    std::atomic<std::uint64_t> freed = 0;
+    std::mutex mutex;
+    std::map<std::uint64_t, std::pair<Message, const std::byte*>> posted;  // by start
+  };
+
+  // Returns the position from which the stream may still need the lane.
+  std::uint64_t load(std::size_t index, Stream& stream);
+
+  const Port& own_;
+  const std::vector<Peer>& receivers_;
+  std::size_t ring_bytes_;
+  std::vector<std::uint64_t> read_;  // by receiver
+  std::vector<Lane> lanes_;
+};
+
+}  // namespace shoal::transfer
