@@ -34,7 +34,7 @@ def fetch(wanted: Sequence[tuple[Blob, Sequence[tuple[int, int]]]], /) -> None:
 class Blob:
     is_here: bool
     def open_unfetched(self) -> tuple[bytearray, list[Any], list[int]] | None:
-        """Its pickle, its arrays and their offsets. No array may be read before fetch(). None if it is best loaded."""
+        """Its pickle, its arrays and their offsets, if it is worth it. Read no array before fetch()."""
 
     def watch(self) -> BlobWatch:
         """Tells when no process holds the blob any more, if it is larger than INLINE_BYTES."""

@@ -120,13 +120,13 @@ nb::object open_unfetched(const memory::Blob& blob) {
   return nb::make_tuple(copy_out(payload.head), buffers, offsets);
 }
 
-void fetch(
-    const std::vector<std::pair<PyBlob, std::vector<std::pair<std::uint64_t, std::uint64_t>>>>& wanted) {
+void fetch(const std::vector<std::pair<const PyBlob*, std::vector<std::pair<std::uint64_t, std::uint64_t>>>>&
+               wanted) {
   std::vector<memory::Fetch> fetches;
   for (const auto& [blob, parts] : wanted) {
     memory::Ranges ranges;
     for (const auto& [offset, size] : parts) ranges.push_back({.offset = offset, .size = size});
-    fetches.emplace_back(blob.get(), std::move(ranges));
+    fetches.emplace_back(blob->get(), std::move(ranges));
   }
   for (const memory::Fetch& one : fetches) wait_for(one);
 }

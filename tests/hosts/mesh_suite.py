@@ -1,6 +1,6 @@
 """What a program can count on under every engine. Each engine's tests run this file, on two hosts or on one.
 
-SHOAL_EXPECTED_ENGINE names the engine that `shoal.start()` must choose by itself, or "plain" for the tests' own.
+SHOAL_EXPECTED_ENGINE is what `shoal.start()` must choose by itself, or "plain" for the tests' own.
 """
 
 import asyncio

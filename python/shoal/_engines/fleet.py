@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 CONNECTIONS = ("requests", "lifeline", "calls", "bulk", "agent")
 """From each steward to the driver."""
 
-_STEWARD = "import sys; sys.path.append(sys.argv[1]); from shoal._engines import steward; steward.main(*sys.argv[2:])"
+_STEWARD = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from shoal._engines import steward; steward.main(*sys.argv[2:])"
+)
 _QUIET_SECONDS = 10.0
 _LEAVING_SECONDS = 5.0
 

@@ -80,7 +80,7 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[
         there = (
             _stock(hosts, ledger)
             if each
-            else f"this run has {', '.join(host.name for host in hosts) or 'no host'}"
+            else f"this run has only {', '.join(host.name for host in hosts) or 'no host'}"
         )
         raise PlacementError(f"mesh '{mesh}' needs {asked}, but {there}")
     by_host = list(zip(hosts, counts, strict=True))
