@@ -22,8 +22,8 @@ T = TypeVar("T")
 def run(model: Checkpoint, task: Task, options: Options, output: Output, watch: Stopwatch) -> Result:
     say(f"Training {model.name} on {task.name} ({len(task.train)} prompts)")
     with shoal.start() as cluster:
-        sampler = _spawn(cluster, Sampler, options.samplers)(model.folder, options)
-        trainer = _spawn(cluster, Trainer, options.trainers)(model.folder, options)
+        sampler = _spawn(cluster, Sampler, options.samplers, options.hosts)(model.folder, options)
+        trainer = _spawn(cluster, Trainer, options.trainers, options.hosts)(model.folder, options)
         reward = cluster.spawn(Reward, name="reward")()
         channel = weights.connect(trainer, Trainer.weights, sampler, Sampler.weights)
         watch.lap("start")
@@ -69,7 +69,9 @@ def _evaluate(
     return correct / len(task.held_out)
 
 
-def _spawn(cluster: shoal.Cluster, actor: Callable[P, T], workers: int) -> Callable[P, shoal.Mesh[T]]:
+def _spawn(
+    cluster: shoal.Cluster, actor: Callable[P, T], workers: int, hosts: int | None
+) -> Callable[P, shoal.Mesh[T]]:
     """A mesh of torch workers, tuned for CPUs. The user's own environment variables win."""
     settings = {
         # Idle threads soon sleep, instead of spinning against the next role.
@@ -78,4 +80,6 @@ def _spawn(cluster: shoal.Cluster, actor: Callable[P, T], workers: int) -> Calla
         "THP_MEM_ALLOC_ENABLE": "1",
     }
     env = {name: os.environ.get(name, value) for name, value in settings.items()}
-    return cluster.spawn(actor, workers, name=actor.__name__.lower(), env=env)
+    return cluster.spawn(
+        actor, workers, name=actor.__name__.lower(), hosts=hosts and min(hosts, workers), env=env
+    )

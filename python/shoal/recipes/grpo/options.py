@@ -50,6 +50,9 @@ class Options:
     steps: int = _option(20, "updates, each on fresh samples", with_data=5, least=1)
     trainers: int = _option(1, "data-parallel trainer workers", least=1)
     samplers: int = _option(1, "sampler workers", least=1)
+    hosts: int | None = _option(
+        None, "hosts to spread each role over, under Ray or SLURM (default: as few as fit)", least=1
+    )
     prompts: int = _option(4, "prompts in a step", with_data=2, least=1)
     group: int = _option(8, "completions sampled for each prompt", with_data=4, least=2)
     max_new_tokens: int = _option(2, "longest completion, in tokens", with_data=128, least=1)
@@ -67,7 +70,8 @@ class Options:
                 object.__setattr__(self, option.name, default)
             value, least = getattr(self, option.name), option.metadata["least"]
             flag = "--" + option.name.replace("_", "-")
-            if option.type is int and not (isinstance(value, int) and value >= least):
+            is_count = option.type is int or (least is not None and value is not None)
+            if is_count and not (isinstance(value, int) and value >= least):
                 raise BadInput(f"{flag} must be a whole number, {least} or more, not {value!r}")
             if option.type is float and not 0 < value < math.inf:
                 raise BadInput(f"{flag} must be a finite number above 0, not {value!r}")
