@@ -83,9 +83,11 @@ def runs(tmp_path, monkeypatch):
 class Terminal:
     """Runs the `shoal` command, as from another terminal."""
 
+    prefix = ()  # the words that run it on another host
+
     def start(self, *arguments):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        return subprocess.Popen([sys.executable, "-m", "shoal", *arguments], text=True, **pipes)
+        return subprocess.Popen([*self.prefix, sys.executable, "-m", "shoal", *arguments], text=True, **pipes)
 
     def __call__(self, *arguments, code=0, typed=""):
         command = self.start(*arguments)

@@ -28,6 +28,7 @@ __all__ = [
     "Shape",
     "Stream",
     "Terminated",
+    "Unreachable",
     "WaitTimeout",
     "WorkerDied",
     "WorkerStatus",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
         PlacementError,
         RemoteError,
         Terminated,
+        Unreachable,
         WaitTimeout,
         WorkerDied,
     )
@@ -79,6 +81,7 @@ else:
             "PlacementError",
             "RemoteError",
             "Terminated",
+            "Unreachable",
             "WaitTimeout",
             "WorkerDied",
         ],

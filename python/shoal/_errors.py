@@ -66,3 +66,9 @@ class HostLost(WorkerDied):
     """A worker's host ended or was cut off. The worker itself did nothing wrong."""
 
     __module__ = "shoal"
+
+
+class Unreachable(Error):
+    """One host cannot connect to another, or is refused."""
+
+    __module__ = "shoal"

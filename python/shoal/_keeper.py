@@ -133,7 +133,7 @@ class Keeper:
                 return
             self.closed = True
             try:
-                self._driver.stop(self._driver.workers())
+                self._driver.stop(self._driver.workers(), self.engine.fleet.patience_at_end)
             finally:
                 with contextlib.ExitStack() as ending:
                     ending.callback(then)

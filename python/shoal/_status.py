@@ -1,6 +1,5 @@
 """What each of a mesh's workers is doing."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -11,8 +10,6 @@ from ._runtime import Runtime
 Phase: TypeAlias = Literal[
     "waiting", "preparing", "importing", "constructing", "idle", "running", "stopped", "dead"
 ]
-
-_NEWS_SECONDS = 2.0  # for another host to hear of a spawn
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,9 @@ def status_of(runtime: Runtime, origins: Sequence[int]) -> list[WorkerStatus]:
     if not has_agent(runtime.folder) and not runtime.keeper:
         raise Error("status() works only on the driver's host, and this worker is on another")
     run = Run.at(runtime.folder)
-    deadline = time.monotonic() + _NEWS_SECONDS
-    while not (latest := {worker.origin: worker for worker in run.status().latest}).keys() >= set(origins):
-        if time.monotonic() > deadline:
-            raise Error("this run has no record of these workers")
-        time.sleep(0.01)
+    latest = {worker.origin: worker for worker in run.status().latest}
+    if not latest.keys() >= set(origins):
+        raise Error("this run no longer has a record of these workers")
     return [
         WorkerStatus(
             w.rank, (w.host or run.host) if w.pid else None, w.pid or None, w.phase, w.seconds, w.detail

@@ -1,5 +1,6 @@
 #include "shoal/rpc/driver.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -120,11 +121,15 @@ Workers start(const PyDriver& self, const Place& place, const nb::list& tuples, 
   return workers;
 }
 
-void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers) {
+void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers, std::optional<double> timeout) {
   rpc::Driver& driver = self.driver();
   driver.stop(workers);
-  wait_aloud([&](Time until) { return driver.wait_until_gone(workers, until); },
-             "workers to finish their shutdown hooks and exit");
+  const Time end = deadline_in(timeout);
+  wait_aloud(
+      [&](Time until) {
+        return driver.wait_until_gone(workers, std::min(until, end)) || Clock::now() >= end;
+      },
+      "workers to finish their shutdown hooks and exit");
 }
 
 }  // namespace
@@ -145,7 +150,7 @@ void bind_driver(nb::module_& module) {
       .def("is_taken",
            [](const PyDriver& self, const std::string& mesh) { return self.driver().is_taken(mesh); })
       .def("workers", [](const PyDriver& self) { return self.driver().workers(); })
-      .def("stop", &stop)
+      .def("stop", &stop, nb::arg("workers"), nb::arg("timeout") = nb::none())
       .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });
 }
 

@@ -168,6 +168,7 @@ TYPED_TEST_P(LinkSuite, RelaysAnAttachmentFromWorkerToWorker) {
 
 TYPED_TEST_P(LinkSuite, AnAttachmentOutlivesItsSender) {
   const memory::Blob result = pass(this->up, this->down, blob_of(*this->worker.pool, this->large));
+  text_of(result);  // from another host, it must have been read once
   this->down.close();
   EXPECT_TRUE(text_of(result) == this->large);
 }

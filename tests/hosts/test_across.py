@@ -1,6 +1,12 @@
 """Calls, data and diagnosis between test hosts."""
 
+import re
+import signal
+import textwrap
 from pathlib import Path
+
+import pytest
+from testbed import Testbed, need
 
 MIB = 2**20
 SUITE = [
@@ -27,3 +33,246 @@ def test_the_mesh_suite_on_two_other_hosts(bed, on_hosts, monkeypatch):
     output = run.process.stdout.read()
     assert run.process.wait() == 0, output
     assert all(node.traffic()[0] > 8 * MIB for node in bed.nodes[:2])
+
+
+COUNTING = """
+import numpy as np
+
+def received():
+    line = next(line for line in open("/proc/self/net/dev") if "eth0:" in line)
+    return int(line.partition(":")[2].split()[0])
+
+def mib_received(meshes, work):
+    '''By the driver's host, and by that of each mesh's rank 0.'''
+    def look():
+        return np.array([received(), *(mesh[0].all("run")(received).result()[0] for mesh in meshes)])
+    before = look()
+    work()
+    return list((look() - before) // 2**20)
+"""
+
+
+def check(driver):
+    driver.finish()
+    assert driver.stderr == ""
+
+
+def counting(body):
+    return COUNTING + textwrap.dedent(body)
+
+
+def test_bytes_reach_a_host_once_and_only_where_they_are_read(bed, across):
+    body = """
+        mesh = spawn(6, hosts="all")
+        hosts, data = [mesh[0], mesh[2], mesh[4]], np.ones((24, 2**20), np.uint8)
+        assert mib_received(hosts, lambda: mesh.all("run")(np.sum, data).result()) == [0, 24, 24, 24]
+        assert mib_received(hosts, lambda: mesh.all("run")(np.sum, shoal.rows(data)).result()) == [0, 8, 8, 8]
+
+        def feed(marker):
+            made = mesh[0].one("run")(lambda: {"x": np.ones((24, 2**20), np.uint8), "cost": np.arange(24)})
+            sums = mesh[2:].all("run")(lambda batch: batch["x"].sum(), marker(made)).result()
+            assert sum(sums) in (24 * 2**20, 4 * 24 * 2**20)
+
+        assert mib_received(hosts, lambda: feed(shoal.after)) == [0, 0, 24, 24]
+        assert mib_received(hosts, lambda: feed(shoal.rows)) == [0, 0, 12, 12]
+        assert sum(mib_received(hosts, lambda: feed(lambda made: shoal.rows(made, cost="cost")))) < 28
+    """
+    check(across(bed, counting(body)))
+
+
+def test_rows_from_another_host_are_exact_whatever_holds_them(bed, across):
+    body = """
+        import dataclasses, numpy as np
+
+        class Summed:
+            def __init__(self, array):
+                self.total = array.sum()
+            def __reduce__(self):
+                return Summed, (np.full(2**17, self.total // 2**17),)
+
+        @dataclasses.dataclass
+        class Batch:
+            x: object
+
+        def make(seed):
+            random = np.random.default_rng(seed)
+            x = random.integers(1, 9, (10, 40_001))
+            return [
+                {"x": x, "tied": x, "cost": random.integers(1, 9, 10), "flipped": x[::-1]},
+                {"x": x, "whole": [x] * 10, "own": [row + 1 for row in x]},
+                {"x": x, "deep": [{"a": (row + 1,)} for row in x]},
+                {"x": x, "summed": [Summed(np.ones(2**17, int))] * 10},
+                Batch(x),
+            ][seed % 5]
+
+        def digest(value):
+            if isinstance(value, np.ndarray):
+                return hash(value.tobytes())
+            value = list(value.values()) if isinstance(value, dict) else value
+            if isinstance(value, list | tuple):
+                return list(map(digest, value))
+            return digest(vars(value)) if hasattr(value, "__dict__") else value
+
+        maker, readers = spawn(1), spawn(6, hosts="all", env={"PYTHONHASHSEED": "0"})[2:]
+        for seed in range(10):
+            cut = {"cost": "cost"} if seed == 0 else {"uneven": "pad"} if seed > 4 else {}
+            fetched = readers.all("run")(digest, shoal.rows(maker.one("run")(make, seed), **cut))
+            sent = readers.all("run")(digest, shoal.rows(make(seed), **cut))
+            assert fetched.result() == sent.result(), seed
+    """
+    check(across(bed, body))
+
+
+def test_a_large_value_does_not_hold_up_calls(bed, across):
+    bed.login.run(
+        *[
+            "tc",
+            "qdisc",
+            "add",
+            "dev",
+            "eth0",
+            "root",
+            "tbf",
+            "rate",
+            "8mbit",
+            "burst",
+            "16k",
+            "latency",
+            "20ms",
+        ]
+    )
+    body = """
+        mesh = spawn(2, hosts=1).ready()
+        slow = mesh[0].one("run")(len, bytes(200 * 2**20))  # minutes
+        assert [mesh[1].one("run")(abs, -n).result() for n in range(20)] == list(range(20))
+        assert not slow.done()
+        os._exit(0)
+    """
+    across(bed, body, nodes=bed.nodes[:1]).finish()
+
+
+def test_the_drivers_host_can_hold_workers_too(bed, across):
+    body = """
+        import numpy as np
+        mesh = spawn(2, hosts=2)
+        assert [worker.host for worker in mesh.ready().status()] == ["login", "n1"]
+        for maker, reader in (0, 1), (1, 0):
+            made = mesh[maker].one("run")(np.arange, 10**6)
+            assert mesh[reader].one("run")(np.sum, shoal.after(made)).result() == 499999500000
+    """
+    check(across(bed, body, nodes=bed.nodes[:1], with_driver=True))
+
+
+def test_a_result_outlives_its_worker_and_is_freed_with_its_future(bed, across):
+    body = """
+        import numpy as np
+        maker, other = spawn(name="maker"), spawn(name="other")
+        for _ in range(20):  # four times what a process may hold
+            assert len(maker.one("run")(np.ones, 2**20).result()) == 2**20
+        made = maker.one("run")(np.arange, 10**6)
+        while not made.done():
+            time.sleep(0.01)
+        maker.stop()
+        assert other.one("run")(np.sum, shoal.after(made)).result() == made.result().sum() == 499999500000
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHOAL_SHARED_MEMORY_MIB", "40")
+        check(across(bed, body, nodes=bed.nodes[:1]))
+
+
+def test_a_result_that_is_read_after_the_run(bed, across):
+    body = """
+        with cluster:
+            mesh = spawn()
+            read, unread = (mesh.one("run")(bytes, 10**6) for _ in range(2))
+            read.result()
+            mesh.one("run")(int).result()
+        assert len(read.result()) == 10**6
+        try:
+            unread.result()
+        except shoal.Error as error:
+            print(error)
+    """
+    assert "left on another host" in across(bed, body, nodes=bed.nodes[:1]).finish()
+
+
+def test_variables(bed, across, monkeypatch):
+    for name in "http_proxy", "https_proxy", "ALL_PROXY":
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
+    monkeypatch.setenv("OWN", "login")
+    monkeypatch.setenv("CHANGED", "login")
+    body = """
+        os.environ.update(ADDED="late", CHANGED="late", CUDA_VISIBLE_DEVICES="7")
+        names = "OWN", "ADDED", "CHANGED", "CUDA_VISIBLE_DEVICES", "https_proxy", "GLOO_SOCKET_IFNAME"
+        print(*spawn().one("run")(lambda: list(map(os.environ.get, names))).result())
+    """
+    own = {"n1": {"OWN": "n1", "CHANGED": "n1", "CUDA_VISIBLE_DEVICES": "0,1"}}
+    output = across(bed, body, nodes=bed.nodes[:1], variables=own).finish()
+    assert output == "n1 late late 0,1 http://127.0.0.1:9 eth0\n"
+
+
+def test_an_environment_is_built_on_the_host_that_uses_it(bed, across, tmp_path):
+    body = """
+        mesh = spawn(2, hosts=2, python=shoal.Environment())
+        print(*mesh.all("run")(lambda: sys.prefix).result())
+    """
+    stores = {name: {"SHOAL_ENVIRONMENTS_DIR": tmp_path / name} for name in ("n1", "n2")}
+    prefixes = across(bed, body, nodes=bed.nodes[:2], variables=stores).finish().split()
+    assert [Path(prefix).relative_to(tmp_path).parts[0] for prefix in prefixes] == ["n1", "n2"]
+
+
+def test_status_attach_and_stop_from_another_terminal(bed, across, terminal):
+    body = """
+        def pause(answer):
+            breakpoint()
+        mesh = spawn(2, hosts=2)
+        mesh[1].one("run")(pause, 42).result()
+        mesh.all("run")(forever, "running").result()
+    """
+    driver = across(bed, body, nodes=bed.nodes[:2], name="job")
+    terminal.prefix = bed.login.prefix
+    driver.wait_for_stderr("shoal attach")
+    assert re.search(r"actor\[1\] +n2 +\d+ +running", terminal("status"))
+    assert "42" in terminal("attach", typed="p answer\nc\n")
+    driver.expect("running", "running")
+    terminal("stop", "job")
+    driver.finish(128 + signal.SIGTERM)
+    driver.wait_until_nothing_is_left()
+    assert "running" in terminal("logs", "--rank", "1")
+    assert [worker["phase"] for worker in terminal.json("status")["workers"]] == ["stopped"] * 2
+
+
+def test_a_stall_on_another_host_is_reported(bed, across):
+    driver = across(bed, 'spawn().one("run")(forever).result()', nodes=bed.nodes[:1], stall_after=1)
+    driver.wait_for_stderr("in forever")
+    assert re.search(r"actor\[0\] \(pid \d+ on n1\): running run", driver.stderr)
+
+
+def test_a_killed_driver_leaves_nothing(bed, across):
+    body = """
+        def leave_a_child():
+            subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            forever("ready")
+        spawn(3, hosts="all").all("run")(leave_a_child).result()
+    """
+    driver = across(bed, body)
+    driver.expect(*["ready"] * 3)
+    driver.process.kill()
+    driver.wait_until_nothing_is_left()
+
+
+def test_256_workers_on_32_hosts(across):
+    need()
+    body = """
+        for hosts in 4, 32:
+            mesh = spawn(8 * hosts, hosts=hosts, name="many", preload=["cloudpickle"])
+            places = mesh.all("run")(lambda: (shoal.context().host, os.environ["LOCAL_RANK"])).result()
+            assert places == [(host, str(rank)) for host in names[:hosts] for rank in range(8)]
+            mesh.stop()
+    """
+    with Testbed(32) as bed:
+        names = f"names = {sorted(node.name for node in bed.nodes)}\n"
+        driver = across(bed, names + textwrap.dedent(body))
+        driver.finish()
+        driver.wait_until_nothing_is_left()
+        assert all(node.traffic()[0] > 10_000 for node in bed.nodes)

@@ -110,6 +110,11 @@ class Fleet:
         refuse_unless_reached(untried, purpose)
         self._reached.update((host, other) for host, others in untried.items() for other in others)
 
+    @property
+    def patience_at_end(self) -> float | None:
+        """For workers to exit. A frozen host would never say that they have."""
+        return self._agent.settings["grace_ns"] / 1e9 + _LEAVING_SECONDS if self._hosts else None
+
     def close(self) -> None:
         """After the driver has said goodbye to them."""
         if self._door is None:
@@ -119,8 +124,10 @@ class Fleet:
         self._door.close()
         membership.forget(self._folder.path)
         deadline = time.monotonic() + _LEAVING_SECONDS
-        for host in self._hosts:
-            host.wait_until_gone(deadline)
+        if late := [host.name for host in self._hosts if not host.wait_until_gone(deadline)]:
+            _core.report(
+                f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
+            )
         with self._arrived:
             for connections in [*self._arrivals.values(), *(pair[0] for pair in self._greeted.values())]:
                 for peer in connections.values():

@@ -77,11 +77,14 @@ class RemoteHost(Host):
         with self._lock, contextlib.suppress(OSError):
             messages.send(self._requests, (0, ThisHost.release_port, (port,), {}))
 
-    def wait_until_gone(self, deadline: float) -> None:
-        with contextlib.suppress(OSError):
-            while not self.loss and self._has_news(deadline - time.monotonic()) and self._requests.recv(4096):
-                pass
-        self._requests.close()
+    def wait_until_gone(self, deadline: float) -> bool:
+        with self._requests, contextlib.suppress(OSError):
+            while not self.loss:
+                if not self._has_news(deadline - time.monotonic()):
+                    return False
+                if not self._requests.recv(4096):
+                    break
+        return True
 
     def _has_news(self, seconds: float) -> bool:
         news = select.poll()

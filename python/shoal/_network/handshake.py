@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable
 
 from .. import __version__, _core
 from .._errors import Error
+from .._errors import Unreachable as Unreachable
 from .addresses import in_words
 
 SECONDS = 5.0  # for a connection to be made, and for a stranger to prove itself
@@ -35,10 +36,6 @@ _GREETING = struct.Struct("8s32s32s56s")
 _PROOF_BYTES = 32
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-class Unreachable(Error):
-    __module__ = "shoal"
 
 
 def connect(address: str, port: int, source: str | None = None) -> socket.socket:

@@ -187,6 +187,8 @@ void Agent::on(rpc::AddHost message, std::vector<sys::Fd>& fds) {
   outposts_.add(std::move(message.name), std::move(fds.at(0)), Clock::now());
 }
 
+void Agent::on(rpc::Placed message, std::vector<sys::Fd>& /*fds*/) { outposts_.expect(std::move(message)); }
+
 void Agent::on(rpc::LoseHost message, std::vector<sys::Fd>& /*fds*/) {
   outposts_.lose(message.host, std::move(message.story), Clock::now());
 }
@@ -263,6 +265,8 @@ void Agent::report(Ask question, Time now) {
   HostReport report{.answers = question.number, .is_examination = question.examine, .pulses = pulses()};
   for (const JsonObject& worker : json_of_workers(crew_, question.examine ? &*examination_ : nullptr, now))
     report.workers.push_back(worker.text());
+  for (const Child& child : crew_.ended()) report.newest = std::max(report.newest, child.order().worker);
+  for (const auto& [worker, child] : crew_.present()) report.newest = std::max(report.newest, worker);
   headquarters_->report(std::move(report));
 }
 

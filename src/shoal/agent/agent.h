@@ -48,6 +48,7 @@ class Agent {
   void on(const rpc::Goodbye& message, std::vector<sys::Fd>& fds);
   void on(const rpc::Proceed& message, std::vector<sys::Fd>& fds);
   void on(rpc::AddHost message, std::vector<sys::Fd>& fds);
+  void on(rpc::Placed message, std::vector<sys::Fd>& fds);
   void on(rpc::LoseHost message, std::vector<sys::Fd>& fds);
   void tell_driver(const rpc::FromAgent& message);
 

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "shoal/base/text.h"
-#include "shoal/rpc/agent_messages.h"
 #include "shoal/sys/poll.h"
 
 namespace shoal::agent {
@@ -12,6 +11,12 @@ namespace shoal::agent {
 void Outposts::add(std::string name, sys::Fd socket, Time now) {
   outposts_.push_back(
       {.name = std::move(name), .socket = sys::PacketSocket(std::move(socket)), .latest = {.at = now}});
+}
+
+void Outposts::expect(rpc::Placed worker) {
+  Outpost& outpost = outposts_.at(worker.host - 1);
+  if (worker.worker > outpost.latest.report.newest) outpost.expected.push_back(std::move(worker));
+  ++changes_;
 }
 
 void Outposts::lose(std::size_t host, std::string story, Time now) {
@@ -60,6 +65,7 @@ void Outposts::on(Outpost& outpost, HostReport message, Time now) {
     outpost.examination = {.report = std::move(message), .at = now};
   } else {
     outpost.answered = std::max(outpost.answered, message.answers);
+    std::erase_if(outpost.expected, [&](const rpc::Placed& one) { return one.worker <= message.newest; });
     outpost.latest = {.report = std::move(message), .at = now};
   }
 }
@@ -107,6 +113,12 @@ std::vector<JsonObject> Outposts::json(bool examined, Time now) const {
     std::vector<JsonObject> workers;
     workers.reserve(heard.report.workers.size());
     for (const std::string& text : heard.report.workers) workers.push_back(JsonObject::from_text(text));
+    for (const rpc::Placed& one : outpost.expected) {
+      if (one.worker <= heard.report.newest) continue;
+      JsonObject& json = workers.emplace_back();
+      json.add("id", one.worker).add("origin", one.origin).add("mesh", one.mesh).add("rank", one.rank);
+      json.add("phase", "waiting").add("detail", "for news from its host");
+    }
     JsonObject& json = hosts.emplace_back();
     json.add("name", outpost.name)
         .add("silent", outpost.socket && !answers)

@@ -14,6 +14,7 @@
 #include "shoal/agent/console.h"
 #include "shoal/agent/watchdog.h"
 #include "shoal/base/json.h"
+#include "shoal/rpc/agent_messages.h"
 #include "shoal/sys/rolling_file.h"
 #include "shoal/sys/socket.h"
 
@@ -30,8 +31,9 @@ struct HostReport {
   bool is_examination = false;
   std::vector<std::string> workers{};  // as JSON
   std::vector<Pulse> pulses{};
+  rpc::WorkerId newest = 0;
   static auto fields(auto& self) {
-    return std::tie(self.answers, self.is_examination, self.workers, self.pulses);
+    return std::tie(self.answers, self.is_examination, self.workers, self.pulses, self.newest);
   }
 };
 
@@ -44,6 +46,7 @@ class Outposts {
   Outposts(std::string folder, Console& console) : folder_(std::move(folder)), console_(&console) {}
 
   void add(std::string name, sys::Fd socket, Time now);
+  void expect(rpc::Placed worker);
   void lose(std::size_t host, std::string story, Time now);
   // Returns when to come again.
   Time read(Time now);
@@ -66,6 +69,7 @@ class Outposts {
   struct Outpost {
     std::string name;
     std::optional<sys::PacketSocket> socket;
+    std::deque<rpc::Placed> expected{};  // and not yet reported
     Heard latest{};
     Heard examination{};
     std::uint64_t answered = 0;

@@ -103,6 +103,18 @@ struct AddHost {
   static auto fields(auto& self) { return std::tie(self.name); }
 };
 
+// A worker was ordered from another host, which may be lost before it has said a word of it.
+struct Placed {
+  HostId host = 0;
+  WorkerId worker = 0;
+  WorkerId origin = 0;
+  std::string mesh{};
+  std::uint32_t rank = 0;
+  static auto fields(auto& self) {
+    return std::tie(self.host, self.worker, self.origin, self.mesh, self.rank);
+  }
+};
+
 struct LoseHost {
   HostId host = 0;
   std::string story{};
@@ -150,7 +162,7 @@ struct Probed {
 };
 
 using ToAgent =
-    std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, LoseHost>;
+    std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed, LoseHost>;
 using FromAgent = std::variant<WorkerExited, Probed, AskSurvey>;
 
 // A packet is a frame's body with its type as the last byte.

@@ -135,6 +135,11 @@ void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondit
   if (member.host == kDriversHost) {
     local_.start(std::move(order));
   } else {
+    local_.tell_agent(Placed{.host = member.host,
+                             .worker = worker,
+                             .origin = member.origin,
+                             .mesh = member.mesh,
+                             .rank = member.rank});
     remote_->tell(member.host, order);
   }
   present_.insert(worker);

@@ -1,0 +1,125 @@
+#include "shoal/wire/tcp_link.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <map>
+
+#include "link_suite.h"
+
+namespace shoal::test {
+
+// With small buffers, so that frames back up.
+static std::pair<sys::Fd, sys::Fd> tcp_pair() {
+  const auto open = [] {
+    sys::Fd socket(sys::check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
+    const int bytes = 128 * limits::kKiB;
+    for (const int buffer : {SO_SNDBUF, SO_RCVBUF})
+      ::setsockopt(socket.get(), SOL_SOCKET, buffer, &bytes, sizeof bytes);
+    const int on = 1;
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    return socket;
+  };
+  const sys::Fd listener = open();
+  sys::Fd caller = open();
+  sockaddr_in place{};
+  place.sin_family = AF_INET;
+  place.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  auto* address = reinterpret_cast<sockaddr*>(&place);
+  socklen_t size = sizeof place;
+  sys::check(::bind(listener.get(), address, size), "bind");
+  sys::check(::listen(listener.get(), 1), "listen");
+  sys::check(::getsockname(listener.get(), address, &size), "learn the port");
+  sys::check(::connect(caller.get(), address, size), "connect");
+  return {std::move(caller),
+          sys::Fd(sys::check(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept"))};
+}
+
+// Each process stands for a host, with a depot that is connected to all the others.
+struct Tcp {
+  Tcp(const Process& driver, const Process& worker)
+      : at_driver(depot_of(driver)), at_worker(depot_of(worker)) {
+    auto [near, far] = tcp_pair();
+    down = std::make_shared<wire::TcpLink>(std::move(near), worker.id, at_driver);
+    up = std::make_shared<wire::TcpLink>(std::move(far), worker.id, at_worker);
+  }
+  Tcp(const Tcp&) = delete;
+  Tcp& operator=(const Tcp&) = delete;
+  ~Tcp() {
+    for (const auto& [host, depot] : std::exchange(depots(), {})) depot->stop();
+  }
+
+  static std::map<std::uint32_t, std::shared_ptr<wire::Depot>>& depots() {
+    static std::map<std::uint32_t, std::shared_ptr<wire::Depot>> all;
+    return all;
+  }
+
+  static std::shared_ptr<wire::Depot> depot_of(const Process& process) {
+    if (depots().contains(process.id)) return depots()[process.id];
+    auto made = std::make_shared<wire::Depot>(process.id, process.pool, [](std::uint32_t /*host*/) {});
+    for (const auto& [host, other] : depots()) {
+      auto [near, far] = tcp_pair();
+      made->add_peer(host, std::move(near));
+      other->add_peer(process.id, std::move(far));
+    }
+    return depots()[process.id] = made;
+  }
+
+  std::shared_ptr<wire::Depot> at_driver;
+  std::shared_ptr<wire::Depot> at_worker;
+  std::shared_ptr<wire::TcpLink> down;
+  std::shared_ptr<wire::TcpLink> up;
+};
+
+INSTANTIATE_TYPED_TEST_SUITE_P(OverTcp, LinkSuite, Tcp);
+
+namespace {
+
+using limits::kFetchBlock;
+using TcpLinkTest = LinkSuite<Tcp>;
+
+TEST_F(TcpLinkTest, BringsTheBlocksThatAreAskedForAndNoOthers) {
+  for_seeds(10, [this](Random& random) {
+    const std::string text = random.bytes(random.between(8 * kFetchBlock, 40 * kFetchBlock));
+    const memory::Blob blob = pass(down, up, blob_of(*driver.pool, text));
+    for (int round = 0; round < 3; ++round) {
+      const memory::Extent part{.offset = random.between(0, text.size() - 1),
+                                .size = random.between(1, kFetchBlock)};
+      ASSERT_TRUE(memory::Fetch(blob, {part}).wait(patience()));
+      ASSERT_TRUE(text_of(blob.view().bytes).substr(part.offset, part.size) ==
+                  text.substr(part.offset, part.size));
+    }
+    EXPECT_FALSE(blob.is_here());
+    EXPECT_TRUE(text_of(blob) == text);
+    EXPECT_TRUE(blob.is_here());
+  });
+}
+
+TEST_F(TcpLinkTest, ABlobThatIsSentTwiceIsFetchedOnce) {
+  const memory::Blob sent = blob_of(*driver.pool, large);
+  const memory::Blob earlier = pass(down, up, sent);
+  EXPECT_TRUE(text_of(earlier) == large);
+  EXPECT_TRUE(pass(down, up, sent).is_here());
+}
+
+TEST_F(TcpLinkTest, ARelayedBlobDoesNotVisitTheDriver) {
+  const memory::Blob at_driver = pass(up, down, blob_of(*worker.pool, large));
+  EXPECT_TRUE(text_of(pass(*second.down, *second.up, at_driver)) == large);
+  EXPECT_FALSE(at_driver.is_here());
+}
+
+TEST_F(TcpLinkTest, AFetchFailsOnceItsDepotHasStopped) {
+  const memory::Blob blob = pass(down, up, blob_of(*driver.pool, large));
+  first.at_worker->stop();
+  EXPECT_TRUE(has(error_of([&] { text_of(blob); }), "the cluster has stopped"));
+}
+
+TEST_F(TcpLinkTest, RefusesJunk) {
+  const std::string junk(100, 'j');
+  ASSERT_EQ(::send(first.up->fd(), junk.data(), junk.size(), 0), 100);
+  EXPECT_TRUE(has(error_of([&] { deliver(up, down); }), "version"));
+}
+
+}  // namespace
+}  // namespace shoal::test

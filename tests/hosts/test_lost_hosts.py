@@ -1,0 +1,116 @@
+"""Hosts that end, are cut off, or are only busy."""
+
+import os
+import signal
+import time
+
+import pytest
+
+WAITING = """
+mesh = spawn(2, hosts=2, gpus=1)
+neighbour = spawn(2, beside=mesh, name="neighbour")
+kept = mesh[1].one("run")(bytes, 10**6)
+neighbour.ready()
+call = mesh[1].one("run")(forever, "running")
+try:
+    call.result()
+except shoal.HostLost as error:
+    print(error.rank, error.signal, error.exit_code, str(error).splitlines()[0], flush=True)
+"""
+GPUS = {name: {"CUDA_VISIBLE_DEVICES": name + "-gpu"} for name in ("n1", "n2", "n3")}
+
+
+def cut_off(bed):
+    bed.nodes[1].drop(bed.login, bed.nodes[0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [(cut_off, "it has not answered for"), (lambda bed: bed.nodes[1].kill_all(), "process there has ended")],
+)
+def test_a_lost_host_is_named_and_replaced(bed, across, terminal, fault, why):
+    body = """
+input()
+for read in kept.result, mesh[0].one("run")(len, shoal.after(kept)).result:
+    try:
+        read()
+    except shoal.Error as error:
+        print(error)
+survivor = mesh[0].one("run")(os.getpid).result()
+neighbour.restart()
+mesh[1].restart()
+assert mesh[0].one("run")(os.getpid).result() == survivor
+for one in mesh, neighbour:
+    print(*one.all("run")(os.getenv, "CUDA_VISIBLE_DEVICES").result())
+"""
+    driver = across(bed, WAITING + body, variables=GPUS, lost_after=2)
+    driver.expect("running")
+    fault(bed)
+    line = driver.read_line()
+    assert line.startswith("1 None None actor[1] on n2 was lost with its host: ")
+    assert why in line
+    while bed.nodes[1].processes():  # they end themselves
+        time.sleep(0.01)
+    workers = terminal.json("status")["workers"]
+    assert [(worker["host"], worker["phase"]) for worker in workers] == [("n1", "idle"), ("n2", "dead")] * 2
+    driver.send()
+    unread = "a value on host n2 could not be read: that host was lost"
+    assert driver.finish().splitlines() == [unread, unread, "n1-gpu n3-gpu", "n1-gpu n3-gpu"]
+
+
+def test_a_restart_with_no_host_to_spare(bed, across):
+    driver = across(bed, WAITING + "mesh.restart()", nodes=bed.nodes[:2], variables=GPUS)
+    driver.expect("running")
+    bed.nodes[1].kill_all()
+    driver.finish(1)
+    assert "needs a host in place of n2, which was lost, but the run has no other to spare" in driver.stderr
+
+
+def test_a_frozen_host_is_not_taken_for_dead(bed, across, terminal):
+    body = """
+        mesh = spawn().ready()
+        print("ready", flush=True)
+        input()
+        calls = [mesh.one("run")(len, bytes(8000)) for _ in range(2000)]  # more than the sockets hold
+        print(sum(call.result() for call in calls))
+    """
+    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=1)
+    driver.expect("ready")
+    for pid in (frozen := bed.nodes[0].processes()):
+        os.kill(pid, signal.SIGSTOP)
+    driver.send()
+    assert "on n1, where Shoal does not answer" in terminal.verdict("silent-host")
+    time.sleep(2)
+    for pid in frozen:
+        os.kill(pid, signal.SIGCONT)
+    assert driver.finish() == "16000000\n"
+
+
+def test_a_frozen_driver_keeps_its_workers(bed, across):
+    body = 'mesh = spawn().ready(); print("ready", flush=True); input(); print(mesh.one("run")(int).result())'
+    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=1)
+    driver.expect("ready")
+    driver.process.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    driver.process.send_signal(signal.SIGCONT)
+    driver.send()
+    assert driver.finish() == "0\n"
+
+
+def test_a_run_ends_though_a_host_is_frozen(bed, across):
+    driver = across(
+        bed,
+        'spawn().ready(); print("ready", flush=True); input()',
+        nodes=bed.nodes[:1],
+        grace=1,
+        lost_after=1,
+    )
+    driver.expect("ready")
+    for pid in (frozen := bed.nodes[0].processes()):
+        os.kill(pid, signal.SIGSTOP)
+    driver.send()
+    assert driver.process.wait() == 0
+    assert "n1" in driver.stderr
+    for pid in frozen:
+        os.kill(pid, signal.SIGCONT)
+    driver.wait_until_nothing_is_left()
