@@ -56,7 +56,7 @@ class EventLoop:
 
     def finish(self) -> None:
         if self._tasks:
-            self.loop.run_until_complete(asyncio.wait(self._tasks, timeout=_SECONDS_TO_FINISH))
+            self.loop.run_until_complete(asyncio.wait(set(self._tasks), timeout=_SECONDS_TO_FINISH))
         self._finishing = True
         if left := asyncio.all_tasks(self.loop):
             for task in left:
