@@ -210,8 +210,7 @@ class Keeper:
             self._driver.withdraw(mesh.name)
         self._drop_followers(lambda channel: channel._touches(guest))
         # One by one, since some may be dead.
-        senders = [_calls.Sender(mesh[rank], "stop", _core.CallKind.push) for rank in range(len(mesh))]
-        return [sender.send((state.dismiss, guest), {}) for sender in senders]
+        return [_calls.Sender(mesh[rank], state.DISMISSAL).send((), {}) for rank in range(len(mesh))]
 
     def _vacate(self, name: str) -> None:
         """A guest whose constructor failed gives up its name, as a mesh does."""

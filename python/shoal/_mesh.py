@@ -207,7 +207,8 @@ class Mesh(Generic[T_co]):
     def stop(self) -> None:
         """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run.
 
-        Of a mesh `inside` another, it removes only the actors, after the driver's earlier calls there.
+        Of a mesh `inside` another, it removes only the actors, once the driver's earlier calls there have
+        started. Its async calls and streams that are still open then fail.
         """
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")

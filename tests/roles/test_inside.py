@@ -1,6 +1,11 @@
 import asyncio
+import contextlib
+import contextvars
 import os
 import signal
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -40,6 +45,50 @@ class Model(Probe):
             (self.farewell / f"{shoal.context().mesh}-{shoal.context().rank}").touch()
 
 
+class Waiter(Model):
+    """What it notes outlasts it, in a folder."""
+
+    def __init__(self, folder):
+        super().__init__(farewell=folder)
+        self.gate = asyncio.Event()
+        weakref.finalize(self, (folder / f"{self.born_in}-freed").touch)
+
+    async def wait(self):
+        await self.gate.wait()
+        return self.born_in
+
+    async def items(self):
+        yield await self.wait()
+
+    async def wait_stubbornly(self):
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.wait()
+
+    async def wait_in_background(self, *version):
+        async def background():
+            try:
+                await self.wait()
+            finally:
+                await asyncio.sleep(0)
+                (self.farewell / f"{shoal.context().mesh}-unwound").touch()
+
+        self.task = asyncio.create_task(background())
+
+    async def open(self):
+        self.gate.set()
+
+    async def dawdle(self):
+        time.sleep(0.3)  # so that a stop is the next turn, before the loop has forgotten this task
+
+
+@pytest.fixture
+def waiters(cluster, tmp_path):
+    host = cluster.spawn(Waiter, name="host")(tmp_path)
+    yield host, cluster.spawn(Waiter, name="guest", inside=host)(tmp_path).ready()
+    host.stop()
+
+
 @pytest.fixture
 def trainer(cluster):
     mesh = cluster.spawn(Model, 2, name="trainer")(1.0)
@@ -73,6 +122,69 @@ def test_stopping_a_guest_removes_only_its_actors(cluster, trainer, tmp_path):
     for use in critic.all(Model.read)().result, lambda: list(stream), critic.restart:
         with pytest.raises(shoal.Error, match="was stopped"):
             use()
+
+
+def test_stopping_a_guest_fails_its_open_calls_and_leaves_its_hosts(waiters):
+    host, guest = waiters
+    hosts = host.one(Waiter.wait)()
+    calls = [guest.one(method)() for method in (Waiter.wait, Waiter.wait_stubbornly)]
+    stream = guest.stream(Waiter.items)()
+    guest.stop()
+    for use in *(call.result for call in calls), lambda: list(stream):
+        with pytest.raises(shoal.Error, match="mesh 'guest' was stopped before this call had finished"):
+            use()
+    host.one(Waiter.open)().result()
+    assert hosts.result() == "host"
+
+
+@pytest.mark.parametrize("starter", ["method", "push"])
+def test_a_stopped_guests_background_tasks_end_and_its_actor_is_freed(waiters, tmp_path, starter):
+    host, guest = waiters
+    host.one(Waiter.wait_in_background)().result()
+    if starter == "method":
+        guest.one(Waiter.wait_in_background)().result()
+    else:
+        weights.connect(
+            host, Model.state, guest, Model.state, after=Waiter.wait_in_background
+        ).push().result()
+    guest.stop()
+    assert sorted(os.listdir(tmp_path)) == ["guest-0", "guest-freed", "guest-unwound"]
+
+
+def test_a_guests_hook_may_await_a_cancelled_task_and_leave_another(cluster, trainer, tmp_path):
+    class Untidy(Waiter):
+        async def __shoal_shutdown__(self):
+            cancelled = self.task
+            await self.wait_in_background()
+            await cancelled
+
+    guest = cluster.spawn(Untidy, 2, name="guest", inside=trainer)(tmp_path)
+    guest.all(Waiter.wait_in_background)().result()
+    guest.stop()
+    assert "guest-freed" in os.listdir(tmp_path)
+
+
+def test_hooks_run_when_the_last_async_call_ends_just_before_a_stop(waiters, tmp_path):
+    host, _ = waiters
+    last = host.one(Waiter.dawdle)()
+    host.stop()
+    last.result()
+    assert {"host-0", "guest-0"} <= set(os.listdir(tmp_path))
+
+
+def test_a_thread_that_is_given_a_guests_context_names_the_guest(cluster, trainer):
+    class Threaded:
+        def keep(self):
+            self.context = contextvars.copy_context()
+
+        async def names(self):
+            with ThreadPoolExecutor(1) as thread:
+                given = thread.submit(self.context.run, shoal.context).result()
+            return given.mesh, (await asyncio.to_thread(shoal.context)).mesh
+
+    guest = cluster.spawn(Threaded, 2, name="guest", inside=trainer)()
+    guest.all(Threaded.keep)()
+    assert guest.all(Threaded.names)().result() == [("guest", "guest")] * 2
 
 
 def test_guests_end_with_their_workers(cluster, trainer, tmp_path):

@@ -4,7 +4,9 @@ The loop runs only between turns. So a plain method never finds a loop running, 
 """
 
 import asyncio
+import time
 import types
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
@@ -28,7 +30,10 @@ class EventLoop:
         self.loop.close = lambda: None  # type: ignore[method-assign]
         self._worker = worker
         self._turn_fd = worker.turn_fd()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._jobs: dict[asyncio.Task[None], Job] = {}
+        self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.Tenant]
+        self._guests_tasks = weakref.WeakKeyDictionary()
+        self.loop.set_task_factory(self._make_task)
         self._finishing = False
 
     def run_until_turn(self) -> _core.Turn:
@@ -46,17 +51,31 @@ class EventLoop:
 
     def start(self, job: Job, method: Coroutine[Any, Any, object]) -> None:
         task = self.loop.create_task(self._run(job, method))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._jobs[task] = job
+        task.add_done_callback(self._jobs.pop)
 
     def stream(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> OpenStream:
         stream = _AsyncStream(job, items, on_end)
         self.start(job, stream.run())
         return stream
 
+    def evict(self, guest: state.Tenant) -> None:
+        """Fails its open calls and cancels its tasks. Other actors' tasks go on meanwhile."""
+        for task, job in self._jobs.items():
+            if job.tenant is guest and not task.done():
+                job.cut_off()
+        deadline = time.monotonic() + _SECONDS_TO_CANCEL
+        # Again and again, since a task may start another as it unwinds.
+        while left := [task for task, its in self._guests_tasks.items() if its is guest and not task.done()]:
+            for task in left:
+                task.cancel()
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            self.loop.run_until_complete(asyncio.wait(left, timeout=seconds))
+
     def finish(self) -> None:
-        if self._tasks:
-            self.loop.run_until_complete(asyncio.wait(set(self._tasks), timeout=_SECONDS_TO_FINISH))
+        if calls := list(self._jobs):  # a copy, since the loop may empty it before the wait begins
+            self.loop.run_until_complete(asyncio.wait(calls, timeout=_SECONDS_TO_FINISH))
         self._finishing = True
         if left := asyncio.all_tasks(self.loop):
             for task in left:
@@ -65,6 +84,14 @@ class EventLoop:
 
     def close(self) -> None:
         self._close_loop()
+
+    def _make_task(
+        self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
+    ) -> asyncio.Task[Any]:
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        if (tenant := state.acting_in_task.get(state.own)) is not state.own:
+            self._guests_tasks[task] = tenant
+        return task
 
     async def _run(self, job: Job, method: Awaitable[object]) -> None:
         state.padding_of_task.set(job.padding)

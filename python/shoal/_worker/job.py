@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
+from .._errors import Error
 from .._runtime import Runtime
 from . import state
 
@@ -18,6 +19,7 @@ class Job:
         self.turn = turn
         self.tenant = state.own
         self.cut_short = False  # by a stop, which the driver reports if no reply comes
+        self._is_cut_off = False
         self._runtime = runtime
         self._delivery: Delivery | None = None
 
@@ -55,9 +57,17 @@ class Job:
         self.refuse_if_torn()  # a push may have failed since the stream was opened
         self.turn.send_item(self._dump(item if self.turn.answers else None, "item"))
 
+    def cut_off(self) -> None:
+        """Fails it now, since its guest is leaving. Whatever the method then does is not sent."""
+        assert self.tenant.place
+        self.fail(Error(f"mesh '{self.tenant.place['mesh']}' was stopped before this call had finished"))
+        self.cut_short = self._is_cut_off = True
+
     def fail(self, error: BaseException) -> None:
         if not self._runtime.joined:
             raise error  # the method forked, and this ends the child as it would in any program
+        if self._is_cut_off:
+            return
         if isinstance(error, state.Interrupted):
             return  # the driver reports a call that the stop cut short
         self.turn.free_a_descriptor()  # the error may be that there are none, and imports need one

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -124,7 +125,7 @@ class Server:
         try:
             if kind in _CONSTRUCTORS:
                 job.tenant = state.tenants.setdefault(guest, state.Tenant())
-            elif kind is not _core.CallKind.push:
+            elif kind is not _core.CallKind.push and job.turn.method != state.DISMISSAL:
                 job.tenant = state.tenant_of(guest)
             if not (kind is _core.CallKind.constructor or state.own.is_built):
                 state.own.early_jobs.append(job)  # the driver fails it with the constructor's error
@@ -163,8 +164,24 @@ class Server:
                 return args[0](*args[1:])
             finally:
                 state.turn = None
+        if job.turn.method == state.DISMISSAL:
+            self._dismiss(job.turn.guest)
+            return None
         job.refuse_if_torn()
         return getattr(job.tenant.actor, job.turn.method)(*args, **kwargs)
+
+    def _dismiss(self, guest: int) -> None:
+        if (tenant := state.tenants.pop(guest, None)) is None:
+            return
+        for let_go in list(tenant.at_leaving.values()):
+            tenant.run(let_go)
+        if self._loop:
+            self._loop.evict(tenant)
+        tenant.run(tenant.run_hook)
+        if self._loop and tenant.has_hook:
+            self._loop.evict(tenant)  # what the hook has started
+        tenant.actor = None
+        gc.collect()  # its GPU memory is what a stop is for
 
     def _construct(
         self, tenant: state.Tenant, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -193,8 +210,7 @@ class Server:
             del self._streams[call], job.tenant.at_leaving[call]
 
         def cut_off() -> None:
-            job.fail(Error("this mesh was stopped"))
-            job.cut_short = True
+            job.cut_off()
             stream.close()
 
         stream: OpenStream

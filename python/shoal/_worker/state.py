@@ -12,6 +12,8 @@ from .._errors import Error
 
 # The constructor's call carries an Arrival under this name, which no parameter can have.
 ARRIVAL = "<class>"
+# The method whose call removes a guest. As a push, it would wait for every actor's open calls.
+DISMISSAL = "<stop>"
 SHUTDOWN_HOOK = "__shoal_shutdown__"
 
 
@@ -63,28 +65,30 @@ class Tenant:
         """So that `context()` describes this actor, there and in the tasks that it starts."""
         global _acting
         before, _acting = _acting, self
-        token = _acting_in_task.set(self)
+        token = acting_in_task.set(self)
         try:
             return function(*args)
         finally:
-            _acting_in_task.reset(token)
+            acting_in_task.reset(token)
             _acting = before
 
     def run_hook(self) -> None:
         try:
             if self.has_hook and isinstance(outcome := getattr(self.actor, SHUTDOWN_HOOK)(), Coroutine):
                 run_to_end(outcome)  # noqa: F821 - the server sets it
-        except Exception as error:
+        except (SystemExit, Interrupted):
+            raise
+        except BaseException as error:  # awaiting a task that the stop has cancelled raises one too
             print_error(error)
 
 
 own = _acting = Tenant()
-_acting_in_task: ContextVar[Tenant] = ContextVar("tenant")
+acting_in_task: ContextVar[Tenant] = ContextVar("tenant")
 tenants = {0: own}  # by guest
 
 
 def acting() -> Tenant:
-    return _acting_in_task.get(_acting)
+    return acting_in_task.get(_acting)
 
 
 def tenant_of(guest: int) -> Tenant:
@@ -93,17 +97,6 @@ def tenant_of(guest: int) -> Tenant:
     if tenant.failure is not None:
         raise tenant.failure
     return tenant
-
-
-def dismiss(guest: int) -> None:
-    import gc
-
-    if tenant := tenants.pop(guest, None):
-        for let_go in list(tenant.at_leaving.values()):
-            let_go()
-        tenant.run(tenant.run_hook)
-        tenant.actor = None
-        gc.collect()  # its GPU memory is what a stop is for
 
 
 def print_error(error: BaseException) -> None:

@@ -234,7 +234,7 @@ def _take(ends: _Ends, this: Round) -> Report:
     def paused_weights() -> Any:
         if ends.hooks not in target.paused:
             if ends.before:
-                _finish(ends.before())
+                _finish(target, ends.before())
             target.paused[ends.hooks] = ends.after
         return receiver._weights()
 
@@ -257,12 +257,12 @@ def _resume(target: state.Tenant, version: int) -> None:
     while target.paused and not target.unusable_weights:
         _, after = target.paused.popitem()
         if after:
-            _finish(after(version))
+            _finish(target, after(version))
 
 
-def _finish(outcome: object) -> None:
+def _finish(tenant: state.Tenant, outcome: object) -> None:
     if isinstance(outcome, Coroutine):
-        state.run_to_end(outcome)
+        tenant.run(state.run_to_end, outcome)
 
 
 def _tenant(setup: Setup, side: int) -> state.Tenant:
