@@ -36,6 +36,35 @@ def test_an_interpreter_with_nothing_installed_borrows_shoal_and_nothing_else(sp
     assert variables(mesh, "PATH")[0].startswith(f"{bare}/bin:")
 
 
+def test_the_drivers_own_interpreter_keeps_its_packages(spawn):
+    assert ask(spawn(python=sys.executable), lambda: importlib.util.find_spec("pytest").origin) == [
+        pytest.__file__
+    ]
+
+
+def test_pythonpath_brings_a_worker_its_own_packages_but_no_others(spawn, bare, monkeypatch):
+    (own,) = map(str, bare.glob("lib/*/site-packages"))
+    other = f"{bare}-other/site-packages"
+    monkeypatch.setattr(sys, "path", [own, other, *sys.path])
+    monkeypatch.setenv("PYTHONPATH", f"{own}:{other}")
+    (path,) = ask(spawn(python=bare), lambda: sys.path)
+    assert (own in path, other in path) == (True, False)
+
+
+@pytest.mark.parametrize(("method", "preload"), [("spawn", []), ("spawn", ["json"]), ("forkserver", [])])
+def test_a_workers_fresh_children_borrow_shoal_too(spawn, bare, method, preload):
+    def start_child():
+        import multiprocessing
+
+        code = "import cloudpickle, shoal._core, importlib.util as u; assert not u.find_spec('pytest')"
+        child = multiprocessing.get_context(method).Process(target=exec, args=[code])
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert ask(spawn(python=bare, preload=preload), start_child) == [0]
+
+
 def test_the_driver_never_imports_a_class_given_by_name(spawn, bare):
     (packages,) = bare.glob("lib/*/site-packages")
     (packages / "only_there.py").write_text("class Role:\n    def where(self):\n        return __file__\n")

@@ -7,7 +7,10 @@ import marshal
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_HOME = os.path.dirname(os.path.dirname(_HERE))  # the folder that holds the driver's Shoal
 _INSTALLED = ("site-packages", "dist-packages")
+_LENDERS_PATH = "SHOAL_LENDERS_PATH"  # set where Shoal is borrowed
 
 
 def _take(variable: str) -> "dict[str, object]":
@@ -49,23 +52,33 @@ class _Lender:
         return PathFinder.find_spec(name, self._path) if name == "cloudpickle" else None
 
 
-def _find_shoal(setup: "dict[str, object]") -> None:
+def _borrow_shoal(path: "list[str]") -> None:
+    _borrow("shoal", [_HOME])
+    sys.meta_path.append(_Lender(path))  # type: ignore[arg-type]
+
+
+def _own_path(drivers: "list[str]") -> "list[str]":
+    """This interpreter's entries, without those of the driver's that only PYTHONPATH has put there."""
+    inherited = set(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))) & set(drivers)
+    prefixes = (os.path.join(sys.prefix, ""), os.path.join(sys.base_prefix, ""))
+    own = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(_HERE)]
+    return [entry for entry in own if entry not in inherited or entry.startswith(prefixes)]
+
+
+def _find_shoal(setup: "dict[str, object]") -> "list[str]":
+    """Returns the driver's path, if Shoal is borrowed from there."""
     path, added = list(setup["path"]), list(setup["added"])  # type: ignore[call-overload]
     if not setup["is_foreign"]:
         sys.path[:] = added + path
-        return
-    here = os.path.dirname(os.path.abspath(__file__))
+        return []
     ahead, behind = _users_path(path, str(setup["library"]))
-    own = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
-    own = [entry for entry in own if entry not in path or entry.startswith(sys.base_prefix)]
-    home = os.path.dirname(os.path.dirname(here))
+    sys.path[:] = dict.fromkeys(added + ahead + _own_path(path) + behind)
     if sys.implementation.cache_tag + sys.abiflags == setup["abi"]:
-        sys.path[:] = added + ahead + own + behind
-        _borrow("shoal", [home])
-        sys.meta_path.append(_Lender(path))  # type: ignore[arg-type]
-        return
-    sys.path[:] = [entry for entry in added + ahead + own + behind if entry != home]
+        _borrow_shoal(path)
+        return list(path)
+    sys.path[:] = [entry for entry in sys.path if entry != _HOME]
     _check_own_shoal(str(setup["abi"]), str(setup["version"]))
+    return []
 
 
 def _check_own_shoal(drivers: str, version: str) -> None:
@@ -82,7 +95,7 @@ def _check_own_shoal(drivers: str, version: str) -> None:
 
 def _main() -> None:
     python = _take("SHOAL_PYTHON_SETUP")
-    _find_shoal(python)
+    lenders_path = _find_shoal(python)
     if python["is_stored"]:
         from shoal._environments.use import hold
 
@@ -94,6 +107,8 @@ def _main() -> None:
         from shoal._worker import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
+    if lenders_path:
+        os.environ[_LENDERS_PATH] = os.pathsep.join(lenders_path)
     label, worker_id, origin = sys.argv[1:]
     del sys.argv[1:]
     serve(int(worker_id), int(origin), label, _take("SHOAL_WORKER_SETUP"), fds)
@@ -101,3 +116,6 @@ def _main() -> None:
 
 if __name__ == "__main__":
     _main()
+elif __name__ == "__mp_main__" and _LENDERS_PATH in os.environ and "shoal" not in sys.modules:
+    # multiprocessing runs a worker's program again in each fresh child, before it unpickles anything.
+    _borrow_shoal(os.environ[_LENDERS_PATH].split(os.pathsep))
