@@ -1,6 +1,7 @@
 import ctypes.util
 import os
 import re
+import sys
 import time
 
 import pytest
@@ -64,6 +65,21 @@ def test_a_wrapped_worker_is_still_what_is_examined_and_reported(spawn, tmp_path
         ask(mesh[0].with_deadline(0.3), stuck)
     with pytest.raises(shoal.WorkerDied, match="was killed by SIGABRT"):
         ask(mesh[1], os.abort)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "loss"),
+    [
+        (["env", "-i"], "variable SHOAL_"),
+        (
+            [sys.executable, "-c", "import subprocess, sys; exit(subprocess.call(sys.argv[1:]))"],
+            "descriptor 3",
+        ),
+    ],
+)
+def test_a_wrapper_that_withholds_something_is_told_the_rule(spawn, wrapper, loss):
+    with pytest.raises(shoal.WorkerDied, match=f"{loss}.*A wrapper must pass on its variables and open"):
+        spawn(wrapper=wrapper).ready()
 
 
 def test_a_wrapper_that_is_not_there_is_named(drive):

@@ -10,7 +10,18 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _HOME = os.path.dirname(os.path.dirname(_HERE))  # the folder that holds the driver's Shoal
 _INSTALLED = ("site-packages", "dist-packages")
+_VARIABLES = ("SHOAL_PYTHON_SETUP", "SHOAL_WORKER_SETUP", "SHOAL_RUN")
+_DESCRIPTORS = range(3, 12)  # WorkerFd, in src/shoal/rpc/agent_messages.h
 _LENDERS_PATH = "SHOAL_LENDERS_PATH"  # set where Shoal is borrowed
+
+
+def _check_inheritance() -> None:
+    """Before anything is opened, which could take a lost descriptor's number."""
+    lost = ["variable " + name for name in _VARIABLES if name not in os.environ]
+    lost += ["descriptor " + str(fd) for fd in _DESCRIPTORS if not os.path.exists("/proc/self/fd/" + str(fd))]
+    if lost:
+        rule = "A wrapper must pass on its variables and open descriptors."
+        sys.exit("this worker was started without its " + lost[0] + ". " + rule)
 
 
 def _take(variable: str) -> "dict[str, object]":
@@ -94,6 +105,9 @@ def _check_own_shoal(drivers: str, version: str) -> None:
 
 
 def _main() -> None:
+    is_fork_server = sys.argv[1] == "--preload"
+    if not is_fork_server:
+        _check_inheritance()
     python = _take("SHOAL_PYTHON_SETUP")
     lenders_path = _find_shoal(python)
     if python["is_stored"]:
@@ -103,7 +117,7 @@ def _main() -> None:
     from shoal._worker.server import serve
 
     fds = []
-    if sys.argv[1] == "--preload":
+    if is_fork_server:
         from shoal._worker import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
