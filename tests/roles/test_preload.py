@@ -86,6 +86,31 @@ def test_what_cannot_be_preloaded_is_said_once(drive, text, cause):
     assert driver.stderr.count(cause) == 1
 
 
+def test_what_the_imports_print_is_shown_once(drive):
+    driver = drive("""
+        open("heavy.py", "w").write("import sys; print('to stdout'); print('to stderr', file=sys.stderr)")
+        mesh = spawn(3, preload=["heavy"]).ready()
+        mesh.restart()
+        mesh.ready()
+    """)
+    shown = driver.finish() + driver.stderr
+    assert [shown.count(text) for text in ("while preloading heavy", "to stdout", "to stderr")] == [1] * 3
+
+
+def test_a_worker_that_ends_finalizes_only_what_it_made(spawn, module, tmp_path):
+    def make():
+        heavy = sys.modules["heavy"]
+        heavy.own = heavy.tempfile.TemporaryDirectory(dir=tmp_path)
+        return heavy.shared.name, heavy.own.name
+
+    module(f"import tempfile; shared = tempfile.TemporaryDirectory(dir={str(tmp_path)!r})")
+    mesh = spawn(2, preload=["heavy"])
+    (folders,) = ask(mesh[0], make)
+    mesh[0].restart()
+    mesh.ready()
+    assert list(map(os.path.exists, folders)) == [True, False]
+
+
 @pytest.mark.parametrize("victim", ["driver", "agent"])
 def test_nothing_is_left_after_a_kill(drive, victim):
     driver = drive("print(*spawn(preload=['json']).all(Actor.run)(os.getppid).result(), flush=True); input()")

@@ -11,6 +11,7 @@ import signal
 import socket
 import struct
 import sys
+import weakref
 
 from .. import _core
 
@@ -29,6 +30,7 @@ def run(modules: list[str]) -> list[int]:
     agent.set_inheritable(False)
     for module in modules:
         _preload(module)
+    _disarm_finalizers()
     gc.freeze()  # or each fork's first collection would copy every page
     _answer(agent, "ready")
     while True:
@@ -63,6 +65,15 @@ def _preload(module: str) -> None:
         _give_up(f"importing {module} starts a thread, which a fork would lack. Leave it out of preload=.")
     for stream in sys.stdout, sys.stderr:
         stream.flush()
+
+
+def _disarm_finalizers() -> None:
+    """Or the first worker to end would remove, say, a TemporaryDirectory that all of them share.
+
+    Handlers in atexit stay: most, like those of logging and multiprocessing, tidy up their own process.
+    """
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def _give_up(reason: str) -> None:
