@@ -19,7 +19,7 @@ from ._lives import Life, Tenancy
 from ._mesh import Mesh
 from ._roles.blueprint import Blueprint, RunSettings
 from ._roles.placement import Ledger
-from ._roles.role import Role
+from ._roles.role import Role, refuse_masks
 from ._roles.seating import Seating
 from ._run_folder import RunFolder
 from ._runtime import Runtime
@@ -173,6 +173,8 @@ class Keeper:
         seating = Seating(self.engine, self._ledger, name, role, beside)
         seats = seating.seats
         try:
+            if any(seat.gpus for seat in seats):
+                refuse_masks(role)
             seating.check_reach()
             life = Life(Blueprint(self._settings, name, role, seats), seating, tenancy)
         except BaseException:

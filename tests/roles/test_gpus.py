@@ -162,6 +162,19 @@ def test_beside_shares_gpus_in_any_grouping_and_in_its_own_processes(spawn, four
         spawn(5, beside=trainer)
 
 
+def test_beside_sees_its_neighbours_gpus_after_the_drivers_mask_has_changed(spawn, four, monkeypatch):
+    trainer = spawn(2, gpus=[2, 3])
+    monkeypatch.setenv(CUDA, "0")
+    assert seen(spawn(2, beside=trainer, visible_gpus="all")) == [(list("4567"), gpu, [gpu]) for gpu in "67"]
+    assert seen(spawn(beside=trainer, gpus=2, visible_gpus="all")) == [(list("4567"), "6", ["6", "7"])]
+
+
+def test_beside_takes_a_mask_of_the_users_only_if_it_gets_no_gpus(spawn, four):
+    assert variables(spawn(beside=spawn(), env={CUDA: "1"}), CUDA) == ["1"]
+    with pytest.raises(ValueError, match=f"env= sets {CUDA}"):
+        spawn(beside=spawn(gpus=1), env={CUDA: "1"})
+
+
 def test_a_shared_gpu_is_free_only_when_every_mesh_on_it_has_stopped(spawn, four):
     trainer = spawn(gpus=4)
     sampler = spawn(name="sampler", beside=trainer)

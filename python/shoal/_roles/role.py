@@ -119,8 +119,13 @@ def _refuse_conflicts(role: Role, options: Options) -> None:
         raise ValueError(
             "preloaded workers are forks, which no wrapper can start; leave out preload= for now"
         )
-    has_gpus = role.gpus or (role.gpus is None and role.beside is not None)
-    if has_gpus and (masks := [mask for mask in MASKS if any(mask in some for some in role.variables)]):
+    if role.gpus:
+        refuse_masks(role)
+
+
+def refuse_masks(role: Role) -> None:
+    """Of a mesh with GPUs. Whether one beside another has any is known only once it is seated."""
+    if masks := [mask for mask in MASKS if any(mask in some for some in role.variables)]:
         raise ValueError(
             f"env= sets {masks[0]}, which Shoal sets for a mesh with GPUs. "
             "Choose them with gpus=[...] and visible_gpus=, or give gpus=0"
