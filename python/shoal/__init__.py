@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from ._layout import Layout, Shape
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
+    from ._network.handshake import Unreachable
     from ._status import WorkerStatus
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
@@ -89,6 +90,7 @@ else:
         "._layout": ["Layout", "Shape"],
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
+        "._network.handshake": ["Unreachable"],
         "._status": ["WorkerStatus"],
     }
 
