@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import select
 import socket
 import threading
@@ -56,7 +57,7 @@ class RemoteHost(Host):
         with self._lock:
             self._asked += 1
             try:
-                messages.send(self._requests, (self._asked, function, args, kwargs))
+                messages.send(self._requests, (self._asked, pickle.dumps((function, args, kwargs))))
                 answered = 0
                 while answered != self._asked:  # an earlier question may have been interrupted
                     if not self._has_news(_QUIET_SECONDS):
@@ -75,7 +76,7 @@ class RemoteHost(Host):
     def release_port(self, port: int) -> None:
         """Does not wait, since a stop must not depend on the steward."""
         with self._lock, contextlib.suppress(OSError):
-            messages.send(self._requests, (0, ThisHost.release_port, (port,), {}))
+            messages.send(self._requests, (0, pickle.dumps((ThisHost.release_port, (port,), {}))))
 
     def wait_until_gone(self, deadline: float) -> bool:
         with self._requests, contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -158,10 +159,15 @@ def _in_background(function: Callable[..., object], *args: object) -> threading.
 def _answer_requests(requests: socket.socket, host: ThisHost) -> None:
     with contextlib.suppress(OSError):
         while True:
-            number, function, args, kwargs = messages.receive(requests)
-            answer: tuple[int, object, Exception | None]
+            number, request = messages.receive(requests)
+            value, error = None, None
             try:
-                answer = number, function(host, *args, **kwargs), None
-            except Exception as error:
-                answer = number, None, error
-            messages.send(requests, answer)
+                function, args, kwargs = pickle.loads(request)
+                value = function(host, *args, **kwargs)
+            except Exception as raised:
+                error = raised
+            try:
+                messages.send(requests, (number, value, error))
+            except (pickle.PicklingError, AttributeError, TypeError) as trouble:
+                text = f"{host.name} could not send its answer, {error or value!r}: {trouble}"
+                messages.send(requests, (number, None, Error(text)))
