@@ -14,7 +14,7 @@ _MOST_SHOWN = 10
 
 def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
     """A line for each host that cannot connect to one of its others."""
-    found = on_each(pairs, lambda host: host.run(_knock, [other.door for other in pairs[host]]))
+    found = on_each(pairs, lambda host: host.run(knock, [other.door for other in pairs[host]]))
     return [
         f"{host.name} ({host.door[0]}) cannot reach {other.name} at {trouble}"
         for host, troubles in found.items()
@@ -30,8 +30,10 @@ def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) ->
         raise Unreachable("\n  ".join([f"{purpose}:", *troubles[:_MOST_SHOWN], *more, hint]))
 
 
-def _knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:
-    def knock(door: tuple[str, int]) -> str:
+def knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:
+    """For each, why this host cannot connect to it, or nothing."""
+
+    def attempt(door: tuple[str, int]) -> str:
         try:
             connect(*door).close()
         except Unreachable as error:
@@ -39,4 +41,4 @@ def _knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:
         return ""
 
     with ThreadPoolExecutor(64) as threads:
-        return list(threads.map(knock, doors))
+        return list(threads.map(attempt, doors))

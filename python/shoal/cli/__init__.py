@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, doctor, env, grpo, logs, ps, status, stop, submit
+from shoal.cli import attach, check, doctor, env, grpo, logs, ps, status, stop, submit
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -22,6 +22,7 @@ _COMMANDS = {
     "stop": stop,
     "env": env,
     "submit": submit,
+    "check": check,
 }
 
 _FAILED = 1

@@ -1,0 +1,1 @@
+"""`shoal check`: tests a cluster before a job."""

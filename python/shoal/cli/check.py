@@ -1,0 +1,132 @@
+"""`shoal check`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import shoal
+from shoal._diagnose.report import printable
+from shoal._engines import choice
+from shoal.cli import _common
+
+if TYPE_CHECKING:
+    from shoal._check.findings import Finding
+    from shoal._check.survey import Survey
+
+SUMMARY = "Test a cluster before a job: versions, GPUs, limits, reachability and bandwidth."
+
+_MOST_FINDINGS = 8
+_MOST_ROWS = 12
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--engine", choices=choice.NAMES, default="auto", help="whose hosts (default: as shoal.start())")
+    add(
+        "--srun",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="an option that the job gives srun, as in `--srun=--container-image=train.sqsh`",
+    )
+    add(
+        "--join-timeout",
+        type=_seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="how long a host has to join (default: 120)",
+    )
+    _common.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from shoal._check.findings import findings_of
+
+    survey = _survey(arguments)
+    findings = findings_of(survey)
+    if arguments.json:
+        _common.print_json(_as_json(survey, findings))
+    else:
+        print(*_lines(survey, findings), sep="\n", flush=True)
+    if any(finding.is_fault for finding in findings):
+        raise SystemExit(1)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _survey(arguments: argparse.Namespace) -> Survey:
+    from shoal._check.survey import Survey, Surveyor
+
+    options = {"srun": arguments.srun, "join_timeout": arguments.join_timeout}
+    try:
+        with shoal.start(arguments.engine, name="check", **options) as cluster:
+            engine = cluster._keeper.engine
+            return Surveyor(engine.describe(), engine.all_hosts()).survey()
+    except shoal.Error as error:
+        return Survey(failures=[f"a run cannot start: {error}"])
+
+
+def _verdict(survey: Survey, findings: list[Finding]) -> str:
+    faults = sum(finding.is_fault for finding in findings)
+    counts = {"fault": faults, "warning": len(findings) - faults}
+    found = " and ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items() if count)
+    return f"{'FAILED' if faults else 'OK'}: {found or 'no faults'}{survey.engine and ' on '}{survey.engine}."
+
+
+def _lines(survey: Survey, findings: list[Finding]) -> Iterator[str]:
+    yield printable(_verdict(survey, findings))
+    for finding in findings[:_MOST_FINDINGS]:
+        first, *rest = finding.text.splitlines()
+        yield printable(f"  {'fault  ' if finding.is_fault else 'warning'}  {first}")
+        yield from (printable(f"           {line}") for line in rest)
+    if more := findings[_MOST_FINDINGS:]:
+        yield f"  and {len(more)} more, which --json has"
+    if survey.hosts:
+        yield ""
+        yield from _table(survey, {name for finding in findings for name in finding.hosts})
+
+
+def _table(survey: Survey, odd: set[str]) -> Iterator[str]:
+    from shoal._check.findings import in_bytes
+
+    shown = sorted(survey.hosts, key=lambda host: host.name not in odd)[:_MOST_ROWS]
+    sends = {sender: f"{in_bytes(rate)}/s to {to}" for (sender, to), rate in survey.ring.items()}
+    rows = ["HOST ADDRESS PYTHON SHOAL TORCH CPUS GPUS FILES PROCESSES /dev/shm SENDS".split()]  # noqa: SIM905
+    for host in filter(shown.__contains__, survey.hosts):
+        software = [host.python, host.shoal, host.torch or "-"]
+        hardware = [str(host.cpus), "?" if host.gpu_trouble else str(host.gpus)]
+        processes = "no limit" if host.processes is None else str(host.processes)
+        limits = [str(host.open_files), processes, in_bytes(host.shared_memory)]
+        rows.append([host.name, host.address, *software, *hardware, *limits, sends.get(host.name, "-")])
+    yield _common.table(rows)
+    if more := len(survey.hosts) - len(shown):
+        yield f"and {more} more, which --json has"
+    if len(survey.hosts) > 1 and not survey.unreachable and not survey.failures:
+        yield "\nEvery host reaches every other."
+
+
+def _as_json(survey: Survey, findings: list[Finding]) -> dict[str, object]:
+    def listed(is_fault: bool) -> list[object]:
+        return [{"hosts": one.hosts, "text": one.text} for one in findings if one.is_fault == is_fault]
+
+    rates = survey.retries | survey.ring
+    return {
+        "ok": not listed(True),
+        "verdict": _verdict(survey, findings),
+        "engine": survey.engine,
+        "faults": listed(True),
+        "warnings": listed(False),
+        "hosts": [host._asdict() for host in survey.hosts],
+        "unreachable": [{"from": a, "to": b, "why": why} for (a, b), why in survey.unreachable.items()],
+        "bandwidth": [{"from": a, "to": b, "bytes_per_second": round(rates[a, b])} for a, b in rates],
+    }
