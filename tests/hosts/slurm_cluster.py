@@ -93,7 +93,7 @@ class Command:
 
 class SlurmCluster(contextlib.ExitStack):
     def __enter__(self):
-        testbed.need("munged", "slurmctld", "slurmd", "srun")
+        testbed.need("nft", "munged", "slurmctld", "slurmd", "srun")
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             # Not pytest's folder, since a socket's path must be short.
@@ -110,7 +110,8 @@ class SlurmCluster(contextlib.ExitStack):
     def variables(self):
         ours = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "CUDA_VISIBLE_DEVICES", "PYTHONUNBUFFERED")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        return kept | {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        # A steward that is killed leaves its folder behind.
+        return kept | {"SLURM_CONF": str(self.folder / "slurm.conf"), "TMPDIR": str(self.folder)}
 
     def run(self, *command):
         """On the login host."""
@@ -155,6 +156,8 @@ class SlurmCluster(contextlib.ExitStack):
         """Ends every command and job."""
         while self._commands:
             self._commands.pop().close()
+        for node in self.nodes.values():
+            node.mend()
         if jobs := self.run("squeue", "--noheader", "--format=%i").split():
             self.run("scancel", "--quiet", *jobs)
         while self.run("squeue", "--noheader"):

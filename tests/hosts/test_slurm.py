@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from drivers import PRELUDE
-from slurm_cluster import SlurmCluster, until
+from recipes.conftest import prompt_file, tiny_model  # noqa: F401
+from slurm_cluster import NODES, SlurmCluster, until
 
 import shoal
 from shoal._engines.slurm.job import Job
@@ -22,8 +23,8 @@ import json, socket
 def everywhere(mesh, function, *args):
     return mesh.all(Actor.run)(function, *args).result()
 
-def look():
-    return socket.gethostname(), int(os.environ["OMP_NUM_THREADS"])
+def variables_of(host):
+    return host.run(shoal._roles.host.ThisHost.facts).variables
 
 def show(value):
     print("shown", json.dumps(value), flush=True)
@@ -32,12 +33,11 @@ def show(value):
 # What each host has, with SLURM's count of CPUs since this machine may have fewer.
 SURVEY = """
 def survey(host):
-    cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
-    return [host.name, socket.gethostname(), cpus, len(host.gpus().names), os.getpid() == driver]
+    node, cpus = (variables_of(host)[name] for name in ("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE"))
+    return [host.name, node, int(cpus), len(host.gpus().names), host.number == 0]
 
-driver = os.getpid()
-with shoal.start({}) as cluster:
-    show([host.run(survey) for host in cluster._keeper.engine.all_hosts()])
+with shoal.start() as cluster:
+    show([survey(host) for host in cluster._keeper.engine.all_hosts()])
 """
 
 CHECKPOINTING = """
@@ -91,6 +91,10 @@ def submit(slurm, script, tmp_path):
     return lambda body, *options: slurm.submit("--nodes=2", *options, "--", *script(body), folder=tmp_path)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def shown(output):
     return [json.loads(text) for text in re.findall(r"(?m)^shown (.*)", output)]
 
@@ -139,17 +143,17 @@ def test_variables_that_describe_no_job():
     [
         ("--nodes=2 --gpus-per-node=1 --cpus-per-task=3", [(3, 1), (3, 1)]),
         ("--nodes=2 --gres=gpu:2 --ntasks-per-node=2 --gpu-bind=single:1 --export=NONE", [(2, 2), (2, 2)]),
-        ("--nodes=2 --ntasks-per-node=2 --cpus-per-task=2 --gpus-per-task=1", [(4, 2), (4, 2)]),
+        slow("--nodes=2 --ntasks-per-node=2 --cpus-per-task=2 --gpus-per-task=1", [(4, 2), (4, 2)]),
         ("--nodes=2 --gpus=4", [(1, 2), (1, 2)]),
-        ("--nodes=2 --exclusive --gres=gpu:1", [(4, 2), (4, 2)]),
-        ("--nodes=3 --exclusive", [(4, 2), (4, 2), (2, 1)]),
+        slow("--nodes=2 --exclusive --gres=gpu:1", [(4, 2), (4, 2)]),
+        slow("--nodes=3 --exclusive", [(4, 2), (4, 2), (2, 1)]),
         ("--nodes=3 --ntasks=5 --gpus-per-task=1", [(2, 2), (2, 2), (1, 1)]),
     ],
 )
 def test_hosts_have_what_the_job_has(slurm, script, tmp_path, options, resources):
     settings = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH", "SHOAL_RUNS_DIR")}
     settings |= {"SLURM_CONF": slurm.variables["SLURM_CONF"], "SRUN_CPUS_PER_TASK": 1, "SLURM_EXACT": 1}
-    words = ["env", *(f"{name}='{value}'" for name, value in settings.items()), *script(SURVEY.format(""))]
+    words = ["env", *(f"{name}='{value}'" for name, value in settings.items()), *script(SURVEY)]
     arguments = [*options.split(), "--output=out", f"--wrap={' '.join(words)}; echo ended"]
     slurm.start("sbatch", *arguments, folder=tmp_path).finish()
     until(lambda: (tmp_path / "out").exists() and "ended" in (tmp_path / "out").read_text())
@@ -159,26 +163,26 @@ def test_hosts_have_what_the_job_has(slurm, script, tmp_path, options, resources
 
 
 def test_a_login_host_gets_no_workers(salloc):
-    driver = salloc(SURVEY.format(""), "--cpus-per-task=2")
+    driver = salloc(SURVEY, "--cpus-per-task=2")
     assert shown(driver.finish()) == [[["n1", "n1", 2, 0, False], ["n2", "n2", 2, 0, False]]]
     assert re.search(r"SLURM job \d+, on 2 hosts", driver.stderr)
 
 
 def test_one_node_needs_no_srun(submit):
-    driver = submit('os.environ["PATH"] = ""' + SURVEY.format(""), "--nodes=1")
+    driver = submit('os.environ["PATH"] = ""' + SURVEY, "--nodes=1", "--sbatch=nodelist=n1")
     assert shown(driver.finish()) == [[["n1", "n1", 1, 0, True]]]
 
 
 @pytest.mark.parametrize(("cpus", "is_own"), [(1, False), (2, True)])
 def test_a_driver_in_a_step(slurm, script, tmp_path, cpus, is_own):
-    words = ["salloc", "--cpus-per-task=2", "srun", f"--cpus-per-task={cpus}", *script(SURVEY.format(""))]
+    words = ["salloc", "-wn1", "-c2", "srun", "--ntasks=1", f"-c{cpus}", *script(SURVEY)]
     assert shown(slurm.start(*words, folder=tmp_path).finish()) == [[["n1", "n1", 2, 0, is_own]]]
 
 
 def test_srun_options_reach_every_node(submit):
     driver = submit("""
         cluster = shoal.start(srun=["--export=ALL,INSIDE=the container"])
-        show([host.facts().variables["INSIDE"] for host in cluster._keeper.engine.all_hosts()])
+        show([variables_of(host)["INSIDE"] for host in cluster._keeper.engine.all_hosts()])
     """)
     assert shown(driver.finish()) == [["the container"] * 2]
 
@@ -283,24 +287,35 @@ def test_a_lost_node_spares_the_others_and_is_used_again(slurm, salloc, tmp_path
     assert shown(driver.finish()) == ["ready", [True, False], ["n1", "n2"]]
 
 
-def test_a_frozen_node_is_cleared_at_the_end(slurm, salloc, tmp_path):
-    driver = salloc("""
+def test_a_node_that_hangs_is_replaced_and_cleared_at_the_end(slurm, salloc, tmp_path):
+    driver = salloc(
+        """
         cluster = shoal.start(lost_after=3)
         mesh = spawn(2, hosts=2).ready()
         show("ready")
         try:
             mesh[1].all(Actor.run)(forever).result()
-        except shoal.WorkerDied:
-            cluster.stop()
+        except shoal.HostLost:
+            mesh.restart(only_dead=True)
+        show(everywhere(mesh, socket.gethostname))
+        wait_for("mended")
+        cluster.stop()
         forever("stopped")
-    """)
+        """,
+        "--nodes=3",
+    )
     driver.wait_for("ready")
     slurm.kill_tasks("n2", signal.SIGSTOP)
+    slurm.nodes["n2"].drop(slurm.login)
+    driver.wait_for("shown", times=2)
+    assert shown(driver.stdout) == ["ready", ["n1", "n3"]]
+    slurm.nodes["n2"].mend()
+    (tmp_path / "mended").touch()
     driver.wait_for("stopped")
     until(lambda: len(slurm.leftovers()) == 2)
 
 
-@pytest.mark.parametrize("cause", ["scancel", "requeue", "preemption"])
+@pytest.mark.parametrize("cause", ["scancel", slow("requeue"), "preemption"])
 def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
     driver = submit(CHECKPOINTING, "--requeue", "--cpus-per-node=4")
     driver.wait_for("training")
@@ -318,6 +333,54 @@ def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
         slurm.hurry(job)
         assert "resumed" in driver.finish()
     assert driver.stdout.count("got SIGTERM") == 1
+
+
+def test_sigterm_to_every_process_and_then_sigkill(slurm, submit, tmp_path):
+    driver = submit("""
+        cluster = shoal.start(grace=100)
+        mesh = spawn(4, hosts=2, preload=["json"]).ready()
+        try:
+            forever("training")
+        except shoal.Terminated:
+            print("noticed", flush=True)
+            wait_for("go")
+            time.sleep(0.5)
+            everywhere(mesh, lambda: touch(f"checkpoint-{shoal.context().rank}"))
+            forever("checkpointed")
+    """)
+    driver.wait_for("training")
+    for node in slurm.nodes:
+        slurm.kill_tasks(node, signal.SIGTERM)
+    driver.wait_for("noticed")
+    (tmp_path / "go").touch()
+    driver.wait_for("checkpointed")
+    for node in slurm.nodes:
+        slurm.kill_tasks(node)
+    driver.finish(137)
+    assert driver.stdout.count("got SIGTERM") == 1
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 4
+
+
+def test_shoal_check(slurm, tmp_path):
+    words = "salloc", "--nodes=3", "--exclusive", sys.executable, "-m", "shoal", "check", "--json"
+    report = json.loads(slurm.start(*words, folder=tmp_path).finish())
+    assert re.fullmatch(r"SLURM job \d+, on 3 hosts", report["engine"])
+    found = [(host["name"], host["address"], host["gpus"]) for host in report["hosts"]]
+    assert found == [(name, slurm.nodes[name].address, gpus) for name, (_, gpus) in NODES.items()]
+    assert {"hosts": ["n3"], "text": "n3 has 1 GPU, but n1, n2 have 2 GPUs."} in report["warnings"]
+    assert {link["from"] for link in report["bandwidth"]} == {*NODES}
+
+
+def test_grpo(slurm, tiny_model, prompt_file, tmp_path):  # noqa: F811
+    steps = 3
+    flags = f"--hosts=2 --trainers=2 --samplers=2 --steps={steps} --max-new-tokens=2 --out=out".split()
+    words = sys.executable, "-m", "shoal", "grpo", *flags, f"--model={tiny_model}", f"--data={prompt_file}"
+    before, _ = slurm.nodes["n2"].traffic()
+    output = slurm.submit("--nodes=2", "--cpus-per-node=4", "--", *words, folder=tmp_path).finish()
+    assert re.search(r"SLURM job \d+, on 2 hosts", output)
+    assert f"step {steps}/{steps}" in output
+    weights = (tmp_path / "out/model.safetensors").stat().st_size
+    assert slurm.nodes["n2"].traffic()[0] - before > steps * weights
 
 
 def test_the_mesh_suite(slurm, tmp_path):
