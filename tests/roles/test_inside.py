@@ -74,6 +74,7 @@ class Waiter(Model):
                 (self.farewell / f"{shoal.context().mesh}-unwound").touch()
 
         self.task = asyncio.create_task(background())
+        await asyncio.sleep(0)  # a task that is cancelled before its first step has nothing to unwind
 
     async def open(self):
         self.gate.set()
