@@ -9,9 +9,10 @@
 #include "link_suite.h"
 
 namespace shoal::test {
+namespace {
 
 // With small buffers, so that frames back up.
-static std::pair<sys::Fd, sys::Fd> tcp_pair() {
+std::pair<sys::Fd, sys::Fd> tcp_pair() {
   const auto open = [] {
     sys::Fd socket(sys::check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
     const int bytes = 128 * limits::kKiB;
@@ -35,6 +36,8 @@ static std::pair<sys::Fd, sys::Fd> tcp_pair() {
   return {std::move(caller),
           sys::Fd(sys::check(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept"))};
 }
+
+}  // namespace
 
 // Each process stands for a host, with a depot that is connected to all the others.
 struct Tcp {

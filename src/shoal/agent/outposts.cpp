@@ -34,7 +34,7 @@ Time Outposts::read(Time now) {
     if (!outpost.socket) continue;
     outpost.socket->flush();
     for (int count = 0; const auto packet = outpost.socket->receive();) {
-      std::visit([&](auto message) { on(outpost, std::move(message), now); },
+      std::visit([&]<class Message>(Message&& message) { on(outpost, std::forward<Message>(message), now); },
                  rpc::from_packet<FromOutpost>(*packet));
       if (++count < kPacketsInATurn) continue;
       next = now;

@@ -39,9 +39,8 @@ class Lease {
   [[nodiscard]] bool scarce() const { return scarce_; }
   // Of a blob from another host, only the parts that were fetched may be read.
   [[nodiscard]] virtual bool is_here() const { return true; }
-  virtual void fetch(Ranges /*ranges*/, Fetched done) const {
-    done("");
-  }  // NOLINT(performance-unnecessary-value-param)
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): subclasses keep them
+  virtual void fetch(Ranges /*ranges*/, Fetched done) const { done(""); }
 
  private:
   std::shared_ptr<ArenaFile> file_;

@@ -120,7 +120,7 @@ void Relay::read_driver() {
   };
   try {
     while (!is_over_ && link_->receive(frame_)) {
-      ToRelay message = wire::decode<ToRelay>(frame_);
+      auto message = wire::decode<ToRelay>(frame_);
       std::visit(handle, message);
     }
   } catch (const Error& error) {

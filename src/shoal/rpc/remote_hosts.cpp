@@ -122,7 +122,7 @@ void RemoteHosts::read() {
 void RemoteHosts::read(Host& host) {
   try {
     while (host.link->receive(frame_)) {
-      FromRelay message = wire::decode<FromRelay>(frame_);
+      auto message = wire::decode<FromRelay>(frame_);
       if (auto* batch = std::get_if<Replies>(&message)) {
         for (auto& [worker, frame] : batch->replies) listener_->on_frame(worker, frame);
       } else if (const auto* exited = std::get_if<WorkerExited>(&message)) {

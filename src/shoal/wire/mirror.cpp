@@ -56,7 +56,7 @@ memory::View Mirror::room_for(memory::Extent part) const {
 
 void Mirror::note_arrived(memory::Extent part) const {
   for (auto [block, end] = blocks_of(part); block < end; ++block) blocks_[block] = Block::kHere;
-  if ((missing_ -= part.size) == 0) plot_->note_whole();
+  if (missing_.fetch_sub(part.size) == part.size) plot_->note_whole();
   wake_waiters();
 }
 
