@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import logging
 import os
 import signal
 import socket
@@ -36,7 +37,7 @@ def join() -> None:
         if not ray.is_initialized():
             address = _checked_address()
             with _process_kept(), _as_no_cluster():
-                ray.init(address=address, logging_level="WARNING")
+                ray.init(address=address, logging_level=logging.WARNING)
             _is_ours = True
         elif _on_main_thread() and _is_rays(handler := signal.getsignal(signal.SIGTERM)):
             # Shoal would take it for the program's own, and give no notice.

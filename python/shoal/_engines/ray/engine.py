@@ -127,7 +127,8 @@ class RayEngine(Engine):
             bundles = groups.bundles_of(group, living_nodes())
             if state == "CREATED" and not any(self._hosts.is_lost(node) for _, node, _ in bundles):
                 lines = [
-                    f"bundle {bundle} on {self._hosts.name_of(node)}: {in_words(less(has, taken(node, bundle)))}"
+                    f"bundle {bundle} on {self._hosts.name_of(node)}: "
+                    + in_words(less(has, taken(node, bundle)))
                     for bundle, node, has in bundles
                 ]
                 raise PlacementError(f"{ask}, but its placement group has left:{_listed(lines)}")
@@ -195,7 +196,7 @@ class RayEngine(Engine):
             else:
                 each = role.gpus or 0
                 positions = [range(place * each, (place + 1) * each) for place in range(workers)]
-            cpus = max(1, int(_cpus_of(role) or node.resources.get("CPU", 0) / len(positions)))
+            cpus = max(1, int(_cpus_of(role) or self._hosts.cpus(node) / len(positions)))
             for some in positions:
                 gpus = tuple(dict.fromkeys(pool.names[place] for place in some)) if pool else ()
                 seats.append(Seat(self._hosts[node], gpus, cpus, pool))

@@ -73,7 +73,7 @@ def queue_for(ask: Ask, room: Mapping[Node, int], keeps_waiting: Callable[[], bo
     # A little CPU keeps it off a head that has none.
     bundles = [{"CPU": STEP} | ask.times(count) for count in counts]
     selectors = [dict(ask.labels)] * len(bundles) if ask.labels else None
-    group = ray.util.placement_group(bundles, strategy, bundle_label_selector=selectors)  # type: ignore[arg-type]
+    group = ray.util.placement_group(bundles, strategy, bundle_label_selector=selectors)
     with contextlib.ExitStack() as undo:
         undo.callback(remove, group)
         while keeps_waiting():

@@ -23,7 +23,10 @@ from . import on_node
 from .nodes import Node
 from .surroundings import Surroundings, drivers_paths
 
-_GUARD = "import sys; sys.path.append(sys.argv[1]); from shoal._engines.ray import guard; guard.main(*sys.argv[2:])"
+_GUARD = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from shoal._engines.ray import guard; guard.main(*sys.argv[2:])"
+)
 _HOME = os.path.dirname(os.path.dirname(_core.__file__))
 _QUIET_SECONDS = 10.0
 
@@ -55,6 +58,7 @@ class Hosts:
         self._fleet = fleet
         self._hosts: dict[str, Host] = {}  # by node
         self._variables: dict[str, dict[str, str]] = {}  # by node: the raylet's
+        self._cpus: dict[str, int] = {}  # by node
         self._launchers: dict[str, Any] = {}  # by node; in a container, the steward would end with it
         self._names = {fleet.own_host.name}
 
@@ -68,12 +72,16 @@ class Hosts:
     def name_of(self, node: Node) -> str:
         return self[node].name if node.id in self._hosts else node.name
 
+    def cpus(self, node: Node) -> float:
+        """Ray believes whatever number it was started with."""
+        return min(node.resources.get("CPU", 0), self._cpus[node.id])
+
     def gpus(self, node: Node, granted: Sequence[str]) -> Gpus:
         return self[node].run(_granted_gpus, self._variables[node.id], list(granted))
 
     def open(self, nodes: Sequence[Node]) -> None:
         new = {node.id: node for node in nodes if node.id not in self._hosts}.values()
-        launcher = ray.remote(on_node.Launcher)
+        launcher: Any = ray.remote(on_node.Launcher)
         launchers = [
             launcher.options(
                 num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)
@@ -139,6 +147,7 @@ class Hosts:
     def _note(self, node: Node, host: Host, there: Surroundings) -> None:
         host.overrides = there.for_workers()
         self._hosts[node.id], self._variables[node.id] = host, there.variables
+        self._cpus[node.id] = there.cpus
 
     def _new_name(self, node: Node) -> str:
         """Never one that a steward has been given, since one that was late may still come."""

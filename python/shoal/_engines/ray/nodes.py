@@ -96,5 +96,5 @@ def _is_selected(value: str | None, wanted: str) -> bool:
     if wanted.startswith("!"):
         return not _is_selected(value, wanted[1:])
     if listed := re.fullmatch(r"in\((.*)\)", wanted):
-        return value in map(str.strip, listed[1].split(","))
+        return value in [one.strip() for one in listed[1].split(",")]
     return value == wanted

@@ -48,6 +48,7 @@ class Launcher:
     def look(self, paths: list[str]) -> dict[str, Any]:
         return {
             "machine": machine(),
+            "cpus": len(os.sched_getaffinity(0)),
             "python": sys.executable,
             "prefix": sys.prefix,
             "directory": os.getcwd(),

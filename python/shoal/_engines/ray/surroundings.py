@@ -20,12 +20,19 @@ def drivers_paths() -> list[str]:
     return [sys.executable, os.getcwd()]
 
 
+def _scripts_folder() -> str:
+    """Importing Ray puts folders of its own first on the path."""
+    rays = os.path.dirname(ray.__file__) + os.sep
+    return os.path.abspath(next(entry for entry in sys.path if not entry.startswith(rays)))
+
+
 class Surroundings:
     def __init__(self, look: dict[str, Any]) -> None:
         """`look` is a Launcher's."""
         self._look = look
         self._asked = {key: value for key, value in ray.get_runtime_context().runtime_env.items() if value}
         self.variables: dict[str, str] = look["variables"]
+        self.cpus: int = look["cpus"]
         self._has_interpreter = any(key in self._asked for key in _INTERPRETERS)
         self._has_folder = "working_dir" in self._asked
         self._has_path = (
@@ -50,10 +57,10 @@ class Surroundings:
         """Modules beside the script are found, as they are on one machine."""
         if not self.has_own_code:
             return {}
-        beside = os.path.abspath(sys.path[0])
+        path, beside = self._path(), _scripts_folder()
         if self._has_folder and os.path.commonpath([beside, os.getcwd()]) == os.getcwd():
-            beside = os.path.normpath(os.path.join(self.directory, os.path.relpath(beside)))
-        return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*self._path(), beside]))}
+            path.append(os.path.normpath(os.path.join(self.directory, os.path.relpath(beside))))
+        return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*path, beside]))}
 
     def for_workers(self) -> dict[str, str | None]:
         """What they get in place of the driver's variables. A driver that Ray started has an actor's."""
