@@ -1,7 +1,7 @@
 """Real Ray nodes on test hosts.
 
-Ray asks cloud metadata addresses where it is, unless its HOME holds ray_bootstrap_config.yaml. So every process
-that loads Ray is started from here: with that HOME, and on a test host, from which there is no way out.
+Ray asks cloud metadata addresses where it is, unless its HOME holds ray_bootstrap_config.yaml. So every
+process that loads Ray is started from here: with that HOME, and on a test host, which has no way out.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ class RayCluster(contextlib.ExitStack):
             "RAY_ADDRESS": self.address,
             **variables,
             "HOME": self.home,
+            "TMPDIR": self.home,
             "RAY_TMPDIR": self.home,
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 1,
@@ -55,9 +56,10 @@ class RayCluster(contextlib.ExitStack):
         settings = [f"{name}={value}" for name, value in variables.items() if value is not None]
         return [*machine.prefix, "env", *(f"--unset={name}" for name in unset), *settings]
 
-    def ray(self, machine, *arguments, **variables):
+    def ray(self, machine, *arguments, under=(), **variables):
         """Runs the `ray` command."""
-        command = [*self.on(machine, **variables), self.python, "-m", "ray.scripts.scripts", *arguments]
+        command = [*self.on(machine, **variables), *under, self.python, "-m", "ray.scripts.scripts"]
+        command += arguments
         with tempfile.TemporaryFile("w+") as output:  # which the daemons keep open
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=self.home
@@ -81,13 +83,20 @@ class RayCluster(contextlib.ExitStack):
             f"--resources={json.dumps(dict(resources))}",
             f"--object-store-memory={80 * 2**20}",
             *options,
+            under=self._with_own_copies() if self.address else (),
             RAY_ADDRESS=None,
             RAY_enable_worker_prestart=0,
             RAY_prestart_worker_first_driver=0,
+            RAY_worker_niceness=1,  # at the usual 15, they starve on a busy machine
             **variables,
         )
         self.address = self.address or f"{machine.address}:{PORT}"
-        # Older drivers read their own address here, and test hosts share their files. Drivers run on the head.
+        # Older drivers read their own address here. Hosts share their files, and drivers run on the head.
         for note in self.home.glob("ray/session_latest/node_ip_address.json"):
             self._heads_note = self._heads_note or note.read_text()
             note.write_text(self._heads_note)
+
+    def _with_own_copies(self):
+        """Of runtime environments. A node that unpacks one first deletes what it finds in that place."""
+        folder = self.home / "ray/session_latest/runtime_resources"
+        return ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', folder]

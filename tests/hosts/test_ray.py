@@ -1,9 +1,15 @@
 """The Ray engine, on real Ray nodes. This process never loads Ray: see ray_cluster.py."""
 
+import itertools
+import json
 import os
 import signal
+import site
+import subprocess
+import sys
 import textwrap
 import time
+import venv
 from pathlib import Path
 
 import psutil
@@ -11,7 +17,9 @@ import pytest
 import testbed
 from drivers import PRELUDE
 from ray_cluster import RayCluster
+from recipes.conftest import prompt_file, tiny_model  # noqa: F401
 
+MIB = 2**20
 OLDEST = "2.48.0"
 
 HELPERS = """
@@ -49,11 +57,11 @@ def groups():
 
 @pytest.fixture(scope="module")
 def shared():
-    """n1 is the head. n3 joins before n2, whose raylet has a mask."""
+    """n1 is the head, and takes jobs. n3 joins before n2, whose raylet has a mask."""
     testbed.need()
     with RayCluster(3) as cluster:
         n1, n2, n3 = cluster.nodes
-        cluster.start(n1, gpus=2)
+        cluster.start(n1, "--include-dashboard=true", f"--dashboard-host={n1.address}", gpus=2)
         cluster.start(n3, "--labels=zone=c", gpus=2, RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES=1)
         cluster.start(n2, "--labels=zone=b", gpus=4, resources={"disk": 2}, CUDA_VISIBLE_DEVICES="7,5,6,4")
         yield cluster
@@ -100,18 +108,85 @@ def of_shoal(machine):
     return found
 
 
-def steward_on(machine):
-    [steward] = [pid for pid in of_shoal(machine) if psutil.Process(pid).cmdline()[1] == "-c"]
-    return psutil.Process(steward)
+def wait_until_nothing_is_left(cluster):
+    while any(map(of_shoal, cluster.nodes)) or stewards_folders(cluster):
+        time.sleep(0.02)
+
+
+def stewards_folders(cluster):
+    return list(cluster.home.glob("shoal-host-*"))
+
+
+def inner_environment(folder):
+    """Returns its interpreter, which finds all that this one does after what it has itself."""
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    lines = [f"import site; site.addsitedir({outer!r})\n" for outer in site.getsitepackages()]
+    (packages / "outer.pth").write_text("".join(lines))
+    return folder / "bin/python"
 
 
 def test_the_mesh_suite(shared, launch):
     suite = Path(__file__).with_name("mesh_suite.py")
-    run = launch(
-        shared, "-m", "pytest", "-x", "-p", "no:cacheprovider", str(suite), SHOAL_EXPECTED_ENGINE="ray"
-    )
+    before = shared.nodes[1].traffic()
+    arguments = ["-m", "pytest", "-x", "-p", "no:cacheprovider", str(suite)]
+    run = launch(shared, *arguments, SHOAL_EXPECTED_ENGINE="ray")
     output = run.process.stdout.read()
     assert run.process.wait() == 0, output + run.stderr
+    # Its arrays, both ways. Ray's own traffic is a small part of that.
+    assert all(now - then > 16 * MIB for now, then in zip(shared.nodes[1].traffic(), before, strict=True))
+
+
+def test_grpo_learns_across_two_hosts(shared, launch, terminal, tiny_model, prompt_file):  # noqa: F811
+    flags = ["--hosts=2", "--trainers=2", "--samplers=2", "--steps=15", "--lr=0.01", "--max-new-tokens=2"]
+    run = launch(shared, "-m", "shoal", "grpo", *flags, f"--model={tiny_model}", f"--data={prompt_file}")
+    # Each sampler answers half of the prompts, so the one on n2 has had the weights.
+    assert "accuracy: 0.0% -> 100.0%" in run.finish()
+    assert (run.folder / "checkpoints/grpo-1/model.safetensors").exists()
+    places = {(one["mesh"], one["rank"]): one["host"] for one in terminal.json("status")["workers"]}
+    assert [places[mesh, rank] for mesh in ("trainer", "sampler") for rank in (0, 1)] == ["n1", "n2"] * 2
+
+
+def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path):
+    body = """
+        def look():
+            import beside
+            return beside.WORD, open("data.txt").read(), os.environ["WORD"]
+
+        cluster = shoal.start()
+        until_free(GPU=8)
+        mesh = spawn(2, hosts=2, gpus=1, ray={"labels": {"zone": "!c"}})
+        assert hosts(mesh) == ["n1", "n2"]
+        assert each(mesh, look) == [("beside", "data", "set")] * 2
+        assert masks(mesh)[0] in "01" and masks(mesh)[1] in "7564"
+        assert masks(spawn(2, hosts=2)) == [None, "7,5,6,4"]
+        assert all("working_dir_files" in folder for folder in each(mesh, os.getcwd))
+        try:
+            forever("ready")
+        except shoal.Terminated:
+            print("still on", *hosts(mesh), flush=True)
+            raise
+    """
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/main.py").write_text(PRELUDE + HELPERS + textwrap.dedent(body))
+    (tmp_path / "code/beside.py").write_text("WORD = 'beside'")
+    (tmp_path / "data.txt").write_text("data")
+    environment = {"env_vars": {"WORD": "set", "RAY_JOB_STOP_WAIT_TIME_S": "100"}}
+    address = f"http://{shared.nodes[0].address}:8265"
+    job = launch(
+        shared,
+        *("-u", "-m", "ray.scripts.scripts", "job", "submit", "--submission-id=job"),
+        *(f"--working-dir={tmp_path}", f"--runtime-env-json={json.dumps(environment)}"),
+        *("--", shared.python, "code/main.py"),
+        on=shared.login,
+        RAY_ADDRESS=address,
+    )
+    output = "".join(itertools.takewhile(lambda line: line != "ready\n", job.process.stdout))
+    assert "shoal: running on Ray at 10.77.0.1:6379, with 3 nodes." in output, output + job.stderr
+    assert "Traceback" not in output, output
+    shared.ray(shared.login, "job", "stop", "job", RAY_ADDRESS=address)
+    assert "still on n1 n2" in job.finish()
+    wait_until_nothing_is_left(shared)
 
 
 def test_gpus_are_those_that_ray_granted(shared, script):
@@ -174,6 +249,10 @@ def test_labels_resources_and_cpus(shared, script):
         until_free(CPU=12, disk=2)
         assert hosts(spawn(2, hosts=2, ray={"labels": {"zone": "in(c, b)"}})) == ["n2", "n3"]
         assert hosts(spawn(ray={"labels": {"zone": "!in(b,c)"}})) == ["n1"]
+        six = spawn(6)
+        assert hosts(six) == ["n1"] * 4 + ["n2"] * 2
+        assert variable(six, "LOCAL_RANK") == list("012301")
+        assert variable(six, "LOCAL_WORLD_SIZE") == list("444422")
         crowd = spawn(6, ray={"labels": {"zone": "b"}})
         busy = spawn(2, threads=2, ray={"resources": {"disk": 1}})
         assert hosts(crowd) + hosts(busy) == ["n2"] * 8
@@ -196,13 +275,14 @@ def test_what_ray_does_to_its_actors_does_not_reach_workers(shared, script):
         local = shoal.start("local").spawn(Actor)()
 
         def state():
-            names = "OMP_NUM_THREADS", "PYTHONBREAKPOINT", "RAY_JOB_ID", "NEURON_RT_VISIBLE_CORES"
+            names = "PYTHONBREAKPOINT", "RAY_JOB_ID", "NEURON_RT_VISIBLE_CORES"
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             return *map(os.environ.get, names), os.nice(0), open("/proc/self/oom_score_adj").read(), blocked
 
         mesh = spawn(3, hosts="all")
         assert each(mesh, state) == each(local, state) * 3, each(mesh, state)
         assert masks(mesh) == [None, "7,5,6,4", None]
+        assert variable(mesh, "OMP_NUM_THREADS") == [str(min(4, len(os.sched_getaffinity(0))))] * 3
         agents = each(mesh, os.getppid)
         assert each(spawn(3, hosts=3), os.getppid) == agents
         assert int(open(f"/proc/{agents[0]}/stat").read().split()[3]) == os.getpid()
@@ -342,16 +422,12 @@ def test_sigterm_is_shoals(shared, script, before):
 
 
 def test_a_killed_driver_leaves_nothing(shared, script):
-    driver = script(shared, "cluster = shoal.start(); spawn(8, gpus=1).ready(); forever('ready')")
+    wait_until_nothing_is_left(shared)
+    driver = script(shared, "cluster = shoal.start(); spawn(3, hosts=3, gpus=2).ready(); forever('ready')")
     driver.expect("ready")
-    steward = steward_on(shared.nodes[1])
-    [folder] = {
-        Path(file.path).parent for file in steward.children()[0].open_files() if "shoal-host" in file.path
-    }
+    assert len(stewards_folders(shared)) == 2
     driver.process.kill()
-    while any(map(of_shoal, shared.nodes)):
-        time.sleep(0.02)
-    assert not folder.exists()
+    wait_until_nothing_is_left(shared)
     script(shared, "import ray; ray.init(); until_free(GPU=8)").finish()
 
 
@@ -377,6 +453,19 @@ def test_the_runtime_environment_is_followed(shared, script):
         assert hosts(mesh) == ["n1.2", "n2"]
         """,
         files={"beside.py": "WORD = 'beside'"},
+    ).finish()
+
+
+def test_the_runtime_environments_interpreter_is_used(shared, script, tmp_path):
+    python = inner_environment(tmp_path)
+    script(
+        shared,
+        f"""
+        import ray
+        ray.init(runtime_env={{"py_executable": "{python}"}})
+        cluster = shoal.start()
+        assert each(spawn(2, hosts=2), lambda: sys.executable) == ["{python}"] * 2
+        """,
     ).finish()
 
 
@@ -443,7 +532,7 @@ def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
         print(*hosts(mesh), flush=True)
         try:
             mesh[2].one(Actor.run)(forever, "ready").result()
-        except shoal.Error:
+        except shoal.HostLost:
             mesh.restart()
         print(*hosts(mesh), *masks(mesh), flush=True)
         mesh.stop()
@@ -466,8 +555,65 @@ def test_a_head_on_the_wildcard_address(own, script):
     script(
         own,
         """
+        import numpy as np
+
+        class Model(Actor):
+            def __init__(self, value):
+                self.weights = {"w": np.full(2**20, value)}
+
+            def state(self):
+                return self.weights
+
+            def least(self):
+                return self.weights["w"].min()
+
         cluster = shoal.start()
-        mesh = spawn(4, hosts=2)
-        assert variable(mesh, "MASTER_ADDR") == ["10.77.0.1"] * 4
+        sender, receivers = cluster.spawn(Model)(3), cluster.spawn(Model, 4, hosts=2)(0)
+        assert hosts(receivers) == ["n1", "n1", "n2", "n2"]
+        assert variable(receivers, "MASTER_ADDR") == ["10.77.0.1"] * 4
+        shoal.weights.connect(sender, Model.state, receivers, Model.state).push().result()
+        assert receivers.all(Model.least)().result() == [3] * 4
         """,
     ).finish()
+    assert n2.traffic()[0] > 8 * MIB
+
+
+@pytest.mark.slow
+def test_a_host_that_is_cut_off_is_replaced(own, script):
+    testbed.need("nft")
+    n1, n2, n3 = own.nodes
+    for node in own.nodes:
+        own.start(node, gpus=1)
+    driver = script(
+        own,
+        """
+        cluster = shoal.start(lost_after=3)
+        mesh = spawn(2, gpus=1)
+        print(*hosts(mesh), flush=True)
+        try:
+            mesh[1].one(Actor.run)(forever, "ready").result()
+        except shoal.HostLost:
+            mesh.restart()
+        print(*hosts(mesh), flush=True)
+        mesh.stop()
+        until_free(GPU=2)
+        """,
+    )
+    driver.expect("n1 n2", "ready")
+    n2.drop(n1, n3)
+    assert "n1 n3\n" in driver.finish()
+    while of_shoal(n2):
+        time.sleep(0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_all_of_this_on_the_oldest_ray(tmp_path):
+    testbed.need()
+    python = inner_environment(tmp_path / "venv")
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    subprocess.run([*install, f"ray[default]=={OLDEST}"], check=True)
+    look = "from importlib.metadata import version; print(version('ray'), end='')"
+    assert subprocess.check_output([python, "-c", look], text=True) == OLDEST
+    options = ["-v", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
+    subprocess.run([python, "-m", "pytest", *options, __file__], check=True)
