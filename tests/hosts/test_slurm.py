@@ -315,6 +315,23 @@ def test_a_node_that_hangs_is_replaced_and_cleared_at_the_end(slurm, salloc, tmp
     until(lambda: len(slurm.leftovers()) == 2)
 
 
+@pytest.mark.slow
+def test_a_frozen_node_that_is_not_lost_is_cleared_too(slurm, salloc, tmp_path):
+    driver = salloc("""
+        cluster = shoal.start(grace=1)
+        spawn(2, hosts=2).ready()
+        show("ready")
+        wait_for("frozen")
+        cluster.stop()
+        forever("stopped")
+    """)
+    driver.wait_for("ready")
+    slurm.kill_tasks("n2", signal.SIGSTOP)
+    (tmp_path / "frozen").touch()
+    driver.wait_for("stopped")
+    until(lambda: len(slurm.leftovers()) == 2)
+
+
 @pytest.mark.parametrize("cause", ["scancel", slow("requeue"), "preemption"])
 def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
     driver = submit(CHECKPOINTING, "--requeue", "--cpus-per-node=4")

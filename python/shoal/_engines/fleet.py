@@ -51,6 +51,7 @@ class Fleet:
         self.own_host = ThisHost(0, host, folder.path, agent.pid)
         self.run_name = folder.name
         self.lost_after, self.join_timeout = lost_after, join_timeout
+        self.late: list[Host] = []  # that did not answer when it closed
         self._folder, self._agent = folder, agent
         self._secret = os.urandom(32)
         self._door: Door | None = None
@@ -124,7 +125,8 @@ class Fleet:
         self._door.close()
         membership.forget(self._folder.path)
         deadline = time.monotonic() + _LEAVING_SECONDS
-        if late := [host.name for host in self._hosts if not host.wait_until_gone(deadline)]:
+        self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
+        if late := [host.name for host in self.late]:
             _core.report(
                 f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
             )

@@ -47,7 +47,7 @@ class SlurmEngine(Engine):
 
     def close(self) -> None:
         """A steward that is frozen does not end by itself."""
-        if steps := {step for host, step in self._steps.items() if host.loss}:
+        if steps := {step for host, step in self._steps.items() if host.loss or host in self.fleet.late}:
             self._job.kill_steps(sorted(steps))
 
     def _start(self, nodes: list[str]) -> list[Host]:
