@@ -65,7 +65,6 @@ if TYPE_CHECKING:
     from ._layout import Layout, Shape
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
-    from ._network.handshake import Unreachable
     from ._status import WorkerStatus
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
@@ -90,7 +89,6 @@ else:
         "._layout": ["Layout", "Shape"],
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
-        "._network.handshake": ["Unreachable"],
         "._status": ["WorkerStatus"],
     }
 
