@@ -6,6 +6,7 @@
 #   make lint        ruff, mypy, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
+#   make bench-hosts calls and pushes between test hosts; needs root
 #   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
 PYTHON ?= python3
@@ -26,7 +27,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
-.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-weights bench-starts bench-gpu
+.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
@@ -44,6 +45,9 @@ bench-weights: $(STAMPS)/bench $(STAMPS)/llm
 bench-starts: $(STAMPS)/bench $(STAMPS)/llm
 	$(PIP) --quiet --requirement benchmarks/starts/requirements.txt
 	$(BIN)/python -m benchmarks.starts $(ARGS)
+
+bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.hosts $(ARGS)
 
 bench-gpu: $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)

@@ -1,0 +1,58 @@
+"""The child process of one trial. It makes the test hosts, and runs `trial` on the first of them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+from ray_cluster import RayCluster
+from testbed import Machine, Testbed
+
+from benchmarks.hosts.workloads import SIZES
+from benchmarks.outcomes import Outcome
+
+PROCESS_BYTES = 32 * 2**20  # a worker or a steward takes less
+RAY_SETTINGS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+RAY_VARIABLES = {"RAY_AUTH_MODE": "disabled"}  # spares each call the check of a token
+
+
+def under_ray(trial: list[str]) -> int:
+    with RayCluster(2) as cluster:
+        head, other = cluster.nodes
+        cluster.start(head, f"--system-config={json.dumps(RAY_SETTINGS)}", cpus=0, **RAY_VARIABLES)
+        cluster.start(other, cpus=1, **RAY_VARIABLES)
+        return subprocess.call([*cluster.on(head, **RAY_VARIABLES), *trial])
+
+
+def under_shoal(trial: list[str], other_hosts: int) -> int:
+    with Testbed(other_hosts) as bed:
+        introduce([bed.login, *bed.nodes])
+        hosts = json.dumps({node.name: node.prefix for node in bed.nodes})
+        return subprocess.call([*bed.login.prefix, *trial], env=os.environ | {"TEST_HOSTS": hosts})
+
+
+def introduce(machines: list[Machine]) -> None:
+    """Test hosts share one kernel's 1,024 learnt neighbours, which 33 of them outgrow. These do not count."""
+    macs = {machine: f"02:00:00:00:00:{number:02x}" for number, machine in enumerate(machines, 1)}
+    for machine, own in macs.items():
+        others = (
+            f"neigh replace {other.address} lladdr {mac} dev eth0 nud permanent"
+            for other, mac in macs.items()
+            if other is not machine
+        )
+        machine.ip(f"link set eth0 address {own}", *others)
+
+
+def main(system: str, name: str, result_file: str) -> int:
+    del os.environ["GLOO_SOCKET_IFNAME"]  # the other suites keep gloo on loopback
+    trial = [sys.executable, "-m", "benchmarks.hosts.trial", system, name, result_file]
+    size = SIZES.get(name)
+    if size and (needed := (size.ranks + size.hosts) * PROCESS_BYTES) > psutil.virtual_memory().available:
+        Outcome("skipped", f"it may need {needed / 2**30:.1f} GiB of free memory").save(result_file)
+        return 0
+    return under_ray(trial) if system == "ray" else under_shoal(trial, size.hosts if size else 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

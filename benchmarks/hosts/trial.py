@@ -1,0 +1,29 @@
+"""A trial's program, on a test host: `python -m benchmarks.hosts.trial SYSTEM WORKLOAD RESULT_FILE`."""
+
+import sys
+
+from benchmarks.hosts import calls
+from benchmarks.hosts.workloads import SIZES
+from benchmarks.outcomes import Outcome, failure
+
+
+def run(system: str, name: str) -> Outcome:
+    if name == "push":
+        from benchmarks.hosts import pushes  # here, so that the other workloads' drivers hold no torch
+
+        return pushes.measure(system)
+    if name == "call":
+        return Outcome("ok", values=[calls.of_ray() if system == "ray" else calls.of_shoal()])
+    return Outcome("ok", values=calls.at_size(SIZES[name]))
+
+
+def main(system: str, name: str, result_file: str) -> None:
+    try:
+        outcome = run(system, name)
+    except Exception as error:
+        outcome = failure(error)
+    outcome.save(result_file)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
