@@ -28,6 +28,7 @@ __all__ = [
     "Shape",
     "Stream",
     "Terminated",
+    "TorchGroup",
     "Unreachable",
     "WaitTimeout",
     "WorkerDied",
@@ -40,6 +41,7 @@ __all__ = [
     "register_batch",
     "rows",
     "start",
+    "torch_group",
     "weights",
 ]
 
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
     from ._status import WorkerStatus
+    from ._torch_group.forming import TorchGroup, torch_group
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
     _HOMES = {
@@ -90,6 +93,7 @@ else:
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
         "._status": ["WorkerStatus"],
+        "._torch_group.forming": ["TorchGroup", "torch_group"],
     }
 
     def __getattr__(name):

@@ -95,6 +95,7 @@ def slices_and_names(trainer: Mesh[Trainer], sampler: Mesh[Sampler]) -> Mesh[Pol
     assert_type(next(shoal.as_completed([sampler.one(Sampler.load)()])), Future[int])
     assert_type(list(sampler.stream(Sampler.words)("a")), list[str])
     assert_type(shoal.context().padding, int)
+    assert_type(shoal.torch_group([trainer[0], sampler]).get().rank(), int)
 
     sampler.stream(Sampler.words)(7)  # type: ignore[arg-type]
     shoal.strat()  # type: ignore[attr-defined]

@@ -35,6 +35,13 @@ class _Bucket:
     last_sent: torch.Tensor | None = None
 
 
+def _backend_of(group: Any) -> str:
+    try:
+        return dist.get_backend(group)
+    except ValueError:  # it is no part of the default group
+        return str(group.name())
+
+
 class _GroupRoute:
     def __init__(self, part: Part, group: Any, lanes: list[tuple[int, int, list[int]]]) -> None:
         """A lane is a source, a target, and the ranks at its other end."""
@@ -45,7 +52,7 @@ class _GroupRoute:
             )
         self._part, self._group = part, group
         self._peers = [[dist.get_global_rank(group, rank) for rank in ranks] for _, _, ranks in lanes]
-        is_nccl = "nccl" in dist.get_backend(group)
+        is_nccl = "nccl" in _backend_of(group)
         self._device = torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
         self._bucket_bytes = max(4 * _ALIGNMENT, staging_bytes // max(len(part.senders), len(part.receivers)))
         self._is_tensorwise = any(end.is_lazy for end in ends)

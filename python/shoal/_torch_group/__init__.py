@@ -1,0 +1,1 @@
+"""A torch.distributed group across meshes. Only its members import torch."""
