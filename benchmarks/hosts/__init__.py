@@ -1,4 +1,4 @@
-"""Calls and weight pushes between test hosts. See docs/benchmarks.md."""
+"""Calls and weight pushes between test hosts."""
 
 import sys
 from pathlib import Path

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
-from time import perf_counter, process_time
+from time import clock_gettime, perf_counter, process_time
 
 import plain_engine
 import psutil
@@ -13,7 +13,7 @@ from benchmarks.hosts.interface import counters
 from benchmarks.hosts.workloads import Size
 from benchmarks.timing import median_seconds
 
-COUNTED_CALLS = 300
+COUNTED_SECONDS = 3.0  # so that what hosts report now and then counts in proportion
 
 
 def of_shoal() -> float:
@@ -48,19 +48,31 @@ def at_size(size: Size) -> list[float]:
 
         empty = mesh.all(Probe.empty)
         latency = _microseconds(lambda: empty().result())
-        before = _costs()
-        for _ in range(COUNTED_CALLS):
-            empty().result()
-        costs = [(now - then) / COUNTED_CALLS for now, then in zip(_costs(), before, strict=True)]
+        costs = _costs_of(lambda: empty().result())
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         memory = sum(process.memory_full_info().pss for process in family)
         began = perf_counter()
     return [*costs, latency, start, perf_counter() - began, memory / 2**20]
 
 
-def _costs() -> tuple[float, int, int]:
-    traffic = counters()
-    return process_time() * 1e6, traffic.bytes_sent, traffic.bytes_recv
+def _costs_of(call: Callable[[], object]) -> list[float]:
+    """The values of `PER_CALL`."""
+    (agent,) = (child for child in psutil.Process().children() if child.name() == "shoal-agent")
+
+    def totals() -> tuple[float, ...]:
+        traffic = counters()
+        return process_time() * 1e6, _cpu_seconds(agent.pid) * 1e6, traffic.bytes_sent, traffic.bytes_recv
+
+    before, calls, end = totals(), 0, perf_counter() + COUNTED_SECONDS
+    while perf_counter() < end:
+        call()
+        calls += 1
+    return [(now - then) / calls for now, then in zip(totals(), before, strict=True)]
+
+
+def _cpu_seconds(pid: int) -> float:
+    """From the clock that clock_getcpuclockid() names, since /proc counts in steps of 10 ms."""
+    return clock_gettime(~pid << 3 | 2)
 
 
 def _microseconds(call: Callable[[], object]) -> float:

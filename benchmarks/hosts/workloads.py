@@ -29,7 +29,12 @@ SIZES = {
 }
 FORETOLD = Size(512, 8)
 
-PER_CALL = [Metric("Driver's CPU", "µs"), Metric("Driver sends", "bytes"), Metric("Driver receives", "bytes")]
+PER_CALL = [
+    Metric("Driver's CPU", "µs"),
+    Metric("Its agent's CPU", "µs"),
+    Metric("Its host sends", "bytes"),
+    Metric("Its host receives", "bytes"),
+]
 OF_A_SIZE = [
     *PER_CALL,
     Metric("Call", "µs"),
