@@ -248,6 +248,33 @@ def test_a_stall_on_another_host_is_reported(bed, across):
     assert re.search(r"actor\[0\] \(pid \d+ on n1\): running run", driver.stderr)
 
 
+def test_a_slow_start_is_told_once_for_all_hosts(bed, across):
+    body = """
+        class Slow:
+            def __init__(self):
+                if shoal.context().rank:
+                    wait_for("go")
+        mesh = cluster.spawn(Slow, 3, hosts=3)()
+        input()
+    """
+    driver = across(bed, body)
+    driver.wait_for_stderr("[1-2] constructing; [0] ready")
+    (driver.folder / "go").touch()
+    driver.wait_for_stderr(": ready")
+    driver.send()
+    driver.finish()
+    assert driver.raw_stderr.count(": ready") == 1
+
+
+def test_a_killed_steward_leaves_no_secret_behind(bed, across, tmp_path):
+    body = "spawn().ready(); cluster._keeper.engine.stewards['n1'].kill()"
+    (folder := tmp_path / "n1").mkdir()
+    driver = across(bed, body, nodes=bed.nodes[:1], variables={"n1": {"TMPDIR": folder}})
+    driver.finish()
+    driver.wait_until_nothing_is_left()
+    assert list(folder.iterdir()) == []
+
+
 def test_a_killed_driver_leaves_nothing(bed, across):
     body = """
         def leave_a_child():

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 
 #include "shoal/agent/snapshot.h"
 #include "shoal/base/text.h"
@@ -100,6 +101,8 @@ void Agent::run() {
   }
   driver_.drain_record();
   save_state(Clock::now());
+  // It holds the run's secret, and its steward may have been killed.
+  if (std::error_code ignored; headquarters_) std::filesystem::remove_all(options_.folder, ignored);
 }
 
 void Agent::sleep_until(Time next) {
@@ -262,7 +265,10 @@ void Agent::serve_headquarters(Time now) {
 }
 
 void Agent::report(Ask question, Time now) {
-  HostReport report{.answers = question.number, .is_examination = question.examine, .pulses = pulses()};
+  HostReport report{.answers = question.number,
+                    .is_examination = question.examine,
+                    .pulses = pulses(),
+                    .stages = stages_of(crew_, now)};
   for (const JsonObject& worker : json_of_workers(crew_, question.examine ? &*examination_ : nullptr, now))
     report.workers.push_back(worker.text());
   for (const Child& child : crew_.ended()) report.newest = std::max(report.newest, child.order().worker);
@@ -321,7 +327,11 @@ Time Agent::examine(Time now) {
 Time Agent::do_rounds(Time now) {
   if (now < next_rounds_) return next_rounds_;
   oom_.look(now);
-  starts_.act(crew_, console_, now);
+  if (!headquarters_) {
+    std::vector<Stage> stages = stages_of(crew_, now);
+    outposts_.add_stages(stages, now);
+    starts_.act(stages, console_, now);
+  }
   driver_.drain_record();
   std::uint64_t progress = crew_.changes() + outposts_.changes() + driver_.progress() + (ending_ ? 2 : 1);
   for (const auto& [worker, child] : crew_.present()) {

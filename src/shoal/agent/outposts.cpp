@@ -104,6 +104,14 @@ void Outposts::add_pulses(std::vector<Pulse>& pulses) const {
   }
 }
 
+void Outposts::add_stages(std::vector<Stage>& stages, Time now) const {
+  for (const Outpost& outpost : outposts_) {
+    if (!outpost.socket) continue;
+    for (const Stage& stage : outpost.latest.report.stages)
+      stages.emplace_back(stage).age_ns += Duration(now - outpost.latest.at).count();
+  }
+}
+
 std::vector<JsonObject> Outposts::json(bool examined, Time now) const {
   const auto seconds_since = [now](Time then) { return std::chrono::duration<double>(now - then).count(); };
   std::vector<JsonObject> hosts;

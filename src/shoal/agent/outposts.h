@@ -31,9 +31,10 @@ struct HostReport {
   bool is_examination = false;
   std::vector<std::string> workers{};  // as JSON
   std::vector<Pulse> pulses{};
+  std::vector<Stage> stages{};
   rpc::WorkerId newest = 0;
   static auto fields(auto& self) {
-    return std::tie(self.answers, self.is_examination, self.workers, self.pulses, self.newest);
+    return std::tie(self.answers, self.is_examination, self.workers, self.pulses, self.stages, self.newest);
   }
 };
 
@@ -58,6 +59,7 @@ class Outposts {
   // Grows with every report.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
   void add_pulses(std::vector<Pulse>& pulses) const;
+  void add_stages(std::vector<Stage>& stages, Time now) const;
   [[nodiscard]] std::vector<JsonObject> json(bool examined, Time now) const;
 
  private:

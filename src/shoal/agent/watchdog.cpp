@@ -14,15 +14,10 @@ Phase board_phase(const Subject* process) {
   return process != nullptr ? process->board().activity.load().phase : Phase::kPreparing;
 }
 
-std::string progress_of(const std::vector<const Child*>& ranks) {
+std::string progress_of(const std::vector<const Stage*>& ranks) {
   std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
-  for (const Child* child : ranks) {
-    const PhaseOfWorker phase = phase_of(*child);
-    std::string doing = child->process() == nullptr ? phase.detail : phase.name;
-    if (std::string_view(phase.name) == "waiting") doing = concat("waiting ", phase.detail);
-    ranks_by_doing[board_phase(child->process()) >= Phase::kIdle ? "ready" : doing].push_back(
-        child->order().rank);
-  }
+  for (const Stage* stage : ranks)
+    ranks_by_doing[stage->is_ready() ? "ready" : stage->doing].push_back(stage->rank);
   std::string text;
   for (auto& [doing, some] : ranks_by_doing) {
     std::ranges::sort(some);
@@ -81,16 +76,29 @@ bool StallWatch::has_stalled(const std::vector<Pulse>& pulses, Duration patience
   return true;
 }
 
-void StartWatch::act(const Crew& crew, Console& console, Time now) {
-  std::map<std::string, std::vector<const Child*>> meshes;
+std::vector<Stage> stages_of(const Crew& crew, Time now) {
+  std::vector<Stage> stages;
   for (const auto& [worker, child] : crew.present()) {
-    if (!child.is_stopping()) meshes[child.order().mesh].push_back(&child);
+    if (child.is_stopping()) continue;
+    Stage& stage = stages.emplace_back(Stage{.mesh = child.order().mesh,
+                                             .rank = child.order().rank,
+                                             .age_ns = Duration(now - child.since()).count()});
+    if (board_phase(child.process()) >= Phase::kIdle) continue;
+    const PhaseOfWorker phase = phase_of(child);
+    stage.doing = child.process() == nullptr ? phase.detail : phase.name;
+    if (std::string_view(phase.name) == "waiting") stage.doing = concat("waiting ", phase.detail);
   }
+  return stages;
+}
+
+void StartWatch::act(const std::vector<Stage>& stages, Console& console, Time now) {
+  std::map<std::string, std::vector<const Stage*>> meshes;
+  for (const Stage& stage : stages) meshes[stage.mesh].push_back(&stage);
   std::erase_if(starts_, [&](const auto& entry) { return !meshes.contains(entry.first); });
   for (const auto& [mesh, ranks] : meshes) {
     Time began = kNever;
-    for (const Child* child : ranks) {
-      if (board_phase(child->process()) < Phase::kIdle) began = std::min(began, child->since());
+    for (const Stage* stage : ranks) {
+      if (!stage->is_ready()) began = std::min(began, now - Duration(stage->age_ns));
     }
     if (began == kNever) {
       if (const auto start = starts_.extract(mesh); start && start.mapped().spoken_of)

@@ -43,10 +43,23 @@ class StallWatch {
   Time last_report_;
 };
 
+// How far a worker's start has come.
+struct Stage {
+  std::string mesh{};
+  std::uint32_t rank = 0;
+  std::int64_t age_ns = 0;
+  std::string doing{};
+
+  [[nodiscard]] bool is_ready() const { return doing.empty(); }
+  static auto fields(auto& self) { return std::tie(self.mesh, self.rank, self.age_ns, self.doing); }
+};
+
+std::vector<Stage> stages_of(const Crew& crew, Time now);
+
 // Says what a slow mesh's ranks are doing, until all are constructed.
 class StartWatch {
  public:
-  void act(const Crew& crew, Console& console, Time now);
+  void act(const std::vector<Stage>& stages, Console& console, Time now);
 
  private:
   struct Start {
