@@ -87,6 +87,7 @@ class RayCluster(contextlib.ExitStack):
             RAY_ADDRESS=None,
             RAY_enable_worker_prestart=0,
             RAY_prestart_worker_first_driver=0,
+            RAY_DASHBOARD_STARTUP_TIMEOUT_S=200,
             RAY_worker_niceness=1,  # at the usual 15, they starve on a busy machine
             **variables,
         )

@@ -611,7 +611,17 @@ def test_a_host_that_is_cut_off_is_replaced(own, script):
 def test_all_of_this_on_the_oldest_ray(tmp_path):
     testbed.need()
     python = inner_environment(tmp_path / "venv")
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    install = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "--quiet",
+        "--compile-bytecode",
+        "--python",
+        python,
+    ]
     subprocess.run([*install, f"ray[default]=={OLDEST}"], check=True)
     look = "from importlib.metadata import version; print(version('ray'), end='')"
     assert subprocess.check_output([python, "-c", look], text=True) == OLDEST

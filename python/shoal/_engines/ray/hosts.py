@@ -82,9 +82,10 @@ class Hosts:
     def open(self, nodes: Sequence[Node]) -> None:
         new = {node.id: node for node in nodes if node.id not in self._hosts}.values()
         launcher: Any = ray.remote(on_node.Launcher)
+        # Ray sends an actor that needs nothing by way of a random node, and it dies if that one has.
         launchers = [
             launcher.options(
-                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)
+                num_cpus=0, memory=1, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, False)
             ).remote()
             for node in new
         ]
