@@ -247,7 +247,6 @@ def test_labels_resources_and_cpus(shared, script):
         """
         cluster = shoal.start()
         until_free(CPU=12, disk=2)
-        assert hosts(spawn(2, hosts=2, ray={"labels": {"zone": "in(c, b)"}})) == ["n2", "n3"]
         assert hosts(spawn(ray={"labels": {"zone": "!in(b,c)"}})) == ["n1"]
         six = spawn(6)
         assert hosts(six) == ["n1"] * 4 + ["n2"] * 2
@@ -361,7 +360,8 @@ def test_the_users_placement_group_and_connection_stay(shared, script):
             mesh = spawn(4, gpus=1, ray={"placement_group": group})
             assert hosts(mesh) == ["n2", "n2", "n3", "n3"]
             gpus = masks(mesh)
-            assert "bundle 1 on n3: 0 GPU" in refusal(gpus=1, ray={"placement_group": group})
+            text = refusal(gpus=1, ray={"placement_group": group})
+            assert "bundle 1 on n3: 0 GPU + 0.01 node:10.77.0.3" in text, text
             queued = [in_bundle(bundle).remote() for bundle in (0, 2)]
             assert not ray.wait(queued, timeout=2)[0]
 
@@ -469,16 +469,15 @@ def test_the_runtime_environments_interpreter_is_used(shared, script, tmp_path):
     ).finish()
 
 
-def test_a_driver_on_a_host_that_is_no_node(shared, script):
+def test_the_drivers_host_holds_no_worker(shared, script):
     script(
         shared,
         """
         cluster = shoal.start()
-        mesh = spawn(2, hosts=2)
-        assert each(mesh, socket.gethostname) == hosts(mesh) == ["n1", "n2"]
-        assert variable(mesh, "MASTER_ADDR") == ["10.77.0.1"] * 2
+        mesh = spawn(2, hosts=2, ray={"labels": {"zone": "in(c, b)"}})
+        assert each(mesh, socket.gethostname) == hosts(mesh) == ["n2", "n3"]
+        assert variable(mesh, "MASTER_ADDR") == ["10.77.0.2"] * 2
         """,
-        on=shared.login,
     ).finish()
 
 

@@ -88,7 +88,7 @@ def bundles_of(group: Any, nodes: Sequence[Node]) -> list[tuple[int, Node, Amoun
     """Those that are on these nodes."""
     table, by_id = ray.util.placement_group_table(group), {node.id: node for node in nodes}
     return [
-        (bundle, by_id[node], table["bundles"][bundle])
+        (bundle, by_id[node], dict(sorted(table["bundles"][bundle].items())))
         for bundle, node in sorted(table["bundles_to_node_id"].items())
         if node in by_id
     ]
