@@ -7,7 +7,7 @@ import sys
 
 import psutil
 from ray_cluster import RayCluster
-from testbed import Machine, Testbed
+from testbed import Testbed
 
 from benchmarks.hosts.workloads import SIZES
 from benchmarks.outcomes import Outcome
@@ -27,21 +27,8 @@ def under_ray(trial: list[str]) -> int:
 
 def under_shoal(trial: list[str], other_hosts: int) -> int:
     with Testbed(other_hosts) as bed:
-        introduce([bed.login, *bed.nodes])
         hosts = json.dumps({node.name: node.prefix for node in bed.nodes})
         return subprocess.call([*bed.login.prefix, *trial], env=os.environ | {"TEST_HOSTS": hosts})
-
-
-def introduce(machines: list[Machine]) -> None:
-    """Test hosts share one kernel's 1,024 learnt neighbours, which 33 of them outgrow. These do not count."""
-    macs = {machine: f"02:00:00:00:00:{number:02x}" for number, machine in enumerate(machines, 1)}
-    for machine, own in macs.items():
-        others = (
-            f"neigh replace {other.address} lladdr {mac} dev eth0 nud permanent"
-            for other, mac in macs.items()
-            if other is not machine
-        )
-        machine.ip(f"link set eth0 address {own}", *others)
 
 
 def main(system: str, name: str, result_file: str) -> int:

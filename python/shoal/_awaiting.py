@@ -42,3 +42,8 @@ async def ready(call: _core.Call) -> None:
         await own.waiting[token]
     finally:
         del own.waiting[token]
+
+
+async def fetched(blobs: list[_core.Blob]) -> None:
+    """Returns when they have come from their hosts."""
+    await asyncio.to_thread(_core.fetch, [(blob, [(0, len(blob))]) for blob in blobs])

@@ -63,9 +63,11 @@ class WorkerDied(Error):
 
 
 class HostLost(WorkerDied):
-    """A worker's host ended or was cut off. The worker itself did nothing wrong."""
+    """A host ended or was cut off. `rank` is -1 unless a worker of the call was there."""
 
     __module__ = "shoal"
+    rank = -1
+    signal = exit_code = None
 
 
 class Unreachable(Error):

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _core
+from ._errors import WaitTimeout
 from ._timeouts import timeout_of
 
 R = TypeVar("R")
@@ -56,6 +57,10 @@ class Future(Generic[T_co]):
             from ._awaiting import ready
 
             yield from ready(self._call).__await__()
+        if elsewhere := self._call.results_elsewhere():
+            from ._awaiting import fetched
+
+            yield from fetched(elsewhere).__await__()
         return self.result()
 
     def __reduce__(self) -> NoReturn:
@@ -83,13 +88,15 @@ class Stream(Generic[T_co]):
                 yield item.load(sole_reader=True)
 
     async def __aiter__(self) -> AsyncIterator[T_co]:
-        from ._awaiting import ready
+        from ._awaiting import fetched, ready
 
         while True:
             item, ended = self._take()
             if ended:
                 return
             if item is not None:
+                if not item.is_here:
+                    await fetched([item])
                 yield item.load(sole_reader=True)
             elif not self._call.wait_for_item(block=False):
                 await ready(self._call)
@@ -148,4 +155,6 @@ def _error_of(call: _core.Call, timeout: float | None = None) -> Exception | Non
         return exception_for(failure)
     if timeout is not None and (explanation := call.explain()):
         return timeout_of(call, f"no result after {timeout:g} s: {explanation}")
+    if timeout and call.results_elsewhere():
+        return WaitTimeout(f"no result after {timeout:g} s: it is still on its way from another host")
     return None

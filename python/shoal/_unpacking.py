@@ -31,8 +31,10 @@ class Delivery:
         self.is_kept = turn.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
         token = _current.set(self)
         try:
+            turn.set_fetching(not all(blob.is_here for blobs in self.inputs for blob in blobs))
             return turn.take_arguments()
         finally:
+            turn.set_fetching(False)
             _current.reset(token)
             self.pieces, self.inputs = [], []
 

@@ -13,6 +13,8 @@ namespace shoal::bindings {
 
 namespace nb = nanobind;
 
+nb::object python_type_of(const std::runtime_error& error);
+
 void bind_rows(nb::module_& module);
 void bind_payloads(nb::module_& module);
 void bind_calls(nb::module_& module);

@@ -92,11 +92,17 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
 
 nb::object values(const PyCall& self, std::optional<double> timeout) {
   const rpc::Call& call = *self.get().object;
+  const Time deadline = timeout > 0 ? deadline_in(timeout) : kNever;
   if (!wait(self, timeout) || call.report()) return nb::none();
   nb::list values;
+  std::vector<memory::Fetch> fetches;
   // All are sent for at once, so that many hosts send at the same time.
   for (const memory::Blob& result : call.results()) {
-    if (!result.is_here()) memory::Fetch{result};
+    if (!result.is_here()) fetches.emplace_back(result);
+  }
+  for (const memory::Fetch& fetch : fetches) {
+    if (deadline != kNever && !wait_interruptibly([&](Time until) { return fetch.wait(until); }, deadline))
+      return nb::none();
   }
   // The call keeps its results for others, so this is not their sole reader.
   for (const memory::Blob& result : call.results()) values.append(load(result, false));
@@ -169,6 +175,16 @@ void bind_call(nb::module_& module) {
       .def("is_on", [](const PyCall& self, const PyNode& node) { return self.get().node == node.node.get(); })
       .def("wait", &wait, nb::arg("timeout").none())
       .def("values", &values, nb::arg("timeout").none())
+      .def("results_elsewhere",
+           [](const PyCall& self) {
+             nb::list blobs;
+             if (const rpc::Call& call = *self.get().object; call.done() && !call.report()) {
+               for (const memory::Blob& result : call.results()) {
+                 if (!result.is_here()) blobs.append(PyBlob(result));
+               }
+             }
+             return blobs;
+           })
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
       .def("cancel", &cancel)
       .def("failure",

@@ -103,7 +103,9 @@ void bind_relay(nb::module_& module) {
                            : nb::none();
            })
       .def("add_peer",
-           [](Relay& self, rpc::HostId host, int fd) { self.depot().add_peer(host, sys::Fd(fd)); })
+           [](Relay& self, rpc::HostId host, int fd, std::int64_t patience_ns) {
+             self.depot().add_peer(host, sys::Fd(fd), Duration(patience_ns));
+           })
       .def("give_up_on", [](Relay& self, rpc::HostId host,
                             std::string why) { self.depot().give_up_on(host, std::move(why)); })
       .def("close", &Relay::close);

@@ -15,12 +15,17 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
         nb::module_::import_("shoal.weights._errors").attr(error.refused() ? "Refused" : "PeerFailed");
     PyErr_SetString(type.ptr(), error.what());
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("shoal._errors").attr("Error");
-    PyErr_SetString(type.ptr(), error.what());
+    PyErr_SetString(python_type_of(error).ptr(), error.what());
   }
 }
 
 }  // namespace
+
+nb::object python_type_of(const std::runtime_error& error) {
+  const bool is_lost = dynamic_cast<const HostLost*>(&error) != nullptr;
+  return nb::module_::import_("shoal._errors").attr(is_lost ? "HostLost" : "Error");
+}
+
 }  // namespace shoal::bindings
 
 NB_MODULE(_core, module) {  // NOLINT: the macro's own code

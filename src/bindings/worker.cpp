@@ -97,7 +97,7 @@ nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
     } catch (const nb::python_error& error) {
       return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), error.value()));
     } catch (const std::runtime_error& error) {
-      const nb::object type = nb::module_::import_("shoal._errors").attr("Error");
+      const nb::object type = python_type_of(error);
       return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), type(error.what())));
     }
   }
@@ -124,6 +124,7 @@ void bind_turn(nb::module_& module) {
           [](const PyTurn& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
       .def_prop_ro("is_given_up", [](const PyTurn& self) { return self.get().task().closing.load(); })
       .def("take_arguments", [](const PyTurn& self) { return take_arguments(invoke_of(self)); })
+      .def("set_fetching", [](const PyTurn& self, bool fetches) { self.get().worker->set_fetching(fetches); })
       .def("take_extras", &take_extras)
       .def("send_result",
            [](const PyTurn& self, const PyBlob& value) {

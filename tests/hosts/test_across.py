@@ -123,9 +123,9 @@ def test_rows_from_another_host_are_exact_whatever_holds_them(bed, across):
     check(across(bed, body))
 
 
-def test_a_large_value_does_not_hold_up_calls(bed, across):
-    bed.login.run(
-        *[
+def test_a_large_value_holds_up_nothing_else(bed, across, terminal):
+    for machine in bed.login, bed.nodes[0]:
+        machine.run(
             "tc",
             "qdisc",
             "add",
@@ -139,16 +139,32 @@ def test_a_large_value_does_not_hold_up_calls(bed, across):
             "16k",
             "latency",
             "20ms",
-        ]
-    )
+        )
     body = """
-        mesh = spawn(2, hosts=1).ready()
-        slow = mesh[0].one("run")(len, bytes(200 * 2**20))  # minutes
-        assert [mesh[1].one("run")(abs, -n).result() for n in range(20)] == list(range(20))
-        assert not slow.done()
-        os._exit(0)
+        import asyncio
+        mesh, size = spawn(2, hosts=1).ready(), 200 * 2**20  # minutes
+        going = mesh[0].with_deadline(0.1).one("run")(len, bytes(size))
+        assert [mesh[1].one("run")(abs, -n).result() for n in range(10)] == list(range(10))
+        coming = mesh[1].one("run")(bytes, size)
+        next(shoal.as_completed([coming]))
+        try:
+            coming.result(0.2)
+        except shoal.WaitTimeout as error:
+            print(error, flush=True)
+        input()
+
+        async def main():
+            task = asyncio.ensure_future(coming)
+            await asyncio.sleep(0.2)
+            os._exit(task.done() or going.done())
+
+        asyncio.run(main())
     """
-    across(bed, body, nodes=bed.nodes[:1]).finish()
+    driver = across(bed, body, nodes=bed.nodes[:1])
+    driver.expect("no result after 0.2 s: it is still on its way from another host")
+    assert "actor[0] is waiting for a value from another host" in terminal.verdict("fetching")
+    driver.send()
+    driver.finish()
 
 
 def test_the_drivers_host_can_hold_workers_too(bed, across):
@@ -202,8 +218,8 @@ def test_variables(bed, across, monkeypatch):
     monkeypatch.setenv("OWN", "login")
     monkeypatch.setenv("CHANGED", "login")
     body = """
-        os.environ.update(ADDED="late", CHANGED="late", CUDA_VISIBLE_DEVICES="7")
-        names = "OWN", "ADDED", "CHANGED", "CUDA_VISIBLE_DEVICES", "https_proxy", "GLOO_SOCKET_IFNAME"
+        os.environ.update(TMPDIR_2="late", CHANGED="late", CUDA_VISIBLE_DEVICES="7")
+        names = "OWN", "TMPDIR_2", "CHANGED", "CUDA_VISIBLE_DEVICES", "https_proxy", "GLOO_SOCKET_IFNAME"
         print(*spawn().one("run")(lambda: list(map(os.environ.get, names))).result())
     """
     own = {"n1": {"OWN": "n1", "CHANGED": "n1", "CUDA_VISIBLE_DEVICES": "0,1"}}

@@ -4,12 +4,15 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 WAITING = """
 mesh = spawn(2, hosts=2, gpus=1)
 neighbour = spawn(2, beside=mesh, name="neighbour")
 kept = mesh[1].one("run")(bytes, 10**6)
+read = mesh[1].one("run")(bytes, 10**6)
+read.result()
 neighbour.ready()
 call = mesh[1].one("run")(forever, "running")
 try:
@@ -31,10 +34,11 @@ def cut_off(bed):
 def test_a_lost_host_is_named_and_replaced(bed, across, terminal, fault, why):
     body = """
 input()
+assert mesh[0].one("run")(len, shoal.after(read)).result() == 10**6
 for read in kept.result, mesh[0].one("run")(len, shoal.after(kept)).result:
     try:
         read()
-    except shoal.Error as error:
+    except shoal.HostLost as error:
         print(error)
 survivor = mesh[0].one("run")(os.getpid).result()
 neighbour.restart()
@@ -114,3 +118,77 @@ def test_a_run_ends_though_a_host_is_frozen(bed, across):
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
     driver.wait_until_nothing_is_left()
+
+
+def test_a_killed_agent_loses_its_own_host_and_no_other(bed, across):
+    body = 'input(); print(mesh[0].one("run")(int).result())'
+    driver = across(bed, WAITING + body, nodes=bed.nodes[:2], variables=GPUS)
+    driver.expect("running")
+    next(one for one in map(psutil.Process, bed.nodes[1].processes()) if one.name() == "shoal-agent").kill()
+    assert "was lost with its host's agent" in driver.read_line()
+    while bed.nodes[1].processes():
+        time.sleep(0.01)
+    driver.send()
+    assert driver.finish() == "0\n"
+
+
+TRANSFER = """
+mesh = spawn(2, hosts=2)
+call = mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 30 * 2**20)))
+try:
+    print(call.result())
+except shoal.HostLost as error:
+    print(error)
+"""
+
+
+def begin_transfer(bed, across):
+    maker, reader, _ = bed.nodes
+    maker.run(
+        "tc",
+        "qdisc",
+        "add",
+        "dev",
+        "eth0",
+        "root",
+        "tbf",
+        "rate",
+        "80mbit",
+        "burst",
+        "64k",
+        "latency",
+        "20ms",
+    )
+    driver = across(bed, TRANSFER, nodes=[maker, reader], lost_after=1)
+    while reader.traffic()[0] < 2**20:
+        time.sleep(0.005)
+    return driver
+
+
+def test_a_transfer_outlasts_a_frozen_reader(bed, across):
+    driver = begin_transfer(bed, across)
+    for pid in (frozen := bed.nodes[1].processes()):
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(4)
+    for pid in frozen:
+        os.kill(pid, signal.SIGCONT)
+    assert driver.finish() == f"{30 * 2**20}\n"
+
+
+def test_a_partition_between_two_hosts_fails_their_transfer(bed, across):
+    driver = begin_transfer(bed, across)
+    bed.nodes[0].drop(bed.nodes[1])
+    assert driver.finish().startswith("a value on host n1 could not be read: it has not answered")
+
+
+def test_a_frozen_host_holds_up_neither_other_spawns_nor_ctrl_c(bed, across):
+    body = 'print("ready", flush=True); input(); spawn().ready(); print("one", flush=True); spawn(2, hosts=2)'
+    driver = across(bed, body, nodes=bed.nodes[:2])
+    driver.expect("ready")
+    for pid in bed.nodes[1].processes():
+        os.kill(pid, signal.SIGSTOP)
+    driver.send()
+    driver.expect("one")
+    driver.wait_until_asleep()
+    driver.process.send_signal(signal.SIGINT)
+    assert driver.process.wait() == -signal.SIGINT

@@ -107,6 +107,7 @@ class Testbed(contextlib.ExitStack):
             self._switch.ip("link add br0 up type bridge")
             self.login = self._plug_in("login", 200)
             self.nodes = [self._plug_in(f"n{number}", number) for number in range(1, self._count + 1)]
+            _introduce([self.login, *self.nodes])
             undo.pop_all()
         return self
 
@@ -124,3 +125,15 @@ class Testbed(contextlib.ExitStack):
         address = f"{machine.address}/64 dev eth0 nodad" if self._ipv6 else f"{machine.address}/24 dev eth0"
         machine.ip(f"addr add {address}", "link set eth0 up")
         return machine
+
+
+def _introduce(machines):
+    """Test hosts share one kernel's 1,024 learnt neighbours, which 33 of them outgrow. These do not count."""
+    macs = {machine: f"02:00:00:00:00:{number:02x}" for number, machine in enumerate(machines, 1)}
+    for machine, own in macs.items():
+        others = (
+            f"neigh replace {other.address} lladdr {mac} dev eth0 nud permanent"
+            for other, mac in macs.items()
+            if other is not machine
+        )
+        machine.ip(f"link set eth0 address {own}", *others)

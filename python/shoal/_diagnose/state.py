@@ -51,6 +51,7 @@ class Process:
     call_seconds: float = 0
     waiting_for: int = 0
     at_breakpoint: bool = False
+    is_fetching: bool = False
     process_state: str = ""
     thread_count: int = 0
     resident_bytes: int = 0

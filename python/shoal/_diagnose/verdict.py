@@ -21,6 +21,7 @@ KINDS = (
     "abandoned",
     "skipped-collective",
     "different-collectives",
+    "fetching",
     "gil",
     "unresponsive",
     "late-for-collective",
@@ -166,6 +167,10 @@ def _of_call(state: State, call: Call) -> Verdict | None:
         return Verdict(
             "stopped", f"{text} To continue{host and f', on {host}'}: kill -CONT {pids}", stopped, call
         )
+
+    if fetching := [worker for worker in missing if worker.is_fetching]:
+        text = f"{_are(fetching)} waiting for a value from another host, in order to run {call.title}."
+        return Verdict("fetching", f"{text} `shoal check` measures the links.", fetching, call)
 
     # Ranks that are at an earlier call, or wait for another, are explained by that call.
     inside = [worker for worker in missing if worker.call == call.id and state.is_steady(worker)]

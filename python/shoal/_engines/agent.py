@@ -9,6 +9,7 @@ import sys
 
 from .. import _core, _stacks
 from .._errors import Error
+from .._roles.variables import marks_of
 from .._run_folder import RunFolder
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -33,8 +34,8 @@ def _folds_output() -> bool:
 
 
 class AgentProcess:
-    def __init__(self, run: str) -> None:
-        self._run = run
+    def __init__(self, run: str, host: int) -> None:
+        self._marks = marks_of(run, host)
         program = os.path.join(os.path.dirname(_core.__file__), "shoal-agent")
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -75,7 +76,8 @@ class AgentProcess:
             if os.getsid(pid) == self._agent.pid:
                 return True
             with open(f"/proc/{pid}/environ", "rb") as variables:
-                return f"SHOAL_RUN={self._run}".encode() in variables.read().split(b"\0")
+                has = dict(os.fsdecode(entry).partition("=")[::2] for entry in variables.read().split(b"\0"))
+            return all(has.get(name) == value for name, value in self._marks.items())
         except OSError:
             return False
 
@@ -94,7 +96,7 @@ class OwnAgent(AgentProcess):
             "stall_reporter": reporter,
             "fold_output": _folds_output(),
         }
-        super().__init__(folder.run)
+        super().__init__(folder.run, 0)
         stack_file = os.dup(_stacks.serve_in_driver())
         places = os.fsencode(folder.path), os.fsencode(PACKAGE)
         self.driver = _core.Driver(self.take_socket(), stack_file, host, *places, self.settings)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .. import _core
-from .._errors import Error
+from .._errors import HostLost
 from .._network import messages
 from .._network.handshake import keep_alive
 from .._roles.gpus import Gpus
@@ -37,7 +37,7 @@ class RemoteHost(Host):
         self._requests = connections["requests"]
         self._requests.settimeout(None)
         self.drivers_address: str = self._requests.getsockname()[0]
-        self._lock = threading.Lock()
+        self._lock, self._sending = threading.Lock(), threading.Lock()
         self._asked = 0
         for kind in "requests", "lifeline":
             keep_alive(connections[kind], lost_after)
@@ -45,6 +45,7 @@ class RemoteHost(Host):
         name, (address, port) = greeting["name"], greeting["door"]
         super().__init__(driver.add_host(name, address, port, round(lost_after * 1e9), fds), name)
         self.door = address, port
+        self._cpus: int = greeting["cpus"]
         self._gpus: Gpus | None = None
         with contextlib.suppress(OSError):  # it then shows as lost
             messages.send(self._requests, welcome | {"number": self.number})
@@ -57,17 +58,20 @@ class RemoteHost(Host):
         with self._lock:
             self._asked += 1
             try:
-                messages.send(self._requests, (self._asked, pickle.dumps((function, args, kwargs))))
+                self._send(self._asked, function, args, kwargs)
                 answered = 0
                 while answered != self._asked:  # an earlier question may have been interrupted
                     if not self._has_news(_QUIET_SECONDS):
                         _core.report(f"still waiting for host {self.name} to answer")
                     answered, value, error = messages.receive(self._requests)
             except OSError:
-                raise Error(f"host {self.name} was lost: {self.loss or 'its connection broke'}") from None
+                raise HostLost(f"host {self.name} was lost: {self.loss or 'its connection broke'}") from None
         if error is not None:
             raise error
         return value  # type: ignore[no-any-return]
+
+    def cpus(self) -> int:
+        return self._cpus
 
     def gpus(self) -> Gpus:
         self._gpus = self._gpus or self.run(ThisHost.gpus)
@@ -75,8 +79,8 @@ class RemoteHost(Host):
 
     def release_port(self, port: int) -> None:
         """Does not wait, since a stop must not depend on the steward."""
-        with self._lock, contextlib.suppress(OSError):
-            messages.send(self._requests, (0, pickle.dumps((ThisHost.release_port, (port,), {}))))
+        with contextlib.suppress(OSError):
+            self._send(0, ThisHost.release_port, (port,), {})
 
     def wait_until_gone(self, deadline: float) -> bool:
         with self._requests, contextlib.suppress(OSError):
@@ -86,6 +90,10 @@ class RemoteHost(Host):
                 if not self._requests.recv(4096):
                     break
         return True
+
+    def _send(self, number: int, *request: object) -> None:
+        with self._sending:
+            messages.send(self._requests, (number, pickle.dumps(request)))
 
     def _has_news(self, seconds: float) -> bool:
         news = select.poll()

@@ -24,7 +24,7 @@ from .. import _core
 from .._errors import Error
 from .._network import addresses, handshake, messages
 from .._network.membership import Membership
-from .._roles.host import ThisHost
+from .._roles.host import ThisHost, usable_cpus
 from .._run_folder import connect
 from .agent import PACKAGE, AgentProcess
 from .fleet import CONNECTIONS
@@ -60,11 +60,11 @@ class Steward:
 
     def serve(self, own_code: bool) -> None:
         requests, door = self._connections["requests"], (self._address, self._door.ports[self._address])
-        messages.send(requests, {"name": self._name, "door": door})
+        messages.send(requests, {"name": self._name, "door": door, "cpus": usable_cpus()})
         welcome = messages.receive(requests)
         self._number: int = welcome["number"]
         Membership(self._secret, self._number, self._address, self._lost_after, {}).save(self._folder)
-        with contextlib.closing(AgentProcess(welcome["run"])) as agent:
+        with contextlib.closing(AgentProcess(welcome["run"], self._number)) as agent:
             _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
             fds = {kind: self._connections[kind].detach() for kind in CONNECTIONS if kind != "requests"}
@@ -116,8 +116,7 @@ class Steward:
 
     def _add_peer(self, number: int, peer: socket.socket) -> None:
         self._has_relay.wait()
-        handshake.keep_alive(peer, self._lost_after)
-        self._relay.add_peer(number, peer.detach())
+        self._relay.add_peer(number, peer.detach(), round(self._lost_after * 1e9))
 
     def _pass_on_sigterm(self) -> None:
         with contextlib.suppress(Error, OSError):

@@ -13,7 +13,7 @@ from .. import __version__, _core, _layout
 from .host import Code, Facts, Host, ThisHost, on_each
 from .placement import Seat
 from .role import Role
-from .variables import Variables, inherited, thread_variables, travelling
+from .variables import Variables, inherited, marks_of, thread_variables, travelling
 
 _MARSHAL_VERSION = 4  # which every interpreter reads
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -78,7 +78,7 @@ class Blueprint:
         variables = self._shared_variables(rank)
         variables.apply("rank", self._rank_variables(rank))
         variables.apply("env=", self.role.variables[rank])
-        variables.apply("run", {"SHOAL_RUN": self._settings.run})
+        variables.apply("run", marks_of(self._settings.run, self.seats[rank].host.number))
         return variables
 
     def launches(self, ranks: Iterable[int], extras: Mapping[int, dict[str, Any]]) -> list[_core.Launch]:
@@ -105,6 +105,7 @@ class Blueprint:
         variables.apply("host", host.overrides)
         if facts.interface and _GLOO_INTERFACE not in variables:  # or it would go by the host's name
             variables.apply("host", {_GLOO_INTERFACE: facts.interface})
+        variables.apply("run", marks_of(self._settings.run, host.number))
         return _Site(facts, facts.code or self._code, variables, interpreter, store, workers, share)
 
     def _shared_variables(self, rank: int) -> Variables:
@@ -153,7 +154,7 @@ class Blueprint:
         if modules := self.role.preload:
             shared = self._shared_variables(rank)
             shared.apply("", self.role.variables[rank])
-            shared.apply("", {"SHOAL_RUN": self._settings.run, "SHOAL_PYTHON_SETUP": python})
+            shared.apply("", marks_of(self._settings.run, host.number) | {"SHOAL_PYTHON_SETUP": python})
             fork_server = (
                 site.command([*boot, "--preload", *modules], shared),
                 f"preloading {', '.join(modules)}",
@@ -177,7 +178,6 @@ class Blueprint:
         if not self._specification:
             return None
         variables = site.variables.copy()
-        variables.apply("run", {"SHOAL_RUN": self._settings.run})
         words = [site.facts.interpreter, "-c", _BUILDER, site.store, json.dumps(self._specification)]
         return site.command([*words, *site.code.path], variables), "building its environment"
 

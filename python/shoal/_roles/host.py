@@ -8,6 +8,7 @@ import os
 import resource
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -61,6 +62,9 @@ class Host(abc.ABC):
         """Runs one of Shoal's own functions there."""
 
     @abc.abstractmethod
+    def cpus(self) -> int: ...
+
+    @abc.abstractmethod
     def gpus(self) -> Gpus: ...
 
     @abc.abstractmethod
@@ -78,10 +82,9 @@ class ThisHost(Host):
         return function(self, *args, **kwargs)
 
     def facts(self) -> Facts:
-        allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
         address, port = self.door
         return Facts(
-            cpus=min(_core.usable_cpus(), (allocated.isdecimal() and int(allocated)) or sys.maxsize),
+            cpus=usable_cpus(),
             variables=dict(os.environ),
             interpreter=sys.executable,
             abi=sys.implementation.cache_tag + sys.abiflags,
@@ -91,6 +94,9 @@ class ThisHost(Host):
             code=Code.of_this_process() if self._has_own_code else None,
             interface={text: name for name, text in _core.interfaces()}.get(address) if port else None,
         )
+
+    def cpus(self) -> int:
+        return usable_cpus()
 
     def gpus(self) -> Gpus:
         return gpus_of(os.environ)
@@ -138,15 +144,29 @@ class ThisHost(Host):
         return ""
 
 
+def usable_cpus() -> int:
+    allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min(_core.usable_cpus(), (allocated.isdecimal() and int(allocated)) or sys.maxsize)
+
+
 def on_each(hosts: Iterable[Host], work: Callable[[Host], T]) -> dict[Host, T]:
-    """All at once."""
+    """All at once. On daemon threads, which Ctrl-C and the exit need not wait for."""
     hosts = list(dict.fromkeys(hosts))
     if len(hosts) < 2:
         return {host: work(host) for host in hosts}
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future
 
-    with ThreadPoolExecutor(min(len(hosts), 64)) as threads:
-        return dict(zip(hosts, threads.map(work, hosts), strict=True))
+    outcomes: dict[Host, Future[T]] = {host: Future() for host in hosts}
+
+    def attend_to(host: Host) -> None:
+        try:
+            outcomes[host].set_result(work(host))
+        except BaseException as error:
+            outcomes[host].set_exception(error)
+
+    for host in hosts:
+        threading.Thread(target=attend_to, args=(host,), daemon=True).start()
+    return {host: outcome.result() for host, outcome in outcomes.items()}
 
 
 def _make_room_for_descriptors(asked: str, pid: int, needed: int) -> None:

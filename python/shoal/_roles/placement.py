@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._errors import PlacementError
 from .gpus import Gpus
-from .host import Host, ThisHost, on_each
+from .host import Host, on_each
 from .role import Device, Role
 from .spreading import counts_by_host
 
@@ -71,16 +71,15 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[
     free = {host: ledger.free(host, pool.names) for host, pool in pools.items()}
     each = role.gpus if isinstance(role.gpus, int) else 0
     room = [len(free[host]) // each if each else role.size for host in hosts]
-    needs_cpus = len(hosts) > 1 and not role.gpus
-    cpus = list(on_each(hosts, lambda host: host.run(ThisHost.facts).cpus).values()) if needs_cpus else []
+    cpus = [host.cpus() for host in hosts] if hosts[1:] else []
     if (counts := counts_by_host(role, room, cpus)) is None:
         asked = f"{role.size} x {each} GPUs" if each else f"{role.size} workers"
         if isinstance(role.hosts, int):
             asked += f" on {role.hosts} host{'s' * (role.hosts != 1)}"
         there = (
             _stock(hosts, ledger)
-            if each
-            else f"this run has only {', '.join(host.name for host in hosts) or 'no host'}"
+            if each or not hosts
+            else f"this run has only {', '.join(host.name for host in hosts)}"
         )
         raise PlacementError(f"mesh '{mesh}' needs {asked}, but {there}")
     by_host = list(zip(hosts, counts, strict=True))

@@ -14,8 +14,19 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 _OF_ANOTHER_RANK = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")
 
 # They describe the driver's host, so they do not travel. The second kind does where the code is the driver's.
-_OF_ONE_HOST = (*MASKS, "SLURM", "RAY_", "PMI", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR", "SHOAL_ADDRESS")
-_OF_ONE_INSTALL = ("PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_", "LD_", "PWD")
+_OF_ONE_HOST = (
+    *MASKS,
+    "SLURM_*",
+    "SLURMD_*",
+    "RAY_*",
+    "PMI_*",
+    "PMIX_*",
+    "HOSTNAME",
+    "TMPDIR",
+    "XDG_RUNTIME_DIR",
+    "SHOAL_ADDRESS",
+)
+_OF_ONE_INSTALL = ("PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_*", "LD_*", "PWD")
 
 
 class Variables(dict[str, str]):
@@ -48,6 +59,11 @@ class Variables(dict[str, str]):
         )
 
 
+def marks_of(run: str, host: int) -> dict[str, str | None]:
+    """By which a killed agent's processes are known. Several hosts may share a kernel."""
+    return {"SHOAL_RUN": run, "SHOAL_HOST": str(host) if host else None}
+
+
 def inherited(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not name.startswith(_OF_ANOTHER_RANK)}
 
@@ -59,10 +75,15 @@ def travelling(
     with open("/proc/self/environ", "rb") as file:
         at_first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
     staying = _OF_ONE_HOST + _OF_ONE_INSTALL * own_code
+    prefixes = tuple(name[:-1] for name in staying if name.endswith("*"))
+
+    def stays(name: str) -> bool:
+        return name in staying or name.startswith(prefixes)
+
     return {
         name: drivers.get(name)
         for name in {*drivers, *at_first}
-        if (name not in theirs or drivers.get(name) != at_first.get(name)) and not name.startswith(staying)
+        if (name not in theirs or drivers.get(name) != at_first.get(name)) and not stays(name)
     }
 
 

@@ -55,8 +55,11 @@ void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
 
 void add_process(JsonObject& json, const Subject& process, const Examination::Finding* finding) {
   const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
-  json.add("waiting_for", process.board().waiting_for.load())
-      .add("at_breakpoint", process.board().at_breakpoint.load())
+  const recorder::Board& board = process.board();
+  json.add("waiting_for", board.waiting_for.load())
+      .add("at_breakpoint", board.at_breakpoint.load())
+      .add("is_fetching", board.fetches_inputs.load() ||
+                              (board.lacks_arguments.load() && board.activity.load().open_calls == 0))
       .add("process_state", std::string(1, status.state))
       .add("thread_count", status.threads)
       .add("resident_bytes", status.resident_bytes);

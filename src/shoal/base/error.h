@@ -18,6 +18,12 @@ class BadInput : public Error {
   using Error::Error;
 };
 
+// What was wanted is on a host that has ended, or that cannot be reached.
+class HostLost : public Error {
+ public:
+  using Error::Error;
+};
+
 [[noreturn]] void abort_on_bug(std::string_view broken, std::source_location where);
 
 // For Shoal's own invariants, in every build type. What a user or a peer can cause is an Error.

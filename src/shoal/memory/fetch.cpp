@@ -21,6 +21,7 @@ bool Fetch::wait(Time deadline) const {
   if (trouble_.wait_until(std::clamp(deadline, now, now + std::chrono::hours(1))) !=
       std::future_status::ready)
     return false;
+  if (trouble_.get().starts_with(kOnLostHost)) throw HostLost(trouble_.get());
   if (!trouble_.get().empty()) throw Error(trouble_.get());
   return true;
 }

@@ -8,6 +8,9 @@
 
 namespace shoal::memory {
 
+// How the trouble begins when it is with the host that has the blob.
+inline constexpr std::string_view kOnLostHost = "a value on host ";
+
 // Brings parts of a blob to this host.
 class Fetch {
  public:

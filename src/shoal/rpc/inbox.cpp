@@ -12,6 +12,17 @@ std::shared_ptr<Task> Inbox::find(CallId call) {
 void Inbox::on(Invoke message) {
   auto task = std::make_shared<Task>();
   task->invoke = std::move(message);
+  const auto send_for = [&task](const Blob& blob) {
+    if (blob.is_here()) return;
+    ++task->on_their_way;
+    // A failure shows when they are read.
+    blob.lease()->fetch({{.size = blob.size()}},
+                        [weak = std::weak_ptr(task)](const std::string& /*trouble*/) {
+                          if (const auto waiting = weak.lock()) --waiting->on_their_way;
+                        });
+  };
+  send_for(task->invoke.arguments);
+  for (const Blob& piece : task->invoke.pieces) send_for(piece);
   tasks_.emplace(task->invoke.call, task);
   turns_.push_back({.task = std::move(task), .items = limits::kStreamWindow});
 }
@@ -68,7 +79,11 @@ bool Inbox::has_turn() const {
   if (turns_.empty()) return false;
   const Turn& next = turns_.front();
   return next.kind != Turn::Kind::kStart ||
-         (next.task->state == Task::State::kQueued && next.task->invoke.fed);
+         (next.task->state == Task::State::kQueued && next.task->invoke.fed && !waits_for_arguments());
+}
+
+bool Inbox::waits_for_arguments() const {
+  return !turns_.empty() && turns_.front().task && turns_.front().task->on_their_way.load() > 0;
 }
 
 std::optional<Turn> Inbox::take_turn() {

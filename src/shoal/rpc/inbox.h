@@ -20,6 +20,7 @@ struct Task {
   // elsewhere.
   std::atomic<bool> closing = false;
   mutable std::atomic<bool> answered = false;
+  std::atomic<std::uint32_t> on_their_way = 0;  // arguments, from another host
 };
 
 // One thing for a worker to do.
@@ -32,8 +33,8 @@ struct Turn {
   CallId marked_for = 0;
 };
 
-// A worker's queue. Nothing overtakes: a call that is held, or lacks its inputs, keeps its place.
-// One thread at a time.
+// A worker's queue. Nothing overtakes: a call that is held, or lacks its arguments or inputs, keeps its
+// place. One thread at a time.
 class Inbox {
  public:
   void on(Invoke message);
@@ -47,6 +48,7 @@ class Inbox {
   void drop(CallId call);
 
   [[nodiscard]] bool has_turn() const;
+  [[nodiscard]] bool waits_for_arguments() const;
   std::optional<Turn> take_turn();
   void finish(CallId call);
 

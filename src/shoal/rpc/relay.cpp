@@ -192,7 +192,9 @@ void Relay::on_news(const FromAgent& news) {
   send_replies();
   if (const auto* exited = std::get_if<WorkerExited>(&news)) {
     unanswered_.clear();
-    link_->queue(wire::encode(FromRelay(*exited)));
+    WorkerExited passed_on = *exited;
+    passed_on.exit.host_lost = !workers_.has_agent();
+    link_->queue(wire::encode(FromRelay(std::move(passed_on))));
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
     link_->queue(wire::encode(FromRelay(*probed)));
   }

@@ -93,6 +93,8 @@ void Worker::enter(recorder::Phase phase) {
 
 void Worker::note_shutdown_hook() { recorder().board().has_shutdown_hook.store(true); }
 
+void Worker::set_fetching(bool fetches) { recorder().board().fetches_inputs.store(fetches); }
+
 void Worker::set_at_breakpoint(bool paused) {
   reactor().locked([this] { open_calls_.forget_deadlines(); });
   recorder().board().at_breakpoint.store(paused);
@@ -133,6 +135,7 @@ void Worker::read_links() {
 }
 
 bool Worker::settle() {
+  recorder().board().lacks_arguments.store(inbox_.waits_for_arguments(), std::memory_order_relaxed);
   if (turn_event_ && turn_event_raised_ != inbox_.has_turn()) {
     turn_event_raised_ = !turn_event_raised_;
     if (turn_event_raised_) {

@@ -46,6 +46,7 @@ class Worker final : public Node {
   void note_shutdown_hook();
   // A stop at a breakpoint lifts the deadlines of the calls that are open.
   void set_at_breakpoint(bool paused);
+  void set_fetching(bool fetches);
   // Leaves SIGTERM to the agent, which tells a preemption of the whole run from a kill of this worker.
   void defer_sigterm();
   // Closes one that was kept for this.

@@ -4,17 +4,21 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <climits>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 
 #include "shoal/base/error.h"
+#include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 
 namespace shoal::sys {
@@ -180,5 +184,27 @@ std::optional<Packet> PacketSocket::receive() {
 }
 
 short PacketSocket::events() const { return unsent_.empty() ? POLLIN : POLLIN | POLLOUT; }
+
+void keep_probing(const Fd& socket, Duration patience) {
+  const auto set = [&socket](int level, int name, int value) {
+    check(::setsockopt(socket.get(), level, name, &value, sizeof value), "set up a connection");
+  };
+  const auto interval = static_cast<int>(std::clamp<long>(whole_seconds(patience / limits::kProbesPerSilence),
+                                                          1, limits::kSlowestProbe.count()));
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set(IPPROTO_TCP, TCP_KEEPCNT, SCHAR_MAX);
+  set(IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+Duration silence_of(const Fd& socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  check(::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size), "look at a connection");
+  // Probes of a full buffer grow rare, so silence alone proves nothing.
+  if (std::max(info.tcpi_probes, info.tcpi_retransmits) < limits::kIgnoredProbes) return {};
+  return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+}
 
 }  // namespace shoal::sys

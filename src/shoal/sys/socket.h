@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/base/clock.h"
 #include "shoal/sys/fd.h"
 
 namespace shoal::sys {
@@ -66,5 +67,11 @@ class PacketSocket {
   std::deque<Fd> received_fds_;
   bool closed_ = false;
 };
+
+// Has the kernel probe a quiet TCP connection, and never give up by itself. Not TCP_USER_TIMEOUT, which also
+// ends a connection whose reader is only stopped.
+void keep_probing(const Fd& socket, Duration patience);
+// For how long the peer's kernel has ignored this one. Zero while it answers.
+Duration silence_of(const Fd& socket);
 
 }  // namespace shoal::sys

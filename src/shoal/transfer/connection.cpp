@@ -1,36 +1,21 @@
 #include "shoal/transfer/connection.h"
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <climits>
 #include <system_error>
 #include <vector>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/socket.h"
 
 namespace shoal::transfer {
-namespace {
-
-void set_option(const sys::Fd& socket, int level, int name, int value) {
-  sys::check(::setsockopt(socket.get(), level, name, &value, sizeof value), "set up a connection");
-}
-
-}  // namespace
 
 Connection::Connection(sys::Fd socket, std::string address, Duration lost_after)
     : socket_(std::move(socket)), address_(std::move(address)), lost_after_(lost_after) {
-  // Not TCP_USER_TIMEOUT, which also ends a connection whose reader is only stopped.
-  const auto interval = static_cast<int>(std::clamp<long>(
-      whole_seconds(lost_after / limits::kProbesPerSilence), 1, limits::kSlowestProbe.count()));
-  set_option(socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket_, IPPROTO_TCP, TCP_KEEPIDLE, interval);
-  set_option(socket_, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set_option(socket_, IPPROTO_TCP, TCP_KEEPCNT, SCHAR_MAX);
-  set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+  sys::keep_probing(socket_, lost_after);
 }
 
 void Connection::send(const Message& message, const std::byte* body) {
@@ -100,13 +85,7 @@ std::size_t Connection::read_more() {
 }
 
 void Connection::check_for_silence() const {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  if (::getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size) < 0) throw_broken(errno);
-  // Probes of a full buffer grow rare, so silence alone proves nothing.
-  const bool is_ignored = std::max(info.tcpi_probes, info.tcpi_retransmits) >= limits::kIgnoredProbes;
-  const std::chrono::milliseconds silence(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
-  if (is_ignored && silence >= lost_after_) {
+  if (const Duration silence = sys::silence_of(socket_); silence >= lost_after_) {
     throw Error(concat("no answer from ", address_, " for ", whole_seconds(silence),
                        " s. Its host is lost, or a firewall is in the way"));
   }

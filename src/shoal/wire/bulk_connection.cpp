@@ -6,8 +6,20 @@
 #include <system_error>
 
 #include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/sys/socket.h"
 
 namespace shoal::wire {
+
+BulkConnection::BulkConnection(std::uint32_t host, sys::Fd socket, Duration patience, Find find)
+    : host_(host), socket_(std::move(socket)), patience_(patience), find_(std::move(find)) {
+  sys::keep_probing(socket_, patience);
+}
+
+void BulkConnection::check_for_silence() const {
+  if (is_owed() && sys::silence_of(socket_) >= patience_)
+    throw Error(concat("it has not answered for ", time_span(patience_)));
+}
 
 void BulkConnection::ask(std::shared_ptr<const Mirror> mirror, memory::Extent part) {
   questions_.push_back({.kind = static_cast<std::uint64_t>(Kind::kQuestion),

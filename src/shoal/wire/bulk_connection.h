@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "shoal/base/clock.h"
 #include "shoal/sys/fd.h"
 #include "shoal/wire/mirror.h"
 
@@ -20,8 +21,8 @@ class BulkConnection {
   // The blob with this number, or an empty one.
   using Find = std::function<memory::Blob(std::uint64_t number)>;
 
-  BulkConnection(std::uint32_t host, sys::Fd socket, Find find)
-      : host_(host), socket_(std::move(socket)), find_(std::move(find)) {}
+  // `patience` is how long the other host may be silent while it owes an answer.
+  BulkConnection(std::uint32_t host, sys::Fd socket, Duration patience, Find find);
 
   void ask(std::shared_ptr<const Mirror> mirror, memory::Extent part);
   // Reads and writes some. Throws an Error if the connection is broken.
@@ -29,6 +30,10 @@ class BulkConnection {
   // Of all that was asked for and has not come.
   void fail(const std::string& trouble);
 
+  // Throws an Error once the patience has run out.
+  void check_for_silence() const;
+
+  [[nodiscard]] bool is_owed() const { return !asked_.empty(); }
   [[nodiscard]] std::uint32_t host() const { return host_; }
   [[nodiscard]] pollfd watched() const;
 
@@ -62,6 +67,7 @@ class BulkConnection {
 
   std::uint32_t host_;
   sys::Fd socket_;
+  Duration patience_;
   Find find_;
   std::deque<Question> asked_;
   std::deque<Header> questions_;  // not yet sent

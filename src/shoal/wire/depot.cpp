@@ -4,6 +4,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/memory/fetch.h"
 #include "shoal/sys/poll.h"
 
 namespace shoal::wire {
@@ -40,9 +41,9 @@ void Depot::name_host(std::uint32_t host, std::string name) {
   post([this, host, name = std::move(name)] { names_[host] = name; });
 }
 
-void Depot::add_peer(std::uint32_t host, sys::Fd socket) {
-  post([this, host, socket = std::make_shared<sys::Fd>(std::move(socket))] {
-    connections_.emplace_back(host, std::move(*socket),
+void Depot::add_peer(std::uint32_t host, sys::Fd socket, Duration patience) {
+  post([this, host, patience, socket = std::make_shared<sys::Fd>(std::move(socket))] {
+    connections_.emplace_back(host, std::move(*socket), patience,
                               [this](std::uint64_t number) { return find(number); });
     if (const auto waiting = dialling_.extract(host)) {
       for (const Mirror::Order& order : waiting.mapped()) take(order);
@@ -52,12 +53,16 @@ void Depot::add_peer(std::uint32_t host, sys::Fd socket) {
 
 void Depot::give_up_on(std::uint32_t host, std::string why) {
   post([this, host, why = std::move(why)] { fail(host, why); });
+  const std::scoped_lock lock(mutex_);
+  given_up_.insert(host);
 }
 
 Loan Depot::offer(const memory::Blob& blob) {
-  if (const auto* mirror = dynamic_cast<const Mirror*>(blob.lease().get()))
-    return {.extent = mirror->loan().extent, .host = mirror->loan().host};
   const std::scoped_lock lock(mutex_);
+  // A whole mirror stands in for an original that is gone.
+  const auto* mirror = dynamic_cast<const Mirror*>(blob.lease().get());
+  if (mirror != nullptr && !(mirror->is_here() && given_up_.contains(mirror->loan().host)))
+    return {.extent = mirror->loan().extent, .host = mirror->loan().host};
   sweep();
   std::uint64_t& number = numbers_[blob.lease().get()];
   if (const auto known = offered_.find(number); known == offered_.end() || known->second.expired())
@@ -115,7 +120,7 @@ void Depot::take(const Mirror::Order& order) {
 }
 
 void Depot::fail(std::uint32_t host, const std::string& why) {
-  const std::string trouble = concat("a value on host ", names_[host], " could not be read: ", why);
+  const std::string trouble = concat(memory::kOnLostHost, names_[host], " could not be read: ", why);
   std::erase_if(connections_, [&](BulkConnection& connection) {
     if (connection.host() == host) connection.fail(trouble);
     return connection.host() == host;
@@ -129,12 +134,17 @@ void Depot::run() {
   for (bool is_last = false; !is_last;) {
     std::vector watched{pollfd{.fd = wake_.fd().get(), .events = POLLIN, .revents = 0}};
     for (const BulkConnection& connection : connections_) watched.push_back(connection.watched());
-    sys::poll_until(watched, kNever);
+    const bool is_owed = std::ranges::any_of(connections_, &BulkConnection::is_owed);
+    sys::poll_until(watched, is_owed ? Clock::now() + limits::kHousekeeping : kNever);
 
     std::map<std::uint32_t, std::string> broken;
     for (auto polled = watched.begin(); BulkConnection& connection : connections_) {
       try {
-        if ((++polled)->revents != 0) connection.move();
+        if ((++polled)->revents != 0) {
+          connection.move();
+        } else {
+          connection.check_for_silence();
+        }
       } catch (const Error& error) {
         broken.emplace(connection.host(), error.what());
       }

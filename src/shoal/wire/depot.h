@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <unordered_map>
 
@@ -30,7 +31,8 @@ class Depot : public std::enable_shared_from_this<Depot> {
   void stop();
 
   void name_host(std::uint32_t host, std::string name);
-  void add_peer(std::uint32_t host, sys::Fd socket);
+  // With no `patience`, its owner is the one who notices silence.
+  void add_peer(std::uint32_t host, sys::Fd socket, Duration patience = Duration::max());
   // Fails the fetches from that host that are under way. `why` follows the host's name.
   void give_up_on(std::uint32_t host, std::string why);
 
@@ -59,6 +61,7 @@ class Depot : public std::enable_shared_from_this<Depot> {
   std::unordered_map<const memory::Lease*, std::uint64_t> numbers_;
   std::unordered_map<std::uint64_t, std::weak_ptr<const memory::Lease>> offered_;
   std::map<std::pair<std::uint32_t, std::uint64_t>, std::weak_ptr<const Mirror>> mirrors_;
+  std::set<std::uint32_t> given_up_;
   std::uint64_t last_number_ = 0;
   std::size_t sweep_at_ = 0;
 
