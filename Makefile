@@ -3,6 +3,7 @@
 #   make run         train a model with GRPO; ARGS go to `shoal grpo`
 #   make test        the C++ and Python tests; ARGS go to pytest
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
+#   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
 #   make lint        ruff, mypy, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
@@ -27,7 +28,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
-.PHONY: run test test-cpp test-python test-slow test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
+.PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
@@ -67,6 +68,9 @@ test-python: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest -m frameworks $(ARGS)
 
 test-gpu: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest tests/gpu $(ARGS)
