@@ -1,0 +1,246 @@
+"""AReaL's controllers on the scheduler. test_areal.py runs this in AReaL's environment, on a test host."""
+
+import asyncio
+import os
+import signal
+import sys
+
+import pytest
+import requests
+import transformers
+from areal import RolloutController
+from areal.api import FinetuneSpec, Job, Scheduler, cli_args
+from areal.infra.rpc.rtensor import RTensor
+from areal.infra.scheduler import exceptions
+from areal_engines import Sampler, Trainer, trajectory
+from tokenizers import Tokenizer, models
+
+import shoal
+from shoal.integrations.areal import ShoalScheduler
+
+NAMES = {"experiment_name": "tests", "trial_name": "first"}
+SPEC = cli_args.SchedulingSpec(cmd="python -m areal.infra.rpc.rpc_server", env_vars={"GIVEN": "a,b=c"})
+ALONE = {"rpc_meta": {"broadcast": False}}
+LENGTHS = [3, 12, 5, 9]
+
+
+@pytest.fixture(scope="module")
+def scheduler(cluster, tmp_path_factory):
+    config = cli_args.BaseExperimentConfig(**NAMES, seed=7)
+    config.cluster.fileroot = str(tmp_path_factory.mktemp("files"))
+    config.cluster.name_resolve.nfs_record_root = str(tmp_path_factory.mktemp("names"))
+    scheduler = ShoalScheduler(cluster, config, threads=1, preload=["areal_engines"])
+    yield scheduler
+    scheduler.delete_workers()
+
+
+@pytest.fixture(scope="module")
+def start(scheduler, tmp_path_factory):
+    """Starts a role of AReaL's FSDP engines, on a tiny model."""
+    path = tmp_path_factory.mktemp("model")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.Qwen2Config(vocab_size=32, num_hidden_layers=1, **sizes)
+    transformers.Qwen2ForCausalLM(model).save_pretrained(path)
+    words = Tokenizer(models.BPE({str(number): number for number in range(32)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(path)
+
+    def start(role, backend, **strategy):
+        config = cli_args.TrainEngineConfig(
+            **NAMES,
+            path=str(path),
+            backend=backend,
+            attn_impl="sdpa",
+            dtype="float32",
+            optimizer=cli_args.OptimizerConfig(lr=0.03, warmup_steps_proportion=0),
+            scheduling_spec=(SPEC,),
+            scheduling_strategy=cli_args.SchedulingStrategy(**strategy),
+        )
+        controller = Trainer.as_controller(config, scheduler)
+        controller.initialize(role, FinetuneSpec(1, 400, 4), addr=None)
+        return controller
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def actor(start):
+    return start("actor", "fsdp:d2t2")
+
+
+def batch(lengths=LENGTHS):
+    return [trajectory(length) for length in lengths]
+
+
+def tokens(items):
+    return [item["input_ids"].tolist() for item in RTensor.localize(items)]
+
+
+def times(factor, lengths=LENGTHS):
+    return [(item["input_ids"] * factor).tolist() for item in batch(lengths)]
+
+
+def about(scheduler, worker, engine=None):
+    return scheduler.call_engine(worker, "about", engine, **ALONE)
+
+
+def test_the_controller_finds_the_heads(scheduler, actor):
+    assert isinstance(scheduler, Scheduler)
+    assert [bool(head) for head in actor.workers_is_dp_head] == [True, False, True, False]
+    actor.set_version(3)
+    assert actor.get_version() == 3
+
+
+def test_workers_are_processes_with_their_variables_and_seeds(scheduler, actor):
+    first, third = about(scheduler, "actor/0"), about(scheduler, "actor/2")
+    assert [first["pid"], third["pid"]] == [worker.pid for worker in shoal.find("actor").status()[::2]]
+    assert (third["env"]["RANK"], third["env"]["GIVEN"]) == ("2", "a,b=c")
+    assert first["seed"] != third["seed"]
+
+
+def test_training_lowers_the_loss(actor):
+    losses = []
+    for _ in range(3):
+        actor.train_lm(batch())
+        actor.step_lr_scheduler()
+        losses.append(actor.export_stats()["sft/loss/avg"])
+    assert losses[-1] < losses[0] - 0.1
+
+
+def test_evaluation_pads_an_uneven_batch(actor):
+    actor.evaluate_lm(batch([4, 6, 8]))
+    assert actor.export_stats()["sft-eval/loss/avg"] > 0
+
+
+def test_rows_are_balanced_shared_within_groups_and_put_back_in_order(actor):
+    results = actor._custom_function_call("tag", batch(), factor=5)
+    assert [item["group"] for item in results] == [0, 0, 1, 1]
+    assert all(item["input_ids"].data.is_meta for item in results)
+    assert tokens(results) == times(10)
+
+
+def test_results_feed_later_calls_until_they_are_cleared(scheduler, actor):
+    lengths = [300_000, *range(1, 12)]
+    made = actor._custom_function_call("tag", batch(lengths))
+    again = actor._custom_function_call("tag", made[::-1])
+    assert all(item["input_ids"].data.is_meta for item in made)
+    assert tokens(again[::-1]) == times(4, lengths)
+    assert about(scheduler, "actor/0")["num_tensors"] == 0
+    actor.clear_batches(made, again)
+    with pytest.raises(shoal.Error, match="after clear_batches"):
+        RTensor.localize(made)
+
+
+def test_a_result_can_be_read_while_its_worker_is_busy_and_a_call_times_out(scheduler, actor, tmp_path):
+    made = actor._custom_function_call("tag", batch())
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(exceptions.EngineCallError, match=r"no result after 0\.1 s"):
+        asyncio.run(scheduler.async_call_engine("actor/0", "wait_for", None, pipe, http_timeout=0.1, **ALONE))
+    with pytest.raises(exceptions.EngineCallError, match=r"no result after 0\.1 s"):
+        scheduler.call_engine("actor/0", "get_version", http_timeout=0.1, max_retries=2, **ALONE)
+    with pytest.raises(exceptions.WorkerTimeoutError):
+        scheduler.get_workers("actor", timeout=0.1)
+    assert tokens(made) == times(2)
+    pipe.write_text("go on")
+
+
+def test_a_future_is_waited_for(actor):
+    assert actor._custom_function_call("later", "done") == "done"
+
+
+def test_rollouts_feed_the_trainer_and_outlive_their_workers(scheduler, actor):
+    config = cli_args.InferenceEngineConfig(
+        **NAMES, backend="sglang:d2", consumer_batch_size=4, scheduling_spec=(SPEC,)
+    )
+    rollout = RolloutController(Sampler, config, scheduler)
+    rollout.initialize("rollout", server_args={})
+    try:
+        actor.rollout = rollout
+        made = actor.rollout_batch([{"n": length} for length in LENGTHS], "any.Workflow", {})
+        with pytest.raises(exceptions.WorkerCreationError, match=r"cannot fork .*proxy"):
+            rollout.start_proxy()
+    finally:
+        rollout.destroy()
+    assert sorted(tokens(actor._custom_function_call("tag", made))) == sorted(times(2))
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_colocated_role(scheduler, actor, start, fork):
+    ref = start("ref", "fsdp:d2t2", type="colocation", target="actor", fork=fork)
+    assert (about(scheduler, ref.workers[0].id, "ref/0")["pid"] != about(scheduler, "actor/0")["pid"]) == fork
+    assert tokens(ref._custom_function_call("tag", actor._custom_function_call("tag", batch()))) == times(4)
+    ref.destroy()
+    assert tokens(actor._custom_function_call("tag", batch())) == times(2)
+
+
+def test_a_specs_own_server_is_started_and_stopped(scheduler):
+    guard = cli_args.SchedulingSpec(cmd=f"{sys.executable} -m areal.infra.rpc.guard")
+    scheduler.create_workers(Job("data", 1, [guard]))
+    (worker,) = scheduler.get_workers("data")
+    health = f"http://{worker.ip}:{worker.worker_ports[0]}/health"
+    assert (worker.ip, requests.get(health).json()["status"]) == ("127.0.0.1", "healthy")
+    scheduler.delete_workers("data")
+    with pytest.raises(requests.ConnectionError):
+        requests.get(health)
+
+    scheduler.create_workers(Job("data", 1, [cli_args.SchedulingSpec(cmd="false")]))
+    with pytest.raises(exceptions.WorkerCreationError, match="`false` ended with code 1"):
+        scheduler.get_workers("data")
+
+
+def test_gpus_are_dealt_out_and_shared(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    with shoal.start() as cluster:
+        scheduler = ShoalScheduler(
+            cluster, wrapper=["sh", "-c", "exec sleep 1000"]
+        )  # only their places count
+        scheduler.create_workers(Job("wide", 2, [cli_args.SchedulingSpec(gpu=2)]))
+        assert scheduler.fork_workers("near", "wide") == ["near/0", "near/1"]
+        for role in ("wide", "near"):
+            assert [own["CUDA_VISIBLE_DEVICES"] for own in shoal.find(role).variables()] == ["4,5", "6,7"]
+        with pytest.raises(exceptions.WorkerCreationError, match="held by 'wide'"):
+            scheduler.create_workers(Job("more", 1, [cli_args.SchedulingSpec(gpu=1)]))
+
+
+def test_mistakes_get_areals_errors(cluster, scheduler, actor):
+    with pytest.raises(exceptions.EngineCallError, match="KeyError: 'no such row'") as raised:
+        actor._custom_function_call("fail")
+    assert "areal_engines.py" in "".join(raised.value.__cause__.__notes__)
+    with pytest.raises(exceptions.EngineCallError, match="no engine named 'critic/0'"):
+        scheduler.call_engine("actor/0", "about", "critic/0")
+    with pytest.raises(exceptions.EngineCreationError, match="nowhere"):
+        asyncio.run(scheduler.create_engine("actor/0", "nowhere.Engine", "other"))
+    with pytest.raises(exceptions.EngineCreationError, match="already"):
+        asyncio.run(scheduler.create_engine("actor/0", "areal_engines.Sampler", config=None))
+    with pytest.raises(exceptions.WorkerNotFoundError):
+        scheduler.call_engine("actor/4", "about")
+    with pytest.raises(exceptions.WorkerNotFoundError):
+        scheduler.get_workers("critic")
+    beside = cli_args.SchedulingStrategy("colocation", "actor")
+    for job, message in [
+        (Job("actor", 1, [SPEC]), "has workers already"),
+        (Job("critic", 3, [SPEC, SPEC]), "3 replicas and 2 scheduling specs"),
+        (Job("critic", 2, [SPEC, cli_args.SchedulingSpec(gpu=1)]), "different numbers of GPUs"),
+        (Job("critic", 3, [SPEC], beside), "'actor', beside it, has 4"),
+    ]:
+        with pytest.raises(exceptions.WorkerCreationError, match=message):
+            scheduler.create_workers(job)
+    with pytest.raises(TypeError, match=r"shoal\.start"):
+        ShoalScheduler(scheduler.exp_config)
+    with pytest.raises(TypeError, match="gpus= comes from"):
+        ShoalScheduler(cluster, gpus=1)
+
+
+def test_a_death_is_named(start):
+    doomed = start("doomed", "fsdp:d1")
+    with pytest.raises(exceptions.WorkerFailedError, match=r"doomed\[0\].*SIGALRM") as raised:
+        doomed._custom_function_call("die")
+    assert raised.value.exit_code == -signal.SIGALRM
+    doomed.destroy()
+
+
+def test_destroying_the_controller_ends_its_workers(scheduler, actor):
+    pids = [worker.pid for worker in shoal.find("actor").status()]
+    actor.destroy()
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+    with pytest.raises(exceptions.WorkerNotFoundError):
+        scheduler.get_workers("actor")

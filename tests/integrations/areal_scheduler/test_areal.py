@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from frameworks import python_with
+from ray_cluster import RayCluster
+from testbed import need
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(1200)
+def test_areals_controllers_drive_the_scheduler():
+    need()
+    python = python_with("areal")
+    with RayCluster(0, python) as hosts:  # no Ray is started, but AReaL loads it
+        # AReaL looks for a route to a public address, unless the host's name gives it its own.
+        hosts.login.run("sh", "-c", 'echo "$0" > /proc/sys/kernel/hostname', hosts.login.address)
+        there = hosts.on(hosts.login, AREAL_CACHE_DIR=hosts.home, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        suite = [python, "-m", "pytest", "-p", "no:cacheprovider", HERE / "areal_suite.py"]
+        assert subprocess.run([*there, *suite], cwd=hosts.home).returncode == 0
+
+
+@pytest.mark.parametrize("version", ["1.0.3", "1.1.0"])
+def test_an_unfit_version_is_refused_before_anything_is_imported_from_it(tmp_path, version):
+    record = tmp_path / f"areal-{version}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: areal\nVersion: {version}\n")
+    command = [sys.executable, "-c", "import shoal.integrations.areal"]
+    ran = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert ran.stderr.count("Traceback") == 1
+    assert ran.stderr.endswith(f"needs areal from 1.0.4 and below 1.0.5, but this is {version}.\n")
