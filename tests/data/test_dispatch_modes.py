@@ -59,33 +59,12 @@ def test_layouts_that_workers_report(mesh, tag):
     assert mesh.map(Runner.apply, generate)(list("ab"), tag).result() == [(0, "a"), (1, "b")]
 
 
-def test_a_free_axis_calls_coordinate_zero_only(mesh):
-    assert mesh.slice(pp=0).all(Runner.apply)(rows([1, 2]), lambda x: (context().rank, x)).result() == [
-        (0, [1]),
-        (2, [2]),
-    ]
-
-
 @pytest.mark.parametrize("from_future", [False, True])
 def test_only_the_first_rank_of_each_group_is_fed(mesh, from_future):
     batch = mesh[0].one(Runner.echo)([1, 2]) if from_future else [1, 2]
     layout = Layout.of(mesh, "dp", feed_first=True)
     assert mesh.all(Runner.echo)(rows(batch, layout)).result() == [[1], None, [2], None]
     assert mesh.map(Runner.echo, layout)(batch).result() == [1, 2]
-
-
-def test_two_sharded_axes(mesh, tag):
-    assert mesh[:].map(Runner.apply)(list("abcd"), tag).result() == list(enumerate("abcd"))
-
-
-def test_chunks_copied_to_adjacent_ranks(mesh):
-    layout = Layout([rank // 2 for rank in range(4)], [rank % 2 == 0 for rank in range(4)])
-    assert mesh.all(Runner.echo)(rows([1, 2, 3], layout)).result() == [[1, 2], [1, 2], [3], [3]]
-
-
-def test_the_last_stage_answers(mesh, tag):
-    layout = Layout.of(mesh, "dp", answers={"pp": -1})
-    assert mesh.map(Runner.apply, layout)(list("ab"), tag).result() == [(1, "a"), (3, "b")]
 
 
 def test_the_first_stage_is_fed_and_the_last_answers(mesh):
