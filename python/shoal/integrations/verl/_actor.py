@@ -1,0 +1,77 @@
+"""The actor that holds a verl Worker, and how values pass in and out of it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from verl.protocol import DataProto
+
+from ._refs import Ref, extend_ray_get
+
+
+class Holder:
+    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        extend_ray_get()  # for DataProtoFuture.get()
+        self._shoal_worker = cls(*args, **kwargs)
+
+
+def holder_of(cls: type) -> type[Holder]:
+    """It has the Worker's name and methods, so that Shoal's errors and reports name those."""
+    roles = {"": cls, **getattr(cls, "raw_cls_dict", {})}
+    methods = {
+        method_of(role, name): _forwarder(role, name, inspect.iscoroutinefunction(method))
+        for role, of_role in roles.items()
+        for name, method in inspect.getmembers(of_role, inspect.isroutine)
+        if not name.startswith("__")
+    }
+    return type(cls.__name__, (Holder,), methods)
+
+
+def method_of(role: str, name: str) -> str:
+    """`role` is a part of a fused worker, or empty."""
+    return f"{role}__{name}" if role else name
+
+
+def outgoing(value: Any) -> Any:
+    """A DataProto pickles itself through torch.save, which copies its tensors three times at each end."""
+    if isinstance(value, DataProto) and type(value).__getstate__ is DataProto.__getstate__:
+        return _Fields(value)
+    return value
+
+
+class _Fields:
+    def __init__(self, proto: Any) -> None:
+        self._proto = proto
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        proto = self._proto
+        return _proto_of, (type(proto), proto.batch, proto.non_tensor_batch, proto.meta_info)
+
+
+def _proto_of(cls: Any, batch: Any, non_tensor_batch: Any, meta_info: Any) -> Any:
+    proto = cls.__new__(cls)
+    proto.batch, proto.non_tensor_batch, proto.meta_info = batch, non_tensor_batch, meta_info
+    return proto
+
+
+def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:
+    def forward(self: Holder, /, *args: Any, **kwargs: Any) -> Any:
+        return outgoing(_run(self, role, name, args, kwargs))
+
+    async def forward_async(self: Holder, /, *args: Any, **kwargs: Any) -> Any:
+        return outgoing(await _run(self, role, name, args, kwargs))
+
+    return forward_async if is_async else forward
+
+
+def _run(holder: Holder, role: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    worker = holder._shoal_worker
+    method = getattr(worker.fused_worker_dict[role] if role else worker, name)
+    return method(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
+
+
+def _resolved(value: Any) -> Any:
+    """As in Ray, a reference that is itself an argument arrives as its value."""
+    return value.result() if type(value) is Ref else value

@@ -1,0 +1,97 @@
+"""The adapters under the real verl. Its programs run only on a test host, since it may start Ray."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import tomllib
+from pathlib import Path
+
+import frameworks
+import pytest
+from ray_cluster import RayCluster
+from testbed import need
+
+PROGRAMS = Path(__file__).parent / "verl_programs"
+
+pytestmark = pytest.mark.timeout(900)  # the first one installs verl
+
+
+def pretend_installed(folder, name, version):
+    metadata = folder / f"{name}-{version}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    return metadata
+
+
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("metadata")
+    if not any(importlib.metadata.distributions(name="shoal")):  # it is used from its source tree
+        project = tomllib.loads((frameworks.ROOT / "pyproject.toml").read_text())["project"]
+        lines = [f"{name} = {module}" for name, module in project["entry-points"]["verl.plugins"].items()]
+        text = "\n".join(["[verl.plugins]", *lines])
+        (pretend_installed(folder, "shoal", "0") / "entry_points.txt").write_text(text)
+    return {
+        "PYTHONPATH": os.pathsep.join([str(PROGRAMS), str(folder)]),
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "OMP_NUM_THREADS": 1,
+        "HF_HUB_DISABLE_TELEMETRY": 1,
+        "WANDB_MODE": "disabled",
+    }
+
+
+@pytest.fixture
+def hosts():
+    need()
+    with RayCluster(1, frameworks.python_with("verl")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def start_ray(hosts, variables):
+    return lambda machine: hosts.start(machine, cpus=16, **variables)
+
+
+@pytest.fixture
+def run(hosts, variables, tmp_path):
+    def run(program, *arguments, **more):
+        command = [*hosts.on(hosts.login, **variables | more), hosts.python, PROGRAMS / program, *arguments]
+        # Files, since a pipe would wait for whatever else has inherited it.
+        with (tmp_path / "out").open("w+") as output, (tmp_path / "err").open("w+") as errors:
+            code = subprocess.call(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, cwd=tmp_path
+            )
+        assert code == 0, (tmp_path / "err").read_text()
+        return (tmp_path / "out").read_text()
+
+    return run
+
+
+def test_a_group_gives_what_rays_gives(hosts, start_ray, run, tmp_path):
+    run("verl_groups.py", "shoal", "shoal.json")
+    start_ray(hosts.login)
+    run("verl_groups.py", "ray", "ray.json")
+    ours, theirs = (json.loads((tmp_path / name).read_text()) for name in ("shoal.json", "ray.json"))
+    assert ours == theirs
+    assert ours["dp compute"] == [15, 30, 45]
+    assert ours["layout"][0][1][2]["rank"] == ["torch.int64", [1, 1, 1, 2, 2, 2]]
+    assert ours["master"] is ours["colocated, processes"] is True
+
+
+def test_verls_manager_finds_the_engine_and_updates_weights(hosts, start_ray, run):
+    start_ray(hosts.login)
+    run("verl_weights.py")
+
+
+def test_a_ray_actor_drives_a_group_on_two_hosts_and_the_engine_refuses_them(hosts, start_ray, run):
+    start_ray(hosts.login)
+    start_ray(hosts.nodes[0])
+    assert "has ends on 2 hosts or containers (login, n1)" in run("verl_hosts.py")
+
+
+def test_an_unfit_verl_is_told_only_if_it_uses_shoal(run, variables, tmp_path):
+    pretend_installed(tmp_path, "verl", "0.5.0")
+    output = run("verl_unfit.py", PYTHONPATH=os.pathsep.join([str(tmp_path), variables["PYTHONPATH"]]))
+    error = "Shoal's adapter needs verl from 0.9.1 and below 0.10, but this is 0.5.0."
+    assert output.splitlines()[-2:] == [error, error]
