@@ -8,6 +8,7 @@
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
 #   make bench-hosts calls and pushes between test hosts; needs root
+#   make bench-verl  the same verl workers on Shoal and on Ray
 #   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
 PYTHON ?= python3
@@ -29,6 +30,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
+.PHONY: bench-verl
 .PHONY: install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
@@ -49,6 +51,9 @@ bench-starts: $(STAMPS)/bench $(STAMPS)/llm
 
 bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.hosts $(ARGS)
+
+bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.verl $(ARGS)
 
 bench-gpu: $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)
