@@ -1,0 +1,134 @@
+"""A read is one push of a channel made for it. Its two ends swap their descriptions over a Unix socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import struct
+import threading
+import time
+import weakref
+from typing import Any, NamedTuple
+
+from shoal import Error, WaitTimeout, weights
+
+_CREDENTIALS = struct.Struct("iII")  # pid, user and group
+_RETRY_SECONDS = 0.1
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Address(NamedTuple):
+    host: str
+    pid: int
+    socket: str  # abstract, so that no file is left behind
+
+
+class Holder:
+    """Serves this process's results, whatever its actor is doing."""
+
+    def __init__(self, patience: float) -> None:
+        self.results: dict[str, list[Any]] = {}
+        self.address = Address(socket.gethostname(), os.getpid(), f"\0shoal-ray-{os.urandom(16).hex()}")
+        self._patience = patience
+        self._listener = socket.socket(socket.AF_UNIX)
+        _sockets.add(self._listener)
+        self._listener.bind(self.address.socket)
+        self._listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._accept, name="shoal-holder", daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                threading.Thread(
+                    target=self._serve, args=self._listener.accept()[:1], name="shoal-send", daemon=True
+                ).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, which may pass
+                time.sleep(_RETRY_SECONDS)
+
+    def _serve(self, line: socket.socket) -> None:
+        # The reader reports every failure that it lives to see.
+        with line, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError, Error):
+            _admit(line, self._patience)
+            key, theirs = _hear(line)
+            with contextlib.ExitStack() as ends:
+                try:
+                    if (tensors := self.results.get(key)) is None:
+                        raise Error("Ray has freed the result")
+                    sender = ends.enter_context(weights.Sender(_named(tensors)))
+                    own = sender.describe()
+                    sender.connect([own, theirs])
+                except Exception as error:
+                    _say(line, str(error))
+                    return
+                _say(line, own)
+                sender.send(timeout=self._patience)
+
+
+def read(holder: Address, key: str, tensors: list[Any], patience: float) -> None:
+    """Fills `tensors` with that result."""
+    kind = Error
+    try:
+        return _read(holder, key, tensors, patience)
+    except TimeoutError:
+        kind, why = WaitTimeout, f"it was silent for {patience:g} s. It is stopped, or holds the GIL."
+    except (ConnectionError, EOFError):
+        why = "it has ended, or is in another container."
+        if holder.host != (here := socket.gethostname()):
+            why = (
+                f'this is {here}, and tensor_transport="shoal" works within one host. '
+                "Place both actors on one node, or give this method another transport."
+            )
+    except Error as error:
+        why = str(error)
+    # Not chained: Ray keeps the error, and the cause's frames would keep the channel's memory.
+    raise kind(f"cannot read tensors from pid {holder.pid} on {holder.host}: {why}")
+
+
+def _read(holder: Address, key: str, tensors: list[Any], patience: float) -> None:
+    with socket.socket(socket.AF_UNIX) as line, weights.Receiver(_named(tensors)) as receiver:
+        own = receiver.describe()
+        line.connect(holder.socket)
+        _admit(line, patience)
+        _say(line, (key, own))
+        if isinstance(theirs := _hear(line), str):
+            raise Error(theirs)
+        receiver.connect([own, theirs])
+        receiver.receive(timeout=patience)
+
+
+def _named(tensors: list[Any]) -> dict[str, Any]:
+    return {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
+
+
+def _admit(line: socket.socket, patience: float) -> None:
+    """An abstract socket has no permissions, so nothing is unpickled before this."""
+    _sockets.add(line)
+    _, user, _ = _CREDENTIALS.unpack(
+        line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+    if user != os.geteuid():
+        raise Error("it is another user's process")
+    line.settimeout(patience)
+
+
+def _say(line: socket.socket, message: object) -> None:
+    line.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)
+
+
+def _hear(line: socket.socket) -> Any:
+    """Each end says one thing, so reading ahead loses nothing."""
+    with line.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+def _close_sockets() -> None:
+    """A fork that kept them would hide its parent's death."""
+    for one in list(_sockets):
+        if (descriptor := one.detach()) >= 0:
+            os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=_close_sockets)
