@@ -17,7 +17,7 @@ def main() -> int:
     rows: list[report.Row] = []
     for name in arguments.workloads:
         workload = WORKLOADS[name]
-        systems = [system for system in ("shoal", *workload.rivals) if system in arguments.systems]
+        systems = [system for system in (workload.own, *workload.rivals) if system in arguments.systems]
         rows += report.rows_of(name, workload, take_turns(runner.run, name, systems, arguments.trials))
     print(report.table(rows))
     write_json(arguments.json, rows, isolation=runner.isolation)

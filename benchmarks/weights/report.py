@@ -20,11 +20,11 @@ class Row:
 
 def rows_of(name: str, workload: Workload, outcomes: dict[str, list[Outcome]]) -> list[Row]:
     rows = []
-    for index, metric in enumerate(workload.metrics if "shoal" in outcomes else []):
-        cell = cell_of(outcomes["shoal"], index)
+    for index, metric in enumerate(workload.metrics if workload.own in outcomes else []):
+        cell = cell_of(outcomes[workload.own], index)
         met = None if metric.at_most is None or cell.value is None else cell.value <= metric.at_most
         target = "" if metric.at_most is None else f"at most {metric.at_most:g}"
-        rows.append(Row(name, metric, "shoal", cell, None, target, met))
+        rows.append(Row(name, metric, workload.own, cell, None, target, met))
     own = rows[0].cell.value if rows else None
     for system, least in workload.rivals.items():
         if system in outcomes:
@@ -45,7 +45,7 @@ def table(rows: list[Row]) -> str:
 
 
 def exit_status(rows: list[Row]) -> int:
-    return int(any(row.cell.status != "ok" for row in rows if row.system == "shoal"))
+    return int(any(row.cell.status != "ok" for row in rows if row.system in ("shoal", "ray-shoal")))
 
 
 def _line(row: Row) -> list[str]:

@@ -24,6 +24,7 @@ class Workload:
     setup: Setup = Setup()
     # Those who also give the first metric, and how many times their speed Shoal is to reach.
     rivals: dict[str, float | None] = field(default_factory=dict)
+    own: str = "shoal"  # the system that the targets are for
 
 
 def _planning(side: str) -> list[Metric]:
@@ -38,6 +39,9 @@ WORKLOADS = {
     "push": Workload(
         [Metric("GPT-2, actor to actor", "ms")],
         rivals={"gloo": 4, "ray-direct": 6, "ray-store": 15},
+    ),
+    "ray-transport": Workload(
+        [Metric("GPT-2, Ray actor to Ray actor", "ms")], rivals={"ray-direct": 3}, own="ray-shoal"
     ),
     "shared": Workload([Metric("GPT-2, from shared memory", "ms")], Setup(is_shared=True), {"memcpy": 0.8}),
     "reshard": Workload(

@@ -7,10 +7,11 @@ SYSTEMS = {
     "shoal": f"{__name__}.shoal_channel",
     "gloo": f"{__name__}.gloo",
     "ray-direct": f"{__name__}.ray_direct",
+    "ray-shoal": f"{__name__}.ray_shoal",
     "ray-store": f"{__name__}.ray_store",
     "memcpy": f"{__name__}.memcpy",
 }
-PEERS = ("gloo", "ray-direct", "ray-store")
+PEERS = ("gloo", "ray-direct", "ray-shoal", "ray-store")
 GPU_SYSTEMS = {
     "shoal": SYSTEMS["shoal"],
     "device-copy": f"{__name__}.device_copy",
