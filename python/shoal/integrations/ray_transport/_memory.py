@@ -1,5 +1,6 @@
 """Memory for received tensors. The first write to a page costs several copies of it, so pages are reused."""
 
+import contextlib
 import math
 import mmap
 import weakref
@@ -28,7 +29,10 @@ def _take(size: int) -> mmap.mmap:
         if len(block) == size and _idle.pop(key, None) is not None:
             return block
     _drop(size)  # or sizes that never repeat would pile up
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel may have no huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
 
 
 def _give_back(block: mmap.mmap) -> None:
