@@ -4,7 +4,9 @@ import asyncio
 import os
 import signal
 import sys
+import types
 
+import plain_engine
 import pytest
 import requests
 import transformers
@@ -19,24 +21,30 @@ import shoal
 from shoal.integrations.areal import ShoalScheduler
 
 NAMES = {"experiment_name": "tests", "trial_name": "first"}
-SPEC = cli_args.SchedulingSpec(cmd="python -m areal.infra.rpc.rpc_server", env_vars={"GIVEN": "a,b=c"})
+VARIABLES = {"GIVEN": "a,b=c", "PYTEST_CURRENT_TEST": ""}  # roles share imports only if their variables agree
+SPEC = cli_args.SchedulingSpec(cmd="python -m areal.infra.rpc.rpc_server", env_vars=VARIABLES)
+QUICK = {"threads": 1, "preload": ["areal_engines"]}
 ALONE = {"rpc_meta": {"broadcast": False}}
 LENGTHS = [3, 12, 5, 9]
 
 
+def configured(kind, folder, **fields):
+    config = kind(**NAMES, seed=7, **fields)
+    config.cluster.fileroot = config.cluster.name_resolve.nfs_record_root = str(folder)
+    return config
+
+
 @pytest.fixture(scope="module")
 def scheduler(cluster, tmp_path_factory):
-    config = cli_args.BaseExperimentConfig(**NAMES, seed=7)
-    config.cluster.fileroot = str(tmp_path_factory.mktemp("files"))
-    config.cluster.name_resolve.nfs_record_root = str(tmp_path_factory.mktemp("names"))
-    scheduler = ShoalScheduler(cluster, config, threads=1, preload=["areal_engines"])
+    config = configured(cli_args.BaseExperimentConfig, tmp_path_factory.mktemp("files"))
+    scheduler = ShoalScheduler(cluster, config, **QUICK)
     yield scheduler
     scheduler.delete_workers()
 
 
 @pytest.fixture(scope="module")
-def start(scheduler, tmp_path_factory):
-    """Starts a role of AReaL's FSDP engines, on a tiny model."""
+def engine_config(tmp_path_factory):
+    """For AReaL's FSDP engines, on a tiny model."""
     path = tmp_path_factory.mktemp("model")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     model = transformers.Qwen2Config(vocab_size=32, num_hidden_layers=1, **sizes)
@@ -44,8 +52,8 @@ def start(scheduler, tmp_path_factory):
     words = Tokenizer(models.BPE({str(number): number for number in range(32)}, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(path)
 
-    def start(role, backend, **strategy):
-        config = cli_args.TrainEngineConfig(
+    def engine_config(backend, **strategy):
+        return cli_args.TrainEngineConfig(
             **NAMES,
             path=str(path),
             backend=backend,
@@ -55,7 +63,14 @@ def start(scheduler, tmp_path_factory):
             scheduling_spec=(SPEC,),
             scheduling_strategy=cli_args.SchedulingStrategy(**strategy),
         )
-        controller = Trainer.as_controller(config, scheduler)
+
+    return engine_config
+
+
+@pytest.fixture(scope="module")
+def start(scheduler, engine_config):
+    def start(role, backend, on=scheduler, **strategy):
+        controller = Trainer.as_controller(engine_config(backend, **strategy), on)
         controller.initialize(role, FinetuneSpec(1, 400, 4), addr=None)
         return controller
 
@@ -173,7 +188,7 @@ def test_a_colocated_role(scheduler, actor, start, fork):
 
 
 def test_a_specs_own_server_is_started_and_stopped(scheduler):
-    guard = cli_args.SchedulingSpec(cmd=f"{sys.executable} -m areal.infra.rpc.guard")
+    guard = cli_args.SchedulingSpec(cmd=f"{sys.executable} -m areal.infra.rpc.guard", env_vars=VARIABLES)
     scheduler.create_workers(Job("data", 1, [guard]))
     (worker,) = scheduler.get_workers("data")
     health = f"http://{worker.ip}:{worker.worker_ports[0]}/health"
@@ -182,7 +197,7 @@ def test_a_specs_own_server_is_started_and_stopped(scheduler):
     with pytest.raises(requests.ConnectionError):
         requests.get(health)
 
-    scheduler.create_workers(Job("data", 1, [cli_args.SchedulingSpec(cmd="false")]))
+    scheduler.create_workers(Job("data", 1, [cli_args.SchedulingSpec(cmd="false", env_vars=VARIABLES)]))
     with pytest.raises(exceptions.WorkerCreationError, match="`false` ended with code 1"):
         scheduler.get_workers("data")
 
@@ -244,3 +259,40 @@ def test_destroying_the_controller_ends_its_workers(scheduler, actor):
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
     with pytest.raises(exceptions.WorkerNotFoundError):
         scheduler.get_workers("actor")
+
+
+def test_areals_trainer_trains_and_saves(cluster, engine_config, tmp_path, monkeypatch):
+    from areal import SFTTrainer  # only once areal_engines has set the services aside
+
+    class OnShoal(SFTTrainer):
+        def _init_scheduler(self):
+            return ShoalScheduler(cluster, self.config, **QUICK)
+
+    actor = engine_config("fsdp:d2")
+    config = configured(cli_args.SFTConfig, tmp_path, actor=actor, tokenizer_path=actor.path)
+    config.train_dataset = cli_args.TrainDatasetConfig(path="", type="sft", batch_size=2)
+    for part in (config.saver, config.recover, config.evaluator, config.stats_logger):
+        vars(part).update(NAMES, fileroot=str(tmp_path))
+    config.saver.freq_epochs = 1
+    # The saver imports this engine, which needs Triton, only to see that ours is another.
+    archon = types.SimpleNamespace(ArchonEngine=type("ArchonEngine", (), {}))
+    monkeypatch.setitem(sys.modules, "areal.experimental.engine.archon_engine", archon)
+    rows = [{key: item[key][0].tolist() for key in ("input_ids", "loss_mask")} for item in batch()]
+    with OnShoal(config, rows) as trainer:
+        trainer.train()
+        assert trainer.actor.get_version() == 2
+    (saved,) = tmp_path.rglob("model.safetensors")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert not load(saved.parent).lm_head.weight.equal(load(actor.path).lm_head.weight)
+
+
+def test_a_role_on_two_hosts(start):
+    with plain_engine.start() as cluster:
+        actor = start("spread", "fsdp:d2", on=ShoalScheduler(cluster, hosts="all", threads=1))
+        assert [worker.ip for worker in actor.workers] == ["10.77.0.1", "10.77.0.2"]
+        actor.train_lm(batch())
+        made = actor._custom_function_call("tag", batch([300_000, 2]))
+        moved = actor._custom_function_call("tag", [trajectory(400_000), made[0]], factor=3)
+        assert (made[0]["group"], moved[1]["group"]) == (0, 1)
+        assert tokens(moved[1:]) == times(3, [300_000])
+        actor.destroy()

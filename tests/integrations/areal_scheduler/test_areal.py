@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -16,10 +17,13 @@ HERE = Path(__file__).parent
 def test_areals_controllers_drive_the_scheduler():
     need()
     python = python_with("areal")
-    with RayCluster(0, python) as hosts:  # no Ray is started, but AReaL loads it
+    with RayCluster(2, python) as hosts:  # no Ray is started, but AReaL loads it
         # AReaL looks for a route to a public address, unless the host's name gives it its own.
-        hosts.login.run("sh", "-c", 'echo "$0" > /proc/sys/kernel/hostname', hosts.login.address)
-        there = hosts.on(hosts.login, AREAL_CACHE_DIR=hosts.home, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        for host in (hosts.login, *hosts.nodes):
+            host.run("sh", "-c", 'echo "$0" > /proc/sys/kernel/hostname', host.address)
+        nodes = json.dumps({node.name: node.prefix for node in hosts.nodes})
+        thrift = {"OMP_NUM_THREADS": 1, "TORCHDYNAMO_DISABLE": 1}  # compiling the loss would take minutes
+        there = hosts.on(hosts.login, TEST_HOSTS=nodes, AREAL_CACHE_DIR=hosts.home, **thrift)
         suite = [python, "-m", "pytest", "-p", "no:cacheprovider", HERE / "areal_suite.py"]
         assert subprocess.run([*there, *suite], cwd=hosts.home).returncode == 0
 
