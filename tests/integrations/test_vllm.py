@@ -1,0 +1,103 @@
+"""The vLLM extension in a real engine, by itself and under OpenRLHF.
+
+vLLM reports usage unless it is told not to, so it runs only on a test host, which has no way out.
+"""
+
+import importlib.metadata
+import os
+import subprocess
+import types
+from pathlib import Path
+
+import frameworks
+import pytest
+import testbed
+from ray_cluster import RayCluster
+
+import shoal
+from shoal import weights
+from shoal.integrations import openrlhf
+from shoal.integrations.vllm import Engines, WorkerExtension
+
+HERE = Path(__file__).parent
+
+PLUGIN = {
+    "test_kernels-0.dist-info/METADATA": "Name: test-kernels\nVersion: 0\n",
+    "test_kernels-0.dist-info/entry_points.txt": "[vllm.general_plugins]\nkernels = vllm_kernels:install\n",
+}
+# OpenRLHF imports these names for ring attention. Their package needs CUDA to install.
+FLASH_ATTN = {
+    "flash_attn/bert_padding.py": "index_first_axis = pad_input = rearrange = unpad_input = None\n",
+    "flash_attn/utils/distributed.py": "all_gather = None\n",
+}
+
+
+@pytest.fixture
+def host():
+    testbed.need()
+    with RayCluster(1, frameworks.python_with("vllm")) as cluster:
+        yield cluster
+
+
+def variables(host, files):
+    for name, text in files.items():
+        (file := host.home / "extra" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    return {
+        "PYTHONPATH": os.pathsep.join([str(host.home / "extra"), str(HERE)]),
+        "VLLM_NO_USAGE_STATS": 1,
+        "DO_NOT_TRACK": 1,
+        "VLLM_HOST_IP": host.nodes[0].address,  # or it looks for a route to a public address
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_KVCACHE_SPACE": 1,
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": 1,
+        "TORCH_COMPILE_DISABLE": 1,
+    }
+
+
+def run(host, settings, script, *arguments):
+    command = [*host.on(host.nodes[0], **settings), host.python, "-u", HERE / script, *arguments]
+    with (host.home / "output").open("w") as log:  # not a pipe, which a stray worker would keep open
+        code = subprocess.call(command, cwd=host.home, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    output = (host.home / "output").read_text()
+    assert code == 0, output
+    return output
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(1200)
+def test_an_engine_samples_from_pushed_weights(host):
+    output = run(host, variables(host, PLUGIN), "vllm_driver.py")
+    assert "the last push left this model half written" in output
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(1200)
+def test_openrlhf_syncs_through_shoal(host):
+    settings = variables(host, PLUGIN | FLASH_ATTN)
+    host.start(host.nodes[0], gpus=3, **settings)  # OpenRLHF asks for them, and Ray only counts
+    run(host, settings, "openrlhf_driver.py", host.nodes[0].address)
+
+
+def connect_to(**model_config):
+    """For the checks that come before anything of vLLM's is used."""
+    worker = WorkerExtension()
+    worker.model_config = types.SimpleNamespace(**model_config)
+    with weights.Sender({}) as sender:
+        Engines(lambda method, args: [getattr(worker, method)(*args)]).connect(sender)
+
+
+def test_unfit_versions_are_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.10.2")
+    with pytest.raises(shoal.Error, match=r"needs vllm from 0\.29 and below 0\.30, but this is 0\.10\.2"):
+        connect_to(quantization=None)
+    with pytest.raises(shoal.Error, match=r"needs openrlhf from 0\.11\.2"):
+        openrlhf.install()
+
+
+def test_a_quantized_model_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.29.0")
+    with pytest.raises(shoal.Error, match=r"quantized \(fp8\)"):
+        connect_to(quantization="fp8")
