@@ -1,5 +1,6 @@
 """A Ray driver that runs each case named on its input. Actors start slowly, so the cases share them."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -24,6 +25,9 @@ MIB = 2**20
 
 @ray.remote(num_cpus=0, resources={"near": 0.01})
 class Actor:
+    def __init__(self):
+        ray_transport.register()  # Ray does not do it again after a restart
+
     def run(self, function, *args):
         return function(*args)
 
@@ -166,8 +170,12 @@ def another_host_is_an_error():
 
 
 def nothing_leaks():
+    def in_use():
+        ctypes.CDLL(None).malloc_trim(0)  # glibc keeps hundreds of MiB of the tensors that were freed
+        return psutil.Process().memory_info().rss
+
     def resident():
-        return [run(actor, lambda: psutil.Process().memory_info().rss) for actor in (giver, reader)]
+        return [run(actor, in_use) for actor in (giver, reader)]
 
     before = resident()
     for step in range(40):
@@ -209,6 +217,11 @@ def a_dead_reader_spares_the_giver():
     wait_until_clean(giver)
 
 
+def a_restarted_reader_reads():
+    ray.get(mortal_reader.run.options(max_task_retries=-1).remote(os.getpid))
+    assert run(mortal_reader, values_in, giver.give.remote(filled, 9)) == [9]
+
+
 def a_dead_giver_is_an_error():
     def fork():
         if not (child := os.fork()):
@@ -230,7 +243,8 @@ def a_dead_giver_is_an_error():
 
 if __name__ == "__main__":
     ray.init(log_to_driver=False, _node_ip_address=sys.argv[1])
-    giver, reader, mortal_giver, mortal_reader = (Actor.remote() for _ in range(4))
+    giver, reader, mortal_giver = (Actor.remote() for _ in range(3))
+    mortal_reader = Actor.options(max_restarts=1).remote()
     far = Actor.options(resources={"far": 1}).remote()
     for case in sys.stdin:
         try:

@@ -53,8 +53,9 @@ def run_case(nodes):
         "another_host_is_an_error",
         "nothing_leaks",
         "a_stopped_giver_is_an_error",
-        # These two end actors that the others use.
+        # These end actors that the others use.
         "a_dead_reader_spares_the_giver",
+        "a_restarted_reader_reads",
         "a_dead_giver_is_an_error",
     ],
 )
