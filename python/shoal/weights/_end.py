@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Round:
     least_version: int = 0
     is_new_version: bool = True
     is_given_up: Callable[[], bool] = bool
+    is_closed: Callable[[], bool] = bool
 
     def version_after(self, latest: int) -> int:
         return latest + self.is_new_version
@@ -53,6 +55,8 @@ class Round:
     def wait(self, pump: _core.Pump, step: Callable[[float], bool], *, is_before_start: bool = False) -> None:
         moved, since, has_spoken = pump.bytes_moved(), time.monotonic(), False
         while not step(min(_SLICE_SECONDS, self.timeout or _SLICE_SECONDS)):
+            if self.is_closed():
+                raise Error("this end of the channel was closed during the push")
             if moved != pump.bytes_moved():
                 moved, since = pump.bytes_moved(), time.monotonic()
             waited = time.monotonic() - since
@@ -78,6 +82,7 @@ class End:
             )
         self._weights, self._delta, self._group = weights, delta, group
         self._port: _core.Port | None = _core.Port()
+        self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
         self._route: Route | None = None
         self._series = self._number = 0
@@ -125,7 +130,8 @@ class End:
         self._series, self._number = series, 0
 
     def close(self) -> None:
-        """Frees its memory. Ends that wait for this one fail."""
+        """Frees its memory. Ends that wait for this one fail. Without a group, so does its own wait."""
+        self._closed.set()
         if self._port:
             self._port.close()
         self._port = self._part = self._route = None
@@ -156,7 +162,7 @@ class End:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
         self._number += 1
-        return Round(self._series, self._number, timeout)
+        return Round(self._series, self._number, timeout, is_closed=self._closed.is_set)
 
     def _take_stock(self) -> tuple[Inventory | None, bool]:
         """What it holds, and whether that comes one tensor at a time."""

@@ -84,10 +84,10 @@ class Receiver(End):
 
     def _push(self, push: Round, weights: Any) -> Report:
         assert self._route
-        began = time.monotonic()
+        began, route = time.monotonic(), self._route
         for _ in self._run(push, lambda part: self._own_tensors(weights, part)):
             pass
-        return Report(self._version, self._route.bytes_moved(), time.monotonic() - began)
+        return Report(self._version, route.bytes_moved(), time.monotonic() - began)
 
     def _run(self, push: Round, make: Callable[[Part], Tensors]) -> Generator[tuple[str, Any], None, None]:
         assert self._route
