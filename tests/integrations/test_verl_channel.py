@@ -2,6 +2,9 @@
 
 import asyncio
 import dataclasses
+import runpy
+import sys
+import types
 
 import pytest
 import torch
@@ -95,3 +98,32 @@ def test_ends_that_make_no_channel_are_refused(ends):
         check([first, second])
     with pytest.raises(shoal.Error, match=r"on 2 hosts or containers \(.*elsewhere"):
         check([sender, dataclasses.replace(first, host="elsewhere")])
+
+
+@pytest.mark.parametrize("sends", [True, False])
+def test_a_cancelled_push_leaves_no_thread_waiting(ends, sends):
+    async def cancel():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ends[0].send([]) if sends else collect(ends[1]), 0.3)
+
+    asyncio.run(cancel())  # which joins its threads
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_verls_master_finishes_its_generator_when_a_receiver_is_gone(monkeypatch, is_async):
+    registry = types.SimpleNamespace(register=lambda name: lambda engine: engine)
+    base = types.SimpleNamespace(CheckpointEngine=object, CheckpointEngineRegistry=registry)
+    monkeypatch.setitem(sys.modules, "verl.checkpoint_engine.base", base)
+    engine = runpy.run_module("shoal.integrations.verl._engine")["ShoalCheckpointEngine"]
+    master, rollout = engine(1000, is_master=True, device="cpu"), engine(1000, device="cpu")
+    master.init_process_group([one.prepare()["card"] for one in (master, rollout)])
+    rollout.finalize()
+    pairs = ((str(number), torch.zeros(250)) for number in range(9))
+
+    async def slowly():
+        for pair in pairs:
+            yield pair
+
+    with pytest.raises(shoal.Error):
+        asyncio.run(master.send_weights(slowly() if is_async else pairs))
+    assert not list(pairs)

@@ -59,7 +59,11 @@ class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._end = None
 
     async def send_weights(self, weights: Iterable[Pair], global_steps: int | None = None) -> None:
-        await (self._prepared().send(weights) if self.is_master else drain(weights))
+        try:
+            if self.is_master:
+                await self._prepared().send(weights)
+        finally:
+            await drain(weights)  # after a failure too, or the other ranks would wait in a collective
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Pair]:
         async with contextlib.aclosing(self._prepared().batches()) as batches:
