@@ -326,6 +326,37 @@ def room_for_threads(pid: int, /) -> tuple[int, str] | None:
 
 def die_with(parent: int, /) -> bool: ...
 
+# Processes that have no agent
+
+def describe_process(pid: int, stack_file: int | None, package: str, /) -> str:
+    """As JSON, with the keys of state.json. With its stack file it is examined, which takes a moment."""
+
+class Coroner:
+    """For a process that descends from `ancestor`."""
+
+    def __init__(self, ancestor: int, package: str, /) -> None: ...
+    def look(self) -> None:
+        """Every few seconds, so that an old out-of-memory kill does not explain a new death."""
+
+    def obituary(
+        self,
+        *,
+        pid: int,
+        signal: int,
+        code: int,
+        peak_bytes: int,
+        method: str,
+        call: int,
+        open_calls: int,
+        seconds: float,
+        errors: list[str],
+        quiet_seconds: float,
+        crash: str,
+        shortage: str,
+        how: str,
+    ) -> str:
+        """`seconds` is the time in or since that call, and `crash` what faulthandler wrote."""
+
 # Signals and messages
 
 STACK_SIGNAL: int

@@ -5,6 +5,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE shoal_rpc shoal_transfer shoal_warnings)
+target_link_libraries(_core PRIVATE shoal_agent shoal_rpc shoal_transfer shoal_warnings)
 
 install(TARGETS _core shoal-agent DESTINATION shoal)

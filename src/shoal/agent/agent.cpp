@@ -297,7 +297,7 @@ std::string Agent::state(const Examination* examination, Time now) const {
 
 void Agent::begin_examination(Time now) {
   if (examination_) return;
-  examination_.emplace(subjects(), now);
+  examination_.emplace(examinees(subjects()), now);
   if (headquarters_) {
     examination_->set_calls({});
     return;
@@ -311,7 +311,7 @@ void Agent::begin_examination(Time now) {
 
 Time Agent::examine(Time now) {
   if (!examination_) return kNever;
-  if (const Time next = examination_->advance(subjects(), now); next != kNever) return next;
+  if (const Time next = examination_->advance(examinees(subjects()), now); next != kNever) return next;
   if (const Time due = examination_->began() + limits::kHostReport;
       now < due && !outposts_.have_answered(true))
     return due;

@@ -1,5 +1,7 @@
 #include "shoal/agent/examination.h"
 
+#include "shoal/base/limits.h"
+
 namespace shoal::agent {
 namespace {
 
@@ -7,7 +9,11 @@ bool is_runnable(pid_t pid) { return sys::status_of(pid).value_or(sys::ProcessSt
 
 }  // namespace
 
-Examination::Examination(const Subjects& subjects, Time now) : began_(now) {
+void Examination::Finding::add_to(JsonObject& json) const {
+  stacks.add_to(json.add("cores", cores).add("runnable", runnable).add("hogs_gil", hogs_gil));
+}
+
+Examination::Examination(const Examinees& subjects, Time now) : began_(now) {
   for (const auto& [worker, subject] : subjects) {
     cases_[worker] = {.finding = {.runnable = is_runnable(subject->pid())},
                       .cpu = sys::cpu_time_of(subject->pid())};
@@ -19,7 +25,7 @@ const Examination::Finding* Examination::finding(rpc::WorkerId worker) const {
   return found == cases_.end() ? nullptr : &found->second.finding;
 }
 
-Time Examination::advance(const Subjects& subjects, Time now) {
+Time Examination::advance(const Examinees& subjects, Time now) {
   if (now < began_ + limits::kCpuSample) return began_ + limits::kCpuSample;
   bool waits = false;
   for (auto& [worker, entry] : cases_) {
@@ -36,14 +42,14 @@ Time Examination::advance(const Subjects& subjects, Time now) {
   return (waits || !calls_) && now < asked_at_ + limits::kStackWait ? now + limits::kStackPoll : kNever;
 }
 
-void Examination::ask_for_stacks(const Subject& subject, Case& entry, Time now) const {
+void Examination::ask_for_stacks(const Examinee& subject, Case& entry, Time now) const {
   entry.finding.cores =
       std::chrono::duration<double>(sys::cpu_time_of(subject.pid()) - entry.cpu) / (now - began_);
   entry.finding.runnable = entry.finding.runnable && is_runnable(subject.pid());
   entry.is_open = subject.ask_for_stacks();
 }
 
-void Examination::read_stacks(const Subject& subject, Case& entry, Time now) {
+void Examination::read_stacks(const Examinee& subject, Case& entry, Time now) {
   const StackDump& stacks = entry.finding.stacks = subject.stacks();
   if (stacks.runs_python) entry.is_open = false;
   if (!stacks.holds_gil || stacks.runs_python) return;

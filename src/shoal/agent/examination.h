@@ -4,13 +4,11 @@
 #include <optional>
 #include <vector>
 
-#include "shoal/agent/subject.h"
+#include "shoal/agent/examinee.h"
 #include "shoal/rpc/sequencer.h"
 #include "shoal/sys/process.h"
 
 namespace shoal::agent {
-
-using Subjects = std::map<rpc::WorkerId, const Subject*>;
 
 // A close look at every process, in steps, so that the agent goes on meanwhile: first whether each uses the
 // CPU, before a signal disturbs it; then its stacks, and whether its main thread gets to run Python.
@@ -21,12 +19,14 @@ class Examination {
     bool runnable = false;  // its main thread, both times, which on a crowded machine says more
     bool hogs_gil = false;  // its main thread holds the GIL and does not come back to Python
     StackDump stacks{};
+
+    void add_to(JsonObject& json) const;
   };
 
-  Examination(const Subjects& subjects, Time now);
+  Examination(const Examinees& subjects, Time now);
 
   // Returns when to come again, or kNever when it is done.
-  Time advance(const Subjects& subjects, Time now);
+  Time advance(const Examinees& subjects, Time now);
   void set_calls(std::vector<rpc::CallSurvey> calls) { calls_ = std::move(calls); }
 
   [[nodiscard]] Time began() const { return began_; }
@@ -42,8 +42,8 @@ class Examination {
     Time dumped_at = kNever;
   };
 
-  void ask_for_stacks(const Subject& subject, Case& entry, Time now) const;
-  static void read_stacks(const Subject& subject, Case& entry, Time now);
+  void ask_for_stacks(const Examinee& subject, Case& entry, Time now) const;
+  static void read_stacks(const Examinee& subject, Case& entry, Time now);
 
   Time began_;
   Time asked_at_ = kNever;

@@ -1,7 +1,5 @@
 #include "shoal/agent/snapshot.h"
 
-#include <array>
-
 #include "shoal/base/json.h"
 
 namespace shoal::agent {
@@ -19,18 +17,6 @@ auto each(const Items& items, const Convert& convert) {
   return converted;
 }
 
-std::vector<JsonObject> json_of_stack(const Stack& stack) {
-  return each(stack, [](const StackFrame& frame) {
-    constexpr std::array kOwners{"user", "library", "shoal"};
-    return JsonObject()
-        .add("file", frame.file)
-        .add("line", frame.line)
-        .add("function", frame.function)
-        .add("place", frame.place())
-        .add("owner", kOwners.at(static_cast<std::size_t>(frame.owner)));
-  });
-}
-
 JsonObject json_of_call(const rpc::CallSurvey& call) {
   return JsonObject()
       .add("id", call.id)
@@ -40,10 +26,6 @@ JsonObject json_of_call(const rpc::CallSurvey& call) {
       .add("behind", call.behind)
       .add("finished", call.finished)
       .add("missing", call.missing);
-}
-
-void add_stacks(JsonObject& json, const StackDump& stacks) {
-  json.add("threads", each(stacks.threads, json_of_stack)).add("tasks", each(stacks.tasks, json_of_stack));
 }
 
 void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
@@ -63,9 +45,7 @@ void add_process(JsonObject& json, const Subject& process, const Examination::Fi
       .add("process_state", std::string(1, status.state))
       .add("thread_count", status.threads)
       .add("resident_bytes", status.resident_bytes);
-  if (finding == nullptr) return;
-  json.add("cores", finding->cores).add("runnable", finding->runnable).add("hogs_gil", finding->hogs_gil);
-  add_stacks(json, finding->stacks);
+  if (finding != nullptr) finding->add_to(json);
 }
 
 JsonObject json_of_worker(const Child& child, const Examination* examination, Time now) {
@@ -82,7 +62,7 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
       .add("detail", phase.detail);
   if (const auto& ending = child.ending()) {
     add_call(json, ending->activity, ending->time);
-    add_stacks(json.add("waiting_for", ending->waiting_for), ending->stacks);
+    ending->stacks.add_to(json.add("waiting_for", ending->waiting_for));
   } else if (const Subject* process = child.process()) {
     add_call(json, process->board().activity.load(), now);
     add_process(json, *process, examination ? examination->finding(order.worker) : nullptr);

@@ -1,6 +1,7 @@
 #include "shoal/agent/stacks.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <filesystem>
 
@@ -46,6 +47,23 @@ std::optional<StackFrame> frame_in(std::string_view line, std::string_view packa
   return frame;
 }
 
+std::vector<std::vector<JsonObject>> json_of(const std::vector<Stack>& stacks) {
+  constexpr std::array kOwners{"user", "library", "shoal"};
+  std::vector<std::vector<JsonObject>> json;
+  for (const Stack& stack : stacks) {
+    std::vector<JsonObject>& frames = json.emplace_back();
+    for (const StackFrame& frame : stack) {
+      frames.emplace_back()
+          .add("file", frame.file)
+          .add("line", frame.line)
+          .add("function", frame.function)
+          .add("place", frame.place())
+          .add("owner", kOwners.at(static_cast<std::size_t>(frame.owner)));
+    }
+  }
+  return json;
+}
+
 }  // namespace
 
 std::string StackFrame::place() const {
@@ -73,6 +91,10 @@ std::string StackDump::last_line(std::string_view method) const {
   if (innermost == stack.end()) return "";
   if (users == stack.end() || users == innermost) return innermost->place();
   return concat(users->place(), ", inside ", innermost->place());
+}
+
+void StackDump::add_to(JsonObject& json) const {
+  json.add("threads", json_of(threads)).add("tasks", json_of(tasks));
 }
 
 StackDump parse_stacks(std::string_view text, std::string_view package) {

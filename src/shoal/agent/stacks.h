@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shoal/base/json.h"
+
 namespace shoal::agent {
 
 struct StackFrame {
@@ -36,6 +38,7 @@ struct StackDump {
   // The user's innermost line on the first thread, or in its loop's task for `method`, and the library
   // function that it was in. May be empty.
   [[nodiscard]] std::string last_line(std::string_view method = "") const;
+  void add_to(JsonObject& json) const;
 };
 
 // `package` is the folder of Shoal's Python files. Of text with a crash in it, only the crash is read.

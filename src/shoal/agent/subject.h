@@ -2,36 +2,34 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
-#include "shoal/agent/stacks.h"
+#include "shoal/agent/examinee.h"
 #include "shoal/recorder/drain.h"
 
 namespace shoal::agent {
 
 // A process whose recorder and stack file the agent holds: the driver, or a worker.
-class Subject {
+class Subject final : public Examinee {
  public:
   // Takes what it needs from `fds`, which are in the order of rpc::WorkerFd.
   Subject(pid_t pid, std::vector<sys::Fd>& fds, std::string record_path, std::string package);
 
   // Of the Python process, once a wrapper has started one.
-  [[nodiscard]] pid_t pid() const;
+  [[nodiscard]] pid_t pid() const override;
   [[nodiscard]] const recorder::Board& board() const { return record_.recorder().board(); }
   [[nodiscard]] std::uint64_t progress() const { return record_.recorder().progress(); }
   void drain_record() { record_.run(); }
 
-  // False if no answer can come, as from a stopped process or one that has not loaded Shoal yet.
-  [[nodiscard]] bool ask_for_stacks() const;
-  // As much as it has written since.
-  [[nodiscard]] StackDump stacks() const;
-
  private:
-  mutable pid_t pid_;
+  mutable pid_t python_;
   recorder::Drain record_;
-  sys::Fd stack_file_;
-  std::string package_;
 };
+
+using Subjects = std::map<rpc::WorkerId, const Subject*>;
+
+inline Examinees examinees(const Subjects& subjects) { return {subjects.begin(), subjects.end()}; }
 
 }  // namespace shoal::agent

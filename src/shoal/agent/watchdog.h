@@ -5,7 +5,7 @@
 #include <string>
 
 #include "shoal/agent/crew.h"
-#include "shoal/agent/examination.h"
+#include "shoal/agent/subject.h"
 
 namespace shoal::agent {
 
