@@ -88,17 +88,26 @@ def _prune(host: str) -> None:
 
 
 class RunFolder:
-    def __init__(self, name: str | None, host: str, stall_after: float | None) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        host: str,
+        stall_after: float | None,
+        *,
+        pid: int | None = None,
+        command: list[str] | None = None,
+    ) -> None:
+        """`pid` and `command` are the driver's, if that is another process."""
         self.run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.name = name or self.run
         self._record: dict[str, Any] = {
             "format": FORMAT,
             "name": self.name,
             "host": host,
-            "pid": os.getpid(),
+            "pid": pid or os.getpid(),
             "started": time.time(),
             "started_monotonic_ns": time.monotonic_ns(),
-            "command": sys.orig_argv,
+            "command": command or sys.orig_argv,
             "interactive": hasattr(sys, "ps1") or "ipykernel" in sys.modules,
             "stall_after": stall_after,
             "meshes": [],
@@ -121,7 +130,10 @@ class RunFolder:
     def note_error(self, error: BaseException) -> None:
         from ._failures import summary_of
 
-        self._record["error"] = summary_of(error)
+        self.note_summary(summary_of(error))
+
+    def note_summary(self, error: str) -> None:
+        self._record["error"] = error
         self._update()
 
     def _update(self) -> None:
@@ -131,7 +143,10 @@ class RunFolder:
             _core.report(f"could not update this run's record: {error}".encode(errors="replace").decode())
 
     def _save(self) -> None:
-        path = os.path.join(self.path, "run.json")
+        self.write("run.json", self._record)
+
+    def write(self, name: str, record: Mapping[str, Any]) -> None:
+        path = os.path.join(self.path, name)
         with open(path + ".new", "w", encoding="utf-8") as file:
-            file.write(json.dumps(self._record))
+            file.write(json.dumps(record))
         os.replace(path + ".new", path)

@@ -17,6 +17,7 @@ _MOST_TASKS = 200
 
 _file: int | None = None  # one for the process, since a signal has one handler
 _is_workers = False
+_is_guest = False
 
 
 def serve_in_driver() -> int:
@@ -28,6 +29,13 @@ def serve_in_worker(file: int) -> None:
     global _is_workers
     _is_workers = True
     faulthandler.enable(_serve(file))
+
+
+def serve_as_guest(file: int) -> None:
+    """In another runtime's worker, which reports its own crashes and runs its loops on other threads."""
+    global _is_guest
+    _is_guest = True
+    _serve(file)
 
 
 def _serve(file: int) -> int:
@@ -73,6 +81,9 @@ def _write_tasks(number: int, frame: FrameType | None) -> None:
 
 def _tasks() -> list[Any]:
     asyncio = sys.modules.get("asyncio")
+    if asyncio and _is_guest:
+        every = getattr(asyncio.tasks, "_scheduled_tasks", None) or getattr(asyncio.tasks, "_all_tasks", ())
+        return [task for task in list(every) if not task.done()]
     loop = asyncio._get_running_loop() if asyncio else None
     return list(asyncio.all_tasks(loop)) if asyncio and loop else []
 

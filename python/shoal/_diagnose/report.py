@@ -35,6 +35,8 @@ def lines(state: State, *, subject: int | None = None, full: bool = False) -> li
     # A driver that asks for the report is, by now, only in the code that prints it.
     if state.condition == "running" and state.driver.pid != os.getpid():
         report += _group_lines(state, [state.driver], verdict, full)
+    if state.notes:
+        report += ["", *state.notes] if report[-1] else state.notes
     return [printable(line) for line in report[: None if report[-1] else -1]]
 
 
@@ -52,6 +54,7 @@ def as_json(state: State) -> dict[str, Any]:
         "calls": [dataclasses.asdict(call) for call in state.calls.values()],
         "driver": _json_of(state.driver),
         "workers": [_json_of(worker) for worker in state.shown],
+        "notes": state.notes,
     }
 
 

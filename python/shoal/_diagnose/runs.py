@@ -63,7 +63,8 @@ class Run:
 
     def stop(self, *, at_once: bool) -> None:
         """Returns when its agent has gone, and so every worker."""
-        self._ask("kill" if at_once else "stop")
+        if refusal := (self._ask("kill" if at_once else "stop") or {}).get("refusal"):
+            raise BadRun(refusal)
         while self.is_running:
             time.sleep(0.02)
 
@@ -83,14 +84,12 @@ class Run:
         try:
             with _run_folder.connect(self.folder, _run_folder.AGENT_SOCKET) as agent:
                 agent.settimeout(_PATIENCE_SECONDS)
-                agent.sendall(_PACKET_HEADER.pack(len(question), 0) + question.encode(), socket.MSG_NOSIGNAL)
-                with agent.makefile("rb") as answer:
-                    size, _ = _PACKET_HEADER.unpack(answer.read(_PACKET_HEADER.size))
-                    record: dict[str, Any] = json.loads(answer.read(size))
-                    return record
+                send_packet(agent, question.encode())
+                record: dict[str, Any] = json.loads(receive_packet(agent))
+                return record
         except TimeoutError:
             raise Error(f"the agent of run {self.id} does not answer; it may have been stopped") from None
-        except (OSError, struct.error, ValueError):  # also if it ends in the middle
+        except (OSError, ValueError):  # also if it ends in the middle
             return None
 
     def _calls_from_records(self, state: State) -> dict[int, Call]:
@@ -107,6 +106,18 @@ class Run:
                 calls[call].finished.append(worker.id)
                 calls[call].failed |= ends[call]
         return calls
+
+
+def send_packet(peer: socket.socket, data: bytes) -> None:
+    peer.sendall(_PACKET_HEADER.pack(len(data), 0) + data, socket.MSG_NOSIGNAL)
+
+
+def receive_packet(peer: socket.socket) -> bytes:
+    """The only one that the peer sends."""
+    with peer.makefile("rb") as stream:
+        if len(header := stream.read(_PACKET_HEADER.size)) < _PACKET_HEADER.size:
+            raise ConnectionError("the connection was closed")
+        return stream.read(_PACKET_HEADER.unpack(header)[0])
 
 
 def all_runs() -> list[Run]:

@@ -131,10 +131,11 @@ class Call:
     behind: list[int] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
     missing: list[int] = field(default_factory=list)
+    number: int = 0  # in a watched Ray job, whose calls are counted for each actor and method
 
     @property
     def title(self) -> str:
-        return f"{self.method}(), {call_name(self.id)}"
+        return f"{self.method}(), {call_name(self.number or self.id)}"
 
 
 @dataclass
@@ -148,6 +149,7 @@ class State:
     workers: dict[int, Process]  # the ended ones first, in the order of their ends
     calls: dict[int, Call]  # oldest first
     examined_seconds: float
+    notes: list[str] = field(default_factory=list)  # lines that follow a report
 
     @classmethod
     def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
@@ -160,9 +162,8 @@ class State:
         calls = {call["id"]: _from_record(Call, call) for call in record.get("calls", ())}
         driver = Process.of(record.get("driver", {}))
         ending, taken = record.get("ending"), record.get("time", 0)
-        return cls(
-            run, condition, ending, error, taken, driver, workers, calls, record.get("examined_seconds", 0)
-        )
+        examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
+        return cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
 
     @property
     def latest(self) -> list[Process]:

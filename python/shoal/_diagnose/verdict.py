@@ -174,7 +174,7 @@ def _of_call(state: State, call: Call) -> Verdict | None:
 
     # Ranks that are at an earlier call, or wait for another, are explained by that call.
     inside = [worker for worker in missing if worker.call == call.id and state.is_steady(worker)]
-    if joined := [worker for worker in inside if _collective_of(worker)]:
+    if joined := [worker for worker in inside if collective_of(worker)]:
         return _of_collective(state, call, joined)
     if hogs := [worker for worker in inside if worker.hogs_gil]:
         return Verdict(
@@ -233,7 +233,7 @@ def _ignores(state: State, worker: Process, call: Call) -> bool:
 def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
     *fewer, most = grouped(joined, _collective_key)
     verb = "wait" if most[1:] else "waits"
-    waiting = f"the {_collective_of(most[0])}() that {names(most)} {verb} in{_at(most[0])}"
+    waiting = f"the {collective_of(most[0])}() that {names(most)} {verb} in{_at(most[0])}"
     if gone := state.among(call.finished):
         if call.failed:
             text = f"{names(gone)} failed in {call.title}, and will never join {waiting}. Restart the mesh."
@@ -248,24 +248,24 @@ def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
         )
     if fewer:
         places = [
-            f"{names(group)} in {_collective_of(group[0])}(){_at(group[0])}" for group in [*fewer[:3], most]
+            f"{names(group)} in {collective_of(group[0])}(){_at(group[0])}" for group in [*fewer[:3], most]
         ]
         text = f"Ranks are in different collectives: {'; '.join(places)}."
         return Verdict("different-collectives", text, [worker for group in fewer for worker in group], call)
-    text = f"Every rank of {call.title}, is in {_collective_of(most[0])}(){_at(most[0])}."
+    text = f"Every rank of {call.title}, is in {collective_of(most[0])}(){_at(most[0])}."
     return Verdict(
         "in-collective", f"{text} Look for a member outside this call, or at the network.", (), call
     )
 
 
-def _collective_of(process: Process) -> str:
+def collective_of(process: Process) -> str:
     """The outermost, since one such as all_gather_object is made of others."""
     inside = [frame.function for frame in process.stack if frame.file.endswith(_COLLECTIVES_FILE)]
     return inside[-1] if inside else ""
 
 
 def _collective_key(process: Process) -> Hashable:
-    name = _collective_of(process)
+    name = collective_of(process)
     return name if name in _PAIRED else (name, process.place)
 
 

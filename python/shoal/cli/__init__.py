@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, check, doctor, env, grpo, logs, ps, status, stop, submit
+from shoal.cli import attach, check, doctor, env, grpo, logs, ps, status, stop, submit, watch
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -23,6 +23,7 @@ _COMMANDS = {
     "env": env,
     "submit": submit,
     "check": check,
+    "watch": watch,
 }
 
 _FAILED = 1

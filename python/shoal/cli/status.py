@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "condition": state.condition,
                 "ending": state.ending,
             }
-            _common.print_json(about | {"workers": workers})
+            _common.print_json(about | {"workers": workers, "notes": state.notes})
         else:
             fresh = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""
             print(fresh + _text_of(found, state, arguments.all), flush=True)
@@ -64,7 +64,8 @@ def _text_of(found: Run, state: State, every: bool) -> str:
     if any(worker.host for worker in state.shown):
         hosts = ["HOST", *(_hosts_of(group, found.host) for group in groups.values())]
         rows = [(row[0], host, *row[1:]) for row, host in zip(rows, hosts, strict=True)]
-    return printable(f"Run {found.name} on {found.host} {condition}.\n") + _common.table(rows)
+    heading = printable(f"Run {found.name} on {found.host} {condition}.")
+    return "\n".join([heading, _common.table(rows), *map(printable, state.notes)])
 
 
 def _hosts_of(group: list[Process], drivers: str) -> str:

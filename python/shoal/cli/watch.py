@@ -1,0 +1,36 @@
+"""`shoal watch`."""
+
+import argparse
+import os
+import shutil
+import signal
+
+from shoal.recipes import BadInput
+
+SUMMARY = "Run an ordinary Ray job, unchanged, so that its deaths and hangs can be explained."
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", help="for `shoal ps`, `doctor` and `stop`")
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as in: -- python train.py"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Becomes the command, so that its signals, terminal and exit status are just as without a watch."""
+    from shoal._watch import FOLDER_VARIABLE, PACKAGE, founding
+
+    command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not command:
+        raise BadInput("give a command, as in: shoal watch -- python train.py")
+    if shutil.which(command[0]) is None:
+        raise BadInput(f"there is no program {command[0]!r}")
+    folder = founding.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())
+    paths = [os.path.join(PACKAGE, "_watch", "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | {FOLDER_VARIABLE: folder, "PYTHONPATH": ":".join(paths)})
+    except OSError as error:
+        raise BadInput(f"could not run {command[0]!r}: {error.strerror}") from None
