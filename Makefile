@@ -9,6 +9,7 @@
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-verl  the same verl workers on Shoal and on Ray
+#   make bench-watch what `shoal watch` adds to a Ray call
 #   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
 PYTHON ?= python3
@@ -32,6 +33,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: bench-verl
 .PHONY: install clean always
+.PHONY: bench-watch
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -54,6 +56,9 @@ bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 
 bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.verl $(ARGS)
+
+bench-watch: $(STAMPS)/bench
+	$(BIN)/python -m benchmarks.watch $(ARGS)
 
 bench-gpu: $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)

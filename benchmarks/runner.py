@@ -31,7 +31,7 @@ class Runner:
             self.isolation = "a network namespace with loopback only"
         except isolation.NoNamespace as error:
             self.isolation = f"no network namespace could be made ({error})"
-        _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        adopt_orphans()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(
                 number, lambda received, _: sys.exit(128 + received)
@@ -74,6 +74,10 @@ class Runner:
         finally:
             _end_descendants()
         return code, log.read_text(errors="replace")[-4000:]
+
+
+def adopt_orphans() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def _end_descendants() -> None:

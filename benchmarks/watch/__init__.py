@@ -1,0 +1,1 @@
+"""What `shoal watch` adds to a Ray call."""
