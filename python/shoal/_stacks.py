@@ -43,7 +43,7 @@ def _serve(file: int) -> int:
     _file = file
     # Three handlers, each of which passes the signal to the one before it.
     try:  # noqa: SIM105 - contextlib is slow to import
-        signal.signal(_core.STACK_SIGNAL, _write_tasks)
+        signal.signal(_core.STACK_SIGNAL, lambda number, frame: write_tasks())
     except ValueError:  # not on the main thread
         pass
     _core.note_gil_on_stack_requests(file)
@@ -67,7 +67,7 @@ def _forget_in_fork() -> None:
 os.register_at_fork(after_in_child=_forget_in_fork)
 
 
-def _write_tasks(number: int, frame: FrameType | None) -> None:
+def write_tasks() -> None:
     lines = []
     try:
         for task in _tasks()[:_MOST_TASKS]:

@@ -163,7 +163,9 @@ def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray
     driver.expect("hanging")
     wanted = "Trainer[1] finished step(), call 2, and skipped the all_reduce() that Trainer[0,2] wait in at "
     terminal.until(lambda report: report["verdict"]["text"].startswith(wanted), "doctor")
-    report = terminal("doctor")
+    # A rank that has only just arrived still computes, and so is a group of its own.
+    while "\n  Trainer[0,2]: " not in (report := terminal("doctor")):
+        pass
     assert re.search(r"^> Trainer\[1\] \(pid \d+ on n2\): idle", report, re.M)
     assert re.search(r"^  Trainer\[0,2\]: running step\(\), call 2.*\n.*in step: torch.dist", report, re.M)
     assert "in <module>: ray.get(calls)" in report

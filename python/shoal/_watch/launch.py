@@ -28,7 +28,7 @@ def load(name: str) -> object:
 
 
 def _main() -> None:
-    files, sys.argv[:] = sys.argv[1:4], sys.argv[4:]
+    files, sys.argv[:] = sys.argv[1:5], sys.argv[5:]
     script = sys.argv[0]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(script))

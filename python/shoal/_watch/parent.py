@@ -66,6 +66,7 @@ class _Parent:
         self.code = 1
         self._notes, notes_end = os.pipe()  # both stay open, so that reading never meets an end
         os.set_blocking(self._notes, False)
+        requests_end, self._requests = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._unread = b""
         calls, self._stacks = board.new_file(), _core.new_stack_file()
         self._board = board.Board(calls)
@@ -76,7 +77,7 @@ class _Parent:
         self._is_hub_printing = self._has_news = False
         self._serial = 0  # of the hub's last question
 
-        files = [f"/proc/{os.getpid()}/fd/{file}" for file in (notes_end, calls, self._stacks)]
+        files = [f"/proc/{os.getpid()}/fd/{file}" for file in (notes_end, calls, self._stacks, requests_end)]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.child = _start([*python, os.path.join(PACKAGE, "_watch", "launch.py"), *files, *script], mask)
         self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -87,7 +88,7 @@ class _Parent:
 
     def serve(self) -> None:
         while not os.waitid(os.P_PID, self.child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            sources = [self._woken, self._notes, *([self._hub] if self._hub else [])]
+            sources: list[Any] = [self._woken, self._notes, *([self._hub] if self._hub else [])]
             ready = select.select(sources, [], [], _LOOK_SECONDS)[0]
             self._coroner.look()
             if self._woken in ready:
@@ -142,6 +143,10 @@ class _Parent:
 
     def _record(self, *, examine: bool = False, has_limit: bool = False) -> dict[str, Any]:
         pid = self._facts.get("pid", self.child)
+        if examine and "has_loop" in self._facts and processes.is_alive(pid):
+            os.ftruncate(self._stacks, 0)
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._requests, b"?")
         record = processes.describe(pid, self._stacks if examine else None)
         if has_limit:
             record["thread_limit"] = _core.room_for_threads(pid)

@@ -161,5 +161,5 @@ def _call_of(id: int, running: list[Member], mesh: list[Member]) -> dict[str, An
 
 
 def _waits_for_ray(member: Member) -> bool:
-    innermost = next(iter(member.view["threads"]), [])[:1]
+    innermost: list[dict[str, Any]] = next(iter(member.view["threads"]), [])[:1]
     return any(_is_in(frame, _RAYS_LOOP, name) for frame in innermost for name in ("get_objects", "wait"))

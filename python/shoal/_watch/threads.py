@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 ADVICE = (
-    "For fewer threads, start Ray on every node with RAY_num_grpc_threads=1, "
-    "RAY_worker_num_grpc_internal_threads=1 and RAY_num_server_call_thread=1, and set OMP_NUM_THREADS=1."
+    "For fewer threads, set OMP_NUM_THREADS=1, and start Ray with RAY_core_worker_num_server_call_thread=1 "
+    "and RAY_worker_num_grpc_internal_threads=1 (in older releases, RAY_num_grpc_threads=1)."
 )
 
 _MOST_HOSTS = 4

@@ -14,21 +14,23 @@ import ray._private.worker
 
 from .. import _stacks
 from .._errors import Error
-from . import board, founding, runtime_env, store, ticket
+from . import board, founding, loops, runtime_env, store, ticket
 
 _FOUNDING_SECONDS = 30.0
 
 
-def install(notes_path: str, board_path: str, stacks_path: str) -> None:
+def install(notes_path: str, board_path: str, stacks_path: str, requests_path: str) -> None:
     """The paths lead to the parent's files, whatever wrapper stands between."""
     try:
         notes, calls = os.open(notes_path, os.O_WRONLY), os.open(board_path, os.O_RDWR)
-        stacks = os.open(stacks_path, os.O_WRONLY | os.O_APPEND)
+        stacks = os.open(stacks_path, os.O_RDWR | os.O_APPEND)
+        requests = os.open(requests_path, os.O_RDONLY)
     except OSError as error:
         print(f"shoal: this worker is not watched: it cannot reach its parent: {error}", file=sys.stderr)
         return
     _stacks.serve_as_guest(stacks)
-    _Worker(notes, board.Board(calls))
+    worker = _Worker(notes, board.Board(calls))
+    loops.serve(requests, stacks, lambda: worker.note(has_loop=True))
     os.close(calls)
 
 
@@ -40,11 +42,11 @@ class _Worker:
         self._actor: str | None = None
         self._is_enrolled = self._has_rank = self.has_torch_rank = False
         self.current: memoryview | None = None
-        self._note(pid=self._pid)
+        self.note(pid=self._pid)
 
         # Ray retitles the process around every call. Wrapping methods instead would show in tracebacks.
         self._retitle = ray._private.worker._changeproctitle
-        ray._private.worker._changeproctitle = self._call  # type: ignore[assignment]
+        ray._private.worker._changeproctitle = self._call
         self._format_error = ray._private.utils.format_error_message
         ray._private.utils.format_error_message = self._failed
 
@@ -68,19 +70,19 @@ class _Worker:
                 print(f"shoal: this worker is not fully watched: {error}", file=sys.stderr)
         if self._actor is None and (actor_id := ray.get_runtime_context().get_actor_id()):
             self._actor = next_title.removeprefix("ray::")
-            self._note(actor=self._actor, actor_id=actor_id, world=os.environ.get("MASTER_PORT"))
+            self.note(actor=self._actor, actor_id=actor_id, world=os.environ.get("MASTER_PORT"))
             self.look_for_rank()
         if title not in self._rows:
             if len(self._rows) >= board.MOST_METHODS - 1:  # tasks can have a new name each
                 title = "other"
             if title not in self._rows:
-                self._note(method=title.removeprefix("ray::").removesuffix("()").rpartition(".")[2][:200])
+                self.note(method=title.removeprefix("ray::").removesuffix("()").rpartition(".")[2][:200])
                 self._rows[title] = self._board.row(len(self._rows))
         return self._rows[title]
 
     def _enrol(self) -> None:
-        rays = ray._private.worker.global_worker
-        self._note(
+        rays: Any = ray._private.worker.global_worker
+        self.note(
             ray_id=ray.get_runtime_context().get_worker_id(),
             logs=rays.node.get_logs_dir_path(),
             errors=rays.get_err_file_path(),
@@ -88,13 +90,13 @@ class _Worker:
         try:
             runtime_env.require_ray()
         except Error as error:
-            self._note(is_unfit=True)
+            self.note(is_unfit=True)
             if store.claim("complaint"):
                 print(f"shoal: this job is not watched. {error}", file=sys.stderr)
             return
         found = _ticket()
         runtime_env.cover_actors(found.python)
-        self._note(ticket=found.text())
+        self.note(ticket=found.text())
 
     def look_for_rank(self) -> None:
         """From torch. Until it has a process group, from the variable that launchers set for it."""
@@ -103,12 +105,12 @@ class _Worker:
         dist: Any = sys.modules.get("torch.distributed")
         if getattr(dist, "is_initialized", bool)():
             self.has_torch_rank = True
-            self._note(rank=dist.get_rank())
+            self.note(rank=dist.get_rank())
         elif not self._has_rank and (text := os.environ.get("RANK", "")).isdecimal():
             self._has_rank = True
-            self._note(rank=int(text))
+            self.note(rank=int(text))
 
-    def _note(self, **facts: object) -> None:
+    def note(self, **facts: object) -> None:
         if os.getpid() == self._pid:
             with contextlib.suppress(OSError):
                 os.write(self._notes, json.dumps(facts).encode() + b"\n")
