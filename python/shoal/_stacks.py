@@ -4,6 +4,7 @@ exchange."""
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -90,9 +91,17 @@ def _tasks() -> list[Any]:
 
 def _frames_of(step: Any) -> Iterator[FrameType]:
     """From the task's coroutine to what it awaits, which a thread's stack does not show."""
-    while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
-        yield frame
-        if frame.f_globals.get("__name__") == "shoal._worker.event_loop" and "steps" in frame.f_locals:
+    while step is not None:
+        if type(step).__name__ == "coroutine_wrapper":  # from __await__(), and with no attributes
+            step = gc.get_referents(step)[0]
+        # A compiled coroutine, as Ray has around a method, may have no frame.
+        if frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
+            yield frame
+        if (
+            frame
+            and frame.f_globals.get("__name__") == "shoal._worker.event_loop"
+            and "steps" in frame.f_locals
+        ):
             step = frame.f_locals["method"]  # driven by hand there, and not awaited
         else:
             step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
