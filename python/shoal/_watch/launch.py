@@ -30,7 +30,7 @@ def load(name: str) -> object:
 def _main() -> None:
     files, sys.argv[:] = sys.argv[1:5], sys.argv[5:]
     script = sys.argv[0]
-    if not sys.flags.safe_path:
+    if not getattr(sys.flags, "safe_path", False):  # an older Python must get as far as its message
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     if worker := load("worker"):
         worker.install(*files)  # type: ignore[attr-defined]

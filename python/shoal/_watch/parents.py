@@ -97,6 +97,9 @@ class Parents:
 
 def _loss_of(member: Member, error: OSError) -> dict[str, str]:
     if isinstance(error, ConnectionError):
-        return {"phase": "stopped", "detail": "killed together with its parent, as by `ray stop --force`"}
+        return {
+            "phase": "stopped",
+            "detail": "killed together with its parent, as by `ray stop --force` or its container's end",
+        }
     detail = f"(pid {member.record['pid']}) was lost with its host, which has stopped answering."
     return {"phase": "dead", "detail": detail}
