@@ -72,6 +72,11 @@ def test_a_loaders_error_reaches_every_trainer_rank_and_closes_the_channel(seen)
 
 
 @pytest.mark.frameworks
+def test_any_error_on_rank_0_reaches_the_other_rank(seen):
+    assert seen["full"] == ["OutOfMemoryError: no room for a copy", "Error: on rank 0: no room for a copy"]
+
+
+@pytest.mark.frameworks
 def test_a_server_that_dies_fails_every_trainer_rank(seen):
     assert all_say(seen["dying"], "an inference server failed")
 

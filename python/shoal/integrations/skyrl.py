@@ -100,11 +100,11 @@ class Sender(weight_sync.WeightTransferSender):  # type: ignore[misc]
         try:
             if work:
                 await work
-        except Error as error:
+        except Exception as error:
             failure = error
             self.teardown()
         await drain(pairs)
-        told = [failure and str(failure)]
+        told = [None if failure is None else str(failure) or repr(failure)]
         dist.broadcast_object_list(told, src=0)
         if told[0] is not None:
             raise failure or Error(f"on rank 0: {told[0]}")

@@ -72,6 +72,10 @@ seen = {"syncs": asyncio.run(syncs(client_of(f"{first}/good", f"{second}/good"))
 seen["no card"] = asyncio.run(error_of_connecting(client_of(f"{first}/other"), Path()))
 seen["stock"] = errors_of("init_weight_sync_state", client_of(f"{first}/stock"))
 seen["far"] = errors_of("init_weight_sync_state", client_of(f"{first}/near", f"{far}/far"))
+client = client_of(f"{first}/beside-full")
+assert errors_of("init_weight_sync_state", client) == [None, None]
+ray.get(group.async_run_ray_method("pass_through", "run_out_of_memory"))
+seen["full"] = errors_of("broadcast_to_inference_engines", client)
 for case in "failing", "dying":
     client = client_of(f"{first}/beside-{case}", f"{second}/{case}")
     assert errors_of("init_weight_sync_state", client) == [None, None]

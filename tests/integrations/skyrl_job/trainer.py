@@ -22,5 +22,14 @@ class PolicyOnCpu(FSDPPolicyWorkerBase):
     def train(self):
         refit_model.train(self.model.model)
 
+    def run_out_of_memory(self):
+        """On rank 0 alone, as it stages a weight."""
+
+        def add(*args):
+            raise torch.OutOfMemoryError("no room for a copy")
+
+        if end := self._weight_transfer_sender._end:
+            end._bucket.add = add
+
     def _set_numa_affinity(self, rank):
         pass
