@@ -9,9 +9,12 @@ import torch
 import vllm
 from vllm_models import LENGTH, PROMPT, llama, save
 
+import shoal
 from shoal.integrations import openrlhf
+from shoal.integrations.vllm import WorkerExtension
 
 RANKS = 2
+CHECKPOINT, OTHER = 3, 4  # seeds
 
 
 class Settings(argparse.Namespace):
@@ -32,7 +35,7 @@ def make_trainer(policy, engines, stage):
     if not torch.distributed.is_initialized():
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # or it compiles C++ for a minute
         deepspeed.init_distributed("gloo")
-    model = llama(stage).bfloat16()
+    model = llama(0).bfloat16()
     if stage == 3:
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
         deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.bfloat16)
@@ -47,6 +50,31 @@ def make_trainer(policy, engines, stage):
     )
     actor = types.SimpleNamespace(model=types.SimpleNamespace(module=model))
     policy.trainer = ActorPPOTrainer(Settings(args=args), actor, None, None, None, vllm_engines=engines)
+
+
+def set_weights(policy, seed):
+    """In place, as a training step does."""
+    import deepspeed
+
+    new = llama(seed).state_dict()
+    for name, parameter in policy.trainer.actor.model.module.named_parameters():
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.data.copy_(new[name])
+
+
+def refusal_at_start(policy, engines):
+    try:
+        make_trainer(policy, engines, 2)
+    except shoal.Error as error:
+        return str(error)
+
+
+@ray.remote(num_cpus=0)
+class QuantizedEngine:
+    def collective_rpc(self, method, args):
+        worker = WorkerExtension()
+        worker.model_config = types.SimpleNamespace(quantization="fp8")
+        return [getattr(worker, method)(*args)]
 
 
 def sample(engine):
@@ -71,15 +99,21 @@ def main():
 
     ray.init(_node_ip_address=sys.argv[1])
     # The engine computes in bfloat16, so it is compared with itself: with what it said from the checkpoint.
-    model = checkpoint(3)
+    model = checkpoint(CHECKPOINT)
     policies = script.RayActorGroup(1, RANKS, script.PolicyModelActor, num_gpus_per_actor=1)
     (engine,) = engines = script.create_vllm_engines(1, 1, model, 0, False, True, True, 256, None, 0.1)
     from_checkpoint = sample(engine)
+
+    def on_every_rank(function, *args):
+        return ray.get([one.__ray_call__.remote(function, *args) for one in policies._actor_handlers])
+
+    assert "quantized (fp8)" in on_every_rank(refusal_at_start, [QuantizedEngine.remote()])[0]
     for stage in 2, 3:
-        ray.get([one.__ray_call__.remote(make_trainer, engines, stage) for one in policies._actor_handlers])
-        for _ in range(2):
+        on_every_rank(make_trainer, engines, stage)
+        for seed in OTHER, CHECKPOINT:
+            on_every_rank(set_weights, seed)
             ray.get(policies.async_run_method("broadcast_to_vllm"))
-            assert (sample(engine) == from_checkpoint) == (stage == 3)
+            assert (sample(engine) == from_checkpoint) == (seed == CHECKPOINT)
         print(f"passed: ZeRO-{stage}")
 
 
