@@ -63,7 +63,15 @@ void Receiver::accept(std::uint64_t version, bool untouched, bool borrows_from_d
 }
 
 bool Receiver::start(Time deadline) {
-  if (!meeting().wait_until_ready(meeting().receivers(), deadline)) return false;
+  if (!meeting().wait_until_ready(meeting().receivers(), deadline)) {
+    // A sender that has ended while a receiver is still absent has given up, so waiting is of no use.
+    for (const Peer& sender : meeting().senders()) {
+      const Status status = meeting().status_of(sender, true);
+      if (status.has_ended() && !meeting().wait_until_ready(meeting().receivers(), deadline))
+        throw PeerFailure(Meeting::failure_of(sender, status).what(), true);
+    }
+    return false;
+  }
   if (meeting().spans_hosts() && !meeting().wait_until_senders_start(deadline)) return false;
   borrows_ = meeting().all_borrow();
   baseline_ = {};
