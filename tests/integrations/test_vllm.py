@@ -6,10 +6,12 @@ vLLM reports usage unless it is told not to, so it runs only on a test host, whi
 import importlib.metadata
 import os
 import subprocess
+import threading
 import types
 from pathlib import Path
 
 import frameworks
+import numpy as np
 import pytest
 import testbed
 from ray_cluster import RayCluster
@@ -101,3 +103,58 @@ def test_a_quantized_model_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.29.0")
     with pytest.raises(shoal.Error, match=r"quantized \(fp8\)"):
         connect_to(quantization="fp8")
+
+
+class Engine:
+    """The extension, on a model that only keeps what it is given."""
+
+    def __init__(self):
+        self.loaded, self.before_call = {}, lambda: None
+        self.worker = worker = WorkerExtension()
+        worker.device, worker.model_config = "cpu", types.SimpleNamespace(quantization=None)
+        worker.model_runner = types.SimpleNamespace(execute_model=None)
+        worker.get_model = lambda: types.SimpleNamespace(load_weights=self.loaded.update)
+
+    def __call__(self, method, args):
+        self.before_call()
+        return [getattr(self.worker, method)(*args)]
+
+
+@pytest.fixture
+def connected(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.29.0")
+    first, second = Engine(), Engine()
+    with weights.Sender({"w": np.arange(3)}) as sender:
+        engines = Engines(first, second)
+        engines.connect(sender)
+        yield engines, sender, second
+
+
+def test_a_call_that_raises_ends_the_push_and_asks_for_a_new_connection(connected):
+    def fail():
+        raise ConnectionError("no way there")
+
+    engines, sender, engine = connected
+    engine.before_call = fail
+    with pytest.raises(shoal.Error, match=r"engine 1 failed.*no way there"):
+        engines.push(sender, timeout=None)
+    engine.before_call = lambda: None
+    with pytest.raises(shoal.Error, match=r"call connect\(\)"):
+        engines.push(sender, timeout=None)
+    engines.connect(sender)
+    engines.push(sender)
+    assert engine.loaded["w"].tolist() == [0, 1, 2]
+
+
+def test_a_call_that_hangs_does_not_keep_the_trainer_from_exiting(connected):
+    engines, sender, engine = connected
+    before, released = set(threading.enumerate()), threading.Event()
+    engine.before_call = released.wait
+    try:
+        with pytest.raises(shoal.Error):
+            engines.push(sender, timeout=0.3)
+        assert {thread.daemon for thread in set(threading.enumerate()) - before} == {True}
+        with pytest.raises(shoal.Error, match=r"call connect\(\)"):
+            engines.push(sender, timeout=None)
+    finally:
+        released.set()

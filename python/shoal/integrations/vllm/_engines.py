@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any
 
 from shoal import Error, weights
@@ -26,6 +28,7 @@ class Engines:
         if not calls or not all(map(callable, calls)):
             raise TypeError("Engines takes one function for each engine, such as llm.collective_rpc")
         self._calls = calls
+        self._loads: list[Future[Any]] = []  # of the last push
 
     def connect(
         self, sender: weights.Sender, others: Iterable[weights.Description] = ()
@@ -39,6 +42,7 @@ class Engines:
         descriptions += map(pickle.loads, _values(self._start("shoal_describe")))
         sender.connect(descriptions)
         _values(self._start("shoal_connect", pickle.dumps(descriptions)))
+        self._loads = []
         return descriptions
 
     def push(self, sender: weights.Sender, *, timeout: float | None = _TIMEOUT) -> weights.Report:
@@ -47,32 +51,50 @@ class Engines:
         Args:
             timeout: Seconds that any end waits for the others without progress.
         """
-        loads = self._start("shoal_receive", timeout)
+        # Ends count their pushes, so workers that have missed one would never meet the sender again.
+        if not all(load.done() and not load.exception() for load in self._loads):
+            raise Error("a vLLM engine did not answer the last push, and may have missed it; call connect()")
+        push = sender._next_round(timeout)
+        loads = self._loads = self._start("shoal_receive", timeout)
+        push = dataclasses.replace(push, is_given_up=lambda: any(load.done() for load in loads))
         try:
-            report = sender.send(timeout=timeout)
+            report = sender._push(push, sender._weights)
         except TimeoutError:
-            _values([load for load in loads if load.done()])  # the others may never answer
+            _values(loads, waits=False)  # the others may never answer
             raise
         except Exception as error:
-            # This also waits, since an engine's client cannot be shared with a call that is still out.
+            # An engine's client cannot be shared with a call that is still out.
+            wait(loads, timeout)
             try:
-                _values(loads)
+                _values(loads, waits=False)
             except Error as theirs:
+                if any(load.done() and load.exception() for load in loads):
+                    raise theirs from error  # a call that raised is the cause
                 error.add_note(str(theirs))
             raise
         _values(loads)
         return report
 
     def _start(self, method: str, *args: Any) -> list[Future[Any]]:
-        threads = ThreadPoolExecutor(len(self._calls), "shoal-vllm")
-        futures = [threads.submit(call, method, args=args) for call in self._calls]
-        threads.shutdown(wait=False)
+        """Not in an executor, whose threads would keep the process from exiting while an engine hangs."""
+
+        def run(call: Callable[..., Any], future: Future[Any]) -> None:
+            try:
+                future.set_result(call(method, args=args))
+            except BaseException as error:
+                future.set_exception(error)
+
+        futures = [Future[Any]() for _ in self._calls]
+        for pair in zip(self._calls, futures, strict=True):
+            threading.Thread(target=run, args=pair, name="shoal-vllm", daemon=True).start()
         return futures
 
 
-def _values(futures: list[Future[Any]]) -> list[Any]:
+def _values(futures: list[Future[Any]], *, waits: bool = True) -> list[Any]:
     values, failures = [], []
     for engine, future in enumerate(futures):
+        if not (waits or future.done()):
+            continue
         if error := future.exception():
             hint = ""
             if "shoal_describe" in str(error):
