@@ -49,6 +49,13 @@ inline void flush(wire::Link& from, wire::Link& to) {
   EXPECT_EQ(deliver(from, to).body, "flush");
 }
 
+// A depot's thread lets go of a blob a moment after its reader has the bytes.
+template <class PassNews>
+void expect_all_freed(memory::Pool& pool, const PassNews& pass_news) {
+  for (const Time deadline = patience(); pool.usage().leased > 0 && Clock::now() < deadline;) pass_news();
+  EXPECT_EQ(pool.usage().leased, 0U);
+}
+
 template <class Connection>
 struct LinkSuite : testing::Test {
   void TearDown() override {
@@ -146,8 +153,7 @@ TYPED_TEST_P(LinkSuite, KeepsAttachmentsIntactUntilTheyAreDroppedAndThenFreesThe
   EXPECT_TRUE(text_of(frame.attachments[0]) == this->large);
   EXPECT_TRUE(text_of(frame.attachments[1]) == odd);
   frame = {};
-  flush(this->up, this->down);
-  EXPECT_EQ(pool.usage().leased, 0U);
+  expect_all_freed(pool, [this] { flush(this->up, this->down); });
 }
 
 TYPED_TEST_P(LinkSuite, RelaysAnAttachmentFromWorkerToWorker) {
@@ -162,8 +168,7 @@ TYPED_TEST_P(LinkSuite, RelaysAnAttachmentFromWorkerToWorker) {
   blob_of(pool, std::string(kLarge, 'x'));
   EXPECT_TRUE(text_of(relayed) == this->large);
   relayed = {};
-  pass_news_back();
-  EXPECT_EQ(pool.usage().leased, 0U);
+  expect_all_freed(pool, pass_news_back);
 }
 
 TYPED_TEST_P(LinkSuite, AnAttachmentOutlivesItsSender) {
