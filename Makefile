@@ -146,7 +146,7 @@ $(STAMPS)/package: $(STAMPS)/sources $(STAMPS)/build.txt
 	@touch $@
 
 $(STAMPS)/llm: pyproject.toml requirements/constraints.txt | $(STAMPS)/package
-	$(PIP_BUILD) '.[llm]'
+	$(PIP_BUILD) '.[llm,offline]'
 	@touch $@
 
 $(STAMPS)/bench: benchmarks/requirements.txt requirements/constraints.txt | $(STAMPS)/package

@@ -1,0 +1,77 @@
+"""A run's figures: as JSON Lines, for TensorBoard, and as a plot."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+_VERSION = 1
+
+
+class StepLog:
+    """A JSON Lines file whose lines each have a step. Opening it drops those of steps that will be redone."""
+
+    def __init__(self, path: Path, done: int) -> None:
+        self._path = path
+        with path.open("a+b") as file:
+            file.seek(0)
+            kept = 0
+            for line in file:
+                # A kill can cut the last line short.
+                if not done or not line.endswith(b"\n") or json.loads(line)["step"] > done:
+                    break
+                kept += len(line)
+            file.truncate(kept)
+
+    def add(self, step: int, values: Mapping[str, object]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"version": _VERSION, "step": step, **values}) + "\n")
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with self._path.open() as file:
+            yield from map(json.loads, file)
+
+
+class Metrics:
+    """A context manager. `done` is the step of the checkpoint that the run goes on from, or 0."""
+
+    def __init__(self, folder: Path, done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder = folder
+        self._log = StepLog(folder / "metrics.jsonl", done)
+        self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        """Steps must not go down. A figure that is not finite is left out, as JSON has no way to say it."""
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._log.add(step, finite)
+        for name, value in finite.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()
+
+    def plot(self, name: str, curves: Mapping[str, str]) -> Path:
+        """Draw `name`.png. `curves` maps metrics to their labels."""
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for metric, label in curves.items():
+            if points := [(line["step"], line[metric]) for line in self._log if metric in line]:
+                marker = "o" if len(points) < 50 else None
+                axes.plot(*zip(*points, strict=True), label=label, marker=marker, markersize=4)
+        axes.set(xlabel="step", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend()
+        path = self._folder / f"{name}.png"
+        figure.savefig(path, dpi=120)
+        return path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._board.close()

@@ -1,0 +1,130 @@
+"""A recipe's settings are one dataclass, from which its flags and its config file's keys follow."""
+
+import difflib
+import math
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from shoal.recipes import BadInput
+
+_UNSET: Any = object()
+
+
+@dataclass(frozen=True)
+class About:
+    text: str
+    default: object
+    with_data: object  # the default where there is a `data` file
+    metavar: str | None
+    least: float | None
+    above: float | None
+    most: float | None
+    free: bool  # whether a resumed run may change it
+
+
+def option(
+    default: object,
+    text: str,
+    *,
+    with_data: object = _UNSET,
+    metavar: str | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    free: bool = False,
+) -> Any:
+    """A field of type bool, int, float, str, Path or a Literal of strings, or of one of those or None."""
+    with_data = default if with_data is _UNSET else with_data
+    details = About(text, default, with_data, metavar, least, above, most, free)
+    return field(default=default if with_data == default else _UNSET, metadata={"about": details})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The base of each recipe's `Options`, with what they all have."""
+
+    out: Path | None = option(
+        None, "new or empty folder for results (default: outputs/RECIPE-N)", metavar="DIR", free=True
+    )
+    resume: bool = option(False, "go on from the checkpoint in --out, if there is one", free=True)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, details = getattr(self, setting.name), about(setting)
+            if value is _UNSET:
+                value = details.default if getattr(self, "data", None) is None else details.with_data
+            try:
+                object.__setattr__(self, setting.name, checked(setting, value))
+            except BadInput as error:
+                raise BadInput(f"{flag(setting.name)} {error}") from None
+        if self.resume and self.out is None:
+            raise BadInput("--resume needs --out, the folder of the run to go on with")
+
+
+def about(setting: Field[Any]) -> About:
+    return typing.cast(About, setting.metadata["about"])
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kind(setting: Field[Any]) -> type:
+    """The type of its values, other than None."""
+    return str if choices(setting) else typing.cast(type, _alternatives(setting)[0])
+
+
+def choices(setting: Field[Any]) -> tuple[str, ...]:
+    first = _alternatives(setting)[0]
+    return typing.get_args(first) if typing.get_origin(first) is Literal else ()
+
+
+def checked(setting: Field[Any], value: Any) -> object:
+    """The value as the field holds it. The message of a `BadInput` lacks its subject."""
+    if value is None and type(None) in _alternatives(setting):
+        return None
+    if allowed := choices(setting):
+        if value not in allowed:
+            raise BadInput(f"must be one of {', '.join(allowed)}, not {value!r}")
+        return value
+    wanted = kind(setting)
+    if wanted in (int, float):
+        return _number(value, wanted, about(setting))
+    if wanted is bool:
+        if not isinstance(value, bool):
+            raise BadInput(f"must be true or false, not {value!r}")
+        return value
+    if not isinstance(value, str | Path) or value == "":
+        raise BadInput(f"must be a name or a path, not {value!r}")
+    return Path(value).expanduser() if wanted is Path else str(value)
+
+
+def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = repr) -> str:
+    """The end of a message about a misspelt name."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f". Did you mean {spell(close[0])}?" if close else ""
+
+
+def _alternatives(setting: Field[Any]) -> tuple[Any, ...]:
+    is_union = typing.get_origin(setting.type) not in (None, Literal)
+    return typing.get_args(setting.type) if is_union else (setting.type,)
+
+
+def _number(value: Any, wanted: type, bounds: About) -> object:
+    fits = isinstance(value, int | wanted) and not isinstance(value, bool) and -math.inf < value < math.inf
+    needs = ["a whole number" if wanted is int else "a finite number"]
+    if bounds.least is not None:
+        fits = fits and value >= bounds.least
+        needs.append(f"{bounds.least} or more")
+    if bounds.above is not None:
+        fits = fits and value > bounds.above
+        needs.append(f"above {bounds.above}")
+    if bounds.most is not None:
+        fits = fits and value <= bounds.most
+        needs.append(f"at most {bounds.most}")
+    if not fits:
+        raise BadInput(f"must be {', '.join(needs)}, not {value!r}")
+    return wanted(value)
