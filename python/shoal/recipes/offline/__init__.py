@@ -1,0 +1,24 @@
+"""Offline RL: Implicit Q-Learning and behaviour cloning. See `loop.py` and `algorithms.py`."""
+
+from shoal.recipes import BadInput, require_extra
+from shoal.recipes.offline.options import Options
+from shoal.recipes.offline.result import Result
+from shoal.recipes.output import Output
+
+__all__ = ["Options", "Result", "train"]
+
+
+def train(options: Options) -> Result:
+    """Train and save a policy, printing progress. Unusable input raises `BadInput` before a worker starts."""
+    require_extra("offline", "gymnasium", "matplotlib", "numpy", "safetensors", "tensorboard", "torch")
+    if options.data is not None and options.data.suffix and not options.data.exists():
+        raise BadInput(f"{options.data} does not exist")  # a Minari id has no suffix
+    with Output("offline", options) as output:
+        # These take seconds to import, which `--help` and a mistake need not wait for.
+        from shoal.recipes.offline.data import load
+
+        dataset = load(options)
+
+        from shoal.recipes.offline import loop
+
+        return loop.run(dataset, options, output)

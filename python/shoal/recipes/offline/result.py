@@ -1,0 +1,14 @@
+"""What `train` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Result:
+    returns: list[float]  # of the final evaluation's episodes
+    policy: Path  # the folder to give to `Policy.load`
+
+    @property
+    def mean_return(self) -> float:
+        return sum(self.returns) / len(self.returns)
