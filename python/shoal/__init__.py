@@ -42,6 +42,7 @@ __all__ = [
     "rows",
     "start",
     "torch_group",
+    "uninterrupted",
     "weights",
 ]
 
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
     from ._status import WorkerStatus
+    from ._termination import uninterrupted
     from ._torch_group.forming import TorchGroup, torch_group
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
@@ -93,6 +95,7 @@ else:
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
         "._status": ["WorkerStatus"],
+        "._termination": ["uninterrupted"],
         "._torch_group.forming": ["TorchGroup", "torch_group"],
     }
 

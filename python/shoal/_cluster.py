@@ -137,7 +137,8 @@ class Cluster:
                 if error is not None and (type(error) is not SystemExit or error.code):
                     self._folder.note_error(error)
         finally:
-            with _termination.put_off():
+            # A stop is already what SIGTERM asks for, and its hooks must have their time.
+            with _termination.uninterrupted():
                 self._keeper.close(self._leave)
 
     def _leave(self) -> None:

@@ -11,7 +11,7 @@ from . import _core
 from ._errors import Terminated
 
 _graces: list[float] = []  # of the clusters that are running
-_stops: list[bool] = []  # that the main thread is in, and whether SIGTERM came meanwhile
+_blocks: list[bool] = []  # uninterrupted ones that the main thread is in, and whether SIGTERM came meanwhile
 
 
 def watch(grace: float) -> None:
@@ -28,16 +28,16 @@ def unwatch(grace: float) -> None:
 
 
 @contextlib.contextmanager
-def put_off() -> Iterator[None]:
-    """For a stop, which is already what SIGTERM asks for, and whose hooks must have their time."""
+def uninterrupted() -> Iterator[None]:
+    """`Terminated` is raised at the end of this block, not inside it. The grace period runs meanwhile."""
     if not _on_main_thread():
         yield
         return
-    _stops.append(False)
+    _blocks.append(False)
     try:
         yield
     finally:
-        if _stops.pop():
+        if _blocks.pop():
             raise Terminated(128 + signal.SIGTERM)
 
 
@@ -53,9 +53,9 @@ def _on_main_thread() -> bool:
 def _give_notice(number: int, frame: FrameType | None) -> None:
     if _graces:
         _core.report(f"got SIGTERM. This run has {max(_graces):g} s to end.")
-    if not _stops:
+    if not _blocks:
         raise Terminated(128 + signal.SIGTERM)
-    _stops[0] = True
+    _blocks[0] = True
 
 
 def _forget_in_fork() -> None:

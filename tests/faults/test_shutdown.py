@@ -92,6 +92,18 @@ def test_sigterm_is_one_notice_and_workers_can_still_write_a_checkpoint(drive, w
     assert {"checkpoint-0", "checkpoint-1", "hook"} <= set(os.listdir(driver.folder))
 
 
+def test_sigterm_waits_for_the_end_of_the_outermost_uninterrupted_block(drive):
+    driver = drive("""
+        mesh = spawn()
+        with shoal.uninterrupted():
+            with shoal.uninterrupted():
+                signal.raise_signal(signal.SIGTERM)
+            print(mesh.one(Actor.run)(lambda: "finished").result())
+        print("went on")
+    """)
+    assert driver.finish(128 + signal.SIGTERM) == "finished\n"
+
+
 def test_a_crash_in_a_hook_is_reported(drive, terminal):
     driver = drive("""
         class Saver:
