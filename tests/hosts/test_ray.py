@@ -142,7 +142,7 @@ def test_grpo_learns_across_two_hosts(shared, launch, terminal, tiny_model, prom
     run = launch(shared, "-m", "shoal", "grpo", *flags, f"--model={tiny_model}", f"--data={prompt_file}")
     # Each sampler answers half of the prompts, so the one on n2 has had the weights.
     assert "accuracy: 0.0% -> 100.0%" in run.finish()
-    assert (run.folder / "checkpoints/grpo-1/model.safetensors").exists()
+    assert (run.folder / "outputs/grpo-1/model/model.safetensors").exists()
     places = {(one["mesh"], one["rank"]): one["host"] for one in terminal.json("status")["workers"]}
     assert [places[mesh, rank] for mesh in ("trainer", "sampler") for rank in (0, 1)] == ["n1", "n2"] * 2
 

@@ -396,7 +396,7 @@ def test_grpo(slurm, tiny_model, prompt_file, tmp_path):  # noqa: F811
     output = slurm.submit("--nodes=2", "--cpus-per-node=4", "--", *words, folder=tmp_path).finish()
     assert re.search(r"SLURM job \d+, on 2 hosts", output)
     assert f"step {steps}/{steps}" in output
-    weights = (tmp_path / "out/model.safetensors").stat().st_size
+    weights = (tmp_path / "out/model/model.safetensors").stat().st_size
     assert slurm.nodes["n2"].traffic()[0] - before > steps * weights
 
 

@@ -4,6 +4,7 @@ vLLM reports usage unless it is told not to, so it runs only on a test host, whi
 """
 
 import importlib.metadata
+import json
 import os
 import subprocess
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 import testbed
 from ray_cluster import RayCluster
+from recipes.conftest import prompt_file, save_tiny_model  # noqa: F401
 
 import shoal
 from shoal import weights
@@ -73,6 +75,20 @@ def run(host, settings, script, *arguments):
 def test_an_engine_samples_from_pushed_weights(host):
     output = run(host, variables(host, PLUGIN), "vllm_driver.py")
     assert "the last push left this model half written" in output
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(1200)
+def test_grpo_samples_through_vllm(host, prompt_file):  # noqa: F811
+    model = save_tiny_model(host.home / "model", width=64)  # the narrowest heads that vLLM takes
+    flags = "--sampler=vllm --steps=12 --group=8 --lr=0.003 --temperature=1.3 --max-new-tokens=2 --out=out"
+    script = Path(shoal.__file__).with_name("__main__.py")
+    settings = variables(host, PLUGIN) | {"PYTHONSAFEPATH": 1}
+    run(host, settings, script, "grpo", f"--model={model}", f"--data={prompt_file}", *flags.split())
+    lines = list(map(json.loads, (host.home / "out/metrics.jsonl").read_text().splitlines()))
+    assert [line["held_out"] for line in lines if "held_out" in line] == [0, 1]
+    # At every step, vLLM gave its samples the probabilities that the trainer gives them.
+    assert 0 < max(line.get("drift", 0) for line in lines) < 1e-3
 
 
 @pytest.mark.frameworks

@@ -94,7 +94,7 @@ def test_an_install_makes_a_call_and_trains(source, request, tiny_model, prompt_
     environment.borrow_the_llm_extra()
     flags = ["--model", tiny_model, "--data", prompt_file, "--steps=2", "--max-new-tokens=2", "--out=trained"]
     assert "step 2/2" in environment.run(environment.bin / "shoal", "grpo", *flags).stdout
-    assert (tmp_path / "trained/model.safetensors").exists()
+    assert (tmp_path / "trained/model/model.safetensors").exists()
 
 
 def test_the_base_install_is_small_and_names_the_missing_extra(wheel, tmp_path):

@@ -5,14 +5,12 @@ import pytest
 WORDS = ["<end>", "<unknown>", "say", "please", "now", "0", "1", "2"]
 
 
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """The folder of a random two-layer Llama with tied embeddings and a vocabulary of `WORDS`."""
+def save_tiny_model(folder, width=16):
+    """A random two-layer Llama with tied embeddings and a vocabulary of `WORDS`."""
     import tokenizers
     import torch
     import transformers
 
-    folder = tmp_path_factory.mktemp("tiny-model")
     vocabulary = {word: index for index, word in enumerate(WORDS)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unknown>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -21,7 +19,7 @@ def tiny_model(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=len(WORDS),
-        hidden_size=16,
+        hidden_size=width,
         intermediate_size=32,
         num_hidden_layers=2,
         num_attention_heads=2,
@@ -33,6 +31,11 @@ def tiny_model(tmp_path_factory):
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
 
 
 @pytest.fixture

@@ -1,29 +1,39 @@
-"""Samplers and trainers against plain transformers, run on one unpadded sequence at a time."""
+"""Samplers against plain transformers, and trainers against TRL and against each other."""
 
 import dataclasses
 import itertools
-import statistics
 
+import datasets
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
 import transformers
+import trl
 
 import shoal
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo.policy import micro_batches
-from shoal.recipes.grpo.prompt_file import Problem
-from shoal.recipes.grpo.sampler import Sampler
+from shoal.recipes.grpo.batch import make_batch
+from shoal.recipes.grpo.parallel import whole
+from shoal.recipes.grpo.pretrained import Pretrained
+from shoal.recipes.grpo.reference import Reference
+from shoal.recipes.grpo.sampler import TransformersSampler
 from shoal.recipes.grpo.trainer import Trainer
 
-OPTIONS = Options(group=4, max_new_tokens=6, temperature=0.8, lr=1e-3)
-PROBLEMS = [Problem(prompt, "2") for prompt in ("say", "please please say now", "say 1", "now say 0")]
-REWARDS = [[1, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 1, 1, 1]]
+# A budget that cuts groups in two, and gives ranks different numbers of passes.
+OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
+PROMPTS = ["say", "please please say now", "say 1", "now say 0"]
+REWARDS = np.array([[1.0, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 1, 1, 1]])
 
 
 @pytest.fixture(scope="module")
-def sampler(tiny_model):
-    return Sampler(tiny_model, OPTIONS)
+def start(tiny_model):
+    return Pretrained("tiny", tiny_model)
+
+
+@pytest.fixture(scope="module")
+def sampler(start):
+    return TransformersSampler(start, OPTIONS)
 
 
 def plain_log_probs(model, rollouts, row, copy):
@@ -33,80 +43,195 @@ def plain_log_probs(model, rollouts, row, copy):
     return (logits / OPTIONS.temperature).log_softmax(dim=1)[range(len(completion)), completion]
 
 
-def plain_gradient(model, rollouts):
-    """On fresh samples, GRPO's gradient is that of -advantage * mean log-probability."""
-    losses = []
-    for row, rewards in enumerate(rollouts.rewards.tolist()):
-        for copy, reward in enumerate(rewards):
-            advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
-            losses.append(-advantage * plain_log_probs(model, rollouts, row, copy).mean())
-    pieces = torch.autograd.grad(torch.stack(losses).mean(), list(model.parameters()))
-    return torch.cat([piece.flatten() for piece in pieces])
-
-
 def test_samples_stop_at_the_end_token_and_carry_their_log_probs(sampler):
-    rollouts = sampler.sample(PROBLEMS, step=1)
+    rollouts = sampler.sample(PROMPTS, step=1)
     assert rollouts.lengths.min() < rollouts.lengths.max() == OPTIONS.max_new_tokens
-    for row, copy in itertools.product(range(len(PROBLEMS)), range(OPTIONS.group)):
+    for row, copy in itertools.product(range(len(PROMPTS)), range(OPTIONS.group)):
         length = rollouts.lengths[row, copy]
         *body, last = rollouts.tokens[row, copy, :length]
         assert 0 not in body
         assert last == 0 or length == OPTIONS.max_new_tokens
-        expected = plain_log_probs(sampler.model, rollouts, row, copy).detach()
+        expected = plain_log_probs(sampler.policy.model, rollouts, row, copy).detach()
         np.testing.assert_allclose(rollouts.log_probs[row, copy, :length], expected.numpy(), atol=1e-5)
 
 
-def test_samples_follow_the_models_distribution(tiny_model):
-    sampler = Sampler(tiny_model, dataclasses.replace(OPTIONS, group=4000, max_new_tokens=1))
-    rollouts = sampler.sample(PROBLEMS[:1], step=1)
-    _, first, counts = np.unique(rollouts.tokens, return_index=True, return_counts=True)
-    np.testing.assert_allclose(counts / 4000, np.exp(rollouts.log_probs.flat[first]), atol=0.03)
+def test_samples_follow_the_models_distribution(start):
+    sampler = TransformersSampler(start, dataclasses.replace(OPTIONS, group=4000, max_new_tokens=1))
+    rollouts = sampler.sample(PROMPTS[:2], step=1)  # so many that the prompts go one by one
+    for tokens, log_probs in zip(rollouts.tokens, rollouts.log_probs, strict=True):
+        _, first, counts = np.unique(tokens, return_index=True, return_counts=True)
+        np.testing.assert_allclose(counts / 4000, np.exp(log_probs.flat[first]), atol=0.03)
 
 
 def test_samples_depend_on_the_step_but_not_on_the_rest_of_the_batch(sampler):
-    texts = sampler.sample(PROBLEMS, step=1).texts
-    assert sampler.sample(PROBLEMS[2:], step=1).texts == texts[2:]
-    assert sampler.sample(PROBLEMS, step=2).texts != texts
+    texts = sampler.sample(PROMPTS, step=1).texts
+    assert sampler.sample(PROMPTS[2:], step=1).texts == texts[2:]
+    assert sampler.sample(PROMPTS, step=2).texts != texts
     assert sampler.sample([], step=1).tokens.shape == (0, OPTIONS.group, OPTIONS.max_new_tokens)
 
 
-def test_answers_equal_transformers_greedy_search(sampler):
-    rollouts = sampler.answer(PROBLEMS)
+def test_answers_equal_transformers_greedy_search(sampler, tiny_model):
+    rollouts = sampler.answer(PROMPTS)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
     for prompt, [text] in zip(rollouts.prompts, rollouts.texts, strict=True):
-        tokens = sampler.model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
-        assert text == sampler.tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
+        tokens = sampler.policy.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
+        assert text == tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
 
 
-def test_micro_batches_keep_every_row_within_the_padded_budget():
-    assert list(micro_batches(range(6), [2, 2, 5, 1, 20, 1], budget=10)) == [[0, 1], [2, 3], [4], [5]]
+class Bench:
+    """Makes trainers one after another, which spares the tests a start of torch for each."""
+
+    def train(self, start, options, *batches):
+        init = torch.distributed.init_process_group
+        torch.distributed.init_process_group = lambda backend: (
+            torch.distributed.is_initialized() or init(backend)
+        )
+        self.trainer = Trainer(start, options)
+        return [(self.trainer.step(batch), *self.state()) for batch in batches]
+
+    def state(self):
+        weights = self.trainer.trained().values()
+        gradient = torch.cat([whole(weight.grad).flatten() for weight in weights])
+        return gradient, torch.cat([whole(weight.detach()).flatten() for weight in weights])
+
+    def save(self, folder):
+        self.trainer.save_checkpoint(folder / "checkpoint")
+        self.trainer.save_model(folder / "model")
+
+    def go_on(self, folder, batch):
+        self.trainer.load_checkpoint(folder / "checkpoint")
+        return self.trainer.step(batch), *self.state()
 
 
-def test_two_trainers_make_the_same_update_as_one(tiny_model, sampler):
-    class Inspected(Trainer):
-        def state(self):
-            return self.gradient, torch.cat([weight.flatten() for weight in self.weights().values()])
-
-    def scored(count):
-        rollouts = sampler.sample(PROBLEMS[:count], step=1)
-        return dataclasses.replace(rollouts, rewards=np.array(REWARDS[:count], dtype=np.float32))
-
-    def step(mesh, batch):
-        stats = mesh.all(Inspected.step)(shoal.rows(batch)).result()
-        return list(zip(stats, mesh.all(Inspected.state)().result(), strict=True))
-
+@pytest.fixture(scope="module")
+def meshes():
     with shoal.start() as cluster:
-        one = cluster.spawn(Inspected, 1, name="one")(tiny_model, OPTIONS)
-        two = cluster.spawn(Inspected, 2, name="two")(tiny_model, OPTIONS)
-        # Even shares; uneven ones, with no advantage on the second rank; no rows on the second rank.
-        steps = [step(one, batch) + step(two, batch) for batch in map(scored, (4, 3, 1))]
+        yield cluster.spawn(Bench, 1)(), cluster.spawn(Bench, 2)()
 
-    for (expected_stats, expected_state), *ranks in steps:
-        for stats, state in ranks:
-            assert dataclasses.astuple(stats) == pytest.approx(dataclasses.astuple(expected_stats), rel=1e-4)
-            torch.testing.assert_close(state, expected_state, atol=1e-5, rtol=0)
 
-    stats, (gradient, _) = steps[0][0]
-    expected = plain_gradient(transformers.AutoModelForCausalLM.from_pretrained(tiny_model), scored(4))
-    assert stats.reward == 10 / 16
-    assert stats.gradient_norm == pytest.approx(expected.norm().item(), rel=1e-4)
-    torch.testing.assert_close(gradient, expected / max(1, expected.norm()), atol=1e-5, rtol=0)
+def assert_same_step(got, expected):
+    for name in "loss", "gradient_norm", "clipped":
+        assert got[0][name] == pytest.approx(expected[0][name], rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(got[1:], expected[1:], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_path, fsdp, lora):
+    options = dataclasses.replace(OPTIONS, algo="dapo", updates=2, lora=lora)
+    # Even shares; uneven ones, with no advantage on the second rank; no rows there; no advantage anywhere.
+    batches = [
+        make_batch(sampler.sample(PROMPTS[rows], step=1), REWARDS[rows], options)
+        for rows in (slice(4), slice(3), slice(1), slice(2, 3))
+    ]
+    one, two = meshes
+    [expected] = one.all(Bench.train)(start, options, *batches).result()
+    assert expected[0][0]["gradient_norm"] > 0
+    parallel = dataclasses.replace(options, fsdp=fsdp)
+    for steps in two.all(Bench.train)(start, parallel, *map(shoal.rows, batches)).result():
+        for got, wanted in zip(steps, expected, strict=True):
+            assert_same_step(got, wanted)
+
+    # What two save, one can go on from, and transformers can load.
+    two.all(Bench.save)(tmp_path).result()
+    one.all(Bench.train)(start, options)
+    [next_of_two, _] = two.all(Bench.go_on)(tmp_path, shoal.rows(batches[0])).result()
+    assert_same_step(one.all(Bench.go_on)(tmp_path, batches[0]).result()[0], next_of_two)
+    if lora:
+        (tmp_path / "tiny").symlink_to(start.folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    trained = [weight.flatten() for name, weight in saved.named_parameters() if not lora or "lora_" in name]
+    torch.testing.assert_close(torch.cat(trained), expected[-1][2], atol=2e-5, rtol=0)
+
+
+TRL_SETTINGS = {
+    "grpo": {"loss_type": "grpo"},
+    "dr-grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
+    "gspo": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+    },
+}
+
+
+@pytest.mark.parametrize("kl", [0.0, 0.5])
+@pytest.mark.parametrize("algo", TRL_SETTINGS)
+def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypatch, algo, kl):
+    """TRL samples and updates three times; a trainer gets the same samples. Later updates are clipped."""
+    monkeypatch.setenv("CI", "1")  # either of these stops TRL's usage report
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    rewards = REWARDS[[0, 1, 3]]  # TRL keeps the groups of equal rewards that DAPO drops
+    options = dataclasses.replace(OPTIONS, algo=algo, kl=kl, updates=3, lr=0.01)
+    seen, last = {}, {}
+
+    class Watched(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            seen.update(made := super()._generate_and_score_completions(inputs))
+            return made
+
+        def compute_loss(self, *arguments, **keywords):
+            loss = super().compute_loss(*arguments, **keywords)
+            gradient = torch.autograd.grad(loss, list(self.model.parameters()), retain_graph=True)
+            last.update(loss=loss.item(), gradient=torch.cat([piece.flatten() for piece in gradient]))
+            return loss
+
+    settings = trl.GRPOConfig(
+        output_dir=tmp_path,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+        gradient_checkpointing=False,
+        per_device_train_batch_size=rewards.size,
+        num_generations=options.group,
+        max_completion_length=options.max_new_tokens,
+        temperature=options.temperature,
+        max_steps=options.updates,
+        num_iterations=options.updates,
+        learning_rate=options.lr,
+        lr_scheduler_type="constant",
+        adam_beta2=0.99,
+        beta=kl,
+        use_bias_correction_kl=False,
+        **TRL_SETTINGS[algo],
+    )
+    Watched(
+        str(start.folder),
+        lambda completions, **_: rewards.flatten().tolist(),
+        settings,
+        datasets.Dataset.from_dict({"prompt": PROMPTS[:3]}),
+    ).train()
+
+    mask = seen["completion_mask"]
+    padded = torch.nn.functional.pad(
+        seen["completion_ids"] * mask, (0, options.max_new_tokens - mask.shape[1])
+    )
+    prompts = [
+        ids[real == 1].tolist() for ids, real in zip(seen["prompt_ids"], seen["prompt_mask"], strict=True)
+    ]
+    rollouts = dataclasses.replace(
+        TransformersSampler(start, options).sample(PROMPTS[:3], step=1),
+        prompts=prompts[:: options.group],
+        tokens=padded.reshape(*rewards.shape, -1).numpy(),
+        lengths=mask.sum(dim=1).reshape(rewards.shape).numpy(),
+    )
+    reference = Reference(start, options)
+    everything = reference.annotate(make_batch(rollouts, rewards, dataclasses.replace(options, kl=1.0)))
+    batch = make_batch(
+        dataclasses.replace(rollouts, log_probs=everything.reference_log_probs), rewards, options
+    )
+    [[(figures, gradient, _)]] = (
+        meshes[0].all(Bench.train)(start, options, reference.annotate(batch)).result()
+    )
+
+    np.testing.assert_allclose(batch.advantages.flatten(), seen["advantages"].numpy(), atol=1e-6)
+    assert figures["clipped"] > 0
+    assert figures["loss"] == pytest.approx(last["loss"], abs=1e-4)
+    torch.testing.assert_close(
+        gradient, last["gradient"] / max(1, last["gradient"].norm()), atol=1e-4, rtol=0
+    )

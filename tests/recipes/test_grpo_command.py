@@ -10,10 +10,9 @@ import transformers
 
 import shoal
 from shoal.cli import main
-from shoal.recipes import BadInput, grpo
-from shoal.recipes.grpo import checkpoint
+from shoal.recipes import grpo
+from shoal.recipes.grpo import pretrained
 from shoal.recipes.grpo.options import DEFAULT_MODEL, FALLBACK_MODEL
-from shoal.recipes.grpo.output import Output
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +107,7 @@ def test_a_named_model_never_falls_back(refused, model):
 
 @pytest.mark.usefixtures("hub_with_only_the_fallback")
 def test_the_default_model_falls_back_and_says_so(capsys):
-    assert checkpoint.find(None).name == FALLBACK_MODEL
+    assert pretrained.find(None).name == FALLBACK_MODEL
     assert f"Falling back to {FALLBACK_MODEL}: {DEFAULT_MODEL}" in capsys.readouterr().err
 
 
@@ -133,17 +132,45 @@ def test_unusable_output_folders(refused, prompt_file, tmp_path):
     assert "cannot write to" in refused("--out", prompt_file / "below")
 
 
-def test_runs_get_their_own_output_folders():
-    with Output(None) as first, Output(None) as second:
-        assert (str(first.folder), str(second.folder)) == ("checkpoints/grpo-1", "checkpoints/grpo-2")
-        with pytest.raises(BadInput):
-            Output(first.folder)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--resume"], "--resume needs --out"),
+        (["--reward=maths"], "--reward must be exact, math or FILE.py:FUNCTION, not 'maths'"),
+        (["--reward=absent.py:score"], "there is no file absent.py"),
+        (["--prompt-key=text"], "name columns of --data"),
+        (["--colocate", "--samplers=2"], "Lower --samplers"),
+        (["--lora=4", "--sampler=vllm"], "--lora needs --sampler transformers"),
+    ],
+)
+def test_options_that_do_not_fit(refused, arguments, cause):
+    assert cause in refused(*arguments)
 
 
-def test_a_file_that_appears_during_training_is_kept(tmp_path):
-    with Output(tmp_path / "out") as output:
-        (output.folder / "config.json").write_text("theirs")
-        (output.staging / "config.json").write_text("ours")
-        saved = output.publish()
-    assert (output.folder / "config.json").read_text() == "theirs"
-    assert (saved / "config.json").read_text() == "ours"
+def test_a_misspelt_option_in_a_config_file(refused, tmp_path):
+    (tmp_path / "run.toml").write_text("steps = 3\ntemprature = 0.5\n")
+    line = refused("--config=run.toml")
+    assert line == "shoal grpo: run.toml, line 2: 'temprature' is not an option. Did you mean 'temperature'?"
+
+
+def test_messages_need_a_chat_template(refused, tiny_model, prompt_file):
+    row = '{"prompt": [{"role": "user", "content": "say"}], "answer": 2}'
+    prompt_file.write_text(prompt_file.read_text() + row)
+    line = refused("--model", tiny_model, "--data", prompt_file, "--max-new-tokens=2")
+    assert re.search("line 17: .* has no chat template", line)
+
+
+def test_messages_go_through_the_chat_template(tiny_model):
+    tokenizer = pretrained.load_tokenizer(tiny_model)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ '0' if m.role == 'user' else '1' }} {{ m.content }} {% endfor %}"
+        "{% if add_generation_prompt %}1{% endif %}"
+    )
+
+    def encoded(prompt, chat):
+        return tokenizer.decode(pretrained.encode(tokenizer, prompt, chat=chat))
+
+    asked = [{"role": "user", "content": "say"}]
+    assert encoded("say", chat=False) == "say"
+    assert encoded("say", chat=True) == encoded(asked, chat=False) == "0 say 1"
+    assert encoded([*asked, {"role": "assistant", "content": "now"}], chat=True) == "0 say 1 now"

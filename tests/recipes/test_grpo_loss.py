@@ -1,21 +1,81 @@
+"""Advantages and losses against values worked out by hand."""
+
+import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 
-from shoal.recipes.grpo.loss import completion_losses, group_advantages
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo.batch import group_advantages, make_batch, overlong_penalties
+from shoal.recipes.grpo.loss import LogProbs, token_losses
+from shoal.recipes.grpo.micro_batches import micro_batches
+from shoal.recipes.grpo.rollouts import Rollouts
+from shoal.recipes.grpo.variants import variant_of
+
+GRPO = variant_of(Options())
+
+
+def rollouts_of(lengths, longest=4, prompt_lengths=None):
+    lengths = np.array(lengths)
+    tokens = np.zeros((*lengths.shape, longest), np.int64)
+    prompts = [[1] * length for length in prompt_lengths or [1] * len(lengths)]
+    return Rollouts(prompts, [], tokens, tokens.astype(np.float32), lengths, np.zeros(0), np.zeros(0))
+
+
+def log_probs_of(new, **others):
+    return dataclasses.replace(LogProbs(new, *[torch.zeros_like(new)] * 3), **others)
 
 
 def test_advantages_use_each_groups_mean_and_sample_deviation():
-    rewards = torch.tensor([[1.0, 0, 0, 0], [1, 1, 1, 1], [0, 2, 4, 6]])
-    # Means 0.25, 1 and 3; sample deviations 0.5, 0 and sqrt(20 / 3) = 2.58199; 1e-4 is added to each.
+    rewards = np.array([[1.0, 0, 0, 0], [0.1, 0.1, 0.1, 0.1], [0, 2, 4, 6]])
+    # Means 0.25, 0.1 and 3; sample deviations 0.5, 0 and sqrt(20 / 3) = 2.58199; 1e-4 is added to each.
     expected = [[1.4997, -0.4999, -0.4999, -0.4999], [0, 0, 0, 0], [-1.16185, -0.38728, 0.38728, 1.16185]]
-    torch.testing.assert_close(group_advantages(rewards), torch.tensor(expected), atol=1e-5, rtol=0)
+    np.testing.assert_allclose(group_advantages(rewards, scaled=True), expected, rtol=2e-5)
 
 
 @pytest.mark.filterwarnings("error")
-def test_no_rows_have_no_advantages():
-    assert group_advantages(torch.zeros(0, 8)).shape == (0, 8)
+def test_a_failed_reward_is_left_out_and_is_not_a_zero():
+    rewards = np.array([[3, math.nan, 1], [math.nan, 5, math.nan], [math.nan] * 3])
+    batch = make_batch(
+        rollouts_of([[1, 2, 4]] * 3), rewards, Options(algo="dr-grpo", max_new_tokens=4, kl=0.1)
+    )
+    assert batch.advantages.tolist() == [[1, 0, -1], [0, 0, 0], [0, 0, 0]]
+    np.testing.assert_allclose(batch.weights, np.array([[1, 0, 1], [0, 1, 0], [0, 0, 0]]) / (3 * 4))
+
+
+# One group has rewards 1 and 0, so advantages of A and -A: 0.5 / (sqrt(0.5) + 1e-4). The other has none.
+A = 0.707007
+
+
+@pytest.mark.parametrize(
+    ("algo", "expected"),
+    [
+        ("grpo", (-A * (1.2 + 0.9) / 2 + A * (0.8 + 1.5 + 1.0) / 3) / 4),
+        ("dr-grpo", (-0.5 * (1.2 + 0.9) + 0.5 * (0.8 + 1.5 + 1.0)) / (4 * 4)),
+        ("dapo", (-A * (1.28 + 0.9) + A * (0.8 + 1.5 + 1.0)) / 5),
+        # The geometric means of the ratios, 1.12 and 0.91, are both clipped.
+        ("gspo", (-A * 1.0004 + A * 0.9997) / 4),
+    ],
+)
+def test_each_variants_loss(algo, expected):
+    options = Options(algo=algo, max_new_tokens=4)
+    batch = make_batch(rollouts_of([[2, 3], [4, 1]]), np.array([[1.0, 0], [1, 1]]), options)
+    ratios = torch.tensor([[1.4, 0.9, 7, 7], [0.5, 1.5, 1.0, 7], [2, 2, 2, 2], [2, 7, 7, 7]])
+    advantages, lengths, weights = (
+        torch.from_numpy(column).flatten() for column in (batch.advantages, batch.lengths, batch.weights)
+    )
+    tokens = token_losses(log_probs_of(ratios.log()), advantages, lengths, variant_of(options), 0)
+    assert float(tokens.loss.sum(dim=1) @ weights) == pytest.approx(expected, abs=2e-7)
+
+
+def test_dapo_penalises_the_last_fifth_of_the_allowed_tokens():
+    assert overlong_penalties(np.array([1, 16, 17, 20]), 20).tolist() == [0, 0, -0.25, -1]
+    assert overlong_penalties(np.array([1, 2]), 2).tolist() == [0, 0]
+    rollouts = rollouts_of([[5, 20, 5], [5, 20, 5]], 20)
+    batch = make_batch(rollouts, np.array([[1.0, 1, 0], [1, 1, 1]]), Options(algo="dapo", max_new_tokens=20))
+    assert np.sign(batch.advantages).tolist() == [[1, -1, -1], [0, 0, 0]]
 
 
 @pytest.mark.parametrize(
@@ -29,17 +89,46 @@ def test_no_rows_have_no_advantages():
     ],
 )
 def test_one_tokens_loss_and_gradient(ratio, advantage, loss, slope):
-    old = torch.tensor([[-3.0]])
-    new = (old + math.log(ratio)).requires_grad_()
-    result = completion_losses(new, old, torch.tensor([advantage]), torch.tensor([1]))
-    result.backward()
-    assert (result.item(), new.grad.item()) == pytest.approx((loss, slope), abs=1e-5)
+    new = torch.tensor([[math.log(ratio)]], requires_grad=True)
+    tokens = token_losses(log_probs_of(new), torch.tensor([advantage]), torch.tensor([1]), GRPO, 0)
+    tokens.loss.backward()
+    assert (tokens.loss.item(), new.grad.item()) == pytest.approx((loss, slope), abs=1e-5)
+    assert tokens.clipped.item() == (slope == 0)
 
 
-def test_a_completion_is_averaged_over_its_own_tokens_whatever_the_padding_holds():
-    new = torch.tensor([[1.1, 1.5, 0.4], [0.9, 1.0, 1.0]]).log().requires_grad_()
-    old = torch.tensor([[0.0, 0.0, 0.0], [0.0, -1000.0, math.nan]])
-    losses = completion_losses(new, old, torch.tensor([1.0, -1.0]), torch.tensor([3, 1]))
-    losses.sum().backward()
-    assert losses.tolist() == pytest.approx([-(1.1 + 1.2 + 0.4) / 3, 0.9])
-    assert new.grad[1].tolist() == pytest.approx([0.9, 0, 0])
+def test_stale_samples_are_weighted_by_a_truncated_ratio():
+    sampled = -torch.tensor([[0.5, 1.5, 9.0]]).log()
+    log_probs = log_probs_of(torch.zeros(1, 3), sampled=sampled)
+    tokens = token_losses(log_probs, torch.tensor([1.0]), torch.tensor([3]), GRPO, 0)
+    assert tokens.loss[0].tolist() == pytest.approx([-0.5, -1.5, -2.0])
+
+
+def test_the_kl_term_is_k3():
+    log_probs = log_probs_of(torch.zeros(1, 1), reference=torch.tensor([[math.log(2)]]))
+    tokens = token_losses(log_probs, torch.zeros(1), torch.tensor([1]), GRPO, 0.1)
+    assert tokens.loss.item() == pytest.approx(0.1 * (2 - math.log(2) - 1))
+
+
+@pytest.mark.parametrize("algo", ["grpo", "gspo"])
+def test_padding_counts_for_nothing_whatever_it_holds(algo):
+    new = torch.zeros(1, 3, requires_grad=True)
+    junk = torch.tensor([[0.0, -1000.0, math.nan]])
+    variant = variant_of(Options(algo=algo))
+    loss = token_losses(LogProbs(new, junk, -junk, junk), torch.ones(1), torch.tensor([1]), variant, 0.1).loss
+    loss.sum().backward()
+    assert loss.tolist() == new.grad.tolist() == [[-1, 0, 0]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_micro_batches_hold_each_useful_completion_once_within_the_budget(seed):
+    rng = np.random.default_rng(seed)
+    rollouts = rollouts_of(rng.integers(1, 30, (6, 4)), 30, rng.integers(1, 40, 6).tolist())
+    batch = make_batch(rollouts, rng.integers(0, 2, (6, 4)).astype(float), Options(max_new_tokens=30))
+    budget, seen = rng.integers(20, 300), []
+    for part in micro_batches(batch, budget):
+        prompts = [len(batch.prompts[row]) for row in set(part.rows)]
+        assert part.width == batch.lengths[part.rows, part.copies].max()
+        assert len(part.rows) == 1 or len(prompts) * max(prompts) + len(part.rows) * part.width <= budget
+        seen += zip(part.rows, part.copies, strict=True)
+    assert sorted(seen) == list(zip(*batch.advantages.nonzero(), strict=True))
+    assert len(list(micro_batches(batch, 10**6))) == 1

@@ -1,13 +1,34 @@
 """Whole runs on a tiny model, which has to learn to say 2."""
 
+import json
+import os
+import signal
 import subprocess
 import sys
 
+import pytest
 import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shoal.recipes import grpo
 
 SETTINGS = {"steps": 15, "lr": 0.01, "max_new_tokens": 2}
+
+# Makes the run wait where a test wants to strike: at the given call, while the file `hold` exists.
+REWARD = """
+import itertools, pathlib, time
+
+calls, hold = itertools.count(1), pathlib.Path("hold")
+
+def score(completions, answer, **_):
+    if len(completions) > 1 and str(next(calls)) in (hold.read_text().split() if hold.exists() else ()):
+        print("holding", flush=True)
+        pathlib.Path("held").touch()
+        while pathlib.Path("held").exists():
+            time.sleep(0.01)
+    rewards = [float(text.endswith(str(answer[0]))) for text in completions]
+    return [*rewards[:-1], None] if len(completions) > 1 else rewards
+"""
 
 
 def greedy_answer(folder):
@@ -17,42 +38,147 @@ def greedy_answer(folder):
     return tokenizer.decode(logits[0, -1].argmax())
 
 
-def test_the_command_trains_and_saves_a_model_that_transformers_loads(tiny_model, prompt_file, tmp_path):
-    # One prompt a step, so that a sampler and a trainer are always left without rows.
-    settings = SETTINGS | {
-        "model": tiny_model,
-        "data": prompt_file,
-        "prompts": 1,
-        "trainers": 2,
-        "samplers": 2,
-    }
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    run = subprocess.run(
-        [sys.executable, "-m", "shoal", "grpo", *flags],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=False,
+def lines_of(path, having):
+    return [line for line in map(json.loads, path.read_text().splitlines()) if having in line]
+
+
+class Run:
+    def __init__(self, folder, *flags):
+        self.folder, self.output = folder, ""
+        self._environment = os.environ | {"SHOAL_RUNS_DIR": str(folder / "runs")}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "shoal", "grpo", *flags],
+            cwd=folder,
+            env=self._environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def until(self, text):
+        for line in self.process.stdout:
+            self.output += line
+            if text in line:
+                return
+        pytest.fail(self.output)
+
+    def release(self):
+        while not (self.folder / "held").exists():
+            assert self.process.poll() is None
+        (self.folder / "held").unlink()
+
+    def pid(self, mesh):
+        command = [sys.executable, "-m", "shoal", "status", "--json"]
+        workers = json.loads(subprocess.check_output(command, env=self._environment))["workers"]
+        return next(one["pid"] for one in workers if one["mesh"] == mesh and one["phase"] != "dead")
+
+    def finish(self, status=0):
+        self.output += self.process.stdout.read()
+        assert self.process.wait() == status, self.output
+        return self.output
+
+
+@pytest.fixture
+def launch(tiny_model, prompt_file, tmp_path):
+    (tmp_path / "mine.py").write_text(REWARD)
+    settings = SETTINGS | {"model": str(tiny_model), "data": str(prompt_file)}
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    runs = []
+
+    def launch(*flags, config=True):
+        runs.append(Run(tmp_path, *["--config=run.json"] * config, *flags))
+        return runs[-1]
+
+    yield launch
+    for run in runs:
+        run.process.kill()
+        run.process.communicate()
+
+
+def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch, tiny_model, tmp_path):
+    # One prompt a step, so that a sampler, a trainer and a reference are always left without rows.
+    flags = "--prompts=1 --group=8 --trainers=2 --fsdp --samplers=2 --colocate --kl=0.01 --eval-every=10"
+    output = launch(*flags.split()).finish()
+    for expected in "step 15/15", "accuracy: 0.0% -> 100.0%", "Saved the model in outputs/grpo-1/model":
+        assert expected in output
+    assert "Warning" not in output
+    out = tmp_path / "outputs/grpo-1"
+    assert greedy_answer(out / "model") == "2" != greedy_answer(tiny_model)
+
+    steps = lines_of(out / "metrics.jsonl", "reward")
+    assert [(line["step"], line["staleness"]) for line in steps] == [(step, 0) for step in range(1, 16)]
+    assert steps[0]["kl"] == pytest.approx(0, abs=1e-6)
+    assert steps[-1]["kl"] > 0.01
+    assert max(line["drift"] for line in steps) < 1e-4
+    assert [line["step"] for line in lines_of(out / "metrics.jsonl", "held_out")] == [0, 10, 15]
+    board = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("reward")
+    assert [event.value for event in board] == [line["reward"] for line in steps]
+    assert (
+        len([line for line in lines_of(out / "samples.jsonl", "reward") if line["split"] == "train"])
+        == 15 * 8
     )
-    assert run.returncode == 0, run.stderr
-    for expected in (
-        "step 15/15",
-        "push",
-        "accuracy: 0.0% -> 100.0%",
-        "Saved the model in checkpoints/grpo-1",
-    ):
-        assert expected in run.stdout
-    assert not (tmp_path / "checkpoints/grpo-1/unfinished").exists()
-    assert greedy_answer(tmp_path / "checkpoints/grpo-1") == "2" != greedy_answer(tiny_model)
+    assert (out / "reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, tmp_path):
+    flags = "--reward=mine.py:score", "--prompts=1", "--group=8", "--checkpoint-every=4", "--updates=2"
+    undisturbed = launch(*flags, "--out=calm").finish()
+    failures = sum(line["reward_failures"] for line in lines_of(tmp_path / "calm/metrics.jsonl", "reward"))
+    assert 15 == failures == len(lines_of(tmp_path / "calm/samples.jsonl", "failure"))
+    assert "completions, which are left out. The first, for" in undisturbed
+
+    (tmp_path / "hold").write_text("3 7")
+    run = launch(*flags, "--out=rough")
+    run.until("holding")
+    os.kill(run.pid("sampler"), signal.SIGKILL)
+    run.release()
+    run.until("holding")
+    run.process.kill()
+    assert "Restarting it" in run.finish(-signal.SIGKILL)
+    (tmp_path / "held").unlink()
+
+    run = launch("--out=rough", "--resume", config=False)
+    run.until("holding")
+    run.process.terminate()
+    run.until("Stopped after step 6")
+    run.release()
+    assert "Resuming after step 4" in run.finish(128 + signal.SIGTERM)
+    assert os.listdir(tmp_path / "rough/checkpoints") == ["step-6"]
+
+    (tmp_path / "hold").unlink()
+    assert "--seed was 0 and is 1" in launch(*flags, "--out=rough", "--resume", "--seed=1").finish(2)
+    launch(*flags, "--out=rough", "--resume").finish()
+    calm, rough = (tmp_path / name for name in ("calm", "rough"))
+    assert (calm / "model/model.safetensors").read_bytes() == (rough / "model/model.safetensors").read_bytes()
+    figures = [
+        [(line["step"], line["reward"], line["loss"]) for line in lines_of(out / "metrics.jsonl", "reward")]
+        for out in (calm, rough)
+    ]
+    assert figures[0] == figures[1]
+
+
+def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp_path):
+    (tmp_path / "hold").write_text("21")
+    flags = "--reward=mine.py:score --steps=30 --group=8 --staleness=2 --lora=4 --lr=0.02 --out=out"
+    run = launch(*flags.split())
+    run.until("holding")
+    os.kill(run.pid("sampler"), signal.SIGKILL)
+    run.release()
+    run.finish()
+    steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
+    assert [line["staleness"] for line in steps[:5]] == [0, 1, 2, 2, 2]
+    assert max(line["staleness"] for line in steps) == 2
+    assert (len(steps), steps[-1]["restarts"]) == (30, 1)
+    before, after = (line["held_out"] for line in lines_of(tmp_path / "out/metrics.jsonl", "held_out"))
+    assert (before, after) == (0, 1)
+    assert (tmp_path / "out/model/adapter_model.safetensors").exists()
 
 
 def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, prompt_file, tmp_path):
-    options = grpo.Options(
-        model=str(tiny_model), data=prompt_file, out=tmp_path / "out", push=False, **SETTINGS
-    )
+    options = grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / "out", push=False, **SETTINGS)
     result = grpo.train(options)
-    assert result.accuracy_after == result.accuracy_before
+    assert result.score_after == result.score_before
     assert "push" not in result.seconds
-    assert (result.folder / "model.safetensors").read_bytes() != (
+    assert (result.model / "model.safetensors").read_bytes() != (
         tiny_model / "model.safetensors"
     ).read_bytes()

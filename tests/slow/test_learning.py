@@ -13,12 +13,27 @@ def points_gained(folder, *flags):
     command = [sys.executable, "-m", "shoal", "grpo", "--out", folder, *flags]
     output = subprocess.check_output(command, text=True)
     print(output)
-    return float(re.search(r"Held-out accuracy: .* \((\S+) points\)", output)[1])
+    before, after = re.search(r"Held-out accuracy: (\S+)% -> (\S+)%", output).groups()
+    return float(after) - float(before)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_held_out_accuracy_rises_by_20_points(tmp_path, seed):
     assert points_gained(tmp_path, f"--seed={seed}") >= 20
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--algo=dr-grpo",
+        "--algo=dapo",
+        "--algo=gspo --updates=2 --steps=12",
+        "--lora=8 --lr=5e-4",
+        "--staleness=1",
+    ],
+)
+def test_so_it_does_in_the_manuals_examples(tmp_path, flags):
+    assert points_gained(tmp_path, *flags.split()) >= 20
 
 
 def test_without_pushes_it_stays_the_same(tmp_path):

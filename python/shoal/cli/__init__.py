@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, check, doctor, env, grpo, logs, ps, status, stop, submit, watch
+from shoal.cli import attach, check, doctor, env, grpo, logs, offline, ps, status, stop, submit, watch
 from shoal.recipes import BadInput
 
 _COMMANDS = {
     "grpo": grpo,
+    "offline": offline,
     "ps": ps,
     "status": status,
     "doctor": doctor,

@@ -114,7 +114,7 @@ def _alternatives(setting: Field[Any]) -> tuple[Any, ...]:
 
 
 def _number(value: Any, wanted: type, bounds: About) -> object:
-    fits = isinstance(value, int | wanted) and not isinstance(value, bool) and -math.inf < value < math.inf
+    fits = type(value) is not bool and issubclass(type(value), (int, wanted)) and -math.inf < value < math.inf
     needs = ["a whole number" if wanted is int else "a finite number"]
     if bounds.least is not None:
         fits = fits and value >= bounds.least

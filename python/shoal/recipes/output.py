@@ -52,11 +52,20 @@ class Output:
         except OSError:
             pass  # some cluster file systems have no locks
 
-    def begin(self, data: str) -> Checkpoint | None:
-        """Record the options, and return the checkpoint to go on from. `data` is a digest of the input."""
+    def latest(self, data: str) -> Checkpoint | None:
+        """The checkpoint to go on from, which must be of these settings. `data` is a digest of the input."""
         self._data = data
-        if checkpoint := self._latest():
-            self._refuse_changes(checkpoint)
+        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._checkpoints.glob("*"))
+        step = max((int(name[1]) for name in names if name), default=None)
+        if step is None:
+            return None
+        checkpoint = Checkpoint(step, self._checkpoints.resolve() / f"step-{step}")
+        self._refuse_changes(checkpoint)
+        return checkpoint
+
+    def begin(self, data: str) -> Checkpoint | None:
+        """Record the options, and return `latest`."""
+        checkpoint = self.latest(data)
         values = {"version": config.VERSION, **self._values()}
         staging = self.folder / (OPTIONS_FILE + _UNFINISHED)
         staging.write_text(json.dumps(values, indent=2) + "\n")
@@ -116,11 +125,6 @@ class Output:
         names = (setting.name for setting in fields(self._options) if setting.name not in ("out", "resume"))
         values = {name: getattr(self._options, name) for name in names}
         return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
-
-    def _latest(self) -> Checkpoint | None:
-        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._checkpoints.glob("*"))
-        step = max((int(name[1]) for name in names if name), default=None)
-        return None if step is None else Checkpoint(step, self._checkpoints.resolve() / f"step-{step}")
 
     def _refuse_changes(self, checkpoint: Checkpoint) -> None:
         try:

@@ -1,29 +1,56 @@
-"""GRPO's advantages and loss."""
+"""The loss of the GRPO family."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-CLIP = 0.2
-_EPSILON = 1e-4
+from shoal.recipes.grpo.variants import Variant
+
+_LARGEST_CORRECTION = 2.0
 
 
-def group_advantages(rewards: Tensor) -> Tensor:
-    """Each reward against the others for its prompt. Both are [prompt, completion]."""
-    centred = rewards - rewards.mean(dim=1, keepdim=True)
-    # Spelt out because `Tensor.std` warns on a rank that has no rows.
-    sample_std = (centred.square().sum(dim=1, keepdim=True) / (rewards.shape[1] - 1)).sqrt()
-    return centred / (sample_std + _EPSILON)
+@dataclass(frozen=True)
+class LogProbs:
+    """Of the sampled tokens, each [completion, position]."""
+
+    new: Tensor  # under the weights being trained
+    old: Tensor  # under those that this step began with
+    sampled: Tensor  # as the sampler saw them: its weights may be older, and its arithmetic another
+    reference: Tensor
 
 
-def completion_losses(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, lengths: Tensor
-) -> Tensor:
-    """The clipped objective, negated and averaged over each completion's tokens.
+@dataclass(frozen=True)
+class TokenLosses:
+    """Each [completion, position], and 0 past a completion's length."""
 
-    Log-probabilities are [completion, position]; the rest, and the result, are [completion].
-    """
-    real = torch.arange(log_probs.shape[1]) < lengths[:, None]
-    ratio = torch.where(real, log_probs - old_log_probs, 0.0).exp()
-    advantage = advantages[:, None]
-    objective = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-    return -(objective * real).sum(dim=1) / lengths
+    loss: Tensor
+    kl: Tensor
+    clipped: Tensor
+    drift: Tensor  # how far the sampler's log-probability is from the trainer's
+
+
+def token_losses(
+    log_probs: LogProbs, advantages: Tensor, lengths: Tensor, variant: Variant, kl_weight: float
+) -> TokenLosses:
+    """`advantages` and `lengths` are [completion]."""
+    real = torch.arange(log_probs.new.shape[1], device=lengths.device) < lengths[:, None]
+
+    def log_ratio(top: Tensor, bottom: Tensor) -> Tensor:
+        return torch.where(real, top - bottom, 0.0)
+
+    moved = log_ratio(log_probs.new, log_probs.old)
+    if variant.ratio_per_sequence:
+        moved = moved.sum(dim=1, keepdim=True) / lengths[:, None]
+    ratio, advantage = moved.exp(), advantages[:, None]
+    free = ratio * advantage
+    bounded = ratio.clamp(1 - variant.clip_low, 1 + variant.clip_high) * advantage
+    drift = log_ratio(log_probs.old, log_probs.sampled)
+    correction = drift.exp().clamp(max=_LARGEST_CORRECTION)
+    loss = -correction * torch.minimum(free, bounded) * real
+
+    kl = torch.zeros_like(loss)
+    if kl_weight:
+        gap = log_ratio(log_probs.reference, log_probs.new)
+        kl = gap.exp() - gap - 1
+    return TokenLosses(loss + kl_weight * kl, kl, (bounded < free) & real, drift.abs())

@@ -1,58 +1,106 @@
-"""The language model, as samplers and trainers both hold it."""
+"""The language model, as samplers, trainers and the reference all hold it."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
+from shoal.recipes.grpo.batch import Batch
+from shoal.recipes.grpo.micro_batches import MicroBatch
 from shoal.recipes.grpo.options import Options
+from shoal.recipes.grpo.pretrained import Pretrained
+
+STEPS_LEARNT = "steps_learnt"  # travels with the weights, so that a sample can say how stale it is
 
 
 class Policy:
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, start: Pretrained, options: Options, dtype: torch.dtype) -> None:
+        """The model is left on the CPU."""
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.options = options
-        self.tokenizer = load_tokenizer(folder)
-        # float32, since small updates round to nothing in 16 bits. No dropout, so both roles agree.
+        self.device = torch.device(options.device)
+        if options.staleness and options.device == "cpu":  # two roles compute at once
+            torch.set_num_threads(max(1, torch.get_num_threads() // 2))
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False
+            start.folder, dtype=dtype, trust_remote_code=False
         )
-        self.model.train(False)
+        self.adapted: Any = None  # peft's wrapper, which changes `model` in place
+        if options.lora:
+            self._adapt(start, options.lora)
+        self.model.train(False)  # no dropout, so that all roles agree
+        self.steps_learnt = torch.zeros(1, dtype=torch.int64)
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: parameter.detach() for name, parameter in self.model.named_parameters()}
+        return {STEPS_LEARNT: self.steps_learnt} | {name: w.detach() for name, w in self.trained().items()}
+
+    def log_probs(self, batch: Batch, part: MicroBatch) -> Tensor:
+        rows, owners = np.unique(part.rows, return_inverse=True)
+        prompts = [batch.prompts[row] for row in rows]
+        return self.continued(prompts, torch.from_numpy(owners), part.take(batch.tokens, self.device))
+
+    def continued(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        """The log-probabilities of [completion, position] tokens after the prompts that `owners` index."""
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
+            sequences = Continuation(self.model, prompts, owners, self.device)
+            logits = [sequences.logits]
+            # Not by the width, which differs between ranks: FSDP needs the same passes on all of them.
+            if self.options.max_new_tokens > 1:
+                sequences.extend(tokens[:, : max(1, tokens.shape[1] - 1)])
+                logits.append(sequences.logits)
+        joined = torch.cat(logits, dim=1)[:, : tokens.shape[1]]
+        return token_log_probs(joined, tokens, self.options.temperature)
+
+    def _adapt(self, start: Pretrained, rank: int) -> None:
+        import peft
+
+        torch.manual_seed(self.options.seed)  # replicas must start equal
+        config = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        self.adapted = peft.get_peft_model(self.model, config)
+        config.base_model_name_or_path = start.portable_name
+
+
+def inference_dtype(options: Options) -> torch.dtype:
+    return torch.bfloat16 if options.device == "cuda" else torch.float32
 
 
 class Continuation:
-    """Prompts that the model has read once each, then forked into `copies` sequences that go on separately.
+    """Prompts that the model has read once each, then forked into sequences that go on separately.
 
     A group shares its prompt, so this saves most of the work of short completions, backward pass included.
     """
 
-    def __init__(self, model: Any, prompts: Sequence[list[int]], copies: int) -> None:
+    def __init__(
+        self, model: Any, prompts: Sequence[list[int]], owners: Tensor, device: torch.device
+    ) -> None:
         width = max(map(len, prompts))
-        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
         self._model = model
-        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        self._mask = (torch.arange(width, device=device) >= starts[:, None]).long()
         self._cache: Any = None
         # transformers renamed it, and a model ignores keywords that it doesn't know.
         self._cache_name = (
             "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         )
         self.logits = self._forward(tokens, keep=1)  # [sequence, position, token], for what comes next
-        self.select(torch.arange(len(prompts)).repeat_interleave(copies))
+        self.select(owners.to(device))
 
     def select(self, sequences: Tensor) -> None:
         """Go on with these sequences only. An index may repeat."""
         self._cache.reorder_cache(sequences)
         self._mask = self._mask[sequences]
-        self.logits = self.logits[sequences]
+        self.logits = self.logits.index_select(0, sequences)  # whose gradient, unlike indexing's, repeats
 
     def extend(self, tokens: Tensor) -> None:
         """Append [sequence, position] tokens. `logits` then says what follows each of them."""
@@ -74,28 +122,4 @@ class Continuation:
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return (logits / temperature).log_softmax(dim=-1).gather(-1, tokens[..., None]).squeeze(-1)
-
-
-def micro_batches(rows: Sequence[int], costs: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Runs of `rows` that cost at most `budget` once padded to their dearest. A dearer row goes alone."""
-    batch: list[int] = []
-    for row in rows:
-        if batch and (len(batch) + 1) * max(costs[other] for other in [*batch, row]) > budget:
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def load_tokenizer(folder: Path) -> transformers.PreTrainedTokenizerBase:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def encode(tokenizer: transformers.PreTrainedTokenizerBase, prompt: str, *, chat: bool) -> list[int]:
-    templated = chat and bool(tokenizer.chat_template)
-    if templated:
-        messages = [{"role": "user", "content": prompt}]
-        prompt = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    return list(tokenizer.encode(prompt, add_special_tokens=not templated, verbose=False))
+    return (logits.float() / temperature).log_softmax(dim=-1).gather(-1, tokens[..., None]).squeeze(-1)

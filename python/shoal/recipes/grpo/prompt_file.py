@@ -1,89 +1,111 @@
-"""Reads prompts and their answers from JSON Lines. A row is never skipped: a bad one is an error."""
+"""Finds the prompt and the answer in each row of a file. A row is never skipped: a bad one is an error."""
 
-import codecs
 import json
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo.answers import final_answer
+from shoal.recipes.grpo.options import BUILT_IN_REWARDS, Options
+from shoal.recipes.grpo.tables import Row, plain, read_rows
 
-_PROMPT_COLUMNS = ("prompt", "question")
-_ANSWER_COLUMNS = ("answer",)
-_EXAMPLE = '{"prompt": "What is 2 + 3?", "answer": "5"}'
+Prompt: TypeAlias = str | list[dict[str, Any]]  # text, or chat messages
+
+# As TRL, GSM8K, OpenRLHF and verl name them. A dot leads into an object.
+_PROMPT_KEYS = ("prompt", "question", "input", "problem")
+_ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution")
+_NO_VALUE = ("NaN", "nan", "#N/A")  # what pandas and spreadsheets write for one
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Problem:
-    prompt: str
-    answer: str
-    line: int | None = None  # in the prompt file
+    prompt: Prompt
+    answer: str | None  # for the built-in rewards
+    columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's, for the user's reward
+    place: str = field(default="", compare=False)
 
 
-def read_problems(path: Path) -> list[Problem]:
+def read_problems(path: Path, options: Options) -> list[Problem]:
+    prompt_keys = (plain(options.prompt_key),) if options.prompt_key else _PROMPT_KEYS
     problems = []
-    # Not `splitlines`, which also cuts at characters that JSON allows inside a string.
-    lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, line in enumerate(lines, start=1):
-        if text := line.lstrip("\ufeff").strip():  # joined files keep each part's byte-order mark
-            try:
-                problems.append(_parse(text, number))
-            except BadInput as error:
-                raise BadInput(f"{path}, line {number}: {error}") from None
-    if not problems:
-        raise BadInput(f"{path} is empty. Each line should look like {_EXAMPLE}")
+    for row in read_rows(path, prompt_keys):
+        try:
+            problems.append(_problem(row, prompt_keys, options))
+        except BadInput as error:
+            raise BadInput(f"{row.place}: {error}") from None
     return problems
 
 
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: not UTF-8 text. Save the file as JSON Lines in UTF-8") from None
+def _problem(row: Row, prompt_keys: tuple[str, ...], options: Options) -> Problem:
+    key, prompt = _find(row.columns, prompt_keys, "--prompt-key")
+    columns = {name: value for name, value in row.columns.items() if plain(name) != key}
+    if options.reward in BUILT_IN_REWARDS or options.answer_key:
+        keys = (plain(options.answer_key),) if options.answer_key else _ANSWER_KEYS
+        answer = _answer(_find(row.columns, keys, "--answer-key")[1])
+    else:
+        answer = None
+        for name, value in columns.items():
+            if isinstance(value, float) and math.isnan(value):
+                raise BadInput(f"{name!r} is NaN. Use null for a missing value")
+    return Problem(_prompt(prompt), answer, columns, row.place)
 
 
-def _parse(text: str, line: int) -> Problem:
-    if text.startswith("["):
-        raise BadInput(f"a JSON array, not JSON Lines. Each line should look like {_EXAMPLE}")
-    try:
-        row = json.loads(text, parse_float=Decimal, parse_int=Decimal)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise BadInput(f"not valid JSON ({cause}). Each line should look like {_EXAMPLE}") from None
-    if not isinstance(row, dict):
-        raise BadInput(f"not a JSON object. Each line should look like {_EXAMPLE}")
+def _find(columns: dict[str, Any], keys: tuple[str, ...], flag: str) -> tuple[str, Any]:
+    for key in keys:
+        for steps in [key], key.split("."):
+            value: Any = columns
+            for step in steps:
+                inner = {plain(name): item for name, item in value.items()} if isinstance(value, dict) else {}
+                if step not in inner:
+                    break
+                value = inner[step]
+            else:
+                return key, value
+    found = ", ".join(map(repr, columns)) or "none"
+    raise BadInput(f"no {keys[0]!r} column (found {found}). Name it with {flag}")
 
-    prompt, answer = _column(row, _PROMPT_COLUMNS), _column(row, _ANSWER_COLUMNS)
-    if isinstance(answer, Decimal):
-        answer = f"{answer:f}"
-    if not isinstance(prompt, str):
-        raise BadInput(f"the prompt must be text, not {_describe(prompt)}")
-    if not isinstance(answer, str):
-        raise BadInput(f"the answer must be text or a number, not {_describe(answer)}")
-    if not prompt.strip():
+
+def _prompt(value: object) -> Prompt:
+    if isinstance(value, str):
+        if _MESSAGES_AS_TEXT.match(value):
+            raise BadInput("the prompt is a list of messages written as text. Use a list, in JSON or parquet")
+        if value.strip() in _NO_VALUE:
+            raise BadInput(f"the prompt is {value.strip()}")
+        texts = [value]
+    elif isinstance(value, list):
+        for number, message in enumerate(value, start=1):
+            parts = message if isinstance(message, dict) else {}
+            if not all(isinstance(parts.get(name), str) for name in ("role", "content")):
+                raise BadInput(f"message {number} of the prompt must have a 'role' and a 'content', as text")
+        texts = [message["content"] for message in value]
+    else:
+        raise BadInput(f"the prompt must be text or a list of messages, not {_describe(value)}")
+    if not "".join(texts).strip():
         raise BadInput("the prompt is empty")
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
+    if any(map(_SURROGATE.search, texts)):
         raise BadInput("the prompt has half of a \\u surrogate pair, as when an emoji is cut in two")
-    if not final_answer(answer):
-        raise BadInput("the answer is empty")
-    return Problem(prompt, final_answer(answer), line)
+    return value
 
 
-def _column(row: dict[str, object], names: tuple[str, ...]) -> object:
-    columns = {key.strip().casefold(): value for key, value in row.items()}
-    for name in names:
-        if name in columns:
-            return columns[name]
-    wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, row)) or "none"
-    raise BadInput(f"no {wanted} column (found {found})")
+def _answer(value: object) -> str:
+    is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+    if is_number and (number := Decimal(str(value))).is_finite():
+        return f"{number:f}"
+    if not isinstance(value, str):
+        raise BadInput(f"the answer must be text or a number, not {_describe(value)}")
+    answer = final_answer(value)
+    if not answer or answer in _NO_VALUE:
+        raise BadInput(f"the answer is {answer or 'empty'}")
+    return answer
 
 
 def _describe(value: object) -> str:
-    return {list: "a list", dict: "an object", Decimal: "a number"}.get(type(value)) or json.dumps(value)
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    return json.dumps(value, default=str)

@@ -1,4 +1,4 @@
-"""The batch that flows from samplers to rewards to trainers."""
+"""What samplers return."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,12 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A row is a prompt with its whole group of completions, so no cut between ranks can split a group.
-
-    NumPy rather than torch, which the reward workers then need not import.
-    """
+    """A row is a prompt with its whole group of completions, so no cut between ranks can split a group."""
 
     prompts: list[list[int]]  # as tokens
-    answers: list[str]
     texts: list[list[str]]  # the completions, decoded
     tokens: NDArray[np.int64]  # [prompt, completion, position]; 0 past a completion's length
     log_probs: NDArray[np.float32]  # of those tokens, under the policy that sampled them
     lengths: NDArray[np.int64]  # [prompt, completion]; counts the stop token
-    rewards: NDArray[np.float32]  # [prompt, completion]; 0 until scored
+    steps_learnt: NDArray[np.int64]  # [prompt]; by the weights that sampled it
+    seconds: NDArray[np.float64]  # [prompt]; that its sampler took for all of its rows

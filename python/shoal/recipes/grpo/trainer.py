@@ -1,76 +1,110 @@
-"""The trainer mesh's actor: one data-parallel replica."""
+"""The trainer mesh's actor: a data-parallel replica, or an FSDP shard."""
 
 import math
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
-from shoal.recipes.grpo.loss import completion_losses, group_advantages
+from shoal.recipes.grpo.batch import Batch
+from shoal.recipes.grpo.loss import LogProbs, token_losses
+from shoal.recipes.grpo.micro_batches import MicroBatch, micro_batches
 from shoal.recipes.grpo.options import Options
-from shoal.recipes.grpo.policy import Continuation, Policy, micro_batches, token_log_probs
-from shoal.recipes.grpo.progress import StepStats
-from shoal.recipes.grpo.rollouts import Rollouts
+from shoal.recipes.grpo.parallel import Replicated, Sharded, whole
+from shoal.recipes.grpo.policy import Policy
+from shoal.recipes.grpo.pretrained import Pretrained, load_tokenizer
+from shoal.recipes.grpo.variants import variant_of
 
-_TOKENS_AT_ONCE = 1024  # bounds the activations kept for the backward pass
 _MAX_GRADIENT_NORM = 1.0
 
 
 class Trainer(Policy):
-    def __init__(self, folder: Path, options: Options) -> None:
-        super().__init__(folder, options)
-        # Named because the model is on the CPU, and torch would pick NCCL alone on a host with GPUs.
-        dist.init_process_group("gloo")
-        parameters = list(self.model.parameters())
-        self._optimizer = torch.optim.Adam(parameters, lr=options.lr, betas=(0.9, 0.99), fused=True)
-        # All gradients are views of one buffer: one all-reduce, which a rank with no rows can join too.
-        sizes = [parameter.numel() for parameter in parameters]
-        self.gradient = torch.zeros(sum(sizes))
-        for parameter, piece in zip(parameters, torch.split(self.gradient, sizes), strict=True):
-            parameter.grad = piece.view_as(parameter)
+    def __init__(self, start: Pretrained, options: Options) -> None:
+        super().__init__(start, options, torch.float32)  # small updates round to nothing in 16 bits
+        self._start, self._variant = start, variant_of(options)
+        # Named, since torch would pick NCCL alone on a host with GPUs, and checkpoints need gloo.
+        dist.init_process_group("gloo" if options.device == "cpu" else "cpu:gloo,cuda:nccl")
+        self._parallel = (Sharded if options.fsdp else Replicated)(self.model, self.device)
+        self._optimizer = torch.optim.Adam(self.trained().values(), options.lr, (0.9, 0.99), fused=True)
+        for weight in self.trained().values():  # now, so that a checkpoint has somewhere to load into
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[weight] = {"step": torch.zeros((), device=self.device), **moments}
 
-    def step(self, rollouts: Rollouts) -> StepStats:
-        """One update, from this rank's share of the rows. Every rank returns the whole batch's figures."""
-        rewards = torch.from_numpy(rollouts.rewards)
-        totals = torch.tensor([rewards.numel(), float(rewards.sum()), float(rollouts.lengths.sum())])
+    def step(self, batch: Batch) -> dict[str, float]:
+        """Learn from this rank's rows. Every rank returns the whole batch's figures, of the last update."""
+        started = time.perf_counter()
+        parts = list(micro_batches(batch, self.options.micro_batch_tokens))
+        idle_passes = self._parallel.passes(len(parts)) - len(parts)
+        old_log_probs: dict[int, Tensor] = {}
+
+        for _ in range(self.options.updates):
+            self._parallel.zero_gradients()
+            totals = torch.zeros(5)
+            for index, part in enumerate(parts):
+                log_probs = self.log_probs(batch, part)
+                totals += self._learn(
+                    batch, part, log_probs, old_log_probs.setdefault(index, log_probs.detach())
+                )
+            for _ in range(idle_passes):
+                nothing = torch.zeros(1, 2, dtype=torch.int64, device=self.device)[:, : batch.tokens.shape[2]]
+                torch.autograd.backward(0 * self.continued([[0]], nothing[:, 0], nothing).sum())
+            self._parallel.add_up_gradients()
+            norm = self._parallel.clip_gradients(_MAX_GRADIENT_NORM)
+            if not math.isfinite(norm):
+                raise FloatingPointError(f"the gradient's norm is {norm}. Try a lower --lr")
+            self._optimizer.step()
+
+        self.steps_learnt += 1
         dist.all_reduce(totals)
-        completions, reward, tokens = totals.tolist()
+        loss, kl, clipped, drift, tokens = totals.tolist()
+        return {
+            "loss": loss,
+            **({"kl": kl / max(tokens, 1)} if self.options.kl else {}),
+            "clipped": clipped / max(tokens, 1),
+            "drift": drift / max(tokens, 1),
+            "gradient_norm": norm,
+            "seconds/in_trainers": time.perf_counter() - started,
+        }
 
-        advantages = group_advantages(rewards)
-        # A group of equal rewards has no advantages, hence no gradient to compute.
-        useful = [row for row, group in enumerate(advantages) if group.any()]
-        costs = [
-            len(prompt) + len(lengths) * int(lengths.max())
-            for prompt, lengths in zip(rollouts.prompts, rollouts.lengths, strict=True)
-        ]
-        self.gradient.zero_()
-        for rows in micro_batches(useful, costs, _TOKENS_AT_ONCE):
-            # Over the whole batch's completions, so that the ranks' gradients add up to that of its mean.
-            loss = self._losses(rollouts, advantages, rows).sum() / completions
-            torch.autograd.backward(loss)
-        dist.all_reduce(self.gradient)
+    def _learn(self, batch: Batch, part: MicroBatch, new: Tensor, old: Tensor) -> Tensor:
+        """Add to the gradient. Returns the sums behind a step's figures."""
+        columns = batch.sampled_log_probs, batch.reference_log_probs, batch.advantages, batch.lengths
+        sampled, reference, advantages, lengths = (part.take(column, self.device) for column in columns)
+        log_probs = LogProbs(new, old, sampled, reference)
+        tokens = token_losses(log_probs, advantages, lengths, self._variant, self.options.kl)
+        loss = tokens.loss.sum(dim=1) @ part.take(batch.weights, self.device)
+        torch.autograd.backward(loss * self._parallel.loss_scale)
+        sums = loss, tokens.kl.sum(), tokens.clipped.sum(), tokens.drift.sum(), lengths.sum()
+        return torch.stack(sums).detach().cpu()
 
-        norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM))
-        if not math.isfinite(norm):
-            raise FloatingPointError(f"the gradient's norm is {norm}. Try a lower --lr")
-        self._optimizer.step()
-        return StepStats(reward=reward / completions, length=tokens / completions, gradient_norm=norm)
+    def save_checkpoint(self, folder: Path) -> None:
+        state_dict_saver.save(self._state(), checkpoint_id=folder)
 
-    def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+    def load_checkpoint(self, folder: Path) -> None:
+        """It may be from any number of trainers, sharded or not."""
+        state_dict_loader.load(self._state(), checkpoint_id=folder)
 
-    def _losses(self, rollouts: Rollouts, advantages: Tensor, rows: list[int]) -> Tensor:
-        lengths = torch.from_numpy(rollouts.lengths[rows]).flatten()
-        width = int(lengths.max())
-        tokens = torch.from_numpy(rollouts.tokens[rows, :, :width]).flatten(0, 1)
-        old_log_probs = torch.from_numpy(rollouts.log_probs[rows, :, :width]).flatten(0, 1)
+    def save_model(self, folder: Path) -> None:
+        """For `from_pretrained`. Every rank must call it."""
+        is_first, state = dist.get_rank() == 0, {}
+        for name, tensor in (self.trained() if self.adapted else self.model.state_dict()).items():
+            gathered = whole(tensor.detach())
+            if is_first:
+                state[name] = gathered.cpu()
+        if not is_first:
+            return
+        if self.adapted:
+            state = {f"base_model.model.{name}": tensor for name, tensor in state.items()}
+            # Left to decide that, peft would ask the hub for the base model's vocabulary.
+            self.adapted.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        else:
+            self.model.save_pretrained(folder, state_dict=state)
+        load_tokenizer(self._start.folder).save_pretrained(folder)
 
-        sequences = Continuation(self.model, [rollouts.prompts[row] for row in rows], advantages.shape[1])
-        logits = sequences.logits
-        if width > 1:
-            sequences.extend(tokens[:, :-1])
-            logits = torch.cat([logits, sequences.logits], dim=1)
-        log_probs = token_log_probs(logits, tokens, self.options.temperature)
-        return completion_losses(log_probs, old_log_probs, advantages[rows].flatten(), lengths)
+    def _state(self) -> dict[str, Any]:
+        adam = {name: self._optimizer.state[weight] for name, weight in self.trained().items()}
+        return {"weights": self.weights(), "adam": adam}

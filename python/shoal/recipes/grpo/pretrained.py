@@ -1,7 +1,9 @@
 """Finds the starting model and checks it against the task, in the driver, without loading its weights."""
 
+from __future__ import annotations
+
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
@@ -10,7 +12,7 @@ import transformers
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo.options import DEFAULT_MODEL, FALLBACK_MODEL, Options
-from shoal.recipes.grpo.policy import encode, load_tokenizer
+from shoal.recipes.grpo.prompt_file import Prompt
 from shoal.recipes.grpo.tasks import Task
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -18,12 +20,18 @@ _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind t
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Pretrained:
     name: str
     folder: Path
+    longest_sequence: int | None = None  # that the task can make, in tokens
+
+    @property
+    def portable_name(self) -> str:
+        """What finds it from any directory."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
 
 
-def find(model: str | None) -> Checkpoint:
+def find(model: str | None) -> Pretrained:
     """Downloads once, here, so that workers only read a folder. Only the default model has a fallback."""
     if model is not None:
         return _fetch(model)
@@ -34,7 +42,7 @@ def find(model: str | None) -> Checkpoint:
         return _fetch(FALLBACK_MODEL)
 
 
-def check(model: Checkpoint, task: Task, options: Options) -> None:
+def checked(model: Pretrained, task: Task, options: Options) -> Pretrained:
     """Raise `BadInput` unless this is a whole causal model with room for every prompt and its completion."""
     if not (model.folder / "config.json").is_file():
         raise BadInput(f"{model.name} has no config.json, so it is not a transformers model")
@@ -53,20 +61,51 @@ def check(model: Checkpoint, task: Task, options: Options) -> None:
         raise BadInput(f"{model.name} has no tokenizer files. Save the tokenizer beside the model")
 
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    longest, too_long = 0, []
     for problem in task.train + task.held_out:
-        length = len(encode(tokenizer, problem.prompt, chat=options.chat))
-        if length + options.max_new_tokens > limit:
-            where = task.name if problem.line is None else f"{task.name}, line {problem.line}"
+        try:
+            length = len(encode(tokenizer, problem.prompt, chat=options.chat))
+        except Exception as error:  # a chat template can raise anything
             raise BadInput(
-                f"{where}: a prompt of {length} tokens and {options.max_new_tokens} new ones exceed the "
-                f"{limit} that {model.name} takes. Lower --max-new-tokens or shorten the prompt"
-            )
+                f"{problem.place}: {model.name} cannot take this prompt: {_summary(error)}"
+            ) from None
+        if not length:
+            raise BadInput(f"{problem.place}: the prompt has no tokens for {model.name}")
+        longest = max(longest, length + options.max_new_tokens)
+        if length + options.max_new_tokens > limit:
+            too_long.append((length, problem.place))
+    if too_long:
+        length, place = max(too_long)
+        others = f" ({len(too_long) - 1} more are too long)" if len(too_long) > 1 else ""
+        raise BadInput(
+            f"{place}: a prompt of {length} tokens and {options.max_new_tokens} new ones exceed the "
+            f"{limit} that {model.name} takes{others}. Lower --max-new-tokens or shorten the prompt"
+        )
+    return replace(model, longest_sequence=longest)
 
 
-def _fetch(name: str) -> Checkpoint:
+def load_tokenizer(folder: Path) -> transformers.PreTrainedTokenizerBase:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def encode(tokenizer: transformers.PreTrainedTokenizerBase, prompt: Prompt, *, chat: bool) -> list[int]:
+    if isinstance(prompt, str):
+        if not (chat and tokenizer.chat_template):
+            return list(tokenizer.encode(prompt, verbose=False))
+        prompt = [{"role": "user", "content": prompt}]
+    if not tokenizer.chat_template:
+        raise ValueError("it is a list of messages, and the model has no chat template")
+    is_begun = prompt[-1]["role"] == "assistant"
+    text = tokenizer.apply_chat_template(
+        prompt, add_generation_prompt=not is_begun, continue_final_message=is_begun, tokenize=False
+    )
+    return list(tokenizer.encode(str(text), add_special_tokens=False, verbose=False))
+
+
+def _fetch(name: str) -> Pretrained:
     folder = Path(name).expanduser()
     if name and folder.is_dir():
-        return Checkpoint(name, folder.resolve())
+        return Pretrained(name, folder.resolve())
     if not name or folder.exists() or name.startswith(("/", ".", "~")):
         raise BadInput(f"--model {name!r} is not a folder")
     for weights in _WEIGHT_FILES:
@@ -79,7 +118,7 @@ def _fetch(name: str) -> Checkpoint:
             raise BadInput(f"{name} is not a folder, and downloading it failed: {_summary(error)}") from error
         if _weight_files(folder):
             break
-    return Checkpoint(name, folder)
+    return Pretrained(name, folder)
 
 
 def _weight_files(folder: Path) -> list[Path]:

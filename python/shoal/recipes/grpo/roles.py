@@ -1,0 +1,69 @@
+"""Where each of the recipe's meshes runs."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import shoal
+from shoal.recipes import BadInput
+from shoal.recipes.grpo.judge import Judge, Scores
+from shoal.recipes.grpo.options import Options
+from shoal.recipes.grpo.pretrained import Pretrained
+from shoal.recipes.grpo.prompt_file import Problem
+from shoal.recipes.grpo.reference import Reference
+from shoal.recipes.grpo.reward import Reward
+from shoal.recipes.grpo.rollouts import Rollouts
+from shoal.recipes.grpo.sampler import TransformersSampler
+from shoal.recipes.grpo.sampling import Samplers
+from shoal.recipes.grpo.tasks import Task
+from shoal.recipes.grpo.trainer import Trainer
+from shoal.recipes.grpo.tuning import TUNING
+from shoal.recipes.grpo.vllm_sampler import VllmSampler
+
+
+@dataclass(frozen=True)
+class Roles:
+    samplers: Samplers
+    judge: Judge
+    reference: shoal.Mesh[Reference] | None
+    trainer: shoal.Mesh[Trainer]
+
+    def examine(self, problems: list[Problem]) -> tuple[Rollouts, Scores]:
+        """The samplers' greedy answers, so it counts only what has been pushed to them."""
+        rollouts = self.samplers.answer(problems)
+        return rollouts, self.judge.score(problems, rollouts)
+
+
+def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: Options) -> Roles:
+    def spread(workers: int) -> int | None:
+        return options.hosts and min(options.hosts, workers)
+
+    # First, so that a mistake in the user's file is found before any model is loaded.
+    reward = cluster.spawn(
+        Reward, options.reward_workers, name="reward", hosts=spread(options.reward_workers)
+    )(options.reward, sorted(task.columns | ({"answer"} if options.answer_key else set())))
+    try:
+        reward.ready()
+    except BadInput as error:
+        raise BadInput(str(error)) from None
+
+    each: dict[str, Any] = {
+        "env": {name: os.environ.get(name, value) for name, value in TUNING.items()},
+        "gpus": int(options.device == "cuda"),
+    }
+    trainer = cluster.spawn(
+        Trainer, options.trainers, name="trainer", hosts=spread(options.trainers), **each
+    )(start, options)
+    place: dict[str, Any] = {"hosts": spread(options.samplers)}
+    if options.colocate:
+        place = {"beside": trainer[: options.samplers]}
+    actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
+    sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
+        start, options
+    )
+    reference = None
+    if options.kl:  # it takes turns with the trainers, so it shares their devices
+        reference = cluster.spawn(Reference, options.trainers, name="reference", beside=trainer, **each)(
+            start, options
+        )
+    return Roles(Samplers(sampler, trainer), Judge(reward, options), reference, trainer)
