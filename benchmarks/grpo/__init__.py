@@ -1,0 +1,1 @@
+"""`shoal grpo` beside TRL."""
