@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from shoal.cli import main
 from shoal.recipes import grpo
 from shoal.recipes.grpo import pretrained
 from shoal.recipes.grpo.options import DEFAULT_MODEL, FALLBACK_MODEL
+from shoal.recipes.grpo.progress import say
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +63,12 @@ def test_help_and_early_errors_import_nothing_heavy(arguments):
     )
     assert "shoal.cli" in imported
     assert {"torch", "numpy", "transformers"}.isdisjoint(imported)
+
+
+def test_text_is_printed_harmlessly_on_any_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("Perú\x1b[2J")
+    assert sys.stdout.buffer.getvalue() == rb"Per\xfa\x1b[2J" + b"\n"
 
 
 def test_a_missing_extra_is_named(refused, monkeypatch):

@@ -39,6 +39,7 @@ def test_config_files_as_people_save_them(tmp_path, name, text, encoding):
         ("a.yaml", "steps: 2\nlr: .nan", "line 2: 'lr' must be a finite number, above 0, not nan"),
         ("a.yaml", "steps: 2\nsteps: 3", "line 2: 'steps' is set twice"),
         ("a.yaml", "steps: 2\n lr: 3", "line 2"),
+        ("a.yaml", "steps:", "line 1: 'steps' must be a whole number, 1 or more, not None"),
         ("a.yaml", "steps: true", "line 1: 'steps' must be a whole number"),
         ("a.yaml", "- steps", "must map options' names to their values"),
         ("a.yaml", "", "sets no options"),

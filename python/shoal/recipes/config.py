@@ -67,10 +67,11 @@ def _yaml(text: str) -> object:
     except ImportError:
         raise ValueError("YAML needs the pyyaml package") from None
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             return () if root is None else None
-        return tuple((str(key.value), yaml.safe_load(yaml.serialize(value))) for key, value in root.value)
+        return tuple((str(key.value), loader.construct_object(value, deep=True)) for key, value in root.value)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
 

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,15 @@ class Stopwatch:
 
 
 def say(text: str) -> None:
-    print(_harmless(text), flush=True)  # progress must show through a pipe too
+    print(_harmless(text, sys.stdout), flush=True)  # progress must show through a pipe too
 
 
 def warn(text: str) -> None:
-    print(_harmless(text), file=sys.stderr, flush=True)
+    print(_harmless(text, sys.stderr), file=sys.stderr, flush=True)
 
 
-def _harmless(text: str) -> str:
-    """Prompts, completions and errors may hold a terminal's control codes."""
+def _harmless(text: str, stream: TextIO) -> str:
+    """Prompts, completions and errors may hold a terminal's control codes, or what its encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
