@@ -18,6 +18,7 @@ from shoal.recipes.offline.options import Options
 from shoal.recipes.offline.progress import Progress, say
 from shoal.recipes.offline.result import Result
 from shoal.recipes.output import Output
+from shoal.recipes.preemption import uninterrupted
 
 _CURVES = {"return": "during training", "final_return": "at the end", "data_return": "the data's mean"}
 LEARNER_VARIABLES = {
@@ -42,31 +43,32 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
         if state is not None:
             learners.all(Learner.restore)(done, state)
         channel = weights.connect(learners, Learner.weights, evaluators, Evaluator.weights)
+        play = evaluators.map(Evaluator.play)
         progress = Progress(metrics, options.steps, float(dataset.returns.mean()))
         try:
             for step in _pauses(done, options):
-                progress.trained(step, learners.all(Learner.train)(until=step))
+                with uninterrupted():
+                    progress.training(step, learners.all(Learner.train)(until=step))
+                progress.wait_for_learners()
                 if step % options.evaluate_every == 0 or step == options.steps:
-                    progress.catch_up()  # so that the push never holds the learners for a slow evaluation
+                    progress.wait_for_all()  # or the push could hold the learners past a SIGTERM's grace
                     channel.push().result()
-                    progress.evaluating(
-                        step, evaluators.map(Evaluator.play)(episode_seeds(options, options.episodes))
-                    )
+                    progress.evaluating(step, play(episode_seeds(options, options.episodes)))
                 if step % options.checkpoint_every == 0 or step == options.steps:
-                    progress.catch_up()
+                    progress.wait_for_all()
                     checkpoint.save(learners, output)
         except shoal.Terminated:
             step = checkpoint.save(learners, output)
-            progress.catch_up(wait=False)
+            progress.abandon()
             say(f"Saved step {step}. To go on: shoal offline --resume --out {output.folder}")
             raise
 
         channel.push().result()  # a run that is resumed at its last step has made none
         with output.publishing("policy") as folder:
             evaluators[0].one(Evaluator.policy)().result().save(folder)
-        returns = evaluators.map(Evaluator.play)(episode_seeds(options, options.final_episodes))
+        returns = play(episode_seeds(options, options.final_episodes))
         progress.evaluating(options.steps, returns, "final_return")
-        progress.catch_up()
+        progress.wait_for_all()
         result = Result(returns.result(), output.folder / "policy")
         plot = metrics.plot("return", _CURVES)
 

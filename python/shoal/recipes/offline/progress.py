@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import shoal
 from shoal.recipes.metrics import Metrics
@@ -13,41 +13,52 @@ def say(line: str) -> None:
     print(line, flush=True)
 
 
+class _Awaited(NamedTuple):
+    step: int
+    future: shoal.Future[Any]
+    evaluation: str | None = None  # the name of its metric
+
+
 class Progress:
     def __init__(self, metrics: Metrics, steps: int, data_return: float) -> None:
         self._metrics, self._steps, self._data_return = metrics, steps, data_return
-        self._waiting: deque[tuple[int, str | None, shoal.Future[Any]]] = deque()
-        self._latest: dict[str, float] = {}
+        self._awaited: deque[_Awaited] = deque()
+        self._losses: dict[str, float] = {}
 
-    def trained(self, step: int, figures: shoal.Future[list[dict[str, float]]]) -> None:
-        """Waits for the learners, but not for an evaluation."""
-        self._waiting.append((step, None, figures))
-        figures.result()
-        while self._waiting and self._waiting[0][2].done():
-            self._write_next()
+    def training(self, step: int, figures: shoal.Future[list[dict[str, float]]]) -> None:
+        self._awaited.append(_Awaited(step, figures))
 
     def evaluating(self, step: int, returns: shoal.Future[list[float]], name: str = "return") -> None:
-        self._waiting.append((step, name, returns))
+        self._awaited.append(_Awaited(step, returns, name))
 
-    def catch_up(self, *, wait: bool = True) -> None:
-        """Without `wait`, it gives up on an evaluation that has not ended."""
-        while self._waiting:
-            if wait or self._waiting[0][2].done():
-                self._write_next()
-            else:
-                self._waiting.popleft()
+    def wait_for_learners(self) -> None:
+        """An evaluation may still be under way afterwards."""
+        self._awaited[-1].future.result()
+        while self._awaited and self._awaited[0].future.done():
+            self._write_next()
+
+    def wait_for_all(self) -> None:
+        while self._awaited:
+            self._write_next()
+
+    def abandon(self) -> None:
+        """Writes what has ended, and gives up on the rest."""
+        self._awaited = deque(awaited for awaited in self._awaited if awaited.future.done())
+        self.wait_for_all()
 
     def _write_next(self) -> None:
-        step, name, future = self._waiting[0]
+        step, future, evaluation = self._awaited[0]
         result = future.result()
+        if evaluation is None:
+            figures = self._losses = result[0]
+        else:
+            figures = {evaluation: statistics.fmean(result), f"{evaluation}_std": statistics.pstdev(result)}
+            figures["data_return"] = self._data_return
         with uninterrupted():
-            self._waiting.popleft()
-            if name is None:
-                self._latest = result[0]
-                self._metrics.add(step, self._latest)
-                return
-            mean, deviation = statistics.fmean(result), statistics.pstdev(result)
-            self._metrics.add(step, {name: mean, f"{name}_std": deviation, "data_return": self._data_return})
-        figures = "".join(f"  {key.replace('_', ' ')} {value:.4g}" for key, value in self._latest.items())
-        if name == "return":
-            say(f"step {step:>{len(str(self._steps))}}/{self._steps}  return {mean:7.1f}{figures}")
+            self._awaited.popleft()
+            self._metrics.add(step, figures)
+        if evaluation == "return":
+            losses = "".join(f"  {name} {value:.4g}" for name, value in self._losses.items())
+            say(
+                f"step {step:>{len(str(self._steps))}}/{self._steps}  return {figures['return']:7.1f}{losses}"
+            )
