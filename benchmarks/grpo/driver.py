@@ -8,7 +8,6 @@ from pathlib import Path
 
 from benchmarks.outcomes import Outcome, failure
 from shoal.recipes import grpo
-from shoal.recipes.grpo.tuning import TUNING
 
 
 def with_shoal(options: grpo.Options) -> list[float]:
@@ -22,7 +21,8 @@ def with_shoal(options: grpo.Options) -> list[float]:
 
 
 def with_trl(options: grpo.Options) -> list[float]:
-    os.environ.update(TUNING, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    # Huge pages help it too. Shoal's other setting is for threads that share cores with another process.
+    os.environ.update(THP_MEM_ALLOC_ENABLE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     started = time.perf_counter()
     from benchmarks.grpo import trl_run
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 
 import datasets
 import huggingface_hub.constants
@@ -23,6 +24,7 @@ from shoal.recipes.grpo.trainer import Trainer
 # A budget that cuts groups in two, and gives ranks different numbers of passes.
 OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
 PROMPTS = ["say", "please please say now", "say 1", "now say 0"]
+REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
 REWARDS = np.array([[1.0, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 1, 1, 1]])
 
 
@@ -44,7 +46,7 @@ def plain_log_probs(model, rollouts, row, copy):
 
 
 def test_samples_stop_at_the_end_token_and_carry_their_log_probs(sampler):
-    rollouts = sampler.sample(PROMPTS, step=1)
+    rollouts = sampler.sample(REQUESTS)
     assert rollouts.lengths.min() < rollouts.lengths.max() == OPTIONS.max_new_tokens
     for row, copy in itertools.product(range(len(PROMPTS)), range(OPTIONS.group)):
         length = rollouts.lengths[row, copy]
@@ -57,17 +59,17 @@ def test_samples_stop_at_the_end_token_and_carry_their_log_probs(sampler):
 
 def test_samples_follow_the_models_distribution(start):
     sampler = TransformersSampler(start, dataclasses.replace(OPTIONS, group=4000, max_new_tokens=1))
-    rollouts = sampler.sample(PROMPTS[:2], step=1)  # so many that the prompts go one by one
+    rollouts = sampler.sample(REQUESTS[:2])  # so many that the prompts go one by one
     for tokens, log_probs in zip(rollouts.tokens, rollouts.log_probs, strict=True):
         _, first, counts = np.unique(tokens, return_index=True, return_counts=True)
         np.testing.assert_allclose(counts / 4000, np.exp(log_probs.flat[first]), atol=0.03)
 
 
-def test_samples_depend_on_the_step_but_not_on_the_rest_of_the_batch(sampler):
-    texts = sampler.sample(PROMPTS, step=1).texts
-    assert sampler.sample(PROMPTS[2:], step=1).texts == texts[2:]
-    assert sampler.sample(PROMPTS, step=2).texts != texts
-    assert sampler.sample([], step=1).tokens.shape == (0, OPTIONS.group, OPTIONS.max_new_tokens)
+def test_samples_depend_on_the_seed_but_not_on_the_rest_of_the_batch(sampler):
+    texts = sampler.sample(REQUESTS).texts
+    assert sampler.sample(REQUESTS[2:]).texts == texts[2:]
+    assert sampler.sample([(prompt, 9) for prompt in PROMPTS]).texts != texts
+    assert sampler.sample([]).tokens.shape == (0, OPTIONS.group, OPTIONS.max_new_tokens)
 
 
 def test_answers_equal_transformers_greedy_search(sampler, tiny_model):
@@ -76,6 +78,37 @@ def test_answers_equal_transformers_greedy_search(sampler, tiny_model):
     for prompt, [text] in zip(rollouts.prompts, rollouts.texts, strict=True):
         tokens = sampler.policy.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
         assert text == tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
+
+
+def test_a_model_with_recurrent_layers_has_the_gradient_of_a_plain_pass(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "hybrid")
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+    }
+    heads = {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    }
+    config = transformers.Qwen3_5TextConfig(
+        layer_types=["linear_attention", "full_attention"], initializer_range=0.2, **sizes, **heads
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    sampler = TransformersSampler(Pretrained("hybrid", folder), OPTIONS)
+    rollouts, policy = sampler.sample(REQUESTS), sampler.policy
+
+    real = torch.arange(OPTIONS.max_new_tokens) < torch.from_numpy(rollouts.lengths[:, :1])
+    ours = policy.continued(rollouts.prompts, torch.arange(4), torch.from_numpy(rollouts.tokens[:, 0]))[real]
+    plain = torch.cat([plain_log_probs(policy.model, rollouts, row, 0) for row in range(4)])
+    torch.testing.assert_close(torch.from_numpy(rollouts.log_probs[:, 0])[real], plain, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(one.sum(), list(policy.model.parameters())) for one in (ours, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 class Bench:
@@ -121,7 +154,7 @@ def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_pa
     options = dataclasses.replace(OPTIONS, algo="dapo", updates=2, lora=lora)
     # Even shares; uneven ones, with no advantage on the second rank; no rows there; no advantage anywhere.
     batches = [
-        make_batch(sampler.sample(PROMPTS[rows], step=1), REWARDS[rows], options)
+        make_batch(sampler.sample(REQUESTS[rows]), REWARDS[rows], options)
         for rows in (slice(4), slice(3), slice(1), slice(2, 3))
     ]
     one, two = meshes
@@ -215,7 +248,7 @@ def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypat
         ids[real == 1].tolist() for ids, real in zip(seen["prompt_ids"], seen["prompt_mask"], strict=True)
     ]
     rollouts = dataclasses.replace(
-        TransformersSampler(start, options).sample(PROMPTS[:3], step=1),
+        TransformersSampler(start, options).sample(REQUESTS[:3]),
         prompts=prompts[:: options.group],
         tokens=padded.reshape(*rewards.shape, -1).numpy(),
         lengths=mask.sum(dim=1).reshape(rewards.shape).numpy(),

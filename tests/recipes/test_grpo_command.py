@@ -127,6 +127,7 @@ def test_the_default_model_falls_back_and_says_so(capsys):
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "cannot load"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: transformers.BertConfig().save_pretrained(folder), "not a causal language model"),
+        (lambda folder: transformers.MambaConfig().save_pretrained(folder), "no attention cache"),
     ],
 )
 def test_unusable_models(refused, tiny_model, tmp_path, damage, cause):

@@ -41,6 +41,9 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'"a"', "not a JSON object"),
         (rb'{"prompt": "\ud83d", "answer": "b"}', "the prompt has half of a"),
         (b'{"text": "a", "answer": "b"}', "no 'prompt' column (found 'text', 'answer')"),
+        (b'{"prompt": "a", "answer": 1, "answer": 2}', "the key 'answer' is there twice"),
+        (b'{"instruction": "a", "input": "b", "answer": 1}', "'input' may be only part of the prompt"),
+        (rb'{"problem": "a", "solution": "So $\\boxed{1}$."}', "the answer is a worked solution"),
         (b'{"prompt": "a"}', "no 'answer' column"),
         (b'{"prompt": [{"role": "user"}], "answer": "b"}', "message 1 of the prompt must have"),
         (b'{"prompt": NaN, "answer": "b"}', "the prompt must be text or a list of messages, not NaN"),
@@ -102,6 +105,12 @@ def test_tables_as_people_save_them(tmp_path, content):
 def test_a_bad_row_of_a_table_is_named_with_its_cause(tmp_path, line, cause):
     (path := tmp_path / "prompts.csv").write_text(TABLE + line)
     with pytest.raises(BadInput, match=re.escape(f"{path}, line 5: {cause}")):
+        read(path)
+
+
+def test_quotation_marks_swallow_no_rows_of_a_file_with_tabs(tmp_path):
+    (path := tmp_path / "prompts.tsv").write_text('prompt\tanswer\n"Hello\t1\nsecond\t2\nA pipe of 5"\t3\n')
+    with pytest.raises(BadInput, match="line 2: a quotation mark takes in the next rows"):
         read(path)
 
 

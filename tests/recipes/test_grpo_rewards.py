@@ -105,6 +105,19 @@ def test_a_function_gets_trls_arguments(saved):
     assert reward.score(problem, ["b", "c"], [[1], [2]]) == [7, 7]
 
 
+def test_an_async_function_keeps_its_event_loop(saved):
+    source = """
+        import asyncio
+        loops = set()
+
+        async def score(completions):
+            loops.add(asyncio.get_running_loop())
+            return [len(loops)]
+    """
+    reward = Reward(saved(source), [])
+    assert [reward.score(Problem("a", None), ["b"], [[]]) for _ in range(2)] == [[1], [1]]
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

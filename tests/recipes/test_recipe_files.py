@@ -104,6 +104,16 @@ def test_a_run_that_differs_is_not_resumed(tmp_path, changes, data, cause):
     assert (tmp_path / "out/options.json").read_text() == before
 
 
+def test_a_finished_run_with_no_checkpoint_is_not_begun_again():
+    with Output("grpo", Options(out="out")) as output, output.publishing("model"):
+        output.begin("data")
+    with (
+        pytest.raises(BadInput, match="finished run"),
+        Output("grpo", Options(out="out", resume=True)) as output,
+    ):
+        output.latest("data")
+
+
 def test_a_log_forgets_the_steps_to_be_redone_and_a_line_cut_short(tmp_path):
     log = StepLog(path := tmp_path / "log.jsonl", 0)
     for step in range(4):

@@ -51,6 +51,9 @@ class Metrics:
             self._board.add_scalar(name, value, step)
         self._board.flush()
 
+    def has(self, step: int, name: str) -> bool:
+        return any(line["step"] == step and name in line for line in self._log)
+
     def plot(self, name: str, curves: Mapping[str, str]) -> Path:
         """Draw `name`.png. `curves` maps metrics to their labels."""
         from matplotlib.figure import Figure

@@ -58,6 +58,8 @@ class Output:
         names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._checkpoints.glob("*"))
         step = max((int(name[1]) for name in names if name), default=None)
         if step is None:
+            if any((self.folder / result).exists() for result in ("model", "policy")):
+                raise BadInput(f"{self.folder} holds a finished run with no checkpoint. Choose another --out")
             return None
         checkpoint = Checkpoint(step, self._checkpoints.resolve() / f"step-{step}")
         self._refuse_changes(checkpoint)

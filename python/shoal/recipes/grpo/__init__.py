@@ -22,7 +22,8 @@ def train(options: Options) -> Result:
         # Importing torch takes seconds, which `--help`, a typo and the reward workers need not wait for.
         from shoal.recipes.grpo import job, pretrained
 
-        start = pretrained.checked(pretrained.find(options.model), task, options)
+        name = pretrained.noted_in(resumed.folder) if resumed else options.model
+        start = pretrained.checked(pretrained.find(name), task, options)
         return job.run(start, task, options, output, resumed, watch)
 
 

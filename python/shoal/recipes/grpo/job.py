@@ -1,8 +1,10 @@
 """What surrounds the loop: resuming, evaluating, checkpoints and preemption."""
 
+import contextlib
 import shlex
 
 import shoal
+from shoal.recipes import require_device
 from shoal.recipes.grpo.loop import learn
 from shoal.recipes.grpo.options import Options
 from shoal.recipes.grpo.pretrained import Pretrained
@@ -22,6 +24,7 @@ def run(
     resumed: Checkpoint | None,
     watch: Stopwatch,
 ) -> Result:
+    require_device(options.device)
     say(f"Training {start.name} on {task.name} ({len(task.train)} prompts) with {options.algo}")
     with shoal.start() as cluster:
         roles = spawn_roles(cluster, start, task, options)
@@ -29,8 +32,7 @@ def run(
         if resumed:
             say(f"Resuming after step {saved}")
             roles.trainer.all(Trainer.load_checkpoint)(resumed.folder).result()
-            if options.push:
-                roles.samplers.push()
+            roles.samplers.push(saved)
         watch.lap("start")
 
         first = roles.examine(task.held_out)  # before anything is written, in case the reward is broken
@@ -41,6 +43,7 @@ def run(
             with shoal.uninterrupted():
                 with output.checkpoint(report.done) as folder:
                     roles.trainer.all(Trainer.save_checkpoint)(folder).result()
+                    start.note_in(folder)
                 saved = report.done
             watch.lap("save")
 
@@ -52,16 +55,19 @@ def run(
             try:
                 for step in learn(roles, task.batches(options, after=saved), options, report):
                     if is_due(step, options.eval_every):
+                        roles.samplers.push(step)
                         after = report.evaluation(task.held_out, *roles.examine(task.held_out))
                     if options.checkpoint_every and is_due(step, options.checkpoint_every):
                         save()
                 with output.publishing("model") as folder:
                     roles.trainer.all(Trainer.save_model)(folder).result()
                 watch.lap("save")
-            except shoal.Terminated:
-                if report.done > saved:
-                    save()
-                out = shlex.quote(str(output.folder))
-                say(f"Stopped after step {saved}. To go on, add --out {out} --resume")
+            except BaseException:  # SIGTERM and Ctrl-C too
+                if report.begun == report.done > saved:  # no step is half made
+                    with contextlib.suppress(shoal.Error, OSError):  # the first cause matters more
+                        save()
+                if saved:
+                    out = shlex.quote(str(output.folder))
+                    say(f"Step {saved} is saved. To go on, add --out {out} --resume")
                 raise
             return report.result(before, after)

@@ -15,8 +15,8 @@ from shoal.recipes.grpo.trainer import Trainer
 def learn(
     roles: Roles, batches: Iterator[tuple[int, list[Problem]]], options: Options, report: Report
 ) -> Iterator[int]:
-    """Yields each step's number once the samplers have its weights."""
-    for step, problems, rollouts in roles.samplers.sample(batches, ahead=options.staleness):
+    """Yields each step's number when it is done."""
+    for step, problems, rollouts in roles.samplers.sample(batches):
         report.watch.lap("sample")
 
         scores = roles.judge.score(problems, rollouts)
@@ -26,11 +26,13 @@ def learn(
         if roles.reference:
             batch = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
         with shoal.uninterrupted():
+            report.begun = step
             figures = roles.trainer.all(Trainer.step)(shoal.rows(batch, cost="cost")).result()[0]
             report.watch.lap("train")
             report.step(step, problems, rollouts, scores, figures | {"restarts": roles.samplers.restarts})
 
-        if options.push:
-            roles.samplers.push()
+        if roles.samplers.are_free():  # always, unless they run ahead
+            report.watch.lap("sample")
+            roles.samplers.push(step)
             report.watch.lap("push")
         yield step

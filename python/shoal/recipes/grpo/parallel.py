@@ -36,7 +36,7 @@ class Replicated:
 class Sharded:
     def __init__(self, model: Any, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         self.loss_scale = dist.get_world_size()  # FSDP takes the mean
         self._model = model
@@ -44,8 +44,9 @@ class Sharded:
         blocks = [
             block for block in model.modules() if type(block).__name__ in (model._no_split_modules or ())
         ]
+        precision = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, torch.float32)
         for module in *reversed(blocks), model:
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=precision)
 
     def passes(self, needed: int) -> int:
         """Each pass is a collective, so all ranks make as many as the busiest, and at least one."""

@@ -25,11 +25,15 @@ class Policy:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.options = options
         self.device = torch.device(options.device)
+        self.autocasts = options.device == "cuda"
         if options.staleness and options.device == "cpu":  # two roles compute at once
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             start.folder, dtype=dtype, trust_remote_code=False
         )
+        # A recurrent layer changes its cache in place, which a backward pass cannot follow.
+        layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
+        self._only_attends = set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
         self.adapted: Any = None  # peft's wrapper, which changes `model` in place
         if options.lora:
             self._adapt(start, options.lora)
@@ -49,15 +53,31 @@ class Policy:
 
     def continued(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
         """The log-probabilities of [completion, position] tokens after the prompts that `owners` index."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
-            sequences = Continuation(self.model, prompts, owners, self.device)
-            logits = [sequences.logits]
-            # Not by the width, which differs between ranks: FSDP needs the same passes on all of them.
-            if self.options.max_new_tokens > 1:
-                sequences.extend(tokens[:, : max(1, tokens.shape[1] - 1)])
-                logits.append(sequences.logits)
-        joined = torch.cat(logits, dim=1)[:, : tokens.shape[1]]
-        return token_log_probs(joined, tokens, self.options.temperature)
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.autocasts):
+            read = self._read_prompts_once if self._only_attends else self._read_whole
+            logits = read(prompts, owners, tokens)
+        return token_log_probs(logits, tokens, self.options.temperature)
+
+    def _read_prompts_once(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        sequences = Continuation(self.model, prompts, owners, self.device)
+        logits = [sequences.logits]
+        # Not by the width, which differs between ranks: FSDP needs the same passes on all of them.
+        if self.options.max_new_tokens > 1:
+            sequences.extend(tokens[:, : max(1, tokens.shape[1] - 1)])
+            logits.append(sequences.logits)
+        return torch.cat(logits, dim=1)[:, : tokens.shape[1]]
+
+    def _read_whole(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        padded, mask = _padded([prompts[owner] for owner in owners.tolist()], self.device)
+        mask = torch.cat([mask, torch.ones_like(tokens[:, 1:])], dim=1)
+        output = self.model(
+            input_ids=torch.cat([padded, tokens[:, :-1]], dim=1),
+            attention_mask=mask,
+            position_ids=_positions(mask),
+            use_cache=False,
+            logits_to_keep=tokens.shape[1],
+        )
+        return cast(Tensor, output.logits[:, -tokens.shape[1] :])
 
     def _adapt(self, start: Pretrained, rank: int) -> None:
         import peft
@@ -83,11 +103,8 @@ class Continuation:
     def __init__(
         self, model: Any, prompts: Sequence[list[int]], owners: Tensor, device: torch.device
     ) -> None:
-        width = max(map(len, prompts))
-        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
         self._model = model
-        self._mask = (torch.arange(width, device=device) >= starts[:, None]).long()
+        tokens, self._mask = _padded(prompts, device)
         self._cache: Any = None
         # transformers renamed it, and a model ignores keywords that it doesn't know.
         self._cache_name = (
@@ -108,11 +125,10 @@ class Continuation:
         self.logits = self._forward(tokens, keep=tokens.shape[1])
 
     def _forward(self, tokens: Tensor, keep: int) -> Tensor:
-        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)  # padding on the left takes none
         output = self._model(
             input_ids=tokens,
             attention_mask=self._mask,
-            position_ids=positions[:, -tokens.shape[1] :],
+            position_ids=_positions(self._mask)[:, -tokens.shape[1] :],
             use_cache=True,
             logits_to_keep=keep,
             **{self._cache_name: self._cache},
@@ -123,3 +139,15 @@ class Continuation:
 
 def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     return (logits.float() / temperature).log_softmax(dim=-1).gather(-1, tokens[..., None]).squeeze(-1)
+
+
+def _padded(prompts: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Tokens padded on the left, and their mask."""
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+    return tokens, (torch.arange(width, device=device) >= starts[:, None]).long()
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(dim=1) - 1).clamp(min=0)  # padding takes none

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from shoal.recipes.grpo.options import DEFAULT_MODEL, FALLBACK_MODEL, Options
 from shoal.recipes.grpo.prompt_file import Prompt
 from shoal.recipes.grpo.tasks import Task
 
+_NAME_FILE = "base_model.txt"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that is there counts
 
@@ -29,6 +31,17 @@ class Pretrained:
     def portable_name(self) -> str:
         """What finds it from any directory."""
         return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
+    def note_in(self, checkpoint: Path) -> None:
+        """So that a resumed run neither falls back to another model nor returns from its fallback."""
+        (checkpoint / _NAME_FILE).write_bytes(os.fsencode(self.name))
+
+
+def noted_in(checkpoint: Path) -> str:
+    try:
+        return os.fsdecode((checkpoint / _NAME_FILE).read_bytes())
+    except OSError as error:
+        raise BadInput(f"cannot resume from {checkpoint}: {error}") from None
 
 
 def find(model: str | None) -> Pretrained:
@@ -57,6 +70,10 @@ def checked(model: Pretrained, task: Task, options: Options) -> Pretrained:
         raise BadInput(f"cannot load {model.name}: {_summary(error)}") from error
     if not _is_causal(config):
         raise BadInput(f"{model.name} is a {config.model_type} model, not a causal language model")
+    if not getattr(config.get_text_config(), "num_attention_heads", None):
+        raise BadInput(
+            f"{model.name} is a {config.model_type} model, which has no attention cache to sample with"
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise BadInput(f"{model.name} has no tokenizer files. Save the tokenizer beside the model")
 

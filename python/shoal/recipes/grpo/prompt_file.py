@@ -1,7 +1,6 @@
 """Finds the prompt and the answer in each row of a file. A row is never skipped: a bad one is an error."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -44,15 +43,19 @@ def read_problems(path: Path, options: Options) -> list[Problem]:
 
 def _problem(row: Row, prompt_keys: tuple[str, ...], options: Options) -> Problem:
     key, prompt = _find(row.columns, prompt_keys, "--prompt-key")
+    if key == "input" and not options.prompt_key and "instruction" in map(plain, row.columns):
+        raise BadInput("'input' may be only part of the prompt, beside 'instruction'. Give --prompt-key")
     columns = {name: value for name, value in row.columns.items() if plain(name) != key}
     if options.reward in BUILT_IN_REWARDS or options.answer_key:
         keys = (plain(options.answer_key),) if options.answer_key else _ANSWER_KEYS
         answer = _answer(_find(row.columns, keys, "--answer-key")[1])
+        if options.reward == "exact" and ("\n" in answer or "\\boxed" in answer):
+            raise BadInput("the answer is a worked solution, which no line can equal. Try --reward math")
     else:
         answer = None
         for name, value in columns.items():
-            if isinstance(value, float) and math.isnan(value):
-                raise BadInput(f"{name!r} is NaN. Use null for a missing value")
+            if isinstance(value, float | str) and str(value) in _NO_VALUE:
+                raise BadInput(f"{name!r} is NaN. Leave a missing value null or empty")
     return Problem(_prompt(prompt), answer, columns, row.place)
 
 

@@ -17,8 +17,9 @@ class Report:
     """A context manager."""
 
     def __init__(self, folder: Path, done: int, options: Options, watch: Stopwatch) -> None:
-        self.done, self.watch = done, watch  # `done` is the last step that the trainers have finished
-        self._folder, self._options, self._resumed = folder, options, done
+        self.begun = self.done = done  # the last steps that the trainers have been given, and have finished
+        self.watch = watch
+        self._folder, self._options = folder, options
         self._metrics, self._samples = Metrics(folder, done), StepLog(folder / "samples.jsonl", done)
         self._reported = dict.fromkeys(_PHASES, 0.0)
         self._failures = 0
@@ -62,7 +63,7 @@ class Report:
         longest = self._options.max_new_tokens
         if self._options.data is not None and (cut := int((rollouts.lengths == longest).sum())):
             say(f"  {cut} reached the limit of {longest} tokens; see --max-new-tokens")
-        if not self._resumed or self.done > self._resumed:  # else the earlier run's record stands
+        if not self._metrics.has(self.done, "held_out"):  # as it may after a resume
             self._metrics.add(self.done, {"held_out": scores.mean, "held_out_failures": len(scores.failures)})
         self._record("held_out", problems, rollouts, scores)
         self.watch.lap("evaluate")

@@ -31,6 +31,7 @@ class Reward:
         """`columns` are the names that any row has."""
         self._built_in = _maths() if reward == "math" else is_correct if reward == "exact" else None
         if self._built_in is None:
+            self._runner = asyncio.Runner()  # one loop for all calls, to which clients and locks get bound
             self._function = _load(reward)
             self._keywords = _keywords(reward, self._function, columns)
 
@@ -65,7 +66,7 @@ class Reward:
         result = self._function(
             **{name: lists.get(plain(name), [None] * len(texts)) for name in self._keywords}
         )
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return self._runner.run(result) if inspect.iscoroutine(result) else result
 
 
 def _checked(value: Any) -> float | Failure:

@@ -17,8 +17,15 @@ from shoal.recipes.grpo.sampler import TransformersSampler
 from shoal.recipes.grpo.sampling import Samplers
 from shoal.recipes.grpo.tasks import Task
 from shoal.recipes.grpo.trainer import Trainer
-from shoal.recipes.grpo.tuning import TUNING
 from shoal.recipes.grpo.vllm_sampler import VllmSampler
+
+# For torch on CPUs. The user's own values win.
+_TUNING = {
+    # Idle threads soon sleep, instead of spinning against the next role.
+    "GOMP_SPINCOUNT": "10000",
+    # Huge pages: large temporaries otherwise cost a page fault every 4 KiB.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -48,22 +55,27 @@ def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: 
         raise BadInput(str(error)) from None
 
     each: dict[str, Any] = {
-        "env": {name: os.environ.get(name, value) for name, value in TUNING.items()},
+        "env": {name: os.environ.get(name, value) for name, value in _TUNING.items()},
         "gpus": int(options.device == "cuda"),
     }
     trainer = cluster.spawn(
         Trainer, options.trainers, name="trainer", hosts=spread(options.trainers), **each
     )(start, options)
-    place: dict[str, Any] = {"hosts": spread(options.samplers)}
-    if options.colocate:
-        place = {"beside": trainer[: options.samplers]}
-    actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
-    sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
-        start, options
-    )
     reference = None
     if options.kl:  # it takes turns with the trainers, so it shares their devices
         reference = cluster.spawn(Reference, options.trainers, name="reference", beside=trainer, **each)(
             start, options
         )
-    return Roles(Samplers(sampler, trainer), Judge(reward, options), reference, trainer)
+
+    place: dict[str, Any] = {"hosts": spread(options.samplers)}
+    if options.colocate:
+        place = {"beside": trainer[: options.samplers]}
+        if options.sampler == "vllm":  # it counts all that is allocated during its start as its own
+            trainer.ready()
+            if reference:
+                reference.ready()
+    actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
+    sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
+        start, options
+    )
+    return Roles(Samplers(sampler, trainer, options), Judge(reward, options), reference, trainer)

@@ -1,6 +1,5 @@
 """The sampler mesh's actor, and its implementation on transformers."""
 
-import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,8 +15,6 @@ from shoal.recipes.grpo.policy import STEPS_LEARNT, Continuation, Policy, infere
 from shoal.recipes.grpo.pretrained import Pretrained, encode, load_tokenizer
 from shoal.recipes.grpo.prompt_file import Prompt
 from shoal.recipes.grpo.rollouts import Rollouts
-
-_TOKENS_AT_ONCE = {"cpu": 16_384, "cuda": 131_072}  # bounds the attention cache
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,9 @@ class Sampler(ABC):
         self.stops = [token for token in stops if token is not None]
         self._steps_learnt = torch.zeros(1, dtype=torch.int64)
 
-    def sample(self, prompts: list[Prompt], step: int) -> Rollouts:
-        """A group of completions for each prompt."""
-        # A prompt's random numbers don't depend on its rank, so neither does the run on the mesh's size.
-        seeds = [random.Random(f"{self.options.seed} {step} {prompt}").getrandbits(62) for prompt in prompts]
+    def sample(self, requests: list[tuple[Prompt, int]]) -> Rollouts:
+        """A group of completions for each prompt, from its seed."""
+        prompts, seeds = [prompt for prompt, _ in requests], [seed for _, seed in requests]
         return self._rollouts(prompts, self.options.group, seeds)
 
     def answer(self, prompts: list[Prompt]) -> Rollouts:
@@ -107,7 +103,7 @@ class TransformersSampler(Sampler):
             draw.uniform_(generator=torch.Generator().manual_seed(seed))
 
         costs = [copies * (len(prompt) + longest) for prompt in prompts]
-        for rows in _runs(costs, _TOKENS_AT_ONCE[device.type]):
+        for rows in _runs(costs, self.options.sampler_tokens):
             # The prompt and completion index of each sequence that has not stopped.
             row, copy = torch.cartesian_prod(torch.tensor(rows), torch.arange(copies)).unbind(dim=1)
             sequences = Continuation(

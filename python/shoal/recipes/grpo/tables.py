@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,13 +82,19 @@ def _json_array(path: Path, text: str) -> Iterator[Row]:
 
 def _parse(path: Path, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         place = f"{path}, line {first_line + error.lineno - 1}"
         raise BadInput(f"{place}: not valid JSON ({cause}). A row looks like {_EXAMPLE}") from None
-    except (ValueError, RecursionError) as error:  # too many digits, or too deep
+    except (ValueError, RecursionError) as error:  # a repeated key, too many digits, or too deep
         raise BadInput(f"{path}, line {first_line}: {error}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common()[0][0]!r} is there twice")
+    return value
 
 
 def _json_row(place: str, value: object) -> Row:
@@ -121,6 +128,11 @@ def _csv(path: Path, text: str, header_names: Collection[str]) -> Iterator[Row]:
             raise BadInput(f"{place}: {error}. Look for a stray quotation mark") from None
         if not "".join(cells).strip():
             continue
+        # Many writers of such files never quote, so there a quotation mark could swallow rows.
+        if delimiter == "\t" and any(re.search(r"\t.*\n", cell) for cell in cells):
+            raise BadInput(
+                f"{place}: a quotation mark takes in the next rows. If that is meant, use JSON Lines"
+            )
         if len(cells) < needed or "".join(cells[needed:]).strip():
             raise BadInput(
                 f"{place}: {len(cells)} cells, and the header has {needed}. "

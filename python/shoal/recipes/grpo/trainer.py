@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
+import shoal
 from shoal.recipes.grpo.batch import Batch
 from shoal.recipes.grpo.loss import LogProbs, token_losses
 from shoal.recipes.grpo.micro_batches import MicroBatch, micro_batches
 from shoal.recipes.grpo.options import Options
 from shoal.recipes.grpo.parallel import Replicated, Sharded, whole
-from shoal.recipes.grpo.policy import Policy
+from shoal.recipes.grpo.policy import Policy, inference_dtype
 from shoal.recipes.grpo.pretrained import Pretrained, load_tokenizer
 from shoal.recipes.grpo.variants import variant_of
 
@@ -24,7 +25,10 @@ _MAX_GRADIENT_NORM = 1.0
 
 class Trainer(Policy):
     def __init__(self, start: Pretrained, options: Options) -> None:
-        super().__init__(start, options, torch.float32)  # small updates round to nothing in 16 bits
+        # Small updates round to nothing in 16 bits. peft keeps adapters in float32 whatever their base has.
+        is_frozen = options.lora and not options.fsdp
+        super().__init__(start, options, inference_dtype(options) if is_frozen else torch.float32)
+        self.autocasts &= not options.fsdp  # whose own casts, unlike these, are freed after each layer
         self._start, self._variant = start, variant_of(options)
         # Named, since torch would pick NCCL alone on a host with GPUs, and checkpoints need gloo.
         dist.init_process_group("gloo" if options.device == "cpu" else "cpu:gloo,cuda:nccl")
@@ -55,10 +59,12 @@ class Trainer(Policy):
             self._parallel.add_up_gradients()
             norm = self._parallel.clip_gradients(_MAX_GRADIENT_NORM)
             if not math.isfinite(norm):
-                raise FloatingPointError(f"the gradient's norm is {norm}. Try a lower --lr")
+                raise shoal.Error(f"the gradient's norm is {norm}. Try a lower --lr")
             self._optimizer.step()
 
         self.steps_learnt += 1
+        if self.options.colocate or self.options.kl:
+            torch.cuda.empty_cache()  # for the roles that share this GPU
         dist.all_reduce(totals)
         loss, kl, clipped, drift, tokens = totals.tolist()
         return {

@@ -12,8 +12,6 @@ from shoal.recipes.grpo.policy import inference_dtype
 from shoal.recipes.grpo.pretrained import Pretrained
 from shoal.recipes.grpo.sampler import Completions, Sampler
 
-_SHARE_OF_GPU = {"colocated": 0.3, "apart": 0.85}
-
 
 class VllmSampler(Sampler):
     def __init__(self, start: Pretrained, options: Options) -> None:
@@ -30,7 +28,7 @@ class VllmSampler(Sampler):
             generation_config="vllm",  # not the model's top-k or penalties, which the trainer doesn't apply
             logprobs_mode="processed_logprobs",  # after the temperature
             max_model_len=start.longest_sequence,
-            gpu_memory_utilization=_SHARE_OF_GPU["colocated" if options.colocate else "apart"],
+            gpu_memory_utilization=options.vllm_memory or (0.3 if options.colocate else 0.85),
             enforce_eager=options.device == "cpu",
         )
         # vLLM fuses each architecture's tensors in its own way, so a push lands here for its loader.
