@@ -1,0 +1,1 @@
+"""IQL on two learners, in Shoal and in RLlib."""
