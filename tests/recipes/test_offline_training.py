@@ -139,7 +139,9 @@ def test_iql_learns_discrete_actions_from_random_play():
     """Random play, which is all that a clone could learn, holds the pole for about 22 steps."""
     data = record(Path("play.npz"), "CartPole-v1", 4000)
     settings = {"width": 32, "steps": 600, "lr": 3e-3, "target_rate": 0.1, "reward_scale": 1}
-    result = offline.train(offline.Options(data=data, env="CartPole-v1", final_episodes=12, **settings))
+    options = offline.Options(data=data, env="CartPole-v1", final_episodes=12, checkpoint_every=0, **settings)
+    result = offline.train(options)
+    assert checkpoints_of(result.policy.parent) == []
     assert len(result.returns) == 12
     assert result.mean_return > 100
     assert result.policy == Path("outputs/offline-1/policy")

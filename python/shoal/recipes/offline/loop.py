@@ -1,14 +1,14 @@
 """The offline driver: learners train, and now and then evaluators get their policy and play it meanwhile."""
 
 import os
+import shlex
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 import shoal
 from shoal import weights
-from shoal.recipes import BadInput
+from shoal.recipes import require_device
 from shoal.recipes.metrics import Metrics
 from shoal.recipes.offline import checkpoint
 from shoal.recipes.offline.data.dataset import Dataset
@@ -18,7 +18,6 @@ from shoal.recipes.offline.options import Options
 from shoal.recipes.offline.progress import Progress, say
 from shoal.recipes.offline.result import Result
 from shoal.recipes.output import Output
-from shoal.recipes.preemption import uninterrupted
 
 _CURVES = {"return": "during training", "final_return": "at the end", "data_return": "the data's mean"}
 LEARNER_VARIABLES = {
@@ -31,8 +30,7 @@ LEARNER_VARIABLES = {
 
 
 def run(dataset: Dataset, options: Options, output: Output) -> Result:
-    if options.device == "cuda" and not (torch.version.cuda or torch.version.hip):
-        raise BadInput(f"--device cuda needs a build of torch for GPUs, and this is {torch.__version__}")
+    require_device(options.device)
     resumed = output.begin(dataset.digest())
     done, state = (resumed.step, checkpoint.read(resumed)) if resumed else (0, None)
     say("\n".join(dataset.account))
@@ -47,20 +45,20 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
         progress = Progress(metrics, options.steps, float(dataset.returns.mean()))
         try:
             for step in _pauses(done, options):
-                with uninterrupted():
+                with shoal.uninterrupted():
                     progress.training(step, learners.all(Learner.train)(until=step))
                 progress.wait_for_learners()
-                if step % options.evaluate_every == 0 or step == options.steps:
+                if _is_due(step, options.evaluate_every, options):
                     progress.wait_for_all()  # or the push could hold the learners past a SIGTERM's grace
                     channel.push().result()
                     progress.evaluating(step, play(episode_seeds(options, options.episodes)))
-                if step % options.checkpoint_every == 0 or step == options.steps:
+                if options.checkpoint_every and _is_due(step, options.checkpoint_every, options):
                     progress.wait_for_all()
                     checkpoint.save(learners, output)
         except shoal.Terminated:
             step = checkpoint.save(learners, output)
             progress.abandon()
-            say(f"Saved step {step}. To go on: shoal offline --resume --out {output.folder}")
+            say(f"Saved step {step}. To go on: shoal offline --resume --out {shlex.quote(str(output.folder))}")
             raise
 
         channel.push().result()  # a run that is resumed at its last step has made none
@@ -87,9 +85,13 @@ def _spawn(
     return learners(dataset.transitions, dataset.env.spaces, options), evaluators(dataset.env, options)
 
 
+def _is_due(step: int, period: int, options: Options) -> bool:
+    return step % period == 0 or step == options.steps
+
+
 def _pauses(step: int, options: Options) -> Iterator[int]:
     """The steps after this one at which the driver has something to do."""
-    periods = options.log_every, options.evaluate_every, options.checkpoint_every
+    periods = options.log_every, options.evaluate_every, options.checkpoint_every or options.steps
     while step < options.steps:
         step = min(options.steps, *(step + period - step % period for period in periods))
         yield step

@@ -55,7 +55,9 @@ class Options(Settings):
         250, "updates in a call to the learners, and a line of metrics", least=1, free=True
     )
     evaluate_every: int = option(1000, "updates between evaluations", with_data=5000, least=1, free=True)
-    checkpoint_every: int = option(5000, "updates between checkpoints", least=1, free=True)
+    checkpoint_every: int = option(
+        5000, "updates between checkpoints; 0 for one only at SIGTERM", least=0, free=True
+    )
     episodes: int = option(10, "episodes in an evaluation during training", least=1, free=True)
     final_episodes: int = option(100, "episodes in the evaluation at the end", least=1, free=True)
 

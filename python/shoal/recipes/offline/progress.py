@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import shoal
 from shoal.recipes.metrics import Metrics
-from shoal.recipes.preemption import uninterrupted
 
 
 def say(line: str) -> None:
@@ -54,7 +53,7 @@ class Progress:
         else:
             figures = {evaluation: statistics.fmean(result), f"{evaluation}_std": statistics.pstdev(result)}
             figures["data_return"] = self._data_return
-        with uninterrupted():
+        with shoal.uninterrupted():
             self._awaited.popleft()
             self._metrics.add(step, figures)
         if evaluation == "return":

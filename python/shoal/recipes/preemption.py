@@ -1,1 +1,0 @@
-from shoal import uninterrupted as uninterrupted
