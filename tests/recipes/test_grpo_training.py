@@ -174,6 +174,23 @@ def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp
     assert (tmp_path / "out/model/adapter_model.safetensors").exists()
 
 
+def test_preemption_saves_the_last_step_while_samplers_are_ahead(launch, tmp_path):
+    (tmp_path / "hold").write_text("5")
+    flags = "--reward=mine.py:score", "--prompts=1", "--steps=8", "--staleness=2", "--out=out"
+    run = launch(*flags)
+    run.until("holding")
+    run.process.terminate()
+    run.until("Step 4 is saved")
+    run.release()
+    run.finish(128 + signal.SIGTERM)
+
+    (tmp_path / "hold").unlink()
+    launch(*flags, "--resume").finish()
+    steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
+    assert [line["step"] for line in steps] == list(range(1, 9))
+    assert [line["staleness"] for line in steps[4:7]] == [0, 1, 2]
+
+
 def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, prompt_file, tmp_path):
     options = grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / "out", push=False, **SETTINGS)
     result = grpo.train(options)
