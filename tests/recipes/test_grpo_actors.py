@@ -120,6 +120,8 @@ class Bench:
             torch.distributed.is_initialized() or init(backend)
         )
         self.trainer = Trainer(start, options)
+        # Adam would make a whole step of the rounding error in a gradient that is nearly zero.
+        self.trainer._optimizer.param_groups[0]["eps"] = 1e-4
         return [(self.trainer.step(batch), *self.state()) for batch in batches]
 
     def state(self):
