@@ -58,7 +58,8 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
         except shoal.Terminated:
             step = checkpoint.save(learners, output)
             progress.abandon()
-            say(f"Saved step {step}. To go on: shoal offline --resume --out {shlex.quote(str(output.folder))}")
+            out = shlex.quote(str(output.folder))
+            say(f"Saved step {step}. To go on: shoal offline --resume --out {out}")
             raise
 
         channel.push().result()  # a run that is resumed at its last step has made none
