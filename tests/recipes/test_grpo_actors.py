@@ -22,6 +22,8 @@ from shoal.recipes.grpo.sampler import TransformersSampler
 from shoal.recipes.grpo.trainer import Trainer
 
 # A budget that cuts groups in two, and gives ranks different numbers of passes.
+# With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
+ADAM_EPSILON = 1e-4
 OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
 PROMPTS = ["say", "please please say now", "say 1", "now say 0"]
 REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
@@ -120,8 +122,7 @@ class Bench:
             torch.distributed.is_initialized() or init(backend)
         )
         self.trainer = Trainer(start, options)
-        # Adam would make a whole step of the rounding error in a gradient that is nearly zero.
-        self.trainer._optimizer.param_groups[0]["eps"] = 1e-4
+        self.trainer._optimizer.param_groups[0]["eps"] = ADAM_EPSILON
         return [(self.trainer.step(batch), *self.state()) for batch in batches]
 
     def state(self):
@@ -231,6 +232,7 @@ def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypat
         learning_rate=options.lr,
         lr_scheduler_type="constant",
         adam_beta2=0.99,
+        adam_epsilon=ADAM_EPSILON,
         beta=kl,
         use_bias_correction_kl=False,
         **TRL_SETTINGS[algo],
