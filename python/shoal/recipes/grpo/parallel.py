@@ -6,14 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal import weights
+
 
 class Replicated:
     loss_scale = 1
 
     def __init__(self, model: Any, device: torch.device) -> None:
         model.to(device)
-        # All gradients are views of one buffer: one all-reduce, which a rank with no rows can join too.
         trained = [weight for weight in model.parameters() if weight.requires_grad]
+        weights.share(dict(enumerate(trained)))  # on a CPU, a push is then one copy and not two
+        # All gradients are views of one buffer: one all-reduce, which a rank with no rows can join too.
         sizes = [weight.numel() for weight in trained]
         self._gradient = torch.zeros(sum(sizes), device=device)
         for weight, piece in zip(trained, torch.split(self._gradient, sizes), strict=True):
