@@ -21,9 +21,9 @@ from shoal.recipes.grpo.reference import Reference
 from shoal.recipes.grpo.sampler import TransformersSampler
 from shoal.recipes.grpo.trainer import Trainer
 
-# A budget that cuts groups in two, and gives ranks different numbers of passes.
 # With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
 ADAM_EPSILON = 1e-4
+# A budget that cuts groups in two, and gives ranks different numbers of passes.
 OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
 PROMPTS = ["say", "please please say now", "say 1", "now say 0"]
 REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
