@@ -1,0 +1,1 @@
+"""`shoal dashboard`: a read-only server, and the page in static/."""

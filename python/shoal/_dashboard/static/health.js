@@ -1,0 +1,59 @@
+// The top of the page: the run, the findings and the doctor's verdict.
+
+import { $, element, fill, plain, selecting } from "./dom.js";
+import { count, duration } from "./format.js";
+
+export const KINDS = {
+  died: { sign: "✕", word: "Died", level: "fault" },
+  hang: { sign: "‖", word: "Hang", level: "fault" },
+  straggler: { sign: "▲", word: "Straggler", level: "warning" },
+  stall: { sign: "◆", word: "Stall", level: "warning" },
+};
+const CONDITIONS = { running: "Running", ended: "Ended", lost: "Cut off", elsewhere: "On another host" };
+const MOST_FINDINGS = 50;
+
+/** The worst of each kind first, so that many deaths cannot push a hang out of sight. */
+function inTurn(findings) {
+  const firsts = findings.filter((found) => findings.find(({ kind }) => kind === found.kind) === found);
+  return [...new Set([...firsts, ...findings])];
+}
+
+/** Each suspect's worst finding by its origin, with one suspect of each finding ahead of the rest. */
+export function marksOf(findings) {
+  const leading = inTurn(findings).flatMap(({ ranks }) => ranks.slice(0, 1));
+  const marks = new Map(leading.map((origin) => [origin, null]));
+  for (const { kind, level, ranks } of findings) {
+    for (const origin of ranks) if (!marks.get(origin)) marks.set(origin, { ...KINDS[kind], level });
+  }
+  return marks;
+}
+
+export function showHealth({ id, name, condition, age, hosts, meshes, findings, verdict, notes }) {
+  const title = plain(`${findings.length ? `${KINDS[findings[0].kind].sign} ` : ""}${name} · Shoal`);
+  if (document.title !== title) document.title = title;
+  const workers = meshes.slice(1).reduce((sum, mesh) => sum + mesh.ranks.length, 0);
+  fill($("name"), name);
+  fill($("condition"), CONDITIONS[condition]);
+  $("condition").className = condition;
+  fill($("about"), `${duration(age)} · ${count(workers, "worker")} on ${count(hosts, "host")}`);
+
+  const left = findings.length - MOST_FINDINGS;
+  fill(
+    $("findings"),
+    ...inTurn(findings).slice(0, MOST_FINDINGS).map(itemOf),
+    left > 0 && element("li.quiet", `and ${count(left, "more finding")}`),
+  );
+  fill(
+    $("verdict"),
+    element("b", "Verdict"),
+    element("p", [verdict.text, ...notes].join("\n")),
+    element("span.quiet", "For stacks: ", element("code", `shoal doctor ${id}`)),
+  );
+}
+
+function itemOf({ kind, level, text, ranks }) {
+  const story = element("p", text.replace(/\s*\n\s*/g, " · ").replace(/ {2,}/g, " "));
+  story.title = plain(text);
+  const show = ranks.length > 0 && selecting(element("button", "Show"), ranks[0]);
+  return element(`li.${level}`, element("b", `${KINDS[kind].sign} ${KINDS[kind].word}`), story, show);
+}

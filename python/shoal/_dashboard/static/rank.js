@@ -1,0 +1,49 @@
+// The selected rank's details and log.
+
+import { $, element, fill, isStale } from "./dom.js";
+import { bytes, cores, duration, label, moment, percent } from "./format.js";
+
+let shownOrigin;
+
+export function showRank(rank, mark) {
+  const { origin, phase, seconds, age } = rank;
+  const isThere = !["stopped", "dead"].includes(phase);
+  const facts = {
+    Busy: origin > 0 && age > 0 && percent(Math.min(1, rank.busy_seconds / age)),
+    CPU: isThere && rank.recent_cores !== null && cores(rank.recent_cores),
+    "CPU time": rank.cpu_seconds && duration(rank.cpu_seconds),
+    Memory: isThere && rank.resident_bytes && bytes(rank.resident_bytes),
+    "Peak memory": rank.peak_bytes && bytes(rank.peak_bytes),
+    Threads: isThere && rank.thread_count,
+    Process: rank.pid,
+    Host: rank.host && `${rank.host}${rank.is_silent ? " (silent)" : ""}`,
+    Restarts: rank.restarts,
+  };
+  const known = Object.entries(facts).filter(([, value]) => value);
+  fill(
+    $("details"),
+    element(
+      "div.heading",
+      element("h2", label(rank.mesh, rank.rank)),
+      mark && element("span.quiet", `${mark.sign} ${mark.word}`),
+      element("span.quiet", origin && seconds ? `${phase} for ${duration(seconds)}` : phase),
+    ),
+    rank.detail && element("p", rank.detail),
+    element("dl", ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value)))),
+  );
+  showLog(origin, rank.log);
+}
+
+function showLog(origin, lines) {
+  const log = $("log");
+  if (!isStale(log, [origin, lines])) return;
+  const follows = origin !== shownOrigin || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+  shownOrigin = origin;
+  const none = origin ? "It has written nothing." : "The driver's output is in its terminal. Select a rank for its log.";
+  fill(log, ...lines.map(lineOf), !lines.length && element("p.quiet", none));
+  if (follows) log.scrollTop = log.scrollHeight;
+}
+
+function lineOf([time, stream, text]) {
+  return element(`div.${stream}`, element("time", moment(time, 0.1)), element("span", text));
+}

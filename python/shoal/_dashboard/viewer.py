@@ -1,0 +1,62 @@
+"""Answers the page's queries from the latest look at a run."""
+
+import os
+import threading
+import time
+from typing import Any
+
+from .._diagnose.lookout import Lookout
+from .._diagnose.runs import BadRun, Run
+from .._diagnose.state import Process
+from .lanes import row_of
+from .overview import overview_of
+from .query import Query
+from .rank import Tails, details_of
+
+
+class Viewer:
+    def __init__(self, run: Run) -> None:
+        self._lock = threading.Lock()
+        self._run = run
+        self._lookout = Lookout(run)
+        self._tails = Tails(run)
+        self._is_final = False
+        self._look()
+
+    def answer(self, query: Query) -> dict[str, Any]:
+        with self._lock:
+            began = time.perf_counter()
+            if not os.path.isdir(self._run.folder):
+                raise BadRun(f"{self._run.folder} has been deleted")
+            answer: dict[str, Any] = {}
+            if query.look:
+                self._look()
+                answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
+            if query.rows:
+                answer["timeline"] = self._timeline(query)
+            if query.rank is not None and (lives := self._lives.get(query.rank)):
+                answer["rank"] = details_of(self._sight, lives) | {"log": self._tails.of(lives)}
+            # Wall time, so that it covers the agent's work too.
+            return answer | {"cost": time.perf_counter() - began}
+
+    def _look(self) -> None:
+        if self._is_final:
+            return
+        had_agent = self._run.is_running  # asked first: an ending run still writes its records
+        self._sight = self._lookout.look()
+        state = self._sight.state
+        self._is_final = not had_agent and state.condition in ("ended", "lost")
+        self._lives: dict[int, list[Process]] = {0: [state.driver]}
+        for _, worker in sorted(state.workers.items()):
+            self._lives.setdefault(worker.origin, []).append(worker)
+
+    def _timeline(self, query: Query) -> dict[str, Any]:
+        run, state = self._sight.run, self._sight.state
+        until = query.until or max(run.age(state), 1e-3)
+        since = max(0.0, until - (query.length or until))
+        rows = {
+            origin: row_of(run, state, self._lives[origin], since, until, query.pixels)
+            for origin in query.rows
+            if origin in self._lives
+        }
+        return {"since": since, "until": until, "rows": rows}

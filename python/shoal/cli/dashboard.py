@@ -1,0 +1,46 @@
+"""`shoal dashboard`."""
+
+import argparse
+import contextlib
+import socket
+
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import find_run
+from shoal.cli import _common
+from shoal.recipes import BadInput
+
+SUMMARY = "Serve a local web page that shows where a run's time goes."
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    parser.add_argument(
+        "--port", type=_port, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from shoal._dashboard.server import Server
+    from shoal._dashboard.viewer import Viewer
+
+    found = find_run(arguments.run)
+    viewer = Viewer(found)
+    try:
+        server = Server(viewer, arguments.port)
+    except OSError as error:
+        raise BadInput(
+            f"could not listen on 127.0.0.1:{arguments.port}: {error.strerror}. "
+            "Give another --port, or none for a free one."
+        ) from None
+    with server, contextlib.suppress(KeyboardInterrupt):
+        tunnel = f"ssh -L {server.port}:127.0.0.1:{server.port} {socket.gethostname()}"
+        print(printable(f"Run {found.name}: {server.url}"))
+        print(printable(f"From another machine, first: {tunnel}"))
+        print("Ctrl-C ends the dashboard, and leaves the run alone.", flush=True)
+        server.serve_forever(poll_interval=3600)  # only a signal ends it
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)
