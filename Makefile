@@ -10,6 +10,7 @@
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-verl  the same verl workers on Shoal and on Ray
 #   make bench-watch what `shoal watch` adds to a Ray call
+#   make bench-dashboard   what an open page costs
 #   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside RLlib
 #   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
 
@@ -32,7 +33,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: bench-verl bench-watch bench-grpo bench-offline install clean always
+.PHONY: bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -58,6 +59,9 @@ bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
 
 bench-watch: $(STAMPS)/bench
 	$(BIN)/python -m benchmarks.watch $(ARGS)
+
+bench-dashboard: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.dashboard $(ARGS)
 
 bench-grpo: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.grpo $(ARGS)

@@ -30,6 +30,12 @@ def wait_for(file):
     while not os.path.exists(file):
         time.sleep(0.002)
 
+def error_of(future):
+    try:
+        future.result()
+    except Exception as error:
+        return error
+
 def touch(file):
     open(file, "w").close()
 """

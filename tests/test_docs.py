@@ -25,7 +25,15 @@ def test_the_readme_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/tutorial.md", "docs/calls.md", "docs/recovery.md", "docs/weights.md", "docs/roles.md"]
+    "page",
+    [
+        "docs/tutorial.md",
+        "docs/calls.md",
+        "docs/recovery.md",
+        "docs/weights.md",
+        "docs/roles.md",
+        "docs/profiling.md",
+    ],
 )
 def test_a_page_prints_what_its_comments_say(page, tmp_path):
     program, output = run_blocks(page, tmp_path)

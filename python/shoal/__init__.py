@@ -40,6 +40,7 @@ __all__ = [
     "find",
     "register_batch",
     "rows",
+    "span",
     "start",
     "torch_group",
     "uninterrupted",
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from ._layout import Layout, Shape
     from ._markers import after, each, rows
     from ._mesh import Mesh, find
+    from ._spans import span
     from ._status import WorkerStatus
     from ._termination import uninterrupted
     from ._torch_group.forming import TorchGroup, torch_group
@@ -94,6 +96,7 @@ else:
         "._layout": ["Layout", "Shape"],
         "._markers": ["after", "each", "rows"],
         "._mesh": ["Mesh", "find"],
+        "._spans": ["span"],
         "._status": ["WorkerStatus"],
         "._termination": ["uninterrupted"],
         "._torch_group.forming": ["TorchGroup", "torch_group"],

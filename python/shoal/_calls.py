@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -55,7 +56,8 @@ class Sender:
         return arguments, packer.pieces if packer.pieces[0] else [], packer.inputs
 
     def send(self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None) -> _core.Call:
-        return self.route.submit(*self.pack(args, kwargs, leading))
+        began = time.monotonic_ns()
+        return self.route.submit(*self.pack(args, kwargs, leading), time.monotonic_ns() - began)
 
     def _describe_argument(self, key: int | str) -> str:
         if isinstance(key, str):

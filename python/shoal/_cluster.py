@@ -32,6 +32,7 @@ def start(
     name: str | None = None,
     stall_after: float | None = 300.0,
     grace: float = 30.0,
+    summary: bool = False,
     srun: Sequence[str] = (),
     join_timeout: float = 120.0,
     lost_after: float = 20.0,
@@ -43,6 +44,7 @@ def start(
         name: For `shoal ps`, `shoal doctor` and the rest. By default the run's id.
         stall_after: Seconds without progress before the doctor's report is printed. Nothing is stopped.
         grace: Seconds that the run has to end after SIGTERM, and that an actor's `__shoal_shutdown__` has.
+        summary: Print where the time went, by role and method, when the run ends.
         srun: More options for SLURM's `srun`, such as a container's.
         join_timeout: Seconds that a host has to join, and that Ray has to find room for a mesh.
         lost_after: Seconds that a host's kernel may be silent before it counts as lost.
@@ -64,7 +66,7 @@ def start(
         undo.callback(agent.close)
         keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)))
         undo.pop_all()
-    return Cluster(folder, keeper, grace)
+    return Cluster(folder, keeper, grace, summary)
 
 
 class Cluster:
@@ -72,10 +74,10 @@ class Cluster:
 
     __module__ = "shoal"
 
-    def __init__(self, folder: RunFolder, keeper: Keeper, grace: float) -> None:
+    def __init__(self, folder: RunFolder, keeper: Keeper, grace: float, summary: bool) -> None:
         self.name: str = folder.name
         self._folder, self._keeper = folder, keeper
-        self._grace = grace
+        self._grace, self._prints_summary = grace, summary
         self._owner = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
         atexit.register(self._stop_at_exit)
@@ -144,6 +146,10 @@ class Cluster:
     def _leave(self) -> None:
         atexit.unregister(self._stop_at_exit)
         _termination.unwatch(self._grace)
+        if self._prints_summary:
+            from ._diagnose import summary
+
+            summary.print_at_end(self._folder.path)
 
     def __enter__(self) -> Self:
         return self

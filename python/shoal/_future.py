@@ -137,8 +137,8 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
 
     def completed() -> Iterator[Future[R]]:
         while waiting:
-            tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic())
             first = next(iter(waiting.values()))._call
+            tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic(), first)
             if not tokens and (explanation := first.explain()):
                 missing = f"{len(waiting)} of {total} futures"
                 raise timeout_of(first, f"{missing} not done after {timeout:g} s. The first: {explanation}")

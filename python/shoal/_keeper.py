@@ -62,7 +62,7 @@ class Keeper:
             self._vacate(name)
             life = self._start(role, tenancy) if role.inside is None else self._move_in(role.inside, tenancy)
             self._named[name] = life, tenancy
-            self._folder.add_mesh(name, role.shape)
+            self._folder.add_mesh(name, role.shape, guest, life.blueprint.mesh if guest else None)
             return tenancy.mesh
 
     def restart(self, mesh: Mesh[Any], only_dead: bool) -> None:

@@ -28,7 +28,7 @@ class Tenancy:
         arguments, pieces, inputs = self._arguments
         kind = _core.CallKind.guest_constructor if self.mesh._guest else _core.CallKind.constructor
         route = _calls.Sender(self.mesh._like(self.mesh.shape, workers, None), "__init__", kind).route
-        call = route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs)
+        call = route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs, 0)
         self.constructions |= dict.fromkeys(ranks, Future(call, list))
 
 

@@ -18,6 +18,7 @@ FORMAT = 1
 AGENT_SOCKET = "agent.socket"
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+_KEPT_MESHES = 4096
 _KEPT_RUNS = 50
 _KEPT_SECONDS = 30 * 86400
 
@@ -73,6 +74,14 @@ def has_agent(folder: str) -> bool:
     return True
 
 
+def write(folder: str, name: str, record: Mapping[str, Any]) -> None:
+    """Readers see the old record or the new, never a part."""
+    path = os.path.join(folder, name)
+    with open(path + ".new", "w", encoding="utf-8") as file:
+        file.write(json.dumps(record))
+    os.replace(path + ".new", path)
+
+
 def _prune(host: str) -> None:
     folders = run_folders()
     for index, folder in enumerate(folders):
@@ -123,8 +132,11 @@ class RunFolder:
             ) from None
         _prune(host)
 
-    def add_mesh(self, name: str, shape: Mapping[str, int]) -> None:
-        self._record["meshes"].append({"name": name, "shape": dict(shape)})
+    def add_mesh(self, name: str, shape: Mapping[str, int], guest: int, inside: str | None) -> None:
+        # One entry for a name, or a run that spawns and stops for a week would have no bound on this file.
+        others = [mesh for mesh in self._record["meshes"] if (mesh["name"], mesh["guest"]) != (name, guest)]
+        mesh = {"name": name, "shape": dict(shape), "guest": guest, "inside": inside}
+        self._record["meshes"] = [*others, mesh][-_KEPT_MESHES:]
         self._update()
 
     def note_error(self, error: BaseException) -> None:
@@ -146,7 +158,4 @@ class RunFolder:
         self.write("run.json", self._record)
 
     def write(self, name: str, record: Mapping[str, Any]) -> None:
-        path = os.path.join(self.path, name)
-        with open(path + ".new", "w", encoding="utf-8") as file:
-            file.write(json.dumps(record))
-        os.replace(path + ".new", path)
+        write(self.path, name, record)

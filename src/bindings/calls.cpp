@@ -49,18 +49,20 @@ nb::object submit_plain(const PyRoute& self, const nb::tuple& args, const nb::di
   const auto& route = self.get();
   rpc::Request request{.route = route.object};
   if (args.size() + kwargs.size() > 0) {
+    const Time began = Clock::now();
     auto arguments = dump_plain(route.node->pool(), nb::make_tuple(args, kwargs));
     if (!arguments) return nb::none();
     request.arguments = std::move(*arguments);
+    request.packing = Clock::now() - began;
   }
   return nb::cast(submit(route, std::move(request)));
 }
 
 PyCall submit_packed(const PyRoute& self, const PyBlob& arguments,
                      const std::vector<std::vector<const PyBlob*>>& pieces,
-                     const std::vector<const PyCall*>& inputs) {
+                     const std::vector<const PyCall*>& inputs, std::int64_t packing_ns) {
   const auto& route = self.get();
-  rpc::Request request{.route = route.object, .arguments = arguments.get()};
+  rpc::Request request{.route = route.object, .arguments = arguments.get(), .packing = Duration(packing_ns)};
   for (const auto& of_rank : pieces) {
     rpc::Blobs& blobs = request.pieces.emplace_back();
     for (const PyBlob* piece : of_rank) blobs.push_back(piece->get());
@@ -86,7 +88,7 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
   if (call.object->done()) return true;
   const Time deadline = deadline_in(timeout);
   if (deadline != Time::min()) refuse_waiting_on_self(self);
-  const rpc::Caller::Blocked blocked(call.caller(), *call.object);
+  const rpc::Caller::Blocked blocked(call.caller(), call.object.get());
   return wait_interruptibly([&](Time until) { return call.caller().wait(*call.object, until); }, deadline);
 }
 
@@ -154,7 +156,9 @@ void bind_watcher(nb::module_& module) {
            })
       .def(
           "take_ready",
-          [](const PyWatcher& self, std::optional<double> timeout) {
+          [](const PyWatcher& self, std::optional<double> timeout, const PyCall* among) {
+            std::optional<rpc::Caller::Blocked> blocked;
+            if (among != nullptr) blocked.emplace(among->get().caller(), nullptr);
             std::vector<std::uint64_t> ready;
             rpc::Watcher& watcher = *self.get();
             const auto take = [&](Time until) {
@@ -166,7 +170,7 @@ void bind_watcher(nb::module_& module) {
             wait_interruptibly(take, deadline_in(timeout));
             return ready;
           },
-          nb::arg("timeout").none());
+          nb::arg("timeout").none(), nb::arg("among").none() = nb::none());
 }
 
 void bind_call(nb::module_& module) {
@@ -202,7 +206,7 @@ void bind_call(nb::module_& module) {
           [](const PyCall& self, bool block) {
             const auto& call = self.get();
             if (block) refuse_waiting_on_self(self);
-            const rpc::Caller::Blocked blocked(call.caller(), *call.object);
+            const rpc::Caller::Blocked blocked(call.caller(), call.object.get());
             return wait_interruptibly(
                 [&](Time until) { return call.caller().wait_for_item(*call.object, until); },
                 block ? kNever : Time::min());
@@ -234,7 +238,15 @@ void bind_calls(nb::module_& module) {
 
   nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
 
+  nb::class_<recorder::Event>(module, "Span").def_ro("id", &recorder::Event::id);
+
   nb::class_<PyNode>(module, "Node")
+      .def("begin_span",
+           [](const PyNode& self, const nb::bytes& name, std::uint32_t guest, std::uint64_t parent) {
+             return self.node.get()->caller().begin_span({name.c_str(), name.size()}, guest, parent);
+           })
+      .def("end_span", [](const PyNode& self, const recorder::Event& span,
+                          bool raised) { self.node.get()->caller().end_span(span, raised); })
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,
               const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,

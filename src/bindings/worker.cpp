@@ -46,9 +46,12 @@ rpc::Turn wait_for_turn(rpc::Worker& worker) {
 }
 
 // Payloads are taken, not read, so that their memory is free as soon as the method lets go of it.
-nb::object take_arguments(rpc::Invoke& invoke) {
-  if (invoke.arguments.empty()) return nb::make_tuple(nb::tuple(), nb::dict());
-  return load(std::exchange(invoke.arguments, {}), invoke.alone);
+nb::object take_arguments(rpc::Task& task) {
+  if (task.invoke.arguments.empty()) return nb::make_tuple(nb::tuple(), nb::dict());
+  const Time began = Clock::now();
+  nb::object arguments = load(std::exchange(task.invoke.arguments, {}), task.invoke.alone);
+  task.unpacking += Clock::now() - began;
+  return arguments;
 }
 
 nb::object take_extras(const PyTurn& self) {
@@ -60,7 +63,9 @@ nb::object take_extras(const PyTurn& self) {
 }
 
 bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
+  const Time began = value.is_none() ? Time{} : Clock::now();
   auto blob = dump_plain(worker.pool(), task.invoke.answers || !is_plain(value) ? value : nb::none());
+  if (!value.is_none()) task.packing += Clock::now() - began;
   if (blob) worker.send_result(task, std::move(*blob));
   return blob.has_value();
 }
@@ -72,10 +77,10 @@ bool is_simple(const rpc::Turn& turn) {
          invoke.inputs.empty();
 }
 
-nb::object call_method(nb::handle actor, rpc::Invoke& invoke) {
-  const nb::object method = nb::getattr(actor, invoke.method.c_str());
-  if (invoke.arguments.empty()) return method();
-  const nb::object arguments = take_arguments(invoke);
+nb::object call_method(nb::handle actor, rpc::Task& task) {
+  const nb::object method = nb::getattr(actor, task.invoke.method.c_str());
+  if (task.invoke.arguments.empty()) return method();
+  const nb::object arguments = take_arguments(task);
   auto value =
       nb::steal(PyObject_Call(method.ptr(), nb::object(arguments[0]).ptr(), nb::object(arguments[1]).ptr()));
   if (!value) throw nb::python_error();
@@ -90,7 +95,7 @@ nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
     PyTurn turn({worker, wait_for_turn(*worker)});
     if (!is_simple(turn.get().turn)) return nb::make_tuple(std::move(turn), nb::none());
     try {
-      const nb::object value = call_method(actor, invoke_of(turn));
+      const nb::object value = call_method(actor, turn.get().task());
       if (!send_plain_result(*worker, turn.get().task(), value)) {
         return nb::make_tuple(std::move(turn), nb::make_tuple(value, nb::none()));
       }
@@ -123,7 +128,9 @@ void bind_turn(nb::module_& module) {
           "may_stop_early",
           [](const PyTurn& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
       .def_prop_ro("is_given_up", [](const PyTurn& self) { return self.get().task().closing.load(); })
-      .def("take_arguments", [](const PyTurn& self) { return take_arguments(invoke_of(self)); })
+      .def("take_arguments", [](const PyTurn& self) { return take_arguments(self.get().task()); })
+      .def("note_packing",
+           [](const PyTurn& self, std::int64_t ns) { self.get().task().packing += Duration(ns); })
       .def("set_fetching", [](const PyTurn& self, bool fetches) { self.get().worker->set_fetching(fetches); })
       .def("take_extras", &take_extras)
       .def("send_result",

@@ -15,7 +15,7 @@ shoal_layer(wire shoal_memory)
 shoal_layer(recorder shoal_sys)
 shoal_layer(rpc shoal_wire shoal_recorder)
 shoal_layer(transfer shoal_wire)
-shoal_layer(agent shoal_rpc)
+shoal_layer(agent shoal_rpc ${CMAKE_DL_LIBS})
 
 add_executable(shoal-agent agent/main.cpp)
 target_link_libraries(shoal-agent PRIVATE shoal_agent shoal_warnings)

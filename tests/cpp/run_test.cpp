@@ -334,11 +334,11 @@ TEST_F(RunTest, AKilledWorkersRecordEndsWithWhatItWasRunning) {
   failure(blocked.call);
   close();
   const std::string record = sys::read_file(folder / "worker-1.events").value();
-  ASSERT_EQ(record.size(), sizeof(recorder::FileHeader) + (3 * sizeof(recorder::Event)));
+  ASSERT_GE(record.size(), sizeof(recorder::FileHeader) + (2 * sizeof(recorder::Event)));
   recorder::Event last;
   std::memcpy(&last, &record[record.size() - sizeof last], sizeof last);
-  EXPECT_EQ(last.what, recorder::Happening::kStarted);
-  EXPECT_EQ(last.call, blocked.call->id());
+  EXPECT_EQ(last.outcome, recorder::Outcome::kOpen);
+  EXPECT_EQ(last.id, blocked.call->id());
 }
 
 TEST_F(RunTest, AProgramThatCannotStartFailsItsCalls) {

@@ -8,8 +8,9 @@ import pytest
 
 import shoal
 
-EVENT = struct.Struct("<QQQIB35s")
-SUBMITTED, STARTED, RETURNED, RAISED = 1, 2, 3, 4
+EVENT = struct.Struct("<16xQQ12xB7xB43s")
+OPEN, RETURNED, RAISED = 1, 2, 3
+CALL, SEND = 1, 6
 
 
 def test_nothing_heavy_is_imported_by_the_driver_or_a_worker(check):
@@ -79,11 +80,13 @@ def test_twenty_meshes_that_start_at_once_hold_distinct_ports(check):
     """)
 
 
-def events_in(file):
+def events_in(file, wanted=CALL):
     data = file.read_bytes()
     events = EVENT.iter_unpack(data[len(data) % EVENT.size :])
     return [
-        (method.rstrip(b"\0").decode(), what, call, parent) for _, call, parent, _, what, method in events
+        (method.rstrip(b"\0").decode(), what, call, parent)
+        for call, parent, what, kind, method in events
+        if kind == wanted
     ]
 
 
@@ -112,11 +115,11 @@ def test_the_run_folder_records_meshes_and_calls_even_of_a_killed_worker(check, 
         worker["mesh"]: worker["id"] for worker in json.loads((folder / "state.json").read_text())["workers"]
     }
     inner, outer = (events_in(folder / f"worker-{ids[mesh]}.events") for mesh in ("inner", "outer"))
-    method, what, relay, _ = events_in(folder / "driver.events")[-1]
-    assert (method, what) == ("relay", SUBMITTED)
+    method, _, relay, _ = events_in(folder / "driver.events", SEND)[-1]
+    assert method == "relay"
     assert outer[-1][:3] == ("relay", RAISED, relay)
     runs = [(what, parent) for method, what, _, parent in inner if method == "run"]
-    assert runs == [(STARTED, relay), (RETURNED, relay), (STARTED, relay)]
+    assert runs[-2:] == [(RETURNED, relay), (OPEN, relay)]
 
 
 def test_a_runs_folder_that_cannot_be_made_is_one_clear_error(tmp_path, monkeypatch):

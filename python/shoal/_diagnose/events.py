@@ -1,23 +1,78 @@
-"""Reads the flight recorder's files. docs/architecture.md gives the format."""
+"""Reads the flight recorder's files. docs/architecture.md gives the format. A file may stop anywhere."""
 
+import bisect
 import os
 import struct
+from collections.abc import Iterator
+from typing import BinaryIO
 
-_HEADER = struct.pack("<8sII", b"SHOALREC", 1, 64)
-_EVENT = struct.Struct("<8xQ12xB35x")  # the call, and what happened
-_RETURNED, _RAISED = 3, 4
+from .._errors import Error
+
+KINDS = dict(enumerate(["call", "constructor", "stream", "push", "span", "send", "wait", "gap"], 1))
+OUTCOMES = dict(enumerate(["open", "returned", "raised", "paused"], 1))
+CALL_KINDS = ("call", "constructor", "stream", "push")
+
+Event = tuple[int, int, int, int, float, float, float, int, int, int, bytes]
+"""Start, length, id, parent, queued, unpacking, packing, outcome, guest, kind and name."""
+
+_MAGIC, _VERSION = b"SHOALREC", 2
+_HEADER = struct.Struct("<8sII")
+_EVENT = struct.Struct("<qqQQfffB3xIB43s")
 _LATEST = 1024
+_EARLIER = 64
 
 
-def ends_in(path: str) -> dict[int, bool]:
-    """The latest calls that a worker finished, and whether each raised. A file may stop anywhere."""
+class OtherFormat(Error):
+    """A record was written by another Shoal."""
+
+
+def read(folder: str, process: int, since_ns: int | None = None) -> Iterator[Event]:
+    """In the order of their ends, where one that is open ends as it starts.
+
+    Some from before `since_ns` come too, since they may still be open.
+    """
+    for file, count in _files(folder, process):
+        first = 0 if since_ns is None else _first_to_end(file, count, since_ns) - _EARLIER
+        yield from _events(file, max(0, first), count)
+
+
+def latest_ends(folder: str, worker: int) -> dict[int, bool]:
+    """The latest calls that a worker finished, and whether each raised."""
+    ends = {}
     try:
-        with open(path, "rb") as file:
-            if file.read(len(_HEADER)) != _HEADER:
-                return {}
-            count = (os.fstat(file.fileno()).st_size - len(_HEADER)) // _EVENT.size
-            file.seek(max(0, count - _LATEST) * _EVENT.size, os.SEEK_CUR)
-            data = file.read(min(count, _LATEST) * _EVENT.size)
-    except OSError:
+        for file, count in _files(folder, worker):
+            for _, _, call, *_, outcome, _, kind, _ in _events(file, max(0, count - _LATEST), count):
+                if KINDS.get(kind) in CALL_KINDS and OUTCOMES.get(outcome) in ("returned", "raised"):
+                    ends[call] = OUTCOMES[outcome] == "raised"
+    except OtherFormat:
         return {}
-    return {call: what == _RAISED for call, what in _EVENT.iter_unpack(data) if what in (_RETURNED, _RAISED)}
+    return ends
+
+
+def _files(folder: str, process: int) -> Iterator[tuple[BinaryIO, int]]:
+    """Each with its number of whole events."""
+    newest = os.path.join(folder, f"worker-{process}.events" if process else "driver.events")
+    for path in newest + ".old", newest:
+        try:
+            file = open(path, "rb")  # noqa: SIM115 - only the opening may fail quietly
+        except OSError:
+            continue
+        with file:
+            if len(header := file.read(_HEADER.size)) < _HEADER.size or not header.startswith(_MAGIC):
+                continue
+            _, version, size = _HEADER.unpack(header)
+            if (version, size) != (_VERSION, _EVENT.size):
+                raise OtherFormat(f"{path} has format {version}, and this Shoal reads format {_VERSION}")
+            yield file, (os.fstat(file.fileno()).st_size - _HEADER.size) // _EVENT.size
+
+
+def _events(file: BinaryIO, first: int, end: int) -> Iterator[Event]:
+    data = os.pread(file.fileno(), (end - first) * _EVENT.size, _HEADER.size + first * _EVENT.size)
+    return _EVENT.iter_unpack(data[: len(data) - len(data) % _EVENT.size])
+
+
+def _first_to_end(file: BinaryIO, count: int, since_ns: int) -> int:
+    def end_of(index: int) -> int:
+        return next((start + length for start, length, *_ in _events(file, index, index + 1)), since_ns)
+
+    return bisect.bisect_left(range(count), since_ns, key=end_of)

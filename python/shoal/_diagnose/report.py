@@ -62,8 +62,16 @@ def printable(text: str) -> str:
     return _core.printable(text.encode(errors="backslashreplace"))
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def _json_of(process: Process) -> dict[str, Any]:
-    return dataclasses.asdict(process) | {"condition": process.condition}
+    found = dataclasses.asdict(dataclasses.replace(process, totals=[]))
+    del found["totals"]  # `shoal summary` has them
+    return found | {"condition": process.condition}
 
 
 def _call_lines(state: State, call: Call, heading: str) -> Iterator[str]:

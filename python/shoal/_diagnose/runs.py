@@ -30,6 +30,8 @@ class Run:
     host: str
     pid: int
     started: float
+    started_monotonic_ns: int
+    meshes: list[dict[str, Any]]
     command: list[str]
     interactive: bool
     stall_after: float | None
@@ -37,7 +39,7 @@ class Run:
 
     @classmethod
     def at(cls, folder: str) -> Run:
-        record = _read(os.path.join(folder, "run.json"))
+        record = read_record(os.path.join(folder, "run.json"))
         try:
             return cls(folder, **{key: record[key] for key in cls.__annotations__ if key != "folder"})
         except KeyError as error:
@@ -54,12 +56,19 @@ class Run:
     def status(self) -> State:
         return self._state("status")
 
+    def glance(self) -> State:
+        """With the unfinished calls. Unlike an examination, it touches no worker."""
+        return self._with_calls(self._state("glance"))
+
     def examine(self) -> State:
         """With stacks, conditions and unfinished calls, as far as they can be had."""
-        state = self._state("examine")
-        if not state.calls and state.driver.condition in ("", "stopped"):
-            state.calls = self._calls_from_records(state)
-        return state
+        return self._with_calls(self._state("examine"))
+
+    def age(self, state: State) -> float:
+        """How long it had been running."""
+        if not state.monotonic_ns:
+            return max(0.0, state.time - self.started)
+        return (state.monotonic_ns - self.started_monotonic_ns) / 1e9
 
     def stop(self, *, at_once: bool) -> None:
         """Returns when its agent has gone, and so every worker."""
@@ -68,11 +77,16 @@ class Run:
         while self.is_running:
             time.sleep(0.02)
 
+    def _with_calls(self, state: State) -> State:
+        if not state.calls and state.driver.condition in ("", "stopped"):
+            state.calls = self._calls_from_records(state)
+        return state
+
     def _state(self, question: str) -> State:
         if (record := self._ask(question)) is not None:
             return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
         path = os.path.join(self.folder, "state.json")
-        record = _read(path) if os.path.exists(path) else {"time": self.started}
+        record = read_record(path) if os.path.exists(path) else {"time": self.started}
         condition = "lost" if self.host == socket.gethostname() else "elsewhere"
         try:
             return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
@@ -99,7 +113,7 @@ class Run:
         for worker in sorted(busy, key=lambda worker: -worker.call_seconds):
             calls.setdefault(worker.call, Call(worker.call, worker.method)).missing.append(worker.id)
         for worker in state.workers.values() if calls else ():
-            ends = events.ends_in(os.path.join(self.folder, f"worker-{worker.id}.events"))
+            ends = events.latest_ends(self.folder, worker.id)
             if worker.phase == "dead" and worker.open_calls:
                 ends[worker.call] = True
             for call in calls.keys() & ends.keys():
@@ -156,7 +170,7 @@ def find_run(wanted: str | None) -> Run:
     return (running or runs)[-1]
 
 
-def _read(path: str) -> dict[str, Any]:
+def read_record(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             record = json.load(file)

@@ -1,11 +1,16 @@
 """The report that the agent has printed, by a process of its own, when a run makes no progress."""
 
+import contextlib
 import sys
 
+from .. import _run_folder
 from .._errors import Error
 from . import report
 from .runs import Run
 from .state import time_span
+from .verdict import verdict_of
+
+STALL_FILE = "stall.json"
 
 
 def print_report(folder: str) -> None:
@@ -17,6 +22,11 @@ def print_report(folder: str) -> None:
     is_at_prompt = run.interactive and not state.calls and state.driver.condition.startswith("blocked")
     if state.condition != "running" or is_at_prompt:
         return
+    verdict = verdict_of(state)
+    suspects = [suspect.id for suspect in verdict.suspects]
+    with contextlib.suppress(OSError):  # for the dashboard, which takes no stacks itself
+        record = {"call": verdict.call and verdict.call.id, "text": verdict.text, "suspects": suspects}
+        _run_folder.write(folder, STALL_FILE, {"format": _run_folder.FORMAT} | record)
     heading = f"shoal: no progress for {time_span(run.stall_after or 0)} (stall_after). Nothing was stopped."
     footer = f"To look again: shoal doctor {run.id}"
     sys.stderr.write("\n".join([heading, *report.lines(state), footer, ""]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -55,6 +54,14 @@ class Process:
     process_state: str = ""
     thread_count: int = 0
     resident_bytes: int = 0
+    peak_bytes: int = 0  # once it has ended
+    recent_cores: float = 0
+    age: float = 0
+    cpu_seconds: float = 0
+    busy_seconds: float = 0  # with a call open
+    waited_seconds: float = 0  # by its main thread, for results
+    waiting_seconds: float = 0  # the part of that which still lasts
+    totals: list[dict[str, Any]] = field(default_factory=list)  # by method and span
     # The rest is known only from an examination.
     cores: float | None = None
     runnable: bool = False
@@ -66,6 +73,11 @@ class Process:
     def of(cls, record: Mapping[str, Any]) -> Process:
         stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
         return _from_record(cls, {**record, **stacks})
+
+    def grow_older(self, seconds: float) -> None:
+        """A host reports by itself only when something has changed, so it has gone on as it was."""
+        self.age += seconds
+        self.busy_seconds += seconds if self.open_calls else 0
 
     @property
     def label(self) -> str:
@@ -150,6 +162,8 @@ class State:
     calls: dict[int, Call]  # oldest first
     examined_seconds: float
     notes: list[str] = field(default_factory=list)  # lines that follow a report
+    hosts: list[str] = field(default_factory=list)  # all but the driver's, by number
+    monotonic_ns: int = 0
 
     @classmethod
     def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
@@ -163,7 +177,9 @@ class State:
         driver = Process.of(record.get("driver", {}))
         ending, taken = record.get("ending"), record.get("time", 0)
         examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
-        return cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
+        state = cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
+        state.hosts, state.monotonic_ns = [host["name"] for host in hosts], record.get("monotonic_ns", 0)
+        return state
 
     @property
     def latest(self) -> list[Process]:
@@ -212,10 +228,20 @@ def time_span(seconds: float) -> str:
     return f"{whole} s" if whole >= 10 else f"{seconds:.1f} s"
 
 
+def fine_span(seconds: float) -> str:
+    """To two or three digits, however short."""
+    for unit, size in ("µs", 1e-6), ("ms", 1e-3), ("s", 1):
+        if seconds < (999.5 if size < 1 else 100) * size:
+            return f"{seconds / size:.{0 if seconds >= 10 * size else 1}f} {unit}"
+    return time_span(seconds)
+
+
 def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
     for record in host["workers"]:
         worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
         worker.seconds += host["age"]
+        if not worker.has_ended and "loss" not in host and not host["silent"]:
+            worker.grow_older(host["age"])
         if "loss" in host and not worker.has_ended:
             worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host["lost_for"]
         yield worker
@@ -241,5 +267,5 @@ def _stack_of(frames: Iterable[Mapping[str, Any]]) -> Stack:
 
 def _from_record(kind: type[T], record: Mapping[str, Any]) -> T:
     """Passes over keys that a later Shoal may add."""
-    known = {item.name for item in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    known = kind.__annotations__
     return kind(**{key: value for key, value in record.items() if key in known})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -76,8 +77,11 @@ class Job:
         send_error(self._runtime, self.turn, error)
 
     def _dump(self, value: object, what: str) -> _core.Blob:
+        began = time.monotonic_ns()
         try:
             return self._runtime.dump(value)
         except Exception as error:
             error.add_note(f"The {what} of {self.turn.method}() could not be sent.")
             raise
+        finally:
+            self.turn.note_packing(time.monotonic_ns() - began)

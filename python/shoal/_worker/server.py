@@ -31,7 +31,7 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any], fds: l
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
     state.own.place = setup["place"]
-    state.tenants |= {guest: state.Tenant() for guest in setup.get("guests", ()) if guest}
+    state.tenants |= {guest: state.Tenant(guest) for guest in setup.get("guests", ()) if guest}
     for channel, guest in setup.get("channels", ()):
         reason = "this worker was restarted, and no push has brought its weights up to date yet"
         state.tenants[guest].unusable_weights[state.Restarted(channel)] = reason
@@ -124,7 +124,7 @@ class Server:
         guest, kind = job.turn.guest, job.turn.call_kind
         try:
             if kind in _CONSTRUCTORS:
-                job.tenant = state.tenants.setdefault(guest, state.Tenant())
+                job.tenant = state.tenants.setdefault(guest, state.Tenant(guest))
             elif kind is not _core.CallKind.push and job.turn.method != state.DISMISSAL:
                 job.tenant = state.tenant_of(guest)
             if not (kind is _core.CallKind.constructor or state.own.is_built):

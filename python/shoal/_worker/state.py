@@ -45,7 +45,8 @@ class Restarted(NamedTuple):
 class Tenant:
     """An actor in this worker: its own, or a guest from a mesh that was spawned inside this one."""
 
-    def __init__(self) -> None:
+    def __init__(self, guest: int) -> None:
+        self.guest = guest
         self.actor: object = None
         self.is_built = False
         self.failure: BaseException | None = None  # of a guest's constructor
@@ -82,7 +83,7 @@ class Tenant:
             print_error(error)
 
 
-own = _acting = Tenant()
+own = _acting = Tenant(0)
 acting_in_task: ContextVar[Tenant] = ContextVar("tenant")
 tenants = {0: own}  # by guest
 

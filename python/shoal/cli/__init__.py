@@ -9,7 +9,24 @@ from collections.abc import Sequence
 import shoal
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import BadRun
-from shoal.cli import attach, check, doctor, env, grpo, logs, offline, ps, status, stop, submit, watch
+from shoal.cli import (
+    attach,
+    check,
+    dashboard,
+    doctor,
+    env,
+    grpo,
+    logs,
+    metrics,
+    offline,
+    ps,
+    status,
+    stop,
+    submit,
+    summary,
+    trace,
+    watch,
+)
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -19,6 +36,10 @@ _COMMANDS = {
     "status": status,
     "doctor": doctor,
     "logs": logs,
+    "dashboard": dashboard,
+    "summary": summary,
+    "trace": trace,
+    "metrics": metrics,
     "attach": attach,
     "stop": stop,
     "env": env,

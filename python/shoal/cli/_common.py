@@ -2,9 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 
-from shoal._diagnose.report import printable
 from shoal._diagnose.state import Process
 
 
@@ -33,9 +31,3 @@ def is_chosen(worker: Process, arguments: argparse.Namespace) -> bool:
 
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import shoal
-from shoal._diagnose.report import printable
+from shoal._diagnose.report import printable, table
 from shoal._engines import choice
 from shoal.cli import _common
 
@@ -108,7 +108,7 @@ def _table(survey: Survey, odd: set[str]) -> Iterator[str]:
         processes = "no limit" if host.processes is None else str(host.processes)
         limits = [str(host.open_files), processes, in_bytes(host.shared_memory)]
         rows.append([host.name, host.address, *software, *hardware, *limits, sends.get(host.name, "-")])
-    yield _common.table(rows)
+    yield table(rows)
     if more := len(survey.hosts) - len(shown):
         yield f"and {more} more, which --json has"
     if len(survey.hosts) > 1 and not survey.unreachable and not survey.failures:

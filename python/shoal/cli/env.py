@@ -5,7 +5,7 @@ import math
 import time
 from typing import Any
 
-from shoal._diagnose.report import printable
+from shoal._diagnose.report import printable, table
 from shoal._diagnose.state import time_span
 from shoal._environments.store import environments_folder, interpreter_in
 from shoal.cli import _common
@@ -86,7 +86,7 @@ def _list(folder: str, arguments: argparse.Namespace) -> None:
     if arguments.json:
         _common.print_json(records)
     elif records:
-        print(_common.table([("KEY", "PYTHON", "USED", "CONTENTS"), *map(_row_of, records)]))
+        print(table([("KEY", "PYTHON", "USED", "CONTENTS"), *map(_row_of, records)]))
     else:
         print("No environments.")
 

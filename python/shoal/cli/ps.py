@@ -6,6 +6,7 @@ import shlex
 import time
 from typing import Any
 
+from shoal._diagnose.report import table
 from shoal._diagnose.runs import Run, all_runs
 from shoal._diagnose.state import time_span
 from shoal._errors import Error
@@ -33,11 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         _common.print_json(records)
     elif records:
-        print(
-            _common.table(
-                [("RUN", "NAME", "STATE", "AGE", "WORKERS", "PID", "COMMAND"), *map(_row_of, records)]
-            )
-        )
+        print(table([("RUN", "NAME", "STATE", "AGE", "WORKERS", "PID", "COMMAND"), *map(_row_of, records)]))
     else:
         print("No runs.")
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from shoal._diagnose.report import printable
+from shoal._diagnose.report import printable, table
 from shoal._diagnose.runs import Run, find_run
 from shoal._diagnose.state import Process, State, names, time_span
 from shoal.cli import _common
@@ -65,7 +65,7 @@ def _text_of(found: Run, state: State, every: bool) -> str:
         hosts = ["HOST", *(_hosts_of(group, found.host) for group in groups.values())]
         rows = [(row[0], host, *row[1:]) for row, host in zip(rows, hosts, strict=True)]
     heading = printable(f"Run {found.name} on {found.host} {condition}.")
-    return "\n".join([heading, _common.table(rows), *map(printable, state.notes)])
+    return "\n".join([heading, table(rows), *map(printable, state.notes)])
 
 
 def _hosts_of(group: list[Process], drivers: str) -> str:

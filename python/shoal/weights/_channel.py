@@ -85,7 +85,8 @@ class Channel:
             raise Error("the channel is closed")
         pusher = self._token ^ threading.get_ident()  # whose pushes cannot overlap
         # Ranks may have been restarted, so each push begins by asking where they are.
-        tickets = After(Future(ranks.call("push", _workers.locate, self._setup, ranks.seats, pusher), list))
+        located = ranks.call("prepare_push", _workers.locate, self._setup, ranks.seats, pusher)
+        tickets = After(Future(located, list))
         fields = {
             "series": int.from_bytes(os.urandom(8)),
             "number": 1,

@@ -9,7 +9,6 @@
 #include <csignal>
 #include <filesystem>
 
-#include "shoal/agent/snapshot.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/poll.h"
 
@@ -61,6 +60,7 @@ Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
   sys::raise_descriptor_limit();
   if (constexpr std::size_t kHeadquartersFd = 3; greeting.fds.size() > kHeadquartersFd) {
     headquarters_.emplace(std::move(greeting.fds[kHeadquartersFd]), console_);
+    crew_.set_clock_offset(std::nullopt);
     return;
   }
   try {
@@ -95,7 +95,8 @@ void Agent::run() {
     serve_headquarters(now);
     const Time next =
         std::min({outposts_.read(now), enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
-                  answer_probes(now), answer_status(now), examine(now), do_rounds(now), console_.act(now)});
+                  answer_probes(now), answer_status(now), answer_glance(now), examine(now), do_rounds(now),
+                  console_.act(now)});
     if (ending_ && crew_.present().empty() && (outposts_.are_gone() || now >= outposts_due_)) break;
     sleep_until(now < outposts_due_ ? std::min(next, outposts_due_) : next);
   }
@@ -197,6 +198,7 @@ void Agent::on(rpc::LoseHost message, std::vector<sys::Fd>& /*fds*/) {
 }
 
 void Agent::on(rpc::Survey message, std::vector<sys::Fd>& /*fds*/) {
+  if (glance_due_ != kNever) glanced_calls_ = message.calls;
   if (examination_) examination_->set_calls(std::move(message.calls));
 }
 
@@ -233,6 +235,13 @@ void Agent::serve_visitors(Time now) {
       status_due_ = std::min(status_due_, now + limits::kHostReport);
       continue;
     }
+    // The status and the unfinished calls. Unlike an examination, it touches no worker.
+    if (question == "glance") {
+      outposts_.ask(false);
+      if (glance_due_ == kNever) ask_for_survey();
+      glance_due_ = std::min(glance_due_, now + limits::kHostReport);
+      continue;
+    }
     if ((question == "stop" || question == "kill") && !ending_) {
       was_told_to_stop_ = true;
       kill_driver_at_ = std::min(kill_driver_at_, now + Duration(question == "stop" ? options_.grace_ns : 0));
@@ -251,6 +260,16 @@ Time Agent::answer_status(Time now) {
   return status_due_ = kNever;
 }
 
+Time Agent::answer_glance(Time now) {
+  if (glance_due_ == kNever) return kNever;
+  const bool may_get_calls = !glanced_calls_ && !ending_ &&
+                             !sys::status_of(driver_.pid()).value_or(sys::ProcessStatus{}).is_stopped();
+  if (now < glance_due_ && (may_get_calls || !outposts_.have_answered(false))) return glance_due_;
+  reception_.answer("glance", snapshot(driver_, crew_, outposts_, nullptr, std::exchange(glanced_calls_, {}),
+                                       ending_, Clock::now()));
+  return glance_due_ = kNever;
+}
+
 void Agent::serve_headquarters(Time now) {
   if (!headquarters_) return;
   while (const auto question = headquarters_->next_question()) {
@@ -261,6 +280,7 @@ void Agent::serve_headquarters(Time now) {
       report(*question, Clock::now());
     }
   }
+  crew_.set_clock_offset(headquarters_->clock_offset());
   if (headquarters_->is_gone()) end_run("lost the agent of its driver's host", now);
 }
 
@@ -292,7 +312,15 @@ std::vector<Pulse> Agent::pulses() const {
 }
 
 std::string Agent::state(const Examination* examination, Time now) const {
-  return snapshot(driver_, crew_, outposts_, examination, ending_, now);
+  return snapshot(driver_, crew_, outposts_, examination, examination ? examination->calls() : std::nullopt,
+                  ending_, now);
+}
+
+void Agent::ask_for_survey() {
+  rpc::AskSurvey question;
+  for (const Pulse& pulse : pulses())
+    question.wanted.insert(question.wanted.end(), {pulse.call, pulse.waiting_for});
+  tell_driver(question);
 }
 
 void Agent::begin_examination(Time now) {
@@ -302,10 +330,7 @@ void Agent::begin_examination(Time now) {
     examination_->set_calls({});
     return;
   }
-  rpc::AskSurvey question;
-  for (const Pulse& pulse : pulses())
-    question.wanted.insert(question.wanted.end(), {pulse.call, pulse.waiting_for});
-  tell_driver(question);
+  ask_for_survey();
   outposts_.ask(true);
 }
 
@@ -333,12 +358,15 @@ Time Agent::do_rounds(Time now) {
     starts_.act(stages, console_, now);
   }
   driver_.drain_record();
+  driver_.sample_cpu(now);
   std::uint64_t progress = crew_.changes() + outposts_.changes() + driver_.progress() + (ending_ ? 2 : 1);
   for (const auto& [worker, child] : crew_.present()) {
     if (child.process() == nullptr) continue;
     child.process()->drain_record();
+    child.process()->sample_cpu(now);
     progress += child.process()->progress();
   }
+  note_usage(now);
   if (std::exchange(saved_progress_, progress) != progress) save_state(now);
   if (options_.stall_ns > 0 && !ending_ && !headquarters_ &&
       stalls_.has_stalled(pulses(), Duration(options_.stall_ns), now)) {
@@ -350,6 +378,14 @@ Time Agent::do_rounds(Time now) {
     }
   }
   return next_rounds_ = now + limits::kHousekeeping;
+}
+
+void Agent::note_usage(Time now) {
+  const std::optional<Duration> offset = headquarters_ ? headquarters_->clock_offset() : Duration::zero();
+  if (!offset || ending_) return;
+  if (!usage_)
+    usage_.emplace(options_.folder, headquarters_ ? headquarters_->host() : rpc::kDriversHost, now);
+  usage_->note(headquarters_ ? nullptr : &driver_, crew_, *offset, now);
 }
 
 void Agent::save_state(Time now) {

@@ -12,6 +12,8 @@
 #include "shoal/agent/outlet.h"
 #include "shoal/agent/outposts.h"
 #include "shoal/agent/reception.h"
+#include "shoal/agent/snapshot.h"
+#include "shoal/agent/usage_log.h"
 #include "shoal/agent/watchdog.h"
 
 namespace shoal::agent {
@@ -57,11 +59,14 @@ class Agent {
   void serve_visitors(Time now);
   void serve_headquarters(Time now);
   void report(Ask question, Time now);
+  void ask_for_survey();
   void begin_examination(Time now);
+  void note_usage(Time now);
   void end_run(const std::string& ending, Time now);
   // Each returns when to come again.
   Time answer_probes(Time now);
   Time answer_status(Time now);
+  Time answer_glance(Time now);
   Time examine(Time now);
   Time do_rounds(Time now);
   Time enforce_grace(Time now);
@@ -89,7 +94,10 @@ class Agent {
   StartWatch starts_;
   std::optional<Examination> examination_;
   std::uint64_t examination_asked_ = 0;  // by headquarters
+  std::optional<UsageLog> usage_;
   Time status_due_ = kNever;
+  Time glance_due_ = kNever;
+  std::optional<Survey> glanced_calls_;
   Time outposts_due_ = kNever;  // at the end
   std::deque<PendingProbe> probes_;
   Time next_rounds_;

@@ -55,7 +55,10 @@ std::string Child::preparation() const {
                         : concat(assistants_task_, ": ", output.substr(output.rfind('\n') + 1));
 }
 
-std::shared_ptr<Output> Child::start(Console& console, Time now) {
+std::shared_ptr<Output> Child::start(Console& console, Duration clock_offset, Time now) {
+  recorder::Recorder(fds_.at(static_cast<std::size_t>(rpc::WorkerFd::kRecorder)))
+      .board()
+      .clock_offset.store(clock_offset);
   output_ = std::make_shared<Output>(order_.mesh, order_.rank, file(".log"), console);
   std::vector<int> inherited(fds_.size());
   std::ranges::transform(fds_, inherited.begin(), &sys::Fd::get);
@@ -172,9 +175,10 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, T
   for (const std::string& line : remains.errors) errors += line + "\n";
   if (now - remains.last_error_time < limits::kQuietWait)
     remains.shortage = sys::shortage_behind(errors, pid_);
+  Account account = process_->account(now);
   rusage usage{};
   ::wait4(pid_, nullptr, 0, &usage);
-  remains.peak_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * limits::kKiB;
+  account.peak_bytes = remains.peak_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * limits::kKiB;
 
   const bool ended_here = doom_ && doom_->killed && remains.signal == SIGKILL;
   StackDump stacks = process_->stacks();
@@ -208,7 +212,8 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, T
              .detail = fault ? exit.story : stop_reason_,
              .activity = remains.activity,
              .waiting_for = process_->board().waiting_for.load(),
-             .stacks = std::move(stacks)};
+             .stacks = std::move(stacks),
+             .account = std::move(account)};
   process_.reset();
   assistant_.reset();
   output_.reset();

@@ -25,6 +25,7 @@ class Child {
     recorder::Activity activity{};
     rpc::CallId waiting_for = 0;
     StackDump stacks{};
+    Account account{};
   };
 
   Child(rpc::StartWorker order, std::vector<sys::Fd> fds, const rpc::AgentOptions& options, Time now);
@@ -32,7 +33,7 @@ class Child {
   // It holds on to the one that it needs last, so that a fork server stays for a restart.
   void wait_for(std::shared_ptr<Assistant> assistant, const std::string& doing);
   // Throws an Error if it cannot.
-  std::shared_ptr<Output> start(Console& console, Time now);
+  std::shared_ptr<Output> start(Console& console, Duration clock_offset, Time now);
   void proceed() { order_.precondition.is_held = false; }
   void ask_to_stop(std::string reason, Time now);
   // Takes its stacks, and then kills it. With no `how`, that is part of a stop and no fault.

@@ -54,13 +54,21 @@ bool Crew::start_if_free(Child& child, Time now) {
   const auto has_left = [this](rpc::WorkerId id) { return is_gone(id); };
   try {
     const rpc::Precondition& due = child.order().precondition;
-    if (!is_prepared(child) || due.is_held || !std::ranges::all_of(due.gone, has_left)) return false;
+    if (!is_prepared(child) || !clock_offset_ || due.is_held || !std::ranges::all_of(due.gone, has_left))
+      return false;
     ++changes_;
-    outputs_.push_back(child.start(*console_, now));
+    outputs_.push_back(child.start(*console_, *clock_offset_, now));
     return true;
   } catch (const Error& error) {
     retire(child, child.never_start(error.what(), now));
     return false;
+  }
+}
+
+void Crew::set_clock_offset(std::optional<Duration> offset) {
+  if (std::exchange(clock_offset_, offset) == offset || !offset) return;
+  for (const auto& [worker, child] : present_) {
+    if (child.process() != nullptr) child.process()->set_clock_offset(*offset);
   }
 }
 

@@ -22,6 +22,8 @@ class Crew {
       : options_(&options), console_(&console), oom_(&oom), on_exit_(std::move(on_exit)) {}
 
   void add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now);
+  // From this host's clock to the run's. No worker starts while it is unknown.
+  void set_clock_offset(std::optional<Duration> offset);
   void proceed(rpc::WorkerId worker);
   void end(const rpc::EndWorker& order, Time now);
   // Kills them all, with no grace.
@@ -62,6 +64,7 @@ class Crew {
   std::map<sys::Command, std::weak_ptr<Assistant>> assistants_;
   std::vector<std::shared_ptr<Output>> outputs_;
   std::uint64_t changes_ = 0;
+  std::optional<Duration> clock_offset_ = Duration::zero();
 };
 
 }  // namespace shoal::agent

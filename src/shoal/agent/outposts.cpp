@@ -9,8 +9,10 @@
 namespace shoal::agent {
 
 void Outposts::add(std::string name, sys::Fd socket, Time now) {
-  outposts_.push_back(
-      {.name = std::move(name), .socket = sys::PacketSocket(std::move(socket)), .latest = {.at = now}});
+  outposts_.push_back({.number = static_cast<rpc::HostId>(outposts_.size() + 1),
+                       .name = std::move(name),
+                       .socket = sys::PacketSocket(std::move(socket)),
+                       .latest = {.at = now}});
 }
 
 void Outposts::expect(rpc::Placed worker) {
@@ -70,6 +72,11 @@ void Outposts::on(Outpost& outpost, HostReport message, Time now) {
   }
 }
 
+void Outposts::on(Outpost& outpost, AskTime /*message*/, Time /*now*/) {
+  const TellTime answer{.nanoseconds = Clock::now().time_since_epoch().count(), .host = outpost.number};
+  if (outpost.socket) outpost.socket->send(rpc::to_packet(ToOutpost(answer)));
+}
+
 void Outposts::list_sockets(std::vector<pollfd>& watched) const {
   for (const Outpost& outpost : outposts_) {
     if (outpost.socket)
@@ -113,7 +120,7 @@ void Outposts::add_stages(std::vector<Stage>& stages, Time now) const {
 }
 
 std::vector<JsonObject> Outposts::json(bool examined, Time now) const {
-  const auto seconds_since = [now](Time then) { return std::chrono::duration<double>(now - then).count(); };
+  const auto seconds_since = [now](Time then) { return seconds_in(now - then); };
   std::vector<JsonObject> hosts;
   for (const Outpost& outpost : outposts_) {
     const bool answers = has_answered(outpost, examined);
@@ -164,8 +171,15 @@ void Headquarters::report(HostReport report) {
 
 std::optional<Ask> Headquarters::next_question() {
   socket_.flush();
-  const auto packet = socket_.receive();
-  return packet ? std::optional(std::get<Ask>(rpc::from_packet<ToOutpost>(*packet))) : std::nullopt;
+  while (const auto packet = socket_.receive()) {
+    const auto message = rpc::from_packet<ToOutpost>(*packet);
+    if (const auto* question = std::get_if<Ask>(&message)) return *question;
+    const auto& told = std::get<TellTime>(message);
+    clock_.hear(Duration(told.nanoseconds), Clock::now());
+    host_ = told.host;
+  }
+  if (clock_.begin_asking(Clock::now())) socket_.send(rpc::to_packet(FromOutpost(AskTime{})));
+  return std::nullopt;
 }
 
 pollfd Headquarters::watched() const {

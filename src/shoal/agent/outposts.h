@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "shoal/agent/clock_sync.h"
 #include "shoal/agent/console.h"
 #include "shoal/agent/watchdog.h"
 #include "shoal/base/json.h"
@@ -38,8 +39,16 @@ struct HostReport {
   }
 };
 
-using ToOutpost = std::variant<Ask>;
-using FromOutpost = std::variant<Console::Utterance, sys::RollingFile::Change, HostReport>;
+struct AskTime {};
+
+struct TellTime {
+  std::int64_t nanoseconds = 0;
+  rpc::HostId host = 0;  // the one that asked
+  static auto fields(auto& self) { return std::tie(self.nanoseconds, self.host); }
+};
+
+using ToOutpost = std::variant<Ask, TellTime>;
+using FromOutpost = std::variant<Console::Utterance, sys::RollingFile::Change, HostReport, AskTime>;
 
 // At the driver's host.
 class Outposts {
@@ -69,6 +78,7 @@ class Outposts {
   };
 
   struct Outpost {
+    rpc::HostId number;
     std::string name;
     std::optional<sys::PacketSocket> socket;
     std::deque<rpc::Placed> expected{};  // and not yet reported
@@ -82,6 +92,7 @@ class Outposts {
   void on(Outpost& outpost, const Console::Utterance& message, Time now);
   void on(Outpost& outpost, const sys::RollingFile::Change& message, Time now);
   void on(Outpost& outpost, HostReport message, Time now);
+  static void on(Outpost& outpost, AskTime message, Time now);
   [[nodiscard]] bool has_answered(const Outpost& outpost, bool examine) const;
 
   std::string folder_;
@@ -102,7 +113,11 @@ class Headquarters {
   // Waits limits::kLastOutput at most for what is unsent.
   ~Headquarters();
 
+  // Also keeps the clocks compared.
   std::optional<Ask> next_question();
+  [[nodiscard]] std::optional<Duration> clock_offset() const { return clock_.offset(); }
+  // Known once the offset is.
+  [[nodiscard]] rpc::HostId host() const { return host_; }
   void report(HostReport report);
   [[nodiscard]] bool is_gone() const { return socket_.closed(); }
   [[nodiscard]] pollfd watched() const;
@@ -112,6 +127,8 @@ class Headquarters {
 
   sys::PacketSocket socket_;
   Console* console_;
+  ClockSync clock_;
+  rpc::HostId host_ = 0;
 };
 
 }  // namespace shoal::agent

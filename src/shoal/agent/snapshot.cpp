@@ -7,7 +7,7 @@ namespace {
 
 using recorder::Phase;
 
-double seconds(Duration span) { return std::max(0.0, std::chrono::duration<double>(span).count()); }
+double seconds(Duration span) { return std::max(0.0, seconds_in(span)); }
 
 template <class Items, class Convert>
 auto each(const Items& items, const Convert& convert) {
@@ -43,6 +43,7 @@ void add_process(JsonObject& json, const Subject& process, const Examination::Fi
       .add("is_fetching", board.fetches_inputs.load() ||
                               (board.lacks_arguments.load() && board.activity.load().open_calls == 0))
       .add("process_state", std::string(1, status.state))
+      .add("recent_cores", process.recent_cores())
       .add("thread_count", status.threads)
       .add("resident_bytes", status.resident_bytes);
   if (finding != nullptr) finding->add_to(json);
@@ -63,9 +64,11 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
   if (const auto& ending = child.ending()) {
     add_call(json, ending->activity, ending->time);
     ending->stacks.add_to(json.add("waiting_for", ending->waiting_for));
+    ending->account.add_to(json);
   } else if (const Subject* process = child.process()) {
     add_call(json, process->board().activity.load(), now);
     add_process(json, *process, examination ? examination->finding(order.worker) : nullptr);
+    process->account(now).add_to(json);
   }
   return json;
 }
@@ -111,21 +114,23 @@ std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* exa
 }
 
 std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
-                     const Examination* examination, const std::optional<std::string>& ending, Time now) {
+                     const Examination* examination, const std::optional<Survey>& calls,
+                     const std::optional<std::string>& ending, Time now) {
   JsonObject of_driver;
   of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
   if (!ending) add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
+  driver.account(now).add_to(of_driver);
 
   JsonObject json;
   json.add("format", 1)
       .add("time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count())
+      .add("monotonic_ns", now.time_since_epoch().count())
       .add("ending", ending)
       .add("driver", of_driver)
       .add("workers", json_of_workers(crew, examination, now))
       .add("hosts", outposts.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
-  if (examination != nullptr && examination->calls())
-    json.add("calls", each(*examination->calls(), json_of_call));
+  if (calls) json.add("calls", each(*calls, json_of_call));
   return json.text();
 }
 

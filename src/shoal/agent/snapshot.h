@@ -11,6 +11,8 @@
 
 namespace shoal::agent {
 
+using Survey = std::vector<rpc::CallSurvey>;
+
 struct PhaseOfWorker {
   const char* name;
   Time since;
@@ -23,6 +25,7 @@ std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* exa
 
 // `ending` is how the run ended, if it has.
 std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
-                     const Examination* examination, const std::optional<std::string>& ending, Time now);
+                     const Examination* examination, const std::optional<Survey>& calls,
+                     const std::optional<std::string>& ending, Time now);
 
 }  // namespace shoal::agent

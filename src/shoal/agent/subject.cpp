@@ -1,13 +1,40 @@
 #include "shoal/agent/subject.h"
 
+#include <algorithm>
+
 #include "shoal/rpc/agent_messages.h"
 
 namespace shoal::agent {
 
+void Account::add_to(JsonObject& json) const {
+  std::vector<JsonObject> methods;
+  methods.reserve(totals.size());
+  for (const recorder::Total& total : totals) {
+    methods.emplace_back()
+        .add("name", total.topic.name())
+        .add("kind", static_cast<unsigned>(total.topic.kind))
+        .add("guest", total.topic.guest)
+        .add("calls", total.calls)
+        .add("raised", total.raised)
+        .add("queued", total.queued)
+        .add("moving", total.moving)
+        .add("running", total.running)
+        .add("longest", total.longest);
+  }
+  json.add("age", seconds_in(age))
+      .add("busy_seconds", seconds_in(busy))
+      .add("waited_seconds", seconds_in(waited))
+      .add("waiting_seconds", seconds_in(waiting))
+      .add("cpu_seconds", seconds_in(cpu))
+      .add("peak_bytes", peak_bytes)
+      .add("totals", methods);
+}
+
 Subject::Subject(pid_t pid, std::vector<sys::Fd>& fds, std::string record_path, std::string package)
     : Examinee(pid, rpc::take(fds, rpc::WorkerFd::kStacks), std::move(package)),
       python_(pid),
-      record_(rpc::take(fds, rpc::WorkerFd::kRecorder), std::move(record_path)) {}
+      record_(rpc::take(fds, rpc::WorkerFd::kRecorder), std::move(record_path)),
+      cpu_before_(sys::cpu_time_of(pid)) {}
 
 pid_t Subject::pid() const {
   // From another namespace, the number would name a stranger.
@@ -15,6 +42,27 @@ pid_t Subject::pid() const {
       told != 0 && told != python_ && sys::descends_from(told, python_))
     python_ = told;
   return python_;
+}
+
+void Subject::sample_cpu(Time now) {
+  if (now - sampled_at_ < limits::kCpuSample) return;
+  const Duration cpu =
+      std::max(cpu_, sys::cpu_time_of(pid()) - cpu_before_);  // it reads zero once it is gone
+  recent_cores_ =
+      seconds_in(cpu - std::exchange(cpu_, cpu)) / seconds_in(now - std::exchange(sampled_at_, now));
+}
+
+Account Subject::account(Time now) const {
+  const auto since = [now](Time then) { return std::max(Duration::zero(), now - then); };
+  const recorder::Activity activity = board().activity.load();
+  const recorder::Waits waits = board().waits.load();
+  const Duration waiting = waits.since == Time{} ? Duration::zero() : since(waits.since);
+  return {.age = since(began_),
+          .busy = activity.busy + (activity.open_calls > 0 ? since(activity.busy_since) : Duration::zero()),
+          .waited = waits.past + waiting,
+          .waiting = waiting,
+          .cpu = std::max(cpu_, sys::cpu_time_of(pid()) - cpu_before_),
+          .totals = record_.recorder().totals()};
 }
 
 }  // namespace shoal::agent

@@ -7,9 +7,23 @@
 #include <vector>
 
 #include "shoal/agent/examinee.h"
+#include "shoal/base/json.h"
 #include "shoal/recorder/drain.h"
 
 namespace shoal::agent {
+
+// Where a process's time has gone.
+struct Account {
+  Duration age{};
+  Duration busy{};
+  Duration waited{};
+  Duration waiting{};  // the part of that which still lasts
+  Duration cpu{};
+  std::uint64_t peak_bytes = 0;
+  std::vector<recorder::Total> totals{};
+
+  void add_to(JsonObject& json) const;
+};
 
 // A process whose recorder and stack file the agent holds: the driver, or a worker.
 class Subject final : public Examinee {
@@ -22,10 +36,22 @@ class Subject final : public Examinee {
   [[nodiscard]] const recorder::Board& board() const { return record_.recorder().board(); }
   [[nodiscard]] std::uint64_t progress() const { return record_.recorder().progress(); }
   void drain_record() { record_.run(); }
+  void set_clock_offset(Duration offset) { record_.recorder().board().clock_offset.store(offset); }
+
+  // Measures recent_cores(), since the last time.
+  void sample_cpu(Time now);
+  [[nodiscard]] double recent_cores() const { return recent_cores_; }
+  [[nodiscard]] Duration sampled_cpu() const { return cpu_; }
+  [[nodiscard]] Account account(Time now) const;
 
  private:
   mutable pid_t python_;
   recorder::Drain record_;
+  Time began_ = Clock::now();
+  Time sampled_at_ = began_;
+  Duration cpu_before_;  // a driver may have lived long before its run
+  Duration cpu_{};
+  double recent_cores_ = 0;
 };
 
 using Subjects = std::map<rpc::WorkerId, const Subject*>;

@@ -141,6 +141,19 @@ inline constexpr double kConsoleRate = 100;
 
 inline constexpr std::size_t kRecorderEvents = 4096;
 inline constexpr std::size_t kRecordFileBytes = 4 * kMiB;
+// How many methods and spans a process keeps totals for.
+inline constexpr std::size_t kRecordedTopics = 256;
+// A shorter wait is counted, but gets no event.
+inline constexpr std::chrono::microseconds kRecordedWait{200};
+// The use of a host is noted this many times in a stretch as long as the run so far, and at least this often.
+inline constexpr int kUsageSamples = 100;
+inline constexpr std::chrono::seconds kSlowestUsage{60};
+inline constexpr std::chrono::seconds kGpuSample{2};
+// Another host's clock is compared this many times before its first worker starts, and then this often. It is
+// taken to drift by one part in so many.
+inline constexpr int kFirstClockChecks = 4;
+inline constexpr std::chrono::seconds kClockCheck{5};
+inline constexpr int kClockDrift = 10'000;
 // Past this many, the oldest ended workers are forgotten, with their files.
 inline constexpr std::size_t kEndedWorkers = 1024;
 

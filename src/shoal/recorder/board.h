@@ -38,7 +38,9 @@ struct CallNote {
 
 struct Activity {
   Time since{};
-  CallNote call{};  // the running one, or else the last
+  Duration busy{};    // with a call open, before `busy_since`
+  Time busy_since{};  // means nothing while none is
+  CallNote call{};    // the running one, or else the last
   std::uint32_t open_calls = 0;
   Phase phase = Phase::kPreparing;
   std::array<char, 3> padding{};
@@ -51,10 +53,18 @@ struct Deadline {
   CallNote call{};
 };
 
+// Of the main thread, for results.
+struct Waits {
+  Duration past{};
+  Time since{};  // zero unless it waits now
+};
+
 // All zeros is its initial state.
 struct Board {
   Published<Activity> activity;
   Published<Deadline> deadline;
+  Published<Waits> waits;
+  std::atomic<Duration> clock_offset;      // from this host's clock to the run's; the agent keeps it right
   std::atomic<std::uint64_t> waiting_for;  // the call that the main thread is blocked on
   std::atomic<std::int32_t> sigterm_from;  // the sender's pid, or -1 if it has none here
   std::atomic<std::int32_t> pid;           // a worker's own, which under a wrapper its agent cannot know

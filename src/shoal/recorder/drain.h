@@ -12,7 +12,7 @@ namespace shoal::recorder {
 // A record file is this header and then Events.
 struct FileHeader {
   std::array<char, 8> magic{'S', 'H', 'O', 'A', 'L', 'R', 'E', 'C'};
-  std::uint32_t version = 1;
+  std::uint32_t version = 2;
   std::uint32_t event_bytes = sizeof(Event);
 };
 

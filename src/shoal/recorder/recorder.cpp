@@ -4,14 +4,13 @@
 
 #include <algorithm>
 #include <bit>
-
-#include "shoal/base/clock.h"
+#include <utility>
 
 namespace shoal::recorder {
 
 sys::Fd Recorder::create_memory() {
-  sys::Fd memory = sys::memory_file("shoal-recorder", sizeof(Ring));
-  sys::reserve(memory, 0, sizeof(Ring));
+  sys::Fd memory = sys::memory_file("shoal-recorder", sizeof(Shared));
+  sys::reserve(memory, 0, sizeof(Shared));
   return memory;
 }
 
@@ -21,39 +20,70 @@ sys::Fd Recorder::create_stack_file() {
   return file;
 }
 
-Recorder::Recorder(const sys::Fd& memory) : memory_(memory, 0, sizeof(Ring)) {}
+Recorder::Recorder(const sys::Fd& memory) : memory_(memory, 0, sizeof(Shared)) {}
 
-Time Recorder::record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method) {
-  Ring& ring = memory_.as<Ring>();
-  const std::uint64_t index = ring.written.load(std::memory_order_relaxed);
-  const Time now = Clock::now();
-  Event event{
-      .nanoseconds = static_cast<std::uint64_t>(std::chrono::nanoseconds(now.time_since_epoch()).count()),
-      .call = call,
-      .parent = parent,
-      .sequence = static_cast<std::uint32_t>(index),
-      .what = what};
-  method.copy(event.method.data(), event.method.size());
+void Recorder::record(const Event& event) {
+  Shared& shared = memory_.as<Shared>();
+  const std::uint64_t index = shared.written.load(std::memory_order_relaxed);
   const auto words = std::bit_cast<Words>(event);
-  auto& slot = ring.slots[index % ring.slots.size()];
+  auto& slot = shared.slots[index % shared.slots.size()];
   for (std::size_t word = 0; word < kWords; ++word) slot[word].store(words[word], std::memory_order_release);
-  ring.written.store(index + 1, std::memory_order_release);
-  return now;
+  shared.written.store(index + 1, std::memory_order_release);
+  if (event.outcome != Outcome::kOpen && event.topic.kind != Kind::kWait) add_to_total(event);
+}
+
+void Recorder::add_to_total(const Event& event) {
+  auto total = std::ranges::find(totals_, event.topic, &Total::topic);
+  if (total == totals_.end()) {
+    // Spans may have endless names, and must leave room for the methods.
+    const bool is_span = event.topic.kind == Kind::kSpan;
+    const bool has_room =
+        totals_.size() < (is_span ? limits::kRecordedTopics / 2 : limits::kRecordedTopics - 2);
+    const Topic topic = has_room ? event.topic : Topic::of(is_span ? Kind::kSpan : Kind::kCall, "(others)");
+    total = std::ranges::find(totals_, topic, &Total::topic);
+    if (total == totals_.end()) total = totals_.insert(total, {.topic = topic});
+  }
+  total->add(event);
+  memory_.as<Shared>().totals[static_cast<std::size_t>(total - totals_.begin())].store(*total);
+}
+
+std::vector<Total> Recorder::totals() const {
+  std::vector<Total> totals;
+  for (const Published<Total>& total : memory_.as<Shared>().totals) {
+    if (total.version() == 0) break;
+    totals.push_back(total.load());
+  }
+  return totals;
 }
 
 std::vector<Event> Recorder::read_new() {
-  const Ring& ring = memory_.as<Ring>();
-  const std::uint64_t end = ring.written.load(std::memory_order_acquire);
+  const Shared& shared = memory_.as<Shared>();
+  const std::uint64_t end = shared.written.load(std::memory_order_acquire);
+  const std::uint64_t oldest = std::max(read_, end - std::min<std::uint64_t>(end, shared.slots.size()));
+  lost_ += oldest - read_;
   std::vector<Event> events;
-  for (read_ = std::max(read_, end - std::min<std::uint64_t>(end, ring.slots.size())); read_ < end; ++read_) {
-    const auto& slot = ring.slots[read_ % ring.slots.size()];
+  for (read_ = oldest; read_ < end; ++read_) {
+    const auto& slot = shared.slots[read_ % shared.slots.size()];
     Words words{};
     for (std::size_t word = 0; word < kWords; ++word)
       words[word] = slot[word].load(std::memory_order_acquire);
-    // Otherwise the writer has come round to this slot, and the copy may be torn.
-    if (ring.written.load(std::memory_order_acquire) < read_ + ring.slots.size()) {
-      events.push_back(std::bit_cast<Event>(words));
+    // The writer has come round to this slot, so the copy may be torn.
+    if (shared.written.load(std::memory_order_acquire) >= read_ + shared.slots.size()) {
+      ++lost_;
+      continue;
     }
+    const auto event = std::bit_cast<Event>(words);
+    const Duration until = event.start + event.length;
+    if (lost_ > 0) {
+      const Duration from = read_until_ == Duration::zero() ? until : std::min(read_until_, until);
+      events.push_back({.start = from,
+                        .length = until - from,
+                        .id = std::exchange(lost_, 0),
+                        .outcome = Outcome::kReturned,
+                        .topic = {.kind = Kind::kGap}});
+    }
+    events.push_back(event);
+    read_until_ = until;
   }
   return events;
 }

@@ -3,30 +3,17 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "shoal/base/limits.h"
 #include "shoal/recorder/board.h"
+#include "shoal/recorder/event.h"
 #include "shoal/sys/mapping.h"
 
 namespace shoal::recorder {
 
-enum class Happening : std::uint8_t { kSubmitted = 1, kStarted, kReturned, kRaised, kDropped };
-
-// This is also the format on disk.
-struct Event {
-  std::uint64_t nanoseconds = 0;  // on the host's monotonic clock
-  std::uint64_t call = 0;
-  std::uint64_t parent = 0;
-  std::uint32_t sequence = 0;  // a gap means that events were overwritten before they were drained
-  Happening what{};
-  std::array<char, 35> method{};  // cut to fit, padded with zeros
-};
-static_assert(sizeof(Event) == 64);
-
-// The latest events of one process, in memory that another process can hold and read, so that they survive
-// SIGKILL. One thread at a time writes, and never waits for the reader.
+// The latest events of one process, and the totals of all of them, in memory that another process can hold
+// and read, so that they survive SIGKILL. One thread at a time writes, and never waits for the reader.
 class Recorder {
  public:
   static sys::Fd create_memory();
@@ -34,32 +21,41 @@ class Recorder {
   static sys::Fd create_stack_file();
   explicit Recorder(const sys::Fd& memory);
 
-  // Returns the event's time.
-  Time record(Happening what, std::uint64_t call, std::uint64_t parent, std::string_view method);
+  // The run's clock is the monotonic clock of the driver's host.
+  [[nodiscard]] Duration on_runs_clock(Time time) const {
+    return time.time_since_epoch() + board().clock_offset.load(std::memory_order_relaxed);
+  }
+  void record(const Event& event);
 
-  [[nodiscard]] Board& board() const { return memory_.as<Ring>().board; }
+  [[nodiscard]] Board& board() const { return memory_.as<Shared>().board; }
   // Grows whenever the process gets anywhere.
   [[nodiscard]] std::uint64_t progress() const {
-    return memory_.as<Ring>().written.load(std::memory_order_relaxed) + board().activity.version();
+    return memory_.as<Shared>().written.load(std::memory_order_relaxed) + board().activity.version();
   }
 
-  // The events since this object last read, or as many of the latest as the ring still holds.
+  // The events since this object last read. A gap stands for those that the ring no longer holds.
   std::vector<Event> read_new();
+  [[nodiscard]] std::vector<Total> totals() const;
 
  private:
   // An event as words, which the reader may load while they are being overwritten.
   static constexpr std::size_t kWords = sizeof(Event) / sizeof(std::uint64_t);
   using Words = std::array<std::uint64_t, kWords>;
 
-  struct Ring {
+  struct Shared {
     std::atomic<std::uint64_t> written;
     Board board;
-    alignas(sizeof(
-        Event)) std::array<std::array<std::atomic<std::uint64_t>, kWords>, limits::kRecorderEvents> slots;
+    std::array<Published<Total>, limits::kRecordedTopics> totals;
+    std::array<std::array<std::atomic<std::uint64_t>, kWords>, limits::kRecorderEvents> slots;
   };
 
+  void add_to_total(const Event& event);
+
   sys::Mapping memory_;
+  std::vector<Total> totals_;  // the writer's
   std::uint64_t read_ = 0;
+  std::uint64_t lost_ = 0;
+  Duration read_until_{};
 };
 
 }  // namespace shoal::recorder

@@ -74,6 +74,7 @@ class Call {
   };
 
   CallId id_ = 0;
+  std::shared_ptr<const Route> route_;  // null for a question to the sequencer
   std::atomic<bool> done_ = false;
   Blobs results_;
   std::shared_ptr<Report> report_;

@@ -6,6 +6,10 @@
 namespace shoal::rpc {
 namespace {
 
+using recorder::Kind;
+using recorder::Outcome;
+using recorder::Topic;
+
 constexpr std::size_t kItemsPerResume = limits::kStreamWindow / 2;
 
 std::size_t weight_of(const Request& request) {
@@ -37,15 +41,35 @@ std::vector<Blobs> results_of(const std::vector<std::shared_ptr<Call>>& calls) {
 
 }  // namespace
 
-Caller::Blocked::Blocked(const Caller& caller, const Call& call) {
+Caller::Blocked::Blocked(Caller& caller, const Call* call) : call_(call) {
   if (std::this_thread::get_id() != caller.main_thread_) return;
-  shown_ = &caller.recorder_->board().waiting_for;
-  before_ = shown_->load(std::memory_order_relaxed);  // a signal handler may wait inside a wait
-  shown_->store(call.id(), std::memory_order_relaxed);
+  caller_ = &caller;
+  recorder::Board& board = caller.recorder_->board();
+  before_ = board.waiting_for.load(std::memory_order_relaxed);  // a signal handler may wait inside a wait
+  board.waiting_for.store(call != nullptr ? call->id() : 0, std::memory_order_relaxed);
+  if (caller.waits_.since != Time{}) return;
+  caller.waits_.since = since_ = Clock::now();
+  board.waits.store(caller.waits_);
 }
 
 Caller::Blocked::~Blocked() {
-  if (shown_ != nullptr) shown_->store(before_, std::memory_order_relaxed);
+  if (caller_ == nullptr) return;
+  recorder::Recorder& recorder = *caller_->recorder_;
+  recorder.board().waiting_for.store(before_, std::memory_order_relaxed);
+  if (since_ == Time{}) return;
+  const Duration length = Clock::now() - since_;
+  caller_->waits_ = {.past = caller_->waits_.past + length};
+  recorder.board().waits.store(caller_->waits_);
+  // An event counts as progress, which a wait that timed out is not.
+  if (length < limits::kRecordedWait || call_ == nullptr || !call_->done() || !call_->route_) return;
+  caller_->reactor_->locked([&] {
+    recorder.record({.start = recorder.on_runs_clock(since_),
+                     .length = length,
+                     .id = call_->id(),
+                     .parent = caller_->uplink_->running(),
+                     .outcome = call_->report() ? Outcome::kRaised : Outcome::kReturned,
+                     .topic = Topic::of(Kind::kWait, call_->route_->method)});
+  });
 }
 
 Caller::Caller(Identity self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder)
@@ -104,7 +128,14 @@ Caller::CallPtr Caller::try_submit(Request& request) {
 
 void Caller::start(const CallPtr& call, Request& request) {
   const CallId parent = uplink_->running();
-  recorder_->record(recorder::Happening::kSubmitted, call->id_, parent, request.route->method);
+  const Duration sent = recorder_->on_runs_clock(Clock::now());
+  call->route_ = request.route;
+  recorder_->record({.start = sent - request.packing,
+                     .length = request.packing,
+                     .id = call->id_,
+                     .parent = parent,
+                     .outcome = Outcome::kReturned,
+                     .topic = Topic::of(Kind::kSend, request.route->method)});
   for (const CallPtr& input : request.inputs) {
     if (input->report_) {
       // As if the input failed a moment later, so that the sequencer learns of a lost constructor.
@@ -125,7 +156,8 @@ void Caller::start(const CallPtr& call, Request& request) {
                 .route = std::move(request.route),
                 .arguments = std::move(request.arguments),
                 .pieces = std::move(request.pieces),
-                .fed = call->inputs_missing_ == 0};
+                .fed = call->inputs_missing_ == 0,
+                .sent_ns = sent.count()};
   if (submit.fed) {
     submit.inputs = results_of(request.inputs);
   } else {
@@ -329,6 +361,25 @@ void Caller::close_stream(Call& call) {
     if (std::exchange(call.stream_->closed, true) || call.done()) return;
     notify_watchers(call);
     uplink_->send_up(Resume{.call = call.id_, .items = 0});
+  });
+}
+
+recorder::Event Caller::begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent) {
+  recorder::Event span{.parent = parent, .topic = Topic::of(Kind::kSpan, name, guest)};
+  reactor_->locked([&] {
+    if (parent == 0 && std::this_thread::get_id() == main_thread_) span.parent = uplink_->running();
+    span.id = ++last_span_;
+    span.start = recorder_->on_runs_clock(Clock::now());
+    recorder_->record(span);
+  });
+  return span;
+}
+
+void Caller::end_span(recorder::Event span, bool raised) {
+  span.outcome = raised ? Outcome::kRaised : Outcome::kReturned;
+  reactor_->locked([&] {
+    span.length = std::max(Duration::zero(), recorder_->on_runs_clock(Clock::now()) - span.start);
+    recorder_->record(span);
   });
 }
 

@@ -23,6 +23,7 @@ struct Request {
   Blob arguments{};
   std::vector<Blobs> pieces{};
   std::vector<std::shared_ptr<Call>> inputs{};
+  Duration packing{};  // how long these took to make
 };
 
 // The calling side of a process, the same in the driver and in a worker: unfinished calls, the results
@@ -46,17 +47,20 @@ class Caller {
     Uplink() = default;
   };
 
-  // While it lives, the process's board shows that its main thread is blocked on the call.
+  // While it lives, the process's board shows that its main thread is blocked on the call, or with none, on
+  // any of several.
   class Blocked {
    public:
-    Blocked(const Caller& caller, const Call& call);
+    Blocked(Caller& caller, const Call* call);
     Blocked(const Blocked&) = delete;
     Blocked& operator=(const Blocked&) = delete;
     ~Blocked();
 
    private:
-    std::atomic<CallId>* shown_ = nullptr;
+    Caller* caller_ = nullptr;  // null on any other thread
+    const Call* call_;
     CallId before_ = 0;
+    Time since_{};  // zero inside another wait
   };
 
   Caller(Identity self, Reactor& reactor, Uplink& uplink, recorder::Recorder& recorder);
@@ -83,6 +87,10 @@ class Caller {
   bool wait_for_item(const Call& call, Time deadline);
   std::optional<Blob> take_item(Call& call);
   void close_stream(Call& call);
+
+  // The user's own stretch of time. With no parent, it is part of the call that is running.
+  recorder::Event begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent);
+  void end_span(recorder::Event span, bool raised);
 
   // The rest is for the reactor's owner, under its lock.
 
@@ -119,6 +127,8 @@ class Caller {
   Uplink* uplink_;
   recorder::Recorder* recorder_;
   CallId last_call_;
+  std::uint64_t last_span_ = recorder::kSpanBit;
+  recorder::Waits waits_;  // the main thread's
   std::unordered_map<CallId, CallPtr> unfinished_;
   std::unordered_map<WorkerId, CallId> last_push_to_;
   std::size_t queued_small_ = 0;

@@ -15,10 +15,14 @@ void Inbox::on(Invoke message) {
   const auto send_for = [&task](const Blob& blob) {
     if (blob.is_here()) return;
     ++task->on_their_way;
+    task->sent_for = Clock::now();
     // A failure shows when they are read.
     blob.lease()->fetch({{.size = blob.size()}},
                         [weak = std::weak_ptr(task)](const std::string& /*trouble*/) {
-                          if (const auto waiting = weak.lock()) --waiting->on_their_way;
+                          if (const auto waiting = weak.lock()) {
+                            waiting->arrived.store(Clock::now());
+                            --waiting->on_their_way;
+                          }
                         });
   };
   send_for(task->invoke.arguments);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "shoal/base/clock.h"
 #include "shoal/rpc/messages.h"
 
 namespace shoal::rpc {
@@ -21,6 +22,11 @@ struct Task {
   std::atomic<bool> closing = false;
   mutable std::atomic<bool> answered = false;
   std::atomic<std::uint32_t> on_their_way = 0;  // arguments, from another host
+  Time sent_for{};                              // when those were
+  std::atomic<Time> arrived{};
+  // Since its last event. The thread that runs it adds to them.
+  mutable Duration unpacking{};
+  mutable Duration packing{};
 };
 
 // One thing for a worker to do.

@@ -104,8 +104,10 @@ struct Submit {
   std::vector<Blobs> inputs{};    // the results of other calls
   bool fed = true;                // otherwise the inputs follow in a Feed
   std::vector<CallId> sources{};  // the calls that they wait for
+  std::int64_t sent_ns = 0;       // on the run's clock
   static auto fields(auto& self) {
-    return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed, self.sources);
+    return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed, self.sources,
+                    self.sent_ns);
   }
 };
 
@@ -190,13 +192,14 @@ struct Invoke {
   bool alone = true;  // no other worker has this call or reads its arguments, as after a restart one may
   bool fed = true;
   std::int64_t deadline_ns = 0;
+  std::int64_t sent_ns = 0;
   std::uint32_t guest = 0;
   Blob arguments{};
   Blobs pieces{};
   std::vector<Blobs> inputs{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.deadline_ns,
-                    self.guest, self.arguments, self.pieces, self.inputs);
+                    self.sent_ns, self.guest, self.arguments, self.pieces, self.inputs);
   }
 };
 

@@ -1,35 +1,78 @@
 #include "shoal/rpc/open_calls.h"
 
+#include <algorithm>
+
 namespace shoal::rpc {
+namespace {
 
 using recorder::CallNote;
+using recorder::Kind;
+using recorder::Outcome;
 using recorder::Phase;
 
-void OpenCalls::open(const Invoke& invoke, std::uint32_t items, Time now) {
-  const auto [found, is_new] = entries_.try_emplace(invoke.call, Entry{.invoke = &invoke, .since = now});
+Kind recorded_kind(CallKind kind) {
+  if (constructs(kind)) return Kind::kConstructor;
+  if (kind == CallKind::kPush) return Kind::kPush;
+  return kind == CallKind::kStream ? Kind::kStream : Kind::kCall;
+}
+
+}  // namespace
+
+void OpenCalls::open(const Turn& turn, Time now) {
+  if (entries_.empty()) activity_.busy_since = now;
+  const auto [found, is_new] = entries_.try_emplace(turn.task->invoke.call);
   Entry& entry = found->second;
-  entry.items += items;
-  if (is_new) restart_clock(entry, now);
+  entry.items += turn.items;
+  if (is_new) {
+    entry.task = turn.task.get();
+    entry.since = now;
+    begin_event(entry, turn.kind == Turn::Kind::kStart);
+    restart_clock(entry, now);
+  }
   show(entry);
+}
+
+void OpenCalls::begin_event(Entry& entry, bool is_first) {
+  const Task& task = *entry.task;
+  const Invoke& invoke = task.invoke;
+  if (is_first)
+    entry.fetching =
+        std::max(Duration::zero(), task.arrived.load() - std::max(task.sent_for, activity_.since));
+  const Duration start = recorder_->on_runs_clock(entry.since - entry.fetching);
+  const Duration queued = is_first ? start - Duration(invoke.sent_ns) : Duration::zero();
+  entry.event = {.start = start,
+                 .length = entry.fetching,
+                 .id = invoke.call,
+                 .parent = invoke.parent,
+                 .queued = std::max(Duration::zero(), queued),
+                 .topic = recorder::Topic::of(recorded_kind(invoke.kind), invoke.method, invoke.guest)};
+  recorder_->record(entry.event);
 }
 
 void OpenCalls::note_item(CallId call, Time now) {
   const auto found = entries_.find(call);
   if (found == entries_.end()) return;
   if (--found->second.items == 0) {
-    close(call, now);
+    close(call, Outcome::kPaused, now);
   } else {
     restart_clock(found->second, now);
     show(found->second);
   }
 }
 
-void OpenCalls::close(CallId call, Time now) {
+void OpenCalls::close(CallId call, Outcome outcome, Time now) {
   const auto found = entries_.find(call);
   if (found == entries_.end()) return;
-  set_due(found->second, kNever);
+  Entry& entry = found->second;
+  entry.event.length += now - entry.since;
+  entry.event.unpacking = entry.fetching + std::exchange(entry.task->unpacking, {});
+  entry.event.packing = std::exchange(entry.task->packing, {});
+  entry.event.outcome = outcome;
+  recorder_->record(entry.event);
+  set_due(entry, kNever);
   entries_.erase(found);
   if (entries_.empty()) {
+    activity_.busy += now - activity_.busy_since;
     enter(Phase::kIdle, now);
   } else {
     show(entries_.begin()->second);
@@ -55,24 +98,24 @@ void OpenCalls::forget_deadlines() {
 }
 
 void OpenCalls::show(const Entry& entry) {
-  activity_.call = CallNote::of(entry.invoke->call, entry.invoke->method);
-  enter(constructs(entry.invoke->kind) ? Phase::kImporting : Phase::kRunning, entry.since);
+  activity_.call = CallNote::of(entry.task->invoke.call, entry.task->invoke.method);
+  enter(constructs(entry.task->invoke.kind) ? Phase::kImporting : Phase::kRunning, entry.since);
 }
 
 void OpenCalls::restart_clock(Entry& entry, Time now) {
-  if (entry.invoke->deadline_ns > 0) set_due(entry, now + Duration(entry.invoke->deadline_ns));
+  if (entry.task->invoke.deadline_ns > 0) set_due(entry, now + Duration(entry.task->invoke.deadline_ns));
 }
 
 void OpenCalls::set_due(Entry& entry, Time due) {
   if (entry.due == due) return;
-  deadlines_.erase({std::exchange(entry.due, due), entry.invoke->call});
-  if (due != kNever) deadlines_.emplace(due, entry.invoke->call);
+  deadlines_.erase({std::exchange(entry.due, due), entry.task->invoke.call});
+  if (due != kNever) deadlines_.emplace(due, entry.task->invoke.call);
   recorder::Deadline earliest;
   if (!deadlines_.empty()) {
     const Entry& first = entries_.at(deadlines_.begin()->second);
     earliest = {.due = first.due,
-                .allowed = Duration(first.invoke->deadline_ns),
-                .call = CallNote::of(first.invoke->call, first.invoke->method)};
+                .allowed = Duration(first.task->invoke.deadline_ns),
+                .call = CallNote::of(first.task->invoke.call, first.task->invoke.method)};
   }
   board_->deadline.store(earliest);
 }

@@ -4,22 +4,22 @@
 #include <set>
 #include <utility>
 
-#include "shoal/recorder/board.h"
-#include "shoal/rpc/messages.h"
+#include "shoal/recorder/recorder.h"
+#include "shoal/rpc/inbox.h"
 
 namespace shoal::rpc {
 
-// The calls that a worker is at work on, which it shows on its board with their earliest deadline.
-// A stream is open only while it owes its reader items. One thread at a time.
+// The calls that a worker is at work on, which it records, and shows on its board with their earliest
+// deadline. A stream is open only while it owes its reader items. One thread at a time.
 class OpenCalls {
  public:
-  explicit OpenCalls(recorder::Board& board) : board_(&board) {}
+  explicit OpenCalls(recorder::Recorder& recorder) : recorder_(&recorder), board_(&recorder.board()) {}
 
-  // `invoke` must live until it is closed.
-  void open(const Invoke& invoke, std::uint32_t items, Time now);
+  // The turn's task must live until it is closed.
+  void open(const Turn& turn, Time now);
   // Each item starts the deadline afresh.
   void note_item(CallId call, Time now);
-  void close(CallId call, Time now);
+  void close(CallId call, recorder::Outcome outcome, Time now);
   // Of several open calls, the board shows this one.
   void focus(CallId call);
   // For what a call does not imply.
@@ -28,16 +28,20 @@ class OpenCalls {
 
  private:
   struct Entry {
-    const Invoke* invoke = nullptr;
+    const Task* task = nullptr;
     Time since{};
+    Duration fetching{};  // for which its arguments alone held it up, just before that
+    recorder::Event event{};
     Time due = kNever;
     std::uint32_t items = 0;
   };
 
+  void begin_event(Entry& entry, bool is_first);
   void show(const Entry& entry);
   void set_due(Entry& entry, Time due);
   void restart_clock(Entry& entry, Time now);
 
+  recorder::Recorder* recorder_;
   recorder::Board* board_;
   recorder::Activity activity_;
   std::map<CallId, Entry> entries_;

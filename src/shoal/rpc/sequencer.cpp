@@ -155,6 +155,7 @@ void Sequencer::dispatch(Active& call, bool was_held) {
                          .alone = call.remaining == 1 && !constructs(route.kind),
                          .fed = submit.fed,
                          .deadline_ns = route.deadline_ns,
+                         .sent_ns = submit.sent_ns,
                          .guest = route.guest,
                          .arguments = submit.arguments,
                          .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),

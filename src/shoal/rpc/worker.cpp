@@ -60,7 +60,7 @@ Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> f
       stack_file_(take(fds, WorkerFd::kStacks)),
       spare_descriptor_(stack_file_.duplicate()),
       agent_event_(take(fds, WorkerFd::kAgentEvent)),
-      open_calls_(recorder().board()) {
+      open_calls_(recorder()) {
   recorder().board().pid.store(::getpid());
   open_calls_.enter(recorder::Phase::kWaiting, Clock::now());
   reactor().start();
@@ -113,7 +113,6 @@ void Worker::on(Message message) {
   if constexpr (std::is_same_v<Message, Hold>) {
     send_up(Vote{.call = message.call, .held = inbox_.hold(message.call)});
   } else if constexpr (std::is_same_v<Message, Drop>) {
-    recorder().record(recorder::Happening::kDropped, message.call, 0, "");
     inbox_.drop(message.call);
   } else if constexpr (requires { inbox_.on(std::move(message)); }) {
     inbox_.on(std::move(message));
@@ -168,11 +167,7 @@ std::optional<Turn> Worker::take_turn() {
     const Invoke& invoke = turn->task->invoke;
     running_ = invoke.call;
     if (turn->task->answered.load(std::memory_order_acquire)) return;  // a stream's turn after its end
-    const Time now =
-        turn->kind == Turn::Kind::kStart
-            ? recorder().record(recorder::Happening::kStarted, invoke.call, invoke.parent, invoke.method)
-            : Clock::now();
-    open_calls_.open(invoke, turn->items, now);
+    open_calls_.open(*turn, Clock::now());
     // The agent finds a longer deadline in time on its rounds.
     if (invoke.deadline_ns > 0 && Duration(invoke.deadline_ns) < limits::kHousekeeping) agent_event_.raise();
   };
@@ -188,13 +183,13 @@ bool Worker::wait_for_turn(Time deadline) {
 
 void Worker::send_up(ToSequencer message) { link_->send(wire::encode(message), wire::Urgency::kNow); }
 
-void Worker::reply(const Task& task, recorder::Happening what, const ToSequencer& message,
+void Worker::reply(const Task& task, recorder::Outcome outcome, const ToSequencer& message,
                    wire::Urgency urgency) {
   const Invoke& invoke = task.invoke;
   task.answered.store(true, std::memory_order_release);
   // The board first, so that whoever has the result never sees the call as running.
   reactor().locked([&] {
-    open_calls_.close(invoke.call, recorder().record(what, invoke.call, invoke.parent, invoke.method));
+    open_calls_.close(invoke.call, outcome, Clock::now());
     if (caller_of(invoke.call) == self_) caller().ran_here(invoke.call);
     if (running_ == invoke.call) running_ = 0;
     inbox_.finish(invoke.call);
@@ -205,12 +200,12 @@ void Worker::reply(const Task& task, recorder::Happening what, const ToSequencer
 void Worker::send_result(const Task& task, Blob value) {
   // A large result may have no reader left, and should not hold its memory until the driver next looks.
   const wire::Urgency urgency = value.lease() ? wire::Urgency::kNow : urgency_of(task);
-  reply(task, recorder::Happening::kReturned,
+  reply(task, recorder::Outcome::kReturned,
         Returned{.call = task.invoke.call, .seat = task.invoke.seat, .value = std::move(value)}, urgency);
 }
 
 void Worker::send_error(const Task& task, std::string summary, std::string traceback, Blob exception) {
-  reply(task, recorder::Happening::kRaised,
+  reply(task, recorder::Outcome::kRaised,
         Raised{.call = task.invoke.call,
                .seat = task.invoke.seat,
                .summary = std::move(summary),

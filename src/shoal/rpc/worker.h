@@ -65,7 +65,7 @@ class Worker final : public Node {
 
   template <class Message>
   void on(Message message);
-  void reply(const Task& task, recorder::Happening what, const ToSequencer& message, wire::Urgency urgency);
+  void reply(const Task& task, recorder::Outcome outcome, const ToSequencer& message, wire::Urgency urgency);
 
   WorkerId self_;
   std::shared_ptr<wire::Link> link_;

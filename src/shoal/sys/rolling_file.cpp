@@ -45,7 +45,7 @@ void RollingFile::append(std::string_view bytes) {
     return;
   }
   try {
-    if (size_ >= limit_) {
+    if (size_ > 0 && size_ + bytes.size() > limit_) {
       check(std::rename(path_.c_str(), (path_ + ".old").c_str()), "write " + path_);
       size_ = 0;
     }

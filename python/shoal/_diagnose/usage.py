@@ -1,0 +1,72 @@
+"""Reads what each host's meshes have used. docs/architecture.md gives the format."""
+
+import contextlib
+import json
+import os
+import re
+from typing import NamedTuple
+
+from .runs import Run, read_record
+
+_HEADER = b"shoal-usage 1"
+_FILE = re.compile(r"host-(\d+)\.usage")
+
+
+class Use(NamedTuple):
+    cores: float
+    resident_bytes: int
+    threads: int
+
+
+class Gpu(NamedTuple):
+    index: int  # type: ignore[assignment]
+    name: str
+    busy: float
+    used_bytes: int
+    total_bytes: int
+
+
+class Sample(NamedTuple):
+    time: float  # since the run began
+    host: str  # unless it is the driver's
+    meshes: dict[str, Use]  # the driver's name is empty
+    gpus: list[Gpu]
+
+
+def usage_of(run: Run, most: int = 300, hosts: list[str] | None = None) -> list[Sample]:
+    """For each host up to `most`, spread over its record and ending with the latest. `hosts` is a state's."""
+    numbers = sorted(int(found[1]) for name in os.listdir(run.folder) if (found := _FILE.fullmatch(name)))
+    names = dict(enumerate(["", *(_saved_hosts(run) if hosts is None and any(numbers) else hosts or ())]))
+    samples = []
+    for number in numbers:
+        path = os.path.join(run.folder, f"host-{number}.usage")
+        lines = _lines_in(path) if most == 1 else [*_lines_in(path + ".old"), *_lines_in(path)]
+        for line in lines[:: -(len(lines) // most + 1)][::-1]:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                samples.append(_sample_of(run, names.get(number, f"host {number}"), line))
+    return sorted(samples, key=lambda sample: sample.time)
+
+
+def _saved_hosts(run: Run) -> list[str]:
+    path = os.path.join(run.folder, "state.json")
+    return [host["name"] for host in read_record(path).get("hosts", ())] if os.path.exists(path) else []
+
+
+def _lines_in(path: str) -> list[bytes]:
+    """The whole ones."""
+    try:
+        with open(path, "rb") as file:
+            header, *lines = file.read().split(b"\n")
+    except OSError:
+        return []
+    return lines[:-1] if header == _HEADER else []
+
+
+def _sample_of(run: Run, host: str, line: bytes) -> Sample:
+    record = json.loads(line)
+    return Sample(
+        (record["monotonic_ns"] - run.started_monotonic_ns) / 1e9,
+        host,
+        {mesh["name"]: Use(*(mesh[key] for key in Use._fields)) for mesh in record["meshes"]},
+        [Gpu(*(gpu[key] for key in Gpu._fields)) for gpu in record["gpus"]],
+    )

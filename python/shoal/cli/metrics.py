@@ -1,0 +1,53 @@
+"""`shoal metrics`."""
+
+import argparse
+import sys
+import time
+
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import find_run
+from shoal.cli import _common
+from shoal.recipes import BadInput
+
+SUMMARY = "Print a run's Prometheus metrics, or serve them."
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    parser.add_argument(
+        "--port", type=int, metavar="N", help="serve them on this port until Ctrl-C; 0 for any"
+    )
+    parser.add_argument(
+        "--bind",
+        metavar="ADDRESS",
+        help="anyone who can reach this address can read them (default: 127.0.0.1)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.bind and arguments.port is None:
+        raise BadInput("--bind needs --port")
+    try:
+        import prometheus_client
+    except ImportError:
+        raise BadInput(
+            'this needs Prometheus\'s client. In a clone of Shoal: pip install ".[metrics]"'
+        ) from None
+    from shoal._diagnose.metrics import RunCollector
+
+    found = find_run(arguments.run)
+    found.status()  # a damaged record is an error now, and not a run that is down
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(RunCollector(found))
+    if arguments.port is None:
+        sys.stdout.buffer.write(prometheus_client.generate_latest(registry))
+        return
+    address = arguments.bind or "127.0.0.1"
+    try:
+        server, _ = prometheus_client.start_http_server(arguments.port, address, registry)
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise BadInput(f"could not listen on {address} port {arguments.port}: {error}") from None
+    host = f"[{address}]" if ":" in address else address
+    print(printable(f"Metrics of run {found.name}: http://{host}:{server.server_port}/metrics"), flush=True)
+    while True:
+        time.sleep(3600)

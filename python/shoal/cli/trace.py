@@ -1,0 +1,57 @@
+"""`shoal trace`."""
+
+import argparse
+import contextlib
+import gzip
+import math
+import os
+import sys
+
+from shoal._diagnose import trace
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import find_run
+from shoal.cli import _common
+from shoal.recipes import BadInput
+
+SUMMARY = "Write a run's timeline as a file that Perfetto opens."
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    _common.add_run(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="compressed if it ends in .gz, and - for stdout (default: the run's id and .trace.json)",
+    )
+    parser.add_argument("--since", type=float, default=0, metavar="SECONDS", help="after the run's start")
+    parser.add_argument("--until", type=float, default=math.inf, metavar="SECONDS", help="likewise")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not (0 <= arguments.since <= arguments.until and arguments.since < 1e9):
+        raise BadInput("--since and --until are seconds after the run's start, and --since comes first")
+    found = find_run(arguments.run)
+    state, window = found.glance(), (arguments.since, arguments.until)
+    if arguments.output == "-":
+        trace.write(found, state, sys.stdout, *window)
+        return
+    path = arguments.output or f"{found.id}.trace.json"
+    # An earlier file stays whole until the new one is. A device or a link is written through.
+    draft = (
+        path
+        if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path))
+        else f"{path}.{os.getpid()}"
+    )
+    try:
+        with gzip.open(draft, "wt") if path.endswith(".gz") else open(draft, "w") as file:
+            count = trace.write(found, state, file, *window)
+        if draft != path:
+            os.replace(draft, path)
+    except OSError as error:
+        raise BadInput(f"could not write {path}: {error.strerror}") from None
+    finally:
+        if draft != path:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+    print(printable(f"Wrote {count:,} calls, waits and spans to {path}. Open it at https://ui.perfetto.dev."))
