@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
-    arguments = parse_arguments("benchmarks", __doc__, SYSTEMS, WORKLOADS, timeout=120)
+    arguments = parse_arguments("benchmarks", __doc__, SYSTEMS, WORKLOADS, timeout=240)
     runner = Runner("benchmarks.driver", PEERS, arguments.timeout)
 
     def run(system: str, workload: str) -> Outcome:
@@ -20,7 +20,8 @@ def main() -> int:
 
     rows: list[report.Row] = []
     for workload in arguments.workloads:
-        rows += report.rows_of(workload, take_turns(run, workload, arguments.systems, arguments.trials))
+        outcomes = take_turns(run, workload, arguments.systems, arguments.trials)
+        rows += report.rows_of(workload, WORKLOADS[workload].metrics, outcomes)
     print(report.table(rows))
     write_json(arguments.json, rows, isolation=runner.isolation)
     return int(any(row.cells["shoal"].status != "ok" for row in rows if "shoal" in row.cells))

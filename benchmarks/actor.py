@@ -15,6 +15,24 @@ class Probe:
     def empty(self, token: object = None) -> None:
         """Only a compiled graph passes `token`: each of its nodes must take an input."""
 
+    def compute(self, seconds: float) -> None:
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
+
+    def refill(self, shape: tuple[int, int]) -> int:
+        """Gives the rows that it holds new values, and returns their total."""
+        import numpy as np
+
+        if not hasattr(self, "rows"):
+            self.rows: Rows = np.random.default_rng().integers(1 << 20, size=shape, dtype=np.int64)
+        self.rows += 1
+        return self.total(self.rows)
+
+    def give(self, token: object = None) -> "Rows":
+        """Only Shoal passes `token`: a batch that is mapped over is what makes the results rows."""
+        return self.rows
+
     def pid(self) -> int:
         return os.getpid()
 

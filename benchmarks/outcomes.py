@@ -15,7 +15,7 @@ class Metric:
 
     title: str
     unit: str
-    times_ray: float | None = None  # target: this many times less than plain Ray
+    rivals: dict[str, float] = field(default_factory=dict)  # target: this many times less than each
     at_most: float | None = None  # target, in `unit`
 
 

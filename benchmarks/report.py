@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from benchmarks.outcomes import Cell, Metric, Outcome, cell_of
 from benchmarks.output import VERDICTS, markdown, number
-from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -12,31 +11,25 @@ class Row:
     workload: str
     metric: Metric
     cells: dict[str, Cell]
-    times_ray: dict[str, float]  # plain Ray's value over each system's
-    met: bool | None  # None without a target, or without the figures to judge it
+    speeds: dict[str, float]  # each other system's value over Shoal's
 
 
-def rows_of(workload: str, outcomes: dict[str, list[Outcome]]) -> list[Row]:
+def rows_of(workload: str, metrics: list[Metric], outcomes: dict[str, list[Outcome]]) -> list[Row]:
     rows = []
-    for index, metric in enumerate(WORKLOADS[workload].metrics):
+    for index, metric in enumerate(metrics):
         cells = {system: cell_of(trials, index) for system, trials in outcomes.items()}
         values = {system: cell.value for system, cell in cells.items() if cell.value is not None}
-        ratios = {
-            system: values["ray"] / value for system, value in values.items() if value and "ray" in values
-        }
-        met = None
-        if metric.times_ray is not None and "shoal" in ratios:
-            met = ratios["shoal"] >= metric.times_ray
-        elif metric.at_most is not None and "shoal" in values:
-            met = values["shoal"] <= metric.at_most
-        rows.append(Row(workload, metric, cells, ratios, met))
+        own = values.pop("shoal", None)
+        rows.append(
+            Row(workload, metric, cells, {system: value / own for system, value in values.items() if own})
+        )
     return rows
 
 
 def table(rows: list[Row]) -> str:
     """Markdown, with the reason for each missing figure below it."""
     systems = list(rows[0].cells)
-    lines = [["Work", *systems, "Shoal's target"]]
+    lines = [["Work", *systems, "Shoal's targets"]]
     for row in rows:
         title = f"{row.metric.title} ({row.metric.unit})"
         lines.append([title, *(_figure(row, system) for system in systems), _verdict(row)])
@@ -47,7 +40,7 @@ def table(rows: list[Row]) -> str:
         for system, cell in row.cells.items():
             if cell.reason:
                 notes.setdefault(f"{system} {cell.status}: {cell.reason}", {})[row.workload] = None
-    text += ["", "Less is better. In brackets: plain Ray's figure divided by this one."]
+    text += ["", "Less is better. In brackets: that figure divided by Shoal's."]
     text += [f"- {note} [{', '.join(workloads)}]" for note, workloads in notes.items()]
     return "\n".join(text)
 
@@ -56,15 +49,17 @@ def _figure(row: Row, system: str) -> str:
     cell = row.cells[system]
     if cell.value is None:
         return cell.status
-    if system == "ray" or system not in row.times_ray:
-        return number(cell.value)
-    return f"{number(cell.value)} ({number(row.times_ray[system])}x)"
+    return number(cell.value) + (f" ({number(row.speeds[system])}x)" if system in row.speeds else "")
 
 
 def _verdict(row: Row) -> str:
-    verdict = VERDICTS[row.met]
-    if row.metric.times_ray is not None:
-        return f"{row.metric.times_ray:g}x: {verdict}"
-    if row.metric.at_most is not None:
-        return f"at most {row.metric.at_most:g}: {verdict}"
-    return ""
+    verdicts = []
+    for system, least in row.metric.rivals.items():
+        target = f"{least:g}x {system}" if least >= 1 else f"within {1 / least:g}x {system}"
+        verdicts.append(
+            f"{target}: {VERDICTS[row.speeds[system] >= least if system in row.speeds else None]}"
+        )
+    if (most := row.metric.at_most) is not None:
+        own = row.cells["shoal"].value if "shoal" in row.cells else None
+        verdicts.append(f"at most {most:g}: {VERDICTS[None if own is None else own <= most]}")
+    return "; ".join(verdicts)

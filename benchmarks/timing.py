@@ -25,19 +25,23 @@ class SelfTimed:
 def median_seconds(operation: Callable[[], object]) -> float:
     if isinstance(operation, SelfTimed):
         return operation()
+    return median_of(lambda: seconds_of(operation))
 
-    def one_round() -> float:
-        start = perf_counter()
-        operation()
-        return perf_counter() - start
 
-    return median_of(one_round)
+def seconds_of(operation: Callable[[], object]) -> float:
+    start = perf_counter()
+    operation()
+    return perf_counter() - start
 
 
 def median_of(one_round: Callable[[], float]) -> float:
     """For a round that times itself, to leave out its preparation and checks."""
+    return median(samples_of(one_round))
+
+
+def samples_of(one_round: Callable[[], float]) -> list[float]:
     _sample(one_round, WARM_UP_SECONDS, WARM_UP_ROUNDS)
-    return median(_sample(one_round, MEASURE_SECONDS, MEASURE_ROUNDS))
+    return _sample(one_round, MEASURE_SECONDS, MEASURE_ROUNDS)
 
 
 def fastest(variants: Mapping[str, Callable[[], float]]) -> str:

@@ -2,19 +2,21 @@
 
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 
 import psutil
 
 from benchmarks.outcomes import Metric
 from benchmarks.systems import Group
-from benchmarks.timing import median_of, median_seconds
+from benchmarks.timing import median_of, median_seconds, samples_of, seconds_of
 
 PIPELINE_DEPTH = 1000
 BATCH_SHAPE = (8192, 1024)  # of int64: 64 MiB
+BUSY_SECONDS = 0.0005
 SETTLE_SECONDS = 3.0
 IDLE_SECONDS = 5.0
 FAULT_ROUNDS = 5
@@ -46,6 +48,24 @@ def call_all(trial: Trial) -> list[float]:
     return [median_seconds(trial.group.call_all()) * 1e6]
 
 
+def crowded(trial: Trial) -> list[float]:
+    """The mean too, since a median hides the rounds that lose a whole time slice."""
+    call = trial.group.call_one()
+    spin = [sys.executable, "-c", "while True: pass"]
+    spinners = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
+    try:
+        rounds = samples_of(lambda: seconds_of(call))
+        return [median(rounds) * 1e6, mean(rounds) * 1e6]
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+def busy(trial: Trial) -> list[float]:
+    return [median_seconds(trial.group.compute_all(BUSY_SECONDS)) * 1e6]
+
+
 def pipeline(trial: Trial) -> list[float]:
     return [median_seconds(trial.group.pipeline(PIPELINE_DEPTH)) / PIPELINE_DEPTH * 1e6]
 
@@ -68,6 +88,21 @@ def rows(trial: Trial) -> list[float]:
         totals = scatter(batch)
         seconds = time.perf_counter() - began
         expected = batch.reshape(len(trial.pids), -1).sum(axis=1).tolist()
+        if totals != expected:
+            raise ValueError(f"the ranks' totals are {totals}, not {expected}")
+        return seconds
+
+    return [median_of(one_round) * 1e3]
+
+
+def relay(trial: Trial) -> list[float]:
+    refill, hand_over = trial.group.relay((BATCH_SHAPE[0] // (len(trial.pids) // 2), BATCH_SHAPE[1]))
+
+    def one_round() -> float:
+        expected = refill()
+        began = time.perf_counter()
+        totals = hand_over()
+        seconds = time.perf_counter() - began
         if totals != expected:
             raise ValueError(f"the ranks' totals are {totals}, not {expected}")
         return seconds
@@ -125,19 +160,40 @@ def _cpu_seconds(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)
 
 
+_FANOUT = {"ray": 30, "monarch": 5, "limit": 1 / 2.5}
+_ROWS = {"ray": 6, "limit": 1 / 1.5}
+
 WORKLOADS = {
-    "call": Workload(1, call_one, [Metric("Empty call, one actor", "µs", times_ray=25)]),
-    "fanout": Workload(8, call_all, [Metric("Empty call, 8 ranks", "µs", times_ray=20)]),
+    "call": Workload(
+        1, call_one, [Metric("Empty call, one actor", "µs", {"ray": 50, "ray-graph": 8, "monarch": 10})]
+    ),
+    "fanout": Workload(8, call_all, [Metric("Empty call, 8 ranks", "µs", _FANOUT)]),
+    "wide": Workload(64, call_all, [Metric("Empty call, 64 ranks", "µs", _FANOUT)], without=("ray-graph",)),
     "pipeline": Workload(
-        1, pipeline, [Metric("Pipelined calls, each", "µs", times_ray=30)], without=("limit",)
+        1, pipeline, [Metric("Pipelined calls, each", "µs", {"ray": 60})], without=("limit",)
+    ),
+    "crowded": Workload(
+        1,
+        crowded,
+        [Metric("Empty call, on busy cores", "µs"), Metric("The same, in the mean", "µs")],
+        without=("limit",),
+    ),
+    "busy": Workload(
+        8, busy, [Metric("8 ranks that compute for 0.5 ms", "µs")], without=("ray-graph", "limit")
     ),
     "start": Workload(
         8,
         start,
-        [Metric("Start to first call, 8 workers", "ms", times_ray=8), Metric("Import in the driver", "ms")],
+        [
+            Metric("Start to first call, 8 workers", "ms", {"ray": 10, "monarch": 1, "limit": 1 / 1.3}),
+            Metric("Import in the driver", "ms"),
+        ],
         without=("ray-graph",),
     ),
-    "rows": Workload(8, rows, [Metric("64 MiB of rows over 8 ranks", "ms", times_ray=4)]),
+    "rows": Workload(8, rows, [Metric("64 MiB of rows over 8 ranks", "ms", _ROWS)]),
+    "relay": Workload(
+        16, relay, [Metric("64 MiB from 8 ranks to 8 others", "ms", _ROWS)], without=("ray-graph", "monarch")
+    ),
     "idle": Workload(
         8,
         idle,
@@ -145,7 +201,7 @@ WORKLOADS = {
             Metric("Threads per worker", "count", at_most=3),
             Metric("Idle CPU, 8 workers", "% of a core", at_most=0.2),
             Metric("Idle CPU, whole run", "% of a core"),
-            Metric("Memory (PSS), whole run", "MB"),
+            Metric("Memory (PSS), whole run", "MB", {"ray": 4}),
         ],
         without=("ray-graph",),
     ),

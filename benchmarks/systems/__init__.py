@@ -17,6 +17,9 @@ SYSTEMS = {
 }
 PEERS = ("ray", "ray-graph", "monarch")
 
+Relay = tuple[Callable[[], list[int]], Callable[[], list[int]]]
+"""One function refills the sources, and the other hands their rows over. Each returns the totals."""
+
 
 class Group(Protocol):
     """A freshly started system with one `Probe` in each of its workers.
@@ -38,6 +41,12 @@ class Group(Protocol):
 
     def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
         """Cuts a batch evenly by rows, and returns each rank's `Probe.total`."""
+
+    def compute_all(self, seconds: float) -> Callable[[], object]:
+        """Has every worker use that much CPU time, and waits for all."""
+
+    def relay(self, shape: tuple[int, int]) -> Relay:
+        """The first half of the workers each hold rows of that shape, for the second half to total."""
 
     def kill_one(self) -> None:
         """Has a worker send itself SIGKILL in a call, and waits for that call's error."""

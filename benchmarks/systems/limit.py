@@ -10,10 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchmarks.actor import Probe
 from benchmarks.timing import MEASURE_SECONDS, WARM_UP_SECONDS, SelfTimed
 
 if TYPE_CHECKING:
     from benchmarks.actor import Rows
+    from benchmarks.systems import Relay
 
 INTERPRETER = "import cloudpickle, os; os.write(1, b'.'); os.read(0, 1)"
 
@@ -46,6 +48,19 @@ class Group:
             return [int(part.sum()) for part in parts]
 
         return run
+
+    def relay(self, shape: tuple[int, int]) -> Relay:
+        sources = [Probe() for _ in range(len(self._workers) // 2)]
+        for source in sources:
+            source.refill(shape)
+        reused = [source.rows.copy() for source in sources]
+
+        def hand_over() -> list[int]:
+            for source, rows in zip(sources, reused, strict=True):
+                rows[:] = source.rows
+            return [int(rows.sum()) for rows in reused]
+
+        return lambda: [source.refill(shape) for source in sources], hand_over
 
     def stop(self) -> None:
         for worker in self._workers:

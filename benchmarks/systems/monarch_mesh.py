@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class MonarchProbe(Actor):  # type: ignore[misc]
     # Monarch needs its own base class; the methods are the same functions.
     empty = endpoint(Probe.empty)
+    compute = endpoint(Probe.compute)
     pid = endpoint(Probe.pid)
     total = endpoint(Probe.total)
 
@@ -49,6 +50,10 @@ class Group:
             return [future.get() for future in futures]
 
         return run
+
+    def compute_all(self, seconds: float) -> Callable[[], object]:
+        compute = self._mesh.compute.call
+        return lambda: compute(seconds).get()
 
     def stop(self) -> None:
         shutdown_context().get()

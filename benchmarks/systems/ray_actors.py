@@ -12,6 +12,7 @@ from benchmarks.actor import Probe
 
 if TYPE_CHECKING:
     from benchmarks.actor import Rows
+    from benchmarks.systems import Relay
 
 
 def start(actors: int) -> None:
@@ -56,6 +57,21 @@ class Group:
             return ray.get([total(shared, rank, len(totals)) for rank, total in enumerate(totals)])
 
         return run
+
+    def compute_all(self, seconds: float) -> Callable[[], object]:
+        computes = [actor.compute.remote for actor in self._actors]
+        return lambda: ray.get([compute(seconds) for compute in computes])
+
+    def relay(self, shape: tuple[int, int]) -> Relay:
+        half = len(self._actors) // 2
+        sources, targets = self._actors[:half], self._actors[half:]
+        pairs = [
+            (source.give.remote, target.total.remote) for source, target in zip(sources, targets, strict=True)
+        ]
+        return (
+            lambda: ray.get([source.refill.remote(shape) for source in sources]),
+            lambda: ray.get([total(give()) for give, total in pairs]),
+        )
 
     def kill_one(self) -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):

@@ -12,6 +12,7 @@ from benchmarks.actor import Probe
 
 if TYPE_CHECKING:
     from benchmarks.actor import Rows
+    from benchmarks.systems import Relay
 
 
 class Group:
@@ -37,6 +38,17 @@ class Group:
     def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
         total = self._mesh.all(Probe.total)
         return lambda batch: total(shoal.rows(batch)).result()
+
+    def compute_all(self, seconds: float) -> Callable[[], object]:
+        compute = self._mesh.all(Probe.compute)
+        return lambda: compute(seconds).result()
+
+    def relay(self, shape: tuple[int, int]) -> Relay:
+        half = len(self._mesh) // 2
+        sources, targets = self._mesh[:half], self._mesh[half:]
+        refill, give, total = sources.all(Probe.refill), sources.map(Probe.give), targets.all(Probe.total)
+        ranks = list(range(half))
+        return lambda: refill(shape).result(), lambda: total(shoal.rows(give(ranks))).result()
 
     def kill_one(self) -> None:
         with contextlib.suppress(shoal.WorkerDied):

@@ -8,21 +8,10 @@ import frameworks
 
 from benchmarks import report
 from benchmarks.options import parse_arguments
-from benchmarks.outcomes import Outcome, cell_of, take_turns
+from benchmarks.outcomes import take_turns
 from benchmarks.output import write_json
 from benchmarks.runner import Runner
 from benchmarks.verl.workloads import METRICS, SYSTEMS, WORKLOAD
-
-
-def rows_of(outcomes: dict[str, list[Outcome]]) -> list[report.Row]:
-    rows = []
-    for index, metric in enumerate(METRICS):
-        cells = {system: cell_of(trials, index) for system, trials in outcomes.items()}
-        values = {system: cell.value for system, cell in cells.items() if cell.value}
-        ratios = {system: values["ray"] / value for system, value in values.items() if "ray" in values}
-        met = ratios["shoal"] >= metric.times_ray if "shoal" in ratios else None
-        rows.append(report.Row(WORKLOAD, metric, cells, ratios, met))
-    return rows
 
 
 def main() -> int:
@@ -31,7 +20,9 @@ def main() -> int:
         python = frameworks.python_with("verl")
         os.execv(python, [python, "-m", "benchmarks.verl", *sys.argv[1:]])
     runner = Runner("benchmarks.verl.driver", SYSTEMS, arguments.timeout)  # verl may start Ray under either
-    rows = rows_of(take_turns(runner.run, WORKLOAD, arguments.systems, arguments.trials))
+    rows = report.rows_of(
+        WORKLOAD, METRICS, take_turns(runner.run, WORKLOAD, arguments.systems, arguments.trials)
+    )
     print(report.table(rows))
     versions = {name: metadata.version(name) for name in ("verl", "tensordict")}
     write_json(arguments.json, rows, isolation=runner.isolation, **versions)

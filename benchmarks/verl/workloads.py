@@ -7,6 +7,6 @@ WORKLOAD = "calls"
 WORKERS = 4
 BATCH_MIB = 64
 METRICS = [
-    Metric(f"Small call to {WORKERS} verl workers", "µs", times_ray=10),
-    Metric(f"{BATCH_MIB} MiB DataProto cut over {WORKERS} verl workers", "ms", times_ray=4),
+    Metric(f"Small call to {WORKERS} verl workers", "µs", rivals={"ray": 10}),
+    Metric(f"{BATCH_MIB} MiB DataProto cut over {WORKERS} verl workers", "ms", rivals={"ray": 4}),
 ]

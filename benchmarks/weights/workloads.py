@@ -38,7 +38,7 @@ def _planning(side: str) -> list[Metric]:
 WORKLOADS = {
     "push": Workload(
         [Metric("GPT-2, actor to actor", "ms")],
-        rivals={"gloo": 4, "ray-direct": 6, "ray-store": 15},
+        rivals={"gloo": 5, "ray-direct": 6, "ray-store": 20, "memcpy": None},
     ),
     "ray-transport": Workload(
         [Metric("GPT-2, Ray actor to Ray actor", "ms")], rivals={"ray-direct": 3}, own="ray-shoal"

@@ -1,0 +1,1 @@
+"""How Shoal's costs grow with ten times the work."""
