@@ -3,6 +3,7 @@
 #   make run         train a model with GRPO; ARGS go to `shoal grpo`
 #   make test        the C++ and Python tests; ARGS go to pytest
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
+#   make test-restricted   the Python tests as an ordinary user, with process_vm_readv denied
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
 #   make lint        ruff, mypy, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
@@ -33,7 +34,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
+.PHONY: test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -85,6 +86,10 @@ test: test-cpp test-python
 
 test-python: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest $(ARGS)
+
+test-restricted: $(STAMPS)/llm $(STAMPS)/test.txt
+	@[ "$$(id -u)" != 0 ] || { echo "Root passes checks that others fail. Run this as an ordinary user."; exit 1; }
+	$(BIN)/python scripts/restricted.py $(BIN)/pytest $(ARGS)
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
