@@ -48,7 +48,7 @@ def started(*arguments: str) -> Iterator[tuple[psutil.Process, str]]:
                 sys.exit(f"{arguments[0]} ended before it was ready")
             yield psutil.Process(process.pid), line
         finally:
-            process.kill()
+            process.terminate()
 
 
 def cpu_seconds(pid: int) -> float:

@@ -157,17 +157,15 @@ def test_names_logs_and_exceptions_stay_text(runs, drive, serve, visit, expect):
     markup = "<img src=x onerror=alert(1)>"
     driver = drive(f"""
         class Hostile:
-            def __init__(self):
+            def fail(self):
                 with shoal.span("<b id=x>\\u202e"):
                     os.write(1, b"{markup} \\xff \\x07 \\xe2\\x80\\xae end\\n")
                 raise ValueError("</p>{markup}\\x1b[2J\\u2066")
 
-        try:
-            cluster.spawn(Hostile)().all("anything")().result()
-        except Exception:
-            cluster.stop()
+        with cluster:
+            cluster.spawn(Hostile)().all(Hostile.fail)().result()
     """)
-    driver.finish()
+    driver.finish(code=1)
     # As from someone else's folder, whose names nothing has checked.
     for path in runs.glob("*/*.json"):
         path.write_text(path.read_text().replace('"hostile"', json.dumps(f"{markup}\u202e")))
@@ -179,7 +177,7 @@ def test_names_logs_and_exceptions_stay_text(runs, drive, serve, visit, expect):
     page = visit(dashboard)
     expect(page.locator("#log")).to_contain_text(rf"{markup} \xff \x07 \u202e end")
     expect(page.locator("#name")).to_have_text(rf"{markup}\x1b[2J\udcff")
-    expect(page.locator("#details")).to_contain_text(f"</p>{markup}")
+    expect(page.locator("#verdict")).to_contain_text(f"</p>{markup}")
     expect(page.locator(".mesh h3").nth(1)).to_have_text(rf"{markup}\u202e")
     page.dispatch_event("#minor", "click")
     expect(page.locator("#methods")).to_contain_text(r"<b id=x>\u202e")

@@ -54,7 +54,7 @@ def test_it_refuses_other_hosts_methods_paths_and_queries(folder, serve):
         "what=1",
     ):
         assert query.partition("=")[0] in dashboard.data(query, 400)["error"]
-    assert dashboard.data("rank=99&rows=99")["timeline"]["rows"] == {}
+    assert dashboard.data("rank=99&rows=99")["timeline"]["rows"] == {"99": {}}
 
 
 def test_it_says_why_it_cannot_serve(folder, serve, terminal):

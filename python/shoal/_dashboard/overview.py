@@ -89,15 +89,14 @@ def _moments(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 def _usage(mesh: str, moments: Sequence[Sequence[Sample]]) -> list[tuple[float, int, int]]:
     """Cores, bytes and threads, over all hosts."""
-    found = ([sample.meshes[mesh] for sample in moment if mesh in sample.meshes] for moment in moments)
+    found = [[sample.meshes[mesh] for sample in moment if mesh in sample.meshes] for moment in moments]
     return [
         (
             round(sum(use.cores for use in uses), 3),
             sum(use.resident_bytes for use in uses),
             sum(use.threads for use in uses),
         )
-        for uses in found
-        if uses
+        for uses in (found if any(found) else ())
     ]
 
 

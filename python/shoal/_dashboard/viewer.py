@@ -13,6 +13,8 @@ from .overview import overview_of
 from .query import Query
 from .rank import Tails, details_of
 
+_PATIENCE_SECONDS = 0.25
+
 
 class Viewer:
     def __init__(self, run: Run) -> None:
@@ -32,12 +34,13 @@ class Viewer:
             if query.look:
                 self._look()
                 answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
-            if query.rows:
-                answer["timeline"] = self._timeline(query)
             if query.rank is not None and (lives := self._lives.get(query.rank)):
                 answer["rank"] = details_of(self._sight, lives) | {"log": self._tails.of(lives)}
             # Wall time, so that it covers the agent's work too.
-            return answer | {"cost": time.perf_counter() - began}
+            answer["cost"] = time.perf_counter() - began
+            if query.rows:
+                answer["timeline"] = self._timeline(query)
+            return answer
 
     def _look(self) -> None:
         if self._is_final:
@@ -51,12 +54,15 @@ class Viewer:
             self._lives.setdefault(worker.origin, []).append(worker)
 
     def _timeline(self, query: Query) -> dict[str, Any]:
+        """Rows that there is no time for are left out, and the page asks again if it still wants them."""
+        began = time.perf_counter()
         run, state = self._sight.run, self._sight.state
         until = query.until or max(run.age(state), 1e-3)
         since = max(0.0, until - (query.length or until))
-        rows = {
-            origin: row_of(run, state, self._lives[origin], since, until, query.pixels)
-            for origin in query.rows
-            if origin in self._lives
-        }
-        return {"since": since, "until": until, "rows": rows}
+        rows = {}
+        for origin in query.rows:
+            lives = self._lives.get(origin)
+            rows[origin] = row_of(run, state, lives, since, until, query.pixels) if lives else {}
+            if time.perf_counter() - began > _PATIENCE_SECONDS:
+                break
+        return {"since": since, "until": until, "rows": rows, "cost": time.perf_counter() - began}

@@ -23,6 +23,7 @@ export function moment(seconds, step = 1) {
 }
 
 export function bytes(size) {
+  if (!size) return "0 MiB";
   const power = size >= 2 ** 40 ? 2 : size >= 2 ** 30 ? 1 : 0;
   return `${digits(size / 2 ** (20 + 10 * power))} ${["MiB", "GiB", "TiB"][power]}`;
 }

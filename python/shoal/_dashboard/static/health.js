@@ -9,8 +9,11 @@ export const KINDS = {
   straggler: { sign: "▲", word: "Straggler", level: "warning" },
   stall: { sign: "◆", word: "Stall", level: "warning" },
 };
+const RESTARTED = { sign: "↻", word: "Restarted" };
 const CONDITIONS = { running: "Running", ended: "Ended", lost: "Cut off", elsewhere: "On another host" };
 const MOST_FINDINGS = 50;
+
+const markOf = ({ kind, level }) => ({ ...(kind === "died" && level === "warning" ? RESTARTED : KINDS[kind]), kind, level });
 
 /** The worst of each kind first, so that many deaths cannot push a hang out of sight. */
 function inTurn(findings) {
@@ -22,14 +25,14 @@ function inTurn(findings) {
 export function marksOf(findings) {
   const leading = inTurn(findings).flatMap(({ ranks }) => ranks.slice(0, 1));
   const marks = new Map(leading.map((origin) => [origin, null]));
-  for (const { kind, level, ranks } of findings) {
-    for (const origin of ranks) if (!marks.get(origin)) marks.set(origin, { ...KINDS[kind], level });
+  for (const finding of findings) {
+    for (const origin of finding.ranks) if (!marks.get(origin)) marks.set(origin, markOf(finding));
   }
   return marks;
 }
 
 export function showHealth({ id, name, condition, age, hosts, meshes, findings, verdict, notes }) {
-  const title = plain(`${findings.length ? `${KINDS[findings[0].kind].sign} ` : ""}${name} · Shoal`);
+  const title = plain(`${findings.length ? `${markOf(findings[0]).sign} ` : ""}${name} · Shoal`);
   if (document.title !== title) document.title = title;
   const workers = meshes.slice(1).reduce((sum, mesh) => sum + mesh.ranks.length, 0);
   fill($("name"), name);
@@ -51,9 +54,11 @@ export function showHealth({ id, name, condition, age, hosts, meshes, findings, 
   );
 }
 
-function itemOf({ kind, level, text, ranks }) {
-  const story = element("p", text.replace(/\s*\n\s*/g, " · ").replace(/ {2,}/g, " "));
+function itemOf(finding) {
+  const { sign, word, level, text, ranks } = { ...finding, ...markOf(finding) };
+  const [first, ...rest] = text.split(/\s*\n\s*/);
+  const story = element("p", first, element("span.quiet", ` ${rest.join(" · ")}`));
   story.title = plain(text);
   const show = ranks.length > 0 && selecting(element("button", "Show"), ranks[0]);
-  return element(`li.${level}`, element("b", `${KINDS[kind].sign} ${KINDS[kind].word}`), story, show);
+  return element(`li.${level}`, element("b", `${sign} ${word}`), story, show);
 }

@@ -1,6 +1,7 @@
 // Keeps the page up to date, with one request under way at a time.
 
 import { $, fill } from "./dom.js";
+import { duration } from "./format.js";
 import { marksOf, showHealth } from "./health.js";
 import { showMeshes } from "./meshes.js";
 import { showMethods } from "./methods.js";
@@ -17,11 +18,10 @@ let marks = new Map();
 let picked; // by the user; until then the page follows the first suspect
 let isDue = true; // for a new look at the run
 let isAsking = false;
-let answered; // the latest query
+let detailed; // the rank that was last asked about
 let timer;
 
 const chosen = () => picked ?? marks.keys().next().value ?? overview?.meshes[1]?.ranks[0]?.[0] ?? 0;
-const wanted = () => ({ rank: chosen(), ...timeline.query });
 
 function select(origin) {
   picked = origin;
@@ -39,7 +39,8 @@ function refresh() {
 function schedule(seconds) {
   clearTimeout(timer);
   if (seconds) timer = setTimeout(refresh, seconds * 1000);
-  fill($("pace"), seconds > 0 && `Refreshes every ${seconds} s`);
+  const lag = timeline.bars.seconds > 2 * seconds ? `, the timeline every ${duration(timeline.bars.seconds)}` : "";
+  fill($("pace"), seconds > 0 && `Refreshes every ${seconds} s${lag}`);
   $("refresh").hidden = !seconds;
 }
 
@@ -48,9 +49,12 @@ async function update() {
   if (isAsking) return;
   isAsking = document.body.ariaBusy = true;
   try {
-    while (!document.hidden && (isDue || JSON.stringify(wanted()) !== answered)) {
-      const [query, look, isFirst] = [wanted(), Number(isDue), !overview];
-      [isDue, answered] = [false, JSON.stringify(query)];
+    while (!document.hidden) {
+      if (isDue && timeline.bars.isDue) timeline.bars.expire();
+      const query = { ...timeline.query(), ...((isDue || detailed !== chosen()) && { rank: chosen() }) };
+      if (!Object.keys(query).length) break;
+      const [look, isFirst] = [Number(isDue), !overview];
+      [isDue, detailed] = [false, chosen()];
       const answer = await ask({ ...query, look });
       const began = performance.now();
       show(answer);
@@ -70,8 +74,11 @@ async function update() {
 function show(answer) {
   $("error").hidden = true;
   if (answer.overview) {
+    const before = JSON.stringify([...marks]);
     overview = answer.overview;
     marks = marksOf(overview.findings);
+    // News is worth the cost of its bars at once.
+    if (!answer.timeline && JSON.stringify([...marks]) !== before) timeline.bars.expire();
     document.querySelector("main").hidden = false;
     showHealth(overview);
     showMeshes(overview, marks, chosen());
@@ -81,6 +88,7 @@ function show(answer) {
   }
   if (answer.rank?.origin === chosen()) showRank(answer.rank, marks.get(chosen()));
   if (answer.timeline) timeline.setBars(answer.timeline);
+  else if (answer.overview?.is_final) timeline.bars.expire();
   timeline.draw();
 }
 
@@ -91,5 +99,8 @@ document.addEventListener("click", ({ target }) => {
   if (target.matches("button")) $("rank").scrollIntoView({ block: "nearest" });
 });
 document.addEventListener("visibilitychange", update);
-$("refresh").addEventListener("click", refresh);
+$("refresh").addEventListener("click", () => {
+  timeline.bars.expire();
+  refresh();
+});
 update();

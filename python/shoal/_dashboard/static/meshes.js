@@ -1,7 +1,7 @@
 // A card for each mesh, and one for the GPUs.
 
 import { $, element, fill, isStale, selecting, styled } from "./dom.js";
-import { bytes, cores, count, label, percent } from "./format.js";
+import { bytes, cores, count, integer, label, percent } from "./format.js";
 import { KINDS } from "./health.js";
 import { explain } from "./tooltip.js";
 
@@ -29,7 +29,7 @@ export function showMeshes(overview, marks, chosen) {
   const among = (phase) => phases.filter((other) => other === phase).length;
   fill(
     $("phases"),
-    ...PHASES.map((phase) => element("span", element(`i.key.phase-${phase}`), `${among(phase)} ${phase}`)),
+    ...PHASES.map((phase) => element("span", element(`i.key.phase-${phase}`), `${integer(among(phase))} ${phase}`)),
     ...Object.values(KINDS).map(({ sign, word, level }) => element("span", element(`b.${level}`, sign), word.toLowerCase())),
   );
 }
@@ -51,12 +51,13 @@ function showCard(card, { name, about, busy, cells, charts }) {
 function showMesh(card, { name, shape, inside, busy, ranks, usage }, marks, chosen) {
   const axes = Object.entries(shape).map(([axis, size]) => `${axis} ${size}`);
   const size = axes.length > 1 ? axes.join(" × ") : count(Object.values(shape)[0] ?? ranks.length, "rank");
+  const hasEnded = ranks.every(([, , phase]) => phase === "stopped" || phase === "dead");
   const grid = showCard(card, {
     name: name || "driver",
     about: name && size,
     busy,
     cells: ranks.length,
-    charts: chartsOf(usage, [cores, bytes, (threads) => count(threads, "thread")]),
+    charts: chartsOf(usage, [cores, bytes, (threads) => count(threads, "thread")], hasEnded),
   });
   if (inside) return fill(grid, element("span.quiet", `In the workers of ${inside}`));
 
@@ -81,14 +82,14 @@ function showGpus(card, { devices, usage }) {
     about: [...new Set(devices.map(({ name }) => name))].join(", "),
     busy: usage.at(-1)[0],
     cells: devices.length,
-    charts: chartsOf(usage, [(busy) => `${percent(busy)} busy`, bytes]),
+    charts: chartsOf(usage, [(busy) => `${percent(busy)} busy`, bytes], latest.is_final),
   });
   if (!isStale(grid, devices)) return;
   fill(grid, ...devices.map(({ busy }) => styled(element("div.cell.gpu"), { "--busy": percent(busy) })));
 }
 
-/** For each column of the history, its latest value in words above a line that starts from zero. */
-function chartsOf(history, wordings) {
+/** For each column of the history, a line from zero, under its latest value or, after the end, its peak. */
+function chartsOf(history, wordings, hasEnded) {
   if (!history.length) return [];
   return wordings.map((wording, column) => {
     const values = (history.length > 1 ? history : [...history, ...history]).map((sample) => sample[column]);
@@ -97,8 +98,9 @@ function chartsOf(history, wordings) {
     const last = values.length - 1;
     const chart = drawing("svg", { viewBox: `0 0 ${last} 18`, preserveAspectRatio: "none" });
     chart.append(drawing("polygon", { points: `0,18 ${points} ${last},18` }), drawing("polyline", { points }));
-    const made = element("div", element("div.quiet.clip", wording(values[last])), chart);
-    made.title = `Over the whole run; at most ${wording(Math.max(...values))}`;
+    const peak = `peak ${wording(Math.max(...values))}`;
+    const made = element("div", element("div.quiet.clip", hasEnded ? peak : wording(values[last])), chart);
+    made.title = `Since the run began: ${peak}`;
     return made;
   });
 }

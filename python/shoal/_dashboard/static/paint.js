@@ -117,10 +117,10 @@ class Painter {
     if (end < this.since || start > this.until) return;
     const [left, right] = [this.x(start), this.x(end)];
     const width = Math.max(1, right - left - (right - left > 4 ? 1 : 0));
-    const isStuck = outcome === "open" && mark?.level === "fault";
-    const isBad = isStuck || outcome === "raised";
+    const isStuck = ["open", "cut off"].includes(outcome) && ["hang", "stall"].includes(mark?.kind);
+    const alarm = outcome === "raised" ? "--fault" : isStuck && kind !== "span" && `--${mark.level}`;
     const fullness = count ? Math.min(1, 0.4 + bar.seconds / (end - start || 1)) : 1;
-    this.box(isBad ? "--fault" : colourOf(bar), left, y, width, height, kind === "span" ? 0.45 : fullness);
+    this.box(alarm || colourOf(bar), left, y, width, height, kind === "span" ? 0.45 : fullness);
     if (unpacking) this.box("--moving", left, y, this.x(start + unpacking) - left, height);
     if (packing) this.box("--moving", this.x(end - packing), y, right - this.x(end - packing), height);
     if (bar.raised) this.box("--fault", left, y, width, 2);
@@ -130,7 +130,7 @@ class Painter {
     const more = count ? `× ${count}${bar.is_mixed ? ", with others" : ""}` : duration(end - start);
     const from = this.x(start + (unpacking ?? 0)) + 4;
     const choices = [`${name}  ${more}${outcome === "open" ? " so far" : ""}`, name, bar.name];
-    const colour = isBad ? "--panel" : (INKS.get(kind) ?? "--on-bar");
+    const colour = alarm ? "--panel" : (INKS.get(kind) ?? "--on-bar");
     this.words(colour, choices, from, y + height / 2, this.x(end - (packing ?? 0)) - from - 2);
   }
 }

@@ -26,7 +26,7 @@ export function showRank(rank, mark) {
       "div.heading",
       element("h2", label(rank.mesh, rank.rank)),
       mark && element("span.quiet", `${mark.sign} ${mark.word}`),
-      element("span.quiet", origin && seconds ? `${phase} for ${duration(seconds)}` : phase),
+      element("span.quiet", origin && isThere ? `${phase} for ${duration(seconds)}` : phase),
     ),
     rank.detail && element("p", rank.detail),
     element("dl", ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value)))),

@@ -1,5 +1,6 @@
 // Which ranks and which stretch of time are in view. Only those are fetched and drawn.
 
+import { Bars } from "./bars.js";
 import { $, element, fill, isStale, selecting } from "./dom.js";
 import { count, duration, label, moment, title } from "./format.js";
 import { listen } from "./gestures.js";
@@ -13,11 +14,12 @@ const MOST_FETCHED = 128;
 const OUTCOMES = { open: "still running", paused: "one turn of a stream", "cut off": "cut off by its process's end" };
 
 export class Timeline {
+  bars = new Bars();
   #canvas = document.querySelector("canvas");
   #scroller = $("scroller");
   #rows = [];
-  #bars = {};
   #age = 1e-3;
+  #edge; // the moment up to which the bars were fetched
   #chosen;
   #view; // `until` is missing while it follows the live edge, and `length` for the whole run
   #onMove;
@@ -42,9 +44,10 @@ export class Timeline {
   }
 
   /** What to ask the server for. */
-  get query() {
-    const rows = this.#inView().map(({ origin }) => origin);
-    return rows.length ? { rows: rows.join(), pixels: this.pixels, ...this.#view } : {};
+  query() {
+    const view = { pixels: this.pixels, ...this.#view };
+    const rows = this.bars.lacking(this.#inView().map(({ origin }) => origin), view);
+    return rows.length ? { rows: rows.join(), ...view } : {};
   }
 
   setRun({ meshes, age, is_final: isFinal, methods }, marks) {
@@ -62,8 +65,9 @@ export class Timeline {
     $("no-bars").hidden = methods.length > 0;
   }
 
-  setBars({ rows }) {
-    this.#bars = rows;
+  setBars(answer) {
+    this.bars.take(answer);
+    this.#edge = this.#age;
   }
 
   choose(origin, reveals) {
@@ -80,7 +84,7 @@ export class Timeline {
     const { since, until } = this.#window;
     const rows = this.#inView().map((row, index) => ({
       ...row,
-      ...this.#bars[row.origin],
+      ...this.bars.of(row.origin),
       top: AXIS + index * ROW - (scrollTop % ROW),
       isChosen: row.origin === this.#chosen,
     }));
@@ -123,7 +127,7 @@ export class Timeline {
   }
 
   get #window() {
-    const until = this.#view.until ?? this.#age;
+    const until = this.#view.until ?? this.#edge ?? this.#age;
     return { since: Math.max(0, until - (this.#view.length ?? until)), until };
   }
 
@@ -148,7 +152,7 @@ export class Timeline {
     const row = event.offsetY > AXIS ? this.#rows[Math.floor(y / ROW)] : undefined;
     const { since, until } = this.#window;
     const time = since + this.shareAt(event) * (until - since);
-    const lane = laneAt(this.#bars[row?.origin]?.lanes ?? [], y % ROW) ?? [];
+    const lane = laneAt(this.bars.of(row?.origin)?.lanes ?? [], y % ROW) ?? [];
     const within = (slack) => lane.find(({ start, end }) => start - slack <= time && time <= end + slack);
     return { row, bar: within(0) ?? within((3 * (until - since)) / this.pixels) };
   }
