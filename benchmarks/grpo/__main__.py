@@ -10,8 +10,8 @@ from benchmarks.options import parse_arguments
 from benchmarks.outcomes import Cell, cell_of, take_turns
 from benchmarks.output import markdown, number, write_json
 from benchmarks.runner import Runner
-from shoal.recipes.grpo import pretrained
-from shoal.recipes.grpo.options import DEFAULT_MODEL
+from shoal.recipes.grpo import _pretrained
+from shoal.recipes.grpo._options import DEFAULT_MODEL
 
 SYSTEMS, WORKLOAD = ["shoal", "trl"], "look-ups"
 MEASURES = [
@@ -38,7 +38,7 @@ class Row:
 
 def main() -> int:
     arguments = parse_arguments("benchmarks.grpo", __doc__, SYSTEMS, [WORKLOAD], timeout=900)
-    os.environ["BENCHMARK_MODEL"] = str(pretrained.find(DEFAULT_MODEL).folder)  # trials have no network
+    os.environ["BENCHMARK_MODEL"] = str(_pretrained.find(DEFAULT_MODEL).folder)  # trials have no network
     runner = Runner("benchmarks.grpo.driver", ["trl"], arguments.timeout)
     seeds = {system: iter(range(arguments.trials)) for system in SYSTEMS}
     outcomes = take_turns(

@@ -9,9 +9,9 @@ import transformers
 import trl
 
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo.answers import is_correct
-from shoal.recipes.grpo.prompt_file import Problem
-from shoal.recipes.grpo.tasks import load_task
+from shoal.recipes.grpo._answers import is_correct
+from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._tasks import load_task
 
 
 def reward(completions: list[str], answer: list[str], **_: object) -> list[float]:

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.offline.workload import LEARNERS, WARM_UP
 from benchmarks.outcomes import Outcome, failure
 from shoal.recipes.offline import Options, train
-from shoal.recipes.offline.data import load
+from shoal.recipes.offline._data import load
 
 RLLIB_NAMES = {"observations": "obs", "next_observations": "new_obs", "terminals": "terminateds"}
 RLLIB_NEEDS = ["ray", "lz4", "ormsgpack", "pandas", "scipy", "tensorboardX", "tree"]

@@ -22,7 +22,7 @@ from benchmarks.offline.workload import WARM_UP
 from benchmarks.outcomes import Outcome
 from benchmarks.systems import ray_actors
 from shoal.recipes.offline import Options
-from shoal.recipes.offline.loop import LEARNER_VARIABLES, episode_seeds
+from shoal.recipes.offline._loop import LEARNER_VARIABLES, episode_seeds
 
 UPDATES_IN_A_CALL = 50
 LOGICAL_CPUS = 8  # so that no learner, reader or mapper waits for a slot

@@ -14,12 +14,12 @@ import trl
 
 import shoal
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo.batch import make_batch
-from shoal.recipes.grpo.parallel import whole
-from shoal.recipes.grpo.pretrained import Pretrained
-from shoal.recipes.grpo.reference import Reference
-from shoal.recipes.grpo.sampler import TransformersSampler
-from shoal.recipes.grpo.trainer import Trainer
+from shoal.recipes.grpo._batch import make_batch
+from shoal.recipes.grpo._parallel import whole
+from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._reference import Reference
+from shoal.recipes.grpo._sampler import TransformersSampler
+from shoal.recipes.grpo._trainer import Trainer
 
 # With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
 ADAM_EPSILON = 1e-4

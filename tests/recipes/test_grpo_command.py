@@ -12,9 +12,9 @@ import transformers
 import shoal
 from shoal.cli import main
 from shoal.recipes import grpo
-from shoal.recipes.grpo import pretrained
-from shoal.recipes.grpo.options import DEFAULT_MODEL, FALLBACK_MODEL
-from shoal.recipes.grpo.progress import say
+from shoal.recipes.grpo import _pretrained
+from shoal.recipes.grpo._options import DEFAULT_MODEL, FALLBACK_MODEL
+from shoal.recipes.grpo._progress import say
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +115,7 @@ def test_a_named_model_never_falls_back(refused, model):
 
 @pytest.mark.usefixtures("hub_with_only_the_fallback")
 def test_the_default_model_falls_back_and_says_so(capsys):
-    assert pretrained.find(None).name == FALLBACK_MODEL
+    assert _pretrained.find(None).name == FALLBACK_MODEL
     assert f"Falling back to {FALLBACK_MODEL}: {DEFAULT_MODEL}" in capsys.readouterr().err
 
 
@@ -170,14 +170,14 @@ def test_messages_need_a_chat_template(refused, tiny_model, prompt_file):
 
 
 def test_messages_go_through_the_chat_template(tiny_model):
-    tokenizer = pretrained.load_tokenizer(tiny_model)
+    tokenizer = _pretrained.load_tokenizer(tiny_model)
     tokenizer.chat_template = (
         "{% for m in messages %}{{ '0' if m.role == 'user' else '1' }} {{ m.content }} {% endfor %}"
         "{% if add_generation_prompt %}1{% endif %}"
     )
 
     def encoded(prompt, chat):
-        return tokenizer.decode(pretrained.encode(tokenizer, prompt, chat=chat))
+        return tokenizer.decode(_pretrained.encode(tokenizer, prompt, chat=chat))
 
     asked = [{"role": "user", "content": "say"}]
     assert encoded("say", chat=False) == "say"

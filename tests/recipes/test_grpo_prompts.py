@@ -7,8 +7,8 @@ import pytest
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo.prompt_file import read_problems
-from shoal.recipes.grpo.tasks import load_task
+from shoal.recipes.grpo._prompt_file import read_problems
+from shoal.recipes.grpo._tasks import load_task
 
 CLEAN = '{"question": "Café\u2028bill?", "answer": "600*2\\n#### 1,200"}\n{"prompt": "2+3=", "answer": 5}\n'
 

@@ -10,10 +10,10 @@ import pytest
 import shoal
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo.judge import Judge
-from shoal.recipes.grpo.prompt_file import Problem
-from shoal.recipes.grpo.reward import Failure, Reward
-from shoal.recipes.grpo.rollouts import Rollouts
+from shoal.recipes.grpo._judge import Judge
+from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._reward import Failure, Reward
+from shoal.recipes.grpo._rollouts import Rollouts
 
 MOODY = """
     import os, signal, sys

@@ -17,7 +17,7 @@ from minari.data_collector import EpisodeBuffer
 
 from shoal.recipes import BadInput
 from shoal.recipes.offline import Options
-from shoal.recipes.offline.data import load
+from shoal.recipes.offline._data import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 

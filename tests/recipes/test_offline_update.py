@@ -8,11 +8,11 @@ import torch
 from torch.distributions import Categorical, Normal
 
 from shoal.recipes.offline import Options
-from shoal.recipes.offline.algorithms import BC, IQL, Batch
-from shoal.recipes.offline.learner import Learner
-from shoal.recipes.offline.losses import policy_loss, q_loss, value_loss
-from shoal.recipes.offline.networks import policy_network
-from shoal.recipes.offline.spaces import Spaces
+from shoal.recipes.offline._algorithms import BC, IQL, Batch
+from shoal.recipes.offline._learner import Learner
+from shoal.recipes.offline._losses import policy_loss, q_loss, value_loss
+from shoal.recipes.offline._networks import policy_network
+from shoal.recipes.offline._spaces import Spaces
 
 CONTINUOUS = Spaces(3, [], False, [2], [-1, -1], [1, 1])
 DISCRETE = Spaces(3, [], True, [], [0], [3])

@@ -7,10 +7,10 @@ import re
 import pytest
 
 from shoal.recipes import BadInput
-from shoal.recipes.config import read_config
+from shoal.recipes._config import read_config
+from shoal.recipes._metrics import StepLog
+from shoal.recipes._output import Output
 from shoal.recipes.grpo import Options
-from shoal.recipes.metrics import StepLog
-from shoal.recipes.output import Output
 
 
 @pytest.fixture(autouse=True)

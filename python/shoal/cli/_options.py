@@ -5,9 +5,9 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.recipes.config import read_config
-from shoal.recipes.options import Settings, about, choices, flag, kind
-from shoal.recipes.output import OPTIONS_FILE
+from shoal.recipes._config import read_config
+from shoal.recipes._options import Settings, about, choices, flag, kind
+from shoal.recipes._output import OPTIONS_FILE
 
 S = TypeVar("S", bound=Settings)
 

@@ -1,23 +1,7 @@
 """Training programs written against Shoal's public API. Each needs an extra, such as `shoal[llm]`."""
 
-from importlib.util import find_spec
-
 __all__ = ["BadInput"]
 
 
 class BadInput(ValueError):
     """An option, a file or the installation rules the job out. The message is one line, for the user."""
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    """Raise `BadInput` unless all the modules are installed. Imports none of them."""
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise BadInput(f"missing {', '.join(missing)}. Run: pip install 'shoal[{extra}]'")
-
-
-def require_device(device: str) -> None:
-    """Raise `BadInput` unless torch can use it. The GPUs themselves may be on other hosts."""
-    import torch
-
-    if device == "cuda" and not (torch.version.cuda or torch.version.hip):
-        raise BadInput(f"--device cuda needs a build of torch for GPUs, and this is {torch.__version__}")

@@ -1,13 +1,14 @@
-"""GRPO (arXiv 2402.03300) and its variants, on meshes. `loop.py` has the algorithm and `loss.py` the loss."""
+"""GRPO (arXiv 2402.03300) and its variants, on meshes. See `_loop.py` and `_loss.py`."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
-from shoal.recipes import BadInput, require_extra
-from shoal.recipes.grpo.options import BUILT_IN_REWARDS, Options
-from shoal.recipes.grpo.progress import Result, Stopwatch
-from shoal.recipes.grpo.tasks import load_task
-from shoal.recipes.output import Output
+from shoal.recipes import BadInput
+from shoal.recipes._needs import require_extra
+from shoal.recipes._output import Output
+from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
+from shoal.recipes.grpo._progress import Result, Stopwatch
+from shoal.recipes.grpo._tasks import load_task
 
 __all__ = ["Options", "Result", "train"]
 
@@ -20,11 +21,11 @@ def train(options: Options) -> Result:
     with Output("grpo", options) as output:
         resumed = output.latest(task.digest())
         # Importing torch takes seconds, which `--help`, a typo and the reward workers need not wait for.
-        from shoal.recipes.grpo import job, pretrained
+        from shoal.recipes.grpo import _job, _pretrained
 
-        name = pretrained.noted_in(resumed.folder) if resumed else options.model
-        start = pretrained.checked(pretrained.find(name), task, options)
-        return job.run(start, task, options, output, resumed, watch)
+        name = _pretrained.noted_in(resumed.folder) if resumed else options.model
+        start = _pretrained.checked(_pretrained.find(name), task, options)
+        return _job.run(start, task, options, output, resumed, watch)
 
 
 def _check_installed(options: Options) -> None:

@@ -1,9 +1,10 @@
-"""Offline RL: Implicit Q-Learning and behaviour cloning. See `loop.py` and `algorithms.py`."""
+"""Offline RL: Implicit Q-Learning and behaviour cloning. See `_loop.py` and `_algorithms.py`."""
 
-from shoal.recipes import BadInput, require_extra
-from shoal.recipes.offline.options import Options
-from shoal.recipes.offline.result import Result
-from shoal.recipes.output import Output
+from shoal.recipes import BadInput
+from shoal.recipes._needs import require_extra
+from shoal.recipes._output import Output
+from shoal.recipes.offline._options import Options
+from shoal.recipes.offline._result import Result
 
 __all__ = ["Options", "Result", "train"]
 
@@ -15,10 +16,10 @@ def train(options: Options) -> Result:
         raise BadInput(f"{options.data} does not exist")  # a Minari id has no suffix
     with Output("offline", options) as output:
         # These take seconds to import, which `--help` and a mistake need not wait for.
-        from shoal.recipes.offline.data import load
+        from shoal.recipes.offline._data import load
 
         dataset = load(options)
 
-        from shoal.recipes.offline import loop
+        from shoal.recipes.offline import _loop
 
-        return loop.run(dataset, options, output)
+        return _loop.run(dataset, options, output)

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 from shoal.recipes import BadInput
-from shoal.recipes.offline.networks import policy_network
-from shoal.recipes.offline.spaces import Array, Spaces
+from shoal.recipes.offline._networks import policy_network
+from shoal.recipes.offline._spaces import Array, Spaces
 
 __all__ = ["Policy"]
 

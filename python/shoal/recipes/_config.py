@@ -1,0 +1,94 @@
+"""Config files: a recipe's options as the top-level keys of TOML, YAML or JSON."""
+
+import contextlib
+import json
+import re
+import tomllib
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any
+
+from shoal.recipes import BadInput
+from shoal.recipes._options import Settings, checked, kind, suggestion
+from shoal.recipes._text_file import read_text
+
+VERSION = 1
+
+
+def read_config(path: Path, recipe: type[Settings]) -> dict[str, Any]:
+    """The options that the file sets, checked, by their fields' names."""
+    text = read_text(path)
+    known = {setting.name: setting for setting in fields(recipe)}
+    values: dict[str, Any] = {}
+    for key, value in _entries(path, text):
+        name = key.strip().casefold().replace("-", "_")
+        try:
+            if name == "version":
+                if value != VERSION:
+                    raise BadInput(f"is {value!r}, and this Shoal reads version {VERSION}")
+            elif name not in known:
+                raise BadInput(f"is not an option{suggestion(name, known)}")
+            elif name in values:
+                raise BadInput("is set twice")
+            else:
+                values[name] = checked(known[name], _as_meant(known[name], value))
+        except BadInput as error:
+            raise BadInput(f"{_place(path, text, key)}: {key!r} {error}") from None
+    if not values:
+        raise BadInput(f"{path} sets no options")
+    return values
+
+
+def _entries(path: Path, text: str) -> list[tuple[str, object]]:
+    """Pairs and not a dict, in which a repeated key would silently win."""
+    parsers = {".toml": _toml, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
+    if (parse := parsers.get(path.suffix.casefold())) is None:
+        raise BadInput(f"{path} is not a config file: its name must end in .toml, .yaml or .json")
+    try:
+        entries = parse(text)
+    except ValueError as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
+    if not isinstance(entries, tuple):
+        raise BadInput(f"{path} must map options' names to their values")
+    return list(entries)
+
+
+def _toml(text: str) -> object:
+    return tuple(tomllib.loads(text).items())
+
+
+def _json(text: str) -> object:
+    return json.loads(text, object_pairs_hook=tuple)
+
+
+def _yaml(text: str) -> object:
+    try:
+        import yaml
+    except ImportError:
+        raise ValueError("YAML needs the pyyaml package") from None
+    try:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            return () if root is None else None
+        return tuple((str(key.value), loader.construct_object(value, deep=True)) for key, value in root.value)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
+
+
+def _as_meant(setting: Field[Any], value: object) -> object:
+    """YAML reads `1e-5` as text, and people write `1e4` steps."""
+    if isinstance(value, str) and kind(setting) in (int, float):
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    if kind(setting) is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def _place(path: Path, text: str, key: str) -> str:
+    found = list(re.finditer(rf"""^[ \t\[{{]*["']?{re.escape(key)}["']?[ \t]*[:=\].]""", text, re.MULTILINE))
+    if not found:
+        return str(path)
+    line = text.count("\n", 0, found[-1].start()) + 1
+    return f"{path}, line {line}"

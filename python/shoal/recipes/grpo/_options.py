@@ -1,0 +1,82 @@
+"""Every setting of a GRPO run. The command line and the config file's keys follow from this dataclass."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shoal.recipes import BadInput
+from shoal.recipes._options import Settings, option
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FALLBACK_MODEL = "distilbert/distilgpt2"
+BUILT_IN_REWARDS = ("exact", "math")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    """The defaults suit two CPU cores."""
+
+    model: str | None = option(
+        None,
+        f"Hugging Face id or folder of a causal model (default: {DEFAULT_MODEL}, else {FALLBACK_MODEL})",
+        metavar="ID_OR_FOLDER",
+    )
+    data: Path | None = option(
+        None, "prompts in jsonl, json, csv or parquet (default: a built-in task)", metavar="FILE", free=True
+    )
+    prompt_key: str | None = option(None, "the prompts' column (default: a usual name)", metavar="NAME")
+    answer_key: str | None = option(None, "the answers' column (default: a usual name)", metavar="NAME")
+    chat: bool = option(False, "put text prompts in the model's chat template, if any", with_data=True)
+    held_out: int = option(100, "prompts kept out of training to measure the model", with_data=16, least=1)
+
+    reward: str = option("exact", "exact, math, or a function with TRL's signature", metavar="FILE.py:NAME")
+    reward_timeout: float = option(30.0, "seconds for one call of it", metavar="SECONDS", above=0, free=True)
+
+    algo: Literal["grpo", "dr-grpo", "dapo", "gspo"] = option("grpo", "the variant of the loss")
+    steps: int = option(20, "batches to sample and learn from", with_data=5, least=1, free=True)
+    prompts: int = option(4, "prompts in a step", with_data=2, least=1)
+    group: int = option(8, "completions sampled for each prompt", with_data=4, least=2)
+    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=128, least=1)
+    temperature: float = option(1.0, "sampling temperature in training", above=0)
+    updates: int = option(1, "passes over a step's batch, each one update", least=1)
+    lr: float = option(2e-5, "Adam's learning rate", with_data=1e-6, metavar="RATE", above=0, free=True)
+    kl: float = option(0.0, "weight of the KL divergence from the starting model", least=0)
+    clip_low: float | None = option(
+        None, "how far a ratio may fall (default: the variant's)", above=0, most=1
+    )
+    clip_high: float | None = option(None, "how far a ratio may rise (default: the variant's)", above=0)
+    lora: int | None = option(None, "train LoRA adapters of this rank only", metavar="RANK", least=1)
+    staleness: int = option(0, "steps that sampling may run ahead of training", least=0, free=True)
+    seed: int = option(0, "decides the held-out prompts, the order of the rest and the samples", least=0)
+    push: bool = option(True, "send the samplers new weights after each step; --no-push is a control")
+
+    trainers: int = option(1, "trainer workers", least=1, free=True)
+    samplers: int = option(1, "sampler workers", least=1, free=True)
+    reward_workers: int = option(1, "reward workers", least=1, free=True)
+    hosts: int | None = option(
+        None, "hosts to spread each role over (default: as few as fit)", least=1, free=True
+    )
+    device: Literal["cpu", "cuda"] = option("cpu", "cuda gives each model's worker a GPU", free=True)
+    colocate: bool = option(False, "put the samplers on the trainers' hosts and GPUs", free=True)
+    fsdp: bool = option(False, "shard the model over the trainers with FSDP2", free=True)
+    sampler: Literal["transformers", "vllm"] = option("transformers", "what writes completions", free=True)
+    micro_batch_tokens: int = option(1024, "tokens in a trainer's forward pass", least=1, free=True)
+    sampler_tokens: int = option(16_384, "tokens in a transformers sampler's cache", least=1, free=True)
+    vllm_memory: float | None = option(
+        None, "vLLM's share of its GPU (default: 0.85; 0.3 with --colocate)", above=0, most=1, free=True
+    )
+
+    eval_every: int = option(0, "steps between held-out scores; 0 for first and last", least=0, free=True)
+    checkpoint_every: int = option(100, "steps between checkpoints; 0 for SIGTERM only", least=0, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        file, _, function = self.reward.rpartition(":")
+        if self.reward not in BUILT_IN_REWARDS and not (file.endswith(".py") and function.isidentifier()):
+            raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {self.reward!r}")
+        if self.data is None and (self.prompt_key or self.answer_key):
+            raise BadInput("--prompt-key and --answer-key name columns of --data, which is not given")
+        if self.colocate and self.samplers > self.trainers:
+            raise BadInput("--colocate puts each sampler beside a trainer. Lower --samplers")
+        if self.lora and self.sampler == "vllm":
+            raise BadInput("--lora needs --sampler transformers")

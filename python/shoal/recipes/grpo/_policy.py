@@ -1,0 +1,153 @@
+"""The language model, as samplers, trainers and the reference all hold it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from shoal.recipes.grpo._batch import Batch
+from shoal.recipes.grpo._micro_batches import MicroBatch
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._pretrained import Pretrained
+
+STEPS_LEARNT = "steps_learnt"  # travels with the weights, so that a sample can say how stale it is
+
+
+class Policy:
+    def __init__(self, start: Pretrained, options: Options, dtype: torch.dtype) -> None:
+        """The model is left on the CPU."""
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.options = options
+        self.device = torch.device(options.device)
+        self.autocasts = options.device == "cuda"
+        if options.staleness and options.device == "cpu":  # two roles compute at once
+            torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            start.folder, dtype=dtype, trust_remote_code=False
+        )
+        # A recurrent layer changes its cache in place, which a backward pass cannot follow.
+        layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
+        self._only_attends = set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
+        self.adapted: Any = None  # peft's wrapper, which changes `model` in place
+        if options.lora:
+            self._adapt(start, options.lora)
+        self.model.train(False)  # no dropout, so that all roles agree
+        self.steps_learnt = torch.zeros(1, dtype=torch.int64)
+
+    def trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def weights(self) -> dict[str, Tensor]:
+        return {STEPS_LEARNT: self.steps_learnt} | {name: w.detach() for name, w in self.trained().items()}
+
+    def log_probs(self, batch: Batch, part: MicroBatch) -> Tensor:
+        rows, owners = np.unique(part.rows, return_inverse=True)
+        prompts = [batch.prompts[row] for row in rows]
+        return self.continued(prompts, torch.from_numpy(owners), part.take(batch.tokens, self.device))
+
+    def continued(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        """The log-probabilities of [completion, position] tokens after the prompts that `owners` index."""
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.autocasts):
+            read = self._read_prompts_once if self._only_attends else self._read_whole
+            logits = read(prompts, owners, tokens)
+        return token_log_probs(logits, tokens, self.options.temperature)
+
+    def _read_prompts_once(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        sequences = Continuation(self.model, prompts, owners, self.device)
+        logits = [sequences.logits]
+        # Not by the width, which differs between ranks: FSDP needs the same passes on all of them.
+        if self.options.max_new_tokens > 1:
+            sequences.extend(tokens[:, : max(1, tokens.shape[1] - 1)])
+            logits.append(sequences.logits)
+        return torch.cat(logits, dim=1)[:, : tokens.shape[1]]
+
+    def _read_whole(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
+        padded, mask = _padded([prompts[owner] for owner in owners.tolist()], self.device)
+        mask = torch.cat([mask, torch.ones_like(tokens[:, 1:])], dim=1)
+        output = self.model(
+            input_ids=torch.cat([padded, tokens[:, :-1]], dim=1),
+            attention_mask=mask,
+            position_ids=_positions(mask),
+            use_cache=False,
+            logits_to_keep=tokens.shape[1],
+        )
+        return cast(Tensor, output.logits[:, -tokens.shape[1] :])
+
+    def _adapt(self, start: Pretrained, rank: int) -> None:
+        import peft
+
+        torch.manual_seed(self.options.seed)  # replicas must start equal
+        config = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        self.adapted = peft.get_peft_model(self.model, config)
+        config.base_model_name_or_path = start.portable_name
+
+
+def inference_dtype(options: Options) -> torch.dtype:
+    return torch.bfloat16 if options.device == "cuda" else torch.float32
+
+
+class Continuation:
+    """Prompts that the model has read once each, then forked into sequences that go on separately.
+
+    A group shares its prompt, so this saves most of the work of short completions, backward pass included.
+    """
+
+    def __init__(
+        self, model: Any, prompts: Sequence[list[int]], owners: Tensor, device: torch.device
+    ) -> None:
+        self._model = model
+        tokens, self._mask = _padded(prompts, device)
+        self._cache: Any = None
+        # transformers renamed it, and a model ignores keywords that it doesn't know.
+        self._cache_name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
+        self.logits = self._forward(tokens, keep=1)  # [sequence, position, token], for what comes next
+        self.select(owners.to(device))
+
+    def select(self, sequences: Tensor) -> None:
+        """Go on with these sequences only. An index may repeat."""
+        self._cache.reorder_cache(sequences)
+        self._mask = self._mask[sequences]
+        self.logits = self.logits.index_select(0, sequences)  # whose gradient, unlike indexing's, repeats
+
+    def extend(self, tokens: Tensor) -> None:
+        """Append [sequence, position] tokens. `logits` then says what follows each of them."""
+        self._mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
+        self.logits = self._forward(tokens, keep=tokens.shape[1])
+
+    def _forward(self, tokens: Tensor, keep: int) -> Tensor:
+        output = self._model(
+            input_ids=tokens,
+            attention_mask=self._mask,
+            position_ids=_positions(self._mask)[:, -tokens.shape[1] :],
+            use_cache=True,
+            logits_to_keep=keep,
+            **{self._cache_name: self._cache},
+        )
+        self._cache = output[self._cache_name]
+        return cast(Tensor, output.logits[:, -keep:])
+
+
+def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).log_softmax(dim=-1).gather(-1, tokens[..., None]).squeeze(-1)
+
+
+def _padded(prompts: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Tokens padded on the left, and their mask."""
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+    return tokens, (torch.arange(width, device=device) >= starts[:, None]).long()
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(dim=1) - 1).clamp(min=0)  # padding takes none

@@ -1,0 +1,81 @@
+"""Where each of the recipe's meshes runs."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import shoal
+from shoal.recipes import BadInput
+from shoal.recipes.grpo._judge import Judge, Scores
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._reference import Reference
+from shoal.recipes.grpo._reward import Reward
+from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._sampler import TransformersSampler
+from shoal.recipes.grpo._sampling import Samplers
+from shoal.recipes.grpo._tasks import Task
+from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._vllm_sampler import VllmSampler
+
+# For torch on CPUs. The user's own values win.
+_TUNING = {
+    # Idle threads soon sleep, instead of spinning against the next role.
+    "GOMP_SPINCOUNT": "10000",
+    # Huge pages: large temporaries otherwise cost a page fault every 4 KiB.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    samplers: Samplers
+    judge: Judge
+    reference: shoal.Mesh[Reference] | None
+    trainer: shoal.Mesh[Trainer]
+
+    def examine(self, problems: list[Problem]) -> tuple[Rollouts, Scores]:
+        """The samplers' greedy answers, so it counts only what has been pushed to them."""
+        rollouts = self.samplers.answer(problems)
+        return rollouts, self.judge.score(problems, rollouts)
+
+
+def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: Options) -> Roles:
+    def spread(workers: int) -> int | None:
+        return options.hosts and min(options.hosts, workers)
+
+    # First, so that a mistake in the user's file is found before any model is loaded.
+    reward = cluster.spawn(
+        Reward, options.reward_workers, name="reward", hosts=spread(options.reward_workers)
+    )(options.reward, sorted(task.columns | ({"answer"} if options.answer_key else set())))
+    try:
+        reward.ready()
+    except BadInput as error:
+        raise BadInput(str(error)) from None
+
+    each: dict[str, Any] = {
+        "env": {name: os.environ.get(name, value) for name, value in _TUNING.items()},
+        "gpus": int(options.device == "cuda"),
+    }
+    trainer = cluster.spawn(
+        Trainer, options.trainers, name="trainer", hosts=spread(options.trainers), **each
+    )(start, options)
+    reference = None
+    if options.kl:  # it takes turns with the trainers, so it shares their devices
+        reference = cluster.spawn(Reference, options.trainers, name="reference", beside=trainer, **each)(
+            start, options
+        )
+
+    place: dict[str, Any] = {"hosts": spread(options.samplers)}
+    if options.colocate:
+        place = {"beside": trainer[: options.samplers]}
+        if options.sampler == "vllm":  # it counts all that is allocated during its start as its own
+            trainer.ready()
+            if reference:
+                reference.ready()
+    actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
+    sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
+        start, options
+    )
+    return Roles(Samplers(sampler, trainer, options), Judge(reward, options), reference, trainer)

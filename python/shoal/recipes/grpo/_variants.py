@@ -1,0 +1,33 @@
+"""Where GRPO, Dr. GRPO, DAPO and GSPO differ."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from shoal.recipes.grpo._options import Options
+
+
+@dataclass(frozen=True)
+class Variant:
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    scales_advantages: bool = True  # by the group's deviation
+    # What a token's loss is averaged over: its own completion and then all completions, all tokens, or
+    # all the tokens that the completions were allowed.
+    mean_over: Literal["completions", "tokens", "allowed tokens"] = "completions"
+    drops_equal_groups: bool = False
+    penalises_overlong: bool = False
+    ratio_per_sequence: bool = False
+
+
+_VARIANTS = {
+    "grpo": Variant(),
+    "dr-grpo": Variant(scales_advantages=False, mean_over="allowed tokens"),
+    "dapo": Variant(clip_high=0.28, mean_over="tokens", drops_equal_groups=True, penalises_overlong=True),
+    "gspo": Variant(clip_low=3e-4, clip_high=4e-4, ratio_per_sequence=True),
+}
+
+
+def variant_of(options: Options) -> Variant:
+    variant = _VARIANTS[options.algo]
+    low, high = options.clip_low or variant.clip_low, options.clip_high or variant.clip_high
+    return replace(variant, clip_low=low, clip_high=high)

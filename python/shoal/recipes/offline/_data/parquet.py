@@ -1,0 +1,89 @@
+"""Tables with a row for each transition, as RLlib takes them: a parquet file, or a folder of them."""
+
+import bisect
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.recipes import BadInput
+from shoal.recipes._needs import require_extra
+from shoal.recipes.offline._data.packed import unpack
+from shoal.recipes.offline._data.table import Table, reading, roles
+from shoal.recipes.offline._spaces import Array
+
+
+def read(path: Path) -> Table:
+    require_extra("offline", "pyarrow")
+    if not path.is_dir():
+        return _read_file(path)
+    files = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq"))
+    tables = [_read_file(file) for file in files if file.is_file()]
+    if not tables:
+        raise BadInput(f"{path} holds no parquet files, and is not a Minari data set")
+    tables = [table for table in tables if len(table.columns["rewards"])] or tables[:1]
+    first = tables[0]
+    for table in tables:
+        if _form(table) != _form(first):
+            raise BadInput(f"{table.source} has {_form(table)}, but {first.source} has {_form(first)}")
+    starts = [0, *itertools.accumulate(len(table.columns["rewards"]) for table in tables)]
+
+    def locate(row: int) -> str:
+        part = bisect.bisect(starts, row) - 1
+        return f"{tables[part].source}, row {row - starts[part]}"
+
+    columns = {role: np.concatenate([table.columns[role] for table in tables]) for role in first.columns}
+    return Table(str(path), columns, locate)
+
+
+def _form(table: Table) -> str:
+    return ", ".join(
+        f"{role}{list(values.shape[1:]) or ''}" for role, values in sorted(table.columns.items())
+    )
+
+
+def _read_file(path: Path) -> Table:
+    import pyarrow.parquet
+
+    table = Table(str(path), {})
+    with reading(path, "parquet"), pyarrow.parquet.ParquetFile(path) as file:
+        names = roles(path, file.schema_arrow.names)
+        names.pop("indices", None)
+        cells = file.read(list(names.values()))
+        for role, name in names.items():
+            column = cells[name].combine_chunks()
+            table.columns[role] = _array(table, name, column, role) if len(column) else np.zeros(0)
+    return table
+
+
+def _array(table: Table, name: str, column: Any, role: str) -> Array:
+    """Lists of any depth, and tensors, become one row of numbers each."""
+    import pyarrow.compute
+
+    rows = len(column)
+
+    def refuse(faulty: Any, fault: str) -> None:
+        table.refuse(np.asarray(faulty).reshape(rows, -1), lambda _: f"{name!r} {fault}")
+
+    def refuse_ragged(lengths: Array) -> None:
+        usual = int(np.median(lengths))
+        refuse(lengths != usual, f"does not have {usual} numbers, as other rows do")
+
+    while True:
+        column = getattr(column, "storage", column)  # of an extension type
+        refuse(column.is_null(), "has a missing value")
+        if not hasattr(column.type, "value_field"):
+            break
+        refuse_ragged(np.asarray(pyarrow.compute.list_value_length(column)))
+        column = column.flatten()
+    values = np.asarray(column)
+    if role == "episode_id":
+        return values.astype(str)
+    if len(values) == rows and isinstance(values[0], str | bytes):
+        arrays = [unpack(cell) for cell in values]
+        refuse([array is None for array in arrays], "holds text that is not an array compressed by RLlib")
+        unpacked = [array for array in arrays if array is not None]
+        refuse_ragged(np.array([len(array) for array in unpacked]))
+        values = np.stack(unpacked)
+    return values if values.shape == (rows,) else values.reshape(rows, -1)
