@@ -74,3 +74,9 @@ class Unreachable(Error):
     """One host cannot connect to another, or is refused."""
 
     __module__ = "shoal"
+
+
+class Incomplete(Error):
+    """The last push into these weights failed part way. They stay unusable until a push completes."""
+
+    __module__ = "shoal.weights"

@@ -15,7 +15,6 @@ from typing import Any
 from . import _core, _cuda
 from ._errors import Error
 from ._network.membership import Membership
-from ._runtime import runtimes
 
 _SMALLEST = 1 << 20  # opening a handle costs more than staging less than this
 _SWEEP_SECONDS = 0.1
@@ -27,11 +26,11 @@ _lock = threading.Lock()
 Ticket = tuple[bytes, _cuda.View]
 
 
-def is_worth_lending(tensor: Any) -> bool:
+def is_worth_lending(tensor: Any, folder: str) -> bool:
+    """`folder` is the run's."""
     if not _cuda.is_on_gpu(tensor) or tensor.nbytes < _SMALLEST:
         return False
-    spans_hosts = any(Membership.of(runtime.folder) for runtime in runtimes())
-    if why := "the run has several hosts" if spans_hosts else _cuda.why_no_ipc():
+    if why := "the run has several hosts" if Membership.of(folder) else _cuda.why_no_ipc():
         _cuda.say_staged("GPU tensors in calls", why)
     return not why
 

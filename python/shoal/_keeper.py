@@ -13,6 +13,7 @@ from . import _calls, _core
 from ._actor_class import ActorClass
 from ._engines.agent import OwnAgent
 from ._engines.engine import Engine
+from ._engines.seating import Seating
 from ._errors import Error
 from ._future import Future
 from ._lives import Life, Tenancy
@@ -20,7 +21,6 @@ from ._mesh import Mesh
 from ._roles.blueprint import Blueprint, RunSettings
 from ._roles.placement import Ledger
 from ._roles.role import Role, refuse_masks
-from ._roles.seating import Seating
 from ._run_folder import RunFolder
 from ._runtime import Runtime
 from ._worker import state

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import _calls, _core
+from ._engines.seating import Seating
 from ._future import Future
 from ._mesh import Mesh
 from ._roles.blueprint import Blueprint
 from ._roles.placement import Holder
-from ._roles.seating import Seating
 
 
 class Tenancy:

@@ -185,7 +185,7 @@ class Mesh(Generic[T_co]):
 
     def status(self) -> list[WorkerStatus]:
         """What each worker is doing. It answers at once, whatever they are stuck in."""
-        from ._status import status_of
+        from ._diagnose.statuses import status_of
 
         return status_of(self._runtime, self._workers)
 

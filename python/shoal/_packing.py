@@ -43,7 +43,7 @@ class Packer:
         positional = tuple(_Argument(self, index, value) for index, value in enumerate(args))
         named = {name: _Argument(self, name, value) for name, value in kwargs.items()}
         try:
-            return _MarkerPickler(self).pack(self._node, (positional, named))
+            return _MarkerPickler(self).pack((positional, named))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise TypeError(f"{describe(self.current_argument)} cannot be sent: {error}") from error
         except ValueError as error:
@@ -70,7 +70,7 @@ class Packer:
         blob = _core.dump_plain(self._node, value)
         if blob is None:
             self._inside_piece = True
-            blob = _MarkerPickler(self).pack(self._node, value)
+            blob = _MarkerPickler(self).pack(value)
             self._inside_piece = False
         return blob
 
@@ -113,7 +113,7 @@ class Packer:
 
 class _MarkerPickler(Pickler):
     def __init__(self, packer: Packer) -> None:
-        super().__init__()
+        super().__init__(packer._mesh._runtime)
         self._packer = packer
 
     def reducer_override(self, value: Any) -> Any:

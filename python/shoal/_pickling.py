@@ -8,11 +8,14 @@ import pickle
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from . import _arrays, _core, _cuda, _gpu_values, _unpickling
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
 
 # Stands in the pickle for an array's bytes. The reader's pickle.loads() is given the real ones.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
@@ -78,7 +81,7 @@ def dumps_in_band(value: object) -> bytes:
 class Pickler(_InBandPickler):
     """Packs one value."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         arrays: list[_core.Gather] = []
         alive: list[object] = []
 
@@ -95,12 +98,13 @@ class Pickler(_InBandPickler):
 
         super().__init__(stays_in_band)
         self.arrays = arrays
+        self._runtime = runtime
         self._alive = alive
         self._tensor_bytes: dict[str, _Bytes] = {}
         self._loans = _gpu_values.Loans()
 
-    def pack(self, node: _core.Node, value: object) -> _core.Blob:
-        head = self.to_bytes(value)
+    def pack(self, value: object) -> _core.Blob:
+        node, head = self._runtime.node, self.to_bytes(value)
         if not self._loans.snapshots:
             return _core.pack(node, head, self.arrays)
         # Pickle ignores what follows its end. This puts the blob in the arena, where its life can be watched.
@@ -134,7 +138,8 @@ class Pickler(_InBandPickler):
             if _arrays.is_strided_nested(tensor):
                 return _arrays.nested_from, (list(tensor.unbind()), tensor.dtype)
         elif type(tensor) is sys.modules["torch"].Tensor:
-            if _gpu_values.is_worth_lending(tensor) and (ticket := self._loans.lend(tensor)):
+            is_lent = _gpu_values.is_worth_lending(tensor, self._runtime.folder)
+            if is_lent and (ticket := self._loans.lend(tensor)):
                 return _with_attributes(tensor, _gpu_values.receive, ticket, tensor.requires_grad)
             place = self._locate(tensor)
             elements = self._tensor_bytes.setdefault(repr(place), _Bytes(([place], None)))

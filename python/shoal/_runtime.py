@@ -39,7 +39,7 @@ class Runtime:
         if blob is None:
             from ._pickling import Pickler  # slow to import, and many workers never need it
 
-            return Pickler().pack(self.node, value)
+            return Pickler(self).pack(value)
         return blob
 
 

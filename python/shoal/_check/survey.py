@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from .._engines import reach
 from .._errors import Error
-from .._network import reach
 from .._roles.host import Host, on_each
 from . import probes
 

@@ -49,7 +49,6 @@ class Fleet:
         self, folder: RunFolder, host: str, agent: OwnAgent, lost_after: float, join_timeout: float
     ) -> None:
         self.own_host = ThisHost(0, host, folder.path, agent.pid)
-        self.run_name = folder.name
         self.lost_after, self.join_timeout = lost_after, join_timeout
         self.late: list[Host] = []  # that did not answer when it closed
         self._folder, self._agent = folder, agent
@@ -106,7 +105,7 @@ class Fleet:
         }
         if not any(untried.values()):
             return
-        from .._network.reach import refuse_unless_reached
+        from .reach import refuse_unless_reached
 
         refuse_unless_reached(untried, purpose)
         self._reached.update((host, other) for host, others in untried.items() for other in others)

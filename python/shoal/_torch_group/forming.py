@@ -128,7 +128,7 @@ def _check_reach(members: Sequence[Member], hosts: Sequence[Host]) -> None:
     living = [host for host in dict.fromkeys(hosts) if not host.loss]
     if len(living) < 2:
         return
-    from .._network.reach import refuse_unless_reached
+    from .._engines.reach import refuse_unless_reached
 
     places = [
         f"{_few([one.label for one, its in zip(members, hosts, strict=True) if its is host])} on {host.name}"

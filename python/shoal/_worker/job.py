@@ -30,9 +30,7 @@ class Job:
 
     def refuse_if_torn(self) -> None:
         if self.tenant.unusable_weights:
-            from ..weights._workers import refuse_call
-
-            refuse_call(self.tenant)
+            self.tenant.refuse_call()
 
     def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         extras = self.turn.take_extras()

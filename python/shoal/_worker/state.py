@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .._core import Turn
-from .._errors import Error
+from .._errors import Error, Incomplete
 
 # The constructor's call carries an Arrival under this name, which no parameter can have.
 ARRIVAL = "<class>"
@@ -61,6 +61,9 @@ class Tenant:
     @property
     def has_hook(self) -> bool:
         return hasattr(type(self.actor), SHUTDOWN_HOOK)
+
+    def refuse_call(self) -> NoReturn:
+        raise Incomplete(next(iter(self.unusable_weights.values())))
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """So that `context()` describes this actor, there and in the tasks that it starts."""

@@ -1,9 +1,9 @@
 """Weights from one set of processes into another, each side in its own layout, written in place."""
 
+from .._errors import Incomplete
 from ._channel import Channel, connect
 from ._description import Description
 from ._end import Report
-from ._errors import Incomplete
 from ._receiver import Receiver
 from ._sender import Sender
 from ._shards import Shard, Weights

@@ -7,11 +7,10 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from .. import _arrays, _core, _cuda
-from .._errors import Error
+from .._errors import Error, Incomplete
 from .._failures import summary_of
 from ._description import Inventory, Part, read_table
 from ._end import End, Report, Round, as_planned, read
-from ._errors import Incomplete
 from ._host_route import HostReceiving
 from ._routes import ReceivingRoute, Tensors
 from ._shards import Held, Pairs, Weights, fingerprint, held_of

@@ -7,16 +7,16 @@ import functools
 import pickle
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from .._errors import Error
+from .._errors import Error, Incomplete
 from .._network.membership import Membership
 from .._runtime import runtimes
 from .._worker import state
 from ._crossing import Dialler, Doorway, Site
 from ._description import Address, Description, Part, read_table
 from ._end import Report, Round, read
-from ._errors import Incomplete, PeerFailed
+from ._errors import PeerFailed
 from ._receiver import Receiver
 from ._sender import Sender, all_at_once
 
@@ -106,10 +106,6 @@ class _Ends:
 
 _channels: dict[str, _Ends] = {}
 _closed: set[str] = set()
-
-
-def refuse_call(tenant: state.Tenant) -> NoReturn:
-    raise Incomplete(next(iter(tenant.unusable_weights.values())))
 
 
 def describe(setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
@@ -207,7 +203,7 @@ def _fit_to_give(ends: _Ends, *, also_takes: bool = False) -> Any:
     assert sender
     assert sender._part
     if unusable and not (also_takes and unusable.keys().isdisjoint(sender._part.names)):
-        refuse_call(ends.source)
+        ends.source.refuse_call()
     return read(sender._weights)
 
 

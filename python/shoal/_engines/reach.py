@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from .._network.addresses import OVERRIDE
+from .._network.handshake import Unreachable, connect
 from .._roles.host import Host, ThisHost, on_each
-from .addresses import OVERRIDE
-from .handshake import Unreachable, connect
 
 _MOST_SHOWN = 10
 

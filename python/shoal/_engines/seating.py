@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from .._engines.engine import Engine
-from .host import Host
-from .placement import Ledger, Seat, place_beside
-from .role import Role
+from .._roles.host import Host
+from .._roles.placement import Ledger, Seat, place_beside
+from .._roles.role import Role
+from .engine import Engine
 
 
 class Company:
