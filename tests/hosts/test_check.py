@@ -11,14 +11,14 @@ from testbed import need
 from shoal._check.findings import findings_of
 from shoal._check.probes import Inventory
 from shoal._check.survey import Survey
-from shoal.cli import check, main
+from shoal._cli import check, main
 
 MIB = 2**20
 PROGRAM = """
 import sys
 from unittest import mock
 from plain_engine import PlainEngine
-from shoal.cli import main
+from shoal._cli import main
 
 def start_engine(name, fleet, srun):
     engine = PlainEngine(fleet, with_driver={with_driver})
@@ -51,7 +51,9 @@ def alike(count, **odd):
 
 
 def test_this_machine_alone(python):
-    run = python("-c", "import sys, shoal.cli; shoal.cli.main(['check']); assert 'torch' not in sys.modules")
+    run = python(
+        "-c", "import sys, shoal._cli; shoal._cli.main(['check']); assert 'torch' not in sys.modules"
+    )
     verdict, *_, row = run.finish().splitlines()
     assert re.fullmatch("OK: .* on this machine.", verdict)
     assert row.split()[2:5:2] == [platform.python_version(), importlib.metadata.version("torch")]

@@ -7,7 +7,7 @@ import sys
 import pytest
 from slurm_cluster import SlurmCluster, until
 
-from shoal.cli import main
+from shoal._cli import main
 
 WORDS = [
     "it's",

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import shoal
-from shoal.cli import main
+from shoal._cli import main
 from shoal.recipes import grpo
 from shoal.recipes.grpo import _pretrained
 from shoal.recipes.grpo._options import DEFAULT_MODEL, FALLBACK_MODEL
@@ -61,7 +61,7 @@ def test_help_and_early_errors_import_nothing_heavy(arguments):
         subprocess.run(command, capture_output=True, text=True, check=False).stderr,
         re.MULTILINE,
     )
-    assert "shoal.cli" in imported
+    assert "shoal._cli" in imported
     assert {"torch", "numpy", "transformers"}.isdisjoint(imported)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.cli import main
+from shoal._cli import main
 from shoal.recipes import BadInput, offline
 from shoal.recipes.offline.policy import Policy
 

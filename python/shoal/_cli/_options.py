@@ -13,7 +13,6 @@ S = TypeVar("S", bound=Settings)
 
 
 def add_options(parser: argparse.ArgumentParser, recipe: type[Settings]) -> None:
-    parser.allow_abbrev = False  # or a later option could make a script's flag ambiguous
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="options in TOML, YAML or JSON; flags win"
     )

@@ -4,10 +4,10 @@ import argparse
 import contextlib
 import socket
 
+from shoal._cli import _common
+from shoal._cli._common import BadUsage
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
-from shoal.cli import _common
-from shoal.recipes import BadInput
 
 SUMMARY = "Serve a local web page that shows where a run's time goes."
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         server = Server(viewer, arguments.port)
     except OSError as error:
-        raise BadInput(
+        raise BadUsage(
             f"could not listen on 127.0.0.1:{arguments.port}: {error.strerror}. "
             "Give another --port, or none for a free one."
         ) from None

@@ -7,9 +7,9 @@ import re
 import sys
 import time
 
+from shoal._cli._common import BadUsage
 from shoal._diagnose.report import printable
 from shoal._engines.slurm import batch
-from shoal.recipes import BadInput
 
 SUMMARY = "Run a command as a SLURM job, and follow its output."
 
@@ -78,7 +78,7 @@ def _count(text: str) -> int:
 
 def _long(option: str) -> str:
     if not (found := re.fullmatch(r"(?s)(?:--)?([a-z][a-z-]+(?:=.*)?)", option)):
-        raise BadInput(f"--sbatch takes one long option, such as mem=64G or exclusive, not {option!r}")
+        raise BadUsage(f"--sbatch takes one long option, such as mem=64G or exclusive, not {option!r}")
     return f"--{found[1]}"
 
 
@@ -89,7 +89,7 @@ def _has_own_output(arguments: argparse.Namespace) -> bool:
 def _default_output() -> str:
     """SLURM reads the folder's name as a pattern too."""
     if "\\" in (folder := os.getcwd()):
-        raise BadInput(
+        raise BadUsage(
             "SLURM cannot write to a folder with a backslash in its name; give --sbatch output=FILE"
         )
     return os.path.join(folder.replace("%", "%%"), "slurm-%j.out")
@@ -113,9 +113,9 @@ def _options(arguments: argparse.Namespace) -> list[str]:
     options += ["--no-kill", *map(_long, arguments.sbatch)]
     for option in options:
         if not option.isprintable():
-            raise BadInput(f"a batch script's option must be one line of text, which {option!r} is not")
+            raise BadUsage(f"a batch script's option must be one line of text, which {option!r} is not")
         if option.startswith(("--array=", "--clusters=")) and not (arguments.detach or arguments.dry_run):
-            raise BadInput(f"a job with {option} cannot be followed; add --detach")
+            raise BadUsage(f"a job with {option} cannot be followed; add --detach")
     return options
 
 

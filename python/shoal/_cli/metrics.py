@@ -4,10 +4,10 @@ import argparse
 import sys
 import time
 
+from shoal._cli import _common
+from shoal._cli._common import BadUsage
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
-from shoal.cli import _common
-from shoal.recipes import BadInput
 
 SUMMARY = "Print a run's Prometheus metrics, or serve them."
 
@@ -26,13 +26,11 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.bind and arguments.port is None:
-        raise BadInput("--bind needs --port")
+        raise BadUsage("--bind needs --port")
     try:
         import prometheus_client
     except ImportError:
-        raise BadInput(
-            'this needs Prometheus\'s client. In a clone of Shoal: pip install ".[metrics]"'
-        ) from None
+        raise BadUsage("missing prometheus_client. Run: pip install 'shoal[metrics]'") from None
     from shoal._diagnose.metrics import RunCollector
 
     found = find_run(arguments.run)
@@ -46,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         server, _ = prometheus_client.start_http_server(arguments.port, address, registry)
     except (OSError, OverflowError, UnicodeError) as error:
-        raise BadInput(f"could not listen on {address} port {arguments.port}: {error}") from None
+        raise BadUsage(f"could not listen on {address} port {arguments.port}: {error}") from None
     host = f"[{address}]" if ":" in address else address
     print(printable(f"Metrics of run {found.name}: http://{host}:{server.server_port}/metrics"), flush=True)
     while True:

@@ -5,11 +5,11 @@ import math
 import time
 from typing import Any
 
+from shoal._cli import _common
+from shoal._cli._common import BadUsage
 from shoal._diagnose.report import printable, table
 from shoal._diagnose.state import time_span
 from shoal._environments.store import environments_folder, interpreter_in
-from shoal.cli import _common
-from shoal.recipes import BadInput
 
 SUMMARY = "Build, list and prune the Python environments that workers run in."
 
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise BadInput(str(error)) from error
+        raise BadUsage(str(error)) from error
 
 
 def _build(folder: str, arguments: argparse.Namespace) -> None:
@@ -60,7 +60,7 @@ def _build(folder: str, arguments: argparse.Namespace) -> None:
             arguments.packages, project=arguments.project, extras=arguments.extra, python=arguments.python
         )
     except ValueError as error:
-        raise BadInput(str(error)) from error
+        raise BadUsage(str(error)) from error
     try:
         interpreter = build.build(folder, environment._specification())
     except uv.BuildFailed as error:
@@ -107,7 +107,7 @@ def _prune(folder: str, arguments: argparse.Namespace) -> None:
     from shoal._environments import upkeep
 
     if not 0 <= arguments.days < math.inf:
-        raise BadInput(f"--days must be zero or more, not {arguments.days:g}")
+        raise BadUsage(f"--days must be zero or more, not {arguments.days:g}")
     seconds = 0 if arguments.all else arguments.days * _DAY
     upkeep.remove_remains(folder)
     found = upkeep.all_stored(folder)

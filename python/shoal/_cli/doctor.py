@@ -4,11 +4,11 @@ import argparse
 import shutil
 import subprocess
 
+from shoal._cli import _common
 from shoal._diagnose import report
 from shoal._diagnose.runs import find_run
 from shoal._diagnose.state import State
 from shoal._diagnose.verdict import verdict_of
-from shoal.cli import _common
 
 SUMMARY = "Say what holds a run up, or how it ended."
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from shoal.cli._options import add_options, read_options
+from shoal._cli._options import add_options, read_options
 from shoal.recipes import offline
 
 SUMMARY = "Train a policy on recorded transitions with Implicit Q-Learning or behaviour cloning."

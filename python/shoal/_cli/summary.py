@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 
+from shoal._cli import _common
 from shoal._diagnose import accounts, summary
 from shoal._diagnose.runs import find_run
-from shoal.cli import _common
 
 SUMMARY = "Show where a run's time went, by role and method."
 

@@ -1,9 +1,13 @@
-"""What the commands about runs share."""
+"""What the commands share."""
 
 import argparse
 import json
 
 from shoal._diagnose.state import Process
+
+
+class BadUsage(Exception):
+    """A command cannot be done as it was given. The message is one line, for the user."""
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from shoal.cli._options import add_options, read_options
+from shoal._cli._options import add_options, read_options
 from shoal.recipes import grpo
 
 SUMMARY = "Train a Hugging Face causal language model with GRPO, Dr. GRPO, DAPO or GSPO."

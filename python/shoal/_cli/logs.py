@@ -4,10 +4,10 @@ import argparse
 import time
 
 from shoal import _core
+from shoal._cli import _common
 from shoal._diagnose.logs import Line, Log
 from shoal._diagnose.runs import BadRun, find_run
 from shoal._diagnose.state import names
-from shoal.cli import _common
 
 SUMMARY = "Print what a run's workers wrote, in the order of time."
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 import time
 
+from shoal._cli import _common
 from shoal._diagnose.report import printable, table
 from shoal._diagnose.runs import Run, find_run
 from shoal._diagnose.state import Process, State, names, time_span
-from shoal.cli import _common
 
 SUMMARY = "Show the phase of each of a run's workers."
 

@@ -5,11 +5,10 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import shoal
-from shoal._diagnose.report import printable
-from shoal._diagnose.runs import BadRun
-from shoal.cli import (
+from shoal._cli import (
     attach,
     check,
     dashboard,
@@ -27,6 +26,9 @@ from shoal.cli import (
     trace,
     watch,
 )
+from shoal._cli._common import BadUsage
+from shoal._diagnose.report import printable
+from shoal._diagnose.runs import BadRun
 from shoal.recipes import BadInput
 
 _COMMANDS = {
@@ -53,18 +55,28 @@ _BAD_USAGE = 2  # as argparse
 _INTERRUPTED = 130  # as a shell reports SIGINT
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shoal", description="Actor meshes for RL post-training.")
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, since a flag that is added later could make a script's ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="shoal", description="Actor meshes for RL post-training.")
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         command.register(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
-    arguments = parser.parse_args(argv)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
-    except (BadInput, BadRun) as error:
+    except (BadInput, BadRun, BadUsage) as error:
         print(printable(f"shoal {arguments.command}: {error}"), file=sys.stderr)
         return _BAD_USAGE
     except BrokenPipeError:  # as from `| head`; the exit's own flush must not fail again

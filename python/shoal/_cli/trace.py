@@ -7,11 +7,11 @@ import math
 import os
 import sys
 
+from shoal._cli import _common
+from shoal._cli._common import BadUsage
 from shoal._diagnose import trace
 from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
-from shoal.cli import _common
-from shoal.recipes import BadInput
 
 SUMMARY = "Write a run's timeline as a file that Perfetto opens."
 
@@ -30,7 +30,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if not (0 <= arguments.since <= arguments.until and arguments.since < 1e9):
-        raise BadInput("--since and --until are seconds after the run's start, and --since comes first")
+        raise BadUsage("--since and --until are seconds after the run's start, and --since comes first")
     found = find_run(arguments.run)
     state, window = found.glance(), (arguments.since, arguments.until)
     if arguments.output == "-":
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         if draft != path:
             os.replace(draft, path)
     except OSError as error:
-        raise BadInput(f"could not write {path}: {error.strerror}") from None
+        raise BadUsage(f"could not write {path}: {error.strerror}") from None
     finally:
         if draft != path:
             with contextlib.suppress(OSError):

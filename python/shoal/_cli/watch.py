@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 
-from shoal.recipes import BadInput
+from shoal._cli._common import BadUsage
 
 SUMMARY = "Run an ordinary Ray job, unchanged, so that its deaths and hangs can be explained."
 
@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not command:
-        raise BadInput("give a command, as in: shoal watch -- python train.py")
+        raise BadUsage("give a command, as in: shoal watch -- python train.py")
     if shutil.which(command[0]) is None:
-        raise BadInput(f"there is no program {command[0]!r}")
+        raise BadUsage(f"there is no program {command[0]!r}")
     folder = founding.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())
     paths = [os.path.join(PACKAGE, "_watch", "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
@@ -33,4 +33,4 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         os.execvpe(command[0], command, os.environ | {FOLDER_VARIABLE: folder, "PYTHONPATH": ":".join(paths)})
     except OSError as error:
-        raise BadInput(f"could not run {command[0]!r}: {error.strerror}") from None
+        raise BadUsage(f"could not run {command[0]!r}: {error.strerror}") from None
