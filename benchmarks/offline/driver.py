@@ -58,7 +58,7 @@ def main(system: str, workload: str, result_file: str) -> None:
         seed=seed,
         steps=steps,
         log_every=WARM_UP,
-        evaluate_every=steps,
+        eval_every=steps,
         checkpoint_every=steps,
     )
     try:

@@ -51,7 +51,7 @@ def configure(options: Options) -> IQLConfig:
     # RLlib counts one batch for each call, and moves the targets once in it. Its schedules are linear.
     end = options.steps // UPDATES_IN_A_CALL * options.batch
     cosine = [[end * part // 10, options.lr * (1 + math.cos(math.pi * part / 10)) / 2] for part in range(11)]
-    model = DefaultModelConfig(fcnet_hiddens=options.hidden, fcnet_activation="relu", head_fcnet_hiddens=[])
+    model = DefaultModelConfig(fcnet_hiddens=options._hidden, fcnet_activation="relu", head_fcnet_hiddens=[])
     return (
         IQLConfig()
         .environment(observation_space=env.observation_space, action_space=env.action_space)

@@ -51,9 +51,7 @@ def alike(count, **odd):
 
 
 def test_this_machine_alone(python):
-    run = python(
-        "-c", "import sys, shoal._cli; shoal._cli.main(['check']); assert 'torch' not in sys.modules"
-    )
+    run = python("-c", "import sys, shoal._cli as c; c.main(['check']); assert 'torch' not in sys.modules")
     verdict, *_, row = run.finish().splitlines()
     assert re.fullmatch("OK: .* on this machine.", verdict)
     assert row.split()[2:5:2] == [platform.python_version(), importlib.metadata.version("torch")]

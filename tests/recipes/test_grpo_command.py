@@ -12,9 +12,9 @@ import transformers
 import shoal
 from shoal._cli import main
 from shoal.recipes import grpo
+from shoal.recipes._console import say
 from shoal.recipes.grpo import _pretrained
 from shoal.recipes.grpo._options import DEFAULT_MODEL, FALLBACK_MODEL
-from shoal.recipes.grpo._progress import say
 
 
 @pytest.fixture(autouse=True)

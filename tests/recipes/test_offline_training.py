@@ -19,7 +19,7 @@ from shoal.recipes.offline.policy import Policy
 
 STEPS = 600
 SMALL = "--env=Pendulum-v1 --learners=2 --width=16 --batch=16 --episodes=2 --final-episodes=3"
-SCHEDULE = f"--steps={STEPS} --log-every=20 --evaluate-every=50"
+SCHEDULE = f"--steps={STEPS} --log-every=20 --eval-every=50"
 
 
 @pytest.fixture(autouse=True)

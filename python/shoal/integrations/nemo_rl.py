@@ -10,6 +10,8 @@ from shoal import Error
 
 from ._channel import End, Pair, drain
 
+__all__ = ["Transport"]
+
 _TOPOLOGY = ["train_world_size", "rollout_world_size", "metadata"]
 _INTERFACE = {
     "prepare": ["self"],

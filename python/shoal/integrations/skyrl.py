@@ -28,6 +28,8 @@ from skyrl.backends.skyrl_train.inference_servers import (  # noqa: E402
 )
 from skyrl.env_vars import SKYRL_WORKER_NCCL_TIMEOUT_IN_S  # noqa: E402
 
+__all__ = ["InferenceWorker", "with_shoal"]
+
 _BUCKET_BYTES = 256 << 20
 
 

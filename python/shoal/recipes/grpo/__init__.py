@@ -7,7 +7,8 @@ from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
 from shoal.recipes._output import Output
 from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
-from shoal.recipes.grpo._progress import Result, Stopwatch
+from shoal.recipes.grpo._result import Result
+from shoal.recipes.grpo._stopwatch import Stopwatch
 from shoal.recipes.grpo._tasks import load_task
 
 __all__ = ["Options", "Result", "train"]

@@ -4,14 +4,16 @@ import contextlib
 import shlex
 
 import shoal
+from shoal.recipes._console import say
 from shoal.recipes._needs import require_device
 from shoal.recipes._output import Checkpoint, Output
 from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._progress import Result, Stopwatch, say
 from shoal.recipes.grpo._report import Report
+from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._roles import spawn_roles
+from shoal.recipes.grpo._stopwatch import Stopwatch
 from shoal.recipes.grpo._tasks import Task
 from shoal.recipes.grpo._trainer import Trainer
 

@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Self
 
+from shoal.recipes._console import say, warn
 from shoal.recipes._metrics import Metrics, StepLog
 from shoal.recipes.grpo._judge import Scores
 from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
-from shoal.recipes.grpo._progress import Result, Stopwatch, say, warn
 from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._stopwatch import Stopwatch
 
 _PHASES = "push", "sample", "reward", "train"  # of a step's line, which comes before its own push
 

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import shoal
 from shoal import weights
+from shoal.recipes._console import warn
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._progress import warn
 from shoal.recipes.grpo._prompt_file import Problem
 from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._sampler import Sampler

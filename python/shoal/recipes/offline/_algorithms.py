@@ -25,9 +25,9 @@ class Batch(NamedTuple):
 class IQL:
     def __init__(self, spaces: Spaces, options: Options, device: torch.device, share: float) -> None:
         self.options = options
-        self.policy = policy_network(spaces, options.hidden).to(device)
-        self.q = TwinQ(spaces, options.hidden).to(device)
-        self.value = Value(spaces, options.hidden).to(device)
+        self.policy = policy_network(spaces, options._hidden).to(device)
+        self.q = TwinQ(spaces, options._hidden).to(device)
+        self.value = Value(spaces, options._hidden).to(device)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self._target_weights = flatten(self.target_q)
         self._value_adam = Adam(self.value, share=share)
@@ -60,7 +60,7 @@ class IQL:
 class BC:
     def __init__(self, spaces: Spaces, options: Options, device: torch.device, share: float) -> None:
         self.options = options
-        self.policy = policy_network(spaces, options.hidden).to(device)
+        self.policy = policy_network(spaces, options._hidden).to(device)
         self._adam = Adam(self.policy, share=share)
 
     def update(self, batch: Batch, step: int) -> dict[str, Tensor]:

@@ -12,11 +12,11 @@ _AT_ONCE = 10  # episodes that share each pass through the network
 
 class Evaluator:
     def __init__(self, env: Environment, options: Options) -> None:
-        self._policy = Policy(env.spaces, options.hidden)
+        self._policy = Policy(env.spaces, options._hidden)
         self._envs = [gymnasium.make(env.spec) for _ in range(_AT_ONCE)]
 
     def weights(self) -> dict[str, Tensor]:
-        return self._policy.network.state_dict()
+        return self._policy._network.state_dict()
 
     def policy(self) -> Policy:
         return self._policy

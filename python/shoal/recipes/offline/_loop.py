@@ -8,6 +8,7 @@ import numpy as np
 
 import shoal
 from shoal import weights
+from shoal.recipes._console import say
 from shoal.recipes._metrics import Metrics
 from shoal.recipes._needs import require_device
 from shoal.recipes._output import Output
@@ -16,7 +17,7 @@ from shoal.recipes.offline._data.dataset import Dataset
 from shoal.recipes.offline._evaluator import Evaluator
 from shoal.recipes.offline._learner import Learner
 from shoal.recipes.offline._options import Options
-from shoal.recipes.offline._progress import Progress, say
+from shoal.recipes.offline._progress import Progress
 from shoal.recipes.offline._result import Result
 
 _CURVES = {"return": "during training", "final_return": "at the end", "data_return": "the data's mean"}
@@ -48,7 +49,7 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
                 with shoal.uninterrupted():
                     progress.training(step, learners.all(Learner.train)(until=step))
                 progress.wait_for_learners()
-                if _is_due(step, options.evaluate_every, options):
+                if _is_due(step, options.eval_every, options):
                     progress.wait_for_all()  # or the push could hold the learners past a SIGTERM's grace
                     channel.push().result()
                     progress.evaluating(step, play(episode_seeds(options, options.episodes)))
@@ -64,7 +65,7 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
 
         channel.push().result()  # a run that is resumed at its last step has made none
         with output.publishing("policy") as folder:
-            evaluators[0].one(Evaluator.policy)().result().save(folder)
+            evaluators[0].one(Evaluator.policy)().result()._save(folder)
         returns = play(episode_seeds(options, options.final_episodes))
         progress.evaluating(options.steps, returns, "final_return")
         progress.wait_for_all()
@@ -92,7 +93,7 @@ def _is_due(step: int, period: int, options: Options) -> bool:
 
 def _pauses(step: int, options: Options) -> Iterator[int]:
     """The steps after this one at which the driver has something to do."""
-    periods = options.log_every, options.evaluate_every, options.checkpoint_every or options.steps
+    periods = options.log_every, options.eval_every, options.checkpoint_every or options.steps
     while step < options.steps:
         step = min(options.steps, *(step + period - step % period for period in periods))
         yield step

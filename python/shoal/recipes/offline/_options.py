@@ -54,7 +54,7 @@ class Options(Settings):
     log_every: int = option(
         250, "updates in a call to the learners, and a line of metrics", least=1, free=True
     )
-    evaluate_every: int = option(1000, "updates between evaluations", with_data=5000, least=1, free=True)
+    eval_every: int = option(1000, "updates between evaluations", with_data=5000, least=1, free=True)
     checkpoint_every: int = option(
         5000, "updates between checkpoints; 0 for one only at SIGTERM", least=0, free=True
     )
@@ -62,7 +62,7 @@ class Options(Settings):
     final_episodes: int = option(100, "episodes in the evaluation at the end", least=1, free=True)
 
     @property
-    def hidden(self) -> list[int]:
+    def _hidden(self) -> list[int]:
         return [self.width] * self.depth
 
     def __post_init__(self) -> None:

@@ -5,11 +5,8 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import shoal
+from shoal.recipes._console import say
 from shoal.recipes._metrics import Metrics
-
-
-def say(line: str) -> None:
-    print(line, flush=True)
 
 
 class _Awaited(NamedTuple):

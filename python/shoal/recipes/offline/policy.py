@@ -27,7 +27,7 @@ class Policy:
 
     def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
         self._spaces, self._hidden = spaces, list(hidden)
-        self.network = policy_network(spaces, hidden)
+        self._network = policy_network(spaces, hidden)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -37,19 +37,19 @@ class Policy:
             if description["version"] != _VERSION:
                 raise ValueError(f"its format is version {description['version']}, and this Shoal reads 1")
             policy = cls(Spaces(**description["spaces"]), description["hidden"])
-            policy.network.load_state_dict(safetensors.torch.load_file(Path(folder, _WEIGHTS)))
+            policy._network.load_state_dict(safetensors.torch.load_file(Path(folder, _WEIGHTS)))
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             raise BadInput(f"cannot load a policy from {folder}: {' '.join(str(error).split())}") from error
         return policy
 
-    def save(self, folder: Path) -> None:
+    def _save(self, folder: Path) -> None:
         description = {
             "version": _VERSION,
             "hidden": self._hidden,
             "spaces": dataclasses.asdict(self._spaces),
         }
         (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
-        (folder / _WEIGHTS).write_bytes(safetensors.torch.save(self.network.state_dict()))
+        (folder / _WEIGHTS).write_bytes(safetensors.torch.save(self._network.state_dict()))
 
     def act(self, observation: Array | Mapping[str, Array]) -> Any:
         """An action for `env.step`."""
@@ -58,4 +58,4 @@ class Policy:
     def act_on_each(self, observations: Sequence[Array | Mapping[str, Array]]) -> Array:
         rows = np.stack([self._spaces.flatten(observation) for observation in observations])
         with torch.no_grad():
-            return self._spaces.to_env(self.network.likeliest(torch.from_numpy(rows)).numpy())
+            return self._spaces.to_env(self._network.likeliest(torch.from_numpy(rows)).numpy())
