@@ -5,7 +5,7 @@
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
 #   make test-restricted   the Python tests as an ordinary user, with process_vm_readv denied
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
-#   make lint        ruff, mypy, clang-format and clang-tidy
+#   make lint        ruff, mypy, import-linter, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
 #   make bench-hosts calls and pushes between test hosts; needs root
@@ -128,6 +128,7 @@ lint-python: $(STAMPS)/llm $(STAMPS)/test.txt $(STAMPS)/lint.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 lint-format: $(STAMPS)/lint.txt
 	@echo clang-format
