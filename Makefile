@@ -128,7 +128,7 @@ lint-python: $(STAMPS)/llm $(STAMPS)/test.txt $(STAMPS)/lint.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
-	PYTHONPATH=python $(BIN)/lint-imports --no-cache
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 
 lint-format: $(STAMPS)/lint.txt
 	@echo clang-format

@@ -1,18 +1,46 @@
-"""The Python blocks of a page are one program, which must run."""
+"""A page's programs run, its links lead somewhere, and its commands exist."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from shoal._cli import make_parser
+
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+
+
+def blocks_of(page, language):
+    return [text for kind, text in BLOCK.findall((ROOT / page).read_text()) if kind == language]
+
+
+def prose_of(file):
+    return BLOCK.sub("", file.read_text())
+
+
+def anchors_of(file):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)$", prose_of(file), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """The file and the anchor of each link within the repository."""
+    file = ROOT / page
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "code", prose_of(file))):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            yield (file.parent / path).resolve() if path else file, anchor
 
 
 def run_blocks(page, folder):
     """Returns the program and its output."""
-    program = "\n".join(re.findall(r"^```python\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S))
+    program = "\n".join(blocks_of(page, "python"))
     assert program, f"{page} has no Python blocks"
     (folder / "page.py").write_text(program)
     ran = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
@@ -38,3 +66,30 @@ def test_the_readme_runs(tmp_path):
 def test_a_page_prints_what_its_comments_say(page, tmp_path):
     program, output = run_blocks(page, tmp_path)
     assert output.splitlines() == re.findall(r"^ *print\(.*\)  # (.*)$", program, re.M)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links_of(page)
+        if not file.exists() or (anchor and anchor not in anchors_of(file))
+    ]
+    assert broken == []
+
+
+def test_every_page_is_linked_from_another():
+    linked = {file for page in PAGES for file, _ in links_of(page) if file != ROOT / page}
+    assert [page for page in PAGES[1:] if (ROOT / page).resolve() not in linked] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_make_targets_exist(page):
+    for line in "".join(blocks_of(page, "sh")).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["shoal"]:
+            make_parser().parse_args(words[1:])
+    targets = " ".join(re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.M)).split()
+    named = re.findall(r"`make\s([a-z-]+)", prose_of(ROOT / page))
+    named += re.findall(r"^(?:\S+=\S+ )?make ([a-z-]+)", "".join(blocks_of(page, "sh")), re.M)
+    assert set(named) - set(targets) == set()
