@@ -17,7 +17,7 @@ _blocks: list[bool] = []  # uninterrupted ones that the main thread is in, and w
 def watch(grace: float) -> None:
     """Leaves alone a handler of the program's own."""
     _graces.append(grace)
-    if _on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _give_notice):
+    if on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _give_notice):
         signal.signal(signal.SIGTERM, _give_notice)
         _core.bound_sigterm(round(max(_graces) * 1e9))
 
@@ -30,7 +30,7 @@ def unwatch(grace: float) -> None:
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """`Terminated` is raised at the end of this block, not inside it. The grace period runs meanwhile."""
-    if not _on_main_thread():
+    if not on_main_thread():
         yield
         return
     _blocks.append(False)
@@ -42,11 +42,11 @@ def uninterrupted() -> Iterator[None]:
 
 
 def _restore_if_unused() -> None:
-    if not _graces and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _give_notice:
+    if not _graces and on_main_thread() and signal.getsignal(signal.SIGTERM) is _give_notice:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 

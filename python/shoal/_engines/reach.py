@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from .._network.addresses import OVERRIDE
 from .._network.handshake import Unreachable, connect
 from .._roles.host import Host, ThisHost, on_each
+from .._words import first_few
 
 _MOST_SHOWN = 10
 
@@ -25,9 +26,8 @@ def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
 
 def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) -> None:
     if troubles := troubles_between(pairs):
-        more = [f"and {len(troubles) - _MOST_SHOWN} more"] if troubles[_MOST_SHOWN:] else []
         hint = f"Look for a firewall, or choose another network with {OVERRIDE}."
-        raise Unreachable("\n  ".join([f"{purpose}:", *troubles[:_MOST_SHOWN], *more, hint]))
+        raise Unreachable("\n  ".join([f"{purpose}:", *first_few(troubles, _MOST_SHOWN), hint]))
 
 
 def knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:

@@ -116,9 +116,7 @@ def _refuse_conflicts(role: Role, options: Options) -> None:
         option = "hosts" if role.hosts else "ray"
         raise ValueError(f"a mesh beside '{role.beside.name}' is on its hosts, so it takes no {option}=")
     if role.preload and any(role.wrappers):
-        raise ValueError(
-            "preloaded workers are forks, which no wrapper can start; leave out preload= for now"
-        )
+        raise ValueError("preloaded workers are forks, which no wrapper can start; leave out one of the two")
     if role.gpus:
         refuse_masks(role)
 

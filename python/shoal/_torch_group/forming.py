@@ -15,6 +15,7 @@ from .._markers import each
 from .._mesh import Mesh, checked_seconds
 from .._network.addresses import in_words
 from .._roles.host import Host, ThisHost
+from .._words import first_few
 from . import member
 from .member import Member, Rendezvous
 
@@ -139,8 +140,7 @@ def _check_reach(members: Sequence[Member], hosts: Sequence[Host]) -> None:
 
 
 def _few(names: Sequence[str], between: str = ", ") -> str:
-    more = [f"and {len(names) - _MOST_NAMED} more"] if names[_MOST_NAMED:] else []
-    return between.join([*names[:_MOST_NAMED], *more])
+    return between.join(first_few(names, _MOST_NAMED))
 
 
 def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -102,10 +102,10 @@ def checked(setting: Field[Any], value: Any) -> object:
     return Path(value).expanduser() if wanted is Path else str(value)
 
 
-def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = repr) -> str:
+def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
     close = difflib.get_close_matches(word, list(known), n=1)
-    return f". Did you mean {spell(close[0])}?" if close else ""
+    return f". Did you mean {close[0]!r}?" if close else ""
 
 
 def _alternatives(setting: Field[Any]) -> tuple[Any, ...]:

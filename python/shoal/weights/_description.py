@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from .. import _arrays, _core
 from .._errors import Error
+from .._words import first_few
 from ._shards import Held
 
 if TYPE_CHECKING:
@@ -141,9 +142,8 @@ def share_tables(ends: Sequence[Description]) -> list[Description]:
 
 
 def refuse(faults: Sequence[str], source: str, target: str) -> NoReturn:
-    lines = [f"  {fault}" for fault in faults[:_MOST_FAULTS_SHOWN]]
-    more = [f"  and {len(faults) - len(lines)} more"] if len(faults) > len(lines) else []
-    raise Error("\n".join([f"cannot connect {source} to {target}:", *lines, *more]))
+    lines = first_few(faults, _MOST_FAULTS_SHOWN)
+    raise Error("\n  ".join([f"cannot connect {source} to {target}:", *lines]))
 
 
 def _everything(offers: Sequence[Inventory]) -> Inventory:

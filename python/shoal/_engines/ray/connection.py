@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from ..._errors import Error
+from ..._termination import on_main_thread
 
 # Ray takes these in native code, and resets them when it disconnects.
 _SIGNALS = ("SIGTERM", "SIGSEGV", "SIGILL", "SIGFPE", "SIGABRT", "SIGBUS", "SIGTRAP")
@@ -39,7 +40,7 @@ def join() -> None:
             with _process_kept(), _as_no_cluster():
                 ray.init(address=address, logging_level=logging.WARNING)
             _is_ours = True
-        elif _on_main_thread() and _is_rays(handler := signal.getsignal(signal.SIGTERM)):
+        elif on_main_thread() and _is_rays(handler := signal.getsignal(signal.SIGTERM)):
             # Shoal would take it for the program's own, and give no notice.
             _rays_handler = handler
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -55,7 +56,7 @@ def leave() -> None:
         if _is_ours:
             with _process_kept():
                 ray.shutdown()
-        if _rays_handler and _on_main_thread() and _is_shoals(signal.getsignal(signal.SIGTERM)):
+        if _rays_handler and on_main_thread() and _is_shoals(signal.getsignal(signal.SIGTERM)):
             signal.signal(signal.SIGTERM, _rays_handler)
         _is_ours, _rays_handler = False, None
 
@@ -114,7 +115,7 @@ def _process_kept() -> Iterator[None]:
             os.environ["PYTHONBREAKPOINT"] = debugger
         if not dumps_faults:
             faulthandler.disable()
-        if handler is not None and _on_main_thread():
+        if handler is not None and on_main_thread():
             signal.signal(signal.SIGTERM, handler)
         for number, action in actions.items():
             sigaction(number, action, None)
@@ -126,7 +127,3 @@ def _is_rays(handler: object) -> bool:
 
 def _is_shoals(handler: object) -> bool:
     return handler == signal.SIG_DFL or getattr(handler, "__module__", "").startswith("shoal.")
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

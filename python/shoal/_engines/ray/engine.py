@@ -18,6 +18,7 @@ from ..._errors import PlacementError
 from ..._roles.host import Host
 from ..._roles.placement import Ledger, Seat
 from ..._roles.role import Role
+from ..._words import first_few
 from ..engine import Engine, Grant
 from ..fleet import Fleet
 from . import connection, groups, on_node
@@ -261,5 +262,4 @@ def _ask_of(mesh: str, role: Role) -> Ask:
 
 
 def _listed(lines: list[str]) -> str:
-    more = [f"and {len(lines) - _HOSTS_SHOWN} more"] if len(lines) > _HOSTS_SHOWN else []
-    return "".join(f"\n  {line}" for line in [*lines[:_HOSTS_SHOWN], *more])
+    return "".join(f"\n  {line}" for line in first_few(lines, _HOSTS_SHOWN))

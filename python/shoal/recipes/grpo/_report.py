@@ -13,6 +13,7 @@ from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._stopwatch import Stopwatch
 
 _PHASES = "push", "sample", "reward", "train"  # of a step's line, which comes before its own push
+_TAIL = 32  # characters shown of a prompt or a completion
 
 
 class Report:
@@ -116,6 +117,6 @@ class Report:
         return f"{score:.1%}" if self._options.reward in BUILT_IN_REWARDS else f"{score:.3f}"
 
 
-def _tail(prompt: str | list[dict[str, str]], width: int = 32) -> str:
+def _tail(prompt: str | list[dict[str, str]]) -> str:
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return repr(text if len(text) <= width else "..." + text[-width:])
+    return repr(text if len(text) <= _TAIL else "..." + text[-_TAIL:])
