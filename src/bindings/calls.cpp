@@ -238,14 +238,16 @@ void bind_calls(nb::module_& module) {
 
   nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
 
-  nb::class_<recorder::Event>(module, "Span").def_ro("id", &recorder::Event::id);
+  nb::class_<rpc::Span>(module, "Span").def_prop_ro("id", [](const rpc::Span& self) {
+    return self.event.id;
+  });
 
   nb::class_<PyNode>(module, "Node")
       .def("begin_span",
            [](const PyNode& self, const nb::bytes& name, std::uint32_t guest, std::uint64_t parent) {
              return self.node.get()->caller().begin_span({name.c_str(), name.size()}, guest, parent);
            })
-      .def("end_span", [](const PyNode& self, const recorder::Event& span,
+      .def("end_span", [](const PyNode& self, const rpc::Span& span,
                           bool raised) { self.node.get()->caller().end_span(span, raised); })
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,

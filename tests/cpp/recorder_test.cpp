@@ -95,10 +95,20 @@ TEST_F(RecorderTest, AConcurrentReaderSeesOrCountsEveryEventInOrder) {
   }
 }
 
+TEST_F(RecorderTest, ShowsAsManyOpenEventsAsThereIsRoomFor) {
+  std::vector<std::size_t> shown;
+  for (std::uint64_t id = 0; id <= limits::kShownOpenEvents; ++id) shown.push_back(writer.begin({.id = id}));
+  EXPECT_EQ(reader.open_events().size(), limits::kShownOpenEvents);
+  for (const std::size_t place : std::span(shown).subspan(1)) writer.end(place, {});
+  writer.begin({.id = 1000});
+  const std::vector<Event> open = reader.open_events();
+  ASSERT_EQ(open.size(), 2U);
+  EXPECT_EQ(std::pair(open[0].id, open[1].id), std::pair(0UL, 1000UL));
+}
+
 TEST_F(RecorderTest, TotalsCountWhatTheRingHasLost) {
   constexpr std::size_t kCalls = 2 * limits::kRecorderEvents;
   for (std::size_t call = 1; call < kCalls; ++call) finish(Kind::kStream, "talk");
-  finish(Kind::kStream, "talk", Outcome::kOpen);
   finish(Kind::kStream, "talk", Outcome::kRaised);
   finish(Kind::kPush, "push", Outcome::kPaused);
   const std::vector<recorder::Total> totals = reader.totals();

@@ -333,12 +333,10 @@ TEST_F(RunTest, AKilledWorkersRecordEndsWithWhatItWasRunning) {
   ::kill(pid, SIGKILL);
   failure(blocked.call);
   close();
-  const std::string record = sys::read_file(folder / "worker-1.events").value();
-  ASSERT_GE(record.size(), sizeof(recorder::FileHeader) + (2 * sizeof(recorder::Event)));
-  recorder::Event last;
-  std::memcpy(&last, &record[record.size() - sizeof last], sizeof last);
-  EXPECT_EQ(last.outcome, recorder::Outcome::kOpen);
-  EXPECT_EQ(last.id, blocked.call->id());
+  EXPECT_EQ(sys::read_file(folder / "worker-1.events").value().size(),
+            sizeof(recorder::FileHeader) + sizeof(recorder::Event));
+  EXPECT_TRUE(has(sys::read_file(folder / "state.json").value(),
+                  "\"id\":" + std::to_string(blocked.call->id()) + ",\"parent\":0"));
 }
 
 TEST_F(RunTest, AProgramThatCannotStartFailsItsCalls) {

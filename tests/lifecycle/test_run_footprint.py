@@ -9,7 +9,7 @@ import pytest
 import shoal
 
 EVENT = struct.Struct("<16xQQ12xB7xB43s")
-OPEN, RETURNED, RAISED = 1, 2, 3
+RETURNED, RAISED = 2, 3
 CALL, SEND = 1, 6
 
 
@@ -111,15 +111,17 @@ def test_the_run_folder_records_meshes_and_calls_even_of_a_killed_worker(check, 
         ("inner", {"dp": 1}),
         ("outer", {"rank": 1}),
     ]
-    ids = {
-        worker["mesh"]: worker["id"] for worker in json.loads((folder / "state.json").read_text())["workers"]
+    workers = {
+        worker["mesh"]: worker for worker in json.loads((folder / "state.json").read_text())["workers"]
     }
-    inner, outer = (events_in(folder / f"worker-{ids[mesh]}.events") for mesh in ("inner", "outer"))
+    inner, outer = (events_in(folder / f"worker-{workers[mesh]['id']}.events") for mesh in ("inner", "outer"))
     method, _, relay, _ = events_in(folder / "driver.events", SEND)[-1]
     assert method == "relay"
     assert outer[-1][:3] == ("relay", RAISED, relay)
     runs = [(what, parent) for method, what, _, parent in inner if method == "run"]
-    assert runs[-2:] == [(RETURNED, relay), (OPEN, relay)]
+    assert runs == [(RETURNED, relay)]
+    (cut_off,) = workers["inner"]["open"]
+    assert (cut_off["name"], cut_off["parent"]) == ("run", relay)
 
 
 def test_a_runs_folder_that_cannot_be_made_is_one_clear_error(tmp_path, monkeypatch):

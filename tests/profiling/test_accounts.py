@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+import shoal
 from shoal._diagnose.lookout import Lookout
 from shoal._diagnose.runs import find_run
 from shoal._diagnose.timeline import bars_of
@@ -76,7 +77,7 @@ def test_totals_are_exact_when_the_timeline_cannot_keep_every_call(check, termin
     state = run.status()
     bars = bars_of(run, state, state.latest[0])
     assert {bar.outcome for bar in bars} == {"returned"}
-    assert sum(bar.id / 2 if bar.kind == "gap" else 1 for bar in bars) == pytest.approx(100_001, abs=100)
+    assert sum(bar.id if bar.kind == "gap" else 1 for bar in bars) == 100_001
 
 
 def test_overlapping_calls_a_guest_and_a_paused_stream_are_not_counted_twice(check, terminal):
@@ -113,7 +114,7 @@ def test_the_summary_names_the_straggler_and_keeps_names_as_text(drive, terminal
     driver = drive(
         """
         def step():
-            with shoal.span("\\x1b]0;title\\x07load\\nfake \\udcff"):
+            with shoal.span("\\x1b]0;title\\x07load\\nfake \\udcff\\u202e"):
                 time.sleep(1 if shoal.context().rank == 2 else 0.01)
 
         spawn(4, name="trainer").all(Actor.run)(step).result()
@@ -125,7 +126,7 @@ def test_the_summary_names_the_straggler_and_keeps_names_as_text(drive, terminal
     rows = [line for line in driver.stderr.splitlines() if "rank 2: " in line]
     assert [row.split()[1] for row in rows] == ["run()", "span"]
     assert "fake" in rows[1]
-    assert not set(driver.stderr) & set("\x1b\x07")
+    assert not set(driver.stderr) & set("\x1b\x07\u202e")
 
 
 def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, runs):
@@ -182,20 +183,88 @@ def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, r
 
 def test_a_window_has_the_calls_that_overlap_it_even_one_that_began_before(drive, runs):
     driver = drive("""
+        def hang():
+            with shoal.span("epoch"):
+                for _ in range(10_000):
+                    with shoal.span("batch"):
+                        pass
+                forever("in")
+
         mesh = spawn()
         for _ in range(20):
             mesh.one(Actor.run)(time.sleep, 0.01).result()
-        mesh.one(Actor.run)(forever, "in").result()
+        print("sent", flush=True)
+        input()
+        mesh.one(Actor.run)(hang).result()
     """)
+    driver.expect("sent")
+    look_until(bool)  # which drains the ring
+    driver.send()
     driver.expect("in")
-    sight = look_until(lambda sight: sight.state.latest[0].call_seconds > 1.5)
+    sight = look_until(lambda sight: min(total["since_last"] for total in sight.state.latest[0].totals) > 0.2)
     run, state, worker = sight.run, sight.state, sight.state.latest[0]
     every = [bar for bar in bars_of(run, state, worker) if bar.kind == "call"]
     assert [bar.outcome for bar in every] == ["returned"] * 20 + ["open"]
     assert bars_of(run, state, worker, every[4].end - 0.001, every[9].start + 0.001) == every[4:10]
     for process, kind in (worker, "call"), (state.driver, "wait"):
-        (bar,) = bars_of(run, state, process, run.age(state) - 0.1)
+        bar, *inside = bars_of(run, state, process, run.age(state) - 0.1)
+        assert [span.name for span in inside] == ["epoch"] * (process is worker)
         assert (bar.kind, bar.name, bar.outcome, bar.id) == (kind, "run", "open", every[-1].id)
+
+
+def test_a_healthy_run_of_uneven_work_has_no_findings(drive, runs):
+    driver = drive("""
+        import asyncio
+
+        class Server:
+            async def serve(self):
+                await asyncio.Event().wait()
+            async def answer(self): pass
+            def talk(self):
+                with shoal.span("talking"):
+                    while True:
+                        yield time.sleep(0.01)
+            def other(self):
+                with shoal.span("other"):
+                    pass
+
+        def spin():
+            while True:
+                pass
+
+        earlier = spawn(2, name="again")
+        earlier[0].one(Actor.run)(time.sleep, 1).result()
+        earlier.stop()
+        for mesh in spawn(name="again"), (trainer := spawn(name="trainer")):
+            mesh.one(Actor.run)(int).result()
+        env, server = spawn(name="env"), cluster.spawn(Server)()
+        guest = cluster.spawn(Actor, name="guest", inside=spawn(name="home"))()
+        trainer.one(Actor.run)(spin), guest.one(Actor.run)(spin), server.one(Server.serve)()
+        next(stream := iter(server.stream(Server.talk)()))
+        print("going", flush=True)
+        while True:
+            env.one(Actor.run)(time.sleep, 0.1).result()
+            list(shoal.as_completed([server.one(Server.answer)(), server.one(Server.other)()]))
+    """)
+    driver.expect("going")
+    sight = look_until(lambda sight: sum(worker.call_seconds > 11 for worker in sight.state.latest) == 3)
+    assert sight.findings == [], driver.stderr
+    busy = {role.name: role.busy for role in sight.roles}
+    assert busy["guest"] > 0.5 > busy["home"]
+    (server,) = (worker for worker in sight.state.latest if worker.mesh == "server")
+    bars = bars_of(sight.run, sight.state, server)
+    calls = {bar.id for bar in bars if (bar.kind, bar.name) == ("call", "other")}
+    assert next(bar.parent for bar in bars if (bar.kind, bar.name) == ("span", "other")) in calls
+    assert ("wait", "") in {
+        (bar.kind, bar.name) for bar in bars_of(sight.run, sight.state, sight.state.driver)
+    }
+
+
+def test_a_span_that_is_misused_says_how_to_use_it(runs):
+    with pytest.raises(TypeError, match="no decorator"):
+        shoal.span("load")(print)
+    with shoal.start(), (once := shoal.span("load")), pytest.raises(RuntimeError, match="open already"), once:
+        pass
 
 
 def test_a_deadlock_is_found_without_a_signal_to_any_worker(drive, runs):
@@ -278,7 +347,8 @@ def test_records_open_wherever_they_were_cut(drive, terminal, runs):
     run = find_run(None)
     (folder,) = runs.iterdir()
     look_until(lambda _: usage_of(run) and (folder / "state.json").read_text().count('"open_calls":1') == 2)
-    look_until(lambda sight: sight.state.latest[0].call_seconds > 1.1)
+    saved = folder / "state.json"
+    look_until(lambda _: json.loads(saved.read_text())["workers"][0]["call_seconds"] > 4)
     for sent in signal.SIGSTOP, signal.SIGKILL:
         for process in driver.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -290,6 +360,7 @@ def test_records_open_wherever_they_were_cut(drive, terminal, runs):
     worker = state.latest[0]
     calls = [bar.outcome for bar in bars_of(run, state, worker) if bar.kind == "call"]
     assert calls == ["returned", "cut off"]
+    assert worker.busy_seconds > 4
     for file in folder / f"worker-{worker.id}.events", folder / "host-0.usage":
         whole = file.read_bytes()
         for size in range(len(whole) + 1):

@@ -54,14 +54,12 @@ def roles_of(run: Run, state: State) -> list[Role]:
     guests = _guests_of(run)
     lives: dict[str, list[tuple[Process, float]]] = {}
     for _, worker in sorted(state.workers.items()):
-        of_guests: dict[str, float] = {}
-        for total in worker.totals:
-            if total["guest"] in guests and events.KINDS.get(total["kind"]) in events.CALL_KINDS:
-                name = guests[total["guest"]]
-                of_guests[name] = of_guests.get(name, 0) + _time_in(total)
-        own = max(0.0, worker.busy_seconds - sum(of_guests.values()))
-        for name, seconds in {worker.mesh: own, **of_guests}.items():
-            lives.setdefault(name, []).append((worker, min(seconds, worker.busy_seconds)))
+        by_name: dict[str, float] = {}
+        for guest, seconds in worker.busy_by_guest().items():
+            name = guests.get(guest, worker.mesh)
+            by_name[name] = by_name.get(name, 0) + seconds
+        for name, seconds in by_name.items():
+            lives.setdefault(name, []).append((worker, seconds))
 
     driver = state.driver
     roles = [Role("", 1, None, _share(driver.age - driver.waited_seconds, driver.age))]
@@ -90,8 +88,8 @@ def methods_of(run: Run, state: State) -> list[Method]:
             moving=sum(total["moving"] for _, total in parts),
             running=sum(total["running"] for _, total in parts),
             longest=max(total["longest"] for _, total in parts),
-            # Rank 0 of a constructor or a push often has more to do, and everyone waits for it.
-            straggler=_straggler_among(parts, least) if topic[2] in ("call", "stream", "span") else None,
+            # Rank 0 of a constructor or a push often has more to do, and a stream's time may have no end yet.
+            straggler=_straggler_among(parts, least) if topic[2] in ("call", "span") else None,
         )
         for topic, parts in topics.items()
     ]
@@ -110,7 +108,10 @@ def totals_in(run: Run, state: State) -> Iterator[tuple[str, Process, _Total]]:
 
 def _straggler_among(parts: list[tuple[Process, _Total]], least_lost: float) -> Straggler | None:
     by_rank: dict[int, tuple[int, int, float]] = {}
+    newest = max((process.spawn, total["guest"]) for process, total in parts)
     for process, total in parts:  # a rank's workers come in the order of their lives
+        if (process.spawn, total["guest"]) != newest:
+            continue
         _, calls, seconds = by_rank.get(process.rank, (0, 0, 0.0))
         by_rank[process.rank] = process.id, calls + total["calls"], seconds + _time_in(total)
     means = {rank: seconds / calls for rank, (_, calls, seconds) in by_rank.items() if calls}

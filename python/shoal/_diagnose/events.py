@@ -9,8 +9,9 @@ from typing import BinaryIO
 from .._errors import Error
 
 KINDS = dict(enumerate(["call", "constructor", "stream", "push", "span", "send", "wait", "gap"], 1))
-OUTCOMES = dict(enumerate(["open", "returned", "raised", "paused"], 1))
+OUTCOMES = {2: "returned", 3: "raised", 4: "paused"}
 CALL_KINDS = ("call", "constructor", "stream", "push")
+CALL_NUMBERS = {number for number, kind in KINDS.items() if kind in CALL_KINDS}
 
 Event = tuple[int, int, int, int, float, float, float, int, int, int, bytes]
 """Start, length, id, parent, queued, unpacking, packing, outcome, guest, kind and name."""
@@ -19,7 +20,6 @@ _MAGIC, _VERSION = b"SHOALREC", 2
 _HEADER = struct.Struct("<8sII")
 _EVENT = struct.Struct("<qqQQfffB3xIB43s")
 _LATEST = 1024
-_EARLIER = 64
 
 
 class OtherFormat(Error):
@@ -27,13 +27,9 @@ class OtherFormat(Error):
 
 
 def read(folder: str, process: int, since_ns: int | None = None) -> Iterator[Event]:
-    """In the order of their ends, where one that is open ends as it starts.
-
-    Some from before `since_ns` come too, since they may still be open.
-    """
+    """In the order of their ends."""
     for file, count in _files(folder, process):
-        first = 0 if since_ns is None else _first_to_end(file, count, since_ns) - _EARLIER
-        yield from _events(file, max(0, first), count)
+        yield from _events(file, 0 if since_ns is None else _first_to_end(file, count, since_ns), count)
 
 
 def latest_ends(folder: str, worker: int) -> dict[int, bool]:
@@ -42,7 +38,7 @@ def latest_ends(folder: str, worker: int) -> dict[int, bool]:
     try:
         for file, count in _files(folder, worker):
             for _, _, call, *_, outcome, _, kind, _ in _events(file, max(0, count - _LATEST), count):
-                if KINDS.get(kind) in CALL_KINDS and OUTCOMES.get(outcome) in ("returned", "raised"):
+                if kind in CALL_NUMBERS and OUTCOMES.get(outcome) in ("returned", "raised"):
                     ends[call] = OUTCOMES[outcome] == "raised"
     except OtherFormat:
         return {}

@@ -5,21 +5,24 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from . import events
 from .accounts import Method, Role, methods_of, roles_of
+from .events import CALL_NUMBERS
 from .runs import BadRun, Run, read_record
-from .stall import STALL_FILE
+from .stall import STALL_FILE, SavedStall
 from .state import Process, State, fine_span, names, time_span
 from .verdict import Verdict, grouped, verdict_of
 
 # A call is judged only once its worker's recent CPU use is all from that call.
 _STEADY_SECONDS = 2.0
-# It is overdue after this many times the longest before it, or if it is the first, once it has slept so long.
+# It is overdue after some times the longest before it, or with too few to go by, once it has slept so long.
+_KNOWN_AFTER_CALLS = 3
 _OVERDUE_TIMES = 3
 _OVERDUE_SECONDS = 5.0
 _FIRST_SLEEP_SECONDS = 10.0
 _HANGS = ("silent-host", "deadlock", "stopped", "abandoned", "unresponsive")
 _MOST_OF_A_KIND = 3
+
+_Topic = tuple[int, int, str]  # the spawn, the guest and the method
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Lookout:
         if state.condition == "running":
             self._stand_in_for_examination(state)
         verdict, methods = verdict_of(state), methods_of(run, state)
-        hangs = [*_stalls(run, state)] or [*_hangs(state, verdict, methods)]
+        hangs = [*_stalls(run, state)] or [*_hangs(state, verdict)]
         findings = [*_deaths(state), *hangs, *_stragglers(methods)]
         findings.sort(key=lambda finding: finding.level != "fault")
         return Sight(run, state, verdict, findings, roles_of(run, state), methods)
@@ -86,45 +89,62 @@ def _deaths(state: State) -> Iterator[Finding]:
 
 def _stalls(run: Run, state: State) -> Iterator[Finding]:
     """The last stall report had stacks to go by, so it says the most, while its call is still unfinished."""
-    with contextlib.suppress(BadRun, KeyError, TypeError):
-        record = read_record(os.path.join(run.folder, STALL_FILE))
+    with contextlib.suppress(BadRun):
+        record = read_record(os.path.join(run.folder, STALL_FILE), SavedStall)
         if state.condition == "running" and record["call"] in state.calls:
             suspects = state.among(record["suspects"] or state.calls[record["call"]].missing)
             yield Finding("fault", "stall", f"At the stall report: {record['text']}", _ids(suspects))
 
 
-def _hangs(state: State, verdict: Verdict, methods: list[Method]) -> Iterator[Finding]:
+def _hangs(state: State, verdict: Verdict) -> Iterator[Finding]:
     if verdict.kind in _HANGS or verdict.kind == "breakpoint":
         level = "warning" if verdict.kind == "breakpoint" else "fault"
         yield Finding(level, "hang", verdict.text, _ids(verdict.suspects))
         return
-    longest: dict[str, float] = {}
-    for method in methods:
-        if method.kind in events.CALL_KINDS:
-            longest[method.name] = max(longest.get(method.name, 0), method.longest)
+    longest = _longest_calls(state)
     busy = [worker for worker in state.latest if worker.open_calls and worker.phase != "dead"]
-    overdue = [worker for worker in busy if _is_overdue(worker, longest.get(worker.method))]
+    overdue = [worker for worker in busy if _is_overdue(worker, longest.get(_topic_of(worker)))]
     groups = sorted(grouped(overdue, lambda worker: worker.call), key=lambda group: -group[0].call_seconds)
     for group in groups[:_MOST_OF_A_KIND]:
-        yield Finding("warning", "hang", _overdue_text(state, group, longest), _ids(group))
+        text = _overdue_text(state, group, longest.get(_topic_of(group[0])))
+        yield Finding("warning", "hang", text, _ids(group))
+
+
+def _longest_calls(state: State) -> dict[_Topic, float]:
+    longest: dict[_Topic, float] = {}
+    known = set()
+    for worker in state.workers.values():
+        for total in worker.totals:
+            topic = worker.spawn, total["guest"], total["name"]
+            if total["kind"] in CALL_NUMBERS:
+                longest[topic] = max(longest.get(topic, 0), total["longest"])
+                known.update([topic] if total["calls"] >= _KNOWN_AFTER_CALLS else [])
+    return {topic: longest[topic] for topic in known}
+
+
+def _topic_of(worker: Process) -> _Topic:
+    call = next((call for call in worker.open if call["id"] == worker.call), None)
+    return (worker.spawn, call["guest"], call["name"]) if call else (worker.spawn, 0, worker.method)
 
 
 def _is_overdue(worker: Process, longest: float | None) -> bool:
     if worker.method == "__init__":  # loading a model from a slow disk looks the same
         return False
-    if longest is None:
-        return worker.call_seconds >= _FIRST_SLEEP_SECONDS and worker.condition != "computing"
-    return worker.call_seconds >= max(_OVERDUE_SECONDS, _OVERDUE_TIMES * longest)
+    if longest is not None:
+        return worker.call_seconds >= max(_OVERDUE_SECONDS, _OVERDUE_TIMES * longest)
+    # An async loop that serves for ever is fine while other calls, or its spans, keep ending.
+    quiet = min([worker.call_seconds, *(total["since_last"] for total in worker.totals)])
+    return quiet >= _FIRST_SLEEP_SECONDS and worker.condition != "computing"
 
 
-def _overdue_text(state: State, group: list[Process], longest: dict[str, float]) -> str:
+def _overdue_text(state: State, group: list[Process], longest: float | None) -> str:
     first = max(group, key=lambda worker: worker.call_seconds)
     verb = "had" if first.has_ended else "have" if group[1:] else "has"
     text = f"{names(group)} {verb} been in {first.method}() for {time_span(first.call_seconds)}"
     text += " when the run ended" if state.condition == "ended" else ""
     text += ", using no CPU." if all(worker.condition.startswith("blocked") for worker in group) else "."
-    if first.method in longest:
-        text += f" The longest that finished took {fine_span(longest[first.method])}."
+    if longest is not None:
+        text += f" The longest that finished took {fine_span(longest)}."
     if (call := state.calls.get(first.call)) and (finished := state.among(call.finished)):
         text += f" {names(finished)} finished this one."
     return text

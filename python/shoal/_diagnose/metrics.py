@@ -17,6 +17,8 @@ from .usage import usage_of
 
 _FINDINGS = ("died", "hang", "stall", "straggler")
 
+_Counts = dict[tuple[object, ...], tuple[float, float]]  # each counter's last reading, and its value
+
 
 class RunCollector(Collector):
     """Labels stop at the mesh, so that a thousand ranks make no more series than two."""
@@ -25,12 +27,16 @@ class RunCollector(Collector):
         self._name = run.name
         self._lookout = Lookout(run)
         self._lock = threading.Lock()
+        self._counts: _Counts = {}
 
     def collect(self) -> Iterator[Metric]:
-        families = _Families(self._name)
+        with self._lock:
+            return self._collect()
+
+    def _collect(self) -> Iterator[Metric]:
+        families = _Families(self._name, self._counts)
         try:
-            with self._lock:
-                sight = self._lookout.look()
+            sight = self._lookout.look()
             _add_meshes(families, sight)
             _add_methods(families, sight)
             _add_gpus(families, sight)
@@ -42,15 +48,18 @@ class RunCollector(Collector):
 
 
 class _Families:
-    def __init__(self, run: str) -> None:
-        self._run = run
+    def __init__(self, run: str, counts: _Counts) -> None:
+        self._run, self._counts = run, counts
         self.by_name: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
 
     def gauge(self, name: str, meaning: str, value: float, /, **labels: object) -> None:
         self._add(GaugeMetricFamily, name, meaning, value, labels)
 
     def counter(self, name: str, meaning: str, value: float, /, **labels: object) -> None:
-        self._add(CounterMetricFamily, name, meaning, value, labels)
+        """A sum falls when a long-ended worker is forgotten, which Prometheus would take for a restart."""
+        before, count = self._counts.get(key := (name, *labels.values()), (0, 0))
+        self._counts[key] = value, (count := count + max(0, value - before))
+        self._add(CounterMetricFamily, name, meaning, count, labels)
 
     def _add(
         self,

@@ -69,8 +69,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _json_of(process: Process) -> dict[str, Any]:
-    found = dataclasses.asdict(dataclasses.replace(process, totals=[]))
-    del found["totals"]  # `shoal summary` has them
+    found = dataclasses.asdict(dataclasses.replace(process, totals=[], open=[]))
+    del found["totals"], found["open"]  # `shoal summary` and `shoal trace` have them
     return found | {"condition": process.condition}
 
 

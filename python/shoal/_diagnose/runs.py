@@ -8,12 +8,12 @@ import socket
 import struct
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from .. import _run_folder
 from .._errors import Error
-from . import events
-from .state import Call, State
+from . import events, forms
+from .state import Call, SavedState, State
 
 _PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
 _PATIENCE_SECONDS = 10.0
@@ -23,27 +23,37 @@ class BadRun(Error):
     """There is no such run, or its files cannot be read."""
 
 
+class DeclaredMesh(TypedDict):
+    name: str
+    shape: dict[str, int]
+    guest: int
+    inside: str | None
+
+
 @dataclass(frozen=True)
-class Run:
-    folder: str
+class _SavedRun:
+    """The form of run.json."""
+
     name: str
     host: str
     pid: int
     started: float
     started_monotonic_ns: int
-    meshes: list[dict[str, Any]]
+    meshes: list[DeclaredMesh]
     command: list[str]
     interactive: bool
     stall_after: float | None
     error: str | None
 
+
+@dataclass(frozen=True)
+class Run(_SavedRun):
+    folder: str
+
     @classmethod
     def at(cls, folder: str) -> Run:
-        record = read_record(os.path.join(folder, "run.json"))
-        try:
-            return cls(folder, **{key: record[key] for key in cls.__annotations__ if key != "folder"})
-        except KeyError as error:
-            raise BadRun(f"{folder}/run.json lacks {error}") from None
+        record = read_record(os.path.join(folder, "run.json"), _SavedRun)
+        return cls(folder=folder, **{key: record[key] for key in _SavedRun.__annotations__})
 
     @property
     def id(self) -> str:
@@ -63,6 +73,13 @@ class Run:
     def examine(self) -> State:
         """With stacks, conditions and unfinished calls, as far as they can be had."""
         return self._with_calls(self._state("examine"))
+
+    def saved_state(self) -> State:
+        """The last on disk, whether or not it has an agent."""
+        path = os.path.join(self.folder, "state.json")
+        record = read_record(path, SavedState) if os.path.exists(path) else {"time": self.started}
+        condition = "lost" if self.host == socket.gethostname() else "elsewhere"
+        return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
 
     def age(self, state: State) -> float:
         """How long it had been running."""
@@ -85,13 +102,7 @@ class Run:
     def _state(self, question: str) -> State:
         if (record := self._ask(question)) is not None:
             return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
-        path = os.path.join(self.folder, "state.json")
-        record = read_record(path) if os.path.exists(path) else {"time": self.started}
-        condition = "lost" if self.host == socket.gethostname() else "elsewhere"
-        try:
-            return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise BadRun(f"{path} is damaged: {error!r}") from None
+        return self.saved_state()
 
     def _ask(self, question: str) -> dict[str, Any] | None:
         """None if it has no agent on this host."""
@@ -170,13 +181,17 @@ def find_run(wanted: str | None) -> Run:
     return (running or runs)[-1]
 
 
-def read_record(path: str) -> dict[str, Any]:
+def read_record(path: str, form: type) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             record = json.load(file)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise BadRun(f"could not read {path}: {error}") from None
     found = record.get("format") if isinstance(record, dict) else None
     if found != _run_folder.FORMAT:
-        raise BadRun(f"{path} has format {found}, and this Shoal reads format {_run_folder.FORMAT}")
+        raise BadRun(f"{path} has format {found!r:.20}, and this Shoal reads format {_run_folder.FORMAT}")
+    try:
+        forms.check(record, form)
+    except forms.Damaged as error:
+        raise BadRun(f"{path} is damaged: {error}") from None
     return dict(record)

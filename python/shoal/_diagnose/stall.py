@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from typing import TypedDict
 
 from .. import _run_folder
 from .._errors import Error
@@ -11,6 +12,12 @@ from .state import time_span
 from .verdict import verdict_of
 
 STALL_FILE = "stall.json"
+
+
+class SavedStall(TypedDict):
+    call: int | None
+    text: str
+    suspects: list[int]
 
 
 def print_report(folder: str) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from .._status import Phase
+from .events import CALL_NUMBERS
 
 T = TypeVar("T")
 
@@ -28,6 +29,31 @@ class Frame:
 
 Stack = tuple[Frame, ...]
 """Innermost first, and without Shoal's own frames."""
+
+
+class Total(TypedDict):
+    name: str
+    kind: int
+    guest: int
+    calls: int
+    raised: int
+    queued: float
+    moving: float
+    running: float
+    longest: float
+    busy: float
+    since_last: float
+
+
+class OpenEvent(TypedDict):
+    name: str
+    kind: int
+    guest: int
+    id: int
+    parent: int
+    start_ns: int
+    seconds: float
+    queued: float
 
 
 @dataclass(eq=False)
@@ -58,10 +84,10 @@ class Process:
     recent_cores: float = 0
     age: float = 0
     cpu_seconds: float = 0
-    busy_seconds: float = 0  # with a call open
     waited_seconds: float = 0  # by its main thread, for results
     waiting_seconds: float = 0  # the part of that which still lasts
-    totals: list[dict[str, Any]] = field(default_factory=list)  # by method and span
+    totals: list[Total] = field(default_factory=list)  # by method and span
+    open: list[OpenEvent] = field(default_factory=list)  # its unfinished calls and spans
     # The rest is known only from an examination.
     cores: float | None = None
     runnable: bool = False
@@ -74,10 +100,28 @@ class Process:
         stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
         return _from_record(cls, {**record, **stacks})
 
-    def grow_older(self, seconds: float) -> None:
-        """A host reports by itself only when something has changed, so it has gone on as it was."""
-        self.age += seconds
-        self.busy_seconds += seconds if self.open_calls else 0
+    @property
+    def spawn(self) -> int:
+        """The same for the ranks of one mesh, and not for those of an earlier mesh of that name."""
+        return self.origin - self.rank
+
+    @property
+    def busy_seconds(self) -> float:
+        return min(self.age, sum(self.busy_by_guest().values()))
+
+    def busy_by_guest(self) -> dict[int, float]:
+        """For how long each of its actors has had a call open. Its own is guest 0."""
+        busy, uncounted = {0: 0.0}, dict[int, float]()
+        for call in self.open:
+            if call["kind"] in CALL_NUMBERS:
+                uncounted[call["guest"]] = max(uncounted.get(call["guest"], 0), call["seconds"])
+        for total in self.totals:
+            if total["kind"] in CALL_NUMBERS:
+                guest = total["guest"]
+                busy[guest] = busy.get(guest, 0) + total["busy"]
+                if guest in uncounted:
+                    uncounted[guest] = min(uncounted[guest], total["since_last"])
+        return {guest: busy.get(guest, 0) + uncounted.get(guest, 0) for guest in busy | uncounted}
 
     @property
     def label(self) -> str:
@@ -148,6 +192,30 @@ class Call:
     @property
     def title(self) -> str:
         return f"{self.method}(), {call_name(self.number or self.id)}"
+
+
+@dataclass
+class _SavedHost:
+    name: str
+    silent: bool
+    age: float
+    workers: list[Process]
+    loss: str = ""
+    lost_for: float = 0
+
+
+class SavedState(TypedDict, total=False):
+    """The form of state.json."""
+
+    time: float
+    monotonic_ns: int
+    ending: str | None
+    driver: Process
+    workers: list[Process]
+    hosts: list[_SavedHost]
+    calls: list[Call]
+    examined_seconds: float
+    notes: list[str]
 
 
 @dataclass
@@ -240,10 +308,8 @@ def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
     for record in host["workers"]:
         worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
         worker.seconds += host["age"]
-        if not worker.has_ended and "loss" not in host and not host["silent"]:
-            worker.grow_older(host["age"])
         if "loss" in host and not worker.has_ended:
-            worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host["lost_for"]
+            worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host.get("lost_for", 0)
         yield worker
 
 

@@ -32,7 +32,7 @@ def text_of(run: Run, state: State, *, full: bool = False) -> str:
     heading = f"Run {run.name} {'has taken' if state.condition == 'running' else 'took'} {time_span(age)}."
     if not methods:
         return printable(f"{heading} It has no finished call on record.")
-    lines = [printable(f"{heading} Calls and times are a rank's, in the mean."), table(rows)]
+    lines = [printable(f"{heading} Calls and times are totals for the average rank."), table(rows)]
     if left_out:
         lines.append(f"{left_out} more took little time: shoal summary --all {run.id}")
     return "\n".join(lines)

@@ -88,7 +88,7 @@ class _Trace:
     def _slices_of(self, bar: Bar) -> Iterator[_Record]:
         name = _TITLES.get(bar.kind, "{}()").format(bar.name) if bar.name or bar.kind != "wait" else "wait"
         about: _Record = {"outcome": bar.outcome}
-        if bar.kind not in ("span", "gap"):
+        if bar.id and bar.kind not in ("span", "gap"):
             about["call"] = call_name(bar.id)
         if bar.kind in CALL_KINDS:
             about["queued_ms"] = round(bar.queued * 1e3, 3)

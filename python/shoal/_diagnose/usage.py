@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from .runs import Run, read_record
+from . import forms
+from .runs import Run
 
 _HEADER = b"shoal-usage 1"
 _FILE = re.compile(r"host-(\d+)\.usage")
@@ -33,23 +34,33 @@ class Sample(NamedTuple):
     gpus: list[Gpu]
 
 
+class _MeshUse(TypedDict):
+    name: str
+    cores: float
+    resident_bytes: int
+    threads: int
+
+
+class _Line(TypedDict):
+    monotonic_ns: int
+    meshes: list[_MeshUse]
+    gpus: list[Gpu]
+
+
 def usage_of(run: Run, most: int = 300, hosts: list[str] | None = None) -> list[Sample]:
     """For each host up to `most`, spread over its record and ending with the latest. `hosts` is a state's."""
     numbers = sorted(int(found[1]) for name in os.listdir(run.folder) if (found := _FILE.fullmatch(name)))
-    names = dict(enumerate(["", *(_saved_hosts(run) if hosts is None and any(numbers) else hosts or ())]))
+    names = dict(
+        enumerate(["", *(run.saved_state().hosts if hosts is None and any(numbers) else hosts or ())])
+    )
     samples = []
     for number in numbers:
         path = os.path.join(run.folder, f"host-{number}.usage")
         lines = _lines_in(path) if most == 1 else [*_lines_in(path + ".old"), *_lines_in(path)]
         for line in lines[:: -(len(lines) // most + 1)][::-1]:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
+            with contextlib.suppress(ValueError, RecursionError):
                 samples.append(_sample_of(run, names.get(number, f"host {number}"), line))
     return sorted(samples, key=lambda sample: sample.time)
-
-
-def _saved_hosts(run: Run) -> list[str]:
-    path = os.path.join(run.folder, "state.json")
-    return [host["name"] for host in read_record(path).get("hosts", ())] if os.path.exists(path) else []
 
 
 def _lines_in(path: str) -> list[bytes]:
@@ -64,6 +75,7 @@ def _lines_in(path: str) -> list[bytes]:
 
 def _sample_of(run: Run, host: str, line: bytes) -> Sample:
     record = json.loads(line)
+    forms.check(record, _Line)
     return Sample(
         (record["monotonic_ns"] - run.started_monotonic_ns) / 1e9,
         host,

@@ -82,7 +82,9 @@ def _of_ended_run(state: State) -> Verdict:
         return Verdict(
             stall.kind, f"{text.rstrip('.')}. At the end: {stall.text}", stall.suspects, stall.call
         )
-    return Verdict("ended", f"{text.rstrip('.')}. No worker died.")
+    replaced = [worker for worker in state.workers.values() if worker.phase == "dead"]
+    deaths = f"{names(replaced)} had died, and been restarted." if replaced else "No worker died."
+    return Verdict("ended", f"{text.rstrip('.')}. {deaths}")
 
 
 def _of_driver(state: State) -> Verdict:

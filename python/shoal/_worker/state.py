@@ -31,6 +31,8 @@ class Interrupted(BaseException):
 padding = 0
 padding_of_task: ContextVar[int] = ContextVar("padding")
 
+enclosing_span: ContextVar[int] = ContextVar("span", default=0)
+
 # The turn of a weight push that is running, and how it runs an async hook on the actor's loop.
 turn: Turn | None = None
 run_to_end: Callable[[Coroutine[Any, Any, object]], object]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from . import state
 from .job import Job
 
 _END = object()
@@ -20,8 +21,18 @@ class PlainStream:
         self.job = job
         self._items = items
         self._on_end = on_end
+        self._span = 0
 
     def resume(self, items: int) -> None:
+        # A span that is open at a yield must not enclose the calls that run until the next turn.
+        outside = state.enclosing_span.set(self._span)
+        try:
+            self._make(items)
+        finally:
+            self._span = state.enclosing_span.get()
+            state.enclosing_span.reset(outside)
+
+    def _make(self, items: int) -> None:
         try:
             for _ in range(items):
                 if self.job.turn.may_stop_early or (item := next(self._items, _END)) is _END:

@@ -265,6 +265,7 @@ Time Agent::answer_glance(Time now) {
   const bool may_get_calls = !glanced_calls_ && !ending_ &&
                              !sys::status_of(driver_.pid()).value_or(sys::ProcessStatus{}).is_stopped();
   if (now < glance_due_ && (may_get_calls || !outposts_.have_answered(false))) return glance_due_;
+  drain_records();
   reception_.answer("glance", snapshot(driver_, crew_, outposts_, nullptr, std::exchange(glanced_calls_, {}),
                                        ending_, Clock::now()));
   return glance_due_ = kNever;
@@ -277,6 +278,7 @@ void Agent::serve_headquarters(Time now) {
       examination_asked_ = question->number;
       begin_examination(now);
     } else {
+      drain_records();
       report(*question, Clock::now());
     }
   }
@@ -357,17 +359,18 @@ Time Agent::do_rounds(Time now) {
     outposts_.add_stages(stages, now);
     starts_.act(stages, console_, now);
   }
-  driver_.drain_record();
+  drain_records();
   driver_.sample_cpu(now);
   std::uint64_t progress = crew_.changes() + outposts_.changes() + driver_.progress() + (ending_ ? 2 : 1);
   for (const auto& [worker, child] : crew_.present()) {
     if (child.process() == nullptr) continue;
-    child.process()->drain_record();
     child.process()->sample_cpu(now);
     progress += child.process()->progress();
   }
   note_usage(now);
-  if (std::exchange(saved_progress_, progress) != progress) save_state(now);
+  if (std::exchange(saved_progress_, progress) != progress ||
+      (now - saved_at_ >= limits::kBusySave && std::ranges::any_of(pulses_of(subjects()), &Pulse::is_busy)))
+    save_state(now);
   if (options_.stall_ns > 0 && !ending_ && !headquarters_ &&
       stalls_.has_stalled(pulses(), Duration(options_.stall_ns), now)) {
     // Another process writes the report, since the driver may be what is stuck.
@@ -380,6 +383,13 @@ Time Agent::do_rounds(Time now) {
   return next_rounds_ = now + limits::kHousekeeping;
 }
 
+void Agent::drain_records() {
+  driver_.drain_record();
+  for (const auto& [worker, child] : crew_.present()) {
+    if (child.process() != nullptr) child.process()->drain_record();
+  }
+}
+
 void Agent::note_usage(Time now) {
   const std::optional<Duration> offset = headquarters_ ? headquarters_->clock_offset() : Duration::zero();
   if (!offset || ending_) return;
@@ -389,6 +399,7 @@ void Agent::note_usage(Time now) {
 }
 
 void Agent::save_state(Time now) {
+  saved_at_ = now;
   if (headquarters_) {
     report({}, now);
   } else {

@@ -61,6 +61,7 @@ class Agent {
   void report(Ask question, Time now);
   void ask_for_survey();
   void begin_examination(Time now);
+  void drain_records();
   void note_usage(Time now);
   void end_run(const std::string& ending, Time now);
   // Each returns when to come again.
@@ -102,6 +103,7 @@ class Agent {
   std::deque<PendingProbe> probes_;
   Time next_rounds_;
   std::uint64_t saved_progress_ = 0;
+  Time saved_at_;
   Time preempted_until_ = kNever;
   Time kill_driver_at_ = kNever;
   bool was_told_to_stop_ = false;

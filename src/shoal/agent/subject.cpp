@@ -5,29 +5,49 @@
 #include "shoal/rpc/agent_messages.h"
 
 namespace shoal::agent {
+namespace {
+
+JsonObject json_of(const recorder::Topic& topic) {
+  return JsonObject()
+      .add("name", topic.name())
+      .add("kind", static_cast<unsigned>(topic.kind))
+      .add("guest", topic.guest);
+}
+
+}  // namespace
 
 void Account::add_to(JsonObject& json) const {
+  const auto since = [this](Duration then) { return std::max(0.0, seconds_in(now - then)); };
   std::vector<JsonObject> methods;
   methods.reserve(totals.size());
   for (const recorder::Total& total : totals) {
-    methods.emplace_back()
-        .add("name", total.topic.name())
-        .add("kind", static_cast<unsigned>(total.topic.kind))
-        .add("guest", total.topic.guest)
+    methods.emplace_back(json_of(total.topic))
         .add("calls", total.calls)
         .add("raised", total.raised)
         .add("queued", total.queued)
         .add("moving", total.moving)
         .add("running", total.running)
-        .add("longest", total.longest);
+        .add("longest", total.longest)
+        .add("busy", total.busy)
+        .add("since_last", since(total.last_end));
+  }
+  std::vector<JsonObject> begun;
+  begun.reserve(open.size());
+  for (const recorder::Event& event : open) {
+    begun.emplace_back(json_of(event.topic))
+        .add("id", event.id)
+        .add("parent", event.parent)
+        .add("start_ns", event.start.count())
+        .add("seconds", since(event.start))
+        .add("queued", event.queued.count());
   }
   json.add("age", seconds_in(age))
-      .add("busy_seconds", seconds_in(busy))
       .add("waited_seconds", seconds_in(waited))
       .add("waiting_seconds", seconds_in(waiting))
       .add("cpu_seconds", seconds_in(cpu))
       .add("peak_bytes", peak_bytes)
-      .add("totals", methods);
+      .add("totals", methods)
+      .add("open", begun);
 }
 
 Subject::Subject(pid_t pid, std::vector<sys::Fd>& fds, std::string record_path, std::string package)
@@ -54,15 +74,15 @@ void Subject::sample_cpu(Time now) {
 
 Account Subject::account(Time now) const {
   const auto since = [now](Time then) { return std::max(Duration::zero(), now - then); };
-  const recorder::Activity activity = board().activity.load();
   const recorder::Waits waits = board().waits.load();
   const Duration waiting = waits.since == Time{} ? Duration::zero() : since(waits.since);
   return {.age = since(began_),
-          .busy = activity.busy + (activity.open_calls > 0 ? since(activity.busy_since) : Duration::zero()),
+          .now = record_.recorder().on_runs_clock(now),
           .waited = waits.past + waiting,
           .waiting = waiting,
           .cpu = std::max(cpu_, sys::cpu_time_of(pid()) - cpu_before_),
-          .totals = record_.recorder().totals()};
+          .totals = record_.recorder().totals(),
+          .open = record_.recorder().open_events()};
 }
 
 }  // namespace shoal::agent

@@ -15,12 +15,13 @@ namespace shoal::agent {
 // Where a process's time has gone.
 struct Account {
   Duration age{};
-  Duration busy{};
+  Duration now{};  // on the run's clock
   Duration waited{};
   Duration waiting{};  // the part of that which still lasts
   Duration cpu{};
   std::uint64_t peak_bytes = 0;
   std::vector<recorder::Total> totals{};
+  std::vector<recorder::Event> open{};
 
   void add_to(JsonObject& json) const;
 };

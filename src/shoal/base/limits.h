@@ -143,6 +143,10 @@ inline constexpr std::size_t kRecorderEvents = 4096;
 inline constexpr std::size_t kRecordFileBytes = 4 * kMiB;
 // How many methods and spans a process keeps totals for.
 inline constexpr std::size_t kRecordedTopics = 256;
+// How many of its open calls and spans a process shows.
+inline constexpr std::size_t kShownOpenEvents = 64;
+// While a call is open, the state is saved this often though nothing changes, so that a hang is on record.
+inline constexpr std::chrono::seconds kBusySave{5};
 // A shorter wait is counted, but gets no event.
 inline constexpr std::chrono::microseconds kRecordedWait{200};
 // The use of a host is noted this many times in a stretch as long as the run so far, and at least this often.

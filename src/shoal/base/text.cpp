@@ -40,6 +40,10 @@ std::size_t character_length(std::string_view bytes) {
                                         {0xf0, 0xf0, 0x90, 0xbf, 4},
                                         {0xf1, 0xf3, 0x80, 0xbf, 4},
                                         {0xf4, 0xf4, 0x80, 0x8f, 4}}};
+  // U+202A to U+202E and U+2066 to U+2069 reorder the text that follows them.
+  if ((bytes.starts_with("\xe2\x80") && is_within(bytes, 2, 0xaa, 0xae)) ||
+      (bytes.starts_with("\xe2\x81") && is_within(bytes, 2, 0xa6, 0xa9)))
+    return 0;
   if (is_within(bytes, 0, ' ', '~') || bytes[0] == '\t' || bytes[0] == '\n') return 1;
   for (const Form& form : kForms) {
     if (!is_within(bytes, 0, form.first_low, form.first_high)) continue;

@@ -38,9 +38,7 @@ struct CallNote {
 
 struct Activity {
   Time since{};
-  Duration busy{};    // with a call open, before `busy_since`
-  Time busy_since{};  // means nothing while none is
-  CallNote call{};    // the running one, or else the last
+  CallNote call{};  // the running one, or else the last
   std::uint32_t open_calls = 0;
   Phase phase = Phase::kPreparing;
   std::array<char, 3> padding{};

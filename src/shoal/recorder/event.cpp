@@ -4,7 +4,7 @@
 
 namespace shoal::recorder {
 
-void Total::add(const Event& event) {
+void Total::add(const Event& event, Duration busy_for) {
   const double length = seconds_in(event.length);
   const bool only_moves = event.topic.kind == Kind::kPush || event.topic.kind == Kind::kSend;
   const double moved =
@@ -15,6 +15,8 @@ void Total::add(const Event& event) {
   moving += moved;
   running += length - moved;
   longest = std::max(longest, length);
+  busy += seconds_in(busy_for);
+  last_end = event.start + event.length;
 }
 
 }  // namespace shoal::recorder

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -21,7 +22,7 @@ enum class Kind : std::uint8_t {
 };
 
 enum class Outcome : std::uint8_t {
-  kOpen = 1,  // a later event with the same id has the end
+  kOpen = 1,  // never on disk
   kReturned,
   kRaised,
   kPaused,  // a stream has made all the items that were asked for
@@ -35,7 +36,9 @@ struct Topic {
 
   static Topic of(Kind kind, std::string_view name, std::uint32_t guest = 0) {
     Topic topic{.guest = guest, .kind = kind};
-    name.copy(topic.letters.data(), topic.letters.size());
+    std::size_t size = std::min(name.size(), topic.letters.size());
+    while (size > 0 && size < name.size() && (name[size] & 0xc0) == 0x80) --size;  // not inside a character
+    name.copy(topic.letters.data(), size);
     return topic;
   }
   [[nodiscard]] std::string_view name() const {
@@ -71,8 +74,10 @@ struct Total {
   double moving = 0;
   double running = 0;
   double longest = 0;
+  double busy = 0;      // its part of the time in which its actor had any call open
+  Duration last_end{};  // on the run's clock
 
-  void add(const Event& event);
+  void add(const Event& event, Duration busy_for);
 };
 
 }  // namespace shoal::recorder

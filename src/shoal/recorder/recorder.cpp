@@ -8,6 +8,8 @@
 
 namespace shoal::recorder {
 
+static_assert(limits::kShownOpenEvents == 64, "one bit of a word for each");
+
 sys::Fd Recorder::create_memory() {
   sys::Fd memory = sys::memory_file("shoal-recorder", sizeof(Shared));
   sys::reserve(memory, 0, sizeof(Shared));
@@ -22,28 +24,58 @@ sys::Fd Recorder::create_stack_file() {
 
 Recorder::Recorder(const sys::Fd& memory) : memory_(memory, 0, sizeof(Shared)) {}
 
-void Recorder::record(const Event& event) {
+std::size_t Recorder::begin(const Event& event) {
+  Shared& shared = memory_.as<Shared>();
+  const std::uint64_t mask = shared.open_mask.load(std::memory_order_relaxed);
+  const auto free = static_cast<std::size_t>(std::countr_one(mask));
+  if (free < shared.open.size()) {
+    shared.open[free].store(event);
+    shared.open_mask.store(mask | (std::uint64_t{1} << free), std::memory_order_release);
+  }
+  return free;
+}
+
+void Recorder::end(std::size_t shown, const Event& event, Duration busy_for) {
+  record(event, busy_for);
+  if (shown >= limits::kShownOpenEvents) return;
+  std::atomic<std::uint64_t>& mask = memory_.as<Shared>().open_mask;
+  mask.store(mask.load(std::memory_order_relaxed) & ~(std::uint64_t{1} << shown), std::memory_order_release);
+}
+
+std::vector<Event> Recorder::open_events() const {
+  const Shared& shared = memory_.as<Shared>();
+  std::vector<Event> events;
+  for (std::uint64_t mask = shared.open_mask.load(std::memory_order_acquire); mask != 0; mask &= mask - 1)
+    events.push_back(shared.open[static_cast<std::size_t>(std::countr_zero(mask))].load());
+  return events;
+}
+
+void Recorder::record(const Event& event, Duration busy_for) {
   Shared& shared = memory_.as<Shared>();
   const std::uint64_t index = shared.written.load(std::memory_order_relaxed);
   const auto words = std::bit_cast<Words>(event);
   auto& slot = shared.slots[index % shared.slots.size()];
   for (std::size_t word = 0; word < kWords; ++word) slot[word].store(words[word], std::memory_order_release);
   shared.written.store(index + 1, std::memory_order_release);
-  if (event.outcome != Outcome::kOpen && event.topic.kind != Kind::kWait) add_to_total(event);
+  if (event.topic.kind == Kind::kWait) return;
+  add_to_total(event, busy_for);
+  shared.counted.store(shared.counted.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
 
-void Recorder::add_to_total(const Event& event) {
+void Recorder::add_to_total(const Event& event, Duration busy_for) {
   auto total = std::ranges::find(totals_, event.topic, &Total::topic);
   if (total == totals_.end()) {
-    // Spans may have endless names, and must leave room for the methods.
+    // Spans may have endless names, and guests may come and go. They must leave room for the methods.
     const bool is_span = event.topic.kind == Kind::kSpan;
-    const bool has_room =
-        totals_.size() < (is_span ? limits::kRecordedTopics / 2 : limits::kRecordedTopics - 2);
-    const Topic topic = has_room ? event.topic : Topic::of(is_span ? Kind::kSpan : Kind::kCall, "(others)");
+    std::size_t room = limits::kRecordedTopics - 2;  // for the two that follow
+    if (event.topic.guest != 0) room = limits::kRecordedTopics * 3 / 4;
+    if (is_span) room = limits::kRecordedTopics / 2;
+    const Topic topic =
+        totals_.size() < room ? event.topic : Topic::of(is_span ? Kind::kSpan : Kind::kCall, "(others)");
     total = std::ranges::find(totals_, topic, &Total::topic);
     if (total == totals_.end()) total = totals_.insert(total, {.topic = topic});
   }
-  total->add(event);
+  total->add(event, busy_for);
   memory_.as<Shared>().totals[static_cast<std::size_t>(total - totals_.begin())].store(*total);
 }
 

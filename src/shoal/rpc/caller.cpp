@@ -60,15 +60,15 @@ Caller::Blocked::~Blocked() {
   const Duration length = Clock::now() - since_;
   caller_->waits_ = {.past = caller_->waits_.past + length};
   recorder.board().waits.store(caller_->waits_);
-  // An event counts as progress, which a wait that timed out is not.
-  if (length < limits::kRecordedWait || call_ == nullptr || !call_->done() || !call_->route_) return;
+  if (length < limits::kRecordedWait) return;
+  const bool is_one = call_ != nullptr && call_->route_;
   caller_->reactor_->locked([&] {
     recorder.record({.start = recorder.on_runs_clock(since_),
                      .length = length,
-                     .id = call_->id(),
+                     .id = is_one ? call_->id() : 0,
                      .parent = caller_->uplink_->running(),
-                     .outcome = call_->report() ? Outcome::kRaised : Outcome::kReturned,
-                     .topic = Topic::of(Kind::kWait, call_->route_->method)});
+                     .outcome = is_one && call_->report() ? Outcome::kRaised : Outcome::kReturned,
+                     .topic = Topic::of(Kind::kWait, is_one ? std::string_view(call_->route_->method) : "")});
   });
 }
 
@@ -364,22 +364,22 @@ void Caller::close_stream(Call& call) {
   });
 }
 
-recorder::Event Caller::begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent) {
-  recorder::Event span{.parent = parent, .topic = Topic::of(Kind::kSpan, name, guest)};
+Span Caller::begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent) {
+  Span span{.event = {.parent = parent, .topic = Topic::of(Kind::kSpan, name, guest)}};
   reactor_->locked([&] {
-    if (parent == 0 && std::this_thread::get_id() == main_thread_) span.parent = uplink_->running();
-    span.id = ++last_span_;
-    span.start = recorder_->on_runs_clock(Clock::now());
-    recorder_->record(span);
+    if (parent == 0 && std::this_thread::get_id() == main_thread_) span.event.parent = uplink_->running();
+    span.event.id = ++last_span_;
+    span.event.start = recorder_->on_runs_clock(Clock::now());
+    span.shown = recorder_->begin(span.event);
   });
   return span;
 }
 
-void Caller::end_span(recorder::Event span, bool raised) {
-  span.outcome = raised ? Outcome::kRaised : Outcome::kReturned;
+void Caller::end_span(Span span, bool raised) {
+  span.event.outcome = raised ? Outcome::kRaised : Outcome::kReturned;
   reactor_->locked([&] {
-    span.length = std::max(Duration::zero(), recorder_->on_runs_clock(Clock::now()) - span.start);
-    recorder_->record(span);
+    span.event.length = std::max(Duration::zero(), recorder_->on_runs_clock(Clock::now()) - span.event.start);
+    recorder_->end(span.shown, span.event);
   });
 }
 

@@ -26,6 +26,11 @@ struct Request {
   Duration packing{};  // how long these took to make
 };
 
+struct Span {
+  recorder::Event event{};
+  std::size_t shown = 0;
+};
+
 // The calling side of a process, the same in the driver and in a worker: unfinished calls, the results
 // that feed them, and the credit that bounds them. Waits return false at the deadline or after a signal.
 class Caller {
@@ -89,8 +94,8 @@ class Caller {
   void close_stream(Call& call);
 
   // The user's own stretch of time. With no parent, it is part of the call that is running.
-  recorder::Event begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent);
-  void end_span(recorder::Event span, bool raised);
+  Span begin_span(std::string_view name, std::uint32_t guest, std::uint64_t parent);
+  void end_span(Span span, bool raised);
 
   // The rest is for the reactor's owner, under its lock.
 

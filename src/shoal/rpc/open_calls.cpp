@@ -19,7 +19,6 @@ Kind recorded_kind(CallKind kind) {
 }  // namespace
 
 void OpenCalls::open(const Turn& turn, Time now) {
-  if (entries_.empty()) activity_.busy_since = now;
   const auto [found, is_new] = entries_.try_emplace(turn.task->invoke.call);
   Entry& entry = found->second;
   entry.items += turn.items;
@@ -28,6 +27,7 @@ void OpenCalls::open(const Turn& turn, Time now) {
     entry.since = now;
     begin_event(entry, turn.kind == Turn::Kind::kStart);
     restart_clock(entry, now);
+    if (Actor& actor = actors_[entry.event.topic.guest]; actor.open_calls++ == 0) actor.counted_until = now;
   }
   show(entry);
 }
@@ -46,7 +46,7 @@ void OpenCalls::begin_event(Entry& entry, bool is_first) {
                  .parent = invoke.parent,
                  .queued = std::max(Duration::zero(), queued),
                  .topic = recorder::Topic::of(recorded_kind(invoke.kind), invoke.method, invoke.guest)};
-  recorder_->record(entry.event);
+  entry.shown = recorder_->begin(entry.event);
 }
 
 void OpenCalls::note_item(CallId call, Time now) {
@@ -68,11 +68,12 @@ void OpenCalls::close(CallId call, Outcome outcome, Time now) {
   entry.event.unpacking = entry.fetching + std::exchange(entry.task->unpacking, {});
   entry.event.packing = std::exchange(entry.task->packing, {});
   entry.event.outcome = outcome;
-  recorder_->record(entry.event);
+  const auto actor = actors_.find(entry.event.topic.guest);
+  recorder_->end(entry.shown, entry.event, now - std::exchange(actor->second.counted_until, now));
+  if (--actor->second.open_calls == 0 && actor->first != 0) actors_.erase(actor);
   set_due(entry, kNever);
   entries_.erase(found);
   if (entries_.empty()) {
-    activity_.busy += now - activity_.busy_since;
     enter(Phase::kIdle, now);
   } else {
     show(entries_.begin()->second);

@@ -32,8 +32,14 @@ class OpenCalls {
     Time since{};
     Duration fetching{};  // for which its arguments alone held it up, just before that
     recorder::Event event{};
+    std::size_t shown = 0;
     Time due = kNever;
     std::uint32_t items = 0;
+  };
+
+  struct Actor {
+    std::uint32_t open_calls = 0;
+    Time counted_until{};  // its time as busy
   };
 
   void begin_event(Entry& entry, bool is_first);
@@ -45,6 +51,7 @@ class OpenCalls {
   recorder::Board* board_;
   recorder::Activity activity_;
   std::map<CallId, Entry> entries_;
+  std::map<std::uint32_t, Actor> actors_;  // by guest
   std::set<std::pair<Time, CallId>> deadlines_;
 };
 
