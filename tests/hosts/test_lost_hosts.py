@@ -101,6 +101,26 @@ def test_a_frozen_driver_keeps_its_workers(bed, across):
     assert driver.finish() == "0\n"
 
 
+def test_a_partition_that_healed_too_late_is_still_the_cause(bed, across):
+    def connections():
+        listed = bed.login.run(
+            "ss", "-Htn", "state", "established", "dst", bed.nodes[1].address, capture_output=True
+        )
+        return len(listed.stdout.splitlines())
+
+    driver = across(bed, WAITING, nodes=bed.nodes[:2], variables=GPUS, lost_after=1)
+    driver.expect("running")
+    driver.process.send_signal(signal.SIGSTOP)
+    cut_off(bed)
+    while bed.nodes[1].processes() or connections() > 3:  # all but those that probe
+        time.sleep(0.01)
+    bed.nodes[1].mend()
+    while connections():  # the host has closed them
+        time.sleep(0.01)
+    driver.process.send_signal(signal.SIGCONT)
+    assert "it has not answered for" in driver.finish()
+
+
 def test_a_run_ends_though_a_host_is_frozen(bed, across):
     driver = across(
         bed,

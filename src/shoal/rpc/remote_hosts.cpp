@@ -16,6 +16,15 @@ bool are_alike(const wire::Frame& left, const wire::Frame& right) {
          std::ranges::equal(left.attachments, right.attachments, {}, &Blob::lease, &Blob::lease);
 }
 
+// The lifeline knows, whichever connection is seen to end first: a host that was cut off closes them all.
+std::string why_it_ended(const sys::Fd& lifeline, Duration patience) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  ::getsockopt(lifeline.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  if (error == 0 || error == ECONNRESET || error == EPIPE) return "Shoal's process there has ended";
+  return concat("it has not answered for ", time_span(patience));
+}
+
 }  // namespace
 
 RemoteHosts::RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Pool> pool)
@@ -109,13 +118,7 @@ void RemoteHosts::read() {
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(0, count)))) {
     Host& host = hosts_.at((event.data.u32 / 2) - 1);
     if (host.link) read(host);
-    if (!host.link || event.data.u32 % 2 == 0) continue;
-    int error = 0;
-    socklen_t size = sizeof error;
-    ::getsockopt(host.lifeline.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    const bool has_ended = error == 0 || error == ECONNRESET || error == EPIPE;
-    lose(host, has_ended ? "Shoal's process there has ended"
-                         : concat("it has not answered for ", time_span(host.patience)));
+    if (host.link && event.data.u32 % 2 == 1) lose(host, why_it_ended(host.lifeline, host.patience));
   }
 }
 
@@ -131,7 +134,7 @@ void RemoteHosts::read(Host& host) {
         listener_->on_news_of(host.who.host, std::get<Probed>(message));
       }
     }
-    if (host.link->has_ended()) lose(host, "Shoal's process there has ended");
+    if (host.link->has_ended()) lose(host, why_it_ended(host.lifeline, host.patience));
   } catch (const Error& error) {
     lose(host, error.what());
   }
