@@ -1,14 +1,12 @@
-import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
 
 import pytest
+from cgroups import Cgroup
 from drivers import PRELUDE, Driver
 
 import shoal
@@ -121,24 +119,13 @@ def cgroup():
 
     def cgroup(controller, files, limit):
         """`files` names the limit's file in versions 1 and 2."""
-        own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-        own = {name: group for names, group in own.items() for name in names.split(",")}
-        is_unified = controller not in own
-        parent = own.get("", "") if is_unified else f"/{controller}{own[controller]}"
-        folder = Path(f"/sys/fs/cgroup{parent}", f"shoal-test-{os.getpid()}")
         try:
-            folder.mkdir()
-            made.append(folder)
-            (folder / files[is_unified]).write_text(str(limit))
+            made.append(group := Cgroup(controller))
+            group.file(*files).write_text(str(limit))
         except OSError as error:
             pytest.skip(f"cannot make a {controller} cgroup: {error}")
-        for swap in ("memory.swappiness", "memory.swap.max"):
-            with contextlib.suppress(OSError):
-                (folder / swap).write_text("0")
-        return lambda: (folder / "cgroup.procs").write_text(str(os.getpid()))
+        return group.join
 
     yield cgroup
-    for folder in made:
-        while (folder / "cgroup.procs").read_text():
-            time.sleep(0.01)
-        folder.rmdir()
+    for group in made:
+        group.close()

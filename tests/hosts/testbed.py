@@ -31,7 +31,8 @@ class Machine:
         self.name, self.address = name, address
         script = 'echo "$0" > /proc/sys/kernel/hostname && ip link set lo up && echo up && exec cat'
         pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-        self._holder = subprocess.Popen(["unshare", "--net", "--uts", "sh", "-c", script, name], **pipes)
+        command = ["unshare", "--net", "--uts", "sh", "-c", script, name]
+        self._holder = subprocess.Popen(command, process_group=0, **pipes)  # to outlast a Ctrl-C
         assert self._holder.stdout.readline() == b"up\n"
         self.pid = self._holder.pid
         self.prefix = ["nsenter", f"--target={self.pid}", "--net", "--uts"]

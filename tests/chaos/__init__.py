@@ -1,0 +1,1 @@
+"""Seeded faults under checked traffic. docs/testing.md describes it."""

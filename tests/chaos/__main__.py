@@ -1,0 +1,104 @@
+"""Injects seeded faults into runs under checked traffic, and exits with 1 at the first violation."""
+
+import argparse
+import collections
+import contextlib
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .faults import KINDS
+from .run import Run, Violation
+from .stage import Stage
+
+MOST_IN_A_RUN = 24
+
+
+def plan(chance, kinds):
+    """Whether a run is on test hosts, and its faults, of which only the last ends it."""
+    places = {kind.where for kind in kinds.values()}
+    is_on_hosts = "hosts" in places and (places == {"hosts"} or chance.random() < 0.35)
+
+    def draw(is_last, count):
+        weights = {
+            name: kind.weight
+            for name, kind in kinds.items()
+            if kind.is_last == is_last and kind.where in ("anywhere", "hosts" if is_on_hosts else "local")
+        }
+        return chance.choices(list(weights), list(weights.values()), k=count) if weights else []
+
+    return is_on_hosts, draw(False, chance.randint(1, MOST_IN_A_RUN)) + draw(True, chance.random() < 0.9)
+
+
+def show(violation, run):
+    print(f"{violation}\n\nThe doctor's report:\n{run.doctor()}\nThe end of the driver's stderr:")
+    lines = [line for line in run.driver.raw_stderr.splitlines() if "| at version" not in line]
+    print(*lines[-40:], sep="\n")
+
+
+def inject(stage, kinds, options, counts):
+    """Returns whether all went well."""
+    number = options.first_run
+    while (left := options.faults - counts.total()) > 0:
+        chance = random.Random(f"{options.seed}/{number}")
+        is_on_hosts, names = plan(chance, kinds)
+        names, moment = names[:left], "the start"
+        with contextlib.closing(Run(stage, chance.random(), is_on_hosts, options.patience)) as run:
+            try:
+                run.check_recovery()
+                for index, name in enumerate(names, 1):
+                    moment = f"fault {index}, {name}"
+                    own = random.Random(chance.random())  # so that timing cannot change later faults
+                    time.sleep(own.uniform(0, 0.03))
+                    KINDS[name].inject(run, own)
+                    if not KINDS[name].is_last:
+                        run.check_recovery()
+                    counts[name] += 1
+                if run.driver.process.poll() is None:
+                    moment = "the stop"
+                    run.stop()
+            except Violation as violation:
+                print(f"VIOLATION with --seed {options.seed} --first-run {number}, at {moment}:")
+                show(violation, run)
+                return False
+        where = "test hosts" if is_on_hosts else "one host"
+        print(f"run {number}, on {where}: {len(names)} faults, {run.rounds} rounds of traffic", flush=True)
+        number += 1
+    return True
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser("python -m chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default a new one")
+    parser.add_argument("--faults", type=int, default=100, help="how many to inject")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND", help="%(choices)s"
+    )
+    parser.add_argument("--first-run", type=int, default=1, help="start at this run of the seed's")
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which a wait is a hang")
+    options = parser.parse_args(arguments)
+
+    print(f"seed {options.seed}", flush=True)
+    began, counts = time.monotonic(), collections.Counter()
+    with tempfile.TemporaryDirectory(prefix="shoal-chaos-") as folder, Stage(Path(folder)) as stage:
+        skipped = [name for name in options.kinds if (need := KINDS[name].needs) and not getattr(stage, need)]
+        if skipped:
+            print(f"skipped, for want of root, nft or a memory cgroup: {', '.join(skipped)}")
+        kinds = {name: KINDS[name] for name in KINDS if name in options.kinds and name not in skipped}
+        try:
+            is_sound = not kinds or inject(stage, kinds, options, counts)
+        finally:
+            for name, count in counts.most_common():
+                print(f"{count:6} {name}")
+            print(f"{counts.total():6} faults passed in {time.monotonic() - began:.0f} s")
+    return 0 if is_sound else 1
+
+
+if __name__ == "__main__":
+    # A background job ignores SIGINT, and so would its drivers. SIGTERM must clean up too.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
+    sys.exit(main())

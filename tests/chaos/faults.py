@@ -1,0 +1,292 @@
+"""The kinds of fault. Each injects one, says which errors it explains, and mends what a user would."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+import shoal
+
+from .run import SHARED_MEMORY_MIB, STOPPED, TORN, is_alive
+from .stage import MIB
+
+SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
+AFTER_A_RESTART = TORN, "NotStepped: "
+
+
+class Kind(NamedTuple):
+    inject: Callable
+    weight: int  # how often it is drawn, beside others that fit
+    where: str  # "local", "hosts" or "anywhere"
+    needs: str | None  # of the Stage
+    is_last: bool  # in its run
+
+
+KINDS = {}
+
+
+def kind(weight, where="anywhere", needs=None, is_last=False):
+    def register(inject):
+        need = "bed" if where == "hosts" else needs
+        KINDS[inject.__name__.replace("_", "-")] = Kind(inject, weight, where, need, is_last)
+        return inject
+
+    return register
+
+
+def _death(worker, pid, number, how=None):
+    how = how or f"was killed by {number.name}"
+    return (
+        rf"WorkerDied\[{worker.rank}, {number.value}\]: {worker.pattern} on {worker.host} \(pid {pid}\) {how}"
+    )
+
+
+def _suffer(run, chance, cause, inject):
+    """Something that kills workers, which are replaced at once or after more traffic."""
+    run.excuse(cause, *AFTER_A_RESTART)
+    inject()
+    run.expect(cause)
+    if chance.random() < 0.5:
+        run.go_round_again()
+
+
+def _replace_the_dead(run):
+    run.ask(lambda program: [mesh.restart(only_dead=True) for mesh in program.meshes.values()])
+
+
+def _busy_node(run, chance):
+    return run.stage.node(chance.choice(run.workers).host)
+
+
+def _peers(run, node):
+    return [other for other in (run.stage.bed.login, *run.stage.bed.nodes) if other is not node]
+
+
+@contextlib.contextmanager
+def _frozen(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def _freeze(chance, processes):
+    with _frozen(processes):
+        time.sleep(chance.uniform(0, 0.3))
+
+
+@kind(24)
+def kill_worker(run, chance):
+    worker, number = chance.choice(run.workers), chance.choice(SIGNALS)
+    _suffer(
+        run, chance, _death(worker, worker.process.pid, number), lambda: worker.process.send_signal(number)
+    )
+    _replace_the_dead(run)
+
+
+@kind(4)
+def kill_two_workers(run, chance):
+    workers = chance.sample(run.workers, 2)
+    cause = "|".join(_death(worker, worker.process.pid, signal.SIGKILL) for worker in workers)
+    _suffer(run, chance, cause, lambda: [worker.process.kill() for worker in workers])
+    for mesh, rank, *_ in workers:  # one may not be known for dead yet
+        run.ask(lambda program, mesh=mesh, rank=rank: program.meshes[mesh][rank].restart())
+    run.excuse(*(_replaced(worker) for worker in workers))
+
+
+@kind(5, "local")
+def kill_starting_worker(run, chance):
+    worker = chance.choice(run.workers)
+    mesh, rank, old = worker.mesh, worker.rank, worker.process.pid
+    _suffer(run, chance, _death(worker, old, signal.SIGKILL), worker.process.kill)
+
+    def start(program):
+        program.meshes[mesh].restart(only_dead=True)
+        while (pid := program.meshes[mesh][rank].status()[0].pid) in (None, 0, old):
+            time.sleep(0.001)
+        return pid
+
+    new = psutil.Process(run.ask(start))
+    time.sleep(chance.uniform(0, 0.03))
+    _suffer(run, chance, _death(worker, new.pid, signal.SIGKILL), new.kill)
+    _replace_the_dead(run)
+
+
+def _replaced(worker):
+    return rf"Error: {worker.pattern} .*(restarted|stopped)"
+
+
+@kind(10)
+def restart(run, chance):
+    name, rank, *_ = chance.choice(run.workers)
+    workers = [worker for worker in run.workers if worker.mesh == name]
+    ranks = chance.choice([[rank], list(range(len(workers)))])
+    run.excuse(*(_replaced(workers[rank]) for rank in ranks), *AFTER_A_RESTART)
+    run.ask(lambda program: program.meshes[name][ranks].restart())
+
+
+@kind(4)
+def freeze_worker(run, chance):
+    worker = chance.choice(run.workers)
+    with _frozen([worker.process]):
+        run.check_verdict(f"{worker.pattern}.* stopped")
+
+
+@kind(5)
+def freeze_agent(run, chance):
+    _freeze(chance, [chance.choice(run.workers).process.parent()])
+
+
+@kind(5)
+def freeze_driver(run, chance):
+    _freeze(chance, [psutil.Process(run.driver.process.pid)])
+
+
+@kind(6, "hosts")
+def freeze_host(run, chance):
+    _freeze(chance, list(map(psutil.Process, _busy_node(run, chance).processes())))
+
+
+@kind(14)
+def ctrl_c(run, chance):
+    run.excuse("KeyboardInterrupt")
+    os.killpg(run.driver.process.pid, signal.SIGINT)
+    run.expect("KeyboardInterrupt")
+
+
+@kind(20, "hosts")
+def short_partition(run, chance):
+    peers = _peers(run, node := _busy_node(run, chance))
+    run.stage.cut_briefly(node, chance.sample(peers, chance.randint(1, 3)), chance.uniform(0.02, 0.4))
+
+
+@kind(6, needs="disk")
+def full_disk(run, chance):
+    """It may cost logs and records, but no call, and workers can still be replaced."""
+    with run.stage.disk.full():
+        run.go_round()
+        chance.choice([kill_worker, restart])(run, chance)
+        run.check_recovery()
+
+
+@kind(6, "local", "cgroup")
+def out_of_memory(run, chance):
+    worker = chance.choice(run.workers)
+    mesh, rank = worker.mesh, worker.rank
+
+    def hoard(actor):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+        actor.hoard = [b"x" * (4 * MIB) for _ in range(256)]
+
+    def order():
+        run.ask(lambda program: program.meshes[mesh][rank].one("run")(hoard) and None)
+
+    with run.stage.memory_left(64 * MIB):
+        _suffer(run, chance, _death(worker, worker.process.pid, signal.SIGKILL, "ran out of memory"), order)
+    _replace_the_dead(run)
+
+
+@kind(6)
+def out_of_shared_memory(run, chance):
+    """Unread results use up one worker's share."""
+    mesh, rank, *_ = chance.choice(run.workers)
+    cause = rf"(?s)Error: .*limit is {SHARED_MEMORY_MIB}\.0 MiB \(SHOAL_SHARED_MEMORY_MIB\)"
+
+    def fill(program):
+        program.kept, call = [], program.meshes[mesh][rank].one("run")
+        for size in 4 * MIB, MIB // 16:
+            with contextlib.suppress(shoal.Error):
+                for _ in range(SHARED_MEMORY_MIB * MIB // size):
+                    program.kept.append(call(lambda _, size: bytes(size), size))
+                    call(lambda _, kept: None, shoal.after(program.kept[-1])).result()
+
+    run.excuse(cause)
+    run.ask(fill)
+    run.expect(cause)
+    run.ask(lambda program: program.kept.clear())
+    run.go_round_again()  # a release is a message, so it takes a moment
+
+
+@kind(3, is_last=True)
+def kill_driver(run, chance):
+    run.driver.process.kill()
+    run.check_end(-signal.SIGKILL, ".*driver.* killed")
+
+
+@kind(2, is_last=True)
+def terminate_driver(run, chance):
+    run.excuse(STOPPED)
+    run.driver.process.terminate()
+    run.check_end(128 + signal.SIGTERM, ".*SIGTERM")
+
+
+@kind(2, is_last=True)
+def fatal_ctrl_c(run, chance):
+    run.ask(lambda program: setattr(program, "survives_ctrl_c", False))
+    run.excuse(STOPPED)
+    os.killpg(run.driver.process.pid, signal.SIGINT)
+    run.check_end(-signal.SIGINT, ".*KeyboardInterrupt")
+
+
+@kind(3, is_last=True)
+def kill_agent(run, chance):
+    (agent,) = (
+        one for one in psutil.Process(run.driver.process.pid).children() if one.name() == "shoal-agent"
+    )
+    _suffer(run, chance, r"(WorkerDied\[.*\]|Error): .*agent", agent.kill)
+    run.check_gone(lambda: [worker for worker in run.workers if is_alive(worker.process)])
+    run.stop(".*agent")
+
+
+def _lose(run, chance, node, why, inject):
+    """Ranks move to the spare host, and then there is none for another such fault."""
+    lost = (
+        rf"HostLost\[.*\]: (\w+\[\d\] on {node.name} .*{why}|a value on host {node.name} could not be read)"
+    )
+    _suffer(run, chance, lost, inject)
+    run.check_gone(node.processes)
+
+    def wait_for_the_news(program):
+        while not all(any(one.phase == "dead" for one in mesh.status()) for mesh in program.meshes.values()):
+            time.sleep(0.01)
+
+    run.ask(wait_for_the_news)
+    _replace_the_dead(run)
+    run.check_recovery()
+    run.stop()
+
+
+@kind(8, "hosts", is_last=True)
+def long_partition(run, chance):
+    node = _busy_node(run, chance)
+    try:
+        _lose(run, chance, node, "has not answered", lambda: node.drop(*_peers(run, node)))
+    finally:
+        node.mend()
+
+
+@kind(4, "hosts", is_last=True)
+def kill_host(run, chance):
+    node = _busy_node(run, chance)
+    processes = list(map(psutil.Process, node.processes()))
+
+    def kill_at_once():
+        for process in processes:
+            process.suspend()
+        node.kill_all()
+
+    _lose(run, chance, node, "has ended", kill_at_once)
+
+
+@kind(4, "hosts", is_last=True)
+def kill_hosts_agent(run, chance):
+    worker = chance.choice(run.workers)
+    _lose(run, chance, run.stage.node(worker.host), "agent", worker.process.parent().kill)

@@ -1,0 +1,96 @@
+"""The driver under test. It keeps up the traffic, takes orders on stdin, and reports on stdout."""
+
+import base64
+import json
+import os
+import pickle
+import random
+import sys
+import threading
+import time
+import traceback
+
+import shoal
+from shoal import weights
+
+from .actors import Sampler, Trainer
+from .traffic import LANES
+
+GRACE = 20  # seconds, which only a driver that ignores SIGTERM would use
+LOST_AFTER = 3
+
+
+def report(**event):
+    os.write(1, json.dumps(event).encode() + b"\n")  # one short write, which threads cannot interleave
+
+
+def describe(error):
+    fields = f"[{error.rank}, {error.signal}]" if isinstance(error, shoal.WorkerDied) else ""
+    text = f"{type(error).__name__}{fields}: {error}"
+    if not isinstance(error, shoal.Error):
+        text += "\n" + "".join(traceback.format_exception(error))
+    return text[:1500]
+
+
+class Program:
+    def __init__(self, cluster, chance, hosts):
+        options = {"threads": 1, "hosts": hosts}
+        if chance.random() < 0.75:
+            options["preload"] = ["chaos.actors"]
+        trainer = cluster.spawn(Trainer, 3, **options)(shares=chance.random() < 0.3)
+        sampler = cluster.spawn(Sampler, 2, **options)()
+        self.meshes = {"trainer": trainer, "sampler": sampler}
+        self.stepped = self.pushed = 1
+        trainer.all("step")(self.stepped)
+        self.channel = weights.connect(trainer, "weights", sampler, "weights", delta=chance.random() < 0.3)
+        self.channel.push().result()
+        self.epoch = 0  # errors and rounds are reported under the one in which they began
+        self.survives_ctrl_c, self.is_over = True, False
+
+    def keep_up(self, lane, chance):
+        while not self.is_over:
+            epoch = self.epoch
+            for exchange in chance.sample(LANES[lane], len(LANES[lane])):
+                if epoch != self.epoch:
+                    break
+                try:
+                    exchange(self, chance)
+                except* Exception as errors:
+                    for error in errors.exceptions:
+                        report(error=describe(error), exchange=exchange.__name__, epoch=epoch)
+                    time.sleep(0.005)
+            else:
+                report(round=lane, epoch=epoch)
+
+    def take_orders(self):
+        # Not sys.stdin, whose lock a daemon thread must not hold at the exit.
+        for line in open(0, "rb", closefd=False):  # noqa: SIM115
+            try:
+                report(answer=pickle.loads(base64.b64decode(line))(self))
+            except Exception as error:
+                report(refusal=describe(error))
+        self.is_over = True
+
+
+def main(seed, is_on_hosts):
+    start = shoal.start
+    if is_on_hosts:
+        from hosts.plain_engine import start
+    with start(grace=GRACE, lost_after=LOST_AFTER) as cluster:
+        program = Program(cluster, chance := random.Random(seed), 2 if is_on_hosts else None)
+        side = "side", random.Random(chance.random())
+        threading.Thread(target=program.keep_up, args=side, daemon=True).start()
+        threading.Thread(target=program.take_orders, daemon=True).start()
+        interrupted = False
+        while not program.is_over:
+            try:
+                if interrupted:
+                    report(error="KeyboardInterrupt", exchange="any", epoch=program.epoch)
+                program.keep_up("main", chance)
+            except KeyboardInterrupt:
+                if not (interrupted := program.survives_ctrl_c):
+                    raise
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2] == "hosts")

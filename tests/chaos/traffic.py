@@ -1,0 +1,93 @@
+"""The checked traffic. Each function is one exchange, given the `Program` and a source of chance."""
+
+import asyncio
+
+import shoal
+
+from .actors import WrongValue, batch_of, check_rows
+
+SMALL, LARGE = 4, 4096  # tokens in a row: inside the frame, and in the arena
+
+
+def _draw(chance, width):
+    first = chance.randrange(10**9)
+    ids = list(range(first, first + chance.choice([1, 2, 7, 16, 25])))
+    return ids, batch_of(ids, width, 0)
+
+
+def small_rows(program, chance):
+    meshes = list(program.meshes.values())
+    drawn = [_draw(chance, SMALL) for _ in range(4)]
+    futures = [meshes[index % 2].map("advance")(batch, 0) for index, (_, batch) in enumerate(drawn)]
+    for (ids, _), future in zip(drawn, futures, strict=True):
+        check_rows(future.result(), ids, SMALL, 1)
+
+
+def large_rows(program, chance):
+    ids, batch = _draw(chance, LARGE)
+    options = chance.choice([{}, {"uneven": "pad"}, {"cost": [chance.random() for _ in ids]}])
+    mesh = chance.choice(list(program.meshes.values()))
+    check_rows(mesh.map("advance")(shoal.rows(batch, **options), 0).result(), ids, LARGE, 1)
+    check_rows(batch, ids, LARGE, 0)
+
+
+def mesh_to_mesh(program, chance):
+    ids, batch = _draw(chance, width := chance.choice([SMALL, LARGE]))
+    first, second = chance.sample(list(program.meshes.values()), 2)
+    for stage, mesh in enumerate([first, second, first]):
+        batch = mesh.map("advance")(batch, stage)
+    check_rows(batch.result(), ids, width, 3)
+
+
+def stream(program, chance):
+    ids, _ = _draw(chance, SMALL)
+    width = chance.choice([SMALL, 2 * LARGE])
+    items = list(chance.choice(list(program.meshes.values())).stream("count")(ids, width))
+    if len(items) != len(ids):
+        raise WrongValue(f"lost or repeated items: a stream ended after {len(items)} of {len(ids)}")
+    for one, item in zip(ids, items, strict=True):
+        check_rows(item, [one], width, 0)
+
+
+def call_from_a_worker(program, chance):
+    ids, batch = _draw(chance, width := chance.choice([SMALL, LARGE]))
+    caller, callee = chance.sample(list(program.meshes.values()), 2)
+    check_rows(caller.one("pass_on")(callee, batch).result(), ids, width, 1)
+
+
+def async_calls(program, chance):
+    async def one():
+        ids, batch = _draw(chance, SMALL)
+        call = program.meshes["sampler"].map("advance_later")
+        check_rows(await call(batch, chance.random() / 200), ids, SMALL, 1)
+
+    async def several():
+        return await asyncio.gather(*(one() for _ in range(3)), return_exceptions=True)
+
+    if errors := list(filter(None, asyncio.run(several()))):
+        raise ExceptionGroup("async calls", errors)
+
+
+def push(program, chance):
+    """From one thread only, so that the version is known."""
+    version = program.stepped = program.stepped + 1
+    stepped = program.meshes["trainer"].all("step")(version)
+    pushed = program.channel.push()
+    served = program.meshes["sampler"].all("serve")()
+    stepped.result()
+    pushed.result()
+    program.pushed = version
+    if set(served.result()) != {version}:
+        raise WrongValue(f"stale weights: versions {served.result()} are served after a push of {version}")
+
+
+def serve(program, chance):
+    least = program.pushed
+    versions = program.meshes["sampler"].all("serve")().result()
+    if not all(least <= version <= program.stepped for version in versions):
+        raise WrongValue(f"stale weights: versions {versions} are served after a push of {least}")
+
+
+_SHARED = [small_rows, large_rows, mesh_to_mesh, stream, call_from_a_worker]
+# asyncio handles Ctrl-C in its own way, so it stays off the main thread.
+LANES = {"main": [*_SHARED, push], "side": [*_SHARED, async_calls, serve]}
