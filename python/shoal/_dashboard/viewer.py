@@ -26,8 +26,9 @@ class Viewer:
         self._look()
 
     def answer(self, query: Query) -> dict[str, Any]:
+        """Costs are in CPU time, so that a crowded host does not slow the page's pace."""
         with self._lock:
-            began = time.perf_counter()
+            began = time.thread_time()
             if not os.path.isdir(self._run.folder):
                 raise BadRun(f"{self._run.folder} has been deleted")
             answer: dict[str, Any] = {}
@@ -36,8 +37,7 @@ class Viewer:
                 answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
             if query.rank is not None and (lives := self._lives.get(query.rank)):
                 answer["rank"] = details_of(self._sight, lives) | {"log": self._tails.of(lives)}
-            # Wall time, so that it covers the agent's work too.
-            answer["cost"] = time.perf_counter() - began
+            answer["cost"] = time.thread_time() - began
             if query.rows:
                 answer["timeline"] = self._timeline(query)
             return answer
@@ -55,7 +55,7 @@ class Viewer:
 
     def _timeline(self, query: Query) -> dict[str, Any]:
         """Rows that there is no time for are left out, and the page asks again if it still wants them."""
-        began = time.perf_counter()
+        began = time.thread_time()
         run, state = self._sight.run, self._sight.state
         until = query.until or max(run.age(state), 1e-3)
         since = max(0.0, until - (query.length or until))
@@ -63,6 +63,6 @@ class Viewer:
         for origin in query.rows:
             lives = self._lives.get(origin)
             rows[origin] = row_of(run, state, lives, since, until, query.pixels) if lives else {}
-            if time.perf_counter() - began > _PATIENCE_SECONDS:
+            if time.thread_time() - began > _PATIENCE_SECONDS:
                 break
-        return {"since": since, "until": until, "rows": rows, "cost": time.perf_counter() - began}
+        return {"since": since, "until": until, "rows": rows, "cost": time.thread_time() - began}

@@ -1,20 +1,20 @@
 // How long to wait between refreshes, for an open page to stay within its share of a core.
 
-const SHARE = 0.015;
+const SHARE = 0.013; // bars.js has a share of its own
 const SHORTEST_SECONDS = 2;
-// A page can time only its own thread. These stand for the browser's other processes.
-const BROWSER_FACTOR = 3;
-const REQUEST_SECONDS = 0.015;
+// The server and the page can time only their own threads. These add the agent and the rest of the browser.
+const SERVER_FACTOR = 1.5;
+const BROWSER_FACTOR = 2;
+const FIXED_SECONDS = 0.03;
 
 const costs = [];
 
 export function noteCost(serverSeconds, pageSeconds) {
-  costs.push(serverSeconds + BROWSER_FACTOR * pageSeconds + REQUEST_SECONDS);
+  costs.push(SERVER_FACTOR * serverSeconds + BROWSER_FACTOR * pageSeconds + FIXED_SECONDS);
   if (costs.length > 3) costs.shift();
 }
 
-/** By the median of the latest refreshes, so that one slow one does not leave the page stale. */
+/** By the cheapest of the latest refreshes, since the page's clock also counts its waits for a core. */
 export function interval() {
-  const typical = [...costs].sort((a, b) => a - b)[Math.floor((costs.length - 1) / 2)] ?? 0;
-  return Math.max(SHORTEST_SECONDS, Math.ceil(typical / SHARE));
+  return Math.max(SHORTEST_SECONDS, costs.length && Math.ceil(Math.min(...costs) / SHARE));
 }
