@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ Shape: TypeAlias = int | Mapping[str, int]
 """4, or {"dp": 2, "tp": 2}. The last axis varies fastest."""
 
 FLAT_AXIS = "rank"
+_MOST_RANKS = 65_536
 
 
 def axes_of(shape: Shape) -> dict[str, int]:
@@ -27,7 +29,10 @@ def axes_of(shape: Shape) -> dict[str, int]:
             )
     if not axes or min(axes.values()) < 1:
         raise ValueError(f"a shape needs an axis, and a size of 1 or more on each; not {shape!r}")
-    return {axis: operator.index(size) for axis, size in axes.items()}
+    axes = {axis: operator.index(size) for axis, size in axes.items()}
+    if (ranks := math.prod(axes.values())) > _MOST_RANKS:
+        raise ValueError(f"a mesh has at most {_MOST_RANKS:,} ranks, and the shape {shape!r} has {ranks:,}")
+    return axes
 
 
 def coordinates(shape: Mapping[str, int]) -> list[dict[str, int]]:

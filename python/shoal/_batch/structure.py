@@ -18,6 +18,9 @@ Children = dict[Any, Any]
 UNPACKED = "<unpacked>"
 ROW_COUNT = "<batch size>"
 
+DEEPEST = 64
+TOO_DEEP = f"its dicts, tuples and dataclasses are nested over {DEEPEST} deep, or one holds itself"
+
 
 class Branch(NamedTuple):
     make: Callable[[Children], Any]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from .. import _core
 from .._errors import Error
 from .columns import Column, SharedOffsets, is_column, row_count, row_type
-from .structure import UNPACKED, Branch, Opaque, open_branch
+from .structure import DEEPEST, TOO_DEEP, UNPACKED, Branch, Opaque, open_branch
 
 if TYPE_CHECKING:
     from .._core import Share
@@ -94,11 +94,14 @@ class Table:
         offsets: SharedOffsets = {}
         return fill(self.skeleton, (column.gather(offsets) for column in self.columns))
 
-    def _dissect(self, value: object, name: str) -> Skeleton:
+    def _dissect(self, value: object, name: str, depth: int = 0) -> Skeleton:
         if branch := open_branch(value):
+            if depth == DEEPEST:
+                raise ValueError(f"the batch cannot be cut at '{name:.40}...': {TOO_DEEP}")
             children = branch.children.items()
             return Branch(
-                branch.make, {key: self._dissect(child, _inside(name, key)) for key, child in children}
+                branch.make,
+                {key: self._dissect(child, _inside(name, key), depth + 1) for key, child in children},
             )
         if is_column(value):
             rows = row_count(value)
@@ -106,7 +109,7 @@ class Table:
             return None
         return value if isinstance(value, Opaque) else Opaque(value)
 
-    def _join(self, values: Sequence[Any], shares: list[Share], name: str) -> Skeleton:
+    def _join(self, values: Sequence[Any], shares: list[Share], name: str, depth: int = 0) -> Skeleton:
         # A rank with no rows may not know the structure, and return None or [] in its place.
         branches = [open_branch(value) for value in values]
         filled = [group for group, value in enumerate(values) if not _is_blank(value, branches[group])]
@@ -120,10 +123,15 @@ class Table:
                     name, f"group {filled[0]} gave {forms[filled[0]]}, and group {odd} {forms[odd]}"
                 )
         elif models:
+            if depth == DEEPEST:
+                raise _cannot_join(f"{name:.40}...", TOO_DEEP)
             keys = dict.fromkeys(key for model in models for key in model.children)
             children = {
                 key: self._join(
-                    [branch and branch.children.get(key) for branch in branches], shares, _inside(name, key)
+                    [branch and branch.children.get(key) for branch in branches],
+                    shares,
+                    _inside(name, key),
+                    depth + 1,
                 )
                 for key in keys
             }

@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 Device = int | str  # a position among the host's GPUs, or a name
 
+_LONGEST_NAME = 256
+_LONGEST_VARIABLE = 32 * os.sysconf("SC_PAGESIZE") - 1  # what exec takes
+
 
 class RayOptions(TypedDict, total=False):
     resources: Mapping[str, float]
@@ -69,7 +72,7 @@ def role_of(shape: _layout.Shape, options: Options) -> Role:
             f"spawn() has no option {min(unknown)!r}. The constructor's arguments go in the second "
             f"parentheses; the first take {', '.join(Options.__annotations__)}"
         )
-    axes = {_plain(axis): size for axis, size in _layout.axes_of(shape).items()}
+    axes = {_short(axis): size for axis, size in _layout.axes_of(shape).items()}
     size = math.prod(axes.values())
     if (visible := options.get("visible_gpus", "own")) not in ("own", "all"):
         raise ValueError(f"visible_gpus is 'own' or 'all', not {visible!r}")
@@ -98,6 +101,14 @@ def checked_name(name: object) -> str | None:
         return None
     if not (isinstance(name, str) and name and name.isprintable()):
         raise ValueError(f"a name is a string of printable characters, not {name!r}")
+    return _short(name)
+
+
+def _short(name: str) -> str:
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(
+            f"a name has at most {_LONGEST_NAME} characters, and {name[:20] + '...'!r} has {len(name):,}"
+        )
     return _plain(name)
 
 
@@ -221,6 +232,11 @@ def _checked_variables(env: object) -> dict[str, str | None]:
             raise TypeError(f"env holds strings, not {name!r}: {value!r}")
         if not name or "=" in name or "\0" in name + (value or ""):
             raise ValueError(f"{name!r}: {value!r} cannot be an environment variable")
+        if (size := len(os.fsencode(f"{name}={value or ''}"))) > _LONGEST_VARIABLE:
+            raise ValueError(
+                f"the variable {name:.50} has {size:,} bytes, and Linux passes on at most "
+                f"{_LONGEST_VARIABLE:,}. Give it to the constructor instead"
+            )
     return dict(env)
 
 

@@ -1,0 +1,82 @@
+"""What happens at and past the limits of docs/limits.md that no other test meets."""
+
+import os
+import pickle
+
+import pytest
+
+import shoal
+
+
+class Actor:
+    def run(self, _, function, *args):
+        return function(*args)
+
+    def echo(self, value):
+        return value
+
+
+@pytest.fixture(scope="module")
+def mesh(cluster):
+    return cluster.spawn(Actor, 2)()
+
+
+def nested(depth):
+    value = [1, 2]
+    for _ in range(depth):
+        value = {"inner": value}
+    return value
+
+
+def holding_itself():
+    value = {"rows": [1, 2]}
+    value["again"] = value["twice"] = value
+    return value
+
+
+def test_a_batch_may_be_64_deep(mesh):
+    assert mesh.map(Actor.echo)(nested(64)).result() == nested(64)
+
+
+@pytest.mark.parametrize("make", [lambda: nested(65), holding_itself])
+def test_a_deeper_batch_or_result_is_refused(mesh, make):
+    with pytest.raises(ValueError, match=r"argument 1 .* nested over 64 deep, or one holds itself"):
+        mesh.map(Actor.echo)(make())
+    result = mesh.map(Actor.run)([1, 2], make)
+    for future in result, mesh.map(Actor.echo)(result):
+        with pytest.raises(shoal.Error, match=r"cannot be joined: .* nested over 64 deep"):
+            future.result()
+
+
+def test_another_value_may_hold_itself(mesh):
+    value = mesh.one(Actor.echo)(holding_itself()).result()
+    assert value["again"] is value
+
+
+def test_a_value_too_deep_to_pickle_fails_its_call_alone(mesh):
+    with pytest.raises(TypeError, match=r"argument 1 .* cannot be sent: .* deep recursion"):
+        mesh.all(Actor.echo)(nested(50_000))
+    with pytest.raises(pickle.PicklingError, match="deep recursion"):
+        mesh.all(Actor.run)(None, nested, 50_000).result()
+    assert mesh.all(Actor.echo)(1).result() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shape": 10**9}, "at most 65,536 ranks, and the shape 1000000000 has 1,000,000,000"),
+        ({"shape": {"dp": 65_537, "tp": 1}}, "at most 65,536 ranks"),
+        ({"shape": {"x" * 257: 1}}, r"at most 256 characters, and 'x{20}\.\.\.' has 257"),
+        ({"name": "x" * 10**6}, "at most 256 characters"),
+        ({"env": {"BIG": "x" * 10**7}}, "BIG has 10,000,004 bytes"),
+    ],
+)
+def test_a_spawn_past_a_limit_is_refused_before_anything_starts(cluster, options, message):
+    with pytest.raises(ValueError, match=message):
+        cluster.spawn(Actor, **options)
+
+
+def test_the_longest_names_and_variable_work(cluster):
+    value = "x" * (32 * os.sysconf("SC_PAGESIZE") - len("BIG=") - 1)
+    mesh = cluster.spawn(Actor, {"a" * 256: 1}, name="é" * 256, env={"BIG": value})()
+    assert mesh.one(Actor.run)(None, os.getenv, "BIG").result() == value
