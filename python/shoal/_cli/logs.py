@@ -59,7 +59,7 @@ def _print(line: Line, as_json: bool) -> None:
         }
         _common.print_json({"time": line.time, **where, "text": line.text.decode(errors="backslashreplace")})
     else:
-        print(_core.printable(f"{line.worker.label} | ".encode() + line.text))
+        print(_core.printable(f"{line.worker.label} | ".encode(errors="backslashreplace") + line.text))
 
 
 def _count(text: str) -> int:

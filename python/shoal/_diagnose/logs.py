@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .runs import BadRun
 from .state import Process
 
 _STREAMS = {b"o": "stdout", b"e": "stderr"}
+_STAMP_DIGITS = 19
 
 
 class Line(NamedTuple):
@@ -35,6 +37,8 @@ class Log:
                     data = file.read()
             except FileNotFoundError:
                 continue
+            except OSError as error:
+                raise BadRun(f"could not read {path}: {error.strerror}") from None
             whole = data.rfind(b"\n") + 1
             self._read[identity] = start + whole
             yield from self._parse(data[:whole])
@@ -42,5 +46,5 @@ class Log:
     def _parse(self, data: bytes) -> Iterator[Line]:
         for entry in data.split(b"\n"):
             stamp, _, rest = entry.partition(b" ")
-            if stamp.isdigit() and rest[:1] in _STREAMS:
+            if stamp.isdigit() and len(stamp) <= _STAMP_DIGITS and rest[:1] in _STREAMS:
                 yield Line(int(stamp) / 1000, self._worker, _STREAMS[rest[:1]], rest[2:])

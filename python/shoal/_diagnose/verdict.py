@@ -74,7 +74,7 @@ def _of_ended_run(state: State) -> Verdict:
     text += f" with {state.error}" if state.error else "."
     latest = set(state.latest)  # a death that a restart made good is no longer the story
     if death := next((w for w in state.workers.values() if w.phase == "dead" and w in latest), None):
-        story = death.detail.splitlines()[0]
+        story = death.detail.partition("\n")[0]
         return Verdict(
             "died", f"{death.label} {story} {'That ended the run.' if story in text else text}", [death]
         )
@@ -122,7 +122,9 @@ def _holding_up(state: State, subject: Call) -> list[Call]:
 def _awaited_by(state: State, worker: Process) -> tuple[Call | None, list[Process]]:
     call = state.calls.get(worker.waiting_for)
     root = call
-    while root and root.behind:
+    for _ in state.calls:  # bounded, since a damaged record may go round in a circle
+        if not (root and root.behind):
+            break
         root = state.calls.get(root.behind[0])
     return call, state.among(root.missing) if root else []
 

@@ -223,7 +223,7 @@ def _purpose_in(greeting: bytes) -> str:
     if magic != _MAGIC:
         raise ValueError("it is not Shoal")
     if version.rstrip(b"\0") != _VERSION:
-        theirs = _core.printable(version.rstrip(b"\0"))
+        theirs = version.rstrip(b"\0").decode("latin-1").encode("unicode_escape").decode()
         raise ValueError(f"it has Shoal {theirs}, and this host {_VERSION.decode()}. Install the same")
     return str(purpose.rstrip(b"\0").decode())
 
