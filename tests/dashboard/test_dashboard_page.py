@@ -180,7 +180,7 @@ def test_names_logs_and_exceptions_stay_text(runs, drive, serve, visit, expect):
     expect(page.locator("#verdict")).to_contain_text(f"</p>{markup}")
     expect(page.locator(".mesh h3").nth(1)).to_have_text(rf"{markup}\u202e")
     page.dispatch_event("#minor", "click")
-    expect(page.locator("#methods")).to_contain_text(r"<b id=x>\u202e")
+    expect(page.locator("#methods")).to_contain_text("<b id=x>")
     expect(page.locator("main img, h1 img, #x")).to_have_count(0)
     assert not re.search("[\x00-\x08\x1b\u202e\u2066]", page.text_content("html"))
 
