@@ -77,8 +77,25 @@ bool is_simple(const rpc::Turn& turn) {
          invoke.inputs.empty();
 }
 
-nb::object call_method(nb::handle actor, rpc::Task& task) {
-  const nb::object method = nb::getattr(actor, task.invoke.method.c_str());
+// A method's name as Python has it. Only an interned one is found in a class's cache of attributes.
+class MethodName {
+ public:
+  nb::handle of(const std::string& text) {
+    if (!name_ || text != text_) {
+      name_ = nb::steal(PyUnicode_InternFromString(text.c_str()));
+      if (!name_) throw nb::python_error();
+      text_ = text;
+    }
+    return name_;
+  }
+
+ private:
+  std::string text_;
+  nb::object name_;
+};
+
+nb::object call_method(nb::handle actor, nb::handle name, rpc::Task& task) {
+  const nb::object method = nb::getattr(actor, name);
   if (task.invoke.arguments.empty()) return method();
   const nb::object arguments = take_arguments(task);
   auto value =
@@ -91,11 +108,12 @@ nb::object call_method(nb::handle actor, rpc::Task& task) {
 // Returns the first turn that needs more, with its outcome if it was run here.
 nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
   const auto worker = self.worker();
+  MethodName name;
   while (true) {
     PyTurn turn({worker, wait_for_turn(*worker)});
     if (!is_simple(turn.get().turn)) return nb::make_tuple(std::move(turn), nb::none());
     try {
-      const nb::object value = call_method(actor, turn.get().task());
+      const nb::object value = call_method(actor, name.of(invoke_of(turn).method), turn.get().task());
       if (!send_plain_result(*worker, turn.get().task(), value)) {
         return nb::make_tuple(std::move(turn), nb::make_tuple(value, nb::none()));
       }

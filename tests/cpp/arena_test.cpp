@@ -1,4 +1,6 @@
 // Who holds which part of the arena, and how much memory is left for it.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <deque>
 #include <limits>
@@ -84,6 +86,26 @@ TEST_F(Arena, WritesToAPrivateViewStayThere) {
     EXPECT_EQ(text_of(view.bytes.first(2)), "ba");
     EXPECT_EQ(text_of(blob).substr(0, 2), "aa");
   }
+}
+
+TEST_F(Arena, APrivateViewNeverShowsWhatAnEarlierOneHeld) {
+  constexpr std::size_t kSize = 10 * limits::kMiB;
+  for_seeds(3, [&](Random& random) {
+    std::byte* kept = nullptr;
+    for (char letter = 'a'; letter < 'm'; ++letter) {
+      const Blob blob = filled(letter, kSize - random.between(0, 1) * 5000);
+      const memory::View view = blob.private_view();
+      ASSERT_TRUE(text_of(view.bytes) == std::string(blob.size(), letter));
+      if (random.one_in(3)) view.bytes[random.between(0, blob.size() - 1)] = std::byte{'!'};
+      if (random.one_in(3)) view.bytes.back() = std::byte{'!'};
+      const memory::View second = blob.private_view();
+      ASSERT_TRUE(text_of(second.bytes) == std::string(blob.size(), letter));
+      kept = second.bytes.data();
+    }
+    unsigned char is_resident = 0;
+    EXPECT_EQ(::mincore(kept, 1, &is_resident), 0) << "an unwritten view stays mapped";
+    pool->trim();
+  });
 }
 
 using PoolTest = Arena;

@@ -24,6 +24,10 @@ inline constexpr std::size_t kRegionBytes = 1024 * kGiB;
 // The arena is mapped in windows of this size, and this many unused ones stay mapped.
 inline constexpr std::size_t kWindowBytes = 256 * kMiB;
 inline constexpr std::size_t kCachedWindows = 256;
+// Copy-on-write mappings that nobody wrote to stay mapped too: this many, of this size each and in all.
+inline constexpr std::size_t kKeptMaps = 64;
+inline constexpr std::size_t kSmallestKeptMap = kMiB;
+inline constexpr std::size_t kKeptMapBytes = kGiB;
 // Freed pages are kept for reuse, until a request misses a pool this large or they sit unused.
 inline constexpr std::size_t kPooledBytes = 512 * kMiB;
 inline constexpr std::chrono::seconds kPoolLifetime{60};

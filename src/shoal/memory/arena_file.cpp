@@ -26,13 +26,6 @@ View ArenaFile::map(Extent extent) {
   return {.owner = mapping, .bytes = {mapping->data() + (extent.offset - start), extent.size}};
 }
 
-View ArenaFile::map_private(Extent extent) const {
-  auto mapping =
-      std::make_shared<sys::Mapping>(fd_, extent.offset, extent.size, sys::Mapping::Writes::kPrivate);
-  const std::span bytes(mapping->data(), extent.size);
-  return {.owner = std::move(mapping), .bytes = bytes};
-}
-
 void ArenaFile::discard(Extent extent) const noexcept {
   if (extent.size > 0) sys::discard(fd_, extent.offset, sys::round_up(extent.size, sys::page_size()));
 }

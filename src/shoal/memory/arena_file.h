@@ -7,6 +7,7 @@
 
 #include "shoal/base/limits.h"
 #include "shoal/memory/blob.h"
+#include "shoal/memory/private_maps.h"
 #include "shoal/sys/mapping.h"
 
 namespace shoal::memory {
@@ -27,7 +28,7 @@ class ArenaFile {
 
   // Mappings are kept, because a page that was mapped before costs no fault.
   View map(Extent extent);
-  [[nodiscard]] View map_private(Extent extent) const;
+  [[nodiscard]] View map_private(Extent extent) const { return private_maps_->map(fd_, extent); }
   // Gives the extent's memory back to the system.
   void discard(Extent extent) const noexcept;
 
@@ -40,6 +41,7 @@ class ArenaFile {
   };
 
   sys::Fd fd_;
+  std::shared_ptr<PrivateMaps> private_maps_ = std::make_shared<PrivateMaps>();
   std::mutex mutex_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Window> windows_;  // by start and end
   std::uint64_t uses_ = 0;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
@@ -73,6 +74,30 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 
 Mapping::~Mapping() {
   if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+bool is_unwritten(std::span<const std::byte> bytes) noexcept {
+  constexpr std::uint64_t kPresent = std::uint64_t{1} << 63;
+  constexpr std::uint64_t kSwapped = std::uint64_t{1} << 62;
+  constexpr std::uint64_t kOfFile = std::uint64_t{1} << 61;
+  const int pagemap = ::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (pagemap < 0) return false;
+  std::size_t page = reinterpret_cast<std::uintptr_t>(bytes.data()) / page_size();
+  const std::size_t end = page + (round_up(bytes.size(), page_size()) / page_size());
+  bool is_clean = true;
+  bool has_any = false;  // a sandbox may answer with nothing but zeros
+  for (std::array<std::uint64_t, 2048> entries{}; is_clean && page < end; page += entries.size()) {
+    const std::span some(entries.data(), std::min(entries.size(), end - page));
+    is_clean =
+        ::pread(pagemap, some.data(), some.size_bytes(), static_cast<off_t>(page * sizeof entries[0])) ==
+        static_cast<ssize_t>(some.size_bytes());
+    for (const std::uint64_t entry : some) {
+      is_clean = is_clean && ((entry & kOfFile) != 0 || (entry & (kPresent | kSwapped)) == 0);
+      has_any = has_any || (entry & kOfFile) != 0;
+    }
+  }
+  ::close(pagemap);
+  return is_clean && has_any;
 }
 
 bool remap(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset,

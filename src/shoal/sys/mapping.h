@@ -49,6 +49,9 @@ class Mapping {
   std::span<std::byte> bytes_;
 };
 
+// Whether every page of this part of a private mapping is still the file's own. False if that cannot be told.
+bool is_unwritten(std::span<const std::byte> bytes) noexcept;
+
 // Maps `file` at `offset` over page-aligned bytes that already map it. False if the kernel refuses.
 bool remap(std::span<std::byte> bytes, const Fd& file, std::uint64_t offset, Mapping::Writes writes) noexcept;
 
