@@ -121,8 +121,8 @@ def test_a_rank_that_is_killed_while_the_page_is_open(runs, drive, visit, expect
 
 
 def activity(pid):
-    """Any signal or wake-up of any thread would change this."""
-    return {task.name: (task / "schedstat").read_text() for task in Path(f"/proc/{pid}/task").iterdir()}
+    """A signal would change this. So would an idle worker's own timer, so it must be one that hangs."""
+    return Path(f"/proc/{pid}/task/{pid}/schedstat").read_text()
 
 
 def test_a_hang_shows_and_its_workers_are_left_alone(runs, drive, visit, expect):
@@ -142,10 +142,10 @@ def test_a_hang_shows_and_its_workers_are_left_alone(runs, drive, visit, expect)
     assert_stands_out(page, expect, "trainer[1]", "Hang", "‖")
     expect(page.locator("#verdict")).to_contain_text("shoal doctor 2")
 
-    before = list(map(activity, pids))
+    before = activity(pids[1])
     for _ in range(10):
         refresh(page)
-    assert list(map(activity, pids)) == before
+    assert activity(pids[1]) == before
 
     page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
     assert requests_in_ten_minutes(page) == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import sys
 from typing import TYPE_CHECKING, Any
@@ -32,12 +33,18 @@ def row_type(column: Any) -> str:
     if isinstance(column, list):
         return "a list"
     if _arrays.is_ndarray(column):
-        dtype = "strings" if column.dtype.kind in "US" else column.dtype
+        dtype = "strings" if column.dtype.kind in "US" else _name_of(column.dtype)
         return f"a NumPy array of {dtype} with rows of shape {column.shape[1:]}"
     if _arrays.is_strided_nested(column):
         return f"a nested tensor of {column.dtype}"
     shape = ", ".join(str(size) if isinstance(size, int) else "jagged" for size in column.shape[1:])
     return f"a tensor of {column.dtype} with rows of shape ({shape})"
+
+
+@functools.lru_cache(256)
+def _name_of(dtype: Any) -> str:
+    """NumPy takes longer over this than the rest of a join does."""
+    return str(dtype)
 
 
 class Column:

@@ -47,20 +47,24 @@ def _method(state: State, method: Method) -> dict[str, Any]:
 def _meshes(sight: Sight, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
     """The driver first, as a mesh with no name."""
     members = {"": [sight.state.driver]}
+    newest = {worker.mesh: worker.spawn for worker in sight.state.latest}
     for worker in sight.state.latest:
-        members.setdefault(worker.mesh, []).append(worker)
-    declared = {mesh["name"]: mesh for mesh in sight.run.meshes}
+        # Of an earlier mesh of the same name, only a death is still of interest.
+        if worker.spawn == newest[worker.mesh] or worker.phase == "dead":
+            members.setdefault(worker.mesh, []).append(worker)
+    shapes = {mesh["name"]: mesh["shape"] for mesh in sight.run.meshes}
+    homes = {mesh["name"]: mesh.get("inside") for mesh in sight.run.meshes}
     busy = {role.name: role.busy for role in sight.roles} if sight.methods else {}
     return [
         {
             "name": name,
-            "shape": declared.get(name, {}).get("shape", {}),
-            "inside": declared.get(name, {}).get("inside"),
+            "shape": shapes.get(name, {}),
+            "inside": homes.get(name),
             "busy": busy.get(name),
             "ranks": [_cell(sight.state, process) for process in members.get(name, ())],
             "usage": _usage(name, moments),
         }
-        for name in dict.fromkeys(["", *declared, *members])
+        for name in dict.fromkeys(["", *shapes, *members])
     ]
 
 

@@ -84,7 +84,10 @@ def methods_of(run: Run, state: State) -> list[Method]:
             ranks=len({process.rank for process, _ in parts}),
             calls=sum(total["calls"] for _, total in parts),
             raised=sum(total["raised"] for _, total in parts),
-            queued=sum(total["queued"] for _, total in parts),
+            # A push is sent together with its preparation, and so has that one's wait in its own.
+            queued=0.0
+            if topic[1:] == ("prepare_push", "push")
+            else sum(total["queued"] for _, total in parts),
             moving=sum(total["moving"] for _, total in parts),
             running=sum(total["running"] for _, total in parts),
             longest=max(total["longest"] for _, total in parts),

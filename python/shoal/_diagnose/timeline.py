@@ -28,16 +28,19 @@ class Bar(NamedTuple):
 
 def bars_of(run: Run, state: State, process: Process, since: float = 0, until: float = math.inf) -> list[Bar]:
     """Those that overlap that time, by their starts. One that holds another comes first."""
-    bars = list(_recorded(run, process, since))
+    bars = list(_recorded(run, process, since, until))
     bars += _unfinished(run, state, process, bars)
     shown = (bar for bar in bars if bar.start <= until and bar.end >= since)
     return sorted(shown, key=lambda bar: (bar.start, -bar.end))
 
 
-def _recorded(run: Run, process: Process, since: float) -> Iterator[Bar]:
+def _recorded(run: Run, process: Process, since: float, until: float) -> Iterator[Bar]:
     zero = run.started_monotonic_ns
+    latest_start = zero + (until + _CLOCK_SLACK) * 1e9
     try:
         for event in events.read(run.folder, process.id, zero + round(since * 1e9) if since > 0 else None):
+            if event[0] > latest_start:
+                continue
             start, length, number, parent, queued, unpacking, packing, outcome, guest, kind, name = event
             # A crash of the machine can leave a file's last blocks as zeros, or anything.
             is_sound = length >= 0 and 0 <= queued + unpacking + packing < math.inf
