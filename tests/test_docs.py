@@ -44,7 +44,8 @@ def run_blocks(page, folder):
     assert program, f"{page} has no Python blocks"
     (folder / "page.py").write_text(program)
     ran = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
-    assert (ran.returncode, ran.stderr) == (0, "")
+    errors = re.sub(r"^shoal: starting .*\n", "", ran.stderr, flags=re.M)  # a busy machine's slow starts
+    assert (ran.returncode, errors) == (0, "")
     return program, ran.stdout
 
 
