@@ -99,7 +99,7 @@ def measure(browser: Browser, workers: int, seconds: float) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dashboard", description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64], help="multiples of 4")
-    parser.add_argument("--seconds", type=float, default=60, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=40, help="for each measurement")
     parser.add_argument("--json", type=Path, help="where to write the figures")
     arguments = parser.parse_args()
     if any(workers < 4 or workers % 4 for workers in arguments.workers) or arguments.seconds <= 0:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,13 @@ def test_an_install_makes_a_call_and_trains(source, request, tiny_model, prompt_
     flags = ["--model", tiny_model, "--data", prompt_file, "--steps=2", "--max-new-tokens=2", "--out=trained"]
     assert "step 2/2" in environment.run(environment.bin / "shoal", "grpo", *flags).stdout
     assert (tmp_path / "trained/model/model.safetensors").exists()
+
+
+def test_the_wheel_has_every_file_of_the_dashboard(wheel, clone):
+    static = {
+        f"shoal/_dashboard/static/{path.name}" for path in clone.glob("python/shoal/_dashboard/static/*")
+    }
+    assert "shoal/_dashboard/static/index.html" in static <= set(zipfile.ZipFile(wheel).namelist())
 
 
 def test_the_base_install_is_small_and_names_the_missing_extra(wheel, tmp_path):

@@ -49,8 +49,8 @@ def _meshes(sight: Sight, moments: Sequence[Sequence[Sample]]) -> list[dict[str,
     members = {"": [sight.state.driver]}
     newest = {worker.mesh: worker.spawn for worker in sight.state.latest}
     for worker in sight.state.latest:
-        # Of an earlier mesh of the same name, only a death is still of interest.
-        if worker.spawn == newest[worker.mesh] or worker.phase == "dead":
+        # Of an earlier mesh of this name, only a death still matters. A watched job has no spawns.
+        if worker.spawn == newest[worker.mesh] or worker.phase == "dead" or not sight.run.meshes:
             members.setdefault(worker.mesh, []).append(worker)
     shapes = {mesh["name"]: mesh["shape"] for mesh in sight.run.meshes}
     homes = {mesh["name"]: mesh.get("inside") for mesh in sight.run.meshes}

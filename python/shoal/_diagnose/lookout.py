@@ -130,6 +130,8 @@ def _topic_of(worker: Process) -> _Topic:
 def _is_overdue(worker: Process, longest: float | None) -> bool:
     if worker.method == "__init__":  # loading a model from a slow disk looks the same
         return False
+    if not worker.age:  # a watched job's has no history, and no figure for its CPU
+        return False
     if longest is not None:
         return worker.call_seconds >= max(_OVERDUE_SECONDS, _OVERDUE_TIMES * longest)
     # An async loop that serves for ever is fine while other calls, or its spans, keep ending.

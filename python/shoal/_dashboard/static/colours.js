@@ -5,7 +5,13 @@ const given = new Map();
 
 /** The name of a variable in theme.css. */
 export function colourOf({ kind, name }) {
-  const fixed = { push: "--push", wait: "--idle", gap: "--idle", send: "--moving", constructor: "--series-6" };
+  const fixed = {
+    push: "--push",
+    wait: "--idle",
+    gap: "--idle",
+    send: "--moving",
+    constructor: "--series-6",
+  };
   if (Object.hasOwn(fixed, kind)) return fixed[kind];
   if (!given.has(name)) given.set(name, `--series-${given.size % SERIES}`);
   return given.get(name);

@@ -14,7 +14,9 @@ export function plain(text) {
 }
 
 const nodes = (children) =>
-  children.filter((child) => child || child === 0).map((child) => (child instanceof Node ? child : plain(child)));
+  children
+    .filter((child) => child || child === 0)
+    .map((child) => (child instanceof Node ? child : plain(child)));
 
 /** As in element("p.quiet", "text", otherElement). Children that are false or missing are left out. */
 export function element(selector, ...children) {
@@ -45,7 +47,8 @@ export function fill(node, ...children) {
     const old = node.childNodes[index];
     if (!old) node.append(child);
     else if (old.isEqualNode(child)) return;
-    else if (old.hasChildNodes() && old.cloneNode().isEqualNode(child.cloneNode())) fill(old, ...child.childNodes);
+    else if (old.hasChildNodes() && old.cloneNode().isEqualNode(child.cloneNode()))
+      fill(old, ...child.childNodes);
     else old.replaceWith(child);
   });
   while (node.childNodes.length > wanted.length) node.lastChild.remove();

@@ -18,7 +18,8 @@ export function moment(seconds, step = 1) {
   const decimals = Math.max(0, Math.ceil(-Math.log10(step) - 1e-9));
   const [whole, fraction] = Math.max(0, seconds).toFixed(decimals).split(".");
   const two = (value) => String(Math.floor(value)).padStart(2, "0");
-  const minutes = whole >= 3600 ? `${Math.floor(whole / 3600)}:${two((whole % 3600) / 60)}` : Math.floor(whole / 60);
+  const minutes =
+    whole >= 3600 ? `${Math.floor(whole / 3600)}:${two((whole % 3600) / 60)}` : Math.floor(whole / 60);
   return `${minutes}:${two(whole % 60)}${fraction ? `.${fraction}` : ""}`;
 }
 

@@ -23,8 +23,10 @@ export function listen(canvas, timeline) {
   canvas.addEventListener("dblclick", (event) => timeline.zoomTo(event));
   canvas.addEventListener("wheel", (event) => {
     const { deltaX, deltaY, ctrlKey, metaKey, shiftKey } = event;
-    if (ctrlKey || metaKey) timeline.zoom(Math.exp(Math.max(-40, Math.min(40, deltaY)) / 100), timeline.shareAt(event));
-    else if (shiftKey || Math.abs(deltaX) > Math.abs(deltaY)) timeline.pan((deltaX || deltaY) / timeline.pixels);
+    if (ctrlKey || metaKey)
+      timeline.zoom(Math.exp(Math.max(-40, Math.min(40, deltaY)) / 100), timeline.shareAt(event));
+    else if (shiftKey || Math.abs(deltaX) > Math.abs(deltaY))
+      timeline.pan((deltaX || deltaY) / timeline.pixels);
     else return;
     event.preventDefault();
   });
@@ -35,7 +37,10 @@ export function listen(canvas, timeline) {
     a: () => timeline.pan(-0.2),
     d: () => timeline.pan(0.2),
   };
-  addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey }) => ctrlKey || metaKey || altKey || keys[key]?.());
+  addEventListener(
+    "keydown",
+    ({ key, ctrlKey, metaKey, altKey }) => ctrlKey || metaKey || altKey || keys[key]?.(),
+  );
   $("zoom-in").addEventListener("click", keys.w);
   $("zoom-out").addEventListener("click", keys.s);
 }

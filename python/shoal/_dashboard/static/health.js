@@ -13,7 +13,11 @@ const RESTARTED = { sign: "↻", word: "Restarted" };
 const CONDITIONS = { running: "Running", ended: "Ended", lost: "Cut off", elsewhere: "On another host" };
 const MOST_FINDINGS = 50;
 
-const markOf = ({ kind, level }) => ({ ...(kind === "died" && level === "warning" ? RESTARTED : KINDS[kind]), kind, level });
+const markOf = ({ kind, level }) => ({
+  ...(kind === "died" && level === "warning" ? RESTARTED : KINDS[kind]),
+  kind,
+  level,
+});
 
 /** The worst of each kind first, so that many deaths cannot push a hang out of sight. */
 function inTurn(findings) {

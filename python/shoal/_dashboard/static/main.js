@@ -39,7 +39,8 @@ function refresh() {
 function schedule(seconds) {
   clearTimeout(timer);
   if (seconds) timer = setTimeout(refresh, seconds * 1000);
-  const lag = timeline.bars.seconds > 2 * seconds ? `, the timeline every ${duration(timeline.bars.seconds)}` : "";
+  const lag =
+    timeline.bars.seconds > 2 * seconds ? `, the timeline every ${duration(timeline.bars.seconds)}` : "";
   fill($("pace"), seconds > 0 && `Refreshes every ${seconds} s${lag}`);
   $("refresh").hidden = !seconds;
 }

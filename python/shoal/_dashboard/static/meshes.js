@@ -20,7 +20,9 @@ export function showMeshes(overview, marks, chosen) {
   const wanted = meshes.length + Boolean(gpus);
   while (cards.length > wanted) $("meshes").lastChild.remove();
   while (cards.length < wanted) {
-    $("meshes").append(element("article", element("div.title"), element("div.meter"), element("div"), element("div.charts")));
+    $("meshes").append(
+      element("article", element("div.title"), element("div.meter"), element("div"), element("div.charts")),
+    );
   }
   meshes.forEach((mesh, index) => showMesh(cards[index], mesh, marks, chosen));
   if (gpus) showGpus(cards[meshes.length], gpus);
@@ -29,8 +31,12 @@ export function showMeshes(overview, marks, chosen) {
   const among = (phase) => phases.filter((other) => other === phase).length;
   fill(
     $("phases"),
-    ...PHASES.map((phase) => element("span", element(`i.key.phase-${phase}`), `${integer(among(phase))} ${phase}`)),
-    ...Object.values(KINDS).map(({ sign, word, level }) => element("span", element(`b.${level}`, sign), word.toLowerCase())),
+    ...PHASES.map((phase) =>
+      element("span", element(`i.key.phase-${phase}`), `${integer(among(phase))} ${phase}`),
+    ),
+    ...Object.values(KINDS).map(({ sign, word, level }) =>
+      element("span", element(`b.${level}`, sign), word.toLowerCase()),
+    ),
   );
 }
 
@@ -65,10 +71,20 @@ function showMesh(card, { name, shape, inside, busy, ranks, usage }, marks, chos
   const cells = ranks.map(([origin, rank, phase]) => {
     const mark = marks.get(origin) ?? (phase === "dead" && KINDS.died);
     const classes = `cell phase-${groupOf(phase)}${mark ? ` marked ${mark.level}` : ""}`;
-    return [origin, origin === chosen ? `${classes} chosen` : classes, mark ? mark.sign : isNumbered ? `${rank}` : ""];
+    return [
+      origin,
+      origin === chosen ? `${classes} chosen` : classes,
+      mark ? mark.sign : isNumbered ? `${rank}` : "",
+    ];
   });
   // A thousand cells are too many to make anew each time.
-  if (isStale(grid, cells.map(([origin]) => origin))) fill(grid, ...cells.map(([origin]) => selecting(element("div"), origin)));
+  if (
+    isStale(
+      grid,
+      cells.map(([origin]) => origin),
+    )
+  )
+    fill(grid, ...cells.map(([origin]) => selecting(element("div"), origin)));
   cells.forEach(([, classes, text], index) => {
     const cell = grid.children[index];
     if (cell.className !== classes) cell.className = classes;
@@ -97,7 +113,10 @@ function chartsOf(history, wordings, hasEnded) {
     const points = values.map((value, index) => `${index},${(17 - (15 * value) / top).toFixed(1)}`).join(" ");
     const last = values.length - 1;
     const chart = drawing("svg", { viewBox: `0 0 ${last} 18`, preserveAspectRatio: "none" });
-    chart.append(drawing("polygon", { points: `0,18 ${points} ${last},18` }), drawing("polyline", { points }));
+    chart.append(
+      drawing("polygon", { points: `0,18 ${points} ${last},18` }),
+      drawing("polyline", { points }),
+    );
     const peak = `peak ${wording(Math.max(...values))}`;
     const made = element("div", element("div.quiet.clip", hasEnded ? peak : wording(values[last])), chart);
     made.title = `Since the run began: ${peak}`;
@@ -115,10 +134,26 @@ explain($("meshes"), ({ target }) => {
   if (!target.matches(".cell")) return null;
   const placeOf = (node) => [...node.parentNode.children].indexOf(node);
   if (target.matches(".gpu")) {
-    const { index, host, name, busy, used_bytes: used, total_bytes: total } = latest.gpus.devices[placeOf(target)];
-    return [`GPU ${index}${host && ` on ${host}`}`, name, `${percent(busy)} busy`, `${bytes(used)} of ${bytes(total)}`];
+    const {
+      index,
+      host,
+      name,
+      busy,
+      used_bytes: used,
+      total_bytes: total,
+    } = latest.gpus.devices[placeOf(target)];
+    return [
+      `GPU ${index}${host && ` on ${host}`}`,
+      name,
+      `${percent(busy)} busy`,
+      `${bytes(used)} of ${bytes(total)}`,
+    ];
   }
   const mesh = latest.meshes[placeOf(target.closest(".mesh"))];
   const [origin, rank, phase, method] = mesh.ranks[placeOf(target)];
-  return [label(mesh.name, rank), method ? `${phase}, in ${method}()` : phase, latest.marks.get(origin)?.word];
+  return [
+    label(mesh.name, rank),
+    method ? `${phase}, in ${method}()` : phase,
+    latest.marks.get(origin)?.word,
+  ];
 });

@@ -19,9 +19,14 @@ export function showMethods(methods) {
   $("accounts").hidden = !methods.length;
   if (!isStale($("methods"), [methods, showsAll])) return;
   const most = Math.max(...methods.map(totalOf), 1e-9);
-  const major = methods.filter((method) => method.raised || method.straggler || totalOf(method) >= MINOR_SHARE * most);
+  const major = methods.filter(
+    (method) => method.raised || method.straggler || totalOf(method) >= MINOR_SHARE * most,
+  );
   const rows = [...(showsAll ? methods : major)].sort((a, b) => !a.mesh - !b.mesh);
-  fill($("methods"), ...rows.map((method, index) => rowOf(method, most, method.mesh !== rows[index - 1]?.mesh)));
+  fill(
+    $("methods"),
+    ...rows.map((method, index) => rowOf(method, most, method.mesh !== rows[index - 1]?.mesh)),
+  );
   $("minor").hidden = major.length === methods.length;
   fill($("minor"), `${showsAll ? "Hide" : "Show"} ${methods.length - major.length} that took little time`);
 }
@@ -33,11 +38,16 @@ $("minor").addEventListener("click", () => {
 
 function rowOf(method, most, isFirst) {
   const { mesh, kind, ranks, calls, raised, longest, straggler } = method;
-  const time = (seconds) => (seconds ? element("td.number", duration(seconds)) : element("td.number.quiet", "–"));
+  const time = (seconds) =>
+    seconds ? element("td.number", duration(seconds)) : element("td.number.quiet", "–");
   const parts = PARTS.map((part) =>
-    styled(element(`i.key.part.${part}`), { width: `${((100 * method[part]) / (ranks || 1) / most).toFixed(1)}%` }),
+    styled(element(`i.key.part.${part}`), {
+      width: `${((100 * method[part]) / (ranks || 1) / most).toFixed(1)}%`,
+    }),
   );
-  const key = styled(element(kind === "span" ? "i.key.span" : "i.key"), { background: `var(${colourOf(method)})` });
+  const key = styled(element(kind === "span" ? "i.key.span" : "i.key"), {
+    background: `var(${colourOf(method)})`,
+  });
   return element(
     isFirst ? "tr.first" : "tr",
     element("td", isFirst && (mesh || "driver")),

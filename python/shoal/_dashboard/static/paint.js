@@ -13,7 +13,8 @@ const INKS = new Map(Object.entries({ span: "--text", wait: "--quiet", gap: "--q
 const CLOCK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
 export const laneHeight = (lanes) => (ROW - 2 * PADDING) / lanes.length;
-export const laneAt = (lanes, y) => lanes[Math.max(0, Math.floor((y - PADDING) / laneHeight(lanes)))] ?? lanes.at(-1);
+export const laneAt = (lanes, y) =>
+  lanes[Math.max(0, Math.floor((y - PADDING) / laneHeight(lanes)))] ?? lanes.at(-1);
 
 /** Each of `rows` has its `top`, and its `lanes` and `deaths` once they are fetched. */
 export function paint(canvas, { width, height, since, until, rows }) {
@@ -96,7 +97,8 @@ class Painter {
     const height = laneHeight(lanes);
     const each = (draw) =>
       lanes.forEach((lane, index) => {
-        for (const bar of lane) draw(bar, top + PADDING + index * height, height - (lanes.length > 1 ? 0.5 : 0));
+        for (const bar of lane)
+          draw(bar, top + PADDING + index * height, height - (lanes.length > 1 ? 0.5 : 0));
       });
     each(({ start, queued = 0 }, y, tall) => {
       const width = this.x(start) - this.x(start - queued);
@@ -108,7 +110,13 @@ class Painter {
       const [left, right] = [this.x(died), this.x(revived)];
       this.box("--fault", left - 1, top + 1, 2, ROW - 2);
       this.box("--fault", left, top + PADDING, right - left, ROW - 2 * PADDING, 0.14);
-      this.words("--fault", [`✕ died at ${moment(died, 0.1)}`, "✕"], left + 5, top + ROW / 2, right - left - 5);
+      this.words(
+        "--fault",
+        [`✕ died at ${moment(died, 0.1)}`, "✕"],
+        left + 5,
+        top + ROW / 2,
+        right - left - 5,
+      );
     }
   }
 

@@ -10,7 +10,7 @@ export function showRank(rank, mark) {
   const isThere = !["stopped", "dead"].includes(phase);
   const facts = {
     Busy: origin > 0 && age > 0 && percent(Math.min(1, rank.busy_seconds / age)),
-    CPU: isThere && rank.recent_cores !== null && cores(rank.recent_cores),
+    CPU: isThere && age > 0 && cores(rank.recent_cores),
     "CPU time": rank.cpu_seconds && duration(rank.cpu_seconds),
     Memory: isThere && rank.resident_bytes && bytes(rank.resident_bytes),
     "Peak memory": rank.peak_bytes && bytes(rank.peak_bytes),
@@ -29,7 +29,10 @@ export function showRank(rank, mark) {
       element("span.quiet", origin && isThere ? `${phase} for ${duration(seconds)}` : phase),
     ),
     rank.detail && element("p", rank.detail),
-    element("dl", ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value)))),
+    element(
+      "dl",
+      ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value))),
+    ),
   );
   showLog(origin, rank.log);
 }
@@ -39,7 +42,9 @@ function showLog(origin, lines) {
   if (!isStale(log, [origin, lines])) return;
   const follows = origin !== shownOrigin || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
   shownOrigin = origin;
-  const none = origin ? "It has written nothing." : "The driver's output is in its terminal. Select a rank for its log.";
+  const none = origin
+    ? "It has written nothing."
+    : "The driver's output is in its terminal. Select a rank for its log.";
   fill(log, ...lines.map(lineOf), !lines.length && element("p.quiet", none));
   if (follows) log.scrollTop = log.scrollHeight;
 }

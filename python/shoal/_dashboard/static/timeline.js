@@ -11,7 +11,11 @@ const LIVE_SECONDS = 60;
 const SHORTEST_SECONDS = 2e-5;
 const MOST_PINNED = 6;
 const MOST_FETCHED = 128;
-const OUTCOMES = { open: "still running", paused: "one turn of a stream", "cut off": "cut off by its process's end" };
+const OUTCOMES = {
+  open: "still running",
+  paused: "one turn of a stream",
+  "cut off": "cut off by its process's end",
+};
 
 export class Timeline {
   bars = new Bars();
@@ -46,7 +50,10 @@ export class Timeline {
   /** What to ask the server for. */
   query() {
     const view = { pixels: this.pixels, ...this.#view };
-    const rows = this.bars.lacking(this.#inView().map(({ origin }) => origin), view);
+    const rows = this.bars.lacking(
+      this.#inView().map(({ origin }) => origin),
+      view,
+    );
     return rows.length ? { rows: rows.join(), ...view } : {};
   }
 
@@ -54,11 +61,18 @@ export class Timeline {
     this.#age = Math.max(age, 1e-3);
     this.#view ??= isFinal ? {} : { length: LIVE_SECONDS };
     const [driver, ...workers] = meshes.flatMap(({ name, ranks }) =>
-      ranks.map(([origin, rank]) => ({ origin, name: label(name, rank), mark: marks.get(origin), isFirst: !rank })),
+      ranks.map(([origin, rank]) => ({
+        origin,
+        name: label(name, rank),
+        mark: marks.get(origin),
+        isFirst: !rank,
+      })),
     );
     // If some rows are out of sight, the suspects are repeated at the top.
     const fitting = Math.floor((parseFloat(getComputedStyle(this.#scroller).maxHeight) - AXIS) / ROW) - 1;
-    const suspects = workers.slice(fitting).some(({ mark }) => mark) ? [...marks.keys()].slice(0, MOST_PINNED) : [];
+    const suspects = workers.slice(fitting).some(({ mark }) => mark)
+      ? [...marks.keys()].slice(0, MOST_PINNED)
+      : [];
     const pinned = suspects.flatMap((origin) => workers.filter((row) => row.origin === origin));
     this.#rows = [...pinned, driver, ...workers];
     $("rows").style.height = `${AXIS + this.#rows.length * ROW}px`;
@@ -132,7 +146,9 @@ export class Timeline {
   }
 
   #show(since, length) {
-    this.#move(length >= this.#age ? {} : { length, until: Math.min(this.#age, Math.max(0, since) + length) });
+    this.#move(
+      length >= this.#age ? {} : { length, until: Math.min(this.#age, Math.max(0, since) + length) },
+    );
   }
 
   #move(view) {
@@ -143,7 +159,10 @@ export class Timeline {
 
   #inView() {
     const { scrollTop, clientHeight } = this.#scroller;
-    const rows = this.#rows.slice(Math.floor(scrollTop / ROW), Math.ceil((scrollTop + clientHeight - AXIS) / ROW));
+    const rows = this.#rows.slice(
+      Math.floor(scrollTop / ROW),
+      Math.ceil((scrollTop + clientHeight - AXIS) / ROW),
+    );
     return rows.slice(0, MOST_FETCHED);
   }
 
@@ -172,7 +191,9 @@ export class Timeline {
       heading,
       when,
       parts.map(([part, seconds]) => `${part} ${duration(seconds)}`).join(" · "),
-      [bar.call, bar.parent && `within ${bar.parent}`, OUTCOMES[outcome] ?? outcome].filter(Boolean).join(" · "),
+      [bar.call, bar.parent && `within ${bar.parent}`, OUTCOMES[outcome] ?? outcome]
+        .filter(Boolean)
+        .join(" · "),
     ];
   }
 }

@@ -11,7 +11,8 @@ export function explain(node, linesAt) {
     tip.hidden = !lines;
     if (!lines) return;
     fill(tip, ...lines.filter(Boolean).map((line) => element("div", line)));
-    const beside = (at, size, limit) => Math.max(0, at + size + 2 * MARGIN > limit ? at - size - MARGIN : at + MARGIN);
+    const beside = (at, size, limit) =>
+      Math.max(0, at + size + 2 * MARGIN > limit ? at - size - MARGIN : at + MARGIN);
     tip.style.left = "0"; // so that it is measured at its full width
     tip.style.top = `${beside(event.clientY, tip.offsetHeight, innerHeight)}px`;
     tip.style.left = `${beside(event.clientX, tip.offsetWidth, innerWidth)}px`;
