@@ -12,7 +12,7 @@ import psutil
 
 import shoal
 
-from .run import SHARED_MEMORY_MIB, STOPPED, TORN, is_alive
+from .run import SHARED_MEMORY_MIB, STOPPED, TORN, Violation, is_alive
 from .stage import MIB
 
 SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
@@ -97,9 +97,9 @@ def kill_two_workers(run, chance):
     workers = chance.sample(run.workers, 2)
     cause = "|".join(_death(worker, worker.process.pid, signal.SIGKILL) for worker in workers)
     _suffer(run, chance, cause, lambda: [worker.process.kill() for worker in workers])
+    run.excuse(*map(_replaced, workers))
     for mesh, rank, *_ in workers:  # one may not be known for dead yet
         run.ask(lambda program, mesh=mesh, rank=rank: program.meshes[mesh][rank].restart())
-    run.excuse(*(_replaced(worker) for worker in workers))
 
 
 @kind(5, "local")
@@ -173,6 +173,8 @@ def full_disk(run, chance):
     """It may cost logs and records, but no call, and workers can still be replaced."""
     with run.stage.disk.full():
         run.go_round()
+        if not run.until(lambda: "No space left on device" in run.driver.raw_stderr):
+            raise Violation("wrong cause: nothing has said that the disk is full")
         chance.choice([kill_worker, restart])(run, chance)
         run.check_recovery()
 

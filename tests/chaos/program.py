@@ -35,7 +35,7 @@ def describe(error):
 class Program:
     def __init__(self, cluster, chance, hosts):
         options = {"threads": 1, "hosts": hosts}
-        if chance.random() < 0.75:
+        if chance.random() < 0.9:  # a fork is much the cheaper start
             options["preload"] = ["chaos.actors"]
         trainer = cluster.spawn(Trainer, 3, **options)(shares=chance.random() < 0.3)
         sampler = cluster.spawn(Sampler, 2, **options)()

@@ -14,8 +14,8 @@ from .stage import Stage
 
 
 def test_a_short_run(capsys):
-    assert main(["--seed=0", "--faults=30"]) == 0
-    assert "30 faults passed" in capsys.readouterr().out
+    assert main(["--seed=17", "--faults=16"]) == 0  # 13 kinds, on one host and on several
+    assert "16 faults passed" in capsys.readouterr().out
 
 
 @pytest.mark.slow
