@@ -96,7 +96,7 @@ def cyclic():
         (lambda: after(3), TypeError, "takes a shoal.Future"),
         (lambda: rows({"a": [1], "b": {"c": np.zeros(2)}}), ValueError, "'a' has 1 rows and 'b.c' has 2"),
         (lambda: rows({"a": 1}), ValueError, "no rows to cut"),
-        (lambda: rows(cyclic()), TypeError, "argument 1.*recursion"),
+        (lambda: rows(cyclic()), ValueError, "argument 1.*holds itself"),
         (lambda: rows([1], "dp"), ValueError, "no axis 'dp'"),
         (lambda: rows([1], uneven="drop"), ValueError, "not 'drop'"),
         (lambda: rows([1], together=0), ValueError, "at least 1"),
