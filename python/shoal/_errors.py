@@ -80,3 +80,11 @@ class Incomplete(Error):
     """The last push into these weights failed part way. They stay unusable until a push completes."""
 
     __module__ = "shoal.weights"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Where shoal.weights has not been imported, cloudpickle would send a copy of the class.
+        return _incomplete, self.args, vars(self)
+
+
+def _incomplete(*args: object) -> Incomplete:
+    return Incomplete(*args)
