@@ -72,6 +72,12 @@ def check(drive):
 
 
 @pytest.fixture
+def quiet_forks(monkeypatch):
+    """From 3.12, Python warns a script that forks while it has threads, as every driver and worker has."""
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore:This process:DeprecationWarning")
+
+
+@pytest.fixture
 def runs(tmp_path, monkeypatch):
     """A folder with this test's runs alone."""
     monkeypatch.setenv("SHOAL_RUNS_DIR", str(tmp_path / "runs"))

@@ -1,3 +1,8 @@
+import pytest
+
+pytestmark = pytest.mark.usefixtures("quiet_forks")
+
+
 def test_a_fork_of_the_driver_cannot_use_the_run_and_its_exit_does_not_end_it(check):
     check("""
         def descriptors():

@@ -129,7 +129,7 @@ def test_the_summary_names_the_straggler_and_keeps_names_as_text(drive, terminal
     assert not set(driver.stderr) & set("\x1b\x07\u202e")
 
 
-def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, runs):
+def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, runs, quiet_forks):
     check("""
         import asyncio
 
