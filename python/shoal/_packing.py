@@ -22,6 +22,9 @@ from ._pickling import Deferred, Pickler, Reduction
 if TYPE_CHECKING:
     from ._mesh import Mesh
 
+# Small pieces travel inside their call's frame, and must leave room there.
+_MOST_INLINE_BYTES = 1 << 30
+
 
 class Packer:
     """Packs the arguments of one call. Nothing is sent until all of them are packed."""
@@ -36,6 +39,7 @@ class Packer:
         self._whole_mesh = whole_mesh
         self._leading = leading
         self._inside_piece = False
+        self._inline_bytes = 0
 
     def pack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], describe: Callable[[int | str], str]
@@ -78,7 +82,13 @@ class Packer:
         """Ranks with equal keys share one piece. Returns its slot, and whether each has one reader."""
         blobs = {key: self._dump_piece(make(key)) for key in dict.fromkeys(keys)}
         for of_rank, key in zip(self.pieces, keys, strict=True):
-            of_rank.append(blobs[key])
+            of_rank.append(blob := blobs[key])
+            self._inline_bytes += size if (size := len(blob)) <= _core.INLINE_BYTES else 0
+        if self._inline_bytes > _MOST_INLINE_BYTES:
+            raise ValueError(
+                "the small values that each() and rows() give the ranks come to over 1 GiB in this call. "
+                "Use fewer markers, with more in each"
+            )
         return len(self.pieces[0]) - 1, max(Counter(keys).values()) == 1
 
     def _reduce_each(self, marker: Each) -> Reduction:

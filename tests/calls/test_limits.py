@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import shoal
+from shoal import _core
 
 
 class Actor:
@@ -80,3 +81,22 @@ def test_the_longest_names_and_variable_work(cluster):
     value = "x" * (32 * os.sysconf("SC_PAGESIZE") - len("BIG=") - 1)
     mesh = cluster.spawn(Actor, {"a" * 256: 1}, name="é" * 256, env={"BIG": value})()
     assert mesh.one(Actor.run)(None, os.getenv, "BIG").result() == value
+
+
+def test_small_pieces_cannot_overflow_a_frame(mesh, monkeypatch):
+    monkeypatch.setattr("shoal._packing._MOST_INLINE_BYTES", 100_000)
+    with pytest.raises(ValueError, match="Use fewer markers"):
+        mesh.all(Actor.echo)([shoal.each([bytes(30_000)] * 2) for _ in range(2)])
+    assert mesh.all(Actor.echo)(shoal.each([bytes(200_000)] * 2)).result() == [bytes(200_000)] * 2
+
+
+def test_a_channel_with_too_many_sources_is_refused():
+    """At the core, since no test machine holds that many workers."""
+
+    def receiver_of(sources):
+        rank = "rank", 0, [("uint8", 1, (8,), (((0,), (8,)),))]
+        return _core.Receiver(_core.Plan([(["w"], [0], [-1])], "", [rank] * sources, [rank], False, 0), 0)
+
+    receiver_of(4096)
+    with pytest.raises(ValueError, match=r"at most 4096 source ranks .* has 4097 and 1"):
+        receiver_of(4097)

@@ -4,6 +4,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/memory/arena_file.h"
 
 namespace shoal::rpc {
 
@@ -16,6 +17,8 @@ Member& Roster::operator[](WorkerId worker) {
 
 WorkerId Roster::add(Member member) {
   const auto id = static_cast<WorkerId>(members_.size() + 1);
+  if (id == memory::ArenaFile::kRegions)
+    throw Error(concat("a run can start ", id - 1, " workers, and this one has. Start a new run."));
   if (member.origin == kDriver) {
     member.origin = member.latest = id;
   } else {

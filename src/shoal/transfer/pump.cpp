@@ -4,6 +4,7 @@
 #include <bit>
 #include <thread>
 
+#include "shoal/base/text.h"
 #include "shoal/sys/poll.h"
 
 namespace shoal::transfer {
@@ -11,7 +12,11 @@ namespace {
 
 std::size_t ring_bytes_for(const layout::Holdings& holdings) {
   const std::size_t lanes = std::max(holdings.sources.size(), holdings.targets.size());
-  if (lanes > limits::kWeightPeers) throw BadInput("a channel has too many ranks");
+  if (lanes > limits::kWeightPeers) {
+    throw BadInput(concat("a channel has at most ", limits::kWeightPeers,
+                          " source ranks and as many layouts of targets, and this one has ",
+                          holdings.sources.size(), " and ", holdings.targets.size()));
+  }
   return std::clamp(std::bit_floor(limits::kStagingBytes / lanes), limits::kSmallestRing,
                     limits::kLargestRing);
 }
