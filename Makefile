@@ -7,6 +7,7 @@
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
 #   make lint        ruff, mypy, import-linter, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
+#   make fuzz        each parser for FUZZ_SECONDS under libFuzzer, which needs clang 16 or later; then hypothesis
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-verl  the same verl workers on Shoal and on Ray
@@ -19,6 +20,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+CLANG ?= $(shell command -v clang++-19 || echo clang++)
+FUZZ_SECONDS ?= 60
+FUZZ_EXAMPLES ?= 2000
 
 BIN := $(abspath $(VENV))/bin
 STAMPS := $(VENV)/stamps
@@ -34,7 +38,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
+.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
 .PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
@@ -116,6 +120,24 @@ sanitize-address: SANITIZERS = address,undefined
 sanitize-thread: SANITIZERS = thread
 sanitize-address sanitize-thread: $(STAMPS)/build.txt googletest
 	$(call cpp_tests,$@,-DCMAKE_CXX_FLAGS=-g1 -DSHOAL_SANITIZE=$(SANITIZERS),$(FIXED_ADDRESSES))
+
+fuzz: fuzz-cpp fuzz-python
+
+FUZZER = $(FIXED_ADDRESSES) $(BUILD)/fuzz/tests/cpp/fuzz/fuzzer
+
+# A corpus grows from run to run. A finding is left beside it, and `fuzzer --TARGET FILE` repeats it.
+fuzz-cpp: $(STAMPS)/build.txt googletest
+	@command -v $(CLANG) > /dev/null || { echo "This needs clang-19 and libclang-rt-19-dev, or CLANG=..."; exit 1; }
+	$(CONFIGURE) -B $(BUILD)/fuzz -DCMAKE_CXX_COMPILER=$(CLANG) -DSHOAL_SANITIZE=address,undefined \
+		'-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS'
+	$(BIN)/cmake --build $(BUILD)/fuzz --target fuzzer
+	set -e; targets=$$($(FUZZER)); for target in $$targets; do \
+		$(FUZZER) --$$target $(BUILD)/fuzz/corpus/$$target -artifact_prefix=$(BUILD)/fuzz/corpus/$$target- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1; \
+	done
+
+fuzz-python: $(STAMPS)/llm $(STAMPS)/test.txt
+	SHOAL_FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/pytest tests/fuzz --timeout 0 $(ARGS)
 
 googletest:
 	@scripts/googletest.sh install

@@ -14,3 +14,8 @@ add_dependencies(core-tests shoal-agent test-worker)
 # A sanitizer's report from the agent or a worker shows only in the output that they share with the test.
 gtest_discover_tests(core-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "Sanitizer|runtime error:")
+
+# The parsers' faults are for ASan and UBSan to find.
+if(NOT SHOAL_SANITIZE STREQUAL "thread")
+  add_subdirectory(fuzz)
+endif()

@@ -16,6 +16,12 @@ pollfd interest_of(const std::shared_ptr<Connection>& connection) {
   return {.fd = connection->fd(), .events = events, .revents = 0};
 }
 
+// Of one that came as bytes, whose flags cannot yet be read as bools.
+bool is_sound(const Status& status) {
+  const auto is_flag = [](const bool& flag) { return *reinterpret_cast<const unsigned char*>(&flag) <= 1; };
+  return status.stage <= Stage::kFailed && is_flag(status.borrows) && is_flag(status.has_started);
+}
+
 }  // namespace
 
 Courier::Courier(std::shared_ptr<const Port> own, RoundId round,
@@ -112,6 +118,7 @@ void Courier::receive(std::size_t peer) {
       if (message.bytes != sizeof(Status)) throw Error("it sent a damaged status");
       connection.put_body_at(reinterpret_cast<std::byte*>(&arriving_[peer]));
     } else {
+      if (!is_sound(arriving_[peer])) throw Error("it sent a damaged status");
       if (arriving_[peer].has_ended()) connection.reset();  // which is what it waits for
       connection.set_status(arriving_[peer]);
       own_->ring();

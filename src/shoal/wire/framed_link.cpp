@@ -6,6 +6,7 @@
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
+#include "shoal/memory/arena_file.h"
 
 namespace shoal::wire {
 namespace {
@@ -25,6 +26,12 @@ T read_raw(const std::string& bytes, std::size_t offset) {
   T value{};
   std::memcpy(&value, bytes.data() + offset, sizeof value);
   return value;
+}
+
+// Reading past the arena's end would raise SIGBUS.
+bool fits_in_arena(memory::Extent extent) {
+  const std::uint64_t end = memory::ArenaFile::region(memory::ArenaFile::kRegions).offset;
+  return extent.size <= limits::kRegionBytes && extent.offset <= end - extent.size;
 }
 
 // Drops a buffer's used front once that is its larger part, and the room that a burst left behind.
@@ -108,6 +115,7 @@ bool FramedLink::receive(Frame& frame) {
     frame.attachments.clear();
     for (std::uint32_t i = 0; i < header->attachments; ++i, received_taken_ += sizeof(Loan)) {
       const auto loan = read_raw<Loan>(received_, received_taken_);
+      if (!fits_in_arena(loan.extent)) throw Error("a frame has a damaged attachment");
       frame.attachments.push_back(loan.extent.size > 0 ? borrow(loan) : lent(loan.id));
     }
     frame.body.assign(received_, received_taken_, header->body_bytes);
