@@ -225,7 +225,7 @@ def _purpose_in(greeting: bytes) -> str:
     if version.rstrip(b"\0") != _VERSION:
         theirs = version.rstrip(b"\0").decode("latin-1").encode("unicode_escape").decode()
         raise ValueError(f"it has Shoal {theirs}, and this host {_VERSION.decode()}. Install the same")
-    return str(purpose.rstrip(b"\0").decode())
+    return str(purpose.rstrip(b"\0").decode(errors="replace"))
 
 
 def _proof(secret: bytes, side: bytes, greetings: bytes) -> bytes:
