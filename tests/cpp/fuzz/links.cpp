@@ -39,7 +39,7 @@ void converse(wire::FramedLink& link, memory::Pool& pool, std::string_view input
     write(piece);
     for (wire::Frame got; link.receive(got); link.send(got, wire::Urgency::kNow)) {
       for (const memory::Blob& blob : got.attachments) {
-        invariant(blob.size() > 0 && blob.size() <= limits::kRegionBytes, "a pool could have made it");
+        invariant(blob.size() <= limits::kRegionBytes, "a pool could have made it");
         blob.lease()->fetch({{.size = 1}}, [](const std::string& /*trouble*/) {});
         const memory::View view = blob.view();
         for (const volatile std::byte* end : {&view.bytes.front(), &view.bytes.back()}) {

@@ -35,12 +35,10 @@ void mutate(std::string& bytes, test::Random& random) {
   }
 }
 
-class Fuzz : public testing::TestWithParam<std::size_t> {
- protected:
-  Target target = all_targets().at(GetParam());
-};
+using Fuzz = testing::TestWithParam<std::size_t>;
 
 TEST_P(Fuzz, AcceptsItsSeedsAndSurvivesTheirMutations) {
+  const Target target = all_targets().at(GetParam());
   for (const std::string& seed : target.seeds) ASSERT_NO_THROW(target.run(seed));
   test::Random random(GetParam());
   for (int count = 0; count < kInputs; ++count) {
