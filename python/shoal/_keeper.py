@@ -242,13 +242,19 @@ class Keeper:
         life.blueprint.release()
         life.seating.release()
         self._drop_followers(lambda channel: channel._leads_to(life.origins))
+        for key, channel in list(self.followers.items()):
+            # It stays a follower, so that a restarted target still knows that it lacks weights.
+            if not self.closed and channel._leads_from(life.origins):
+                channel._free_ends(key)
         for origin in life.origins:
             self._lives.pop(origin, None)
         self._named = {name: named for name, named in self._named.items() if named[0] is not life}
 
     def _drop_followers(self, is_over: Callable[[Channel], bool]) -> None:
         for key in [key for key, channel in self.followers.items() if is_over(channel)]:
-            del self.followers[key]
+            channel = self.followers.pop(key)
+            if not self.closed:
+                channel._free_ends(key)  # or the other side would hold its rings for good
 
     def _free_name(self, stem: str) -> str:
         """A mesh that has lost a rank keeps its name here, since it may yet be restarted."""

@@ -383,3 +383,24 @@ def test_waiting_on_the_target_behind_ones_own_push_is_an_error(source, target, 
 
     with pytest.raises(shoal.Error, match="must run itself"):
         source[0].one(Holder.run)(push_and_wait, channel, target).result()
+
+
+@pytest.mark.parametrize("sides", ["kept, stopped", "stopped, kept"])
+def test_stopping_one_side_frees_the_others_end(check, sides):
+    check(f"""
+        import numpy as np
+
+        def held():
+            return len(os.listdir("/proc/self/fd"))
+
+        def tensors(actor):
+            return vars(actor).setdefault("tensors", dict(w=np.zeros(4)))
+
+        kept, stopped = spawn(), spawn()
+        source, target = {sides}
+        before = kept.one(Actor.run)(held).result()
+        shoal.weights.connect(source, tensors, target, tensors).push().result()
+        assert kept.one(Actor.run)(held).result() > before
+        stopped.stop()
+        assert kept.one(Actor.run)(held).result() == before
+    """)

@@ -72,6 +72,9 @@ class Channel:
         channel, self._setup = self._setup.channel, None
         if keeper := self._source._runtime.keeper:
             keeper.followers.pop(channel, None)
+        self._free_ends(channel)
+
+    def _free_ends(self, channel: str) -> None:
         for mesh in self._source, self._target:
             for rank in range(len(mesh)):  # one by one, since some may be dead
                 _calls.Sender(mesh[rank], "close", _core.CallKind.push).send((_workers.close, channel), {})
@@ -102,6 +105,9 @@ class Channel:
 
     def _leads_to(self, workers: Collection[int]) -> bool:
         return not set(workers).isdisjoint(self._target._workers)
+
+    def _leads_from(self, workers: Collection[int]) -> bool:
+        return not set(workers).isdisjoint(self._source._workers)
 
     def _touches(self, guest: int) -> bool:
         return guest in (self._source._guest, self._target._guest)
