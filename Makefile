@@ -8,7 +8,8 @@
 #   make lint        ruff, mypy, import-linter, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make fuzz        each parser for FUZZ_SECONDS under libFuzzer, which needs clang 16 or later; then hypothesis
-#   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, bench-starts
+#   make chaos       seeded faults under checked traffic; ARGS go to it. make soak: ten million calls, and more
+#   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-verl  the same verl workers on Shoal and on Ray
 #   make bench-watch what `shoal watch` adds to a Ray call
@@ -39,7 +40,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
-.PHONY: lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
+.PHONY: chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
 
@@ -48,6 +49,9 @@ run: $(STAMPS)/llm
 
 bench: $(STAMPS)/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-growth: $(STAMPS)/bench $(STAMPS)/llm
+	$(BIN)/python -m benchmarks.growth $(ARGS)
 
 bench-weights: $(STAMPS)/bench $(STAMPS)/llm
 	$(BIN)/python -m benchmarks.weights $(ARGS)
@@ -97,6 +101,12 @@ test-restricted: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
+
+chaos: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest -m slow -s tests/slow/test_soak.py $(ARGS)
 
 test-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m frameworks $(ARGS)
