@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -180,7 +181,10 @@ class Mesh(Generic[T_co]):
         """
         keeper = self._runtime.keeper
         for construction in (keeper and keeper.constructions_of(self)) or [_calls.call_nothing(self)]:
+            started = time.monotonic()
             construction.result(timeout)
+            if timeout is not None:
+                timeout = max(0, timeout - (time.monotonic() - started))
         return self
 
     def status(self) -> list[WorkerStatus]:

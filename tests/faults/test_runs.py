@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -64,6 +65,17 @@ def test_a_damaged_record_is_named_and_hides_no_other_run(terminal, runs, file, 
     (line,) = terminal("doctor", damaged.name, code=2).splitlines()
     assert str(damaged / file) in line
     assert "whole" in terminal("ps")
+
+
+def test_a_copied_folder_is_found_by_any_path(terminal, runs, tmp_path, monkeypatch):
+    shoal.start(name="runs").stop()
+    (folder,) = (path.parent for path in runs.glob("*/run.json"))
+    copy = shutil.copytree(folder, tmp_path / "kept")
+    for start, path in (tmp_path, "kept"), (tmp_path, "./kept"), (copy, "."):
+        monkeypatch.chdir(start)
+        assert terminal.json("status", path)["run"] == "kept"
+    monkeypatch.chdir(tmp_path)
+    assert terminal.json("status", "runs")["run"] == folder.name  # the run's name, and not that folder
 
 
 def test_a_run_under_a_long_path_can_be_asked_and_its_command_stays_text(python, terminal, runs, monkeypatch):

@@ -140,6 +140,15 @@ def test_bad_options(option, complaint, capsys, monkeypatch):
     assert complaint in capsys.readouterr().err
 
 
+def test_flags_after_the_command_are_its_own(capfd):
+    assert main(["submit", "--dry-run", "train", "--nodes", "3", "--", "--time"]) == 0
+    script = capfd.readouterr().out
+    assert "--nodes=1" in script
+    assert "train --nodes 3 -- --time" in script
+    assert main(["submit", "--dry-run", "--"]) == 2
+    assert "give a command" in capfd.readouterr().err
+
+
 def test_without_slurm(capsys, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert main(["submit", "true"]) == 1

@@ -5,6 +5,7 @@ It reads the source, since most adapters cannot be imported without their framew
 
 import argparse
 import ast
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ PACKAGE = Path(__file__).parents[2] / "python/shoal"
 RECORD = Path(__file__).with_name("public_surface.txt")
 
 MADE_BY_SHOAL = {"Channel", "Cluster", "Future", "Mesh", "Policy", "Stream", "TorchGroup"}
+MADE_BY_SHOAL |= {"Context", "Report", "Result", "WorkerStatus"}
 NAME_ONLY = {"Description", "InferenceWorker", "Options", "WorkerExtension"}  # a recipe's options come last
 # Their other members are their frameworks'.
 CONSTRUCTOR_ONLY = {"ShoalCheckpointEngine", "ShoalScheduler", "ShoalWorkerGroup", "Transport"}
@@ -33,8 +35,10 @@ def lines() -> Iterator[str]:
     yield from (f"spawn option {name}" for name in Options.__annotations__)
     yield from (f"spawn option ray.{name}" for name in RayOptions.__annotations__)
     for recipe in grpo, offline:
-        for name, value in vars(recipe.Options()).items():
-            yield f"{recipe.__name__}.Options.{name} = {value!r}"
+        for option in dataclasses.fields(recipe.Options):
+            about = option.metadata["about"]
+            other = f", or {about.with_data!r} with data" if about.with_data != about.default else ""
+            yield f"{recipe.__name__}.Options.{option.name} = {about.default!r}{other}"
     yield from _flags(make_parser())
 
 
@@ -80,7 +84,7 @@ def _describe(path: str, file: Path, node) -> Iterator[str]:
                 bases.remove(base)
         members |= _members(path, node)
         if node.name in MADE_BY_SHOAL:
-            del members["__init__"]
+            members.pop("__init__", None)
         if node.name in CONSTRUCTOR_ONLY:
             members = {"__init__": members["__init__"]}
         yield f"class {path}({', '.join(bases)})"
@@ -105,6 +109,8 @@ def _members(path: str, node: ast.ClassDef) -> dict[str, str]:
 
 def _is_public(name: str) -> bool:
     is_incidental = name in ("__repr__", "__str__", "__reduce__", "__post_init__", "__del__")
+    if name == "args":  # every exception's
+        return False
     return not name.startswith("_") or (name.endswith("__") and not is_incidental)
 
 

@@ -75,7 +75,7 @@ def test_a_trace_nests_spans_parts_overlapping_calls_and_marks_a_death(check, te
         (["trace", "--since", "nan"], "--since comes first"),
         (["trace", "-o", "/absent/t.json"], "could not write /absent/t.json: No such file"),
         (["metrics", "--bind", "::1"], "--bind needs --port"),
-        (["metrics", "--port", "70000"], "could not listen on 127.0.0.1 port 70000"),
+        (["metrics", "--port", "70000"], "expected a port from 0 to 65535"),
     ],
 )
 def test_bad_options_are_named(check, terminal, arguments, complaint):
@@ -118,3 +118,4 @@ def test_metrics_follow_a_run_to_its_end(drive, terminal):
             assert scrape("shoal_calls_total", mesh="trainer", method="run") == 6
         finally:
             server.send_signal(signal.SIGINT)
+    assert server.returncode == 0

@@ -127,6 +127,11 @@ def test_a_run_that_is_preempted_and_then_killed_ends_as_if_it_was_not(finished,
     assert resumed == whole
 
 
+def test_a_run_may_evaluate_only_at_its_end(flags, tmp_path):
+    assert main([*flags, "--steps=60", "--eval-every=0", f"--out={tmp_path}/run"]) == 0
+    assert [line["step"] for line in metrics_of(tmp_path / "run") if "return" in line] == [60]
+
+
 def test_resuming_a_finished_run_gives_the_same_policy(finished):
     weights = finished / "policy/policy.safetensors"
     before, lines = weights.read_bytes(), metrics_of(finished)

@@ -267,7 +267,9 @@ def test_prune_keeps_the_recent_and_those_in_use(shop, python):
         os.utime(prefix / RECORD, (0, 0))
     user = python("-uc", f"from shoal._environments.use import hold; hold({str(held)!r}); print(1); input()")
     user.expect("1")
-    listed = [(record["key"], record["in_use"]) for record in json.loads(env("list", "--json"))]
+    records = json.loads(env("list", "--json"))
+    assert " ".join(records[0]) == "key interpreter python packages project extras used in_use"
+    listed = [(record["key"], record["in_use"]) for record in records]
     assert listed == [(old.name, False), (recent.name, False), (held.name, True)]
     assert env("prune", "--days", "1") == "Removed 1, kept 2 (1 in use)."
     assert shop.contents() == sorted([held.name, recent.name])

@@ -144,6 +144,12 @@ def test_bad_weights_are_refused(source, target, getter, error, message):
         weights.connect(source, "weights", target, getter)
 
 
+def test_weights_may_be_given_as_items(connect, source, target):
+    connect(only("w", 1), only("w", 0)).close()
+    weights.connect(source, lambda actor: actor.weights().items(), target, "weights").push().result()
+    assert target.all(Holder.read)().result() == [{"w": [1, 1]}] * 3
+
+
 def test_a_closed_channel_finishes_its_pushes_and_takes_no_more(connect):
     channel = connect(only("w", 1), only("w", 0))
     pushed = channel.push()

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Iterable
 
 from shoal._diagnose.state import Process
+
+_STATUS_KEYS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
 
 
 class BadUsage(Exception):
@@ -29,8 +32,36 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
 
 
+def add_command(parser: argparse.ArgumentParser) -> None:
+    """From its first word on, flags are the command's own, even those that Shoal has too."""
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as in: -- python train.py"
+    )
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)
+
+
 def is_chosen(worker: Process, arguments: argparse.Namespace) -> bool:
     return arguments.mesh in (None, worker.mesh) and arguments.rank in (None, worker.rank)
+
+
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    words: list[str] = arguments.words
+    if command := words[1:] if words[:1] == ["--"] else words:
+        return command
+    raise BadUsage(f"give a command, as in: shoal {arguments.command} -- python train.py")
+
+
+def picked(record: object, keys: Iterable[str]) -> dict[str, object]:
+    return {key: getattr(record, key) for key in keys}
+
+
+def status_json(process: Process, drivers_host: str) -> dict[str, object]:
+    return picked(process, _STATUS_KEYS) | {"host": process.host or drivers_host}
 
 
 def print_json(value: object) -> None:

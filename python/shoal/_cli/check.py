@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import shoal
 from shoal._cli import _common
-from shoal._diagnose.report import printable, table
 from shoal._engines import choice
+from shoal._words import printable, table
 
 if TYPE_CHECKING:
     from shoal._check.findings import Finding

@@ -6,8 +6,8 @@ import socket
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
+from shoal._words import printable
 
 SUMMARY = "Serve a local web page that shows where a run's time goes."
 
@@ -15,7 +15,7 @@ SUMMARY = "Serve a local web page that shows where a run's time goes."
 def register(parser: argparse.ArgumentParser) -> None:
     _common.add_run(parser)
     parser.add_argument(
-        "--port", type=_port, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)"
+        "--port", type=_common.port, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)"
     )
 
 
@@ -38,9 +38,3 @@ def run(arguments: argparse.Namespace) -> None:
         print(printable(f"From another machine, first: {tunnel}"))
         print("Ctrl-C ends the dashboard, and leaves the run alone.", flush=True)
         server.serve_forever(poll_interval=3600)  # only a signal ends it
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
-    return int(text)

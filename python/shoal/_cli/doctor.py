@@ -7,12 +7,15 @@ import subprocess
 from shoal._cli import _common
 from shoal._diagnose import report
 from shoal._diagnose.runs import find_run
-from shoal._diagnose.state import State
+from shoal._diagnose.state import Process, Stack, State
 from shoal._diagnose.verdict import verdict_of
+from shoal._words import printable
 
 SUMMARY = "Say what holds a run up, or how it ended."
 
 _PY_SPY_SECONDS = 10
+_CALL_KEYS = ("id", "method", "stream", "failed", "behind", "finished", "missing")
+_PROCESS_KEYS = ("id", "condition", "call", "method", "call_seconds", "waiting_for")
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +32,38 @@ def run(arguments: argparse.Namespace) -> None:
     state = found.examine()
     native = {"native": _native_stack(state)} if arguments.native else {}
     if arguments.json:
-        _common.print_json(report.as_json(state) | native)
+        _common.print_json(_as_json(state, found.host) | native)
         return
     print(*report.lines(state, full=arguments.all), *native.values(), sep="\n")
     if state.condition == "elsewhere":
-        print(report.printable(f"This is its last record. For stacks, run this on {found.host}."))
+        print(printable(f"This is its last record. For stacks, run this on {found.host}."))
+
+
+def _as_json(state: State, host: str) -> dict[str, object]:
+    verdict = verdict_of(state)
+    return {
+        "run": state.run,
+        "condition": state.condition,
+        "verdict": {
+            "kind": verdict.kind,
+            "text": verdict.text,
+            "suspects": [suspect.id for suspect in verdict.suspects],
+            "call": verdict.call.id if verdict.call else None,
+        },
+        "calls": [_common.picked(call, _CALL_KEYS) for call in state.calls.values()],
+        "driver": _process_json(state.driver, host),
+        "workers": [_process_json(worker, host) for worker in state.shown],
+        "notes": state.notes,
+    }
+
+
+def _process_json(process: Process, host: str) -> dict[str, object]:
+    stacks = {"threads": _stacks_json(process.threads), "tasks": _stacks_json(process.tasks)}
+    return _common.status_json(process, host) | _common.picked(process, _PROCESS_KEYS) | stacks
+
+
+def _stacks_json(stacks: list[Stack]) -> list[object]:
+    return [[_common.picked(frame, ("file", "line", "function")) for frame in stack] for stack in stacks]
 
 
 def _native_stack(state: State) -> str:
@@ -44,7 +74,7 @@ def _native_stack(state: State) -> str:
         return "\nNative stacks need a running process, and py-spy on the PATH."
     process = next(one for one in candidates if one.pid and not one.has_ended)
     if process.host:
-        return report.printable(
+        return printable(
             f"\nFor its native stack, run on {process.host}: py-spy dump --native --pid {process.pid}"
         )
     command = [program, "dump", "--native", "--pid", str(process.pid)]
@@ -54,4 +84,4 @@ def _native_stack(state: State) -> str:
         )
     except subprocess.TimeoutExpired:
         return f"\npy-spy did not answer in {_PY_SPY_SECONDS} s."
-    return report.printable(f"\npy-spy on {process.label}:\n{(done.stdout + done.stderr).rstrip()}")
+    return printable(f"\npy-spy on {process.label}:\n{(done.stdout + done.stderr).rstrip()}")

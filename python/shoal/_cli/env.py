@@ -7,9 +7,8 @@ from typing import Any
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.report import printable, table
-from shoal._diagnose.state import time_span
 from shoal._environments.store import environments_folder, interpreter_in
+from shoal._words import printable, table, time_span
 
 SUMMARY = "Build, list and prune the Python environments that workers run in."
 

@@ -1,13 +1,14 @@
 """`shoal metrics`."""
 
 import argparse
+import contextlib
 import sys
 import time
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
+from shoal._words import printable
 
 SUMMARY = "Print a run's Prometheus metrics, or serve them."
 
@@ -15,7 +16,7 @@ SUMMARY = "Print a run's Prometheus metrics, or serve them."
 def register(parser: argparse.ArgumentParser) -> None:
     _common.add_run(parser)
     parser.add_argument(
-        "--port", type=int, metavar="N", help="serve them on this port until Ctrl-C; 0 for any"
+        "--port", type=_common.port, metavar="N", help="serve them on this port until Ctrl-C; 0 for any"
     )
     parser.add_argument(
         "--bind",
@@ -43,9 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
     address = arguments.bind or "127.0.0.1"
     try:
         server, _ = prometheus_client.start_http_server(arguments.port, address, registry)
-    except (OSError, OverflowError, UnicodeError) as error:
+    except (OSError, UnicodeError) as error:
         raise BadUsage(f"could not listen on {address} port {arguments.port}: {error}") from None
     host = f"[{address}]" if ":" in address else address
-    print(printable(f"Metrics of run {found.name}: http://{host}:{server.server_port}/metrics"), flush=True)
-    while True:
-        time.sleep(3600)
+    url = f"http://{host}:{server.server_port}/metrics"
+    with contextlib.suppress(KeyboardInterrupt):
+        print(printable(f"Metrics of run {found.name}: {url}"), flush=True)
+        while True:
+            time.sleep(3600)

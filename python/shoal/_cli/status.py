@@ -5,14 +5,13 @@ import sys
 import time
 
 from shoal._cli import _common
-from shoal._diagnose.report import printable, table
 from shoal._diagnose.runs import Run, find_run
-from shoal._diagnose.state import Process, State, names, time_span
+from shoal._diagnose.state import Process, State, names
+from shoal._words import printable, table, time_span
 
 SUMMARY = "Show the phase of each of a run's workers."
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
-_JSON_FIELDS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
 _MOST_SINGLE_ROWS = 16
 
 
@@ -28,10 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     while True:
         state = found.status()
         if arguments.json:
-            workers = [
-                {key: getattr(worker, key) for key in _JSON_FIELDS} | {"host": worker.host or found.host}
-                for worker in state.shown
-            ]
+            workers = [_common.status_json(worker, found.host) for worker in state.shown]
             about = {
                 "run": found.id,
                 "host": found.host,

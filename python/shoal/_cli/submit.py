@@ -7,9 +7,10 @@ import re
 import sys
 import time
 
+from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.report import printable
 from shoal._engines.slurm import batch
+from shoal._words import printable
 
 SUMMARY = "Run a command as a SLURM job, and follow its output."
 
@@ -48,12 +49,12 @@ def register(parser: argparse.ArgumentParser) -> None:
     )
     add("--dry-run", action="store_true", help="print the batch script, and submit nothing")
     add("--detach", action="store_true", help="print the job's id, and do not wait")
-    add("words", nargs="+", metavar="COMMAND", help="the driver and its arguments, after --")
+    _common.add_command(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
-    script = batch.script(options, arguments.words, arguments.requeue)
+    script = batch.script(options, _common.command_of(arguments), arguments.requeue)
     if arguments.dry_run:
         sys.stdout.buffer.write(os.fsencode(script))
         return

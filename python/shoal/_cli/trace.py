@@ -10,8 +10,8 @@ import sys
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
 from shoal._diagnose import trace
-from shoal._diagnose.report import printable
 from shoal._diagnose.runs import find_run
+from shoal._words import printable
 
 SUMMARY = "Write a run's timeline as a file that Perfetto opens."
 
@@ -20,7 +20,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     _common.add_run(parser)
     parser.add_argument(
         "-o",
-        "--output",
+        "--out",
         metavar="FILE",
         help="compressed if it ends in .gz, and - for stdout (default: the run's id and .trace.json)",
     )
@@ -33,10 +33,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise BadUsage("--since and --until are seconds after the run's start, and --since comes first")
     found = find_run(arguments.run)
     state, window = found.glance(), (arguments.since, arguments.until)
-    if arguments.output == "-":
+    if arguments.out == "-":
         trace.write(found, state, sys.stdout, *window)
         return
-    path = arguments.output or f"{found.id}.trace.json"
+    path = arguments.out or f"{found.id}.trace.json"
     # An earlier file stays whole until the new one is. A device or a link is written through.
     draft = (
         path

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+from shoal._cli import _common
 from shoal._cli._common import BadUsage
 
 SUMMARY = "Run an ordinary Ray job, unchanged, so that its deaths and hangs can be explained."
@@ -12,18 +13,14 @@ SUMMARY = "Run an ordinary Ray job, unchanged, so that its deaths and hangs can 
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="for `shoal ps`, `doctor` and `stop`")
-    parser.add_argument(
-        "words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as in: -- python train.py"
-    )
+    _common.add_command(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Becomes the command, so that its signals, terminal and exit status are just as without a watch."""
     from shoal._watch import FOLDER_VARIABLE, PACKAGE, founding
 
-    command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
-    if not command:
-        raise BadUsage("give a command, as in: shoal watch -- python train.py")
+    command = _common.command_of(arguments)
     if shutil.which(command[0]) is None:
         raise BadUsage(f"there is no program {command[0]!r}")
     folder = founding.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())

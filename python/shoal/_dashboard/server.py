@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
-from .._diagnose.report import printable
 from .._errors import Error
+from .._words import printable
 from .query import BadQuery, Query
 from .viewer import Viewer
 

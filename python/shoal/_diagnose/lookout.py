@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from .._words import fine_span, time_span
 from .accounts import Method, Role, methods_of, roles_of
 from .events import CALL_NUMBERS
 from .runs import BadRun, Run, read_record
 from .stall import STALL_FILE, SavedStall
-from .state import Process, State, fine_span, names, time_span
+from .state import Process, State, names
 from .verdict import Verdict, grouped, verdict_of
 
 # A call is judged only once its worker's recent CPU use is all from that call.

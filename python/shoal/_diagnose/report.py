@@ -1,13 +1,11 @@
 """The doctor's report: a verdict, and then the evidence, on one screen."""
 
-import dataclasses
 import linecache
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
-from .. import _core
-from .state import STARTING, Call, Frame, Process, Stack, State, names, time_span
+from .._words import printable, time_span
+from .state import STARTING, Call, Frame, Process, Stack, State, names
 from .verdict import Verdict, grouped, verdict_of, whereabouts
 
 _MOST_GROUPS = 5
@@ -38,40 +36,6 @@ def lines(state: State, *, subject: int | None = None, full: bool = False) -> li
     if state.notes:
         report += ["", *state.notes] if report[-1] else state.notes
     return [printable(line) for line in report[: None if report[-1] else -1]]
-
-
-def as_json(state: State) -> dict[str, Any]:
-    verdict = verdict_of(state)
-    return {
-        "run": state.run,
-        "condition": state.condition,
-        "verdict": {
-            "kind": verdict.kind,
-            "text": verdict.text,
-            "suspects": [suspect.id for suspect in verdict.suspects],
-            "call": verdict.call.id if verdict.call else None,
-        },
-        "calls": [dataclasses.asdict(call) for call in state.calls.values()],
-        "driver": _json_of(state.driver),
-        "workers": [_json_of(worker) for worker in state.shown],
-        "notes": state.notes,
-    }
-
-
-def printable(text: str) -> str:
-    return _core.printable(text.encode(errors="backslashreplace"))
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _json_of(process: Process) -> dict[str, Any]:
-    found = dataclasses.asdict(dataclasses.replace(process, totals=[], open=[]))
-    del found["totals"], found["open"]  # `shoal summary` and `shoal trace` have them
-    return found | {"condition": process.condition}
 
 
 def _call_lines(state: State, call: Call, heading: str) -> Iterator[str]:

@@ -158,7 +158,9 @@ def all_runs() -> list[Run]:
 
 def find_run(wanted: str | None) -> Run:
     """By id, the start or end of one, name, or folder. Running ones go first, and then the latest."""
-    if wanted and os.sep in wanted and os.path.isdir(wanted):
+    # A bare word may be the name of a run and of some other folder too.
+    is_path = wanted and (os.sep in wanted or wanted in (os.curdir, os.pardir))
+    if wanted and (os.path.isdir(wanted) if is_path else os.path.isfile(os.path.join(wanted, "run.json"))):
         return Run.at(os.path.abspath(wanted))
     if wanted and os.path.isdir(exact := os.path.join(_run_folder.runs_folder(), wanted)):
         return Run.at(exact)

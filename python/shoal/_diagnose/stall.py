@@ -6,9 +6,9 @@ from typing import TypedDict
 
 from .. import _run_folder
 from .._errors import Error
+from .._words import printable, time_span
 from . import report
 from .runs import Run
-from .state import time_span
 from .verdict import verdict_of
 
 STALL_FILE = "stall.json"
@@ -25,7 +25,7 @@ def print_report(folder: str) -> None:
         run = Run.at(folder)
         state = run.examine()
     except Error as error:
-        sys.exit(report.printable(f"shoal: this run has stalled, and no report can be made: {error}"))
+        sys.exit(printable(f"shoal: this run has stalled, and no report can be made: {error}"))
     is_at_prompt = run.interactive and not state.calls and state.driver.condition.startswith("blocked")
     if state.condition != "running" or is_at_prompt:
         return

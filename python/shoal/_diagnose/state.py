@@ -285,25 +285,6 @@ def names(processes: Iterable[Process]) -> str:
     return " and ".join(f"{mesh}[{_ranges(some)}]" if mesh else "the driver" for mesh, some in ranks.items())
 
 
-def time_span(seconds: float) -> str:
-    whole = int(seconds)
-    if whole >= 2 * 86400:
-        return f"{whole // 86400} days"
-    if whole >= 3600:
-        return f"{whole // 3600} h {whole % 3600 // 60} min"
-    if whole >= 120:
-        return f"{whole // 60} min {whole % 60} s"
-    return f"{whole} s" if whole >= 10 else f"{seconds:.1f} s"
-
-
-def fine_span(seconds: float) -> str:
-    """To two or three digits, however short."""
-    for unit, size in ("µs", 1e-6), ("ms", 1e-3), ("s", 1):
-        if seconds < (999.5 if size < 1 else 100) * size:
-            return f"{seconds / size:.{0 if seconds >= 10 * size else 1}f} {unit}"
-    return time_span(seconds)
-
-
 def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
     for record in host["workers"]:
         worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})

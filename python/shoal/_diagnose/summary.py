@@ -3,10 +3,10 @@
 import sys
 
 from .._errors import Error
+from .._words import fine_span, printable, table, time_span
 from .accounts import Method, Role, methods_of, roles_of
-from .report import printable, table
 from .runs import Run
-from .state import State, fine_span, time_span
+from .state import State
 
 _MOST_METHODS = 8
 _LEAST_SHARE = 0.001

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .state import STARTING, Call, Process, State, call_name, names, time_span
+from .._words import time_span
+from .state import STARTING, Call, Process, State, call_name, names
 
 T = TypeVar("T")
 

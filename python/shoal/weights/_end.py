@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -186,7 +186,7 @@ def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
     given = weights() if callable(weights) and not isinstance(weights, Mapping) else weights
     if isinstance(given, Mapping | Iterator):
         return given
-    if isinstance(given, list | tuple):
+    if isinstance(given, list | tuple | ItemsView):
         return dict(given)
     raise TypeError(f"weights map names to tensors, as state_dict() does; this is a {type(given).__name__}")
 

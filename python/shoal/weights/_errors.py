@@ -1,4 +1,4 @@
-"""How a push fails."""
+"""How a push fails. The vLLM adapter knows these by this module's name, in a remote traceback."""
 
 from .._errors import Error
 

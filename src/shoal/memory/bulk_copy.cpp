@@ -58,7 +58,6 @@ class SharedCopy {
       : to_(to),
         from_(from),
         size_(size),
-
         chunks_left_(static_cast<std::uint32_t>((size + kChunk - 1) / kChunk)) {}
 
   void work() {

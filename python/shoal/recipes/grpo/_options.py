@@ -47,7 +47,9 @@ class Options(Settings):
     clip_high: float | None = option(None, "how far a ratio may rise (default: the variant's)", above=0)
     lora: int | None = option(None, "train LoRA adapters of this rank only", metavar="RANK", least=1)
     staleness: int = option(0, "steps that sampling may run ahead of training", least=0, free=True)
-    seed: int = option(0, "decides the held-out prompts, the order of the rest and the samples", least=0)
+    seed: int = option(
+        0, "decides the held-out prompts, the order of the rest and the samples", least=0, most=2**32 - 1
+    )
     push: bool = option(True, "send the samplers new weights after each step; --no-push is a control")
 
     trainers: int = option(1, "trainer workers", least=1, free=True)

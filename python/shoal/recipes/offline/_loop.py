@@ -49,7 +49,7 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
                 with shoal.uninterrupted():
                     progress.training(step, learners.all(Learner.train)(until=step))
                 progress.wait_for_learners()
-                if _is_due(step, options.eval_every, options):
+                if _is_due(step, options.eval_every or options.steps, options):
                     progress.wait_for_all()  # or the push could hold the learners past a SIGTERM's grace
                     channel.push().result()
                     progress.evaluating(step, play(episode_seeds(options, options.episodes)))
@@ -93,7 +93,9 @@ def _is_due(step: int, period: int, options: Options) -> bool:
 
 def _pauses(step: int, options: Options) -> Iterator[int]:
     """The steps after this one at which the driver has something to do."""
-    periods = options.log_every, options.eval_every, options.checkpoint_every or options.steps
+    periods = [
+        period for period in (options.log_every, options.eval_every, options.checkpoint_every) if period
+    ]
     while step < options.steps:
         step = min(options.steps, *(step + period - step % period for period in periods))
         yield step

@@ -54,7 +54,9 @@ class Options(Settings):
     log_every: int = option(
         250, "updates in a call to the learners, and a line of metrics", least=1, free=True
     )
-    eval_every: int = option(1000, "updates between evaluations", with_data=5000, least=1, free=True)
+    eval_every: int = option(
+        1000, "updates between evaluations; 0 for only the last", with_data=5000, least=0, free=True
+    )
     checkpoint_every: int = option(
         5000, "updates between checkpoints; 0 for one only at SIGTERM", least=0, free=True
     )
