@@ -1,7 +1,10 @@
 // Workers' output, from bytes to what the console shows. The console is given its time, so nothing sleeps.
 #include "shoal/agent/output.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <csignal>
 
 #include "shoal/base/json.h"
 #include "shoal/base/text.h"
@@ -44,6 +47,28 @@ TEST(Printable, LeavesNoControlCharacterInAnyBytes) {
     EXPECT_TRUE(
         std::ranges::none_of(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; }));
   });
+}
+
+TEST(RollingFile, GoesOnWithNoTornEntryOnceThereIsRoomAgain) {
+  const test::TempFolder folder;
+  sys::RollingFile file(folder / "log", 1000, "head;");
+  rlimit usual{};
+  ASSERT_EQ(::getrlimit(RLIMIT_FSIZE, &usual), 0);
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  const auto append_within = [&](rlim_t room, std::string_view bytes) {
+    const rlimit limit{.rlim_cur = room, .rlim_max = usual.rlim_max};
+    ::setrlimit(RLIMIT_FSIZE, &limit);
+    file.append(bytes);
+    ::setrlimit(RLIMIT_FSIZE, &usual);
+  };
+  append_within(3, "lost;");
+  file.append("one;");
+  append_within(11, "torn;");
+  file.append("two;");
+  std::ignore = std::signal(SIGXFSZ, handler);
+  std::string text;
+  std::ifstream(folder / "log") >> text;
+  EXPECT_EQ(text, "head;one;two;");
 }
 
 TEST(Json, QuotesAnyText) {

@@ -23,6 +23,11 @@ void write_to(const std::string& path, int mode, std::string_view bytes) {
   }
 }
 
+void cut_to(const std::string& path, std::size_t size) {
+  const int result = ::truncate(path.c_str(), static_cast<off_t>(size));
+  if (size > 0) check(result, "write " + path);  // or it may never have been made
+}
+
 // A full disk would otherwise be reported for every file of every worker.
 void report_once(const Error& error) {
   static std::atomic<bool> reported = false;
@@ -39,12 +44,14 @@ std::function<void(RollingFile::Change)>& diversion() {
 void RollingFile::divert(std::function<void(Change)> elsewhere) { diversion() = std::move(elsewhere); }
 
 void RollingFile::append(std::string_view bytes) {
-  if (broken_ || bytes.empty()) return;
+  if (bytes.empty()) return;
   if (diversion()) {
     diversion()({.path = path_, .limit = limit_, .header = header_, .bytes = std::string(bytes)});
     return;
   }
   try {
+    if (is_torn_) cut_to(path_, size_);
+    is_torn_ = false;
     if (size_ > 0 && size_ + bytes.size() > limit_) {
       check(std::rename(path_.c_str(), (path_ + ".old").c_str()), "write " + path_);
       size_ = 0;
@@ -53,7 +60,7 @@ void RollingFile::append(std::string_view bytes) {
     write_to(path_, O_APPEND, whole);
     size_ += whole.size();
   } catch (const Error& error) {
-    broken_ = true;  // more would follow a torn entry
+    is_torn_ = true;
     report_once(error);
   }
 }

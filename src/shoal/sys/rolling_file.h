@@ -37,7 +37,7 @@ class RollingFile {
   std::size_t limit_;
   std::string header_;
   std::size_t size_ = 0;
-  bool broken_ = false;
+  bool is_torn_ = false;  // a part of a failed append may lie past size_
 };
 
 // Readers see the old text or the new, never a part. Trouble is reported as above.
