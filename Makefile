@@ -103,7 +103,7 @@ test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
 
 chaos: $(STAMPS)/llm $(STAMPS)/test.txt
-	$(BIN)/python -m tests.chaos $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 soak: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow -s tests/slow/test_soak.py $(ARGS)

@@ -10,7 +10,7 @@ import numpy as np
 import shoal
 from shoal import weights
 
-SHAPE = (768, 512)
+SHAPE = (768, 3072)  # so that a sender's ring to each layout of receivers fills, and wraps
 TENSORS = ("a", "b", "c")
 _PLACES = np.arange(SHAPE[0] * SHAPE[1], dtype="float32").reshape(SHAPE)
 
@@ -55,6 +55,11 @@ class Actor:
         check_rows(batch, batch["id"], width, stage)
         batch["tokens"][:] = -1  # which nobody else may see
         return batch_of(batch["id"], width, stage + 1)
+
+    def inspect(self, batch, ids, writes):
+        check_rows(batch, ids, batch["tokens"].shape[1], 0)
+        if writes:
+            batch["tokens"][:, ::1000] = -1
 
     def count(self, ids, width):
         for one in ids:

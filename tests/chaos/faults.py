@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -177,6 +178,13 @@ def full_disk(run, chance):
             raise Violation("wrong cause: nothing has said that the disk is full")
         chance.choice([kill_worker, restart])(run, chance)
         run.check_recovery()
+    line = f"there is room again, {chance.random()}"
+    run.ask(
+        lambda program: program.meshes["trainer"].all("run")(lambda _: print(line, file=sys.stderr)).result()
+    )
+    trainers = sum(worker.mesh == "trainer" for worker in run.workers)
+    if not run.until(lambda: run.output_of("logs").count(line) == trainers):
+        raise Violation("lost output: the logs have not gone on, though the disk has room")
 
 
 @kind(6, "local", "cgroup")

@@ -116,6 +116,9 @@ class Run:
             self.go_round(TORN)
         self.go_round()
         self._errors.clear()
+        # Where a peer's death has failed the call, a survivor's own error is only printed.
+        if wrong := re.search("WrongValue: (.*)", self.driver.raw_stderr):
+            raise Violation(wrong[1])
         old, self.workers = self.workers, self._find_workers()
         replaced = [one for worker in old if worker not in self.workers for one in worker[-2:]]
         self.check_gone(lambda: list(filter(is_alive, replaced)))
@@ -155,17 +158,20 @@ class Run:
         return is_met
 
     def doctor(self):
+        return self.output_of("doctor")
+
+    def output_of(self, *words):
         command = [
             *(self.stage.bed.login.prefix if self.is_on_hosts else ()),
             sys.executable,
             "-m",
             "shoal",
-            "doctor",
+            *words,
         ]
         try:
             ran = subprocess.run(command, env=os.environ | self._variables, capture_output=True, timeout=60)
         except subprocess.TimeoutExpired:
-            return "The doctor did not answer."
+            return f"`shoal {words[0]}` did not answer."
         return (ran.stdout + ran.stderr).decode()
 
     def close(self):

@@ -1,6 +1,8 @@
 """A short run of chaos, a long one, and proof that each of its checks can fail."""
 
 import contextlib
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +17,12 @@ from .stage import Stage
 
 def test_a_short_run(capsys):
     assert main(["--seed=17", "--faults=16"]) == 0  # 13 kinds, on one host and on several
-    assert "16 faults passed" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "16 faults passed" in shown
+    if skipped := re.search("skipped, .*", shown):
+        if os.environ.get("SHOAL_REQUIRE_HOSTS"):  # such a machine may still give no cgroup
+            assert skipped[0].endswith(": out-of-memory")
+        pytest.skip(f"the other faults passed, and these were {skipped[0]}")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The checked traffic. Each function is one exchange, given the `Program` and a source of chance."""
 
 import asyncio
+import contextlib
 
 import shoal
 
@@ -29,6 +30,14 @@ def large_rows(program, chance):
     mesh = chance.choice(list(program.meshes.values()))
     check_rows(mesh.map("advance")(shoal.rows(batch, **options), 0).result(), ids, LARGE, 1)
     check_rows(batch, ids, LARGE, 0)
+
+
+def shared_rows(program, chance):
+    """Every rank gets the same 2 MiB, whose mapping it keeps unless it has written there."""
+    ids = [chance.randrange(10**9)]
+    mesh = chance.choice(list(program.meshes.values()))
+    writers = shoal.each([chance.random() < 0.3 for _ in range(len(mesh))])
+    mesh.all("inspect")(batch_of(ids, 2**18, 0), ids, writers).result()
 
 
 def mesh_to_mesh(program, chance):
@@ -74,8 +83,13 @@ def push(program, chance):
     stepped = program.meshes["trainer"].all("step")(version)
     pushed = program.channel.push()
     served = program.meshes["sampler"].all("serve")()
-    stepped.result()
-    pushed.result()
+    try:
+        stepped.result()
+        pushed.result()
+    except shoal.Error:
+        with contextlib.suppress(shoal.Error):
+            served.result()  # right behind a failed push, torn weights are likeliest
+        raise
     program.pushed = version
     if set(served.result()) != {version}:
         raise WrongValue(f"stale weights: versions {served.result()} are served after a push of {version}")
@@ -88,6 +102,6 @@ def serve(program, chance):
         raise WrongValue(f"stale weights: versions {versions} are served after a push of {least}")
 
 
-_SHARED = [small_rows, large_rows, mesh_to_mesh, stream, call_from_a_worker]
+_SHARED = [small_rows, large_rows, shared_rows, mesh_to_mesh, stream, call_from_a_worker]
 # asyncio handles Ctrl-C in its own way, so it stays off the main thread.
 LANES = {"main": [*_SHARED, push], "side": [*_SHARED, async_calls, serve]}
