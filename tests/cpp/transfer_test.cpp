@@ -277,6 +277,19 @@ TEST_P(DensePushTest, NothingIsWrittenIfAnyRankRefuses) {
   }
 }
 
+struct RemotePushTest : DensePushTest {};
+INSTANTIATE_TEST_SUITE_P(On, RemotePushTest,
+                         testing::Values(Hosts{0, 0, 1, 1, 1, 1}, Hosts{0, 1, 2, 2, 3, 3}));
+
+TEST_P(RemotePushTest, ASegmentOfAnotherSizeThanPlannedIsRefused) {
+  const Holdings holdings = holdings_of(kTensors, shape, strips(shape, 0, 2), strips(shape, 1, 2));
+  sources[0].end =
+      std::make_unique<Sender>(std::make_shared<Reshard>(holdings, Side::kSource, 0), false, kRingBytes / 2);
+  const std::vector<std::string> errors = push();
+  for (const std::string& error : errors) EXPECT_NE(error, "");
+  EXPECT_TRUE(test::has(errors[0], "source 0 sent a segment that is not as it was planned"));
+}
+
 TEST_P(PushTest, ManyThreadsMoveADensePushAndThenADelta) {
   for (const bool is_delta : {false, true}) {
     ASSERT_EQ(push(), no_errors);

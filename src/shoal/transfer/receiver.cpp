@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "shoal/base/text.h"
 #include "shoal/memory/delta.h"
 #include "shoal/wire/codec.h"
 
@@ -123,6 +124,9 @@ std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::by
   Label label{};
   std::memcpy(&label, job.place, sizeof label);
   std::byte* body = job.place + Label::kBytes;
+  const bool is_imported = !meeting().senders()[lane].port;
+  if (is_imported && label.form != Label::Form::kDelta && label.delta_bytes != segment.bytes())
+    throw Error(concat(meeting().senders()[lane].label, " sent a segment that is not as it was planned"));
   if (label.form == Label::Form::kInTensor) return segment.bytes();
   if (label.form == Label::Form::kWhole) {
     memory::copy(target, packed(segment, body), {.cold_target = true});
