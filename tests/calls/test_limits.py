@@ -83,6 +83,21 @@ def test_the_longest_names_and_variable_work(cluster):
     assert mesh.one(Actor.run)(None, os.getenv, "BIG").result() == value
 
 
+@pytest.mark.parametrize("is_ready", [True, False])
+def test_small_results_cannot_overflow_a_frame(mesh, gate, is_ready):
+    small = mesh[0].one(Actor.run)(None, lambda: (gate.hold(), bytes(32_000))[1])
+    if is_ready:
+        gate.open()
+        small.result()
+    greedy = mesh.all(Actor.echo)([shoal.after(small) for _ in range(70_000)])
+    later = mesh.all(Actor.echo)(shoal.after(greedy))
+    gate.open()
+    for future in greedy, later:
+        with pytest.raises(shoal.Error, match=r"echo\(\) was not sent: .* over 512 MiB"):
+            future.result()
+    assert mesh.all(Actor.echo)(shoal.after(small)).result() == [bytes(32_000)] * 2
+
+
 def test_small_pieces_cannot_overflow_a_frame(mesh, monkeypatch):
     monkeypatch.setattr("shoal._packing._MOST_INLINE_BYTES", 100_000)
     with pytest.raises(ValueError, match="Use fewer markers"):

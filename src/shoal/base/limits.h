@@ -40,6 +40,8 @@ inline constexpr std::size_t kBulkCopy = 4 * kMiB;
 
 inline constexpr std::size_t kRingBytes = 128 * kKiB;
 inline constexpr std::size_t kFrameBytes = 2 * kGiB;
+// The share of a frame that other calls' results may take.
+inline constexpr std::size_t kInputBytes = 512 * kMiB;
 
 // Between hosts
 

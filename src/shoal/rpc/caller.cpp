@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "shoal/base/text.h"
+
 namespace shoal::rpc {
 namespace {
 
@@ -37,6 +39,21 @@ std::vector<Blobs> results_of(const std::vector<std::shared_ptr<Call>>& calls) {
   results.reserve(calls.size());
   for (const auto& call : calls) results.push_back(call->results());
   return results;
+}
+
+bool fit_in_a_frame(const std::vector<std::shared_ptr<Call>>& inputs) {
+  constexpr std::size_t kFraming = 64;  // for each result, at most
+  std::size_t bytes = 0;
+  for (const auto& input : inputs) {
+    for (const Blob& result : input->results()) bytes += kFraming + result.heap_bytes().size();
+  }
+  return bytes <= limits::kInputBytes;
+}
+
+Failure too_many_inputs(const Route& route) {
+  return {.text = concat(route.method,
+                         "() was not sent: the small results of the futures in its arguments come to over ",
+                         limits::kInputBytes / limits::kMiB, " MiB. Pass fewer futures, with more in each.")};
 }
 
 }  // namespace
@@ -136,14 +153,12 @@ void Caller::start(const CallPtr& call, Request& request) {
                      .parent = parent,
                      .outcome = Outcome::kReturned,
                      .topic = Topic::of(Kind::kSend, request.route->method)});
-  for (const CallPtr& input : request.inputs) {
-    if (input->report_) {
-      // As if the input failed a moment later, so that the sequencer learns of a lost constructor.
-      uplink_->send_up(Submit{.call = call->id_, .parent = parent, .route = request.route, .fed = false});
-      uplink_->send_up(Cancel{call->id_});
-      finish(call->id_, {}, input->report_);
-      return;
-    }
+  if (const auto refusal = refusal_of(*call, request.inputs)) {
+    // As if an input failed a moment later, so that the sequencer learns of a lost constructor.
+    uplink_->send_up(Submit{.call = call->id_, .parent = parent, .route = request.route, .fed = false});
+    uplink_->send_up(Cancel{call->id_});
+    finish(call->id_, {}, refusal);
+    return;
   }
   if (origin_ != kDriver) note_what_holds_up(*call, *request.route);
   for (const CallPtr& input : request.inputs) {
@@ -168,6 +183,13 @@ void Caller::start(const CallPtr& call, Request& request) {
   uplink_->send_up(std::move(submit));
 }
 
+std::shared_ptr<Report> Caller::refusal_of(const Call& call, const std::vector<CallPtr>& inputs) {
+  for (const CallPtr& input : inputs) {
+    if (input->report_) return input->report_;
+  }
+  return fit_in_a_frame(inputs) ? nullptr : report_of(call.id_, too_many_inputs(*call.route_));
+}
+
 void Caller::note_what_holds_up(Call& call, const Route& route) {
   call.needs_own_worker_ = must_include(route, origin_);
   for (const Target& target : route.targets) {
@@ -183,9 +205,9 @@ void Caller::feed(Call& call) {
   --unfed_;
 }
 
-void Caller::finish(CallId id, Blobs results, const std::shared_ptr<Report>& report) {
+void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
   // A failure passes down a chain of dependents of any length, so this is a loop and not a recursion.
-  std::vector<CallId> doomed;
+  std::vector<std::pair<CallId, std::shared_ptr<Report>>> doomed;
   while (true) {
     if (const auto entry = unfinished_.extract(id)) {
       Call& call = *entry.mapped();
@@ -198,18 +220,18 @@ void Caller::finish(CallId id, Blobs results, const std::shared_ptr<Report>& rep
       notify_watchers(call);
       for (const CallId next : std::exchange(call.dependents_, {})) {
         Call* dependent = unfinished(next);
-        if (dependent == nullptr) continue;
-        if (report) {
+        if (dependent == nullptr || (!report && --dependent->inputs_missing_ > 0)) continue;
+        if (auto refusal = report ? report : refusal_of(*dependent, dependent->inputs_)) {
           // No rank can have started it, so this cancel always works.
           uplink_->send_up(Cancel{next});
-          doomed.push_back(next);
-        } else if (--dependent->inputs_missing_ == 0) {
+          doomed.emplace_back(next, std::move(refusal));
+        } else {
           feed(*dependent);
         }
       }
     }
     if (doomed.empty()) return;
-    id = doomed.back();
+    std::tie(id, report) = std::move(doomed.back());
     doomed.pop_back();
   }
 }

@@ -120,7 +120,9 @@ class Caller {
   [[nodiscard]] bool has_room(std::size_t weight) const;
   std::size_t& queued_bytes(std::size_t weight);
   void start(const CallPtr& call, Request& request);
-  void finish(CallId id, Blobs results, const std::shared_ptr<Report>& report);
+  void finish(CallId id, Blobs results, std::shared_ptr<Report> report);
+  // Null if the inputs, as far as they have come, let the call go ahead.
+  std::shared_ptr<Report> refusal_of(const Call& call, const std::vector<CallPtr>& inputs);
   void note_what_holds_up(Call& call, const Route& route);
   void feed(Call& call);
   void notify_watchers(Call& call);
