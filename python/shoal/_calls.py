@@ -36,13 +36,15 @@ class Sender:
         *,
         one_group: bool = False,
         sources: int = 0,
+        awaits_only_pushes: bool = False,
     ) -> None:
         """With no layout, every rank answers. A push's `sources` are the first ranks."""
         layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
         targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
         deadline = round((mesh._deadline or 0) * 1e9)
+        guest = mesh._guest, mesh.name if mesh._guest else ""
         self.route = mesh._runtime.node.route(
-            kind, method, targets, one_group, deadline, sources, mesh._guest, mesh.name if mesh._guest else ""
+            kind, method, targets, one_group, deadline, sources, awaits_only_pushes, *guest
         )
         self._mesh = mesh
         self._method = method

@@ -122,6 +122,7 @@ class Node:
         one_group: bool,
         deadline_ns: int,
         sources: int,
+        awaits_only_pushes: bool,
         guest: int,
         guest_name: str,
         /,

@@ -252,13 +252,15 @@ void bind_calls(nb::module_& module) {
       .def("route",
            [](const PyNode& self, rpc::CallKind kind, std::string method,
               const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
-              std::int64_t deadline_ns, std::uint32_t sources, std::uint32_t guest, std::string guest_name) {
+              std::int64_t deadline_ns, std::uint32_t sources, bool awaits_only_pushes, std::uint32_t guest,
+              std::string guest_name) {
              rpc::Route route{.kind = kind,
                               .method = std::move(method),
                               .targets = {},
                               .one_group = one_group,
                               .deadline_ns = deadline_ns,
                               .sources = sources,
+                              .awaits_only_pushes = awaits_only_pushes,
                               .guest = guest,
                               .guest_name = std::move(guest_name)};
              for (const auto& [worker, group, answers] : targets) {

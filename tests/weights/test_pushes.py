@@ -404,3 +404,33 @@ def test_stopping_one_side_frees_the_others_end(check, sides):
         stopped.stop()
         assert kept.one(Actor.run)(held).result() == before
     """)
+
+
+@pytest.mark.parametrize("end", ["source.stop()", "channel.close()"])
+def test_freeing_a_channel_does_not_wait_for_async_calls(check, end):
+    check(f"""
+        import asyncio
+        import numpy as np
+
+        class Looper:
+            def __init__(self):
+                self.halted, self.tensors = asyncio.Event(), dict(w=np.zeros(4))
+
+            def weights(self):
+                return self.tensors
+
+            async def loop(self):
+                await self.halted.wait()
+
+            def halt(self):
+                self.halted.set()
+
+        source, target = cluster.spawn(Looper)(), cluster.spawn(Looper)()
+        channel = shoal.weights.connect(source, "weights", target, "weights")
+        pushed = channel.push()
+        looping = target.one("loop")()
+        {end}
+        target.one("halt")().result()
+        looping.result()
+        assert pushed.result().version == 1
+    """)

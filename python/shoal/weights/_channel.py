@@ -77,7 +77,8 @@ class Channel:
     def _free_ends(self, channel: str) -> None:
         for mesh in self._source, self._target:
             for rank in range(len(mesh)):  # one by one, since some may be dead
-                _calls.Sender(mesh[rank], "close", _core.CallKind.push).send((_workers.close, channel), {})
+                sender = _calls.Sender(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
+                sender.send((_workers.close, channel), {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._may_have_pushed = True

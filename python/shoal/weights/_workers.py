@@ -137,6 +137,8 @@ def close(channel: str) -> None:
     if ends := _channels.pop(channel, None):
         for pusher in list(ends.crossings):
             ends.close_crossings(pusher)
+    for tenant in state.tenants.values():
+        tenant.at_leaving.pop(channel, None)
     _closed.add(channel)
 
 

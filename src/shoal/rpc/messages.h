@@ -64,12 +64,13 @@ struct Route {
   // Of a push whose ranks wait for each other: how many of the first targets are its sources. See
   // sequencer_gates.cpp.
   std::uint32_t sources = 0;
+  bool awaits_only_pushes = false;  // a step that touches no actor need not wait for async methods
   // Which actor, for a mesh that lives inside another's workers. Zero is a worker's own.
   std::uint32_t guest = 0;
   std::string guest_name{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
-                    self.sources, self.guest, self.guest_name);
+                    self.sources, self.awaits_only_pushes, self.guest, self.guest_name);
   }
 };
 

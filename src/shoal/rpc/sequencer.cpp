@@ -92,6 +92,7 @@ void Sequencer::note_earlier_calls(Active& push) {
     const Route& route = *call.submit.route;
     if (&call == &push || caller_of(id) != caller_of(push.submit.call) || route.kind == CallKind::kStream)
       continue;
+    if (push.submit.route->awaits_only_pushes && route.kind != CallKind::kPush) continue;
     const bool overlaps =
         call.seats.empty()
             ? std::ranges::any_of(route.targets,
