@@ -54,6 +54,9 @@ def crowded(trial: Trial) -> list[float]:
     spin = [sys.executable, "-c", "while True: pass"]
     spinners = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
     try:
+        # They stand for busy workers, and Ray lowers its workers' priority.
+        for spinner in spinners:
+            psutil.Process(spinner.pid).nice(psutil.Process(trial.pids[0]).nice())
         rounds = samples_of(lambda: seconds_of(call))
         return [median(rounds) * 1e6, mean(rounds) * 1e6]
     finally:
