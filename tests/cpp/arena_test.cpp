@@ -90,6 +90,7 @@ TEST_F(Arena, WritesToAPrivateViewStayThere) {
 
 TEST_F(Arena, APrivateViewNeverShowsWhatAnEarlierOneHeld) {
   constexpr std::size_t kSize = 10 * limits::kMiB;
+  pool = std::make_shared<Pool>(file, kRegion, 2 * kSize);
   for_seeds(3, [&](Random& random) {
     std::byte* kept = nullptr;
     for (char letter = 'a'; letter < 'm'; ++letter) {

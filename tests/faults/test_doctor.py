@@ -63,7 +63,7 @@ def up(driver):
 def test_the_rank_that_holds_up_a_collective_is_singled_out(drive, terminal, trouble, kind, verdict):
     pytest.importorskip("torch")
     up(drive(TRAINER)).send(trouble + "\n")
-    terminal.until(lambda report: str(report).count("distributed_c10d.py:") >= 3, "doctor")
+    terminal.until(lambda report: str(report).count("'function': 'all_reduce'") >= 3, "doctor")
     report = terminal.verdict(kind)
     assert re.match(rf"Verdict: .*trainer\[2\] {verdict}", report), report
     assert re.findall(r"^> (\S+\])", report, re.M) == ["trainer[2]"]
