@@ -190,9 +190,14 @@ def spawn_and_stop(cluster, caller, number):
 
 
 def test_a_thousand_spawns_and_stops():
-    with watched_cluster() as (cluster, _, caller, gauge):
-        for _ in range(ENDED_WORKERS_KEPT // 8):  # until then the agent grows, by design
-            cluster.spawn(actor_class(), 8, **FORKED)().ready().stop()
+    with watched_cluster() as (cluster, lasting, caller, gauge):
+        # What has a fixed size fills first: recorders' rings, mapped windows and the agent's ended workers.
+        for _ in range(ENDED_WORKERS_KEPT // 8):
+            mesh = cluster.spawn(actor_class(), 8, **FORKED)()
+            mesh.all("echo")(bytes(100_000)).result()
+            caller.one("pass_on")(lasting, 500).result()
+            pipeline(caller.one("echo"), range(500))
+            mesh.stop()
         began = time.monotonic()
         for number in range(1000):
             spawn_and_stop(cluster, caller, number)
