@@ -25,7 +25,7 @@ sys::Fd Recorder::create_stack_file() {
 Recorder::Recorder(const sys::Fd& memory) : memory_(memory, 0, sizeof(Shared)) {}
 
 std::size_t Recorder::begin(const Event& event) {
-  Shared& shared = memory_.as<Shared>();
+  auto& shared = memory_.as<Shared>();
   const std::uint64_t mask = shared.open_mask.load(std::memory_order_relaxed);
   const auto free = static_cast<std::size_t>(std::countr_one(mask));
   if (free < shared.open.size()) {
@@ -51,7 +51,7 @@ std::vector<Event> Recorder::open_events() const {
 }
 
 void Recorder::record(const Event& event, Duration busy_for) {
-  Shared& shared = memory_.as<Shared>();
+  auto& shared = memory_.as<Shared>();
   const std::uint64_t index = shared.written.load(std::memory_order_relaxed);
   const auto words = std::bit_cast<Words>(event);
   auto& slot = shared.slots[index % shared.slots.size()];
