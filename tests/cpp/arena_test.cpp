@@ -94,7 +94,7 @@ TEST_F(Arena, APrivateViewNeverShowsWhatAnEarlierOneHeld) {
   for_seeds(3, [&](Random& random) {
     std::byte* kept = nullptr;
     for (char letter = 'a'; letter < 'm'; ++letter) {
-      const Blob blob = filled(letter, kSize - random.between(0, 1) * 5000);
+      const Blob blob = filled(letter, kSize - (random.between(0, 1) * 5000));
       const memory::View view = blob.private_view();
       ASSERT_TRUE(text_of(view.bytes) == std::string(blob.size(), letter));
       if (random.one_in(3)) view.bytes[random.between(0, blob.size() - 1)] = std::byte{'!'};
