@@ -192,16 +192,14 @@ def spawn_and_stop(cluster, caller, number):
 def test_a_thousand_spawns_and_stops():
     with watched_cluster() as (cluster, lasting, caller, gauge):
         # What has a fixed size fills first: recorders' rings, mapped windows and the agent's ended workers.
-        for _ in range(ENDED_WORKERS_KEPT // 8):
-            mesh = cluster.spawn(actor_class(), 8, **FORKED)()
-            mesh.all("echo")(bytes(100_000)).result()
-            caller.one("pass_on")(lasting, 500).result()
-            pipeline(caller.one("echo"), range(500))
-            mesh.stop()
+        caller.one("pass_on")(lasting, 10_000).result()
+        pipeline(caller.one("echo"), range(10_000))
+        for number in range(ENDED_WORKERS_KEPT // 2):
+            spawn_and_stop(cluster, caller, number)
         began = time.monotonic()
         for number in range(1000):
             spawn_and_stop(cluster, caller, number)
-            if number >= 100 and number % 25 == 0:
+            if number % 25 == 0:
                 gauge.sample()
         print(f"{number + 1} rounds in {time.monotonic() - began:.0f} s")
         gauge.check_flat(kib=512)
