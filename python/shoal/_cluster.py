@@ -25,6 +25,9 @@ from ._run_folder import RunFolder
 T = TypeVar("T")
 P = ParamSpec("P")
 
+# The kernel probes an idle connection once a second at most, so this is the time for two tries.
+_SHORTEST_SILENCE = 3
+
 
 def start(
     engine: Literal["auto", "local", "ray", "slurm"] = "auto",
@@ -47,7 +50,7 @@ def start(
         summary: Print where the time went, by role and method, when the run ends.
         srun: More options for SLURM's `srun`, such as a container's.
         join_timeout: Seconds that a host has to join, and that Ray has to find room for a mesh.
-        lost_after: Seconds that a host's kernel may be silent before it counts as lost.
+        lost_after: Seconds that a host's kernel may be silent before it counts as lost. At least 3.
     """
     if engine not in choice.NAMES:
         raise ValueError(f"engine is one of {', '.join(map(repr, choice.NAMES))}, not {engine!r}")
@@ -55,7 +58,7 @@ def start(
         raise TypeError(f"srun is a list of options, such as ['--container-image=a.sqsh'], not {srun!r}")
     if stall_after is not None:
         stall_after = checked_seconds("stall_after", stall_after)
-    patience = checked_seconds("lost_after", lost_after), checked_seconds("join_timeout", join_timeout)
+    patience = _checked_silence(lost_after), checked_seconds("join_timeout", join_timeout)
     grace, host = checked_seconds("grace", grace), socket.gethostname()
 
     folder = RunFolder(checked_name(name), host, stall_after)
@@ -67,6 +70,15 @@ def start(
         keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)))
         undo.pop_all()
     return Cluster(folder, keeper, grace, summary)
+
+
+def _checked_silence(lost_after: float) -> float:
+    if (seconds := checked_seconds("lost_after", lost_after)) < _SHORTEST_SILENCE:
+        raise ValueError(
+            f"lost_after is at least {_SHORTEST_SILENCE} seconds, not {lost_after!r}: "
+            "with less, one lost packet would end a host"
+        )
+    return seconds
 
 
 class Cluster:

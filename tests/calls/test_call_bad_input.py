@@ -88,6 +88,7 @@ def test_a_future_of_another_cluster_is_refused_and_leaves_the_name_free(four):
         (lambda grid: shoal.find("gird"), shoal.Error, "no running mesh is named 'gird'"),
         (lambda grid: shoal.find(Plain), TypeError, "a mesh's name"),
         (lambda grid: shoal.start("cloud"), ValueError, "not 'cloud'"),
+        (lambda grid: shoal.start(lost_after=2), ValueError, "at least 3 seconds, not 2"),
     ],
 )
 def test_a_mistake_gets_one_clear_error_and_the_mesh_stays_usable(grid, capfd, mistake, error, text):

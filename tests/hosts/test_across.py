@@ -125,21 +125,7 @@ def test_rows_from_another_host_are_exact_whatever_holds_them(bed, across):
 
 def test_a_large_value_holds_up_nothing_else(bed, across, terminal):
     for machine in bed.login, bed.nodes[0]:
-        machine.run(
-            "tc",
-            "qdisc",
-            "add",
-            "dev",
-            "eth0",
-            "root",
-            "tbf",
-            "rate",
-            "8mbit",
-            "burst",
-            "16k",
-            "latency",
-            "20ms",
-        )
+        machine.throttle("8mbit")
     body = """
         import asyncio
         mesh, size = spawn(2, hosts=1).ready(), 200 * 2**20  # minutes

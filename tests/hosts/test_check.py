@@ -6,7 +6,6 @@ import platform
 import re
 
 import pytest
-from testbed import need
 
 from shoal._check.findings import findings_of
 from shoal._check.probes import Inventory
@@ -99,10 +98,7 @@ def test_a_host_that_is_odd_in_many_ways(bed, checked, tmp_path):
 
 
 def test_a_host_that_sends_slowly(bed, checked):
-    need("tc")
-    bed.nodes[1].run(
-        "tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "4mbit", "burst", "16k", "latency", "1s"
-    )
+    bed.nodes[1].throttle("4mbit")
     report = checked("--json")
     assert any(one["hosts"] == ["n2"] and "n2 sends at" in one["text"] for one in report["warnings"]), report
 

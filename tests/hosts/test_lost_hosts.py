@@ -20,6 +20,7 @@ try:
 except shoal.HostLost as error:
     print(error.rank, error.signal, error.exit_code, str(error).splitlines()[0], flush=True)
 """
+IDLE = 'mesh = spawn().ready(); print("ready", flush=True); input(); print(mesh.one("run")(int).result())'
 GPUS = {name: {"CUDA_VISIBLE_DEVICES": name + "-gpu"} for name in ("n1", "n2", "n3")}
 
 
@@ -47,7 +48,7 @@ assert mesh[0].one("run")(os.getpid).result() == survivor
 for one in mesh, neighbour:
     print(*one.all("run")(os.getenv, "CUDA_VISIBLE_DEVICES").result())
 """
-    driver = across(bed, WAITING + body, variables=GPUS, lost_after=2)
+    driver = across(bed, WAITING + body, variables=GPUS, lost_after=3)
     driver.expect("running")
     fault(bed)
     line = driver.read_line()
@@ -78,25 +79,43 @@ def test_a_frozen_host_is_not_taken_for_dead(bed, across, terminal):
         calls = [mesh.one("run")(len, bytes(8000)) for _ in range(2000)]  # more than the sockets hold
         print(sum(call.result() for call in calls))
     """
-    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=1)
+    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     for pid in (frozen := bed.nodes[0].processes()):
         os.kill(pid, signal.SIGSTOP)
     driver.send()
     assert "on n1, where Shoal does not answer" in terminal.verdict("silent-host")
-    time.sleep(2)
+    time.sleep(4)
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
     assert driver.finish() == "16000000\n"
 
 
 def test_a_frozen_driver_keeps_its_workers(bed, across):
-    body = 'mesh = spawn().ready(); print("ready", flush=True); input(); print(mesh.one("run")(int).result())'
-    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=1)
+    driver = across(bed, IDLE, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     driver.process.send_signal(signal.SIGSTOP)
-    time.sleep(3)
+    time.sleep(5)
     driver.process.send_signal(signal.SIGCONT)
+    driver.send()
+    assert driver.finish() == "0\n"
+
+
+def test_one_lost_probe_loses_no_host(bed, across):
+    first_packet_of_each_connection = """
+        table ip once {
+            set seen { type inet_service . inet_service; flags dynamic; }
+            chain out {
+                type filter hook output priority 0;
+                tcp sport . tcp dport @seen accept
+                add @seen { tcp sport . tcp dport } drop
+            }
+        }
+    """
+    driver = across(bed, IDLE, nodes=bed.nodes[:1], lost_after=3)
+    driver.expect("ready")
+    bed.nodes[0].run("nft", "-f", "-", input=first_packet_of_each_connection)
+    time.sleep(5)
     driver.send()
     assert driver.finish() == "0\n"
 
@@ -108,7 +127,7 @@ def test_a_partition_that_healed_too_late_is_still_the_cause(bed, across):
         )
         return len(listed.stdout.splitlines())
 
-    driver = across(bed, WAITING, nodes=bed.nodes[:2], variables=GPUS, lost_after=1)
+    driver = across(bed, WAITING, nodes=bed.nodes[:2], variables=GPUS, lost_after=3)
     driver.expect("running")
     driver.process.send_signal(signal.SIGSTOP)
     cut_off(bed)
@@ -127,7 +146,7 @@ def test_a_run_ends_though_a_host_is_frozen(bed, across):
         'spawn().ready(); print("ready", flush=True); input()',
         nodes=bed.nodes[:1],
         grace=1,
-        lost_after=1,
+        lost_after=3,
     )
     driver.expect("ready")
     for pid in (frozen := bed.nodes[0].processes()):
@@ -164,22 +183,8 @@ except shoal.HostLost as error:
 
 def begin_transfer(bed, across):
     maker, reader, _ = bed.nodes
-    maker.run(
-        "tc",
-        "qdisc",
-        "add",
-        "dev",
-        "eth0",
-        "root",
-        "tbf",
-        "rate",
-        "80mbit",
-        "burst",
-        "64k",
-        "latency",
-        "20ms",
-    )
-    driver = across(bed, TRANSFER, nodes=[maker, reader], lost_after=1)
+    maker.throttle("80mbit")
+    driver = across(bed, TRANSFER, nodes=[maker, reader], lost_after=3)
     while reader.traffic()[0] < 2**20:
         time.sleep(0.005)
     return driver
@@ -189,7 +194,7 @@ def test_a_transfer_outlasts_a_frozen_reader(bed, across):
     driver = begin_transfer(bed, across)
     for pid in (frozen := bed.nodes[1].processes()):
         os.kill(pid, signal.SIGSTOP)
-    time.sleep(4)
+    time.sleep(5)
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
     assert driver.finish() == f"{30 * 2**20}\n"

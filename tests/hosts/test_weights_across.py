@@ -4,7 +4,6 @@ import textwrap
 import time
 
 import pytest
-from testbed import need
 
 MIB = 2**20
 
@@ -238,31 +237,13 @@ push = channel.push()
 
 @pytest.fixture
 def mid_push(bed, run):
-    """Returns once n2 has a part of a push from n1, whose rest would take a minute until `hurry`."""
-
-    need("tc")
+    """Returns once n2 has a part of a push from n1, whose rest would take a minute until `hurry()`."""
 
     def mid_push(body):
         n1, n2, _ = bed.nodes
-        driver = run(MID_PUSH + textwrap.dedent(body), hosts=2, lost_after=2)
+        driver = run(MID_PUSH + textwrap.dedent(body), hosts=2, lost_after=3)
         driver.expect("whole")
-        n1.run(
-            "tc",
-            *[
-                "qdisc",
-                "add",
-                "dev",
-                "eth0",
-                "root",
-                "tbf",
-                "rate",
-                "10mbit",
-                "burst",
-                "128k",
-                "limit",
-                "128k",
-            ],
-        )
+        n1.throttle("10mbit")
         before = n2.traffic()[0]
         driver.send()
         while n2.traffic()[0] < before + MIB:
@@ -271,10 +252,6 @@ def mid_push(bed, run):
         return driver
 
     return mid_push
-
-
-def hurry(machine):
-    machine.run("tc", "qdisc", "del", "dev", "eth0", "root")
 
 
 def test_a_firewall_in_the_middle_of_a_push(bed, mid_push):
@@ -288,7 +265,7 @@ def test_a_firewall_in_the_middle_of_a_push(bed, mid_push):
         assert values(target) == [{2}, {2}]
     """)
     n2.drop(n1)
-    hurry(n1)
+    n1.hurry()
     driver.expect("torn")
     n2.mend()
     driver.send()
@@ -318,7 +295,7 @@ def test_the_targets_host_is_cut_off_and_a_restart_on_a_spare_one_catches_up(bed
         assert on(target, lambda _: shoal.context().host) == ["n3"] * 2
     """)
     n2.drop(bed.login, n1, n3)
-    hurry(n1)
+    n1.hurry()
     driver.finish()
 
 
@@ -332,6 +309,6 @@ def test_the_receiver_that_carries_a_hosts_stream_dies_and_its_mate_is_whole(bed
     """)
     driver.send()
     driver.expect("dead")
-    hurry(bed.nodes[0])
+    bed.nodes[0].hurry()
     driver.send()
     driver.finish()

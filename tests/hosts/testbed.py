@@ -72,6 +72,20 @@ class Machine:
     def mend(self):
         self.run("nft", "flush", "ruleset")
 
+    def throttle(self, rate):
+        """Slows what it sends, until hurry(). Small packets pass the queue, so that it loses no probe."""
+        need("tc")
+        rules = [
+            "qdisc add dev eth0 root handle 1: htb default 1",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {rate} quantum 1500",
+            "qdisc add dev eth0 parent 1:1 bfifo limit 128k",
+            "filter add dev eth0 parent 1: protocol ip u32 match u16 0 0xfc00 at 2 flowid 1:0",  # under 1 KiB
+        ]
+        self.run("tc", "-batch", "-", input="\n".join([*rules, ""]))
+
+    def hurry(self):
+        self.run("tc", "qdisc", "del", "dev", "eth0", "root")
+
     def processes(self):
         own, found = os.stat(f"/proc/{self.pid}/ns/net").st_ino, []
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
