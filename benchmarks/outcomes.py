@@ -1,9 +1,10 @@
 """What a trial gives, and how several trials become one figure."""
 
+import contextlib
 import json
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -46,6 +47,14 @@ def failure(error: Exception) -> Outcome:
     traceback.print_exception(error)
     summary = str(error).strip().partition("\n")[0]
     return Outcome("failed", f"{type(error).__name__}: {summary}")
+
+
+@contextlib.contextmanager
+def saving_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failure(error).save(path)
 
 
 def cell_of(outcomes: list[Outcome], index: int) -> Cell:

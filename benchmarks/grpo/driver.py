@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 from shoal.recipes import grpo
 
 
@@ -35,11 +35,8 @@ def main(system: str, seed: str, result: str) -> None:
         os.environ[f"{pool}_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     model, out = os.environ["BENCHMARK_MODEL"], Path.home() / "out"
     options = grpo.Options(model=model, out=out, seed=int(seed), checkpoint_every=0)
-    try:
-        outcome = Outcome("ok", values={"shoal": with_shoal, "trl": with_trl}[system](options))
-    except Exception as error:
-        outcome = failure(error)
-    outcome.save(result)
+    with saving_failure(result):
+        Outcome("ok", values={"shoal": with_shoal, "trl": with_trl}[system](options)).save(result)
 
 
 if __name__ == "__main__":

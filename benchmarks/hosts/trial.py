@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.hosts import calls
 from benchmarks.hosts.workloads import SIZES
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 
 
 def run(system: str, name: str) -> Outcome:
@@ -18,11 +18,8 @@ def run(system: str, name: str) -> Outcome:
 
 
 def main(system: str, name: str, result_file: str) -> None:
-    try:
-        outcome = run(system, name)
-    except Exception as error:
-        outcome = failure(error)
-    outcome.save(result_file)
+    with saving_failure(result_file):
+        run(system, name).save(result_file)
 
 
 if __name__ == "__main__":

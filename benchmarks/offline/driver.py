@@ -10,7 +10,7 @@ import pyarrow.parquet
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.offline.workload import LEARNERS, WARM_UP
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 from shoal.recipes.offline import Options, train
 from shoal.recipes.offline._data import load
 
@@ -61,11 +61,9 @@ def main(system: str, workload: str, result_file: str) -> None:
         eval_every=steps,
         checkpoint_every=steps,
     )
-    try:
+    with saving_failure(result_file):
         outcome = in_shoal(options) if system == "shoal" else in_rllib(options)
-    except Exception as error:
-        outcome = failure(error)
-    outcome.save(result_file)
+        outcome.save(result_file)
 
 
 if __name__ == "__main__":

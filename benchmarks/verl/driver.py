@@ -13,7 +13,7 @@ import torch
 from verl import DataProto
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 from benchmarks.systems import ray_actors
 from benchmarks.timing import fastest, median_of, median_seconds
 from benchmarks.verl.worker import Probe, choose_pickling, totals_of
@@ -71,11 +71,8 @@ def measure(group: Any) -> Outcome:
 
 
 def main(system: str, workload: str, result_file: str) -> None:
-    with group_on(system) as group:
-        try:
-            measure(group).save(result_file)
-        except Exception as error:
-            failure(error).save(result_file)
+    with group_on(system) as group, saving_failure(result_file):
+        measure(group).save(result_file)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from statistics import median
 
 import psutil
 
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 from benchmarks.runner import adopt_orphans
 
 CALLS = 200
@@ -79,10 +79,8 @@ def _take_turns(plain: Job, watched: Job, seconds: float) -> list[tuple[float, f
 def main(result_file: str) -> None:
     adopt_orphans()  # the watch's hub leaves its parent
     os.environ.pop("SHOAL_RUNS_DIR", None)
-    try:
+    with saving_failure(result_file):
         Outcome("ok", values=measure()).save(result_file)
-    except Exception as error:
-        failure(error).save(result_file)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from benchmarks.outcomes import Outcome, failure
+from benchmarks.outcomes import Outcome, saving_failure
 from benchmarks.weights.rounds import time_pushes
 from benchmarks.weights.systems import SYSTEMS
 from benchmarks.weights.workloads import WORKLOADS
@@ -43,11 +43,8 @@ def run(system: str, name: str) -> Outcome:
 
 
 def main(system: str, name: str, result_file: str) -> None:
-    try:
-        outcome = run(system, name)
-    except Exception as error:
-        outcome = failure(error)
-    outcome.save(result_file)
+    with saving_failure(result_file):
+        run(system, name).save(result_file)
 
 
 if __name__ == "__main__":
