@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from drivers import PRELUDE
+from slurm_cluster import SlurmCluster
 from testbed import Testbed, need
 
 HERE = Path(__file__).parent
@@ -14,6 +15,18 @@ def bed():
     need("nft")
     with Testbed(3) as bed:
         yield bed
+
+
+@pytest.fixture(scope="module")
+def shared_slurm():
+    with SlurmCluster() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(shared_slurm):
+    yield shared_slurm
+    shared_slurm.clear()
 
 
 @pytest.fixture

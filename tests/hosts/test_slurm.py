@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from drivers import PRELUDE
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
-from slurm_cluster import NODES, SlurmCluster, until
+from slurm_cluster import NODES, until
 
 import shoal
 from shoal._engines.slurm.job import Job
@@ -56,18 +56,6 @@ except shoal.Terminated:
     print("checkpointed", flush=True)
     raise
 """
-
-
-@pytest.fixture(scope="module")
-def shared_slurm():
-    with SlurmCluster() as slurm:
-        yield slurm
-
-
-@pytest.fixture
-def slurm(shared_slurm):
-    yield shared_slurm
-    shared_slurm.clear()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from slurm_cluster import SlurmCluster, until
+from slurm_cluster import until
 
 from shoal._cli import main
 
@@ -32,18 +32,6 @@ if "SLURM_RESTART_COUNT" in os.environ:
 signal.sigwait([signal.SIGTERM])
 print("checkpoint")
 """
-
-
-@pytest.fixture(scope="module")
-def shared_slurm():
-    with SlurmCluster() as slurm:
-        yield slurm
-
-
-@pytest.fixture
-def slurm(shared_slurm):
-    yield shared_slurm
-    shared_slurm.clear()
 
 
 @pytest.mark.parametrize("requeue", [[], ["--requeue"]])

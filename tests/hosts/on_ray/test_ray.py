@@ -2,57 +2,17 @@
 
 import itertools
 import json
-import os
 import signal
-import site
-import subprocess
-import sys
-import textwrap
 import time
-import venv
 from pathlib import Path
 
-import psutil
 import pytest
 import testbed
-from drivers import PRELUDE
 from ray_cluster import RayCluster
+from ray_drivers import inner_environment, of_shoal, program
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
 
 MIB = 2**20
-OLDEST = "2.48.0"
-
-HELPERS = """
-import socket
-
-def each(mesh, function):
-    return list(mesh.all(Actor.run)(function).result())
-
-def hosts(mesh):
-    return each(mesh, lambda: shoal.context().host)
-
-def variable(mesh, name):
-    return each(mesh, lambda: os.environ.get(name))
-
-def masks(mesh):
-    return variable(mesh, "CUDA_VISIBLE_DEVICES")
-
-def refusal(*shape, **options):
-    try:
-        spawn(*shape, **options)
-    except shoal.PlacementError as error:
-        return str(error)
-    raise AssertionError("it was placed")
-
-def until_free(**amounts):
-    import ray
-    while any(ray.available_resources().get(name, 0) != amount for name, amount in amounts.items()):
-        time.sleep(0.02)
-
-def groups():
-    import ray
-    return [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -67,47 +27,6 @@ def shared():
         yield cluster
 
 
-@pytest.fixture
-def own():
-    """Three test hosts with no Ray yet."""
-    testbed.need()
-    with RayCluster(3) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def launch(python):
-    """Starts an interpreter on a test host, by default the head."""
-
-    def launch(cluster, *arguments, on=None, files=(), **variables):
-        command = [*cluster.on(on or cluster.nodes[0], **variables), cluster.python, *arguments]
-        return python("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])", *command, files=files)
-
-    return launch
-
-
-@pytest.fixture
-def script(launch):
-    def script(cluster, body, files=(), **options):
-        main = PRELUDE + HELPERS + textwrap.dedent(body)
-        return launch(cluster, "main.py", files={"main.py": main, **dict(files)}, **options)
-
-    return script
-
-
-def of_shoal(machine):
-    """Its guards, stewards, agents and workers."""
-    found = []
-    for pid in machine.processes():
-        try:
-            words = psutil.Process(pid).cmdline()
-        except psutil.NoSuchProcess:
-            continue
-        if any("shoal._engines" in word or word.endswith(("shoal-agent", "boot.py")) for word in words):
-            found.append(pid)
-    return found
-
-
 def wait_until_nothing_is_left(cluster):
     while any(map(of_shoal, cluster.nodes)) or stewards_folders(cluster):
         time.sleep(0.02)
@@ -117,17 +36,8 @@ def stewards_folders(cluster):
     return list(cluster.home.glob("shoal-host-*"))
 
 
-def inner_environment(folder):
-    """Returns its interpreter, which finds all that this one does after what it has itself."""
-    venv.create(folder, symlinks=True)
-    [packages] = folder.glob("lib/*/site-packages")
-    lines = [f"import site; site.addsitedir({outer!r})\n" for outer in site.getsitepackages()]
-    (packages / "outer.pth").write_text("".join(lines))
-    return folder / "bin/python"
-
-
 def test_the_mesh_suite(shared, launch):
-    suite = Path(__file__).with_name("mesh_suite.py")
+    suite = Path(__file__).parents[1] / "mesh_suite.py"
     before = shared.nodes[1].traffic()
     arguments = ["-m", "pytest", "-x", "-p", "no:cacheprovider", str(suite)]
     run = launch(shared, *arguments, SHOAL_EXPECTED_ENGINE="ray")
@@ -168,7 +78,7 @@ def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path)
             raise
     """
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/main.py").write_text(PRELUDE + HELPERS + textwrap.dedent(body))
+    (tmp_path / "code/main.py").write_text(program(body))
     (tmp_path / "code/beside.py").write_text("WORD = 'beside'")
     (tmp_path / "data.txt").write_text("data")
     environment = {"env_vars": {"WORD": "set", "RAY_JOB_STOP_WAIT_TIME_S": "100"}}
@@ -515,114 +425,3 @@ def test_there_is_no_cluster_to_join(shared, script, address, before, message):
     driver.finish(1)
     assert "shoal.Error: " in driver.stderr
     assert message in driver.stderr
-
-
-def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
-    n1, n2, n3 = own.nodes
-    own.start(n1, "--labels=ray.io/node-group=head", gpus=1)
-    own.start(n2, gpus=2)
-    driver = script(
-        own,
-        """
-        with shoal.start(join_timeout=1) as cluster:
-            assert "waited 1 s (join_timeout) for the cluster to grow" in refusal(4, gpus=1)
-        cluster = shoal.start(join_timeout=1000)
-        mesh = spawn(3, name="trainer", gpus=1)
-        print(*hosts(mesh), flush=True)
-        try:
-            mesh[2].one(Actor.run)(forever, "ready").result()
-        except shoal.HostLost:
-            mesh.restart()
-        print(*hosts(mesh), *masks(mesh), flush=True)
-        mesh.stop()
-        assert not groups()
-        """,
-    )
-    driver.expect("n1 n2 n2", "ready")
-    [raylet] = [pid for pid in n2.processes() if psutil.Process(pid).name() == "raylet"]
-    os.kill(raylet, signal.SIGKILL)
-    driver.wait_for_stderr("mesh 'trainer' needs 2 x 1 GPU on 1 host. Waiting")
-    own.start(n3, gpus=2, CUDA_VISIBLE_DEVICES="2,3")
-    assert "n1 n3 n3 0 2 3\n" in driver.finish()
-    assert not of_shoal(n2)
-
-
-def test_a_head_on_the_wildcard_address(own, script):
-    n1, n2, _ = own.nodes
-    own.start(n1, address="0.0.0.0")
-    own.start(n2)
-    script(
-        own,
-        """
-        import numpy as np
-
-        class Model(Actor):
-            def __init__(self, value):
-                self.weights = {"w": np.full(2**20, value)}
-
-            def state(self):
-                return self.weights
-
-            def least(self):
-                return self.weights["w"].min()
-
-        cluster = shoal.start()
-        sender, receivers = cluster.spawn(Model)(3), cluster.spawn(Model, 4, hosts=2)(0)
-        assert hosts(receivers) == ["n1", "n1", "n2", "n2"]
-        assert variable(receivers, "MASTER_ADDR") == ["10.77.0.1"] * 4
-        shoal.weights.connect(sender, Model.state, receivers, Model.state).push().result()
-        assert receivers.all(Model.least)().result() == [3] * 4
-        """,
-    ).finish()
-    assert n2.traffic()[0] > 8 * MIB
-
-
-@pytest.mark.slow
-def test_a_host_that_is_cut_off_is_replaced(own, script):
-    testbed.need("nft")
-    n1, n2, n3 = own.nodes
-    for node in own.nodes:
-        own.start(node, gpus=1)
-    driver = script(
-        own,
-        """
-        cluster = shoal.start(lost_after=3)
-        mesh = spawn(2, gpus=1)
-        print(*hosts(mesh), flush=True)
-        try:
-            mesh[1].one(Actor.run)(forever, "ready").result()
-        except shoal.HostLost:
-            mesh.restart()
-        print(*hosts(mesh), flush=True)
-        mesh.stop()
-        until_free(GPU=2)
-        """,
-    )
-    driver.expect("n1 n2", "ready")
-    n2.drop(n1, n3)
-    assert "n1 n3\n" in driver.finish()
-    while of_shoal(n2):
-        time.sleep(0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_all_of_this_on_the_oldest_ray(tmp_path):
-    testbed.need()
-    python = inner_environment(tmp_path / "venv")
-    install = [
-        sys.executable,
-        "-m",
-        "uv",
-        "pip",
-        "install",
-        "--quiet",
-        "--compile-bytecode",
-        "--python",
-        python,
-    ]
-    subprocess.run([*install, f"ray[default]=={OLDEST}"], check=True)
-    look = "from importlib.metadata import version; print(version('ray'), end='')"
-    assert subprocess.check_output([python, "-c", look], text=True) == OLDEST
-    options = ["-v", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
-    subprocess.run([python, "-m", "pytest", *options, __file__], check=True)
