@@ -11,6 +11,7 @@
 
 #include "shoal/base/text.h"
 #include "shoal/sys/poll.h"
+#include "shoal/sys/resources.h"
 
 namespace shoal::agent {
 namespace {
@@ -405,6 +406,8 @@ void Agent::save_state(Time now) {
   } else {
     sys::replace_file(options_.folder + "/state.json", state(nullptr, now));
   }
+  // With a thousand workers that took megabytes, which would stay among the small things made since.
+  sys::give_back_free_memory();
 }
 
 }  // namespace shoal::agent

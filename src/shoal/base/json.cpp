@@ -2,19 +2,19 @@
 
 namespace shoal {
 
-std::string JsonObject::encode(std::string_view text) {
-  std::string quoted = "\"";
+void JsonObject::write(std::string_view text) {
+  members_ += '"';
   for (const char letter : printable(text)) {
     if (letter == '\n') {
-      quoted += "\\n";
+      members_ += "\\n";
     } else if (letter == '\t') {
-      quoted += "\\t";
+      members_ += "\\t";
     } else {
-      if (letter == '"' || letter == '\\') quoted += '\\';
-      quoted += letter;
+      if (letter == '"' || letter == '\\') members_ += '\\';
+      members_ += letter;
     }
   }
-  return quoted + '"';
+  members_ += '"';
 }
 
 }  // namespace shoal

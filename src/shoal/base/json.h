@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "shoal/base/text.h"
@@ -22,7 +23,8 @@ class JsonObject {
 
   template <class T>
   JsonObject& add(std::string_view key, const T& value) {
-    members_ += concat(members_.empty() ? "\"" : ",\"", key, "\":", encode(value));
+    members_.append(members_.empty() ? "\"" : ",\"").append(key).append("\":");
+    write(value);
     return *this;
   }
 
@@ -30,24 +32,34 @@ class JsonObject {
 
  private:
   // Strings pass through printable(), so any bytes make valid JSON.
-  static std::string encode(std::string_view text);
-  static std::string encode(const JsonObject& object) { return object.text(); }
+  void write(std::string_view text);
+  void write(const JsonObject& object) { members_.append("{").append(object.members_).append("}"); }
 
   template <class T>
     requires std::is_arithmetic_v<T>
-  static std::string encode(T value) {
-    if constexpr (std::is_same_v<T, bool>) return value ? "true" : "false";
-    return std::to_string(value);
+  void write(T value) {
+    if constexpr (std::is_same_v<T, bool>) {
+      members_ += value ? "true" : "false";
+    } else {
+      members_ += std::to_string(value);
+    }
   }
   template <class T>
-  static std::string encode(const std::optional<T>& value) {
-    return value ? encode(*value) : "null";
+  void write(const std::optional<T>& value) {
+    if (value) {
+      write(*value);
+    } else {
+      members_ += "null";
+    }
   }
   template <class T>
-  static std::string encode(const std::vector<T>& values) {
-    std::string items;
-    for (const T& value : values) items += concat(items.empty() ? "" : ",", encode(value));
-    return concat("[", items, "]");
+  void write(const std::vector<T>& values) {
+    members_ += '[';
+    for (const char* comma = ""; const T& value : values) {
+      members_ += std::exchange(comma, ",");
+      write(value);
+    }
+    members_ += ']';
   }
 
   std::string members_;

@@ -1,5 +1,6 @@
 #include "shoal/sys/resources.h"
 
+#include <malloc.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -52,6 +53,12 @@ std::uint64_t available_memory(const std::string& root) {
     }
   }
   return least;
+}
+
+void give_back_free_memory() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
+#endif
 }
 
 MemoryLimit memory_limit(const std::string& root) {

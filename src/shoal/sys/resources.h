@@ -11,6 +11,9 @@ namespace shoal::sys {
 // out. Page cache counts as free.
 std::uint64_t available_memory(const std::string& root = "");
 
+// Returns the free pages of this process's heap to the kernel.
+void give_back_free_memory();
+
 struct MemoryLimit {
   std::uint64_t bytes = 0;
   std::string cgroup{};  // its folder; empty if the machine's memory is the limit
