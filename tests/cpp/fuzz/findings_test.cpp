@@ -1,4 +1,4 @@
-// Inputs that once crashed a parser.
+// Inputs that once crashed a parser, or that are past a limit.
 #include <cstddef>
 
 #include "../support.h"
@@ -23,11 +23,19 @@ TEST(Findings, ALoanOutsideTheArenaIsRefused) {
   }
 }
 
+TEST(Findings, AFramePastTheLimitIsRefusedAtItsHeader) {
+  constexpr std::size_t kBodyBytesAt = 8;
+  const auto too_many = static_cast<std::uint32_t>(limits::kFrameBytes);
+  for (const Target& link : {memory_link(), tcp_link()})
+    EXPECT_TRUE(test::has(refusal_of(link, 0, kBodyBytesAt, raw(too_many)), "a damaged header"));
+}
+
 TEST(Findings, AStatusWithAnUnknownStageOrFlagIsRefused) {
   using transfer::Status;
   for (const std::size_t field :
        {offsetof(Status, stage), offsetof(Status, borrows), offsetof(Status, has_started)})
-    EXPECT_TRUE(test::has(refusal_of(push(), 0, sizeof(transfer::Message) + field, "x"), "a damaged status"));
+    EXPECT_TRUE(test::has(refusal_of(push_receiver(), 0, sizeof(transfer::Message) + field, "x"),
+                          "a damaged status"));
 }
 
 }  // namespace

@@ -20,13 +20,15 @@ Target tcp_link();
 Target messages();
 Target packets();
 Target bulk();
-Target push();
+Target push_receiver();
+Target push_sender();
 Target payload();
 Target delta();
 Target stacks();
 
 inline std::vector<Target> all_targets() {
-  return {memory_link(), tcp_link(), messages(), packets(), bulk(), push(), payload(), delta(), stacks()};
+  return {memory_link(),   tcp_link(),    messages(), packets(), bulk(),
+          push_receiver(), push_sender(), payload(),  delta(),   stacks()};
 }
 
 template <class... Values>
