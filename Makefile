@@ -115,7 +115,9 @@ test-gpu: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest tests/gpu $(ARGS)
 
 # $(1) is the build folder's name, $(2) the options for CMake, and $(3) a command to run the tests under.
-cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) $(2) && $(BIN)/cmake --build $(BUILD)/$(1) \
+# A layer compiles as one unit, so that its headers are read once. clang-tidy still compiles each file alone.
+cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 $(2) \
+	&& $(BIN)/cmake --build $(BUILD)/$(1) \
 	&& $(3) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-cpp: $(STAMPS)/build.txt

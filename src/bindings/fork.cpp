@@ -28,7 +28,7 @@ struct State {
   int childs_end = -1;
 };
 
-unsigned depth = 0;
+unsigned forks_deep = 0;
 // Never destroyed, since arrays outlive static destructors. A child starts a new one.
 State* state = nullptr;
 
@@ -61,12 +61,12 @@ void after_fork_in_parent() {
 void after_fork_in_child() {
   sys::Fd::close_all();
   state = new State;
-  ++depth;
+  ++forks_deep;
 }
 
 }  // namespace
 
-unsigned fork_depth() { return depth; }
+unsigned fork_depth() { return forks_deep; }
 
 void refuse_in_fork() {
   throw Error(

@@ -1,11 +1,11 @@
 // Plans, and pushes between threads that have no agent or driver.
-#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <deque>
 #include <thread>
 
+#include "loopback.h"
 #include "shoal/base/text.h"
 #include "shoal/transfer/receiver.h"
 #include "shoal/transfer/sender.h"
@@ -89,20 +89,6 @@ TEST(Reshard, NamesAGapAndRefusesDamagedHoldings) {
   EXPECT_THROW(Reshard(holdings, Side::kTarget, 0), BadInput);
 }
 
-std::pair<sys::Fd, sys::Fd> loopback_pair() {
-  const sys::Fd listener(::socket(AF_INET, SOCK_STREAM, 0));
-  sys::Fd caller(::socket(AF_INET, SOCK_STREAM, 0));
-  sockaddr_in place{
-      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-  auto* address = reinterpret_cast<sockaddr*>(&place);
-  socklen_t size = sizeof place;
-  sys::check(::bind(listener.get(), address, size), "bind");
-  sys::check(::listen(listener.get(), 1), "listen");
-  sys::check(::getsockname(listener.get(), address, &size), "find the port");
-  sys::check(::connect(caller.get(), address, size), "connect");
-  return {std::move(caller), sys::Fd(::accept(listener.get(), nullptr, nullptr))};
-}
-
 // Each rank's host, sources first.
 using Hosts = std::array<std::uint32_t, 6>;
 
@@ -153,7 +139,7 @@ struct PushTest : testing::TestWithParam<Hosts> {
     for (std::size_t source = 0; source < 2; ++source) {
       for (std::size_t target = 2; target < 6; ++target) {
         if (GetParam()[source] != GetParam()[target])
-          std::tie(sockets[source][target], sockets[target][source]) = loopback_pair();
+          std::tie(sockets[source][target], sockets[target][source]) = test::tcp_pair();
       }
     }
   }

@@ -17,7 +17,7 @@ namespace {
 
 using Gap = std::uint16_t;
 constexpr std::size_t kLongestGap = std::numeric_limits<Gap>::max();
-constexpr std::size_t kBlock = 64;
+constexpr std::size_t kMaskBytes = 64;
 
 // A bit for each byte that differs.
 std::uint64_t differences(const std::byte* left, const std::byte* right, std::size_t size) {
@@ -30,7 +30,7 @@ std::uint64_t differences(const std::byte* left, const std::byte* right, std::si
 #ifdef __x86_64__
 [[gnu::target("avx2")]] std::uint64_t differences_avx2(const std::byte* left, const std::byte* right) {
   std::uint64_t same = 0;
-  for (std::size_t at = 0; at < kBlock; at += sizeof(__m256i)) {
+  for (std::size_t at = 0; at < kMaskBytes; at += sizeof(__m256i)) {
     const __m256i equal = _mm256_cmpeq_epi8(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(left + at)),
                                             _mm256_loadu_si256(reinterpret_cast<const __m256i*>(right + at)));
     same |= std::uint64_t{static_cast<std::uint32_t>(_mm256_movemask_epi8(equal))} << at;
@@ -42,7 +42,7 @@ std::uint64_t differences(const std::byte* left, const std::byte* right, std::si
 std::uint64_t differences(const std::byte* left, const std::byte* right, std::size_t size,
                           [[maybe_unused]] Vectors vectors) {
 #ifdef __x86_64__
-  if (size == kBlock && vectors >= Vectors::kAvx2) return differences_avx2(left, right);
+  if (size == kMaskBytes && vectors >= Vectors::kAvx2) return differences_avx2(left, right);
 #endif
   return differences(left, right, size);
 }
@@ -53,9 +53,9 @@ std::optional<std::size_t> make(std::span<std::byte> delta, std::span<std::byte>
   constexpr std::uint64_t kBitsOfItem = (std::uint64_t{1} << Item) - 1;
   std::size_t written = 0;
   std::size_t next = 0;
-  for (std::size_t block = 0; block < now.size(); block += kBlock) {
+  for (std::size_t block = 0; block < now.size(); block += kMaskBytes) {
     std::uint64_t mask =
-        differences(&before[block], &now[block], std::min(kBlock, now.size() - block), vectors);
+        differences(&before[block], &now[block], std::min(kMaskBytes, now.size() - block), vectors);
     while (mask != 0) {
       const std::size_t at = static_cast<std::size_t>(std::countr_zero(mask)) / Item * Item;
       mask &= ~(kBitsOfItem << at);
