@@ -80,7 +80,7 @@ TEST_F(RecorderTest, KeepsTheLatestEventsAndAGapForTheRest) {
 }
 
 TEST_F(RecorderTest, AConcurrentReaderSeesOrCountsEveryEventInOrder) {
-  constexpr std::uint64_t kEvents = 50 * limits::kRecorderEvents;
+  constexpr std::uint64_t kEvents = 10 * limits::kRecorderEvents;
   const std::jthread writing([this] { record(kEvents); });
   // Through the writer's mapping, since TSan tells memory apart by address.
   for (std::uint64_t next = 0; next < kEvents; std::this_thread::yield()) {

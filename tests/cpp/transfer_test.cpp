@@ -1,5 +1,4 @@
 // Plans, and pushes between threads that have no agent or driver.
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <deque>
@@ -124,13 +123,14 @@ struct PushTest : testing::TestWithParam<Hosts> {
   }
 
   [[nodiscard]] std::vector<Value> values_of(const Box& box) const {
-    std::vector<Value> values;
-    values.reserve(kTensors * box.volume());
-    for (std::size_t at = 0; at < kTensors * box.volume(); ++at) {
-      const std::size_t row =
-          (at / box.volume() * shape[0]) + box.offset[0] + (at % box.volume() / box.extent[1]);
-      const std::size_t index = (row * shape[1]) + box.offset[1] + (at % box.extent[1]);
-      values.push_back(static_cast<Value>(index + (index % 50 == 0 ? round : 0)));
+    std::vector<Value> values(kTensors * box.volume());
+    Value* next = values.data();
+    for (std::size_t tensor = 0; tensor < kTensors; ++tensor) {
+      for (std::size_t row = 0; row < box.extent[0]; ++row) {
+        const std::size_t first = (((tensor * shape[0]) + box.offset[0] + row) * shape[1]) + box.offset[1];
+        for (std::size_t index = first, end = first + box.extent[1]; index < end; ++index)
+          *next++ = static_cast<Value>(index + (index % 50 == 0 ? round : 0));
+      }
     }
     return values;
   }
