@@ -1,7 +1,7 @@
 # Every target sets up what it needs: tools and the package in $(VENV), compiler output in $(BUILD).
 #
 #   make run         train a model with GRPO; ARGS go to `shoal grpo`
-#   make test        the C++ and Python tests; ARGS go to pytest
+#   make test        the C++ and Python tests; ARGS go to pytest, which runs TEST_JOBS files at once
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
 #   make test-restricted   the Python tests as an ordinary user, with process_vm_readv denied
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
@@ -22,6 +22,7 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CLANG ?= $(shell command -v clang++-19 || echo clang++)
+TEST_JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_EXAMPLES ?= 2000
 
@@ -34,6 +35,9 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint req
 # An isolated build gets new paths each time, and so would compile everything again.
 PIP_BUILD := $(PIP) --no-build-isolation --config-settings build-dir=$(abspath $(BUILD))/package
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
+
+# Many tests mostly wait. A file's tests share fixtures, and the long files come early in the alphabet.
+PYTEST_FILES_AT_ONCE = $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
 
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
@@ -93,11 +97,11 @@ test: test-cpp test-python
 	@scripts/googletest.sh check || echo "Skipped the C++ tests: they need GoogleTest (libgtest-dev on Debian)."
 
 test-python: $(STAMPS)/llm $(STAMPS)/test.txt
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST_FILES_AT_ONCE) $(ARGS)
 
 test-restricted: $(STAMPS)/llm $(STAMPS)/test.txt
 	@[ "$$(id -u)" != 0 ] || { echo "Root passes checks that others fail. Run this as an ordinary user."; exit 1; }
-	$(BIN)/python scripts/restricted.py $(BIN)/pytest $(ARGS)
+	$(BIN)/python scripts/restricted.py $(PYTEST_FILES_AT_ONCE) $(ARGS)
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
