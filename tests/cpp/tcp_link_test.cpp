@@ -88,6 +88,18 @@ TEST_F(TcpLinkTest, AFetchFailsOnceItsDepotHasStopped) {
   EXPECT_TRUE(has(error_of([&] { text_of(blob); }), "the cluster has stopped"));
 }
 
+TEST_F(TcpLinkTest, AHostThatHasClosedItsLinkButStillAnswersIsLost) {
+  first.at_driver->name_host(worker.id, "n1");
+  const memory::Blob blob = pass(up, down, blob_of(*worker.pool, large));
+  up.close();
+  try {
+    memory::Fetch(blob).wait(patience());
+    ADD_FAILURE() << "it was read";
+  } catch (const HostLost& error) {
+    EXPECT_STREQ(error.what(), "a value on host n1 could not be read: it is leaving the run");
+  }
+}
+
 TEST_F(TcpLinkTest, RefusesJunk) {
   const std::string junk(100, 'j');
   ASSERT_EQ(::send(first.up->fd(), junk.data(), junk.size(), 0), 100);

@@ -105,10 +105,8 @@ void BulkConnection::take_header() {
   }
   if (asked_.empty() || asked_.front().part.size != header.part.size)
     throw Error("it sent what nobody had asked for");
-  if (header.kind != static_cast<std::uint64_t>(Kind::kBytes)) {
-    trouble_ = "the host that made this value no longer has it";
-    return;
-  }
+  // A mirror holds its original through the links, so that goes only when its host has closed them.
+  if (header.kind != static_cast<std::uint64_t>(Kind::kBytes)) throw Error("it is leaving the run");
   try {
     receiving_.body = asked_.front().mirror->room_for(asked_.front().part);
   } catch (const Error& error) {

@@ -63,9 +63,7 @@ Target packets() { return {"packets", receive_packets, {packet("status") + packe
 
 Target bulk() {
   const std::string bytes = bulk_header(1, 1, kAskedBytes) + std::string(kAskedBytes, 'y');
-  return {"bulk",
-          receive_bulk,
-          {bulk_header(0, 1, 10) + bytes + bulk_header(0, 2, 10) + bulk_header(2, 2, kAskedBytes)}};
+  return {"bulk", receive_bulk, {bulk_header(0, 1, 10) + bytes + bulk_header(0, 2, 10) + bytes}};
 }
 
 }  // namespace shoal::fuzz
