@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -198,6 +199,17 @@ def test_a_file_that_is_gone_or_is_a_folder(whole, read):
 def test_a_damaged_value_is_named_or_passed_over(whole, read, name, path, value, message):
     errors = read({name: file_of(name, replaced(json.loads(whole[name].splitlines()[-1]), path, value))})
     assert [message in error for error in errors] == [True] if message else not errors
+
+
+def test_a_frames_file_that_is_a_pipe_or_has_no_possible_name(whole, read, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    state = json.loads(whole["state.json"])
+    places = [path for path in places_in(state) if path[-1:] == ("file",)]
+    assert places
+    for name in "\0", str(tmp_path / "pipe"):
+        for path in places:
+            state = replaced(state, path, name)
+        assert not read({"state.json": file_of("state.json", state)})
 
 
 def test_calls_that_are_behind_each_other(whole, read):

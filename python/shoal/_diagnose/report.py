@@ -1,6 +1,5 @@
 """The doctor's report: a verdict, and then the evidence, on one screen."""
 
-import linecache
 import os
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -131,7 +130,7 @@ def _stack_lines(stack: Stack, full: bool) -> Iterator[str]:
 
 
 def _source_of(frame: Frame) -> str:
-    source = linecache.getline(frame.file, frame.line).strip() if frame.owner == "user" else ""
+    source = frame.source if frame.owner == "user" else ""
     return f": {_shortened(source, _LONGEST_SOURCE)}" if source else ""
 
 

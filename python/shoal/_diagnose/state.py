@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import linecache
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar
@@ -25,6 +27,11 @@ class Frame:
     function: str
     place: str
     owner: str  # user, library or shoal
+
+    @property
+    def source(self) -> str:
+        # A script may have come from a pipe, such as /dev/stdin, where a read would wait.
+        return linecache.getline(self.file, self.line).strip() if os.path.isfile(self.file) else ""
 
 
 Stack = tuple[Frame, ...]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -225,7 +224,7 @@ def _may_wait_for_peers(worker: Process) -> bool:
     if worker.condition != "blocked" or not worker.stack:
         return False
     innermost = worker.stack[0]
-    return "/torch/" in innermost.file or ".wait(" in linecache.getline(innermost.file, innermost.line)
+    return "/torch/" in innermost.file or ".wait(" in innermost.source
 
 
 def _ignores(state: State, worker: Process, call: Call) -> bool:
