@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from shoal.recipes import BadInput
+from shoal.recipes._tables import Row, plain, read_rows
 from shoal.recipes.grpo._answers import final_answer
 from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
-from shoal.recipes.grpo._tables import Row, plain, read_rows
 
 Prompt: TypeAlias = str | list[dict[str, Any]]  # text, or chat messages
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from shoal.recipes import BadInput
 from shoal.recipes._options import suggestion
+from shoal.recipes._tables import plain
 from shoal.recipes.grpo._answers import is_correct
 from shoal.recipes.grpo._prompt_file import Problem
-from shoal.recipes.grpo._tables import plain
 
 _GIVEN = ("prompts", "completions", "completion_ids")
 
