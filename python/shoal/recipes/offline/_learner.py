@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shoal
+from shoal.recipes._process_group import init_process_group
 from shoal.recipes.offline._algorithms import BC, IQL, Batch
 from shoal.recipes.offline._options import Options
 from shoal.recipes.offline._spaces import Array, Spaces
@@ -21,7 +22,7 @@ class Learner:
         self._options, self._device = options, torch.device(options.device)
         self._rank, self._size = shoal.context().rank, shoal.context().size
         if self._size > 1:
-            dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+            init_process_group("nccl" if options.device == "cuda" else "gloo")
         self._data = Batch(*(torch.from_numpy(transitions[name]).to(self._device) for name in Batch._fields))
         self._share = len(range(self._rank, options.batch, self._size)) / options.batch
         torch.manual_seed(options.seed)
