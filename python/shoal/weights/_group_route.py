@@ -6,6 +6,7 @@ end takes the steps in the same order. If an end has one tensor at a time, each 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _core
+from .. import _core, _cuda
 from ._crossing import Crossing
 from ._description import Description, Part
 from ._end import Round
 from ._errors import Refused
+from ._group_backend import device_of, runner_of
 from ._routes import Tensors, box_of
 
 _ALIGNMENT = 16
@@ -35,11 +37,9 @@ class _Bucket:
     last_sent: torch.Tensor | None = None
 
 
-def _backend_of(group: Any) -> str:
-    try:
-        return dist.get_backend(group)
-    except ValueError:  # it is no part of the default group
-        return str(group.name())
+def _synchronize(shards: dict[int, list[Any]]) -> None:
+    """With whichever streams the user's code uses. Shards may be on a GPU over gloo too."""
+    _cuda.synchronize(itertools.chain.from_iterable(shards.values()))
 
 
 class _GroupRoute:
@@ -52,8 +52,7 @@ class _GroupRoute:
             )
         self._part, self._group = part, group
         self._peers = [[dist.get_global_rank(group, rank) for rank in ranks] for _, _, ranks in lanes]
-        is_nccl = "nccl" in _backend_of(group)
-        self._device = torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+        self._device, self._run = device_of(group), runner_of(group)
         self._bucket_bytes = max(4 * _ALIGNMENT, staging_bytes // max(len(part.senders), len(part.receivers)))
         self._is_tensorwise = any(end.is_lazy for end in ends)
         self._steps: dict[int, list[list[_Bucket]]] = {}  # by tensor, or all under 0
@@ -83,8 +82,6 @@ class _GroupRoute:
         return self._bytes_moved
 
     def finish(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
         self._buffers = {}
         self._is_in_step = True
 
@@ -106,12 +103,10 @@ class _GroupRoute:
     def _vote(self, *, refuses: bool, version: int, needs_dense: bool) -> list[int]:
         self._has_agreed = True
         votes = torch.tensor([refuses * (self._group.rank() + 1), version, needs_dense], device=self._device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
+        self._run(lambda: [dist.all_reduce(votes, dist.ReduceOp.MAX, self._group, async_op=True)])
         return list(votes.tolist())
 
     def _agree(self, version: int, allows_delta: bool) -> int:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # with whichever streams the user's code has used
         needs_dense = not (allows_delta and self._is_in_step)
         refuser, latest, dense = self._vote(refuses=False, version=version, needs_dense=needs_dense)
         if refuser:
@@ -127,6 +122,7 @@ class _GroupRoute:
             ([tensor] for tensor in self._part.own) if self._is_tensorwise else [list(self._part.own)]
         ):
             shards = {tensor: tensors.shards_of(tensor) for tensor in numbers}
+            _synchronize(shards)
             yield shards, self._steps.get(numbers[0] if self._is_tensorwise else 0, [])
 
     def _buffer_for(self, bucket: _Bucket) -> torch.Tensor:
@@ -158,8 +154,8 @@ class _GroupRoute:
             for peer in self._peers[bucket.lane]
             if message.numel()
         ]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        if operations:
+            self._run(lambda: dist.batch_isend_irecv(operations))
         self._bytes_moved += sum(message.nbytes for _, message in messages)
 
 
@@ -214,6 +210,7 @@ class GroupReceiving(_GroupRoute):
         for shards, steps in self._waves(tensors):
             for step in steps:
                 self._receive_step(step, shards)
+            _synchronize(shards)
             if tensors.is_lazy:
                 yield from shards.items()
 
