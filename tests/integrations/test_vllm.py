@@ -146,6 +146,20 @@ def connected(monkeypatch):
         yield engines, sender, second
 
 
+def test_a_push_empties_an_llms_prefix_cache(monkeypatch):
+    class LLM(Engine):
+        def reset_prefix_cache(self):
+            self.had_at_reset = self.loaded["w"].tolist()
+
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.29.0")
+    llm = LLM()
+    with weights.Sender({"w": np.arange(3)}) as sender:
+        engines = Engines(llm.__call__)
+        engines.connect(sender)
+        engines.push(sender)
+    assert llm.had_at_reset == [0, 1, 2]
+
+
 def test_a_call_that_raises_ends_the_push_and_asks_for_a_new_connection(connected):
     def fail():
         raise ConnectionError("no way there")

@@ -14,6 +14,7 @@ from openrlhf.trainer.ray import ppo_actor
 from shoal import weights
 
 from ..vllm import Engines
+from ._tensors import as_in_checkpoint, gathered
 
 _Stock: Any = ppo_actor.PolicyModelActor.__ray_actor_class__
 
@@ -82,16 +83,10 @@ class _Sync:
             parameters = {name: one for name, one in parameters.items() if one.requires_grad}
         if settings.tensor_parallel_size > 1:
             layers = deepspeed.module_inject.layers
-            return _gathered(parameters, lambda some: layers.GatherReplacedLayerParams(some, model))
+            return gathered(model, parameters, lambda some: layers.GatherReplacedLayerParams(some, model))
         if settings.zero_stage == 3:
-            return _gathered(parameters, deepspeed.zero.GatheredParameters)
-        return parameters
-
-
-def _gathered(parameters: dict[str, Any], gather: Any) -> Iterator[tuple[str, Any]]:
-    for name, parameter in parameters.items():
-        with gather([parameter]):
-            yield name, parameter.data
+            return gathered(model, parameters, deepspeed.zero.GatheredParameters)
+        return as_in_checkpoint(model, parameters)
 
 
 def _engines_of(trainer: Any) -> Engines:

@@ -19,7 +19,8 @@ class Engines:
 
     Args:
         calls: For each engine, its `collective_rpc`, or a function that passes a method's name and `args=`
-            to that and waits for the result. They are called from other threads.
+            to that and waits for the result. They are called from other threads. With such a function,
+            reset the engine's prefix cache after each push.
     """
 
     __module__ = "shoal.integrations.vllm"
@@ -73,6 +74,9 @@ class Engines:
                 error.add_note(str(theirs))
             raise
         _values(loads)
+        for call in self._calls:  # what an `LLM` has cached was computed with the old weights
+            if reset := getattr(getattr(call, "__self__", None), "reset_prefix_cache", None):
+                reset()
         return report
 
     def _start(self, method: str, *args: Any) -> list[Future[Any]]:
