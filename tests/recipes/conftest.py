@@ -5,6 +5,19 @@ import pytest
 WORDS = ["<end>", "<unknown>", "say", "please", "now", "0", "1", "2"]
 
 
+def tokens_of(text):
+    return [WORDS.index(word) for word in text.split()]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def lines_of(path, having):
+    return [line for line in map(json.loads, path.read_text().splitlines()) if having in line]
+
+
 def save_tiny_model(folder, width=16):
     """A random two-layer Llama with tied embeddings and a vocabulary of `WORDS`."""
     import tokenizers
@@ -42,6 +55,4 @@ def tiny_model(tmp_path_factory):
 def prompt_file(tmp_path):
     """Sixteen prompts of different lengths, all with the answer 2."""
     prompts = [f"{'please ' * before}say{' now' * after}" for before in range(4) for after in range(4)]
-    path = tmp_path / "prompts.jsonl"
-    path.write_text("".join(json.dumps({"prompt": prompt, "answer": 2}) + "\n" for prompt in prompts))
-    return path
+    return write_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt, "answer": 2} for prompt in prompts])

@@ -7,16 +7,19 @@ import shutil
 import datasets
 import huggingface_hub.constants
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
 import trl
+from recipes.conftest import tokens_of
 
 import shoal
-from shoal.recipes.grpo import Options
+from shoal.recipes.grpo import Options, _trainer
 from shoal.recipes.grpo._batch import make_batch
+from shoal.recipes.grpo._model_checks import checked, with_adapters_rank
 from shoal.recipes.grpo._parallel import whole
-from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._pretrained import Pretrained, find
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._sampler import TransformersSampler
 from shoal.recipes.grpo._trainer import Trainer
@@ -25,7 +28,8 @@ from shoal.recipes.grpo._trainer import Trainer
 ADAM_EPSILON = 1e-4
 # A budget that cuts groups in two, and gives ranks different numbers of passes.
 OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
-PROMPTS = ["say", "please please say now", "say 1", "now say 0"]
+TEXTS = ["say", "please please say now", "say 1", "now say 0"]
+PROMPTS = list(map(tokens_of, TEXTS))
 REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
 REWARDS = np.array([[1.0, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 1, 1, 1]])
 
@@ -55,6 +59,7 @@ def test_samples_stop_at_the_end_token_and_carry_their_log_probs(sampler):
         *body, last = rollouts.tokens[row, copy, :length]
         assert 0 not in body
         assert last == 0 or length == OPTIONS.max_new_tokens
+        assert rollouts.truncated[row, copy] == (last != 0)
         expected = plain_log_probs(sampler.policy.model, rollouts, row, copy).detach()
         np.testing.assert_allclose(rollouts.log_probs[row, copy, :length], expected.numpy(), atol=1e-5)
 
@@ -113,14 +118,81 @@ def test_a_model_with_recurrent_layers_has_the_gradient_of_a_plain_pass(tiny_mod
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+def test_a_reward_sees_all_special_tokens_but_the_stop_and_the_pad(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "tagged")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["now"], "pad_token": "please"})
+    tokenizer.save_pretrained(folder)
+    rollouts = TransformersSampler(Pretrained("tagged", folder), OPTIONS).sample(REQUESTS)
+    assert set(tokens_of("now please")) <= set(rollouts.tokens.flat)
+    for texts, group in zip(rollouts.texts, rollouts.tokens.tolist(), strict=True):
+        shown = [[token for token in tokens if token not in tokens_of("<end> please")] for tokens in group]
+        assert list(map(tokens_of, texts)) == shown
+
+
+def test_samplers_and_the_reference_avoid_cudnn_attention_and_free_a_shared_gpu(start, monkeypatch):
+    freed = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    for role in Reference, TransformersSampler:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        role(start, OPTIONS)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+    rollouts = TransformersSampler(start, OPTIONS).sample(REQUESTS)
+    assert not freed
+    colocated = TransformersSampler(start, dataclasses.replace(OPTIONS, colocate=True))
+    colocated.sample(REQUESTS)
+    colocated.answer(PROMPTS)
+    Reference(start, OPTIONS).annotate(make_batch(rollouts, REWARDS, OPTIONS))
+    assert len(freed) == 3
+
+
+SIZES = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+SIZES |= {"num_hidden_layers": 1, "initializer_range": 0.5, "pad_token_id": None, "eos_token_id": 0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.Phi3Config(
+            **SIZES, max_position_embeddings=64, original_max_position_embeddings=8, rope_parameters=LONGROPE
+        ),
+        transformers.Llama4TextConfig(
+            **SIZES,
+            head_dim=8,
+            num_key_value_heads=2,
+            moe_layers=[],
+            no_rope_layers=[0],
+            floor_scale=8,
+            intermediate_size_mlp=16,
+        ),
+    ],
+    ids=["longrope", "attention temperature"],
+)
+def test_a_model_is_limited_to_lengths_at_which_its_batch_changes_nothing(tiny_model, tmp_path, config):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    start = checked(find(str(folder)))
+    sampler = TransformersSampler(start, OPTIONS)
+
+    def error_beside(longest):
+        rollouts = sampler.sample([([2], 0), ([3] * (longest - OPTIONS.max_new_tokens), 0)])
+        pairs = [(plain_log_probs(sampler.policy.model, rollouts, 0, copy), copy) for copy in range(4)]
+        return max(
+            abs(one.detach().numpy() - rollouts.log_probs[0, copy, : len(one)]).max() for one, copy in pairs
+        )
+
+    assert error_beside(start.limit.tokens) < 1e-4 < error_beside(2 * start.limit.tokens)
+
+
 class Bench:
     """Makes trainers one after another, which spares the tests a start of torch for each."""
 
     def train(self, start, options, *batches):
-        init = torch.distributed.init_process_group
-        torch.distributed.init_process_group = lambda backend: (
-            torch.distributed.is_initialized() or init(backend)
-        )
+        if torch.distributed.is_initialized():
+            _trainer.init_process_group = lambda backend: None
         self.trainer = Trainer(start, options)
         self.trainer._optimizer.param_groups[0]["eps"] = ADAM_EPSILON
         return [(self.trainer.step(batch), *self.state()) for batch in batches]
@@ -133,6 +205,13 @@ class Bench:
     def save(self, folder):
         self.trainer.save_checkpoint(folder / "checkpoint")
         self.trainer.save_model(folder / "model")
+
+    def uses_cudnn_attention(self):
+        return torch.backends.cuda.cudnn_sdp_enabled()
+
+    def listens_on(self):
+        sockets = psutil.Process().net_connections()
+        return {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
 
     def go_on(self, folder, batch):
         self.trainer.load_checkpoint(folder / "checkpoint")
@@ -180,6 +259,43 @@ def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_pa
         saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     trained = [weight.flatten() for name, weight in saved.named_parameters() if not lora or "lora_" in name]
     torch.testing.assert_close(torch.cat(trained), expected[-1][2], atol=2e-5, rtol=0)
+
+
+def test_trainers_listen_on_loopback_only_and_avoid_cudnn_attention(meshes, start):
+    meshes[1].all(Bench.train)(start, OPTIONS)
+    assert meshes[1].all(Bench.listens_on)().result() == [{"127.0.0.1"}] * 2
+    assert meshes[1].all(Bench.uses_cudnn_attention)().result() == [False] * 2
+
+
+def test_generation_settings_that_transformers_will_not_save_are_kept(meshes, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "base")
+    (folder / "generation_config.json").write_text(settings := '{"do_sample": false, "temperature": 0.5}')
+    meshes[0].all(Bench.train)(Pretrained("base", folder), OPTIONS)
+    meshes[0].all(Bench.save)(tmp_path).result()
+    assert (tmp_path / "model/generation_config.json").read_text() == settings
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+
+
+def test_every_role_goes_on_from_saved_adapters(meshes, tiny_model, sampler, tmp_path):
+    one, options = meshes[0], dataclasses.replace(OPTIONS, lora=2, lr=0.05, kl=0.1)
+    batch = make_batch(rollouts := sampler.sample(REQUESTS), REWARDS, options)
+    [[(_, _, first_stage)]] = one.all(Bench.train)(find(str(tiny_model)), options, batch).result()
+    one.all(Bench.save)(tmp_path).result()
+
+    start = checked(find(str(tmp_path / "model")))
+    assert with_adapters_rank(OPTIONS, start).lora == 2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    expected = plain_log_probs(saved, rollouts, 0, 0).detach().numpy()
+    assert abs(expected - rollouts.log_probs[0, 0, : len(expected)]).max() > 0.01
+    referred = Reference(start, options).annotate(batch).reference_log_probs[0, 0, : len(expected)]
+    np.testing.assert_allclose(referred, expected, atol=1e-5)
+    held = TransformersSampler(start, options).policy.trained().values()
+    torch.testing.assert_close(torch.cat([weight.flatten() for weight in held]), first_stage)
+
+    [[(_, _, second_stage)]] = one.all(Bench.train)(start, options, batch).result()
+    assert 0 < (second_stage - first_stage).abs().max() <= options.lr * 1.001
+    one.all(Bench.save)(tmp_path / "second").result()
+    assert find(str(tmp_path / "second/model")).folder == tiny_model
 
 
 TRL_SETTINGS = {
@@ -241,7 +357,7 @@ def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypat
         str(start.folder),
         lambda completions, **_: rewards.flatten().tolist(),
         settings,
-        datasets.Dataset.from_dict({"prompt": PROMPTS[:3]}),
+        datasets.Dataset.from_dict({"prompt": TEXTS[:3]}),
     ).train()
 
     mask = seen["completion_mask"]

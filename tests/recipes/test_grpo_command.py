@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import re
 import shutil
@@ -7,14 +8,16 @@ import sys
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import transformers
+from recipes.conftest import write_rows
 
 import shoal
 from shoal._cli import main
 from shoal.recipes import grpo
 from shoal.recipes._console import say
-from shoal.recipes.grpo import _pretrained
-from shoal.recipes.grpo._options import DEFAULT_MODEL, FALLBACK_MODEL
+from shoal.recipes.grpo import _job
+from shoal.recipes.grpo._options import DEFAULT_MODEL
 
 
 @pytest.fixture(autouse=True)
@@ -39,13 +42,21 @@ def refused(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def hub_with_only_the_fallback(monkeypatch, tiny_model):
-    def download(name, **_):
-        if name != FALLBACK_MODEL:
-            raise OSError("404 Not Found\nand a page of advice")
-        return str(tiny_model)
+def shown(capsys, monkeypatch, tiny_model):
+    """Runs `shoal grpo` as far as the start of its workers. Returns the task, and what was printed."""
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    def run(*arguments):
+        tasks = []
+        monkeypatch.setattr(_job, "run", lambda start, task, *_: tasks.append(task))
+        assert main(["grpo", f"--model={tiny_model}", "--max-new-tokens=3", *map(str, arguments)]) == 0
+        return tasks[0], "".join(capsys.readouterr())
+
+    return run
+
+
+def configure(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def test_version():
@@ -101,22 +112,68 @@ def test_missing_file(refused):
     assert "cannot read absent.jsonl: No such file" in refused("--data", "absent.jsonl")
 
 
-def test_a_prompt_too_long_for_the_model(refused, tiny_model, prompt_file):
-    prompt_file.write_text(prompt_file.read_text() + f'{{"prompt": "{"say " * 30}", "answer": 2}}')
+def test_bad_rows_of_every_kind_are_listed_together_or_skipped(refused, shown, tiny_model, prompt_file):
+    empty, long = '{"prompt": "say", "answer": ""}', json.dumps({"prompt": "say " * 30, "answer": 2})
+    halved = r'{"prompt": "\ud83d", "answer": 2}'
+    prompt_file.write_text(
+        prompt_file.read_text() + "\n".join([empty, long, empty, empty, "{", halved, empty])
+    )
     line = refused("--model", tiny_model, "--data", prompt_file, "--max-new-tokens", 3)
-    assert "line 17: a prompt of 30 tokens and 3 new ones exceed the 32" in line
+    task, output = shown("--data", prompt_file, "--skip-bad-rows")
+    assert line.endswith("add --skip-bad-rows to go on without them")
+    assert len(task.train + task.held_out) == 16
+    for text in line, output:
+        assert "7 of 23 rows" in text
+        assert "line 17: the answer is empty (likewise lines 19-20, 23)" in text
+        assert "line 18: a prompt of 30 tokens and 3 new ones exceed the 32" in text
+        assert "line 21: not valid JSON" in text
+        assert "line 22: the prompt has half of a" in text
 
 
-@pytest.mark.usefixtures("hub_with_only_the_fallback")
-@pytest.mark.parametrize("model", ["./absent", "someone/absent", DEFAULT_MODEL])
-def test_a_named_model_never_falls_back(refused, model):
-    assert model in refused("--model", model)
+def test_a_run_starts_by_showing_its_columns_and_its_first_prompt(shown, tmp_path):
+    row = {"id": 1, "system": "please", "context": "0 1", "tools": [{"name": "add"}], "answer": [2, "two"]}
+    path = write_rows(tmp_path / "rows.jsonl", [row | {"question": text} for text in ("say now", "say")])
+    assert shown("--data", path)[1].splitlines()[1:] == [
+        "Columns taken: question (prompt), answer (answer), context (context), system (system message)",
+        "Columns left: tools (no chat template shows them to the model), id",
+        "The first prompt, as the model sees it (5 tokens):",
+        "  | please 0 1 say now",
+        "Its answer: 2 or two",
+    ]
 
 
-@pytest.mark.usefixtures("hub_with_only_the_fallback")
-def test_the_default_model_falls_back_and_says_so(capsys):
-    assert _pretrained.find(None).name == FALLBACK_MODEL
-    assert f"Falling back to {FALLBACK_MODEL}: {DEFAULT_MODEL}" in capsys.readouterr().err
+def test_a_second_file_is_not_dropped(capsys):
+    with pytest.raises(SystemExit):
+        main(["grpo", "--data=a.jsonl", "--data=b.jsonl"])
+    assert "--data takes one file, and got a.jsonl and b.jsonl" in capsys.readouterr().err
+
+
+def test_no_other_model_stands_in_for_one_that_cannot_be_had(refused, monkeypatch, tiny_model):
+    def download(name, **_):
+        if name in (DEFAULT_MODEL, "someone/absent"):
+            raise OSError("404 Not Found\nand a page of advice")
+        return str(tiny_model)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert re.search(f"default model: {DEFAULT_MODEL}.*404 Not Found.*give --model a folder", refused())
+    for model in "./absent", "someone/absent":
+        assert model in refused("--model", model)
+
+
+def test_adapters_that_cannot_be_gone_on_from(refused, tiny_model, tmp_path):
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained("adapters")
+    assert "adapters of rank 2, not 4" in refused("--model=adapters", "--lora=4")
+
+    tensors = safetensors.torch.load_file(file := "adapters/adapter_model.safetensors")
+    missing, _ = tensors.popitem()
+    safetensors.torch.save_file(tensors, file)
+    assert f"would be random: {missing}" in refused("--model=adapters")
+
+    (tmp_path / "adapters/adapter_config.json").write_text('{"base_model_name_or_path": "./gone"}')
+    assert "adapters, whose base cannot be had: the model './gone'" in refused("--model=adapters")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +185,13 @@ def test_the_default_model_falls_back_and_says_so(capsys):
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: transformers.BertConfig().save_pretrained(folder), "not a causal language model"),
         (lambda folder: transformers.MambaConfig().save_pretrained(folder), "no attention cache"),
+        (lambda folder: transformers.RecurrentGemmaConfig().save_pretrained(folder), "no attention cache"),
+        (lambda folder: configure(folder, tie_word_embeddings=False), "would be random: lm_head.weight"),
+        (
+            lambda folder: configure(folder, num_hidden_layers=3),
+            "random: model.layers.2.input_layernorm.weight",
+        ),
+        (lambda folder: configure(folder, vocab_size=9), "other shapes than its config gives: model.embed"),
     ],
 )
 def test_unusable_models(refused, tiny_model, tmp_path, damage, cause):
@@ -147,6 +211,7 @@ def test_unusable_output_folders(refused, prompt_file, tmp_path):
         (["--resume"], "--resume needs --out"),
         (["--reward=maths"], "--reward must be exact, math or FILE.py:FUNCTION, not 'maths'"),
         (["--reward=absent.py:score"], "there is no file absent.py"),
+        (["--reward=exact", "--reward=math", "--reward-weight=2"], "1 weights for 2 rewards"),
         (["--prompt-key=text"], "name columns of --data"),
         (["--colocate", "--samplers=2"], "Lower --samplers"),
         (["--lora=4", "--sampler=vllm"], "--lora needs --sampler transformers"),
@@ -167,19 +232,3 @@ def test_messages_need_a_chat_template(refused, tiny_model, prompt_file):
     prompt_file.write_text(prompt_file.read_text() + row)
     line = refused("--model", tiny_model, "--data", prompt_file, "--max-new-tokens=2")
     assert re.search("line 17: .* has no chat template", line)
-
-
-def test_messages_go_through_the_chat_template(tiny_model):
-    tokenizer = _pretrained.load_tokenizer(tiny_model)
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ '0' if m.role == 'user' else '1' }} {{ m.content }} {% endfor %}"
-        "{% if add_generation_prompt %}1{% endif %}"
-    )
-
-    def encoded(prompt, chat):
-        return tokenizer.decode(_pretrained.encode(tokenizer, prompt, chat=chat))
-
-    asked = [{"role": "user", "content": "say"}]
-    assert encoded("say", chat=False) == "say"
-    assert encoded("say", chat=True) == encoded(asked, chat=False) == "0 say 1"
-    assert encoded([*asked, {"role": "assistant", "content": "now"}], chat=True) == "0 say 1 now"

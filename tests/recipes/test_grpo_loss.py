@@ -21,7 +21,7 @@ def rollouts_of(lengths, longest=4, prompt_lengths=None):
     lengths = np.array(lengths)
     tokens = np.zeros((*lengths.shape, longest), np.int64)
     prompts = [[1] * length for length in prompt_lengths or [1] * len(lengths)]
-    return Rollouts(prompts, [], tokens, tokens.astype(np.float32), lengths, np.zeros(0), np.zeros(0))
+    return Rollouts(prompts, [], tokens, tokens.astype(np.float32), lengths, lengths == longest, [], [])
 
 
 def log_probs_of(new, **others):

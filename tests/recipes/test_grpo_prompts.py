@@ -4,13 +4,24 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+from recipes.conftest import write_rows
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._prompt_file import read_problems
-from shoal.recipes.grpo._tasks import load_task
+from shoal.recipes.grpo._prompt_file import read_prompt_file
+from shoal.recipes.grpo._tasks import built_in_task, task_of
 
 CLEAN = '{"question": "Café\u2028bill?", "answer": "600*2\\n#### 1,200"}\n{"prompt": "2+3=", "answer": 5}\n'
+
+
+def read_problems(path, options):
+    file = read_prompt_file(path, options)
+    file.bad_rows.settle(len(file.problems), skip=options.skip_bad_rows)
+    return file.problems
+
+
+def load_task(options):
+    return task_of(read_prompt_file(options.data, options), options, lambda problem: problem)
 
 
 @pytest.mark.parametrize(
@@ -39,11 +50,23 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'{"prompt": "a", "answer": "b"', "not valid JSON"),
         (b"prompt,answer", "not valid JSON"),
         (b'"a"', "not a JSON object"),
-        (rb'{"prompt": "\ud83d", "answer": "b"}', "the prompt has half of a"),
         (b'{"text": "a", "answer": "b"}', "no 'prompt' column (found 'text', 'answer')"),
         (b'{"prompt": "a", "answer": 1, "answer": 2}', "the key 'answer' is there twice"),
-        (b'{"instruction": "a", "input": "b", "answer": 1}', "'input' may be only part of the prompt"),
-        (rb'{"problem": "a", "solution": "So $\\boxed{1}$."}', "the answer is a worked solution"),
+        (rb'{"problem": "a", "solution": "Add them.\nDone."}', "--reward exact cannot be earned"),
+        (rb'{"problem": "a", "answer": "\\frac{1}{2"}', "--reward exact cannot be earned"),
+        (b'{"prompt": "a", "answer": "n/a"}', "the answer is n/a, which stands for none"),
+        (b'{"prompt": "a", "answer": [3, 1]}', "the answer is a list of numbers, which may be"),
+        (b'{"prompt": "a", "answer": {"numbers": [1], "target": 1}}', "the answer is an object of 'numbers'"),
+        (b'{"prompt": "a", "choices": ["x", "y"], "answer": "C"}', "the answer 'C' is none of the choices"),
+        (
+            b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "message 1 of the prompt holds more",
+        ),
+        (
+            b'{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "7"}], '
+            b'"answer": 7}',
+            "the prompt ends in a message from the assistant that gives the answer away",
+        ),
         (b'{"prompt": "a"}', "no 'answer' column"),
         (b'{"prompt": [{"role": "user"}], "answer": "b"}', "message 1 of the prompt must have"),
         (b'{"prompt": NaN, "answer": "b"}', "the prompt must be text or a list of messages, not NaN"),
@@ -62,8 +85,8 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
         read_problems(path, Options())
 
 
-ROWS = [('Say "a, b"\nthen c; d', "1,200"), ("2+3=", "5")]
-TABLE = 'prompt,answer\n"Say ""a, b""\nthen c; d","1,200"\n2+3=,5\n'
+ROWS = [('Say "a, b"\nthen c; d', "1200"), ("2+3=", "5")]
+TABLE = 'prompt,answer\n"Say ""a, b""\nthen c; d",1200\n2+3=,5\n'
 
 
 def read(path, **options):
@@ -77,8 +100,8 @@ def read(path, **options):
     [
         pytest.param(TABLE.encode(), id="clean"),
         pytest.param(TABLE.replace("\n", "\r\n").encode("utf-8-sig"), id="windows"),
-        pytest.param(b'Prompt;ANSWER\n"Say ""a, b""\nthen c; d";1,200\n2+3=;5', id="semicolons"),
-        pytest.param('prompt\tanswer\n"Say ""a, b""\nthen c; d"\t1,200\n2+3=\t5'.encode("utf-16"), id="tabs"),
+        pytest.param(b'Prompt;ANSWER\n"Say ""a, b""\nthen c; d";1200\n2+3=;5', id="semicolons"),
+        pytest.param('prompt\tanswer\n"Say ""a, b""\nthen c; d"\t1200\n2+3=\t5'.encode("utf-16"), id="tabs"),
         pytest.param(TABLE.replace("\n2", "\n\n,\n2").encode(), id="blank rows"),
         pytest.param(f"Sums, week 3\n\n{TABLE}".encode(), id="title"),
         pytest.param(f"Question,\n{TABLE}".encode(), id="a title that could be a header"),
@@ -99,7 +122,8 @@ def test_tables_as_people_save_them(tmp_path, content):
         ("a,", "the answer is empty"),
         ("a,NaN", "the answer is NaN"),
         ("prompt,answer", "the header again"),
-        ("\"[{'role': 'user', 'content': 'a'}]\",5", "the prompt is a list of messages written as text"),
+        ("\"[{'role': 'user', 'content': 'a'} {}]\",5", "the prompt is a list of messages, written as text"),
+        ("a,1.23457E+11", "the answer '1.23457E+11' has lost digits"),
     ],
 )
 def test_a_bad_row_of_a_table_is_named_with_its_cause(tmp_path, line, cause):
@@ -188,7 +212,7 @@ def test_batches_use_every_problem_before_repeating_one(prompt_file):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_built_in_answers_are_right_and_held_out_names_are_unseen(seed):
-    task = load_task(Options(seed=seed, steps=200))
+    task = built_in_task(Options(seed=seed, steps=200))
     for problem in task.train + task.held_out:
         facts, asked = problem.prompt.split(". ")
         assert asked + problem.answer in facts.split()
@@ -197,4 +221,146 @@ def test_built_in_answers_are_right_and_held_out_names_are_unseen(seed):
         return {name for problem in problems for name in re.findall("[A-Za-z]+", problem.prompt)}
 
     assert names(task.train).isdisjoint(names(task.held_out))
-    assert task.held_out == load_task(Options(seed=seed, steps=1)).held_out
+    assert task.held_out == built_in_task(Options(seed=seed, steps=1)).held_out
+
+
+USER = {"role": "user", "content": "Why?"}
+LISTED = "Why?\n\nA. Rome\nB. Paris"
+
+
+@pytest.fixture
+def problem_of(tmp_path):
+    def problem_of(row, **options):
+        path = write_rows(tmp_path / "prompts.jsonl", [row])
+        [problem] = read_problems(path, Options(data=path, **options))
+        return problem
+
+    return problem_of
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"messages": [USER]}, [USER]),
+        ({"context_messages": json.dumps([USER])}, [USER]),
+        ({"prompt": repr([USER])}, [USER]),
+        ({"conversations": [{"from": "human", "value": "Why?"}]}, [USER]),
+        ({"messages": [USER, {"role": "assistant", "content": "So."}]}, [USER]),
+        ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]}, [USER]),
+        ({"instruction": "Say why.", "input": "Rain"}, "Say why.\n\nRain"),
+        ({"instruction": "Say why.", "input": ""}, "Say why."),
+        ({"question": "Why?", "context": ["It", "rains."]}, "It\n\nrains.\n\nWhy?"),
+        ({"question": "It rains. Why?", "passage": "It rains."}, "It rains. Why?"),
+        ({"question": "Why?", "options": "a ) 1 , b ) 2"}, "Why?\n\na ) 1 , b ) 2"),
+        ({"question": "a + b?", "a": 1, "b": 2}, "a + b?"),
+    ],
+)
+def test_a_prompt_is_made_of_the_columns_whose_meaning_is_settled(problem_of, row, prompt):
+    assert problem_of(row | {"answer": "x"}).prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": ["Rome", "Paris"], "answer": "B"},
+        {"choices": ["Rome", "Paris"], "answer": "paris"},
+        {"choices": '["Rome", "Paris"]', "answer": "(b)"},
+        {"options": ["A) Rome", "B) Paris"], "answer": "B) Paris"},
+        {"options": {"A": "Rome", "B": "Paris", "C": None}, "answer": "B"},
+        {"choices": {"text": ["Rome", "Paris"], "label": ["1", "2"]}, "answerKey": "2"},
+        {"choices": [{"label": "A", "text": "Rome"}, {"label": "B", "text": "Paris"}], "answer": "B"},
+        {"A": "Rome", "B": "Paris", "answer": "B"},
+        {"option_a": "Rome", "option_b": "Paris", "answer": "Paris"},
+        {"question": LISTED, "choices": ["Rome", "Paris"], "answer": "Paris"},
+    ],
+)
+def test_choices_are_listed_once_and_answered_by_letter_or_text(problem_of, row):
+    problem = problem_of({"question": "Why?"} | row)
+    assert (problem.prompt, problem.accepted) == (LISTED, ["B", "Paris"])
+
+
+def test_choices_that_the_question_lists_in_another_order_are_left(problem_of):
+    problem = problem_of({"question": LISTED, "choices": ["Paris", "Rome"], "answer": "B"})
+    assert (problem.prompt, problem.accepted) == (LISTED, ["B"])
+
+
+@pytest.mark.parametrize(
+    ("choices", "answers", "letters"),
+    [
+        ("xyz", [0, 2, 1], "ACB"),
+        ("xyz", [3, 2, 1], "CBA"),
+        ("312", [0, 2, 1], "ACB"),
+        ("172", [7, 2, 1], "BCA"),
+        ("xyz", [2, 1], None),
+    ],
+)
+def test_the_whole_column_shows_what_a_number_among_choices_means(tmp_path, choices, answers, letters):
+    rows = [{"question": "Which?", "choices": list(choices), "answer": answer} for answer in answers]
+    path = write_rows(tmp_path / "prompts.jsonl", rows)
+    if letters:
+        assert "".join(problem.accepted[0] for problem in read_problems(path, Options())) == letters
+    else:
+        with pytest.raises(BadInput, match="may be a position from 0 or a position from 1"):
+            read(path)
+
+
+def test_system_and_tools_stay_beside_a_text_prompt_unless_they_are_left(problem_of):
+    tools = [{"name": "add"}]
+    row = {
+        "question": "Why?",
+        "system": "Be brief.",
+        "tools": json.dumps(tools),
+        "context": "Rain.",
+        "answer": 1,
+    }
+    problem = problem_of(row)
+    assert (problem.prompt, problem.system, problem.tools) == ("Rain.\n\nWhy?", "Be brief.", tools)
+    problem = problem_of(row, leave_column=["System", "tools", "context"])
+    assert (problem.prompt, problem.system, problem.tools) == ("Why?", None, None)
+    assert problem.columns["system"] == "Be brief."
+    with pytest.raises(BadInput, match="another system message"):
+        problem_of(row | {"question": [{"role": "system", "content": "Be long."}, USER]})
+
+
+@pytest.mark.parametrize(
+    ("row", "accepted"),
+    [
+        ({"answer": ["NYC", "New York"]}, ["NYC", "New York"]),
+        ({"answer": ["N/A"]}, ["N/A"]),
+        ({"answer": False}, ["false", "no"]),
+        ({"answers": {"text": ["NYC"], "answer_start": [3]}}, ["NYC"]),
+        ({"reward_model": {"ground_truth": {"target": ["NYC"]}}}, ["NYC"]),
+        ({"reward_model": "{'ground_truth': '7'}"}, ["7"]),
+        ({"solution": "Add.\nDone.", "final_answer": "7"}, ["7"]),
+        ({"messages": [USER, {"role": "assistant", "content": "3 + 4\n#### 7"}]}, ["7"]),
+    ],
+)
+def test_forms_of_answers(problem_of, row, accepted):
+    assert problem_of({"messages": [USER]} | row).accepted == accepted
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,125", "2,5", "1E+06", "12,5 %", "3,50 €"], ["1.125", "2.5", "1E+06", "12.5%", "3.50"]),
+        (["1.125", "2,5", "x #### 1,200"], ["1125", "2.5", "1,200"]),
+        (["1,125", "2.5"], ["1,125", "2.5"]),
+        (["1,125", "7"], "line 2: '1,125' may be a fraction or the whole number 1125"),
+        (["2.5", "3,5"], "line 3: the answer '3,5' may be a number or a list"),
+    ],
+)
+def test_numbers_among_semicolons(tmp_path, cells, expected):
+    (path := tmp_path / "prompts.csv").write_text("prompt;answer\n" + "".join(f"a;{one}\n" for one in cells))
+    if isinstance(expected, list):
+        assert [answer for _, answer in read(path)] == expected
+    else:
+        with pytest.raises(BadInput, match=expected):
+            read(path)
+
+
+def test_rows_in_a_wrapper_and_a_file_in_a_windows_code_page(tmp_path):
+    (path := tmp_path / "prompts.json").write_text(json.dumps({"data": [{"question": "a", "answer": 1}]}))
+    assert read(path) == [("a", "1")]
+    (path := tmp_path / "prompts.csv").write_bytes("prompt;answer\r\nCafé?;1\r\n".encode("cp1252"))
+    with pytest.raises(BadInput, match="Windows code page"):
+        read(path)

@@ -1,5 +1,6 @@
 """Rewards in their own mesh."""
 
+import contextlib
 import math
 import re
 import textwrap
@@ -9,10 +10,10 @@ import pytest
 
 import shoal
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import Options
+from shoal.recipes.grpo import Options, _judge
 from shoal.recipes.grpo._judge import Judge
-from shoal.recipes.grpo._prompt_file import Problem
-from shoal.recipes.grpo._reward import Failure, Reward
+from shoal.recipes.grpo._problem import Problem
+from shoal.recipes.grpo._reward import Completion, Failure, Reward
 from shoal.recipes.grpo._rollouts import Rollouts
 
 MOODY = """
@@ -43,13 +44,24 @@ def saved(tmp_path, monkeypatch):
     return save
 
 
-def judged(reward, texts, workers=2, answer=None):
-    options = Options(reward=reward, reward_workers=workers, reward_timeout=3)
-    lengths = np.ones(np.shape(texts), np.int64)
-    rollouts = Rollouts([], texts, lengths[..., None], None, lengths, None, None)
-    with shoal.start() as cluster:
-        judge = Judge(cluster.spawn(Reward, workers)(reward, []), options)
+@contextlib.contextmanager
+def judging(reward, answer=None, **options):
+    """Yields a function that scores groups of texts."""
+    options = Options(reward=reward, **options)
+
+    def score(texts):
+        lengths = np.ones(np.shape(texts), np.int64)
+        rollouts = Rollouts([], texts, lengths[..., None], None, lengths, lengths < 0, None, None)
         return judge.score([Problem("a", answer)] * len(texts), rollouts)
+
+    with shoal.start() as cluster:
+        judge = Judge(cluster.spawn(Reward, options.reward_workers)(options, []), options)
+        yield score
+
+
+def scored(reward, problem, *texts, columns=(), truncated=False, **options):
+    completions = [Completion(text, [number], truncated) for number, text in enumerate(texts, start=1)]
+    return Reward(Options(reward=reward, **options), list(columns)).score(problem, completions)
 
 
 def test_each_kind_of_failure_costs_only_its_own_completion(saved):
@@ -60,12 +72,14 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
         ["none", "nan", "word"],
         list("678"),
     ]
-    scores = judged(saved(MOODY), texts)
+    with judging(saved(MOODY), reward_workers=2, reward_timeout=1) as score:
+        score([["0"], ["0"]])
+        scores = score(texts)
     nan = math.nan
     np.testing.assert_equal(scores.rewards, [[1, nan, 2], [nan, 3, nan], [4, 5, nan], [nan] * 3, [6, 7, 8]])
-    assert scores.mean == 4.5
+    assert scores.mean == 36 / 15
     causes = {
-        (0, 1): r"(?s)deadline.*mine\.py:[56]",
+        (0, 1): r"(?s)deadline.*mine\.py:[56].*raise --reward-timeout",
         (1, 0): "SIGSEGV",
         (1, 2): r"SystemExit: 3, at .*mine\.py:10",
         (2, 2): r"ValueError: .*'junk', at .*mine\.py:11",
@@ -78,16 +92,105 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
         assert re.search(cause, scores.failures[place])
 
 
+def test_a_failure_counts_as_the_lowest_reward_so_far(saved):
+    with judging(saved(MOODY)) as score:
+        assert score([["1", "junk", "junk", "junk"]]).mean == 0.25
+        assert score([["-1", "-5"]]).mean == score([["-1", "junk"]]).mean == -3
+
+
 def test_a_reward_that_never_works_ends_the_run(saved):
-    with pytest.raises(BadInput, match=r"failed on each of the first 16 completions: ValueError"):
-        judged(saved(MOODY), [["junk"] * 4] * 10, workers=1)
+    with (
+        judging(saved(MOODY)) as score,
+        pytest.raises(BadInput, match=r"each of the first 16 .*: ValueError"),
+    ):
+        score([["junk"] * 4] * 10)
+
+
+OUTAGE = """
+    import pathlib
+
+    def score(completions):
+        if (down := pathlib.Path(__file__).with_name("down")).exists():
+            if down.read_text() == "briefly":
+                down.write_text("")
+            elif not down.read_text():
+                down.unlink()
+            raise ConnectionError("the judge is down")
+        return list(map(float, completions))
+"""
+
+
+def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
+    saved, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(_judge, "_PAUSES", [0.01])
+    with judging(saved(OUTAGE)) as score:
+        score([["1"]])
+        (tmp_path / "down").write_text("briefly")
+        assert len(score([["1"]]).failures) == 1
+        assert "Trying again" in capsys.readouterr().err
+        assert score([["1"]]).mean == 1
+        (tmp_path / "down").write_text("for good")
+        with pytest.raises(shoal.Error, match=r"has stopped working.*ConnectionError: the judge is down"):
+            score([["1", "2"]])
+
+
+def test_a_reward_that_fails_on_all_that_is_new_ends_the_run(saved):
+    with judging(saved(MOODY)) as score:
+        score([["1"]])
+        for _ in range(4):
+            score([["junk", "junk"]])
+        with pytest.raises(shoal.Error, match="failed on all of 5 batches in a row: ValueError"):
+            score([["junk", "junk"]])
+
+
+LAZY = """
+    import functools, time
+
+    @functools.cache
+    def load():
+        time.sleep({seconds})
+
+    def score(completions):
+        load()
+        while "hang" in completions:
+            pass
+        return list(map(float, completions))
+"""
+
+
+def test_a_reward_gets_time_to_start_and_again_after_a_restart(saved):
+    with judging(saved(LAZY.format(seconds=0.6)), reward_timeout=0.4) as score:
+        assert score([["1"]]).mean == 1
+        np.testing.assert_equal(score([["hang"], ["2"]]).rewards, [[math.nan], [2]])
+
+
+def test_a_reward_that_never_starts_names_the_flag(saved):
+    refused = pytest.raises(BadInput, match=r"the first 2 completions.*raise --reward-timeout")
+    with judging(saved(LAZY.format(seconds=60)), reward_timeout=0.02) as score, refused:
+        score([["1"] * 4] * 4)
+
+
+def test_several_rewards_add_up_by_weight_and_each_has_its_mean(saved):
+    rewards = ["exact", saved(MOODY)]
+    with judging(rewards, answer="4", reward_weight=[10, 0.5]) as score:
+        scores = score([["4", "2", "none", "junk"]])
+    np.testing.assert_equal(scores.rewards, [[12, 1, 0, math.nan]])
+    assert (scores.mean, scores.means) == (13 / 4, {"exact": 1 / 4, "score": 6 / 3})
+    assert scores.failures[0, 3].startswith("score: ValueError")
 
 
 def test_too_few_rewards_are_not_matched_up_by_guess(saved):
-    reward = Reward(saved("def score(completions): return [1.0]"), [])
-    assert reward.score(Problem("a", None), ["b", "c"], [[], []]) == Failure(
-        "it returned 1 rewards for 2 completions"
-    )
+    verdict = scored(saved("def score(completions): return [1.0]"), Problem("a", None), "b", "c")
+    assert verdict == Failure("it returned 1 rewards for 2 completions")
+
+
+def test_truncation_matters_to_built_in_rewards_on_files_and_is_told_to_functions(saved):
+    rewards = ["exact", saved("def score(truncated): return truncated")]
+    problem = Problem("a", "7")
+    assert scored(rewards, problem, "7 Bob", data="a.csv") == [[1, 0]]
+    assert scored(rewards, problem, "7 Bob", data="a.csv", truncated=True) == [[0, 1]]
+    assert scored(rewards, problem, "7 Bob", truncated=True) == [[1, 1]]
 
 
 def test_a_function_gets_trls_arguments(saved):
@@ -101,8 +204,7 @@ def test_a_function_gets_trls_arguments(saved):
             return testCases
     """
     problem = Problem([{"role": "user", "content": "a"}], None, {"Level": 3, "TESTCASES": 7})
-    reward = Reward(saved(source), [*problem.columns, "elsewhere"])
-    assert reward.score(problem, ["b", "c"], [[1], [2]]) == [7, 7]
+    assert scored(saved(source), problem, "b", "c", columns=[*problem.columns, "elsewhere"]) == [[7], [7]]
 
 
 def test_an_async_function_keeps_its_event_loop(saved):
@@ -114,8 +216,8 @@ def test_an_async_function_keeps_its_event_loop(saved):
             loops.add(asyncio.get_running_loop())
             return [len(loops)]
     """
-    reward = Reward(saved(source), [])
-    assert [reward.score(Problem("a", None), ["b"], [[]]) for _ in range(2)] == [[1], [1]]
+    reward = Reward(Options(reward=saved(source)), [])
+    assert [reward.score(Problem("a", None), [Completion("b", [], False)]) for _ in range(2)] == [[[1]]] * 2
 
 
 @pytest.mark.parametrize(
@@ -132,17 +234,11 @@ def test_an_async_function_keeps_its_event_loop(saved):
 )
 def test_a_mistake_in_the_file_is_named_at_the_start(saved, source, cause):
     with pytest.raises(BadInput, match=cause):
-        Reward(saved(source), ["answer"])
+        Reward(Options(reward=saved(source)), ["answer"])
 
 
-def test_maths_is_compared_by_value():
-    texts = [r"So $\boxed{0.5}$", r"It is $\frac{2}{4}$.", "The answer is 1/3", "No idea"]
-    reward = Reward("math", [])
-    for answer in r"\frac{1}{2}", r"Halve it: $\boxed{1/2}$", "0.5":
-        assert reward.score(Problem("a", answer), texts, []) == [1, 1, 0, 0]
-    assert reward.score(Problem("a", "1,200"), ["#### 1200", "#### 200"], []) == [1, 0]
-
-
+@pytest.mark.slow
 def test_maths_that_takes_for_ever_is_a_failure_and_not_a_wrong_answer():
-    scores = judged("math", [["$5$"], [r"$\boxed{9^{9^{9^{9}}} + 1}$"]], workers=1, answer="5")
+    with judging("math", answer="5", reward_timeout=2) as score:
+        scores = score([["$2+3$"], [r"$\boxed{9^{9^{9^{9}}} + 1}$"]])
     assert (scores.rewards[0, 0], list(scores.failures)) == (1, [(1, 0)])

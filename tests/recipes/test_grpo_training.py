@@ -8,11 +8,12 @@ import sys
 
 import pytest
 import transformers
+from recipes.conftest import lines_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shoal.recipes import grpo
 
-SETTINGS = {"steps": 15, "lr": 0.01, "max_new_tokens": 2}
+SETTINGS = {"steps": 15, "lr": 0.01, "max_new_tokens": 1}
 
 # Makes the run wait where a test wants to strike: at the given call, while the file `hold` exists.
 REWARD = """
@@ -36,10 +37,6 @@ def greedy_answer(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     logits = model(tokenizer("please say now", return_tensors="pt").input_ids).logits
     return tokenizer.decode(logits[0, -1].argmax())
-
-
-def lines_of(path, having):
-    return [line for line in map(json.loads, path.read_text().splitlines()) if having in line]
 
 
 class Run:
@@ -102,6 +99,7 @@ def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch
     for expected in "step 15/15", "accuracy: 0.0% -> 100.0%", "Saved the model in outputs/grpo-1/model":
         assert expected in output
     assert "Warning" not in output
+    assert "Nothing was learnt" not in output
     out = tmp_path / "outputs/grpo-1"
     assert greedy_answer(out / "model") == "2" != greedy_answer(tiny_model)
 
@@ -120,6 +118,7 @@ def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch
     assert (out / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, tmp_path):
     flags = "--reward=mine.py:score", "--prompts=1", "--group=8", "--checkpoint-every=4", "--updates=2"
     undisturbed = launch(*flags, "--out=calm").finish()
@@ -143,7 +142,7 @@ def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, 
     run.until("Step 6 is saved")
     run.release()
     assert "Resuming after step 4" in run.finish(128 + signal.SIGTERM)
-    assert os.listdir(tmp_path / "rough/checkpoints") == ["step-6"]
+    assert sorted(os.listdir(tmp_path / "rough/checkpoints")) == ["step-4", "step-6"]
 
     (tmp_path / "hold").unlink()
     assert "--seed was 0 and is 1" in launch(*flags, "--out=rough", "--resume", "--seed=1").finish(2)
@@ -157,6 +156,7 @@ def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, 
     assert figures[0] == figures[1]
 
 
+@pytest.mark.slow
 def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp_path):
     (tmp_path / "hold").write_text("21")
     flags = "--reward=mine.py:score --steps=30 --group=8 --staleness=2 --lora=4 --lr=0.02 --out=out"
@@ -174,6 +174,7 @@ def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp
     assert (tmp_path / "out/model/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_preemption_saves_the_last_step_while_samplers_are_ahead(launch, tmp_path):
     (tmp_path / "hold").write_text("5")
     flags = "--reward=mine.py:score", "--prompts=1", "--steps=8", "--staleness=2", "--out=out"
@@ -191,6 +192,7 @@ def test_preemption_saves_the_last_step_while_samplers_are_ahead(launch, tmp_pat
     assert [line["staleness"] for line in steps[4:7]] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, prompt_file, tmp_path):
     options = grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / "out", push=False, **SETTINGS)
     result = grpo.train(options)
@@ -198,3 +200,42 @@ def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, 
     assert (result.model / "model.safetensors").read_bytes() != (
         tiny_model / "model.safetensors"
     ).read_bytes()
+
+
+DYING = """
+import itertools
+
+calls = itertools.count(1)
+
+def ten(completions):
+    return [10] * len(completions)
+
+def dying(completions):
+    if next(calls) > 13:  # after a held-out prompt and 12 steps
+        raise ConnectionError("the judge is down")
+    return [1] * len(completions)
+"""
+
+
+def test_a_run_says_that_it_learns_nothing_and_stops_when_its_reward_dies(launch, tmp_path):
+    (tmp_path / "mine.py").write_text(DYING)
+    output = launch(
+        *["--reward=mine.py:ten", "--reward=mine.py:dying", "--prompts=1", "--held-out=1", "--out=out"]
+    ).finish(1)
+    assert "Nothing has been learnt in 10 steps: every completion got a reward of 11, and" in output
+    assert "Step 12 is saved" in output
+    assert "has stopped working, even on what it scored before: dying: ConnectionError" in output
+    assert not (tmp_path / "out/model").exists()
+    last = lines_of(tmp_path / "out/metrics.jsonl", "reward")[-1]
+    assert [last[name] for name in ("step", "reward/ten", "reward/dying", "flat_groups")] == [12, 10, 1, 1]
+    samples = [line for line in lines_of(tmp_path / "out/samples.jsonl", "reward") if line["step"] == 12]
+    assert 0 < last["truncated"] == sum(bool(line["completion"]) for line in samples) / len(samples)
+
+
+@pytest.mark.slow
+def test_a_run_that_learnt_nothing_ends_by_saying_so(tiny_model, prompt_file, tmp_path, capsys):
+    options = grpo.Options(
+        model=tiny_model, data=prompt_file, out=tmp_path / "out", temperature=1e-3, **SETTINGS
+    )
+    assert not grpo.train(options).learnt
+    assert "Nothing was learnt in this run: every completion got a reward of 0" in capsys.readouterr().err

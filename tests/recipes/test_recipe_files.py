@@ -1,14 +1,16 @@
 """What the recipes share: config files, the output folder, checkpoints and metrics."""
 
+import argparse
 import json
 import os
 import re
 
 import pytest
 
+from shoal._cli._options import add_options, read_options
 from shoal.recipes import BadInput
 from shoal.recipes._config import read_config
-from shoal.recipes._metrics import StepLog
+from shoal.recipes._metrics import StepLog, set_aside
 from shoal.recipes._output import Output
 from shoal.recipes.grpo import Options
 
@@ -82,7 +84,6 @@ def test_only_a_whole_checkpoint_is_resumed_and_its_options_read_back(tmp_path):
     with Output("grpo", options) as output:
         checkpoint = output.begin("data")
     assert (checkpoint.step, (checkpoint.folder / "weights").read_text()) == (9, "9")
-    assert not (tmp_path / "out/checkpoints/step-8").exists()
     assert Options(**read_config(tmp_path / "out/options.json", Options), out="out", resume=True) == options
 
 
@@ -92,6 +93,7 @@ def test_only_a_whole_checkpoint_is_resumed_and_its_options_read_back(tmp_path):
     [
         ({"resume": False}, "data", "holds a run. Add --resume"),
         ({"group": 3}, "data", "--group was 8 and is 3"),
+        ({"resume_step": 7}, "data", "no checkpoint of step 7. It has: 8, 9"),
         ({"steps": 5}, "data", "already at step 9"),
         ({}, "other", "its data has changed"),
     ],
@@ -114,11 +116,89 @@ def test_a_finished_run_with_no_checkpoint_is_not_begun_again():
         output.latest("data")
 
 
-def test_a_log_forgets_the_steps_to_be_redone_and_a_line_cut_short(tmp_path):
-    log = StepLog(path := tmp_path / "log.jsonl", 0)
+def test_a_log_sets_aside_the_steps_to_be_redone_and_a_line_cut_short(tmp_path):
+    log = StepLog(path := tmp_path / "log.jsonl")
     for step in range(4):
         log.add(step, {"value": "a\nb"})
-    path.write_text(path.read_text() + '{"version": 1, "st')
-    assert len(list(StepLog(path, 9))) == 4
-    assert list(StepLog(path, 1)) == [{"version": 1, "step": step, "value": "a\nb"} for step in (0, 1)]
-    assert json.loads(path.read_text().splitlines()[-1])["step"] == 1
+    path.write_text(whole := path.read_text() + '{"version": 1, "st')
+    assert set_aside(path, 1, tmp_path / "aside")
+    assert list(log) == [{"version": 1, "step": step, "value": "a\nb"} for step in (0, 1)]
+    assert path.read_text() + (tmp_path / "aside/log.jsonl").read_text() == whole
+    assert not set_aside(path, 1, tmp_path / "aside")
+
+
+def run(scores, code="first", **options):
+    """Makes a checkpoint with each score, by step, and a model. Returns the steps that are kept."""
+    with Output("grpo", Options(out="out", resume=True, **options)) as output:
+        output.begin("data", {"mine.py": code})
+        for step, score in scores.items():
+            StepLog(output.folder / "metrics.jsonl").add(step, {})
+            with output.checkpoint(step, score):
+                pass
+        with output.publishing("model") as folder:
+            (folder / "weights").write_text(f"{code} {list(scores)}")
+    return sorted(int(name.removeprefix("step-")) for name in os.listdir("out/checkpoints"))
+
+
+def test_the_last_two_checkpoints_and_the_best_are_kept():
+    assert run({1: 0.2, 2: 0.9, 3: None, 4: 0.5, 5: None}) == [2, 4, 5]
+    assert run({6: 0.9, 7: 0.1, 8: 0.1}) == [6, 7, 8]
+    assert not os.path.exists("out/history")
+
+
+def test_an_edited_reward_is_named_and_costs_nothing_that_was_made_before(tmp_path, capsys):
+    run({1: 0.9, 2: 0.1, 3: 0.5})
+    assert run({4: 7, 5: 9, 6: 8, 7: 8}, "second", lr=0.5) == [1, 3, 5, 6, 7]
+    assert "mine.py was edited, --lr was 2e-05 and is 0.5" in capsys.readouterr().out
+    assert (tmp_path / "out/history/1/model/weights").read_text() == "first [1, 2, 3]"
+    assert json.loads((tmp_path / "out/history/1/options.json").read_text())["lr"] == 2e-5
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_what_came_after(tmp_path):
+    run({1: 0.9, 2: 0.1, 3: 0.5})
+    assert run({}, resume_step=1, steps=1) == [1]
+    history = tmp_path / "out/history/1"
+    assert sorted(os.listdir(history / "checkpoints")) == ["step-2", "step-3"]
+    assert (history / "model/weights").read_text() == "first [1, 2, 3]"
+    assert [line["step"] for line in StepLog(history / "metrics.jsonl")] == [2, 3]
+
+
+def test_resuming_before_any_checkpoint_says_so_and_keeps_the_figures(tmp_path, capsys):
+    with Output("grpo", Options(out="out")) as output:
+        output.begin("data")
+        StepLog(output.folder / "metrics.jsonl").add(0, {"held_out": 0.5})
+    with Output("grpo", Options(out="out", resume=True, algo="dapo")) as output:
+        assert output.begin("data") is None
+    said = capsys.readouterr().out
+    assert re.search(r"(?s)no checkpoint yet.*--algo was grpo and is dapo.*kept in out/history/1", said)
+    assert (tmp_path / "out/metrics.jsonl").read_text() == ""
+    assert [line["held_out"] for line in StepLog(tmp_path / "out/history/1/metrics.jsonl")] == [0.5]
+
+
+def options_of(*flags):
+    add_options(parser := argparse.ArgumentParser(), Options)
+    return read_options(parser.parse_args(flags), Options)
+
+
+def test_repeated_flags_are_kept_through_a_resume():
+    flags = (
+        "--reward=exact --reward=a.py:f --reward=b.py:f --reward-weight=1 --reward-weight=2 --reward-weight=3"
+    )
+    with Output("grpo", options_of("--out=out", *flags.split())) as output, output.checkpoint(1):
+        output.begin("data")
+    options = options_of("--out=out", "--resume")
+    assert (options.reward_names, options.reward_weights) == (["exact", "f-2", "f-3"], [1, 2, 3])
+    with Output("grpo", options) as output:
+        assert output.latest("data").step == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "user", "why"), [("out/a.py", 0, "is in the run's folder"), ("a.py", 1, "another user")]
+)
+def test_someones_folder_cannot_choose_code_to_run(tmp_path, monkeypatch, file, user, why):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/options.json").write_text(json.dumps({"reward": ["exact", f"{file}:score"]}))
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + user)
+    with pytest.raises(BadInput, match=f"would run {file}, which {why}"):
+        options_of("--out=out", "--resume")
+    assert options_of("--out=out", "--resume", f"--reward={file}:score").reward == f"{file}:score"

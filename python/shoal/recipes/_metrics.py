@@ -6,27 +6,46 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
 _VERSION = 1
 
 
-class StepLog:
-    """A JSON Lines file whose lines each have a step. Opening it drops those of steps that will be redone."""
-
-    def __init__(self, path: Path, done: int) -> None:
-        self._path = path
-        with path.open("a+b") as file:
-            file.seek(0)
-            kept = 0
-            for line in file:
-                # A kill can cut the last line short.
-                if not done or not line.endswith(b"\n") or json.loads(line)["step"] > done:
-                    break
-                kept += len(line)
+def set_aside(log: Path, done: int, into: Path) -> bool:
+    """Move the lines of the steps that will be redone, if it has any, to a file of that name in `into`."""
+    if not log.exists():
+        return False
+    with log.open("r+b") as file:
+        kept = 0
+        for line in file:
+            if not done or _step_of(line) > done:
+                break
+            kept += len(line)
+        file.seek(kept)
+        if rest := file.read():
+            into.mkdir(parents=True, exist_ok=True)
+            (into / log.name).write_bytes(rest)
             file.truncate(kept)
+    return bool(rest)
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a kill or a full disk has damaged."""
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf
+
+
+class StepLog:
+    """A JSON Lines file whose lines each have a step."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.touch()
 
     def add(self, step: int, values: Mapping[str, object]) -> None:
         with self._path.open("a") as file:
-            file.write(json.dumps({"version": _VERSION, "step": step, **values}) + "\n")
+            file.write(json.dumps({"version": _VERSION, "step": step, **values}, default=str) + "\n")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with self._path.open() as file:
@@ -40,7 +59,7 @@ class Metrics:
         from torch.utils.tensorboard import SummaryWriter
 
         self._folder = folder
-        self._log = StepLog(folder / "metrics.jsonl", done)
+        self._log = StepLog(folder / METRICS_FILE)
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:

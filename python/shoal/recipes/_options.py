@@ -3,12 +3,14 @@
 import difflib
 import math
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from shoal.recipes import BadInput
+
+T = TypeVar("T")
 
 _UNSET: Any = object()
 
@@ -23,6 +25,8 @@ class About:
     above: float | None
     most: float | None
     free: bool  # whether a resumed run may change it
+    formerly: object  # what a run that is older than the option goes on with, if not None
+    is_code: bool  # whether it may be FILE.py:NAME, which is run
 
 
 def option(
@@ -35,10 +39,15 @@ def option(
     above: float | None = None,
     most: float | None = None,
     free: bool = False,
+    formerly: object = None,
+    is_code: bool = False,
 ) -> Any:
-    """A field of type bool, int, float, str, Path or a Literal of strings, or of one of those or None."""
+    """A field of type bool, int, float, str, Path or a Literal of strings, or of one of those or None.
+
+    With `| Sequence[...]` in its type, it takes one value or several.
+    """
     with_data = default if with_data is _UNSET else with_data
-    details = About(text, default, with_data, metavar, least, above, most, free)
+    details = About(text, default, with_data, metavar, least, above, most, free, formerly, is_code)
     return field(default=default if with_data == default else _UNSET, metadata={"about": details})
 
 
@@ -50,6 +59,9 @@ class Settings:
         None, "new or empty folder for results (default: outputs/RECIPE-N)", metavar="DIR", free=True
     )
     resume: bool = option(False, "go on from the checkpoint in --out, if there is one", free=True)
+    resume_step: int | None = option(
+        None, "resume from this step's checkpoint (default: the latest)", least=1, free=True
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -60,6 +72,8 @@ class Settings:
                 object.__setattr__(self, setting.name, checked(setting, value))
             except BadInput as error:
                 raise BadInput(f"{flag(setting.name)} {error}") from None
+        if self.resume_step:
+            object.__setattr__(self, "resume", True)
         if self.resume and self.out is None:
             raise BadInput("--resume needs --out, the folder of the run to go on with")
 
@@ -82,10 +96,28 @@ def choices(setting: Field[Any]) -> tuple[str, ...]:
     return typing.get_args(first) if typing.get_origin(first) is Literal else ()
 
 
+def takes_several(setting: Field[Any]) -> bool:
+    return any(typing.get_origin(one) is Sequence for one in _alternatives(setting))
+
+
+def several(value: T | Sequence[T] | None) -> list[T]:
+    """The values of an option that `takes_several`."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [typing.cast(T, value)]
+
+
 def checked(setting: Field[Any], value: Any) -> object:
     """The value as the field holds it. The message of a `BadInput` lacks its subject."""
     if value is None and type(None) in _alternatives(setting):
         return None
+    if takes_several(setting) and isinstance(value, list | tuple) and value:
+        values = tuple(_checked_one(setting, one) for one in value)
+        return values if len(values) > 1 else values[0]
+    return _checked_one(setting, value)
+
+
+def _checked_one(setting: Field[Any], value: Any) -> object:
     if allowed := choices(setting):
         if value not in allowed:
             raise BadInput(f"must be one of {', '.join(allowed)}, not {value!r}")

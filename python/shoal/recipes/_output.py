@@ -5,26 +5,23 @@ import fcntl
 import itertools
 import json
 import os
-import re
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from shoal.recipes import BadInput, _config
+from shoal.recipes._checkpoints import Checkpoint, Record, best_checkpoint, list_checkpoints, prune
+from shoal.recipes._console import say
+from shoal.recipes._metrics import METRICS_FILE, SAMPLES_FILE, set_aside
 from shoal.recipes._options import Settings, about, flag
 
+__all__ = ["OPTIONS_FILE", "Checkpoint", "Output"]
+
 OPTIONS_FILE = "options.json"
-_CHECKPOINT_FILE = "checkpoint.json"
-_CHECKPOINT_VERSION = 1
+_RESULTS = "model", "policy"
 _UNFINISHED = ".unfinished"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int  # the last that it includes
-    folder: Path  # absolute, for workers
 
 
 class Output:
@@ -32,16 +29,17 @@ class Output:
 
     def __init__(self, recipe: str, options: Settings) -> None:
         self._options = options
-        self._data = ""
-        numbered = (Path("outputs", f"{recipe}-{number}") for number in itertools.count(1))
-        self.folder = options.out or next(path for path in numbered if not path.exists())
+        self._data, self._code = "", dict[str, str]()
+        self.folder = options.out or _first_unused(Path("outputs"), f"{recipe}-")
+        self._keeps_results = False  # whether an earlier model is one that this run does not improve on
         self._checkpoints = self.folder / "checkpoints"
-        self._lock_file = self.folder / ".lock"
+        self.lock_file = self.folder.absolute() / ".lock"  # there for as long as the run lasts
         try:
             self._created = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
             self._refuse_others_files()
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = self._lock_file.open("w")
+            self._lock = self.lock_file.open("a")
+            self._history = _first_unused(self.folder / "history", "")  # for what this start would overwrite
         except OSError as error:
             raise BadInput(f"cannot write to {self.folder}: {error.strerror}. Choose another --out") from None
         try:
@@ -52,40 +50,58 @@ class Output:
         except OSError:
             pass  # some cluster file systems have no locks
 
-    def latest(self, data: str) -> Checkpoint | None:
-        """The checkpoint to go on from, which must be of these settings. `data` is a digest of the input."""
-        self._data = data
-        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._checkpoints.glob("*"))
-        step = max((int(name[1]) for name in names if name), default=None)
-        if step is None:
-            if any((self.folder / result).exists() for result in ("model", "policy")):
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint to go on from, which must be of these settings."""
+        kept = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(self._checkpoints)}
+        step = self._options.resume_step or max(kept, default=0)
+        if not step:
+            if any((self.folder / result).exists() for result in _RESULTS):
                 raise BadInput(f"{self.folder} holds a finished run with no checkpoint. Choose another --out")
             return None
-        checkpoint = Checkpoint(step, self._checkpoints.resolve() / f"step-{step}")
-        self._refuse_changes(checkpoint)
+        if step not in kept:
+            steps = ", ".join(map(str, kept)) or "none"
+            raise BadInput(f"{self.folder} has no checkpoint of step {step}. It has: {steps}")
+        saved, now = kept[step].record().options, self._values()
+        fixed = {setting.name for setting in fields(self._options) if not about(setting).free}
+        if changes := _changes(saved, {name: value for name, value in now.items() if name in fixed}):
+            raise BadInput(f"cannot resume {self.folder} with other settings: {', '.join(changes)}")
+        if now.get("steps", step) < step:
+            raise BadInput(f"{self.folder} is already at step {step}. Raise --steps")
+        return kept[step]
+
+    def latest(self, data: str) -> Checkpoint | None:
+        """`resumed`, which must be of this input too. `data` is a digest of it."""
+        checkpoint = self.resumed()
+        if checkpoint and checkpoint.record().data != data:
+            raise BadInput(
+                f"cannot resume {self.folder}: its data has changed since the checkpoint, or other rows or "
+                "columns of it are used"
+            )
         return checkpoint
 
-    def begin(self, data: str) -> Checkpoint | None:
-        """Record the options, and return `latest`."""
+    def begin(self, data: str, code: Mapping[str, str] = {}) -> Checkpoint | None:
+        """Record the options, and return `latest`. `code` has a digest of each of the user's source files."""
         checkpoint = self.latest(data)
-        values = {"version": _config.VERSION, **self._values()}
+        self._data, self._code = data, dict(code)
+        if (self.folder / OPTIONS_FILE).exists():
+            self._make_way(checkpoint)
         staging = self.folder / (OPTIONS_FILE + _UNFINISHED)
-        staging.write_text(json.dumps(values, indent=2) + "\n")
+        staging.unlink(missing_ok=True)
+        staging.write_text(json.dumps({"version": _config.VERSION, **self._values()}, indent=2) + "\n")
         _sync(staging)
         staging.replace(self.folder / OPTIONS_FILE)
         return checkpoint
 
     @contextlib.contextmanager
-    def checkpoint(self, step: int) -> Iterator[Path]:
-        """A folder to fill. It becomes the only checkpoint once the block has ended without an error."""
-        name = f"step-{step}"
-        with self.publishing(f"{self._checkpoints.name}/{name}") as staging:
+    def checkpoint(self, step: int, score: float | None = None) -> Iterator[Path]:
+        """A folder to fill. It becomes a checkpoint once the block has ended without an error."""
+        with self.publishing(f"{self._checkpoints.name}/step-{step}") as staging:
             yield staging
-            record = {"version": _CHECKPOINT_VERSION, "data": self._data, "options": self._values()}
-            (staging / _CHECKPOINT_FILE).write_text(json.dumps(record, indent=2) + "\n")
-        for other in self._checkpoints.iterdir():
-            if other.name != name and re.fullmatch(r"step-\d+(\.unfinished|\.replaced)?", other.name):
-                shutil.rmtree(other, ignore_errors=True)
+            Record(self._data, self._values(), self._code, score).write(staging)
+        prune(self._checkpoints)
+
+    def best(self) -> Checkpoint | None:
+        return best_checkpoint(self._checkpoints)
 
     @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
@@ -98,7 +114,9 @@ class Output:
         yield staging
         for path in *staging.rglob("*"), staging:
             _sync(path)
-        if final.exists():
+        if final.exists() and self._keeps_results and name in _RESULTS:
+            self._move_to_history(final, name)
+        elif final.exists():
             final.rename(replaced)
         staging.rename(final)
         _sync(final.parent)
@@ -108,7 +126,7 @@ class Output:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._lock_file.unlink(missing_ok=True)
+        self.lock_file.unlink(missing_ok=True)
         self._lock.close()
         for folder in self._created:
             with contextlib.suppress(OSError):  # only empty folders go
@@ -119,34 +137,52 @@ class Output:
             if not self._options.resume:
                 raise BadInput(f"{self.folder} holds a run. Add --resume to go on, or choose another --out")
             return
-        leftovers = {self._lock_file.name, OPTIONS_FILE + _UNFINISHED}
+        leftovers = {self.lock_file.name, OPTIONS_FILE + _UNFINISHED}
         if self.folder.is_file() or (self.folder.is_dir() and set(os.listdir(self.folder)) - leftovers):
             raise BadInput(f"{self.folder} already holds something. Give --out a new or empty folder")
 
-    def _values(self) -> dict[str, object]:
-        names = (setting.name for setting in fields(self._options) if setting.name not in ("out", "resume"))
-        values = {name: getattr(self._options, name) for name in names}
-        return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    def _values(self) -> dict[str, Any]:
+        """As JSON holds them."""
+        of_this_start = {setting.name for setting in fields(Settings)}
+        values = {name: value for name, value in vars(self._options).items() if name not in of_this_start}
+        return dict(json.loads(json.dumps(values, default=str)))
 
-    def _refuse_changes(self, checkpoint: Checkpoint) -> None:
-        try:
-            record = json.loads((checkpoint.folder / _CHECKPOINT_FILE).read_text())
-            if record["version"] != _CHECKPOINT_VERSION:
-                raise ValueError(f"its format is version {record['version']}, from a newer Shoal")
-            saved, data = dict(record["options"]), record["data"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BadInput(f"cannot resume from {checkpoint.folder}: {error}") from None
-        now = self._values()
-        fixed = (setting.name for setting in fields(self._options) if not about(setting).free)
-        changed = [name for name in fixed if name in saved and saved[name] != now[name]]
-        if changed:
-            changes = ", ".join(f"{flag(name)} was {saved[name]} and is {now[name]}" for name in changed)
-            raise BadInput(f"cannot resume {self.folder} with other settings: {changes}")
-        if data != self._data:
-            raise BadInput(f"cannot resume {self.folder}: its data has changed since the checkpoint")
-        steps = now.get("steps")
-        if isinstance(steps, int) and steps < checkpoint.step:
-            raise BadInput(f"{self.folder} is already at step {checkpoint.step}. Raise --steps")
+    def _make_way(self, checkpoint: Checkpoint | None) -> None:
+        """Say how this start differs from the last, and move what it would overwrite to the history."""
+        done = checkpoint.step if checkpoint else 0
+        if not checkpoint:
+            say(f"{self.folder} has no checkpoint yet, so the run starts from the beginning")
+        saved = _config.read_config(self.folder / OPTIONS_FILE, type(self._options))
+        changes = _changes(saved, self._values())
+        code = checkpoint.record().code if checkpoint else {}
+        edited = [f"{file} was edited" for file in code if self._code.get(file) != code[file]]
+        if changes or edited:
+            say(f"Changed since the last start: {', '.join(edited + changes)}")
+
+        later = [other for other in list_checkpoints(self._checkpoints) if other.step > done]
+        for other in reversed(later):
+            self._move_to_history(other.folder, f"{self._checkpoints.name}/{other.folder.name}")
+        redone = [set_aside(self.folder / log, done, self._history) for log in (METRICS_FILE, SAMPLES_FILE)]
+        self._keeps_results = bool(later or edited)
+        if changes or any(redone) or self._keeps_results:
+            self._history.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / OPTIONS_FILE, self._history / OPTIONS_FILE)
+            say(f"What this start replaces is kept in {self._history}")
+
+    def _move_to_history(self, path: Path, name: str) -> None:
+        (self._history / name).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(self._history / name)
+
+
+def _changes(saved: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    saved = json.loads(json.dumps(saved, default=str))
+    changed = (name for name in now if name in saved and saved[name] != now[name])
+    return [f"{flag(name)} was {saved[name]} and is {now[name]}" for name in changed]
+
+
+def _first_unused(folder: Path, prefix: str) -> Path:
+    numbered = (folder / f"{prefix}{number}" for number in itertools.count(1))
+    return next(path for path in numbered if not path.exists())
 
 
 def _sync(path: Path) -> None:

@@ -1,45 +1,186 @@
-"""Decides whether a completion gives the expected answer."""
+"""The built-in rewards: whether a completion gives the expected answer."""
 
+import functools
+import logging
 import re
+import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
-_MARKER = "####"  # GSM8K's: the result follows it
+from shoal.recipes.grpo._statements import Statements, statements_of
+
 _NUMBER = re.compile(
     r"""
     (?: (?<![\w)]) - )?                            # a sign, but not the minus of "5-3"
-    \$?
+    [$€£¥]?
     (?: (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ )     # "1,234" is one number, "1,2" is two
         (?: \.\d+ )?
       | (?<![\w.]) \.\d+ )
-    (?: / [1-9]\d* )?
+    (?: [eE][+-]?\d{1,3} \b | / [1-9]\d* )?
+    (?: [ ]? (?: % | percent\b | [€£¥°] ) )?
     """,
     re.VERBOSE | re.ASCII,
 )
+_WITH_UNIT = re.compile(rf"({_NUMBER.pattern}) (?: [ ] [a-z]{{2,}} )*", _NUMBER.flags)
+# What makes a number a mere part of a formula, as the 2 of `\frac{1}{2}` or of `2\pi`.
+_FORMULA_BEFORE = re.compile(r"(\^\{?|\}\{|\\sqrt\{?|\\frac)$")
+_FORMULA_AFTER = re.compile(r" ?\\(pi|sqrt)|\^[\w{]")
+_CHOICE = re.compile(
+    r"""(?i: option[ ] | choice[ ] )? \(? (?P<letter> [A-Z] | [a-z](?=\)?$) )
+        (?! \)?,?[ ]? (?: or\b | and\b | / | , ) [ ]? \(? [A-Z]\b )    # "A or B" is no choice
+        (?: \)?$ | \)?[.:,](?:[ ]|$) | \)[ ] | [ ](?: [-(] | (?:because|since|is|which)\b ) )""",
+    re.VERBOSE,
+)
+_LISTED_CHOICE = re.compile(r"^\W*[A-Z][.):]", re.MULTILINE)
+_SAME_IN_LATEX = {
+    r"\\(?:left|right)(?![a-z])|\\! ?|\\displaystyle": "",
+    r"\^(\{\\circ\}|\\circ)": "°",
+    r"\\[dt]frac": r"\\frac",
+    r"\\([$%])|\{(,)\}": r"\1\2",
+    "\N{MINUS SIGN}": "-",
+}
+_DRESSING = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
+_AROUND = re.compile(r"^(?:[\s*_`\"“$]|\\[(\[])+")
+_AROUND_END = ' *_`"”$.。'
 
 
-def final_answer(solution: str) -> str:
-    """The result of a worked solution; all of it if it marks none."""
-    return solution.rpartition(_MARKER)[2].strip()
+def is_correct(
+    completion: str, answer: str | Sequence[str], *, truncated: bool = False, by_maths: bool = False
+) -> bool:
+    """Whether it gives the answer, or one of several. docs/grpo.md has the rules.
 
-
-def is_correct(completion: str, answer: str) -> bool:
-    """A number is compared by value with the completion's last one; other answers with its last line.
-
-    What follows the last `####` counts too, unless it is a Markdown heading.
+    `by_maths` has math-verify read every completion, in place of taking its last number.
     """
-    completion, answer = (text.replace("\N{MINUS SIGN}", "-").strip() for text in (completion, answer))
-    marked = final_answer(completion).partition("\n")[0] if _MARKER in completion else ""
-    if _NUMBER.fullmatch(answer):
-        numbers = _NUMBER.findall(marked if _NUMBER.fullmatch(_plain(marked)) else completion)
-        return bool(numbers) and _value(numbers[-1]) == _value(answer)
-    return _plain(answer) in (_plain(marked), _plain(completion.rpartition("\n")[2]))
+    said = statements_of(_normalised(completion), truncated=truncated)
+    expected = [_result(one) for one in ([answer] if isinstance(answer, str) else answer)]
+    letters = {choice[1] for one in expected if (choice := re.fullmatch(r"\(?([A-Z])\)?", _bare(one)))}
+    if letters and (letter := _chosen_letter(said)):
+        return letter in letters
+    return any(_gives(said, one, by_maths) for one in expected)
+
+
+def can_be_earned(answer: str, *, by_maths: bool) -> bool:
+    """Whether a completion that gives this answer as a model would, on a line or in a box, is correct."""
+    result = _result(answer)
+    line = rf"\boxed{{{result}}}" if _is_formula(result) else result.rpartition("\n")[2]
+    return is_correct(line, answer, by_maths=by_maths)
+
+
+def number_in(answer: str) -> Fraction | None:
+    """Its value, if the rewards take all of it for a number."""
+    return _value(answer) if _NUMBER.fullmatch(answer) else None
+
+
+def _result(answer: str) -> str:
+    """Of a worked solution; all of it if it marks none."""
+    said = statements_of(_normalised(answer), truncated=False)
+    is_last = said.labelled and said.last_line.endswith(said.labelled)
+    return said.boxed or (said.labelled if is_last else said.text)
+
+
+def _gives(said: Statements, answer: str, by_maths: bool) -> bool:
+    plain = _plain(answer)
+    if _NUMBER.fullmatch(plain):
+        if number := _stated_number(said) or (not by_maths and _last_number(said)):
+            return _same_number(number, plain)
+        return bool(said.boxed or by_maths or _NUMBER.search(said.text)) and _equal_in_maths(said, answer)
+    if any(_plain(one) == plain for one in said.candidates):
+        return True
+    is_maths = _is_formula(answer) or (by_maths and not plain.replace(" ", "").isalpha())
+    return is_maths and _equal_in_maths(said, answer)
+
+
+def _stated_number(said: Statements) -> str | None:
+    if said.boxed:
+        number = _WITH_UNIT.fullmatch(_plain(said.boxed))
+        return number and number[1]
+    return next((one for one in map(_plain, (said.marked, said.text)) if _NUMBER.fullmatch(one)), None)
+
+
+def _last_number(said: Statements) -> str | None:
+    if said.boxed or said.is_truncated or not (numbers := list(_NUMBER.finditer(said.text))):
+        return None
+    start, end = numbers[-1].span()
+    is_part = _FORMULA_BEFORE.search(said.text, max(0, start - 8), start) or _FORMULA_AFTER.match(
+        said.text, end
+    )
+    return None if is_part else numbers[-1][0]
+
+
+def _chosen_letter(said: Statements) -> str | None:
+    stated = [said.boxed] if said.boxed else [said.marked, said.labelled, said.set_off]
+    lines = said.text.splitlines()
+    if not said.boxed and len(_LISTED_CHOICE.findall(said.text)) < 2:  # not where it goes through them all
+        stated += [said.last_line, *lines[:1]]
+    if said.is_truncated and not said.boxed:
+        stated = [said.marked, said.text if len(_bare(said.text)) <= len("(A)") else ""]
+    choices = (_CHOICE.match(_bare(one.replace("*", ""))) for one in stated)
+    return next((choice["letter"].upper() for choice in choices if choice), None)
+
+
+def _same_number(first: str, second: str) -> bool:
+    """50% is both 50 and 0.5, but not 0.5%."""
+    percent, other = sorted((first, second), key=_is_percent, reverse=True)
+    scales = (1, 100) if _is_percent(percent) and not _is_percent(other) else (1,)
+    return any(_value(percent) == _value(other) * scale for scale in scales)
+
+
+def _is_percent(number: str) -> bool:
+    return number.endswith(("%", "percent"))
 
 
 def _value(number: str) -> Fraction:
-    top, _, bottom = number.replace(",", "").replace("$", "").partition("/")
+    top, _, bottom = re.sub(r"percent|[^-+\d./eE]", "", number).partition("/")
     return Fraction(Decimal(top)) / Fraction(Decimal(bottom or 1))
 
 
+def _is_formula(text: str) -> bool:
+    """Not words, dates or codes, which math-verify would take for products and differences."""
+    symbols = re.sub(r"\\(?:begin|end|text\w*|mbox)\{[^{}]*\}|\\[a-zA-Z]+", "\\\\", text)
+    has_operator = re.search(r"[\\^=+*<>(\[]| - |\d[a-z]\b", _bare(symbols))
+    return bool(has_operator and re.search(r"\w", text)) and not re.search(r"[^\W\d_]{3}", symbols)
+
+
+def _equal_in_maths(said: Statements, answer: str) -> bool:
+    # Of a truncated text only its mark can count, as `3+4` may be the start of anything.
+    stated = [said.boxed or said.marked] if said.is_truncated else said.candidates
+    formulas = [one for one in stated if one and (said.boxed or _is_formula(one) or _NUMBER.fullmatch(one))]
+    texts = [rf"\boxed{{{one.strip('$ .')}}}" for one in formulas]
+    if not (said.boxed or said.is_truncated):
+        texts.append(said.text)
+    expected = answer if answer.count("$") > 1 else f"${answer}$"
+    return any(_math_verify().verify(_parsed(expected), _parsed(one), timeout_seconds=None) for one in texts)
+
+
+@functools.lru_cache(64)  # a group shares its answer
+def _parsed(text: str) -> Any:
+    return _math_verify().parse(text.replace("°", r"^\circ"), parsing_timeout=None)
+
+
+@functools.cache
+def _math_verify() -> Any:
+    import math_verify
+
+    # Its own time limits would turn a hang into a wrong answer. It warns when they are off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    return math_verify
+
+
+def _normalised(text: str) -> str:
+    for pattern, replacement in _SAME_IN_LATEX.items():
+        text = re.sub(pattern, replacement, text)
+    return unicodedata.normalize("NFC", text)
+
+
+def _bare(text: str) -> str:
+    """Without the Markdown, quotation marks and LaTeX that only dress it."""
+    text = " ".join(re.sub(r"(?<!\\)\\[ ,;]", " ", _DRESSING.sub(r" \1", text)).split())
+    bare = _AROUND.sub("", text).rstrip(_AROUND_END).removesuffix("\\)").removesuffix("\\]").rstrip()
+    return bare or text
+
+
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".")
+    """As it is compared. Spaces count only between two words or numbers."""
+    return re.sub(r"(?<!\w) | (?!\w)", "", _bare(text).casefold())

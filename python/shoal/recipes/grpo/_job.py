@@ -4,15 +4,16 @@ import contextlib
 import shlex
 
 import shoal
+from shoal.recipes import BadInput
 from shoal.recipes._console import say
 from shoal.recipes._needs import require_device
-from shoal.recipes._output import Checkpoint, Output
+from shoal.recipes._output import Output
 from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._report import Report
 from shoal.recipes.grpo._result import Result
-from shoal.recipes.grpo._roles import spawn_roles
+from shoal.recipes.grpo._roles import plain_bad_input, spawn_roles
 from shoal.recipes.grpo._stopwatch import Stopwatch
 from shoal.recipes.grpo._tasks import Task
 from shoal.recipes.grpo._trainer import Trainer
@@ -23,27 +24,33 @@ def run(
     task: Task,
     options: Options,
     output: Output,
-    resumed: Checkpoint | None,
+    code: dict[str, str],
     watch: Stopwatch,
 ) -> Result:
+    """`code` has a digest of each reward's file."""
     require_device(options.device)
-    say(f"Training {start.name} on {task.name} ({len(task.train)} prompts) with {options.algo}")
+    resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:
         roles = spawn_roles(cluster, start, task, options)
+        if not all(roles.trainer.all(Trainer.sees)(output.lock_file).result()):
+            raise BadInput(
+                f"a trainer's host does not see {output.folder}. Put --out on a shared file system"
+            )
         saved = resumed.step if resumed else 0
         if resumed:
             say(f"Resuming after step {saved}")
-            roles.trainer.all(Trainer.load_checkpoint)(resumed.folder).result()
+            with plain_bad_input():
+                roles.trainer.all(Trainer.load_checkpoint)(resumed.folder).result()
             roles.samplers.push(saved)
         watch.lap("start")
 
         first = roles.examine(task.held_out)  # before anything is written, in case the reward is broken
-        output.begin(task.digest())
+        output.begin(task.digest, code)
 
         def save() -> None:
             nonlocal saved
             with shoal.uninterrupted():
-                with output.checkpoint(report.done) as folder:
+                with output.checkpoint(report.done, report.held_out.get(report.done)) as folder:
                     roles.trainer.all(Trainer.save_checkpoint)(folder).result()
                     start.note_in(folder)
                 saved = report.done
@@ -56,10 +63,11 @@ def run(
             before = after = report.evaluation(task.held_out, *first)
             try:
                 for step in learn(roles, task.batches(options, after=saved), options, report):
-                    if is_due(step, options.eval_every):
+                    saves = bool(options.checkpoint_every) and is_due(step, options.checkpoint_every)
+                    if saves or is_due(step, options.eval_every):  # a score tells the best checkpoint
                         roles.samplers.push(step)
                         after = report.evaluation(task.held_out, *roles.examine(task.held_out))
-                    if options.checkpoint_every and is_due(step, options.checkpoint_every):
+                    if saves:
                         save()
                 with output.publishing("model") as folder:
                     roles.trainer.all(Trainer.save_model)(folder).result()
@@ -69,7 +77,10 @@ def run(
                     with contextlib.suppress(shoal.Error, OSError):  # the first cause matters more
                         save()
                 if saved:
-                    out = shlex.quote(str(output.folder))
                     say(f"Step {saved} is saved. To go on, add --out {out} --resume")
                 raise
-            return report.result(before, after)
+            result = report.result(before, after)
+            if (best := output.best()) and best.step != report.done:
+                flags = f"--out {out} --resume-step {best.step} --steps {best.step}"
+                say(f"The checkpoint of step {best.step} scored best. To save its model instead: {flags}")
+            return result

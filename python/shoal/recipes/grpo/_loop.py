@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import shoal
 from shoal.recipes.grpo._batch import Batch, make_batch
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._report import Report
 from shoal.recipes.grpo._roles import Roles
@@ -22,14 +22,16 @@ def learn(
         scores = roles.judge.score(problems, rollouts)
         report.watch.lap("reward")
 
-        batch: Batch | shoal.Future[Batch] = make_batch(rollouts, scores.rewards, options)
+        batch = make_batch(rollouts, scores.rewards, options)
+        rows: Batch | shoal.Future[Batch] = batch
         if roles.reference:
-            batch = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
+            rows = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
         with shoal.uninterrupted():
             report.begun = step
-            figures = roles.trainer.all(Trainer.step)(shoal.rows(batch, cost="cost")).result()[0]
+            figures = roles.trainer.all(Trainer.step)(shoal.rows(rows, cost="cost")).result()[0]
             report.watch.lap("train")
-            report.step(step, problems, rollouts, scores, figures | {"restarts": roles.samplers.restarts})
+            figures["restarts"] = roles.samplers.restarts
+            report.step(step, problems, rollouts, scores, batch, figures)
 
         if roles.samplers.are_free():  # always, unless they run ahead
             report.watch.lap("sample")

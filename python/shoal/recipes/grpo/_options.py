@@ -1,15 +1,21 @@
 """Every setting of a GRPO run. The command line and the config file's keys follow from this dataclass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from shoal.recipes import BadInput
-from shoal.recipes._options import Settings, option
+from shoal.recipes._options import Settings, option, several
+from shoal.recipes._tables import plain
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FALLBACK_MODEL = "distilbert/distilgpt2"
 BUILT_IN_REWARDS = ("exact", "math")
+# Runs from before `leave_column` did not read these, and go on without them.
+_ONCE_UNREAD = (
+    *("system", "system_prompt", "tools", "context", "passage", "choices", "options"),
+    *("a", "option_a", "choice_a", "final_answer", "expected_answer"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +24,7 @@ class Options(Settings):
 
     model: str | None = option(
         None,
-        f"Hugging Face id or folder of a causal model (default: {DEFAULT_MODEL}, else {FALLBACK_MODEL})",
+        f"Hugging Face id or folder of a causal model, or of LoRA adapters (default: {DEFAULT_MODEL})",
         metavar="ID_OR_FOLDER",
     )
     data: Path | None = option(
@@ -26,10 +32,26 @@ class Options(Settings):
     )
     prompt_key: str | None = option(None, "the prompts' column (default: a usual name)", metavar="NAME")
     answer_key: str | None = option(None, "the answers' column (default: a usual name)", metavar="NAME")
+    leave_column: str | Sequence[str] | None = option(
+        None,
+        "a column to keep out of prompts; may be repeated",
+        metavar="NAME",
+        free=True,
+        formerly=_ONCE_UNREAD,
+    )
+    skip_bad_rows: bool = option(
+        False, "list the rows that cannot be used, and go on without them", free=True
+    )
     chat: bool = option(False, "put text prompts in the model's chat template, if any", with_data=True)
     held_out: int = option(100, "prompts kept out of training to measure the model", with_data=16, least=1)
 
-    reward: str = option("exact", "exact, math, or a function with TRL's signature", metavar="FILE.py:NAME")
+    reward: str | Sequence[str] = option(
+        "exact",
+        "exact, math, or a function with TRL's signature; if repeated, they add up",
+        metavar="FILE.py:NAME",
+        is_code=True,
+    )
+    reward_weight: float | Sequence[float] | None = option(None, "one for each --reward (default: 1)")
     reward_timeout: float = option(30.0, "seconds for one call of it", metavar="SECONDS", above=0, free=True)
 
     algo: Literal["grpo", "dr-grpo", "dapo", "gspo"] = option("grpo", "the variant of the loss")
@@ -68,17 +90,50 @@ class Options(Settings):
         None, "vLLM's share of its GPU (default: 0.85; 0.3 with --colocate)", above=0, most=1, free=True
     )
 
-    eval_every: int = option(0, "steps between held-out scores; 0 for first and last", least=0, free=True)
+    eval_every: int = option(
+        0, "steps between held-out scores; 0 for the start, checkpoints and the end", least=0, free=True
+    )
     checkpoint_every: int = option(100, "steps between checkpoints; 0 for SIGTERM only", least=0, free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        file, _, function = self.reward.rpartition(":")
-        if self.reward not in BUILT_IN_REWARDS and not (file.endswith(".py") and function.isidentifier()):
-            raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {self.reward!r}")
+        for reward in self.reward_functions:
+            file, _, function = reward.rpartition(":")
+            if not (file.endswith(".py") and function.isidentifier()):
+                raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {reward!r}")
+        if len(self.reward_weights) != len(self.rewards):
+            counts = f"{len(self.reward_weights)} weights for {len(self.rewards)} rewards"
+            raise BadInput(f"give one --reward-weight for each --reward, or none; there are {counts}")
         if self.data is None and (self.prompt_key or self.answer_key):
             raise BadInput("--prompt-key and --answer-key name columns of --data, which is not given")
         if self.colocate and self.samplers > self.trainers:
             raise BadInput("--colocate puts each sampler beside a trainer. Lower --samplers")
         if self.lora and self.sampler == "vllm":
             raise BadInput("--lora needs --sampler transformers")
+
+    @property
+    def left_columns(self) -> set[str]:
+        names: list[str] = several(self.leave_column)
+        return set(map(plain, names))
+
+    @property
+    def rewards(self) -> list[str]:
+        return several(self.reward)
+
+    @property
+    def built_in_rewards(self) -> list[str]:
+        return [reward for reward in self.rewards if reward in BUILT_IN_REWARDS]
+
+    @property
+    def reward_functions(self) -> list[str]:
+        return [reward for reward in self.rewards if reward not in BUILT_IN_REWARDS]
+
+    @property
+    def reward_weights(self) -> list[float]:
+        return several(self.reward_weight) or [1.0] * len(self.rewards)
+
+    @property
+    def reward_names(self) -> list[str]:
+        """As in the metrics. Namesakes are numbered."""
+        names = [reward.rpartition(":")[2] for reward in self.rewards]
+        return [name if names.count(name) == 1 else f"{name}-{at}" for at, name in enumerate(names, start=1)]

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from shoal.recipes.grpo._batch import Batch
@@ -22,21 +21,20 @@ STEPS_LEARNT = "steps_learnt"  # travels with the weights, so that a sample can 
 class Policy:
     def __init__(self, start: Pretrained, options: Options, dtype: torch.dtype) -> None:
         """The model is left on the CPU."""
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        # With a padding mask, cuDNN's attention gives NaN gradients on Hopper and wrong text on Blackwell.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.options = options
         self.device = torch.device(options.device)
         self.autocasts = options.device == "cuda"
         if options.staleness and options.device == "cpu":  # two roles compute at once
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            start.folder, dtype=dtype, trust_remote_code=False
-        )
+        self.model: Any = start.model(dtype=dtype)
         # A recurrent layer changes its cache in place, which a backward pass cannot follow.
         layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
         self._only_attends = set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
         self.adapted: Any = None  # peft's wrapper, which changes `model` in place
-        if options.lora:
-            self._adapt(start, options.lora)
+        if options.lora or start.adapter:
+            self._adapt(start)
         self.model.train(False)  # no dropout, so that all roles agree
         self.steps_learnt = torch.zeros(1, dtype=torch.int64)
 
@@ -79,9 +77,13 @@ class Policy:
         )
         return cast(Tensor, output.logits[:, -tokens.shape[1] :])
 
-    def _adapt(self, start: Pretrained, rank: int) -> None:
+    def _adapt(self, start: Pretrained) -> None:
         import peft
 
+        if start.adapter:
+            self.adapted = peft.PeftModel.from_pretrained(self.model, start.adapter, is_trainable=True)
+            return
+        rank = cast(int, self.options.lora)
         torch.manual_seed(self.options.seed)  # replicas must start equal
         config = peft.LoraConfig(
             r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"

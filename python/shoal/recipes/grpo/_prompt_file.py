@@ -1,114 +1,94 @@
-"""Finds the prompt and the answer in each row of a file. A row is never skipped: a bad one is an error."""
+"""Makes a problem of each row of a file, or notes why it cannot."""
 
-import json
-import re
-from dataclasses import dataclass, field
-from decimal import Decimal
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
 
 from shoal.recipes import BadInput
-from shoal.recipes._tables import Row, plain, read_rows
-from shoal.recipes.grpo._answers import final_answer
-from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
-
-Prompt: TypeAlias = str | list[dict[str, Any]]  # text, or chat messages
-
-# As TRL, GSM8K, OpenRLHF and verl name them. A dot leads into an object.
-_PROMPT_KEYS = ("prompt", "question", "input", "problem")
-_ANSWER_KEYS = ("answer", "reward_model.ground_truth", "ground_truth", "label", "solution")
-_NO_VALUE = ("NaN", "nan", "#N/A")  # what pandas and spreadsheets write for one
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from shoal.recipes._tables import is_missing, plain, read_rows
+from shoal.recipes.grpo._answer_column import AnswerColumn
+from shoal.recipes.grpo._answers import can_be_earned, is_correct
+from shoal.recipes.grpo._bad_rows import BadRows
+from shoal.recipes.grpo._choices import AnswerKey
+from shoal.recipes.grpo._columns import Parts, find_parts, prompt_names
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._problem import Problem
 
 
 @dataclass(frozen=True)
-class Problem:
-    prompt: Prompt
-    answer: str | None  # for the built-in rewards
-    columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt's, for the user's reward
-    place: str = field(default="", compare=False)
+class PromptFile:
+    path: Path
+    problems: list[Problem]
+    bad_rows: BadRows
+    taken: dict[str, str]  # the columns that prompts and answers are made of, and what each is
+    left: list[str]
 
 
-def read_problems(path: Path, options: Options) -> list[Problem]:
-    prompt_keys = (plain(options.prompt_key),) if options.prompt_key else _PROMPT_KEYS
-    problems = []
-    for row in read_rows(path, prompt_keys):
-        try:
-            problems.append(_problem(row, prompt_keys, options))
-        except BadInput as error:
-            raise BadInput(f"{row.place}: {error}") from None
-    return problems
+def read_prompt_file(path: Path, options: Options) -> PromptFile:
+    """Bad rows are an error at once only if there are no others, since the model may find more."""
+    bad_rows, found = BadRows(path), list[Parts]()
+    advice = "name the column with --prompt-key"
+    for row in read_rows(path, prompt_names(options), advice=advice, malformed=bad_rows.faults):
+        with bad_rows.noting(row.place):
+            found.append(find_parts(row, options))
 
+    answers = AnswerColumn((parts.answer for parts in found), found[0].row.delimiter if found else None)
+    answered = []
+    for parts in found:
+        with bad_rows.noting(parts.row.place):
+            answered.append((parts, _problem(parts, answers, options)))
 
-def _problem(row: Row, prompt_keys: tuple[str, ...], options: Options) -> Problem:
-    key, prompt = _find(row.columns, prompt_keys, "--prompt-key")
-    if key == "input" and not options.prompt_key and "instruction" in map(plain, row.columns):
-        raise BadInput("'input' may be only part of the prompt, beside 'instruction'. Give --prompt-key")
-    columns = {name: value for name, value in row.columns.items() if plain(name) != key}
-    if options.reward in BUILT_IN_REWARDS or options.answer_key:
-        keys = (plain(options.answer_key),) if options.answer_key else _ANSWER_KEYS
-        answer = _answer(_find(row.columns, keys, "--answer-key")[1])
-        if options.reward == "exact" and ("\n" in answer or "\\boxed" in answer):
-            raise BadInput("the answer is a worked solution, which no line can equal. Try --reward math")
+    if options.built_in_rewards:
+        key = AnswerKey((p.choices, one) for p, problem in answered if p.choices for one in problem.accepted)
+        problems = []
+        for parts, problem in answered:
+            with bad_rows.noting(problem.place):
+                problems.append(_scorable(problem, parts, key, options))
     else:
-        answer = None
+        problems = [problem for _, problem in answered]
+    if not problems:
+        bad_rows.settle(0, skip=False)
+
+    taken = {name: use for parts in found for name, use in parts.taken.items()}
+    names = dict.fromkeys(name for parts in found for name in parts.row.columns)
+    used = {*taken, *(name.partition(".")[0] for name in taken)}
+    return PromptFile(path, problems, bad_rows, taken, [name for name in names if name not in used])
+
+
+def _problem(parts: Parts, answers: AnswerColumn, options: Options) -> Problem:
+    columns = {name: value for name, value in parts.row.columns.items() if name != parts.prompt_column}
+    answer = parts.answer
+    is_for_functions = isinstance(answer, dict | list | bool) and not options.built_in_rewards
+    if (options.built_in_rewards or options.answer_key) and not is_for_functions:
+        is_a_choice = parts.choices and answer in parts.choices.texts  # as "N/A" or "1,125" may be
+        answer = answer if is_a_choice else answers.read(answer)
+    if options.reward_functions and not options.answer_key:
         for name, value in columns.items():
-            if isinstance(value, float | str) and str(value) in _NO_VALUE:
-                raise BadInput(f"{name!r} is NaN. Leave a missing value null or empty")
-    return Problem(_prompt(prompt), answer, columns, row.place)
+            if _is_nan(value) and plain(name) not in options.left_columns:
+                raise BadInput(
+                    f"{name!r} is NaN. Leave a missing value null or empty, or add --leave-column {name}"
+                )
+    return Problem(parts.prompt, answer, columns, parts.row.place, parts.system, parts.tools)
 
 
-def _find(columns: dict[str, Any], keys: tuple[str, ...], flag: str) -> tuple[str, Any]:
-    for key in keys:
-        for steps in [key], key.split("."):
-            value: Any = columns
-            for step in steps:
-                inner = {plain(name): item for name, item in value.items()} if isinstance(value, dict) else {}
-                if step not in inner:
-                    break
-                value = inner[step]
-            else:
-                return key, value
-    found = ", ".join(map(repr, columns)) or "none"
-    raise BadInput(f"no {keys[0]!r} column (found {found}). Name it with {flag}")
+def _is_nan(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return isinstance(value, str) and is_missing(value) and value.strip().casefold() != "n/a"
 
 
-def _prompt(value: object) -> Prompt:
-    if isinstance(value, str):
-        if _MESSAGES_AS_TEXT.match(value):
-            raise BadInput("the prompt is a list of messages written as text. Use a list, in JSON or parquet")
-        if value.strip() in _NO_VALUE:
-            raise BadInput(f"the prompt is {value.strip()}")
-        texts = [value]
-    elif isinstance(value, list):
-        for number, message in enumerate(value, start=1):
-            parts = message if isinstance(message, dict) else {}
-            if not all(isinstance(parts.get(name), str) for name in ("role", "content")):
-                raise BadInput(f"message {number} of the prompt must have a 'role' and a 'content', as text")
-        texts = [message["content"] for message in value]
-    else:
-        raise BadInput(f"the prompt must be text or a list of messages, not {_describe(value)}")
-    if not "".join(texts).strip():
-        raise BadInput("the prompt is empty")
-    if any(map(_SURROGATE.search, texts)):
-        raise BadInput("the prompt has half of a \\u surrogate pair, as when an emoji is cut in two")
-    return value
-
-
-def _answer(value: object) -> str:
-    is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool)
-    if is_number and (number := Decimal(str(value))).is_finite():
-        return f"{number:f}"
-    if not isinstance(value, str):
-        raise BadInput(f"the answer must be text or a number, not {_describe(value)}")
-    answer = final_answer(value)
-    if not answer or answer in _NO_VALUE:
-        raise BadInput(f"the answer is {answer or 'empty'}")
-    return answer
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, list | dict):
-        return "a list" if isinstance(value, list) else "an object"
-    return json.dumps(value, default=str)
+def _scorable(problem: Problem, parts: Parts, key: AnswerKey, options: Options) -> Problem:
+    """Tries the row's own answer against the built-in rewards."""
+    if parts.choices:
+        meanings = [key.meaning(parts.choices, answer) for answer in problem.accepted]
+        problem = replace(problem, choice=tuple(one for meaning in meanings for one in meaning))
+    for reward in options.built_in_rewards:
+        if not any(can_be_earned(answer, by_maths=reward == "math") for answer in problem.accepted):
+            raise BadInput(
+                f"--reward {reward} cannot be earned with this answer, which may be a worked solution. "
+                "Box its result, name another column with --answer-key, or give --reward FILE.py:FUNCTION"
+            )
+    last = {} if isinstance(problem.prompt, str) else problem.prompt[-1]
+    if last.get("role") == "assistant" and is_correct(last["content"], problem.accepted, truncated=True):
+        raise BadInput("the prompt ends in a message from the assistant that gives the answer away")
+    return problem

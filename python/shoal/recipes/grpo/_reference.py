@@ -21,4 +21,5 @@ class Reference(Policy):
         for part in micro_batches(batch, self.options.micro_batch_tokens):
             log_probs = self.log_probs(batch, part).cpu().numpy()
             batch.reference_log_probs[part.rows, part.copies, : part.width] = log_probs
+        torch.cuda.empty_cache()  # for the trainer that shares this GPU
         return batch

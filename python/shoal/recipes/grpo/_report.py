@@ -4,15 +4,18 @@ from pathlib import Path
 from typing import Self
 
 from shoal.recipes._console import say, warn
-from shoal.recipes._metrics import Metrics, StepLog
+from shoal.recipes._metrics import SAMPLES_FILE, Metrics, StepLog
+from shoal.recipes.grpo._batch import Batch
 from shoal.recipes.grpo._judge import Scores
-from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
-from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._learning_signal import LearningSignal
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._problem import Problem, Prompt
 from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._stopwatch import Stopwatch
 
 _PHASES = "push", "sample", "reward", "train"  # of a step's line, which comes before its own push
+_PATIENCE = 10  # steps without a gradient, from the start, before a warning
 _TAIL = 32  # characters shown of a prompt or a completion
 
 
@@ -23,9 +26,12 @@ class Report:
         self.begun = self.done = done  # the last steps that the trainers have been given, and have finished
         self.watch = watch
         self._folder, self._options = folder, options
-        self._metrics, self._samples = Metrics(folder, done), StepLog(folder / "samples.jsonl", done)
+        self._metrics, self._samples = Metrics(folder, done), StepLog(folder / SAMPLES_FILE)
         self._reported = dict.fromkeys(_PHASES, 0.0)
         self._failures = 0
+        self._signal = LearningSignal(options)
+        self._is_accuracy = bool(options.built_in_rewards) and options.reward_weights == [1]
+        self.held_out: dict[int, float] = {}  # the scores, by step
 
     def step(
         self,
@@ -33,19 +39,21 @@ class Report:
         problems: list[Problem],
         rollouts: Rollouts,
         scores: Scores,
+        batch: Batch,
         figures: dict[str, float],
     ) -> None:
         self.done = step
         totals = {phase: self.watch.seconds.get(phase, 0.0) for phase in _PHASES}
         seconds = {f"seconds/{phase}": totals[phase] - self._reported[phase] for phase in _PHASES}
         self._reported = totals
-        length = float(rollouts.lengths.mean())
+        length, truncated = float(rollouts.lengths.mean()), float(rollouts.truncated.mean())
         self._metrics.add(
             step,
             {
-                "reward": scores.mean,
-                "reward_failures": len(scores.failures),
+                **_figures("reward", scores),
                 "length": length,
+                "truncated": truncated,
+                "flat_groups": float((~batch.advantages.any(axis=1)).mean()),
                 "staleness": step - 1 - int(rollouts.steps_learnt.min()),
                 **figures,
                 **seconds,
@@ -54,35 +62,52 @@ class Report:
         )
         steps = self._options.steps
         say(
-            f"step {step:{len(str(steps))}}/{steps}  reward {scores.mean:.2f}  length {length:.1f}  "
+            f"step {step:{len(str(steps))}}/{steps}  reward {scores.mean:.2f}{_parts(scores)}  "
+            + f"length {length:.1f}  "
+            + (f"cut off {truncated:4.0%}  " if self._options.data else "")
             + (f"kl {figures['kl']:.4f}  " if "kl" in figures else "")
             + f"gradient {figures['gradient_norm']:5.2f}  {sum(seconds.values()):5.1f} s"
         )
         self._record("train", problems, rollouts, scores)
+        self._signal.add(rollouts, scores, batch, figures["gradient_norm"])
+        if self._signal.steps == _PATIENCE and not self._signal.was_seen and step < steps:
+            warn(f"Nothing has been learnt in {_PATIENCE} steps: {self._signal.why_none()}")
 
     def evaluation(self, problems: list[Problem], rollouts: Rollouts, scores: Scores) -> float:
         first = f"{_tail(problems[0].prompt)} -> {_tail(rollouts.texts[0][0])}"
-        say(f"{self._measure()} {self._spell(scores.mean)} on {len(problems)} prompts. The first: {first}")
-        longest = self._options.max_new_tokens
-        if self._options.data is not None and (cut := int((rollouts.lengths == longest).sum())):
-            say(f"  {cut} reached the limit of {longest} tokens; see --max-new-tokens")
+        score = f"{self._spell(scores.mean)}{_parts(scores)} on {len(problems)} prompts"
+        if scores.failures:
+            score += f", of which {len(scores.failures)} failed and count as {scores.floor:g}"
+        say(f"{self._measure()} {score}. The first: {first}")
+        if self._options.data is not None and (cut := int(rollouts.truncated.sum())):
+            say(f"  {cut} reached the limit of {self._options.max_new_tokens} tokens; see --max-new-tokens")
         if not self._metrics.has(self.done, "held_out"):  # as it may after a resume
-            self._metrics.add(self.done, {"held_out": scores.mean, "held_out_failures": len(scores.failures)})
+            truncated = {"held_out_truncated": float(rollouts.truncated.mean())}
+            self._metrics.add(self.done, _figures("held_out", scores) | truncated)
+        self.held_out[self.done] = scores.mean
         self._record("held_out", problems, rollouts, scores)
         self.watch.lap("evaluate")
         return scores.mean
 
     def result(self, before: float, after: float) -> Result:
-        plot = self._metrics.plot("reward", {"reward": "training samples", "held_out": "held out, greedy"})
-        result = Result(before, after, self._failures, self._folder / "model", dict(self.watch.seconds))
+        curves = {"reward": "training samples", "held_out": "held out, greedy"}
+        plot = self._metrics.plot(
+            "reward", curves | {f"reward/{one}": one for one in self._options.reward_names}
+        )
+        learnt = self._signal.was_seen or not self._signal.steps
+        result = Result(
+            before, after, self._failures, self._folder / "model", dict(self.watch.seconds), learnt
+        )
         total = sum(result.seconds.values())
         say(f"\nWhere the {total:.1f} s went:")
         for phase, seconds in result.seconds.items():
             say(f"  {phase:9}{seconds:7.1f} s {seconds / total:6.1%}")
         say(f"\n{self._measure()} {self._spell(before)} -> {self._spell(after)}")
         if self._failures:
-            say(f"The reward failed on {self._failures} completions; see {self._folder / 'samples.jsonl'}")
+            say(f"The reward failed on {self._failures} completions; see {self._folder / SAMPLES_FILE}")
         say(f"Saved the model in {result.model}, and a plot in {plot}")
+        if not learnt:
+            warn(f"Nothing was learnt in this run: {self._signal.why_none()}")
         return result
 
     def __enter__(self) -> Self:
@@ -97,8 +122,11 @@ class Report:
         for row, copy in sorted(shown):
             failure = scores.failures.get((row, copy))
             outcome = {"failure": failure} if failure else {"reward": float(scores.rewards[row, copy])}
-            sample = {"split": split, "prompt": problems[row].prompt, "completion": rollouts.texts[row][copy]}
-            self._samples.add(self.done, sample | outcome)
+            problem = problems[row]
+            given = {"system": problem.system, "prompt": problem.prompt, "answer": problem.answer}
+            sample = {"split": split} | {name: value for name, value in given.items() if value is not None}
+            made = {"completion": rollouts.texts[row][copy], "truncated": bool(rollouts.truncated[row, copy])}
+            self._samples.add(self.done, sample | made | outcome)
 
         self._failures += len(scores.failures)
         if scores.failures:
@@ -111,12 +139,21 @@ class Report:
             warn(f"The reward failed on a group, but not on its completions one by one: {scores.retried[0]}")
 
     def _measure(self) -> str:
-        return "Held-out accuracy:" if self._options.reward in BUILT_IN_REWARDS else "Held-out reward:"
+        return "Held-out accuracy:" if self._is_accuracy else "Held-out reward:"
 
     def _spell(self, score: float) -> str:
-        return f"{score:.1%}" if self._options.reward in BUILT_IN_REWARDS else f"{score:.3f}"
+        return f"{score:.1%}" if self._is_accuracy else f"{score:.3f}"
 
 
-def _tail(prompt: str | list[dict[str, str]]) -> str:
+def _figures(name: str, scores: Scores) -> dict[str, float]:
+    each = {f"{name}/{reward}": mean for reward, mean in scores.means.items()}
+    return {name: scores.mean, f"{name}_failures": len(scores.failures), **each}
+
+
+def _parts(scores: Scores) -> str:
+    return f" ({', '.join(f'{name} {mean:.2f}' for name, mean in scores.means.items())})" * bool(scores.means)
+
+
+def _tail(prompt: Prompt) -> str:
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     return repr(text if len(text) <= _TAIL else "..." + text[-_TAIL:])

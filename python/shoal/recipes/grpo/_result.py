@@ -11,3 +11,4 @@ class Result:
     reward_failures: int  # completions that were left out
     model: Path  # the saved model's folder
     seconds: dict[str, float]  # by phase
+    learnt: bool  # False if this run made steps, and none of them had a gradient

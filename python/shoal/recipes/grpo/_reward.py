@@ -1,24 +1,26 @@
 """The reward mesh's actor. It imports neither torch nor NumPy."""
 
 import asyncio
+import functools
 import importlib.util
 import inspect
-import logging
 import math
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 from shoal.recipes import BadInput
 from shoal.recipes._options import suggestion
 from shoal.recipes._tables import plain
 from shoal.recipes.grpo._answers import is_correct
-from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._options import BUILT_IN_REWARDS, Options
+from shoal.recipes.grpo._problem import Problem
 
-_GIVEN = ("prompts", "completions", "completion_ids")
+_GIVEN = ("prompts", "completions", "completion_ids", "truncated")
 
 
 @dataclass(frozen=True)
@@ -26,77 +28,105 @@ class Failure:
     cause: str
 
 
-class Reward:
-    def __init__(self, reward: str, columns: list[str]) -> None:
-        """`columns` are the names that any row has."""
-        self._built_in = _maths() if reward == "math" else is_correct if reward == "exact" else None
-        if self._built_in is None:
-            self._runner = asyncio.Runner()  # one loop for all calls, to which clients and locks get bound
-            self._function = _load(reward)
-            self._keywords = _keywords(reward, self._function, columns)
+class Completion(NamedTuple):
+    text: str
+    tokens: list[int]
+    is_truncated: bool
 
-    def score(
-        self, problem: Problem, texts: list[str], tokens: list[list[int]]
-    ) -> list[float | Failure] | Failure:
-        """A reward for each of a prompt's completions, or why the call as a whole failed."""
+
+# For each completion, each reward's value (NaN where one does not apply); or why the whole call failed.
+Verdict: TypeAlias = list[list[float] | Failure] | Failure
+
+
+class Reward:
+    def __init__(self, options: Options, columns: list[str]) -> None:
+        """`columns` are the names that any row has."""
+        self._options = options
+        self._runner = asyncio.Runner()  # one loop for all calls, to which clients and locks get bound
+        offered = [*columns, "answer"] if options.answer_key else columns
+        self._functions = {reward: _load(reward) for reward in options.reward_functions}
+        self._keywords = {reward: _keywords(reward, one, offered) for reward, one in self._functions.items()}
+
+    def score(self, problem: Problem, completions: list[Completion]) -> Verdict:
+        """The completions are of one prompt."""
+        by_reward = []
+        for reward, name in zip(self._options.rewards, self._options.reward_names, strict=True):
+            values = self._values(reward, problem, completions)
+            prefix = f"{name}: " if len(self._options.rewards) > 1 else ""
+            if isinstance(values, Failure):
+                return Failure(prefix + values.cause)
+            by_reward.append([_checked(value, prefix) for value in values])
+        return [_joined(values) for values in zip(*by_reward, strict=True)]
+
+    def _values(self, reward: str, problem: Problem, completions: list[Completion]) -> list[Any] | Failure:
         try:
-            if self._built_in:
-                return [float(self._built_in(text, problem.answer or "")) for text in texts]
-            values = list(self._call(problem, texts, tokens))
+            score = self._built_in if reward in BUILT_IN_REWARDS else self._call
+            values = list(score(reward, problem, completions))
         except BaseException as error:  # `sys.exit()` too
             frames = traceback.extract_tb(error.__traceback__)
             where = (
                 "" if frames[-1].filename == __file__ else f", at {frames[-1].filename}:{frames[-1].lineno}"
             )
             return Failure(f"{type(error).__name__}: {error}{where}")
-        if len(values) != len(texts):
-            return Failure(f"it returned {len(values)} rewards for {len(texts)} completions")
-        return list(map(_checked, values))
+        if len(values) != len(completions):
+            return Failure(f"it returned {len(values)} rewards for {len(completions)} completions")
+        return values
 
-    def _call(self, problem: Problem, texts: list[str], tokens: list[list[int]]) -> Any:
-        is_chat = not isinstance(problem.prompt, str)
+    def _built_in(self, reward: str, problem: Problem, completions: list[Completion]) -> list[bool]:
+        strict = self._options.data is not None  # the built-in task's two tokens are meant to be cut off
+        return [
+            is_correct(text, problem.accepted, truncated=strict and truncated, by_maths=reward == "math")
+            for text, _, truncated in completions
+        ]
+
+    def _call(self, reward: str, problem: Problem, completions: list[Completion]) -> Any:
+        count, is_chat = len(completions), not isinstance(problem.prompt, str)
+        texts, tokens, truncated = map(list, zip(*completions, strict=True))
         columns = {plain(name): value for name, value in problem.columns.items()}
-        if problem.answer is not None:
+        if self._options.answer_key:
             columns["answer"] = problem.answer
-        lists = {name: [value] * len(texts) for name, value in columns.items()} | {
-            "prompts": [problem.prompt] * len(texts),
+        lists = {
+            "truncated": truncated,
+            **{name: [value] * count for name, value in columns.items()},
+            "prompts": [problem.prompt] * count,
             "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
             "completion_ids": tokens,
         }
-        result = self._function(
-            **{name: lists.get(plain(name), [None] * len(texts)) for name in self._keywords}
-        )
+        arguments = {name: lists.get(plain(name), [None] * count) for name in self._keywords[reward]}
+        result = self._functions[reward](**arguments)
         return self._runner.run(result) if inspect.iscoroutine(result) else result
 
 
-def _checked(value: Any) -> float | Failure:
+def _checked(value: Any, prefix: str) -> float | Failure:
+    if value is None:  # as in TRL: the reward does not apply, and the others count
+        return math.nan
     try:
         if not isinstance(value, str | bytes) and math.isfinite(float(value)):
             return float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
-    return Failure(f"it returned {value!r:.80}")
+    return Failure(f"{prefix}it returned {value!r:.80}")
 
 
-def _maths() -> Callable[[str, str], bool]:
-    import math_verify
-
-    # Its own time limits would turn a hang into a wrong answer. It warns when they are off.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-
-    def is_equal(completion: str, answer: str) -> bool:
-        is_marked = answer.count("$") > 1 or "\\boxed" in answer
-        expected = math_verify.parse(answer if is_marked else f"${answer}$", parsing_timeout=None)
-        if not expected:
-            raise ValueError(f"math-verify cannot read the answer {answer!r}")
-        given = math_verify.parse(completion, parsing_timeout=None)
-        return bool(math_verify.verify(expected, given, timeout_seconds=None))
-
-    return is_equal
+def _joined(values: tuple[float | Failure, ...]) -> list[float] | Failure:
+    numbers = []
+    for value in values:
+        if isinstance(value, Failure):
+            return value
+        numbers.append(value)
+    return Failure("it returned None") if all(map(math.isnan, numbers)) else numbers
 
 
 def _load(reward: str) -> Callable[..., Any]:
     file, _, name = reward.rpartition(":")
+    module = _imported(file)
+    if not callable(function := getattr(module, name, None)):
+        raise BadInput(f"{file} has no function {name!r}{suggestion(name, vars(module))}")
+    return function  # type: ignore[no-any-return]
+
+
+@functools.cache  # functions of one file share what it loads
+def _imported(file: str) -> ModuleType:
     path = Path(file).expanduser().resolve()
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     spec = importlib.util.spec_from_file_location(
@@ -113,9 +143,7 @@ def _load(reward: str) -> Callable[..., Any]:
         ]
         place = f"{file}, line {lines[-1]}" if lines else file
         raise BadInput(f"cannot load {place}: {type(error).__name__}: {error}") from None
-    if not callable(function := getattr(module, name, None)):
-        raise BadInput(f"{file} has no function {name!r}{suggestion(name, vars(module))}")
-    return function  # type: ignore[no-any-return]
+    return module
 
 
 def _keywords(reward: str, function: Callable[..., Any], columns: list[str]) -> set[str]:

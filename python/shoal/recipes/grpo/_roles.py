@@ -1,6 +1,8 @@
 """Where each of the recipe's meshes runs."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ from shoal.recipes import BadInput
 from shoal.recipes.grpo._judge import Judge, Scores
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._reward import Reward
 from shoal.recipes.grpo._rollouts import Rollouts
@@ -41,6 +43,15 @@ class Roles:
         return rollouts, self.judge.score(problems, rollouts)
 
 
+@contextlib.contextmanager
+def plain_bad_input() -> Iterator[None]:
+    """A worker's `BadInput` is about the user's files, and needs no word on where it was raised."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(str(error)) from None
+
+
 def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: Options) -> Roles:
     def spread(workers: int) -> int | None:
         return options.hosts and min(options.hosts, workers)
@@ -48,11 +59,9 @@ def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: 
     # First, so that a mistake in the user's file is found before any model is loaded.
     reward = cluster.spawn(
         Reward, options.reward_workers, name="reward", hosts=spread(options.reward_workers)
-    )(options.reward, sorted(task.columns | ({"answer"} if options.answer_key else set())))
-    try:
+    )(options, sorted(task.columns))
+    with plain_bad_input():
         reward.ready()
-    except BadInput as error:
-        raise BadInput(str(error)) from None
 
     each: dict[str, Any] = {
         "env": {name: os.environ.get(name, value) for name, value in _TUNING.items()},

@@ -15,5 +15,6 @@ class Rollouts:
     tokens: NDArray[np.int64]  # [prompt, completion, position]; 0 past a completion's length
     log_probs: NDArray[np.float32]  # of those tokens, under the policy that sampled them
     lengths: NDArray[np.int64]  # [prompt, completion]; counts the stop token
+    truncated: NDArray[np.bool_]  # [prompt, completion]; whether the limit came before a stop token
     steps_learnt: NDArray[np.int64]  # [prompt]; by the weights that sampled it
     seconds: NDArray[np.float64]  # [prompt]; that its sampler took for all of its rows

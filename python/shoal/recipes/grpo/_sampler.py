@@ -12,8 +12,7 @@ from torch import Tensor
 
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._policy import STEPS_LEARNT, Continuation, Policy, inference_dtype, token_log_probs
-from shoal.recipes.grpo._pretrained import Pretrained, encode, load_tokenizer
-from shoal.recipes.grpo._prompt_file import Prompt
+from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._rollouts import Rollouts
 
 
@@ -29,7 +28,7 @@ class Completions:
 class Sampler(ABC):
     def __init__(self, start: Pretrained, options: Options) -> None:
         self.options = options
-        self._tokenizer = load_tokenizer(start.folder)
+        self._tokenizer = start.tokenizer()
         has_own = (start.folder / "generation_config.json").is_file()
         name = "generation_config.json" if has_own else "config.json"
         configured = transformers.GenerationConfig.from_pretrained(start.folder, name).eos_token_id
@@ -38,14 +37,15 @@ class Sampler(ABC):
             *(configured if isinstance(configured, list) else [configured]),
         ]
         self.stops = [token for token in stops if token is not None]
+        self._unshown = {*self.stops, self._tokenizer.pad_token_id}
         self._steps_learnt = torch.zeros(1, dtype=torch.int64)
 
-    def sample(self, requests: list[tuple[Prompt, int]]) -> Rollouts:
+    def sample(self, requests: list[tuple[list[int], int]]) -> Rollouts:
         """A group of completions for each prompt, from its seed."""
         prompts, seeds = [prompt for prompt, _ in requests], [seed for _, seed in requests]
         return self._rollouts(prompts, self.options.group, seeds)
 
-    def answer(self, prompts: list[Prompt]) -> Rollouts:
+    def answer(self, prompts: list[list[int]]) -> Rollouts:
         """One greedy completion for each prompt."""
         return self._rollouts(prompts, 1, None)
 
@@ -63,25 +63,30 @@ class Sampler(ABC):
     def complete(self, prompts: list[list[int]], seeds: list[int] | None, into: Completions) -> None:
         """Greedily if there are no seeds."""
 
-    def _rollouts(self, prompts: list[Prompt], copies: int, seeds: list[int] | None) -> Rollouts:
+    def _rollouts(self, prompts: list[list[int]], copies: int, seeds: list[int] | None) -> Rollouts:
         started = time.perf_counter()
-        encoded = [encode(self._tokenizer, prompt, chat=self.options.chat) for prompt in prompts]
         tokens = torch.zeros(len(prompts), copies, self.options.max_new_tokens, dtype=torch.int64)
         made = Completions(tokens, torch.zeros(tokens.shape), torch.zeros_like(tokens[..., 0]))
         if prompts:
-            self.complete(encoded, seeds, made)
+            self.complete(prompts, seeds, made)
+        if self.options.colocate:
+            torch.cuda.empty_cache()  # for the trainer that shares this GPU
+        ends_in_stop = np.isin(tokens[..., -1].numpy(), self.stops)
         return Rollouts(
-            prompts=encoded,
+            prompts=prompts,
             texts=[list(map(self._decode, *group)) for group in zip(tokens, made.lengths, strict=True)],
             tokens=tokens.numpy(),
             log_probs=made.log_probs.numpy(),
             lengths=made.lengths.numpy(),
+            truncated=(made.lengths.numpy() == self.options.max_new_tokens) & ~ends_in_stop,
             steps_learnt=np.full(len(prompts), int(self._steps_learnt)),
             seconds=np.full(len(prompts), time.perf_counter() - started),
         )
 
     def _decode(self, tokens: Tensor, length: Tensor) -> str:
-        return str(self._tokenizer.decode(tokens[:length].tolist(), skip_special_tokens=True))
+        """Other special tokens stay, as a reward may look for them."""
+        shown = [token for token in tokens[:length].tolist() if token not in self._unshown]
+        return str(self._tokenizer.decode(shown, skip_special_tokens=False))
 
 
 class TransformersSampler(Sampler):

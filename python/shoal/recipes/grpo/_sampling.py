@@ -11,7 +11,7 @@ import shoal
 from shoal import weights
 from shoal.recipes._console import warn
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._prompt_file import Problem
+from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._sampler import Sampler
 from shoal.recipes.grpo._trainer import Trainer
@@ -45,7 +45,7 @@ class Samplers:
             yield step, problems, self._surviving(functools.partial(self._ask, step, problems), future)
 
     def answer(self, problems: list[Problem]) -> Rollouts:
-        prompts = [problem.prompt for problem in problems]
+        prompts = [list(problem.tokens) for problem in problems]
         return self._surviving(lambda: self._mesh.map(Sampler.answer)(prompts))
 
     def are_free(self) -> bool:
@@ -65,7 +65,8 @@ class Samplers:
     def _ask(self, step: int, problems: list[Problem]) -> shoal.Future[Rollouts]:
         # A prompt's random numbers don't depend on its rank, so neither does the run on the mesh's size.
         rng = random.Random(f"{self._options.seed} {step}")
-        return self._mesh.map(Sampler.sample)([(problem.prompt, rng.getrandbits(62)) for problem in problems])
+        requests = [(list(problem.tokens), rng.getrandbits(62)) for problem in problems]
+        return self._mesh.map(Sampler.sample)(requests)
 
     def _surviving(self, call: Callable[[], shoal.Future[T]], made: shoal.Future[T] | None = None) -> T:
         for _ in range(_MOST_DEATHS):

@@ -1,26 +1,31 @@
 """The trainer mesh's actor: a data-parallel replica, or an FSDP shard."""
 
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint import state_dict_saver
 
 import shoal
+from shoal.recipes._process_group import init_process_group
+from shoal.recipes.grpo import _checkpoint
 from shoal.recipes.grpo._batch import Batch
 from shoal.recipes.grpo._loss import LogProbs, token_losses
 from shoal.recipes.grpo._micro_batches import MicroBatch, micro_batches
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._parallel import Replicated, Sharded, whole
 from shoal.recipes.grpo._policy import Policy, inference_dtype
-from shoal.recipes.grpo._pretrained import Pretrained, load_tokenizer
+from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._variants import variant_of
 
 _MAX_GRADIENT_NORM = 1.0
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class Trainer(Policy):
@@ -31,7 +36,7 @@ class Trainer(Policy):
         self.autocasts &= not options.fsdp  # whose own casts, unlike these, are freed after each layer
         self._start, self._variant = start, variant_of(options)
         # Named, since torch would pick NCCL alone on a host with GPUs, and checkpoints need gloo.
-        dist.init_process_group("gloo" if options.device == "cpu" else "cpu:gloo,cuda:nccl")
+        init_process_group("gloo" if options.device == "cpu" else "cpu:gloo,cuda:nccl")
         self._parallel = (Sharded if options.fsdp else Replicated)(self.model, self.device)
         self._optimizer = torch.optim.Adam(self.trained().values(), options.lr, (0.9, 0.99), fused=True)
         for weight in self.trained().values():  # now, so that a checkpoint has somewhere to load into
@@ -87,12 +92,15 @@ class Trainer(Policy):
         sums = loss, tokens.kl.sum(), tokens.clipped.sum(), tokens.drift.sum(), lengths.sum()
         return torch.stack(sums).detach().cpu()
 
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
     def save_checkpoint(self, folder: Path) -> None:
         state_dict_saver.save(self._state(), checkpoint_id=folder)
 
     def load_checkpoint(self, folder: Path) -> None:
         """It may be from any number of trainers, sharded or not."""
-        state_dict_loader.load(self._state(), checkpoint_id=folder)
+        _checkpoint.load(self._state(), folder)
 
     def save_model(self, folder: Path) -> None:
         """For `from_pretrained`. Every rank must call it."""
@@ -108,8 +116,16 @@ class Trainer(Policy):
             # Left to decide that, peft would ask the hub for the base model's vocabulary.
             self.adapted.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         else:
-            self.model.save_pretrained(folder, state_dict=state)
-        load_tokenizer(self._start.folder).save_pretrained(folder)
+            self._save_whole(folder, state)
+        self._start.tokenizer().save_pretrained(folder)
+
+    def _save_whole(self, folder: Path, state: dict[str, Tensor]) -> None:
+        # transformers loads generation settings that it refuses to save, so their file is copied as it is.
+        self.model.generation_config = transformers.GenerationConfig()  # type: ignore[no-untyped-call]
+        self.model.save_pretrained(folder, state_dict=state)
+        (folder / _GENERATION_CONFIG).unlink(missing_ok=True)
+        if (original := self._start.folder / _GENERATION_CONFIG).is_file():
+            shutil.copyfile(original, folder / _GENERATION_CONFIG)
 
     def _state(self) -> dict[str, Any]:
         adam = {name: self._optimizer.state[weight] for name, weight in self.trained().items()}

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._policy import inference_dtype
@@ -32,10 +32,9 @@ class VllmSampler(Sampler):
             enforce_eager=options.device == "cpu",
         )
         # vLLM fuses each architecture's tensors in its own way, so a push lands here for its loader.
-        with torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(start.folder)
-            shapes = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-        self._landing = {name: torch.empty(one.shape, dtype=dtype) for name, one in shapes.named_parameters()}
+        self._shapes = start.model(device_map="meta")
+        parameters = self._shapes.named_parameters()
+        self._landing = {name: torch.empty(one.shape, dtype=dtype) for name, one in parameters}
         self._version = 0
 
     def parameters(self) -> dict[str, Tensor]:
@@ -43,7 +42,9 @@ class VllmSampler(Sampler):
 
     def pushed(self, version: int) -> None:
         if version != self._version:  # a refused push brings none
-            self._engine.apply_model(lambda model: model.load_weights(self._landing.items()))
+            # The loader takes the checkpoint's names and shapes, some of which transformers changes.
+            tensors = revert_weight_conversion(self._shapes, self._landing)
+            self._engine.apply_model(lambda model: model.load_weights(tensors.items()))
             self._engine.reset_prefix_cache()
             self._version = version
 

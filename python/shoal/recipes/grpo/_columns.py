@@ -1,0 +1,198 @@
+"""Finds the parts of a problem among a row's columns, by their usual names."""
+
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from shoal.recipes import BadInput
+from shoal.recipes._tables import Row, is_missing, plain
+from shoal.recipes.grpo._cells import squeezed, structure, without_nulls
+from shoal.recipes.grpo._choices import LETTERS, Choices
+from shoal.recipes.grpo._messages import looks_rendered, read_prompt
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._problem import Prompt
+
+# As TRL, verl, OpenRLHF and well-known data sets name them. The first found counts; a dot leads inside.
+_CONVERSATIONS = "messages", "conversations", "conversation"  # whose last turn may be the reply
+_PROMPTS = (
+    "prompt",
+    "question",
+    "input",
+    "problem",
+    "context_messages",
+    *_CONVERSATIONS,
+    "query",
+    "instruction",
+)
+_ANSWERS = (
+    *("answer", "reward_model.ground_truth", "ground_truth", "label", "final_answer", "expected_answer"),
+    *("solution", "answers", "golden_answers", "correct_answer", "answerkey", "answer_idx", "gold"),
+    *("reference", "output", "response", "completion"),
+)
+_SYSTEMS = "system", "system_prompt"
+_CONTEXTS = "context", "passage"
+_CHOICES = "choices", "options"
+_CHOICE_PREFIXES = "", "option_", "choice_"  # of a column for each letter
+
+
+@dataclass
+class Parts:
+    row: Row
+    taken: dict[str, str]  # the columns that were used, and for what
+    prompt_column: str = ""
+    prompt: Prompt = ""
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    choices: Choices | None = None
+    answer: Any = None  # as the file has it
+
+
+def prompt_names(options: Options) -> tuple[str, ...]:
+    return (plain(options.prompt_key),) if options.prompt_key else _PROMPTS
+
+
+def find_parts(row: Row, options: Options) -> Parts:
+    return _Finder(row, options).find()
+
+
+class _Finder:
+    def __init__(self, row: Row, options: Options) -> None:
+        self.parts, self._options = Parts(row, {}), options
+        left = options.left_columns - {
+            plain(key).partition(".")[0] for key in (options.prompt_key, options.answer_key) if key
+        }
+        self._names = {plain(name): name for name in row.columns if plain(name) not in left}
+
+    def find(self) -> Parts:
+        reply = self._take_prompt()
+        self._take_answer(reply)
+        self._take_context()
+        self._take_choices()
+        self._take_system()
+        self._take_tools()
+        return self.parts
+
+    def _take_prompt(self) -> str | None:
+        """Returns the reply that a conversation ends in, which the model must not be shown."""
+        parts, is_named = self.parts, bool(self._options.prompt_key)
+        name, value = self._require(prompt_names(self._options), "--prompt-key")
+        parts.prompt_column, parts.taken[name] = name, "prompt"
+        if plain(name) == "input" and not is_named and (instruction := self._text("instruction")):
+            parts.taken[instruction[0]] = "instruction"  # Alpaca's form, in which the input may be empty
+            detail = self._text("input")
+            value = f"{instruction[1]}\n\n{detail[1]}" if detail else instruction[1]
+        prompt = parts.prompt = read_prompt(value)
+        is_whole = plain(name) in _CONVERSATIONS and not is_named
+        if is_whole and isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            parts.taken[name] = "prompt, without the last reply"
+            return str(prompt.pop()["content"])
+        return None
+
+    def _take_answer(self, reply: str | None) -> None:
+        key = self._options.answer_key
+        if not (key or self._options.built_in_rewards):
+            return
+        if reply is not None and not key and not self._find(*_ANSWERS):
+            self.parts.taken[self.parts.prompt_column] = "prompt, and the last reply as the answer"
+            self.parts.answer = reply
+            return
+        advice = "--answer-key" if key else "--answer-key, or give --reward a function that needs none"
+        name, self.parts.answer = self._require((plain(key),) if key else _ANSWERS, advice)
+        self.parts.taken[name] = "answer"
+
+    def _take_context(self) -> None:
+        prompt = self.parts.prompt
+        if not isinstance(prompt, str) or looks_rendered(prompt):  # it is finished
+            return
+        if (context := self._text(*_CONTEXTS)) and squeezed(context[1]) not in squeezed(prompt):
+            self.parts.prompt = f"{context[1]}\n\n{prompt}"
+            self.parts.taken[context[0]] = "context"
+
+    def _take_choices(self) -> None:
+        prompt = self.parts.prompt
+        names, value = self._choices()
+        question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        choices = Choices.read(value)
+        if choices and choices.are_listed_in(question):
+            listing = ""
+        elif looks_rendered(question) or not (isinstance(prompt, str) or prompt[-1]["role"] == "user"):
+            return
+        elif choices and not choices.are_listed_in(question, in_any_order=True):
+            listing = f"\n\n{choices}"
+        elif not choices and _is_text(value) and squeezed(value) not in squeezed(question):
+            listing = f"\n\n{value}"  # in a form of the file's own
+        else:
+            return
+        self.parts.choices = choices
+        self.parts.taken |= dict.fromkeys(names, "choices")
+        if isinstance(prompt, str):
+            self.parts.prompt = prompt + listing
+        else:
+            prompt[-1]["content"] += listing
+
+    def _choices(self) -> tuple[list[str], Any]:
+        if found := self._find(*_CHOICES):
+            return [found[0]], found[1]
+        for prefix in _CHOICE_PREFIXES:
+            names: dict[str, str] = {}
+            for letter in LETTERS:
+                if not (name := self._names.get(prefix + letter.lower())):
+                    break
+                names[letter] = name
+            # Bare letters could as well be the terms of a sum.
+            if names and (prefix or str((self._find(*_ANSWERS) or ("", ""))[1]).strip().upper() in names):
+                return [*names.values()], {one: self.parts.row.columns[name] for one, name in names.items()}
+        return [], None
+
+    def _take_system(self) -> None:
+        if not (system := self._text(*_SYSTEMS)):
+            return
+        (name, text), prompt = system, self.parts.prompt
+        if isinstance(prompt, str) or prompt[0]["role"] != "system":
+            self.parts.system, self.parts.taken[name] = text, "system message"
+        elif squeezed(text) not in squeezed(prompt[0]["content"]):
+            raise BadInput(f"the prompt has another system message than {name!r}. Add --leave-column {name}")
+
+    def _take_tools(self) -> None:
+        name, value = self._find("tools") or ("", None)
+        tools = structure(value)
+        tools = list(map(structure, tools)) if isinstance(tools, list) else []
+        if tools and all(isinstance(tool, dict) for tool in tools):
+            is_parquet = str(self._options.data).casefold().endswith(".parquet")
+            self.parts.tools = without_nulls(tools) if is_parquet else tools
+            self.parts.taken[name] = "tools"
+
+    def _text(self, *keys: str) -> tuple[str, str] | None:
+        """A column that holds text, or paragraphs of it."""
+        name, value = self._find(*keys) or ("", None)
+        if isinstance(value, list) and all(isinstance(one, str) for one in value):
+            value = "\n\n".join(value)
+        elif isinstance(value, int) and not isinstance(value, bool):
+            value = str(value)
+        return (name, value) if _is_text(value) else None
+
+    def _require(self, keys: tuple[str, ...], flag: str) -> tuple[str, Any]:
+        if found := self._find(*keys):
+            return found
+        names = ", ".join(map(repr, self.parts.row.columns)) or "none"
+        raise BadInput(f"no {keys[0]!r} column (found {names}). Name it with {flag}")
+
+    def _find(self, *keys: str) -> tuple[str, Any] | None:
+        """The name and the value of the first that the row has."""
+        for key in keys:
+            if name := self._names.get(key):
+                return name, self.parts.row.columns[name]
+            outer, *steps = key.split(".")
+            if name := self._names.get(outer):
+                value = structure(self.parts.row.columns[name])
+                for step in steps:
+                    inner = {plain(str(k)): v for k, v in value.items()} if isinstance(value, dict) else {}
+                    if step not in inner:
+                        break
+                    value = inner[step]
+                else:
+                    return ".".join([name, *steps]), value
+        return None
+
+
+def _is_text(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and bool(value.strip()) and not is_missing(value)

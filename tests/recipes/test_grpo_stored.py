@@ -1,0 +1,90 @@
+"""Run folders that Shoal 0.1 wrote. tests/released/grpo/README.md says how they were made."""
+
+import json
+import pickle
+import tarfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from recipes.conftest import lines_of
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata
+
+from shoal._cli import main
+from shoal.recipes import BadInput
+from shoal.recipes.grpo import _checkpoint
+
+ARCHIVE = Path(__file__).parents[1] / "released/grpo/runs.tar.xz"
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(autouse=True)
+def unpacked(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def weights_in(folder):
+    [file] = Path(folder).glob("*.safetensors")
+    return safetensors.torch.load_file(file)
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lora", "fsdp"))]
+)
+def test_a_run_goes_on_as_it_did_with_the_version_that_wrote_it(name, capsys):
+    run = Path(name)
+    options, metrics = json.loads((run / "options.json").read_text()), (run / "metrics.jsonl").read_text()
+    assert main(["grpo", f"--out={run}", "--resume", "--steps=4"]) == 0
+    assert "Columns left to the reward: system" in capsys.readouterr().out  # which that version did not read
+
+    torch.testing.assert_close(weights_in(run / "model"), weights_in("expected" / run), atol=1e-5, rtol=0)
+    assert json.loads((run / "options.json").read_text()).items() >= (options | {"steps": 4}).items()
+    assert (run / "metrics.jsonl").read_text().startswith(metrics)
+    for figure in "reward", "gradient_norm", "held_out":
+        got, expected = (lines_of(one / "metrics.jsonl", figure) for one in (run, "expected" / run))
+        assert [line[figure] for line in got] == pytest.approx([line[figure] for line in expected], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["plain", "lora", "fsdp"])
+def test_a_checkpoint_holds_the_weights_of_its_model(name):
+    saved = {
+        key.removeprefix("base_model.model.").replace(
+            ".weight", ".default.weight" if "lora" in key else ".weight"
+        ): one
+        for key, one in weights_in(f"{name}/model").items()
+        if key != "lm_head.weight"  # which is tied
+    }
+    loaded = {key: torch.zeros_like(one) for key, one in saved.items()}
+    _checkpoint.load({"weights": loaded}, Path(name, "checkpoints/step-2"))
+    torch.testing.assert_close(loaded, saved, atol=0, rtol=0)
+
+
+class LeavesAMark:
+    def __reduce__(self):
+        return open, ("mark", "w")
+
+
+def test_a_checkpoints_index_runs_no_code(capsys):
+    Path("plain/checkpoints/step-2/.metadata").write_bytes(pickle.dumps(LeavesAMark()))
+    assert main(["grpo", "--out=plain", "--resume", "--steps=4"]) == 2
+    assert "open, which could run code" in capsys.readouterr().err
+    assert not Path("mark").exists()
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_a_checkpoints_items_run_no_code(as_bytes):
+    folder = Path("plain/checkpoints/step-2")
+    index = _checkpoint.read_index(folder)
+    torch.save(LeavesAMark(), file := folder / "__0_0.distcp")
+    for place in index.storage_data.values():
+        place.offset, place.length = 0, file.stat().st_size
+    if as_bytes:
+        index.state_dict_metadata["weights.steps_learnt"] = BytesStorageMetadata()
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+    with pytest.raises(BadInput, match="cannot resume from"):
+        _checkpoint.load({"weights": {"steps_learnt": torch.zeros(1, dtype=torch.int64)}}, folder)
+    assert not Path("mark").exists()
