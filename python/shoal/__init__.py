@@ -45,12 +45,13 @@ __all__ = [
     "torch_group",
     "uninterrupted",
     "weights",
+    "whole",
 ]
 
 if TYPE_CHECKING:
     from . import weights
     from ._batch.hooks import register_batch
-    from ._batch.table import PerRank
+    from ._batch.structure import PerRank
     from ._cluster import Cluster, start
     from ._context import Context, context
     from ._environments.spec import Environment
@@ -67,7 +68,7 @@ if TYPE_CHECKING:
     )
     from ._future import Future, Stream, as_completed
     from ._layout import Layout, Shape
-    from ._markers import after, each, rows
+    from ._markers import after, each, rows, whole
     from ._mesh import Mesh, find
     from ._spans import span
     from ._status import WorkerStatus
@@ -77,7 +78,7 @@ else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
     _HOMES = {
         "._batch.hooks": ["register_batch"],
-        "._batch.table": ["PerRank"],
+        "._batch.structure": ["PerRank"],
         "._cluster": ["Cluster", "start"],
         "._context": ["Context", "context"],
         "._environments.spec": ["Environment"],
@@ -94,7 +95,7 @@ else:
         ],
         "._future": ["Future", "Stream", "as_completed"],
         "._layout": ["Layout", "Shape"],
-        "._markers": ["after", "each", "rows"],
+        "._markers": ["after", "each", "rows", "whole"],
         "._mesh": ["Mesh", "find"],
         "._spans": ["span"],
         "._status": ["WorkerStatus"],

@@ -20,8 +20,10 @@ class ActorClass:
 
     @classmethod
     def of(cls, actor: Callable[..., Any] | str) -> ActorClass:
+        from ._environments import importable
         from ._pickling import dumps_in_band
 
+        importable.note_spawn()
         if isinstance(actor, str):
             module, _, name = actor.partition(":")
             if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
@@ -86,11 +88,13 @@ class ActorClass:
         import inspect
 
         try:
-            code = inspect.unwrap(inspect.getattr_static(self._class, method)).__code__
+            member = inspect.getattr_static(self._class, method)
+            code = inspect.unwrap(member).__code__
         except AttributeError:
             return None
-        names: tuple[str, ...] = code.co_varnames[: code.co_argcount]
-        names = names[1:] if names[:1] in (("self",), ("cls",)) else names
+        names: tuple[str, ...] = code.co_varnames[
+            0 if isinstance(member, staticmethod) else 1 : code.co_argcount
+        ]
         return names[position] if position < len(names) else None
 
     def _load(self) -> Any:

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar, cast, overload
 
 from ._batch.cutting import Cut, as_costs
+from ._batch.frames import library_of
 from ._future import Future
 from ._layout import Layout
+from ._unpickling import Whole
 
 A = TypeVar("A")
 Uneven = Literal["allow", "pad", "error"]
@@ -40,11 +42,24 @@ class Rows(Marker):
 
 def each(values: Sequence[A]) -> A:
     """Gives each rank its own value."""
-    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__iter__"):
+    is_table = (library := library_of(values)) and library.column_names(values)  # it would yield its columns
+    if (
+        is_table
+        or isinstance(values, str | bytes | Mapping | set | frozenset)
+        or not hasattr(values, "__iter__")
+    ):
         raise TypeError(
             f"each() takes a sequence with one value for each rank, not a {type(values).__name__}"
         )
     return cast(A, Each(list(values)))
+
+
+def whole(value: A) -> A:
+    """Inside a batch: this is not rows, so every rank gets all of it.
+
+    In a result of `map` it is not joined, and becomes a `PerRank`. Whoever receives it gets the plain value.
+    """
+    return cast(A, Whole(value))
 
 
 def after(future: Future[A]) -> A:

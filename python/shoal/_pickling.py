@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
 import pickle
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, NewType, TypeVar
 
 import cloudpickle
 
 from . import _arrays, _core, _cuda, _gpu_values, _unpickling
+from ._environments import importable
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -20,6 +23,14 @@ if TYPE_CHECKING:
 # Stands in the pickle for an array's bytes. The reader's pickle.loads() is given the real ones.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 _SMALLEST_FOREIGN_BUFFER = 4096
+
+# Pickle sends these by name.
+_DEFINITIONS = (FunctionType, type)
+_CACHED_FUNCTION: Any = type(functools.cache(len))
+_OTHER_NAMED = (_CACHED_FUNCTION, TypeVar, NewType)
+
+_STATELESS_REDUCERS = (defaultdict.__reduce__, Counter.__reduce__)  # they drop a subclass's attributes
+_IMPORT_MACHINERY = ("__builtins__", "__loader__", "__spec__")
 
 Reduction = tuple[Any, ...]
 
@@ -45,8 +56,11 @@ class _Bytes(Deferred):
 
 
 class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    _copied: frozenset[str] = frozenset()  # the packages that this pickle is a copy of
+
     def __init__(self, on_buffer: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         self._file = io.BytesIO()
+        self._copiers: dict[str, _Copier] = {}
         super().__init__(self._file, protocol=5, buffer_callback=on_buffer)
 
     def to_bytes(self, value: object) -> bytes:
@@ -54,6 +68,10 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _DEFINITIONS):
+            return self._reduce_definition(value)
+        if type(value) is _unpickling.Whole:
+            return _unpickling.unmarked, (value.value,)
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, and tracebacks their lines
             return _unpickling.code_of, (
                 sys.implementation.cache_tag,
@@ -63,15 +81,85 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, BaseException):
             if isinstance(type(value).__init__, FunctionType) and _unpickling.has_stock_pickling(value):
                 return _unpickling.bare_exception, (type(value), value.args, vars(value))
-            return NotImplemented
+        elif isinstance(value, dict):
+            if type(value).__reduce__ in _STATELESS_REDUCERS and getattr(value, "__dict__", None):
+                make, arguments, *rest = value.__reduce__()
+                return make, arguments, vars(value), *rest[1:]
+        elif isinstance(value, ModuleType) and value.__name__ != "__main__":
+            return self._reduce_name(value, value.__name__, "")
+        elif isinstance(value, _OTHER_NAMED):
+            name = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
+            is_found = name and cloudpickle.cloudpickle._lookup_module_and_qualname(value, name)
+            return self._reduce_name(value, value.__module__, name) if is_found else self._by_value(value)
+        return NotImplemented
+
+    def _reduce_definition(self, value: Any) -> Any:
         if _arrays.is_numpys_rebuilder(value):
             return _unpickling.identity, (_arrays.rebuilt,)
         reduction = super().reducer_override(value)
-        if isinstance(value, type) and reduction is not NotImplemented and len(reduction) == 6:
-            make, arguments, state, _, _, fill = reduction
-            _unpickling.known_classes[id(value)] = value
-            return make, arguments, (fill, state), None, None, _unpickling.fill_class_once
-        return reduction
+        if reduction is NotImplemented:
+            return self._reduce_name(value, value.__module__, value.__qualname__)
+        return (
+            _filled_once(value, reduction) if isinstance(value, type) and len(reduction) == 6 else reduction
+        )
+
+    def _reduce_name(self, value: Any, module_name: str, name: str) -> Any:
+        """For what this process can find by its name, as its readers may not. A module has no `name`."""
+        module = sys.modules.get(module_name) if name else value
+        if importable.is_importable(module_name, module):
+            return NotImplemented
+        if (package := module_name.partition(".")[0]) in self._copied:
+            return self._by_value(value)
+        if package not in self._copiers:
+            self._copiers[package] = _Copier(self._copied | {package})
+        copier, checksum = self._copiers[package], importable.checksum_of(importable.origin_of(module))
+        return importable.Copies.own_or_copy, (copier, module_name, name, checksum, copier.copy(value))
+
+    def _by_value(self, value: Any) -> Reduction:
+        """Cloudpickle's public switch for this would change every pickle that the process makes."""
+        internals = cloudpickle.cloudpickle
+        if isinstance(value, FunctionType):
+            return tuple(self._dynamic_function_reduce(value))
+        if isinstance(value, type):
+            return _filled_once(value, internals._dynamic_class_reduce(value))
+        if isinstance(value, ModuleType):
+            contents = {name: item for name, item in vars(value).items() if name not in _IMPORT_MACHINERY}
+            return ModuleType, (value.__name__,), contents
+        if isinstance(value, TypeVar):
+            return internals._make_typevar, internals._decompose_typevar(value)
+        if isinstance(value, _CACHED_FUNCTION):
+            return _unpickling.cached, (value.__wrapped__, value.cache_parameters())
+        return NewType, (value.__name__, value.__supertype__)
+
+
+class _Copier:
+    """Pickles one package's definitions apart from the rest, since a failure matters only to some readers."""
+
+    def __init__(self, packages: frozenset[str]) -> None:
+        self._pickler = _InBandPickler()
+        self._pickler._copied = packages
+        self._length = 0
+        self._failure = ""
+
+    def copy(self, value: object) -> bytes | str:
+        if not self._failure:
+            try:
+                pickled = self._pickler.to_bytes(value)[self._length :]
+            except Exception as error:
+                self._failure = str(error) or type(error).__name__  # the memo is of no more use
+            else:
+                self._length += len(pickled)
+                return pickled
+        return self._failure
+
+    def __reduce__(self) -> Reduction:
+        return importable.Copies, ()
+
+
+def _filled_once(kind: type, reduction: Reduction) -> Reduction:
+    make, arguments, state, _, _, fill = reduction
+    _unpickling.known_classes[id(kind)] = kind
+    return make, arguments, (fill, state), None, None, _unpickling.fill_class_once
 
 
 def dumps_in_band(value: object) -> bytes:
@@ -113,13 +201,20 @@ class Pickler(_InBandPickler):
         return blob
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _DEFINITIONS):
+            return self._reduce_definition(value)
         if isinstance(value, Deferred):
             return value.reduce(self)
         if _arrays.is_tensor(value):
             return self._reduce_tensor(value)
+        if not _arrays.is_ndarray(value):
+            return super().reducer_override(value)
         if _arrays.is_dense(value):
             return _arrays.from_buffer, (tuple(_arrays.spec_of(value)), _Bytes(([self._locate(value)], None)))
-        return super().reducer_override(value)
+        if _would_lose_attributes(value):
+            make, arguments, state = value.__reduce__()
+            return make, arguments, (state, vars(value)), None, None, _unpickling.set_array_state
+        return NotImplemented
 
     def reduce_rows(self, spec: _arrays.Spec, pieces: list[Any], runs: _core.Runs) -> Reduction:
         """For an array that exists only as rows of others."""
@@ -154,6 +249,19 @@ def _has_stock_pickling(tensor: Any) -> bool:
     torch, kind = sys.modules["torch"], tensor.__class__
     stock = kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
     return stock and kind.__getstate__ is object.__getstate__ and not hasattr(kind, "__slots__")
+
+
+def _would_lose_attributes(array: Any) -> bool:
+    """NumPy pickles a subclass without them."""
+    kind, numpy = type(array), sys.modules["numpy"]
+    if (
+        kind.__module__.startswith("numpy")
+        or isinstance(array, numpy.memmap)
+        or not hasattr(array, "__dict__")
+    ):
+        return False
+    stock = kind.__reduce__ in (numpy.ndarray.__reduce__, numpy.ma.MaskedArray.__reduce__)
+    return stock and kind.__reduce_ex__ is numpy.ndarray.__reduce_ex__
 
 
 def _with_attributes(tensor: Any, make: Callable[..., Any], *arguments: Any) -> Reduction:

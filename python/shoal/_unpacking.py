@@ -6,12 +6,15 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from . import _core
+from . import _core, _unpickling
 from ._batch import hooks
 from ._batch.columns import SharedOffsets, unshare_padding
 from ._batch.cutting import Cut
 from ._batch.fetching import Results
-from ._batch.table import Reordered, Skeleton, Table, fill, join_results
+from ._batch.joining import Answer
+from ._batch.not_rows import whole_names
+from ._batch.structure import Skeleton, fill
+from ._batch.table import Table, join_results
 
 Combine = Callable[[list[Any]], Any]
 Registry = dict[tuple[str, str], bytes]
@@ -25,21 +28,31 @@ class Delivery:
         self.inputs = inputs
         self.is_kept = False  # by the driver for a restart, so it must not be written
         self.padding = 0
+        self.is_joined = False  # as the result of `map` is
         self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
+        self.whole: list[object] = []  # what came marked, and is no more rows if the method returns it
 
     def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self.is_kept = turn.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
-        token = _current.set(self)
+        token, marks = _current.set(self), _unpickling.on_whole.set(self._note_whole)
         try:
             turn.set_fetching(not all(blob.is_here for blobs in self.inputs for blob in blobs))
             return turn.take_arguments()
         finally:
             turn.set_fetching(False)
             _current.reset(token)
+            _unpickling.on_whole.reset(marks)
             self.pieces, self.inputs = [], []
 
     def wrap(self, result: object) -> object:
-        return result if self.share is None else Reordered(result, self.share)
+        may_hold_marks = self.is_joined and (self.whole or _unpickling.Whole.is_in_use)
+        whole = whole_names(result, self.whole) if may_hold_marks else ()
+        self.whole = []
+        return Answer(result, self.share, whole) if self.share or whole else result
+
+    def _note_whole(self, value: object) -> object:
+        self.whole.append(value)
+        return value
 
 
 _current: ContextVar[Delivery] = ContextVar("delivery")
@@ -69,9 +82,14 @@ def rows_of_result(
     """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
     hooks.registry.update(registry)
     group, fed = piece(slot, False)
-    results = Results(_current.get().inputs[index])
-    values = results.values
-    table = Table.of_results(values) if combine is join_results else Table.of_batch(combine(values))
+    delivery = _current.get()
+    marks = len(delivery.whole)
+    results = Results(delivery.inputs[index])
+    if combine is join_results:
+        table = Table.of_results(results.values)
+    else:
+        whole = _whole_names_in(delivery.inputs[index], combine) if len(delivery.whole) > marks else ()
+        table = Table.of_batch(combine(results.values), whole)
     results.fetch([column for column in table.columns if column.name == cut.cost], table.skeleton)
     share = cut.shares(table, groups)[group]
     wanted = [column.select(share[0]) for column in table.columns if fed]
@@ -79,6 +97,15 @@ def rows_of_result(
     offsets: SharedOffsets = {}
     columns = [column.gather(offsets) for column in wanted] if fed else None
     return _deliver(table.skeleton, columns, share, leading, cut)
+
+
+def _whole_names_in(blobs: list[_core.Blob], combine: Combine) -> tuple[str, ...]:
+    """Reads them again with their marks, since a value may be whole in one place and a column in another."""
+    token = _unpickling.on_whole.set(_unpickling.Whole)
+    try:
+        return whole_names(combine(Results(blobs).values))
+    finally:
+        _unpickling.on_whole.reset(token)
 
 
 def _values_of(index: int) -> list[Any]:
@@ -92,10 +119,10 @@ def _deliver(
 ) -> Any:
     delivery, (_, padding) = _current.get(), share
     delivery.padding = delivery.padding or padding
-    if leading and cut.reorders:
-        delivery.share = share
+    if leading:
+        delivery.is_joined, delivery.share = True, share if cut.reorders else None
     if columns is None:
         return None
-    for column in columns:
+    for column in columns if padding else ():
         unshare_padding(column, padding)
     return fill(skeleton, iter(columns))

@@ -1,11 +1,13 @@
 """Functions that Shoal's pickles name. They are kept apart so that reading one imports next to nothing."""
 
 import copyreg
+import functools
 import marshal
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
@@ -15,6 +17,31 @@ known_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 
 def identity(value: T) -> T:
     return value
+
+
+class Whole:
+    """What `shoal.whole` returns. Shoal's pickles hold only the value."""
+
+    __slots__ = ("value",)
+    is_in_use: ClassVar[bool] = False  # until then, no result need be searched for one
+
+    def __init__(self, value: Any) -> None:
+        self.value: Any = value.value if type(value) is Whole else value
+        Whole.is_in_use = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Whole, (self.value,)
+
+    def __repr__(self) -> str:
+        return f"shoal.whole({self.value!r})"
+
+
+# Lets a reader learn which values were marked, and says what stands in their place.
+on_whole: ContextVar[Callable[[Any], Any]] = ContextVar("on_whole", default=identity)
+
+
+def unmarked(value: Any) -> Any:
+    return on_whole.get()(value)
 
 
 def code_of(python: str, name: str, code: bytes) -> object:
@@ -39,6 +66,10 @@ def fill_class_once(kind: type, fill_and_state: tuple[Callable[[type, Any], obje
         known_classes[id(kind)] = kind
 
 
+def cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
 def tensor_of_class(kind: Any, bare: object, requires_grad: bool) -> Any:
     """Skips __new__, whose parameters a subclass may have changed."""
     return kind._make_subclass(kind, bare, requires_grad)
@@ -46,6 +77,11 @@ def tensor_of_class(kind: Any, bare: object, requires_grad: bool) -> Any:
 
 def set_attributes(tensor: object, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
+
+
+def set_array_state(array: Any, states: tuple[Any, dict[str, Any]]) -> None:
+    array.__setstate__(states[0])
+    set_attributes(array, states[1])
 
 
 def has_stock_pickling(error: BaseException) -> bool:

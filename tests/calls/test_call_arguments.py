@@ -48,6 +48,13 @@ class Derived(Base):
     def _labelled(self, label, a, b=0):
         return label, a, b
 
+    def oddly(this, a, b=0):
+        pass
+
+    @staticmethod
+    def misleading(self, b=0):
+        pass
+
     partial = functools.partialmethod(_labelled, "partial")
 
 
@@ -72,6 +79,14 @@ def test_any_kind_of_method_takes_positional_and_keyword_arguments(derived, name
         assert derived.one(method)(1, 2).result() == (label, 1, 2)
         assert derived.one(method)(1, b=2).result() == (label, 1, 2)
         assert derived.all(method)(b=2, a=1).result() == [(label, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("oddly", "a"), ("of_class", "a"), ("static", "a"), ("misleading", "self")]
+)
+def test_a_bad_argument_has_its_own_name_whatever_the_first_parameter_is_called(derived, method, name):
+    with pytest.raises(TypeError, match=rf"argument 1 \('{name}'\) of {method}"):
+        derived.one(method)(threading.Lock(), 2)
 
 
 def test_a_base_method_runs_its_override(derived):

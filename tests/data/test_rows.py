@@ -1,6 +1,6 @@
 """Cutting batches by rows and joining results."""
 
-from collections import OrderedDict, UserDict, defaultdict
+from collections import ChainMap, OrderedDict, UserDict, defaultdict
 
 import numpy as np
 import pytest
@@ -47,8 +47,17 @@ def test_each_ranks_metrics_are_kept(mesh):
     }
 
 
-def test_only_lists_and_arrays_are_cut_whatever_the_length_of_the_rest(mesh):
-    rest = {"text": "abcd", "tuple": (1, 2, 3, 4), "range": range(4), "set": {1, 2, 3, 4}, "0d": np.array(4)}
+def test_what_cannot_be_rows_goes_to_every_rank_whatever_its_length(mesh):
+    rest = {
+        "text": "abcd",
+        "bytes": bytearray(4),
+        "set": {1, 2, 3, 4},
+        "0d": np.array(4),
+        "dtype": np.dtype("f4"),
+        "record": Pair(1, 2),
+        "mapping": ChainMap({"lr": 0.5}),
+        "earlier": (PerRank([1, 2, 3, 4]), PerRank("abcd")),
+    }
     pieces = mesh.all(Runner.echo)(rows({"x": [0, 1, 2, 3], **rest})).result()
     assert pieces == [{"x": [rank], **rest} for rank in range(4)]
 
@@ -189,6 +198,49 @@ def test_other_arguments_of_map_are_whole_unless_marked(grid):
 def test_results_that_cannot_be_joined_say_why(mesh, answer, message):
     with pytest.raises(shoal.Error, match=message):
         mesh.map(Runner.apply)([1, 2, 3, 4], answer).result()
+
+
+@pytest.mark.parametrize(
+    ("has", "lacks", "name"),
+    [
+        ({"bonus": [7]}, {}, "bonus"),
+        ({"bonus": np.ones(1)}, {"bonus": None}, "bonus"),
+        ({"extra": {"bonus": [7]}}, {"extra": {}}, "extra.bonus"),
+        ({"extra": Pair([7], 1)}, {"extra": None}, "extra.left"),
+    ],
+)
+def test_a_column_that_one_ranks_rows_lack_is_refused(mesh, has, lacks, name):
+    made = mesh[:2].map(Runner.apply)([1, 2], lambda piece: (has if piece == [2] else lacks) | {"id": piece})
+    for future in made, mesh.map(Runner.echo)(made), mesh.one(Runner.echo)(shoal.after(made)):
+        with pytest.raises(shoal.Error, match=f"'{name}'.*group 0 lacks it, but has rows in 'id'"):
+            future.result()
+
+
+def test_a_list_of_something_else_may_be_empty_on_some_ranks(mesh):
+    joined = mesh.map(Runner.apply)(
+        [1, 2, 3], lambda piece: {"id": piece, "odd": [n for n in piece if n % 2]}
+    )
+    assert joined.result() == {"id": [1, 2, 3], "odd": [1, 3]}
+
+
+def test_a_rank_with_no_rows_may_give_its_metrics_alone(mesh):
+    joined = mesh[:2].map(Runner.apply)(
+        [1], lambda piece: {"n": len(piece)} | ({"id": piece} if piece else {})
+    )
+    assert joined.result() == {"n": (1, 0), "id": [1]}
+
+
+def test_a_tuple_of_metrics_is_kept_per_rank_and_can_be_fed_on(mesh):
+    made = mesh[:2].map(Runner.apply)(rows([1, 2], cost=[1, 9]), lambda piece: (piece, (piece[0], 0.5)))
+    metrics = (PerRank([2, 1]), PerRank([0.5, 0.5]))
+    assert made.result() == ([1, 2], metrics)
+    for batch in made, made.result():
+        assert mesh[:2].all(Runner.echo)(rows(batch)).result() == [([1], metrics), ([2], metrics)]
+
+
+def test_a_masked_array_keeps_its_fill_value(mesh):
+    masked = np.ma.array([1, 2, 3, 4, 5], mask=[0, 1, 0, 0, 1], fill_value=-1)
+    assert mesh.map(Runner.echo)(rows(masked, uneven="pad")).result().filled().tolist() == [1, -1, 3, 4, -1]
 
 
 def test_values_of_different_structure_with_no_rows_are_kept_per_rank(mesh):

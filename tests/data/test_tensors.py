@@ -6,7 +6,8 @@ from data_actors import Runner
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 from torch_batches import Adapter, Step, Tagged
 
-from shoal import PerRank, context, rows
+import shoal
+from shoal import PerRank, context, rows, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|[Ss]parse invariant)")
 
@@ -134,6 +135,27 @@ def test_a_module_and_a_sparse_tensor_arrive(mesh):
     assert mesh.one(Runner.echo)(GRID.to_sparse()).result().to_dense().equal(GRID)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_is_not_cut_or_joined(mesh, layout):
+    sparse, words = GRID.to_sparse(layout=layout), r"'graph'.*sparse tensor.*to_dense\(\).*shoal.whole"
+    with pytest.raises(TypeError, match=words):
+        mesh.map(Runner.echo)({"x": GRID, "graph": sparse})
+    with pytest.raises(shoal.Error, match=words):
+        mesh.map(Runner.apply)(GRID, lambda piece: {"graph": piece.to_sparse(layout=layout)}).result()
+    joined = mesh[:2].map(Runner.echo)({"x": GRID, "graph": whole(sparse)}).result()
+    assert [graph.to_dense().equal(GRID) for graph in joined["graph"]] == [True, True]
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
+def test_a_tensor_that_is_cut_keeps_its_attributes(mesh, kind):
+    tensor = GRID.as_subclass(kind)
+    tensor.unit = "nats"
+    for back in round_trips(mesh, tensor, 5):
+        assert_same(back, tensor)
+        assert back.unit == "nats"
+
+
 def jagged(lengths, layout=torch.jagged):
     parts = [torch.arange(length * 2.0).reshape(length, 2) + 100 * row for row, length in enumerate(lengths)]
     return torch.nested.nested_tensor(parts, layout=layout)
@@ -225,6 +247,17 @@ def test_a_tensordict_may_be_lazy_locked_or_hold_jagged_tensors(mesh):
         assert as_lists(back["tokens"]) == as_lists(tokens)
     for back in round_trips(mesh, lazy_stack(list(episodes(3).unbind(0))), 3):
         assert back["reward"].tolist() == [0, 1, 2]
+
+
+def test_a_lazy_stack_does_not_lose_the_keys_of_some_rows(mesh):
+    stack = lazy_stack([TensorDict(a=GRID), TensorDict(a=GRID, b=GRID)])
+    with pytest.raises(TypeError, match="differ in their keys"):
+        mesh.map(Runner.echo)(stack)
+
+
+def test_a_tensordict_may_hold_a_marked_list(mesh):
+    batch = episodes(2).set_non_tensor("stop", whole(["a", "b"]))
+    assert mesh[:2].all(Runner.apply)(rows(batch), lambda piece: piece["stop"]).result() == [["a", "b"]] * 2
 
 
 def test_non_tensor_entries_outside_a_tensordict(mesh):

@@ -75,6 +75,7 @@ def rows_and_markers(trainer: Mesh[Trainer], sampler: Mesh[Sampler], rollouts: F
     assert_type(sampler.map(Sampler.score)(shoal.rows(rollouts, together=8)), Future[Scores])
     assert_type(shoal.rows(scores), Scores)
     assert_type(shoal.after(scores), Scores)
+    assert_type(shoal.whole([0.5]), list[float])
 
     trainer.all(Trainer.learn)(shoal.rows(scores, "dp"), shoal.each([1, 2, 3, 4]))
     trainer.all(Trainer.learn)(shoal.rows(Scores([1.0]), "dp"))

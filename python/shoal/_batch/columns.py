@@ -1,4 +1,4 @@
-"""A column is a list, or an array with one axis or more. Rows are copied only to their last place."""
+"""A column is a list, an array with an axis, or a table. Rows are copied only to their last place."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import _arrays, _core, _cuda
+from .frames import PANDAS, library_of
 
 if TYPE_CHECKING:
     from .._core import Runs
@@ -16,15 +17,28 @@ if TYPE_CHECKING:
 # Jagged tensors combine only if they share the very same offsets. By their values.
 SharedOffsets = dict[tuple[int, ...], Any]
 
+SCALARS = (str, int, float, type(None), bytes)
+
 
 def is_column(value: Any) -> bool:
-    return isinstance(value, list) or (
-        (_arrays.is_ndarray(value) or _arrays.is_tensor(value)) and value.ndim > 0
-    )
+    if isinstance(value, list):
+        return True
+    if isinstance(value, SCALARS):
+        return False
+    if _arrays.is_ndarray(value):
+        return bool(value.ndim > 0)
+    if _arrays.is_tensor(value):
+        return value.ndim > 0 and not is_sparse(value)
+    return library_of(value) is not None
+
+
+def is_sparse(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return (layout := tensor.layout) is not torch.strided and layout is not torch.jagged
 
 
 def row_count(column: Any) -> int:
-    count: int = column.size(0) if _arrays.is_tensor(column) else len(column)
+    count: int = len(column) if type(column) is list or not _arrays.is_tensor(column) else column.size(0)
     return count
 
 
@@ -35,6 +49,8 @@ def row_type(column: Any) -> str:
     if _arrays.is_ndarray(column):
         dtype = "strings" if column.dtype.kind in "US" else _name_of(column.dtype)
         return f"a NumPy array of {dtype} with rows of shape {column.shape[1:]}"
+    if not _arrays.is_tensor(column) and (library := library_of(column)):
+        return library.row_type(column)
     if _arrays.is_strided_nested(column):
         return f"a nested tensor of {column.dtype}"
     shape = ", ".join(str(size) if isinstance(size, int) else "jagged" for size in column.shape[1:])
@@ -56,6 +72,11 @@ class Column:
         self.pieces = pieces
         self.runs = runs
 
+    @classmethod
+    def of(cls, name: str, value: Any) -> Column:
+        rows = row_count(value)
+        return cls(name, [value], [(0, 0, rows)] if rows else [])
+
     def __len__(self) -> int:
         return sum(count for _, _, count in self.runs)
 
@@ -65,6 +86,8 @@ class Column:
     def dense_spec(self) -> _arrays.Spec | None:
         """What the rows make together, if the core can copy them."""
         first = self.pieces[0]
+        if type(first) is list:
+            return None
         if all(_arrays.is_dense(piece) and piece.dtype == first.dtype for piece in self.pieces):
             return _arrays.spec_of(first).with_rows(len(self))
         return None
@@ -72,6 +95,8 @@ class Column:
     def gather(self, offsets: SharedOffsets) -> Any:
         """The rows as one value, which is a view if they lie together."""
         first = self.pieces[0]
+        if isinstance(first, list):
+            return self._gather_list()
         if _arrays.is_jagged(first):
             return self._gather_jagged(offsets)
         if _arrays.is_strided_nested(first):
@@ -84,17 +109,22 @@ class Column:
             whole = _arrays.empty_on_host(spec)
             _core.gather(_arrays.locate(whole), ([_arrays.locate(piece) for piece in pieces], self.runs))
             return _arrays.placed(spec, whole)
+        if library := library_of(first):
+            return library.gather(self.pieces, self.runs)
         parts = [self.pieces[piece][start : start + count] for piece, start, count in self.runs]
         if len(parts) <= 1:
             return _arrays.as_leaf(parts[0] if parts else first[:0])
-        if isinstance(first, list):
-            return list(itertools.chain.from_iterable(parts))
         if _arrays.is_tensor(first):
             return _arrays.as_leaf(sys.modules["torch"].cat(parts))
         numpy = sys.modules["numpy"]
         if any(hasattr(part, "mask") for part in parts):
-            return numpy.ma.concatenate(parts)
+            fill_value = getattr(first, "fill_value", None)
+            return numpy.ma.array(numpy.ma.concatenate(parts), fill_value=fill_value)
         return numpy.concatenate(parts).view(type(first))
+
+    def _gather_list(self) -> list[Any]:
+        parts: list[list[Any]] = [self.pieces[piece][start : start + n] for piece, start, n in self.runs]
+        return parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
 
     def _gather_jagged(self, shared: SharedOffsets) -> Any:
         parts = [_arrays.jagged_parts(piece) for piece in self.pieces]
@@ -114,5 +144,7 @@ class Column:
 def unshare_padding(column: Any, padding: int) -> None:
     """Padding repeats real rows. Where rows are objects, changing one must not change the other."""
     if isinstance(column, list) or (_arrays.is_ndarray(column) and column.dtype.hasobject):
-        for row in range(len(column) - padding, len(column)):
+        for row in range(-padding, 0):
             column[row] = copy.deepcopy(column[row])
+    elif library_of(column) is PANDAS:
+        PANDAS.change_objects(column, lambda cells: unshare_padding(cells, padding))

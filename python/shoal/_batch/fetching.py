@@ -15,8 +15,8 @@ from typing import Any
 
 from .. import _arrays, _core, _unpickling
 from .columns import Column
-from .structure import Opaque
-from .table import Reordered, Skeleton
+from .joining import Answer
+from .structure import Opaque, Skeleton
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
@@ -30,7 +30,7 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if found is _arrays.from_buffer:
             return functools.partial(_array, self._fetch_all)
-        if found is not _unpickling.identity and found is not Reordered:
+        if not any(found is harmless for harmless in (_unpickling.identity, _unpickling.unmarked, Answer)):
             self._fetch_all()
         return found
 
