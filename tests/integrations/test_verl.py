@@ -50,7 +50,7 @@ def hosts():
 
 @pytest.fixture
 def start_ray(hosts, variables):
-    return lambda machine: hosts.start(machine, cpus=16, **variables)
+    return lambda machine, **options: hosts.start(machine, cpus=16, **options, **variables)
 
 
 @pytest.fixture
@@ -85,8 +85,8 @@ def test_verls_manager_finds_the_engine_and_updates_weights(hosts, start_ray, ru
 
 
 def test_a_ray_actor_drives_a_group_on_two_hosts_and_the_engine_refuses_them(hosts, start_ray, run):
-    start_ray(hosts.login)
-    start_ray(hosts.nodes[0])
+    start_ray(hosts.login, gpus=1)
+    start_ray(hosts.nodes[0], gpus=1, resources={"H20": 1})
     assert "has ends on 2 hosts or containers (login, n1)" in run("verl_hosts.py")
 
 

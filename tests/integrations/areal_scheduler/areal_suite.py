@@ -22,7 +22,7 @@ from shoal.integrations.areal import ShoalScheduler
 
 NAMES = {"experiment_name": "tests", "trial_name": "first"}
 VARIABLES = {"GIVEN": "a,b=c", "PYTEST_CURRENT_TEST": ""}  # roles share imports only if their variables agree
-SPEC = cli_args.SchedulingSpec(cmd="python -m areal.infra.rpc.rpc_server", env_vars=VARIABLES)
+SPEC = cli_args.SchedulingSpec(cmd="python -m areal.infra.rpc.rpc_server", env_vars=VARIABLES, port_count=3)
 QUICK = {"threads": 1, "preload": ["areal_engines"]}
 ALONE = {"rpc_meta": {"broadcast": False}}
 LENGTHS = [3, 12, 5, 9]
@@ -110,6 +110,7 @@ def test_workers_are_processes_with_their_variables_and_seeds(scheduler, actor):
     assert [first["pid"], third["pid"]] == [worker.pid for worker in shoal.find("actor").status()[::2]]
     assert (third["env"]["RANK"], third["env"]["GIVEN"]) == ("2", "a,b=c")
     assert first["seed"] != third["seed"]
+    assert [len(set(worker.worker_ports)) for worker in scheduler.get_workers("actor")] == [3] * 4
 
 
 def test_training_lowers_the_loss(actor):
@@ -214,6 +215,19 @@ def test_gpus_are_dealt_out_and_shared(monkeypatch):
             assert [own["CUDA_VISIBLE_DEVICES"] for own in shoal.find(role).variables()] == ["4,5", "6,7"]
         with pytest.raises(exceptions.WorkerCreationError, match="held by 'wide'"):
             scheduler.create_workers(Job("more", 1, [cli_args.SchedulingSpec(gpu=1)]))
+
+
+def test_a_specs_threads_are_followed_and_its_slurm_settings_refused_under_slurm(cluster, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    scheduler = ShoalScheduler(cluster, wrapper=["sh", "-c", "exec sleep 1000"])
+    job = Job("choosy", 1, [cli_args.SchedulingSpec(cpu=3, exclude="n2")])
+    with monkeypatch.context() as patch:
+        patch.setenv("SLURM_JOB_ID", "1")
+        with pytest.raises(exceptions.WorkerCreationError, match="sets `exclude`"):
+            scheduler.create_workers(job)
+    scheduler.create_workers(job)
+    assert shoal.find("choosy").variables()[0]["MKL_NUM_THREADS"] == "3"
+    scheduler.delete_workers()
 
 
 def test_mistakes_get_areals_errors(cluster, scheduler, actor):

@@ -21,8 +21,12 @@ def run(case):
 
 
 own = DataProto.from_dict({"rows": torch.tensor([1, 2, 3])}, {"text": numpy.array(list("abc"), object)})
+own.meta_info = {"stop": [7, 8, 9]}
 parts = sides.through_shoal(
-    "ROLL", own, lambda part: [rows_of(part), list(part.non_tensor_batch["text"])], DataProto=DataProto
+    "ROLL",
+    own,
+    lambda part: [rows_of(part), list(part.non_tensor_batch["text"]), part.meta_info["stop"]],
+    DataProto=DataProto,
 )
 ray.init()
 cluster = Cluster("cases", Worker, ResourceManager(0, 1), WorkerConfig(name="cases", world_size=4))

@@ -50,8 +50,10 @@ def run(case):
 
 
 own = TrainingInputBatch({"rows": torch.tensor([1, 2, 3])})
-own.metadata = {"step": 1}
-parts = sides.through_shoal("SkyRL", own, lambda part: [part["rows"].tolist(), part.metadata])
+own.metadata = {"step": 1, "uids": ["a", "b", "c"]}
+parts = sides.through_shoal(
+    "SkyRL", own, lambda part: [part["rows"].tolist(), part.batch_size, part.metadata]
+)
 ray.init()
 workers = [Worker.remote() for _ in range(4)]
 sides.report("SkyRL", workers, run, AssertionError, parts=parts)

@@ -19,10 +19,11 @@ HERE = Path(__file__).parent
 SOURCES = {"NeMo-RL": "SHOAL_NEMO_RL_SOURCE", "ROLL": "SHOAL_ROLL_SOURCE"}
 
 WITH_TEXT = [[[1, 2], ["a", "b"]], [[3], ["c"]], [[1, 2, 3], ["a", "b", "c"]]]
+STOP = [7, 8, 9]
 OWN_BATCHES = {
     "NeMo-RL": WITH_TEXT,
-    "ROLL": WITH_TEXT,
-    "SkyRL": [[[1, 2], None], [[3], None], [[1, 2, 3], None]],
+    "ROLL": [[*part, stop] for part, stop in zip(WITH_TEXT, [STOP, STOP, [STOP, STOP]], strict=True)],
+    "SkyRL": [[ids, len(ids), {"step": 1, "uids": ["a", "b", "c"]}] for ids, _ in WITH_TEXT],
 }
 
 every_case = pytest.mark.parametrize(

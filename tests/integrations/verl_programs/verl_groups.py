@@ -136,6 +136,13 @@ def colocation_cases(kind, colocated, fused):
         yield f"handles, in {name} group", part.critic_one_to_all(1)
 
 
+def check_meta_info_is_not_cut(mesh):
+    given = proto(3, stop=[7, 8, 9], betas=(0.9, 0.99))
+    _, back = mesh.map("unregistered")(given).result()
+    assert plain(back)[:3] == plain(given)[:3]
+    assert back.meta_info == {key: (value,) * 3 for key, value in given.meta_info.items()}
+
+
 def check_shoal_alone(kind, group):
     import shoal
 
@@ -145,6 +152,13 @@ def check_shoal_alone(kind, group):
     assert "cannot be detached" in raised(shoal.Error, on_pool, kind, 1, model, detached=True)
     assert "sets RANK itself" in raised(ValueError, on_pool, kind, 1, model, worker_env={"RANK": "1"})
     assert "as many processes" in raised(ValueError, kind, RayResourcePool([2, 1]), model)
+    assert "master_port_range" in raised(shoal.Error, on_pool, kind, 1, model, master_port_range=[9000, 9100])
+    assert "after ray.init()" in raised(
+        shoal.Error, kind, RayResourcePool([1], accelerator_type="H20"), model
+    )
+    restarting = RayClassWithInitArgs(ray.remote(max_restarts=2)(Model), 1)
+    assert "{'max_restarts': 2}" in raised(shoal.Error, on_pool, kind, 1, restarting)
+    check_meta_info_is_not_cut(group.mesh)
     assert "cannot cut a int" in raised(TypeError, group.pairs, 1)
     assert "no method 'typo'" in raised(AttributeError, getattr, group.workers[0], "typo")
     assert "Use RayWorkerGroup" in raised(shoal.Error, getattr, group.workers[0], "__ray_call__")

@@ -19,6 +19,10 @@ class Driver:
         assert (
             group.execute_all_sync("get_master_addr_port") == [(group.master_address, group.master_port)] * 2
         )
+        role.update_options({"num_cpus": 2})
+        special = ShoalWorkerGroup(RayResourcePool([1], accelerator_type="H20"), role)
+        assert [worker.host for worker in special.mesh.status()] == ["n1"]
+        assert special.mesh.variables()[0]["OMP_NUM_THREADS"] == "2"
         metadata = ray.get(group.execute_checkpoint_engine(["prepare"] * 2))
         try:
             ShoalCheckpointEngine.build_topology(1, 1, metadata)

@@ -27,10 +27,13 @@ NODE = "shoal"  # an RTensor's address, where AReaL's own have a host and port
 class Engines:
     """A worker's engines, or else the server that its scheduling spec names."""
 
-    def __init__(self, config: Any, command: str | None) -> None:
+    def __init__(self, config: Any, command: str | None, port_count: int) -> None:
         self._engines: dict[str, Any] = {}
         self._server: subprocess.Popen[bytes] | None = None
         self._ip, self._ports = _own_address(), ["0", os.environ["MASTER_PORT"]]
+        if port_count > len(self._ports):
+            taken = set(map(int, self._ports))
+            self._ports += map(str, network.find_free_ports(port_count - len(taken), exclude_ports=taken))
         rtensor.set_backend(rtensor.HttpRTensorBackend())  # not Ray's, even if an engine starts Ray
         if command and ENGINE_SERVER not in command:
             self._serve(command, config)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from areal.api import Job, Scheduler, Worker
+from areal.api.cli_args import SchedulingSpec
 from areal.infra.rpc import rtensor
 from areal.infra.scheduler import exceptions
 from areal.infra.utils.launcher import BASE_ENVIRONS
@@ -19,6 +21,10 @@ import shoal
 
 from ._engines import ENGINE_SERVER, Engines
 from ._tensors import results
+
+_DEFAULTS = SchedulingSpec()
+_THREADS = "OMP_NUM_THREADS"  # which the other pools follow
+_SLURM_SETTINGS = ("image", "mount", "srun_additional_args", "additional_bash_cmds", "nodelist", "exclude")
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,8 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             if len(gpus := {spec.gpu for spec in specs}) > 1:
                 problem = f"its replicas ask for different numbers of GPUs, {sorted(gpus)}"
                 raise exceptions.WorkerCreationError(job.role, problem, "Give them all the same.")
-            commands = [spec.cmd for spec in specs]
-            return self._spawn(job.role, [spec.env_vars for spec in specs], commands, gpus=gpus.pop())
+            _refuse_slurm_settings(job.role, specs)
+            return self._spawn(job.role, list(map(self._variables_of, specs)), specs, gpus=gpus.pop())
         if strategy.type != "colocation":
             raise ValueError(f"a scheduling strategy is 'separation' or 'colocation', not {strategy.type!r}")
         target = self._role(strategy.target)
@@ -88,7 +94,7 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             advice = "Agent workflows, which need the proxy, run only on AReaL's local and SLURM schedulers."
             raise exceptions.WorkerCreationError(role, f"Shoal's scheduler cannot fork {command}", advice)
         target = self._role(target_role)
-        return self._spawn(role, target.variables, [None] * len(target.ids), beside=target.mesh)
+        return self._spawn(role, target.variables, [_DEFAULTS] * len(target.ids), beside=target.mesh)
 
     def get_workers(self, role: str, timeout: float | None = None) -> list[Worker]:
         found = self._role(role)
@@ -142,8 +148,13 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
                 raise TimeoutError(f"no result after {timeout:g} s. `shoal doctor` shows where the call is.")
             return results.keep(worker, call.result())
 
+    def _variables_of(self, spec: Any) -> dict[str, str]:
+        """AReaL's default for `cpu` takes no account of the host, so there Shoal's own share stands."""
+        is_settled = spec.cpu in (0, _DEFAULTS.cpu) or "threads" in self._options or _THREADS in os.environ
+        return {**({} if is_settled else {_THREADS: str(spec.cpu)}), **spec.env_vars}
+
     def _spawn(
-        self, role: str, variables: list[dict[str, str]], commands: list[str | None], **placement: Any
+        self, role: str, variables: list[dict[str, str]], specs: list[Any], **placement: Any
     ) -> list[str]:
         self._refuse_twice(role)
         offload = get_tms_env_vars() if self.exp_config and self.exp_config.enable_offload else {}
@@ -151,8 +162,9 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         options = {**self._options, **placement, "name": role, "env": shoal.each(env)}
         if "beside" in placement:  # which settles the hosts
             options = {key: value for key, value in options.items() if key not in ("hosts", "ray")}
+        commands, ports = shoal.each([s.cmd for s in specs]), shoal.each([s.port_count for s in specs])
         try:
-            mesh = self._cluster.spawn(Engines, len(env), **options)(self.exp_config, shoal.each(commands))
+            mesh = self._cluster.spawn(Engines, len(env), **options)(self.exp_config, commands, ports)
         except shoal.Error as error:
             raise exceptions.WorkerCreationError(role, _reason(error)) from error
         ids = [f"{role}/{rank}" for rank in range(len(mesh))]
@@ -173,6 +185,17 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         if role is None or worker_id not in role.ids:
             raise exceptions.WorkerNotFoundError(worker_id)
         return role.mesh[role.ids.index(worker_id)]
+
+
+def _refuse_slurm_settings(role: str, specs: list[Any]) -> None:
+    """Outside SLURM they mean nothing to AReaL either."""
+    for name in _SLURM_SETTINGS if "SLURM_JOB_ID" in os.environ else ():
+        if any(getattr(spec, name) and getattr(spec, name) != getattr(_DEFAULTS, name) for spec in specs):
+            problem = f"its scheduling spec sets `{name}`, which only AReaL's SLURM scheduler can follow"
+            advice = (
+                "Leave it out. Choose nodes when you allocate, and give options to shoal.start(srun=...)."
+            )
+            raise exceptions.WorkerCreationError(role, problem, advice)
 
 
 def _timeout_from(kwargs: dict[str, Any]) -> float | None:

@@ -17,15 +17,23 @@ from verl.single_controller.ray.base import RayWorkerGroup
 import shoal
 
 from ._actor import holder_of, method_of, outgoing
+from ._batches import register_data_proto
 from ._refs import Call, Ref, extend_ray_get
 
 # The meshes that hold each resource pool's hosts and GPUs.
 _tenants: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
 
+# verl replaces these with its own on Ray too.
+_REPLACED_OPTIONS = {"name", "runtime_env"}
+_TOKEN_AMOUNT = 1e-4  # of a resource that only picks the hosts, as verl asks for
+
+register_data_proto()
+
 
 @functools.cache
-def _own_cluster() -> shoal.Cluster:
-    return shoal.start()
+def _own_cluster() -> tuple[shoal.Cluster, bool]:
+    """And whether it is on Ray, to which it has then connected."""
+    return shoal.start(), ray.is_initialized()
 
 
 class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
@@ -37,6 +45,7 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     """
 
     mesh: shoal.Mesh[Any]
+    _master_port: str | None
 
     def __init__(
         self,
@@ -94,17 +103,22 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
             raise ValueError("the group asks for GPUs, and its resource pool has none")
         if len(set(resource_pool.store)) != 1:
             raise ValueError(f"a pool needs as many processes on each host, not {resource_pool.store}")
+        if self._ray_master_port_range and self._master_port is None:
+            raise shoal.Error("Shoal cannot keep to master_port_range. Give master_addr and master_port.")
         self.resource_pool = resource_pool
         tenants = _tenants.setdefault(resource_pool, [])
         neighbour = next(filter(_is_alive, tenants), None)
         options = {
-            **({"beside": neighbour} if neighbour else {"hosts": len(resource_pool.store)}),
+            **({"beside": neighbour} if neighbour else self._placement(resource_pool)),
             "gpus": int(self.use_gpu),
+            **_actor_options(ray_cls_with_init, self.use_gpu),
             **self._spawn_options,
             "env": self._variables({**self._spawn_options.get("env", {}), **(worker_env or {})}),
         }
         cls = getattr(ray_cls_with_init.cls, "__ray_actor_class__", ray_cls_with_init.cls)
-        spawn = (self._cluster or _own_cluster()).spawn(holder_of(cls), resource_pool.world_size, **options)
+        spawn = (self._cluster or _own_cluster()[0]).spawn(
+            holder_of(cls), resource_pool.world_size, **options
+        )
         mesh = spawn(cls, ray_cls_with_init.args, ray_cls_with_init.kwargs)
         if self.use_gpu == resource_pool.use_gpu:
             tenants.append(mesh)
@@ -112,6 +126,19 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         self._master_addr, self._master_port = first["MASTER_ADDR"], first["MASTER_PORT"]
         self._worker_names = [f"{mesh.name}[{rank}]" for rank in range(len(mesh))]
         self._init_with_detached_workers(None, [Handle(mesh, rank) for rank in range(len(mesh))])
+
+    def _placement(self, pool: Any) -> dict[str, Any]:
+        placement: dict[str, Any] = {"hosts": len(pool.store)}
+        if not pool.use_gpu or pool.accelerator_type is None:
+            return placement
+        # Other engines would pass over what is asked of Ray, and a given cluster's engine is not known here.
+        if self._cluster or "ray" in self._spawn_options or not _own_cluster()[1]:
+            raise shoal.Error(
+                f"accelerator_type={pool.accelerator_type!r} needs the group's own cluster, started after "
+                "ray.init(), and no other options for Ray. Otherwise leave it out, and ask for the resource "
+                "in spawn_options={'ray': {'resources': ...}}."
+            )
+        return placement | {"ray": {"resources": {pool.accelerator_type: _TOKEN_AMOUNT}}}
 
     def _init_with_subresource_pool(self, *args: Any, **kwargs: Any) -> None:
         raise shoal.Error(
@@ -166,6 +193,20 @@ class Handle:
 
     def __deepcopy__(self, memo: object) -> Handle:
         return self
+
+
+def _actor_options(role: Any, use_gpu: bool) -> dict[str, Any]:
+    """Ray's options for a role's actors, as those of `spawn`."""
+    given = {**getattr(role.cls, "_default_options", {}), **role._options, **role._additional_resource}
+    replaced = _REPLACED_OPTIONS | ({"num_gpus"} if use_gpu else set())
+    asked = {name: value for name, value in given.items() if value and name not in replaced}
+    cpus = asked.pop("num_cpus", None)
+    if asked:
+        raise shoal.Error(
+            f"Shoal's workers cannot follow Ray's actor options {asked}. Leave them out; "
+            "spawn_options= takes Shoal's own, such as resources in {'ray': {'resources': ...}}."
+        )
+    return {"threads": max(1, int(cpus))} if cpus else {}
 
 
 def _is_alive(mesh: shoal.Mesh[Any]) -> bool:
