@@ -83,8 +83,8 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _unpickling.bare_exception, (type(value), value.args, vars(value))
         elif isinstance(value, dict):
             if type(value).__reduce__ in _STATELESS_REDUCERS and getattr(value, "__dict__", None):
-                make, arguments, *rest = value.__reduce__()
-                return make, arguments, vars(value), *rest[1:]
+                reduction: Any = value.__reduce__()
+                return *reduction[:2], vars(value), *reduction[3:]
         elif isinstance(value, ModuleType) and value.__name__ != "__main__":
             return self._reduce_name(value, value.__name__, "")
         elif isinstance(value, _OTHER_NAMED):
