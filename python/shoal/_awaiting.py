@@ -40,6 +40,9 @@ async def ready(call: _core.Call) -> None:
     try:
         own.watcher.watch(call, token)
         await own.waiting[token]
+    except asyncio.CancelledError:  # which is how asyncio times out
+        call.abandon()
+        raise
     finally:
         del own.waiting[token]
 

@@ -61,6 +61,12 @@ class Sender:
         began = time.monotonic_ns()
         return self.route.submit(*self.pack(args, kwargs, leading), time.monotonic_ns() - began)
 
+    def send_chore(self, *args: Any) -> _core.Call:
+        """A call of Shoal's own, which nobody reads and the program can end without."""
+        call = self.send(args, {})
+        call.abandon(forgive=True)
+        return call
+
     def _describe_argument(self, key: int | str) -> str:
         if isinstance(key, str):
             return f"argument {key!r} of {self._method}()"

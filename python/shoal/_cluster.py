@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
-from . import _calls, _termination, _timeouts
+from . import _calls, _core, _ending, _signals, _termination, _timeouts
 from ._actor_class import ActorClass
 from ._engines import choice
 from ._engines.agent import OwnAgent
 from ._engines.fleet import Fleet
-from ._errors import Terminated
+from ._errors import Error, Terminated
 from ._keeper import Keeper
 from ._layout import Shape
 from ._mesh import Mesh, checked_seconds
@@ -45,7 +45,8 @@ def start(
     Args:
         engine: Whose machines to use. By default Ray's or SLURM's where there are any, and else this one.
         name: For `shoal ps`, `shoal doctor` and the rest. By default the run's id.
-        stall_after: Seconds without progress before the doctor's report is printed. Nothing is stopped.
+        stall_after: Seconds without progress before the doctor's report is printed, and before a stop gives
+            up waiting for calls.
         grace: Seconds that the run has to end after SIGTERM, and that an actor's `__shoal_shutdown__` has.
         summary: Print where the time went, by role and method, when the run ends.
         srun: More options for SLURM's `srun`, such as a container's.
@@ -61,15 +62,20 @@ def start(
     patience = _checked_silence(lost_after), checked_seconds("join_timeout", join_timeout)
     grace, host = checked_seconds("grace", grace), socket.gethostname()
 
-    folder = RunFolder(checked_name(name), host, stall_after)
-    agent = OwnAgent(folder, host, stall_after, grace)
-    fleet = Fleet(folder, host, agent, *patience)
     with contextlib.ExitStack() as undo:
-        undo.callback(fleet.close)
-        undo.callback(agent.close)
-        keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)))
+        with _signals.held():
+            folder = RunFolder(checked_name(name), host, stall_after)
+            agent = OwnAgent(folder, host, stall_after, grace)
+            fleet = Fleet(folder, host, agent, *patience)
+            undo.callback(fleet.close)
+            undo.callback(agent.close)
+        keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)), stall_after)
+        with _signals.held():
+            undo.pop_all()
+            cluster = Cluster(folder, keeper, grace, summary)
+            undo.callback(cluster.stop, wait=False)  # nobody would have a handle on it
         undo.pop_all()
-    return Cluster(folder, keeper, grace, summary)
+    return cluster
 
 
 def _checked_silence(lost_after: float) -> float:
@@ -132,23 +138,49 @@ class Cluster:
         mistakes = ("all", "one", "map", "stream", "slice", "ready")
         return _calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
 
-    def stop(self) -> None:
-        """Ends every process of the run. Queued calls get three seconds, and then shutdown hooks run."""
-        self._stop(sys.exception())
+    def stop(self, *, wait: bool | None = None) -> None:
+        """Waits for the calls already made, runs shutdown hooks, and ends every process of the run.
+
+        Raises `shoal.Error` if those calls stall, or if a call has failed and nobody can read its error.
+
+        Args:
+            wait: By default it waits unless an exception is being handled. Otherwise calls get three seconds.
+        """
+        self._stop(sys.exception(), wait=_ending.should_wait(wait))
 
     def _stop_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
-        with contextlib.suppress(Terminated):  # the exit is under way
-            self._stop(None if uncaught is self._earlier_error else uncaught)
+        error = None if uncaught is self._earlier_error else uncaught
+        try:
+            self._stop(error, wait=error is None and not _core.got_sigterm(), is_exiting=True)
+        except (Error, KeyboardInterrupt, SystemExit) as failure:
+            _ending.fail_at_exit(failure)
 
-    def _stop(self, error: BaseException | None) -> None:
+    def _stop(self, error: BaseException | None, *, wait: bool, is_exiting: bool = False) -> None:
         if os.getpid() != self._owner:  # a fork's exit is not the run's end
             return
-        is_first = not self._keeper.closed
         try:
-            if is_first:
+            if wait:
+                self._keeper.wait_for_calls()
+        except BaseException as cause:
+            error = cause
+            raise
+        finally:
+            is_first = not self._keeper.closed
+            with contextlib.suppress(*[Terminated] * is_exiting):  # the exit is under way
+                self._close(error)
+        if is_first and not _ending.is_failure(error):
+            try:
+                _ending.refuse_unread(self._keeper.unread_errors(), is_exiting=is_exiting)
+            except Error as unread:
+                self._folder.note_error(unread)
+                raise
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            if not self._keeper.closed:
                 _timeouts.elaborate_all()
-                if error is not None and (type(error) is not SystemExit or error.code):
+                if error is not None and _ending.is_failure(error):
                     self._folder.note_error(error)
         finally:
             # A stop is already what SIGTERM asks for, and its hooks must have their time.

@@ -49,7 +49,10 @@ class Future(Generic[T_co]):
         return self._call.wait(0)
 
     def cancel(self) -> bool:
-        """Cancels the call on all its ranks, if none has started it. Returns whether it is now cancelled."""
+        """Cancels the call on all its ranks, if none has started it. Returns whether it is now cancelled.
+
+        Either way, a stop will not wait for it, and its error will not fail the program.
+        """
         return self._call.cancel()
 
     def __await__(self) -> Generator[Any, None, T_co]:
@@ -140,6 +143,8 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
             first = next(iter(waiting.values()))._call
             tokens = watcher.take_ready(None if deadline is None else deadline - time.monotonic(), first)
             if not tokens and (explanation := first.explain()):
+                for future in waiting.values():
+                    future._call.abandon()
                 missing = f"{len(waiting)} of {total} futures"
                 raise timeout_of(first, f"{missing} not done after {timeout:g} s. The first: {explanation}")
             for token in tokens:
@@ -154,6 +159,7 @@ def _error_of(call: _core.Call, timeout: float | None = None) -> Exception | Non
 
         return exception_for(failure)
     if timeout is not None and (explanation := call.explain()):
+        call.abandon()
         return timeout_of(call, f"no result after {timeout:g} s: {explanation}")
     if timeout and call.results_elsewhere():
         return WaitTimeout(f"no result after {timeout:g} s: it is still on its way from another host")

@@ -6,10 +6,10 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from . import _calls, _core
+from . import _calls, _core, _ending, _signals
 from ._actor_class import ActorClass
 from ._engines.agent import OwnAgent
 from ._engines.engine import Engine
@@ -18,6 +18,7 @@ from ._errors import Error
 from ._future import Future
 from ._lives import Life, Tenancy
 from ._mesh import Mesh
+from ._open_channels import OpenChannel, OpenChannels, fed_by
 from ._roles.blueprint import Blueprint, RunSettings
 from ._roles.placement import Ledger
 from ._roles.role import Role, refuse_masks
@@ -25,12 +26,12 @@ from ._run_folder import RunFolder
 from ._runtime import Runtime
 from ._worker import state
 
-if TYPE_CHECKING:
-    from .weights import Channel
-
 
 class Keeper:
-    def __init__(self, folder: RunFolder, agent: OwnAgent, engine: Engine) -> None:
+    """Each change happens wholly or not at all, whenever Ctrl-C comes."""
+
+    def __init__(self, folder: RunFolder, agent: OwnAgent, engine: Engine, stall_after: float | None) -> None:
+        self._stall_after = stall_after
         self._folder = folder
         self._agent = agent
         self._driver = agent.driver
@@ -43,8 +44,8 @@ class Keeper:
         self._named: dict[str, tuple[Life, Tenancy]] = {}
         self._ledger = Ledger()
         self._guests = itertools.count(1)
+        self._channels = OpenChannels(self._driver)
         self.closed = False
-        self.followers: dict[str, Channel] = {}  # the open channels that were connected here
 
     def spawn(
         self, actor: ActorClass, role: Role, arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -59,10 +60,13 @@ class Keeper:
             tenancy = Tenancy(
                 unborn, _calls.Sender(unborn, "__init__").pack(args, {**kwargs, state.ARRIVAL: about})
             )
-            self._vacate(name)
-            life = self._start(role, tenancy) if role.inside is None else self._move_in(role.inside, tenancy)
-            self._named[name] = life, tenancy
-            self._folder.add_mesh(name, role.shape, guest, life.blueprint.mesh if guest else None)
+            with _signals.held():
+                self._vacate(name)
+                life = (
+                    self._start(role, tenancy) if role.inside is None else self._move_in(role.inside, tenancy)
+                )
+                self._named[name] = life, tenancy
+                self._folder.add_mesh(name, role.shape, guest, life.blueprint.mesh if guest else None)
             return tenancy.mesh
 
     def restart(self, mesh: Mesh[Any], only_dead: bool) -> None:
@@ -78,42 +82,31 @@ class Keeper:
                 return
             life.seating.leave_lost_hosts(ranks)
             life.seating.check_reach()
-            life.blueprint.seat(life.seating.seats)
-            old = [life.workers[rank] for rank in ranks]
-            holders, reason = self._ledger.wait_for(life.blueprint.seats, life.holder)
-            life.processes[:] = [worker for worker in life.processes if worker in present]
-            # Every old one first, or a new rank could meet the old rank 0's store.
-            gone = {*old, *holders} | (set(life.processes) - set(life.workers))
-            extras = {rank: self._left_to_come(life, rank) for rank in ranks}
-            new = self._driver.respawn(
-                old,
-                life.blueprint.launches(ranks, extras),
-                sorted(gone),
-                reason or "for the workers it replaces to end",
-            )
-            try:
-                life.construct(ranks, new)
-            except BaseException:
-                self._driver.stop(new)
-                raise
-            self._ledger.record(life.blueprint.seats, life.holder)
-            origins = [life.origins[rank] for rank in ranks]
-            channels = [channel for channel in list(self.followers.values()) if channel._feeds(origins)]
-            for channel in channels:
-                channel._note_restart(origins)
-            for channel in channels:
-                channel._catch_up(origins)
+            with _signals.held():
+                restarted = {life.origins[rank] for rank in ranks}
+                channels = self._channels.feeding(restarted)
+                self._replace(life, ranks, present, channels)
+                # Another thread or process may have closed one meanwhile, or pushed one for the first time.
+                self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
 
-    def stop(self, mesh: Mesh[Any]) -> None:
+    def stop(self, mesh: Mesh[Any], wait: bool | None) -> None:
         if (life := self._lives.get(mesh._workers[0])) is None:
             return
-        if not mesh._guest:
-            self._end(life)
-            return
-        with self._changing():
-            leavings = self._move_out(life, mesh._guest)
-        for leaving in leavings:
-            leaving.wait(None)
+        try:
+            if _ending.should_wait(wait):
+                workers, stopping = [*life.processes, *life.workers], f"mesh '{mesh.name}'"
+                _ending.wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
+        finally:
+            if mesh._guest:
+                self._dismiss(life, mesh._guest)
+            else:
+                self._end(life)
+
+    def wait_for_calls(self) -> None:
+        _ending.wait_for_calls(self._driver, self._driver.workers(), 0, "the run", self._stall_after)
+
+    def unread_errors(self) -> list[tuple[str, _core.Failure | None]]:
+        return self._driver.unread_errors()
 
     def constructions_of(self, mesh: Mesh[Any]) -> list[Future[Any]]:
         life = self._lives.get(mesh._workers[0])
@@ -128,21 +121,18 @@ class Keeper:
 
     def close(self, then: Callable[[], None]) -> None:
         """Only the first call does anything, and ends with `then` even if it is interrupted."""
-        with self._lock:
+        with self._lock, contextlib.ExitStack() as ending, _signals.held():
             if self.closed:
                 return
             self.closed = True
-            try:
-                self._driver.stop(self._driver.workers(), self.engine.fleet.patience_at_end)
-            finally:
-                with contextlib.ExitStack() as ending:
-                    ending.callback(then)
-                    ending.callback(self.engine.close)
-                    for life in set(self._lives.values()):
-                        ending.callback(self._forget, life)
-                    ending.callback(self.engine.fleet.close)
-                    ending.callback(self.runtime.leave)
-                    self._agent.close()
+            ending.callback(then)
+            ending.callback(self.engine.close)
+            for life in set(self._lives.values()):
+                ending.callback(self._forget, life)
+            ending.callback(self.engine.fleet.close)
+            ending.callback(self.runtime.leave)
+            ending.callback(self._agent.close)
+            self._stop_workers(self._driver.workers(), self.engine.fleet.patience_at_end)
 
     def _changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
@@ -170,15 +160,18 @@ class Keeper:
             and namesake[0].seating.company.releases
         ):
             self._end(namesake[0])  # the engine cannot grant what it still holds
-        seating = Seating(self.engine, self._ledger, name, role, beside)
-        seats = seating.seats
+        seating = None
         try:
-            if any(seat.gpus for seat in seats):
-                refuse_masks(role)
-            seating.check_reach()
+            with _signals.interruptible():  # the engine may queue
+                seating = Seating(self.engine, self._ledger, name, role, beside)
+                seats = seating.seats
+                if any(seat.gpus for seat in seats):
+                    refuse_masks(role)
+                seating.check_reach()
             life = Life(Blueprint(self._settings, name, role, seats), seating, tenancy)
         except BaseException:
-            seating.release()
+            if seating:
+                seating.release()
             raise
         try:
             launches = life.blueprint.launches(range(role.size), {})
@@ -193,6 +186,42 @@ class Keeper:
         self._lives.update(dict.fromkeys(life.origins, life))
         return life
 
+    def _replace(
+        self, life: Life, ranks: list[int], present: set[int], channels: dict[str, OpenChannel]
+    ) -> None:
+        life.blueprint.seat(life.seating.seats)
+        old = [life.workers[rank] for rank in ranks]
+        holders, reason = self._ledger.wait_for(life.blueprint.seats, life.holder)
+        life.processes[:] = [worker for worker in life.processes if worker in present]
+        # Every old one first, or a new rank could meet the old rank 0's store.
+        gone = {*old, *holders} | (set(life.processes) - set(life.workers))
+        launches = life.blueprint.launches(ranks, _left_to_come(life, ranks, channels))
+        new = self._driver.respawn(
+            old, launches, sorted(gone), reason or "for the workers it replaces to end"
+        )
+        try:
+            life.construct(ranks, new)
+        except BaseException:
+            self._stop_workers(new)
+            raise
+        self._ledger.record(life.blueprint.seats, life.holder)
+
+    def _catch_up(self, restarted: set[int], channels: Collection[OpenChannel]) -> None:
+        if not channels:
+            return
+        present = set(self._driver.workers())
+        living = {
+            (origin, guest)
+            for life in set(self._lives.values())
+            for origin, worker in zip(life.origins, life.workers, strict=True)
+            for guest in life.tenancies
+            if worker in present and not life.is_over()
+        }
+        for channel in channels:
+            channel._note_restart(restarted & fed_by(channel))
+        for channel in channels:
+            channel._catch_up(restarted & fed_by(channel), living)
+
     def _move_in(self, host: Mesh[Any], tenancy: Tenancy) -> Life:
         life, name = self._life_of(host, "have another inside it"), tenancy.mesh.name
         if list(host._workers) != life.origins:
@@ -203,6 +232,12 @@ class Keeper:
         self._driver.publish(name, life.origins, self.runtime.dump(tenancy.mesh))
         return life
 
+    def _dismiss(self, life: Life, guest: int) -> None:
+        with self._changing(), _signals.held():
+            leavings = self._move_out(life, guest)
+        for leaving in leavings:
+            leaving.wait(None)
+
     def _move_out(self, life: Life, guest: int) -> list[_core.Call]:
         if (tenancy := life.tenancies.pop(guest, None)) is None:
             return []
@@ -210,9 +245,9 @@ class Keeper:
         if self._named.get(mesh.name) == (life, tenancy):
             del self._named[mesh.name]
             self._driver.withdraw(mesh.name)
-        self._drop_followers(lambda channel: channel._touches(guest))
+        self._channels.note_stop(life.origins, guest)
         # One by one, since some may be dead.
-        return [_calls.Sender(mesh[rank], state.DISMISSAL).send((), {}) for rank in range(len(mesh))]
+        return [_calls.Sender(mesh[rank], state.DISMISSAL).send_chore() for rank in range(len(mesh))]
 
     def _vacate(self, name: str) -> None:
         """A guest whose constructor failed gives up its name, as a mesh does."""
@@ -220,41 +255,31 @@ class Keeper:
         if life and tenancy and tenancy.mesh._guest and tenancy.has_failed(any):
             self._move_out(life, tenancy.mesh._guest)
 
-    def _left_to_come(self, life: Life, rank: int) -> dict[str, Any]:
-        """A restarted worker's guests, and the channels that must push to it before it serves."""
-        feeding = [
-            (key, channel._target._guest)
-            for key, channel in list(self.followers.items())
-            if channel._feeds([life.origins[rank]])
-        ]
-        return {"channels": feeding, "guests": list(life.tenancies)}
-
     def _end(self, life: Life) -> None:
         self._driver.workers()  # refuses in a fork, before anything has changed
-        with self._lock:
-            life.tenancies.clear()
-        self._driver.stop([*life.processes, *life.workers])
-        with self._lock:
-            self._forget(life)
+        with _signals.held():
+            with self._lock:
+                life.tenancies.clear()
+            try:
+                self._stop_workers([*life.processes, *life.workers])
+            finally:
+                with self._lock:
+                    self._forget(life)
+
+    def _stop_workers(self, workers: list[int], timeout: float | None = None) -> None:
+        self._driver.stop(workers)
+        with _signals.interruptible():
+            self._driver.wait_until_gone(workers, timeout)
 
     def _forget(self, life: Life) -> None:
         life.tenancies.clear()
         life.blueprint.release()
         life.seating.release()
-        self._drop_followers(lambda channel: channel._leads_to(life.origins))
-        for key, channel in list(self.followers.items()):
-            # It stays a follower, so that a restarted target still knows that it lacks weights.
-            if not self.closed and channel._leads_from(life.origins):
-                channel._free_ends(key)
+        if not self.closed:
+            self._channels.note_stop(life.origins, 0)
         for origin in life.origins:
             self._lives.pop(origin, None)
         self._named = {name: named for name, named in self._named.items() if named[0] is not life}
-
-    def _drop_followers(self, is_over: Callable[[Channel], bool]) -> None:
-        for key in [key for key, channel in self.followers.items() if is_over(channel)]:
-            channel = self.followers.pop(key)
-            if not self.closed:
-                channel._free_ends(key)  # or the other side would hold its rings for good
 
     def _free_name(self, stem: str) -> str:
         """A mesh that has lost a rank keeps its name here, since it may yet be restarted."""
@@ -264,3 +289,17 @@ class Keeper:
 
     def _is_vacant(self, name: str) -> bool:
         return self._named[name][0].is_over() and not self._driver.is_taken(name)
+
+
+def _left_to_come(
+    life: Life, ranks: list[int], channels: dict[str, OpenChannel]
+) -> dict[int, dict[str, Any]]:
+    """Each restarted worker's guests, and the channels that must push to it before it serves."""
+    feeding = [(name, channel._target._guest, fed_by(channel)) for name, channel in channels.items()]
+    return {
+        rank: {
+            "channels": [(name, guest) for name, guest, fed in feeding if life.origins[rank] in fed],
+            "guests": list(life.tenancies),
+        }
+        for rank in ranks
+    }

@@ -29,6 +29,8 @@ class Tenancy:
         kind = _core.CallKind.guest_constructor if self.mesh._guest else _core.CallKind.constructor
         route = _calls.Sender(self.mesh._like(self.mesh.shape, workers, None), "__init__", kind).route
         call = route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs, 0)
+        if self.mesh._guest:
+            call.abandon(forgive=True)  # each call to it raises that error anew
         self.constructions |= dict.fromkeys(ranks, Future(call, list))
 
 

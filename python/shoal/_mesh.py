@@ -208,15 +208,18 @@ class Mesh(Generic[T_co]):
         """
         self._keeper("restart").restart(self, only_dead)
 
-    def stop(self) -> None:
-        """Ends the workers and waits until they are gone. Queued calls get three seconds, then hooks run.
+    def stop(self, *, wait: bool | None = None) -> None:
+        """Waits for the calls already made to this mesh, runs shutdown hooks, and ends the workers.
 
         Of a mesh `inside` another, it removes only the actors, once the driver's earlier calls there have
         started. Its async calls and streams that are still open then fail.
+
+        Args:
+            wait: As for `Cluster.stop`.
         """
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
-        self._keeper("stop").stop(self)
+        self._keeper("stop").stop(self, wait)
 
     def __repr__(self) -> str:
         part = f", {len(self)} of its {self._whole} ranks" if len(self) < self._whole else ""

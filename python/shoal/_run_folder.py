@@ -19,6 +19,7 @@ AGENT_SOCKET = "agent.socket"
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 _KEPT_MESHES = 4096
+_GOOD_ENDINGS = ("ended", "was ended by its driver", "was stopped by `shoal stop`")
 _KEPT_RUNS = 50
 _KEPT_SECONDS = 30 * 86400
 
@@ -83,17 +84,36 @@ def write(folder: str, name: str, record: Mapping[str, Any]) -> None:
 
 
 def _prune(host: str) -> None:
-    folders = run_folders()
-    for index, folder in enumerate(folders):
+    """Failed runs have a count of their own, so that a sweep does not push out the crash before it."""
+    failures = 0
+    for newer, folder in enumerate(reversed(run_folders())):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if index >= len(folders) - _KEPT_RUNS and time.time() - os.stat(folder).st_mtime < _KEPT_SECONDS:
-                return
-            with open(os.path.join(folder, "run.json"), "rb") as file:
-                is_from_here = json.load(file)["host"] == host  # another host's may be running
-            if is_from_here and not has_agent(folder):
-                for name in os.listdir(folder):
-                    os.unlink(os.path.join(folder, name))
-                os.rmdir(folder)
+            is_young = time.time() - os.stat(folder).st_mtime < _KEPT_SECONDS
+            if is_young and newer < _KEPT_RUNS:
+                continue
+            record = _read(folder, "run.json")
+            if record["host"] != host or has_agent(folder):  # another host's may be running
+                continue
+            if is_young and failures < _KEPT_RUNS and (record.get("error") or not _ended_well(folder)):
+                failures += 1
+                continue
+            for name in os.listdir(folder):
+                os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)
+
+
+def _ended_well(folder: str) -> bool:
+    try:
+        state = _read(folder, "state.json")
+        workers = state["workers"] + [worker for host in state.get("hosts", ()) for worker in host["workers"]]
+        return state["ending"] in _GOOD_ENDINGS and all(worker["phase"] != "dead" for worker in workers)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _read(folder: str, name: str) -> Any:
+    with open(os.path.join(folder, name), "rb") as file:
+        return json.load(file)
 
 
 class RunFolder:

@@ -32,6 +32,10 @@ struct PyNode {
   ProcessLocal<std::shared_ptr<rpc::Node>> node;
 };
 
+nb::object to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report);
+// Exceptions' text may hold anything.
+nb::str to_text(std::string_view bytes);
+
 // A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.
 bool is_plain(nb::handle value);
 std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value);

@@ -27,13 +27,9 @@ struct OnNode {
 using PyCall = ProcessLocal<OnNode<rpc::Call>>;
 using PyRoute = ProcessLocal<OnNode<const rpc::Route>>;
 using PyWatcher = ProcessLocal<std::shared_ptr<rpc::Watcher>>;
-using PyReport = ProcessLocal<std::shared_ptr<rpc::Report>>;
+using PyReport = ProcessLocal<OnNode<rpc::Report>>;
 
-// Exceptions' text may hold anything.
-nb::str to_text(std::string_view bytes) {
-  return nb::steal<nb::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
-}
+rpc::Failure read(const PyReport& report) { return report.get().caller().read(*report.get().object); }
 
 PyCall submit(const OnNode<const rpc::Route>& route, rpc::Request request) {
   while (true) {
@@ -89,7 +85,12 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
   const Time deadline = deadline_in(timeout);
   if (deadline != Time::min()) refuse_waiting_on_self(self);
   const rpc::Caller::Blocked blocked(call.caller(), call.object.get());
-  return wait_interruptibly([&](Time until) { return call.caller().wait(*call.object, until); }, deadline);
+  try {
+    return wait_interruptibly([&](Time until) { return call.caller().wait(*call.object, until); }, deadline);
+  } catch (const nb::python_error&) {
+    call.caller().abandon(*call.object, false);
+    throw;
+  }
 }
 
 nb::object values(const PyCall& self, std::optional<double> timeout) {
@@ -136,14 +137,15 @@ void bind_failure(nb::module_& module) {
       .value("cancelled", Cause::kCancelled)
       .value("stopped", Cause::kStopped);
   nb::class_<PyReport>(module, "Failure")
-      .def_prop_ro("cause", [](const PyReport& self) { return self.get()->read().cause; })
-      .def_prop_ro("text", [](const PyReport& self) { return to_text(self.get()->read().text); })
-      .def_prop_ro("details", [](const PyReport& self) { return to_text(self.get()->read().details); })
-      .def_prop_ro("exception", [](const PyReport& self) { return PyBlob(self.get()->read().exception); })
-      .def_prop_ro("rank", [](const PyReport& self) { return self.get()->read().rank; })
-      .def_prop_ro("host_lost", [](const PyReport& self) { return self.get()->read().host_lost; })
-      .def_prop_ro("signal", [](const PyReport& self) { return self.get()->read().signal; })
-      .def_prop_ro("exit_code", [](const PyReport& self) { return self.get()->read().exit_code; });
+      .def_prop_ro("is_handled", [](const PyReport& self) { return self.get().object->is_handled(); })
+      .def_prop_ro("cause", [](const PyReport& self) { return read(self).cause; })
+      .def_prop_ro("text", [](const PyReport& self) { return to_text(read(self).text); })
+      .def_prop_ro("details", [](const PyReport& self) { return to_text(read(self).details); })
+      .def_prop_ro("exception", [](const PyReport& self) { return PyBlob(read(self).exception); })
+      .def_prop_ro("rank", [](const PyReport& self) { return read(self).rank; })
+      .def_prop_ro("host_lost", [](const PyReport& self) { return read(self).host_lost; })
+      .def_prop_ro("signal", [](const PyReport& self) { return read(self).signal; })
+      .def_prop_ro("exit_code", [](const PyReport& self) { return read(self).exit_code; });
 }
 
 void bind_watcher(nb::module_& module) {
@@ -191,10 +193,14 @@ void bind_call(nb::module_& module) {
            })
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
       .def("cancel", &cancel)
+      .def(
+          "abandon",
+          [](const PyCall& self, bool forgive) { self.get().caller().abandon(*self.get().object, forgive); },
+          nb::arg("forgive") = false)
       .def("failure",
            [](const PyCall& self) {
              const rpc::Call& call = *self.get().object;
-             return call.done() && call.report() ? nb::cast(PyReport(call.report())) : nb::none();
+             return to_failure(self.get().node, call.done() ? call.report() : nullptr);
            })
       .def("explain",
            [](const PyCall& self) {
@@ -224,6 +230,15 @@ void bind_call(nb::module_& module) {
 
 }  // namespace
 
+nb::str to_text(std::string_view bytes) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
+}
+
+nb::object to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report) {
+  return report ? nb::cast(PyReport({.node = std::move(node), .object = std::move(report)})) : nb::none();
+}
+
 void bind_calls(nb::module_& module) {
   bind_failure(module);
   bind_call(module);
@@ -235,6 +250,11 @@ void bind_calls(nb::module_& module) {
       .value("constructor", rpc::CallKind::kConstructor)
       .value("guest_constructor", rpc::CallKind::kGuestConstructor)
       .value("push", rpc::CallKind::kPush);
+
+  nb::enum_<rpc::NoteChannel::Event>(module, "ChannelEvent")
+      .value("connected", rpc::NoteChannel::Event::kConnected)
+      .value("pushed", rpc::NoteChannel::Event::kPushed)
+      .value("closed", rpc::NoteChannel::Event::kClosed);
 
   nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
 
@@ -274,6 +294,12 @@ void bind_calls(nb::module_& module) {
            [](const PyNode& self, std::string name) {
              const auto& node = self.node.get();
              return load(answer_to(node, node->caller().find_mesh(std::move(name))), false);
+           })
+      .def("note_channel",
+           [](const PyNode& self, rpc::NoteChannel::Event event, std::string channel,
+              const nb::bytes& handle) {
+             self.node.get()->caller().note_channel(
+                 {.event = event, .channel = std::move(channel), .handle = {handle.c_str(), handle.size()}});
            })
       .def("memory_usage", [](const PyNode& self) {
         const memory::Pool::Usage usage = self.node.get()->pool().usage();

@@ -123,9 +123,8 @@ Workers start(const PyDriver& self, const Place& place, const nb::list& tuples, 
   return workers;
 }
 
-void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers, std::optional<double> timeout) {
+void wait_until_gone(const PyDriver& self, const Workers& workers, std::optional<double> timeout) {
   rpc::Driver& driver = self.driver();
-  driver.stop(workers);
   const Time end = deadline_in(timeout);
   wait_aloud(
       [&](Time until) {
@@ -134,11 +133,40 @@ void stop(const PyDriver& self, const std::vector<rpc::WorkerId>& workers, std::
       "workers to finish their shutdown hooks and exit");
 }
 
+bool wait_for_calls(const PyDriver& self, const rpc::StopScope& scope, double timeout) {
+  rpc::Driver& driver = self.driver();
+  return wait_interruptibly([&](Time until) { return driver.wait_for_calls(scope, until); },
+                            deadline_in(timeout));
+}
+
+nb::tuple backlog(const PyDriver& self, const rpc::StopScope& scope) {
+  const rpc::Backlog left = self.driver().backlog(scope);
+  nb::list lines;
+  for (const std::string& line : left.lines) lines.append(to_text(line));
+  return nb::make_tuple(left.calls, left.original, lines);
+}
+
+nb::list unread_errors(const PyDriver& self) {
+  nb::list errors;
+  for (auto& [line, report] : self.driver().unread_errors())
+    errors.append(nb::make_tuple(to_text(line), to_failure(self.node.get(), std::move(report))));
+  return errors;
+}
+
+nb::list channels(const PyDriver& self) {
+  nb::list open;
+  for (const rpc::OpenChannel& channel : self.driver().channels())
+    open.append(nb::make_tuple(channel.name, nb::bytes(channel.handle.data(), channel.handle.size()),
+                               channel.was_pushed));
+  return open;
+}
+
 }  // namespace
 
 void bind_driver(nb::module_& module) {
   bind_relay(module);
   module.attr("PROTOCOL") = wire::kVersion;
+  nb::class_<rpc::StopScope>(module, "StopScope");  // NOLINT(bugprone-unused-raii): it registers the type
   nb::class_<PyDriver, PyNode>(module, "Driver")
       .def("__init__", &construct)
       .def("add_host", &add_host)
@@ -152,7 +180,14 @@ void bind_driver(nb::module_& module) {
       .def("is_taken",
            [](const PyDriver& self, const std::string& mesh) { return self.driver().is_taken(mesh); })
       .def("workers", [](const PyDriver& self) { return self.driver().workers(); })
-      .def("stop", &stop, nb::arg("workers"), nb::arg("timeout") = nb::none())
+      .def("channels", &channels)
+      .def("scope_of", [](const PyDriver& self, const Workers& workers,
+                          std::uint32_t guest) { return self.driver().scope_of(workers, guest); })
+      .def("wait_for_calls", &wait_for_calls)
+      .def("backlog", &backlog)
+      .def("unread_errors", &unread_errors)
+      .def("stop", [](const PyDriver& self, const Workers& workers) { self.driver().stop(workers); })
+      .def("wait_until_gone", &wait_until_gone, nb::arg("workers"), nb::arg("timeout") = nb::none())
       .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });
 }
 

@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <ctime>
+#include <utility>
 
 #include "bindings/bindings.h"
 #include "shoal/base/text.h"
@@ -69,6 +71,25 @@ void bound_sigterm(std::int64_t grace_ns) {
   install(SIGTERM, on_sigterm, 0);
 }
 
+// As signal.signal(), but the native handler and its flags stay.
+void swap_handler(int signal, const nb::handle& handler) {
+  struct sigaction native{};
+  sys::check(::sigaction(signal, nullptr, &native), "read a signal's handler");
+  nb::module_::import_("_signal").attr("signal")(signal, handler);
+  ::sigaction(signal, &native, nullptr);
+}
+
+// Python's own exit hooks cannot change the status, short of skipping the rest of its clean-up.
+void fail_at_exit(int status) {
+  static int wanted = 0;
+  if (std::exchange(wanted, status) != 0) return;
+  ::on_exit(
+      [](int given, void* /*argument*/) {
+        if (given == 0) std::exit(wanted);  // glibc goes on with the remaining handlers
+      },
+      nullptr);
+}
+
 }  // namespace
 
 void bind_signals(nb::module_& module) {
@@ -84,6 +105,9 @@ void bind_signals(nb::module_& module) {
     install(recorder::stack_signal(), on_stack_request, SA_RESTART);
   });
   module.def("bound_sigterm", &bound_sigterm);
+  module.def("got_sigterm", [] { return guillotine.owner.load() == ::getpid() && guillotine.armed.load(); });
+  module.def("swap_handler", &swap_handler);
+  module.def("fail_at_exit", &fail_at_exit);
   module.def("shortage_behind",
              [](const std::string& text) { return sys::shortage_behind(text, ::getpid()); });
   module.def("report", [](const std::string& line) { sys::report(line); });

@@ -124,7 +124,23 @@ void bind_plan(nb::module_& module) {
       .def("__init__", &make_plan)
       .def("faults", [](const PyPlan& self) { return self.plan->faults(); })
       .def("own_tensors", [](const PyPlan& self) { return self.plan->own_tensors(); })
+      .def("replicas",
+           [](const PyPlan& self) {
+             nb::list replicas;
+             for (const auto& [key, entry, shard] : self.plan->replicas())
+               replicas.append(nb::make_tuple(key, entry, shard));
+             return replicas;
+           })
+      .def("compare",
+           [](const PyPlan& self, const std::vector<nb::bytes>& samples) {
+             std::vector<std::string> texts;
+             texts.reserve(samples.size());
+             for (const nb::bytes& some : samples) texts.emplace_back(some.c_str(), some.size());
+             return self.plan->compare(texts);
+           })
       .def("segments", &list_segments);
+  module.def("sample_places", &memory::sample_places);
+  module.def("sample", [](PyArray array) { return memory::sample(to_array(std::move(array))); });
   module.def("find_overlap",
              [](std::vector<PyArray> arrays) { return memory::find_overlap(to_arrays(std::move(arrays))); });
   module.def("checksum", [](PyArray tuple) {
@@ -181,6 +197,19 @@ void bind_pump(nb::module_& module) {
       .def("give_up",
            [meeting](const PyPump& self, const std::string& reason) {
              without_gil([&, &own = meeting(self)] { own.give_up(reason); });
+           })
+      .def("post_samples",
+           [meeting](const PyPump& self, const nb::bytes& samples) {
+             meeting(self).post_samples({samples.c_str(), samples.size()});
+           })
+      .def("wait_for_samples",
+           [meeting](const PyPump& self, double seconds) -> nb::object {
+             std::optional<std::vector<std::string>> samples;
+             without_gil([&, &own = meeting(self)] { samples = own.wait_for_samples(deadline_in(seconds)); });
+             if (!samples) return nb::none();
+             nb::list list;
+             for (const std::string& some : *samples) list.append(nb::bytes(some.data(), some.size()));
+             return list;
            })
       .def("latest_version", [meeting](const PyPump& self) { return meeting(self).latest_version(); })
       .def("all_borrow", [meeting](const PyPump& self) { return meeting(self).all_borrow(); })

@@ -118,7 +118,40 @@ def test_a_stop_cancels_unfinished_methods(spawn, gate):
 
     mesh = spawn(Async)().ready()
     future = mesh.one(Async.run_async)(endless)
-    mesh.stop()
+    mesh.stop(wait=False)
     assert gate.has("cleaned")
     with pytest.raises(shoal.Error, match="was stopped"):
         future.result()
+
+
+@pytest.mark.parametrize("when", ["import", "constructor", "method"])
+def test_loops_tasks_and_subprocesses_work_once_a_library_has_set_uvloops_policy(cluster, when):
+    def install():
+        import uvloop
+
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+
+    class AtImport:
+        def __reduce__(self):
+            return install, ()
+
+    class Engine:
+        def __init__(self, _):
+            if when == "constructor":
+                install()
+            self.background = asyncio.get_event_loop().create_task(asyncio.sleep(0, "ran"))
+
+        async def tool(self):
+            if when == "method":
+                install()
+            child = await asyncio.create_subprocess_shell("echo out; exit 3", stdout=asyncio.subprocess.PIPE)
+            return await self.background, await child.stdout.read(), await child.wait()
+
+        def plain(self):
+            return asyncio.run(asyncio.sleep(0, "plain"))
+
+    mesh = cluster.spawn(Engine)(AtImport() if when == "import" else None)
+    for _ in range(2):
+        assert mesh.one(Engine.tool)().result() == ("ran", b"out\n", 3)
+        assert mesh.one(Engine.plain)().result() == "plain"
+    mesh.stop()

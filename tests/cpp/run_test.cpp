@@ -109,7 +109,7 @@ struct RunTest : testing::Test {
 
   Texts results(const CallPtr& call) const {
     finish(call);
-    if (call->report()) throw std::runtime_error(call->report()->read().text);
+    if (call->report()) throw std::runtime_error(call->report()->failure().text);
     Texts texts;
     for (const Blob& result : call->results()) texts.push_back(text_of(result));
     return texts;
@@ -118,7 +118,7 @@ struct RunTest : testing::Test {
   rpc::Failure failure(const CallPtr& call) const {
     finish(call);
     if (!call->report()) throw std::runtime_error("the call did not fail");
-    return call->report()->read();
+    return call->report()->failure();
   }
 
   bool cancel(const CallPtr& call) const {

@@ -72,7 +72,7 @@ class Actor {
                          .arguments = blob_of(worker_->pool(), argument)};
     const auto call = worker_->caller().try_submit(request);
     while (!call->done()) worker_->caller().wait(*call, kNever);
-    if (call->report()) throw Error(call->report()->read().text);
+    if (call->report()) throw Error(call->report()->failure().text);
     std::string joined;
     for (const memory::Blob& result : call->results()) joined += text_of(result);
     return joined;

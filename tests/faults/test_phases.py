@@ -49,7 +49,7 @@ assert mesh.status()[0].phase == "stopped"
 def test_a_dead_rank_says_why_and_workers_can_ask_too(drive):
     driver = drive("""
         mesh = spawn(2)
-        list(shoal.as_completed([mesh[1].one(Actor.run)(os._exit, 3)]))
+        error_of(mesh[1].one(Actor.run)(os._exit, 3))
         for status in mesh[0].one(Actor.run)(mesh.status).result():
             print(status.rank, status.phase, "exited with code 3" in status.detail)
     """)

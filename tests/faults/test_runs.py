@@ -87,6 +87,21 @@ def test_a_run_under_a_long_path_can_be_asked_and_its_command_stays_text(python,
     assert (header + row).isprintable()
 
 
+def test_failed_runs_outlast_a_sweep_of_good_ones(python, runs):
+    python("-c", "import shoal; shoal.start(name='raised'); 1 / 0").finish(1)
+    killed = python("-c", "import os, shoal; shoal.start(name='killed'); os.kill(os.getpid(), 9)")
+    killed.finish(-9)
+    killed.wait_until_nothing_is_left()
+    with shoal.start(name="lost a worker") as cluster, pytest.raises(shoal.WorkerDied):
+        cluster.spawn("os:_exit")(3).ready()
+    shoal.start(name="good").stop()
+    for _ in range(51):
+        shoal.start(name="sweep").stop()
+    names = [json.loads(record.read_text())["name"] for record in runs.glob("*/run.json")]
+    assert sorted(set(names)) == ["killed", "lost a worker", "raised", "sweep"]
+    assert names.count("sweep") == 50
+
+
 def test_old_runs_are_pruned_but_never_a_running_one_or_other_files(runs):
     def finished_run():
         with shoal.start() as cluster:

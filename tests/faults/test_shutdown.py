@@ -26,7 +26,9 @@ def test_fifty_short_runs_end_quietly_with_hooks_before_children(drive):
 
 
 def test_a_hook_runs_even_if_its_worker_is_stuck_in_a_call(drive):
-    driver = drive(WITH_HOOK + "cluster.spawn(Server)().ready().one(Actor.run)(forever)")
+    driver = drive(
+        WITH_HOOK + "cluster.spawn(Server)().ready().one(Actor.run)(forever)\ncluster.stop(wait=False)"
+    )
     driver.finish()
     assert (driver.folder / "hook-0").exists()
     assert driver.stderr == "shoal: server[0] was stopped before it finished run(), call 2.\n"

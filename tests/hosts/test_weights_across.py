@@ -144,6 +144,31 @@ def test_pushes_in_a_row_from_the_driver_and_a_worker_leave_no_descriptors(run):
     run(body, with_driver=True).finish()
 
 
+def test_cancelled_pushes_leave_nothing_and_a_restarted_target_copies_a_peer_on_another_host(run):
+    body = """
+        source = holders("source", 1, flat(1), beside=n[0])
+        target = holders("target", 2, flat(1), beside=n[1:])
+        channel = connect(source, target)
+        fill(source, 7)
+        channel.push().result()
+        held = lambda mesh: on(mesh, lambda _: (psutil.Process().num_fds(), psutil.Process().num_threads()))
+        before = held(source), held(target[1])
+
+        def push_and_cancel(source, channel):
+            source.all("run")(lambda _: time.sleep(0.02))
+            return channel.push().cancel()
+
+        assert any([n[2].one("run")(push_and_cancel, source, channel).result() for _ in range(10)])
+        channel.push().result()
+        fill(source, 8)
+        target[0].restart()
+        assert values(target) == [{7}] * 2
+        while (held(source), held(target[1])) != before:
+            pass
+    """
+    run(body).finish()
+
+
 def test_a_refusal_on_one_host_writes_nothing_on_another_and_a_later_failure_tears(run):
     run("""
         def before(actor):

@@ -29,7 +29,7 @@ def test_a_stuck_worker_is_ended_and_all_that_follows_says_stopped(drive):
         done = mesh.one(Actor.run)(bytes, 1 << 20)
         done.result()
         stuck = mesh.one(Actor.run)(forever)
-        cluster.stop()
+        cluster.stop(wait=False)
         cluster.stop()
         mesh.stop()
         assert len(done.result()) == 1 << 20 and not stuck.cancel()
@@ -60,7 +60,7 @@ def test_a_crash_during_a_stop_is_a_death(check):
     check("""
         mesh = spawn().ready()
         future = mesh.one(Actor.run)(lambda: (wait_for("open"), os._exit(3)))
-        stopping = threading.Thread(target=mesh.stop)
+        stopping = threading.Thread(target=lambda: mesh.stop(wait=False))
         stopping.start()
         while not mesh.one(Actor.run)(int).done():  # calls fail at once from the stop on
             time.sleep(0.002)
@@ -82,8 +82,8 @@ def test_an_error_is_printed_if_its_caller_is_gone(drive):
         touch("open")
         callee.one(Actor.run)(int).result()
     """)
-    driver.finish()
-    assert driver.stderr.count("ZeroDivisionError") == 1
+    driver.finish(1)
+    assert driver.stderr.count("nobody read this error") == driver.stderr.count("\nZeroDivisionError") == 1
 
 
 def test_a_cluster_outlives_the_thread_that_started_it_and_a_second_one(check):
@@ -149,9 +149,10 @@ def test_an_unread_error_is_printed_once_and_a_read_one_never(drive):
         except ValueError:
             mesh.all(Actor.run)(int).result()
     """)
-    driver.finish()
-    printed = re.findall(r"ValueError: (\w+)", driver.stderr)
-    assert sorted(printed) == ["CONSTRUCTOR", "DROPPED", "INPUT", "KEPT", "NESTED"], driver.stderr
+    driver.finish(1)
+    for part in driver.stderr.split("shoal.Error: nobody read 5 errors:"):  # as they come, and at the end
+        printed = re.findall(r"ValueError: (\w+)", part)
+        assert sorted(printed) == ["CONSTRUCTOR", "DROPPED", "INPUT", "KEPT", "NESTED"], driver.stderr
 
 
 def test_a_death_while_idle_is_printed(drive):
@@ -214,7 +215,7 @@ def test_calls_that_wait_behind_a_push_still_run_at_a_stop(check):
         source.one(Actor.run)(wait_until_refused, target)
         channel.push()
         seen = target.one(Model.first)()
-        cluster.stop()
+        cluster.stop(wait=False)
         assert seen.result() == 1
     """)
 
@@ -237,6 +238,7 @@ def test_unread_errors_do_not_deadlock_on_a_pipe_that_a_python_thread_drains(che
         drainer.start()
         futures = [mesh.one(Actor.run)(shout) for _ in range(20)]
         mesh.one(Actor.run)(int).result()
+        assert not any([future.cancel() for future in futures])
         del futures
         drainer.join()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -27,6 +27,7 @@ def place(ends, hosts):
     for end in sorted(ends, key=lambda end: end._is_sender):
         if end._is_sender:
             crossings[end].admit(receivers, Round(1, 1))
+            crossings[end].stop_listening()
         else:
             crossings[end].dial(senders, end._part.index, "receiver", Round(1, 1))
         end._meet(senders, receivers, crossings[end])

@@ -95,6 +95,28 @@ def test_a_strided_shard_is_several_boxes_and_a_partial_sum_is_refused(four):
         weights.connect(four, lambda actor: {"w": actor.partial}, four, lambda actor: {"w": actor.plain})
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_replicas_that_differ_are_refused_at_every_end_of_a_group(four, lazy):
+    def push_twice(actor):
+        own = {"same": torch.arange(5.0), "w": torch.arange(90.0) * (actor.rank < 3)}
+        if actor.rank < 3:
+            end = weights.Sender((lambda: iter(own.items())) if lazy else own, group=dist.group.WORLD)
+        else:
+            end = weights.Receiver(own, group=dist.group.WORLD)
+        descriptions = [None] * 4
+        dist.all_gather_object(descriptions, end.describe())
+        end.connect(descriptions)
+        push = end.send if actor.rank < 3 else end.receive
+        own["w"] += actor.rank == 2
+        with pytest.raises(shoal.Error, match="give different values for weight 'w'"):
+            push()
+        assert lazy or actor.rank < 3 or not own["w"].any()
+        own["w"] -= float(actor.rank == 2)
+        return push().version, own["w"][-1].item()
+
+    assert four.all("run")(push_twice).result() == [(1, 89)] * 4
+
+
 def over_the_group(actor, lazy, staging_bytes):
     """Ranks 0 and 1 send halves by rows. Ranks 2 and 3 receive halves by columns, or yield whole tensors."""
     from shoal.weights import _group_route

@@ -52,7 +52,7 @@ class TorchGroup:
     def close(self) -> None:
         """Frees it in the members, after this process's earlier calls to them. It returns at once."""
         for rank in range(len(self)):  # one by one, since some may be dead
-            _send(self._everyone[rank], member.leave, self._key)
+            _send(self._everyone[rank], member.leave, self._key)._call.abandon(forgive=True)
 
     def __len__(self) -> int:
         return len(self._everyone)

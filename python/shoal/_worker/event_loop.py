@@ -4,6 +4,8 @@ The loop runs only between turns. So a plain method never finds a loop running, 
 """
 
 import asyncio
+import os
+import threading
 import time
 import types
 import weakref
@@ -19,12 +21,15 @@ from .streams import OpenStream
 # Together they stay under the three seconds after which the worker is killed.
 _SECONDS_TO_FINISH = 2.0
 _SECONDS_TO_CANCEL = 0.5
+_NO_CHILD_WATCHER = asyncio.AbstractEventLoopPolicy.get_child_watcher
 
 
 class EventLoop:
     def __init__(self, worker: _core.Worker) -> None:
         self.loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self.loop)
+        self._standard_policy = asyncio.DefaultEventLoopPolicy()
+        self._become_current()
+        self._follow_policies()
         # Code written for a script closes the current loop when it is done, which would strand every call.
         self._close_loop = self.loop.close
         self.loop.close = lambda: None  # type: ignore[method-assign]
@@ -37,7 +42,7 @@ class EventLoop:
         self._finishing = False
 
     def run_until_turn(self) -> _core.Turn:
-        asyncio.set_event_loop(self.loop)  # asyncio.run() in a plain method unsets it
+        self._become_current()  # asyncio.run() in a plain method unsets it
         # One round in any case, so that the last method has started before the next one does.
         self.loop.stop()
         self.loop.run_forever()
@@ -84,6 +89,25 @@ class EventLoop:
 
     def close(self) -> None:
         self._close_loop()
+
+    def _become_current(self) -> None:
+        policy = asyncio.get_event_loop_policy()
+        policy.set_event_loop(self.loop)
+        # The standard loop asks the policy for this to start a subprocess, and uvloop's has none.
+        if getattr(policy.get_child_watcher, "__func__", None) is _NO_CHILD_WATCHER:
+            policy.get_child_watcher = self._standard_policy.get_child_watcher  # type: ignore[method-assign]
+
+    def _follow_policies(self) -> None:
+        """Inference engines install their own at import, which may be in the middle of a method."""
+        install = asyncio.set_event_loop_policy
+
+        def set_event_loop_policy(policy: asyncio.AbstractEventLoopPolicy | None) -> None:
+            install(policy)
+            if threading.current_thread() is threading.main_thread() and os.getpid() == worker:
+                self._become_current()
+
+        worker = os.getpid()
+        asyncio.set_event_loop_policy = set_event_loop_policy
 
     def _make_task(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any

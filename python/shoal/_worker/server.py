@@ -33,8 +33,7 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any], fds: l
     state.own.place = setup["place"]
     state.tenants |= {guest: state.Tenant(guest) for guest in setup.get("guests", ()) if guest}
     for channel, guest in setup.get("channels", ()):
-        reason = "this worker was restarted, and no push has brought its weights up to date yet"
-        state.tenants[guest].unusable_weights[state.Restarted(channel)] = reason
+        state.tenants[guest].unusable_weights[state.Restarted(channel)] = state.NOT_CAUGHT_UP
     worker = _core.Worker(worker_id, origin, setup["memory_limit"], fds)
     worker.defer_sigterm()
     _stacks.serve_in_worker(worker.stack_file())

@@ -15,6 +15,7 @@ ARRIVAL = "<class>"
 # The method whose call removes a guest. As a push, it would wait for every actor's open calls.
 DISMISSAL = "<stop>"
 SHUTDOWN_HOOK = "__shoal_shutdown__"
+NOT_CAUGHT_UP = "this worker was restarted, and no push has brought its weights up to date yet"
 
 
 class Arrival(NamedTuple):
@@ -57,6 +58,8 @@ class Tenant:
         self.at_leaving: dict[object, Callable[[], object]] = {}
         # Why each is unusable. Methods are refused while there are any.
         self.unusable_weights: dict[str | Restarted, str] = {}
+        self.versions: dict[str, int] = {}  # of its weights, by channel
+        self.digests: dict[str, int] = {}  # of weights as they were pushed, if a peer may come to copy them
         # The `after` that is owed for each `before` that has run. It stays paused until it is mended.
         self.paused: dict[bytes, Callable[[int], object] | None] = {}
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import pickle
-import threading
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-from .. import _calls, _core
+from .. import _calls, _core, _signals
 from .._errors import Error
 from .._future import Future
 from .._markers import After, each
 from .._mesh import Mesh
 from .._pickling import dumps_in_band
-from . import _workers
+from . import _catch_up, _workers
 from ._description import refuse, share_tables
 from ._end import Report
 from ._shards import Pairs, Weights
@@ -28,11 +28,11 @@ class _Ranks:
     """The workers of both sides, sources first, as the ranks of one call."""
 
     def __init__(self, source: Mesh[Any], target: Mesh[Any], among: Collection[int] | None = None) -> None:
-        """With `among`, only those of the targets."""
+        """With `among`, only those workers."""
         seats = {worker: Seat(rank, None) for rank, worker in enumerate(source._workers)}
         for rank, worker in enumerate(target._workers):
-            if among is None or worker in among:
-                seats[worker] = Seat(seats.get(worker, Seat(None, None)).source, rank)
+            seats[worker] = Seat(seats.get(worker, Seat(None, None)).source, rank)
+        seats = {worker: seat for worker, seat in seats.items() if among is None or worker in among}
         self.seats = each(list(seats.values()))
         self._mesh = Mesh[Any](
             source._runtime, target.name, {"rank": len(seats)}, list(seats), target._actor, 0
@@ -47,85 +47,68 @@ class Channel:
 
     __module__ = "shoal.weights"
 
-    def __init__(self, source: Mesh[Any], target: Mesh[Any], setup: Setup) -> None:
-        self._source, self._target = source, target
-        self._setup: Setup | None = setup
-        self._versions = _Versions()
-        self._may_have_pushed = False
-        self._token = int.from_bytes(os.urandom(8))  # a copy in another process has its own
+    def __init__(self, source: Mesh[Any], target: Mesh[Any], setup: Setup, is_closed: bool = False) -> None:
+        self._source, self._target, self._setup, self._is_closed = source, target, setup, is_closed
+        self._versions = _versions.setdefault(setup.channel, _Versions())
 
     def push(self) -> Future[Report]:
         """Copies the weights, after this process's earlier calls to both meshes and before its later ones.
 
         Until every source rank has reached the push, other processes' calls to the target still run.
         """
-        self._may_have_pushed = True
-        keeper = self._source._runtime.keeper
-        if keeper and self._setup and (follower := keeper.followers.pop(self._setup.channel, None)):
-            keeper.followers[self._setup.channel] = follower  # the latest to push is the last to catch up
-        return self._push(_Ranks(self._source, self._target), is_new_version=True)
-
-    def close(self) -> None:
-        """Frees its memory in the workers. Pushes that were already made still finish."""
-        if self._setup is None:
-            return
-        channel, self._setup = self._setup.channel, None
-        if keeper := self._source._runtime.keeper:
-            keeper.followers.pop(channel, None)
-        self._free_ends(channel)
-
-    def _free_ends(self, channel: str) -> None:
-        for mesh in self._source, self._target:
-            for rank in range(len(mesh)):  # one by one, since some may be dead
-                sender = _calls.Sender(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
-                sender.send((_workers.close, channel), {})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._may_have_pushed = True
-        return Channel, (self._source, self._target, self._setup)
-
-    def _push(self, ranks: _Ranks, *, is_new_version: bool) -> Future[Report]:
-        if self._setup is None:
+        if self._is_closed:
             raise Error("the channel is closed")
-        pusher = self._token ^ threading.get_ident()  # whose pushes cannot overlap
+        self._note(_core.ChannelEvent.pushed)
+        ranks = _Ranks(self._source, self._target)
         # Ranks may have been restarted, so each push begins by asking where they are.
-        located = ranks.call("prepare_push", _workers.locate, self._setup, ranks.seats, pusher)
-        tickets = After(Future(located, list))
-        fields = {
-            "series": int.from_bytes(os.urandom(8)),
-            "number": 1,
-            "least_version": self._versions.latest,
-            "is_new_version": is_new_version,
-        }
-        arguments = self._setup.channel, ranks.seats, pusher, tickets, fields
+        tickets = After(Future(ranks.call("prepare_push", _workers.locate, self._setup, ranks.seats), list))
+        arguments = self._setup.channel, ranks.seats, tickets, _new_series(), self._versions.latest
         return Future(
             ranks.call("push", _workers.push, *arguments, sources=len(self._source)), self._versions.report
         )
 
-    # What the driver asks of a channel when it restarts workers.
+    def close(self) -> None:
+        """Frees its memory in the workers. Pushes that were already made still finish."""
+        with _signals.held():
+            if not self._is_closed:
+                self._is_closed = True
+                self._note(_core.ChannelEvent.closed)
+                self._free_ends()
 
-    def _leads_to(self, workers: Collection[int]) -> bool:
-        return not set(workers).isdisjoint(self._target._workers)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Channel, (self._source, self._target, self._setup, self._is_closed)
 
-    def _leads_from(self, workers: Collection[int]) -> bool:
-        return not set(workers).isdisjoint(self._source._workers)
+    def _note(self, event: _core.ChannelEvent, handle: bytes = b"") -> None:
+        self._source._runtime.node.note_channel(event, self._setup.channel, handle)
 
-    def _touches(self, guest: int) -> bool:
-        return guest in (self._source._guest, self._target._guest)
+    # What the driver asks of a channel when it stops or restarts workers.
 
-    def _feeds(self, workers: Collection[int]) -> bool:
-        return self._may_have_pushed and not set(workers).isdisjoint(
-            set(self._target._workers) - set(self._source._workers)
-        )
+    def _free_ends(self) -> None:
+        for mesh in self._source, self._target:
+            for rank in range(len(mesh)):  # one by one, since some may be dead
+                sender = _calls.Sender(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
+                sender.send_chore(_workers.close, self._setup.channel)
 
-    def _note_restart(self, workers: Collection[int]) -> None:
-        for rank, worker in enumerate(self._target._workers):
-            if worker in workers:
-                sender = _calls.Sender(self._target[rank], "push", _core.CallKind.push)
-                sender.send((_workers.note_restart, self._setup, Seat(None, rank)), {})
+    def _note_restart(self, restarted: Collection[int]) -> None:
+        for rank in self._ranks_of(restarted):
+            sender = _calls.Sender(self._target[rank], "push", _core.CallKind.push)
+            sender.send_chore(_catch_up.note_restart, self._setup, rank)
 
-    def _catch_up(self, workers: Collection[int]) -> None:
-        self._push(_Ranks(self._source, self._target, workers), is_new_version=False)
+    def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
+        source, target = self._source, self._target
+        workers = {worker for worker in target._workers if (worker, target._guest) in living}
+        with_source = all((worker, source._guest) in living for worker in source._workers)
+        ranks = _Ranks(source, target, workers.union(source._workers if with_source else ()))
+        facts = self._setup, ranks.seats, self._ranks_of(restarted), with_source
+        survey = ranks.call("prepare_push", _catch_up.survey, *facts)
+        standings = After(Future(survey, list))
+        arguments = self._setup, ranks.seats, standings, _new_series(), self._versions.latest
+        push = ranks.call("push", _catch_up.catch_up, *arguments, sources=len(source) if with_source else 1)
+        for call in survey, push:
+            call.abandon(forgive=True)  # if it fails, the targets refuse calls
+
+    def _ranks_of(self, workers: Collection[int]) -> set[int]:
+        return {rank for rank, worker in enumerate(self._target._workers) if worker in workers}
 
 
 class _Versions:
@@ -144,6 +127,9 @@ class _Versions:
         )
 
 
+_versions: weakref.WeakValueDictionary[str, _Versions] = weakref.WeakValueDictionary()
+
+
 def connect(
     source: Mesh[S],
     source_weights: Callable[[S], Weights | Pairs] | str,
@@ -151,6 +137,7 @@ def connect(
     target_weights: Callable[[D], Weights | Pairs] | str,
     *,
     delta: bool = False,
+    only_from: Mapping[str, int] | None = None,
     before: Callable[[D], object] | str | None = None,
     after: Callable[[D, int], object] | str | None = None,
 ) -> Channel:
@@ -161,6 +148,7 @@ def connect(
 
     Args:
         delta: Send only the elements that have changed. Sources then keep a copy of what they sent.
+        only_from: The source rank that counts, for names on which the ranks differ: `{"*.running_mean": 0}`.
         before: Runs on each target rank before a push writes, to pause what is in flight. It may be async.
         after: Runs once the weights are whole again, and is given their version. It may be async.
     """
@@ -177,6 +165,7 @@ def connect(
         source.name,
         (source._guest, target._guest),
         bool(delta),
+        _checked_ranks(only_from or {}, source),
         of_source,
         of_target,
         dumps_in_band(hooks),
@@ -196,14 +185,33 @@ def connect(
     setup = setup._replace(descriptions=pickle.dumps([share_tables(side) for side in ends]))
 
     channel = Channel(source, target, setup)
-    if faults := max(
-        Future(ranks.call("connect", _workers.plan, setup, ranks.seats), list).result(), key=len
-    ):
+    try:
+        faults = Future(ranks.call("connect", _workers.plan, setup, ranks.seats), list).result()
+        if any(faults):
+            refuse(max(faults, key=len), source.name, target.name)
+        channel._note(_core.ChannelEvent.connected, dumps_in_band(channel))
+    except BaseException:
         channel.close()
-        refuse(faults, source.name, target.name)
-    if keeper := source._runtime.keeper:
-        keeper.followers[setup.channel] = channel
+        raise
     return channel
+
+
+def _new_series() -> int:
+    return int.from_bytes(os.urandom(8))
+
+
+def _checked_ranks(only_from: Mapping[str, int], source: Mesh[Any]) -> dict[str, int]:
+    if not isinstance(only_from, Mapping):
+        raise TypeError(
+            f"only_from maps names or patterns to ranks, as in {{'*.mean': 0}}; not {only_from!r}"
+        )
+    for pattern, rank in only_from.items():
+        if not isinstance(pattern, str) or rank not in range(len(source)):
+            raise ValueError(
+                f"only_from maps names or patterns to the {len(source)} ranks of {source.name}, "
+                f"not {pattern!r} to {rank!r}"
+            )
+    return dict(only_from)
 
 
 def _function_of(mesh: Mesh[Any], function: Callable[..., Any] | str) -> Callable[..., Any] | str:

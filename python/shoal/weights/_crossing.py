@@ -71,7 +71,7 @@ class Dialler(Crossing):
 
 
 class Doorway(Crossing):
-    """A sender's. It listens until its receivers have come."""
+    """A sender's. It listens for as long as its channel is open, and holds connections for one push."""
 
     def __init__(self, membership: Membership) -> None:
         from .._network.handshake import Door
@@ -97,10 +97,8 @@ class Doorway(Crossing):
                 self._sockets[missing.pop(purpose)] = peer
             else:
                 peer.close()
-        self._door.close()
 
-    def close(self) -> None:
-        super().close()
+    def stop_listening(self) -> None:
         self._door.close()
         with contextlib.suppress(queue.Empty):
             while True:

@@ -31,6 +31,7 @@ class Inventory(NamedTuple):
     table: bytes  # compressed, and equal on ranks that list the same tensors
     kinds: tuple[Kind, ...]
     is_torch: bool
+    left_out: tuple[tuple[str, str], ...] = ()  # a source's entries that are no tensors, each with the reason
 
     @classmethod
     def of(cls, weights: Iterable[tuple[str, Held]], *, find_ties: bool) -> Inventory:
@@ -126,6 +127,18 @@ class Part:
         self.names = names
         self.own = {tensor: (names[row], own.kinds[kinds[row]]) for tensor, row in self.plan.own_tensors()}
         """The tensors that this end gives or gets, by their numbers, in the order in which they move."""
+
+        self.replicas: dict[str, tuple[Kind, dict[int, int]]] = {}
+        """A sender's tensors of which others hold the same shards, with a key for each of those."""
+        for key, row, shard in self.plan.replicas() if is_sender else ():
+            self.replicas.setdefault(names[row], (own.kinds[kinds[row]], {}))[1][shard] = key
+
+        self.faults = self.plan.faults()
+        if left_out := {name: reason for offer in offers for name, reason in offer.left_out}:
+            wanted = {name for first in numbers for name in read[tables[needs[first].table]][0]}
+            if takes_all:  # a module's extra state is no part of a checkpoint's weights
+                wanted |= {name for name in left_out if not name.endswith("_extra_state")}
+            self.faults[:0] = [reason for name, reason in left_out.items() if name in wanted]
 
 
 def share_tables(ends: Sequence[Description]) -> list[Description]:

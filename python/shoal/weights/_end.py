@@ -122,8 +122,8 @@ class End:
             return
         index = addresses.index(address)
         part = Part(senders, receivers, is_sender=self._is_sender, index=index, source_name="any sender")
-        if faults := part.plan.faults():
-            refuse(faults, "senders", "receivers")
+        if part.faults:
+            refuse(part.faults, "senders", "receivers")
         self._follow(part)
         self._series = 0
         self._meet(senders, receivers)

@@ -9,3 +9,7 @@ class PeerFailed(Error):
 
 class Refused(PeerFailed):
     """That was before any end could write."""
+
+
+class NotATensor(TypeError):
+    """An entry of a state dict that cannot be sent. That matters only if a target wants it."""

@@ -21,10 +21,12 @@ from ._end import Round
 from ._errors import Refused
 from ._group_backend import device_of, runner_of
 from ._routes import Tensors, box_of
+from ._samples import refuse_unequal
 
 _ALIGNMENT = 16
 _DENSE = -1
 _BYTES_PER_CHANGE = 6  # an int32 index and an int16 word
+_NO_SAMPLES, _EARLY_SAMPLES, _LATE_SAMPLES = range(3)  # the ends' vote takes the greatest
 
 staging_bytes = 64 << 20
 
@@ -61,6 +63,7 @@ class _GroupRoute:
         self._buffers: dict[int, torch.Tensor] = {}
         self._has_agreed = self._sends_deltas = self._is_in_step = False
         self._bytes_moved = 0
+        self._sampling = _NO_SAMPLES
 
     def meet(
         self,
@@ -81,8 +84,10 @@ class _GroupRoute:
     def bytes_moved(self) -> int:
         return self._bytes_moved
 
-    def finish(self) -> None:
+    def finish(self, tensors: Tensors | None = None) -> None:
         self._buffers = {}
+        if self._sampling == _LATE_SAMPLES:
+            self._compare_samples(bytes(tensors.samples) if tensors else b"")
         self._is_in_step = True
 
     def _add_lane(self, lane: int, segments: list[_core.Segment]) -> None:
@@ -100,20 +105,40 @@ class _GroupRoute:
             for step, bucket in zip(steps, of_wave, strict=False):
                 step.append(bucket)
 
-    def _vote(self, *, refuses: bool, version: int, needs_dense: bool) -> list[int]:
+    def _vote(
+        self, *, refuses: bool, version: int, needs_dense: bool, sampling: int = _NO_SAMPLES
+    ) -> list[int]:
         self._has_agreed = True
-        votes = torch.tensor([refuses * (self._group.rank() + 1), version, needs_dense], device=self._device)
+        return self._greatest([refuses * (self._group.rank() + 1), version, needs_dense, sampling])
+
+    def _greatest(self, values: list[int]) -> list[int]:
+        votes = torch.tensor(values, device=self._device)
         self._run(lambda: [dist.all_reduce(votes, dist.ReduceOp.MAX, self._group, async_op=True)])
         return list(votes.tolist())
 
-    def _agree(self, version: int, allows_delta: bool) -> int:
+    def _compare_samples(self, own: bytes) -> None:
+        (size,) = self._greatest([len(own) or 1])
+        padded = torch.frombuffer(bytearray(own.ljust(size, b"\0")), dtype=torch.uint8).to(self._device)
+        gathered = [torch.empty_like(padded) for _ in range(self._group.size())]
+        self._run(lambda: [dist.all_gather(gathered, padded, self._group, async_op=True)])
+        by_source = [gathered[end.group_rank or 0].cpu().numpy().tobytes() for end in self._part.senders]
+        refuse_unequal(self._part, by_source)
+
+    def _agree(self, tensors: Tensors, version: int, allows_delta: bool) -> int:
+        sampling = _NO_SAMPLES
+        if self._part.replicas:
+            sampling = _LATE_SAMPLES if tensors.is_lazy else _EARLY_SAMPLES
         needs_dense = not (allows_delta and self._is_in_step)
-        refuser, latest, dense = self._vote(refuses=False, version=version, needs_dense=needs_dense)
+        refuser, latest, dense, self._sampling = self._vote(
+            refuses=False, version=version, needs_dense=needs_dense, sampling=sampling
+        )
         if refuser:
             (end,) = (
                 end for end in (*self._part.senders, *self._part.receivers) if end.group_rank == refuser - 1
             )
             raise Refused(f"{end.label} did not join the push; its own error says why")
+        if self._sampling == _EARLY_SAMPLES:
+            self._compare_samples(bytes(tensors.samples))
         self._sends_deltas, self._is_in_step = not dense, False
         return latest
 
@@ -168,7 +193,7 @@ class GroupSending(_GroupRoute):
         self._delta = delta
 
     def start(self, tensors: Tensors, version: int) -> int:
-        return self._agree(version, self._delta)
+        return self._agree(tensors, version, self._delta)
 
     def send(self, tensors: Tensors) -> None:
         for shards, steps in self._waves(tensors):
@@ -204,7 +229,7 @@ class GroupReceiving(_GroupRoute):
         super().__init__(part, group, lanes)
 
     def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
-        return self._agree(version, is_untouched)
+        return self._agree(tensors, version, is_untouched)
 
     def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
         for shards, steps in self._waves(tensors):

@@ -15,6 +15,8 @@ from ._description import Address, Description, Part
 from ._end import Round
 from ._gpu_loans import Borrower, Lender
 from ._routes import Tensors
+from ._samples import refuse_unequal
+from ._shards import is_plain_memory
 
 _MOST_THREADS = 8  # more would find the memory bus full
 
@@ -29,12 +31,6 @@ def _threads_among(processes: int, spans_hosts: bool) -> int:
     share = _usable_cpus() // processes - spans_hosts  # the connections have a thread of their own
     given = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
-
-
-def _is_plain_memory(array: Any) -> bool:
-    if _arrays.is_ndarray(array):
-        return True
-    return not (_cuda.is_on_gpu(array) or _arrays.has_pending_operation(array)) and array.is_cpu
 
 
 class _HostRoute:
@@ -97,7 +93,7 @@ class _HostRoute:
         """The rest is bound one tensor at a time, so that a copy in host memory is never larger than one."""
         self._to_stage = []
         for tensor in self._part.own:
-            if tensors.is_lazy or not all(map(_is_plain_memory, shards := tensors.shards_of(tensor))):
+            if tensors.is_lazy or not all(map(is_plain_memory, shards := tensors.shards_of(tensor))):
                 self._to_stage.append(tensor)
             else:
                 self._bind(tensor, shards)
@@ -134,6 +130,8 @@ class HostSending(_HostRoute):
         self._bind_plain_memory(tensors)
         may_lend = not (tensors.is_lazy or self._crossing)
         on_devices = {tensor: tensors.shards_of(tensor) for tensor in self._to_stage} if may_lend else {}
+        if not self._samples_late(tensors):
+            self._pump.post_samples(bytes(tensors.samples))
         self._pump.offer(version, *self._lender.offer(on_devices))
         self._push.wait(self._pump, self._pump.start, is_before_start=True)
         return self._pump.latest_version()
@@ -145,8 +143,13 @@ class HostSending(_HostRoute):
             self._move_staged(tensor, tensors.shards_of(tensor), threads, why)
         self._move_until(_core.NO_TENSOR, threads)
 
-    def finish(self) -> None:
+    def finish(self, tensors: Tensors) -> None:
+        if self._samples_late(tensors):
+            self._pump.post_samples(bytes(tensors.samples))
         self._push.wait(self._pump, self._pump.finish)
+
+    def _samples_late(self, tensors: Tensors) -> bool:
+        return tensors.is_lazy and bool(self._part.replicas)
 
 
 class HostReceiving(_HostRoute):
@@ -156,10 +159,12 @@ class HostReceiving(_HostRoute):
         super().__init__(part, port)
         self._pump = _core.Receiver(part.plan, ring_bytes)
         self._borrower = Borrower(part)
+        self._has_compared = False
 
     def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
         self._bind_plain_memory(tensors)
         self._push.wait(self._pump, self._pump.wait_for_offers, is_before_start=True)
+        self._has_compared = self._compare_samples(0)
         borrows = self._borrower.open(self._pump.about_devices(), tensors.is_on_gpu or not self._part.own)
         self._pump.accept(version, is_untouched, borrows)
         self._push.wait(self._pump, self._pump.start, is_before_start=True)
@@ -177,6 +182,7 @@ class HostReceiving(_HostRoute):
                 if staged is not shard:
                     with sys.modules["torch"].inference_mode():
                         shard.copy_(staged)
+                    _cuda.synchronize([shard])
             if tensors.is_lazy:
                 self._borrower.copy([tensor], lambda _, shards=shards: shards)  # type: ignore[misc]
                 yield tensor, shards
@@ -193,4 +199,11 @@ class HostReceiving(_HostRoute):
 
     def finish(self) -> None:
         self._borrower.finish()
+        if not self._has_compared:
+            self._push.wait(self._pump, self._compare_samples)
         self._pump.finish()
+
+    def _compare_samples(self, seconds: float) -> bool:
+        if (samples := self._pump.wait_for_samples(seconds)) is not None:
+            refuse_unequal(self._part, samples)
+        return samples is not None

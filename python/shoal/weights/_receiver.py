@@ -10,10 +10,12 @@ from .. import _arrays, _core, _cuda
 from .._errors import Error, Incomplete
 from .._failures import summary_of
 from ._description import Inventory, Part, read_table
-from ._end import End, Report, Round, as_planned, read
+from ._end import End, Report, Round, as_planned
 from ._host_route import HostReceiving
 from ._routes import ReceivingRoute, Tensors
-from ._shards import Held, Pairs, Weights, fingerprint, held_of
+from ._samples import digests_of
+from ._shards import Held, Pairs, Weights, fingerprint
+from ._targets import Targets
 
 
 class Receiver(End):
@@ -40,6 +42,8 @@ class Receiver(End):
         super().__init__(weights, False, group)
         self._device = device
         self._is_complete = True
+        self._targets = Targets()
+        self._digests: dict[str, int] | None = None  # of what each push writes, if anyone wants them
         self._checked_places: list[_core.Array] = []
         self._fingerprints: list[int] | None = None
 
@@ -66,7 +70,7 @@ class Receiver(End):
     def _take_stock(self) -> tuple[Inventory | None, bool]:
         if self._weights is None:
             return None, True
-        held = _writable(self._weights)
+        held = self._targets.read(self._weights)
         inventory = Inventory.of(held.items(), find_ties=True)
         names, _, ties = read_table(inventory.table)
         self._refuse_overlaps({name: held[name] for row, name in enumerate(names) if ties[row] == row})
@@ -116,11 +120,13 @@ class Receiver(End):
         self._is_complete, self._version = True, push.version_after(latest)
         if not tensors.is_lazy and any(sender.delta for sender in part.senders):
             self._fingerprints = _fingerprints_of(tensors, part)
+        if self._digests is not None:
+            self._digests = digests_by_name(tensors, part)
         if last:
             yield last
 
     def _own_tensors(self, weights: Any, part: Part) -> Tensors:
-        held = _writable(weights)
+        held = self._targets.read(weights)
         shards = {tensor: as_planned(name, held.get(name), kind) for tensor, (name, kind) in part.own.items()}
         planned = {name: held[name] for name, _ in part.own.values()}
         if others := held.keys() - planned.keys():
@@ -160,12 +166,11 @@ class Receiver(End):
         self._checked_places = places
 
 
-def _writable(weights: Any) -> dict[str, Held]:
-    held = {name: held_of(name, value) for name, value in dict(read(weights)).items()}
-    for name, one in held.items():
-        if any(_arrays.is_ndarray(array) and not array.flags.writeable for array in one.arrays):
-            raise Error(f"weight '{name}' is read-only, so it cannot be a target")
-    return held
+def digests_by_name(tensors: Tensors, part: Part) -> dict[str, int]:
+    firsts = {
+        name: shards[0] for tensor, (name, _) in part.own.items() if (shards := tensors.shards_of(tensor))
+    }
+    return dict(zip(firsts, digests_of(list(firsts.values())), strict=True))
 
 
 def _fingerprints_of(tensors: Tensors, part: Part) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsBytes
 
 from .. import _arrays
 from ._crossing import Crossing
@@ -20,6 +20,9 @@ class Tensors:
     shards_of: Callable[[int], list[Any]]
     is_lazy: bool  # each may then be asked for only once, in order
     is_on_gpu: bool = False
+    samples: SupportsBytes = (
+        b""  # a sender's, of its replicas. If it is lazy, they are whole only at the end.
+    )
 
 
 class Route(Protocol):
@@ -41,7 +44,7 @@ class SendingRoute(Route, Protocol):
         """Returns when every end is ready, with the latest version that any has."""
 
     def send(self, tensors: Tensors) -> None: ...
-    def finish(self) -> None: ...
+    def finish(self, tensors: Tensors) -> None: ...
 
 
 class ReceivingRoute(Route, Protocol):

@@ -10,8 +10,10 @@ from .._errors import Error
 from .._failures import summary_of
 from ._description import Inventory, Part
 from ._end import End, Report, Round, as_planned, read
+from ._errors import NotATensor
 from ._host_route import HostSending
 from ._routes import SendingRoute, Tensors
+from ._samples import ReplicaSamples
 from ._shards import Pairs, Weights, copy_of, held_of
 
 
@@ -49,15 +51,21 @@ class Sender(End):
         given = read(self._weights)
         pairs = given.items() if isinstance(given, Mapping) else given
         has_meta = False
+        left_out = []
 
         def held() -> Iterator[Any]:
             nonlocal has_meta
             for name, value in pairs:
-                yield name, (one := held_of(name, value, may_be_meta=True))
+                try:
+                    one = held_of(name, value, may_be_meta=True)
+                except NotATensor as error:
+                    left_out.append((name, str(error)))
+                    continue
+                yield name, one
                 has_meta = has_meta or any(getattr(array, "is_meta", False) for array in one.arrays)
 
         inventory = Inventory.of(held(), find_ties=isinstance(given, Mapping))
-        return inventory, has_meta or not isinstance(given, Mapping)
+        return inventory._replace(left_out=tuple(left_out)), has_meta or not isinstance(given, Mapping)
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
@@ -81,14 +89,18 @@ class Sender(End):
                 and not self._part.senders[self._part.index].is_lazy
             ):
                 given = all_at_once(given)  # the others expect this end to have all its tensors at once
-            tensors = (
-                _of_mapping(given, self._part) if isinstance(given, Mapping) else _of_pairs(given, self._part)
-            )
+            samples = ReplicaSamples(self._part)
+            if isinstance(given, Mapping):
+                tensors = Tensors(_of_mapping(given, self._part), is_lazy=False, samples=samples)
+                samples.take(given)
+            else:
+                given = samples.in_passing(given)
+                tensors = Tensors(_of_pairs(given, self._part), is_lazy=True, samples=samples)
             version = push.version_after(route.start(tensors, max(self._version, push.least_version)))
             route.send(tensors)
             for _ in () if isinstance(given, Mapping) else given:
                 pass  # it may run collectives with ranks that need its later tensors
-            route.finish()
+            route.finish(tensors)
         except BaseException as error:
             route.give_up(summary_of(error))
             raise
@@ -100,7 +112,7 @@ def all_at_once(given: Weights | Iterator[tuple[str, Any]]) -> Weights:
     return given if isinstance(given, Mapping) else {name: copy_of(name, value) for name, value in given}
 
 
-def _of_mapping(weights: Weights, part: Part) -> Tensors:
+def _of_mapping(weights: Weights, part: Part) -> Callable[[int], list[Any]]:
     # A tied target is filled by only one of its names.
     for name, first in part.ties:
         places = {held_of(one, weights[one]).place() for one in (name, first) if one in weights}
@@ -112,10 +124,10 @@ def _of_mapping(weights: Weights, part: Part) -> Tensors:
         tensor: as_planned(name, held_of(name, weights[name]) if name in weights else None, kind)
         for tensor, (name, kind) in part.own.items()
     }
-    return Tensors(shards.__getitem__, is_lazy=False)
+    return shards.__getitem__
 
 
-def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Tensors:
+def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Callable[[int], list[Any]]:
     wanted = {name for name, _ in part.own.values()}
     early: dict[str, Any] = {}
 
@@ -126,4 +138,4 @@ def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Tensors:
                 early[pair[0]] = pair[1] if pair[0] == name else copy_of(*pair)
         return as_planned(name, held_of(name, early.pop(name)) if name in early else None, kind)
 
-    return Tensors(shards_of, is_lazy=True)
+    return shards_of

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from .. import _arrays, _core
+from .. import _arrays, _core, _cuda
 from .._errors import Error
 from . import _dtensors
+from ._errors import NotATensor
 
 if TYPE_CHECKING:
     from .._core import Kind, Sizes
@@ -78,7 +79,10 @@ def held_of(name: str, value: Any, *, may_be_meta: bool = False) -> Held:
 
 def copy_of(name: str, value: Any) -> Any:
     """For a tensor that must wait, while the generator that gave it may reuse its memory."""
-    (_, _, shape, boxes), arrays = held_of(name, value)
+    try:
+        (_, _, shape, boxes), arrays = held_of(name, value)
+    except NotATensor:
+        return value
     copies = [array.copy() if _arrays.is_ndarray(array) else array.clone() for array in arrays]
     return [Shard(copy, shape, offset) for copy, (offset, _) in zip(copies, boxes, strict=True)] or value
 
@@ -92,15 +96,24 @@ def text_of(kind: Kind) -> str:
     return f"{' and '.join(f'[{text}]' for text in ranges) or 'nothing'} of {whole}"
 
 
+def is_plain_memory(array: Any) -> bool:
+    """Whether the core can read it."""
+    if _arrays.is_ndarray(array):
+        return True
+    return not (_cuda.is_on_gpu(array) or _arrays.has_pending_operation(array)) and array.is_cpu
+
+
 def fingerprint(array: Any) -> int:
     """Changes with the elements."""
     if _arrays.is_ndarray(array) or array.is_cpu:
         return _core.checksum(_arrays.locate(array))
     torch = sys.modules["torch"]
+    _cuda.synchronize([array])
     rows = array.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     rows = rows.view(len(array) if array.ndim > 1 else 1, -1)
     words = rows.view(torch.int32) if rows.shape[1] % 4 == 0 else rows
-    return _core.checksum(_arrays.locate(torch.cat([words.sum(0), words.sum(1)]).cpu()))
+    sums = torch.cat([words.sum(0), words.sum(1)]).cpu()  # named, so that it lives while the core reads it
+    return _core.checksum(_arrays.locate(sums))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,7 +172,7 @@ def _as_array(name: str, value: Any, may_be_meta: bool) -> Any:
             return value
         raise Error(f"weight '{name}' is on the meta device, so it has no elements")
     if _arrays.is_tensor(value) or _arrays.is_ndarray(value) or not hasattr(value, "__dlpack__"):
-        raise TypeError(
+        raise NotATensor(
             f"weight '{name}' is a {type(value).__name__}, not a dense tensor, a DTensor or Shards"
         )
     is_on_host = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] == _DLPACK_CPU

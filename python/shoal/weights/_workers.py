@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from .._errors import Error, Incomplete
@@ -14,7 +16,7 @@ from .._network.membership import Membership
 from .._runtime import runtimes
 from .._worker import state
 from ._crossing import Dialler, Doorway, Site
-from ._description import Address, Description, Part, read_table
+from ._description import Address, Description, Part
 from ._end import Report, Round, read
 from ._errors import PeerFailed
 from ._receiver import Receiver
@@ -38,6 +40,7 @@ class Setup(NamedTuple):
     source_name: str
     guests: tuple[int, int]  # which of a worker's actors are the source and the target
     delta: bool
+    only_from: dict[str, int]
     source_getter: bytes
     target_getter: bytes
     hooks: bytes  # `before` and `after`
@@ -58,16 +61,23 @@ class Outcome(NamedTuple):
     trouble: str = ""
 
 
-class _Ends:
+class Ends:
+    """A worker's Sender, Receiver or both."""
+
     def __init__(self, setup: Setup, seat: Seat) -> None:
+        self.channel = setup.channel
         self.sender = self.receiver = None
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
-        # By pusher, for its next push. If that never comes, the one after it closes them.
-        self.crossings: dict[int, tuple[Doorway | None, Dialler | None]] = {}
+        self.may_feed = False  # whether the source is the one that was connected, or has pushed since
+        self._doorway: Doorway | None = None
+        self.stop_listening: Callable[[], object] = bool
         if seat.source is not None:
             self.source = _tenant(setup, 0)
-            self.sender = Sender(_bound(self.source, pickle.loads(setup.source_getter)), delta=setup.delta)
+            getter = _bound(self.source, pickle.loads(setup.source_getter))
+            if setup.only_from:
+                getter = functools.partial(_counting, getter, setup.only_from, seat.source)
+            self.sender = Sender(getter, delta=setup.delta)
         if seat.target is not None:
             self.target, self.hooks = _tenant(setup, 1), setup.hooks
             getter, self.before, self.after = (
@@ -76,130 +86,154 @@ class _Ends:
             )
             self.receiver = Receiver(getter)
 
-    def plan(self, setup: Setup, seat: Seat) -> list[str]:
-        senders, receivers = pickle.loads(setup.descriptions)
+    def plan(
+        self, senders: list[Description], receivers: list[Description], seat: Seat, source_name: str
+    ) -> list[str]:
         for end, index in (self.sender, seat.source), (self.receiver, seat.target):
             if end and index is not None:
                 part = Part(
-                    senders, receivers, is_sender=end._is_sender, index=index, source_name=setup.source_name
+                    senders, receivers, is_sender=end._is_sender, index=index, source_name=source_name
                 )
-                if faults := part.plan.faults():
-                    return faults
+                if part.faults:
+                    return part.faults
                 end._follow(part)
+                if isinstance(end, Receiver) and part.targets.count(part.targets[index]) > 1:
+                    end._digests = {}
         self.senders, self.receivers = senders, receivers
         return []
 
-    def prepare_crossings(self, pusher: int, seat: Seat) -> Site | None:
-        self.close_crossings(pusher)
-        # The worker's own run is the first that it joined.
-        if not (membership := Membership.of(runtimes()[-1].folder)):
-            return None
-        doorway = Doorway(membership) if seat.source is not None else None
-        dialler = Dialler(membership) if seat.target is not None else None
-        self.crossings[pusher] = doorway, dialler
-        return next(crossing.site for crossing in (doorway, dialler) if crossing)
+    def ticket(self, seat: Seat) -> Ticket:
+        sender, receiver = (
+            end._open_port().address() if end else None for end in (self.sender, self.receiver)
+        )
+        if not (membership := _membership()):
+            return Ticket(seat, sender, receiver, None)
+        if self.sender and not self._doorway:
+            self._doorway = Doorway(membership)
+            self.stop_listening = weakref.finalize(self, self._doorway.stop_listening)
+        return Ticket(seat, sender, receiver, (self._doorway or Dialler(membership)).site)
 
-    def close_crossings(self, pusher: int) -> None:
-        for crossing in filter(None, self.crossings.pop(pusher, ())):
-            crossing.close()
+    def push(self, seat: Seat, tickets: list[Ticket], this: Round) -> Outcome:
+        senders: list[Description | None] = [None] * len(self.senders)
+        receivers: list[Description | None] = [None] * len(self.receivers)
+        for (source, target), sender, receiver, site in tickets:
+            if source is not None and sender:
+                senders[source] = dataclasses.replace(self.senders[source], address=sender, site=site)
+            if target is not None and receiver:
+                receivers[target] = dataclasses.replace(self.receivers[target], address=receiver, site=site)
+        gives = self.sender if seat.source is not None else None
+        takes = self.receiver if seat.target is not None else None
+        spans_hosts = len({ticket.site.host if ticket.site else 0 for ticket in tickets}) > 1
+        # A host that joined, or a worker that was restarted, after the ticket was given.
+        if spans_hosts and not all(ticket.site for ticket in tickets):
+            raise Incomplete(_RESTARTED)
+        doorway = self._doorway if gives and spans_hosts else None
+        dialler = Dialler(membership) if takes and spans_hosts and (membership := _membership()) else None
+        try:
+            if dialler and seat.target is not None:
+                dialler.dial(senders, seat.target, self.receivers[seat.target].label, this)
+            if doorway:
+                doorway.admit(receivers, this)
+            for end, crossing in (gives, doorway), (takes, dialler):
+                if end:
+                    end._meet(senders, receivers, crossing)
+            if gives and takes:
+                return Outcome(_give_and_take(self, this))
+            if takes:
+                return Outcome(_take(self, this))
+            assert gives
+            report = gives._push(this, functools.partial(_fit_to_give, self))
+            return Outcome(dataclasses.replace(report, bytes_moved=0))
+        except (PeerFailed, Incomplete) as error:
+            if not _is_a_peers_fault(error):
+                raise
+            return Outcome(trouble=str(error))
+        finally:
+            for crossing in doorway, dialler:
+                if crossing:
+                    crossing.close()
 
 
-_channels: dict[str, _Ends] = {}
-_closed: set[str] = set()
+_channels: dict[str, Ends] = {}
+spare_ends: dict[str, Ends] = {}  # for a copy between targets, from its survey until it runs
+closed: set[str] = set()
 
 
 def describe(setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
-    ends = _Ends(setup, seat)
+    ends = Ends(setup, seat)
     return (
         ends.sender._describe(_label_of(ends.source)) if ends.sender else None,
         ends.receiver._describe(_label_of(ends.target)) if ends.receiver else None,
     )
 
 
-def plan(setup: Setup, seat: Seat) -> list[str]:
-    ends = _Ends(setup, seat)
-    if not (faults := ends.plan(setup, seat)):
+def plan(setup: Setup, seat: Seat, *, may_feed: bool = True) -> list[str]:
+    ends = Ends(setup, seat)
+    senders, receivers = pickle.loads(setup.descriptions)
+    if not (faults := ends.plan(senders, receivers, seat, setup.source_name)):
+        ends.may_feed = may_feed
         _channels[setup.channel] = ends
     return faults
 
 
-def locate(setup: Setup, seat: Seat, pusher: int) -> Ticket:
-    if setup.channel in _closed:
+def ends_of(setup: Setup, seat: Seat) -> Ends:
+    if setup.channel in closed:
         raise Error("the channel is closed")
-    if setup.channel not in _channels:
-        plan(setup, seat)
-    ends = _channels[setup.channel]
-    sender, receiver = (end._open_port().address() if end else None for end in (ends.sender, ends.receiver))
-    return Ticket(seat, sender, receiver, ends.prepare_crossings(pusher, seat))
+    if setup.channel not in _channels:  # it was restarted
+        plan(setup, seat, may_feed=False)
+    return _channels[setup.channel]
+
+
+def locate(setup: Setup, seat: Seat) -> Ticket:
+    return ends_of(setup, seat).ticket(seat)
+
+
+def push(channel: str, seat: Seat, tickets: list[Ticket], series: int, least_version: int) -> Outcome:
+    if channel not in _channels:  # restarted since it gave its ticket
+        raise Incomplete(_RESTARTED)
+    _channels[channel].may_feed = True
+    return _channels[channel].push(seat, tickets, round_of(series, least_version))
+
+
+def round_of(series: int, least_version: int, *, is_new_version: bool = True) -> Round:
+    turn = state.turn
+    return Round(
+        series,
+        1,
+        least_version=least_version,
+        is_new_version=is_new_version,
+        is_given_up=lambda: turn is not None and turn.is_given_up,
+    )
 
 
 def close(channel: str) -> None:
-    if ends := _channels.pop(channel, None):
-        for pusher in list(ends.crossings):
-            ends.close_crossings(pusher)
+    for ends in filter(None, (_channels.pop(channel, None), spare_ends.pop(channel, None))):
+        ends.stop_listening()
     for tenant in state.tenants.values():
         tenant.at_leaving.pop(channel, None)
-    _closed.add(channel)
+    closed.add(channel)
 
 
-def note_restart(setup: Setup, seat: Seat) -> None:
-    """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
-    assert seat.target is not None
-    _, receivers = pickle.loads(setup.descriptions)
-    names, _, _ = read_table(receivers[seat.target].inventory.table)
-    unusable = state.tenant_of(setup.guests[1]).unusable_weights
-    if reason := unusable.pop(state.Restarted(setup.channel), None):
-        unusable |= dict.fromkeys(names, reason)
+def _membership() -> Membership | None:
+    return Membership.of(runtimes()[-1].folder)  # the worker's own run is the first that it joined
 
 
-def push(channel: str, seat: Seat, pusher: int, tickets: list[Ticket], fields: dict[str, Any]) -> Outcome:
-    if channel not in _channels:  # restarted since it gave its ticket
-        raise Incomplete(_RESTARTED)
-    ends = _channels[channel]
-    turn = state.turn
-    this = Round(**fields, is_given_up=lambda: turn is not None and turn.is_given_up)
-    senders: list[Description | None] = [None] * len(ends.senders)
-    receivers: list[Description | None] = [None] * len(ends.receivers)
-    for (source, target), sender, receiver, site in tickets:
-        if source is not None and sender:
-            senders[source] = dataclasses.replace(ends.senders[source], address=sender, site=site)
-        if target is not None and receiver:
-            receivers[target] = dataclasses.replace(ends.receivers[target], address=receiver, site=site)
-    gives = ends.sender if seat.source is not None else None
-    takes = ends.receiver if seat.target is not None else None
-    doorway, dialler = ends.crossings.get(pusher, (None, None))
-    try:
-        # A host that joined, or a worker that was restarted, after the ticket was given.
-        if pusher not in ends.crossings and any(ticket.site and ticket.site.host for ticket in tickets):
-            raise Incomplete(_RESTARTED)
-        if dialler and seat.target is not None:
-            dialler.dial(senders, seat.target, ends.receivers[seat.target].label, this)
-        if doorway:
-            doorway.admit(receivers, this)
-        for end, crossing in (gives, doorway), (takes, dialler):
-            if end:
-                end._meet(senders, receivers, crossing)
-        if gives and takes:
-            return Outcome(_give_and_take(ends, this))
-        if takes:
-            return Outcome(_take(ends, this))
-        assert gives
-        return Outcome(
-            dataclasses.replace(gives._push(this, functools.partial(_fit_to_give, ends)), bytes_moved=0)
-        )
-    except (PeerFailed, Incomplete) as error:
-        if not _is_a_peers_fault(error):
-            raise
-        return Outcome(trouble=str(error))
-    finally:
-        ends.close_crossings(pusher)
+def _counting(getter: Callable[[], Any], only_from: dict[str, int], rank: int) -> Any:
+    """Without the names for which another rank counts. The first pattern that fits decides."""
+
+    def counts(name: str) -> bool:
+        return next((its for pattern, its in only_from.items() if fnmatchcase(name, pattern)), rank) == rank
+
+    if isinstance(given := read(getter), Mapping):
+        return {name: value for name, value in given.items() if counts(name)}
+    return (pair for pair in given if counts(pair[0]))
 
 
 def _is_a_peers_fault(error: BaseException) -> bool:
     return isinstance(error, PeerFailed) or isinstance(error.__cause__, PeerFailed)
 
 
-def _fit_to_give(ends: _Ends, *, also_takes: bool = False) -> Any:
+def _fit_to_give(ends: Ends, *, also_takes: bool = False) -> Any:
     """A worker that also takes may be about to mend the weights that it does not give."""
     sender, unusable = ends.sender, ends.source.unusable_weights
     assert sender
@@ -209,7 +243,7 @@ def _fit_to_give(ends: _Ends, *, also_takes: bool = False) -> Any:
     return read(sender._weights)
 
 
-def _give_and_take(ends: _Ends, this: Round) -> Report:
+def _give_and_take(ends: Ends, this: Round) -> Report:
     """Both halves must move at once. The user's function still runs on the main thread."""
     assert ends.sender
     weights = all_at_once(_fit_to_give(ends, also_takes=True))
@@ -223,11 +257,13 @@ def _give_and_take(ends: _Ends, this: Round) -> Report:
             raise
 
 
-def _take(ends: _Ends, this: Round) -> Report:
+def _take(ends: Ends, this: Round) -> Report:
     receiver, target = ends.receiver, ends.target
     assert receiver
     assert receiver._part
     names = receiver._part.names
+    version = target.versions.get(ends.channel, 0)
+    this = dataclasses.replace(this, least_version=max(this.least_version, version))
 
     def paused_weights() -> Any:
         if ends.hooks not in target.paused:
@@ -243,8 +279,10 @@ def _take(ends: _Ends, this: Round) -> Report:
         if not receiver.complete or not isinstance(error, Exception):
             target.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
             receiver._is_complete = True  # it is in those marks now, which another channel may clear
-        _resume(target, receiver.version)
+        _resume(target, version)
         raise
+    target.versions[ends.channel] = report.version
+    target.digests |= receiver._digests or {}
     for name in names if target.unusable_weights else ():
         target.unusable_weights.pop(name, None)
     _resume(target, report.version)

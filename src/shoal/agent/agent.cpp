@@ -98,7 +98,7 @@ void Agent::run() {
         std::min({outposts_.read(now), enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
                   answer_probes(now), answer_status(now), answer_glance(now), examine(now), do_rounds(now),
                   console_.act(now)});
-    if (ending_ && crew_.present().empty() && (outposts_.are_gone() || now >= outposts_due_)) break;
+    if (ending_ && crew_.is_over() && (outposts_.are_gone() || now >= outposts_due_)) break;
     sleep_until(now < outposts_due_ ? std::min(next, outposts_due_) : next);
   }
   driver_.drain_record();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <set>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
@@ -18,7 +19,7 @@ void Crew::add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now) {
 }
 
 bool Crew::is_gone(rpc::WorkerId worker) const {
-  return !present_.contains(worker) && !dying_groups_.contains(worker);
+  return !present_.contains(worker) && !leftovers_.contains(worker);
 }
 
 std::shared_ptr<Assistant> Crew::assistant_for(const sys::Command& command) {
@@ -60,7 +61,7 @@ bool Crew::start_if_free(Child& child, Time now) {
     outputs_.push_back(child.start(*console_, *clock_offset_, now));
     return true;
   } catch (const Error& error) {
-    retire(child, child.never_start(error.what(), now));
+    retire_unstarted(child, error.what(), now);
     return false;
   }
 }
@@ -85,7 +86,7 @@ void Crew::end(const rpc::EndWorker& order, Time now) {
     return;
   }
   child.ask_to_stop(order.reason, now);
-  if (child.process() == nullptr) retire(child, child.never_start("it was stopped.", now));
+  if (child.process() == nullptr) retire_unstarted(child, "it was stopped.", now);
 }
 
 void Crew::end_all(const std::string& reason, Time now) {
@@ -94,7 +95,12 @@ void Crew::end_all(const std::string& reason, Time now) {
   for (auto& [worker, child] : present_) child.doom("", "", now);
 }
 
-void Crew::retire(const Child& child, rpc::Exit exit) {
+void Crew::retire_unstarted(Child& child, const std::string& trouble, Time now) {
+  on_exit_(child.order().worker, child.never_start(trouble, now));
+  retire(child);
+}
+
+void Crew::retire(const Child& child) {
   const rpc::WorkerId worker = child.order().worker;
   ended_.push_back(std::move(present_.extract(worker).mapped()));
   ++changes_;
@@ -104,7 +110,6 @@ void Crew::retire(const Child& child, rpc::Exit exit) {
     oldest->remove_files();
     ended_.erase(oldest);
   }
-  on_exit_(worker, std::move(exit));
 }
 
 void Crew::reap_other(pid_t pid) {
@@ -118,19 +123,39 @@ void Crew::reap_other(pid_t pid) {
 }
 
 void Crew::reap(Time now) {
-  while (true) {
+  bool has_news = false;
+  for (;; has_news = true) {
     siginfo_t ended{};
     if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) < 0 || ended.si_pid == 0) break;
     const auto found =
         std::ranges::find(present_, ended.si_pid, [](const auto& entry) { return entry.second.pid(); });
     if (found == present_.end()) {
       reap_other(ended.si_pid);
-    } else {
-      dying_groups_.emplace(found->first, ended.si_pid);
-      retire(found->second, found->second.bury(ended, *oom_, *console_, now));
+      continue;
     }
+    Child& child = found->second;
+    Leftovers& left = leftovers_[found->first] = {.founder = ended.si_pid,
+                                                  .untold = child.bury(ended, *oom_, *console_, now)};
+    if (child.ending()->fault) on_exit_(found->first, *std::exchange(left.untold, std::nullopt));
+    retire(child);
   }
-  std::erase_if(dying_groups_, [](const auto& entry) { return ::kill(-entry.second, 0) != 0; });
+  if (has_news && !leftovers_.empty()) end_leftovers();
+}
+
+// The last of them to end is this process's child by then, so there is always another turn.
+void Crew::end_leftovers() {
+  std::set<pid_t> founders;
+  for (const auto& [worker, left] : leftovers_) founders.insert(left.founder);
+  std::set<pid_t> survived;
+  for (const auto& [pid, founder] : sys::descendants_of(founders)) {
+    if (::kill(pid, SIGKILL) == 0) survived.insert(founder);
+  }
+  std::erase_if(leftovers_, [&](const auto& entry) {
+    const auto& [worker, left] = entry;
+    if (survived.contains(left.founder) || ::kill(-left.founder, 0) == 0) return false;
+    if (left.untold) on_exit_(worker, *left.untold);
+    return true;
+  });
 }
 
 Time Crew::act(Time now, bool preempted) {

@@ -39,12 +39,19 @@ class Crew {
   void read_pipes(std::span<const pollfd> watched, Time now);
 
   [[nodiscard]] const std::map<rpc::WorkerId, Child>& present() const { return present_; }
+  [[nodiscard]] bool is_over() const { return present_.empty() && leftovers_.empty(); }
   // In the order of their ends.
   [[nodiscard]] const std::deque<Child>& ended() const { return ended_; }
   // Grows with every start and end.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
 
  private:
+  // A worker that has ended, while processes that it started have not.
+  struct Leftovers {
+    pid_t founder = 0;
+    std::optional<rpc::Exit> untold{};  // a stop is over only when they have; a death is told at once
+  };
+
   [[nodiscard]] bool is_gone(rpc::WorkerId worker) const;
   std::shared_ptr<Assistant> assistant_for(const sys::Command& command);
   // Throws an Error if it never will be.
@@ -52,7 +59,9 @@ class Crew {
   // True if it has started now.
   bool start_if_free(Child& child, Time now);
   void reap_other(pid_t pid);
-  void retire(const Child& child, rpc::Exit exit);
+  void end_leftovers();
+  void retire(const Child& child);
+  void retire_unstarted(Child& child, const std::string& trouble, Time now);
 
   const rpc::AgentOptions* options_;
   Console* console_;
@@ -60,7 +69,7 @@ class Crew {
   OnExit on_exit_;
   std::map<rpc::WorkerId, Child> present_;
   std::deque<Child> ended_;
-  std::map<rpc::WorkerId, pid_t> dying_groups_;
+  std::map<rpc::WorkerId, Leftovers> leftovers_;
   std::map<sys::Command, std::weak_ptr<Assistant>> assistants_;
   std::vector<std::shared_ptr<Output>> outputs_;
   std::uint64_t changes_ = 0;

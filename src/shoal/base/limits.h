@@ -66,6 +66,10 @@ inline constexpr std::size_t kSegmentsPerRing = 8;
 inline constexpr std::size_t kWeightPeers = 4096;
 // What a sender may say about the tensors that it lends.
 inline constexpr std::size_t kLoanNoteBytes = 64 * kMiB;
+// How many elements of a shard are compared between its replicas, and what all of a sender's digests may
+// take.
+inline constexpr std::size_t kSampledElements = 32;
+inline constexpr std::size_t kSampleBytes = 16 * kMiB;
 // Replicas split a piece into shares no smaller than this.
 inline constexpr std::size_t kSmallestShare = kMiB;
 // More threads join a copy once it has moved this much.
@@ -120,6 +124,9 @@ inline constexpr std::chrono::seconds kForkWait{10};
 
 // Stopping
 
+// How many unread errors keep their text for the run's end, and how many unfinished calls are named there.
+inline constexpr std::size_t kDescribedErrors = 1024;
+inline constexpr std::size_t kNamedCalls = 4;
 // From a stop to SIGKILL. A shutdown hook has the run's grace period instead.
 inline constexpr std::chrono::seconds kStopGrace{3};
 // How long an interrupted worker has to reach its shutdown hook.

@@ -1,6 +1,9 @@
 #include "shoal/layout/reshard.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
+#include <unordered_set>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
@@ -38,6 +41,21 @@ void validate(const Holdings& holdings) {
         throw BadInput(concat("the description of ", holding.label, " is damaged"));
     }
   }
+}
+
+// One more than the place of its first holder among all the offers' shards; zero if there is no second.
+std::uint32_t number_among(const std::vector<Offer>& offers, const Box& box) {
+  std::uint32_t place = 0;
+  std::uint32_t first = 0;
+  for (const Offer& offer : offers) {
+    for (const Box& shard : offer.kind->shards) {
+      ++place;
+      if (shard != box) continue;
+      if (first > 0) return first;
+      first = place;
+    }
+  }
+  return 0;
 }
 
 }  // namespace
@@ -159,6 +177,49 @@ std::vector<std::pair<std::uint32_t, std::uint32_t>> Reshard::own_tensors() cons
   }
   std::ranges::sort(own);
   return own;
+}
+
+std::vector<Reshard::Replica> Reshard::replicas() const {
+  std::vector<bool> is_needed(tensors_.size());
+  for (const std::vector<Use>& uses : uses_) {
+    for (const Use& use : uses) is_needed[use.tensor] = true;
+  }
+  std::vector<Replica> replicas;
+  std::map<std::pair<std::uint32_t, Box>, std::uint32_t> numbers;  // zero for a box that has one holder
+  const Holding& own = holdings_.sources.at(index_);
+  const Table& table = holdings_.tables[own.table];
+  for (std::uint32_t entry = 0; entry < table.size(); ++entry) {
+    const std::uint32_t tensor = numbers_.at(table[entry].name);
+    const std::uint32_t arrangement = tensors_[tensor].arrangement;
+    const std::vector<Box>& shards = own.kinds[table[entry].kind].shards;
+    for (std::uint32_t shard = 0; is_needed[tensor] && shard < shards.size(); ++shard) {
+      const auto [number, is_new] = numbers.try_emplace({arrangement, shards[shard]});
+      if (is_new) number->second = number_among(offers_of(arrangement), shards[shard]);
+      if (number->second > 0)
+        replicas.push_back({(std::uint64_t{tensor} << 32U) | number->second, entry, shard});
+    }
+  }
+  return replicas;
+}
+
+std::string Reshard::compare(const std::vector<std::string>& samples) const {
+  std::unordered_set<std::string_view> seen;
+  std::unordered_map<std::uint64_t, std::pair<std::uint64_t, std::size_t>> firsts;  // a digest and its source
+  for (std::size_t source = 0; source < samples.size(); ++source) {
+    if (!seen.insert(samples[source]).second) continue;
+    std::array<std::uint64_t, 2> pair{};
+    for (std::size_t at = 0; at + sizeof pair <= samples[source].size(); at += sizeof pair) {
+      std::memcpy(pair.data(), &samples[source][at], sizeof pair);
+      const auto [digest, first] = firsts.try_emplace(pair[0], pair[1], source).first->second;
+      if (digest == pair[1]) continue;
+      const auto name =
+          std::ranges::find(numbers_, pair[0] >> 32U, [](const auto& any) { return any.second; });
+      if (name == numbers_.end()) throw Error("a sender's samples are damaged");
+      return concat(holdings_.sources.at(first).label, " and ", holdings_.sources.at(source).label,
+                    " give different values for weight '", name->first, "'");
+    }
+  }
+  return "";
 }
 
 }  // namespace shoal::layout

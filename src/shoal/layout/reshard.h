@@ -27,6 +27,13 @@ class Reshard {
     std::size_t turn;  // see Piece::share
   };
 
+  // A shard that a target needs, and that several sources hold.
+  struct Replica {
+    std::uint64_t key;  // the same on each of them, and never zero
+    std::uint32_t entry;
+    std::uint32_t shard;
+  };
+
   // Throws BadInput if the holdings are malformed. Whether they fit each other, faults() says.
   Reshard(Holdings holdings, Side side, std::uint32_t index);
   Reshard(const Reshard&) = delete;
@@ -37,6 +44,11 @@ class Reshard {
   [[nodiscard]] const std::vector<std::string>& faults() const { return faults_; }
   // The tensors that this rank gives or gets, in order, each with its entry in the rank's table.
   [[nodiscard]] std::vector<std::pair<std::uint32_t, std::uint32_t>> own_tensors() const;
+  // This source's.
+  [[nodiscard]] std::vector<Replica> replicas() const;
+  // Each source's samples are pairs of a replica's key and a digest of its elements, 64 bits each. Returns a
+  // line about two sources that disagree, or nothing.
+  [[nodiscard]] std::string compare(const std::vector<std::string>& samples) const;
   // In the order of their tensors. Empty for a target that this rank has nothing to do with.
   [[nodiscard]] const std::vector<Use>& uses_of(std::uint32_t target) const { return uses_[target]; }
 

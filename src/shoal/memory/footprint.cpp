@@ -99,6 +99,29 @@ std::uint64_t checksum(const Array& array) {
   return total;
 }
 
+std::vector<std::size_t> sample_places(std::size_t elements) {
+  std::vector<std::size_t> places(std::min(elements, limits::kSampledElements));
+  for (std::size_t index = 0; index < places.size(); ++index) {
+    // One in each stretch, and not at its start, or all could lie in one column.
+    const std::size_t stretch = elements / places.size();
+    places[index] = (index * elements / places.size()) + (index * 0x9e37'79b1U % stretch);
+  }
+  return places;
+}
+
+std::uint64_t sample(const Array& array) {
+  constexpr std::size_t kWord = sizeof(std::uint64_t);
+  std::uint64_t digest = 0;
+  for (std::size_t place : sample_places(array.bytes() / array.item_size)) {
+    const std::byte* element = array.data;
+    for (std::size_t axis = array.shape.size(); axis-- > 0; place /= array.shape[axis])
+      element += static_cast<std::ptrdiff_t>(place % array.shape[axis]) * array.strides[axis];
+    for (std::size_t at = 0; at < array.item_size; at += kWord)
+      digest = mix(digest, element + at, std::min(kWord, array.item_size - at));
+  }
+  return digest;
+}
+
 std::optional<std::pair<std::size_t, std::size_t>> find_overlap(std::span<const Array> arrays) {
   std::vector<Range> spans;
   for (std::size_t index = 0; index < arrays.size(); ++index) {

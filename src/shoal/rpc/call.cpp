@@ -5,14 +5,14 @@
 
 namespace shoal::rpc {
 
-Report::Report(Failure failure)
-    : failure_(std::move(failure)),
+Report::Report(CallId call, Failure failure)
+    : call_(call),
+      failure_(std::move(failure)),
       // The user asked for these two, so they are no news.
       seen_(failure_.printed || failure_.cause == Failure::Cause::kCancelled ||
             failure_.cause == Failure::Cause::kStopped) {}
 
-Failure Report::read() {
-  seen_.store(true);
+Failure Report::failure() {
   const std::scoped_lock lock(text_mutex_);
   return failure_;
 }

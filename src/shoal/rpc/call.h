@@ -17,21 +17,26 @@ namespace shoal::rpc {
 // when the last of them goes, it is printed.
 class Report {
  public:
-  explicit Report(Failure failure);
+  Report(CallId call, Failure failure);
   Report(const Report&) = delete;
   Report& operator=(const Report&) = delete;
   ~Report() { print_if_unread(); }
 
-  // Whoever calls this shows the failure to the user.
-  Failure read();
+  Failure failure();
+  // Whether the user has read it, or said that it does not matter.
+  [[nodiscard]] bool is_handled() const { return handled_.load(); }
   void set_text(std::string text);
   void print_if_unread();
   [[nodiscard]] Failure::Cause cause() const { return failure_.cause; }
 
  private:
+  friend class Caller;
+
+  CallId call_;  // the first that it failed
   std::mutex text_mutex_;
   Failure failure_;
   std::atomic<bool> seen_;
+  std::atomic<bool> handled_ = false;
 };
 
 // Collects the tokens of watched calls as they become ready, for an event loop or as_completed().

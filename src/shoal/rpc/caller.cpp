@@ -255,7 +255,7 @@ std::shared_ptr<Report> Caller::report_of(CallId call, Failure failure) {
     if (auto shared = known->second.lock()) return shared;
     failure.printed = true;
   }
-  auto report = std::make_shared<Report>(std::move(failure));
+  auto report = std::make_shared<Report>(call, std::move(failure));
   if (worker != kDriver) worker_reports_[worker] = report;
   if (reports_.size() >= reports_to_sweep_at_) {
     std::erase_if(reports_, [](const auto& old) { return old.second.expired(); });
@@ -268,9 +268,42 @@ std::shared_ptr<Report> Caller::report_of(CallId call, Failure failure) {
 void Caller::shut_down(const Failure& reason) {
   if (!shutdown_) shutdown_ = report_of(0, reason);
   while (!unfinished_.empty()) finish(unfinished_.begin()->first, {}, shutdown_);
-  for (const auto& [call, weak] : std::exchange(reports_, {})) {
+  for (const auto& [call, weak] : reports_) {
     if (const auto report = weak.lock()) report->print_if_unread();
   }
+}
+
+std::shared_ptr<Report> Caller::held_report(CallId call, WorkerId ends_worker) const {
+  if (const auto found = worker_reports_.find(ends_worker); found != worker_reports_.end())
+    return found->second.lock();
+  const auto found = reports_.find(call);
+  return found == reports_.end() ? nullptr : found->second.lock();
+}
+
+Failure Caller::read(Report& report) {
+  Failure failure = report.failure();
+  report.seen_.store(true);
+  if (!report.handled_.exchange(true)) {
+    reactor_->locked(
+        [&] { uplink_->send_up(ErrorRead{.call = report.call_, .ends_worker = failure.ends_worker}); });
+  }
+  return failure;
+}
+
+void Caller::abandon(const Call& call, bool forgives) {
+  reactor_->locked([&] { send_abandon(call, forgives); });
+}
+
+void Caller::send_abandon(const Call& call, bool forgives) {
+  if (call.done() && !(forgives && call.report_)) return;
+  uplink_->send_up(Abandon{.call = call.id_, .forgives = forgives});
+  // It may have had its failure from an input. A worker's end may have failed other calls too.
+  if (call.done() && call.report_->failure_.ends_worker == kDriver && !call.report_->handled_.exchange(true))
+    uplink_->send_up(ErrorRead{.call = call.report_->call_});
+}
+
+void Caller::note_channel(NoteChannel note) {
+  reactor_->locked([&] { uplink_->send_up(std::move(note)); });
 }
 
 template <class Question>
@@ -338,6 +371,7 @@ void Caller::notify_watchers(Call& call) {
 
 void Caller::begin_cancel(Call& call) {
   reactor_->updated([&] {
+    send_abandon(call, true);
     if (!call.done() && !std::exchange(call.cancelling_, true)) uplink_->send_up(Cancel{call.id_});
   });
 }
@@ -380,7 +414,9 @@ std::optional<Blob> Caller::take_item(Call& call) {
 void Caller::close_stream(Call& call) {
   reactor_->locked([&] {
     call.stream_->items.clear();
-    if (std::exchange(call.stream_->closed, true) || call.done()) return;
+    if (std::exchange(call.stream_->closed, true)) return;
+    send_abandon(call, true);
+    if (call.done()) return;
     notify_watchers(call);
     uplink_->send_up(Resume{.call = call.id_, .items = 0});
   });

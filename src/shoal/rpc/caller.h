@@ -84,6 +84,12 @@ class Caller {
   // Notifies the watcher, once, when the call is done or has an item.
   void watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t token);
 
+  // Whoever calls this shows the failure to the user.
+  Failure read(Report& report);
+  // A stop will not wait for the call. If it is forgiven too, its failure is printed and no more.
+  void abandon(const Call& call, bool forgives);
+  void note_channel(NoteChannel note);
+
   void begin_cancel(Call& call);
   // After this, the call has either failed as cancelled or will not.
   bool wait_for_cancel(const Call& call, Time deadline);
@@ -107,6 +113,8 @@ class Caller {
   void ran_here(CallId id);
   // Fails what is unfinished and all that comes later, and prints the errors that nobody has read.
   void shut_down(const Failure& reason);
+  // Null if this process can no longer read it.
+  [[nodiscard]] std::shared_ptr<Report> held_report(CallId call, WorkerId ends_worker) const;
   // True while a result sets off more than the end of a wait.
   [[nodiscard]] bool eager() const { return unfed_ > 0 || watches_ > 0; }
 
@@ -125,6 +133,7 @@ class Caller {
   std::shared_ptr<Report> refusal_of(const Call& call, const std::vector<CallPtr>& inputs);
   void note_what_holds_up(Call& call, const Route& route);
   void feed(Call& call);
+  void send_abandon(const Call& call, bool forgives);
   void notify_watchers(Call& call);
   std::shared_ptr<Report> report_of(CallId call, Failure failure);
 

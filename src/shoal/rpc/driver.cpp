@@ -160,6 +160,48 @@ bool Driver::is_taken(const std::string& mesh) {
   return taken;
 }
 
+std::vector<OpenChannel> Driver::channels() {
+  std::vector<OpenChannel> channels;
+  reactor().updated([&] {
+    const auto& open = sequencer_.roster().channels();
+    channels.assign(open.begin(), open.end());
+  });
+  return channels;
+}
+
+StopScope Driver::scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest) {
+  StopScope scope{.workers = {workers.begin(), workers.end()}, .guest = guest};
+  reactor().updated([&] { scope.horizon = sequencer_.submitted(); });
+  return scope;
+}
+
+bool Driver::wait_for_calls(const StopScope& scope, Time deadline) {
+  // Looking at every call for each reply would take quadratic time.
+  std::vector<CallId> left;
+  return reactor().wait(
+      [&] {
+        while (!left.empty() && !sequencer_.is_awaited(left.back(), scope)) left.pop_back();
+        if (left.empty()) left = sequencer_.awaited_calls(scope);
+        return left.empty() ? 0U : 1U;
+      },
+      deadline);
+}
+
+Backlog Driver::backlog(const StopScope& scope) {
+  Backlog backlog;
+  reactor().updated([&] { backlog = sequencer_.backlog(scope); });
+  return backlog;
+}
+
+std::vector<std::pair<std::string, std::shared_ptr<Report>>> Driver::unread_errors() {
+  std::vector<std::pair<std::string, std::shared_ptr<Report>>> errors;
+  reactor().locked([&] {
+    for (UnreadErrors::Entry& entry : sequencer_.unread_errors().list())
+      errors.emplace_back(std::move(entry.line), caller().held_report(entry.call, entry.ends_worker));
+  });
+  return errors;
+}
+
 void Driver::stop(const std::vector<WorkerId>& workers) {
   reactor().updated([&] {
     for (const WorkerId worker : workers) sequencer_.stop(worker);
@@ -209,7 +251,7 @@ void Driver::send(WorkerId to, FromSequencer message) {
   } else if (auto* failed = std::get_if<Failed>(&message);
              failed != nullptr && failed->failure.ends_worker == kDriver) {
     // Its caller is gone, and with it the last chance of a reader.
-    Report(std::move(failed->failure)).print_if_unread();
+    Report(failed->call, std::move(failed->failure)).print_if_unread();
   }
 }
 

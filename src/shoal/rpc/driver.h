@@ -47,6 +47,15 @@ class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts
   void withdraw(const std::string& mesh);
   bool is_taken(const std::string& mesh);
 
+  std::vector<OpenChannel> channels();
+
+  // For a stop that begins now.
+  StopScope scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest);
+  bool wait_for_calls(const StopScope& scope, Time deadline);
+  Backlog backlog(const StopScope& scope);
+  // Each with its report, if this process can still read that.
+  std::vector<std::pair<std::string, std::shared_ptr<Report>>> unread_errors();
+
   // These workers take no new calls, and have limits::kStopGrace to finish the rest.
   void stop(const std::vector<WorkerId>& workers);
   bool wait_until_gone(const std::vector<WorkerId>& workers, Time deadline);

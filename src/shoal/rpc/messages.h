@@ -128,6 +128,30 @@ struct Cancel {
   CallId call = 0;
 };
 
+// Its caller has given up waiting, so the run's end need not wait either.
+struct Abandon {
+  CallId call = 0;
+  bool forgives = false;  // nor does the caller care whether it fails
+  static auto fields(auto& self) { return std::tie(self.forgives); }
+};
+
+// The user has seen the call's failure.
+struct ErrorRead {
+  CallId call = 0;
+  WorkerId ends_worker = kDriver;  // as in the Failure
+  static auto fields(auto& self) { return std::tie(self.ends_worker); }
+};
+
+// Keeps the driver's list of weight channels, whichever process connects, pushes or closes them.
+struct NoteChannel {
+  enum class Event : std::uint8_t { kConnected, kPushed, kClosed };
+
+  Event event = Event::kConnected;
+  std::string channel{};
+  std::string handle{};  // of one that was connected
+  static auto fields(auto& self) { return std::tie(self.event, self.channel, self.handle); }
+};
+
 // Lets a stream make more items; none closes it. Passed on to workers, where it queues like a call, so
 // that ranks which run a generator together take their turns in the same order.
 struct Resume {
@@ -250,8 +274,8 @@ struct CancelRefused {
   CallId call = 0;
 };
 
-using ToSequencer =
-    std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded, Vote, Mark>;
+using ToSequencer = std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded,
+                                 Vote, Mark, Abandon, ErrorRead, NoteChannel>;
 using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
                                    CancelRefused, FailedAlike, Mark>;
 

@@ -57,6 +57,19 @@ Blob Roster::find(const std::string& name) {
                                                                                      : mesh->second.handle;
 }
 
+void Roster::on(NoteChannel message) {
+  const auto known = std::ranges::find(channels_, message.channel, &OpenChannel::name);
+  if (known == channels_.end()) {
+    if (message.event == NoteChannel::Event::kConnected)
+      channels_.push_back({.name = std::move(message.channel), .handle = std::move(message.handle)});
+  } else if (message.event == NoteChannel::Event::kClosed) {
+    channels_.erase(known);
+  } else {
+    known->was_pushed = true;
+    channels_.splice(channels_.end(), channels_, known);
+  }
+}
+
 std::uint32_t Roster::pick_group(const Route& route, WorkerId caller) {
   if (route.groups == 1) return 0;
   struct Score {

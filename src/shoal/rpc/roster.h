@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -24,7 +25,13 @@ struct Member {
   [[nodiscard]] std::string label() const;
 };
 
-// A run's workers and meshes, as the sequencer knows them.
+struct OpenChannel {
+  std::string name;
+  std::string handle;
+  bool was_pushed = false;
+};
+
+// A run's workers, meshes and weight channels, as the sequencer knows them.
 class Roster {
  public:
   Member& operator[](WorkerId worker);
@@ -44,6 +51,10 @@ class Roster {
   // Empty if there is no such mesh, or it was stopped.
   Blob find(const std::string& name);
 
+  void on(NoteChannel message);
+  // The latest to be pushed comes last.
+  [[nodiscard]] const std::list<OpenChannel>& channels() const { return channels_; }
+
   // The group that should run a call which needs only one: first of all a healthy one, then one without
   // the caller, then the least busy, then the one that has waited longest.
   std::uint32_t pick_group(const Route& route, WorkerId caller);
@@ -56,6 +67,7 @@ class Roster {
 
   std::vector<Member> members_;
   std::unordered_map<std::string, Mesh> meshes_;
+  std::list<OpenChannel> channels_;
   std::uint64_t picks_ = 0;
   bool has_replacements_ = false;
 };

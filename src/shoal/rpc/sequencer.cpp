@@ -1,6 +1,6 @@
 // The life of a call that goes well, or is cancelled. sequencer_faults.cpp has its failures,
-// sequencer_gates.cpp a push's wait for its turn, and sequencer_survey.cpp what is said about it while it
-// takes long.
+// sequencer_gates.cpp a push's wait for its turn, sequencer_survey.cpp what is said about it while it takes
+// long, and sequencer_ending.cpp what it means to the end of a mesh or a run.
 #include "shoal/rpc/sequencer.h"
 
 #include <algorithm>
@@ -67,6 +67,8 @@ void Sequencer::on(WorkerId from, Submit message) {
   validate(from, message);
   Active& call = calls_[message.call];
   call.submit = std::move(message);
+  call.root = call.number = ++submitted_;
+  if (const Active* parent = from == kDriver ? nullptr : find(call.submit.parent)) call.root = parent->root;
   if (call.submit.route->kind == CallKind::kConstructor) replace_workers(*call.submit.route);
   call.submit.route = roster_.resolve(std::move(call.submit.route));
   const Route& route = *call.submit.route;

@@ -11,6 +11,7 @@
 #include "shoal/rpc/holdback.h"
 #include "shoal/rpc/messages.h"
 #include "shoal/rpc/roster.h"
+#include "shoal/rpc/unread_errors.h"
 
 namespace shoal::rpc {
 
@@ -38,6 +39,19 @@ struct CallSurvey {
   static auto fields(auto& self) {
     return std::tie(self.id, self.method, self.kind, self.failed, self.behind, self.finished, self.missing);
   }
+};
+
+// Which calls a stop waits for: those made up to a moment, and those that they make in turn.
+struct StopScope {
+  std::uint64_t horizon = 0;  // what submitted() was at that moment
+  std::unordered_set<WorkerId> workers{};
+  std::uint32_t guest = 0;  // if not zero, only that actor's calls
+};
+
+struct Backlog {
+  std::size_t calls = 0;
+  std::size_t original = 0;          // of those, how many were made before the stop
+  std::vector<std::string> lines{};  // about the oldest
 };
 
 // Puts the calls of every process of a run into one order, and gathers the ranks' replies.
@@ -82,6 +96,13 @@ class Sequencer {
   // The oldest unfinished calls, those in `wanted`, and those that they are behind. Oldest first.
   std::vector<CallSurvey> survey(std::vector<CallId> wanted);
 
+  [[nodiscard]] std::uint64_t submitted() const { return submitted_; }
+  [[nodiscard]] bool is_awaited(CallId id, const StopScope& scope) const;
+  // Oldest first.
+  [[nodiscard]] std::vector<CallId> awaited_calls(const StopScope& scope) const;
+  Backlog backlog(const StopScope& scope);
+  [[nodiscard]] const UnreadErrors& unread_errors() const { return unread_; }
+
   // How many replies the call lacks; at least 1.
   [[nodiscard]] std::size_t replies_due(CallId call) const;
   // True while a reply may let held calls go.
@@ -98,6 +119,10 @@ class Sequencer {
     Submit submit{};
     std::vector<Seat> seats{};  // empty while it is held back
     std::uint64_t place = 0;    // in the one order
+    std::uint64_t number = 0;   // in the order of submission
+    std::uint64_t root = 0;     // the number of the call that it is part of, or its own
+    bool abandoned = false;
+    bool forgiven = false;  // its failure does not fail the program
     std::size_t remaining = 0;
     Blobs results{};
     bool failed = false;
@@ -134,6 +159,9 @@ class Sequencer {
   void on(WorkerId from, Yielded message);
   void on(WorkerId from, Vote message);
   void on(WorkerId from, Mark message);
+  void on(WorkerId from, Abandon message);
+  void on(WorkerId /*from*/, const ErrorRead& message) { unread_.on(message); }
+  void on(WorkerId /*from*/, NoteChannel message) { roster_.on(std::move(message)); }
 
   Active* find(CallId call);
   void validate(WorkerId from, const Submit& submit);
@@ -160,6 +188,10 @@ class Sequencer {
   void retire_if_over(Active& call);
   void retire(Active& call);
 
+  [[nodiscard]] bool is_wanted(const Active& call) const;
+  void note_unread(const Active& call, const Failure& failure);
+
+  bool is_replaced_in(const Active& call, WorkerId worker);
   void replace_workers(const Route& constructor);
   void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
   const Member* stopped_peer(const Active& call, WorkerId worker);
@@ -187,6 +219,8 @@ class Sequencer {
   std::set<WorkerId> draining_;  // stopped, but still due the calls that were held for them
   std::vector<std::pair<std::shared_ptr<const Route>, std::shared_ptr<const Failure>>> unbuilt_;
   std::unordered_map<CallId, Active> calls_;
+  UnreadErrors unread_;
+  std::uint64_t submitted_ = 0;
   std::uint64_t dispatched_ = 0;
 };
 

@@ -21,11 +21,17 @@ void Sequencer::on(WorkerId from, Raised message) {
   if (call == nullptr) return;
   call->started = true;
   const Member& member = roster_[from];
+  if (is_replaced_in(*call, from)) {
+    retire_if_over(*call);
+    return;
+  }
   if (call->failed || call->suspect) {
     note_later_error(*call, member, message);
     retire_if_over(*call);
     return;
   }
+  // What a worker raises once it was told to stop most likely follows from that.
+  call->forgiven = call->forgiven || member.refusal;
   call->first_to_fail = member.label();
   call->errors.push_back(message.summary);
   call->first_traceback = message.traceback;
@@ -125,6 +131,7 @@ void Sequencer::end_unbuilt_meshes() {
 void Sequencer::tell_failure(const Active& call, const Failure& failure) {
   const Submit& submit = call.submit;
   outbox_->send(caller_of(submit.call), Failed{.call = submit.call, .failure = failure});
+  note_unread(call, failure);
   if (submit.route->kind != CallKind::kConstructor) return;
   const std::string& mesh = roster_[submit.route->targets.front().worker].mesh;
   const Failure starved{.cause = Failure::Cause::kStopped,
@@ -160,6 +167,11 @@ void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, co
   }
 }
 
+// Its successor has a constructor of its own, so the ranks that share this one can do without it.
+bool Sequencer::is_replaced_in(const Active& call, WorkerId worker) {
+  return constructs(call.submit.route->kind) && roster_.latest(worker) != worker;
+}
+
 // In one step with the constructor, so that no call reaches a new worker ahead of it.
 void Sequencer::replace_workers(const Route& constructor) {
   for (const Target& target : constructor.targets) {
@@ -193,14 +205,15 @@ void Sequencer::fail_calls_on(WorkerId worker) {
   const auto refusal = roster_[worker].refusal;
   for (const CallId id : calls_on(worker)) {
     Active& call = calls_.at(id);
-    if (call.seats.empty() || !call.submit.fed) {
+    const bool is_replaced = is_replaced_in(call, worker);
+    if (call.seats.empty() || (!call.submit.fed && !is_replaced)) {
       drop(call, *refusal);
       continue;
     }
     const auto seat =
         std::ranges::find(call.seats, worker, [](const Seat& any) { return any.target.worker; });
     leave_seat(worker, id, static_cast<std::uint32_t>(seat - call.seats.begin()));
-    if (call.suspect && refusal->cause == Failure::Cause::kStopped) {
+    if (is_replaced || (call.suspect && refusal->cause == Failure::Cause::kStopped)) {
       retire_if_over(call);
       continue;
     }

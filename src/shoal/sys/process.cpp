@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <charconv>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
@@ -32,10 +33,14 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
 
 std::optional<rlimit> inherited_descriptor_limit;
 
+// A founder's number is kept in RLIMIT_LOCKS, above this. Every descendant inherits that limit, its owner can
+// read it from outside, and Linux has not enforced it since 2.4.
+constexpr rlim_t kFounderMark = rlim_t{1} << 62;
+
 // Allocates nothing until it fails, since the parent may have other threads. `fds` become 1, 2, 3 and so on.
 void become(const Command& command, char** arguments, char** environment, std::span<int> fds, pid_t parent) {
   ::setpgid(0, 0);
-  if (!die_with(parent)) return;
+  if (!submit_to(parent)) return;
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -55,9 +60,25 @@ void become(const Command& command, char** arguments, char** environment, std::s
 
 }  // namespace
 
-bool die_with(pid_t parent) {
+bool submit_to(pid_t parent) {
+  if (rlimit mark{}; ::getrlimit(RLIMIT_LOCKS, &mark) == 0) {
+    mark.rlim_cur = kFounderMark + static_cast<rlim_t>(::getpid());
+    ::setrlimit(RLIMIT_LOCKS, &mark);
+  }
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   return ::getppid() == parent;
+}
+
+std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& founders) {
+  std::vector<std::pair<pid_t, pid_t>> found;
+  for (const pid_t pid : all_processes()) {
+    rlimit mark{};
+    if (::prlimit(pid, RLIMIT_LOCKS, nullptr, &mark) != 0 || mark.rlim_cur - kFounderMark > INT_MAX) continue;
+    const auto founder = static_cast<pid_t>(mark.rlim_cur - kFounderMark);
+    // Another PID namespace may have a founder with the same number.
+    if (founders.contains(founder) && descends_from(pid, ::getpid())) found.emplace_back(pid, founder);
+  }
+  return found;
 }
 
 pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams) {

@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "shoal/base/clock.h"
@@ -34,8 +36,13 @@ struct Streams {
 // It is killed when the calling thread ends.
 pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams = {});
 
-// For a process that its parent did not start by start_process(). False if that parent is gone already.
-bool die_with(pid_t parent);
+// What start_process() does in the child, for a process that came about otherwise: it dies with its parent,
+// and its descendants can be found. False if that parent is gone already.
+bool submit_to(pid_t parent);
+
+// The processes below this one that descend from any of `founders`, each with its founder. That holds
+// whatever they have done to their group, session, parent or variables, and after the founder's end.
+std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& founders);
 
 // Lets this process open as many files as it may. What it starts keeps the earlier limit.
 void raise_descriptor_limit();

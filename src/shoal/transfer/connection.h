@@ -14,6 +14,7 @@ struct Message {
     kPosition,  // a receiver has read its lane up to `end`
     kSegment,   // for the place from `start` to `end` of the lane
     kDelta,     // the same, as a delta
+    kSamples,   // ahead of the first status that has them
   };
 
   std::uint64_t start = 0;
@@ -35,6 +36,9 @@ class Connection {
   // What the peer last said.
   [[nodiscard]] Status status() const { return status_.load(); }
   void set_status(const Status& status) { status_.store(status); }
+
+  // The peer's. They are whole, and stay as they are, once its status has them.
+  std::string& samples() { return samples_; }
 
   // The body must stay as it is until nothing is unsent.
   void send(const Message& message, const std::byte* body = nullptr);
@@ -58,6 +62,7 @@ class Connection {
   [[nodiscard]] int fd() const { return socket_.get(); }
 
  private:
+  std::string samples_;
   struct Unsent {
     Message message;
     const std::byte* body;

@@ -19,7 +19,15 @@ pollfd interest_of(const std::shared_ptr<Connection>& connection) {
 // Of one that came as bytes, whose flags cannot yet be read as bools.
 bool is_sound(const Status& status) {
   const auto is_flag = [](const bool& flag) { return *reinterpret_cast<const unsigned char*>(&flag) <= 1; };
-  return status.stage <= Stage::kFailed && is_flag(status.borrows) && is_flag(status.has_started);
+  return status.stage <= Stage::kFailed && is_flag(status.borrows) && is_flag(status.has_started) &&
+         is_flag(status.has_samples);
+}
+
+void expect_samples(Connection& connection) {
+  if (connection.status().has_samples || connection.message().bytes > limits::kSampleBytes)
+    throw Error("it sent damaged samples");
+  connection.samples().resize(connection.message().bytes);
+  connection.put_body_at(reinterpret_cast<std::byte*>(connection.samples().data()));
 }
 
 }  // namespace
@@ -85,8 +93,14 @@ void Courier::tell_status() {
   if (status.round != round_) return;
   has_ended_ = status.has_ended();
   const auto* body = reinterpret_cast<const std::byte*>(&told_.emplace_back(status));
+  const bool samples_are_new = status.has_samples && !std::exchange(has_told_samples_, true);
+  const std::string_view samples = own_->samples(samples_are_new ? status.sample_bytes : 0);
   for (const auto& connection : connections_) {
     if (!is_open(connection)) continue;
+    if (!samples.empty()) {
+      connection->send({.bytes = status.sample_bytes, .kind = Message::Kind::kSamples},
+                       reinterpret_cast<const std::byte*>(samples.data()));
+    }
     connection->send({.bytes = sizeof(Status), .kind = Message::Kind::kStatus}, body);
     // Once the sender hears of it, another receiver may write in this one's stead.
     if (has_ended_ && connection->message().kind != Message::Kind::kStatus) connection->put_body_at(nullptr);
@@ -110,7 +124,9 @@ void Courier::receive(std::size_t peer) {
     const Connection::Got got = connection.receive(budget);
     if (got == Connection::Got::kNothing) return;
     const Message& message = connection.message();
-    if (message.kind != Message::Kind::kStatus) {
+    if (message.kind == Message::Kind::kSamples) {
+      if (got == Connection::Got::kHead) expect_samples(connection);
+    } else if (message.kind != Message::Kind::kStatus) {
       if (has_ended_) continue;
       if (got == Connection::Got::kHead) connection.put_body_at(cargo_->place_for(peer, message));
       if (got == Connection::Got::kBody) cargo_->take(peer, message);

@@ -51,6 +51,7 @@ class Courier {
   std::vector<Status> arriving_;  // by peer
   std::deque<Status> told_;       // connections point into it
   std::uint64_t told_version_ = 0;
+  bool has_told_samples_ = false;
   bool has_ended_ = false;
   sys::Event wake_;
   std::atomic<bool> is_dismissed_ = false;

@@ -27,6 +27,8 @@ void Meeting::wake_courier() const {
 
 void Meeting::announce(Status status) {
   status.round = round_;
+  status.has_samples = status_.has_samples;
+  status.sample_bytes = status_.sample_bytes;
   own_->status(round_).store(status_ = status);
   for (const auto* side : {&senders_, &receivers_}) {
     for (const Peer& peer : *side) {
@@ -34,6 +36,28 @@ void Meeting::announce(Status status) {
     }
   }
   wake_courier();
+}
+
+void Meeting::post_samples(std::string_view samples) {
+  own_->write_samples(samples);
+  status_.has_samples = true;
+  status_.sample_bytes = static_cast<std::uint32_t>(samples.size());
+  if (status_.stage == Stage::kReady) announce(status_);
+}
+
+std::optional<std::vector<std::string>> Meeting::wait_for_samples(Time deadline) const {
+  const auto has_them = [](const Peer& peer, const Status& status) {
+    if (status.has_ended()) throw failure_of(peer, status);
+    return status.has_samples;
+  };
+  if (!wait_for_each(senders_, deadline, has_them)) return std::nullopt;
+  std::vector<std::string> samples;
+  for (const Peer& peer : senders_) {
+    samples.emplace_back(peer.connection ? peer.connection->samples()
+                                         : peer.port->samples(status_of(peer).sample_bytes));
+    has_them(peer, status_of(peer));  // one that has given up may already be writing its next
+  }
+  return samples;
 }
 
 void Meeting::give_up(std::string_view reason) {

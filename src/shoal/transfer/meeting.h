@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -54,6 +55,10 @@ class Meeting {
   void part() { courier_.reset(); }
 
   void announce(Status status);
+  // A sender's, once in a push. Before it is ready, they go out with that news.
+  void post_samples(std::string_view samples);
+  // By sender. Nothing at the deadline.
+  [[nodiscard]] std::optional<std::vector<std::string>> wait_for_samples(Time deadline) const;
   // Parts too. Does nothing once this end is done.
   void give_up(std::string_view reason);
 

@@ -58,6 +58,18 @@ void Port::write_note(std::string_view note) const {
   std::memcpy(memory_.data() + kNoteAt, note.data(), note.size());
 }
 
+std::string_view Port::samples(std::size_t bytes) const {
+  return {reinterpret_cast<const char*>(memory_.data() + kSamplesAt), std::min(bytes, limits::kSampleBytes)};
+}
+
+void Port::write_samples(std::string_view samples) const {
+  if (samples.empty()) return;
+  if (samples.size() > limits::kSampleBytes)
+    throw Error(concat("the samples of replicated tensors take over ", byte_size(limits::kSampleBytes)));
+  sys::reserve(file_, kSamplesAt, samples.size());
+  std::memcpy(memory_.data() + kSamplesAt, samples.data(), samples.size());
+}
+
 void Port::ring() const {
   header().bell.fetch_add(1);
   if (header().sleepers.load() > 0) sys::futex_wake(header().bell, INT_MAX);

@@ -37,10 +37,12 @@ struct Status {
   RoundId baseline{};         // a receiver's: the push whose weights it still holds, untouched
   std::uint64_t version = 0;  // the last that it completed
   std::uint32_t note_bytes = 0;
+  std::uint32_t sample_bytes = 0;
   Stage stage = Stage::kAbsent;
+  bool has_samples = false;        // a sender's: it has sampled all the shards that other senders hold too
   bool borrows = false;            // a receiver's: it can read all that the senders offer to lend
   bool has_started = false;        // a sender's, across hosts: it has seen that every end is ready
-  std::array<char, 209> reason{};  // why it gave up; cut to fit, padded with zeros
+  std::array<char, 212> reason{};  // why it gave up; cut to fit, padded with zeros
 };
 
 // A place in a ring starts with this, and has the segment's bytes from the next cache line on.
@@ -93,6 +95,8 @@ class Port {
   }
   [[nodiscard]] std::string_view note(std::size_t bytes) const;
   void write_note(std::string_view note) const;
+  [[nodiscard]] std::string_view samples(std::size_t bytes) const;
+  void write_samples(std::string_view samples) const;
 
   void ring() const;
   // How often it has rung. Read this before looking at what a wait is for.
@@ -111,7 +115,8 @@ class Port {
   };
 
   static constexpr std::size_t kNoteAt = 128 * limits::kKiB;
-  static constexpr std::size_t kRingsAt = kNoteAt + limits::kLoanNoteBytes;
+  static constexpr std::size_t kSamplesAt = kNoteAt + limits::kLoanNoteBytes;
+  static constexpr std::size_t kRingsAt = kSamplesAt + limits::kSampleBytes;
   static constexpr std::size_t kBytes = kRingsAt + (limits::kWeightPeers * limits::kSmallestRing);
   static_assert(sizeof(Header) <= kNoteAt && limits::kStagingBytes <= kBytes - kRingsAt);
 

@@ -1,0 +1,68 @@
+"""Reads the tensors that a push is to write, and makes sure that writing them changes the model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .. import _arrays
+from .._errors import Error
+from .._words import first_few
+from ._end import read
+from ._shards import Held, held_of
+
+_MOST_NAMED = 4
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._checked: dict[str, int] = {}  # addresses
+        self._owners: list[Callable[[], object]] = []  # while these live, no copy can take those addresses
+
+    def read(self, weights: Any) -> dict[str, Held]:
+        """When the tensors have moved, their function runs more than once."""
+        held = _writable(weights)
+        is_known = _addresses(held) == self._checked and all(owner() is not None for owner in self._owners)
+        if is_known or isinstance(weights, Mapping):
+            return held
+        owners = {name: [_owner_of(array) for array in one.arrays] for name, one in held.items()}
+        del held
+        # Memory that goes with the function's result is a copy, or only borrowed. A copy is new each time.
+        suspects = [name for name, some in owners.items() if any(owner() is None for owner in some)]
+        held = _writable(weights)
+        if suspects:
+            other = _writable(weights)
+            if copies := [name for name in suspects if _places(held.get(name)) != _places(other.get(name))]:
+                names = ", ".join(first_few([*map(repr, copies)], _MOST_NAMED))
+                raise Error(
+                    f"the target gives a new copy of {names} each time, so a push would not change its "
+                    "model. Return its own tensors or views of them, without .to(), .cpu(), .clone() or "
+                    ".contiguous(): Shoal casts and moves them."
+                )
+        self._checked = _addresses(held)
+        self._owners = [owner for some in owners.values() for owner in some if owner() is not None]
+        return held
+
+
+def _writable(weights: Any) -> dict[str, Held]:
+    held = {name: held_of(name, value) for name, value in dict(read(weights)).items()}
+    for name, one in held.items():
+        if any(_arrays.is_ndarray(array) and not array.flags.writeable for array in one.arrays):
+            raise Error(f"weight '{name}' is read-only, so it cannot be a target")
+    return held
+
+
+def _addresses(held: Mapping[str, Held]) -> dict[str, int]:
+    return {name: one.address() for name, one in held.items()}
+
+
+def _places(held: Held | None) -> object:
+    return held and held.place()
+
+
+def _owner_of(array: Any) -> Callable[[], object]:
+    """A weak reference to what holds its memory."""
+    while _arrays.is_ndarray(array) and _arrays.is_ndarray(array.base):
+        array = array.base
+    return weakref.ref(array if _arrays.is_ndarray(array) else array.untyped_storage())

@@ -1,0 +1,179 @@
+"""After restarts, equal versions still mean equal weights."""
+
+import contextlib
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import shoal
+from shoal import weights
+
+
+class Model:
+    def __init__(self, halves=False):
+        self.w, self.version, self.halves = np.zeros(4), 0, halves
+
+    def weights(self):
+        start = shoal.context().rank % 2 * 2
+        return {"w": weights.Shard(self.w[:2], (4,), (start,)) if self.halves else self.w}
+
+    def train(self):
+        self.w += 100
+
+    def note(self, version):
+        self.version = version
+
+    def scale(self, version):
+        self.w *= 2
+        self.note(version)
+
+    def serve(self):
+        return self.version, self.w[0]
+
+    def crash(self):
+        os._exit(1)
+
+    def connect(self, source, target):
+        self.channel = connect(source, target)
+        self.channel.push().result()
+
+
+def connect(source, target, after=Model.note):
+    return weights.connect(source, Model.weights, target, Model.weights, after=after)
+
+
+def served(mesh):
+    return mesh.all(Model.serve)().result()
+
+
+def crash(*meshes):
+    for mesh in meshes:
+        with pytest.raises(shoal.WorkerDied):
+            mesh.all(Model.crash)().result()
+
+
+@pytest.fixture
+def spawn(cluster):
+    meshes = []
+    yield (
+        lambda size=1, *args, **options: (
+            meshes.append(cluster.spawn(Model, size, **options)(*args)) or meshes[-1]
+        )
+    )
+    for mesh in meshes:
+        mesh.stop()
+
+
+@pytest.fixture
+def trainer(spawn):
+    trainer = spawn()
+    trainer.all(Model.train)()
+    return trainer
+
+
+@pytest.mark.parametrize("fate", ["trains on", "dies", "restarts", "stops"])
+def test_a_restarted_target_copies_a_peer_whatever_became_of_the_source(spawn, trainer, fate):
+    samplers = spawn(4, True)
+    connect(trainer, samplers).push().result()
+    {
+        "trains on": trainer.all(Model.train),
+        "dies": lambda: crash(trainer),
+        "restarts": trainer.restart,
+        "stops": trainer.stop,
+    }[fate]()
+    for ranks in [0, 1], [2, 3]:  # the second time, from those that caught up
+        samplers[ranks].restart()
+        assert served(samplers) == [(1, 100)] * 4
+
+
+def test_with_no_peer_the_sources_weights_go_to_all_as_a_new_version(spawn, trainer):
+    samplers = spawn(2, True)
+    channel = connect(trainer, samplers)
+    channel.push().result()
+    trainer.all(Model.train)()
+    samplers[1].restart()
+    assert served(samplers) == [(2, 200)] * 2
+    assert channel.push().result().version == 3
+
+
+def test_a_peer_that_has_changed_its_weights_since_is_not_copied(spawn, trainer):
+    samplers = spawn(2)
+    connect(trainer, samplers, after=Model.scale).push().result()
+    samplers[0].restart()
+    assert served(samplers) == [(2, 200)] * 2
+
+
+@pytest.mark.parametrize("shares_processes", [False, True])
+def test_a_restarted_source_feeds_nobody_until_it_pushes(spawn, trainer, shares_processes):
+    sampler = spawn(inside=trainer if shares_processes else None)
+    channel = connect(trainer, sampler)
+    channel.push().result()
+    trainer.restart()
+    sampler.restart()
+    with pytest.raises(weights.Incomplete, match="restarted too"):
+        served(sampler)
+    trainer.all(Model.train)()
+    assert channel.push().result().version == 2
+    if not shares_processes:
+        sampler.restart()
+    assert served(sampler) == [(2 if shares_processes else 3, 100)]
+
+
+def test_peers_that_are_restarted_in_turn_or_are_dead_hold_nobody_up(spawn, trainer):
+    samplers = spawn(3)
+    connect(trainer, samplers).push().result()
+    crash(samplers[2])
+    samplers[0].restart()
+    samplers[1].restart()
+    first, second = served(samplers[:2])
+    assert first == second
+    assert first[1] == 100
+
+
+def test_a_channel_that_a_worker_connected_feeds_restarted_targets_even_after_that_worker(spawn, trainer):
+    sampler, helper = spawn(), spawn()
+    helper.all(Model.connect)(trainer, sampler).result()
+    helper.stop()
+    sampler.restart()
+    assert served(sampler) == [(2, 100)]
+
+
+def test_a_channel_that_was_never_pushed_or_was_closed_elsewhere_feeds_nobody(spawn, trainer):
+    sampler = spawn()
+    channel = connect(trainer, sampler)
+    sampler.restart()
+    assert served(sampler) == [(0, 0)]
+    channel.push().result()
+    spawn().all("__setattr__")("channel", channel).result()
+    channel.close()
+    sampler.restart()
+    assert served(sampler) == [(0, 0)]
+
+
+def test_closing_pushing_restarting_and_stopping_may_race(cluster, spawn, trainer):
+    samplers = spawn(2)
+    for _ in range(12):
+        channel, guest = connect(trainer, samplers), spawn(inside=trainer)
+        channel.push().result()
+        barrier, errors = threading.Barrier(4), []
+
+        def push(channel=channel):
+            with contextlib.suppress(shoal.Error):
+                channel.push().result()
+
+        def run(step, barrier=barrier, errors=errors):
+            barrier.wait()
+            try:
+                step()
+            except Exception as error:
+                errors.append(error)
+
+        steps = channel.close, push, samplers[0].restart, guest.stop
+        threads = [threading.Thread(target=run, args=[step]) for step in steps]
+        for method in threading.Thread.start, threading.Thread.join:
+            list(map(method, threads))
+        assert errors == []
+        connect(trainer, samplers).push().result()
+        assert served(samplers) == [(1, 100)] * 2

@@ -1,0 +1,146 @@
+"""A push that succeeds has changed the model, to the one value that the source has."""
+
+import numpy as np
+import pytest
+import torch
+from local_ends import join, place, push, together
+from weight_actors import Holder
+
+import shoal
+from shoal import weights
+
+
+def values(*shape, plus=0):
+    return torch.arange(float(np.prod(shape))).reshape(shape) + plus
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda own: own.to(torch.bfloat16),
+        lambda own: own.clone()[:],
+        lambda own: own.T.contiguous().T,
+        lambda own: own.numpy().astype("float16"),
+        lambda own: own.numpy().copy()[:],
+        lambda own: torch.from_numpy(own.numpy().copy()),
+        lambda own: own.double().float().numpy(),
+        lambda own: weights.Shard(own.clone(), (4, 6), (0, 0)),
+    ],
+)
+def test_a_target_that_gives_copies_is_refused(copy):
+    own = torch.zeros(4, 6)
+    with pytest.raises(shoal.Error, match="a new copy of 'w' each time"):
+        weights.Receiver(lambda: {"bias": own[:0], "w": copy(own)}).describe()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda own: own.detach().to(torch.float32),
+        lambda own: own.numpy(),
+        lambda own: torch.from_numpy(own.numpy()),
+        lambda own: np.from_dlpack(own),
+        lambda own: torch.frombuffer(own.numpy(), dtype=torch.float32).view(4, 6),
+    ],
+)
+def test_views_and_borrowed_memory_are_not_copies(view):
+    own = torch.zeros(4, 6)
+    push(*join(weights.Sender({"w": values(4, 6)}), weights.Receiver(lambda: {"w": view(own)})))
+    assert torch.equal(own, values(4, 6))
+
+
+def test_a_target_may_make_its_tensors_anew_for_each_push():
+    model = {}
+
+    def anew():
+        model["w"] = torch.zeros(3)
+        return dict(model)
+
+    push(*join(weights.Sender({"w": values(3)}), weights.Receiver(anew)))
+    assert torch.equal(model["w"], values(3))
+
+
+def test_a_target_that_begins_to_give_copies_is_refused_at_that_push():
+    model = torch.nn.Linear(8, 8, bias=False)
+    receiver = weights.Receiver(lambda: {"w": model.weight.detach().to(torch.float32)})
+    sender, _ = join(weights.Sender({"w": values(8, 8)}), receiver)
+    push(sender, receiver)
+    model.half()
+    _, error = together(sender.send, receiver.receive)
+    assert "a new copy of 'w'" in str(error)
+    assert (receiver.version, receiver.complete) == (1, True)
+
+
+@pytest.mark.parametrize("hosts", [None, [0, 1, 2, 0]])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_replicas_are_compared_at_every_push(hosts, is_lazy):
+    # The second has the same values in another order in memory, and every rank has a `step` of its own.
+    sources = [{"a": values(5), "w": values(300, 70), "step": values(1, plus=rank)} for rank in range(3)]
+    sources[1]["w"] = sources[1]["w"].T.contiguous().T.numpy()
+    target = {"a": torch.zeros(5), "w": torch.zeros(300, 70)}
+    senders = [weights.Sender((lambda own=own: iter(own.items())) if is_lazy else own) for own in sources]
+    ends = join(*senders, receiver := weights.Receiver(target))
+
+    def outcome():
+        if hosts:
+            place(ends, hosts)
+        return together(*(sender.send for sender in senders), receiver.receive)
+
+    assert outcome()[-1].version == 1
+    sources[2]["w"] += 1
+    *of_senders, error = outcome()
+    assert "give different values for weight 'w'" in str(error)
+    assert all(isinstance(error, shoal.Error) for error in of_senders)
+    # A generator's tensors are seen only as they pass.
+    assert (receiver.version, receiver.complete) == (1, not is_lazy)
+    assert is_lazy or torch.equal(target["w"], values(300, 70))
+    sources[2]["w"] -= 1
+    assert outcome()[-1].version == 2
+
+
+def test_only_shards_that_are_the_same_box_are_compared():
+    def half(rank, plus=0):
+        rows = slice(rank % 2 * 2, rank % 2 * 2 + 2)
+        return {"w": weights.Shard(values(4, 3, plus=plus)[rows], (4, 3), (rows.start, 0))}
+
+    target = {"w": torch.zeros(4, 3)}
+    push(*join(*(weights.Sender(half(rank)) for rank in range(4)), weights.Receiver(target)))
+    assert torch.equal(target["w"], values(4, 3))
+    *senders, receiver = join(
+        *(weights.Sender(half(rank, plus=rank == 3)) for rank in range(4)), weights.Receiver(target)
+    )
+    assert "different values for weight 'w'" in str(
+        together(*(s.send for s in senders), receiver.receive)[-1]
+    )
+
+
+def test_a_channel_names_the_ranks_that_differ_and_only_from_says_which_counts(cluster):
+    source, target = cluster.spawn(Holder, 3, name="stages")(), cluster.spawn(Holder)()
+    source.all(Holder.load)(lambda: {"w": np.ones(2), "norm.mean": np.full(2, shoal.context().rank)})
+    target.all(Holder.load)(lambda: {"w": np.zeros(2), "norm.mean": np.full(2, -1)})
+    with pytest.raises(shoal.Error, match=r"stages\[0\] and stages\[1\] give different .* 'norm.mean'"):
+        weights.connect(source, "weights", target, "weights").push().result()
+    assert target.one(Holder.read)().result() == {"w": [0, 0], "norm.mean": [-1, -1]}
+    weights.connect(source, "weights", target, "weights", only_from={"*.mean": 2}).push()
+    assert target.one(Holder.read)().result() == {"w": [1, 1], "norm.mean": [2, 2]}
+    with pytest.raises(ValueError, match="3 ranks of stages"):
+        weights.connect(source, "weights", target, "weights", only_from={"*": 3})
+
+
+@pytest.mark.parametrize("extra", [None, {"scale": 1.0}, b"bytes", 3, torch.eye(2).to_sparse()])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_an_entry_that_is_no_tensor_matters_only_if_a_target_wants_it(extra, is_lazy):
+    def sender(name):
+        state = {name: extra, "w": values(3)}
+        return weights.Sender((lambda: iter(state.items())) if is_lazy else state)
+
+    target = {"w": torch.zeros(3)}
+    push(*join(sender("scale"), weights.Receiver(target)))
+    assert torch.equal(target["w"], values(3))
+
+    giver, loader = join(sender("layer._extra_state"), weights.Receiver())
+    assert list(together(giver.send, lambda: dict(loader.tensors()))[1]) == ["w"]
+
+    for receiver in weights.Receiver(target | {"scale": torch.zeros(1)}), weights.Receiver():
+        with pytest.raises(shoal.Error, match=r"weight 'scale' is a .*, not a dense tensor"):
+            join(sender("scale"), receiver)
