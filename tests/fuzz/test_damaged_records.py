@@ -36,6 +36,7 @@ for again in (True, False):
 mesh.all(Actor.run)(lambda: os.environ["RANK"] == "1" and (touch("in"), forever()))
 wait_for("in")
 time.sleep(1.1)  # for a sample of usage
+cluster.stop(wait=False)
 """
 COMMANDS = [
     *(f"{name} {flag}" for name in ("ps", "status", "doctor", "summary") for flag in ("--all", "--json")),
