@@ -1,6 +1,7 @@
 """Rewards in their own mesh."""
 
 import contextlib
+import hashlib
 import math
 import re
 import textwrap
@@ -205,6 +206,17 @@ def test_a_function_gets_trls_arguments(saved):
     """
     problem = Problem([{"role": "user", "content": "a"}], None, {"Level": 3, "TESTCASES": 7})
     assert scored(saved(source), problem, "b", "c", columns=[*problem.columns, "elsewhere"]) == [[7], [7]]
+
+
+def test_the_sources_of_a_reward_include_what_it_imports_from_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # only so that the path is put back
+    (tmp_path / "rewards").mkdir()
+    (tmp_path / "rewards/front.py").write_text("import colorsys\nfrom behind import score")
+    (tmp_path / "rewards/behind.py").write_text(source := "def score(completions): pass")
+    sources = Reward(Options(reward="rewards/front.py:score"), []).sources()
+    assert list(sources) == ["rewards/front.py", "rewards/behind.py"]
+    assert sources["rewards/behind.py"] == hashlib.sha256(source.encode()).hexdigest()
 
 
 def test_an_async_function_keeps_its_event_loop(saved):

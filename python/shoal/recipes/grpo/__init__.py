@@ -1,6 +1,5 @@
 """GRPO (arXiv 2402.03300) and its variants, on meshes. See `_loop.py` and `_loss.py`."""
 
-import hashlib
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +20,6 @@ def train(options: Options) -> Result:
     """Train and save a model, printing progress. Unusable input raises `BadInput` before the first step."""
     _check_installed(options)
     watch = Stopwatch()
-    code = _digests_of_rewards(options)
     file = read_prompt_file(options.data, options) if options.data else None
     with Output("grpo", options) as output:
         resumed = output.resumed()
@@ -38,7 +36,7 @@ def train(options: Options) -> Result:
         output.latest(task.digest)
         _preview.preview(start, task, file, encoder, options)
         start = replace(start, longest_sequence=task.longest_prompt + options.max_new_tokens)
-        return _job.run(start, task, options, output, code, watch)
+        return _job.run(start, task, options, output, watch)
 
 
 def _check_installed(options: Options) -> None:
@@ -51,12 +49,6 @@ def _check_installed(options: Options) -> None:
     require_extra("llm", "torch", "transformers", "accelerate", "numpy", "matplotlib", "tensorboard", *needed)
     if options.sampler == "vllm" and find_spec("vllm") is None:
         raise BadInput("--sampler vllm needs vLLM, which is not installed")
-
-
-def _digests_of_rewards(options: Options) -> dict[str, str]:
-    digests = {}
     for file in (reward.rpartition(":")[0] for reward in options.reward_functions):
-        if not (path := Path(file).expanduser()).is_file():
+        if not Path(file).expanduser().is_file():
             raise BadInput(f"--reward: there is no file {file}")
-        digests[file] = hashlib.sha256(path.read_bytes()).hexdigest()
-    return digests

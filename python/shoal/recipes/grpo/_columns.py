@@ -57,9 +57,8 @@ def find_parts(row: Row, options: Options) -> Parts:
 class _Finder:
     def __init__(self, row: Row, options: Options) -> None:
         self.parts, self._options = Parts(row, {}), options
-        left = options.left_columns - {
-            plain(key).partition(".")[0] for key in (options.prompt_key, options.answer_key) if key
-        }
+        keys = filter(None, (options.prompt_key, options.answer_key))
+        left = options.left_columns - {plain(key).partition(".")[0] for key in keys}
         self._names = {plain(name): name for name in row.columns if plain(name) not in left}
 
     def find(self) -> Parts:

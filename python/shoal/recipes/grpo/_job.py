@@ -24,10 +24,8 @@ def run(
     task: Task,
     options: Options,
     output: Output,
-    code: dict[str, str],
     watch: Stopwatch,
 ) -> Result:
-    """`code` has a digest of each reward's file."""
     require_device(options.device)
     resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:
@@ -45,7 +43,7 @@ def run(
         watch.lap("start")
 
         first = roles.examine(task.held_out)  # before anything is written, in case the reward is broken
-        output.begin(task.digest, code)
+        output.begin(task.digest, roles.judge.sources())
 
         def save() -> None:
             nonlocal saved

@@ -78,6 +78,9 @@ class Judge:
         self._stop_if_blind(scores)
         return scores
 
+    def sources(self) -> dict[str, str]:
+        return self._mesh[0].one(Reward.sources)().result()
+
     def _call(self, rank: int, problem: Problem, completions: list[Completion]) -> shoal.Future[Verdict]:
         seconds = self._options.reward_timeout * (_TIME_TO_START if rank in self._unstarted else 1)
         return self._mesh[rank].with_deadline(seconds).one(Reward.score)(problem, completions)

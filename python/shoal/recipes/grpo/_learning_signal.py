@@ -37,9 +37,10 @@ class LearningSignal:
         equal = "the completions of each prompt all got the same reward"
         if len(self._rewards) == 1:
             equal = f"every completion got a reward of {next(iter(self._rewards)):g}"
-        if self._truncated and 2 * self._truncated >= self._completions:
+        if self._options.data and 2 * self._truncated >= self._completions:
             cut = f"{self._truncated} of {self._completions} were cut off at {self._options.max_new_tokens}"
-            return f"{equal}, and {cut} tokens. Raise --max-new-tokens"
+            check = ", or check the reward against samples.jsonl" * bool(self._options.reward_functions)
+            return f"{equal}, and {cut} tokens. Raise --max-new-tokens{check}"
         if not self._texts_vary:
             return f"{equal}, as a prompt's completions were all the same text. Raise --temperature"
         return (

@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+import hashlib
 import importlib.util
 import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -44,8 +45,14 @@ class Reward:
         self._options = options
         self._runner = asyncio.Runner()  # one loop for all calls, to which clients and locks get bound
         offered = [*columns, "answer"] if options.answer_key else columns
+        known = set(sys.modules)
         self._functions = {reward: _load(reward) for reward in options.reward_functions}
         self._keywords = {reward: _keywords(reward, one, offered) for reward, one in self._functions.items()}
+        self._sources = _digests(options.reward_functions, sys.modules.keys() - known)
+
+    def sources(self) -> dict[str, str]:
+        """A digest of each function's file, and of the files in its folder that it imported."""
+        return self._sources
 
     def score(self, problem: Problem, completions: list[Completion]) -> Verdict:
         """The completions are of one prompt."""
@@ -144,6 +151,16 @@ def _imported(file: str) -> ModuleType:
         place = f"{file}, line {lines[-1]}" if lines else file
         raise BadInput(f"cannot load {place}: {type(error).__name__}: {error}") from None
     return module
+
+
+def _digests(rewards: list[str], modules: Iterable[str]) -> dict[str, str]:
+    loaded = (str(getattr(sys.modules[name], "__file__", "")) for name in sorted(modules))
+    imported = [Path(file) for file in loaded if file.endswith(".py") and "-packages/" not in file]
+    files = []  # named as the user would, so that a project can move
+    for file in (Path(reward.rpartition(":")[0]) for reward in rewards):
+        folder = file.parent.expanduser().resolve()
+        files += [file, *(file.parent / one.relative_to(folder) for one in imported if folder in one.parents)]
+    return {str(file): hashlib.sha256(file.expanduser().read_bytes()).hexdigest() for file in files}
 
 
 def _keywords(reward: str, function: Callable[..., Any], columns: list[str]) -> set[str]:
