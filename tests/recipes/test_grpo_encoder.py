@@ -21,7 +21,7 @@ TEMPLATES = {
     "plain words": (
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}"
         "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
-        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        "{% elif m.role == 'assistant' %}{{ m.content }}{% endif %}{% endfor %}"
     ),
 }
 ASKED = [{"role": "user", "content": "Why?"}]
@@ -100,6 +100,11 @@ def test_a_system_message_reaches_the_model_with_any_template(seen):
     assert seen(None, "Why?", system="Be brief.") == "<s>Be brief.\n\nWhy?"
     with pytest.raises(BadInput, match="without the system message"):
         seen("plain words", "[INST] Why? [/INST]", system="Be brief.")
+
+
+def test_a_message_that_the_template_passes_over_is_noticed(seen):
+    with pytest.raises(BadInput, match="leaves out a message with the role 'developer'"):
+        seen("plain words", [{"role": "developer", "content": "Be brief."}, *ASKED])
 
 
 def test_tools_are_shown_or_known_not_to_be(seen):

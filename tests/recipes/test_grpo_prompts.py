@@ -67,6 +67,7 @@ def test_files_as_people_save_them(tmp_path, content):
             b'"answer": 7}',
             "the prompt ends in a message from the assistant that gives the answer away",
         ),
+        (b'{"prompt": [{"role": "usr", "content": "a"}]}', "no message of the prompt has the role 'user'"),
         (b'{"prompt": "a"}', "no 'answer' column"),
         (b'{"prompt": [{"role": "user"}], "answer": "b"}', "message 1 of the prompt must have"),
         (b'{"prompt": NaN, "answer": "b"}', "the prompt must be text or a list of messages, not NaN"),
@@ -123,6 +124,8 @@ def test_tables_as_people_save_them(tmp_path, content):
         ("a,NaN", "the answer is NaN"),
         ("prompt,answer", "the header again"),
         ("\"[{'role': 'user', 'content': 'a'} {}]\",5", "the prompt is a list of messages, written as text"),
+        ("a,(3)", "the answer '(3)' may be a negative number"),
+        ("Total,5", "'Total' sums up the table"),
         ("a,1.23457E+11", "the answer '1.23457E+11' has lost digits"),
     ],
 )

@@ -36,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser, recipe: type[Settings]) -> None
         if kind(setting) is bool:
             parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
         elif choices(setting):
-            parser.add_argument(name, choices=choices(setting), help=text)
+            parser.add_argument(name, type=str.casefold, choices=choices(setting), help=text)
         else:
             metavar = about(setting).metavar or ("N" if kind(setting) is int else "X")
             action: Any = "append" if takes_several(setting) else _OneFile if name == "--data" else "store"

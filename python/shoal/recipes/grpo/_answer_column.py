@@ -12,6 +12,7 @@ from shoal.recipes.grpo._statements import final_answer
 
 _QUANTITY = re.compile(r"(?s)[$€£¥]?\s*(?P<number>.*?)\s*(?:(?P<percent>%)|[$€£¥])?")
 _ROUNDED = re.compile(r"-?\d[.,]\d{5}E\+(1[1-9]|[2-9]\d)")  # how a spreadsheet saves a long number
+_DEBIT = re.compile(r"\((.+)\)|(.+)-")  # as accounts write a negative number
 _LIST_NAMES = "text", "aliases"  # under which SQuAD and TriviaQA keep the accepted answers
 
 
@@ -58,6 +59,8 @@ class AnswerColumn:
             )
         if self._delimiter and _ROUNDED.fullmatch(answer):
             raise BadInput(f"the answer {answer!r} has lost digits in a spreadsheet. Format its cell as text")
+        if self._delimiter and (debit := _DEBIT.fullmatch(answer)) and number_in(debit[1] or debit[2]):
+            raise BadInput(f"the answer {answer!r} may be a negative number. If so, put a minus before it")
         text, percent = _split(answer)
         if self._mixes_marks and decimal_mark([text]) == ",":
             raise BadInput(f"the answer {answer!r} may be a number or a list, as others have a decimal point")

@@ -86,6 +86,9 @@ class Encoder:
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         text = self._render(without_nulls(messages), tools=problem.tools)
+        for message in messages:  # templates pass over roles that they don't know
+            if message["role"] not in ("assistant", "tool") and message["content"].strip() not in text:
+                raise ValueError(f"its chat template leaves out a message with the role {message['role']!r}")
         if problem.tools and not self.drops_tools:
             self.drops_tools = text == self._render(without_nulls(messages))
         return text

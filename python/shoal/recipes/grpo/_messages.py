@@ -9,7 +9,7 @@ from shoal.recipes.grpo._cells import describe, structure
 from shoal.recipes.grpo._problem import Message, Prompt
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "observation": "tool"}  # ShareGPT's
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}  # ShareGPT's
 # How the chat templates of the common families begin.
 _TEMPLATE_START = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|\[INST\])")
 
@@ -29,6 +29,10 @@ def read_prompt(value: object) -> Prompt:
     elif isinstance(value, list):
         prompt = [_message(number, message) for number, message in enumerate(value, start=1)]
         texts = [message["content"] for message in prompt]
+        if prompt and not {"user", "system"} & {message["role"] for message in prompt}:
+            raise BadInput(
+                f"no message of the prompt has the role 'user'; the first has {prompt[0]['role']!r}"
+            )
     else:
         raise BadInput(f"the prompt must be text or a list of messages, not {describe(value)}")
     if not "".join(texts).strip():

@@ -9,10 +9,13 @@ from shoal.recipes._tables import is_missing, plain, read_rows
 from shoal.recipes.grpo._answer_column import AnswerColumn
 from shoal.recipes.grpo._answers import can_be_earned, is_correct
 from shoal.recipes.grpo._bad_rows import BadRows
+from shoal.recipes.grpo._cells import squeezed
 from shoal.recipes.grpo._choices import AnswerKey
 from shoal.recipes.grpo._columns import Parts, find_parts, prompt_names
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Problem
+
+_SUMMARIES = "total", "subtotal", "grand total"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def read_prompt_file(path: Path, options: Options) -> PromptFile:
 
 def _problem(parts: Parts, answers: AnswerColumn, options: Options) -> Problem:
     columns = {name: value for name, value in parts.row.columns.items() if name != parts.prompt_column}
+    if parts.row.delimiter and squeezed(str(parts.prompt)).removesuffix(":") in _SUMMARIES:
+        raise BadInput(f"{parts.prompt!r} sums up the table, and is no prompt")
     answer = parts.answer
     is_for_functions = isinstance(answer, dict | list | bool) and not options.built_in_rewards
     if (options.built_in_rewards or options.answer_key) and not is_for_functions:
