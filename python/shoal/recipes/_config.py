@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.recipes import BadInput
-from shoal.recipes._options import Settings, checked, kind, suggestion
+from shoal.recipes._options import Settings, checked, choices, kind, suggestion
 from shoal.recipes._text_file import read_text
 
 VERSION = 1
@@ -47,10 +47,17 @@ def _entries(path: Path, text: str) -> list[tuple[str, object]]:
     try:
         entries = parse(text)
     except ValueError as error:
-        raise BadInput(f"cannot read {path}: {error}") from None
+        raise BadInput(f"cannot read {path}: {error}{_quoted_line(text, str(error))}") from None
     if not isinstance(entries, tuple):
         raise BadInput(f"{path} must map options' names to their values")
     return list(entries)
+
+
+def _quoted_line(text: str, message: str) -> str:
+    """The line that a parser's message speaks of, with any invisible character spelt out."""
+    number = re.search(r"line (\d+)", message)
+    line = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
+    return f". The line is {line[0][:80]!r}" if any(line) else ""
 
 
 def _toml(text: str) -> object:
@@ -77,7 +84,16 @@ def _yaml(text: str) -> object:
 
 
 def _as_meant(setting: Field[Any], value: object) -> object:
-    """YAML reads `1e-5` as text, and people write `1e4` steps."""
+    """YAML reads `1e-5` as text, and people write `1e4` steps, `"true"` and `IQL`."""
+    if isinstance(value, list):
+        return [_as_meant(setting, item) for item in value]
+    if isinstance(value, str) and (kind(setting) is bool or choices(setting)):
+        words = (
+            {"true": True, "false": False}
+            if kind(setting) is bool
+            else {word: word for word in choices(setting)}
+        )
+        return words.get(value.strip().casefold(), value)
     if isinstance(value, str) and kind(setting) in (int, float):
         with contextlib.suppress(ValueError):
             value = float(value)
