@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pickle
+from pathlib import Path
 
 import gymnasium
 import h5py
@@ -136,6 +137,78 @@ def test_imitations_trajectories_with_their_pickled_infos():
     assert "must cut the 8 actions" in refusal(write("bad.npz", arrays | {"indices": [3]}))
 
 
+def test_d3rlpys_first_layout_marks_every_end():
+    ends = COLUMNS["terminals"] | COLUMNS["timeouts"]
+    dataset = read(write("data.hdf5", columns(timeouts=None, episode_terminals=ends)), time_limit=None)
+    assert_has_rows(dataset)
+    # Given no ends of its own, d3rlpy copies the terminal states, so then time-outs are among them.
+    assert_has_rows(read(write("data.hdf5", columns(timeouts=None, terminals=ends, episode_terminals=ends))))
+
+
+def test_d3rlpys_second_layout_has_arrays_for_each_episode():
+    arrays = {"num_episodes": 3, "version": "2.1"}
+    for number, rows in enumerate(np.split(np.arange(8), [3, 5])):
+        arrays |= {f"{name}_{number}": COLUMNS[name][rows] for name in ("observations", "actions", "rewards")}
+        arrays[f"terminated_{number}"] = number == 1
+    assert_has_rows(read(write("data.hdf5", arrays), time_limit=None), [0, 1, 3, 4, 5, 6])
+
+
+def flat(name, values, first=0):
+    return {name.format(first + index): column for index, column in enumerate(values.T)}
+
+
+@every_file
+@pytest.mark.parametrize(
+    "seen",
+    [
+        {"state": SEEN[ROWS], "next_state": SEEN[ROWS + 1]},
+        {"States": SEEN[ROWS], "Next States": SEEN[ROWS + 1]},
+        {"s": SEEN[ROWS], "s'": SEEN[ROWS + 1]},
+        {"obs": SEEN[ROWS], "nextState": SEEN[ROWS + 1]},
+        dict(reversed((flat("obs_{}", SEEN[ROWS]) | flat("next_obs_{}", SEEN[ROWS + 1])).items())),
+        flat("observation:{}", SEEN[ROWS], 1) | flat("observation{}_next", SEEN[ROWS + 1], 1),
+    ],
+    ids=lambda seen: next(iter(seen)),
+)
+def test_observations_as_people_name_them(name, seen):
+    dataset = read(write(name, columns(observations=None, next_observations=None) | seen))
+    assert_has_rows(dataset)
+    assert "not read" not in "".join(dataset.account)
+
+
+def test_columns_that_are_not_read_are_listed():
+    others = {"state": SEEN[:8], "next_state": SEEN[:8], "steps": 8, "episodes": 3, "reward_0": np.ones(8)}
+    dataset = read(write("data.npz", columns(next_observations=None) | others))
+    assert_has_rows(dataset, [0, 1, 3, 4, 5, 6])
+    assert "  not read: state, next_state, steps, episodes, reward_0" in dataset.account
+
+
+@every_file
+def test_columns_that_the_user_names(name):
+    arrays = flat("joint {}", SEEN[ROWS], 9) | dict(zip("zyx", SEEN[ROWS + 1].T, strict=True))
+    arrays |= columns(observations=None, next_observations=None, actions=None, Torque=COLUMNS["actions"])
+    data = write(name, arrays | {"reward": np.ones(8)})
+    given = ["obs=joint *, next_state=z,y,x action=torque", "rewards=rewards"]
+    assert_has_rows(read(data, columns=given))
+    assert refusal(data, columns=given[1]).endswith("Name it with --columns observations=NAME,NAME...")
+    assert "has no column 'w', which --columns names" in refusal(data, columns="obs=w")
+    assert "Did you mean 'actions'?" in refusal(data, columns="actoins=w")
+    assert "takes ROLE=NAME" in refusal(data, columns="x,y,z")
+    assert_has_rows(read(data, columns=[*given, "next_obs="]), [0, 1, 3, 4, 5, 6])
+
+
+def test_a_numbered_column_that_is_missing():
+    seen = dict(zip(["obs_0", "obs_1", "obs_3"], SEEN[ROWS].T, strict=True))
+    assert "none like it with the number 2" in refusal(write("data.npz", columns(observations=None) | seen))
+
+
+def test_the_parts_of_a_folder_are_in_the_order_of_their_numbers():
+    os.mkdir("set")
+    for name, rows in ("set/part-9.parquet", slice(4)), ("set/part-10.parquet", slice(4, 8)):
+        write(name, {key: values[rows] for key, values in columns(next_observations=None).items()})
+    assert_has_rows(read("set"), [0, 1, 3, 4, 5, 6])
+
+
 def test_interleaved_episodes_are_followed_by_their_ids():
     order = np.array([0, 3, 5, 1, 6, 4, 2, 7])
     arrays = columns(next_observations=None, eps_id=np.array(list("aaabbccc")))
@@ -223,6 +296,23 @@ def test_a_minari_data_set_by_id_or_path_names_its_environment(place):
     assert dataset.env.spec.id == "Pendulum-v1"
 
 
+@pytest.mark.parametrize("entry", ["os:mkdir", "gymnasium.envs.registration:make"])
+@pytest.mark.parametrize("place", ["env_spec", "eval_env_spec", "a wrapper", "in place of the spaces"])
+def test_a_minari_data_set_runs_no_code(place, entry):
+    path = Path("minari", data := write_minari(), "data/metadata.json")
+    metadata = json.loads(path.read_text())
+    spec, call = json.loads(metadata["env_spec"]), {"entry_point": entry, "kwargs": {"path": "made"}}
+    spec |= {"additional_wrappers": [call | {"name": "Mine"}]} if place == "a wrapper" else call
+    metadata[place if place.endswith("spec") else "env_spec"] = json.dumps(spec)
+    if lacks_spaces := place.endswith("spaces"):
+        del metadata["action_space"]
+    path.write_text(json.dumps(metadata))
+    assert f"would run {entry}" in refusal(data, env=None)
+    if not lacks_spaces:
+        assert_has_rows(read(data))
+    assert not os.path.exists("made")
+
+
 def test_dict_observations_are_joined_as_the_policy_joins_them(register):
     def keyed(seen):
         return {"a": seen[..., 1:], "z": seen[..., :1]}
@@ -258,7 +348,10 @@ def test_faults_in_minari_data():
         ),
         (columns(actions=np.ones((8, 2))), ": each row of actions has 2 numbers, but Pendulum-v1 has 1"),
         (columns(rewards=None), " has no column 'rewards'"),
-        (columns(terminals=None, timeouts=None), " has no column that says how episodes end"),
+        (
+            columns(terminals=None, timeouts=None, next_observations=None),
+            " has no column that says how episodes",
+        ),
         (columns(Obs=SEEN[ROWS]), " has both "),
         ({name: values[:0] for name, values in COLUMNS.items()}, " has no rows"),
     ],
@@ -299,7 +392,7 @@ def test_what_is_not_data():
     os.mkdir("folder")
     assert refusal("folder").startswith("folder holds no parquet files")
     assert refusal("absent") == "absent does not exist"
-    assert refusal(write("data.csv", COLUMNS)).startswith("cannot tell the format of data.csv")
+    assert refusal(write("data.pkl", COLUMNS)).startswith("cannot tell the format of data.pkl")
 
 
 def test_actions_may_be_clipped_or_already_scaled():
@@ -307,6 +400,18 @@ def test_actions_may_be_clipped_or_already_scaled():
     assert "outside the bounds -1 to 1" in refusal(data, unit_actions=True)
     actions = read(data, unit_actions=True, clip_actions=True).transitions["actions"]
     assert actions[:, 0].tolist() == [-1, -1, -1, -0.5, 0, 0.5, 1, 1]
+
+
+@pytest.mark.parametrize("others", [{}, {"eps_id": np.zeros(40), "action_logp": np.zeros(40)}])
+def test_actions_that_seem_scaled_are_not_guessed_at(others):
+    arrays = {name: np.concatenate([values] * 5) for name, values in COLUMNS.items()} | others
+    actions = np.linspace(-0.9, 0.9, 40) if others else np.linspace(-3, 3, 40).clip(-1, 1)
+    data = write("data.npz", arrays | {"actions": actions})
+    assert "add --unit-actions. If not, add --no-unit-actions" in refusal(data)
+    for answer, expected in (True, actions), (False, actions / 2):
+        assert read(data, unit_actions=answer).transitions["actions"][:, 0] == pytest.approx(
+            expected, abs=1e-6
+        )
 
 
 def test_discrete_actions_are_counted_from_the_first(register):

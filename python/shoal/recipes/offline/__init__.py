@@ -16,9 +16,9 @@ def train(options: Options) -> Result:
         raise BadInput(f"{options.data} does not exist")  # a Minari id has no suffix
     with Output("offline", options) as output:
         # These take seconds to import, which `--help` and a mistake need not wait for.
-        from shoal.recipes.offline._data import load
+        from shoal.recipes.offline._resuming import load_data
 
-        dataset = load(options)
+        dataset = load_data(options, output)
 
         from shoal.recipes.offline import _loop
 

@@ -1,11 +1,12 @@
 """Every setting of an offline run. The command line is generated from this dataclass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from shoal.recipes import BadInput
-from shoal.recipes._options import Settings, option
+from shoal.recipes._options import Settings, flag, option
 
 BUILT_IN_ENV = "Pendulum-v1"
 
@@ -15,9 +16,12 @@ class Options(Settings):
     """The algorithm's defaults are its paper's, except that runs are shorter."""
 
     algo: Literal["iql", "bc"] = option("iql", "Implicit Q-Learning or behaviour cloning")
+    baseline: bool = option(
+        True, "beside IQL, clone the data too, and save the policy that plays better", free=True
+    )
     data: Path | None = option(
         None,
-        "npz, HDF5 or parquet file, folder of parquet files, or Minari data set "
+        "npz, HDF5, parquet, CSV or JSON file, folder of parquet files, or Minari data set "
         f"(default: {BUILT_IN_ENV} play of mixed quality, recorded on the spot)",
         metavar="FILE",
         free=True,
@@ -26,7 +30,17 @@ class Options(Settings):
         None, "Gymnasium id, or module:id, of the data's environment (default: Minari's own)", metavar="ID"
     )
     time_limit: int | None = option(None, "most steps in an episode (default: the environment's)", least=1)
-    unit_actions: bool = option(False, "the data's actions are scaled to [-1, 1], as RLlib records them")
+    # These three are free, as the data's digest shows whether a change matters.
+    columns: str | Sequence[str] | None = option(
+        None,
+        "the data's names for a column, such as observations=x,y,speed_* (default: found by name)",
+        metavar="ROLE=NAMES",
+        free=True,
+    )
+    in_order: bool = option(False, "the data's rows follow each other, however they look", free=True)
+    unit_actions: bool | None = option(
+        None, "the data's actions are scaled to [-1, 1], as RLlib records them (default: off)", free=True
+    )
     clip_actions: bool = option(False, "clip the data's actions to their bounds, instead of refusing them")
     reward_scale: float | None = option(
         None, "multiplies rewards (default: 1000 / (best - worst return in the data))", above=0
@@ -51,9 +65,7 @@ class Options(Settings):
     )
     evaluators: int = option(1, "workers that play episodes", least=1, free=True)
 
-    log_every: int = option(
-        250, "updates in a call to the learners, and a line of metrics", least=1, free=True
-    )
+    log_every: int = option(250, "updates in a line of metrics", least=1, free=True)
     eval_every: int = option(
         1000, "updates between evaluations; 0 for only the last", with_data=5000, least=0, free=True
     )
@@ -67,12 +79,18 @@ class Options(Settings):
     def _hidden(self) -> list[int]:
         return [self.width] * self.depth
 
+    @property
+    def _algorithms(self) -> list[str]:
+        """Those that are trained. The first is `algo`."""
+        return ["iql", "bc"] if self.algo == "iql" and self.baseline else [self.algo]
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.data is None and self.env not in (None, BUILT_IN_ENV):
             raise BadInput(f"--env {self.env} needs --data. The built-in data is of {BUILT_IN_ENV}")
-        if self.data is None and self.unit_actions:
-            raise BadInput("--unit-actions describes a file, so it needs --data")
+        for name in "unit_actions", "columns":
+            if self.data is None and getattr(self, name):
+                raise BadInput(f"{flag(name)} describes a file, so it needs --data")
         if self.batch < self.learners:
             raise BadInput(f"--batch {self.batch} is too small to share among {self.learners} learners")
         if self.hosts is not None and self.hosts > self.learners:

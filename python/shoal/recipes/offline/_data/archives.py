@@ -1,32 +1,55 @@
-"""Files of named arrays, npz and HDF5, as D4RL, Stable Baselines and imitation write them."""
+"""Files of named arrays, npz and HDF5, as D4RL, d3rlpy, Stable Baselines and imitation write them."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
-from shoal.recipes.offline._data.table import Table, reading, roles
+from shoal.recipes.offline._data.names import Naming
+from shoal.recipes.offline._data.table import Table, by_role, join_episodes, reading
 from shoal.recipes.offline._spaces import Array
 
 
-def read_npz(path: Path) -> Table:
+def read_npz(path: Path, naming: Naming) -> Table:
     with reading(path, "npz"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
-        return _table(path, {role: arrays[name] for role, name in roles(path, arrays).items()})
+        return _table(path, arrays, naming)
 
 
-def read_hdf5(path: Path) -> Table:
+def read_hdf5(path: Path, naming: Naming) -> Table:
     require_extra("offline", "h5py")
     import h5py
 
     with reading(path, "HDF5"), h5py.File(path, "r") as arrays:
-        return _table(
-            path, {role: np.asarray(arrays[name][()]) for role, name in roles(path, arrays).items()}
-        )
+        if "num_episodes" in arrays and "rewards_0" in arrays:
+            return _from_d3rlpy(path, arrays)
+        return _table(path, arrays, naming)
 
 
-def _table(path: Path, columns: dict[str, Array]) -> Table:
+def _from_d3rlpy(path: Path, arrays: Any) -> Table:
+    """The layout of d3rlpy 2: arrays for each episode, and whether it ended in a terminal state."""
+    roles = {
+        "observations": "observations",
+        "actions": "actions",
+        "rewards": "rewards",
+        "terminals": "terminated",
+    }
+    episodes = [
+        {role: np.asarray(arrays[f"{name}_{number}"]) for role, name in roles.items()}
+        for number in range(arrays["num_episodes"][()])
+    ]
+    return Table(str(path), join_episodes(episodes))
+
+
+def _table(path: Path, arrays: Mapping[str, Any], naming: Naming) -> Table:
+    layout = naming.layout(path, arrays)
+    columns = by_role(layout, lambda _, name: np.asarray(arrays[name]))
+    for role in columns.keys() & {"episode_id", "episode_ends", "steps"}:
+        if columns[role].shape[:1] != columns["rewards"].shape[:1]:  # such as a count of them
+            del columns[role], layout.roles[role]
     splits = columns.pop("indices", None)
     if (
         splits is not None
@@ -34,7 +57,7 @@ def _table(path: Path, columns: dict[str, Array]) -> Table:
         and len(columns["observations"]) > len(columns["actions"])
     ):
         columns |= _from_trajectories(path, columns, splits)
-    return Table(str(path), columns)
+    return Table(str(path), columns, layout=layout)
 
 
 def _from_trajectories(path: Path, columns: dict[str, Array], splits: Array) -> dict[str, Array]:

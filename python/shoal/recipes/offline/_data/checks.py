@@ -26,6 +26,12 @@ def checked(table: Table, env: Environment, options: Options) -> dict[str, Array
     for role, values in table.columns.items():
         if role == "episode_id":
             columns[role] = _rows(table, role, 1, "a transition")[:, 0]
+        elif role == "steps":
+            is_usable = (
+                values.dtype.kind in "iufmM" and values.size == len(values) and np.isfinite(values).all()
+            )
+            if is_usable:  # counted from the first, as a float cannot hold a time in nanoseconds
+                columns[role] = (values - values.min()).ravel().astype(float)
         elif values.dtype.kind not in "biuf":
             raise BadInput(f"{table.source}: {role} must be numbers, not {values.dtype.name}")
         elif role.endswith("observations"):
@@ -74,6 +80,12 @@ def _actions(table: Table, env: Environment, options: Options) -> Array:
         )
         return spaces.from_env(actions)
 
+    if options.unit_actions is None and _seem_scaled(table, actions, env):
+        raise BadInput(
+            f"{table.source}: its actions keep within -1 and 1, which are not {name}'s bounds. If they are "
+            "scaled, as RLlib and Stable Baselines record them, add --unit-actions. "
+            "If not, add --no-unit-actions"
+        )
     scaled = actions if options.unit_actions else spaces.from_env(actions)
     outside = np.abs(scaled) > 1 + 2 * _ROUNDING
 
@@ -81,8 +93,19 @@ def _actions(table: Table, env: Environment, options: Options) -> Array:
         at = int(outside[row].argmax())
         low, high = (-1, 1) if options.unit_actions else (spaces.low[at], spaces.high[at])
         advice = "Check --env, or add --clip-actions"
+        if options.unit_actions is None and (low, high) != (-1, 1):
+            advice += ", with --unit-actions if RLlib recorded it"
         return f"the action has {actions[row, at]:g}, outside the bounds {low:g} to {high:g}. {advice}"
 
     if not options.clip_actions:
         table.refuse(outside, fault)
     return scaled.clip(-1, 1)
+
+
+def _seem_scaled(table: Table, actions: Array, env: Environment) -> bool:
+    """Whether they were clipped to [-1, 1], or lie there in a file of RLlib's, and the bounds are others."""
+    if np.abs(actions).max() > 1 or (np.allclose(env.spaces.low, -1) and np.allclose(env.spaces.high, 1)):
+        return False
+    are_clipped = min(np.sum(actions == -1), np.sum(actions == 1)) >= max(10, actions.size / 200)
+    is_rllibs = table.layout is not None and {"eps_id", "action_logp"} <= set(table.layout.names)
+    return bool(are_clipped or is_rllibs)

@@ -1,16 +1,21 @@
 """Minari data sets that are already on this machine, read through minari."""
 
-from collections.abc import Mapping
+import json
+import re
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
-from shoal.recipes.offline._data.table import Table, reading
+from shoal.recipes.offline._data.cells import as_array
+from shoal.recipes.offline._data.table import Table, join_episodes, reading
 from shoal.recipes.offline._spaces import Array
+
+_FARAMAS_PACKAGES = r"(gymnasium|gymnasium_robotics|minigrid|ale_py)(\.[a-z]\w*)*:"
 
 
 def folder_at(path: Path) -> Path | None:
@@ -20,26 +25,29 @@ def folder_at(path: Path) -> Path | None:
     return next((one for one in candidates if (one / "metadata.json").is_file() and not is_table), None)
 
 
-def read(source: str | Path) -> tuple[Table, EnvSpec | None]:
+def read(source: str | Path, needs_env: bool) -> tuple[Table, EnvSpec | None]:
     """`source` is an id or a `data` folder. Also gives the environment in which to evaluate."""
     require_extra("offline", "minari")
     import minari
 
+    folder = source if isinstance(source, Path) else Path(minari.storage.get_dataset_path(source), "data")
+    if not folder.exists():
+        raise BadInput(
+            f"{source} is not a file or a local Minari data set. Fetch it: minari download {source}"
+        )
     with reading(source, "a Minari data set"):
-        try:
-            dataset = minari.load_dataset(source) if isinstance(source, str) else minari.MinariDataset(source)
-        except FileNotFoundError:
-            if isinstance(source, Path):
-                raise
-            raise BadInput(
-                f"{source} is not a file or a local Minari data set. Fetch it: minari download {source}"
-            ) from None
-        parts = [_columns(episode) for episode in dataset.iterate_episodes()]
-        if not parts:
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        if "env_spec" in metadata and not {"observation_space", "action_space"} <= metadata.keys():
+            _refuse_code(source, metadata["env_spec"])  # minari then makes the environment
+        dataset = minari.MinariDataset(folder)
+        episodes = [_columns(episode) for episode in dataset.iterate_episodes()]
+        if not episodes:
             raise BadInput(f"{source} has no rows")
-        columns = {role: np.concatenate([part[role] for part in parts]) for role in parts[0]}
-        for_evaluation = dataset.storage.metadata.get("eval_env_spec")
-        spec = EnvSpec.from_json(for_evaluation) if for_evaluation else dataset.env_spec
+        columns, spec = join_episodes(episodes), None
+        for_evaluation = metadata.get("eval_env_spec")
+        if needs_env and (described := for_evaluation or metadata.get("env_spec")):
+            _refuse_code(source, described)
+            spec = EnvSpec.from_json(for_evaluation) if for_evaluation else dataset.env_spec
 
     def locate(row: int) -> str:
         episodes = columns["episode_id"]
@@ -48,16 +56,27 @@ def read(source: str | Path) -> tuple[Table, EnvSpec | None]:
     return Table(str(source), columns, locate), spec
 
 
+def _refuse_code(source: str | Path, spec: str) -> None:
+    """Making an environment calls whatever its description names, with the arguments that it gives."""
+    described = json.loads(spec)
+    registered = [known.entry_point for known in gymnasium.registry.values()]
+    for part in described, *described.get("additional_wrappers", ()):
+        if (name := part["entry_point"]) in registered:
+            continue
+        made = load_env_creator(name) if re.match(_FARAMAS_PACKAGES, name) else None
+        if not (isinstance(made, type) and issubclass(made, gymnasium.Env)):
+            raise BadInput(
+                f"{source} would run {name} to make its environment. "
+                f"Name the environment yourself, as in --env MODULE:{described['id']}"
+            )
+
+
 def _columns(episode: Any) -> dict[str, Array]:
-    seen, steps = episode.observations, len(episode.rewards)
-    parts = [seen[key] for key in sorted(seen)] if isinstance(seen, Mapping) else [seen]
-    observations = np.hstack([np.reshape(part, (steps + 1, -1)) for part in parts])
     return {
-        "observations": observations[:-1],
-        "next_observations": observations[1:],
+        "observations": as_array(episode.observations),
         "actions": episode.actions,
         "rewards": episode.rewards,
         "terminals": episode.terminations,
         "timeouts": episode.truncations,
-        "episode_id": np.full(steps, episode.id),
+        "episode_id": np.asarray(episode.id),
     }

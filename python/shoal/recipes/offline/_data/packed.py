@@ -37,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(cell: str | bytes) -> Array | None:
-    """The array, flattened, or None if the cell holds anything else."""
+    """The array, or None if the cell holds anything else."""
     import pyarrow
 
     try:
@@ -49,6 +49,6 @@ def unpack(cell: str | bytes) -> Array | None:
             _, shape, dtype, is_fortran, data = array.state
             order = "F" if is_fortran else "C"
         values: Array = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
-        return values.reshape(shape, order=order).ravel()
+        return values.reshape(shape, order=order)
     except Exception:  # damaged pickles raise almost anything
         return None

@@ -9,17 +9,20 @@ import numpy as np
 
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
+from shoal.recipes.offline._data.names import Naming, natural
 from shoal.recipes.offline._data.packed import unpack
-from shoal.recipes.offline._data.table import Table, reading, roles
+from shoal.recipes.offline._data.table import Table, by_role, reading
 from shoal.recipes.offline._spaces import Array
 
 
-def read(path: Path) -> Table:
+def read(path: Path, naming: Naming) -> Table:
     require_extra("offline", "pyarrow")
     if not path.is_dir():
-        return _read_file(path)
+        return _read_file(path, naming)
     files = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq"))
-    tables = [_read_file(file) for file in files if file.is_file()]
+    if naming.loose:
+        files.sort(key=lambda file: natural(str(file)))
+    tables = [_read_file(file, naming) for file in files if file.is_file()]
     if not tables:
         raise BadInput(f"{path} holds no parquet files, and is not a Minari data set")
     tables = [table for table in tables if len(table.columns["rewards"])] or tables[:1]
@@ -34,7 +37,7 @@ def read(path: Path) -> Table:
         return f"{tables[part].source}, row {row - starts[part]}"
 
     columns = {role: np.concatenate([table.columns[role] for table in tables]) for role in first.columns}
-    return Table(str(path), columns, locate)
+    return Table(str(path), columns, locate, first.layout)
 
 
 def _form(table: Table) -> str:
@@ -43,17 +46,15 @@ def _form(table: Table) -> str:
     )
 
 
-def _read_file(path: Path) -> Table:
+def _read_file(path: Path, naming: Naming) -> Table:
     import pyarrow.parquet
 
-    table = Table(str(path), {})
     with reading(path, "parquet"), pyarrow.parquet.ParquetFile(path) as file:
-        names = roles(path, file.schema_arrow.names)
-        names.pop("indices", None)
-        cells = file.read(list(names.values()))
-        for role, name in names.items():
-            column = cells[name].combine_chunks()
-            table.columns[role] = _array(table, name, column, role) if len(column) else np.zeros(0)
+        layout = naming.layout(path, file.schema_arrow.names)
+        layout.roles.pop("indices", None)
+        cells = file.read(list({name for names in layout.roles.values() for name in names}))
+        table = Table(str(path), {}, layout=layout)
+        table.columns.update(by_role(layout, lambda role, name: _array(table, name, cells[name], role)))
     return table
 
 
@@ -61,7 +62,9 @@ def _array(table: Table, name: str, column: Any, role: str) -> Array:
     """Lists of any depth, and tensors, become one row of numbers each."""
     import pyarrow.compute
 
-    rows = len(column)
+    rows, column = len(column), column.combine_chunks()
+    if not rows or role == "steps":  # which are passed over if they are not numbers or times
+        return np.asarray(column)
 
     def refuse(faulty: Any, fault: str) -> None:
         table.refuse(np.asarray(faulty).reshape(rows, -1), lambda _: f"{name!r} {fault}")
@@ -83,7 +86,7 @@ def _array(table: Table, name: str, column: Any, role: str) -> Array:
     if len(values) == rows and isinstance(values[0], str | bytes):
         arrays = [unpack(cell) for cell in values]
         refuse([array is None for array in arrays], "holds text that is not an array compressed by RLlib")
-        unpacked = [array for array in arrays if array is not None]
+        unpacked = [array.ravel() for array in arrays if array is not None]
         refuse_ragged(np.array([len(array) for array in unpacked]))
         values = np.stack(unpacked)
     return values if values.shape == (rows,) else values.reshape(rows, -1)

@@ -1,37 +1,25 @@
-"""Columns as a reader found them, and the names that they go by."""
+"""Columns as a reader found them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from shoal.recipes import BadInput
+from shoal.recipes.offline._data.names import Layout
 from shoal.recipes.offline._spaces import Array
 
-# Each column's role, and its other names: those of RLlib, Minari, Stable Baselines and imitation.
-_NAMES = {
-    "observations": ("obs", "observation"),
-    "actions": ("acts", "action"),
-    "rewards": ("rews", "reward"),
-    "next_observations": ("new_obs", "next_obs", "next_observation"),
-    "terminals": ("terminateds", "terminations", "terminated", "terminal"),
-    "timeouts": ("truncateds", "truncations", "truncated", "timeout"),
-    "dones": ("done",),
-    "episode_starts": (),
-    "episode_id": ("eps_id",),
-    "indices": (),
-}
-_ROLES = {name: role for role, others in _NAMES.items() for name in (role, *others)}
-_ENDINGS = "terminals", "timeouts", "dones", "episode_starts"
+FLAGS = "terminals", "timeouts", "dones", "episode_ends", "episode_starts"
 
 
 @dataclass(frozen=True)
 class Table:
     source: str
     columns: dict[str, Array]  # by role
-    locate: Callable[[int], str] | None = None  # for a table that was joined from several parts
+    locate: Callable[[int], str] | None = None  # for rows that are not simply counted from 0
+    layout: Layout | None = None  # for a file whose columns have names of its writer's choice
 
     def refuse(self, faulty: Array, fault: Callable[[int], str]) -> None:
         """Raises `BadInput` for the first row that has anything true in `faulty`."""
@@ -42,22 +30,37 @@ class Table:
             raise BadInput(f"{place}{count}: {fault(rows[0])}")
 
 
-def roles(path: Path, names: Iterable[str]) -> dict[str, str]:
-    """The name of the column that has each role. Other columns are not read."""
-    names = list(names)
-    found: dict[str, str] = {}
-    for name in names:
-        if role := _ROLES.get(name.strip().lower()):
-            if role in found:
-                raise BadInput(f"{path} has both {found[role]!r} and {name!r}. Keep one")
-            found[role] = name
-    has = f"It has: {', '.join(names) or 'nothing'}"
-    for role in "observations", "actions", "rewards":
-        if role not in found:
-            raise BadInput(f"{path} has no column {role!r} (or {' or '.join(_NAMES[role])}). {has}")
-    if not found.keys() & _ENDINGS:
-        raise BadInput(f"{path} has no column that says how episodes end ({', '.join(_ENDINGS)}). {has}")
-    return found
+def by_role(layout: Layout, read: Callable[[str, str], Array]) -> dict[str, Array]:
+    """`read` takes a role and a column's name. A role's several columns are put side by side."""
+    columns = {}
+    for role, names in layout.roles.items():
+        parts = [read(role, name) for name in names]
+        if len(parts) > 1:
+            parts = [np.hstack([part.reshape(len(part), part[:1].size) for part in parts])]
+        columns[role] = parts[0]
+    return columns
+
+
+def join_episodes(episodes: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """Each may have a final observation, and one flag or id for all its steps."""
+    parts = []
+    for number, episode in enumerate(episodes):
+        steps, part = len(episode["rewards"]), dict(episode)
+        if len(seen := part["observations"]) == steps + 1:
+            part = {"next_observations": seen[1:]} | part | {"observations": seen[:-1]}
+        for role in part.keys() & FLAGS:
+            if part[role].ndim == 0:
+                part[role] = (np.arange(steps) == steps - 1) * part[role]
+        part["episode_id"] = np.broadcast_to(part.get("episode_id", number), steps)
+        if "steps" in part and part["steps"].shape != (steps,):  # a count of them
+            part["steps"] = np.full(steps, np.nan)
+        for role, values in part.items():
+            if values.shape[:1] != (steps,):
+                raise ValueError(
+                    f"episode {number} has {steps} rewards, and {role} of the shape {values.shape}"
+                )
+        parts.append(part)
+    return {role: np.concatenate([part[role] for part in parts]) for role in parts[0]}
 
 
 @contextlib.contextmanager
