@@ -52,6 +52,7 @@ def main(system: str, workload: str, result_file: str) -> None:
         data=folder / "data.parquet",
         env="Pendulum-v1",
         unit_actions=True,
+        baseline=False,
         reward_scale=1,
         out=folder / "out",
         learners=LEARNERS,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,13 +124,41 @@ def test_a_run_that_is_preempted_and_then_killed_ends_as_if_it_was_not(finished,
     for name in "policy/policy.safetensors", f"checkpoints/step-{STEPS}/learner.safetensors":
         assert (out / name).read_bytes() == (finished / name).read_bytes()
     # An evaluation that was under way at the preemption is not made again.
-    resumed, whole = ([line for line in metrics_of(run) if "return" not in line] for run in (out, finished))
+    resumed, whole = (
+        [line for line in metrics_of(run) if "q_loss" in line or "final_return" in line]
+        for run in (out, finished)
+    )
     assert resumed == whole
 
 
-def test_a_run_may_evaluate_only_at_its_end(flags, tmp_path):
-    assert main([*flags, "--steps=60", "--eval-every=0", f"--out={tmp_path}/run"]) == 0
-    assert [line["step"] for line in metrics_of(tmp_path / "run") if "return" in line] == [60]
+def test_sigterm_does_not_wait_for_the_end_of_a_long_period(flags, python, terminal, tmp_path):
+    forever = "--steps=100000000 --log-every=100000000 --eval-every=0 --checkpoint-every=0 --learners=1"
+    run = python("-m", "shoal", *flags, *forever.split(), f"--out={tmp_path}/run")
+    terminal.until(len, "ps")
+    terminal.until(lambda status: "train" in str(status["workers"]), "status")
+    run.process.send_signal(signal.SIGTERM)
+    output = run.finish(143)
+    [step] = checkpoints_of(tmp_path / "run")
+    assert step > 0
+    assert f"Saved step {step}." in output
+
+
+def test_the_clone_is_kept_if_it_plays_better_and_is_that_of_a_run_of_its_own(capsys):
+    """The file's rewards mislead the critics: they favour the fifth of its actions that topple the pole."""
+    random = np.random.default_rng(0)
+    seen = random.normal(size=(1000, 4)) * [0.5, 0.5, 0.05, 0.5]
+    wrong = random.random(1000) < 0.2
+    actions = (seen @ [0.1, 0.3, 10, 1] > 0) ^ wrong
+    np.savez("play.npz", obs=seen, next_obs=seen, acts=actions, rews=wrong, terminals=np.ones(1000))
+    settings = {"data": "play.npz", "env": "CartPole-v1", "time_limit": 100, "reward_scale": 2, "width": 16}
+    settings |= {"steps": 200, "lr": 0.01, "target_rate": 0.5, "eval_every": 0, "final_episodes": 5}
+    both, alone = (offline.train(offline.Options(algo=algo, **settings)) for algo in ("iql", "bc"))
+    assert (both.algo, both.returns) == ("bc", alone.returns)
+    assert len({(result.policy / "policy.safetensors").read_bytes() for result in (both, alone)}) == 1
+    assert "so the policy is BC's" in capsys.readouterr().out
+    [during] = [line for line in metrics_of(both.policy.parent) if "return" in line]
+    assert during["step"] == 200
+    assert during["return"] < 30 < 60 < both.mean_return
 
 
 def test_resuming_a_finished_run_gives_the_same_policy(finished):
@@ -148,6 +177,7 @@ def test_iql_learns_discrete_actions_from_random_play():
     result = offline.train(options)
     assert checkpoints_of(result.policy.parent) == []
     assert len(result.returns) == 12
+    assert result.algo == "iql"
     assert result.mean_return > 100
     assert result.policy == Path("outputs/offline-1/policy")
     assert Policy.load(result.policy).act(np.zeros(4)) in gymnasium.spaces.Discrete(2)
@@ -188,6 +218,15 @@ def test_bad_options_start_nothing(refusal, arguments, message):
 
 def test_data_of_another_environment_starts_nothing(refusal, flags):
     assert "has 3 numbers, but CartPole-v1 has 4" in refusal(*flags, "--env=CartPole-v1")
+
+
+def test_a_resumed_folder_cannot_choose_a_module_to_import(refusal, finished, monkeypatch):
+    saved = Path(shutil.copytree(finished, "theirs"), "options.json")
+    saved.write_text(saved.read_text().replace("Pendulum-v1", "theirs.mine:Pendulum-v1"))
+    Path("theirs/mine.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    assert "add --env theirs.mine:Pendulum-v1" in refusal("offline", "--resume", "--out=theirs")
+    assert not Path("ran").exists()
 
 
 def test_a_run_is_not_resumed_with_other_settings_or_data(refusal, finished):

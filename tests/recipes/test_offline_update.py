@@ -130,6 +130,7 @@ def test_two_learners_make_the_same_updates_as_one(cluster):
     one, two = (cluster.spawn(Learner, size)(transitions, CONTINUOUS, OPTIONS) for size in (1, 2))
     _, before = one.one(Learner.state)().result()
 
+    one.all(Learner.train)(1, ends_period=False)  # the figures do not depend on how a period is cut
     [alone], together = (mesh.all(Learner.train)(3).result() for mesh in (one, two))
     [(_, expected)], [(_, first), (_, second)] = (mesh.all(Learner.state)().result() for mesh in (one, two))
 

@@ -19,6 +19,10 @@ def save(learners: shoal.Mesh[Learner], output: Output) -> int:
     return step
 
 
+def has_clone(state: dict[str, Tensor]) -> bool:
+    return "policy.weights" in state
+
+
 def read(checkpoint: Checkpoint) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(checkpoint.folder / _FILE)

@@ -1,8 +1,11 @@
 """The offline driver: learners train, and now and then evaluators get their policy and play it meanwhile."""
 
+import math
 import os
 import shlex
+import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +23,13 @@ from shoal.recipes.offline._options import Options
 from shoal.recipes.offline._progress import Progress
 from shoal.recipes.offline._result import Result
 
-_CURVES = {"return": "during training", "final_return": "at the end", "data_return": "the data's mean"}
+_CALL_SECONDS = 5
+_CURVES = {
+    "return": "during training",
+    "bc_return": "the baseline, cloning",
+    "final_return": "at the end",
+    "data_return": "the data's mean",
+}
 LEARNER_VARIABLES = {
     # Idle threads soon sleep, instead of spinning against the evaluators.
     "GOMP_SPINCOUNT": "10000",
@@ -34,47 +43,89 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
     require_device(options.device)
     resumed = output.begin(dataset.digest())
     done, state = (resumed.step, _checkpoint.read(resumed)) if resumed else (0, None)
+    if state is not None and not _checkpoint.has_clone(state):
+        options = replace(options, baseline=False)
     say("\n".join(dataset.account))
-    say(f"Training {options.algo.upper()} for {dataset.env.spec.id}" + (f" from step {done}" if done else ""))
+    trained = " and ".join(options._algorithms).upper()
+    say(f"Training {trained} for {dataset.env.spec.id}" + (f" from step {done}" if done else ""))
 
     with shoal.start() as cluster, Metrics(output.folder, done) as metrics:
         learners, evaluators = _spawn(cluster, dataset, options)
         if state is not None:
-            learners.all(Learner.restore)(done, state)
+            learners.all(Learner.restore)(done, state).result()
         channel = weights.connect(learners, Learner.weights, evaluators, Evaluator.weights)
         play = evaluators.map(Evaluator.play)
-        progress = Progress(metrics, options.steps, float(dataset.returns.mean()))
+        data_return = float(dataset.returns.mean()) if len(dataset.returns) else math.nan
+        progress, pace = Progress(metrics, options.steps, data_return), _Pace(done)
         try:
             for step in _pauses(done, options):
+                pace.train_until_near(step, learners)
                 with shoal.uninterrupted():
                     progress.training(step, learners.all(Learner.train)(until=step))
                 progress.wait_for_learners()
                 if _is_due(step, options.eval_every or options.steps, options):
                     progress.wait_for_all()  # or the push could hold the learners past a SIGTERM's grace
                     channel.push().result()
-                    progress.evaluating(step, play(episode_seeds(options, options.episodes)))
+                    seeds = episode_seeds(options, options.episodes)
+                    for algorithm, metric in zip(options._algorithms, ("return", "bc_return"), strict=False):
+                        progress.evaluating(step, play(seeds, algorithm=algorithm), metric)
                 if options.checkpoint_every and _is_due(step, options.checkpoint_every, options):
                     progress.wait_for_all()
                     _checkpoint.save(learners, output)
+
+            channel.push().result()  # a run that is resumed at its last step has made none
+            progress.wait_for_all()
+            algorithm = _choose(evaluators, options)
+            with output.publishing("policy") as folder:
+                evaluators[0].one(Evaluator.policy)(algorithm).result()._save(folder)
         except shoal.Terminated:
             step = _checkpoint.save(learners, output)
             progress.abandon()
-            out = shlex.quote(str(output.folder))
-            say(f"Saved step {step}. To go on: shoal offline --resume --out {out}")
+            say(f"Saved step {step}. To go on: {_resume_command(options, output)}")
             raise
 
-        channel.push().result()  # a run that is resumed at its last step has made none
-        with output.publishing("policy") as folder:
-            evaluators[0].one(Evaluator.policy)().result()._save(folder)
-        returns = play(episode_seeds(options, options.final_episodes))
+        returns = play(episode_seeds(options, options.final_episodes), algorithm=algorithm)
         progress.evaluating(options.steps, returns, "final_return")
         progress.wait_for_all()
-        result = Result(returns.result(), output.folder / "policy")
+        result = Result(returns.result(), output.folder / "policy", algorithm)
         plot = metrics.plot("return", _CURVES)
 
     say(f"Mean return over {len(result.returns)} episodes: {result.mean_return:.1f}")
     say(f"Saved {result.policy} and {plot}")
     return result
+
+
+class _Pace:
+    """Keeps each call to the learners short, since a checkpoint at SIGTERM has to wait for it."""
+
+    def __init__(self, step: int) -> None:
+        self._step, self._stride = step, 1
+
+    def train_until_near(self, pause: int, learners: shoal.Mesh[Learner]) -> None:
+        """Leaves what one more call can do, which the caller then makes."""
+        while self._step + self._stride < pause:
+            self._step += self._stride
+            figures = learners.all(Learner.train)(self._step, ends_period=False).result()[0]
+            self._stride = max(1, int(figures["updates_per_second"] * _CALL_SECONDS))
+        self._step = pause
+
+
+def _choose(evaluators: shoal.Mesh[Evaluator], options: Options) -> str:
+    """The algorithm whose policy plays best, in episodes that are not those of the final evaluation."""
+    if len(options._algorithms) == 1:
+        return options.algo
+    seeds = episode_seeds(options, 2 * options.final_episodes)[options.final_episodes :]
+    play = evaluators.map(Evaluator.play)
+    means = {name: statistics.fmean(play(seeds, algorithm=name).result()) for name in options._algorithms}
+    best = max(means, key=means.__getitem__)
+    returns = " and ".join(f"{name.upper()} returns {mean:.1f}" for name, mean in means.items())
+    say(f"In {len(seeds)} trial episodes {returns}, so the policy is {best.upper()}'s")
+    return best
+
+
+def _resume_command(options: Options, output: Output) -> str:
+    module = ["--env", options.env] if options.env and ":" in options.env else []
+    return shlex.join(["shoal", "offline", "--resume", "--out", str(output.folder), *module])
 
 
 def _spawn(

@@ -39,7 +39,11 @@ class Progress:
 
     def abandon(self) -> None:
         """Writes what has ended, and gives up on the rest."""
-        self._awaited = deque(awaited for awaited in self._awaited if awaited.future.done())
+        ended = deque(awaited for awaited in self._awaited if awaited.future.done())
+        for awaited in self._awaited:
+            if awaited not in ended:
+                awaited.future.cancel()
+        self._awaited = ended
         self.wait_for_all()
 
     def _write_next(self) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 class Result:
     returns: list[float]  # of the final evaluation's episodes
     policy: Path  # the folder to give to `Policy.load`
+    algo: str  # whose policy that is: "bc" also if the baseline played better than IQL
 
     @property
     def mean_return(self) -> float:
