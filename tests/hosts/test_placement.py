@@ -1,6 +1,9 @@
 """Which host and GPUs each rank gets, and at what address it is reached."""
 
+import os
+
 import pytest
+from host_programs import command, preload_on, shown
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from testbed import Testbed, need
@@ -160,3 +163,13 @@ def test_a_host_that_cannot_reach_the_driver_says_what_it_tried(bed, across):
     assert "shoal: n2: cannot reach the driver" in driver.stderr
     assert "10.77.0.200:" in driver.stderr
     driver.wait_until_nothing_is_left()
+
+
+def test_a_preloaded_temporary_folder_goes_with_the_run_on_every_host(bed, on_hosts, tmp_path, monkeypatch):
+    (tmp_path / "heavy.py").write_text("import tempfile; folder = tempfile.TemporaryDirectory()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    driver = on_hosts(bed, *command(preload_on, 2, "heavy")[1:], nodes=bed.nodes[:1])
+    [folders] = shown(driver.finish())
+    driver.wait_until_nothing_is_left()
+    assert len(set(folders)) == 2
+    assert not any(map(os.path.exists, folders))

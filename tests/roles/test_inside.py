@@ -130,7 +130,7 @@ def test_stopping_a_guest_fails_its_open_calls_and_leaves_its_hosts(waiters):
     hosts = host.one(Waiter.wait)()
     calls = [guest.one(method)() for method in (Waiter.wait, Waiter.wait_stubbornly)]
     stream = guest.stream(Waiter.items)()
-    guest.stop()
+    guest.stop(wait=False)
     for use in *(call.result for call in calls), lambda: list(stream):
         with pytest.raises(shoal.Error, match="mesh 'guest' was stopped before this call had finished"):
             use()

@@ -111,6 +111,55 @@ def test_a_worker_that_ends_finalizes_only_what_it_made(spawn, module, tmp_path)
     assert list(map(os.path.exists, folders)) == [True, False]
 
 
+@pytest.mark.parametrize("read", ["os.environ[{!r}]", "os.getenv({!r})", "os.getenvb(b{!r}, b'').decode()"])
+@pytest.mark.parametrize(("name", "values"), [("RANK", ["0", "1"]), ("CUDA_VISIBLE_DEVICES", ["4", "5"])])
+def test_an_import_that_reads_a_ranks_variable_gets_each_ranks(
+    spawn, module, monkeypatch, read, name, values
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    module(f"value = {read.format(name)}")
+    assert ask(spawn(2, preload=["heavy"], gpus=1), lambda: sys.modules["heavy"].value) == values
+
+
+def test_going_through_all_variables_still_leaves_one_import(spawn, module, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    module("importer = os.getpid(); all = dict(os.environ), list(os.environ.items()), os.environ.copy()")
+    assert len(importers(spawn(2, preload=["heavy"], gpus=1))) == 1
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        "file = tempfile.NamedTemporaryFile(); path = file.name",
+        "path = tempfile.mkdtemp(); atexit.register(shutil.rmtree, path)",
+    ],
+)
+def test_what_an_import_removes_at_exit_is_each_workers_own(spawn, module, tmp_path, making):
+    (folder := tmp_path / "temporary").mkdir()
+    module(f"import atexit, shutil, tempfile; {making}")
+    mesh = spawn(2, preload=["heavy"], env={"TMPDIR": str(folder)}).ready()
+    mesh[0].restart()
+    assert ask(mesh, lambda: os.path.exists(sys.modules["heavy"].path)) == [True, True]
+    mesh.stop()
+    assert not os.listdir(folder)
+
+
+def test_a_temporary_file_that_no_exit_removes_still_leaves_one_import(spawn, module):
+    module("import tempfile; importer = os.getpid(); tempfile.NamedTemporaryFile().close()")
+    assert len(importers(spawn(2, preload=["heavy"]))) == 1
+
+
+def test_workers_share_no_socket(spawn, module):
+    module("import socket; ends = socket.socketpair()")
+    first, second = ask(spawn(2, preload=["heavy"]), lambda: os.fstat(sys.modules["heavy"].ends[0].fileno()))
+    assert first.st_ino != second.st_ino
+
+
+def test_each_worker_reads_on_from_where_the_import_left_a_file(spawn, module):
+    module("file = open(__file__, 'rb', buffering=0); file.read(1)")
+    assert ask(spawn(2, preload=["heavy"]), lambda: sys.modules["heavy"].file.read(5)) == [b"mport"] * 2
+
+
 @pytest.mark.parametrize("victim", ["driver", "agent"])
 def test_nothing_is_left_after_a_kill(drive, victim):
     driver = drive("print(*spawn(preload=['json']).all(Actor.run)(os.getppid).result(), flush=True); input()")

@@ -9,6 +9,7 @@ from .._roles import placement
 from .._roles.host import Host
 from .._roles.placement import Ledger, Seat
 from .._roles.role import Role
+from .claiming import Claimant
 from .fleet import Fleet
 
 
@@ -16,6 +17,8 @@ class Grant(NamedTuple):
     seats: list[Seat]  # by rank
     # Called once the processes of the mesh, and of every mesh beside it, have gone.
     release: Callable[[], object] | None = None
+    # Takes a function that the engine calls, with the reason, for as long as it has lost these seats.
+    on_revoked: Callable[[Callable[[str], None]], None] | None = None
 
 
 class Engine:
@@ -24,6 +27,7 @@ class Engine:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.hosts: list[Host] = [fleet.own_host]  # that workers may use, in an order that every run has
+        self._claimant = Claimant(fleet.folder.run, fleet.folder.name)
 
     def describe(self) -> str:
         """For the line that says which engine was chosen, such as "SLURM job 12, on 2 hosts"."""
@@ -31,11 +35,23 @@ class Engine:
 
     def grant(self, mesh: str, role: Role, ledger: Ledger) -> Grant:
         """A whole mesh, or a PlacementError and nothing held."""
-        return Grant(placement.place(mesh, role, self._living(), ledger))
+
+        def choose(view: Ledger) -> list[Seat]:
+            return placement.place(mesh, role, self._living(), view)
+
+        if not role.gpus:
+            return Grant(choose(ledger))
+        return Grant(*self._claimant.claim(mesh, self._living(), ledger, choose, isinstance(role.gpus, list)))
 
     def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
         """On a host that the mesh is not on, as many seats as it had on the lost one."""
-        return Grant(placement.place_again(mesh, seats, lost, self._living(), ledger))
+
+        def choose(view: Ledger) -> list[Seat]:
+            return placement.place_again(mesh, seats, lost, self._living(), view)
+
+        if not role.gpus:
+            return Grant(choose(ledger))
+        return Grant(*self._claimant.claim(mesh, self._living(), ledger, choose))
 
     def all_hosts(self) -> list[Host]:
         """Every host that it could use now, each with its agent started."""

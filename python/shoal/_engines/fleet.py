@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
@@ -51,7 +51,9 @@ class Fleet:
         self.own_host = ThisHost(0, host, folder.path, agent.pid)
         self.lost_after, self.join_timeout = lost_after, join_timeout
         self.late: list[Host] = []  # that did not answer when it closed
-        self._folder, self._agent = folder, agent
+        self.folder, self._agent = folder, agent
+        self.grace = agent.settings["grace_ns"] / 1e9
+        self.closed = threading.Event()
         self._secret = os.urandom(32)
         self._door: Door | None = None
         self._arrived = threading.Condition()
@@ -110,19 +112,25 @@ class Fleet:
         refuse_unless_reached(untried, purpose)
         self._reached.update((host, other) for host, others in untried.items() for other in others)
 
+    def stop_workers(self, workers: Collection[int]) -> None:
+        """Returns at once."""
+        self._agent.driver.stop([worker for worker in self._agent.driver.workers() if worker in workers])
+
     @property
     def patience_at_end(self) -> float | None:
         """For workers to exit. A frozen host would never say that they have."""
-        return self._agent.settings["grace_ns"] / 1e9 + _LEAVING_SECONDS if self._hosts else None
+        return self.grace + _LEAVING_SECONDS if self._hosts else None
 
     def close(self) -> None:
         """After the driver has said goodbye to them."""
+        self.closed.set()
+        self.own_host.remove_leftovers()
         if self._door is None:
             return
         from .._network import membership
 
         self._door.close()
-        membership.forget(self._folder.path)
+        membership.forget(self.folder.path)
         deadline = time.monotonic() + _LEAVING_SECONDS
         self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
         if late := [host.name for host in self.late]:
@@ -184,10 +192,10 @@ class Fleet:
             if not self._hosts:
                 address = connections["requests"].getsockname()[0]
                 self.own_host.door = address, self._door.ports[address]
-            welcome = {"run": self._folder.run, "settings": self._agent.settings}
+            welcome = {"run": self.folder.run, "settings": self._agent.settings}
             new.append(RemoteHost(self._agent.driver, greeting, connections, self.lost_after, welcome))
             self._hosts.append(new[-1])
         self._door.keep_only(host.drivers_address for host in self._hosts)
         doors = {host.name: host.door for host in self._hosts}
-        Membership(self._secret, 0, self.own_host.door[0], self.lost_after, doors).save(self._folder.path)
+        Membership(self._secret, 0, self.own_host.door[0], self.lost_after, doors).save(self.folder.path)
         return list(new)

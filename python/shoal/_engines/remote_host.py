@@ -77,10 +77,14 @@ class RemoteHost(Host):
         self._gpus = self._gpus or self.run(ThisHost.gpus)
         return self._gpus
 
-    def release_port(self, port: int) -> None:
-        """Does not wait, since a stop must not depend on the steward."""
+    def tell(
+        self, function: Callable[Concatenate[ThisHost, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
         with contextlib.suppress(OSError):
-            self._send(0, ThisHost.release_port, (port,), {})
+            self._send(0, function, args, kwargs)
+
+    def release_port(self, port: int) -> None:
+        self.tell(ThisHost.release_port, port)
 
     def wait_until_gone(self, deadline: float) -> bool:
         with self._requests, contextlib.suppress(OSError):

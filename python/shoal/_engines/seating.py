@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
+from .. import _core
+from .._errors import PlacementError
 from .._roles.host import Host
-from .._roles.placement import Ledger, Seat, place_beside
+from .._roles.placement import Company, Ledger, Seat, place_beside
 from .._roles.role import Role
-from .engine import Engine
-
-
-class Company:
-    """Meshes that are beside each other. What the engine granted goes back when the last has left."""
-
-    def __init__(self) -> None:
-        self.members: set[Seating] = set()
-        self.releases: list[Callable[[], object]] = []
+from .engine import Engine, Grant
 
 
 class Seating:
@@ -26,7 +20,8 @@ class Seating:
         self._engine, self._ledger = engine, ledger
         self._mesh, self._role, self._beside = mesh, role._replace(beside=None), beside
         self.company: Company = beside[0].company if beside else Company()
-        self.seats = self._neighbours_seats() if beside else self._take(*engine.grant(mesh, role, ledger))
+        self._require_grant()
+        self.seats = self._neighbours_seats() if beside else self._take(engine.grant(mesh, role, ledger))
         self.company.members.add(self)
 
     def check_reach(self) -> None:
@@ -35,6 +30,7 @@ class Seating:
 
     def leave_lost_hosts(self, ranks: Collection[int]) -> None:
         """Of these ranks. Those that were on a host with them move too."""
+        self._require_grant()
         if not (lost := dict.fromkeys(self.seats[rank].host for rank in ranks if self.seats[rank].host.loss)):
             return
         if self._beside:
@@ -50,7 +46,7 @@ class Seating:
             self.company.releases.pop()()
 
     def _move_from(self, lost: Host) -> None:
-        new = iter(self._take(*self._engine.replace(self._mesh, self._role, self.seats, lost, self._ledger)))
+        new = iter(self._take(self._engine.replace(self._mesh, self._role, self.seats, lost, self._ledger)))
         self.seats = [next(new) if seat.host is lost else seat for seat in self.seats]
 
     def _neighbours_seats(self) -> Sequence[Seat]:
@@ -60,7 +56,21 @@ class Seating:
             self._mesh, self._role, neighbour._mesh, [neighbour.seats[rank] for rank in ranks]
         )
 
-    def _take(self, seats: Sequence[Seat], release: Callable[[], object] | None) -> Sequence[Seat]:
-        if release:
-            self.company.releases.append(release)
-        return seats
+    def _take(self, grant: Grant) -> Sequence[Seat]:
+        if grant.release:
+            self.company.releases.append(grant.release)
+        if grant.on_revoked:
+            grant.on_revoked(self._give_up)
+        return grant.seats
+
+    def _give_up(self, reason: str) -> None:
+        """Or the workers would share their GPUs with whoever gets them next."""
+        if not self.company.revoked:
+            self.company.revoked = reason
+            _core.report(f"stopping mesh '{self._mesh}' and any beside it: {reason}.")
+        workers = list(self.company.workers.values())
+        self._engine.fleet.stop_workers({worker for some in workers for worker in list(some)})
+
+    def _require_grant(self) -> None:
+        if reason := self.company.revoked:
+            raise PlacementError(f"mesh '{self._mesh}' has no place to start workers in: {reason}")

@@ -80,6 +80,7 @@ class Steward:
                 self._connect_on_demand
             ).join()  # which, unlike a native wait, runs signal handlers
             trouble = self._relay.close()
+        host.remove_leftovers()
         if trouble:
             raise Error(trouble)
 

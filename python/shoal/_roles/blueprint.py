@@ -13,7 +13,7 @@ from .. import __version__, _core, _layout
 from .host import Code, Facts, Host, ThisHost, on_each
 from .placement import Seat
 from .role import Role
-from .variables import Variables, inherited, marks_of, thread_variables, travelling
+from .variables import LEFTOVERS_VARIABLE, Variables, inherited, marks_of, thread_variables, travelling
 
 _MARSHAL_VERSION = 4  # which every interpreter reads
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -36,6 +36,7 @@ class _Site(NamedTuple):
     variables: Variables
     interpreter: str
     store: str  # of environments
+    leftovers: str  # the list of a fork server's folders
     workers: int
     share: int  # of its CPUs, for each
 
@@ -106,7 +107,10 @@ class Blueprint:
         if facts.interface and _GLOO_INTERFACE not in variables:  # or it would go by the host's name
             variables.apply("host", {_GLOO_INTERFACE: facts.interface})
         variables.apply("run", marks_of(self._settings.run, host.number))
-        return _Site(facts, facts.code or self._code, variables, interpreter, store, workers, share)
+        leftovers = host.run(ThisHost.leftovers_file) if self.role.preload else ""
+        return _Site(
+            facts, facts.code or self._code, variables, interpreter, store, leftovers, workers, share
+        )
 
     def _shared_variables(self, rank: int) -> Variables:
         site = self._sites[self.seats[rank].host]
@@ -155,6 +159,7 @@ class Blueprint:
             shared = self._shared_variables(rank)
             shared.apply("", self.role.variables[rank])
             shared.apply("", marks_of(self._settings.run, host.number) | {"SHOAL_PYTHON_SETUP": python})
+            shared.apply("", {LEFTOVERS_VARIABLE: site.leftovers})
             fork_server = (
                 site.command([*boot, "--preload", *modules], shared),
                 f"preloading {', '.join(modules)}",

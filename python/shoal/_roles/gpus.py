@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -28,7 +29,8 @@ def gpus_of(variables: Mapping[str, str], root: str = "") -> Gpus:
     if os.path.exists(f"{root}/proc/driver/nvidia"):
         given = {CUDA: given[CUDA]} if CUDA in given else {}
     if not given:
-        return Gpus(found, (ROCR,)) if (found := _amd_gpus(root)) else Gpus(_nvidia_gpus(), (CUDA,))
+        positions = tuple(map(str, range(len(_amd_gpus(root)))))
+        return Gpus(positions, (ROCR,)) if positions else Gpus(_nvidia_gpus(), (CUDA,))
 
     # On AMD, ROCR filters first, and either of the others then counts within what is left.
     inner = tuple(mask for mask in (CUDA, HIP) if mask in given)
@@ -47,6 +49,19 @@ def gpus_of(variables: Mapping[str, str], root: str = "") -> Gpus:
     return Gpus(tuple(given[ROCR][int(entry)] for entry in chosen), (ROCR,), f" in {ROCR} and {inner[0]}")
 
 
+def hardware_of(name: str, root: str = "") -> str | None:
+    """The vendor's name for a mask's entry. A number counts the GPUs that this process may use."""
+    devices = _devices(root)
+    if name.isdecimal():
+        return devices[int(name)] if int(name) < len(devices) else None
+    return next((device for device in devices if device.startswith(name)), None)  # a UUID may be cut short
+
+
+@functools.cache
+def _devices(root: str) -> tuple[str, ...]:
+    return _nvidia_gpus() or _amd_gpus(root)
+
+
 def _entries(mask: str) -> tuple[str, ...]:
     entries = [entry.strip() for entry in mask.split(",")]
     # A mask is read up to its first invalid entry, so these hide every GPU. The last is an older SLURM's.
@@ -55,7 +70,7 @@ def _entries(mask: str) -> tuple[str, ...]:
 
 
 def _nvidia_gpus() -> tuple[str, ...]:
-    import ctypes  # slow, and most runs have a mask or want no GPU
+    import ctypes  # slow, and many runs want no GPU
 
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
@@ -78,13 +93,14 @@ def _nvidia_gpus() -> tuple[str, ...]:
 def _amd_gpus(root: str) -> tuple[str, ...]:
     """ROCm numbers the kernel's compute nodes that are GPUs and that this process may open."""
     nodes = f"{root}/sys/class/kfd/kfd/topology/nodes"
-    count = 0
-    for node in os.listdir(nodes) if os.path.isdir(nodes) else ():
+    found = []
+    for node in sorted(os.listdir(nodes), key=int) if os.path.isdir(nodes) else ():
         try:
             with open(f"{nodes}/{node}/properties") as file:
                 properties = dict(line.split() for line in file)
         except OSError:
             continue
         device = f"{root}/dev/dri/renderD{properties.get('drm_render_minor')}"
-        count += int(properties.get("simd_count", 0)) > 0 and os.access(device, os.R_OK | os.W_OK)
-    return tuple(map(str, range(count)))
+        if int(properties.get("simd_count", 0)) > 0 and os.access(device, os.R_OK | os.W_OK):
+            found.append(device)
+    return tuple(found)

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import IO, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from .. import _core
 from .._errors import PlacementError
@@ -61,6 +61,12 @@ class Host(abc.ABC):
     def run(self, function: Callable[Concatenate[ThisHost, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs one of Shoal's own functions there."""
 
+    def tell(
+        self, function: Callable[Concatenate[ThisHost, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """As `run`, but never waits for another host, since a stop must not depend on its steward."""
+        self.run(function, *args, **kwargs)
+
     @abc.abstractmethod
     def cpus(self) -> int: ...
 
@@ -76,6 +82,7 @@ class ThisHost(Host):
         super().__init__(number, name)
         self._folder, self._agent, self._has_own_code = folder, agent, own_code
         self._ports: dict[int, socket.socket] = {}
+        self._leftovers: IO[bytes] | None = None
         _these_hosts.add(self)
 
     def run(self, function: Callable[Concatenate[ThisHost, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -105,6 +112,23 @@ class ThisHost(Host):
         from .._environments.store import environments_folder
 
         return environments_folder()
+
+    def leftovers_file(self) -> str:
+        """Where fork servers list the temporary folders of their imports, since they end by SIGKILL."""
+        import tempfile
+
+        self._leftovers = self._leftovers or tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/{os.getpid()}/fd/{self._leftovers.fileno()}"
+
+    def remove_leftovers(self) -> None:
+        """Once the agent has ended."""
+        if listing := self._leftovers:
+            import shutil
+
+            with listing:
+                self._leftovers = None
+                for folder in listing.read().split(b"\0")[:-1]:
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def reserve_port(self) -> int:
         """Holds a port without listening on it. The kernel then gives it to nobody who asks for any free

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from .spreading import counts_by_host
 
 _HOSTS_SHOWN = 16
 
+Others = Mapping[Host, Mapping[str, Sequence[str]]]
+"""By host and GPU: the meshes of other runs that have it, in words."""
+
 
 class Seat(NamedTuple):
     host: Host
@@ -23,21 +27,43 @@ class Seat(NamedTuple):
     pool: Gpus | None = None  # all the GPUs that its mesh may see there
 
 
+class Company:
+    """Meshes that are beside each other. What the engine granted goes back when the last has left."""
+
+    def __init__(self) -> None:
+        self.members: set[object] = set()
+        self.releases: list[Callable[[], object]] = []
+        self.workers: dict[int, Sequence[int]] = {}  # of each mesh, through its restarts
+        self.revoked = ""  # why the engine no longer has it, if so
+
+
 @dataclass(frozen=True, eq=False)
 class Holder:
     mesh: str
     workers: Sequence[int]
     has_let_go: Callable[[], bool]  # its workers may still be exiting
-    company: object = field(default_factory=object)  # the same for meshes that are beside each other
+    company: Company = field(default_factory=Company)
 
 
 class Ledger:
     def __init__(self) -> None:
         self._holders: dict[tuple[Host, str], list[Holder]] = {}
+        self._others: Others = {}
+        self._shares = False
+
+    def knowing(self, others: Others, shares: bool = False) -> Ledger:
+        """A view in which other runs' GPUs are taken too or, if it `shares`, come last."""
+        view = copy.copy(self)
+        view._others, view._shares = others, shares
+        return view
 
     def free(self, host: Host, gpus: Iterable[str]) -> list[str]:
         """Or about to be."""
-        return [gpu for gpu in gpus if all(one.has_let_go() for one in self._holders.get((host, gpu), ()))]
+        others = self._others.get(host, {})
+        free = [gpu for gpu in gpus if all(one.has_let_go() for one in self._holders.get((host, gpu), ()))]
+        if self._shares:
+            return sorted(free, key=lambda gpu: len(others.get(gpu, ())))
+        return [gpu for gpu in free if gpu not in others]
 
     def wait_for(self, seats: Sequence[Seat], heir: Holder) -> tuple[list[int], str]:
         """The workers that must be gone before these GPUs are used, and that in words."""
@@ -53,6 +79,7 @@ class Ledger:
         return sorted(workers), f"for {_in_words(others)}, which is stopping" if others else ""
 
     def record(self, seats: Sequence[Seat], holder: Holder) -> None:
+        holder.company.workers[id(holder.workers)] = holder.workers
         for key in _gpus_of(seats):
             stay = [one for one in self._holders.get(key, ()) if one is not holder and not one.has_let_go()]
             self._holders[key] = [*stay, holder]
@@ -61,8 +88,11 @@ class Ledger:
         gpus = host.gpus()
         text = f"{host.name} has {len(gpus.names)}{gpus.source}"
         held = [(gpu, one) for gpu in gpus.names for one in self._holders.get((host, gpu), ())]
-        if held := [(gpu, holder) for gpu, holder in held if not holder.has_let_go()]:
-            text += f", of which {len(self.free(host, gpus.names))} free: {_in_words(held)}"
+        named = [(gpu, f"'{holder.mesh}'") for gpu, holder in held if not holder.has_let_go()]
+        if not self._shares:
+            named += [(gpu, other) for gpu in gpus.names for other in self._others.get(host, {}).get(gpu, ())]
+        if named:
+            text += f", of which {len(self.free(host, gpus.names))} free: {holders_in_words(named)}"
         return text
 
 
@@ -116,9 +146,7 @@ def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Seat]) 
     if role.gpus is None and role.size == len(others):
         return list(others)
     seats = [others[rank * len(others) // role.size]._replace(gpus=()) for rank in range(role.size)]
-    shared: dict[Host, list[str]] = {seat.host: [] for seat in others}
-    for host, gpu in _gpus_of(others):
-        shared[host].append(gpu)
+    shared = gpus_by_host(others)
     there = " and ".join(f"{len(some)} on {host.name}" for host, some in shared.items())
     there = f"'{neighbour}', which it is beside, has {there}"
     each = max(len(seat.gpus) for seat in others) if role.gpus is None else role.gpus
@@ -136,6 +164,21 @@ def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Seat]) 
     return [
         seat._replace(cpus=cpus[seat.host] and max(1, cpus[seat.host] // counts[seat.host])) for seat in seats
     ]
+
+
+def gpus_by_host(seats: Sequence[Seat]) -> dict[Host, list[str]]:
+    gpus: dict[Host, list[str]] = {seat.host: [] for seat in seats}
+    for host, gpu in _gpus_of(seats):
+        gpus[host].append(gpu)
+    return gpus
+
+
+def holders_in_words(held: Iterable[tuple[str, str]]) -> str:
+    """Of pairs of a GPU and its holder."""
+    by_holder: dict[str, list[str]] = {}
+    for gpu, holder in held:
+        by_holder.setdefault(holder, []).append(gpu)
+    return " and ".join(f"GPU {','.join(some)}, held by {holder}" for holder, some in by_holder.items())
 
 
 def _stock(hosts: Sequence[Host], ledger: Ledger) -> str:
@@ -175,7 +218,4 @@ def _gpus_of(seats: Iterable[Seat]) -> list[tuple[Host, str]]:
 
 
 def _in_words(held: Iterable[tuple[str, Holder]]) -> str:
-    by_mesh: dict[str, list[str]] = {}
-    for gpu, holder in held:
-        by_mesh.setdefault(holder.mesh, []).append(gpu)
-    return " and ".join(f"GPU {','.join(some)}, held by '{mesh}'" for mesh, some in by_mesh.items())
+    return holders_in_words((gpu, f"'{holder.mesh}'") for gpu, holder in held)

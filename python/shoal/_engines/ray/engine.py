@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from ..._roles.role import Role
 from ..._words import first_few
 from ..engine import Engine, Grant
 from ..fleet import Fleet
-from . import connection, groups, on_node
+from . import connection, groups, on_node, revocation
 from .groups import Share
 from .hosts import Hosts, answers
 from .nodes import Amounts, Ask, Node, in_words, less, living_nodes
@@ -35,6 +36,7 @@ class _Reservation:
     shares: list[Share]
     own_group: Any = None  # which goes with it
     tenants: list[Any] = field(default_factory=list)  # actors in the user's group
+    released: threading.Event = field(default_factory=threading.Event)
 
 
 class RayEngine(Engine):
@@ -175,8 +177,10 @@ class RayEngine(Engine):
 
     def _granted(self, reservation: _Reservation, role: Role) -> Grant:
         self._reservations.append(reservation)
+        watch = functools.partial(revocation.watch, reservation.shares[0].group, reservation.released)
         try:
-            return Grant(self._seats(reservation, role), functools.partial(self._release, reservation))
+            seats, release = self._seats(reservation, role), functools.partial(self._release, reservation)
+            return Grant(seats, release, watch if reservation.ask.each else None)
         except BaseException:
             self._release(reservation)
             raise
@@ -207,6 +211,7 @@ class RayEngine(Engine):
         if reservation not in self._reservations:
             return
         self._reservations.remove(reservation)
+        reservation.released.set()
         if ray.is_initialized():
             for tenant in reservation.tenants:
                 ray.kill(tenant)

@@ -1,0 +1,37 @@
+"""Notices when Ray takes back what a mesh was granted. Its workers are not Ray's, so Ray cannot end them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from . import groups
+
+_LOOK_SECONDS = 0.25
+
+
+def watch(group: Any, released: threading.Event, revoke: Callable[[str], None]) -> None:
+    threading.Thread(
+        target=_watch, args=(group, released, revoke), name="shoal-ray-group", daemon=True
+    ).start()
+
+
+def _watch(group: Any, released: threading.Event, revoke: Callable[[str], None]) -> None:
+    reason = ""
+    while not released.wait(_LOOK_SECONDS):
+        # Again and again, since a spawn may be under way.
+        if (reason := reason or _why_lost(group)) and not released.is_set():
+            revoke(reason)
+
+
+def _why_lost(group: Any) -> str:
+    if not ray.is_initialized():
+        return "ray.shutdown() has given back what Ray reserved for it"
+    with contextlib.suppress(ray.exceptions.RayError):  # the head may come back
+        if groups.state_of(group) == "REMOVED":
+            return "its placement group was removed"
+    return ""
