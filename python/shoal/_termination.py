@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from . import _core
+from . import _core, _signals
 from ._errors import Terminated
 
 _graces: list[float] = []  # of the clusters that are running
@@ -17,8 +17,11 @@ _blocks: list[bool] = []  # uninterrupted ones that the main thread is in, and w
 def watch(grace: float) -> None:
     """Leaves alone a handler of the program's own."""
     _graces.append(grace)
-    if on_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _give_notice):
+    if not on_main_thread():
+        return
+    if _handler() == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _give_notice)
+    if _handler() is _give_notice:
         _core.bound_sigterm(round(max(_graces) * 1e9))
 
 
@@ -39,6 +42,12 @@ def uninterrupted() -> Iterator[None]:
     finally:
         if _blocks.pop():
             raise Terminated(128 + signal.SIGTERM)
+
+
+def _handler() -> object:
+    """Even while signals are held."""
+    handler = signal.getsignal(signal.SIGTERM)
+    return handler.handlers[signal.SIGTERM] if isinstance(handler, _signals._Hold) else handler
 
 
 def _restore_if_unused() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from drivers import PRELUDE
+from host_programs import shown
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
 from slurm_cluster import NODES, until
 
@@ -81,10 +82,6 @@ def submit(slurm, script, tmp_path):
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def shown(output):
-    return [json.loads(text) for text in re.findall(r"(?m)^shown (.*)", output)]
 
 
 def steps(slurm):

@@ -12,7 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 import testbed
+from host_programs import checkpoint_at_sigterm, command
 from ray_cluster import RayCluster
+
+from shoal._watch import stopping
 
 PRELUDE = """
 import ctypes, os, signal, socket, sys, time
@@ -294,6 +297,19 @@ def test_stop_ends_the_ray_that_the_job_started(job, terminal, shared):
             time.sleep(0.02)
         assert stranger.poll() is None
     assert reports(driver) == []
+
+
+def test_stop_leaves_a_run_of_shoals_its_own_grace(python, tmp_path, monkeypatch):
+    monkeypatch.setattr(stopping, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(stopping, "_LEFTOVER_SECONDS", 0.5)
+    words = ["sh", "-c", '"$@"; true', "sh", *command(checkpoint_at_sigterm, 1.5, {})]
+    driver = python("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])", *words)
+    driver.expect('shown "training"')
+    stop = stopping.Stop([driver.process.pid], str(tmp_path))
+    stop.begin()
+    while not stop.advance():
+        time.sleep(0.02)
+    assert "saved" in driver.finish(-signal.SIGTERM)
 
 
 def test_an_unfit_ray_gets_one_error(job, tmp_path, runs):

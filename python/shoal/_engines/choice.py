@@ -18,16 +18,27 @@ def noticed() -> str:
     if "SHOAL_RUN" in os.environ:  # inside a worker, whose allocation is its own driver's
         return "local"
     ray = sys.modules.get("ray")
-    in_ray_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    if os.environ.get("RAY_ADDRESS") or in_ray_job or getattr(ray, "is_initialized", bool)():
+    if os.environ.get("RAY_ADDRESS") or _is_in_ray_job() or getattr(ray, "is_initialized", bool)():
         return "ray"
     return "slurm" if os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST") else "local"
 
 
 def start_engine(name: str, fleet: Fleet, srun: Sequence[str]) -> Engine:
     """Says which it chose, unless that is this machine."""
-    engine: Engine
     name = noticed() if name == "auto" else name
+    engine = _engine(name, fleet, srun)
+    try:
+        if name != "local":
+            _core.report(f"running on {engine.describe()}.")
+        if "SHOAL_RUN" not in os.environ:
+            _secure_grace(name, fleet)
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def _engine(name: str, fleet: Fleet, srun: Sequence[str]) -> Engine:
     if name == "local":
         return Engine(fleet)
     if name == "ray":
@@ -35,10 +46,23 @@ def start_engine(name: str, fleet: Fleet, srun: Sequence[str]) -> Engine:
             raise Error("Ray is not installed. Install it, or call shoal.start(engine='local').")
         from .ray.engine import RayEngine
 
-        engine = RayEngine(fleet)
-    else:
-        from .slurm.engine import SlurmEngine
+        return RayEngine(fleet)
+    from .slurm.engine import SlurmEngine
 
-        engine = SlurmEngine(fleet, srun)
-    _core.report(f"running on {engine.describe()}.")
-    return engine
+    return SlurmEngine(fleet, srun)
+
+
+def _secure_grace(name: str, fleet: Fleet) -> None:
+    """Whatever the engine, since it is the job around the driver that ends it."""
+    if _is_in_ray_job() and importlib.util.find_spec("ray"):
+        from .ray import job
+
+        job.extend_stop_wait(fleet.grace)
+    if name == "slurm" or {"SLURM_JOB_ID", "SLURMD_NODENAME"} <= os.environ.keys():
+        from .slurm import time_limit
+
+        time_limit.watch(fleet.grace, fleet.closed)
+
+
+def _is_in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

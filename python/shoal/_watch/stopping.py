@@ -24,7 +24,10 @@ class Stop:
         pids = set(drivers)
         self._drivers = {process for process in _parents() if process.pid in pids}
         self._known = set(self._drivers)
-        self._find()  # while their children are still theirs
+        # Found while their children are still theirs. A run of Shoal's in the job has a grace of its own.
+        self._agents = set(filter(_is_agent, self._find()))
+        pids = {parent for process, parent in _parents().items() if process in self._agents}
+        self._drivers |= self._agents | {process for process in self._known if process.pid in pids}
         self._due = time.monotonic() + _GRACE_SECONDS
         self._has_warned_rest = False
 
@@ -33,11 +36,13 @@ class Stop:
         _send(self._drivers, signal.SIGCONT)
 
     def hurry(self) -> None:
-        self._due, self._has_warned_rest = 0, True
+        self._due, self._has_warned_rest, self._agents = 0, True, set()
 
     def advance(self) -> bool:
         """Whether nothing is left."""
         left = self._find()
+        if left & self._agents:  # each ends by itself, that long after its SIGTERM
+            self._due = max(self._due, time.monotonic() + _LEFTOVER_SECONDS)
         if time.monotonic() >= self._due:
             _send(left, signal.SIGKILL)
         elif not left & self._drivers and not self._has_warned_rest:
@@ -72,6 +77,12 @@ def _parents() -> dict[_Process, int]:
             if fields[0] != b"Z" and pid != os.getpid():
                 found[_Process(pid, fields[19])] = int(fields[1])
     return found
+
+
+def _is_agent(process: _Process) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/comm", "rb") as name:
+        return name.read() == b"shoal-agent\n"
+    return False
 
 
 def _send(processes: Iterable[_Process], number: int) -> None:

@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import shlex
 import signal
 import time
 from pathlib import Path
 
+import host_programs as programs
 import pytest
 import testbed
+from host_programs import command, shown
 from ray_cluster import RayCluster
 from ray_drivers import inner_environment, of_shoal, program
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
@@ -81,7 +84,7 @@ def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path)
     (tmp_path / "code/main.py").write_text(program(body))
     (tmp_path / "code/beside.py").write_text("WORD = 'beside'")
     (tmp_path / "data.txt").write_text("data")
-    environment = {"env_vars": {"WORD": "set", "RAY_JOB_STOP_WAIT_TIME_S": "100"}}
+    environment = {"env_vars": {"WORD": "set"}}
     address = f"http://{shared.nodes[0].address}:8265"
     job = launch(
         shared,
@@ -97,6 +100,51 @@ def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path)
     shared.ray(shared.login, "job", "stop", "job", RAY_ADDRESS=address)
     assert "still on n1 n2" in job.finish()
     wait_until_nothing_is_left(shared)
+
+
+@pytest.mark.parametrize(
+    ("engine", "variables", "saved"),
+    [
+        ("auto", {}, [["saved", "n1", "n2"]]),
+        pytest.param("local", {}, [["saved", "n1", "n1"]], marks=pytest.mark.slow),
+        ("auto", {"RAY_JOB_STOP_WAIT_TIME_S": "1"}, []),
+    ],
+)
+def test_a_stopped_job_has_its_grace_unless_its_user_set_the_wait(shared, launch, engine, variables, saved):
+    name, address = f"{engine}-{len(variables)}", f"http://{shared.nodes[0].address}:8265"
+    words = command(programs.checkpoint_at_sigterm, 4.5, {"engine": engine}, python=shared.python)
+    job = launch(
+        shared,
+        *("-u", "-m", "ray.scripts.scripts", "job", "submit", f"--submission-id={name}"),
+        *(f"--runtime-env-json={json.dumps({'env_vars': variables})}", "--", *words),
+        on=shared.login,
+        RAY_ADDRESS=address,
+    )
+    start = "".join(itertools.takewhile(lambda line: line != 'shown "training"\n', job.process.stdout))
+    assert ("will not get its grace of 30 s" in start) == bool(variables), start
+    shared.ray(shared.login, "job", "stop", name, RAY_ADDRESS=address)
+    assert shown(job.finish()) == saved
+    wait_until_nothing_is_left(shared)
+
+
+def test_a_steward_outlives_a_launcher_that_uv_started(shared, launch):
+    uv = pytest.importorskip("uv").find_uv_bin()
+    python = shlex.join([uv, "run", "--offline", "--no-project", f"--python={shared.python}", shared.python])
+    driver = launch(shared, *command(programs.lose_the_launcher, python)[1:])
+    assert shown(driver.finish()) == ["uv", ["n2"]]
+    wait_until_nothing_is_left(shared)
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"), [("removal", "group was removed"), ("shutdown", "ray.shutdown()")]
+)
+def test_workers_leave_gpus_that_ray_has_taken_back(shared, launch, tmp_path, how, reason):
+    driver = launch(shared, *command(programs.lose_the_reservation, how)[1:], FAREWELLS=tmp_path)
+    call, restart, farewells, bystander = shown(driver.finish())
+    assert "stopped" in call
+    assert reason in restart
+    assert reason in driver.stderr.partition("stopping mesh 'trainer' and any beside it")[2]
+    assert (farewells, bystander) == (["sampler", "trainer"], ["n1"])
 
 
 def test_gpus_are_those_that_ray_granted(shared, script):

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ... import _core
@@ -29,8 +28,6 @@ _GUARD = (
 )
 _HOME = os.path.dirname(os.path.dirname(_core.__file__))
 _QUIET_SECONDS = 10.0
-
-cloudpickle.register_pickle_by_value(on_node)
 
 
 def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float) -> list[Any]:

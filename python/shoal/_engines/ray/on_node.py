@@ -12,6 +12,9 @@ import tempfile
 from typing import Any
 
 import ray
+from ray import cloudpickle
+
+STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 
 _OF_RAYS_WORKERS = ("RAY_JOB_ID", "RAY_RAYLET_PID", "SPT_NOENV")
 _STDERR_BYTES = 4000
@@ -27,6 +30,22 @@ def machine() -> tuple[object, ...]:
 def granted_gpus() -> list[str]:
     """By the names in the raylet's mask, if it has one, and whether or not Ray sets a mask itself."""
     return list(map(str, ray.get_runtime_context().get_accelerator_ids()["GPU"]))
+
+
+def wait_at_stop(supervisor: Any, seconds: int, given: str | None) -> int:
+    """In a job's supervisor. Only its default is raised, so a user's value wins. Returns what will hold."""
+    if given:  # perhaps only in the job's command, where the supervisor would not see it
+        os.environ.setdefault(STOP_WAIT, given)
+    supervisor.DEFAULT_RAY_JOB_STOP_WAIT_TIME_S = max(seconds, supervisor.DEFAULT_RAY_JOB_STOP_WAIT_TIME_S)
+    return int(os.environ.get(STOP_WAIT, supervisor.DEFAULT_RAY_JOB_STOP_WAIT_TIME_S))
+
+
+def _raylet() -> int:
+    """Not always the parent: `uv run` and the like stay in between. A container may hide the raylet."""
+    with contextlib.suppress(KeyError, OSError), open(f"/proc/{os.environ['RAY_RAYLET_PID']}/comm") as name:
+        if name.read() == "raylet\n":
+            return int(os.environ["RAY_RAYLET_PID"])
+    return os.getppid() or os.getpid()
 
 
 class Tenant:
@@ -64,7 +83,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=self._stderr,
             cwd=directory,
-            env=self._variables | added | {"RAY_RAYLET_PID": str(os.getppid())},
+            env=self._variables | added | {"RAY_RAYLET_PID": str(_raylet())},
         )
         assert self._guard.stdin
         with contextlib.suppress(BrokenPipeError), self._guard.stdin:  # news() then says why
@@ -79,3 +98,6 @@ class Launcher:
         has_ended, file = bool(ended.poll(None if wait else 0)), self._stderr.fileno()
         tail = os.pread(file, _STDERR_BYTES, max(0, os.fstat(file).st_size - _STDERR_BYTES))
         return has_ended, tail.decode(errors="replace").strip()
+
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])

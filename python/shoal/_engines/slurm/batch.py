@@ -11,23 +11,44 @@ from ..._errors import Error
 
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 
-_REQUEUEING = """\
-# SIGUSR1 warns of the time limit. A SIGTERM alone may be from scancel, which must not requeue.
-trap 'warned=1; kill -TERM $driver 2>/dev/null' USR1
-trap 'kill -TERM $driver 2>/dev/null' TERM
-warned=
-(trap - INT QUIT; exec -- {command}) &
-driver=$!
-while kill -0 $driver 2>/dev/null; do wait $driver; done
-wait $driver
-status=$?
+WARNING_VARIABLE = "SHOAL_TIME_LIMIT_SIGNAL"
+"""The signal by which a driver that needs more notice than SLURM gives can warn the script itself."""
 
-job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
+# SLURM kills what is left of a job once its script has ended. The command may be a script that dies of
+# SIGTERM, so this one waits for the driver under that too.
+_RUNNING = """\
+pass_on() {{ kill -$1 $command 2>/dev/null; }}
+end() {{ ending=1; pass_on TERM; }}
+ending= warned= command=
+for signal in HUP INT QUIT USR1 USR2; do trap "pass_on $signal" $signal; done
+trap end TERM
+{warning}
+set -m
+(exec -- {command}) &
+command=$!
+set +m
+{{
+  while kill -0 $command; do wait $command; done
+  wait $command
+  status=$?
+  if [[ $ending ]] && kill -TERM -- -$command; then
+    while kill -0 -- -$command; do sleep 0.1; done
+  fi
+}} 2>/dev/null
+"""
+
+_WARNING = f"""\
+# SIGUSR1 warns of the time limit. A SIGTERM alone may be from scancel, which must not requeue.
+trap 'warned=1; end' USR1
+export {WARNING_VARIABLE}=USR1
+"""
+
+_REQUEUEING = """
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 record=$(scontrol show job "$job")
 if [[ $record == *" PreemptTime="[0-9]* || ( $warned && $record == *" JobState=RUNNING "* ) ]]; then
   scontrol requeue "$job"
 fi
-exit $status
 """
 
 
@@ -47,15 +68,15 @@ class State(NamedTuple):
 def script(options: Sequence[str], command: Sequence[str], requeue: bool) -> str:
     words = " ".join(map(_for_bash, command))
     directives = "".join(f"#SBATCH {_for_sbatch(option)}\n" for option in options)
-    # With exec, since SLURM kills what is left of a job once its shell has died of SIGTERM.
-    body = _REQUEUEING.format(command=words) if requeue else f"exec -- {words}\n"
-    return f"#!/bin/bash\n{directives}\n{body}"
+    body = _RUNNING.format(command=words, warning=_WARNING * requeue) + _REQUEUEING * requeue
+    return f"#!/bin/bash\n{directives}\n{body}exit $status\n"
 
 
 def submit(options: Sequence[str], text: str) -> str:
     """Returns the job's id. The options are given again, since SBATCH_* variables outrank a script's."""
-    # Those of a step that this runs in would mislead the job's driver.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_STEP")}
+    # Those of a job that this runs in would mislead the new job's driver.
+    outer = "SLURM_STEP", "SLURM_HET_SIZE", WARNING_VARIABLE
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
     command = ["sbatch", "--parsable", *options]
     try:
         done = subprocess.run(command, input=os.fsencode(text), stdout=subprocess.PIPE, env=variables)

@@ -12,7 +12,8 @@ from ..._roles.placement import Ledger, Seat
 from ..._roles.role import Role
 from ..engine import Engine, Grant
 from ..fleet import Fleet
-from .job import Job
+from . import control
+from .job import Job, components
 from .step import Step
 
 _PROBE_SECONDS = 2.0
@@ -21,16 +22,19 @@ _PROBE_SECONDS = 2.0
 class SlurmEngine(Engine):
     def __init__(self, fleet: Fleet, srun: Sequence[str]) -> None:
         super().__init__(fleet)
-        self._job, self._srun = Job(os.environ), srun
+        self._parts, self._srun = components(os.environ), srun
+        self._job = self._parts[0]
+        self._part_of: dict[str, Job] = {}  # by node
+        for part in self._parts:
+            self._part_of |= {node: part for node in part.nodes if node not in self._part_of}
         self._steps: dict[Host, str] = {}  # the number of the step that each steward is in
         hosts: dict[str, Host] = {}
-        # Options such as a container's must hold for the workers on this node too.
-        if not srun and (own := self._job.own_node()):
+        if (own := self._job.own_node()) and not self._needs_step_here():
             fleet.own_host.name = own
             hosts[own] = fleet.own_host
-        if others := [node for node in self._job.nodes if node not in hosts]:
+        if others := [node for node in self._part_of if node not in hosts]:
             hosts.update(zip(others, self._start(others), strict=True))
-        self.hosts = [hosts[node] for node in self._job.nodes]
+        self.hosts = [hosts[node] for node in self._part_of]
 
     def describe(self) -> str:
         return f"SLURM job {self._job.id}, on {len(self.hosts)} host{'s' * (len(self.hosts) != 1)}"
@@ -47,8 +51,21 @@ class SlurmEngine(Engine):
 
     def close(self) -> None:
         """A steward that is frozen does not end by itself."""
-        if steps := {step for host, step in self._steps.items() if host.loss or host in self.fleet.late}:
-            self._job.kill_steps(sorted(steps))
+        stuck = [host for host in self._steps if host.loss or host in self.fleet.late]
+        for part in self._parts:
+            if steps := {self._steps[host] for host in stuck if self._part_of[host.name] is part}:
+                part.kill_steps(sorted(steps))
+
+    def _needs_step_here(self) -> bool:
+        """A container's options must hold on this node too, and Slingshot joins only a step's nodes."""
+        return bool(self._srun) or (len(self._part_of) > 1 and "slingshot" in control.setting("SwitchType"))
+
+    def _steps_for(self, nodes: list[str]) -> list[tuple[list[str], list[str]]]:
+        return [
+            step
+            for part in self._parts
+            for step in part.steps_for([node for node in nodes if self._part_of[node] is part])
+        ]
 
     def _start(self, nodes: list[str]) -> list[Host]:
         # A preemption's first SIGTERM goes to the job's steps, and the driver is seldom in one.
@@ -67,7 +84,7 @@ class SlurmEngine(Engine):
             return said(missing)
 
         with contextlib.ExitStack() as at_end, contextlib.ExitStack() as at_failure:
-            for some, options in self._job.steps_for(nodes):
+            for some, options in self._steps_for(nodes):
                 steps.append(Step(some, [*options, *self._srun], variables, invitation))
                 at_end.callback(steps[-1].let_go)
                 at_failure.callback(steps[-1].abort)

@@ -1,13 +1,11 @@
 """The job that this process is in: what it was granted, and how a step asks for all of that."""
 
 import functools
-import os
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 
-from ... import _core
 from ..._errors import Error
+from . import control
 from .notation import cpu_counts, node_names
 
 # srun reads most other SLURM_* and SRUN_* variables as options, and those describe the job's own tasks.
@@ -16,13 +14,15 @@ _PASSED_ON = re.compile(
     r"|STEPMGR|SPANK_|NETWORK|JWT|SACK_)|SRUN_(CONTAINER|RUNTIME)"
 )
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's interactive shell has such a number
-_ANSWER_SECONDS = 30.0
 
 
 class Job:
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self._variables = dict(variables)
-        needed = "SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"
+    """Or one component of a heterogeneous job, which SLURM keeps as a job of its own."""
+
+    def __init__(self, variables: Mapping[str, str], component: int | None = None) -> None:
+        self._variables, self._component = dict(variables), component
+        suffix = "" if component is None else f"_HET_GROUP_{component}"
+        needed = [f"SLURM_JOB_{name}{suffix}" for name in ("ID", "NODELIST", "CPUS_PER_NODE")]
         if missing := [name for name in needed if not variables.get(name)]:
             raise Error(
                 f"the SLURM engine needs an allocation, but {missing[0]} is not set. "
@@ -47,13 +47,18 @@ class Job:
         node = self._variables.get("SLURMD_NODENAME", "")
         if node not in self._cpus:
             return None
-        if int(self._variables.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) >= _FIRST_SPECIAL_STEP:
+        if not is_in_step(self._variables):
             return node
         own = [int(self._variables.get(f"SLURM_{kind}_ON_NODE", 0)) for kind in ("CPUS", "GPUS")]
         return node if own == [self._cpus[node], self._gpus.get(node)] else None
 
     def steps_for(self, nodes: Sequence[str]) -> list[tuple[list[str], list[str]]]:
-        """The nodes of each step, and the srun options that give its one task on each all the GPUs there.
+        """The nodes of each step, and its options for srun."""
+        where = [] if self._component is None else [f"--het-group={self._component}"]
+        return [(some, [*where, *options]) for some, options in self._by_gpus(nodes)] if nodes else []
+
+    def _by_gpus(self, nodes: Sequence[str]) -> list[tuple[list[str], list[str]]]:
+        """Groups of nodes, and the options that give one task on each all the GPUs there.
 
         A step inherits the job's request, which is right only if that was by node. It may not ask for more
         than the job did in the same form, so it uses another.
@@ -76,10 +81,9 @@ class Job:
         }
 
     def kill_steps(self, steps: Sequence[str]) -> None:
-        # An array's last task has the array's own id, which to scancel means all of its tasks.
-        array = [self._variables.get(f"SLURM_ARRAY_{kind}_ID", "") for kind in ("JOB", "TASK")]
-        job = "_".join(array) if all(array) else self.id
-        self._ask("scancel", "--quiet", "--signal=KILL", *(f"{job}.{step}" for step in steps))
+        """By way of the controller, which may still reach a node that this host cannot."""
+        job = control.full_id(self.id)
+        control.ask("scancel", "--quiet", "--ctld", "--signal=KILL", *(f"{job}.{step}" for step in steps))
 
     @functools.cached_property
     def _gpus(self) -> dict[str, int]:
@@ -89,22 +93,21 @@ class Job:
 
     @functools.cached_property
     def _record(self) -> str:
-        records = re.split(r"(?m)^(?=JobId=)", self._ask("scontrol", "--details", "show", "job", self.id))
-        return next((record for record in records if record.startswith(f"JobId={self.id} ")), "")
+        return control.record_of(self.id)
 
     def _field(self, name: str) -> str:
-        return "".join(re.findall(rf"(?m)^ +{name}=(\S+)", self._record))
+        return control.field(self._record, name)
 
-    def _ask(self, *command: str) -> str:
-        variables = {name: value for name, value in self.step_variables().items() if name[:8] != "SCANCEL_"}
-        try:
-            done = subprocess.run(
-                command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            _core.report(f"could not run {command[0]}: {error}")
-            return ""
-        return os.fsdecode(done.stdout)
+
+def components(variables: Mapping[str, str]) -> list[Job]:
+    """A heterogeneous job has several, and any other is one."""
+    count = int(variables.get("SLURM_HET_SIZE") or 1)
+    return [Job(variables, component) for component in range(count)] if count > 1 else [Job(variables)]
+
+
+def is_in_step(variables: Mapping[str, str]) -> bool:
+    """One that srun started, and not the job's script or shell."""
+    return int(variables.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
 
 
 def _gpus_in(resources: str) -> int:

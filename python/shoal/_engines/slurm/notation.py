@@ -1,6 +1,7 @@
-"""SLURM's short forms for lists of nodes and of counts."""
+"""SLURM's short forms for lists of nodes and of counts, and for times."""
 
 import itertools
+import math
 import re
 
 from ..._errors import Error
@@ -30,6 +31,14 @@ def cpu_counts(text: str) -> list[int]:
             raise Error(f"cannot read SLURM's CPU counts {text!r}: {entry!r} is not like 24 or 24(x2)")
         counts += [int(found[1])] * int(found[2] or 1)
     return counts
+
+
+def seconds_in(text: str) -> float:
+    """As in "1-12:00:00". Anything else, such as "UNLIMITED", has no end."""
+    if not (found := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-9]+):([0-9]+)", text)):
+        return math.inf
+    days, hours, minutes, seconds = map(int, found.groups("0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def _numbers(ranges: str, text: str) -> list[str]:
