@@ -16,9 +16,13 @@ def test_words_in_any_case_or_in_quotes_and_lists(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "text", "line"),
-    [("a.toml", "lr = 1\nsteps\u00a0= 2", r"'steps\xa0= 2'"), ("a.json", "// mine\n{}", "'// mine'")],
+    [
+        ("a.yaml", "steps:\u00a02\nlr: 1", r"a no-break space in 'steps:\xa02'"),
+        ("a.toml", "lr = 1\nalgo = bc", "The line is 'algo = bc'"),
+        ("a.json", "// mine\n{}", "The line is '// mine'"),
+    ],
 )
 def test_a_line_that_cannot_be_parsed_is_shown(tmp_path, name, text, line):
     (tmp_path / name).write_text(text, encoding="utf-8")
-    with pytest.raises(BadInput, match=re.escape(f"The line is {line}")):
+    with pytest.raises(BadInput, match=re.escape(line)):
         read_config(tmp_path / name, Options)

@@ -116,6 +116,30 @@ def test_rows_that_plainly_do_not_follow_each_other_are_refused(env, arrange, na
         read(env, rows, names)
 
 
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda rows: rows[::-1], lambda rows: rows.assign(done=rows.step == 0)],
+    ids=["newest first", "ends marked a row late"],
+)
+def test_ends_that_come_after_the_reset_are_refused(arrange):
+    with pytest.raises(BadInput, match="a row late"):
+        read("Pendulum-v1", arrange(play("Pendulum-v1")), "done")
+
+
+def test_two_environments_that_take_turns_are_refused_even_if_their_ends_look_regular():
+    rows = play("Pendulum-v1")
+    rows = rows.iloc[np.lexsort((rows.episode, rows.step, rows.episode // 2))]
+    with pytest.raises(BadInput, match="interleaved"):
+        read("Pendulum-v1", rows.assign(done=rows.done & (rows.episode % 2 == 1)), "done")
+
+
+def test_a_gait_is_not_taken_for_environments_that_take_turns():
+    phase = np.arange(1201) * 2 * np.pi / 12
+    seen = np.stack([np.cos(phase), np.sin(phase), np.cos(phase + 1)], 1, dtype=np.float32)
+    rows = play("Pendulum-v1").assign(obs=list(seen[:-1]), next_obs=list(seen[1:]))
+    assert_is_right(read("Pendulum-v1", rows, "terminated"), rows)
+
+
 def test_observations_that_jump_about_are_in_order_if_the_ends_or_the_user_say_so():
     for env, options in ("Pendulum-v1", {}), ("CartPole-v1", {"in_order": True}):
         seen = np.random.default_rng(0).random((len(play(env)) + 1, len(play(env).obs[0])), np.float32)

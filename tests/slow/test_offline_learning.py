@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(("seed", "learners"), [(0, 1), (1, 1), (2, 2)])
 def test_iql_reaches_a_return_of_minus_200(tmp_path, seed, learners):
     result = train(Options(out=tmp_path, seed=seed, learners=learners))
-    assert len(result.returns) == 100
+    assert (result.algo, len(result.returns)) == ("iql", 100)
     assert result.mean_return >= -200
 
 

@@ -55,6 +55,8 @@ def _entries(path: Path, text: str) -> list[tuple[str, object]]:
 
 def _quoted_line(text: str, message: str) -> str:
     """The line that a parser's message speaks of, with any invisible character spelt out."""
+    if pasted := re.search(r"^[^#\n]*\xa0.*", text, re.MULTILINE):  # YAML only stumbles on the line after
+        return f". There is a no-break space in {pasted[0][:80]!r}"
     number = re.search(r"line (\d+)", message)
     line = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
     return f". The line is {line[0][:80]!r}" if any(line) else ""
@@ -65,7 +67,7 @@ def _toml(text: str) -> object:
 
 
 def _json(text: str) -> object:
-    return json.loads(text, object_pairs_hook=tuple)
+    return json.loads(text if text.strip() else "{}", object_pairs_hook=tuple)
 
 
 def _yaml(text: str) -> object:

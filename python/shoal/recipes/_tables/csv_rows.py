@@ -33,8 +33,10 @@ def read(path: Path, text: str, wanted: Collection[str], advice: str) -> Iterato
             continue
         place, cells = record
         if len(cells) != len(names) and (len(cells) < len(names) or "".join(cells[len(names) :]).strip()):
-            hint = f". Put text that holds {delimiter!r} in double quotes" if len(cells) > len(names) else ""
-            yield Malformed(place, f"{len(cells)} cells, and the header has {len(names)}{hint}")
+            hint = f"Put text that holds {delimiter!r} in double quotes"
+            if len(cells) < len(names):
+                hint = f"The row is {delimiter.join(cells)[:60]!r}"
+            yield Malformed(place, f"{len(cells)} cells, and the header has {len(names)}. {hint}")
         elif all(plain(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header, strict=False)):
             yield Malformed(place, "the header again. Remove it")
         else:

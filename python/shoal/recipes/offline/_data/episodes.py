@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shoal.recipes.offline._data import neighbours
 from shoal.recipes.offline._data.order import Order
 from shoal.recipes.offline._data.table import FLAGS
 from shoal.recipes.offline._spaces import Array
@@ -63,7 +64,10 @@ def _datas_limit(columns: dict[str, Array], rows: Array, steps: Array, ends: Arr
     lengths = steps[ends]
     longest = int(lengths.max())
     cuts = (steps % limit == 0) & ~ends
-    if longest == limit or len(lengths) < 2 or (cuts.any() and _resets_at(columns, rows, cuts)):
+    if longest == limit or len(lengths) < 2:
+        return limit
+    before, after = columns.get("next_observations", columns["observations"]), columns["observations"]
+    if cuts.any() and neighbours.jump_after(before[rows], after[rows], cuts):
         return limit
     *nearly, most = np.unique(lengths[lengths >= 0.9 * longest - 1], return_counts=True)[1]
     piles_up = most >= 3 * max(nearly, default=1)
@@ -73,12 +77,3 @@ def _datas_limit(columns: dict[str, Array], rows: Array, steps: Array, ends: Arr
     if piles_up and len(usual) and usual.min() <= final <= usual.max():
         return longest
     return max(limit, longest + 1)
-
-
-def _resets_at(columns: dict[str, Array], rows: Array, cuts: Array) -> bool:
-    """Whether the observation jumps after these rows as it seldom does after others."""
-    before, after = columns.get("next_observations", columns["observations"]), columns["observations"]
-    at_cuts, anywhere = np.flatnonzero(cuts), np.flatnonzero(~cuts[:-1])
-    sample = np.random.default_rng(0).choice(anywhere, 10_000) if len(anywhere) else at_cuts
-    there, elsewhere = (np.abs(after[rows[at + 1]] - before[rows[at]]) for at in (at_cuts, sample))
-    return bool((np.median(there, 0) > np.quantile(elsewhere, 0.9, 0)).any())

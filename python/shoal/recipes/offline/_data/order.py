@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shoal.recipes import BadInput
+from shoal.recipes.offline._data import neighbours
 from shoal.recipes.offline._data.table import FLAGS
 from shoal.recipes.offline._spaces import Array
-
-_FEWEST_PAIRS, _MOST_PAIRS = 100, 20_000  # on which to judge whether rows follow each other
-_FARTHEST = 32  # rows
 
 
 @dataclass(frozen=True)
 class Order:
-    """Its masks are in the order of `rows`."""
+    """Its other arrays are in the order of `rows`."""
 
     rows: Array
     lasts: Array  # the next row is of another episode, whatever the flags say
@@ -38,15 +36,15 @@ def find(source: str, columns: dict[str, Array], time_limit: int, is_trusted: bo
 
     if "next_observations" not in columns:
         raise BadInput(
-            f"{source}: its rows do not follow each other, as when they are shuffled or several episodes are "
-            "interleaved. Add a column next_observations, or the columns episode and step (--columns names "
-            "them). If the rows are in order all the same, add --in-order"
+            f"{source}: its rows do not follow each other, as when they are shuffled or interleaved, or ends "
+            "are marked a row late. Add a column next_observations, or the columns episode and step "
+            "(--columns names them). If the rows are in order all the same, add --in-order"
         )
     if linked := _by_links(columns["observations"], columns["next_observations"], flagged, time_limit):
         return linked
     if "episode_id" in columns:  # to sum and count an episode's rows, it is enough that its end comes last
         return replace(as_written, rows=np.lexsort((flagged, ids)))
-    return as_written if len(rows) < _FEWEST_PAIRS or _is_regular(as_written, flagged) else None
+    return as_written if len(rows) < neighbours.FEWEST_PAIRS or _is_regular(as_written, flagged) else None
 
 
 def _holds(order: Order, columns: dict[str, Array], flagged: Array) -> bool:
@@ -58,8 +56,12 @@ def _holds(order: Order, columns: dict[str, Array], flagged: Array) -> bool:
     if "next_observations" in columns:
         return bool(2 * _meets(order, columns)[inner].sum() >= inner.sum())
     # Numbers that start again in each episode were not given after a shuffle, as a mere index may be.
-    is_numbered = order.by_steps and len(np.unique(columns["steps"])) < len(marks)
-    return is_numbered or _is_regular(order, marks) or _is_gradual(columns["observations"][order.rows], inner)
+    if order.by_steps and len(np.unique(columns["steps"])) < len(marks):
+        return True
+    seen = columns["observations"][order.rows]
+    if neighbours.take_turns(seen) or neighbours.jump_before(seen, marks):
+        return False
+    return _is_regular(order, marks) or neighbours.are_close(seen, inner)
 
 
 def _meets(order: Order, columns: dict[str, Array]) -> Array:
@@ -127,21 +129,3 @@ def _is_regular(order: Order, marks: Array) -> bool:
     lengths = np.diff(np.flatnonzero(marks | order.lasts), prepend=-1)
     usual = np.median(lengths)
     return bool(usual > 1 and np.mean(lengths == usual) > 0.6)
-
-
-def _is_gradual(observations: Array, inner: Array) -> bool:
-    """Whether some number is clearly closer to that in the next row than to those later in the episode.
-
-    Also true if there is too little to judge by.
-    """
-    random = np.random.default_rng(0)
-    ends = np.flatnonzero(~inner)
-    rows = random.permutation(np.flatnonzero(inner[:-1] & inner[1:]))[:_MOST_PAIRS]
-    if len(rows) < _FEWEST_PAIRS:
-        return True
-    room = np.minimum(ends[np.searchsorted(ends, rows)] - rows, _FARTHEST)
-    here = observations[rows].astype(float)
-    near, far = (np.abs(observations[rows + ahead] - here) for ahead in (1, random.integers(2, room + 1)))
-    gain = far - near
-    is_clear = gain.mean(0) > np.maximum(far.mean(0) / 5, 4 * gain.std(0) / np.sqrt(len(rows)))
-    return bool(is_clear.any() or not far.any())
