@@ -113,14 +113,21 @@ def test_it_listens_on_loopback_alone_until_it_is_closed(trainer, sampler):
         time.sleep(0.01)
 
 
-def test_a_collective_may_outlast_the_time_to_join(trainer, sampler):
+def test_a_collective_and_a_recv_may_outlast_the_time_to_join(trainer, sampler):
     def late(group):
-        time.sleep(2.5 * group.get().rank())
+        import torch
+
+        own, word = group.get(), torch.zeros(1)
+        if own.rank() == 0:
+            time.sleep(2.5)
+            torch.distributed.send(word, group=own, group_dst=1)
+        elif own.rank() == 1:
+            torch.distributed.recv(word, group=own, group_src=0)
         return total(group)
 
-    members = [trainer[0], sampler[0]]
+    members = [trainer[0], sampler[:2]]
     on(members, int)
-    assert on(members, late, shoal.torch_group(members, join_timeout=2)) == [2, 2]
+    assert on(members, late, shoal.torch_group(members, join_timeout=2)) == [3] * 3
 
 
 def test_four_of_five_never_join(trainer, sampler, tmp_path):

@@ -112,6 +112,16 @@ def _store_of(rendezvous: Rendezvous, **options: Any) -> Store:
     )
 
 
+def _gloo(store: Store, rendezvous: Rendezvous, rank: int, seconds: float) -> Any:
+    import torch
+
+    gloo: Any = torch.distributed.ProcessGroupGloo  # type: ignore[attr-defined]
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=rendezvous.members[rank].address)]
+    options._timeout = timedelta(seconds=seconds)
+    return gloo(store, rank, len(rendezvous.members), options)
+
+
 def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
     """Torch has no public way to make one that is no part of the default group."""
     import torch
@@ -120,15 +130,14 @@ def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
     size, timeout = len(rendezvous.members), timedelta(seconds=rendezvous.timeout)
     own_store = dist.PrefixStore("backend", store)
     if rendezvous.backend == "gloo":
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=rendezvous.members[rank].address)]
-        options._timeout = timedelta(seconds=rendezvous.join_timeout)
-        backend = dist.ProcessGroupGloo(own_store, rank, size, options)
-        backend._set_default_timeout(timeout)
+        # Gloo keeps the time-out with which it connected for every send and recv. So a first backend shows,
+        # within the shorter one, that all can connect. It lives until every member is past that.
+        _trial = _gloo(dist.PrefixStore("trial", store), rendezvous, rank, rendezvous.join_timeout)
+        backend = _gloo(own_store, rendezvous, rank, rendezvous.timeout)
         kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
     else:
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
+        options._timeout, options.group_name = timeout, rendezvous.key
         backend = dist.ProcessGroupNCCL(own_store, rank, size, options)
         kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
     store.set_timeout(timeout)  # NCCL meets there at its first collective
