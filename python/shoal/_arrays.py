@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
 
 _EXTENSION_TYPE = 2  # of NumPy's dtype.isbuiltin
 _NUMERIC = ("numpy.core.numeric", "numpy._core.numeric")
+_FREED = "a tensor's storage has been freed, so it has no elements to read"
+
+CURRENT_GPU = "cuda"
+"""Where a GPU tensor arrives. Its sender's index would mean nothing: each process counts GPUs its own way."""
 
 
 class Spec(NamedTuple):
@@ -83,12 +88,30 @@ def spec_of(array: Any) -> Spec:
         dtype = array.dtype
         nameless = dtype.kind == "V" or dtype.metadata or dtype.isbuiltin == _EXTENSION_TYPE
         return Spec(dtype if nameless else dtype.str, array.shape)
-    return Spec(dtype_name(array.dtype), tuple(array.shape), str(array.device), array.requires_grad)
+    device = CURRENT_GPU if array.is_cuda else str(array.device)
+    return Spec(dtype_name(array.dtype), tuple(array.shape), device, array.requires_grad)
+
+
+def synchronize(arrays: Iterable[Any]) -> None:
+    """Waits for every stream of their GPUs, whichever of them the user's code has used."""
+    for device in {array.device for array in arrays if is_tensor(array) and array.is_cuda}:
+        sys.modules["torch"].cuda.synchronize(device)
+
+
+def make_readable(tensors: list[Any]) -> None:
+    """For a device to read them. A kernel that reads freed storage would break CUDA for the whole process."""
+    if any(map(is_freed, tensors)):
+        raise ValueError(_FREED)
+    synchronize(tensors)
 
 
 def in_host_memory(array: Any) -> Any:
     """The array itself, unless its elements are on a device or have an operation pending."""
-    return array if is_ndarray(array) else array.cpu().resolve_conj().resolve_neg()
+    if is_ndarray(array):
+        return array
+    if not array.is_cpu:
+        make_readable([array])
+    return array.cpu().resolve_conj().resolve_neg()
 
 
 def has_pending_operation(tensor: Any) -> bool:
@@ -106,7 +129,7 @@ def locate(array: Any) -> _core.Array:
     if is_ndarray(array):
         return array.ctypes.data, array.itemsize, array.shape, array.strides
     if is_freed(array):
-        raise ValueError("a tensor's storage has been freed, so it has no elements to read")
+        raise ValueError(_FREED)
     size = array.element_size()
     return array.data_ptr(), size, tuple(array.shape), [stride * size for stride in array.stride()]
 
@@ -156,8 +179,11 @@ def rebuilt(buffer: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = N
 
 def joined_rows(pieces: list[Any], runs: _core.Runs) -> Any:
     """With torch, for tensors that are to stay on their device."""
+    make_readable(pieces)
     parts = [pieces[piece][start : start + count].to(pieces[0].device) for piece, start, count in runs]
-    return as_leaf(parts[0] if len(parts) == 1 else sys.modules["torch"].cat(parts or [pieces[0][:0]]))
+    joined = parts[0] if len(parts) == 1 else sys.modules["torch"].cat(parts or [pieces[0][:0]])
+    synchronize([joined])
+    return as_leaf(joined)
 
 
 def nested_from(rows: list[Any], dtype: Any) -> Any:

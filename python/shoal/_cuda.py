@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from . import _arrays, _core
 
+synchronize = _arrays.synchronize
+
 _said: set[str] = set()
 
 
@@ -56,12 +58,6 @@ def say_staged(what: str, why: object) -> None:
     if what not in _said:
         _said.add(what)
         _core.report(f"{what} go through host memory, which is slower: {str(why).partition(chr(10))[0]}.")
-
-
-def synchronize(tensors: Any) -> None:
-    """Waits for every stream of their GPUs, whichever of them the user's code has used."""
-    for device in {tensor.device for tensor in tensors if is_on_gpu(tensor)}:
-        sys.modules["torch"].cuda.synchronize(device)
 
 
 def frees_so_far(device: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Large CUDA tensors in arguments and results.
 
 They are values like any other. The sender takes a snapshot on the device, and keeps it for as long as any
-process holds the message. Each reader copies it into memory of its own.
+process holds the message. Each reader copies it into memory of its own, on its current GPU.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any
 
-from . import _core, _cuda
+from . import _arrays, _core, _cuda
 from ._errors import Error
 from ._network.membership import Membership
 
@@ -43,6 +43,7 @@ class Loans:
 
     def lend(self, tensor: Any) -> Ticket | None:
         """None if it must be staged after all."""
+        _arrays.make_readable([tensor])
         try:
             snapshot = tensor.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
             view = _cuda.View.of(snapshot, _cuda.export(snapshot))
@@ -87,6 +88,6 @@ def receive(ticket: Ticket, requires_grad: bool) -> Any:
                 "The sender may have ended, or this process cannot reach that GPU. "
                 "SHOAL_GPU_IPC=0 in the sender stages such tensors."
             ) from None
-    own = snapshot.clone()
+    own = snapshot.to(_arrays.CURRENT_GPU, copy=True)
     _cuda.synchronize([own])
     return own.requires_grad_(requires_grad)

@@ -1,55 +1,111 @@
-"""Actors for the GPU tests, and a stand-in for CUDA that lets all but CUDA itself be tested anywhere."""
+"""The actor of the GPU tests, and the values that they move."""
 
 import os
+import zlib
 
 import torch
+from stand_in import StandIn
 
-from shoal import _arrays, _cuda, weights
+from shoal import _cuda
+
+IS_REAL = os.environ.get("SHOAL_TEST_DEVICE") == "cuda"
+PATIENCE = 30 if IS_REAL else 100  # seconds for one call, after which the doctor's report is the failure
+
+_BUSY_CYCLES = 100_000_000  # about 50 ms
 
 
-class Model:
-    def __init__(self, device):
-        self.device = device
-        if device == "cpu":
-            stand_in_for_cuda()
+class Worker:
+    """Runs the tests' functions, and records which way tensors took."""
 
-    @torch.inference_mode()
-    def load(self, value, dtype=torch.float32, size=600):
-        embedding = torch.full((size, size), value, dtype=dtype, device=self.device)
-        self.tensors = {"embed": embedding, "head": embedding, "bias": torch.full_like(embedding[0], value)}
+    stand_in = None  # one for the process, which may hold several actors
 
-    def whole(self):
-        return self.tensors
+    def __init__(self, stand_in=None):
+        if not (IS_REAL or Worker.stand_in):
+            Worker._installed = StandIn(**stand_in or {}).installed()
+            Worker.stand_in = Worker._installed.__enter__()
+        if IS_REAL and torch.cuda.is_available():
+            torch.ones(1, device="cuda").item()  # starting CUDA is slow, and no part of any test
+        self.reset()
+        _cuda.say_staged = lambda what, why: self.notices.append(str(why))
+        _cuda.open_storage = self._counting(_cuda.open_storage)
 
-    def rows(self, rank=None):
-        """The rank's half by columns, held transposed."""
-        size, rank = len(self.tensors["bias"]), int(os.environ["RANK"])
-        half = self.tensors["embed"][: size // 2].T
-        return {
-            "embed": weights.Shard(half, (size, size), (0, rank * size // 2)),
-            "bias": self.tensors["bias"],
-        }
+    def reset(self):
+        self.opened, self.notices = 0, []
+        os.environ.pop("SHOAL_GPU_IPC", None)
+
+    def forbid_ipc(self):
+        os.environ["SHOAL_GPU_IPC"] = "0"
+
+    def route(self):
+        """How many handles it has opened, and why it has staged anything."""
+        return self.opened, self.notices
 
     def run(self, function, *args):
         return function(self, *args)
 
+    async def run_async(self, function, *args):
+        return function(self, *args)
 
-def stand_in_for_cuda():
-    """Every tensor counts as on a GPU, and its handle is that of torch's own shared memory."""
+    def on_rows(self, rows, function):
+        return function(self, rows)
 
-    def export(tensor):
-        file, size = tensor.untyped_storage().share_memory_()._share_fd_cpu_()
-        return _cuda.Handle(
-            "stand-in", f"/proc/{os.getpid()}/fd/{file}".encode(), size, os.fstat(file).st_ino
-        )
+    def generate(self, function, *args):
+        yield from function(self, *args)
 
-    def open_storage(handle):
-        if os.environ.get("OUT_OF_REACH") or not os.path.exists(handle.allocation):
-            raise RuntimeError("no peer access")
-        return torch.UntypedStorage.from_file(handle.allocation.decode(), True, handle.size)
+    def copy_slowly(self, targets, sources):
+        """On a side stream, so that it is still to come when this returns. All are on the GPU."""
 
-    _cuda.is_on_gpu = torch.is_tensor
-    _arrays.in_host_memory = lambda array: array.clone() if torch.is_tensor(array) else array
-    _cuda.export, _cuda.open_storage = export, open_storage
-    _cuda.synchronize = lambda tensors: None
-    _cuda.frees_so_far = lambda device: 0
+        def copy():
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+
+        torch.cuda.synchronize()
+        if not IS_REAL:
+            self.stand_in.side_stream.append(copy)
+            return
+        self._in_use = targets, sources
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(_BUSY_CYCLES)
+            copy()
+
+    def _counting(self, open_storage):
+        def counted(*args):
+            storage = open_storage(*args)
+            self.opened += 1
+            return storage
+
+        return counted
+
+
+def run(mesh, function, *args):
+    return mesh.all(Worker.run)(function, *args).result(PATIENCE)
+
+
+def routes(mesh):
+    return mesh.all(Worker.route)().result(PATIENCE)
+
+
+def values(shape, dtype=torch.float32, *version):
+    """On the CPU. They differ with the position, and with anything in `version`."""
+    generator = torch.Generator().manual_seed(zlib.crc32(repr(version).encode()))
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, generator=generator, dtype=dtype if dtype.is_complex else None).to(dtype)
+    return torch.randint(2 if dtype is torch.bool else 127, shape, generator=generator).to(dtype)
+
+
+def poison(shape, dtype=torch.float32):
+    """On the CPU. Every bit is set, which no element of `values` has."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return torch.full([size], 255, dtype=torch.uint8).view(dtype).view(shape)
+
+
+def check(tensor, expected, device="cuda", name="the tensor"):
+    """Bit for bit, as the current stream sees it."""
+    found = tensor.device.type, tensor.dtype, tensor.shape
+    assert found == (device, expected.dtype, expected.shape), f"{name} is {found}"
+    wrong = (_bytes_of(tensor.detach().cpu()) != _bytes_of(expected)).nonzero()
+    assert not len(wrong), f"{name} has {len(wrong)} wrong bytes of {tensor.nbytes}, from {int(wrong[0])}"
+
+
+def _bytes_of(tensor):
+    return tensor.resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -18,6 +18,26 @@ def _can_lend(shard: Any) -> bool:
     return _cuda.is_on_gpu(shard) and not _arrays.has_pending_operation(shard)
 
 
+def _copy_all(targets: list[Any], sources: list[Any]) -> None:
+    """CUDA's batched copy is given only pairs that are alike.
+
+    Older torch writes every target as the first one's dtype, and newer torch copies the whole batch one by
+    one if a pair differs. It also lacks some dtypes, such as uint16.
+    """
+    torch = sys.modules["torch"]
+    usual = torch.float32, torch.bfloat16, torch.float16
+    batches: dict[tuple[Any, ...], tuple[list[Any], list[Any]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if target.dtype in usual and target.is_contiguous() and target.stride() == source.stride():
+            batch = batches.setdefault((target.dtype, source.dtype, target.device, source.device), ([], []))
+            batch[0].append(target)
+            batch[1].append(source)
+        else:
+            target.copy_(source)
+    for batch in batches.values():
+        torch._foreach_copy_(*batch)
+
+
 class Lender:
     def __init__(self) -> None:
         self.why_not = ""
@@ -95,7 +115,7 @@ class Borrower:
         if targets:
             _cuda.synchronize(targets)  # the user's streams may still be reading the old weights
             with sys.modules["torch"].inference_mode():
-                sys.modules["torch"]._foreach_copy_(targets, sources)
+                _copy_all(targets, sources)
             _cuda.synchronize([*targets, *sources])
 
     def finish(self) -> None:
