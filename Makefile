@@ -15,7 +15,11 @@
 #   make bench-watch what `shoal watch` adds to a Ray call
 #   make bench-dashboard   what an open page costs
 #   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside RLlib
-#   make test-gpu    the tests of GPU tensors; make bench-gpu, their benchmark
+#
+# These use the packages that $(PYTHON) already has, its torch above all, and need no network. See docs/gpus.md.
+#
+#   make test-gpu    calls, pushes and recipes on a GPU; ARGS go to pytest. make bench-gpu: their benchmark
+#   make gpu-wheels  beforehand, with a network: small packages that the GPU's machine may lack
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -25,9 +29,14 @@ CLANG ?= $(shell command -v clang++-19 || echo clang++)
 TEST_JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_EXAMPLES ?= 2000
+DEVICE ?= cuda
+GPU_SECONDS ?= 540
+RESULTS ?= $(BUILD)/gpu
+WHEELS ?= $(BUILD)/wheels
 
 BIN := $(abspath $(VENV))/bin
 STAMPS := $(VENV)/stamps
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
@@ -44,7 +53,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
-.PHONY: chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
+.PHONY: gpu-wheels chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
 # The steps share one environment and already use every core.
 .NOTPARALLEL:
 
@@ -83,9 +92,6 @@ bench-offline: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(PIP) --quiet --requirement benchmarks/offline/requirements.txt
 	$(BIN)/python -m benchmarks.offline $(ARGS)
 
-bench-gpu: $(STAMPS)/llm
-	$(BIN)/python -m benchmarks.weights.gpu $(ARGS)
-
 install: $(STAMPS)/package
 
 clean:
@@ -114,9 +120,6 @@ soak: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m frameworks $(ARGS)
-
-test-gpu: $(STAMPS)/llm $(STAMPS)/test.txt
-	$(BIN)/pytest tests/gpu $(ARGS)
 
 # $(1) is the build folder's name, $(2) the options for CMake, and $(3) a command to run the tests under.
 # A layer compiles as one unit, so that its headers are read once. clang-tidy still compiles each file alone.
@@ -157,6 +160,19 @@ fuzz-python: $(STAMPS)/llm $(STAMPS)/test.txt
 
 googletest:
 	@scripts/googletest.sh install
+
+# On a GPU. $(VENV) is kept off the path, since its torch is the pinned one.
+
+test-gpu bench-gpu gpu-wheels: PATH := $(OWN_PATH)
+
+test-gpu bench-gpu:
+	@$(PYTHON) scripts/gpu.py $(@:-gpu=) --device $(DEVICE) --seconds $(GPU_SECONDS) \
+		--build $(BUILD)/gpu --wheels $(WHEELS) --results $(RESULTS) $(ARGS)
+
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: --platform any \
+		--dest $(WHEELS) --requirement requirements/gpu.txt
 
 # Lint
 
