@@ -19,9 +19,14 @@ def pytest_runtest_logreport(report):
 def spawn(cluster):
     """Starts workers for this test alone."""
     made = []
-    yield lambda *args, **options: made.append(_spawn(cluster, *args, **options)) or made[-1]
+
+    def spawn(*args, **options):
+        made.append(_spawn(cluster, *args, **options))
+        return made[-1]
+
+    yield spawn
     for mesh in reversed(made):
-        mesh.stop()
+        mesh.stop(wait=False)
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +48,12 @@ def meshes(request, cluster, shared_meshes):
         shared_meshes[:] = made
     else:
         for mesh in made:
-            mesh.stop()
+            mesh.stop(wait=False)
 
 
-def _spawn(cluster, size=1, **options):
+def _spawn(cluster, size=1, *, actor=None, arguments=(), **options):
     from gpu_actors import IS_REAL, Worker
 
-    arguments = {name: options.pop(name) for name in ("stand_in", "side") if name in options}
     if "inside" not in options:
         options |= {"threads": 1} if IS_REAL else {"threads": 1, "preload": ["torch"]}
-    return cluster.spawn(options.pop("actor", Worker), size, **options)(**arguments)
+    return cluster.spawn(actor or Worker, size, **options)(*arguments)

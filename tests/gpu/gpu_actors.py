@@ -19,9 +19,9 @@ class Worker:
 
     stand_in = None  # one for the process, which may hold several actors
 
-    def __init__(self, stand_in=None):
+    def __init__(self, *fake_gpus):
         if not (IS_REAL or Worker.stand_in):
-            Worker._installed = StandIn(**stand_in or {}).installed()
+            Worker._installed = StandIn(*fake_gpus).installed()
             Worker.stand_in = Worker._installed.__enter__()
         if IS_REAL and torch.cuda.is_available():
             torch.ones(1, device="cuda").item()  # starting CUDA is slow, and no part of any test

@@ -38,6 +38,7 @@ class StandIn(TorchFunctionMode):
         self.uuids, self.current = uuids, current
         self.side_stream = []  # of functions
         self._allocated = self._frees = 0
+        self._counted = {}  # torch keeps what it has exported until its count is released
 
     @contextlib.contextmanager
     def installed(self):
@@ -144,11 +145,11 @@ class StandIn(TorchFunctionMode):
             weakref.finalize(storage, self._count_free)
         file, size = storage.share_memory_()._share_fd_cpu_()
         handle = f"{os.getpid()} {file} {os.fstat(file).st_ino}".encode()
-        self._counted = storage  # torch keeps it until its count is released
-        return storage.gpu, handle, size, 0, b"counter", 0, b"", False
+        self._counted[id(storage)] = storage
+        return storage.gpu, handle, size, 0, b"counter", id(storage), b"", False
 
     def _release(self, counter, offset):
-        self._counted = None
+        del self._counted[offset]
 
     def _count_free(self):
         self._frees += 1

@@ -152,14 +152,15 @@ def test_side_streams_are_waited_for(meshes, size):
 
     def drive(actor):
         run(target, expect, unfinished(actor, 1), shape, torch.float32, 1)
-        picked = shoal.rows(unfinished(actor, 2), uneven="pad")  # so that rows are joined on the GPU
-        _, (last, padding) = run(target, lambda actor, rows: rows.cpu(), picked)
-        whole = values(shape, torch.float32, 2)
-        assert torch.equal(last, whole[2])
-        assert any(torch.equal(padding, row) for row in whole)
+        # Each rank gets rows that do not lie together, so they are joined on the GPU.
+        dealt = shoal.rows(unfinished(actor, 2), cost=[4, 3, 1, 2])
+        check(
+            target.map(Worker.on_rows)(dealt, lambda actor, rows: rows).result(),
+            values(shape, torch.float32, 2),
+        )
 
     source, target = meshes
-    shape = 3, size // 4
+    shape = 4, size // 4
     run(source[0], drive)
     for method in Worker.run, Worker.run_async:
         run(target, expect, shoal.after(source[0].one(method)(unfinished, 3)), shape, torch.float32, 3)
@@ -205,18 +206,18 @@ def test_the_driver_sends_and_receives_them_too(meshes, size):
             check(returned, values([size // 4], torch.float32, 0) * 2)
 
 
-@both_ways
 @pytest.mark.skipif(IS_REAL, reason="needs the stand-in's four GPUs")
-def test_a_tensor_arrives_on_its_readers_current_gpu(spawn, size):
-    sender = spawn(stand_in={"uuids": "abcd", "current": 3})
-    made = sender.one(Worker.run)(make, [size // 4])
+def test_a_tensor_of_any_size_arrives_on_its_readers_current_gpu(spawn):
+    sender = spawn(arguments=["abcd", 3])
+    made = sender.one(Worker.run)(lambda actor: [make(actor, [size]) for size in (1, LENT_FROM)])
     for uuids, current in ("a", 0), ("db", 1):
-        reader = spawn(stand_in={"uuids": uuids, "current": current})
-        assert run(reader, lambda actor, given: given.device.index, shoal.after(made)) == [current]
+        reader = spawn(arguments=[uuids, current])
+        indices = run(reader, lambda actor, given: [one.device.index for one in given], shoal.after(made))
+        assert indices == [[current, current]]
 
 
 def test_a_reader_that_cannot_reach_the_memory_is_told_what_to_do(meshes, spawn):
-    blind, sender = spawn(stand_in={"uuids": ""}, env={"CUDA_VISIBLE_DEVICES": ""}), spawn()
+    blind, sender = spawn(arguments=[""], env={"CUDA_VISIBLE_DEVICES": ""}), spawn()
     made = sender.one(Worker.run)(make, [LENT_FROM])
     with pytest.raises(shoal.Error, match=r"(?s)could not be read.*SHOAL_GPU_IPC=0"):
         run(blind, expect, shoal.after(made), [LENT_FROM])

@@ -72,6 +72,7 @@ def nccl_pair(spawn):
         except RuntimeError as error:
             if "Duplicate GPU" not in str(error):
                 raise
+            other.cancel()
             pytest.skip("this NCCL cannot be made to put two ranks on one GPU")
         return *pair, group
 
@@ -111,7 +112,7 @@ def test_a_receiver_outlives_a_sender_that_fails_over_nccl(nccl_pair):
 
 def test_a_group_whose_backend_torch_chose(spawn):
     def add_up(actor):
-        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(None if IS_REAL else "gloo", store=dist.HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
         own = torch.ones(3, device=_group_backend.device_of(group))
         _group_backend.runner_of(group)(lambda: [dist.all_reduce(own, async_op=True)])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
-from gpu_weights import BareEnds, Channel, Side, allocate, one_at_a_time, verify
+from gpu_weights import BareEnds, Channel, Side, allocate, one_at_a_time, shards, train, verify
 
 import shoal
 from shoal import weights
@@ -128,6 +128,18 @@ def test_handles_are_kept_until_the_source_reallocates_and_hold_nothing_back(mes
     assert route_of(source, target) == "ipc"
 
 
+def test_replicas_that_differ_and_targets_that_give_copies_are_refused(meshes):
+    source, target = meshes
+    with closing(Channel(source, Side(is_transposed=True), target, Side())) as channel:
+        channel.step(0)
+        run(source[1], train, 1)
+        with pytest.raises(shoal.Error, match="only_from"):
+            channel.push()
+        run(target, verify, Side(), 0)
+    with pytest.raises(shoal.Error, match="new copy of 'norm'"):
+        weights.connect(source, shards, target, lambda actor: {"norm": actor.shards["norm"].tensor.half()})
+
+
 def test_a_worker_may_be_both_source_and_target(spawn):
     source = spawn()
     with closing(Channel(source, Side(), spawn(inside=source), Side(dtype=torch.bfloat16))) as channel:
@@ -152,15 +164,17 @@ def test_either_side_may_be_killed_and_restarted(spawn):
         os.kill(mesh.status()[0].pid, signal.SIGKILL)
         with pytest.raises(shoal.WorkerDied):
             routes(mesh)
-        mesh.restart()
+        mesh.restart(only_dead=True)
         mesh.ready()
 
     given, taken = LAYOUTS["mixed targets"]
-    source, target = (spawn(actor=Restartable, side=side) for side in (given, taken))
+    source = spawn(actor=Restartable, arguments=[given])
+    target = spawn(2, actor=Restartable, arguments=[taken])
     with closing(Channel(source, given, target, taken)) as channel:
         for version in range(3):
             channel.step(version)
-        kill_and_restart(target)
+        run(source, train, "not pushed")
+        kill_and_restart(target)  # which copies its peer
         run(target, verify, given, 2)
         channel.step(3)
         kill_and_restart(source)  # while the target has its handles open

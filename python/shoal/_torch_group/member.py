@@ -115,7 +115,7 @@ def _store_of(rendezvous: Rendezvous, **options: Any) -> Store:
 def _gloo(store: Store, rendezvous: Rendezvous, rank: int, seconds: float) -> Any:
     import torch
 
-    gloo: Any = torch.distributed.ProcessGroupGloo  # type: ignore[attr-defined]
+    gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=rendezvous.members[rank].address)]
     options._timeout = timedelta(seconds=seconds)
