@@ -85,7 +85,7 @@ class _InBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value).__reduce__ in _STATELESS_REDUCERS and getattr(value, "__dict__", None):
                 reduction: Any = value.__reduce__()
                 return *reduction[:2], vars(value), *reduction[3:]
-        elif isinstance(value, ModuleType) and value.__name__ != "__main__":
+        elif type(value) is ModuleType and value.__name__ != "__main__":
             return self._reduce_name(value, value.__name__, "")
         elif isinstance(value, _OTHER_NAMED):
             name = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")

@@ -47,6 +47,7 @@ def test_a_piece_carries_only_its_own_rows(mesh, kind):
     for options in {}, {"cost": [1] * 3000}:
         sizes = mesh.all(Runner.apply)(rows(table, **options), lambda piece: len(pickle.dumps(piece, 5)))
         assert max(sizes.result()) < 0.45 * len(pickle.dumps(table, 5))
+        assert cells(mesh.map(Runner.echo)(rows(table, **options)).result()) == cells(table)
 
 
 @pytest.mark.parametrize("kind", ["pandas DataFrame", "Arrow Table", "polars DataFrame", "Dataset"])

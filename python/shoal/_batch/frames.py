@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .._core import Runs
+
+_MOST_SLICES = 64  # past this, a position for each row is faster
 
 
 class Library(abc.ABC):
@@ -96,14 +99,22 @@ class _Arrow(Library):
             by_column = zip(*(piece.columns for piece in pieces), strict=True)
             columns = [self.gather(list(parts), runs) for parts in by_column]
             return type(first).from_arrays(columns, schema=first.schema)
-        parts = [pieces[piece].slice(start, count) for piece, start, count in runs]
+        pieces, starts, counts = _spans(pieces, runs)
+        chunks = [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
+        parts = self._parts(arrow, arrow.chunked_array(chunks, first.type), starts, counts)
         if not hasattr(first, "chunks"):
             return self._copied(arrow, parts or [first.slice(0, 0)])
-        chunks = [chunk for part in parts for chunk in part.chunks]
-        # One array's offsets reach 2 GiB.
-        fits = sum(piece.get_total_buffer_size() for piece in pieces) < 1 << 31
-        groups = [chunks] if chunks and fits else [[chunk] for chunk in chunks]
-        return arrow.chunked_array([self._copied(arrow, group) for group in groups], first.type)
+        try:
+            return arrow.chunked_array([self._copied(arrow, parts)] if parts else [], first.type)
+        except arrow.ArrowInvalid:  # one array's offsets reach 2 GiB
+            return arrow.chunked_array([self._copied(arrow, [part]) for part in parts], first.type)
+
+    def _parts(self, arrow: Any, column: Any, starts: list[int], counts: list[int]) -> list[Any]:
+        if len(starts) > _MOST_SLICES:
+            with contextlib.suppress(arrow.ArrowException):  # take() lacks some types, and has that limit too
+                return list(column.take(_positions(starts, counts)).chunks)
+        slices = (column.slice(start, count) for start, count in zip(starts, counts, strict=True))
+        return [chunk for part in slices for chunk in part.chunks]
 
     def _copied(self, arrow: Any, parts: list[Any]) -> Any:
         rows = arrow.concat_arrays(parts)
@@ -130,7 +141,7 @@ class _Polars(Library):
         if starts == list(itertools.accumulate(counts[:-1], initial=starts[0])):
             rows = rows.slice(starts[0], sum(counts))
         else:
-            rows = rows[[row for at, n in zip(starts, counts, strict=True) for row in range(at, at + n)]]
+            rows = rows[_positions(starts, counts)]
         if not any(dtype.is_nested() for dtype in rows.dtypes):
             return rows
         # Strings inside lists keep all their buffers, unless they are written without views.
@@ -170,3 +181,7 @@ def _spans(pieces: list[Any], runs: Runs) -> tuple[list[Any], list[int], list[in
     offsets = dict(zip(used, itertools.accumulate((len(pieces[i]) for i in used), initial=0), strict=False))
     starts = [offsets[piece] + start for piece, start, _ in runs]
     return [pieces[piece] for piece in used], starts or [0], [count for _, _, count in runs] or [0]
+
+
+def _positions(starts: list[int], counts: list[int]) -> list[int]:
+    return [row for start, count in zip(starts, counts, strict=True) for row in range(start, start + count)]

@@ -18,7 +18,8 @@ def register_batch(kind: type[B], unpack: Callable[[B], Any], pack: Callable[[An
     """Teaches `rows` and `map` a batch class, by way of plain containers of columns.
 
     `unpack` turns an instance into dicts, tuples and dataclasses of columns, and `pack` does the reverse.
-    In a joined result, `pack` gets a `PerRank` for each value that is not a column.
+    `unpack` marks metadata with `whole`. In a joined result, `pack` gets a `PerRank` for each value that is
+    not a column.
     """
     from .._pickling import dumps_in_band
 

@@ -107,7 +107,8 @@ def open_branch(value: Any) -> Branch | None:
         return Branch(partial(_make_list, kind, bool(attributes)), {UNPACKED: list(value)}, attributes)
     if is_instance(value, "datasets", "Dataset"):
         make = partial(_make_dataset, kind, value.info, value.split, value.format)
-        return Branch(make, {UNPACKED: value.with_format("arrow")[:]})
+        rows = value.with_format("arrow")[:]  # once it is shuffled, with a chunk for each row
+        return Branch(make, {UNPACKED: rows.combine_chunks()})
     if is_instance(value, "datasets", "Column"):  # it is a view of its whole Dataset, so it arrives as values
         return Branch(itemgetter(UNPACKED), {UNPACKED: value[:]})
     if tensordict := sys.modules.get("tensordict"):

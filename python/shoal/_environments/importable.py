@@ -24,7 +24,7 @@ _verdicts: dict[str, tuple[object, bool]] = {}  # by name: the module that was j
 
 def note_spawn() -> None:
     """Workers keep the `sys.path` of their spawn."""
-    if (path := _present_path()) not in _workers_paths:
+    if (path := tuple(map(os.path.abspath, sys.path))) not in _workers_paths:
         _workers_paths.add(path)
         _verdicts.clear()
 
@@ -33,7 +33,7 @@ def is_importable(name: str, module: object) -> bool:
     """Whether every worker, given the name, would import this module."""
     verdict = _verdicts.get(name)
     if verdict is None or verdict[0] is not module:
-        paths = list(_workers_paths) or [_present_path()]
+        paths = list(_workers_paths) or [tuple(sys.path)]
         is_found = (
             module is None or _is_native(module) or all(_is_found(name, module, path) for path in paths)
         )
@@ -96,8 +96,8 @@ def _own_module(name: str, checksum: str | None) -> ModuleType | None:
     return import_module(name) if spec and checksum_of(spec.origin) == checksum else None
 
 
-def _present_path() -> tuple[str, ...]:
-    return tuple(map(os.path.abspath, sys.path))
+def _is_same_file(one: str | None, other: str | None) -> bool:
+    return one == other or bool(one and other and os.path.realpath(one) == os.path.realpath(other))
 
 
 def _is_native(module: object) -> bool:
@@ -114,7 +114,7 @@ def _is_found(name: str, wanted: object, path: tuple[str, ...]) -> bool:
         if spec is None:
             return folders is not None and origin is None  # then its package has made it
         is_stand_in = type(module) is not ModuleType and origin is None
-        if not is_stand_in and os.path.realpath(spec.origin or "") != os.path.realpath(origin or ""):
+        if not is_stand_in and not _is_same_file(spec.origin, origin):
             return False
         folders = list(
             getattr(module, "__path__", ()) if spec.origin else spec.submodule_search_locations or ()
