@@ -234,9 +234,8 @@ LISTED = "Why?\n\nA. Rome\nB. Paris"
 @pytest.fixture
 def problem_of(tmp_path):
     def problem_of(row, **options):
-        path = write_rows(tmp_path / "prompts.jsonl", [row])
-        [problem] = read_problems(path, Options(data=path, **options))
-        return problem
+        path = write_rows(tmp_path / "prompts.jsonl", [row, row])
+        return read_problems(path, Options(data=path, **options))[0]
 
     return problem_of
 
@@ -246,6 +245,7 @@ def problem_of(tmp_path):
     [
         ({"messages": [USER]}, [USER]),
         ({"context_messages": json.dumps([USER])}, [USER]),
+        ({"dialogue": [USER]}, [USER]),
         ({"prompt": repr([USER])}, [USER]),
         ({"conversations": [{"from": "human", "value": "Why?"}]}, [USER]),
         ({"messages": [USER, {"role": "assistant", "content": "So."}]}, [USER]),
@@ -272,6 +272,7 @@ def test_a_prompt_is_made_of_the_columns_whose_meaning_is_settled(problem_of, ro
         {"options": {"A": "Rome", "B": "Paris", "C": None}, "answer": "B"},
         {"choices": {"text": ["Rome", "Paris"], "label": ["1", "2"]}, "answerKey": "2"},
         {"choices": [{"label": "A", "text": "Rome"}, {"label": "B", "text": "Paris"}], "answer": "B"},
+        {"options": {"B": "Paris", "A": "Rome"}, "answer": "B"},
         {"A": "Rome", "B": "Paris", "answer": "B"},
         {"option_a": "Rome", "option_b": "Paris", "answer": "Paris"},
         {"question": LISTED, "choices": ["Rome", "Paris"], "answer": "Paris"},

@@ -11,7 +11,8 @@ import transformers
 from recipes.conftest import lines_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from shoal.recipes import grpo
+from shoal.recipes import BadInput, grpo
+from shoal.recipes.grpo import _job
 
 SETTINGS = {"steps": 15, "lr": 0.01, "max_new_tokens": 1}
 
@@ -239,3 +240,15 @@ def test_a_run_that_learnt_nothing_ends_by_saying_so(tiny_model, prompt_file, tm
     )
     assert not grpo.train(options).learnt
     assert "Nothing was learnt in this run: every completion got a reward of 0" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_trainers_do_not_see_is_refused(tiny_model, prompt_file, tmp_path, monkeypatch):
+    def as_on_another_host(*arguments):
+        (tmp_path / "out/.lock").unlink()
+        return spawn_roles(*arguments)
+
+    spawn_roles = _job.spawn_roles
+    monkeypatch.setattr(_job, "spawn_roles", as_on_another_host)
+    with pytest.raises(BadInput, match="Put --out on a shared file system"):
+        grpo.train(grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / "out", **SETTINGS))

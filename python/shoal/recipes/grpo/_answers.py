@@ -103,9 +103,7 @@ def _last_number(said: Statements) -> str | None:
     if said.boxed or said.is_truncated or not (numbers := list(_NUMBER.finditer(said.text))):
         return None
     start, end = numbers[-1].span()
-    is_part = _FORMULA_BEFORE.search(said.text, max(0, start - 8), start) or _FORMULA_AFTER.match(
-        said.text, end
-    )
+    is_part = _FORMULA_BEFORE.search(said.text[:start]) or _FORMULA_AFTER.match(said.text[end:])
     return None if is_part else numbers[-1][0]
 
 

@@ -16,8 +16,6 @@ _LABEL = r"(?<!\w)\(?{}\s?[.):]\s*"
 
 @dataclass(frozen=True)
 class Choices:
-    """The model sees them under the letters from A."""
-
     texts: list[str]
     labels: list[str]  # the file's own, by which an answer may name them
 
@@ -45,11 +43,19 @@ class Choices:
             texts = [label.string[label.end() :] for label in labelled if label]
         return cls(texts, list(given))
 
+    @property
+    def letters(self) -> list[str]:
+        """Under which the model sees them. A reward function may compare with the file's, so those stay."""
+        are_letters = all(re.fullmatch("[A-Za-z]", label) for label in self.labels)
+        return [label.upper() for label in self.labels] if are_letters else list(LETTERS[: len(self.texts)])
+
     def __str__(self) -> str:
-        return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
+        return "\n".join(
+            f"{letter}. {text}" for letter, text in sorted(zip(self.letters, self.texts, strict=True))
+        )
 
     def are_listed_in(self, question: str, *, in_any_order: bool = False) -> bool:
-        question, letters = squeezed(question), LETTERS[: len(self.texts)].lower()
+        question, letters = squeezed(question), "".join(self.letters).lower()
         return all(
             re.search(_LABEL.format(f"[{letters}]" if in_any_order else letter) + re.escape(text), question)
             for letter, text in zip(letters, map(squeezed, self.texts), strict=True)
@@ -98,5 +104,5 @@ class AnswerKey:
         if len(set(found.values())) > 1 and "a label" not in found:
             raise BadInput(f"the answer {answer!r} may be {' or '.join(found)}. Write the choice's letter")
         index = next(iter(found.values()))
-        letter, text = LETTERS[index], choices.texts[index]
+        letter, text = choices.letters[index], choices.texts[index]
         return (letter,) if re.fullmatch(r"\W*[A-Za-z]\W*", text) else (letter, text)

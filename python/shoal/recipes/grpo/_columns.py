@@ -7,22 +7,13 @@ from shoal.recipes import BadInput
 from shoal.recipes._tables import Row, is_missing, plain
 from shoal.recipes.grpo._cells import squeezed, structure, without_nulls
 from shoal.recipes.grpo._choices import LETTERS, Choices
-from shoal.recipes.grpo._messages import looks_rendered, read_prompt
+from shoal.recipes.grpo._messages import are_messages, looks_rendered, read_prompt
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Prompt
 
 # As TRL, verl, OpenRLHF and well-known data sets name them. The first found counts; a dot leads inside.
 _CONVERSATIONS = "messages", "conversations", "conversation"  # whose last turn may be the reply
-_PROMPTS = (
-    "prompt",
-    "question",
-    "input",
-    "problem",
-    "context_messages",
-    *_CONVERSATIONS,
-    "query",
-    "instruction",
-)
+_PROMPTS = "prompt", "question", "input", "problem", "context_messages", *_CONVERSATIONS, "query"
 _ANSWERS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "label", "final_answer", "expected_answer"),
     *("solution", "answers", "golden_answers", "correct_answer", "answerkey", "answer_idx", "gold"),
@@ -47,7 +38,7 @@ class Parts:
 
 
 def prompt_names(options: Options) -> tuple[str, ...]:
-    return (plain(options.prompt_key),) if options.prompt_key else _PROMPTS
+    return (plain(options.prompt_key),) if options.prompt_key else (*_PROMPTS, "instruction")
 
 
 def find_parts(row: Row, options: Options) -> Parts:
@@ -73,18 +64,25 @@ class _Finder:
     def _take_prompt(self) -> str | None:
         """Returns the reply that a conversation ends in, which the model must not be shown."""
         parts, is_named = self.parts, bool(self._options.prompt_key)
-        name, value = self._require(prompt_names(self._options), "--prompt-key")
+        keys = prompt_names(self._options)
+        others = () if is_named or self._find(*keys) else self._only_messages()
+        name, value = self._require((*keys, *others), "--prompt-key")
         parts.prompt_column, parts.taken[name] = name, "prompt"
         if plain(name) == "input" and not is_named and (instruction := self._text("instruction")):
             parts.taken[instruction[0]] = "instruction"  # Alpaca's form, in which the input may be empty
             detail = self._text("input")
             value = f"{instruction[1]}\n\n{detail[1]}" if detail else instruction[1]
         prompt = parts.prompt = read_prompt(value)
-        is_whole = plain(name) in _CONVERSATIONS and not is_named
+        is_whole = plain(name) in (*_CONVERSATIONS, *others) and not is_named
         if is_whole and isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             parts.taken[name] = "prompt, without the last reply"
             return str(prompt.pop()["content"])
         return None
+
+    def _only_messages(self) -> tuple[str, ...]:
+        """The column that holds messages, if just one does."""
+        keys = tuple(key for key, name in self._names.items() if are_messages(self.parts.row.columns[name]))
+        return keys if len(keys) == 1 else ()
 
     def _take_answer(self, reply: str | None) -> None:
         key = self._options.answer_key

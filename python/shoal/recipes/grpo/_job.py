@@ -19,13 +19,7 @@ from shoal.recipes.grpo._tasks import Task
 from shoal.recipes.grpo._trainer import Trainer
 
 
-def run(
-    start: Pretrained,
-    task: Task,
-    options: Options,
-    output: Output,
-    watch: Stopwatch,
-) -> Result:
+def run(start: Pretrained, task: Task, options: Options, output: Output, watch: Stopwatch) -> Result:
     require_device(options.device)
     resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:

@@ -40,6 +40,12 @@ def read_prompt(value: object) -> Prompt:
     return prompt
 
 
+def are_messages(value: object) -> bool:
+    items = structure(value)
+    first = items[0] if isinstance(items, list) and items else None
+    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+
+
 def looks_rendered(text: str) -> bool:
     """Whether it seems to be in some model's chat template already."""
     return bool(_TEMPLATE_START.match(text))
