@@ -52,6 +52,7 @@ def test_the_mesh_suite(shared, launch):
 
 def test_grpo_learns_across_two_hosts(shared, launch, terminal, tiny_model, prompt_file):  # noqa: F811
     flags = ["--hosts=2", "--trainers=2", "--samplers=2", "--steps=15", "--lr=0.01", "--max-new-tokens=2"]
+    flags += ["--prompts=4", "--group=16"]  # so that the first steps find the answer, whatever the seed
     run = launch(shared, "-m", "shoal", "grpo", *flags, f"--model={tiny_model}", f"--data={prompt_file}")
     # Each sampler answers half of the prompts, so the one on n2 has had the weights.
     assert "accuracy: 0.0% -> 100.0%" in run.finish()
