@@ -21,6 +21,7 @@ _SWEEP_SECONDS = 0.1
 
 _snapshots: dict[bytes, Any] = {}
 _watched: list[tuple[_core.BlobWatch, list[bytes]]] = []
+_is_sweeping = False
 _lock = threading.Lock()
 
 Ticket = tuple[bytes, _cuda.View]
@@ -44,6 +45,9 @@ class Loans:
     def lend(self, tensor: Any) -> Ticket | None:
         """None if it must be staged after all."""
         _arrays.make_readable([tensor])
+        if not self.snapshots:
+            with _lock:  # between two sweeps, a fast sender could fill the GPU
+                _free_finished()
         try:
             snapshot = tensor.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
             view = _cuda.View.of(snapshot, _cuda.export(snapshot))
@@ -55,25 +59,33 @@ class Loans:
         return key, view
 
     def keep_for(self, blob: _core.Blob) -> None:
+        global _is_sweeping
         _cuda.synchronize(self.snapshots.values())
         with _lock:
             _snapshots.update(self.snapshots)
             _watched.append((blob.watch(), list(self.snapshots)))
-            if len(_watched) == 1:
+            if not _is_sweeping:
+                _is_sweeping = True
                 threading.Thread(target=_sweep, name="shoal-gpu-values", daemon=True).start()
 
 
 def _sweep() -> None:
     """Runs only while there are snapshots, so that an idle worker frees them too."""
+    global _is_sweeping
     while True:
         time.sleep(_SWEEP_SECONDS)
         with _lock:
-            for entry in [entry for entry in _watched if entry[0].is_over()]:
-                _watched.remove(entry)
-                for key in entry[1]:
-                    del _snapshots[key]
+            _free_finished()
             if not _watched:
+                _is_sweeping = False
                 return
+
+
+def _free_finished() -> None:
+    for entry in [entry for entry in _watched if entry[0].is_over()]:
+        _watched.remove(entry)
+        for key in entry[1]:
+            del _snapshots[key]
 
 
 def receive(ticket: Ticket, requires_grad: bool) -> Any:

@@ -40,7 +40,7 @@ def save_task(folder, width=128, layers=2):
 
     texts = [f"{'please ' * before}say{' now' * after}" for before in range(8) for after in range(4)]
     prompts.write_text("".join(json.dumps({"prompt": text, "answer": ANSWER}) + "\n" for text in texts))
-    return f"--model={model}", f"--data={prompts}"
+    return f"--model={model}", f"--data={prompts}", "--reward=exact"
 
 
 def run_recipe(name, out, *flags):

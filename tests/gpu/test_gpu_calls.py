@@ -185,6 +185,19 @@ def test_snapshots_are_freed_with_their_messages(meshes):
     run(source[0], wait_until_at_most, before)
 
 
+def test_a_fast_sender_does_not_pile_snapshots_up(meshes):
+    def most_held(actor):
+        tensor, held = make(actor, [LENT_FROM], torch.uint8), []
+        before = torch.cuda.memory_allocated()
+        for _ in range(30):
+            run(target[0], lambda actor, given: None, tensor)
+            held.append(torch.cuda.memory_allocated() - before)
+        return max(held) / LENT_FROM
+
+    source, target = meshes
+    assert run(source[0], most_held)[0] <= 4
+
+
 @both_ways
 def test_freed_storage_is_refused_and_the_gpu_stays_usable(meshes, size):
     def offloaded(actor):
