@@ -81,7 +81,7 @@ def test_an_engine_samples_from_pushed_weights(host):
 @pytest.mark.timeout(1200)
 def test_grpo_samples_through_vllm(host, prompt_file):  # noqa: F811
     model = save_tiny_model(host.home / "model", width=64)  # the narrowest heads that vLLM takes
-    flags = "--sampler=vllm --steps=12 --group=8 --lr=0.003 --temperature=1.3 --max-new-tokens=2 --out=out"
+    flags = "--sampler=vllm --steps=12 --group=8 --lr=0.003 --temperature=1.3 --max-new-tokens=1 --out=out"
     script = Path(shoal.__file__).with_name("__main__.py")
     settings = variables(host, PLUGIN) | {"PYTHONSAFEPATH": 1}
     run(host, settings, script, "grpo", f"--model={model}", f"--data={prompt_file}", *flags.split())

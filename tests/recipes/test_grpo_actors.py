@@ -9,6 +9,7 @@ import huggingface_hub.constants
 import numpy as np
 import psutil
 import pytest
+import safetensors.torch
 import torch
 import transformers
 import trl
@@ -254,6 +255,8 @@ def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_pa
     assert_same_step(one.all(Bench.go_on)(tmp_path, batches[0]).result()[0], next_of_two)
     if lora:
         (tmp_path / "tiny").symlink_to(start.folder)
+    else:  # tied weights are written once
+        assert "lm_head.weight" not in safetensors.torch.load_file(tmp_path / "model/model.safetensors")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")

@@ -42,6 +42,7 @@ from shoal.recipes.grpo._answers import is_correct
         ("**B. Paris**\nIt lies on the Seine.", "B"),
         (r"$\boxed{\text{B}}$", "B"),
         ("b", "B"),
+        ("E. coli", ["B", "E. coli"]),
         ("Paris", ["B", "Paris"]),
         (r"\boxed{72}, in 2 steps", "72"),
         (r"\boxed{\$1{,}200 \text{ a month}}", "1200"),
@@ -91,6 +92,7 @@ def test_right(completion, answer):
         ("Answer: A cat", "A"),
         ("Answer: B\nAnswer: C", "B"),
         ("A. Rome\nB. Paris", "B"),
+        ("A. 1\nB. 2", ["B", "2"]),
         ("Answer: A. It is not 2", ["B", "2"]),
     ],
 )

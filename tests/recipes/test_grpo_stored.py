@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import tarfile
 from pathlib import Path
 
@@ -29,7 +30,9 @@ def unpacked(tmp_path, monkeypatch):
 
 def weights_in(folder):
     [file] = Path(folder).glob("*.safetensors")
-    return safetensors.torch.load_file(file)
+    weights = safetensors.torch.load_file(file)
+    weights.pop("lm_head.weight", None)  # it is tied, but that version wrote it again under FSDP
+    return weights
 
 
 @pytest.mark.parametrize(
@@ -51,13 +54,10 @@ def test_a_run_goes_on_as_it_did_with_the_version_that_wrote_it(name, capsys):
 
 @pytest.mark.parametrize("name", ["plain", "lora", "fsdp"])
 def test_a_checkpoint_holds_the_weights_of_its_model(name):
-    saved = {
-        key.removeprefix("base_model.model.").replace(
-            ".weight", ".default.weight" if "lora" in key else ".weight"
-        ): one
-        for key, one in weights_in(f"{name}/model").items()
-        if key != "lm_head.weight"  # which is tied
-    }
+    def as_trained(key):
+        return re.sub(r"(lora_[AB])", r"\1.default", key.removeprefix("base_model.model."))
+
+    saved = {as_trained(key): one for key, one in weights_in(f"{name}/model").items()}
     loaded = {key: torch.zeros_like(one) for key, one in saved.items()}
     _checkpoint.load({"weights": loaded}, Path(name, "checkpoints/step-2"))
     torch.testing.assert_close(loaded, saved, atol=0, rtol=0)

@@ -56,8 +56,12 @@ def is_correct(
     said = statements_of(_normalised(completion), truncated=truncated)
     expected = [_result(one) for one in ([answer] if isinstance(answer, str) else answer)]
     letters = {choice[1] for one in expected if (choice := re.fullmatch(r"\(?([A-Z])\)?", _bare(one)))}
+    if letters and _plain(said.boxed or said.labelled or said.text) in map(_plain, expected):
+        return True  # the choice "E. coli" is not the choice E
     if letters and (letter := _chosen_letter(said)):
         return letter in letters
+    if letters and _LISTED_CHOICE.match(said.last_line):  # it only repeats the choices
+        return False
     return any(_gives(said, one, by_maths) for one in expected)
 
 

@@ -90,7 +90,7 @@ def _scorable(problem: Problem, parts: Parts, key: AnswerKey, options: Options) 
     for reward in options.built_in_rewards:
         if not any(can_be_earned(answer, by_maths=reward == "math") for answer in problem.accepted):
             raise BadInput(
-                f"--reward {reward} cannot be earned with this answer: is it a worked solution, or cut short? "
+                f"--reward {reward} cannot be earned: the answer may be a worked solution, or cut short. "
                 "Box its result, name another column with --answer-key, or give --reward FILE.py:FUNCTION"
             )
     last = {} if isinstance(problem.prompt, str) else problem.prompt[-1]

@@ -105,10 +105,12 @@ class Trainer(Policy):
     def save_model(self, folder: Path) -> None:
         """For `from_pretrained`. Every rank must call it."""
         is_first, state = dist.get_rank() == 0, {}
-        for name, tensor in (self.trained() if self.adapted else self.model.state_dict()).items():
+        tensors = self.trained() if self.adapted else self.model.state_dict(keep_vars=True)
+        copies: dict[int, Tensor] = {}  # tied weights share one, so that it is written once
+        for name, tensor in tensors.items():
             gathered = whole(tensor.detach())
             if is_first:
-                state[name] = gathered.cpu()
+                state[name] = copies.setdefault(id(tensor), gathered.cpu())
         if not is_first:
             return
         if self.adapted:
