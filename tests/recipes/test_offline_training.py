@@ -16,6 +16,7 @@ import pytest
 import shoal
 from shoal._cli import main
 from shoal.recipes import BadInput, offline
+from shoal.recipes.offline._loop import is_clearly_better
 from shoal.recipes.offline.policy import Policy
 
 STEPS = 600
@@ -155,10 +156,17 @@ def test_the_clone_is_kept_if_it_plays_better_and_is_that_of_a_run_of_its_own(ca
     both, alone = (offline.train(offline.Options(algo=algo, **settings)) for algo in ("iql", "bc"))
     assert (both.algo, both.returns) == ("bc", alone.returns)
     assert len({(result.policy / "policy.safetensors").read_bytes() for result in (both, alone)}) == 1
-    assert "so the policy is BC's" in capsys.readouterr().out
+    assert "so the policy is the clone" in capsys.readouterr().out
     [during] = [line for line in metrics_of(both.policy.parent) if "return" in line]
     assert during["step"] == 200
     assert during["return"] < 30 < 60 < both.mean_return
+
+
+def test_a_tie_or_a_lucky_episode_is_no_clear_gain():
+    clone = [-100.0, -900.0, -300.0, -500.0, -700.0]
+    assert is_clearly_better([value + 5 for value in clone], clone)
+    assert not is_clearly_better(clone, clone)
+    assert not is_clearly_better([-110.0, -400.0, -310.0, -510.0, -710.0], clone)
 
 
 def test_resuming_a_finished_run_gives_the_same_policy(finished):

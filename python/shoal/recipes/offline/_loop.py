@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -111,16 +110,23 @@ class _Pace:
 
 
 def _choose(evaluators: shoal.Mesh[Evaluator], options: Options) -> str:
-    """The algorithm whose policy plays best, in episodes that are not those of the final evaluation."""
+    """The algorithm whose policy to save, by a trial in episodes that are not the final evaluation's."""
     if len(options._algorithms) == 1:
         return options.algo
     seeds = episode_seeds(options, 2 * options.final_episodes)[options.final_episodes :]
-    play = evaluators.map(Evaluator.play)
-    means = {name: statistics.fmean(play(seeds, algorithm=name).result()) for name in options._algorithms}
-    best = max(means, key=means.__getitem__)
-    returns = " and ".join(f"{name.upper()} returns {mean:.1f}" for name, mean in means.items())
-    say(f"In {len(seeds)} trial episodes {returns}, so the policy is {best.upper()}'s")
-    return best
+    iql, bc = (evaluators.map(Evaluator.play)(seeds, algorithm=name).result() for name in ("iql", "bc"))
+    trial = f"In {len(seeds)} trial episodes IQL returns {np.mean(iql):.1f} and cloning {np.mean(bc):.1f}"
+    if is_clearly_better(iql, bc):
+        say(f"{trial}, so the policy is IQL's")
+        return "iql"
+    say(f"{trial}. IQL is not clearly better, so the policy is the clone (--no-baseline keeps IQL's)")
+    return "bc"
+
+
+def is_clearly_better(returns: list[float], others: list[float]) -> bool:
+    """By two standard errors, over the same episodes."""
+    gains = np.subtract(returns, others)
+    return bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
 
 
 def _resume_command(options: Options, output: Output) -> str:

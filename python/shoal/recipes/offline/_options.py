@@ -17,7 +17,7 @@ class Options(Settings):
 
     algo: Literal["iql", "bc"] = option("iql", "Implicit Q-Learning or behaviour cloning")
     baseline: bool = option(
-        True, "beside IQL, clone the data too, and save the policy that plays better", free=True
+        True, "beside IQL, clone the data too, and save the clone unless IQL plays better", free=True
     )
     data: Path | None = option(
         None,

@@ -8,7 +8,7 @@ from pathlib import Path
 class Result:
     returns: list[float]  # of the final evaluation's episodes
     policy: Path  # the folder to give to `Policy.load`
-    algo: str  # whose policy that is: "bc" also if the baseline played better than IQL
+    algo: str  # whose policy that is: "bc" also if IQL played no better than the baseline
 
     @property
     def mean_return(self) -> float:
