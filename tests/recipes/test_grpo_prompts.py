@@ -322,6 +322,8 @@ def test_system_and_tools_stay_beside_a_text_prompt_unless_they_are_left(problem
     problem = problem_of(row, leave_column=["System", "tools", "context"])
     assert (problem.prompt, problem.system, problem.tools) == ("Why?", None, None)
     assert problem.columns["system"] == "Be brief."
+    with pytest.raises(BadInput, match=r"no column 'sytem'\. Did you mean 'system'"):
+        problem_of(row, leave_column="sytem")
     with pytest.raises(BadInput, match="another system message"):
         problem_of(row | {"question": [{"role": "system", "content": "Be long."}, USER]})
 

@@ -63,6 +63,14 @@ def test_a_checkpoint_holds_the_weights_of_its_model(name):
     torch.testing.assert_close(loaded, saved, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("model", "advice"), [("plain", "--model plain/model"), ("plain/checkpoints/step-2", "--resume-step")]
+)
+def test_a_run_or_a_checkpoint_given_as_the_model_gets_advice(model, advice, capsys):
+    assert main(["grpo", f"--model={model}"]) == 2
+    assert advice in capsys.readouterr().err
+
+
 class LeavesAMark:
     def __reduce__(self):
         return open, ("mark", "w")

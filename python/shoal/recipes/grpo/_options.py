@@ -12,7 +12,7 @@ from shoal.recipes._tables import plain
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILT_IN_REWARDS = ("exact", "math")
 # Runs from before `leave_column` did not read these, and go on without them.
-_ONCE_UNREAD = (
+ONCE_UNREAD = (
     *("system", "system_prompt", "tools", "context", "passage", "choices", "options"),
     *("a", "option_a", "choice_a", "final_answer", "expected_answer"),
 )
@@ -37,7 +37,7 @@ class Options(Settings):
         "a column to keep out of prompts; may be repeated",
         metavar="NAME",
         free=True,
-        formerly=_ONCE_UNREAD,
+        formerly=ONCE_UNREAD,
     )
     skip_bad_rows: bool = option(
         False, "list the rows that cannot be used, and go on without them", free=True

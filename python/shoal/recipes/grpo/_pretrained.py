@@ -12,9 +12,10 @@ import huggingface_hub
 import transformers
 
 from shoal.recipes import BadInput
+from shoal.recipes._output import OPTIONS_FILE
 from shoal.recipes.grpo._options import DEFAULT_MODEL
 
-ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _NAME_FILE = "base_model.txt"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that is there counts
@@ -72,17 +73,21 @@ def find(name: str | None) -> Pretrained:
             advice = "Connect to the Hugging Face hub, or give --model a folder that holds a model"
             raise BadInput(f"cannot get the default model: {error}. {advice}") from None
     folder = _fetch(name)
-    if not (folder / ADAPTER_CONFIG).is_file():
+    if (folder / _NAME_FILE).is_file():
+        raise BadInput(f"{name} is a checkpoint. To get its model, resume its run with --resume-step")
+    if (folder / OPTIONS_FILE).is_file() and not weight_files(folder):
+        raise BadInput(f"{name} is a run's folder. Give --model {Path(name, 'model')}, or --out and --resume")
+    if not (folder / _ADAPTER_CONFIG).is_file():
         if not weight_files(folder):
             raise BadInput(f"{name} has no weights: expected model.safetensors or pytorch_model.bin")
         return Pretrained(name, folder)
     if weight_files(folder):
         raise BadInput(f"{name} holds both adapters and a whole model. Give each a folder of its own")
     try:
-        base = str(json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
+        base = str(json.loads((folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
         return Pretrained(name, _fetch(base), adapter=folder)
     except (ValueError, KeyError, TypeError) as error:
-        advice = f"Set base_model_name_or_path in its {ADAPTER_CONFIG}"
+        advice = f"Set base_model_name_or_path in its {_ADAPTER_CONFIG}"
         raise BadInput(f"{name} holds adapters, whose base cannot be had: {error}. {advice}") from None
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.recipes import BadInput
+from shoal.recipes._options import suggestion
 from shoal.recipes._tables import is_missing, plain, read_rows
 from shoal.recipes.grpo._answer_column import AnswerColumn
 from shoal.recipes.grpo._answers import can_be_earned, is_correct
@@ -12,7 +13,7 @@ from shoal.recipes.grpo._bad_rows import BadRows
 from shoal.recipes.grpo._cells import squeezed
 from shoal.recipes.grpo._choices import AnswerKey
 from shoal.recipes.grpo._columns import Parts, find_parts, prompt_names
-from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._options import ONCE_UNREAD, Options
 from shoal.recipes.grpo._problem import Problem
 
 _SUMMARIES = "total", "subtotal", "grand total"
@@ -54,6 +55,8 @@ def read_prompt_file(path: Path, options: Options) -> PromptFile:
 
     taken = {name: use for parts in found for name, use in parts.taken.items()}
     names = dict.fromkeys(name for parts in found for name in parts.row.columns)
+    if unknown := sorted(options.left_columns - {*map(plain, names), *ONCE_UNREAD}):
+        raise BadInput(f"--leave-column: {path} has no column {unknown[0]!r}{suggestion(unknown[0], names)}")
     used = {*taken, *(name.partition(".")[0] for name in taken)}
     return PromptFile(path, problems, bad_rows, taken, [name for name in names if name not in used])
 
