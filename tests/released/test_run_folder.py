@@ -1,4 +1,4 @@
-"""A run folder as release 0.1.0 wrote it: a mesh with a guest and spans, and a worker whose death ended it."""
+"""A run folder as release 0.1.0 wrote it: a mesh with a guest and spans, and a death that ended it."""
 
 import json
 import shutil

@@ -87,7 +87,7 @@ def pyproject_of(folder: str) -> dict[str, Any]:
     import tomllib  # only projects pay for it
 
     try:
-        return tomllib.loads(Path(folder, "pyproject.toml").read_text(encoding="utf-8"))
+        return tomllib.loads(Path(folder, "pyproject.toml").read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
         return {}
 
