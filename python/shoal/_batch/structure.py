@@ -12,7 +12,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-from .._arrays import as_leaf, is_ndarray, is_strided, is_tensor
+from .._arrays import CURRENT_GPU, as_leaf, is_ndarray, is_strided, is_tensor
 from .._unpickling import Whole
 from .attributes import attributes_of, is_same, set_attributes
 from .columns import SCALARS, is_column
@@ -283,7 +283,9 @@ def _open_tensordict(tensordict: Any, value: Any) -> Branch:
         for key, child in children.items()
         if isinstance(child, Opaque) and (is_column(child.value) or type(child.value) is Whole)
     ]
-    options = {"device": value.device} | ({"names": list(value.names)} if any(value.names) else {})
+    # Its tensors arrive on the reader's GPU, whichever the sender had.
+    device = CURRENT_GPU if value.device and value.device.type == "cuda" else value.device
+    options = {"device": device} | ({"names": list(value.names)} if any(value.names) else {})
     return Branch(partial(_make_tensordict, tuple(value.batch_size[1:]), options, shared), children)
 
 

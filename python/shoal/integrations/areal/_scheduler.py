@@ -114,7 +114,7 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             gone = self._roles.pop(name, None)  # controllers delete what went with its host role, too
             if gone and not gone.is_guest:
                 self._roles = {key: kept for key, kept in self._roles.items() if kept.mesh is not gone.mesh}
-                gone.mesh.stop()
+                gone.mesh.stop(wait=False)  # AReaL deletes workers that are stuck, too
 
     async def set_worker_env(self, worker_id: str, env: dict[str, str]) -> None:
         worker = self._worker(worker_id)
