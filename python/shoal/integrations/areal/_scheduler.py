@@ -142,8 +142,12 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         worker, timeout = self._worker(worker_id), _timeout_from(kwargs)
         with _as_areals(worker_id, lambda why: exceptions.EngineCallError(worker_id, method, why)):
             call = _start(worker, engine_name or worker_id, method, args, kwargs)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(call, timeout)
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(call, timeout)
+            except asyncio.CancelledError:
+                call.cancel()  # a controller reads one rank's error, and drops the other ranks' calls
+                raise
             if not call.done():
                 raise TimeoutError(f"no result after {timeout:g} s. `shoal doctor` shows where the call is.")
             return results.keep(worker, call.result())
