@@ -26,6 +26,7 @@ TO_BUILD = ["pip", "scikit-build-core", "nanobind", "cloudpickle", "numpy", "psu
 TO_TEST = ["pytest", "pytest-timeout", "pytest-xdist"]
 FOR_RECIPES = [
     "transformers",
+    "accelerate",
     "peft",
     "gymnasium",
     "matplotlib",

@@ -9,6 +9,11 @@ WORDS = ["<end>", "<unknown>", "say", "please", "now", "0", "1", "2"]
 ANSWER = "2"
 
 
+def says_the_answer(completions, **_):
+    """Twice. The built-in rewards would need more packages."""
+    return [min(text.split().count(ANSWER), 2) / 2 for text in completions]
+
+
 def save_task(folder, width=128, layers=2):
     """Returns the flags that name it: a random model, and prompts to all of which it should say `ANSWER`.
 
@@ -40,7 +45,7 @@ def save_task(folder, width=128, layers=2):
 
     texts = [f"{'please ' * before}say{' now' * after}" for before in range(8) for after in range(4)]
     prompts.write_text("".join(json.dumps({"prompt": text, "answer": ANSWER}) + "\n" for text in texts))
-    return f"--model={model}", f"--data={prompts}", "--reward=exact"
+    return f"--model={model}", f"--data={prompts}", f"--reward={__file__}:says_the_answer"
 
 
 def run_recipe(name, out, *flags):
