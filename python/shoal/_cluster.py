@@ -146,7 +146,7 @@ class Cluster:
         Args:
             wait: By default it waits unless an exception is being handled. Otherwise calls get three seconds.
         """
-        self._stop(sys.exception(), wait=_ending.should_wait(wait))
+        self._stop(self._keeper.present_failure(), wait=self._keeper.should_wait(wait))
 
     def _stop_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
@@ -169,7 +169,7 @@ class Cluster:
             is_first = not self._keeper.closed
             with contextlib.suppress(*[Terminated] * is_exiting):  # the exit is under way
                 self._close(error)
-        if is_first and not _ending.is_failure(error):
+        if is_first and error is None:
             try:
                 _ending.refuse_unread(self._keeper.unread_errors(), is_exiting=is_exiting)
             except Error as unread:
@@ -180,7 +180,7 @@ class Cluster:
         try:
             if not self._keeper.closed:
                 _timeouts.elaborate_all()
-                if error is not None and _ending.is_failure(error):
+                if error is not None:
                     self._folder.note_error(error)
         finally:
             # A stop is already what SIGTERM asks for, and its hooks must have their time.

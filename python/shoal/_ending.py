@@ -19,10 +19,6 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (type(error) is SystemExit and not error.code)
 
 
-def should_wait(wait: bool | None) -> bool:
-    return not is_failure(sys.exception()) if wait is None else wait
-
-
 def wait_for_calls(
     driver: _core.Driver, workers: Sequence[int], guest: int, stopping: str, stall_after: float | None
 ) -> None:
@@ -51,6 +47,10 @@ def wait_for_calls(
 
 def refuse_unread(errors: list[tuple[str, _core.Failure | None]], *, is_exiting: bool) -> None:
     """While the program holds a future, it may yet read it. Then the verdict waits for the program's exit."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_exiting = is_exiting or bool(
+        multiprocessing and multiprocessing.parent_process()
+    )  # it runs no exit hooks
     if any(is_exiting or failure is None for _, failure in errors):
         raise _unread([line for line, _ in errors])
     if errors:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -32,6 +33,7 @@ class Keeper:
 
     def __init__(self, folder: RunFolder, agent: OwnAgent, engine: Engine, stall_after: float | None) -> None:
         self._stall_after = stall_after
+        self._earlier_exception = sys.exception()
         self._folder = folder
         self._agent = agent
         self._driver = agent.driver
@@ -93,7 +95,7 @@ class Keeper:
         if (life := self._lives.get(mesh._workers[0])) is None:
             return
         try:
-            if _ending.should_wait(wait):
+            if self.should_wait(wait):
                 workers, stopping = [*life.processes, *life.workers], f"mesh '{mesh.name}'"
                 _ending.wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
         finally:
@@ -101,6 +103,14 @@ class Keeper:
                 self._dismiss(life, mesh._guest)
             else:
                 self._end(life)
+
+    def present_failure(self) -> BaseException | None:
+        """What is being raised or handled, unless the whole run lies inside its handler."""
+        error = sys.exception()
+        return error if error is not self._earlier_exception and _ending.is_failure(error) else None
+
+    def should_wait(self, wait: bool | None) -> bool:
+        return self.present_failure() is None if wait is None else wait
 
     def wait_for_calls(self) -> None:
         _ending.wait_for_calls(self._driver, self._driver.workers(), 0, "the run", self._stall_after)

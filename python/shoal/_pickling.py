@@ -159,6 +159,9 @@ class _Copier:
 def _filled_once(kind: type, reduction: Reduction) -> Reduction:
     make, arguments, state, _, _, fill = reduction
     _unpickling.known_classes[id(kind)] = kind
+    if "__slots__" in vars(kind) and make is cloudpickle.cloudpickle._make_skeleton_class:
+        # Cloudpickle's copy would have a __dict__ instead, and its instances could not come back.
+        arguments[3]["__slots__"] = vars(kind)["__slots__"]
     return make, arguments, (fill, state), None, None, _unpickling.fill_class_once
 
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
@@ -193,6 +194,7 @@ void bind_call(nb::module_& module) {
            })
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
       .def("cancel", &cancel)
+      .def("hush", [](const PyCall& self) { self.get().caller().hush(*self.get().object); })
       .def(
           "abandon",
           [](const PyCall& self, bool forgive) { self.get().caller().abandon(*self.get().object, forgive); },
@@ -254,6 +256,7 @@ void bind_calls(nb::module_& module) {
   nb::enum_<rpc::NoteChannel::Event>(module, "ChannelEvent")
       .value("connected", rpc::NoteChannel::Event::kConnected)
       .value("pushed", rpc::NoteChannel::Event::kPushed)
+      .value("received", rpc::NoteChannel::Event::kReceived)
       .value("closed", rpc::NoteChannel::Event::kClosed);
 
   nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
@@ -296,10 +299,18 @@ void bind_calls(nb::module_& module) {
              return load(answer_to(node, node->caller().find_mesh(std::move(name))), false);
            })
       .def("note_channel",
-           [](const PyNode& self, rpc::NoteChannel::Event event, std::string channel,
-              const nb::bytes& handle) {
-             self.node.get()->caller().note_channel(
-                 {.event = event, .channel = std::move(channel), .handle = {handle.c_str(), handle.size()}});
+           [](const PyNode& self, rpc::NoteChannel::Event event, std::string channel, const nb::bytes& handle,
+              std::uint64_t version) {
+             self.node.get()->caller().note_channel({.event = event,
+                                                     .channel = std::move(channel),
+                                                     .handle = {handle.c_str(), handle.size()},
+                                                     .version = version});
+           })
+      .def("find_version",
+           [](const PyNode& self, std::string channel) {
+             const auto& node = self.node.get();
+             const memory::Blob answer = answer_to(node, node->caller().find_version(std::move(channel)));
+             return std::strtoull(std::string(answer.heap_bytes()).c_str(), nullptr, 10);
            })
       .def("memory_usage", [](const PyNode& self) {
         const memory::Pool::Usage usage = self.node.get()->pool().usage();

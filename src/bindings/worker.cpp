@@ -195,6 +195,7 @@ void bind_worker(nb::module_& module) {
            })
       .def("enter", [](const PyWorker& self, recorder::Phase phase) { self.worker()->enter(phase); })
       .def("note_shutdown_hook", [](const PyWorker& self) { self.worker()->note_shutdown_hook(); })
+      .def("note_failed_hook", [](const PyWorker& self) { self.worker()->note_failed_hook(); })
       .def("set_at_breakpoint",
            [](const PyWorker& self, bool paused) { self.worker()->set_at_breakpoint(paused); })
       .def("defer_sigterm", [](const PyWorker& self) { self.worker()->defer_sigterm(); })

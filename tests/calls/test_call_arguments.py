@@ -180,3 +180,19 @@ def test_context_describes_the_whole_mesh_when_a_slice_is_called(grid):
 def test_context_is_an_error_outside_a_worker():
     with pytest.raises(shoal.Error, match="not one"):
         shoal.context()
+
+
+def test_a_class_with_slots_that_is_sent_by_value_comes_back(cluster):
+    class Tagged(list):
+        __slots__ = ("__hidden", "tag")
+
+    class Echo:
+        def echo(self, value):
+            return value
+
+    value = Tagged([1])
+    value.tag = "kept"
+    mesh = cluster.spawn(Echo)()
+    back = mesh.one(Echo.echo)(value).result()
+    assert (type(back), back, back.tag) == (Tagged, [1], "kept")
+    mesh.stop()

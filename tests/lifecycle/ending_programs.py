@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -203,6 +204,43 @@ def calls_a_worker_that_died_while_idle():
         while mesh.status()[0].phase != "dead":
             pass
         mesh.all(Trainer.save)()
+
+
+def calls_a_stopped_mesh():
+    with shoal.start() as cluster:
+        mesh = spawn(cluster)
+        mesh.stop()
+        mesh.all(Trainer.save)()
+
+
+def restarts_under_a_call():
+    with shoal.start() as cluster:
+        mesh = spawn(cluster)
+        mesh.all(Trainer.nap)(100)
+        mesh.restart()
+        mesh.ready()
+
+
+def fails_in_a_hook():
+    class Closing(Trainer):
+        __shoal_shutdown__ = Trainer.fail
+
+    with shoal.start() as cluster:
+        cluster.spawn(Closing)().ready()
+
+
+def drops_a_failure_inside_a_handler():
+    try:
+        raise ImportError
+    except ImportError:
+        drops_a_failure()
+
+
+def holds_a_failure_in_a_child():
+    child = multiprocessing.get_context("fork").Process(target=holds_a_failure)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
 
 
 def has_its_own_status():

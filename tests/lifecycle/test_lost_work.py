@@ -70,6 +70,11 @@ def test_a_queue_that_moves_is_waited_for_beyond_stall_after(python):
         ("drops_a_failure_in_a_worker", "other[0]"),
         ("drops_a_failure_that_it_passed_on", "failed in fail()"),
         ("drops_a_death", "crash(), call 2, was lost: trainer[0]"),
+        ("calls_a_stopped_mesh", "save(), call 2, was lost: mesh 'trainer' was stopped"),
+        ("restarts_under_a_call", "nap(), call 2, was lost: trainer[0] was restarted"),
+        ("fails_in_a_hook", "the __shoal_shutdown__() of closing[0] failed"),
+        ("drops_a_failure_inside_a_handler", "failed in fail()"),
+        ("holds_a_failure_in_a_child", "failed in fail()"),
         ("calls_a_worker_that_died_while_idle", "save(), call 2, was lost: trainer[0]"),
     ],
 )

@@ -1,5 +1,6 @@
 """After restarts, equal versions still mean equal weights."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -32,6 +33,12 @@ class Model:
     def serve(self):
         return self.version, self.w[0]
 
+    async def serve_for_ever(self):
+        await asyncio.Event().wait()
+
+    def wait_for(self, pipe):
+        pipe.read_text()
+
     def crash(self):
         os._exit(1)
 
@@ -63,7 +70,7 @@ def spawn(cluster):
         )
     )
     for mesh in meshes:
-        mesh.stop()
+        mesh.stop(wait=False)
 
 
 @pytest.fixture
@@ -177,3 +184,35 @@ def test_closing_pushing_restarting_and_stopping_may_race(cluster, spawn, traine
         assert errors == []
         connect(trainer, samplers).push().result()
         assert served(samplers) == [(1, 100)] * 2
+
+
+def test_versions_go_on_when_every_worker_was_restarted_and_no_report_was_read(spawn, trainer):
+    sampler = spawn()
+    channel = connect(trainer, sampler)
+    unread = [channel.push() for _ in range(3)]
+    served(sampler)
+    trainer.restart()
+    sampler.restart()
+    assert channel.push().result().version == len(unread) + 1
+
+
+@pytest.mark.parametrize(("halves", "version"), [(False, 1), (True, 2)])
+def test_catching_up_does_not_wait_for_a_targets_endless_call(spawn, trainer, halves, version):
+    samplers = spawn(2, halves)
+    connect(trainer, samplers).push().result()
+    endless = samplers[0].all(Model.serve_for_ever)()
+    samplers[1].restart()
+    assert served(samplers) == [(version, 100)] * 2
+    endless.cancel()
+
+
+def test_a_copy_from_a_peer_does_not_wait_for_the_source(spawn, trainer, tmp_path, capfd):
+    samplers = spawn(2)
+    connect(trainer, samplers).push().result()
+    os.mkfifo(tmp_path / "gate")
+    step = trainer.all(Model.wait_for)(tmp_path / "gate")
+    samplers[1].restart()
+    assert served(samplers) == [(1, 100)] * 2
+    (tmp_path / "gate").write_text("open")
+    step.result()
+    assert "nobody read" not in capfd.readouterr().err

@@ -49,15 +49,15 @@ def test_views_and_borrowed_memory_are_not_copies(view):
     assert torch.equal(own, values(4, 6))
 
 
-def test_a_target_may_make_its_tensors_anew_for_each_push():
-    model = {}
+def test_copies_are_refused_even_if_the_target_keeps_them():
+    own, kept = torch.zeros(3), {}
 
-    def anew():
-        model["w"] = torch.zeros(3)
-        return dict(model)
+    def cast():
+        kept["w"] = own.to(torch.bfloat16)
+        return kept
 
-    push(*join(weights.Sender({"w": values(3)}), weights.Receiver(anew)))
-    assert torch.equal(model["w"], values(3))
+    with pytest.raises(shoal.Error, match="a new copy of 'w'"):
+        weights.Receiver(cast).describe()
 
 
 def test_a_target_that_begins_to_give_copies_is_refused_at_that_push():

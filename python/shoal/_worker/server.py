@@ -81,9 +81,13 @@ class Server:
         if self._loop:
             self._loop.finish()
         for tenant in reversed(state.tenants.values()):
-            tenant.run(tenant.run_hook)
+            self._run_hook(tenant)
         if self._loop:
             self._loop.close()
+
+    def _run_hook(self, tenant: state.Tenant) -> None:
+        if not tenant.run(tenant.run_hook):
+            self._worker.note_failed_hook()
 
     def _interrupt(self, *signal_and_frame: object) -> None:
         self._stopping = True
@@ -176,7 +180,7 @@ class Server:
             tenant.run(let_go)
         if self._loop:
             self._loop.evict(tenant)
-        tenant.run(tenant.run_hook)
+        self._run_hook(tenant)
         if self._loop and tenant.has_hook:
             self._loop.evict(tenant)  # what the hook has started
         tenant.actor = None

@@ -81,7 +81,8 @@ class Tenant:
             acting_in_task.reset(token)
             _acting = before
 
-    def run_hook(self) -> None:
+    def run_hook(self) -> bool:
+        """False if it raised."""
         try:
             if self.has_hook and isinstance(outcome := getattr(self.actor, SHUTDOWN_HOOK)(), Coroutine):
                 run_to_end(outcome)  # noqa: F821 - the server sets it
@@ -89,6 +90,8 @@ class Tenant:
             raise
         except BaseException as error:  # awaiting a task that the stop has cancelled raises one too
             print_error(error)
+            return False
+        return True
 
 
 own = _acting = Tenant(0)

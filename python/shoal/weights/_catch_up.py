@@ -11,6 +11,7 @@ import pickle
 from typing import NamedTuple
 
 from .. import _cuda
+from .._errors import Error
 from .._worker import state
 from . import _workers
 from ._description import Description, read_table
@@ -26,30 +27,26 @@ _NO_SOURCE = (
 
 
 class Standing(NamedTuple):
-    """One worker's, before the catching up."""
+    """A target's, before it copies from a peer or a peer from it."""
 
-    seat: Seat
-    ticket: Ticket | None  # for a push from the source
-    may_feed: bool  # false for a source that was restarted
+    rank: int
     version: int
     lacks_weights: bool
-    among_peers: Ticket | None  # for a copy between targets. It has a sender if this one can give.
+    ticket: Ticket  # it has a sender if this one can give
+
+
+class CaughtUp(Exception):
+    """Cancels the calls that would have brought in the source."""
 
 
 def note_restart(setup: Setup, rank: int) -> None:
     """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
-    unusable = state.tenant_of(setup.guests[1]).unusable_weights
-    unusable.pop(state.Restarted(setup.channel), None)
-    unusable |= dict.fromkeys(_names_of(_receivers_of(setup)[rank]), state.NOT_CAUGHT_UP)
+    state.tenant_of(setup.guests[1]).unusable_weights.pop(state.Restarted(setup.channel), None)
+    _refuse_calls(setup, rank, state.NOT_CAUGHT_UP)
 
 
-def survey(setup: Setup, seat: Seat, restarted: set[int], with_source: bool) -> Standing:
-    ends = _workers.ends_of(setup, seat) if with_source and setup.channel not in _workers.closed else None
-    ticket = ends.ticket(seat) if ends else None
-    may_feed = bool(ends and (seat.source is None or ends.may_feed))
-    version = ends.sender.version if ends and ends.sender else 0
-    if seat.target is None:
-        return Standing(seat, ticket, may_feed, version, False, None)
+def survey_peers(setup: Setup, seat: Seat, restarted: set[int]) -> Standing:
+    assert seat.target is not None
     target = state.tenant_of(setup.guests[1])
     names = _names_of(_receivers_of(setup)[seat.target])
     lacks_weights = seat.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
@@ -58,70 +55,92 @@ def survey(setup: Setup, seat: Seat, restarted: set[int], with_source: bool) -> 
         guests=(setup.guests[1],) * 2, delta=False, only_from={}, source_getter=setup.target_getter
     )
     peers_seat = Seat(None if lacks_weights else 0, seat.target)
-    peer = _workers.spare_ends[setup.channel] = Ends(as_peer, peers_seat)
-    if not (lacks_weights or _is_as_pushed(peer)):
-        peer.sender = None
-    version = target.versions.get(setup.channel, 0)
-    return Standing(seat, ticket, may_feed, version, lacks_weights, peer.ticket(peers_seat))
+    ends = _workers.spare_ends[setup.channel] = Ends(as_peer, peers_seat)
+    if not (lacks_weights or _is_as_pushed(ends)):
+        ends.sender = None
+    version = (
+        _workers.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
+    )
+    return Standing(seat.target, version, lacks_weights, ends.ticket(peers_seat))
 
 
-def catch_up(setup: Setup, seat: Seat, standings: list[Standing], series: int, least_version: int) -> None:
-    """Every worker comes to the same choice, from the same standings."""
-    peer = _workers.spare_ends.pop(setup.channel, None)
-    newest = max(least_version, *(standing.version for standing in standings))
-    receivers = _receivers_of(setup)
-    groups = _by_layout(standings, receivers, newest)
+def copy_from_peers(
+    setup: Setup, seat: Seat, standings: list[Standing], series: int, has_source: bool
+) -> bool:
+    """Every target comes to the same choice, from the same standings. True if that serves all who lag."""
+    if (ends := _workers.spare_ends.pop(setup.channel, None)) is None:
+        raise Error("the channel is closed")
+    assert seat.target is not None
+    groups = _by_layout(standings, _receivers_of(setup))
     try:
-        if all(donor for donor, _ in groups) or not all(standing.may_feed for standing in standings):
-            for donor, lagging in groups:
-                if peer and any(one and one.seat == seat for one in (donor, *lagging)):
-                    _copy(setup, peer, seat, donor, lagging, series)
-        else:
-            tickets = [standing.ticket for standing in standings if standing.ticket]
-            _workers.ends_of(setup, seat).push(seat, tickets, _workers.round_of(series, newest))
+        for donor, lagging in groups:
+            if donor and seat.target in [member.rank for member in (donor, *lagging)]:
+                _copy(setup, ends, seat.target, [donor, *lagging], series)
+            elif not has_source and seat.target in [member.rank for member in lagging]:
+                _refuse_calls(setup, seat.target, _NO_SOURCE)
     finally:
-        if peer:
-            peer.stop_listening()
+        ends.stop_listening()
+    return all(donor for donor, _ in groups)
+
+
+def stop_if_caught_up(copies: list[bool]) -> None:
+    if all(copies):
+        raise CaughtUp
+
+
+def wait(_turn: object) -> None:
+    """As a call, it comes after the source's async calls."""
+
+
+def survey_source(setup: Setup, seat: Seat, _turn: object) -> tuple[Ticket, bool]:
+    ends = _workers.ends_of(setup, seat)
+    return ends.ticket(seat), seat.source is None or ends.may_feed
+
+
+def push_from_source(setup: Setup, seat: Seat, surveys: list[tuple[Ticket, bool]], series: int) -> None:
+    if all(may_feed for _, may_feed in surveys):
+        _workers.ends_of(setup, seat).push(seat, [ticket for ticket, _ in surveys], _workers.round_of(series))
+    elif (
+        seat.target is not None
+        and state.NOT_CAUGHT_UP in state.tenant_of(setup.guests[1]).unusable_weights.values()
+    ):
+        _refuse_calls(setup, seat.target, _NO_SOURCE)
 
 
 def _by_layout(
-    standings: list[Standing], receivers: list[Description], newest: int
+    standings: list[Standing], receivers: list[Description]
 ) -> list[tuple[Standing | None, list[Standing]]]:
     """The targets that lag, each lot with a peer to copy from."""
+    newest = max(standing.version for standing in standings)
     donors: dict[object, Standing] = {}
     lagging: dict[object, list[Standing]] = {}
     for standing in standings:
-        if standing.among_peers and standing.seat.target is not None:
-            inventory = receivers[standing.seat.target].inventory
-            layout = inventory and inventory[:2]
-            if standing.lacks_weights or standing.version < newest:
-                lagging.setdefault(layout, []).append(standing)
-            elif standing.among_peers.sender:
-                donors.setdefault(layout, standing)
+        inventory = receivers[standing.rank].inventory
+        layout = inventory and inventory[:2]
+        if standing.lacks_weights or standing.version < newest:
+            lagging.setdefault(layout, []).append(standing)
+        elif standing.ticket.sender:
+            donors.setdefault(layout, standing)
     return [(donors.get(layout), some) for layout, some in lagging.items()]
 
 
-def _copy(
-    setup: Setup, ends: Ends, seat: Seat, donor: Standing | None, lagging: list[Standing], series: int
-) -> None:
+def _copy(setup: Setup, ends: Ends, rank: int, members: list[Standing], series: int) -> None:
+    """From the first member to the others."""
     everyone = _receivers_of(setup)
-    if donor is None:
-        assert seat.target is not None
-        ends.target.unusable_weights |= dict.fromkeys(_names_of(everyone[seat.target]), _NO_SOURCE)
-        return
-    members = [donor, *lagging]
-    seats = [Seat(0, None), *(Seat(None, index) for index in range(len(lagging)))]
-    giver, *takers = (everyone[member.seat.target or 0] for member in members)
-    own = seats[[member.seat for member in members].index(seat)]
-    tickets = [
-        member.among_peers._replace(seat=its)
-        for member, its in zip(members, seats, strict=True)
-        if member.among_peers
-    ]
+    seats = [Seat(0, None), *(Seat(None, index) for index in range(len(members) - 1))]
+    giver, *takers = (everyone[member.rank] for member in members)
+    own = seats[[member.rank for member in members].index(rank)]
+    tickets = [member.ticket._replace(seat=its) for member, its in zip(members, seats, strict=True)]
     ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)
     if ends.receiver:
         ends.receiver._digests = {}
-    ends.push(own, tickets, _workers.round_of(series, donor.version, is_new_version=False))
+    ends.least_version = members[0].version
+    ends.push(own, tickets, _workers.round_of(series, is_new_version=False))
+
+
+def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:
+    names = _names_of(_receivers_of(setup)[rank])
+    state.tenant_of(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
 
 
 def _is_as_pushed(ends: Ends) -> bool:

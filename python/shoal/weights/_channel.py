@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -27,19 +26,30 @@ D = TypeVar("D")
 class _Ranks:
     """The workers of both sides, sources first, as the ranks of one call."""
 
-    def __init__(self, source: Mesh[Any], target: Mesh[Any], among: Collection[int] | None = None) -> None:
+    def __init__(
+        self, source: Mesh[Any] | None, target: Mesh[Any], among: Collection[int] | None = None
+    ) -> None:
         """With `among`, only those workers."""
-        seats = {worker: Seat(rank, None) for rank, worker in enumerate(source._workers)}
+        seats = {worker: Seat(rank, None) for rank, worker in enumerate(source._workers if source else ())}
         for rank, worker in enumerate(target._workers):
             seats[worker] = Seat(seats.get(worker, Seat(None, None)).source, rank)
         seats = {worker: seat for worker, seat in seats.items() if among is None or worker in among}
         self.seats = each(list(seats.values()))
         self._mesh = Mesh[Any](
-            source._runtime, target.name, {"rank": len(seats)}, list(seats), target._actor, 0
+            target._runtime, target.name, {"rank": len(seats)}, list(seats), target._actor, 0
         )
 
     def call(self, label: str, step: Callable[..., Any], *args: Any, sources: int = 0) -> _core.Call:
         return _calls.Sender(self._mesh, label, _core.CallKind.push, sources=sources).send((step, *args), {})
+
+    def chore(
+        self, step: Callable[..., Any], *args: Any, sources: int = 0, awaits_only_pushes: bool = True
+    ) -> After:
+        """A step of catching up. If it fails, the targets go on refusing calls."""
+        sender = _calls.Sender(
+            self._mesh, "push", _core.CallKind.push, sources=sources, awaits_only_pushes=awaits_only_pushes
+        )
+        return After(Future(sender.send_chore(step, *args), list))
 
 
 class Channel:
@@ -49,7 +59,6 @@ class Channel:
 
     def __init__(self, source: Mesh[Any], target: Mesh[Any], setup: Setup, is_closed: bool = False) -> None:
         self._source, self._target, self._setup, self._is_closed = source, target, setup, is_closed
-        self._versions = _versions.setdefault(setup.channel, _Versions())
 
     def push(self) -> Future[Report]:
         """Copies the weights, after this process's earlier calls to both meshes and before its later ones.
@@ -62,10 +71,8 @@ class Channel:
         ranks = _Ranks(self._source, self._target)
         # Ranks may have been restarted, so each push begins by asking where they are.
         tickets = After(Future(ranks.call("prepare_push", _workers.locate, self._setup, ranks.seats), list))
-        arguments = self._setup.channel, ranks.seats, tickets, _new_series(), self._versions.latest
-        return Future(
-            ranks.call("push", _workers.push, *arguments, sources=len(self._source)), self._versions.report
-        )
+        arguments = self._setup.channel, ranks.seats, tickets, _new_series()
+        return Future(ranks.call("push", _workers.push, *arguments, sources=len(self._source)), _report_of)
 
     def close(self) -> None:
         """Frees its memory in the workers. Pushes that were already made still finish."""
@@ -79,7 +86,7 @@ class Channel:
         return Channel, (self._source, self._target, self._setup, self._is_closed)
 
     def _note(self, event: _core.ChannelEvent, handle: bytes = b"") -> None:
-        self._source._runtime.node.note_channel(event, self._setup.channel, handle)
+        self._source._runtime.node.note_channel(event, self._setup.channel, handle, 0)
 
     # What the driver asks of a channel when it stops or restarts workers.
 
@@ -95,39 +102,38 @@ class Channel:
             sender.send_chore(_catch_up.note_restart, self._setup, rank)
 
     def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
-        source, target = self._source, self._target
+        """None of these calls waits for the targets' async ones, which may never end."""
+        source, target, setup = self._source, self._target, self._setup
         workers = {worker for worker in target._workers if (worker, target._guest) in living}
-        with_source = all((worker, source._guest) in living for worker in source._workers)
-        ranks = _Ranks(source, target, workers.union(source._workers if with_source else ()))
-        facts = self._setup, ranks.seats, self._ranks_of(restarted), with_source
-        survey = ranks.call("prepare_push", _catch_up.survey, *facts)
-        standings = After(Future(survey, list))
-        arguments = self._setup, ranks.seats, standings, _new_series(), self._versions.latest
-        push = ranks.call("push", _catch_up.catch_up, *arguments, sources=len(source) if with_source else 1)
-        for call in survey, push:
-            call.abandon(forgive=True)  # if it fails, the targets refuse calls
+        has_source = all((worker, source._guest) in living for worker in source._workers)
+        peers = _Ranks(None, target, workers)
+        standings = peers.chore(_catch_up.survey_peers, setup, peers.seats, self._ranks_of(restarted))
+        arguments = setup, peers.seats, standings, _new_series(), has_source
+        copies = peers.chore(_catch_up.copy_from_peers, *arguments, sources=1)
+        if not has_source:
+            return
+        turn = _Ranks(None, target, [min(restarted)]).chore(_catch_up.stop_if_caught_up, copies)
+        turn.future._call.hush()
+        turn = _Ranks(source, target, source._workers).chore(_catch_up.wait, turn, awaits_only_pushes=False)
+        everyone = _Ranks(source, target, workers.union(source._workers))
+        surveys = everyone.chore(_catch_up.survey_source, setup, everyone.seats, turn)
+        everyone.chore(
+            _catch_up.push_from_source, setup, everyone.seats, surveys, _new_series(), sources=len(source)
+        )
 
     def _ranks_of(self, workers: Collection[int]) -> set[int]:
         return {rank for rank, worker in enumerate(self._target._workers) if worker in workers}
 
 
-class _Versions:
-    """The workers count the versions. This remembers the latest seen, in case all of them are restarted."""
-
-    latest = 0
-
-    def report(self, outcomes: list[Outcome]) -> Report:
-        reports = [outcome.report for outcome in outcomes if outcome.report]
-        if len(reports) < len(outcomes):
-            raise Error(f"the push failed: {max(outcome.trouble for outcome in outcomes)}")
-        version = max(report.version for report in reports)
-        self.latest = max(self.latest, version)
-        return Report(
-            version, sum(report.bytes_moved for report in reports), max(report.seconds for report in reports)
-        )
-
-
-_versions: weakref.WeakValueDictionary[str, _Versions] = weakref.WeakValueDictionary()
+def _report_of(outcomes: list[Outcome]) -> Report:
+    reports = [outcome.report for outcome in outcomes if outcome.report]
+    if len(reports) < len(outcomes):
+        raise Error(f"the push failed: {max(outcome.trouble for outcome in outcomes)}")
+    return Report(
+        max(report.version for report in reports),
+        sum(report.bytes_moved for report in reports),
+        max(report.seconds for report in reports),
+    )
 
 
 def connect(

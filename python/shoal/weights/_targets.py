@@ -21,28 +21,26 @@ class Targets:
         self._owners: list[Callable[[], object]] = []  # while these live, no copy can take those addresses
 
     def read(self, weights: Any) -> dict[str, Held]:
-        """When the tensors have moved, their function runs more than once."""
+        """When the tensors have moved, their function runs twice: a copy is new each time."""
         held = _writable(weights)
         is_known = _addresses(held) == self._checked and all(owner() is not None for owner in self._owners)
         if is_known or isinstance(weights, Mapping):
             return held
-        owners = {name: [_owner_of(array) for array in one.arrays] for name, one in held.items()}
-        del held
-        # Memory that goes with the function's result is a copy, or only borrowed. A copy is new each time.
-        suspects = [name for name, some in owners.items() if any(owner() is None for owner in some)]
-        held = _writable(weights)
-        if suspects:
-            other = _writable(weights)
-            if copies := [name for name in suspects if _places(held.get(name)) != _places(other.get(name))]:
-                names = ", ".join(first_few([*map(repr, copies)], _MOST_NAMED))
-                raise Error(
-                    f"the target gives a new copy of {names} each time, so a push would not change its "
-                    "model. Return its own tensors or views of them, without .to(), .cpu(), .clone() or "
-                    ".contiguous(): Shoal casts and moves them."
-                )
-        self._checked = _addresses(held)
-        self._owners = [owner for some in owners.values() for owner in some if owner() is not None]
-        return held
+        again = _writable(weights)
+        if copies := [
+            name for name, one in again.items() if name in held and one.place() != held[name].place()
+        ]:
+            names = ", ".join(first_few([*map(repr, copies)], _MOST_NAMED))
+            raise Error(
+                f"the target gives a new copy of {names} each time, so a push would not change its model. "
+                "Return its own tensors or views of them, without .to(), .cpu(), .clone() or .contiguous(): "
+                "Shoal casts and moves them. To make them anew for each push, use a `before` hook."
+            )
+        self._checked = _addresses(again)
+        owners = [_owner_of(array) for one in held.values() for array in one.arrays]
+        del held  # and with it what only borrowed the memory
+        self._owners = [owner for owner in owners if owner() is not None]
+        return again
 
 
 def _writable(weights: Any) -> dict[str, Held]:
@@ -55,10 +53,6 @@ def _writable(weights: Any) -> dict[str, Held]:
 
 def _addresses(held: Mapping[str, Held]) -> dict[str, int]:
     return {name: one.address() for name, one in held.items()}
-
-
-def _places(held: Held | None) -> object:
-    return held and held.place()
 
 
 def _owner_of(array: Any) -> Callable[[], object]:

@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from .. import _core
 from .._errors import Error, Incomplete
 from .._network.membership import Membership
-from .._runtime import runtimes
+from .._runtime import Runtime, runtimes
 from .._worker import state
 from ._crossing import Dialler, Doorway, Site
 from ._description import Address, Description, Part
@@ -70,6 +71,7 @@ class Ends:
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
         self.may_feed = False  # whether the source is the one that was connected, or has pushed since
+        self.least_version = 0  # that a restarted worker knows of
         self._doorway: Doorway | None = None
         self.stop_listening: Callable[[], object] = bool
         if seat.source is not None:
@@ -114,6 +116,7 @@ class Ends:
         return Ticket(seat, sender, receiver, (self._doorway or Dialler(membership)).site)
 
     def push(self, seat: Seat, tickets: list[Ticket], this: Round) -> Outcome:
+        this = dataclasses.replace(this, least_version=self.least_version)
         senders: list[Description | None] = [None] * len(self.senders)
         receivers: list[Description | None] = [None] * len(self.receivers)
         for (source, target), sender, receiver, site in tickets:
@@ -156,7 +159,7 @@ class Ends:
 
 _channels: dict[str, Ends] = {}
 spare_ends: dict[str, Ends] = {}  # for a copy between targets, from its survey until it runs
-closed: set[str] = set()
+_closed: set[str] = set()
 
 
 def describe(setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
@@ -177,10 +180,11 @@ def plan(setup: Setup, seat: Seat, *, may_feed: bool = True) -> list[str]:
 
 
 def ends_of(setup: Setup, seat: Seat) -> Ends:
-    if setup.channel in closed:
+    if setup.channel in _closed:
         raise Error("the channel is closed")
     if setup.channel not in _channels:  # it was restarted
         plan(setup, seat, may_feed=False)
+        _channels[setup.channel].least_version = newest_version(setup.channel)
     return _channels[setup.channel]
 
 
@@ -188,22 +192,26 @@ def locate(setup: Setup, seat: Seat) -> Ticket:
     return ends_of(setup, seat).ticket(seat)
 
 
-def push(channel: str, seat: Seat, tickets: list[Ticket], series: int, least_version: int) -> Outcome:
+def push(channel: str, seat: Seat, tickets: list[Ticket], series: int) -> Outcome:
     if channel not in _channels:  # restarted since it gave its ticket
         raise Incomplete(_RESTARTED)
     _channels[channel].may_feed = True
-    return _channels[channel].push(seat, tickets, round_of(series, least_version))
+    return _channels[channel].push(seat, tickets, round_of(series))
 
 
-def round_of(series: int, least_version: int, *, is_new_version: bool = True) -> Round:
+def round_of(series: int, *, is_new_version: bool = True) -> Round:
     turn = state.turn
     return Round(
         series,
         1,
-        least_version=least_version,
         is_new_version=is_new_version,
         is_given_up=lambda: turn is not None and turn.is_given_up,
     )
+
+
+def newest_version(channel: str) -> int:
+    """That any target has received, even one that is gone."""
+    return _own_run().node.find_version(channel)
 
 
 def close(channel: str) -> None:
@@ -211,11 +219,15 @@ def close(channel: str) -> None:
         ends.stop_listening()
     for tenant in state.tenants.values():
         tenant.at_leaving.pop(channel, None)
-    closed.add(channel)
+    _closed.add(channel)
 
 
 def _membership() -> Membership | None:
-    return Membership.of(runtimes()[-1].folder)  # the worker's own run is the first that it joined
+    return Membership.of(_own_run().folder)
+
+
+def _own_run() -> Runtime:
+    return runtimes()[-1]  # the first that it joined
 
 
 def _counting(getter: Callable[[], Any], only_from: dict[str, int], rank: int) -> Any:
@@ -282,6 +294,7 @@ def _take(ends: Ends, this: Round) -> Report:
         _resume(target, version)
         raise
     target.versions[ends.channel] = report.version
+    _own_run().node.note_channel(_core.ChannelEvent.received, ends.channel, b"", report.version)
     target.digests |= receiver._digests or {}
     for name in names if target.unusable_weights else ():
         target.unusable_weights.pop(name, None)

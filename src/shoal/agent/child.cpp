@@ -201,7 +201,9 @@ rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, T
   rpc::Exit exit{.signal = remains.signal,
                  .code = remains.code,
                  .crashed = ended_here ? !remains.how.empty() : remains.signal != 0 || remains.code != 0,
-                 .story = obituary(remains)};
+                 .story = obituary(remains),
+                 .hook_failed = remains.activity.phase == Phase::kShuttingDown ||
+                                process_->board().hook_has_raised.load()};
   // The stop itself goes straight to the worker, and may overtake the driver's word of it.
   const bool was_stopped = is_stopping() || remains.activity.phase >= Phase::kShuttingDown;
   const bool in_hook = exit.crashed && remains.activity.phase == Phase::kShuttingDown;

@@ -68,6 +68,7 @@ struct Board {
   std::atomic<std::int32_t> pid;           // a worker's own, which under a wrapper its agent cannot know
   std::atomic<bool> at_breakpoint;
   std::atomic<bool> has_shutdown_hook;
+  std::atomic<bool> hook_has_raised;
   std::atomic<bool> lacks_arguments;  // the next call's are on their way from another host
   std::atomic<bool> fetches_inputs;   // so are the running call's inputs
 };

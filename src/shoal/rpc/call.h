@@ -87,6 +87,7 @@ class Call {
   // The rest is under the reactor's lock.
   std::size_t weight_ = 0;
   bool cancelling_ = false;
+  bool is_hushed_ = false;
   bool needs_own_worker_ = false;
   std::vector<std::shared_ptr<Call>> inputs_;  // until they are fed
   std::vector<CallId> pushes_ahead_;           // which the sequencer holds it behind; known in workers only

@@ -213,6 +213,7 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
       Call& call = *entry.mapped();
       call.results_ = std::exchange(results, {});
       call.report_ = report;
+      keep_quiet(call);
       call.done_.store(true, std::memory_order_release);
       queued_bytes(call.weight_) -= call.weight_;
       if (!call.inputs_.empty()) --unfed_;
@@ -302,6 +303,20 @@ void Caller::send_abandon(const Call& call, bool forgives) {
     uplink_->send_up(ErrorRead{.call = call.report_->call_});
 }
 
+void Caller::hush(Call& call) {
+  reactor_->locked([&] {
+    call.is_hushed_ = true;
+    keep_quiet(call);
+  });
+}
+
+void Caller::keep_quiet(const Call& call) {
+  Report* report = call.report_.get();
+  if (call.is_hushed_ && report != nullptr && report->call_ == call.id_ &&
+      report->cause() == Failure::Cause::kRaised)
+    report->seen_.store(true);
+}
+
 void Caller::note_channel(NoteChannel note) {
   reactor_->locked([&] { uplink_->send_up(std::move(note)); });
 }
@@ -318,6 +333,10 @@ Caller::CallPtr Caller::ask(Question question) {
 }
 
 Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
+
+Caller::CallPtr Caller::find_version(std::string channel) {
+  return ask(FindVersion{.channel = std::move(channel)});
+}
 
 Caller::CallPtr Caller::explain(const Call& subject) { return ask(Explain{.subject = subject.id()}); }
 

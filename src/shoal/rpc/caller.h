@@ -75,6 +75,7 @@ class Caller {
   bool wait_for_room(const Request& request, Time deadline);
 
   std::shared_ptr<Call> find_mesh(std::string name);
+  std::shared_ptr<Call> find_version(std::string channel);
   // Asks who has not finished the call, and what they are doing.
   std::shared_ptr<Call> explain(const Call& subject);
 
@@ -88,6 +89,8 @@ class Caller {
   Failure read(Report& report);
   // A stop will not wait for the call. If it is forgiven too, its failure is printed and no more.
   void abandon(const Call& call, bool forgives);
+  // For a call that raises only to cancel those that it feeds.
+  void hush(Call& call);
   void note_channel(NoteChannel note);
 
   void begin_cancel(Call& call);
@@ -132,6 +135,7 @@ class Caller {
   // Null if the inputs, as far as they have come, let the call go ahead.
   std::shared_ptr<Report> refusal_of(const Call& call, const std::vector<CallPtr>& inputs);
   void note_what_holds_up(Call& call, const Route& route);
+  static void keep_quiet(const Call& call);
   void feed(Call& call);
   void send_abandon(const Call& call, bool forgives);
   void notify_watchers(Call& call);

@@ -144,12 +144,13 @@ struct ErrorRead {
 
 // Keeps the driver's list of weight channels, whichever process connects, pushes or closes them.
 struct NoteChannel {
-  enum class Event : std::uint8_t { kConnected, kPushed, kClosed };
+  enum class Event : std::uint8_t { kConnected, kPushed, kReceived, kClosed };
 
   Event event = Event::kConnected;
   std::string channel{};
-  std::string handle{};  // of one that was connected
-  static auto fields(auto& self) { return std::tie(self.event, self.channel, self.handle); }
+  std::string handle{};       // of one that was connected
+  std::uint64_t version = 0;  // that a target has received
+  static auto fields(auto& self) { return std::tie(self.event, self.channel, self.handle, self.version); }
 };
 
 // Lets a stream make more items; none closes it. Passed on to workers, where it queues like a call, so
@@ -160,11 +161,18 @@ struct Resume {
   static auto fields(auto& self) { return std::tie(self.items); }
 };
 
-// Both are answered by Finished with one blob, which is empty if there is nothing to tell.
+// These three are answered by Finished with one blob, which is empty if there is nothing to tell.
 struct FindMesh {
   CallId call = 0;
   std::string name{};
   static auto fields(auto& self) { return std::tie(self.name); }
+};
+
+// The highest that any of a channel's targets has received.
+struct FindVersion {
+  CallId call = 0;
+  std::string channel{};
+  static auto fields(auto& self) { return std::tie(self.channel); }
 };
 
 struct Explain {
@@ -275,7 +283,7 @@ struct CancelRefused {
 };
 
 using ToSequencer = std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded,
-                                 Vote, Mark, Abandon, ErrorRead, NoteChannel>;
+                                 Vote, Mark, Abandon, ErrorRead, NoteChannel, FindVersion>;
 using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
                                    CancelRefused, FailedAlike, Mark>;
 

@@ -64,10 +64,17 @@ void Roster::on(NoteChannel message) {
       channels_.push_back({.name = std::move(message.channel), .handle = std::move(message.handle)});
   } else if (message.event == NoteChannel::Event::kClosed) {
     channels_.erase(known);
+  } else if (message.event == NoteChannel::Event::kReceived) {
+    known->version = std::max(known->version, message.version);
   } else {
     known->was_pushed = true;
     channels_.splice(channels_.end(), channels_, known);
   }
+}
+
+std::uint64_t Roster::version_of(const std::string& channel) const {
+  const auto known = std::ranges::find(channels_, channel, &OpenChannel::name);
+  return known == channels_.end() ? 0 : known->version;
 }
 
 std::uint32_t Roster::pick_group(const Route& route, WorkerId caller) {

@@ -29,6 +29,7 @@ struct OpenChannel {
   std::string name;
   std::string handle;
   bool was_pushed = false;
+  std::uint64_t version = 0;
 };
 
 // A run's workers, meshes and weight channels, as the sequencer knows them.
@@ -52,6 +53,7 @@ class Roster {
   Blob find(const std::string& name);
 
   void on(NoteChannel message);
+  [[nodiscard]] std::uint64_t version_of(const std::string& channel) const;
   // The latest to be pushed comes last.
   [[nodiscard]] const std::list<OpenChannel>& channels() const { return channels_; }
 

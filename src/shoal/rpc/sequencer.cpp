@@ -136,6 +136,11 @@ void Sequencer::dispatch(Active& call, bool was_held) {
   std::optional<std::uint32_t> group;
   if (route.one_group) group = roster_.pick_group(route, caller_of(submit.call));
   if (const Failure* refusal = refusal_among(route, group, was_held)) {
+    // A new call to a mesh that was stopped is lost work, unless its caller is on its way out too.
+    const WorkerId caller = caller_of(submit.call);
+    if (refusal->cause == Failure::Cause::kStopped &&
+        (was_held || (caller != kDriver && roster_[caller].refusal)))
+      call.forgiven = true;
     drop(call, *refusal);
     return;
   }
@@ -279,6 +284,11 @@ void Sequencer::on(WorkerId /*from*/, Resume message) {
 
 void Sequencer::on(WorkerId from, const FindMesh& message) {
   outbox_->send(from, Finished{.call = message.call, .results = {roster_.find(message.name)}});
+}
+
+void Sequencer::on(WorkerId from, const FindVersion& message) {
+  const Blob version(std::to_string(roster_.version_of(message.channel)));
+  outbox_->send(from, Finished{.call = message.call, .results = {version}});
 }
 
 }  // namespace shoal::rpc

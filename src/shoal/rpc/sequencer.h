@@ -22,8 +22,9 @@ struct Exit {
   bool crashed = false;  // by itself or by another's hand, even if it was being stopped
   std::string story{};   // what follows the worker's name in the report of its death
   bool host_lost = false;
+  bool hook_failed = false;  // a shutdown hook raised, or did not get to its end
   static auto fields(auto& self) {
-    return std::tie(self.signal, self.code, self.crashed, self.story, self.host_lost);
+    return std::tie(self.signal, self.code, self.crashed, self.story, self.host_lost, self.hook_failed);
   }
 };
 
@@ -153,6 +154,7 @@ class Sequencer {
   void on(WorkerId from, Cancel message);
   void on(WorkerId from, Resume message);
   void on(WorkerId from, const FindMesh& message);
+  void on(WorkerId from, const FindVersion& message);
   void on(WorkerId from, Explain message);
   void on(WorkerId from, Returned message);
   void on(WorkerId from, Raised message);
@@ -189,6 +191,8 @@ class Sequencer {
   void retire(Active& call);
 
   [[nodiscard]] bool is_wanted(const Active& call) const;
+  void forgive_if_given_up(Active& call, WorkerId stopped);
+  void note_failed_hook(WorkerId worker);
   void note_unread(const Active& call, const Failure& failure);
 
   bool is_replaced_in(const Active& call, WorkerId worker);

@@ -16,12 +16,27 @@ void Sequencer::on(WorkerId /*from*/, Abandon message) {
 }
 
 void Sequencer::note_unread(const Active& call, const Failure& failure) {
-  const bool died = failure.cause == Failure::Cause::kDied;
-  if (call.forgiven || (!died && failure.cause != Failure::Cause::kRaised)) return;
+  if (call.forgiven || failure.cause == Failure::Cause::kCancelled) return;
   std::string line = failure.text.substr(0, failure.text.find('\n'));
-  if (died) line = concat(call_title(call.submit), ", was lost: ", line);
-  if (!died && !call.errors.empty()) line += " " + call.errors.front();
+  if (failure.cause != Failure::Cause::kRaised) {
+    line = concat(call_title(call.submit), ", was lost: ", line);
+  } else if (!call.errors.empty()) {
+    line += " " + call.errors.front();
+  }
   unread_.add({.call = call.submit.call, .ends_worker = failure.ends_worker, .line = std::move(line)});
+}
+
+// A stop has waited for its calls, or was told not to. A restart waits for nothing, so what it cuts short is
+// lost.
+void Sequencer::forgive_if_given_up(Active& call, WorkerId stopped) {
+  const bool was_restarted = roster_.latest(stopped) != stopped;
+  call.forgiven = call.forgiven || !was_restarted || !is_wanted(call) || constructs(call.submit.route->kind);
+}
+
+void Sequencer::note_failed_hook(WorkerId worker) {
+  unread_.add({.call = CallId{worker} << kCallCountBits,
+               .line = concat("the __shoal_shutdown__() of ", roster_[worker].label(),
+                              " failed, as printed above.")});
 }
 
 // Neither it nor a call that it is part of has failed, was given up, or is a stream.

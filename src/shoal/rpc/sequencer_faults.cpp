@@ -30,8 +30,9 @@ void Sequencer::on(WorkerId from, Raised message) {
     retire_if_over(*call);
     return;
   }
-  // What a worker raises once it was told to stop most likely follows from that.
-  call->forgiven = call->forgiven || member.refusal;
+  // In a worker that is stopping, these follow from the stop.
+  if (member.refusal && (!is_wanted(*call) || message.summary.starts_with("shoal.Error:")))
+    call->forgiven = true;
   call->first_to_fail = member.label();
   call->errors.push_back(message.summary);
   call->first_traceback = message.traceback;
@@ -46,7 +47,7 @@ void Sequencer::on(WorkerId from, Raised message) {
     // It may well have been waiting for that peer in a collective, so this is one line and no fault.
     sys::report(concat(member.label(), " did not finish ", call_title(call->submit), ", after ",
                        leaver->label(), " was stopped: ", message.summary));
-    call->suspect->printed = call->is_hushed = true;
+    call->suspect->printed = call->is_hushed = call->forgiven = true;
   }
 
   // A rank in a collective sees a dying peer's sockets close before the agent sees the death.
@@ -206,6 +207,7 @@ void Sequencer::fail_calls_on(WorkerId worker) {
   for (const CallId id : calls_on(worker)) {
     Active& call = calls_.at(id);
     const bool is_replaced = is_replaced_in(call, worker);
+    if (refusal->cause == Failure::Cause::kStopped && !call.suspect) forgive_if_given_up(call, worker);
     if (call.seats.empty() || (!call.submit.fed && !is_replaced)) {
       drop(call, *refusal);
       continue;
@@ -265,6 +267,7 @@ void Sequencer::note_cut_short(WorkerId worker, const Exit& exit) {
 void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   Member& member = roster_[worker];
   draining_.erase(worker);
+  if (exit.hook_failed) note_failed_hook(worker);
   if (!member.refusal) {
     member.refusal = std::make_shared<const Failure>(death_of(worker, exit));
   } else if (member.refusal->cause == Failure::Cause::kStopped) {

@@ -93,6 +93,8 @@ void Worker::enter(recorder::Phase phase) {
 
 void Worker::note_shutdown_hook() { recorder().board().has_shutdown_hook.store(true); }
 
+void Worker::note_failed_hook() { recorder().board().hook_has_raised.store(true); }
+
 void Worker::set_fetching(bool fetches) { recorder().board().fetches_inputs.store(fetches); }
 
 void Worker::set_at_breakpoint(bool paused) {

@@ -44,6 +44,7 @@ class Worker final : public Node {
 
   void enter(recorder::Phase phase);
   void note_shutdown_hook();
+  void note_failed_hook();
   // A stop at a breakpoint lifts the deadlines of the calls that are open.
   void set_at_breakpoint(bool paused);
   void set_fetching(bool fetches);
