@@ -1,5 +1,6 @@
 """Actors for the call tests. Workers import this module, so it imports little."""
 
+import fcntl
 import os
 import time
 
@@ -11,9 +12,15 @@ class Gate:
 
     def __init__(self, folder):
         self.folder = str(folder)
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def open(self):
         self.mark("open")
+        if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)
+            self._lock = None
 
     def mark(self, name):
         open(os.path.join(self.folder, name), "w").close()
@@ -27,7 +34,10 @@ class Gate:
 
     def hold(self):
         self.mark(f"arrived-{rank()}")
-        self.wait_for("open")
+        # Not by polling, so that the doctor finds every rank at the same line.
+        lock = os.open(self.folder, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        os.close(lock)
 
     def wait_for_ranks(self, *ranks):
         for one in ranks:

@@ -14,7 +14,8 @@ def test_a_timeout_says_who_is_missing_and_the_call_goes_on(four, gate):
     held = four[[1, 2]].all(Plain.hold)(gate)
     future = four.all(Plain.rank)()
     four[[0, 3]].all(Plain.rank)().result()
-    while any(worker.phase != "running" for worker in four[[1, 2]].status()):
+    gate.wait_for_ranks(1, 2)
+    while any(psutil.Process(worker.pid).status() != "sleeping" for worker in four[[1, 2]].status()):
         pass
     with pytest.raises(
         shoal.WaitTimeout, match=r"rank\(\).*2 of 4 ranks\nVerdict: four\[1-2\] .* into hold\(\)"

@@ -57,7 +57,7 @@ def test_a_hook_may_be_async_or_fail_and_has_a_bounded_wait(drive):
         """,
         grace=3,
     )
-    driver.finish()
+    driver.finish(1)
     assert (driver.folder / "async").exists()
     assert "failing[0] | KeyError: 'in the hook'" in driver.stderr
     assert "endless[0] was ended after 3 s in __shoal_shutdown__()" in driver.stderr
@@ -114,7 +114,7 @@ def test_a_crash_in_a_hook_is_reported(drive, terminal):
 
         cluster.spawn(Saver)().ready()
     """)
-    driver.finish()
+    driver.finish(1)
     for text in driver.stderr, terminal("doctor"):
         assert re.search(r"saver\[0\] .* killed by SIGABRT during __shoal_shutdown__", text)
 

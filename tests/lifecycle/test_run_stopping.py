@@ -62,8 +62,9 @@ def test_a_crash_during_a_stop_is_a_death(check):
         future = mesh.one(Actor.run)(lambda: (wait_for("open"), os._exit(3)))
         stopping = threading.Thread(target=lambda: mesh.stop(wait=False))
         stopping.start()
-        while not mesh.one(Actor.run)(int).done():  # calls fail at once from the stop on
+        while not (refused := mesh.one(Actor.run)(int)).done():  # calls fail at once from the stop on
             time.sleep(0.002)
+        refused.cancel()
         touch("open")
         stopping.join()
         try:

@@ -13,6 +13,8 @@ import pytest
 
 import shoal
 
+QUICK = "builtins:dict"  # an actor whose worker imports nothing
+
 
 class Actor:
     def __init__(self, gate=None):
@@ -87,27 +89,28 @@ def found(name):
 
 
 def test_ctrl_c_at_any_line_of_a_spawn(cluster):
-    for _ in interrupted_at_each_line(cluster.spawn(Actor, name="spawned"), signal.SIGINT):
-        (found("spawned") or cluster.spawn(Actor, name="spawned")()).stop()
+    for _ in interrupted_at_each_line(spawn := cluster.spawn(QUICK, name="spawned"), signal.SIGINT):
+        (found("spawned") or spawn()).stop()
     shoal.find("spawned").stop()
     assert not cluster._keeper._driver.workers()
 
 
 def test_a_handler_that_raises_at_any_line_of_a_restart(cluster, user_signal):
-    mesh = cluster.spawn(Actor)()
+    mesh = cluster.spawn(QUICK)()
     for _ in interrupted_at_each_line(mesh.restart, user_signal):
-        assert mesh.all(Actor.pid)().result() == [mesh.status()[0].pid]
+        assert mesh.ready().all("copy")().result() == [{}]
+        assert mesh.status()[0].phase == "idle"
     mesh.stop()
     assert not cluster._keeper._driver.workers()
 
 
 def test_ctrl_c_at_any_line_of_a_stop(cluster):
-    meshes = [cluster.spawn(Actor, name="stopped")()]
+    meshes = [cluster.spawn(QUICK, name="stopped")()]
     for _ in interrupted_at_each_line(lambda: meshes[-1].stop(), signal.SIGINT, "_signals"):
         if found("stopped"):
             meshes[-1].variables()  # it is whole
         else:
-            meshes.append(cluster.spawn(Actor, name="stopped")())
+            meshes.append(cluster.spawn(QUICK, name="stopped")())
 
 
 @pytest.mark.parametrize("is_guest", [False, True])

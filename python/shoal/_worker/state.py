@@ -90,7 +90,7 @@ class Tenant:
             raise
         except BaseException as error:  # awaiting a task that the stop has cancelled raises one too
             print_error(error)
-            return False
+            return not isinstance(error, Exception)
         return True
 
 
