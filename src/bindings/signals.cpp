@@ -85,7 +85,8 @@ void fail_at_exit(int status) {
   if (std::exchange(wanted, status) != 0) return;
   ::on_exit(
       [](int given, void* /*argument*/) {
-        if (given == 0) std::exit(wanted);  // glibc goes on with the remaining handlers
+        // glibc goes on with the remaining handlers.
+        if (given == 0) std::exit(wanted);  // NOLINT(concurrency-mt-unsafe): this thread is exiting already
       },
       nullptr);
 }

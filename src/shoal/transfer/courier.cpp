@@ -130,16 +130,23 @@ void Courier::receive(std::size_t peer) {
       if (has_ended_) continue;
       if (got == Connection::Got::kHead) connection.put_body_at(cargo_->place_for(peer, message));
       if (got == Connection::Got::kBody) cargo_->take(peer, message);
-    } else if (got == Connection::Got::kHead) {
-      if (message.bytes != sizeof(Status)) throw Error("it sent a damaged status");
-      connection.put_body_at(reinterpret_cast<std::byte*>(&arriving_[peer]));
     } else {
-      if (!is_sound(arriving_[peer])) throw Error("it sent a damaged status");
-      if (arriving_[peer].has_ended()) connection.reset();  // which is what it waits for
-      connection.set_status(arriving_[peer]);
-      own_->ring();
+      receive_status(peer, got);
     }
   }
+}
+
+void Courier::receive_status(std::size_t peer, Connection::Got got) {
+  Connection& connection = *connections_[peer];
+  if (got == Connection::Got::kHead) {
+    if (connection.message().bytes != sizeof(Status)) throw Error("it sent a damaged status");
+    connection.put_body_at(reinterpret_cast<std::byte*>(&arriving_[peer]));
+    return;
+  }
+  if (!is_sound(arriving_[peer])) throw Error("it sent a damaged status");
+  if (arriving_[peer].has_ended()) connection.reset();  // which is what it waits for
+  connection.set_status(arriving_[peer]);
+  own_->ring();
 }
 
 void Courier::break_off(Connection& connection, std::string_view reason) const {

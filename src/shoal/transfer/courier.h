@@ -42,6 +42,7 @@ class Courier {
   void tell_status();
   void serve(std::size_t peer, short events, bool look_for_silence);
   void receive(std::size_t peer);
+  void receive_status(std::size_t peer, Connection::Got got);
   void break_off(Connection& connection, std::string_view reason) const;
 
   std::shared_ptr<const Port> own_;
