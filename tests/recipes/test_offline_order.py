@@ -87,6 +87,33 @@ def test_the_index_of_a_shuffled_data_frame_puts_it_in_order(env):
     assert_is_right(load(Options(data="play.csv", env=env)), rows)
 
 
+@both_envs
+def test_environments_that_each_count_their_own_episodes(env):
+    rows = interleaved(play(env))
+    logged = rows.assign(env_id=rows.episode % 3, episode=rows.episode // 3)
+    assert_is_right(read(env, logged, "env_id episode done"), rows)
+
+
+def test_steps_that_were_saved_as_text():
+    rows = play("Pendulum-v1")
+    rows = rows.assign(step=rows.step.astype(str)).sort_values(["episode", "step"])
+    assert_is_right(read("Pendulum-v1", rows, "episode step done"), rows)
+
+
+@both_envs
+def test_a_sample_of_rows_keeps_only_those_whose_next_step_is_in_it(env):
+    rows = shuffled(play(env))[:500]
+    kept = rows[rows.terminated | ((rows.index + 1).isin(rows.index) & ~rows.done)]
+    assert_is_right(read(env, rows, "episode step terminated truncated"), rows, kept)
+
+
+@pytest.mark.parametrize("names", ["done", "episode done"])
+def test_rows_that_are_sorted_by_their_actions_are_refused(names):
+    rows = play("CartPole-v1")
+    with pytest.raises(BadInput, match="do not follow each other"):
+        read("CartPole-v1", rows.iloc[np.argsort(np.concatenate(rows.action), kind="stable")], names)
+
+
 def test_times_put_rows_in_order_and_durations_do_not():
     rows = play(env := "Pendulum-v1")
     timed = shuffled(rows.assign(time=pd.Timestamp("2024-01-02") + pd.to_timedelta(rows.index * 50, "ms")))

@@ -45,7 +45,7 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
     if state is not None and not _checkpoint.has_clone(state):
         options = replace(options, baseline=False)
     say("\n".join(dataset.account))
-    trained = " and ".join(options._algorithms).upper()
+    trained = " and ".join(map(str.upper, options._algorithms))
     say(f"Training {trained} for {dataset.env.spec.id}" + (f" from step {done}" if done else ""))
 
     with shoal.start() as cluster, Metrics(output.folder, done) as metrics:

@@ -10,7 +10,7 @@ from numpy.lib.npyio import NpzFile
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
 from shoal.recipes.offline._data.names import Naming
-from shoal.recipes.offline._data.table import Table, by_role, join_episodes, reading
+from shoal.recipes.offline._data.table import IDS, Table, by_role, join_episodes, reading
 from shoal.recipes.offline._spaces import Array
 
 
@@ -47,7 +47,7 @@ def _from_d3rlpy(path: Path, arrays: Any) -> Table:
 def _table(path: Path, arrays: Mapping[str, Any], naming: Naming) -> Table:
     layout = naming.layout(path, arrays)
     columns = by_role(layout, lambda _, name: np.asarray(arrays[name]))
-    for role in columns.keys() & {"episode_id", "episode_ends", "steps"}:
+    for role in columns.keys() & {*IDS, "episode_ends", "steps"}:
         if columns[role].shape[:1] != columns["rewards"].shape[:1]:  # such as a count of them
             del columns[role], layout.roles[role]
     splits = columns.pop("indices", None)

@@ -1,11 +1,12 @@
 """Refuses a table that is damaged or does not fit the environment, and gives its columns one shape."""
 
+import contextlib
 import math
 
 import numpy as np
 
 from shoal.recipes import BadInput
-from shoal.recipes.offline._data.table import Table
+from shoal.recipes.offline._data.table import IDS, Table
 from shoal.recipes.offline._environment import Environment
 from shoal.recipes.offline._options import Options
 from shoal.recipes.offline._spaces import Array
@@ -24,14 +25,12 @@ def checked(table: Table, env: Environment, options: Options) -> dict[str, Array
 
     columns: dict[str, Array] = {}
     for role, values in table.columns.items():
-        if role == "episode_id":
-            columns[role] = _rows(table, role, 1, "a transition")[:, 0]
+        if role in IDS:
+            ids = np.unique(_rows(table, role, 1, "a transition")[:, 0], return_inverse=True)[1]
+            columns["episode_id"] = columns.get("episode_id", 0) * len(ids) + ids
         elif role == "steps":
-            is_usable = (
-                values.dtype.kind in "iufmM" and values.size == len(values) and np.isfinite(values).all()
-            )
-            if is_usable:  # counted from the first, as a float cannot hold a time in nanoseconds
-                columns[role] = (values - values.min()).ravel().astype(float)
+            if (steps := _steps(values)) is not None:
+                columns[role] = steps
         elif values.dtype.kind not in "biuf":
             raise BadInput(f"{table.source}: {role} must be numbers, not {values.dtype.name}")
         elif role.endswith("observations"):
@@ -59,6 +58,16 @@ def _numbers(table: Table, role: str, width: int, needed_by: str) -> Array:
     unfit = ~np.isfinite(narrowed)
     table.refuse(unfit, lambda row: f"{role} has {values[row][unfit[row]][0]}, which is not a finite float32")
     return narrowed
+
+
+def _steps(values: Array) -> Array | None:
+    """None unless they are numbers or times, as the column may be about something else."""
+    if values.dtype.kind in "USO":
+        with contextlib.suppress(ValueError, TypeError):
+            values = values.astype(float)
+    if values.dtype.kind not in "iufmM" or values.size != len(values) or not np.isfinite(values).all():
+        return None
+    return np.asarray(values - values.min(), float).ravel()  # a float cannot hold a time in nanoseconds
 
 
 def _flags(table: Table, role: str) -> Array:

@@ -44,8 +44,9 @@ _LOOSE_NAMES = {
             for name in ("episode", "ep", "trajectory", "traj")
             for end in ("", "_id", "_index", "_idx")
         ),
-        *("episodes", "episode_ids", "episode_number", "episode_num", "env_id", "env_index"),
+        *("episodes", "episode_ids", "episode_number", "episode_num"),
     ),
+    "env_id": ("env_id", "env_index", "env_idx", "worker", "worker_id", "worker_index", "run_id"),
     "steps": (
         "step",
         "steps",

@@ -61,7 +61,16 @@ def _holds(order: Order, columns: dict[str, Array], flagged: Array) -> bool:
     seen = columns["observations"][order.rows]
     if neighbours.take_turns(seen) or neighbours.jump_before(seen, marks):
         return False
-    return _is_regular(order, marks) or neighbours.are_close(seen, inner)
+    is_grouped = marks.sum() > 1 and not order.by_steps and _are_grouped(columns["actions"])
+    return _is_regular(order, marks) or (neighbours.are_close(seen, inner) and not is_grouped)
+
+
+def _are_grouped(actions: Array) -> bool:
+    """Whether the file was sorted by its discrete actions, which leaves like observations together."""
+    if actions.ndim > 1 or len(actions) < neighbours.FEWEST_PAIRS:
+        return False
+    changes = np.diff(actions)
+    return bool((changes.min() < 0) != (changes.max() > 0))
 
 
 def _meets(order: Order, columns: dict[str, Array]) -> Array:
@@ -93,7 +102,9 @@ def _by_steps(order: Order, ids: Array, steps: Array | None) -> Order | None:
         if np.mean(strides[~lasts] > 0) < 0.6 or (strides <= 0)[~(lasts | starts_again)].any():
             return None
         lasts = lasts | starts_again
-    counts = 4 * np.sum(strides[~lasts] == 1) >= 3 * np.sum(~lasts)  # and is not a time
+    # A count, unlike a time, shows that rows are missing. One that is shared by all ids may skip theirs.
+    ones, starts_anew = strides[~lasts] == 1, len(np.unique(steps)) < len(steps)
+    counts = 4 * ones.sum() >= 3 * len(ones) or (starts_anew and ones.any() and not (steps % 1).any())
     return Order(rows, lasts, np.where(counts & ~lasts, strides - 1, 0).astype(int), by_steps=True)
 
 

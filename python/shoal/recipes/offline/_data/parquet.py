@@ -11,7 +11,7 @@ from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
 from shoal.recipes.offline._data.names import Naming, natural
 from shoal.recipes.offline._data.packed import unpack
-from shoal.recipes.offline._data.table import Table, by_role, reading
+from shoal.recipes.offline._data.table import IDS, Table, by_role, reading
 from shoal.recipes.offline._spaces import Array
 
 
@@ -81,7 +81,7 @@ def _array(table: Table, name: str, column: Any, role: str) -> Array:
         refuse_ragged(np.asarray(pyarrow.compute.list_value_length(column)))
         column = column.flatten()
     values = np.asarray(column)
-    if role == "episode_id":
+    if role in IDS:
         return values.astype(str)
     if len(values) == rows and isinstance(values[0], str | bytes):
         arrays = [unpack(cell) for cell in values]

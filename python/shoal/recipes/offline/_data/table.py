@@ -11,6 +11,7 @@ from shoal.recipes import BadInput
 from shoal.recipes.offline._data.names import Layout
 from shoal.recipes.offline._spaces import Array
 
+IDS = "episode_id", "env_id"  # together they tell episodes apart
 FLAGS = "terminals", "timeouts", "dones", "episode_ends", "episode_starts"
 
 
@@ -52,6 +53,8 @@ def join_episodes(episodes: Sequence[dict[str, Array]]) -> dict[str, Array]:
             if part[role].ndim == 0:
                 part[role] = (np.arange(steps) == steps - 1) * part[role]
         part["episode_id"] = np.broadcast_to(part.get("episode_id", number), steps)
+        if "env_id" in part:
+            part["env_id"] = np.broadcast_to(part["env_id"], steps)
         if "steps" in part and part["steps"].shape != (steps,):  # a count of them
             part["steps"] = np.full(steps, np.nan)
         for role, values in part.items():

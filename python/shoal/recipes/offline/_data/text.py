@@ -11,7 +11,7 @@ from shoal.recipes import BadInput
 from shoal.recipes._tables import Row, plain, read_rows
 from shoal.recipes.offline._data.cells import BadCell, Cells, as_array
 from shoal.recipes.offline._data.names import PANDAS_INDEX, VECTORS, Layout, Naming
-from shoal.recipes.offline._data.table import FLAGS, Table, by_role, join_episodes, reading
+from shoal.recipes.offline._data.table import FLAGS, IDS, Table, by_role, join_episodes, reading
 from shoal.recipes.offline._spaces import Array
 
 _BATCH = 4096  # rows that are held as Python objects at a time
@@ -21,8 +21,10 @@ def read(path: Path, naming: Naming) -> Table:
     advice = "name the columns with --columns 'rewards=NAME observations=NAME,NAME actions=NAME'"
     rows = read_rows(path, naming.header_names(), advice=advice, only_numbers=True)
     batch = list(itertools.islice(rows, _BATCH))
-    names = {plain(name): name for row in batch for name in row.columns}
-    layout = naming.layout(path, [*names.values(), *[PANDAS_INDEX] * bool(batch[0].label)])
+    names = list(batch[0].columns)
+    known = set(map(plain, names))
+    names += {plain(name): name for row in batch for name in row.columns if plain(name) not in known}.values()
+    layout = naming.layout(path, [*names, *[PANDAS_INDEX] * bool(batch[0].label)])
     rewards = _column(batch, layout.roles["rewards"][0])
     with reading(path, "transitions"):
         if any(isinstance(cell, list) and len(cell) > 1 for cell in rewards):
@@ -51,7 +53,7 @@ def _transitions(path: Path, layout: Layout, batch: list[Row], rest: Iterator[Ro
 
 
 def _arrays(layout: Layout, cells: Cells, rows: list[Row]) -> dict[str, Array]:
-    readers = {"episode_id": cells.ids, "steps": cells.steps} | dict.fromkeys(FLAGS, cells.flags)
+    readers = {"steps": cells.steps} | dict.fromkeys(IDS, cells.ids) | dict.fromkeys(FLAGS, cells.flags)
 
     def read(role: str, name: str) -> Array:
         try:
