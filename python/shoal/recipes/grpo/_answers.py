@@ -24,25 +24,30 @@ _NUMBER = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _WITH_UNIT = re.compile(rf"({_NUMBER.pattern}) (?: [ ] [a-z]{{2,}} )*", _NUMBER.flags)
+_OPENING_NUMBER = re.compile(rf"{_WITH_UNIT.pattern} (?: $ | (?: [.,;][ ] | [ ]\( ) [^\W\d] )", _NUMBER.flags)
+_OPENING_VERDICT = re.compile(r"(?i)\W*(yes|no|true|false)[*_]*[,.!]\s")
 # What makes a number a mere part of a formula, as the 2 of `\frac{1}{2}` or of `2\pi`.
-_FORMULA_BEFORE = re.compile(r"(\^\{?|\}\{|\\sqrt\{?|\\frac)$")
-_FORMULA_AFTER = re.compile(r" ?\\(pi|sqrt)|\^[\w{]")
+_FORMULA_BEFORE = re.compile(r"(\^\{?|\}\{|sqrt[{(]?|√|\\frac)$")
+_FORMULA_AFTER = re.compile(r" ?(\\pi|\\sqrt|π|√)|\^[\w{]")
 _CHOICE = re.compile(
-    r"""(?i: option[ ] | choice[ ] )? \(? (?P<letter> [A-Z] | [a-z](?=\)?$) )
+    r"""(?i: option[ ] | choice[ ] )? [(\[]? (?P<letter> [A-Z] | [a-z](?=\)?$) )
         (?! \)?,?[ ]? (?: or\b | and\b | / | , ) [ ]? \(? [A-Z]\b )    # "A or B" is no choice
-        (?: \)?$ | \)?[.:,](?:[ ]|$) | \)[ ] | [ ](?: [-(] | (?:because|since|is|which)\b ) )""",
+        (?! \W* is [ ] (?: not | wrong | incorrect ) \b )
+        (?: [)\]]?$ | \)?[.:,](?:[ ]|$) | \)[ ] | [ ](?: [-(] | (?:because|since|is|which)\b ) )""",
     re.VERBOSE,
 )
 _LISTED_CHOICE = re.compile(r"^\W*[A-Z][.):]", re.MULTILINE)
-_SAME_IN_LATEX = {
+_SPELLINGS = {
     r"\\(?:left|right)(?![a-z])|\\! ?|\\displaystyle": "",
     r"\^(\{\\circ\}|\\circ)": "°",
     r"\\[dt]frac": r"\\frac",
     r"\\([$%])|\{(,)\}": r"\1\2",
-    "\N{MINUS SIGN}": "-",
+    r"\N{MINUS SIGN}|(?<![\w)])\N{EN DASH}(?=\d)": "-",
+    r"(?<=\d)(?:\\,|[\xa0\u2009\u202f])(?=\d{3}\b)": ",",
+    r"[\u2018\u2019]": "'",
 }
 _DRESSING = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
-_AROUND = re.compile(r"^(?:[\s*_`\"“$]|\\[(\[])+")
+_AROUND = re.compile(r"^(?:[\s*_`\"“$]|\\[(\[]|#+ )+")
 _AROUND_END = ' *_`"”$.。'
 
 
@@ -92,6 +97,10 @@ def _gives(said: Statements, answer: str, by_maths: bool) -> bool:
         return bool(said.boxed or by_maths or _NUMBER.search(said.text)) and _equal_in_maths(said, answer)
     if any(_plain(one) == plain for one in said.candidates):
         return True
+    if not (said.boxed or said.marked or said.is_truncated):
+        verdict = _OPENING_VERDICT.match(said.labelled or said.text)
+        if verdict and verdict[1].casefold() == plain:
+            return True
     is_maths = _is_formula(answer) or (by_maths and not plain.replace(" ", "").isalpha())
     return is_maths and _equal_in_maths(said, answer)
 
@@ -100,7 +109,14 @@ def _stated_number(said: Statements) -> str | None:
     if said.boxed:
         number = _WITH_UNIT.fullmatch(_plain(said.boxed))
         return number and number[1]
-    return next((one for one in map(_plain, (said.marked, said.text)) if _NUMBER.fullmatch(one)), None)
+    marked = _plain(said.marked)
+    numbers = (
+        (_NUMBER if said.is_truncated else _WITH_UNIT).fullmatch(marked),
+        _NUMBER.fullmatch(_plain(said.text)),
+        said.is_declared and _OPENING_NUMBER.match(_bare(said.labelled.replace("*", ""))),
+        _WITH_UNIT.fullmatch(said.set_off),
+    )
+    return next((number[number.lastindex or 0] for number in numbers if number), None)
 
 
 def _last_number(said: Statements) -> str | None:
@@ -115,10 +131,10 @@ def _chosen_letter(said: Statements) -> str | None:
     stated = [said.boxed] if said.boxed else [said.marked, said.labelled, said.set_off]
     lines = said.text.splitlines()
     if not said.boxed and len(_LISTED_CHOICE.findall(said.text)) < 2:  # not where it goes through them all
-        stated += [said.last_line, *lines[:1]]
+        stated += [said.last_line, said.predicate, *lines[:1]]
     if said.is_truncated and not said.boxed:
         stated = [said.marked, said.text if len(_bare(said.text)) <= len("(A)") else ""]
-    choices = (_CHOICE.match(_bare(one.replace("*", ""))) for one in stated)
+    choices = (_CHOICE.match(re.sub(r"[*$]", "", _bare(one))) for one in stated)
     return next((choice["letter"].upper() for choice in choices if choice), None)
 
 
@@ -171,7 +187,7 @@ def _math_verify() -> Any:
 
 
 def _normalised(text: str) -> str:
-    for pattern, replacement in _SAME_IN_LATEX.items():
+    for pattern, replacement in _SPELLINGS.items():
         text = re.sub(pattern, replacement, text)
     return unicodedata.normalize("NFC", text)
 
@@ -180,7 +196,7 @@ def _bare(text: str) -> str:
     """Without the Markdown, quotation marks and LaTeX that only dress it."""
     text = " ".join(re.sub(r"(?<!\\)\\[ ,;]", " ", _DRESSING.sub(r" \1", text)).split())
     bare = _AROUND.sub("", text).rstrip(_AROUND_END).removesuffix("\\)").removesuffix("\\]").rstrip()
-    return bare or text
+    return re.sub(r"^'(.+)'$|(?<=[^\W\d]{2})!$", r"\1", bare) or text
 
 
 def _plain(text: str) -> str:

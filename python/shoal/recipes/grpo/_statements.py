@@ -9,6 +9,7 @@ _BRACE = re.compile(r"\\.|[{}]")  # an escaped one is matched, so as to be passe
 _LABEL = re.compile(r"(?i)\b(?:answer|option|choice)[*_ ]*(?:is\b:?|[:\uff1a])[*_\s]*")
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _LAST_FORMULA = re.compile(r"(?:\$|\\\()(?P<formula>(?:(?!\\\()[^$])+)(?:\$+|\\\))\.?$")
+_PREDICATE = re.compile(r".*\b(?:is|are|was|were):? (.+)")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -23,11 +24,15 @@ class Statements:
     labelled: str = ""  # the line after the last "Answer:" or "the answer is"
     last_line: str = ""
     set_off: str = ""  # the last line's only bold part, or the formula that it ends in
+    is_declared: bool = False  # `labelled` follows a colon or ends the text, so it is no passing guess
+    # Only if nothing is marked or labelled:
+    predicate: str = ""  # what follows the last line's last "is"
+    bold: str = ""  # the whole text's only bold part
 
     @property
     def candidates(self) -> list[str]:
-        whole = [] if self.boxed else [self.text]
-        return [*filter(None, (self.boxed, self.marked, self.labelled, self.last_line, self.set_off)), *whole]
+        parts = self.marked, self.labelled, self.last_line, self.set_off, self.predicate, self.bold
+        return [self.boxed] if self.boxed else [*filter(None, parts), self.text]
 
 
 def statements_of(text: str, *, truncated: bool) -> Statements:
@@ -41,22 +46,31 @@ def statements_of(text: str, *, truncated: bool) -> Statements:
     marked = _first_line(final_answer(text)) if _MARKER in text else ""
     if truncated:
         return Statements(text, truncated, marked=marked)
-    *before_labels, after_label = _LABEL.split(text)
+    labels = list(_LABEL.finditer(text))
+    after_label = text[labels[-1].end() :] if labels else ""
     last_line = text.rpartition("\n")[2].strip()
-    bold, formula = _BOLD.findall(last_line), _LAST_FORMULA.search(last_line)
+    formula, predicate = _LAST_FORMULA.search(last_line), _PREDICATE.fullmatch(last_line)
     return Statements(
         text,
         truncated,
         marked=marked,
-        labelled=_first_line(after_label) if before_labels else "",
+        labelled=_first_line(after_label),
         last_line=last_line,
-        set_off=bold[0] if len(bold) == 1 else formula["formula"] if formula else "",
+        set_off=_only_bold(last_line) or (formula["formula"] if formula else ""),
+        predicate=predicate[1] if predicate and not (labels or marked) else "",
+        bold="" if labels or marked else _only_bold(text),
+        is_declared=bool(labels) and (":" in labels[-1][0] or "\n" not in after_label),
     )
 
 
 def final_answer(solution: str) -> str:
     """What follows the last `####`; all of it if it has none."""
     return solution.rpartition(_MARKER)[2].strip()
+
+
+def _only_bold(text: str) -> str:
+    parts = _BOLD.findall(text)
+    return str(parts[0]) if len(parts) == 1 else ""
 
 
 def _first_line(text: str) -> str:
