@@ -14,7 +14,10 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from shoal._cli import main
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import _checkpoint
+from shoal.recipes._output import Output
+from shoal.recipes.grpo import Options, _checkpoint
+from shoal.recipes.grpo._prompt_file import read_prompt_file
+from shoal.recipes.grpo._tasks import task_of
 
 ARCHIVE = Path(__file__).parents[1] / "released/grpo/runs.tar.xz"
 
@@ -50,6 +53,14 @@ def test_a_run_goes_on_as_it_did_with_the_version_that_wrote_it(name, capsys):
     for figure in "reward", "gradient_norm", "held_out":
         got, expected = (lines_of(one / "metrics.jsonl", figure) for one in (run, "expected" / run))
         assert [line[figure] for line in got] == pytest.approx([line[figure] for line in expected], rel=1e-4)
+
+
+def test_the_program_that_began_a_run_finds_its_settings_and_data_unchanged():
+    given = {"model": "base", "data": "prompts.jsonl", "reward": "reward.py:score", "max_new_tokens": 3}
+    options = Options(**given, held_out=2, lr=0.01, out="plain", resume=True)
+    task = task_of(read_prompt_file(options.data, options), options, lambda problem: problem)
+    with Output("grpo", options) as output:
+        assert output.latest(task.digest).step == 2
 
 
 @pytest.mark.parametrize("name", ["plain", "lora", "fsdp"])

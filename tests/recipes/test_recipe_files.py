@@ -202,3 +202,10 @@ def test_someones_folder_cannot_choose_code_to_run(tmp_path, monkeypatch, file, 
     with pytest.raises(BadInput, match=f"would run {file}, which {why}"):
         options_of("--out=out", "--resume")
     assert options_of("--out=out", "--resume", f"--reward={file}:score").reward == f"{file}:score"
+
+
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with():
+    with Output("grpo", Options(data="a.csv", out="run", prompts=2, max_new_tokens=128)) as output:
+        output.begin("digest")
+    options = Options(data="a.csv", out="run", resume=True, steps=9)
+    assert (options.prompts, options.max_new_tokens, options.steps) == (2, 128, 9)

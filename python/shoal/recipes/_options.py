@@ -1,6 +1,7 @@
 """A recipe's settings are one dataclass, from which its flags and its config file's keys follow."""
 
 import difflib
+import json
 import math
 import typing
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from shoal.recipes import BadInput
 
 T = TypeVar("T")
 
+OPTIONS_FILE = "options.json"
 _UNSET: Any = object()
 
 
@@ -64,10 +66,14 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        saved = self._saved()
         for setting in fields(self):
             value, details = getattr(self, setting.name), about(setting)
             if value is _UNSET:
-                value = details.default if getattr(self, "data", None) is None else details.with_data
+                default = details.default if getattr(self, "data", None) is None else details.with_data
+                value = saved.get(setting.name, default)
+            elif value is None and saved and details.formerly is not None:
+                value = saved.get(setting.name, details.formerly)
             try:
                 object.__setattr__(self, setting.name, checked(setting, value))
             except BadInput as error:
@@ -76,6 +82,15 @@ class Settings:
             object.__setattr__(self, "resume", True)
         if self.resume and self.out is None:
             raise BadInput("--resume needs --out, the folder of the run to go on with")
+
+    def _saved(self) -> dict[str, Any]:
+        """The options of the run to resume, whose defaults may have been others."""
+        if not (self.out and (self.resume or self.resume_step)):
+            return {}
+        try:
+            return dict(json.loads(Path(self.out, OPTIONS_FILE).expanduser().read_bytes()))
+        except (OSError, ValueError, TypeError):  # it is new, or `Output` will say what is wrong
+            return {}
 
 
 def about(setting: Field[Any]) -> About:

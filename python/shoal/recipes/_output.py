@@ -15,11 +15,10 @@ from shoal.recipes import BadInput, _config
 from shoal.recipes._checkpoints import Checkpoint, Record, best_checkpoint, list_checkpoints, prune
 from shoal.recipes._console import say
 from shoal.recipes._metrics import METRICS_FILE, SAMPLES_FILE, set_aside
-from shoal.recipes._options import Settings, about, flag
+from shoal.recipes._options import OPTIONS_FILE, Settings, about, flag
 
 __all__ = ["OPTIONS_FILE", "Checkpoint", "Output"]
 
-OPTIONS_FILE = "options.json"
 _RESULTS = "model", "policy"
 _UNFINISHED = ".unfinished"
 
