@@ -104,7 +104,7 @@ def test_bad_numbers(refused, flag, value):
 
 def test_defaults_follow_the_task_unless_given(prompt_file):
     assert (grpo.Options().max_new_tokens, grpo.Options().chat) == (2, False)
-    assert (grpo.Options(data=prompt_file).max_new_tokens, grpo.Options(data=prompt_file).chat) == (128, True)
+    assert (grpo.Options(data=prompt_file).max_new_tokens, grpo.Options(data=prompt_file).chat) == (256, True)
     assert grpo.Options(data=prompt_file, max_new_tokens=2).max_new_tokens == 2
 
 

@@ -1,5 +1,7 @@
 """The tokens that the model reads, for prompts in and out of a chat template."""
 
+from dataclasses import replace
+
 import pytest
 import tokenizers
 import transformers
@@ -111,3 +113,10 @@ def test_tools_are_shown_or_known_not_to_be(seen):
     tools = [{"name": "add"}]
     assert seen("tools", ASKED, tools=tools) == '{"name": "add"}' + seen("tools", ASKED)
     assert seen("turns", ASKED, tools=tools).endswith("(without tools)")
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_named(start):
+    encoder = Encoder(replace(start, vocabulary=258), Options())
+    assert encoder.encoded(Problem("<|start|>", None)).tokens
+    with pytest.raises(BadInput, match=r"'<\|end\|>' is in the tokenizer of bytes, but has no embedding"):
+        encoder.encoded(Problem("Why?<|end|>", None))

@@ -1,6 +1,7 @@
 import json
 import re
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -71,7 +72,16 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'{"prompt": "a"}', "no 'answer' column"),
         (b'{"prompt": [{"role": "user"}], "answer": "b"}', "message 1 of the prompt must have"),
         (b'{"prompt": NaN, "answer": "b"}', "the prompt must be text or a list of messages, not NaN"),
-        (b'{"prompt": "a", "Prompt": "b", "answer": 1}', "two columns are named 'prompt'"),
+        (
+            b'{"prompt": "a", "Prompt": "b", "answer": 1}',
+            "there are columns named both 'prompt' and 'Prompt'",
+        ),
+        (b'{"prompt": "<image>x?", "images": ["x.png"], "answer": 1}', "the prompt shows an image"),
+        (rb'{"prompt": "a", "tools": "[{\"name\"", "answer": 1}', "'tools' is neither JSON nor Python"),
+        (
+            b'{"prompt": "a", "answer": {"x": 1, "y": 2}}',
+            "the answer is an object of 'x', 'y'. Score it with",
+        ),
         (b'{"prompt": "a", "answer": null}', "the answer must be text or a number, not null"),
         (b'{"prompt": "a", "answer": NaN}', "the answer must be text or a number, not NaN"),
         (b'{"prompt": " ", "answer": "b"}', "the prompt is empty"),
@@ -122,8 +132,10 @@ def test_tables_as_people_save_them(tmp_path, content):
         ('"a,5\nb,6', "unexpected end of data"),
         ("a,", "the answer is empty"),
         ("a,NaN", "the answer is NaN"),
+        ('a,"2,5"', "the answer '2,5' may be a number or a list"),
+        ("a,NA", "the answer is NA, which stands for none"),
         ("prompt,answer", "the header again"),
-        ("\"[{'role': 'user', 'content': 'a'} {}]\",5", "the prompt is a list of messages, written as text"),
+        ("\"[{'role': 'user', 'content': a}]\",5", "the prompt is a list of messages, written as text"),
         ("a,(3)", "the answer '(3)' may be a negative number"),
         ("Total,5", "'Total' sums up the table"),
         ("a,1.23457E+11", "the answer '1.23457E+11' has lost digits"),
@@ -172,6 +184,15 @@ def test_columns_that_the_user_names_and_openrlhfs_own(tmp_path):
     )
     assert read(path) == [("a", "1")]
     assert read(path, prompt_key="text", answer_key="gold.n") == [("b", "2.5")]
+
+
+def test_of_names_that_differ_only_in_case_the_user_chooses_one(tmp_path):
+    path = write_rows(
+        tmp_path / "prompts.jsonl", [{"question": "a", "Question": "b", "answer": 1, "x": 1, "X": 2}]
+    )
+    with pytest.raises(BadInput, match="Choose one with --prompt-key"):
+        read(path)
+    assert [read(path, prompt_key=key) for key in ("question", "Question")] == [[("a", "1")], [("b", "1")]]
 
 
 def test_a_users_reward_needs_no_answer_but_takes_no_nan(tmp_path):
@@ -247,6 +268,8 @@ def problem_of(tmp_path):
         ({"context_messages": json.dumps([USER])}, [USER]),
         ({"dialogue": [USER]}, [USER]),
         ({"prompt": repr([USER])}, [USER]),
+        ({"prompt": str(np.array([USER, USER]))}, [USER, USER]),
+        ({"messages": [{"role": "human", "value": "Why?"}, {"from": "model", "value": "So."}]}, [USER]),
         ({"conversations": [{"from": "human", "value": "Why?"}]}, [USER]),
         ({"messages": [USER, {"role": "assistant", "content": "So."}]}, [USER]),
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]}, [USER]),
@@ -275,6 +298,12 @@ def test_a_prompt_is_made_of_the_columns_whose_meaning_is_settled(problem_of, ro
         {"options": {"B": "Paris", "A": "Rome"}, "answer": "B"},
         {"A": "Rome", "B": "Paris", "answer": "B"},
         {"option_a": "Rome", "option_b": "Paris", "answer": "Paris"},
+        {"Option A": "Rome", "Option B": "Paris", "Correct Answer": "B"},
+        {"option1": "Rome", "option2": "Paris", "answer": 2},
+        {"A": "Rome", "B": "Paris", "answer": "(b)"},
+        {"A": "Rome", "B": "Paris", "C": "", "answer": "Paris"},
+        {"choices": str(np.array(["Rome", "Paris"])), "answer": "B"},
+        {"choices": [{"id": "A", "text": "Rome"}, {"id": "B", "text": "Paris"}], "answer": "B"},
         {"question": LISTED, "choices": ["Rome", "Paris"], "answer": "Paris"},
     ],
 )
@@ -295,6 +324,11 @@ def test_choices_that_the_question_lists_in_another_order_are_left(problem_of):
         ("xyz", [3, 2, 1], "CBA"),
         ("312", [0, 2, 1], "ACB"),
         ("172", [7, 2, 1], "BCA"),
+        ("xyz", [0.0, 2.0], "AC"),
+        (["x", None, "y", "z"], [0, 2], "AC"),
+        ("CAD", ["A", "D"], "BC"),
+        ("CAD", ["A", "B"], "AB"),
+        (["False", "True"], [True, False], "BA"),
         ("xyz", [2, 1], None),
     ],
 )
@@ -333,6 +367,9 @@ def test_system_and_tools_stay_beside_a_text_prompt_unless_they_are_left(problem
     [
         ({"answer": ["NYC", "New York"]}, ["NYC", "New York"]),
         ({"answer": ["N/A"]}, ["N/A"]),
+        ({"answer": "None"}, ["None"]),
+        ({"answers": [{"text": "NYC", "answer_start": 3}]}, ["NYC"]),
+        ({"completion": [{"role": "assistant", "content": "7"}]}, ["7"]),
         ({"answer": False}, ["false", "no"]),
         ({"answers": {"text": ["NYC"], "answer_start": [3]}}, ["NYC"]),
         ({"reward_model": {"ground_truth": {"target": ["NYC"]}}}, ["NYC"]),
@@ -362,6 +399,11 @@ def test_numbers_among_semicolons(tmp_path, cells, expected):
     else:
         with pytest.raises(BadInput, match=expected):
             read(path)
+
+
+def test_paragraphs_in_a_tables_cell(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("context,question,answer\n['It' 'rains.'],Why?,1\n")
+    assert read(path) == [("It\n\nrains.\n\nWhy?", "1")]
 
 
 def test_rows_in_a_wrapper_and_a_file_in_a_windows_code_page(tmp_path):

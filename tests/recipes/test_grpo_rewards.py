@@ -254,3 +254,13 @@ def test_maths_that_takes_for_ever_is_a_failure_and_not_a_wrong_answer():
     with judging("math", answer="5", reward_timeout=2) as score:
         scores = score([["$2+3$"], [r"$\boxed{9^{9^{9^{9}}} + 1}$"]])
     assert (scores.rewards[0, 0], list(scores.failures)) == (1, [(1, 0)])
+
+
+def test_a_reward_that_returns_one_number_is_told_to_return_a_list(saved):
+    verdict = scored(saved("def score(completions): return 1.0"), Problem("a", None), "x")
+    assert verdict == Failure("it returned 1.0, not a list with a reward for each completion")
+
+
+def test_columns_whose_names_differ_only_in_case_each_reach_a_reward(saved):
+    reward = saved("def score(n, N): return [n[0] - N[0]]")
+    assert scored(reward, Problem("a", None, {"n": 3, "N": 1}), "x", columns=["n", "N"]) == [[2]]

@@ -62,7 +62,7 @@ def _parquet(path: Path) -> Iterator[Row]:
         rows = table.to_pylist()
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if fault := repeated_name(tuple(table.column_names)):
+    if fault := repeated_name(table.column_names):
         raise BadInput(f"{path}: {fault}")
     for number, columns in enumerate(rows, start=1):
         yield Row(f"{path}, row {number}", columns)

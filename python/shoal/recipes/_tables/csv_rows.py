@@ -21,7 +21,7 @@ def read(path: Path, text: str, wanted: Collection[str], advice: str) -> Iterato
     csv.field_size_limit(sys.maxsize)
     lines = text.split("\n")
     delimiter, first, names = _header(path, lines, wanted, advice)
-    if fault := repeated_name(tuple(filter(None, names))):
+    if fault := repeated_name(filter(None, names)):
         raise BadInput(f"{path}, line {first}: {fault}")
     if any(line.strip(_DELIMITERS + " ") for line in lines[: first - 1]):
         warn(f"{path}: the header is on line {first}; what is above it counts as a title")

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.recipes import BadInput
 from shoal.recipes._console import warn
-from shoal.recipes._tables.row import Malformed, Row, plain, repeated_name
+from shoal.recipes._tables.row import Malformed, Row, plain
 
 _BETWEEN_ITEMS = re.compile(r"[\s,\ufeff]*")  # joined files keep each part's byte-order mark
 _OPENS_A_DOCUMENT = re.compile(r"\{(.*[\[{])? *\n")
@@ -132,8 +132,7 @@ def _is_split(names: Any, cells: Any) -> bool:
 def _row(place: str, value: object) -> Row | Malformed:
     if not isinstance(value, dict):
         return Malformed(place, 'not a JSON object. A row looks like {"name": value, ...}')
-    fault = repeated_name(tuple(value))
-    return Malformed(place, fault) if fault else Row(place, value)
+    return Row(place, value)
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """What the reader of each format gives."""
 
-import functools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 
@@ -25,8 +25,7 @@ def plain(name: str) -> str:
     return name.strip().casefold()
 
 
-@functools.lru_cache(64)  # most rows have the names of the one before
-def repeated_name(names: tuple[str, ...]) -> str | None:
+def repeated_name(names: Iterable[str]) -> str | None:
     """What to say, if two of the names are the same."""
-    repeated = [name for name, count in Counter(map(plain, names)).items() if count > 1]
+    repeated = [name for name, count in Counter(name.strip() for name in names).items() if count > 1]
     return f"two columns are named {repeated[0]!r}" if repeated else None

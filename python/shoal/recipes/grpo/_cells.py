@@ -6,22 +6,22 @@ import re
 import warnings
 from typing import Any
 
+_ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\})(\s+(?=['"{]))?""")
+
 
 def structure(value: object) -> Any:
-    """The list or object that text spells in JSON or Python, as in a table; any other value as it is."""
+    """The list or object that text spells as JSON, Python or NumPy print it; any other value as it is."""
     if not (isinstance(value, str) and re.match(r"\s*[\[{]", value)):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
         pass
-    if re.search(
-        r"""(?<![\[{(,:\\\s])(['"])\s+['"]""", value
-    ):  # NumPy's `['a' 'b']`, which Python would join
-        return value
+    # NumPy prints no commas, and Python would join `['a' 'b']` into one text.
+    with_commas = _ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip())
     try:
         with warnings.catch_warnings(action="ignore"):  # about LaTeX's backslashes
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(with_commas)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
 

@@ -1,5 +1,6 @@
 """Multiple choice: lists the choices under a question, and finds the one that an answer means."""
 
+import itertools
 import re
 import string
 from collections import Counter
@@ -18,21 +19,25 @@ _LABEL = r"(?<!\w)\(?{}\s?[.):]\s*"
 class Choices:
     texts: list[str]
     labels: list[str]  # the file's own, by which an answer may name them
+    positions: list[int]  # in the file, where an empty choice counts too
 
     @classmethod
     def read(cls, value: Any) -> Self | None:
         """From a list, an object by label, or ARC's `label` and `text`. None for anything else."""
         value = structure(value)
         if isinstance(value, list) and all(isinstance(one, dict) for one in value):
-            value = {one.get("label", one.get("key")): one.get("text", one.get("value")) for one in value}
+            value = {
+                one.get("label", one.get("key", one.get("id", letter))): one.get("text", one.get("value"))
+                for letter, one in zip(itertools.cycle(LETTERS), value, strict=False)
+            }
         elif isinstance(value, dict) and isinstance(texts := value.get("text"), list):
             value = dict(zip(value.get("label") or LETTERS, texts, strict=False))
         if not isinstance(value, list | dict) or len(value) > len(LETTERS):
             return None
-        pairs = value.items() if isinstance(value, dict) else zip(LETTERS, value, strict=False)
-        given = {
-            str(label): text for label, text in pairs if text not in (None, "")
-        }  # rows have unequal counts
+        pairs = list(value.items() if isinstance(value, dict) else zip(LETTERS, value, strict=False))
+        # Rows with fewer choices have empty ones.
+        positions = [at for at, (_, text) in enumerate(pairs) if text not in (None, "")]
+        given = {str(pairs[at][0]): pairs[at][1] for at in positions}
         if len(given) < 2 or not all(isinstance(text, str | int | float) for text in given.values()):
             return None
         texts = [str(text).strip() for text in given.values()]
@@ -41,7 +46,7 @@ class Choices:
         ]
         if all(labelled):
             texts = [label.string[label.end() :] for label in labelled if label]
-        return cls(texts, list(given))
+        return cls(texts, list(given), positions)
 
     @property
     def letters(self) -> list[str]:
@@ -76,8 +81,12 @@ class Choices:
         return texts.index(squeezed(answer)) if squeezed(answer) in texts else None
 
     def by_index(self, answer: str, first: int) -> int | None:
-        indices = [str(first + index) for index in range(len(self.texts))]
+        indices, answer = [str(first + position) for position in self.positions], _whole(answer)
         return indices.index(answer) if answer in indices else None
+
+
+def _whole(number: str) -> str:
+    return number.removesuffix(".0")  # as pandas writes a column that has a gap
 
 
 _READINGS: dict[str, Callable[[Choices, str], int | None]] = {
@@ -97,7 +106,9 @@ class AnswerKey:
 
     def meaning(self, choices: Choices, answer: str) -> tuple[str, ...]:
         """The letter of the choice, and its text unless that could pass for a letter."""
-        readings = self._readings if answer.isdigit() else list(_READINGS)[:2]
+        readings = self._readings
+        if not _whole(answer).isdigit():  # an `A` too may be a label or a text, as among vitamins
+            readings = sorted(list(_READINGS)[:2], key=lambda name: name not in self._readings)
         found = {name: at for name in readings if (at := _READINGS[name](choices, answer)) is not None}
         if not found:
             raise BadInput(f"the answer {answer[:40]!r} is none of the choices")

@@ -1,5 +1,6 @@
 """Finds the parts of a problem among a row's columns, by their usual names."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -7,6 +8,7 @@ from shoal.recipes import BadInput
 from shoal.recipes._tables import Row, is_missing, plain
 from shoal.recipes.grpo._cells import squeezed, structure, without_nulls
 from shoal.recipes.grpo._choices import LETTERS, Choices
+from shoal.recipes.grpo._column_names import Columns, loose
 from shoal.recipes.grpo._messages import are_messages, looks_rendered, read_prompt
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Prompt
@@ -22,7 +24,8 @@ _ANSWERS = (
 _SYSTEMS = "system", "system_prompt"
 _CONTEXTS = "context", "passage"
 _CHOICES = "choices", "options"
-_CHOICE_PREFIXES = "", "option_", "choice_"  # of a column for each letter
+_CHOICE_PREFIXES = "option_", "choice_"  # of a column for each letter or number
+_IMAGES = "images", "image"
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Parts:
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
     choices: Choices | None = None
+    answer_column: str = ""
     answer: Any = None  # as the file has it
 
 
@@ -49,8 +53,8 @@ class _Finder:
     def __init__(self, row: Row, options: Options) -> None:
         self.parts, self._options = Parts(row, {}), options
         keys = filter(None, (options.prompt_key, options.answer_key))
-        left = options.left_columns - {plain(key).partition(".")[0] for key in keys}
-        self._names = {plain(name): name for name in row.columns if plain(name) not in left}
+        left = options.left_columns - {loose(key).partition(".")[0] for key in keys}
+        self._columns = Columns(row.columns, left)
 
     def find(self) -> Parts:
         reply = self._take_prompt()
@@ -59,21 +63,22 @@ class _Finder:
         self._take_choices()
         self._take_system()
         self._take_tools()
+        self._refuse_images()
         return self.parts
 
     def _take_prompt(self) -> str | None:
         """Returns the reply that a conversation ends in, which the model must not be shown."""
-        parts, is_named = self.parts, bool(self._options.prompt_key)
-        keys = prompt_names(self._options)
-        others = () if is_named or self._find(*keys) else self._only_messages()
-        name, value = self._require((*keys, *others), "--prompt-key")
+        parts, key = self.parts, self._options.prompt_key
+        usual = prompt_names(self._options)
+        others = () if key or any(map(self._columns.spellings, usual)) else self._only_messages()
+        name, value = self._require(key, (*usual, *others), "--prompt-key")
         parts.prompt_column, parts.taken[name] = name, "prompt"
-        if plain(name) == "input" and not is_named and (instruction := self._text("instruction")):
+        if plain(name) == "input" and not key and (instruction := self._text("instruction")):
             parts.taken[instruction[0]] = "instruction"  # Alpaca's form, in which the input may be empty
             detail = self._text("input")
             value = f"{instruction[1]}\n\n{detail[1]}" if detail else instruction[1]
         prompt = parts.prompt = read_prompt(value)
-        is_whole = plain(name) in (*_CONVERSATIONS, *others) and not is_named
+        is_whole = not key and (plain(name) in _CONVERSATIONS or name in others)
         if is_whole and isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             parts.taken[name] = "prompt, without the last reply"
             return str(prompt.pop()["content"])
@@ -81,28 +86,30 @@ class _Finder:
 
     def _only_messages(self) -> tuple[str, ...]:
         """The column that holds messages, if just one does."""
-        keys = tuple(key for key, name in self._names.items() if are_messages(self.parts.row.columns[name]))
-        return keys if len(keys) == 1 else ()
+        names = tuple(name for name in self._columns if are_messages(self.parts.row.columns[name]))
+        return names if len(names) == 1 else ()
 
     def _take_answer(self, reply: str | None) -> None:
         key = self._options.answer_key
         if not (key or self._options.built_in_rewards):
             return
-        if reply is not None and not key and not self._find(*_ANSWERS):
+        if reply is not None and not key and not self._columns.find(*_ANSWERS, flag="--answer-key"):
             self.parts.taken[self.parts.prompt_column] = "prompt, and the last reply as the answer"
             self.parts.answer = reply
             return
         advice = "--answer-key" if key else "--answer-key, or give --reward a function that needs none"
-        name, self.parts.answer = self._require((plain(key),) if key else _ANSWERS, advice)
-        self.parts.taken[name] = "answer"
+        name, self.parts.answer = self._require(key, _ANSWERS, advice)
+        self.parts.answer_column, self.parts.taken[name] = name, "answer"
 
     def _take_context(self) -> None:
         prompt = self.parts.prompt
         if not isinstance(prompt, str) or looks_rendered(prompt):  # it is finished
             return
-        if (context := self._text(*_CONTEXTS)) and squeezed(context[1]) not in squeezed(prompt):
-            self.parts.prompt = f"{context[1]}\n\n{prompt}"
-            self.parts.taken[context[0]] = "context"
+        name, context = self._text(*_CONTEXTS) or ("", "")
+        if self.parts.row.delimiter:
+            context = _paragraphs(structure(context)) or context
+        if squeezed(context) not in squeezed(prompt):
+            self.parts.prompt, self.parts.taken[name] = f"{context}\n\n{prompt}", "context"
 
     def _take_choices(self) -> None:
         prompt = self.parts.prompt
@@ -127,18 +134,28 @@ class _Finder:
             prompt[-1]["content"] += listing
 
     def _choices(self) -> tuple[list[str], Any]:
-        if found := self._find(*_CHOICES):
+        if found := self._columns.find(*_CHOICES):
             return [found[0]], found[1]
-        for prefix in _CHOICE_PREFIXES:
-            names: dict[str, str] = {}
-            for letter in LETTERS:
-                if not (name := self._names.get(prefix + letter.lower())):
-                    break
-                names[letter] = name
-            # Bare letters could as well be the terms of a sum.
-            if names and (prefix or str((self._find(*_ANSWERS) or ("", ""))[1]).strip().upper() in names):
-                return [*names.values()], {one: self.parts.row.columns[name] for one, name in names.items()}
+        for prefix, labels in itertools.product(_CHOICE_PREFIXES, (LETTERS, "0123456789", "123456789")):
+            names, texts = self._series(prefix, labels)
+            if names:
+                return names, texts
+        # Bare letters could as well be the terms of a sum.
+        names, texts = self._series("", LETTERS)
+        if names and (names[:3] == ["A", "B", "C"] or self._answer_is_a_letter_of(texts)):
+            return names, texts
         return [], None
+
+    def _series(self, prefix: str, labels: str) -> tuple[list[str], list[Any]]:
+        """The names and the values of the columns that have each label in turn."""
+        spellings = (self._columns.spellings(prefix + label) for label in labels)
+        names = [min(one) for one in itertools.takewhile(bool, spellings)]  # `A` before `a`
+        return names, [self.parts.row.columns[name] for name in names]
+
+    def _answer_is_a_letter_of(self, texts: list[Any]) -> bool:
+        answer = self.parts.answer or (self._columns.find(*_ANSWERS) or ("", ""))[1]
+        choices = Choices.read(texts)
+        return choices is not None and choices.by_label(str(answer)) is not None
 
     def _take_system(self) -> None:
         if not (system := self._text(*_SYSTEMS)):
@@ -150,45 +167,43 @@ class _Finder:
             raise BadInput(f"the prompt has another system message than {name!r}. Add --leave-column {name}")
 
     def _take_tools(self) -> None:
-        name, value = self._find("tools") or ("", None)
+        name, value = self._columns.find("tools") or ("", None)
         tools = structure(value)
-        tools = list(map(structure, tools)) if isinstance(tools, list) else []
+        if isinstance(tools, str) and tools.lstrip().startswith(("[{", "{")):
+            raise BadInput(f"{name!r} is neither JSON nor Python. Mend it, or add --leave-column {name}")
+        tools = list(map(structure, tools if isinstance(tools, list) else [tools]))
         if tools and all(isinstance(tool, dict) for tool in tools):
             is_parquet = str(self._options.data).casefold().endswith(".parquet")
             self.parts.tools = without_nulls(tools) if is_parquet else tools
             self.parts.taken[name] = "tools"
 
+    def _refuse_images(self) -> None:
+        name, images = self._columns.find(*_IMAGES) or ("", None)
+        if images and "<image>" in str(self.parts.prompt):
+            raise BadInput(
+                f"the prompt shows an image, and models get only text. To drop it, add --leave-column {name}"
+            )
+
     def _text(self, *keys: str) -> tuple[str, str] | None:
         """A column that holds text, or paragraphs of it."""
-        name, value = self._find(*keys) or ("", None)
-        if isinstance(value, list) and all(isinstance(one, str) for one in value):
-            value = "\n\n".join(value)
-        elif isinstance(value, int) and not isinstance(value, bool):
-            value = str(value)
+        name, value = self._columns.find(*keys) or ("", None)
+        is_number = isinstance(value, int) and not isinstance(value, bool)
+        value = str(value) if is_number else _paragraphs(value) or value
         return (name, value) if _is_text(value) else None
 
-    def _require(self, keys: tuple[str, ...], flag: str) -> tuple[str, Any]:
-        if found := self._find(*keys):
+    def _require(self, key: str | None, usual: tuple[str, ...], flag: str) -> tuple[str, Any]:
+        """The column that the user names, or else the first of the usual ones."""
+        if found := self._columns.named(key) if key else self._columns.find(*usual, flag=flag):
             return found
         names = ", ".join(map(repr, self.parts.row.columns)) or "none"
-        raise BadInput(f"no {keys[0]!r} column (found {names}). Name it with {flag}")
+        raise BadInput(f"no {key or usual[0]!r} column (found {names}). Name it with {flag}")
 
-    def _find(self, *keys: str) -> tuple[str, Any] | None:
-        """The name and the value of the first that the row has."""
-        for key in keys:
-            if name := self._names.get(key):
-                return name, self.parts.row.columns[name]
-            outer, *steps = key.split(".")
-            if name := self._names.get(outer):
-                value = structure(self.parts.row.columns[name])
-                for step in steps:
-                    inner = {plain(str(k)): v for k, v in value.items()} if isinstance(value, dict) else {}
-                    if step not in inner:
-                        break
-                    value = inner[step]
-                else:
-                    return ".".join([name, *steps]), value
-        return None
+
+def _paragraphs(value: object) -> str:
+    """Joined, or empty for anything but a list of texts."""
+    return (
+        "\n\n".join(value) if isinstance(value, list) and all(isinstance(one, str) for one in value) else ""
+    )
 
 
 def _is_text(value: object) -> TypeGuard[str]:

@@ -35,6 +35,12 @@ class Encoder:
             raise BadInput(f"{name} cannot take this prompt: {summary(error)}") from None
         if not tokens:
             raise BadInput(f"the prompt has no tokens for {name}")
+        if self._start.vocabulary and max(tokens) >= self._start.vocabulary:
+            token = self.tokenizer.decode([max(tokens)])
+            raise BadInput(
+                f"the token {token!r} is in the tokenizer of {name}, but has no embedding. "
+                "Call resize_token_embeddings, and save the model again"
+            )
         if (limit := self._start.limit) and len(tokens) + new > limit.tokens:
             raise BadInput(
                 f"a prompt of {len(tokens)} tokens and {new} new ones exceed the {limit.tokens} that "

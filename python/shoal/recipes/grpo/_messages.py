@@ -9,7 +9,7 @@ from shoal.recipes.grpo._cells import describe, structure
 from shoal.recipes.grpo._problem import Message, Prompt
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}  # ShareGPT's
+_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")}
 # How the chat templates of the common families begin.
 _TEMPLATE_START = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|\[INST\])")
 
@@ -53,8 +53,9 @@ def looks_rendered(text: str) -> bool:
 
 def _message(number: int, value: object) -> Message:
     message: dict[str, Any] = dict(value) if isinstance(value, dict) else {}
-    if "role" not in message and "from" in message:
-        message["role"], message["content"] = message.pop("from"), message.pop("value", None)
+    for name, sharegpts in ("role", "from"), ("content", "value"):
+        if name not in message and sharegpts in message:
+            message[name] = message.pop(sharegpts)
     role, content = message.get("role"), message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         if not all(isinstance(part.get("text"), str) for part in content):

@@ -20,7 +20,7 @@ _NAMES_SHOWN = 6
 
 
 def checked(start: Pretrained) -> Pretrained:
-    """The model with its `limit`. Raises `BadInput` unless it is a whole causal model with a cache."""
+    """The model with its limits. Raises `BadInput` unless it is a whole causal model with a cache."""
     name = start.name
     if not (start.folder / "config.json").is_file():
         raise BadInput(f"{name} has no config.json, so it is not a transformers model")
@@ -37,9 +37,10 @@ def checked(start: Pretrained) -> Pretrained:
     with _loading(name):
         model, found = start.model(device_map="meta", output_loading_info=True, ignore_mismatched_sizes=True)
     _refuse_random(name, found["missing_keys"], [key for key, *_ in found["mismatched_keys"]])
+    vocabulary = len(model.get_input_embeddings().weight)
     if start.adapter:
         _check_adapter(name, start.adapter, model)
-    return replace(start, limit=min(_limits(config.get_text_config()), default=None))
+    return replace(start, vocabulary=vocabulary, limit=min(_limits(config.get_text_config()), default=None))
 
 
 def with_adapters_rank(options: Options, start: Pretrained) -> Options:

@@ -7,14 +7,15 @@ from typing import Literal
 
 from shoal.recipes import BadInput
 from shoal.recipes._options import Settings, option, several
-from shoal.recipes._tables import plain
+from shoal.recipes.grpo._column_names import loose
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILT_IN_REWARDS = ("exact", "math")
 # Runs from before `leave_column` did not read these, and go on without them.
 ONCE_UNREAD = (
     *("system", "system_prompt", "tools", "context", "passage", "choices", "options"),
-    *("a", "option_a", "choice_a", "final_answer", "expected_answer"),
+    *("a", "option_a", "choice_a", "option_0", "choice_0", "option_1", "choice_1"),
+    *("final_answer", "expected_answer", "images", "image"),
 )
 
 
@@ -55,10 +56,10 @@ class Options(Settings):
     reward_timeout: float = option(30.0, "seconds for one call of it", metavar="SECONDS", above=0, free=True)
 
     algo: Literal["grpo", "dr-grpo", "dapo", "gspo"] = option("grpo", "the variant of the loss")
-    steps: int = option(20, "batches to sample and learn from", with_data=5, least=1, free=True)
-    prompts: int = option(4, "prompts in a step", with_data=2, least=1)
+    steps: int = option(20, "batches to sample and learn from", with_data=6, least=1, free=True)
+    prompts: int = option(4, "prompts in a step", with_data=10, least=1)
     group: int = option(8, "completions sampled for each prompt", with_data=4, least=2)
-    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=128, least=1)
+    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=256, least=1)
     temperature: float = option(1.0, "sampling temperature in training", above=0)
     updates: int = option(1, "passes over a step's batch, each one update", least=1)
     lr: float = option(2e-5, "Adam's learning rate", with_data=1e-6, metavar="RATE", above=0, free=True)
@@ -114,7 +115,7 @@ class Options(Settings):
     @property
     def left_columns(self) -> set[str]:
         names: list[str] = several(self.leave_column)
-        return set(map(plain, names))
+        return set(map(loose, names))
 
     @property
     def rewards(self) -> list[str]:

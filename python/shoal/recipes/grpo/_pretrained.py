@@ -32,6 +32,7 @@ class Pretrained:
     folder: Path
     adapter: Path | None = None  # LoRA adapters to go on from; `folder` then holds their base
     limit: Limit | None = None
+    vocabulary: int | None = None  # tokens that it has an embedding for
     longest_sequence: int | None = None  # that the task can make, in tokens
 
     @property

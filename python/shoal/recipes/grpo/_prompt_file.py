@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.recipes import BadInput
-from shoal.recipes._options import suggestion
-from shoal.recipes._tables import is_missing, plain, read_rows
+from shoal.recipes._options import several, suggestion
+from shoal.recipes._tables import is_missing, read_rows
 from shoal.recipes.grpo._answer_column import AnswerColumn
 from shoal.recipes.grpo._answers import can_be_earned, is_correct
 from shoal.recipes.grpo._bad_rows import BadRows
 from shoal.recipes.grpo._cells import squeezed
 from shoal.recipes.grpo._choices import AnswerKey
+from shoal.recipes.grpo._column_names import loose
 from shoal.recipes.grpo._columns import Parts, find_parts, prompt_names
 from shoal.recipes.grpo._options import ONCE_UNREAD, Options
 from shoal.recipes.grpo._problem import Problem
@@ -55,7 +56,9 @@ def read_prompt_file(path: Path, options: Options) -> PromptFile:
 
     taken = {name: use for parts in found for name, use in parts.taken.items()}
     names = dict.fromkeys(name for parts in found for name in parts.row.columns)
-    if unknown := sorted(options.left_columns - {*map(plain, names), *ONCE_UNREAD}):
+    known = set(map(loose, (*names, *ONCE_UNREAD)))
+    left: list[str] = several(options.leave_column)
+    if unknown := [name for name in left if loose(name) not in known]:
         raise BadInput(f"--leave-column: {path} has no column {unknown[0]!r}{suggestion(unknown[0], names)}")
     used = {*taken, *(name.partition(".")[0] for name in taken)}
     return PromptFile(path, problems, bad_rows, taken, [name for name in names if name not in used])
@@ -69,10 +72,12 @@ def _problem(parts: Parts, answers: AnswerColumn, options: Options) -> Problem:
     is_for_functions = isinstance(answer, dict | list | bool) and not options.built_in_rewards
     if (options.built_in_rewards or options.answer_key) and not is_for_functions:
         is_a_choice = parts.choices and answer in parts.choices.texts  # as "N/A" or "1,125" may be
-        answer = answer if is_a_choice else answers.read(answer)
+        answer = answer if is_a_choice else answers.read(answer, parts.answer_column)
+        if parts.choices and isinstance(parts.answer, bool):
+            answer = [text for text in parts.choices.texts if text.casefold() in answer] or answer
     if options.reward_functions and not options.answer_key:
         for name, value in columns.items():
-            if _is_nan(value) and plain(name) not in options.left_columns:
+            if _is_nan(value) and loose(name) not in options.left_columns:
                 raise BadInput(
                     f"{name!r} is NaN. Leave a missing value null or empty, or add --leave-column {name}"
                 )

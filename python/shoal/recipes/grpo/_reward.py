@@ -68,7 +68,10 @@ class Reward:
     def _values(self, reward: str, problem: Problem, completions: list[Completion]) -> list[Any] | Failure:
         try:
             score = self._built_in if reward in BUILT_IN_REWARDS else self._call
-            values = list(score(reward, problem, completions))
+            result = score(reward, problem, completions)
+            if not isinstance(result, Iterable):
+                return Failure(f"it returned {result!r:.80}, not a list with a reward for each completion")
+            values = list(result)
         except BaseException as error:  # `sys.exit()` too
             frames = traceback.extract_tb(error.__traceback__)
             where = (
@@ -89,7 +92,7 @@ class Reward:
     def _call(self, reward: str, problem: Problem, completions: list[Completion]) -> Any:
         count, is_chat = len(completions), not isinstance(problem.prompt, str)
         texts, tokens, truncated = map(list, zip(*completions, strict=True))
-        columns = {plain(name): value for name, value in problem.columns.items()}
+        columns = {plain(name): value for name, value in problem.columns.items()} | problem.columns
         if self._options.answer_key:
             columns["answer"] = problem.answer
         lists = {
@@ -99,7 +102,10 @@ class Reward:
             "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
             "completion_ids": tokens,
         }
-        arguments = {name: lists.get(plain(name), [None] * count) for name in self._keywords[reward]}
+        absent = [None] * count
+        arguments = {
+            name: lists.get(name) or lists.get(plain(name), absent) for name in self._keywords[reward]
+        }
         result = self._functions[reward](**arguments)
         return self._runner.run(result) if inspect.iscoroutine(result) else result
 
