@@ -104,6 +104,12 @@ def test_a_system_message_reaches_the_model_with_any_template(seen):
         seen("plain words", "[INST] Why? [/INST]", system="Be brief.")
 
 
+def test_a_rendered_message_among_others_is_not_wrapped_again(seen):
+    rendered = {"role": "user", "content": seen("turns", ASKED)}
+    with pytest.raises(BadInput, match="would be put in it again"):
+        seen("turns", [{"role": "system", "content": "Be brief."}, rendered])
+
+
 def test_a_message_that_the_template_passes_over_is_noticed(seen):
     with pytest.raises(BadInput, match="leaves out a message with the role 'developer'"):
         seen("plain words", [{"role": "developer", "content": "Be brief."}, *ASKED])

@@ -86,6 +86,11 @@ class Encoder:
         return text
 
     def _chat(self, problem: Problem, messages: list[Message]) -> str:
+        if any(self._is_rendered(message["content"]) for message in messages):
+            raise BadInput(
+                "one of the prompt's messages is in the chat template already, and would be put in it again. "
+                "Make it plain text, or the only message"
+            )
         if problem.system:
             messages = [{"role": "system", "content": problem.system}, *messages]
         if len(messages) > 1 and messages[0]["role"] == "system" and not self._takes_system:
