@@ -10,8 +10,6 @@ arguments, untouched.
 
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
-
 __all__ = [
     "Cancelled",
     "Cluster",
@@ -67,13 +65,15 @@ if TYPE_CHECKING:
         WorkerDied,
     )
     from ._future import Future, Stream, as_completed
-    from ._layout import Layout, Shape
+    from ._layout import Layout
     from ._markers import after, each, rows, whole
     from ._mesh import Mesh, find
+    from ._shapes import Shape
     from ._spans import span
     from ._status import WorkerStatus
     from ._termination import uninterrupted
     from ._torch_group.forming import TorchGroup, torch_group
+    from ._version import __version__ as __version__
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
     _HOMES = {
@@ -94,13 +94,15 @@ else:
             "WorkerDied",
         ],
         "._future": ["Future", "Stream", "as_completed"],
-        "._layout": ["Layout", "Shape"],
+        "._layout": ["Layout"],
+        "._shapes": ["Shape"],
         "._markers": ["after", "each", "rows", "whole"],
         "._mesh": ["Mesh", "find"],
         "._spans": ["span"],
         "._status": ["WorkerStatus"],
         "._termination": ["uninterrupted"],
         "._torch_group.forming": ["TorchGroup", "torch_group"],
+        "._version": ["__version__"],
     }
 
     def __getattr__(name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from . import _core, _layout
 from ._batch.cutting import Cut
@@ -13,9 +13,7 @@ from ._batch.table import join_results
 from ._future import Future, Stream
 from ._layout import Layout
 from ._markers import After, Rows
-
-if TYPE_CHECKING:
-    from ._mesh import Mesh
+from ._mesh_ref import MeshRef
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,7 +27,7 @@ class Sender:
 
     def __init__(
         self,
-        mesh: Mesh[Any],
+        mesh: MeshRef,
         method: str,
         kind: _core.CallKind = _core.CallKind.method,
         layout: Layout | None = None,
@@ -39,7 +37,7 @@ class Sender:
         awaits_only_pushes: bool = False,
     ) -> None:
         """With no layout, every rank answers. A push's `sources` are the first ranks."""
-        layout = layout or Layout(range(len(mesh)), [True] * len(mesh))
+        layout = layout or Layout(range(mesh._size), [True] * mesh._size)
         targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
         deadline = round((mesh._deadline or 0) * 1e9)
         guest = mesh._guest, mesh.name if mesh._guest else ""
@@ -93,22 +91,22 @@ def _returning_future(sender: Sender, combine: Callable[[list[Any]], Any]) -> Ca
     return call
 
 
-def call_all(mesh: Mesh[Any], method: str, along: None) -> Callable[..., Future[Any]]:
+def call_all(mesh: MeshRef, method: str, along: None) -> Callable[..., Future[Any]]:
     return _returning_future(Sender(mesh, method), list)
 
 
-def call_nothing(mesh: Mesh[Any]) -> Future[Any]:
+def call_nothing(mesh: MeshRef) -> Future[Any]:
     """Done when every rank has reached it."""
     return call_all(mesh, "__sizeof__", None)()
 
 
-def call_one(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
+def call_one(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
     return _returning_future(
         Sender(mesh, method, layout=_layout.resolve(mesh, along), one_group=True), _first
     )
 
 
-def call_stream(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Stream[Any]]:
+def call_stream(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Stream[Any]]:
     sender = Sender(mesh, method, _core.CallKind.stream, _layout.resolve(mesh, along), one_group=True)
 
     def call(*args: Any, **kwargs: Any) -> Stream[Any]:
@@ -117,7 +115,7 @@ def call_stream(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Cal
     return call
 
 
-def call_map(mesh: Mesh[Any], method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
+def call_map(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
     # On several axes, the batch's own rows() may be what names one.
     usual = None if along is None and len(mesh.shape) > 1 else _layout.resolve(mesh, along)
     usual_sender = Sender(mesh, method, layout=usual)

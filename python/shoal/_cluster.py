@@ -16,11 +16,12 @@ from ._engines import choice
 from ._engines.agent import OwnAgent
 from ._engines.fleet import Fleet
 from ._errors import Error, Terminated
+from ._failures import summary_of
 from ._keeper import Keeper
-from ._layout import Shape
 from ._mesh import Mesh, checked_seconds
 from ._roles.role import Options, checked_name, role_of
 from ._run_folder import RunFolder
+from ._shapes import Shape
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -173,7 +174,7 @@ class Cluster:
             try:
                 _ending.refuse_unread(self._keeper.unread_errors(), is_exiting=is_exiting)
             except Error as unread:
-                self._folder.note_error(unread)
+                self._folder.note_error(summary_of(unread))
                 raise
 
     def _close(self, error: BaseException | None) -> None:
@@ -181,7 +182,7 @@ class Cluster:
             if not self._keeper.closed:
                 _timeouts.elaborate_all()
                 if error is not None:
-                    self._folder.note_error(error)
+                    self._folder.note_error(summary_of(error))
         finally:
             # A stop is already what SIGTERM asks for, and its hooks must have their time.
             with _termination.uninterrupted():

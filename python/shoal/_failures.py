@@ -6,12 +6,9 @@ import traceback
 
 from . import _core
 from ._errors import Cancelled, Error, HostLost, RemoteError, WaitTimeout, WorkerDied
-from ._runtime import Runtime
+from ._runtime import PACKAGE, Runtime
 
-_OWN_FILES = (
-    *(os.path.join(os.path.dirname(__file__), start) for start in ("_", "weights")),
-    "<frozen importlib",
-)
+_OWN_FILES = os.path.join(PACKAGE, "_"), os.path.join(PACKAGE, "weights"), "<frozen importlib"
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 100_000
 # As SystemExit and its kin would end the caller, these would end its loop or pass for its own time-out.
@@ -19,7 +16,7 @@ _MISLEADING = (StopIteration, StopAsyncIteration, WaitTimeout)
 
 
 def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None:
-    from ._pickling import dumps_in_band
+    from ._pickling import Pickler, dumps_in_band
 
     message = _message_of(error)
     pickled = None
@@ -28,9 +25,9 @@ def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None
             pickled = dumps_in_band(error)
     type_name = _name_of(type(error))
     try:
-        exception = runtime.dump((type_name, message, pickled))
+        exception = Pickler(runtime).pack((type_name, message, pickled))
     except Error:  # too large to send
-        exception = runtime.dump((type_name, _shortened(message, _LONGEST_SUMMARY), None))
+        exception = Pickler(runtime).pack((type_name, _shortened(message, _LONGEST_SUMMARY), None))
     summary = summary_of(error)
     details = "\n".join(filter(None, [traceback_of(error), _core.shortage_behind(summary)]))
     turn.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)

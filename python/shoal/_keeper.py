@@ -12,6 +12,7 @@ from typing import Any
 
 from . import _calls, _core, _ending, _signals
 from ._actor_class import ActorClass
+from ._controller import DriverRuntime
 from ._engines.agent import OwnAgent
 from ._engines.engine import Engine
 from ._engines.seating import Seating
@@ -19,12 +20,13 @@ from ._errors import Error
 from ._future import Future
 from ._lives import Life, Tenancy
 from ._mesh import Mesh
+from ._mesh_ref import MeshRef
 from ._open_channels import OpenChannel, OpenChannels, fed_by
+from ._pickling import Pickler
 from ._roles.blueprint import Blueprint, RunSettings
 from ._roles.placement import Ledger
 from ._roles.role import Role, refuse_masks
 from ._run_folder import RunFolder
-from ._runtime import Runtime
 from ._worker import state
 
 
@@ -39,7 +41,7 @@ class Keeper:
         self._driver = agent.driver
         self.engine = engine
         self._settings = RunSettings(folder.run, agent.settings["memory_limit"])
-        self.runtime = Runtime(folder.run, folder.path, self._driver, self)
+        self.runtime = DriverRuntime(folder.run, folder.path, self._driver, self)
         self._owner = os.getpid()
         self._lock = threading.RLock()
         self._lives: dict[int, Life] = {}  # by each rank's origin
@@ -71,7 +73,7 @@ class Keeper:
                 self._folder.add_mesh(name, role.shape, guest, life.blueprint.mesh if guest else None)
             return tenancy.mesh
 
-    def restart(self, mesh: Mesh[Any], only_dead: bool) -> None:
+    def restart(self, mesh: MeshRef, only_dead: bool) -> None:
         with self._changing():
             life = self._life_of(mesh, "be restarted; spawn it again")
             if self._named.get(life.blueprint.mesh, (None,))[0] is not life:
@@ -91,7 +93,7 @@ class Keeper:
                 # Another thread or process may have closed one meanwhile, or pushed one for the first time.
                 self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
 
-    def stop(self, mesh: Mesh[Any], wait: bool | None) -> None:
+    def stop(self, mesh: MeshRef, wait: bool | None) -> None:
         if (life := self._lives.get(mesh._workers[0])) is None:
             return
         try:
@@ -118,14 +120,14 @@ class Keeper:
     def unread_errors(self) -> list[tuple[str, _core.Failure | None]]:
         return self._driver.unread_errors()
 
-    def constructions_of(self, mesh: Mesh[Any]) -> list[Future[Any]]:
+    def constructions_of(self, mesh: MeshRef) -> list[Future[Any]]:
         life = self._lives.get(mesh._workers[0])
         if life is None or (tenancy := life.tenancies.get(mesh._guest)) is None:
             return []
         made = [tenancy.constructions.get(rank) for rank in life.ranks_of(mesh)]
         return [future for future in dict.fromkeys(made) if future]
 
-    def variables_of(self, mesh: Mesh[Any]) -> list[Mapping[str, str]]:
+    def variables_of(self, mesh: MeshRef) -> list[Mapping[str, str]]:
         life = self._life_of(mesh, "list its variables")
         return [life.blueprint.variables(rank) for rank in life.ranks_of(mesh)]
 
@@ -151,7 +153,7 @@ class Keeper:
             raise Error("the cluster was stopped")
         return self._lock
 
-    def _life_of(self, mesh: Mesh[Any], purpose: str) -> Life:
+    def _life_of(self, mesh: MeshRef, purpose: str) -> Life:
         if mesh._runtime is not self.runtime:
             raise ValueError(f"mesh '{mesh.name}' belongs to another cluster, so it cannot {purpose}")
         life = self._lives.get(mesh._workers[0])
@@ -187,7 +189,7 @@ class Keeper:
             launches = life.blueprint.launches(range(role.size), {})
             life.begin(self._driver.spawn(name, launches, *self._ledger.wait_for(seats, life.holder)))
             self._ledger.record(seats, life.holder)
-            self._driver.publish(name, life.origins, self.runtime.dump(tenancy.mesh))
+            self._driver.publish(name, life.origins, Pickler(self.runtime).pack(tenancy.mesh))
         except BaseException:
             self._end(life)  # nobody would have a handle on its workers
             raise
@@ -239,7 +241,7 @@ class Keeper:
         if self._driver.is_taken(name):
             raise ValueError(f"a mesh named '{name}' is already running")
         life.take_in(tenancy)
-        self._driver.publish(name, life.origins, self.runtime.dump(tenancy.mesh))
+        self._driver.publish(name, life.origins, Pickler(self.runtime).pack(tenancy.mesh))
         return life
 
     def _dismiss(self, life: Life, guest: int) -> None:

@@ -1,52 +1,24 @@
-"""Mesh shapes, and who in a mesh gets which rows."""
+"""Who in a mesh gets which rows."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
 
-if TYPE_CHECKING:
-    from ._mesh import Mesh
-
-Shape: TypeAlias = int | Mapping[str, int]
-"""4, or {"dp": 2, "tp": 2}. The last axis varies fastest."""
-
-FLAT_AXIS = "rank"
-_MOST_RANKS = 65_536
+from ._mesh_ref import MeshRef
+from ._shapes import coordinates
 
 
-def axes_of(shape: Shape) -> dict[str, int]:
-    axes = dict(shape) if isinstance(shape, Mapping) else {FLAT_AXIS: shape}
-    for axis, size in axes.items():
-        if not isinstance(axis, str) or isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(
-                f"a shape is a number, or axis names with sizes, such as {{'dp': 2}}; not {shape!r}"
-            )
-    if not axes or min(axes.values()) < 1:
-        raise ValueError(f"a shape needs an axis, and a size of 1 or more on each; not {shape!r}")
-    axes = {axis: operator.index(size) for axis, size in axes.items()}
-    if (ranks := math.prod(axes.values())) > _MOST_RANKS:
-        raise ValueError(f"a mesh has at most {_MOST_RANKS:,} ranks, and the shape {shape!r} has {ranks:,}")
-    return axes
-
-
-def coordinates(shape: Mapping[str, int]) -> list[dict[str, int]]:
-    """By rank."""
-    return [dict(zip(shape, point, strict=True)) for point in itertools.product(*map(range, shape.values()))]
-
-
-def size_along(mesh: Mesh[Any], axis: str) -> int:
+def size_along(mesh: MeshRef, axis: str) -> int:
     if axis not in mesh.shape:
         raise ValueError(f"mesh '{mesh.name}' has no axis {axis!r}; its shape is {dict(mesh.shape)}")
     return mesh.shape[axis]
 
 
-def index_along(mesh: Mesh[Any], axis: str, index: int) -> int:
+def index_along(mesh: MeshRef, axis: str, index: int) -> int:
     size = size_along(mesh, axis)
     if not -size <= operator.index(index) < size:
         raise IndexError(f"{axis}={index} is outside mesh '{mesh.name}', whose shape is {dict(mesh.shape)}")
@@ -88,7 +60,7 @@ class Layout:
 
     @classmethod
     def of(
-        cls, mesh: Mesh[Any], axis: str, *, answers: Mapping[str, int] | None = None, feed_first: bool = False
+        cls, mesh: MeshRef, axis: str, *, answers: Mapping[str, int] | None = None, feed_first: bool = False
     ) -> Layout:
         """One group for each index along `axis`.
 
@@ -112,19 +84,19 @@ class Layout:
         )
 
 
-def resolve(mesh: Mesh[Any], along: str | Layout | None) -> Layout:
+def resolve(mesh: MeshRef, along: str | Layout | None) -> Layout:
     """The layout that `along` stands for, with its groups numbered from 0."""
     if along is None:
         if len(mesh.shape) > 1:
             raise ValueError(
                 f"mesh '{mesh.name}' has the axes {list(mesh.shape)}; say which one with `along`"
             )
-        return Layout(range(len(mesh)), [True] * len(mesh))
+        return Layout(range(mesh._size), [True] * mesh._size)
     if isinstance(along, str):
         return Layout.of(mesh, along)
     if not isinstance(along, Layout):
         raise TypeError(f"`along` is an axis name or a Layout, not {along!r}")
-    if len(along.group) != len(mesh):
-        raise ValueError(f"the Layout has {len(along.group)} ranks, but mesh '{mesh.name}' has {len(mesh)}")
+    if len(along.group) != mesh._size:
+        raise ValueError(f"the Layout has {len(along.group)} ranks, but mesh '{mesh.name}' has {mesh._size}")
     numbers = {group: number for number, group in enumerate(sorted(set(along.group)))}
     return Layout([numbers[group] for group in along.group], along.answers, along.fed)

@@ -9,6 +9,7 @@ from . import _calls, _core
 from ._engines.seating import Seating
 from ._future import Future
 from ._mesh import Mesh
+from ._mesh_ref import MeshRef
 from ._roles.blueprint import Blueprint
 from ._roles.placement import Holder
 
@@ -50,7 +51,7 @@ class Life:
         own = self.tenancies.get(0)
         return own is None or own.has_failed(all)
 
-    def ranks_of(self, mesh: Mesh[Any]) -> list[int]:
+    def ranks_of(self, mesh: MeshRef) -> list[int]:
         return [worker - self.origins[0] for worker in mesh._workers]
 
     def begin(self, origins: list[int]) -> None:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 from . import _calls, _layout
 from ._actor_class import ActorClass
+from ._controller import Controller, DriverRuntime
 from ._errors import Error
 from ._future import Future, Stream
 from ._layout import Layout
+from ._mesh_ref import MeshRef
 from ._runtime import Runtime, runtime_of, runtimes
+from ._shapes import FLAT_AXIS
 
 if TYPE_CHECKING:
-    from ._keeper import Keeper
     from ._status import WorkerStatus
 
 T_co = TypeVar("T_co", covariant=True)
@@ -28,7 +30,7 @@ _MOST_REMEMBERED = 256
 _AS_GOOD_AS_NEVER = 1e9  # seconds
 
 
-class Mesh(Generic[T_co]):
+class Mesh(MeshRef, Generic[T_co]):
     """Actors of one class, one in each worker, arranged along named axes.
 
     A method is given as `Class.method` or by name. A mesh can be passed to a worker and called from there.
@@ -47,14 +49,8 @@ class Mesh(Generic[T_co]):
         deadline: float | None = None,
         guest: int = 0,
     ) -> None:
-        self.name = name
-        self.shape: Mapping[str, int] = dict(shape)
-        self._runtime = runtime
-        self._workers = tuple(workers)
-        self._actor = actor
+        super().__init__(runtime, name, shape, workers, actor, deadline, guest)
         self._whole = whole  # how many workers the mesh has, of which this may be a slice
-        self._deadline = deadline
-        self._guest = guest  # not zero if it lives inside another mesh's workers
         self._remembered: dict[Any, Any] = {}
 
     @overload
@@ -172,15 +168,15 @@ class Mesh(Generic[T_co]):
         return self._part(chosen, {})
 
     def __len__(self) -> int:
-        return len(self._workers)
+        return self._size
 
     def ready(self, timeout: float | None = None) -> Self:
         """Waits until every constructor has returned, and raises the error of one that failed.
 
         Calls need not wait for this: they queue behind the constructor.
         """
-        keeper = self._runtime.keeper
-        for construction in (keeper and keeper.constructions_of(self)) or [_calls.call_nothing(self)]:
+        known = self._keeper("wait for").constructions_of(self) if self._runtime.is_driver else []
+        for construction in known or [_calls.call_nothing(self)]:
             started = time.monotonic()
             construction.result(timeout)
             if timeout is not None:
@@ -229,10 +225,10 @@ class Mesh(Generic[T_co]):
         fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline, self._guest
         return _rejoin, (self._runtime.run, *fields)
 
-    def _keeper(self, verb: str) -> Keeper:
-        if self._runtime.keeper is None:
+    def _keeper(self, verb: str) -> Controller:
+        if not isinstance(self._runtime, DriverRuntime):
             raise Error(f"only the driver can {verb} mesh '{self.name}'")
-        return self._runtime.keeper
+        return self._runtime.controller
 
     def _like(self, shape: Mapping[str, int], workers: Sequence[int], deadline: float | None) -> Mesh[T_co]:
         return Mesh(self._runtime, self.name, shape, workers, self._actor, self._whole, deadline, self._guest)
@@ -244,7 +240,7 @@ class Mesh(Generic[T_co]):
         key = (workers, *shape.items())
         part: Mesh[T_co] | None = self._remembered.get(key)
         if part is None:
-            shape = shape or {_layout.FLAT_AXIS: len(workers)}
+            shape = shape or {FLAT_AXIS: len(workers)}
             part = self._like(shape, workers, self._deadline)
             self._remember(key, part)
         return part

@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _core, _layout, _unpacking, _unpickling
 from ._batch import hooks
@@ -17,10 +17,8 @@ from ._batch.columns import Column, SharedOffsets
 from ._batch.table import Table
 from ._future import Future
 from ._markers import After, Each, Marker, Rows
+from ._mesh_ref import MeshRef
 from ._pickling import Deferred, Pickler, Reduction
-
-if TYPE_CHECKING:
-    from ._mesh import Mesh
 
 # Small pieces travel inside their call's frame, and must leave room there.
 _MOST_INLINE_BYTES = 1 << 30
@@ -29,9 +27,9 @@ _MOST_INLINE_BYTES = 1 << 30
 class Packer:
     """Packs the arguments of one call. Nothing is sent until all of them are packed."""
 
-    def __init__(self, mesh: Mesh[Any], *, whole_mesh: bool, leading: Rows | None = None) -> None:
+    def __init__(self, mesh: MeshRef, *, whole_mesh: bool, leading: Rows | None = None) -> None:
         """`leading` is the first argument of `map`, by which the results are joined."""
-        self.pieces: list[list[_core.Blob]] = [[] for _ in range(len(mesh))]
+        self.pieces: list[list[_core.Blob]] = [[] for _ in range(mesh._size)]
         self.inputs: list[_core.Call] = []
         self.current_argument: int | str = 0
         self._mesh = mesh
@@ -92,9 +90,9 @@ class Packer:
         return len(self.pieces[0]) - 1, max(Counter(keys).values()) == 1
 
     def _reduce_each(self, marker: Each) -> Reduction:
-        if len(marker.values) != len(self._mesh):
+        if len(marker.values) != self._mesh._size:
             raise ValueError(
-                f"each() has {len(marker.values)} values, but the mesh has {len(self._mesh)} ranks"
+                f"each() has {len(marker.values)} values, but the mesh has {self._mesh._size} ranks"
             )
         by_id = {id(value): value for value in marker.values}
         return _unpacking.piece, self._add_pieces([id(value) for value in marker.values], by_id.__getitem__)

@@ -159,12 +159,7 @@ class RunFolder:
         self._record["meshes"] = [*others, mesh][-_KEPT_MESHES:]
         self._update()
 
-    def note_error(self, error: BaseException) -> None:
-        from ._failures import summary_of
-
-        self.note_summary(summary_of(error))
-
-    def note_summary(self, error: str) -> None:
+    def note_error(self, error: str) -> None:
         self._record["error"] = error
         self._update()
 

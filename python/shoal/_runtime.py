@@ -11,18 +11,19 @@ from ._errors import Error
 if TYPE_CHECKING:
     import asyncio
 
-    from ._keeper import Keeper
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 _joined: dict[str, Runtime] = {}
 os.register_at_fork(after_in_child=_joined.clear)
 
 
 class Runtime:
-    def __init__(self, run: str, folder: str, node: _core.Node, keeper: Keeper | None = None) -> None:
+    is_driver = False
+
+    def __init__(self, run: str, folder: str, node: _core.Node) -> None:
         self.run = run
         self.node = node
         self.folder = folder
-        self.keeper = keeper  # only the driver has one
         self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between turns
         _joined[run] = self
 
@@ -33,14 +34,6 @@ class Runtime:
 
     def leave(self) -> None:
         _joined.pop(self.run, None)
-
-    def dump(self, value: object) -> _core.Blob:
-        blob = _core.dump_plain(self.node, value)
-        if blob is None:
-            from ._pickling import Pickler  # slow to import, and many workers never need it
-
-            return Pickler(self).pack(value)
-        return blob
 
 
 def runtimes() -> list[Runtime]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shoal._network.membership import Membership
 from shoal.weights._crossing import Dialler, Doorway
-from shoal.weights._end import Round
+from shoal.weights._round import Round
 
 
 def join(*ends):

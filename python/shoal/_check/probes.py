@@ -12,11 +12,12 @@ import threading
 import time
 from typing import NamedTuple
 
-from .. import __version__, _core
+from .. import _core
 from .._errors import PlacementError
 from .._network import handshake
 from .._network.membership import Membership
 from .._roles.host import ThisHost
+from .._version import __version__
 
 _STREAM_SECONDS = 0.5
 _SILENT_SECONDS = 5.0

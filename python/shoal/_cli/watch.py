@@ -18,7 +18,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Becomes the command, so that its signals, terminal and exit status are just as without a watch."""
-    from shoal._watch import FOLDER_VARIABLE, PACKAGE, founding
+    from shoal._runtime import PACKAGE
+    from shoal._watch import founding
+    from shoal._watch.ticket import FOLDER_VARIABLE
 
     command = _common.command_of(arguments)
     if shutil.which(command[0]) is None:

@@ -10,7 +10,7 @@ from .runs import Run
 
 
 def status_of(runtime: Runtime, origins: Sequence[int]) -> list[WorkerStatus]:
-    if not has_agent(runtime.folder) and not runtime.keeper:
+    if not has_agent(runtime.folder) and not runtime.is_driver:
         raise Error("status() works only on the driver's host, and this worker is on another")
     run = Run.at(runtime.folder)
     latest = {worker.origin: worker for worker in run.status().latest}

@@ -11,8 +11,8 @@ from .. import _core, _stacks
 from .._errors import Error
 from .._roles.variables import marks_of
 from .._run_folder import RunFolder
+from .._runtime import PACKAGE
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _STALL_REPORTER = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from shoal._diagnose import stall; stall.print_report(sys.argv[1])"
@@ -36,7 +36,7 @@ def _folds_output() -> bool:
 class AgentProcess:
     def __init__(self, run: str, host: int) -> None:
         self._marks = marks_of(run, host)
-        program = os.path.join(os.path.dirname(_core.__file__), "shoal-agent")
+        program = os.path.join(PACKAGE, "shoal-agent")
         self._socket, theirs = socket.socketpair()
         with theirs:
             try:

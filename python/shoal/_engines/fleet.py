@@ -14,6 +14,7 @@ from .. import _core
 from .._errors import Error
 from .._roles.host import Host, ThisHost
 from .._run_folder import RunFolder
+from .._runtime import PACKAGE
 from .agent import OwnAgent
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def steward_command(name: str = "", *, python: str = sys.executable, own_code: b
         name: Of its host. By default SLURM's name for the node, or else the host name.
         own_code: Its directory and import path have the user's code, in place of the driver's.
     """
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    home = os.path.dirname(PACKAGE)
     return [python, "-c", _STEWARD, home, name, "own" if own_code else ""]
 
 

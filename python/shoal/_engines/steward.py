@@ -26,7 +26,8 @@ from .._network import addresses, handshake, messages
 from .._network.membership import Membership
 from .._roles.host import ThisHost, usable_cpus
 from .._run_folder import connect
-from .agent import PACKAGE, AgentProcess
+from .._runtime import PACKAGE
+from .agent import AgentProcess
 from .fleet import CONNECTIONS
 
 

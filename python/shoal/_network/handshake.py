@@ -21,9 +21,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 
-from .. import __version__, _core
+from .. import _core
 from .._errors import Error
 from .._errors import Unreachable as Unreachable
+from .._version import __version__
 from .addresses import in_words
 
 SECONDS = 5.0  # for a connection to be made, and for a stranger to prove itself

@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import __version__, _core, _layout
+from .. import _core
+from .._shapes import coordinates
+from .._version import __version__
 from .host import Code, Facts, Host, ThisHost, on_each
 from .placement import Seat
 from .role import Role
@@ -49,7 +51,7 @@ class Blueprint:
         self.mesh, self.shape = mesh, role.shape
         self.role = role._replace(beside=None)
         self._settings = settings
-        self._coordinates = _layout.coordinates(role.shape)
+        self._coordinates = coordinates(role.shape)
         self._inherited = inherited()
         self._code = Code.of_this_process()
         self._specification: dict[str, Any] | None = None

@@ -15,6 +15,7 @@ from typing import IO, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from .. import _core
 from .._errors import PlacementError
+from .._runtime import PACKAGE
 from .gpus import Gpus, gpus_of
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class ThisHost(Host):
             interpreter=sys.executable,
             abi=sys.implementation.cache_tag + sys.abiflags,
             library=os.path.dirname(os.__file__),
-            package=os.path.dirname(os.path.dirname(__file__)),
+            package=PACKAGE,
             folder=self._folder,
             code=Code.of_this_process() if self._has_own_code else None,
             interface={text: name for name, text in _core.interfaces()}.get(address) if port else None,

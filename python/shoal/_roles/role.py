@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
-from .. import _layout
 from .._markers import Each
 from .._mesh import Mesh
+from .._shapes import Shape, axes_of
 from .gpus import MASKS
 
 if TYPE_CHECKING:
@@ -66,13 +66,13 @@ class Role(NamedTuple):
         return math.prod(self.shape.values())
 
 
-def role_of(shape: _layout.Shape, options: Options) -> Role:
+def role_of(shape: Shape, options: Options) -> Role:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"spawn() has no option {min(unknown)!r}. The constructor's arguments go in the second "
             f"parentheses; the first take {', '.join(Options.__annotations__)}"
         )
-    axes = {_short(axis): size for axis, size in _layout.axes_of(shape).items()}
+    axes = {_short(axis): size for axis, size in axes_of(shape).items()}
     size = math.prod(axes.values())
     if (visible := options.get("visible_gpus", "own")) not in ("own", "all"):
         raise ValueError(f"visible_gpus is 'own' or 'all', not {visible!r}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from .. import _calls, _core
 from .._errors import Error, WaitTimeout
 from .._future import Future, as_completed
+from .._keeper import Keeper
 from .._markers import each
 from .._mesh import Mesh, checked_seconds
 from .._network.addresses import in_words
@@ -117,7 +118,9 @@ def _as_one(meshes: Sequence[Mesh[Any]]) -> Mesh[Any]:
 def _locate(meshes: Sequence[Mesh[Any]]) -> tuple[list[Member], list[Host]]:
     members, hosts = [], []
     for mesh in meshes:
-        life = mesh._keeper("form a torch group with")._life_of(mesh, "join a torch group")
+        keeper = mesh._keeper("form a torch group with")
+        assert isinstance(keeper, Keeper)
+        life = keeper._life_of(mesh, "join a torch group")
         for rank in life.ranks_of(mesh):
             hosts.append(host := life.blueprint.seats[rank].host)
             members.append(Member(f"{mesh.name}[{rank}]", host.name, host.door[0]))

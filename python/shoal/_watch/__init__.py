@@ -3,8 +3,3 @@
 `driver` and `worker` live in the job's own processes. Each worker gets a `parent`, and all parents report to
 the job's `hub`, which answers the `shoal` commands as an agent would.
 """
-
-import os
-
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-FOLDER_VARIABLE = "SHOAL_WATCH"  # the run's folder, for all that `shoal watch` starts

@@ -12,7 +12,8 @@ import ray
 from .. import _stacks
 from .._errors import Error
 from .._network import messages
-from . import FOLDER_VARIABLE, runtime_env, store, ticket
+from . import runtime_env, store, ticket
+from .ticket import FOLDER_VARIABLE
 
 _PATIENCE_SECONDS = 10.0
 

@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from .._errors import Error
-from . import PACKAGE, ticket
+from .._runtime import PACKAGE
+from . import ticket
 
 _PROGRAM = "import runpy, sys; runpy.run_path(sys.argv[1])['load']('hub').main()"
 

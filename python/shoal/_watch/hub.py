@@ -124,7 +124,7 @@ class _Hub:
             return
         self._parents.survey(examine=False)
         if news["error"]:
-            self.folder.note_summary(news["error"])
+            self.folder.note_error(news["error"])
 
     def _on_news(self, member: roster.Member) -> None:
         self._changed, host = time.monotonic(), member.record["host"]

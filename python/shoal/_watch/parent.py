@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from .. import _core
 from .._errors import Error
 from .._network import messages
-from . import PACKAGE, board, deaths, processes, ticket
+from .._runtime import PACKAGE
+from . import board, deaths, processes, ticket
 
 _FORWARDED = signal.valid_signals() - {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGTTOU, signal.SIGTTIN),

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from .. import _core
-from . import PACKAGE
+from .._runtime import PACKAGE
 
 
 def describe(pid: int, stack_file: int | None = None) -> dict[str, Any]:

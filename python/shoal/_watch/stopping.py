@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from . import FOLDER_VARIABLE
+from .ticket import FOLDER_VARIABLE
 
 _GRACE_SECONDS = 30.0
 _LEFTOVER_SECONDS = 3.0

@@ -11,6 +11,7 @@ from .._errors import Unreachable
 from .._network import addresses, handshake
 
 FILE = "network.json"
+FOLDER_VARIABLE = "SHOAL_WATCH"  # the run's folder, for all that `shoal watch` starts
 
 
 class Ticket(NamedTuple):

@@ -77,7 +77,11 @@ class Job:
     def _dump(self, value: object, what: str) -> _core.Blob:
         began = time.monotonic_ns()
         try:
-            return self._runtime.dump(value)
+            if (blob := _core.dump_plain(self._runtime.node, value)) is not None:
+                return blob
+            from .._pickling import Pickler  # slow to import, and many workers never need it
+
+            return Pickler(self._runtime).pack(value)
         except Exception as error:
             error.add_note(f"The {what} of {self.turn.method}() could not be sent.")
             raise

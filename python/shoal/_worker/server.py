@@ -190,7 +190,7 @@ class Server:
         self, tenant: state.Tenant, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         if tenant.place is None:
-            from .._layout import coordinates
+            from .._shapes import coordinates
 
             assert state.own.place
             coords = coordinates(arrival.shape)[state.own.place["rank"]]

@@ -15,9 +15,8 @@ from .._errors import Error
 from .._worker import state
 from . import _workers
 from ._description import Description, read_table
-from ._end import read
 from ._samples import digests_of
-from ._shards import held_of
+from ._shards import held_of, read
 from ._workers import Ends, Seat, Setup, Ticket
 
 _NO_SOURCE = (

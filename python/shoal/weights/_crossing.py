@@ -6,25 +6,17 @@ import contextlib
 import queue
 import socket
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from .. import _core
+from ._description import Description, Site
 from ._errors import Refused
+from ._round import Round
 
 if TYPE_CHECKING:
     from .._network.membership import Membership
-    from ._description import Description
-    from ._end import Round
 
 _SLICE_SECONDS = 0.25
-
-
-class Site(NamedTuple):
-    """Where an end is, in a run that has several hosts."""
-
-    host: int
-    address: str
-    port: int  # of a sender's door
 
 
 class Crossing:

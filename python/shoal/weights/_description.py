@@ -15,7 +15,6 @@ from ._shards import Held
 
 if TYPE_CHECKING:
     from .._core import Kind, Table
-    from ._crossing import Site
 
 FORMAT = 1
 
@@ -23,6 +22,14 @@ Address = tuple[int, int, int]  # of a port: pid, descriptor and token
 
 _MOST_FAULTS_SHOWN = 8
 _NO_TIE = -1
+
+
+class Site(NamedTuple):
+    """Where an end is, in a run that has several hosts."""
+
+    host: int
+    address: str
+    port: int  # of a sender's door
 
 
 class Inventory(NamedTuple):

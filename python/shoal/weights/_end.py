@@ -6,23 +6,16 @@ import hashlib
 import os
 import socket
 import threading
-import time
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from .. import _core
-from .._errors import Error, WaitTimeout
+from .._errors import Error
+from ._crossing import Crossing
 from ._description import FORMAT, Address, Description, Inventory, Part, refuse
-from ._errors import Refused
-from ._shards import Held, text_of
-
-if TYPE_CHECKING:
-    from ._crossing import Crossing
-    from ._routes import Route
-
-_SLICE_SECONDS = 0.25
-_QUIET_SECONDS = 10.0
+from ._round import Round
+from ._routes import Route
 
 
 @dataclass(frozen=True)
@@ -35,39 +28,6 @@ class Report:
     """Into all target ranks together; or for a Sender or Receiver, by that end."""
     seconds: float
     """From when every rank had reached the push until the last target rank had it."""
-
-
-@dataclass(frozen=True)
-class Round:
-    """One push, as one end is to run it."""
-
-    series: int
-    number: int
-    timeout: float | None = None
-    least_version: int = 0
-    is_new_version: bool = True
-    is_given_up: Callable[[], bool] = bool
-    is_closed: Callable[[], bool] = bool
-
-    def version_after(self, latest: int) -> int:
-        return latest + self.is_new_version
-
-    def wait(self, pump: _core.Pump, step: Callable[[float], bool], *, is_before_start: bool = False) -> None:
-        moved, since, has_spoken = pump.bytes_moved(), time.monotonic(), False
-        while not step(min(_SLICE_SECONDS, self.timeout or _SLICE_SECONDS)):
-            if self.is_closed():
-                raise Error("this end of the channel was closed during the push")
-            if moved != pump.bytes_moved():
-                moved, since = pump.bytes_moved(), time.monotonic()
-            waited = time.monotonic() - since
-            # A rank whose call failed before it could say so in its port will never come.
-            if is_before_start and self.is_given_up() and not step(_SLICE_SECONDS):
-                raise Refused(f"the push failed while waiting for {pump.laggards()}")
-            if self.timeout is not None and waited >= self.timeout:
-                raise WaitTimeout(f"waited {self.timeout:g} s for {pump.laggards()}")
-            if waited >= _QUIET_SECONDS and not has_spoken:
-                _core.report(f"still waiting for {pump.laggards()}")
-                has_spoken = True
 
 
 class End:
@@ -179,23 +139,6 @@ class End:
     ) -> None:
         assert self._route
         self._route.meet(senders, receivers, crossing)
-
-
-def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
-    """Asked for each time, since parameters may have been reallocated."""
-    given = weights() if callable(weights) and not isinstance(weights, Mapping) else weights
-    if isinstance(given, Mapping | Iterator):
-        return given
-    if isinstance(given, list | tuple | ItemsView):
-        return dict(given)
-    raise TypeError(f"weights map names to tensors, as state_dict() does; this is a {type(given).__name__}")
-
-
-def as_planned(name: str, held: Held | None, kind: _core.Kind) -> list[Any]:
-    if held is None or held.kind != kind:
-        now = text_of(held.kind) if held else "missing"
-        raise Error(f"weight '{name}' was {text_of(kind)} when the channel was connected, and is now {now}")
-    return held.arrays
 
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:

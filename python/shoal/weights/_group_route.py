@@ -17,9 +17,9 @@ import torch.distributed as dist
 from .. import _core, _cuda
 from ._crossing import Crossing
 from ._description import Description, Part
-from ._end import Round
 from ._errors import Refused
 from ._group_backend import device_of, runner_of
+from ._round import Round
 from ._routes import Tensors, box_of
 from ._samples import refuse_unequal
 

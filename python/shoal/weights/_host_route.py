@@ -12,8 +12,8 @@ from .. import _arrays, _core, _cuda
 from .._errors import Error
 from ._crossing import Crossing
 from ._description import Address, Description, Part
-from ._end import Round
 from ._gpu_loans import Borrower, Lender
+from ._round import Round
 from ._routes import Tensors
 from ._samples import refuse_unequal
 from ._shards import is_plain_memory

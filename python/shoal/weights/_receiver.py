@@ -10,11 +10,12 @@ from .. import _arrays, _core, _cuda
 from .._errors import Error, Incomplete
 from .._failures import summary_of
 from ._description import Inventory, Part, read_table
-from ._end import End, Report, Round, as_planned
+from ._end import End, Report
 from ._host_route import HostReceiving
+from ._round import Round
 from ._routes import ReceivingRoute, Tensors
 from ._samples import digests_of
-from ._shards import Held, Pairs, Weights, fingerprint
+from ._shards import Held, Pairs, Weights, as_planned, fingerprint
 from ._targets import Targets
 
 

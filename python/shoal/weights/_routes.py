@@ -10,7 +10,7 @@ from typing import Any, Protocol, SupportsBytes
 from .. import _arrays
 from ._crossing import Crossing
 from ._description import Description
-from ._end import Round
+from ._round import Round
 
 
 @dataclass(frozen=True)

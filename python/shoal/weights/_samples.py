@@ -11,8 +11,7 @@ from typing import Any
 from .. import _arrays, _core, _cuda
 from .._errors import Error
 from ._description import Part
-from ._end import as_planned
-from ._shards import held_of, is_plain_memory
+from ._shards import as_planned, held_of, is_plain_memory
 
 
 def digests_of(shards: Sequence[Any]) -> list[int]:

@@ -9,12 +9,13 @@ from typing import Any
 from .._errors import Error
 from .._failures import summary_of
 from ._description import Inventory, Part
-from ._end import End, Report, Round, as_planned, read
+from ._end import End, Report
 from ._errors import NotATensor
 from ._host_route import HostSending
+from ._round import Round
 from ._routes import SendingRoute, Tensors
 from ._samples import ReplicaSamples
-from ._shards import Pairs, Weights, copy_of, held_of
+from ._shards import Pairs, Weights, as_planned, copy_of, held_of, read
 
 
 class Sender(End):

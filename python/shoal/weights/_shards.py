@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -186,3 +186,20 @@ def _as_array(name: str, value: Any, may_be_meta: bool) -> Any:
     from torch.utils.dlpack import from_dlpack
 
     return from_dlpack(value)
+
+
+def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
+    """Asked for each time, since parameters may have been reallocated."""
+    given = weights() if callable(weights) and not isinstance(weights, Mapping) else weights
+    if isinstance(given, Mapping | Iterator):
+        return given
+    if isinstance(given, list | tuple | ItemsView):
+        return dict(given)
+    raise TypeError(f"weights map names to tensors, as state_dict() does; this is a {type(given).__name__}")
+
+
+def as_planned(name: str, held: Held | None, kind: Kind) -> list[Any]:
+    if held is None or held.kind != kind:
+        now = text_of(held.kind) if held else "missing"
+        raise Error(f"weight '{name}' was {text_of(kind)} when the channel was connected, and is now {now}")
+    return held.arrays

@@ -9,8 +9,7 @@ from typing import Any
 from .. import _arrays
 from .._errors import Error
 from .._words import first_few
-from ._end import read
-from ._shards import Held, held_of
+from ._shards import Held, held_of, read
 
 _MOST_NAMED = 4
 

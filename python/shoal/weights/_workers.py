@@ -16,12 +16,14 @@ from .._errors import Error, Incomplete
 from .._network.membership import Membership
 from .._runtime import Runtime, runtimes
 from .._worker import state
-from ._crossing import Dialler, Doorway, Site
-from ._description import Address, Description, Part
-from ._end import Report, Round, read
+from ._crossing import Dialler, Doorway
+from ._description import Address, Description, Part, Site
+from ._end import Report
 from ._errors import PeerFailed
 from ._receiver import Receiver
+from ._round import Round
 from ._sender import Sender, all_at_once
+from ._shards import read
 
 _RESTARTED = "this worker was restarted while the push was on its way. Push again."
 _HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."

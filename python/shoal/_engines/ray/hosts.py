@@ -17,6 +17,7 @@ from ... import _core
 from ..._errors import Error
 from ..._roles.gpus import ROCR, Gpus, gpus_of
 from ..._roles.host import Host, ThisHost
+from ..._runtime import PACKAGE
 from ..fleet import Fleet, steward_command
 from . import on_node
 from .nodes import Node
@@ -26,7 +27,7 @@ _GUARD = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from shoal._engines.ray import guard; guard.main(*sys.argv[2:])"
 )
-_HOME = os.path.dirname(os.path.dirname(_core.__file__))
+_HOME = os.path.dirname(PACKAGE)
 _QUIET_SECONDS = 10.0
 
 
