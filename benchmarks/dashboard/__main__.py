@@ -16,7 +16,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.dashboard.browser import CHROMIUM, launch
 from benchmarks.output import VERDICTS, markdown, write_json
-from shoal._diagnose.runs import find_run
+from shoal._observe.records.runs import find_run
 
 PARTS = ("server", "agent", "browser", "workers")
 MOST_PERCENT = 2

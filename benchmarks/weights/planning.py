@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.weights.holders import Tensors, as_dtensor
 from benchmarks.weights.models import ITEM_SIZE, Box, Spec, box_of, expert_model
 from shoal.weights import Description, Receiver, Sender, Shard
-from shoal.weights._description import Part
+from shoal.weights._plan.description import Part
 
 SOURCES = 256
 REPLICAS = 16

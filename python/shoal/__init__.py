@@ -47,12 +47,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import weights
-    from ._batch.hooks import register_batch
-    from ._batch.structure import PerRank
-    from ._cluster import Cluster, start
-    from ._context import Context, context
-    from ._environments.spec import Environment
+    from shoal import weights
+
+    from ._client.future import Future, Stream, as_completed
+    from ._client.layout import Layout
+    from ._client.markers import after, each, rows, whole
+    from ._client.mesh import Mesh, find
+    from ._cluster.cluster import Cluster, start
+    from ._cluster.torch_group.forming import TorchGroup, torch_group
     from ._errors import (
         Cancelled,
         Error,
@@ -64,24 +66,24 @@ if TYPE_CHECKING:
         WaitTimeout,
         WorkerDied,
     )
-    from ._future import Future, Stream, as_completed
-    from ._layout import Layout
-    from ._markers import after, each, rows, whole
-    from ._mesh import Mesh, find
-    from ._shapes import Shape
-    from ._spans import span
-    from ._status import WorkerStatus
-    from ._termination import uninterrupted
-    from ._torch_group.forming import TorchGroup, torch_group
+    from ._observe.records.status import WorkerStatus
+    from ._serde.batch.hooks import register_batch
+    from ._serde.batch.structure import PerRank
+    from ._util.shapes import Shape
+    from ._util.termination import uninterrupted
+    from ._venvs.spec import Environment
     from ._version import __version__ as __version__
+    from ._worker.context import Context, context
+    from ._worker.spans import span
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
     _HOMES = {
-        "._batch.hooks": ["register_batch"],
-        "._batch.structure": ["PerRank"],
-        "._cluster": ["Cluster", "start"],
-        "._context": ["Context", "context"],
-        "._environments.spec": ["Environment"],
+        "._client.future": ["Future", "Stream", "as_completed"],
+        "._client.layout": ["Layout"],
+        "._client.markers": ["after", "each", "rows", "whole"],
+        "._client.mesh": ["Mesh", "find"],
+        "._cluster.cluster": ["Cluster", "start"],
+        "._cluster.torch_group.forming": ["TorchGroup", "torch_group"],
         "._errors": [
             "Cancelled",
             "Error",
@@ -93,16 +95,15 @@ else:
             "WaitTimeout",
             "WorkerDied",
         ],
-        "._future": ["Future", "Stream", "as_completed"],
-        "._layout": ["Layout"],
-        "._shapes": ["Shape"],
-        "._markers": ["after", "each", "rows", "whole"],
-        "._mesh": ["Mesh", "find"],
-        "._spans": ["span"],
-        "._status": ["WorkerStatus"],
-        "._termination": ["uninterrupted"],
-        "._torch_group.forming": ["TorchGroup", "torch_group"],
+        "._observe.records.status": ["WorkerStatus"],
+        "._serde.batch.hooks": ["register_batch"],
+        "._serde.batch.structure": ["PerRank"],
+        "._util.shapes": ["Shape"],
+        "._util.termination": ["uninterrupted"],
+        "._venvs.spec": ["Environment"],
         "._version": ["__version__"],
+        "._worker.context": ["Context", "context"],
+        "._worker.spans": ["span"],
     }
 
     def __getattr__(name):

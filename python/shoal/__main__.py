@@ -1,6 +1,6 @@
 """`python -m shoal` is the `shoal` command."""
 
-from shoal._cli import main
+from ._cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from . import _core
+from shoal import _core
+
 from ._errors import Error
 
 if TYPE_CHECKING:

@@ -99,7 +99,7 @@ def test_small_results_cannot_overflow_a_frame(mesh, gate, is_ready):
 
 
 def test_small_pieces_cannot_overflow_a_frame(mesh, monkeypatch):
-    monkeypatch.setattr("shoal._packing._MOST_INLINE_BYTES", 100_000)
+    monkeypatch.setattr("shoal._client.packing._MOST_INLINE_BYTES", 100_000)
     with pytest.raises(ValueError, match="Use fewer markers"):
         mesh.all(Actor.echo)([shoal.each([bytes(30_000)] * 2) for _ in range(2)])
     assert mesh.all(Actor.echo)(shoal.each([bytes(200_000)] * 2)).result() == [bytes(200_000)] * 2

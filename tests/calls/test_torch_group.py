@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shoal
-from shoal._torch_group import forming, member
+from shoal._cluster.torch_group import forming, member
 
 
 class Actor:

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import shoal
-from shoal._dashboard import lanes
-from shoal._diagnose.timeline import Bar
+from shoal._apps.dashboard import lanes
+from shoal._observe.records.timeline import Bar
 
 
 @pytest.fixture

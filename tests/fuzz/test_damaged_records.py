@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal import _cli
-from shoal._dashboard.query import Query
-from shoal._dashboard.viewer import Viewer
-from shoal._diagnose import lookout
-from shoal._diagnose.runs import BadRun, Run
+from shoal._apps.dashboard.query import Query
+from shoal._apps.dashboard.viewer import Viewer
+from shoal._observe.monitor import health
+from shoal._observe.records.runs import BadRun, Run
 
 # It ends with a guest, a restart, a death and a call that still runs.
 STORY = """
@@ -116,7 +116,7 @@ def error_of_page(folder):
             json.dumps(answer, allow_nan=False)  # as strict as a browser
         state = run.status()
         state.condition = "running"  # only then is a stall's record shown
-        list(lookout._stalls(run, state))
+        list(health._stalls(run, state))
     except BadRun as error:
         return str(error)
 

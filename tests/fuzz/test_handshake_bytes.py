@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shoal._network import handshake
+from shoal._net import handshake
 
 SECRET = b"s" * 32
 GREETING = handshake._GREETING.pack(handshake._MAGIC, handshake._VERSION, bytes(32), b"calls")

@@ -6,7 +6,7 @@ import zlib
 import torch
 from stand_in import StandIn
 
-from shoal import _cuda
+from shoal._serde import cuda
 
 IS_REAL = os.environ.get("SHOAL_TEST_DEVICE") == "cuda"
 PATIENCE = 30 if IS_REAL else 100  # seconds for one call, after which the doctor's report is the failure
@@ -26,8 +26,8 @@ class Worker:
         if IS_REAL and torch.cuda.is_available():
             torch.ones(1, device="cuda").item()  # starting CUDA is slow, and no part of any test
         self.reset()
-        _cuda.say_staged = lambda what, why: self.notices.append(str(why))
-        _cuda.open_storage = self._counting(_cuda.open_storage)
+        cuda.say_staged = lambda what, why: self.notices.append(str(why))
+        cuda.open_storage = self._counting(cuda.open_storage)
 
     def reset(self):
         self.opened, self.notices = 0, []

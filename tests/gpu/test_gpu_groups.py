@@ -12,7 +12,7 @@ from gpu_weights import BareEnds, Side, one_at_a_time, shards
 
 import shoal
 from shoal import weights
-from shoal.weights import _group_backend
+from shoal.weights._transport import group_backend
 
 NCCL = "nccl" if IS_REAL else "gloo"
 NCCL_SETTINGS = {
@@ -114,8 +114,8 @@ def test_a_group_whose_backend_torch_chose(spawn):
     def add_up(actor):
         dist.init_process_group(None if IS_REAL else "gloo", store=dist.HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
-        own = torch.ones(3, device=_group_backend.device_of(group))
-        _group_backend.runner_of(group)(lambda: [dist.all_reduce(own, async_op=True)])
+        own = torch.ones(3, device=group_backend.device_of(group))
+        group_backend.runner_of(group)(lambda: [dist.all_reduce(own, async_op=True)])
         dist.destroy_process_group()
         return own.device.type, own.tolist()
 

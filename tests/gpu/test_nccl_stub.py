@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import shoal
 from shoal import weights
-from shoal.weights import _group_backend, _group_route
+from shoal.weights._transport import group_backend, process_group
 
 TIMEOUT = timedelta(seconds=1)
 
@@ -69,7 +69,7 @@ class Group:
 )
 def test_messages_lie_where_the_groups_backends_can_carry_them(monkeypatch, backends, device):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    assert _group_backend.device_of(Group(backends=backends)) == torch.device(device)
+    assert group_backend.device_of(Group(backends=backends)) == torch.device(device)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_lost_peer_is_an_error_before_the_watchdog_would_end_the_process(
     monkeypatch, fates, error, text, is_complete
 ):
     group = Group(**fates)
-    monkeypatch.setattr(_group_route, "device_of", lambda group: torch.device("cpu"))
+    monkeypatch.setattr(process_group, "device_of", lambda group: torch.device("cpu"))
     monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, group, {0: 0, 1: 1})
     with (
         weights.Sender({"w": torch.ones(4)}, group=Group(rank=0)) as sender,

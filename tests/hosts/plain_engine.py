@@ -10,7 +10,7 @@ from unittest import mock
 
 import shoal
 from shoal._engines.engine import Engine
-from shoal._engines.fleet import steward_command
+from shoal._engines.hosts.registry import steward_command
 
 
 class PlainEngine(Engine):

@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from shoal._check.findings import findings_of
-from shoal._check.probes import Inventory
-from shoal._check.survey import Survey
+from shoal._apps.check.findings import findings_of
+from shoal._apps.check.probes import Inventory
+from shoal._apps.check.survey import Survey
 from shoal._cli import check, main
 
 MIB = 2**20
@@ -124,7 +124,7 @@ def test_a_host_that_is_lost_meanwhile(checked):
 def test_a_request_or_an_answer_that_cannot_travel_is_an_error(bed, across):
     body = """
         import pytest
-        from shoal._roles.host import ThisHost
+        from shoal._engines.placement.host import ThisHost
 
         def only_here(host): ...
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from shoal._diagnose.runs import find_run
-from shoal._diagnose.timeline import bars_of
-from shoal._diagnose.usage import usage_of
+from shoal._observe.records.runs import find_run
+from shoal._observe.records.timeline import bars_of
+from shoal._observe.records.usage import usage_of
 
 AHEAD = ["unshare", "--time", "--monotonic", "86400", "--fork", "--kill-child"]
 

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from shoal._network import handshake
-from shoal._network.handshake import Door, Unreachable, connect, dial
+from shoal._net import handshake
+from shoal._net.handshake import Door, Unreachable, connect, dial
 
 SECRET = b"s" * 32
 
@@ -100,7 +100,7 @@ def test_a_caller_checks_the_door_too(version, message):
 def test_strangers_disturb_no_run_and_the_secret_stays_in_its_file(bed, across, runs):
     body = """
         import socket
-        from shoal._network.handshake import Unreachable, dial
+        from shoal._net.handshake import Unreachable, dial
 
         mesh, fleet = spawn(2, hosts=2), cluster._keeper.engine.fleet
         silent = []

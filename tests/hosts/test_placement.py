@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from testbed import Testbed, need
 
 import shoal
-from shoal._roles.role import role_of
-from shoal._roles.spreading import counts_by_host
+from shoal._engines.placement.role import role_of
+from shoal._engines.placement.spreading import counts_by_host
 
 GPUS = {name: {"CUDA_VISIBLE_DEVICES": "a,b,c,d"} for name in ("n1", "n2", "n3")}
 LOOK = """

@@ -25,7 +25,7 @@ def everywhere(mesh, function, *args):
     return mesh.all(Actor.run)(function, *args).result()
 
 def variables_of(host):
-    return host.run(shoal._roles.host.ThisHost.facts).variables
+    return host.run(shoal._engines.placement.host.ThisHost.facts).variables
 
 def show(value):
     print("shown", json.dumps(value), flush=True)

@@ -91,14 +91,14 @@ def holdings():
     """Descriptors of shared memory and of the transport's sockets, mappings, threads and results."""
     from ray.experimental.rdt.util import get_tensor_transport_manager
 
-    from shoal.integrations.ray_transport import _holder
+    from shoal.integrations.ray_transport import _server
 
     holder = get_tensor_transport_manager("SHOAL")._holder
     files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     with open("/proc/self/maps") as maps:
         return (
             sum("memfd:shoal" in line for line in [*files, *maps]),
-            sum(one.fileno() >= 0 for one in list(_holder._sockets)) - bool(holder),
+            sum(one.fileno() >= 0 for one in list(_server._sockets)) - bool(holder),
             sum(thread.name == "shoal-send" for thread in threading.enumerate()),
             len(holder.results) if holder else 0,
         )

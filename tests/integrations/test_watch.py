@@ -15,7 +15,7 @@ import testbed
 from host_programs import checkpoint_at_sigterm, command
 from ray_cluster import RayCluster
 
-from shoal._watch import stopping
+from shoal._apps.watch import stopping
 
 PRELUDE = """
 import ctypes, os, signal, socket, sys, time
@@ -235,7 +235,7 @@ def test_the_jobs_own_environment_and_signals_are_kept(job, terminal):
         try:
             get(plain, lambda: 1 / 0)
         except ZeroDivisionError as error:
-            assert "_watch" not in str(error)
+            assert "_apps/watch" not in str(error)
 
         serving = server.serve.remote()
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))

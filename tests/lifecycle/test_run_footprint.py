@@ -22,7 +22,7 @@ def test_nothing_heavy_is_imported_by_the_driver_or_a_worker(check):
         with open("light.py", "w") as file:
             file.write("import sys\\nclass Light:\\n    def modules(self): return list(sys.modules)")
         modules = set(cluster.spawn("light:Light")().one("modules")().result())
-        unwanted = {"torch", "numpy", "asyncio", "cloudpickle", "inspect", "subprocess", "shoal._mesh"}
+        unwanted = {"torch", "numpy", "asyncio", "cloudpickle", "inspect", "subprocess", "shoal._client.mesh"}
         assert not unwanted & modules, unwanted & modules
     """)
 

@@ -42,7 +42,9 @@ class Interrupted(Exception):
 def interrupted_at_each_line(action, number, *more_files):
     """Runs it again and again, with the signal at a later line of Shoal's each time, until there is none."""
     package = os.path.dirname(shoal.__file__)
-    watched = tuple(f"{package}/{name}.py" for name in ("_keeper", "_lives", *more_files))
+    watched = tuple(
+        f"{package}/{name}.py" for name in ("_cluster/controller", "_cluster/worker_group", *more_files)
+    )
     for due in itertools.count(1):
         lines = set()
 
@@ -106,7 +108,7 @@ def test_a_handler_that_raises_at_any_line_of_a_restart(cluster, user_signal):
 
 def test_ctrl_c_at_any_line_of_a_stop(cluster):
     meshes = [cluster.spawn(QUICK, name="stopped")()]
-    for _ in interrupted_at_each_line(lambda: meshes[-1].stop(), signal.SIGINT, "_signals"):
+    for _ in interrupted_at_each_line(lambda: meshes[-1].stop(), signal.SIGINT, "_util/signals"):
         if found("stopped"):
             meshes[-1].variables()  # it is whole
         else:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shoal._cli import make_parser
-from shoal._roles.role import Options, RayOptions
+from shoal._engines.placement.role import Options, RayOptions
 from shoal.recipes import grpo, offline
 
 PACKAGE = Path(__file__).parents[2] / "python/shoal"

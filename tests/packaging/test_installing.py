@@ -100,9 +100,10 @@ def test_an_install_makes_a_call_and_trains(source, request, tiny_model, prompt_
 
 def test_the_wheel_has_every_file_of_the_dashboard(wheel, clone):
     static = {
-        f"shoal/_dashboard/static/{path.name}" for path in clone.glob("python/shoal/_dashboard/static/*")
+        f"shoal/_apps/dashboard/static/{path.name}"
+        for path in clone.glob("python/shoal/_apps/dashboard/static/*")
     }
-    assert "shoal/_dashboard/static/index.html" in static <= set(zipfile.ZipFile(wheel).namelist())
+    assert "shoal/_apps/dashboard/static/index.html" in static <= set(zipfile.ZipFile(wheel).namelist())
 
 
 def test_the_base_install_is_small_and_names_the_missing_extra(wheel, tmp_path):

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import shoal
-from shoal._diagnose.lookout import Lookout
-from shoal._diagnose.runs import find_run
-from shoal._diagnose.timeline import bars_of
-from shoal._diagnose.usage import usage_of
+from shoal._observe.monitor.health import Lookout
+from shoal._observe.records.runs import find_run
+from shoal._observe.records.timeline import bars_of
+from shoal._observe.records.usage import usage_of
 
 
 def methods_in(summary):

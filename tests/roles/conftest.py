@@ -1,7 +1,7 @@
 import pytest
 
-from shoal._roles.gpus import MASKS
-from shoal._roles.variables import THREAD_VARIABLES
+from shoal._engines.placement.gpus import MASKS
+from shoal._engines.placement.variables import THREAD_VARIABLES
 
 
 @pytest.fixture(autouse=True)

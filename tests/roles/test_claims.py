@@ -9,8 +9,8 @@ import pytest
 from probes import Probe, ask
 
 import shoal
-from shoal._roles import gpus as hardware
-from shoal._roles.gpus import CUDA
+from shoal._engines.placement import gpus as hardware
+from shoal._engines.placement.gpus import CUDA
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shoal._environments.spec import Environment
-from shoal._environments.store import interpreter_of, key_of
-from shoal._environments.use import RECORD
+from shoal._venvs.spec import Environment
+from shoal._venvs.store import interpreter_of, key_of
+from shoal._venvs.use import RECORD
 
 BUILD_SYSTEM = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
@@ -265,7 +265,7 @@ def test_prune_keeps_the_recent_and_those_in_use(shop, python):
     old, held, recent = (prefix_of(env("build", shop.wheel(name))) for name in ("old", "held", "recent"))
     for prefix in (old, held):
         os.utime(prefix / RECORD, (0, 0))
-    user = python("-uc", f"from shoal._environments.use import hold; hold({str(held)!r}); print(1); input()")
+    user = python("-uc", f"from shoal._venvs.use import hold; hold({str(held)!r}); print(1); input()")
     user.expect("1")
     records = json.loads(env("list", "--json"))
     assert " ".join(records[0]) == "key interpreter python packages project extras used in_use"

@@ -10,7 +10,7 @@ import pytest
 from probes import ask, variables
 
 import shoal
-from shoal._pickling import dumps_in_band
+from shoal._serde.pickling import dumps_in_band
 
 
 @pytest.fixture

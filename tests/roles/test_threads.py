@@ -6,7 +6,7 @@ import pytest
 from probes import ask, variables
 
 from shoal import _core
-from shoal._roles.variables import THREAD_VARIABLES
+from shoal._engines.placement.variables import THREAD_VARIABLES
 
 SHARES = f"""
     found = spawn().all(Actor.run)(lambda: [os.environ[name] for name in {THREAD_VARIABLES}]).result()

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 KIB = 1024
 ENDED_WORKERS_KEPT = 1024  # by the agent
-FORKED = {"preload": ["numpy", "cloudpickle", "shoal._mesh", "shoal._worker.server"], "threads": 1}
+FORKED = {"preload": ["numpy", "cloudpickle", "shoal._client.mesh", "shoal._worker.server"], "threads": 1}
 
 
 class Use(NamedTuple):

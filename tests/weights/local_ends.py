@@ -4,9 +4,9 @@ import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal._network.membership import Membership
-from shoal.weights._crossing import Dialler, Doorway
-from shoal.weights._round import Round
+from shoal._net.membership import Membership
+from shoal.weights._transport.connections import Dialler, Doorway
+from shoal.weights._transport.round import Round
 
 
 def join(*ends):

@@ -119,9 +119,9 @@ def test_replicas_that_differ_are_refused_at_every_end_of_a_group(four, lazy):
 
 def over_the_group(actor, lazy, staging_bytes):
     """Ranks 0 and 1 send halves by rows. Ranks 2 and 3 receive halves by columns, or yield whole tensors."""
-    from shoal.weights import _group_route
+    from shoal.weights._transport import process_group
 
-    _group_route.staging_bytes = staging_bytes
+    process_group.staging_bytes = staging_bytes
     torch.manual_seed(0)
     whole = {"w": torch.randn(100, 200), "bias": torch.randn(7), "count": torch.tensor(3)}
     half = actor.rank % 2

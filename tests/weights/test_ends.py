@@ -14,7 +14,8 @@ from local_ends import join, push, together
 
 import shoal
 from shoal import weights
-from shoal.weights import Receiver, Sender, Shard, _host_route
+from shoal.weights import Receiver, Sender, Shard
+from shoal.weights._transport import native
 
 
 def chunks(whole, ranks, axis=0):
@@ -52,7 +53,7 @@ def test_experts_go_from_four_ranks_to_two_unless_a_layout_is_left_out():
 
 @pytest.mark.parametrize("ring_bytes", [1024, 4096, 1 << 16])
 def test_a_tensor_far_larger_than_the_staging_buffer_moves_in_pieces(ring_bytes, monkeypatch):
-    monkeypatch.setattr(_host_route, "ring_bytes", ring_bytes)
+    monkeypatch.setattr(native, "ring_bytes", ring_bytes)
     source = {"line": np.arange(100 * ring_bytes // 8), "wide": np.arange(3.0 * ring_bytes).reshape(3, -1)}
     target = {name: np.zeros_like(array) for name, array in source.items()}
     push(*join(Sender(source), Receiver(target)))
@@ -154,7 +155,7 @@ def test_shared_weights_are_read_in_place_and_found_again_when_they_move():
 
 
 def test_a_loader_may_keep_every_tensor_while_a_generator_reuses_one_buffer(monkeypatch):
-    monkeypatch.setattr(_host_route, "ring_bytes", 1024)
+    monkeypatch.setattr(native, "ring_bytes", 1024)
 
     def gathered(step=0):
         buffer = np.zeros(500)
@@ -193,7 +194,7 @@ def test_a_source_that_is_no_longer_tied_is_refused():
 
 
 def test_a_loader_that_gives_up_does_not_hold_up_the_other_receivers(monkeypatch):
-    monkeypatch.setattr(_host_route, "ring_bytes", 1024)
+    monkeypatch.setattr(native, "ring_bytes", 1024)
     source = {str(layer): np.full(1000, layer) for layer in range(5)}
     target = {name: np.zeros_like(array) for name, array in source.items()}
     sender, receiver, loader = join(Sender(source), Receiver(target), Receiver())

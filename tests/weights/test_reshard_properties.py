@@ -8,7 +8,8 @@ import torch
 from local_ends import join, place, push
 
 from shoal import weights
-from shoal.weights import Receiver, Sender, Shard, _host_route
+from shoal.weights import Receiver, Sender, Shard
+from shoal.weights._transport import native
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 OTHERS = [torch.int64, torch.uint8, torch.float64, torch.float8_e4m3fn, torch.complex128, torch.bool]
@@ -55,7 +56,7 @@ def box_of(shard):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_push_equals_gather_and_slice(seed, hosts, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(_host_route, "ring_bytes", rng.choice([0, 1024, 2048, 16384]))
+    monkeypatch.setattr(native, "ring_bytes", rng.choice([0, 1024, 2048, 16384]))
     sources, targets = ([{} for _ in range(rng.randint(1, 4))] for _ in range(2))
     wholes = {}
     for name in map(str, range(rng.randint(1, 6))):

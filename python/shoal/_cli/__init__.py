@@ -27,8 +27,8 @@ from shoal._cli import (
     watch,
 )
 from shoal._cli._common import BadUsage
-from shoal._diagnose.runs import BadRun
-from shoal._words import printable
+from shoal._observe.records.runs import BadRun
+from shoal._util.words import printable
 from shoal.recipes import BadInput
 
 _COMMANDS = {

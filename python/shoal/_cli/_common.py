@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable
 
-from shoal._diagnose.state import Process
+from shoal._observe.records.state import Process
 
 _STATUS_KEYS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
 

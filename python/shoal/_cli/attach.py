@@ -8,12 +8,12 @@ import socket
 import sys
 
 from shoal._cli import _common
-from shoal._diagnose.runs import BadRun, find_run
-from shoal._diagnose.state import Process, names
-from shoal._network.handshake import dial
-from shoal._network.membership import Membership
-from shoal._run_folder import connect
-from shoal._words import printable
+from shoal._net.handshake import dial
+from shoal._net.membership import Membership
+from shoal._observe.records.run_folder import connect
+from shoal._observe.records.runs import BadRun, find_run
+from shoal._observe.records.state import Process, names
+from shoal._util.words import printable
 
 SUMMARY = "Debug a worker that is paused at breakpoint()."
 

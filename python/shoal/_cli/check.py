@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import shoal
 from shoal._cli import _common
 from shoal._engines import choice
-from shoal._words import printable, table
+from shoal._util.words import printable, table
 
 if TYPE_CHECKING:
-    from shoal._check.findings import Finding
-    from shoal._check.survey import Survey
+    from shoal._apps.check.findings import Finding
+    from shoal._apps.check.survey import Survey
 
 SUMMARY = "Test a cluster before a job: versions, GPUs, limits, reachability and bandwidth."
 
@@ -43,7 +43,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shoal._check.findings import findings_of
+    from shoal._apps.check.findings import findings_of
 
     survey = _survey(arguments)
     findings = findings_of(survey)
@@ -65,7 +65,7 @@ def _seconds(text: str) -> float:
 
 
 def _survey(arguments: argparse.Namespace) -> Survey:
-    from shoal._check.survey import Survey, Surveyor
+    from shoal._apps.check.survey import Survey, Surveyor
 
     options = {"srun": arguments.srun, "join_timeout": arguments.join_timeout}
     try:
@@ -97,7 +97,7 @@ def _lines(survey: Survey, findings: list[Finding]) -> Iterator[str]:
 
 
 def _table(survey: Survey, odd: set[str]) -> Iterator[str]:
-    from shoal._check.findings import in_bytes
+    from shoal._apps.check.findings import in_bytes
 
     shown = sorted(survey.hosts, key=lambda host: host.name not in odd)[:_MOST_ROWS]
     sends = {sender: f"{in_bytes(rate)}/s to {to}" for (sender, to), rate in survey.ring.items()}

@@ -6,8 +6,8 @@ import socket
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.runs import find_run
-from shoal._words import printable
+from shoal._observe.records.runs import find_run
+from shoal._util.words import printable
 
 SUMMARY = "Serve a local web page that shows where a run's time goes."
 
@@ -20,8 +20,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shoal._dashboard.server import Server
-    from shoal._dashboard.viewer import Viewer
+    from shoal._apps.dashboard.server import Server
+    from shoal._apps.dashboard.viewer import Viewer
 
     found = find_run(arguments.run)
     viewer = Viewer(found)

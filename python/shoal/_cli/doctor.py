@@ -5,11 +5,11 @@ import shutil
 import subprocess
 
 from shoal._cli import _common
-from shoal._diagnose import report
-from shoal._diagnose.runs import find_run
-from shoal._diagnose.state import Process, Stack, State
-from shoal._diagnose.verdict import verdict_of
-from shoal._words import printable
+from shoal._observe.doctor import report
+from shoal._observe.doctor.verdict import verdict_of
+from shoal._observe.records.runs import find_run
+from shoal._observe.records.state import Process, Stack, State
+from shoal._util.words import printable
 
 SUMMARY = "Say what holds a run up, or how it ended."
 

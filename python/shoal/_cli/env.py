@@ -7,8 +7,8 @@ from typing import Any
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._environments.store import environments_folder, interpreter_in
-from shoal._words import printable, table, time_span
+from shoal._util.words import printable, table, time_span
+from shoal._venvs.store import environments_folder, interpreter_in
 
 SUMMARY = "Build, list and prune the Python environments that workers run in."
 
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _build(folder: str, arguments: argparse.Namespace) -> None:
-    from shoal._environments import build, spec, use, uv
+    from shoal._venvs import build, spec, use, uv
 
     try:
         environment = spec.Environment(
@@ -69,7 +69,7 @@ def _build(folder: str, arguments: argparse.Namespace) -> None:
 
 
 def _list(folder: str, arguments: argparse.Namespace) -> None:
-    from shoal._environments import upkeep
+    from shoal._venvs import upkeep
 
     records = [
         {
@@ -103,7 +103,7 @@ def _row_of(record: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _prune(folder: str, arguments: argparse.Namespace) -> None:
-    from shoal._environments import upkeep
+    from shoal._venvs import upkeep
 
     if not 0 <= arguments.days < math.inf:
         raise BadUsage(f"--days must be zero or more, not {arguments.days:g}")

@@ -5,9 +5,9 @@ import time
 
 from shoal import _core
 from shoal._cli import _common
-from shoal._diagnose.logs import Line, Log
-from shoal._diagnose.runs import BadRun, find_run
-from shoal._diagnose.state import names
+from shoal._observe.records.logs import Line, Log
+from shoal._observe.records.runs import BadRun, find_run
+from shoal._observe.records.state import names
 
 SUMMARY = "Print what a run's workers wrote, in the order of time."
 

@@ -7,8 +7,8 @@ import time
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose.runs import find_run
-from shoal._words import printable
+from shoal._observe.records.runs import find_run
+from shoal._util.words import printable
 
 SUMMARY = "Print a run's Prometheus metrics, or serve them."
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         import prometheus_client
     except ImportError:
         raise BadUsage("missing prometheus_client. Run: pip install 'shoal[metrics]'") from None
-    from shoal._diagnose.metrics import RunCollector
+    from shoal._observe.monitor.metrics import RunCollector
 
     found = find_run(arguments.run)
     found.status()  # a damaged record is an error now, and not a run that is down

@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from shoal._cli import _common
-from shoal._diagnose.runs import Run, all_runs
 from shoal._errors import Error
-from shoal._words import table, time_span
+from shoal._observe.records.runs import Run, all_runs
+from shoal._util.words import table, time_span
 
 SUMMARY = "List this user's runs."
 

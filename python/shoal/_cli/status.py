@@ -5,9 +5,9 @@ import sys
 import time
 
 from shoal._cli import _common
-from shoal._diagnose.runs import Run, find_run
-from shoal._diagnose.state import Process, State, names
-from shoal._words import printable, table, time_span
+from shoal._observe.records.runs import Run, find_run
+from shoal._observe.records.state import Process, State, names
+from shoal._util.words import printable, table, time_span
 
 SUMMARY = "Show the phase of each of a run's workers."
 

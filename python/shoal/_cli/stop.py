@@ -3,8 +3,8 @@
 import argparse
 
 from shoal._cli import _common
-from shoal._diagnose.runs import BadRun, find_run
-from shoal._words import printable
+from shoal._observe.records.runs import BadRun, find_run
+from shoal._util.words import printable
 
 SUMMARY = "End one run: SIGTERM to its driver, and SIGKILL after its grace period."
 

@@ -10,7 +10,7 @@ import time
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
 from shoal._engines.slurm import batch
-from shoal._words import printable
+from shoal._util.words import printable
 
 SUMMARY = "Run a command as a SLURM job, and follow its output."
 

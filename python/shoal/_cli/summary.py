@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 
 from shoal._cli import _common
-from shoal._diagnose import accounts, summary
-from shoal._diagnose.runs import find_run
+from shoal._observe.monitor import summary
+from shoal._observe.records import accounts
+from shoal._observe.records.runs import find_run
 
 SUMMARY = "Show where a run's time went, by role and method."
 

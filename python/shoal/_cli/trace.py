@@ -9,9 +9,9 @@ import sys
 
 from shoal._cli import _common
 from shoal._cli._common import BadUsage
-from shoal._diagnose import trace
-from shoal._diagnose.runs import find_run
-from shoal._words import printable
+from shoal._observe.monitor import trace
+from shoal._observe.records.runs import find_run
+from shoal._util.words import printable
 
 SUMMARY = "Write a run's timeline as a file that Perfetto opens."
 

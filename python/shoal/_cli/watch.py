@@ -18,15 +18,18 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Becomes the command, so that its signals, terminal and exit status are just as without a watch."""
+    from shoal._apps.watch import founding
+    from shoal._apps.watch.hub_address import FOLDER_VARIABLE
     from shoal._runtime import PACKAGE
-    from shoal._watch import founding
-    from shoal._watch.ticket import FOLDER_VARIABLE
 
     command = _common.command_of(arguments)
     if shutil.which(command[0]) is None:
         raise BadUsage(f"there is no program {command[0]!r}")
     folder = founding.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())
-    paths = [os.path.join(PACKAGE, "_watch", "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [
+        os.path.join(PACKAGE, "_apps", "watch", "startup"),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import _core
-from .._errors import Error
+from shoal import _core
+from shoal._errors import Error
+
 from .engine import Engine
-from .fleet import Fleet
+from .hosts.registry import Fleet
 
 NAMES = ("auto", "local", "ray", "slurm")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._roles import placement
-from .._roles.host import Host
-from .._roles.placement import Ledger, Seat
-from .._roles.role import Role
-from .claiming import Claimant
-from .fleet import Fleet
+from .hosts.registry import Fleet
+from .placement import slots
+from .placement.claiming import Claimant
+from .placement.host import Host
+from .placement.role import Role
+from .placement.slots import Ledger, Seat
 
 
 class Grant(NamedTuple):
@@ -37,7 +37,7 @@ class Engine:
         """A whole mesh, or a PlacementError and nothing held."""
 
         def choose(view: Ledger) -> list[Seat]:
-            return placement.place(mesh, role, self._living(), view)
+            return slots.place(mesh, role, self._living(), view)
 
         if not role.gpus:
             return Grant(choose(ledger))
@@ -47,7 +47,7 @@ class Engine:
         """On a host that the mesh is not on, as many seats as it had on the lost one."""
 
         def choose(view: Ledger) -> list[Seat]:
-            return placement.place_again(mesh, seats, lost, self._living(), view)
+            return slots.place_again(mesh, seats, lost, self._living(), view)
 
         if not role.gpus:
             return Grant(choose(ledger))

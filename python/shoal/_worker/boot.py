@@ -111,14 +111,14 @@ def _main() -> None:
     python = _take("SHOAL_PYTHON_SETUP")
     lenders_path = _find_shoal(python)
     if python["is_stored"]:
-        from shoal._environments.use import hold
+        from shoal._venvs.use import hold
 
         hold(sys.prefix)
-    from shoal._worker.server import serve
+    from .server import serve
 
     fds = []
     if is_fork_server:
-        from shoal._worker import fork_server
+        from . import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
     if lenders_path:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .. import _core
-from .._run_folder import socket_address
+from shoal import _core
+from shoal._observe.records.run_folder import socket_address
 
 _one_thread = threading.Lock()
 

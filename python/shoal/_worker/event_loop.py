@@ -12,7 +12,8 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
-from .. import _core
+from shoal import _core
+
 from . import state
 from .job import Job
 from .streams import OpenStream

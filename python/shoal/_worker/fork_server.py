@@ -13,7 +13,8 @@ import struct
 import sys
 from typing import NoReturn
 
-from .. import _core
+from shoal import _core
+
 from .preloading import Preloaded
 
 _AGENT_FD = 3

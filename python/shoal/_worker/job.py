@@ -6,13 +6,14 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import _core
-from .._errors import Error
-from .._runtime import Runtime
+from shoal import _core
+from shoal._errors import Error
+from shoal._runtime import Runtime
+
 from . import state
 
 if TYPE_CHECKING:
-    from .._unpacking import Delivery
+    from shoal._serde.unpacking import Delivery
 
 
 class Job:
@@ -36,7 +37,7 @@ class Job:
         extras = self.turn.take_extras()
         if extras is None:
             return self.turn.take_arguments()
-        from .._unpacking import Delivery
+        from shoal._serde.unpacking import Delivery
 
         self._delivery = Delivery(*extras)
         return self._delivery.unpack(self.turn)
@@ -70,7 +71,7 @@ class Job:
         if isinstance(error, state.Interrupted):
             return  # the driver reports a call that the stop cut short
         self.turn.free_a_descriptor()  # the error may be that there are none, and imports need one
-        from .._failures import send_error
+        from shoal._serde.failures import send_error
 
         send_error(self._runtime, self.turn, error)
 
@@ -79,7 +80,7 @@ class Job:
         try:
             if (blob := _core.dump_plain(self._runtime.node, value)) is not None:
                 return blob
-            from .._pickling import Pickler  # slow to import, and many workers never need it
+            from shoal._serde.pickling import Pickler  # slow to import, and many workers never need it
 
             return Pickler(self._runtime).pack(value)
         except Exception as error:

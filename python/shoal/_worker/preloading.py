@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from .._roles.variables import LEFTOVERS_VARIABLE, RANK_VARIABLES
+from shoal._engines.placement.variables import LEFTOVERS_VARIABLE, RANK_VARIABLES
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
 _REMOVALS = ("os.remove", "os.rmdir")
@@ -60,7 +60,7 @@ class Preloaded:
                 importlib.import_module(module)
         except Exception as error:
             if not (absent := [name for name in self._read if name not in self._before]):
-                from .._failures import traceback_of
+                from shoal._serde.failures import traceback_of
 
                 _give_up(traceback_of(error))
             self._flaw = f"{module} cannot be imported without {absent[-1]}"

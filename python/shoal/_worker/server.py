@@ -12,10 +12,11 @@ import sys
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any
 
-from .. import _core, _stacks
-from .._errors import Error
-from .._runtime import Runtime
-from . import state
+from shoal import _core
+from shoal._errors import Error
+from shoal._runtime import Runtime
+
+from . import stacks, state
 from .job import Job
 from .streams import OpenStream, PlainStream
 
@@ -36,7 +37,7 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any], fds: l
         state.tenants[guest].unusable_weights[state.Restarted(channel)] = state.NOT_CAUGHT_UP
     worker = _core.Worker(worker_id, origin, setup["memory_limit"], fds)
     worker.defer_sigterm()
-    _stacks.serve_in_worker(worker.stack_file())
+    stacks.serve_in_worker(worker.stack_file())
     runtime = Runtime(os.environ["SHOAL_RUN"], setup["folder"], worker)
 
     def pause(*args: Any, **kwargs: Any) -> None:
@@ -190,7 +191,7 @@ class Server:
         self, tenant: state.Tenant, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         if tenant.place is None:
-            from .._shapes import coordinates
+            from shoal._util.shapes import coordinates
 
             assert state.own.place
             coords = coordinates(arrival.shape)[state.own.place["rank"]]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
-from .._core import Turn
-from .._errors import Error, Incomplete
+from shoal._core import Turn
+from shoal._errors import Error, Incomplete
 
 # The constructor's call carries an Arrival under this name, which no parameter can have.
 ARRIVAL = "<class>"
@@ -112,6 +112,6 @@ def tenant_of(guest: int) -> Tenant:
 
 
 def print_error(error: BaseException) -> None:
-    from .._failures import traceback_of
+    from shoal._serde.failures import traceback_of
 
     print(traceback_of(error), file=sys.stderr)

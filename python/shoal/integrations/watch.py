@@ -6,6 +6,6 @@ A `py_executable` of your own follows those words.
 if __name__ == "__main__":
     import sys
 
-    from shoal._watch.parent import main
+    from shoal._apps.watch.parent import main
 
     main(sys.argv[1:])

@@ -1,12 +1,13 @@
 """Weights from one set of processes into another, each side in its own layout, written in place."""
 
-from .._errors import Incomplete
-from ._channel import Channel, connect
-from ._description import Description
-from ._end import Report
-from ._receiver import Receiver
-from ._sender import Sender
-from ._shards import Shard, Weights
+from shoal._errors import Incomplete
+
+from ._endpoint.channel import Channel, connect
+from ._endpoint.end import Report
+from ._endpoint.receiver import Receiver
+from ._endpoint.sender import Sender
+from ._plan.description import Description
+from ._plan.shards import Shard, Weights
 from ._sharing import share
 
 __all__ = [

@@ -1,6 +1,6 @@
 """How a push fails. The vLLM adapter knows these by this module's name, in a remote traceback."""
 
-from .._errors import Error
+from shoal._errors import Error
 
 
 class PeerFailed(Error):

@@ -8,8 +8,10 @@ import sys
 from collections.abc import MutableMapping
 from typing import Any
 
-from .. import _arrays, _core
-from . import _dtensors
+from shoal import _core
+from shoal._serde import arrays
+
+from ._plan import dtensors
 
 _ALIGNMENT = 64
 
@@ -30,13 +32,13 @@ def share(weights: Any) -> None:
     size = 0
     movable = {}
     for name, value in weights.items():
-        if _dtensors.is_dtensor(value):
+        if dtensors.is_dtensor(value):
             # FSDP keeps views of its own, so the storage itself must move, which only torch can do.
             if value._local_tensor.numel():
                 value._local_tensor.untyped_storage().share_memory_()
-        elif not (_arrays.is_dense(value) or _arrays.is_strided(value)):
+        elif not (arrays.is_dense(value) or arrays.is_strided(value)):
             raise TypeError(f"share() cannot move {name!r}, which is a {type(value).__name__}")
-        elif value.nbytes and (_arrays.is_ndarray(value) or value.is_cpu):
+        elif value.nbytes and (arrays.is_ndarray(value) or value.is_cpu):
             movable[name] = address, length = _memory_of(value)
             if address not in blocks:
                 blocks[address] = size, length
@@ -52,7 +54,7 @@ def share(weights: Any) -> None:
     for name, (address, length) in movable.items():
         value = weights[name]
         place = memory[blocks[address][0] :][:length]
-        if _arrays.is_ndarray(value):
+        if arrays.is_ndarray(value):
             weights[name] = _move_array(value, place, address, moved)
         else:
             _move_tensor(value, place, address, moved)
@@ -60,14 +62,14 @@ def share(weights: Any) -> None:
 
 def _memory_of(value: Any) -> tuple[int, int]:
     """All of the memory that it is a view of, so that views of one array stay that."""
-    if _arrays.is_tensor(value):
+    if arrays.is_tensor(value):
         return value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     base = _base_of(value)
     return (base.ctypes.data if base.flags.forc else id(base)), base.nbytes
 
 
 def _base_of(array: Any) -> Any:
-    return array.base if _arrays.is_ndarray(array.base) and array.base.flags.forc else array
+    return array.base if arrays.is_ndarray(array.base) and array.base.flags.forc else array
 
 
 def _move_array(array: Any, place: memoryview, address: int, moved: dict[int, Any]) -> Any:

@@ -15,8 +15,8 @@ from typing import Any
 
 import ray
 
-from ..._errors import Error
-from ..._termination import on_main_thread
+from shoal._errors import Error
+from shoal._util.termination import on_main_thread
 
 # Ray takes these in native code, and resets them when it disconnects.
 _SIGNALS = ("SIGTERM", "SIGSEGV", "SIGILL", "SIGFPE", "SIGABRT", "SIGBUS", "SIGTRAP")

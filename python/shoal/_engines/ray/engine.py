@@ -14,14 +14,15 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ... import _core
-from ..._errors import PlacementError
-from ..._roles.host import Host
-from ..._roles.placement import Ledger, Seat
-from ..._roles.role import Role
-from ..._words import first_few
+from shoal import _core
+from shoal._errors import PlacementError
+from shoal._util.words import first_few
+
 from ..engine import Engine, Grant
-from ..fleet import Fleet
+from ..hosts.registry import Fleet
+from ..placement.host import Host
+from ..placement.role import Role
+from ..placement.slots import Ledger, Seat
 from . import connection, groups, on_node, revocation
 from .groups import Share
 from .hosts import Hosts, answers

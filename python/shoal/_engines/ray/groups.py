@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from ..._roles.spreading import counts_by_host
+from ..placement.spreading import counts_by_host
 from .nodes import STEP, Amounts, Ask, Node, less
 
 # Ray's view of what is free lags, so a refusal just after a release may not be meant.

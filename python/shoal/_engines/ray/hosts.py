@@ -13,12 +13,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ... import _core
-from ..._errors import Error
-from ..._roles.gpus import ROCR, Gpus, gpus_of
-from ..._roles.host import Host, ThisHost
-from ..._runtime import PACKAGE
-from ..fleet import Fleet, steward_command
+from shoal import _core
+from shoal._errors import Error
+from shoal._runtime import PACKAGE
+
+from ..hosts.registry import Fleet, steward_command
+from ..placement.gpus import ROCR, Gpus, gpus_of
+from ..placement.host import Host, ThisHost
 from . import on_node
 from .nodes import Node
 from .surroundings import Surroundings, drivers_paths

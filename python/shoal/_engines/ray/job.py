@@ -7,8 +7,9 @@ from typing import Any
 
 import ray
 
-from ... import _core
-from ..._errors import Error
+from shoal import _core
+from shoal._errors import Error
+
 from . import connection, on_node
 
 # As in ray.dashboard.modules.job.common, which needs the dashboard's packages.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import ray
 
-from ..._roles.role import Role
+from ..placement.role import Role
 
 Amounts = Mapping[str, float]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from ..._roles.gpus import MASKS
+from ..placement.gpus import MASKS
 from .on_node import machine
 
 _INTERPRETERS = ("pip", "uv", "conda", "py_executable", "container", "image_uri")

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 
-from ... import _core
+from shoal import _core
 
 _ANSWER_SECONDS = 30.0
 

@@ -5,13 +5,14 @@ import os
 import socket
 from collections.abc import Sequence
 
-from ... import _core
-from ..._errors import Error
-from ..._roles.host import Host, ThisHost, on_each
-from ..._roles.placement import Ledger, Seat
-from ..._roles.role import Role
+from shoal import _core
+from shoal._errors import Error
+
 from ..engine import Engine, Grant
-from ..fleet import Fleet
+from ..hosts.registry import Fleet
+from ..placement.host import Host, ThisHost, on_each
+from ..placement.role import Role
+from ..placement.slots import Ledger, Seat
 from . import control
 from .job import Job, components
 from .step import Step

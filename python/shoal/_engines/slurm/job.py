@@ -4,7 +4,8 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from ..._errors import Error
+from shoal._errors import Error
+
 from . import control
 from .notation import cpu_counts, node_names
 

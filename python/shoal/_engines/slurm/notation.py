@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from ..._errors import Error
+from shoal._errors import Error
 
 _NAME = r"(?:[^\s,\[\]]|\[[^\[\]]*\])+"
 

@@ -14,8 +14,9 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from ..._errors import Error
-from ..fleet import steward_command
+from shoal._errors import Error
+
+from ..hosts.registry import steward_command
 from .notation import node_names
 
 _OPTIONS = (

@@ -7,7 +7,8 @@ import shutil
 import signal
 import threading
 
-from ... import _core
+from shoal import _core
+
 from . import control
 from .batch import WARNING_VARIABLE
 from .job import is_in_step

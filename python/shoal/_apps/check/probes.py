@@ -1,0 +1,118 @@
+"""What runs on each host, by way of `Host.run`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import resource
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+from shoal import _core
+from shoal._engines.placement.host import ThisHost
+from shoal._errors import PlacementError
+from shoal._net import handshake
+from shoal._net.membership import Membership
+from shoal._version import __version__
+
+_STREAM_SECONDS = 0.5
+_SILENT_SECONDS = 5.0
+_PIECE = 2**20
+
+_sources: dict[ThisHost, handshake.Door] = {}
+
+
+class Inventory(NamedTuple):
+    name: str
+    address: str
+    python: str
+    shoal: str
+    torch: str | None
+    cpus: int
+    gpus: int
+    gpu_trouble: str
+    open_files: int  # the hard limit, up to which Shoal raises its own
+    processes: int | None  # how many more, threads included, if there is a limit
+    shared_memory: int  # free bytes in /dev/shm
+
+
+def inventory(host: ThisHost) -> Inventory:
+    torch, gpus, gpu_trouble, shared_memory = None, 0, "", 0
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        torch = importlib.metadata.version("torch")
+    try:
+        gpus = len(host.gpus().names)
+    except PlacementError as error:
+        gpu_trouble = str(error)
+    with contextlib.suppress(OSError):
+        space = os.statvfs("/dev/shm")
+        shared_memory = space.f_bavail * space.f_frsize
+    _, most_processes = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (most_processes, most_processes))  # as a spawn would
+    room = _core.room_for_threads(os.getpid())
+    return Inventory(
+        name=host.name,
+        address=host.door[0],
+        python=platform.python_version(),
+        shoal=__version__,
+        torch=torch,
+        cpus=host.facts().cpus,
+        gpus=gpus,
+        gpu_trouble=gpu_trouble,
+        open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        processes=room[0] if room else None,
+        shared_memory=shared_memory,
+    )
+
+
+def open_source(host: ThisHost) -> tuple[str, int]:
+    """A door at which the run's other hosts get an endless stream."""
+
+    def admit(_: str, peer: socket.socket) -> None:
+        threading.Thread(target=_stream, args=(peer,), daemon=True).start()
+
+    address = host.door[0]
+    _sources[host] = handshake.Door([address], _secret(host), admit)
+    return address, _sources[host].ports[address]
+
+
+def close_source(host: ThisHost) -> None:
+    _sources.pop(host).close()
+
+
+def receive(host: ThisHost, source: tuple[str, int]) -> float:
+    """Bytes a second. The receiver holds the clock, since a sender would count what is only queued."""
+    piece, total = bytearray(_PIECE), 0
+    with handshake.dial(*source, _secret(host), "stream") as peer:
+        peer.settimeout(_SILENT_SECONDS)
+        began = time.monotonic()
+        while not total or time.monotonic() - began < _STREAM_SECONDS:
+            try:
+                count = peer.recv_into(piece)
+            except TimeoutError:
+                raise handshake.Unreachable(
+                    f"they connect, but then nothing came for {_SILENT_SECONDS:g} s. "
+                    "Look for an MTU that is too large for the network"
+                ) from None
+            if not count:
+                raise handshake.Unreachable("the connection was closed")
+            total += count
+        return total / (time.monotonic() - began)
+
+
+def _stream(peer: socket.socket) -> None:
+    piece = os.urandom(_PIECE)  # which no tunnel can compress
+    with peer, contextlib.suppress(OSError):
+        peer.settimeout(2 * _SILENT_SECONDS)
+        while True:
+            peer.sendall(piece, socket.MSG_NOSIGNAL)
+
+
+def _secret(host: ThisHost) -> bytes:
+    membership = Membership.of(host.facts().folder)
+    assert membership
+    return membership.secret

@@ -1,0 +1,118 @@
+"""The whole run, for all of the page but the timeline's bars and the selected rank."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from shoal._observe.monitor.health import Sight
+from shoal._observe.records.accounts import Method
+from shoal._observe.records.state import Process, State
+from shoal._observe.records.usage import Sample, usage_of
+
+_CHART_POINTS = 60
+
+
+def overview_of(sight: Sight) -> dict[str, Any]:
+    run, state = sight.run, sight.state
+    moments = _moments(usage_of(run, _CHART_POINTS, state.hosts))
+    return {
+        "id": run.id,
+        "name": run.name,
+        "condition": state.condition,
+        "age": run.age(state),
+        "hosts": len({worker.host for worker in state.latest} | {""}),
+        "notes": state.notes,
+        "verdict": {"kind": sight.verdict.kind, "text": sight.verdict.text},
+        "findings": [
+            {"level": f.level, "kind": f.kind, "text": f.text, "ranks": _origins(state, f.workers)}
+            for f in sight.findings
+        ],
+        "meshes": _meshes(sight, moments),
+        "gpus": _gpus(moments),
+        "methods": [_method(state, method) for method in sight.methods],
+    }
+
+
+def _origins(state: State, ids: Iterable[int]) -> list[int]:
+    return [worker.origin for worker in state.among(ids)]
+
+
+def _method(state: State, method: Method) -> dict[str, Any]:
+    record = asdict(method)
+    if method.straggler:
+        record["straggler"]["origin"] = next(iter(_origins(state, [method.straggler.worker])), None)
+    return record
+
+
+def _meshes(sight: Sight, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
+    """The driver first, as a mesh with no name."""
+    members = {"": [sight.state.driver]}
+    newest = {worker.mesh: worker.spawn for worker in sight.state.latest}
+    for worker in sight.state.latest:
+        # Of an earlier mesh of this name, only a death still matters. A watched job has no spawns.
+        if worker.spawn == newest[worker.mesh] or worker.phase == "dead" or not sight.run.meshes:
+            members.setdefault(worker.mesh, []).append(worker)
+    shapes = {mesh["name"]: mesh["shape"] for mesh in sight.run.meshes}
+    homes = {mesh["name"]: mesh.get("inside") for mesh in sight.run.meshes}
+    busy = {role.name: role.busy for role in sight.roles} if sight.methods else {}
+    return [
+        {
+            "name": name,
+            "shape": shapes.get(name, {}),
+            "inside": homes.get(name),
+            "busy": busy.get(name),
+            "ranks": [_cell(sight.state, process) for process in members.get(name, ())],
+            "usage": _usage(name, moments),
+        }
+        for name in dict.fromkeys(["", *shapes, *members])
+    ]
+
+
+def phase_of(state: State, process: Process) -> str:
+    if process.id:
+        return process.phase
+    return "stopped" if state.condition in ("ended", "lost") else "idle" if process.waiting_for else "running"
+
+
+def _cell(state: State, process: Process) -> tuple[int, int, str, str]:
+    return process.origin, process.rank, phase_of(state, process), process.method * bool(process.open_calls)
+
+
+def _moments(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """At evenly spread times up to the last, each host's latest sample."""
+    if not samples:
+        return []
+    step = (samples[-1].time - samples[0].time) / _CHART_POINTS or 1
+    latest: dict[str, Sample] = {}
+    moments = {}
+    for sample in samples:
+        latest[sample.host] = sample
+        moments[(sample.time - samples[0].time) // step] = list(latest.values())
+    return list(moments.values())
+
+
+def _usage(mesh: str, moments: Sequence[Sequence[Sample]]) -> list[tuple[float, int, int]]:
+    """Cores, bytes and threads, over all hosts."""
+    found = [[sample.meshes[mesh] for sample in moment if mesh in sample.meshes] for moment in moments]
+    return [
+        (
+            round(sum(use.cores for use in uses), 3),
+            sum(use.resident_bytes for use in uses),
+            sum(use.threads for use in uses),
+        )
+        for uses in (found if any(found) else ())
+    ]
+
+
+def _gpus(moments: Sequence[Sequence[Sample]]) -> dict[str, Any] | None:
+    moments = [moment for moment in moments if any(sample.gpus for sample in moment)]
+    if not moments:
+        return None
+    found = ([gpu for sample in moment for gpu in sample.gpus] for moment in moments)
+    return {
+        "devices": [gpu._asdict() | {"host": sample.host} for sample in moments[-1] for gpu in sample.gpus],
+        "usage": [
+            (round(sum(gpu.busy for gpu in gpus) / len(gpus), 3), sum(gpu.used_bytes for gpu in gpus))
+            for gpus in found
+        ],
+    }

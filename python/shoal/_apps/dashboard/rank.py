@@ -1,0 +1,58 @@
+"""The selected rank: its details, and the end of its log."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from shoal._observe.monitor.health import Sight
+from shoal._observe.records.logs import Line, Log
+from shoal._observe.records.runs import Run
+from shoal._observe.records.state import Process
+
+from .overview import phase_of
+
+_MOST_LINES = 300
+_LONGEST_LINE = 2000
+_KEPT_LOGS = 16
+_FIELDS = (
+    *("origin", "mesh", "rank", "host", "pid", "is_silent", "seconds", "detail", "thread_count"),
+    *("resident_bytes", "peak_bytes", "recent_cores", "cpu_seconds", "busy_seconds", "age"),
+)
+
+
+def details_of(sight: Sight, lives: Sequence[Process]) -> dict[str, Any]:
+    latest = lives[-1]
+    return {key: getattr(latest, key) for key in _FIELDS} | {
+        "phase": phase_of(sight.state, latest),
+        "restarts": len(lives) - 1,
+    }
+
+
+class Tails:
+    """Keeps the latest logs open, so that a refresh reads only what is new."""
+
+    def __init__(self, run: Run) -> None:
+        @functools.lru_cache(_KEPT_LOGS)
+        def opened(worker: int) -> tuple[Log, deque[Line]]:
+            return Log(run.folder, Process(worker)), deque(maxlen=_MOST_LINES)
+
+        self._opened = opened
+        self._started = run.started
+
+    def of(self, lives: Sequence[Process]) -> list[tuple[float, str, str]]:
+        lines: list[Line] = []
+        for process in reversed(lives[-_KEPT_LOGS:]):
+            log, tail = self._opened(process.id)
+            tail.extend(log.read())
+            lines[:0] = tail
+            if len(lines) >= _MOST_LINES:
+                break
+        return [
+            (round(line.time - self._started, 3), line.stream, _text(line)) for line in lines[-_MOST_LINES:]
+        ]
+
+
+def _text(line: Line) -> str:
+    text = line.text[:_LONGEST_LINE].decode(errors="backslashreplace")
+    return text + "…" * (len(line.text) > _LONGEST_LINE)

@@ -1,0 +1,69 @@
+"""Answers the page's queries from the latest look at a run."""
+
+import os
+import threading
+import time
+from typing import Any
+
+from shoal._observe.monitor.health import Lookout
+from shoal._observe.records.runs import BadRun, Run
+from shoal._observe.records.state import Process
+
+from .lanes import row_of
+from .overview import overview_of
+from .query import Query
+from .rank import Tails, details_of
+
+_PATIENCE_SECONDS = 0.25
+
+
+class Viewer:
+    def __init__(self, run: Run) -> None:
+        self._lock = threading.Lock()
+        self._run = run
+        self._lookout = Lookout(run)
+        self._tails = Tails(run)
+        self._is_final = False
+        self._look()
+
+    def answer(self, query: Query) -> dict[str, Any]:
+        """Costs are in CPU time, so that a crowded host does not slow the page's pace."""
+        with self._lock:
+            began = time.thread_time()
+            if not os.path.isdir(self._run.folder):
+                raise BadRun(f"{self._run.folder} has been deleted")
+            answer: dict[str, Any] = {}
+            if query.look:
+                self._look()
+                answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
+            if query.rank is not None and (lives := self._lives.get(query.rank)):
+                answer["rank"] = details_of(self._sight, lives) | {"log": self._tails.of(lives)}
+            answer["cost"] = time.thread_time() - began
+            if query.rows:
+                answer["timeline"] = self._timeline(query)
+            return answer
+
+    def _look(self) -> None:
+        if self._is_final:
+            return
+        had_agent = self._run.is_running  # asked first: an ending run still writes its records
+        self._sight = self._lookout.look()
+        state = self._sight.state
+        self._is_final = not had_agent and state.condition in ("ended", "lost")
+        self._lives: dict[int, list[Process]] = {0: [state.driver]}
+        for _, worker in sorted(state.workers.items()):
+            self._lives.setdefault(worker.origin, []).append(worker)
+
+    def _timeline(self, query: Query) -> dict[str, Any]:
+        """Rows that there is no time for are left out, and the page asks again if it still wants them."""
+        began = time.thread_time()
+        run, state = self._sight.run, self._sight.state
+        until = query.until or max(run.age(state), 1e-3)
+        since = max(0.0, until - (query.length or until))
+        rows = {}
+        for origin in query.rows:
+            lives = self._lives.get(origin)
+            rows[origin] = row_of(run, state, lives, since, until, query.pixels) if lives else {}
+            if time.thread_time() - began > _PATIENCE_SECONDS:
+                break
+        return {"since": since, "until": until, "rows": rows, "cost": time.thread_time() - began}

@@ -1,0 +1,106 @@
+"""The hub's connections to the parents of a job's workers, and what they have told it."""
+
+import itertools
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shoal._net import handshake, messages
+
+from .roster import Member
+
+_LOST_SECONDS = 20.0
+_MESSAGE_SECONDS = 5.0
+_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on an obituary
+_KEPT_ENDED = 1024
+
+
+class Parents:
+    def __init__(self, on_news: Callable[[Member], None]) -> None:
+        """`on_news` hears of each worker's arrival and end."""
+        self._on_news = on_news
+        self.selector = selectors.EpollSelector()
+        self.members: list[Member] = []
+        self.thread_limits: dict[str, tuple[int, str] | None] = {}
+        self._peers: dict[socket.socket, Member | None] = {}
+        self._ids, self._serials = itertools.count(1), itertools.count(1)
+
+    def __bool__(self) -> bool:
+        return bool(self._peers)
+
+    def add(self, peer: socket.socket) -> None:
+        handshake.keep_alive(peer, _LOST_SECONDS)
+        peer.settimeout(_MESSAGE_SECONDS)
+        self._peers[peer] = None
+        self.selector.register(peer, selectors.EVENT_READ)
+
+    def listen(self, seconds: float) -> None:
+        for key, _ in self.selector.select(seconds):
+            self._hear(key.fileobj)  # type: ignore[arg-type]
+
+    def survey(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
+        """Brings every record up to date, or marks it as silent."""
+        serial, deadline = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
+        hosts: set[str] = set()
+        for peer, member in list(self._peers.items()):
+            host = member.record["host"] if member else ""
+            try:
+                messages.send(peer, (serial, examine, host not in hosts))
+            except OSError:
+                continue  # what it said last is still to be read
+            hosts.add(host)
+        meanwhile()
+        asked = set(self._peers)
+
+        def silent() -> list[Member | None]:
+            members = (member for peer, member in self._peers.items() if peer in asked)
+            return [member for member in members if not member or member.record.get("serial") != serial]
+
+        while silent() and (left := deadline - time.monotonic()) > 0:
+            self.listen(left)
+        for member in filter(None, silent()):
+            member.is_silent = True
+
+    def _hear(self, peer: socket.socket) -> None:
+        member = self._peers[peer]
+        try:
+            record: dict[str, Any] = messages.receive(peer)
+        except OSError as error:
+            if member is None:
+                self._drop(peer)
+                return
+            record = member.record | _loss_of(member, error)
+        if is_new := member is None:
+            member = self._peers[peer] = Member(next(self._ids), record, 0)
+            self.members.append(member)
+        assert member is not None
+        member.record, member.heard, member.is_silent = record, time.monotonic(), False
+        if "thread_limit" in record:
+            self.thread_limits[record["host"]] = record["thread_limit"]
+        if member.has_ended:
+            self._drop(peer)
+        if is_new or member.has_ended:
+            self._on_news(member)
+            self._forget_oldest()
+
+    def _drop(self, peer: socket.socket) -> None:
+        self.selector.unregister(peer)
+        del self._peers[peer]
+        peer.close()
+
+    def _forget_oldest(self) -> None:
+        ended = [member for member in self.members if member.has_ended]
+        if len(ended) > _KEPT_ENDED:
+            self.members.remove(next((one for one in ended if one.record["phase"] == "stopped"), ended[1]))
+
+
+def _loss_of(member: Member, error: OSError) -> dict[str, str]:
+    if isinstance(error, ConnectionError):
+        return {
+            "phase": "stopped",
+            "detail": "killed together with its parent, as by `ray stop --force` or its container's end",
+        }
+    detail = f"(pid {member.record['pid']}) was lost with its host, which has stopped answering."
+    return {"phase": "dead", "detail": detail}

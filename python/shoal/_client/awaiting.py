@@ -1,0 +1,52 @@
+"""Lets an event loop wait for calls: one descriptor for each loop, however many are in flight."""
+
+import asyncio
+import itertools
+import weakref
+
+from shoal import _core
+from shoal._runtime import runtimes
+
+
+class _LoopWatcher:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = weakref.ref(loop)
+        self.watcher = _core.Watcher()
+        self.waiting: dict[int, asyncio.Future[None]] = {}
+        self.tokens = itertools.count()
+        loop.add_reader(self.watcher.fileno(), self._wake)
+
+    def _wake(self) -> None:
+        for token in self.watcher.take_ready(0):
+            if (waiter := self.waiting.get(token)) and not waiter.done():
+                waiter.set_result(None)
+
+
+# Each is kept alive by its loop's reader, so closing the loop frees it.
+_watchers: weakref.WeakValueDictionary[int, _LoopWatcher] = weakref.WeakValueDictionary()
+
+
+async def ready(call: _core.Call) -> None:
+    """Returns when the call is done, or its stream has an item. Cancelling this leaves the call alone."""
+    loop = asyncio.get_running_loop()
+    # While the actor's own loop runs, the worker still takes calls.
+    if not any(runtime.actor_loop is loop for runtime in runtimes()):
+        call.refuse_waiting_on_self()
+    own = _watchers.get(id(loop))
+    if own is None or own.loop() is not loop:
+        own = _watchers[id(loop)] = _LoopWatcher(loop)
+    token = next(own.tokens)
+    own.waiting[token] = loop.create_future()
+    try:
+        own.watcher.watch(call, token)
+        await own.waiting[token]
+    except asyncio.CancelledError:  # which is how asyncio times out
+        call.abandon()
+        raise
+    finally:
+        del own.waiting[token]
+
+
+async def fetched(blobs: list[_core.Blob]) -> None:
+    """Returns when they have come from their hosts."""
+    await asyncio.to_thread(_core.fetch, [(blob, [(0, len(blob))]) for blob in blobs])

@@ -1,0 +1,218 @@
+"""A mesh's workers as they were asked for, so that a restart gives the same again."""
+
+from __future__ import annotations
+
+import json
+import marshal
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shoal import _core
+from shoal._engines.placement.host import Code, Facts, Host, ThisHost, on_each
+from shoal._engines.placement.role import Role
+from shoal._engines.placement.slots import Seat
+from shoal._engines.placement.variables import (
+    LEFTOVERS_VARIABLE,
+    Variables,
+    inherited,
+    marks_of,
+    thread_variables,
+    travelling,
+)
+from shoal._util.shapes import coordinates
+from shoal._version import __version__
+
+_MARSHAL_VERSION = 4  # which every interpreter reads
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+_BUILDER = (
+    "import sys; sys.path[:] = sys.argv[3:]; from shoal._venvs import build; build.main(*sys.argv[1:3])"
+)
+
+
+class RunSettings(NamedTuple):
+    run: str
+    memory_limit: int
+
+
+class _Site(NamedTuple):
+    """What a mesh's workers on one host have in common."""
+
+    facts: Facts
+    code: Code
+    variables: Variables
+    interpreter: str
+    store: str  # of environments
+    leftovers: str  # the list of a fork server's folders
+    workers: int
+    share: int  # of its CPUs, for each
+
+    def command(self, words: Iterable[str], variables: Variables) -> _core.Command:
+        return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self.code.directory)
+
+
+class Blueprint:
+    def __init__(self, settings: RunSettings, mesh: str, role: Role, seats: Sequence[Seat]) -> None:
+        self.mesh, self.shape = mesh, role.shape
+        self.role = role._replace(beside=None)
+        self._settings = settings
+        self._coordinates = coordinates(role.shape)
+        self._inherited = inherited()
+        self._code = Code.of_this_process()
+        self._specification: dict[str, Any] | None = None
+        if role.python is not None and not isinstance(role.python, str):
+            self._specification = role.python._specification()
+        self._sites: dict[Host, _Site] = {}
+        self._port: tuple[Host, int] | None = None
+        self.seats: Sequence[Seat] = ()
+        self.seat(seats)
+
+    def seat(self, seats: Sequence[Seat]) -> None:
+        """For the first time, or with new hosts in place of lost ones."""
+        counts = Counter(seat.host for seat in seats)
+        shares = {seat.host: seat.cpus for seat in seats}
+        new = [host for host in counts if host not in self._sites]
+        self._sites |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
+        if self._port is None or self._port[0] is not seats[0].host:
+            self._port = seats[0].host, seats[0].host.run(ThisHost.reserve_port)
+        self.seats, self._local_ranks = seats, _local_ranks(seats)
+
+    def release(self) -> None:
+        if self._port:
+            self._port[0].release_port(self._port[1])
+        self._port = None
+
+    def variables(self, rank: int) -> Variables:
+        variables = self._shared_variables(rank)
+        variables.apply("rank", self._rank_variables(rank))
+        variables.apply("env=", self.role.variables[rank])
+        variables.apply("run", marks_of(self._settings.run, self.seats[rank].host.number))
+        return variables
+
+    def launches(self, ranks: Iterable[int], extras: Mapping[int, dict[str, Any]]) -> list[_core.Launch]:
+        """`extras` add to a rank's setup."""
+        return [self._launch(rank, extras.get(rank, {})) for rank in ranks]
+
+    def _prepare(self, host: Host, workers: int, share: int) -> _Site:
+        facts = host.run(ThisHost.facts)
+        share = share or max(1, facts.cpus // workers)
+        if warning := host.run(ThisHost.make_room, self.mesh, workers, self.role.threads or share):
+            _core.report(warning)
+        store, interpreter = "", self.role.python if isinstance(self.role.python, str) else facts.interpreter
+        if self._specification:
+            from shoal._venvs.store import interpreter_of
+
+            store = host.run(ThisHost.environments_folder)
+            interpreter = interpreter_of(store, self._specification)
+        variables = Variables()
+        if host.number:
+            variables.apply("host", inherited(facts.variables))
+            variables.apply("driver", travelling(self._inherited, facts.variables, facts.code is not None))
+        else:
+            variables.apply("driver", self._inherited)
+        variables.apply("host", host.overrides)
+        if facts.interface and _GLOO_INTERFACE not in variables:  # or it would go by the host's name
+            variables.apply("host", {_GLOO_INTERFACE: facts.interface})
+        variables.apply("run", marks_of(self._settings.run, host.number))
+        leftovers = host.run(ThisHost.leftovers_file) if self.role.preload else ""
+        return _Site(
+            facts, facts.code or self._code, variables, interpreter, store, leftovers, workers, share
+        )
+
+    def _shared_variables(self, rank: int) -> Variables:
+        site = self._sites[self.seats[rank].host]
+        variables = site.variables.copy()
+        if self.role.python is not None:
+            variables.apply("python=", _activation(site.interpreter, variables))
+        users = {**variables, **self.role.variables[rank]}
+        variables.apply("threads", thread_variables(self.role.threads, site.share, users))
+        return variables
+
+    def _rank_variables(self, rank: int) -> dict[str, str | None]:
+        host, own, _, pool = self.seats[rank]
+        local_rank, masks = self._local_ranks[rank], {}
+        if pool and any(seat.gpus for seat in self.seats):
+            shown = pool.names if self.role.sees_all_gpus else own
+            masks = pool.showing(shown)
+            local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
+        numbers = {
+            "RANK": rank,
+            "WORLD_SIZE": len(self.seats),
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": self._sites[host].workers,
+            "MASTER_ADDR": self.seats[0].host.door[0],
+            "MASTER_PORT": self._port[1] if self._port else 0,
+        }
+        return {name: str(value) for name, value in numbers.items()} | masks
+
+    def _launch(self, rank: int, extras: dict[str, Any]) -> _core.Launch:
+        host, gpus, *_ = self.seats[rank]
+        site = self._sites[host]
+        boot = [site.interpreter, os.path.join(site.facts.package, "_worker", "boot.py")]
+        place = {"mesh": self.mesh, "rank": rank, "size": len(self.seats), "coords": self._coordinates[rank]}
+        setup = {
+            "folder": site.facts.folder,
+            "place": place | {"shape": self.shape, "host": host.name, "gpus": gpus},
+            "memory_limit": self._settings.memory_limit,
+            **extras,
+        }
+        python = self._python_setup(rank, site)
+        variables = self.variables(rank)
+        variables.apply("", {"SHOAL_PYTHON_SETUP": python, "SHOAL_WORKER_SETUP": _as_text(setup)})
+        command = site.command([*self.role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
+
+        fork_server = None
+        if modules := self.role.preload:
+            shared = self._shared_variables(rank)
+            shared.apply("", self.role.variables[rank])
+            shared.apply("", marks_of(self._settings.run, host.number) | {"SHOAL_PYTHON_SETUP": python})
+            shared.apply("", {LEFTOVERS_VARIABLE: site.leftovers})
+            fork_server = (
+                site.command([*boot, "--preload", *modules], shared),
+                f"preloading {', '.join(modules)}",
+            )
+        return command, os.fsencode(site.interpreter), self._builder_on(site), fork_server, host.number
+
+    def _python_setup(self, rank: int, site: _Site) -> str:
+        added = (self.role.variables[rank].get("PYTHONPATH") or "").split(os.pathsep)
+        setup = {
+            "version": __version__,
+            "abi": site.facts.abi,
+            "is_foreign": self.role.python is not None,
+            "is_stored": bool(self._specification),
+            "added": [entry for entry in added if entry],
+            "path": site.code.path,
+            "library": site.facts.library,
+        }
+        return _as_text(setup)
+
+    def _builder_on(self, site: _Site) -> _core.Preparation | None:
+        if not self._specification:
+            return None
+        variables = site.variables.copy()
+        words = [site.facts.interpreter, "-c", _BUILDER, site.store, json.dumps(self._specification)]
+        return site.command([*words, *site.code.path], variables), "building its environment"
+
+
+def _as_text(setup: dict[str, Any]) -> str:
+    return marshal.dumps(setup, _MARSHAL_VERSION).hex()
+
+
+def _local_ranks(seats: Iterable[Seat]) -> list[int]:
+    seen: Counter[Host] = Counter()
+    ranks = []
+    for seat in seats:
+        ranks.append(seen[seat.host])
+        seen[seat.host] += 1
+    return ranks
+
+
+def _activation(interpreter: str, variables: Mapping[str, str]) -> dict[str, str | None]:
+    """So that programs which a worker starts are its environment's too."""
+    programs = os.path.dirname(interpreter)
+    return {
+        "PATH": os.pathsep.join(filter(None, [programs, variables.get("PATH", os.defpath)])),
+        "VIRTUAL_ENV": None,
+        "PYTHONHOME": None,
+    }

@@ -1,0 +1,60 @@
+"""What restarts and stops mean for a run's weight channels, whichever process connected them."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection
+from typing import Any, Protocol
+
+from shoal import _core
+from shoal._client.mesh import Mesh
+
+
+class OpenChannel(Protocol):
+    _source: Mesh[Any]
+    _target: Mesh[Any]
+
+    def close(self) -> None: ...
+    def _free_ends(self) -> None: ...
+    def _note_restart(self, restarted: Collection[int]) -> None: ...
+    def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
+        """`living` has each actor's worker and guest."""
+
+
+class OpenChannels:
+    """The sequencer keeps the list. Workers are given by their origins, as meshes know them."""
+
+    def __init__(self, driver: _core.Driver) -> None:
+        self._driver = driver
+        self._loaded: dict[str, OpenChannel] = {}
+
+    def feeding(self, workers: Collection[int]) -> dict[str, OpenChannel]:
+        """Those that have pushed into any of these, with the latest to do so last."""
+        return {
+            name: channel
+            for name, channel in self._list(only_pushed=True).items()
+            if not fed_by(channel).isdisjoint(workers)
+        }
+
+    def note_stop(self, workers: Collection[int], guest: int) -> None:
+        """Of a guest in these workers, or with 0, of all their actors."""
+
+        def is_stopped(mesh: Mesh[Any]) -> bool:
+            return guest in (0, mesh._guest) and not set(mesh._workers).isdisjoint(workers)
+
+        for channel in self._list(only_pushed=False).values():
+            if is_stopped(channel._target):
+                channel.close()
+            elif is_stopped(channel._source):
+                channel._free_ends()  # it stays listed, so that a restarted target knows what it lacks
+
+    def _list(self, *, only_pushed: bool) -> dict[str, OpenChannel]:
+        listed = self._driver.channels()
+        self._loaded = {name: self._loaded.get(name) or pickle.loads(handle) for name, handle, _ in listed}
+        return {name: self._loaded[name] for name, _, was_pushed in listed if was_pushed or not only_pushed}
+
+
+def fed_by(channel: OpenChannel) -> set[int]:
+    """An actor that is also a source must be able to load its weights by a call."""
+    source, target = channel._source, channel._target
+    return set(target._workers) - set(source._workers if source._guest == target._guest else ())

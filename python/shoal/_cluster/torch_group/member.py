@@ -1,0 +1,148 @@
+"""A group as its members run it. Other than `get`, each public function is a call that the driver makes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shoal._errors import Error
+from shoal._net.addresses import in_words
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import ProcessGroup, Store
+
+# Torch's P2POp needs members to have ranks in the default group. Past every real one, these make `src=` and
+# `dist.get_rank(group)` raise where they would name the wrong process.
+_NO_GLOBAL_RANK = 2**30
+
+_stores: dict[str, Store] = {}  # in each group's rank 0
+_groups: dict[str, ProcessGroup] = {}
+_owner = 0  # a fork has them too, but not their threads
+
+
+class Member(NamedTuple):
+    label: str
+    host: str
+    address: str
+
+    def __str__(self) -> str:
+        return f"{self.label} on {self.host} ({self.address})"
+
+
+class Rendezvous(NamedTuple):
+    key: str
+    members: Sequence[Member]  # by rank; the first has the store
+    port: int
+    backend: str
+    join_timeout: float
+    timeout: float
+
+
+def get(key: str) -> ProcessGroup | None:
+    if (group := _groups.get(key)) is None or _owner != os.getpid():
+        return None
+    # Each time, since destroying the default group empties this.
+    if group not in (known := _global_ranks()):
+        known[group] = {_NO_GLOBAL_RANK + rank: rank for rank in range(group.size())}
+    return group
+
+
+def answer() -> None:
+    """Shows that this worker is free."""
+
+
+def prepare(rendezvous: Rendezvous, rank: int) -> None:
+    """Does what may be slow, and waits for no other member."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_backend_available(rendezvous.backend)):
+        raise Error(f"the torch of {rendezvous.members[rank]} was built without {rendezvous.backend}")
+    if rank == 0:
+        # Left to itself, the store would listen on every interface.
+        address = rendezvous.members[0].address
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, rendezvous.port), family=family, backlog=socket.SOMAXCONN)
+        _stores[rendezvous.key] = _store_of(rendezvous, is_master=True, master_listen_fd=listener.detach())
+
+
+def join(rendezvous: Rendezvous, rank: int) -> None:
+    from shoal._net.handshake import Unreachable, connect
+
+    global _owner
+    own, first = rendezvous.members[rank], rendezvous.members[0]
+    try:
+        connect(first.address, rendezvous.port).close()  # torch would try again and again, and name nobody
+    except Unreachable as error:
+        raise Unreachable(
+            f"{own} cannot reach the torch group's store, in {first.label}, at {error}. Look for a firewall."
+        ) from None
+    try:
+        store = _store_of(rendezvous) if rank else _stores[rendezvous.key]
+        _groups[rendezvous.key], _owner = _group_of(store, rendezvous, rank), os.getpid()
+    except RuntimeError as error:
+        where = in_words(first.address, rendezvous.port)
+        raise Error(f"{own} was given {where}, and could not join the torch group: {error}") from error
+
+
+def leave(key: str) -> None:
+    """Never raises, since it follows errors that matter more."""
+    if (group := _groups.pop(key, None)) is not None:
+        _global_ranks().pop(group, None)
+        with contextlib.suppress(RuntimeError):
+            group.abort()  # shutdown() would wait for members that may be dead
+    _stores.pop(key, None)
+
+
+def _global_ranks() -> dict[ProcessGroup, dict[int, int]]:
+    from torch.distributed.distributed_c10d import _world
+
+    return _world.pg_group_ranks
+
+
+def _store_of(rendezvous: Rendezvous, **options: Any) -> Store:
+    from torch._C._distributed_c10d import TCPStore
+
+    patience = timedelta(seconds=rendezvous.join_timeout)
+    return TCPStore(
+        rendezvous.members[0].address, rendezvous.port, timeout=patience, wait_for_workers=False, **options
+    )
+
+
+def _gloo(store: Store, rendezvous: Rendezvous, rank: int, seconds: float) -> Any:
+    import torch
+
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=rendezvous.members[rank].address)]
+    options._timeout = timedelta(seconds=seconds)
+    return gloo(store, rank, len(rendezvous.members), options)
+
+
+def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
+    """Torch has no public way to make one that is no part of the default group."""
+    import torch
+
+    dist: Any = torch.distributed
+    size, timeout = len(rendezvous.members), timedelta(seconds=rendezvous.timeout)
+    own_store = dist.PrefixStore("backend", store)
+    if rendezvous.backend == "gloo":
+        # Gloo keeps the time-out with which it connected for every send and recv. So a first backend shows,
+        # within the shorter one, that all can connect. It lives until every member is past that.
+        _trial = _gloo(dist.PrefixStore("trial", store), rendezvous, rank, rendezvous.join_timeout)
+        backend = _gloo(own_store, rendezvous, rank, rendezvous.timeout)
+        kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout, options.group_name = timeout, rendezvous.key
+        backend = dist.ProcessGroupNCCL(own_store, rank, size, options)
+        kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
+    store.set_timeout(timeout)  # NCCL meets there at its first collective
+    group: ProcessGroup = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    for device in devices:
+        group._register_backend(torch.device(device), kind, backend)
+    return group

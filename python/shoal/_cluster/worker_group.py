@@ -1,0 +1,75 @@
+"""All that it takes to make a mesh's workers and actors, for the first time or again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from shoal import _core
+from shoal._client import calls
+from shoal._client.future import Future
+from shoal._client.mesh import Mesh
+from shoal._client.mesh_ref import MeshRef
+from shoal._engines.placement.slots import Holder
+
+from .allocation import Seating
+from .launcher import Blueprint
+
+
+class Tenancy:
+    """One mesh's actors: the workers' own, or guests."""
+
+    def __init__(self, mesh: Mesh[Any], arguments: calls.Packed) -> None:
+        self.mesh = mesh
+        self.constructions: dict[int, Future[Any]] = {}  # by rank
+        self._arguments = arguments
+
+    def has_failed(self, on: Callable[[Iterable[object]], bool]) -> bool:
+        return on(made._call.failure() for made in self.constructions.values())
+
+    def construct(self, ranks: Sequence[int], workers: Sequence[int]) -> None:
+        arguments, pieces, inputs = self._arguments
+        kind = _core.CallKind.guest_constructor if self.mesh._guest else _core.CallKind.constructor
+        route = calls.Sender(self.mesh._like(self.mesh.shape, workers, None), "__init__", kind).route
+        call = route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs, 0)
+        if self.mesh._guest:
+            call.abandon(forgive=True)  # each call to it raises that error anew
+        self.constructions |= dict.fromkeys(ranks, Future(call, list))
+
+
+class Life:
+    """A mesh's workers, through their restarts."""
+
+    def __init__(self, blueprint: Blueprint, seating: Seating, own: Tenancy) -> None:
+        self.blueprint, self.seating = blueprint, seating
+        self.tenancies = {0: own}  # by guest, until each is stopped
+        self.origins: list[int] = []  # by rank: the first workers, by which handles know their places
+        self.workers: list[int] = []  # by rank: the latest
+        self.processes: list[int] = []  # those too, and earlier ones that may still be exiting
+        self.holder: Holder = Holder(blueprint.mesh, self.processes, self.is_over, seating.company)
+
+    def is_over(self) -> bool:
+        """Whether it was stopped, or every rank has ended with a failed constructor."""
+        own = self.tenancies.get(0)
+        return own is None or own.has_failed(all)
+
+    def ranks_of(self, mesh: MeshRef) -> list[int]:
+        return [worker - self.origins[0] for worker in mesh._workers]
+
+    def begin(self, origins: list[int]) -> None:
+        self.origins, self.workers = origins, list(origins)
+        self.processes += origins
+        self.take_in(self.tenancies[0])
+
+    def take_in(self, tenancy: Tenancy) -> None:
+        tenancy.mesh = tenancy.mesh._like(tenancy.mesh.shape, self.origins, None)
+        tenancy.construct(range(len(self.origins)), self.workers)
+        self.tenancies[tenancy.mesh._guest] = tenancy
+
+    def construct(self, ranks: Sequence[int], workers: list[int]) -> None:
+        """In workers that replace those of these ranks."""
+        self.processes += workers
+        for tenancy in self.tenancies.values():
+            tenancy.construct(ranks, workers)
+        for rank, worker in zip(ranks, workers, strict=True):
+            self.workers[rank] = worker

@@ -1,0 +1,205 @@
+"""The hosts of a run, in the driver. An engine starts a steward on each other host, and this lets it in."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shoal import _core
+from shoal._errors import Error
+from shoal._observe.records.run_folder import RunFolder
+from shoal._runtime import PACKAGE
+
+from ..placement.host import Host, ThisHost
+from .agent import OwnAgent
+
+if TYPE_CHECKING:
+    import socket
+
+    from shoal._net.handshake import Door
+
+    from .remote_host import RemoteHost
+
+CONNECTIONS = ("requests", "lifeline", "calls", "bulk", "agent")
+"""From each steward to the driver."""
+
+_STEWARD = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from shoal._engines import steward; steward.main(*sys.argv[2:])"
+)
+_QUIET_SECONDS = 10.0
+_LEAVING_SECONDS = 5.0
+
+
+def steward_command(name: str = "", *, python: str = sys.executable, own_code: bool = False) -> list[str]:
+    """A steward reads `Fleet.invitation()` from its stdin, and ends with the run or when it is cut off.
+
+    Args:
+        name: Of its host. By default SLURM's name for the node, or else the host name.
+        own_code: Its directory and import path have the user's code, in place of the driver's.
+    """
+    home = os.path.dirname(PACKAGE)
+    return [python, "-c", _STEWARD, home, name, "own" if own_code else ""]
+
+
+class Fleet:
+    def __init__(
+        self, folder: RunFolder, host: str, agent: OwnAgent, lost_after: float, join_timeout: float
+    ) -> None:
+        self.own_host = ThisHost(0, host, folder.path, agent.pid)
+        self.lost_after, self.join_timeout = lost_after, join_timeout
+        self.late: list[Host] = []  # that did not answer when it closed
+        self.folder, self._agent = folder, agent
+        self.grace = agent.settings["grace_ns"] / 1e9
+        self.closed = threading.Event()
+        self._secret = os.urandom(32)
+        self._door: Door | None = None
+        self._arrived = threading.Condition()
+        self._arrivals: dict[str, dict[str, socket.socket]] = {}  # by steward
+        self._greeted: dict[str, tuple[dict[str, socket.socket], dict[str, Any]]] = {}  # by name
+        self._hosts: list[RemoteHost] = []
+        self._has_had_sigterm = False
+        self._reached: set[tuple[Host, Host]] = set()
+
+    def invitation(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
+        """One line, which holds the run's secret.
+
+        Args:
+            preferred: Addresses that this host is known by.
+            shares_sigterm: A steward's SIGTERM is the whole run's.
+        """
+        import json
+
+        from shoal._net.addresses import own_addresses
+        from shoal._net.handshake import Door
+
+        if self._door is None:
+            self._door = Door(own_addresses(preferred), self._secret, self._let_in)
+        doors = list(self._door.ports.items())
+        record = {"secret": self._secret.hex(), "doors": doors, "lost_after": self.lost_after}
+        return json.dumps(record | {"shares_sigterm": shares_sigterm}).encode() + b"\n"
+
+    def admit(self, names: Sequence[str], check: Callable[[list[str]], object]) -> list[Host]:
+        """Waits `join_timeout` for the stewards of these hosts, and returns the hosts in that order.
+
+        `check` is called now and then with the names still missing, and raises if one will never come.
+        Otherwise what it returns, such as their stderr, goes into the error at the time-out.
+        """
+        began, has_spoken = time.monotonic(), False
+        while missing := self._missing(names):
+            detail = check(missing) or ""
+            waited = time.monotonic() - began
+            if waited >= self.join_timeout:
+                raise Error(f"{self._absence(missing, waited)} (join_timeout).\n{detail}".rstrip())
+            if waited >= _QUIET_SECONDS and not has_spoken:
+                _core.report(f"{self._absence(missing, waited)}; still waiting.")
+                has_spoken = True
+        return self._take_in(names)
+
+    def check_reach(self, hosts: Iterable[Host], purpose: str) -> None:
+        """Raises unless each of them can connect to every other."""
+        hosts = list(dict.fromkeys(hosts))
+        untried = {
+            host: [other for other in hosts if other is not host and (host, other) not in self._reached]
+            for host in hosts
+        }
+        if not any(untried.values()):
+            return
+        from .reach import refuse_unless_reached
+
+        refuse_unless_reached(untried, purpose)
+        self._reached.update((host, other) for host, others in untried.items() for other in others)
+
+    def stop_workers(self, workers: Collection[int]) -> None:
+        """Returns at once."""
+        self._agent.driver.stop([worker for worker in self._agent.driver.workers() if worker in workers])
+
+    @property
+    def patience_at_end(self) -> float | None:
+        """For workers to exit. A frozen host would never say that they have."""
+        return self.grace + _LEAVING_SECONDS if self._hosts else None
+
+    def close(self) -> None:
+        """After the driver has said goodbye to them."""
+        self.closed.set()
+        self.own_host.remove_leftovers()
+        if self._door is None:
+            return
+        from shoal._net import membership
+
+        self._door.close()
+        membership.forget(self.folder.path)
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
+        if late := [host.name for host in self.late]:
+            _core.report(
+                f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
+            )
+        with self._arrived:
+            for connections in [*self._arrivals.values(), *(pair[0] for pair in self._greeted.values())]:
+                for peer in connections.values():
+                    peer.close()
+
+    def _let_in(self, purpose: str, peer: socket.socket) -> None:
+        kind, _, steward = purpose.partition(" ")
+        if kind == "sigterm" and not self._has_had_sigterm:
+            self._has_had_sigterm = True
+            os.kill(os.getpid(), signal.SIGTERM)
+        if kind not in CONNECTIONS:
+            peer.close()
+            return
+        with self._arrived:
+            self._arrivals.setdefault(steward, {})[kind] = peer
+            self._arrived.notify_all()
+
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        from shoal._net import messages
+
+        def whole() -> list[str]:
+            return [steward for steward, some in self._arrivals.items() if len(some) == len(CONNECTIONS)]
+
+        with self._arrived:
+            self._arrived.wait_for(whole, 0.1)
+            arrivals = [self._arrivals.pop(steward) for steward in whole()]
+        for connections in arrivals:
+            try:
+                connections["requests"].settimeout(self.lost_after)
+                greeting = messages.receive(connections["requests"])
+            except OSError:  # it has ended, which its engine sees
+                continue
+            self._greeted[greeting["name"]] = connections, greeting
+        return [name for name in names if name not in self._greeted]
+
+    def _absence(self, missing: list[str], waited: float) -> str:
+        from shoal._net.addresses import in_words
+
+        assert self._door
+        doors = ", ".join(in_words(*door) for door in self._door.ports.items())
+        return (
+            f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {doors}"
+        )
+
+    def _take_in(self, names: Sequence[str]) -> list[Host]:
+        from shoal._net.membership import Membership
+
+        from .remote_host import RemoteHost
+
+        assert self._door
+        new = []
+        for name in names:
+            connections, greeting = self._greeted.pop(name)
+            if not self._hosts:
+                address = connections["requests"].getsockname()[0]
+                self.own_host.door = address, self._door.ports[address]
+            welcome = {"run": self.folder.run, "settings": self._agent.settings}
+            new.append(RemoteHost(self._agent.driver, greeting, connections, self.lost_after, welcome))
+            self._hosts.append(new[-1])
+        self._door.keep_only(host.drivers_address for host in self._hosts)
+        doors = {host.name: host.door for host in self._hosts}
+        Membership(self._secret, 0, self.own_host.door[0], self.lost_after, doors).save(self.folder.path)
+        return list(new)

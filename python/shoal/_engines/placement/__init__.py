@@ -1,0 +1,1 @@
+"""From the options of `spawn` to a host, GPUs and variables for each rank."""

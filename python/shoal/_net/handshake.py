@@ -1,0 +1,252 @@
+"""Connections whose ends have both proved that they hold the run's secret.
+
+    caller    greeting: magic, version, a fresh number, and what the connection is for
+    listener  greeting: the same
+    caller    HMAC of both greetings
+    listener  another HMAC of both, if the caller's was right
+
+Every message has a fixed size, and nothing else is read before the last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import selectors
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+
+from shoal import _core
+from shoal._errors import Error
+from shoal._errors import Unreachable as Unreachable
+from shoal._version import __version__
+
+from .addresses import in_words
+
+SECONDS = 5.0  # for a connection to be made, and for a stranger to prove itself
+_PATIENCE = 60.0  # for a listener that has taken the connection, and may be short of CPU
+_MOST_STRANGERS = 512
+
+_MAGIC = b"SHOALNET"
+_VERSION = f"{__version__}/{_core.PROTOCOL}".encode()
+_GREETING = struct.Struct("8s32s32s56s")
+_PROOF_BYTES = 32
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def connect(address: str, port: int, source: str | None = None) -> socket.socket:
+    """With no handshake."""
+    peer = _new_socket(address)
+    try:
+        peer.settimeout(SECONDS)
+        if source:
+            peer.bind((source, 0))
+        peer.connect((address, port))
+    except OSError as error:
+        peer.close()
+        why = f"no answer in {SECONDS:g} s" if isinstance(error, TimeoutError) else error.strerror
+        raise Unreachable(f"{in_words(address, port)}: {why}") from None
+    return peer
+
+
+def dial(address: str, port: int, secret: bytes, purpose: str, source: str | None = None) -> socket.socket:
+    """Returns a blocking socket. `purpose` is at most 56 bytes."""
+    peer = connect(address, port, source)
+    try:
+        deadline, mine = time.monotonic() + _PATIENCE, _greeting(purpose)
+        peer.sendall(mine, socket.MSG_NOSIGNAL)
+        theirs = _read(peer, _GREETING.size, deadline)
+        _purpose_in(theirs)
+        peer.sendall(_proof(secret, b"caller", mine + theirs), socket.MSG_NOSIGNAL)
+        if not hmac.compare_digest(
+            _read(peer, _PROOF_BYTES, deadline), _proof(secret, b"door", mine + theirs)
+        ):
+            raise ValueError("it does not hold this run's secret")
+    except (OSError, ValueError) as error:
+        peer.close()
+        raise Unreachable(f"{in_words(address, port)}: {error}") from None
+    return _ready(peer)
+
+
+def keep_alive(peer: socket.socket, seconds: float) -> None:
+    """The connection fails once the peer's kernel has been silent this long, however busy its processes are.
+
+    So it does if the peer leaves its buffer full for as long.
+    """
+    interval = max(1, min(int(seconds / 5), 60))
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(seconds * 1000), 2**31 - 1))
+
+
+class Door:
+    """Listens on these addresses, and gives `admit` each proven connection with its purpose.
+
+    One thread does it all, so `admit` must not wait.
+    """
+
+    def __init__(
+        self, addresses: Iterable[str], secret: bytes, admit: Callable[[str, socket.socket], None]
+    ) -> None:
+        self._secret, self._admit = secret, admit
+        self._listeners: dict[str, socket.socket] = {}
+        trouble = "this host has no address"
+        for address in addresses:
+            listener = _new_socket(address)
+            try:
+                listener.bind((address, 0))
+                listener.listen(socket.SOMAXCONN)
+            except OSError as error:
+                trouble = f"{address}: {error.strerror}"
+                listener.close()
+                continue
+            listener.setblocking(False)
+            self._listeners[address] = listener
+        if not self._listeners:
+            raise Error(f"could not listen for other hosts: {trouble}")
+        self.ports = {address: int(one.getsockname()[1]) for address, one in self._listeners.items()}
+        self._strangers: dict[socket.socket, _Stranger] = {}  # the oldest first
+        self._selector = selectors.PollSelector()
+        for listener in self._listeners.values():
+            self._selector.register(listener, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._serve, name="shoal-door", daemon=True)
+        self._thread.start()
+
+    def keep_only(self, addresses: Iterable[str]) -> None:
+        for address in self.ports.keys() - set(addresses):
+            del self.ports[address]
+            with contextlib.suppress(OSError):
+                self._listeners[address].shutdown(socket.SHUT_RDWR)  # wakes the thread, which closes it
+
+    def close(self) -> None:
+        self.keep_only(())
+
+    def _serve(self) -> None:
+        while len(self._selector.get_map()) > len(self._strangers):
+            oldest = next(iter(self._strangers.values()), None)
+            ready = self._selector.select(max(0, oldest.deadline - time.monotonic()) if oldest else None)
+            # Listeners last, so that a flood cannot push out a caller whose proof has come.
+            for key, _ in sorted(ready, key=lambda event: event[0].fileobj not in self._strangers):
+                peer: socket.socket = key.fileobj  # type: ignore[assignment]
+                if peer in self._strangers:
+                    self._hear(peer)
+                elif peer.fileno() >= 0:
+                    self._accept(peer)
+            if not ready and oldest:
+                self._let_go(oldest.peer).close()
+        for peer in list(self._strangers):
+            self._let_go(peer).close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            peer, _ = listener.accept()
+        except OSError:
+            if listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                time.sleep(0.01)  # as when there are no descriptors left
+            else:
+                self._selector.unregister(listener)
+                listener.close()
+            return
+        _sockets.add(peer)
+        peer.setblocking(False)
+        if len(self._strangers) >= _MOST_STRANGERS:
+            self._let_go(next(iter(self._strangers))).close()
+        self._strangers[peer] = _Stranger(peer)
+        self._selector.register(peer, selectors.EVENT_READ)
+
+    def _hear(self, peer: socket.socket) -> None:
+        try:
+            purpose = self._strangers[peer].hear(self._secret)
+        except (OSError, ValueError):
+            self._let_go(peer).close()
+            return
+        if purpose is not None:
+            self._admit(purpose, _ready(self._let_go(peer)))
+
+    def _let_go(self, peer: socket.socket) -> socket.socket:
+        self._selector.unregister(peer)
+        return self._strangers.pop(peer).peer
+
+
+class _Stranger:
+    def __init__(self, peer: socket.socket) -> None:
+        self.peer = peer
+        self.deadline = time.monotonic() + SECONDS
+        self._heard = self._said = b""
+
+    def hear(self, secret: bytes) -> str | None:
+        """Its purpose, once it has proved itself."""
+        if not (more := self.peer.recv(_GREETING.size + _PROOF_BYTES - len(self._heard))):
+            raise ValueError
+        self._heard += more
+        if not _MAGIC.startswith(self._heard[: len(_MAGIC)]):
+            raise ValueError
+        theirs, proof = self._heard[: _GREETING.size], self._heard[_GREETING.size :]
+        if len(theirs) < _GREETING.size:
+            return None
+        if not self._said:
+            self._said = _greeting("")
+            self.peer.sendall(self._said, socket.MSG_NOSIGNAL)  # first, so that it learns this version
+            self.deadline = time.monotonic() + SECONDS
+        purpose = _purpose_in(theirs)
+        if len(proof) < _PROOF_BYTES:
+            return None
+        if not hmac.compare_digest(proof, _proof(secret, b"caller", theirs + self._said)):
+            raise ValueError
+        self.peer.sendall(_proof(secret, b"door", theirs + self._said), socket.MSG_NOSIGNAL)
+        return purpose
+
+
+def _new_socket(address: str) -> socket.socket:
+    made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    _sockets.add(made)
+    return made
+
+
+def _ready(peer: socket.socket) -> socket.socket:
+    peer.settimeout(None)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return peer
+
+
+def _greeting(purpose: str) -> bytes:
+    return _GREETING.pack(_MAGIC, _VERSION, os.urandom(32), purpose.encode())
+
+
+def _purpose_in(greeting: bytes) -> str:
+    magic, version, _, purpose = _GREETING.unpack(greeting)
+    if magic != _MAGIC:
+        raise ValueError("it is not Shoal")
+    if version.rstrip(b"\0") != _VERSION:
+        theirs = version.rstrip(b"\0").decode("latin-1").encode("unicode_escape").decode()
+        raise ValueError(f"it has Shoal {theirs}, and this host {_VERSION.decode()}. Install the same")
+    return str(purpose.rstrip(b"\0").decode(errors="replace"))
+
+
+def _proof(secret: bytes, side: bytes, greetings: bytes) -> bytes:
+    return hmac.digest(secret, side + greetings, "sha256")
+
+
+def _read(peer: socket.socket, size: int, deadline: float) -> bytes:
+    data = b""
+    while len(data) < size:
+        peer.settimeout(max(1e-3, deadline - time.monotonic()))
+        if not (more := peer.recv(size - len(data))):
+            raise ValueError("it refused this host, as it does one with another run's secret")
+        data += more
+    return data
+
+
+def _close_in_fork() -> None:
+    for one in list(_sockets):
+        one.close()
+
+
+os.register_at_fork(after_in_child=_close_in_fork)

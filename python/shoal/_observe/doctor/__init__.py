@@ -1,0 +1,1 @@
+"""Works out what holds a run up, and says so."""

@@ -1,0 +1,143 @@
+"""The doctor's report: a verdict, and then the evidence, on one screen."""
+
+import os
+from collections.abc import Hashable, Iterator, Sequence
+
+from shoal._util.words import printable, time_span
+
+from ..records.state import STARTING, Call, Frame, Process, Stack, State, names
+from .verdict import Verdict, grouped, verdict_of, whereabouts
+
+_MOST_GROUPS = 5
+_MOST_USER_FRAMES = 3
+_LONGEST_SOURCE = 70
+_LONGEST_NAMES = 60
+
+
+def lines(state: State, *, subject: int | None = None, full: bool = False) -> list[str]:
+    """With `full`, every group, frame, thread and task."""
+    verdict = verdict_of(state, subject)
+    report = [f"Verdict: {verdict.text}", ""]
+    oldest = next((call for call in state.calls.values() if not call.stream), None)
+    if call := verdict.call or oldest:
+        report += _call_lines(state, call, "Oldest unfinished call" if call is oldest else "Unfinished call")
+        if oldest and call is not oldest:
+            report.append(f"Oldest unfinished call: {oldest.title}, on {_some(state.among(oldest.missing))}")
+        report.append("")
+
+    groups = _groups(state, verdict)
+    for group in groups if full else groups[:_MOST_GROUPS]:
+        report += _group_lines(state, group, verdict, full)
+    if rest := [] if full else [worker for group in groups[_MOST_GROUPS:] for worker in group]:
+        report.append(f"  {len(rest)} more workers, which `shoal doctor --all` shows: {_some(rest)}")
+    # A driver that asks for the report is, by now, only in the code that prints it.
+    if state.condition == "running" and state.driver.pid != os.getpid():
+        report += _group_lines(state, [state.driver], verdict, full)
+    if state.notes:
+        report += ["", *state.notes] if report[-1] else state.notes
+    return [printable(line) for line in report[: None if report[-1] else -1]]
+
+
+def _call_lines(state: State, call: Call, heading: str) -> Iterator[str]:
+    missing = state.among(call.missing)
+    longest = max((worker.call_seconds for worker in missing if worker.call == call.id), default=0)
+    ahead = state.calls.get(call.behind[0]) if call.behind else None
+    progress = (
+        f"running for {time_span(longest)}" if longest else f"behind {ahead.title}" if ahead else "queued"
+    )
+    yield f"{heading}: {call.title}, {progress}{', and already failed' if call.failed else ''}"
+    if call.finished:
+        yield f"  finished      {_some(state.among(call.finished))}"
+    if missing:
+        yield f"  not finished  {_some(missing)}"
+
+
+def _groups(state: State, verdict: Verdict) -> list[list[Process]]:
+    """Suspects first, then the dead, the busy and the idle; and of each, the fewest first."""
+
+    def key(worker: Process) -> Hashable:
+        if worker.phase == "dead":
+            return worker.id
+        doing = (worker.method, whereabouts(worker)) if worker.open_calls else worker.condition == "stopped"
+        return worker.mesh, worker.phase, worker in verdict.suspects, doing
+
+    shown = [
+        w
+        for w in state.shown
+        if w.phase != "stopped" or w in verdict.suspects or (w.open_calls and state.ending)
+    ]
+    return sorted(
+        grouped(shown, key),
+        key=lambda group: (
+            group[0] not in verdict.suspects,
+            group[0].phase != "dead",
+            not group[0].open_calls,
+        ),
+    )
+
+
+def _group_lines(state: State, group: Sequence[Process], verdict: Verdict, full: bool) -> Iterator[str]:
+    first = group[0]
+    mark = "> " if first in verdict.suspects else "  "
+    if first.phase == "dead":
+        story = f"{mark}{first.label} {first.detail}".split("\n")
+        yield story[0]
+        yield from (f"    {line}" for line in story[1:] if full or first in verdict.suspects)
+        return
+    pid = f" ({first.identity})" if len(group) == 1 and first.pid else ""
+    yield f"{mark}{_some(group)}{pid}: {_activity(state, group)}"
+    if first.open_calls or first.phase != "idle" or (verdict.kind == "unresponsive" and mark == "> "):
+        yield from _stack_lines(first.stack, full)
+    if full:
+        others = [("thread", stack) for stack in first.threads[1:]] + [
+            ("task", stack) for stack in first.tasks
+        ]
+        for alike in grouped(
+            [other for other in others if other[1] not in (first.stack, ())], lambda other: other
+        ):
+            kind, stack = alike[0]
+            yield f"    {f'{len(alike)} other {kind}s' if alike[1:] else f'another {kind}'}:"
+            yield from _stack_lines(stack, full)
+
+
+def _activity(state: State, group: Sequence[Process]) -> str:
+    first = group[0]
+    awaited = state.calls.get(first.waiting_for)
+    condition = (
+        f"waiting for {awaited.title}" if awaited and first.condition != "stopped" else first.condition
+    )
+    if not first.id:
+        return condition
+    if first.has_ended:
+        ran = f"{time_span(first.call_seconds)} into {first.method}()" if first.open_calls else "idle"
+        return f"was {ran} when it was stopped"
+    took = time_span(max(worker.seconds for worker in group))
+    if first.phase == "idle":
+        return f"{'stopped, and ' if condition == 'stopped' else ''}idle for {took}, {first.detail}"
+    doing = f"running {first.detail}," if first.phase not in STARTING else first.phase
+    doing += f" {first.detail}," if first.phase == "waiting" else ""
+    return f"{doing} for {took}" + (f"; {condition}" if condition else "")
+
+
+def _stack_lines(stack: Stack, full: bool) -> Iterator[str]:
+    """Outermost first, as in a traceback: the user's last frames, and the library function under them."""
+    if not full:
+        kept = [frame for frame in stack if frame.owner == "user"][:_MOST_USER_FRAMES] or list(
+            stack[:_MOST_USER_FRAMES]
+        )
+        stack = tuple(kept if not stack or stack[0] in kept else [stack[0], *kept])
+    for frame in reversed(stack):
+        yield f"      {frame.place}{_source_of(frame)}"
+
+
+def _source_of(frame: Frame) -> str:
+    source = frame.source if frame.owner == "user" else ""
+    return f": {_shortened(source, _LONGEST_SOURCE)}" if source else ""
+
+
+def _some(processes: Sequence[Process]) -> str:
+    return _shortened(names(processes), _LONGEST_NAMES)
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."

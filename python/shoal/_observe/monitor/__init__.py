@@ -1,0 +1,1 @@
+"""A run's health and figures over time: findings, metrics, the summary and traces."""

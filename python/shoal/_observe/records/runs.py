@@ -1,0 +1,199 @@
+"""Finds this user's runs, and asks them how they are."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+import time
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from shoal._errors import Error
+
+from . import events, forms, run_folder
+from .state import Call, SavedState, State
+
+_PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
+_PATIENCE_SECONDS = 10.0
+
+
+class BadRun(Error):
+    """There is no such run, or its files cannot be read."""
+
+
+class DeclaredMesh(TypedDict):
+    name: str
+    shape: dict[str, int]
+    guest: int
+    inside: str | None
+
+
+@dataclass(frozen=True)
+class _SavedRun:
+    """The form of run.json."""
+
+    name: str
+    host: str
+    pid: int
+    started: float
+    started_monotonic_ns: int
+    meshes: list[DeclaredMesh]
+    command: list[str]
+    interactive: bool
+    stall_after: float | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Run(_SavedRun):
+    folder: str
+
+    @classmethod
+    def at(cls, folder: str) -> Run:
+        record = read_record(os.path.join(folder, "run.json"), _SavedRun)
+        return cls(folder=folder, **{key: record[key] for key in _SavedRun.__annotations__})
+
+    @property
+    def id(self) -> str:
+        return os.path.basename(self.folder)
+
+    @property
+    def is_running(self) -> bool:
+        return run_folder.has_agent(self.folder)
+
+    def status(self) -> State:
+        return self._state("status")
+
+    def glance(self) -> State:
+        """With the unfinished calls. Unlike an examination, it touches no worker."""
+        return self._with_calls(self._state("glance"))
+
+    def examine(self) -> State:
+        """With stacks, conditions and unfinished calls, as far as they can be had."""
+        return self._with_calls(self._state("examine"))
+
+    def saved_state(self) -> State:
+        """The last on disk, whether or not it has an agent."""
+        path = os.path.join(self.folder, "state.json")
+        record = read_record(path, SavedState) if os.path.exists(path) else {"time": self.started}
+        condition = "lost" if self.host == socket.gethostname() else "elsewhere"
+        return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
+
+    def age(self, state: State) -> float:
+        """How long it had been running."""
+        if not state.monotonic_ns:
+            return max(0.0, state.time - self.started)
+        return (state.monotonic_ns - self.started_monotonic_ns) / 1e9
+
+    def stop(self, *, at_once: bool) -> None:
+        """Returns when its agent has gone, and so every worker."""
+        if refusal := (self._ask("kill" if at_once else "stop") or {}).get("refusal"):
+            raise BadRun(refusal)
+        while self.is_running:
+            time.sleep(0.02)
+
+    def _with_calls(self, state: State) -> State:
+        if not state.calls and state.driver.condition in ("", "stopped"):
+            state.calls = self._calls_from_records(state)
+        return state
+
+    def _state(self, question: str) -> State:
+        if (record := self._ask(question)) is not None:
+            return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
+        return self.saved_state()
+
+    def _ask(self, question: str) -> dict[str, Any] | None:
+        """None if it has no agent on this host."""
+        try:
+            with run_folder.connect(self.folder, run_folder.AGENT_SOCKET) as agent:
+                agent.settimeout(_PATIENCE_SECONDS)
+                send_packet(agent, question.encode())
+                record: dict[str, Any] = json.loads(receive_packet(agent))
+                return record
+        except TimeoutError:
+            raise Error(f"the agent of run {self.id} does not answer; it may have been stopped") from None
+        except (OSError, ValueError):  # also if it ends in the middle
+            return None
+
+    def _calls_from_records(self, state: State) -> dict[int, Call]:
+        """Without the driver to ask: the calls that workers are in, and who else recorded finishing them."""
+        calls: dict[int, Call] = {}
+        busy = [worker for worker in state.latest if worker.open_calls and worker.phase != "dead"]
+        for worker in sorted(busy, key=lambda worker: -worker.call_seconds):
+            calls.setdefault(worker.call, Call(worker.call, worker.method)).missing.append(worker.id)
+        for worker in state.workers.values() if calls else ():
+            ends = events.latest_ends(self.folder, worker.id)
+            if worker.phase == "dead" and worker.open_calls:
+                ends[worker.call] = True
+            for call in calls.keys() & ends.keys():
+                calls[call].finished.append(worker.id)
+                calls[call].failed |= ends[call]
+        return calls
+
+
+def send_packet(peer: socket.socket, data: bytes) -> None:
+    peer.sendall(_PACKET_HEADER.pack(len(data), 0) + data, socket.MSG_NOSIGNAL)
+
+
+def receive_packet(peer: socket.socket) -> bytes:
+    """The only one that the peer sends."""
+    with peer.makefile("rb") as stream:
+        if len(header := stream.read(_PACKET_HEADER.size)) < _PACKET_HEADER.size:
+            raise ConnectionError("the connection was closed")
+        return stream.read(_PACKET_HEADER.unpack(header)[0])
+
+
+def all_runs() -> list[Run]:
+    """Oldest first. Folders that cannot be read are passed over."""
+    found = []
+    for folder in run_folder.run_folders():
+        try:
+            found.append(Run.at(folder))
+        except BadRun:
+            continue
+    return sorted(found, key=lambda run: run.started)
+
+
+def find_run(wanted: str | None) -> Run:
+    """By id, the start or end of one, name, or folder. Running ones go first, and then the latest."""
+    # A bare word may be the name of a run and of some other folder too.
+    is_path = wanted and (os.sep in wanted or wanted in (os.curdir, os.pardir))
+    if wanted and (os.path.isdir(wanted) if is_path else os.path.isfile(os.path.join(wanted, "run.json"))):
+        return Run.at(os.path.abspath(wanted))
+    if wanted and os.path.isdir(exact := os.path.join(run_folder.runs_folder(), wanted)):
+        return Run.at(exact)
+    runs = all_runs()
+    if wanted is not None:
+        named = [run for run in runs if run.name == wanted]
+        runs = named or [
+            run for run in runs if wanted and (run.id.startswith(wanted) or run.id.endswith(wanted))
+        ]
+    running = [run for run in runs if run.is_running]
+    if len(running) > 1:
+        listed = ", ".join(run.id if run.name == run.id else f"{run.id} ({run.name})" for run in running)
+        raise BadRun(f"say which of these runs: {listed}")
+    if not runs:
+        which = "no run" if wanted is None else f"no run {wanted!r}"
+        raise BadRun(
+            f"there is {which} in {run_folder.runs_folder()}. "
+            "Was it started with another SHOAL_RUNS_DIR or TMPDIR?"
+        )
+    return (running or runs)[-1]
+
+
+def read_record(path: str, form: type) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            record = json.load(file)
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadRun(f"could not read {path}: {error}") from None
+    found = record.get("format") if isinstance(record, dict) else None
+    if found != run_folder.FORMAT:
+        raise BadRun(f"{path} has format {found!r:.20}, and this Shoal reads format {run_folder.FORMAT}")
+    try:
+        forms.check(record, form)
+    except forms.Damaged as error:
+        raise BadRun(f"{path} is damaged: {error}") from None
+    return dict(record)

@@ -1,0 +1,325 @@
+"""A run at one moment, as its agent describes it."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, TypeVar
+
+from .events import CALL_NUMBERS
+from .status import Phase
+
+T = TypeVar("T")
+
+_CALL_COUNT_BITS = 42
+_COMPUTING_CORES = 0.2
+_WAITING_FILES = ("/selectors.py", "/threading.py", "/queue.py")
+STARTING = ("waiting", "preparing", "importing", "constructing")
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    place: str
+    owner: str  # user, library or shoal
+
+    @property
+    def source(self) -> str:
+        # A script may have come from a pipe, such as /dev/stdin, where a read would wait.
+        return linecache.getline(self.file, self.line).strip() if os.path.isfile(self.file) else ""
+
+
+Stack = tuple[Frame, ...]
+"""Innermost first, and without Shoal's own frames."""
+
+
+class Total(TypedDict):
+    name: str
+    kind: int
+    guest: int
+    calls: int
+    raised: int
+    queued: float
+    moving: float
+    running: float
+    longest: float
+    busy: float
+    since_last: float
+
+
+class OpenEvent(TypedDict):
+    name: str
+    kind: int
+    guest: int
+    id: int
+    parent: int
+    start_ns: int
+    seconds: float
+    queued: float
+
+
+@dataclass(eq=False)
+class Process:
+    """The driver, whose id is 0, or a worker."""
+
+    id: int = 0
+    origin: int = 0
+    mesh: str = ""
+    rank: int = 0
+    host: str = ""  # unless it is the driver's
+    pid: int = 0
+    is_silent: bool = False  # its host did not answer, so this is older news
+    phase: Phase = "running"
+    seconds: float = 0
+    detail: str = ""
+    call: int = 0  # the running one, or else the last
+    method: str = ""
+    open_calls: int = 0  # of an ended worker: at its end
+    call_seconds: float = 0
+    waiting_for: int = 0
+    at_breakpoint: bool = False
+    is_fetching: bool = False
+    process_state: str = ""
+    thread_count: int = 0
+    resident_bytes: int = 0
+    peak_bytes: int = 0  # once it has ended
+    recent_cores: float = 0
+    age: float = 0
+    cpu_seconds: float = 0
+    waited_seconds: float = 0  # by its main thread, for results
+    waiting_seconds: float = 0  # the part of that which still lasts
+    totals: list[Total] = field(default_factory=list)  # by method and span
+    open: list[OpenEvent] = field(default_factory=list)  # its unfinished calls and spans
+    # The rest is known only from an examination.
+    cores: float | None = None
+    runnable: bool = False
+    hogs_gil: bool = False
+    threads: list[Stack] = field(default_factory=list)
+    tasks: list[Stack] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Process:
+        stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
+        return _from_record(cls, {**record, **stacks})
+
+    @property
+    def spawn(self) -> int:
+        """The same for the ranks of one mesh, and not for those of an earlier mesh of that name."""
+        return self.origin - self.rank
+
+    @property
+    def busy_seconds(self) -> float:
+        return min(self.age, sum(self.busy_by_guest().values()))
+
+    def busy_by_guest(self) -> dict[int, float]:
+        """For how long each of its actors has had a call open. Its own is guest 0."""
+        busy, uncounted = {0: 0.0}, dict[int, float]()
+        for call in self.open:
+            if call["kind"] in CALL_NUMBERS:
+                uncounted[call["guest"]] = max(uncounted.get(call["guest"], 0), call["seconds"])
+        for total in self.totals:
+            if total["kind"] in CALL_NUMBERS:
+                guest = total["guest"]
+                busy[guest] = busy.get(guest, 0) + total["busy"]
+                if guest in uncounted:
+                    uncounted[guest] = min(uncounted[guest], total["since_last"])
+        return {guest: busy.get(guest, 0) + uncounted.get(guest, 0) for guest in busy | uncounted}
+
+    @property
+    def label(self) -> str:
+        return f"{self.mesh}[{self.rank}]" if self.id else "the driver"
+
+    @property
+    def identity(self) -> str:
+        return f"pid {self.pid}{f' on {self.host}' if self.host else ''}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("stopped", "dead")
+
+    @property
+    def condition(self) -> str:
+        """Empty if it was not examined."""
+        if self.process_state in ("T", "t"):
+            return "stopped"
+        if self.at_breakpoint:
+            return "at a breakpoint"
+        if self.cores is None:
+            return ""
+        if self.hogs_gil:
+            return "holding the GIL"
+        if self.runnable or self.cores >= _COMPUTING_CORES:
+            return "computing"
+        return "blocked on a disk or device" if self.process_state == "D" else "blocked"
+
+    @property
+    def stack(self) -> Stack:
+        """Where its work is: on the main thread, unless that only runs the loop or waits for a thread."""
+        main = self.threads[0] if self.threads else ()
+        if not _only_waits(main):
+            return main
+        working = [thread for thread in self.threads[1:] if _users_frames(thread) and not _only_waits(thread)]
+        if working and self.condition == "computing":
+            return working[0]
+        tasks = [task for task in self.tasks if _users_frames(task)]
+        tasks = self._tasks_in(self.method) or tasks
+        return max(sorted(tasks, key=repr), key=tasks.count, default=main)
+
+    def awaits_in(self, method: str) -> bool:
+        """Whether that async method has started, and no other holds up the loop."""
+        return bool(self._tasks_in(method)) and _only_waits(self.threads[0] if self.threads else ())
+
+    def _tasks_in(self, method: str) -> list[Stack]:
+        return [task for task in self.tasks if any(frame.function == method for frame in _users_frames(task))]
+
+    @property
+    def place(self) -> str:
+        """The user's innermost line, or failing that any."""
+        return next((frame.place for frame in self.stack if frame.owner == "user"), "") or next(
+            (frame.place for frame in self.stack), ""
+        )
+
+
+@dataclass(eq=False)
+class Call:
+    id: int
+    method: str
+    stream: bool = False
+    failed: bool = False
+    behind: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)
+    number: int = 0  # in a watched Ray job, whose calls are counted for each actor and method
+
+    @property
+    def title(self) -> str:
+        return f"{self.method}(), {call_name(self.number or self.id)}"
+
+
+@dataclass
+class _SavedHost:
+    name: str
+    silent: bool
+    age: float
+    workers: list[Process]
+    loss: str = ""
+    lost_for: float = 0
+
+
+class SavedState(TypedDict, total=False):
+    """The form of state.json."""
+
+    time: float
+    monotonic_ns: int
+    ending: str | None
+    driver: Process
+    workers: list[Process]
+    hosts: list[_SavedHost]
+    calls: list[Call]
+    examined_seconds: float
+    notes: list[str]
+
+
+@dataclass
+class State:
+    run: str
+    condition: str  # running, ended, lost, or elsewhere
+    ending: str | None
+    error: str | None  # the exception with which the driver stopped its cluster
+    time: float
+    driver: Process
+    workers: dict[int, Process]  # the ended ones first, in the order of their ends
+    calls: dict[int, Call]  # oldest first
+    examined_seconds: float
+    notes: list[str] = field(default_factory=list)  # lines that follow a report
+    hosts: list[str] = field(default_factory=list)  # all but the driver's, by number
+    monotonic_ns: int = 0
+
+    @classmethod
+    def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
+        workers = {worker.id: worker for worker in map(Process.of, record.get("workers", ()))}
+        hosts = record.get("hosts", ())
+        workers |= {worker.id: worker for host in hosts for worker in _workers_on(host)}
+        if hosts:
+            by_end = sorted(workers.values(), key=lambda worker: -worker.seconds if worker.has_ended else 1)
+            workers = {worker.id: worker for worker in by_end}
+        calls = {call["id"]: _from_record(Call, call) for call in record.get("calls", ())}
+        driver = Process.of(record.get("driver", {}))
+        ending, taken = record.get("ending"), record.get("time", 0)
+        examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
+        state = cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
+        state.hosts, state.monotonic_ns = [host["name"] for host in hosts], record.get("monotonic_ns", 0)
+        return state
+
+    @property
+    def latest(self) -> list[Process]:
+        """The workers that have not been replaced, in the order of their meshes and ranks."""
+        by_origin = {worker.origin: worker for _, worker in sorted(self.workers.items())}
+        return [by_origin[origin] for origin in sorted(by_origin)]
+
+    @property
+    def shown(self) -> list[Process]:
+        """Those, and the replaced ones that are still there."""
+        latest = set(self.latest)
+        return sorted(
+            (worker for worker in self.workers.values() if worker in latest or not worker.has_ended),
+            key=lambda worker: (worker.origin, worker.id),
+        )
+
+    def is_steady(self, worker: Process) -> bool:
+        """Whether it was in one call all through the examination, so that its stack is that call's."""
+        return bool(worker.open_calls) and worker.call_seconds >= self.examined_seconds
+
+    def among(self, ids: Iterable[int]) -> list[Process]:
+        return [self.workers[worker] for worker in ids if worker in self.workers]
+
+
+def call_name(call: int) -> str:
+    caller, count = divmod(call, 1 << _CALL_COUNT_BITS)
+    return f"call {f'{caller}.' if caller else ''}{count}"
+
+
+def names(processes: Iterable[Process]) -> str:
+    """As in "trainer[0-3,7] and reward[1]"."""
+    ranks: dict[str, set[int]] = {}
+    for process in processes:
+        ranks.setdefault(process.mesh, set()).add(process.rank)
+    return " and ".join(f"{mesh}[{_ranges(some)}]" if mesh else "the driver" for mesh, some in ranks.items())
+
+
+def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
+    for record in host["workers"]:
+        worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
+        worker.seconds += host["age"]
+        if "loss" in host and not worker.has_ended:
+            worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host.get("lost_for", 0)
+        yield worker
+
+
+def _users_frames(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack if frame.owner == "user"]
+
+
+def _only_waits(stack: Stack) -> bool:
+    return not stack or (stack[0].owner == "library" and stack[0].file.endswith(_WAITING_FILES))
+
+
+def _ranges(ranks: set[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
+    spans = ([rank for _, rank in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def _stack_of(frames: Iterable[Mapping[str, Any]]) -> Stack:
+    return tuple(_from_record(Frame, frame) for frame in frames if frame["owner"] != "shoal")
+
+
+def _from_record(kind: type[T], record: Mapping[str, Any]) -> T:
+    """Passes over keys that a later Shoal may add."""
+    known = kind.__annotations__
+    return kind(**{key: value for key, value in record.items() if key in known})

@@ -1,1 +1,0 @@
-"""From the options of `spawn` to the command that starts each worker."""

@@ -1,0 +1,1 @@
+"""How values, batches and errors travel between processes."""

@@ -1,0 +1,130 @@
+"""The worker's side of argument markers: the instructions that _packing.py leaves in a pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from shoal import _core
+
+from . import unpickling
+from .batch import hooks
+from .batch.columns import SharedOffsets, unshare_padding
+from .batch.cutting import Cut
+from .batch.fetching import Results
+from .batch.joining import Answer
+from .batch.not_rows import whole_names
+from .batch.structure import Skeleton, fill
+from .batch.table import Table, join_results
+
+Combine = Callable[[list[Any]], Any]
+Registry = dict[tuple[str, str], bytes]
+
+
+class Delivery:
+    """What came with one call beside its arguments, and what unpacking them has shown."""
+
+    def __init__(self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]]) -> None:
+        self.pieces = pieces
+        self.inputs = inputs
+        self.is_kept = False  # by the driver for a restart, so it must not be written
+        self.padding = 0
+        self.is_joined = False  # as the result of `map` is
+        self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
+        self.whole: list[object] = []  # what came marked, and is no more rows if the method returns it
+
+    def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.is_kept = turn.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
+        token, marks = _current.set(self), unpickling.on_whole.set(self._note_whole)
+        try:
+            turn.set_fetching(not all(blob.is_here for blobs in self.inputs for blob in blobs))
+            return turn.take_arguments()
+        finally:
+            turn.set_fetching(False)
+            _current.reset(token)
+            unpickling.on_whole.reset(marks)
+            self.pieces, self.inputs = [], []
+
+    def wrap(self, result: object) -> object:
+        may_hold_marks = self.is_joined and (self.whole or unpickling.Whole.is_in_use)
+        whole = whole_names(result, self.whole) if may_hold_marks else ()
+        self.whole = []
+        return Answer(result, self.share, whole) if self.share or whole else result
+
+    def _note_whole(self, value: object) -> object:
+        self.whole.append(value)
+        return value
+
+
+_current: ContextVar[Delivery] = ContextVar("delivery")
+
+
+def piece(slot: int, sole_reader: bool) -> Any:
+    delivery = _current.get()
+    return delivery.pieces[slot].load(sole_reader and not delivery.is_kept)
+
+
+def result_of(index: int, combine: Combine, registry: Registry) -> Any:
+    hooks.registry.update(registry)
+    return combine(_values_of(index))
+
+
+def rows_of_batch(
+    slot: int, sole_reader: bool, skeleton: Skeleton, leading: bool, cut: Cut, registry: Registry
+) -> Any:
+    hooks.registry.update(registry)
+    share, columns = piece(slot, sole_reader)
+    return _deliver(skeleton, columns, share, leading, cut)
+
+
+def rows_of_result(
+    slot: int, groups: int, index: int, combine: Combine, leading: bool, cut: Cut, registry: Registry
+) -> Any:
+    """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
+    hooks.registry.update(registry)
+    group, fed = piece(slot, False)
+    delivery = _current.get()
+    marks = len(delivery.whole)
+    results = Results(delivery.inputs[index])
+    if combine is join_results:
+        table = Table.of_results(results.values)
+    else:
+        whole = _whole_names_in(delivery.inputs[index], combine) if len(delivery.whole) > marks else ()
+        table = Table.of_batch(combine(results.values), whole)
+    results.fetch([column for column in table.columns if column.name == cut.cost], table.skeleton)
+    share = cut.shares(table, groups)[group]
+    wanted = [column.select(share[0]) for column in table.columns if fed]
+    results.fetch(wanted, None)
+    offsets: SharedOffsets = {}
+    columns = [column.gather(offsets) for column in wanted] if fed else None
+    return _deliver(table.skeleton, columns, share, leading, cut)
+
+
+def _whole_names_in(blobs: list[_core.Blob], combine: Combine) -> tuple[str, ...]:
+    """Reads them again with their marks, since a value may be whole in one place and a column in another."""
+    token = unpickling.on_whole.set(unpickling.Whole)
+    try:
+        return whole_names(combine(Results(blobs).values))
+    finally:
+        unpickling.on_whole.reset(token)
+
+
+def _values_of(index: int) -> list[Any]:
+    blobs = _current.get().inputs[index]
+    _core.fetch([(blob, [(0, len(blob))]) for blob in blobs if not blob.is_here])  # from all hosts at once
+    return [blob.load() for blob in blobs]
+
+
+def _deliver(
+    skeleton: Skeleton, columns: list[Any] | None, share: _core.Share, leading: bool, cut: Cut
+) -> Any:
+    delivery, (_, padding) = _current.get(), share
+    delivery.padding = delivery.padding or padding
+    if leading:
+        delivery.is_joined, delivery.share = True, share if cut.reorders else None
+    if columns is None:
+        return None
+    for column in columns if padding else ():
+        unshare_padding(column, padding)
+    return fill(skeleton, iter(columns))

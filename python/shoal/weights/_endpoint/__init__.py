@@ -1,0 +1,1 @@
+"""A push's ends: `Sender`, `Receiver`, and the `Channel` that runs them in workers."""

@@ -1,0 +1,166 @@
+"""Brings restarted targets up to date, inside the workers, so that equal versions still mean equal weights.
+
+They copy from peers that hold the newest version. Failing that, the source's present weights go to every
+target as a new version. A source that was itself restarted feeds nobody until it has pushed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from typing import NamedTuple
+
+from shoal._errors import Error
+from shoal._serde import cuda
+from shoal._worker import state
+
+from .._plan.description import Description, read_table
+from .._plan.shards import held_of, read
+from .._transport.samples import digests_of
+from . import steps
+from .steps import Ends, Seat, Setup, Ticket
+
+_NO_SOURCE = (
+    "this worker was restarted, and no peer holds the newest weights, and their source has died, stopped or "
+    "been restarted too. Push again."
+)
+
+
+class Standing(NamedTuple):
+    """A target's, before it copies from a peer or a peer from it."""
+
+    rank: int
+    version: int
+    lacks_weights: bool
+    ticket: Ticket  # it has a sender if this one can give
+
+
+class CaughtUp(Exception):
+    """Cancels the calls that would have brought in the source."""
+
+
+def note_restart(setup: Setup, rank: int) -> None:
+    """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
+    state.tenant_of(setup.guests[1]).unusable_weights.pop(state.Restarted(setup.channel), None)
+    _refuse_calls(setup, rank, state.NOT_CAUGHT_UP)
+
+
+def survey_peers(setup: Setup, seat: Seat, restarted: set[int]) -> Standing:
+    assert seat.target is not None
+    target = state.tenant_of(setup.guests[1])
+    names = _names_of(_receivers_of(setup)[seat.target])
+    lacks_weights = seat.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
+    # To its peers, a target is a source with the same weights function.
+    as_peer = setup._replace(
+        guests=(setup.guests[1],) * 2, delta=False, only_from={}, source_getter=setup.target_getter
+    )
+    peers_seat = Seat(None if lacks_weights else 0, seat.target)
+    ends = steps.spare_ends[setup.channel] = Ends(as_peer, peers_seat)
+    if not (lacks_weights or _is_as_pushed(ends)):
+        ends.sender = None
+    version = steps.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
+    return Standing(seat.target, version, lacks_weights, ends.ticket(peers_seat))
+
+
+def copy_from_peers(
+    setup: Setup, seat: Seat, standings: list[Standing], series: int, has_source: bool
+) -> bool:
+    """Every target comes to the same choice, from the same standings. True if that serves all who lag."""
+    if (ends := steps.spare_ends.pop(setup.channel, None)) is None:
+        raise Error("the channel is closed")
+    assert seat.target is not None
+    groups = _by_layout(standings, _receivers_of(setup))
+    try:
+        for donor, lagging in groups:
+            if donor and seat.target in [member.rank for member in (donor, *lagging)]:
+                _copy(setup, ends, seat.target, [donor, *lagging], series)
+            elif not has_source and seat.target in [member.rank for member in lagging]:
+                _refuse_calls(setup, seat.target, _NO_SOURCE)
+    finally:
+        ends.stop_listening()
+    return all(donor for donor, _ in groups)
+
+
+def stop_if_caught_up(copies: list[bool]) -> None:
+    if all(copies):
+        raise CaughtUp
+
+
+def wait(_turn: object) -> None:
+    """As a call, it comes after the source's async calls."""
+
+
+def survey_source(setup: Setup, seat: Seat, _turn: object) -> tuple[Ticket, bool]:
+    ends = steps.ends_of(setup, seat)
+    return ends.ticket(seat), seat.source is None or ends.may_feed
+
+
+def push_from_source(setup: Setup, seat: Seat, surveys: list[tuple[Ticket, bool]], series: int) -> None:
+    if all(may_feed for _, may_feed in surveys):
+        steps.ends_of(setup, seat).push(seat, [ticket for ticket, _ in surveys], steps.round_of(series))
+    elif (
+        seat.target is not None
+        and state.NOT_CAUGHT_UP in state.tenant_of(setup.guests[1]).unusable_weights.values()
+    ):
+        _refuse_calls(setup, seat.target, _NO_SOURCE)
+
+
+def _by_layout(
+    standings: list[Standing], receivers: list[Description]
+) -> list[tuple[Standing | None, list[Standing]]]:
+    """The targets that lag, each lot with a peer to copy from."""
+    newest = max(standing.version for standing in standings)
+    donors: dict[object, Standing] = {}
+    lagging: dict[object, list[Standing]] = {}
+    for standing in standings:
+        inventory = receivers[standing.rank].inventory
+        layout = inventory and inventory[:2]
+        if standing.lacks_weights or standing.version < newest:
+            lagging.setdefault(layout, []).append(standing)
+        elif standing.ticket.sender:
+            donors.setdefault(layout, standing)
+    return [(donors.get(layout), some) for layout, some in lagging.items()]
+
+
+def _copy(setup: Setup, ends: Ends, rank: int, members: list[Standing], series: int) -> None:
+    """From the first member to the others."""
+    everyone = _receivers_of(setup)
+    seats = [Seat(0, None), *(Seat(None, index) for index in range(len(members) - 1))]
+    giver, *takers = (everyone[member.rank] for member in members)
+    own = seats[[member.rank for member in members].index(rank)]
+    tickets = [member.ticket._replace(seat=its) for member, its in zip(members, seats, strict=True)]
+    ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)
+    if ends.receiver:
+        ends.receiver._digests = {}
+    ends.least_version = members[0].version
+    ends.push(own, tickets, steps.round_of(series, is_new_version=False))
+
+
+def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:
+    names = _names_of(_receivers_of(setup)[rank])
+    state.tenant_of(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
+
+
+def _is_as_pushed(ends: Ends) -> bool:
+    """An `after` hook, or the actor itself, may have changed, freed or offloaded them since."""
+    assert ends.sender
+    digests = ends.target.digests
+    try:
+        weights = dict(read(ends.sender._weights))
+        shards = {name: held_of(name, weights[name]).arrays[0] for name in weights.keys() & digests.keys()}
+    except Exception:
+        return False
+    # A sleeping engine's GPU memory is unmapped until its `before` hook has run.
+    if ends.before and any(map(cuda.is_on_gpu, shards.values())):
+        return False
+    return bool(shards) and digests_of(list(shards.values())) == [digests[name] for name in shards]
+
+
+def _receivers_of(setup: Setup) -> list[Description]:
+    receivers: list[Description] = pickle.loads(setup.descriptions)[1]
+    return receivers
+
+
+def _names_of(end: Description) -> list[str]:
+    assert end.inventory
+    return read_table(end.inventory.table)[0]

@@ -1,0 +1,1 @@
+"""What each rank holds, and which bytes must go where. Nothing here moves any."""

@@ -1,0 +1,102 @@
+"""The connections of a push whose ends are on several hosts. Receivers dial senders, anew for each push."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import socket
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from shoal import _core
+
+from .._errors import Refused
+from .._plan.description import Description, Site
+from .round import Round
+
+if TYPE_CHECKING:
+    from shoal._net.membership import Membership
+
+_SLICE_SECONDS = 0.25
+
+
+class Crossing:
+    """One end's connections to the ends of the other side that are on other hosts, by their ranks."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.site = Site(membership.host, membership.address, 0)
+        self._membership = membership
+        self._sockets: dict[int, socket.socket] = {}
+
+    def is_remote(self, end: Description | None) -> bool:
+        return end is not None and end.site is not None and end.site.host != self.site.host
+
+    def hand_over(self, rank: int, end: Description) -> _core.Remote:
+        assert end.site
+        return self._sockets.pop(rank).detach(), end.site.host, end.site.address, self._membership.lost_after
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1].close()
+
+    def _remote_among(self, ends: Sequence[Description | None]) -> Mapping[int, Description]:
+        return {rank: end for rank, end in enumerate(ends) if end and self.is_remote(end)}
+
+
+class Dialler(Crossing):
+    """A receiver's."""
+
+    def dial(self, senders: Sequence[Description | None], rank: int, label: str, push: Round) -> None:
+        from shoal._net.handshake import Unreachable, dial
+
+        for source, sender in self._remote_among(senders).items():
+            assert sender.site
+            _, address, port = sender.site
+            try:
+                self._sockets[source] = dial(
+                    address, port, self._membership.secret, _purpose(push, rank), self.site.address
+                )
+            except Unreachable as error:
+                raise Unreachable(
+                    f"{label} ({self.site.address}) cannot reach {sender.label} at {error}. "
+                    "No weights were written. If its host is up, look for a firewall."
+                ) from None
+
+
+class Doorway(Crossing):
+    """A sender's. It listens for as long as its channel is open, and holds connections for one push."""
+
+    def __init__(self, membership: Membership) -> None:
+        from shoal._net.handshake import Door
+
+        super().__init__(membership)
+        self._admitted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
+        self._door = Door([membership.address], membership.secret, lambda *one: self._admitted.put(one))
+        self.site = self.site._replace(port=self._door.ports[membership.address])
+
+    def admit(self, receivers: Sequence[Description | None], push: Round) -> None:
+        """A receiver that cannot come fails the push by itself."""
+        remote = self._remote_among(receivers)
+        missing = {_purpose(push, rank): rank for rank in remote}
+        while missing:
+            try:
+                purpose, peer = self._admitted.get(timeout=_SLICE_SECONDS)
+            except queue.Empty:
+                if push.is_given_up():
+                    label = remote[min(missing.values())].label
+                    raise Refused(f"the push failed while waiting for {label} to connect") from None
+                continue
+            if purpose in missing:
+                self._sockets[missing.pop(purpose)] = peer
+            else:
+                peer.close()
+
+    def stop_listening(self) -> None:
+        self._door.close()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._admitted.get_nowait()[1].close()
+
+
+def _purpose(push: Round, rank: int) -> str:
+    return f"push {push.series:x}.{push.number:x} to {rank}"
