@@ -114,11 +114,11 @@ def _main() -> None:
         from shoal._venvs.use import hold
 
         hold(sys.prefix)
-    from .server import serve
+    from shoal._worker.server import serve
 
     fds = []
     if is_fork_server:
-        from . import fork_server
+        from shoal._worker import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
     if lenders_path:
