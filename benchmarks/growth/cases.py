@@ -13,7 +13,7 @@ RANKS = 8
 Operation = Callable[[], object]
 
 
-class Holder:
+class Store:
     def __init__(self, tensors: int = 0, elements: int = 0) -> None:
         self._tensors = {f"layer.{index}": np.ones(elements, np.float32) for index in range(tensors)}
 
@@ -47,12 +47,12 @@ def pipeline(cluster: shoal.Cluster, calls: int) -> Operation:
 
 
 def texts(cluster: shoal.Cluster, rows: int) -> Operation:
-    lengths, batch = cluster.spawn(Holder, RANKS)().map(Holder.lengths), [f"{row:100}" for row in range(rows)]
+    lengths, batch = cluster.spawn(Store, RANKS)().map(Store.lengths), [f"{row:100}" for row in range(rows)]
     return lambda: lengths(batch).result()
 
 
 def arrays(cluster: shoal.Cluster, count: int) -> Operation:
-    send, tensors = cluster.spawn(Holder)().one(Holder.count), [np.ones(128) for _ in range(count)]
+    send, tensors = cluster.spawn(Store)().one(Store.count), [np.ones(128) for _ in range(count)]
     return lambda: send(tensors).result()
 
 
@@ -62,8 +62,8 @@ def row_bytes(cluster: shoal.Cluster, mib: int) -> Operation:
 
 
 def _push(cluster: shoal.Cluster, tensors: int, elements: int) -> Operation:
-    source, target = (cluster.spawn(Holder)(tensors, elements) for _ in range(2))
-    channel = shoal.weights.connect(source, Holder.tensors, target, Holder.tensors)
+    source, target = (cluster.spawn(Store)(tensors, elements) for _ in range(2))
+    channel = shoal.weights.connect(source, Store.tensors, target, Store.tensors)
     return lambda: channel.push().result()
 
 

@@ -12,7 +12,7 @@ from testbed import Testbed
 from benchmarks.hosts.workloads import SIZES
 from benchmarks.outcomes import Outcome
 
-PROCESS_BYTES = 32 * 2**20  # a worker or a steward takes less
+PROCESS_BYTES = 32 * 2**20  # a worker or a host daemon takes less
 RAY_SETTINGS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 RAY_VARIABLES = {"RAY_AUTH_MODE": "disabled"}  # spares each call the check of a token
 

@@ -13,8 +13,8 @@ import shoal
 from benchmarks.actor import Probe
 from benchmarks.hosts.interface import counters
 from benchmarks.outcomes import Outcome
-from benchmarks.weights.holders import Holder, flat_like
 from benchmarks.weights.rounds import time_pushes
+from benchmarks.weights.stores import Store, flat_like
 from benchmarks.weights.systems import Link, Variants, gloo, shoal_channel
 from benchmarks.weights.workloads import Setup
 
@@ -38,7 +38,7 @@ class GlooLink(gloo.Link):
         self._mesh = self._cluster.spawn(self.actor, 2, hosts=2)(setup)
 
 
-class Streamer(Holder):
+class Streamer(Store):
     """Its tensors lie end to end in one buffer, so that nothing but the kernel copies them."""
 
     def __init__(self, setup: Setup) -> None:

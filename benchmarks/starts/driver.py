@@ -49,8 +49,8 @@ def ray_rounds() -> Iterator[Round]:
     try:
         environment = {"uv": {"packages": list(PACKAGES), "uv_pip_install_options": ["--compile-bytecode"]}}
         actor: Any = ray.remote(Idle).options(num_cpus=0, enable_task_events=False, runtime_env=environment)
-        keeper = actor.remote()  # so that Ray never takes the environment for unused
-        ray.get(keeper.whereabouts.remote())
+        controller = actor.remote()  # so that Ray never takes the environment for unused
+        ray.get(controller.whereabouts.remote())
 
         def one_round() -> float:
             began = perf_counter()

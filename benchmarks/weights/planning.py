@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.weights.holders import Tensors, as_dtensor
 from benchmarks.weights.models import ITEM_SIZE, Box, Spec, box_of, expert_model
+from benchmarks.weights.stores import Tensors, as_dtensor
 from shoal.weights import Description, Receiver, Sender, Shard
 from shoal.weights._plan.description import Part
 

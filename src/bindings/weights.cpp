@@ -173,7 +173,7 @@ void bind_pump(nb::module_& module) {
       .def("close", [](const PyPort& self) { self.get()->close(); });
 
   const auto meeting = [](const PyPump& self) -> transfer::Meeting& { return self.pump.get()->meeting(); };
-  nb::class_<PyPump>(module, "Pump")
+  nb::class_<PyPump>(module, "CopyEngine")
       .def("begin",
            [](const PyPump& self, const PyPort& own, const PyPeers& senders, const PyPeers& receivers,
               std::uint64_t series, std::uint64_t number, bool spans_hosts) {

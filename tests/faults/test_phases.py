@@ -65,13 +65,13 @@ class Slow:
     def __init__(self):
         wait_for("open")
 
-class Holder:
+class Store:
     def __shoal_shutdown__(self):
         touch("stopping")
         wait_for("open")
 
 slow = cluster.spawn(Slow)()
-holder = cluster.spawn(Holder, gpus=1)().ready()
+holder = cluster.spawn(Store, gpus=1)().ready()
 threading.Thread(target=holder.stop).start()
 wait_for("stopping")
 heir = spawn(name="heir", gpus=1)

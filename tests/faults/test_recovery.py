@@ -81,13 +81,13 @@ def test_a_pool_goes_on_without_a_dead_rank_and_gets_just_that_one_back(cluster)
 
 
 def test_a_restart_keeps_the_arguments_as_they_were_given(cluster):
-    class Keeper(Counter):
+    class MeshController(Counter):
         def __init__(self, data):
             self.count = int(data.sum())
             data[:] = 0
 
     data = numpy.ones(1 << 20)
-    mesh = cluster.spawn(Keeper)(data).ready()
+    mesh = cluster.spawn(MeshController)(data).ready()
     data[:] = 5
     mesh.restart()
     assert mesh.one(Counter.add)().result() == (1 << 20) + 1

@@ -28,14 +28,14 @@ GREETINGS = st.builds(
 STREAMS = st.binary() | st.builds(bytes.__add__, GREETINGS, st.binary(min_size=32) | st.binary())
 
 
-def test_a_door_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
+def test_a_listen_address_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
     @fuzzing
     @given(STREAMS, st.integers(1, 200))
     def knock(stream, piece):
         near, far = socket.socketpair()
         with near, far:
             stranger = handshake._Stranger(near)
-            # These two are what a door's thread survives.
+            # These two are what a listener's thread survives.
             with pytest.raises((OSError, ValueError)):  # noqa: PT012
                 for start in range(0, len(stream), piece):
                     far.sendall(stream[start : start + piece])
@@ -48,7 +48,7 @@ def test_a_door_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
     knock()
 
 
-def test_a_caller_trusts_no_false_door_and_says_why_in_plain_text(fuzzing):
+def test_a_caller_trusts_no_false_listener_and_says_why_in_plain_text(fuzzing):
     @fuzzing
     @given(STREAMS)
     @example(overwritten(GREETING, 8, b"\n"))

@@ -112,12 +112,12 @@ def lose_the_launcher(python):
     ray.init(runtime_env={"py_executable": python})
     with shoal.start() as cluster:
         mesh = cluster.spawn(Actor, ray={"labels": {"zone": "b"}})().ready()
-        [launcher] = cluster._keeper.engine._hosts._launchers.values()
+        [launcher] = cluster._controller.engine._hosts._launchers.values()
         [node] = each(mesh, os.readlink, "/proc/self/ns/net")
         [parent] = [
             one.parent()
             for one in psutil.process_iter(["cmdline"])
-            if "".join(one.info["cmdline"] or ()).startswith("ray::Launcher")
+            if "".join(one.info["cmdline"] or ()).startswith("ray::DaemonLauncher")
             and os.readlink(f"/proc/{one.pid}/ns/net") == node
         ]
         show(parent.name())

@@ -110,7 +110,7 @@ class SlurmCluster(contextlib.ExitStack):
     def variables(self):
         ours = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "CUDA_VISIBLE_DEVICES", "PYTHONUNBUFFERED")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        # A steward that is killed leaves its folder behind.
+        # A host daemon that is killed leaves its folder behind.
         return kept | {"SLURM_CONF": str(self.folder / "slurm.conf"), "TMPDIR": str(self.folder)}
 
     def run(self, *command):

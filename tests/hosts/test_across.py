@@ -268,8 +268,8 @@ def test_a_slow_start_is_told_once_for_all_hosts(bed, across):
     assert driver.raw_stderr.count(": ready") == 1
 
 
-def test_a_killed_steward_leaves_no_secret_behind(bed, across, tmp_path):
-    body = "spawn().ready(); cluster._keeper.engine.stewards['n1'].kill()"
+def test_a_killed_daemon_leaves_no_secret_behind(bed, across, tmp_path):
+    body = "spawn().ready(); cluster._controller.engine.daemons['n1'].kill()"
     (folder := tmp_path / "n1").mkdir()
     driver = across(bed, body, nodes=bed.nodes[:1], variables={"n1": {"TMPDIR": folder}})
     driver.finish()

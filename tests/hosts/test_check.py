@@ -19,8 +19,8 @@ from unittest import mock
 from plain_engine import PlainEngine
 from shoal._cli import main
 
-def start_engine(name, fleet, srun):
-    engine = PlainEngine(fleet, with_driver={with_driver})
+def start_engine(name, registry, srun):
+    engine = PlainEngine(registry, with_driver={with_driver})
     {then}
     return engine
 
@@ -114,7 +114,7 @@ def test_a_network_that_drops_large_packets(bed, checked):
 
 
 def test_a_host_that_is_lost_meanwhile(checked):
-    then = "engine.all_hosts = engine.hosts.copy; engine.stewards['n2'].kill(); engine.stewards['n2'].wait()"
+    then = "engine.all_hosts = engine.hosts.copy; engine.daemons['n2'].kill(); engine.daemons['n2'].wait()"
     report = checked("--json", code=1, then=then)
     [fault] = report["faults"]
     assert fault["text"].startswith("n2 could not be checked: host n2 was lost")
@@ -128,7 +128,7 @@ def test_a_request_or_an_answer_that_cannot_travel_is_an_error(bed, across):
 
         def only_here(host): ...
 
-        [host] = cluster._keeper.engine.all_hosts()
+        [host] = cluster._controller.engine.all_hosts()
         with pytest.raises(AttributeError, match="only_here"):
             host.run(only_here)
         host.run(ThisHost.reserve_port)

@@ -1,4 +1,4 @@
-"""Who gets through a door."""
+"""Who gets through a listener."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from shoal._net import handshake
-from shoal._net.handshake import Door, Unreachable, connect, dial
+from shoal._net.handshake import Listener, Unreachable, connect, dial
 
 SECRET = b"s" * 32
 
@@ -21,16 +21,16 @@ def admitted():
 
 
 @pytest.fixture
-def door(admitted):
+def listener(admitted):
     def admit(purpose, peer):
         peer.close()
         admitted.put(purpose)
 
-    door = Door(["127.0.0.1"], SECRET, admit)
-    yield "127.0.0.1", door.ports["127.0.0.1"]
-    dial("127.0.0.1", door.ports["127.0.0.1"], SECRET, "last").close()
+    server = Listener(["127.0.0.1"], SECRET, admit)
+    yield "127.0.0.1", server.ports["127.0.0.1"]
+    dial("127.0.0.1", server.ports["127.0.0.1"], SECRET, "last").close()
     assert admitted.get() == "last"
-    door.close()
+    server.close()
 
 
 def all_it_says(peer):
@@ -42,41 +42,41 @@ def all_it_says(peer):
     return said
 
 
-def test_the_wrong_secret(door):
+def test_the_wrong_secret(listener):
     with pytest.raises(Unreachable, match="refused this host"):
-        dial(*door, b"x" * 32, "calls")
+        dial(*listener, b"x" * 32, "calls")
 
 
-def test_another_version(door):
-    peer = connect(*door)
+def test_another_version(listener):
+    peer = connect(*listener)
     peer.sendall(handshake._GREETING.pack(b"SHOALNET", b"9.9/1", bytes(32), b"calls"))
     assert handshake._VERSION in all_it_says(peer)
 
 
 @pytest.mark.parametrize("junk", [b"GET / HTTP/1.1\r\n\r\n", b"\x80\x05", b"SHOALNET" + b"\xff" * 5000])
-def test_junk(door, junk):
-    peer = connect(*door)
+def test_junk(listener, junk):
+    peer = connect(*listener)
     peer.sendall(junk)
     assert len(all_it_says(peer)) <= handshake._GREETING.size
 
 
-def test_silent_peers_keep_nobody_out_and_are_dropped(door, admitted, monkeypatch):
+def test_silent_peers_keep_nobody_out_and_are_dropped(listener, admitted, monkeypatch):
     monkeypatch.setattr(handshake, "SECONDS", 1.0)
     monkeypatch.setattr(handshake, "_MOST_STRANGERS", 20)
-    silent = [connect(*door) for _ in range(50)]
-    dial(*door, SECRET, "honest").close()
+    silent = [connect(*listener) for _ in range(50)]
+    dial(*listener, SECRET, "honest").close()
     assert admitted.get() == "honest"
     assert set(map(all_it_says, silent)) == {b""}
 
 
-def test_a_recorded_handshake_cannot_be_played_again(door, admitted):
-    greeting, peer = handshake._greeting("calls"), connect(*door)
+def test_a_recorded_handshake_cannot_be_played_again(listener, admitted):
+    greeting, peer = handshake._greeting("calls"), connect(*listener)
     peer.sendall(greeting)
     proof = handshake._proof(SECRET, b"caller", greeting + peer.recv(1000))
     peer.sendall(proof)
     all_it_says(peer)
     assert admitted.get() == "calls"
-    again = connect(*door)
+    again = connect(*listener)
     again.sendall(greeting + proof)
     assert len(all_it_says(again)) == handshake._GREETING.size
 
@@ -85,7 +85,7 @@ def test_a_recorded_handshake_cannot_be_played_again(door, admitted):
     ("version", "message"),
     [(handshake._VERSION, "does not hold this run's secret"), (b"9.9/1", "has Shoal 9.9/1")],
 )
-def test_a_caller_checks_the_door_too(version, message):
+def test_a_caller_checks_the_listener_too(version, message):
     def pretend():
         with listener.accept()[0] as peer:
             peer.sendall(handshake._GREETING.pack(b"SHOALNET", version, bytes(32), b"") + bytes(32))
@@ -102,18 +102,18 @@ def test_strangers_disturb_no_run_and_the_secret_stays_in_its_file(bed, across, 
         import socket
         from shoal._net.handshake import Unreachable, dial
 
-        mesh, fleet = spawn(2, hosts=2), cluster._keeper.engine.fleet
+        mesh, registry = spawn(2, hosts=2), cluster._controller.engine.registry
         silent = []
-        for host in fleet.own_host, *cluster._keeper.engine.hosts:
-            silent += [socket.create_connection(host.door) for _ in range(20)]
+        for host in registry.own_host, *cluster._controller.engine.hosts:
+            silent += [socket.create_connection(host.listen_address) for _ in range(20)]
             silent[-1].sendall(os.urandom(1000))
             try:
-                dial(*host.door, bytes(32), "calls 1")
+                dial(*host.listen_address, bytes(32), "calls 1")
             except Unreachable:
                 continue
             sys.exit("it was let in")
         print(mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 10**6))).result())
-        print(fleet._secret.hex(), flush=True)
+        print(registry._secret.hex(), flush=True)
         input()
     """
     driver = across(bed, body, nodes=bed.nodes[:2])

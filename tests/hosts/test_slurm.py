@@ -38,7 +38,7 @@ def survey(host):
     return [host.name, node, int(cpus), len(host.gpus().names), host.number == 0]
 
 with shoal.start() as cluster:
-    show([survey(host) for host in cluster._keeper.engine.all_hosts()])
+    show([survey(host) for host in cluster._controller.engine.all_hosts()])
 """
 
 CHECKPOINTING = """
@@ -167,7 +167,7 @@ def test_a_driver_in_a_step(slurm, script, tmp_path, cpus, is_own):
 def test_srun_options_reach_every_node(submit):
     driver = submit("""
         cluster = shoal.start(srun=["--export=ALL,INSIDE=the container"])
-        show([variables_of(host)["INSIDE"] for host in cluster._keeper.engine.all_hosts()])
+        show([variables_of(host)["INSIDE"] for host in cluster._controller.engine.all_hosts()])
     """)
     assert shown(driver.finish()) == [["the container"] * 2]
 
@@ -189,7 +189,7 @@ def test_two_runs_share_an_allocation(salloc):
 
 
 def on_n2(command):
-    """Options with which that stands in for the steward on n2."""
+    """Options with which that stands in for the host daemon on n2."""
     return ["sh", "-c", f'if [ $SLURMD_NODENAME = n2 ]; then {command}; fi; exec "$@"', "sh"]
 
 

@@ -15,7 +15,7 @@ from shoal import weights
 
 MIB = 2**20
 
-class Holder:
+class Store:
     def __init__(self, make):
         self.tensors = make(shoal.context().rank)
 
@@ -26,7 +26,7 @@ class Holder:
         return function(self.tensors)
 
 def holders(name, size, make, **options):
-    return cluster.spawn(Holder, size, name=name, **options)(make)
+    return cluster.spawn(Store, size, name=name, **options)(make)
 
 def flat(mib):
     return lambda rank: {"w": np.zeros(mib * MIB, "uint8")}

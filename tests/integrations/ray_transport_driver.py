@@ -93,14 +93,14 @@ def holdings():
 
     from shoal.integrations.ray_transport import _server
 
-    holder = get_tensor_transport_manager("SHOAL")._holder
+    server = get_tensor_transport_manager("SHOAL")._server
     files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     with open("/proc/self/maps") as maps:
         return (
             sum("memfd:shoal" in line for line in [*files, *maps]),
-            sum(one.fileno() >= 0 for one in list(_server._sockets)) - bool(holder),
+            sum(one.fileno() >= 0 for one in list(_server._sockets)) - bool(server),
             sum(thread.name == "shoal-send" for thread in threading.enumerate()),
-            len(holder.results) if holder else 0,
+            len(server.results) if server else 0,
         )
 
 

@@ -94,7 +94,7 @@ def test_ctrl_c_at_any_line_of_a_spawn(cluster):
     for _ in interrupted_at_each_line(spawn := cluster.spawn(QUICK, name="spawned"), signal.SIGINT):
         (found("spawned") or spawn()).stop()
     shoal.find("spawned").stop()
-    assert not cluster._keeper._driver.workers()
+    assert not cluster._controller._driver.workers()
 
 
 def test_a_handler_that_raises_at_any_line_of_a_restart(cluster, user_signal):
@@ -103,7 +103,7 @@ def test_a_handler_that_raises_at_any_line_of_a_restart(cluster, user_signal):
         assert mesh.ready().all("copy")().result() == [{}]
         assert mesh.status()[0].phase == "idle"
     mesh.stop()
-    assert not cluster._keeper._driver.workers()
+    assert not cluster._controller._driver.workers()
 
 
 def test_ctrl_c_at_any_line_of_a_stop(cluster):

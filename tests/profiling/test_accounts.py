@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shoal
-from shoal._observe.monitor.health import Lookout
+from shoal._observe.monitor.health import HealthMonitor
 from shoal._observe.records.runs import find_run
 from shoal._observe.records.timeline import bars_of
 from shoal._observe.records.usage import usage_of
@@ -21,8 +21,8 @@ def methods_in(summary):
 
 
 def look_until(condition):
-    lookout = Lookout(find_run(None))
-    while not condition(sight := lookout.look()):
+    monitor = HealthMonitor(find_run(None))
+    while not condition(sight := monitor.look()):
         time.sleep(0.05)
     return sight
 

@@ -1,7 +1,7 @@
 import pytest
 
-from shoal._engines.placement.gpus import MASKS
 from shoal._engines.placement.variables import THREAD_VARIABLES
+from shoal._util.variable_names import MASKS
 
 
 @pytest.fixture(autouse=True)

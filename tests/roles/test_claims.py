@@ -10,7 +10,7 @@ from probes import Probe, ask
 
 import shoal
 from shoal._engines.placement import gpus as hardware
-from shoal._engines.placement.gpus import CUDA
+from shoal._util.variable_names import CUDA
 
 
 @pytest.fixture(autouse=True)

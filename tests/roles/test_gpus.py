@@ -7,7 +7,8 @@ import pytest
 from probes import ask, variables
 
 import shoal
-from shoal._engines.placement.gpus import CUDA, HIP, ROCR, gpus_of
+from shoal._engines.placement.gpus import gpus_of
+from shoal._util.variable_names import CUDA, HIP, ROCR
 
 UUIDS = [f"GPU-{digit * 8}-1111-2222-3333-444455556666" for digit in "abcd"]
 MIGS = [f"MIG-{UUIDS[0]}/{instance}/0" for instance in range(4)]

@@ -5,7 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal._net.membership import Membership
-from shoal.weights._transport.connections import Dialler, Doorway
+from shoal.weights._transport.connections import Acceptor, Connector
 from shoal.weights._transport.round import Round
 
 
@@ -19,18 +19,18 @@ def join(*ends):
 def place(ends, hosts):
     """For their next push, ends with different numbers are on different hosts, and use TCP over loopback."""
     senders, receivers = list(ends[0]._part.senders), list(ends[0]._part.receivers)
-    crossings = {}
+    connections = {}
     for end, host in zip(ends, hosts, strict=True):
-        kind, side = (Doorway, senders) if end._is_sender else (Dialler, receivers)
-        crossings[end] = kind(Membership(b"secret", host, "127.0.0.1", 60.0, {}))
-        side[end._part.index] = dataclasses.replace(side[end._part.index], site=crossings[end].site)
+        kind, side = (Acceptor, senders) if end._is_sender else (Connector, receivers)
+        connections[end] = kind(Membership(b"secret", host, "127.0.0.1", 60.0, {}))
+        side[end._part.index] = dataclasses.replace(side[end._part.index], site=connections[end].site)
     for end in sorted(ends, key=lambda end: end._is_sender):
         if end._is_sender:
-            crossings[end].admit(receivers, Round(1, 1))
-            crossings[end].stop_listening()
+            connections[end].admit(receivers, Round(1, 1))
+            connections[end].stop_listening()
         else:
-            crossings[end].dial(senders, end._part.index, "receiver", Round(1, 1))
-        end._meet(senders, receivers, crossings[end])
+            connections[end].dial(senders, end._part.index, "receiver", Round(1, 1))
+        end._meet(senders, receivers, connections[end])
 
 
 def together(*steps):

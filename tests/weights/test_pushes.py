@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from weight_actors import AsyncHolder, Holder, Pausing
+from weight_actors import AsyncStore, Pausing, Store
 
 import shoal
 from shoal import weights
@@ -13,24 +13,24 @@ from shoal import weights
 
 @pytest.fixture(scope="module")
 def meshes(cluster):
-    return [cluster.spawn(Holder, size)() for size in (2, 2, 1)]
+    return [cluster.spawn(Store, size)() for size in (2, 2, 1)]
 
 
 @pytest.fixture
 def source(meshes):
-    meshes[0].all(Holder.load)(lambda: {"w": np.ones(1)})
+    meshes[0].all(Store.load)(lambda: {"w": np.ones(1)})
     return meshes[0]
 
 
 @pytest.fixture
 def target(meshes):
-    meshes[1].all(Holder.load)(lambda: {"w": np.zeros(1)})
+    meshes[1].all(Store.load)(lambda: {"w": np.zeros(1)})
     return meshes[1]
 
 
 @pytest.fixture
 def third(meshes):
-    meshes[2].all(Holder.load)(lambda: {"w": np.zeros(1)})
+    meshes[2].all(Store.load)(lambda: {"w": np.zeros(1)})
     return meshes[2]
 
 
@@ -47,21 +47,21 @@ def gate(tmp_path):
 
 
 def connect(source, target):
-    return weights.connect(source, Holder.weights, target, Holder.weights)
+    return weights.connect(source, Store.weights, target, Store.weights)
 
 
 def values(mesh):
-    return [held["w"][0] for held in mesh.all(Holder.read)().result()]
+    return [held["w"][0] for held in mesh.all(Store.read)().result()]
 
 
 def test_a_push_keeps_its_place_among_the_pushers_calls(source, target, channel):
     reads, pushes = [], []
     for step in range(1, 51):
-        source.all(Holder.fill)(step)
-        reads.append(target[step % 2].one(Holder.read)())
+        source.all(Store.fill)(step)
+        reads.append(target[step % 2].one(Store.read)())
         pushes.append(channel.push())
-        source.all(Holder.fill)(-1)
-        reads.append(target.one(Holder.read)())
+        source.all(Store.fill)(-1)
+        reads.append(target.one(Store.read)())
     assert [read.result()["w"][0] for read in reads] == [(index + 1) // 2 for index in range(100)]
     assert [push.result().version for push in pushes] == list(range(1, 51))
 
@@ -70,30 +70,30 @@ def test_a_push_keeps_its_place_among_the_pushers_calls(source, target, channel)
 def test_a_trainer_step_may_call_the_target_while_a_push_waits_for_it(source, target, channel, gate, rank):
     def step(_, target):
         gate.read_text()
-        return target.all(Holder.read)().result(), target[0].one(Holder.read)().result()
+        return target.all(Store.read)().result(), target[0].one(Store.read)().result()
 
-    stepped = source[rank].one(Holder.run)(step, target)
+    stepped = source[rank].one(Store.run)(step, target)
     channel.push()
-    later = target.all(Holder.read)()
+    later = target.all(Store.read)()
     gate.write_text("")
     assert stepped.result() == ([{"w": [0]}] * 2, {"w": [0]})
     assert later.result() == [{"w": [1]}] * 2
 
 
 def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
-    source, target = cluster.spawn(AsyncHolder)(), cluster.spawn(AsyncHolder)()
+    source, target = cluster.spawn(AsyncStore)(), cluster.spawn(AsyncStore)()
     channel = connect(source, target)
-    trained = source.one(AsyncHolder.run_after_gate)(lambda actor: actor.fill(5))
-    sampled = target.one(AsyncHolder.run_after_gate)(lambda actor: actor.read())
+    trained = source.one(AsyncStore.run_after_gate)(lambda actor: actor.fill(5))
+    sampled = target.one(AsyncStore.run_after_gate)(lambda actor: actor.read())
     channel.push()
-    later = target.one(Holder.read)()
+    later = target.one(Store.read)()
 
     def open_gate(_, mesh):
         mesh.one("open_gate")().result()
 
-    third.one(Holder.run)(open_gate, source)
+    third.one(Store.run)(open_gate, source)
     trained.result()
-    third.one(Holder.run)(open_gate, target)
+    third.one(Store.run)(open_gate, target)
     assert sampled.result() == {"w": [0]}
     assert later.result() == {"w": [5]}
 
@@ -103,16 +103,16 @@ def test_a_sampler_may_call_the_source_while_another_process_pushes(
 ):
     def sample(_, source, relay):
         gate.read_text()
-        return relay.one(Holder.run)(lambda _: source.all(Holder.read)().result()).result()
+        return relay.one(Store.run)(lambda _: source.all(Store.read)().result()).result()
 
     def push(actor, channel):
         actor.pushed = channel.push()
 
-    sampled = target[1].one(Holder.run)(sample, source, cluster.spawn(Holder)())
+    sampled = target[1].one(Store.run)(sample, source, cluster.spawn(Store)())
     with gate.open("w"):
-        third.one(Holder.run)(push, channel).result()
+        third.one(Store.run)(push, channel).result()
     assert sampled.result() == [{"w": [1]}] * 2
-    assert third.one(Holder.run)(lambda actor: actor.pushed.result().version).result() == 1
+    assert third.one(Store.run)(lambda actor: actor.pushed.result().version).result() == 1
 
 
 def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
@@ -121,20 +121,18 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
     def watch(_, target, source):
         seen = set()
         while not (tmp_path / "done").exists():
-            source[0].one(Holder.run)(lambda _: target.one(Holder.run)(id).result()).result()
-            ranges = target.all(Holder.run)(
-                lambda actor: (actor.tensors["w"].min(), actor.tensors["x"].max())
-            )
+            source[0].one(Store.run)(lambda _: target.one(Store.run)(id).result()).result()
+            ranges = target.all(Store.run)(lambda actor: (actor.tensors["w"].min(), actor.tensors["x"].max()))
             seen.add(len({value for pair in ranges.result() for value in pair}))
         return seen
 
     for mesh in source, target:
-        mesh.all(Holder.load)(lambda: {"w": np.zeros(1 << 18), "x": np.zeros(1 << 18)})
+        mesh.all(Store.load)(lambda: {"w": np.zeros(1 << 18), "x": np.zeros(1 << 18)})
     channel = connect(source, target)
-    watchers = cluster.spawn(Holder, 2)().ready()
-    watched = watchers.all(Holder.run)(watch, target, source)
+    watchers = cluster.spawn(Store, 2)().ready()
+    watched = watchers.all(Store.run)(watch, target, source)
     for step in range(60):
-        source.all(Holder.fill)(step)
+        source.all(Store.fill)(step)
         assert channel.push().result().version == step + 1
     (tmp_path / "done").touch()
     assert watched.result() == [{1}, {1}]
@@ -144,38 +142,38 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
 def test_an_async_sampler_is_paused_and_resumed_around_each_push(cluster, source, third):
     sampler = cluster.spawn(Pausing)()
     channel = weights.connect(source, "weights", sampler, "weights", before=Pausing.pause, after="resume")
-    third.one(Holder.run)(lambda actor: setattr(actor, "text", sampler.one(Pausing.generate)())).result()
+    third.one(Store.run)(lambda actor: setattr(actor, "text", sampler.one(Pausing.generate)())).result()
     channel.push()
-    source.all(Holder.load)(dict)
+    source.all(Store.load)(dict)
     with pytest.raises(shoal.Error, match="now missing"):
         channel.push().result()
-    assert third.one(Holder.run)(lambda actor: actor.text.result()).result() == [0, 0]
-    assert sampler.one(Holder.run)(lambda actor: actor.log).result() == ["paused", (1, 1), "paused", (1, 1)]
+    assert third.one(Store.run)(lambda actor: actor.text.result()).result() == [0, 0]
+    assert sampler.one(Store.run)(lambda actor: actor.log).result() == ["paused", (1, 1), "paused", (1, 1)]
 
 
 def test_a_worker_pushes(source, target, third, channel):
     def train(_, source, target, channel):
-        source.all(Holder.fill)(3)
+        source.all(Store.fill)(3)
         pushed = channel.push()
-        return target.all(Holder.read)().result(), pushed.result().version
+        return target.all(Store.read)().result(), pushed.result().version
 
     channel.push()
     assert values(target) == [1, 1]
-    assert third.one(Holder.run)(train, source, target, channel).result() == ([{"w": [3]}] * 2, 2)
+    assert third.one(Store.run)(train, source, target, channel).result() == ([{"w": [3]}] * 2, 2)
 
 
 def test_a_source_pushes_from_its_own_method(source, target, channel):
     def push(actor, channel):
         actor.pushed = channel.push()
 
-    source[0].one(Holder.run)(push, channel).result()
-    while not source[0].one(Holder.run)(lambda actor: actor.pushed.done()).result():
+    source[0].one(Store.run)(push, channel).result()
+    while not source[0].one(Store.run)(lambda actor: actor.pushed.done()).result():
         pass
     assert values(target) == [1, 1]
 
 
 def test_a_report_feeds_another_call(target, third, channel):
-    assert third.one(Holder.run)(lambda _, report: report.version, shoal.after(channel.push())).result() == 1
+    assert third.one(Store.run)(lambda _, report: report.version, shoal.after(channel.push())).result() == 1
 
 
 def test_a_push_that_one_rank_refuses_writes_nothing_anywhere(source, target, tmp_path):
@@ -186,7 +184,7 @@ def test_a_push_that_one_rank_refuses_writes_nothing_anywhere(source, target, tm
             raise MemoryError("no room")
         return actor.tensors
 
-    channel = weights.connect(source, Holder.weights, target, flaky)
+    channel = weights.connect(source, Store.weights, target, flaky)
     broken.touch()
     for _ in range(10):
         with pytest.raises(MemoryError, match="no room"):
@@ -207,45 +205,45 @@ def test_a_half_written_version_is_never_served_and_the_next_push_is_whole(
             raise KeyError("half way") if trouble == "raises" else os.kill(os.getpid(), signal.SIGKILL)
         yield "x", actor.tensors["x"]
 
-    doomed = cluster.spawn(Holder)()
+    doomed = cluster.spawn(Store)()
     for mesh in doomed, source, target, third:
-        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
-    channel = weights.connect(doomed, one_by_one, target, Holder.weights, delta=True)
+        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+    channel = weights.connect(doomed, one_by_one, target, Store.weights, delta=True)
     onward = connect(target[1], third)
     channel.push()
-    doomed.all(Holder.fill)(9)
+    doomed.all(Store.fill)(9)
     with pytest.raises(shoal.WorkerDied if trouble == "dies" else KeyError):
         channel.push().result()
-    for refused in (target[0].one(Holder.read)(), target[1].one(Holder.read)(), onward.push()):
+    for refused in (target[0].one(Store.read)(), target[1].one(Store.read)(), onward.push()):
         with pytest.raises(weights.Incomplete):
             refused.result()
     assert values(third) == [0]
 
-    source.all(Holder.fill)(4)
+    source.all(Store.fill)(4)
     connect(source, target).push()
-    assert target.all(Holder.read)().result() == [{"w": [4], "x": [4]}] * 2
+    assert target.all(Store.read)().result() == [{"w": [4], "x": [4]}] * 2
 
 
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_restarted_sampler_catches_up_before_it_serves(cluster, delta):
-    source, pool = (cluster.spawn(AsyncHolder, size)() for size in (1, 2))
+    source, pool = (cluster.spawn(AsyncStore, size)() for size in (1, 2))
     channel = weights.connect(source, "weights", pool, "weights", delta=delta)
     for step in (1, 2):
-        source.all(Holder.fill)(step)
+        source.all(Store.fill)(step)
         channel.push()
     pool.ready()[1].restart()
     assert values(pool) == [2, 2]
-    source.all(Holder.fill)(3)
+    source.all(Store.fill)(3)
     assert channel.push().result().version == 3
     assert values(pool) == [3, 3]
 
     with pytest.raises(shoal.WorkerDied):
-        source.all(Holder.run)(lambda _: os._exit(1)).result()
+        source.all(Store.run)(lambda _: os._exit(1)).result()
     pool.restart()
     with pytest.raises(weights.Incomplete, match="restarted"):
         values(pool)
     source.restart()
-    source.all(Holder.fill)(4)
+    source.all(Store.fill)(4)
     assert channel.push().result().version == 4
     assert values(pool) == [4, 4]
 
@@ -254,7 +252,7 @@ def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cl
     def only(name):
         return lambda actor: {name: actor.tensors[name]}
 
-    class Pair(Holder):
+    class Pair(Store):
         def __init__(self, value):
             self.tensors = {"w": np.full(1, value), "x": np.full(1, value)}
 
@@ -264,14 +262,14 @@ def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cl
     for channel in reversed(channels):
         channel.push()
     target.ready().restart()
-    assert target.one(Holder.read)().result() == {"w": [1], "x": [3]}
+    assert target.one(Store.read)().result() == {"w": [1], "x": [3]}
 
     third.stop()
     target.restart()
     with pytest.raises(weights.Incomplete, match="restarted"):
         values(target)
     weights.connect(second, only("x"), target, only("x")).push()
-    assert target.one(Holder.read)().result() == {"w": [1], "x": [2]}
+    assert target.one(Store.read)().result() == {"w": [1], "x": [2]}
 
 
 def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, source):
@@ -281,9 +279,9 @@ def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, sou
             raise KeyError("half way")
         yield "x", actor.tensors["x"]
 
-    target = cluster.spawn(Holder)()
+    target = cluster.spawn(Store)()
     for mesh in source, target:
-        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
     hooks = {
         "before": lambda actor: vars(actor).setdefault("log", []).append("before"),
         "after": lambda actor, version: actor.log.append("after"),
@@ -291,13 +289,13 @@ def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, sou
     old, new = (
         weights.connect(source[0], getter, target, "weights", **hooks) for getter in (breaking, "weights")
     )
-    source.all(Holder.fill)(9)
+    source.all(Store.fill)(9)
     with pytest.raises(KeyError):
         old.push().result()
-    source.all(Holder.fill)(1)
+    source.all(Store.fill)(1)
     new.push()
     old.push()
-    assert target.one(Holder.run)(lambda actor: actor.log).result() == ["before", "after"] * 2
+    assert target.one(Store.run)(lambda actor: actor.log).result() == ["before", "after"] * 2
 
 
 def test_closing_frees_the_workers_memory(source, target):
@@ -305,12 +303,12 @@ def test_closing_frees_the_workers_memory(source, target):
         with open("/proc/self/maps") as maps:
             return maps.read().count("shoal-weights")
 
-    before = [mesh.all(Holder.run)(ports).result() for mesh in (source, target)]
+    before = [mesh.all(Store.run)(ports).result() for mesh in (source, target)]
     channel = connect(source, target)
     channel.push()
-    assert target.all(Holder.run)(ports).result() == [count + 4 for count in before[1]]
+    assert target.all(Store.run)(ports).result() == [count + 4 for count in before[1]]
     channel.close()
-    assert [mesh.all(Holder.run)(ports).result() for mesh in (source, target)] == before
+    assert [mesh.all(Store.run)(ports).result() for mesh in (source, target)] == before
 
 
 @pytest.mark.parametrize(
@@ -322,23 +320,21 @@ def test_closing_frees_the_workers_memory(source, target):
     ],
 )
 def test_a_target_that_changed_fails_the_push_and_can_be_connected_again(source, target, changed, message):
-    target.all(Holder.load)(lambda: dict.fromkeys("wx", np.zeros(1)))
+    target.all(Store.load)(lambda: dict.fromkeys("wx", np.zeros(1)))
     channel = connect(source, target)
-    target.all(Holder.load)(changed)
+    target.all(Store.load)(changed)
     with pytest.raises(shoal.Error, match=message):
         channel.push().result()
-    assert target[0].one(Holder.read)().result() == {
-        name: array.tolist() for name, array in changed().items()
-    }
+    assert target[0].one(Store.read)().result() == {name: array.tolist() for name, array in changed().items()}
 
-    source.all(Holder.load)(changed)
-    source.all(Holder.fill)(2)
+    source.all(Store.load)(changed)
+    source.all(Store.fill)(2)
     connect(source, target).push()
-    assert target.all(Holder.read)().result() == source.all(Holder.read)().result()
+    assert target.all(Store.read)().result() == source.all(Store.read)().result()
 
 
 def test_a_source_that_changed_leaves_the_target_as_it_was(source, target, channel):
-    source.all(Holder.load)(lambda: {"w": np.ones(2)})
+    source.all(Store.load)(lambda: {"w": np.ones(2)})
     with pytest.raises(shoal.Error, match="'w' was"):
         channel.push().result()
     assert values(target) == [0, 0]
@@ -350,26 +346,26 @@ def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, sour
             os.kill(os.getpid(), signal.SIGKILL)
         return actor.tensors
 
-    doomed = cluster.spawn(Holder, 2)()
+    doomed = cluster.spawn(Store, 2)()
     for mesh in doomed, source, target:
-        mesh.all(Holder.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
-    channel = weights.connect(doomed, dying, target, Holder.weights)
-    doomed.all(Holder.fill)(9)
+        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+    channel = weights.connect(doomed, dying, target, Store.weights)
+    doomed.all(Store.fill)(9)
     for _ in range(2):
         with pytest.raises(shoal.WorkerDied, match="SIGKILL"):
             channel.push().result()
-        assert target.all(Holder.read)().result() == [{"w": [0], "x": [0]}] * 2
+        assert target.all(Store.read)().result() == [{"w": [0], "x": [0]}] * 2
 
-    source.all(Holder.fill)(4)
+    source.all(Store.fill)(4)
     connect(source, target).push()
-    assert target.all(Holder.read)().result() == [{"w": [4], "x": [4]}] * 2
+    assert target.all(Store.read)().result() == [{"w": [4], "x": [4]}] * 2
 
 
 def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
-    doomed = cluster.spawn(Holder)()
-    doomed.all(Holder.load)(lambda: {"w": np.zeros(1)})
+    doomed = cluster.spawn(Store)()
+    doomed.all(Store.load)(lambda: {"w": np.zeros(1)})
     channel = connect(source, doomed)
-    died = doomed.all(Holder.run)(lambda _: os._exit(3))
+    died = doomed.all(Store.run)(lambda _: os._exit(3))
     for future in channel.push(), died:
         with pytest.raises(shoal.WorkerDied):
             future.result()
@@ -379,10 +375,10 @@ def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
 def test_waiting_on_the_target_behind_ones_own_push_is_an_error(source, target, channel):
     def push_and_wait(_, channel, target):
         channel.push()
-        return target.all(Holder.read)().result()
+        return target.all(Store.read)().result()
 
     with pytest.raises(shoal.Error, match="must run itself"):
-        source[0].one(Holder.run)(push_and_wait, channel, target).result()
+        source[0].one(Store.run)(push_and_wait, channel, target).result()
 
 
 @pytest.mark.parametrize("sides", ["kept, stopped", "stopped, kept"])

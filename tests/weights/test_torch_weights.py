@@ -2,19 +2,19 @@
 
 import numpy as np
 import pytest
-from weight_actors import Holder
+from weight_actors import Store
 
 from shoal import Error, weights
 
 
 @pytest.fixture(scope="module")
 def pair(cluster):
-    mesh = cluster.spawn(Holder, 2, env={"OMP_NUM_THREADS": "1"})()
+    mesh = cluster.spawn(Store, 2, env={"OMP_NUM_THREADS": "1"})()
     return mesh[0], mesh[1]
 
 
 def run(mesh, function, *args):
-    return mesh.one(Holder.run)(function, *args).result()
+    return mesh.one(Store.run)(function, *args).result()
 
 
 def test_views_and_small_types_on_either_side(pair):
@@ -39,8 +39,8 @@ def test_views_and_small_types_on_either_side(pair):
     source, target = pair
     run(source, make, True)
     run(target, make, False)
-    weights.connect(source, Holder.weights, target, Holder.weights).push()
-    assert target.one(Holder.read)().result() == source.one(Holder.read)().result()
+    weights.connect(source, Store.weights, target, Store.weights).push()
+    assert target.one(Store.read)().result() == source.one(Store.read)().result()
 
 
 def test_parameters_of_a_subclass(pair):
@@ -55,8 +55,8 @@ def test_parameters_of_a_subclass(pair):
     source, target = pair
     run(source, make, 1.0)
     run(target, make, 0.0)
-    weights.connect(source, Holder.weights, target, Holder.weights).push()
-    assert target.one(Holder.read)().result() == {"w": [1, 1]}
+    weights.connect(source, Store.weights, target, Store.weights).push()
+    assert target.one(Store.read)().result() == {"w": [1, 1]}
 
 
 def test_an_offloaded_weight_is_named(pair):
@@ -68,7 +68,7 @@ def test_an_offloaded_weight_is_named(pair):
         return {"w": weight}
 
     with pytest.raises(Error, match="storage of weight 'w' has been freed"):
-        weights.connect(pair[0], offloaded, pair[1], Holder.weights)
+        weights.connect(pair[0], offloaded, pair[1], Store.weights)
 
 
 def test_a_buffer_that_changes_in_training(pair):
@@ -120,7 +120,7 @@ def test_a_hugging_face_model(pair, tied):
         return actor.model.state_dict()
 
     source, target = pair
-    for made in source.one(Holder.run)(make, 0, True), target.one(Holder.run)(make, 1, tied):
+    for made in source.one(Store.run)(make, 0, True), target.one(Store.run)(make, 1, tied):
         made.result()
     channel = weights.connect(source, state, target, lambda actor: dict(actor.model.named_parameters()))
     for _ in range(2):

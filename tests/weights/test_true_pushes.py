@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from local_ends import join, place, push, together
-from weight_actors import Holder
+from weight_actors import Store
 
 import shoal
 from shoal import weights
@@ -115,14 +115,14 @@ def test_only_shards_that_are_the_same_box_are_compared():
 
 
 def test_a_channel_names_the_ranks_that_differ_and_only_from_says_which_counts(cluster):
-    source, target = cluster.spawn(Holder, 3, name="stages")(), cluster.spawn(Holder)()
-    source.all(Holder.load)(lambda: {"w": np.ones(2), "norm.mean": np.full(2, shoal.context().rank)})
-    target.all(Holder.load)(lambda: {"w": np.zeros(2), "norm.mean": np.full(2, -1)})
+    source, target = cluster.spawn(Store, 3, name="stages")(), cluster.spawn(Store)()
+    source.all(Store.load)(lambda: {"w": np.ones(2), "norm.mean": np.full(2, shoal.context().rank)})
+    target.all(Store.load)(lambda: {"w": np.zeros(2), "norm.mean": np.full(2, -1)})
     with pytest.raises(shoal.Error, match=r"stages\[0\] and stages\[1\] give different .* 'norm.mean'"):
         weights.connect(source, "weights", target, "weights").push().result()
-    assert target.one(Holder.read)().result() == {"w": [0, 0], "norm.mean": [-1, -1]}
+    assert target.one(Store.read)().result() == {"w": [0, 0], "norm.mean": [-1, -1]}
     weights.connect(source, "weights", target, "weights", only_from={"*.mean": 2}).push()
-    assert target.one(Holder.read)().result() == {"w": [1, 1], "norm.mean": [2, 2]}
+    assert target.one(Store.read)().result() == {"w": [1, 1], "norm.mean": [2, 2]}
     with pytest.raises(ValueError, match="3 ranks of stages"):
         weights.connect(source, "weights", target, "weights", only_from={"*": 3})
 

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 
 
-class Holder:
+class Store:
     def __init__(self):
         self.tensors = {}
 
@@ -26,7 +26,7 @@ class Holder:
         return function(self, *args)
 
 
-class AsyncHolder(Holder):
+class AsyncStore(Store):
     def __init__(self):
         self.tensors = {"w": np.zeros(1)}
         self.gate = asyncio.Event()
@@ -40,7 +40,7 @@ class AsyncHolder(Holder):
         return function(self)
 
 
-class Pausing(AsyncHolder):
+class Pausing(AsyncStore):
     """Its one generation is in flight until a pause waits for it."""
 
     def __init__(self):

@@ -22,15 +22,15 @@ Variants = dict[str, Callable[[], object]]
 
 
 class Link(Protocol):
-    """Sources and targets, each a `Holder`, freshly started from a `Setup`."""
+    """Sources and targets, each a `Store`, freshly started from a `Setup`."""
 
     def variants(self) -> Variants:
         """Ways to push, by name. Each returns once the targets hold the weights in their own tensors."""
 
     def change(self, step: int) -> None:
-        """`Holder.change` on both sides."""
+        """`Store.change` on both sides."""
 
     def check(self) -> None:
-        """`Holder.check` on the targets."""
+        """`Store.check` on the targets."""
 
     def close(self) -> None: ...

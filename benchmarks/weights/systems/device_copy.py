@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.weights.holders import copy_all
+from benchmarks.weights.stores import copy_all
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.systems.one_process import OneProcess
 

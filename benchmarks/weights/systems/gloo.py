@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 import shoal
-from benchmarks.weights.holders import Flat, Holder, copy_all
 from benchmarks.weights.models import box_of
+from benchmarks.weights.stores import Flat, Store, copy_all
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.workloads import Setup
 
 
-class Rank(Holder):
+class Rank(Store):
     """The sources come first in the process group."""
 
     def __init__(self, setup: Setup) -> None:

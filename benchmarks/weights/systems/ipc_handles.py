@@ -4,13 +4,13 @@ import pickle
 
 from torch.multiprocessing.reductions import reduce_tensor
 
-from benchmarks.weights.holders import Holder, copy_all
+from benchmarks.weights.stores import Store, copy_all
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.systems.meshes import TwoMeshes
 from benchmarks.weights.workloads import Setup
 
 
-class Rank(Holder):
+class Rank(Store):
     def give(self) -> bytes:
         """As bytes, so that Shoal only carries them. On CPU they hold the values, not handles."""
         return pickle.dumps([reduce_tensor(tensor) for tensor in self.tensors.values()])

@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from benchmarks.weights.holders import Holder, flat_like
+from benchmarks.weights.stores import Store, flat_like
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.systems.one_process import OneProcess
 
@@ -19,7 +19,7 @@ class Link(OneProcess):
         }
 
 
-def _flatten(holder: Holder) -> torch.Tensor:
+def _flatten(holder: Store) -> torch.Tensor:
     flat = flat_like(holder.tensors)
     flat.pack(holder.tensors)
     holder.tensors.update(zip(list(holder.tensors), flat.views, strict=True))

@@ -1,12 +1,12 @@
 """A source and a target in the same process, for the machine's limits."""
 
-from benchmarks.weights.holders import Holder
+from benchmarks.weights.stores import Store
 from benchmarks.weights.workloads import Setup
 
 
 class OneProcess:
     def __init__(self, setup: Setup) -> None:
-        self._source, self._target = Holder(setup, True), Holder(setup, False)
+        self._source, self._target = Store(setup, True), Store(setup, False)
 
     def change(self, step: int) -> None:
         self._source.change(step)

@@ -4,7 +4,7 @@ import ray
 import torch
 from ray.experimental.collective import create_collective_group
 
-from benchmarks.weights.holders import copy_all
+from benchmarks.weights.stores import copy_all
 from benchmarks.weights.systems.ray_pair import RayHolder, RayPair
 from benchmarks.weights.workloads import Setup
 

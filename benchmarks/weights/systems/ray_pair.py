@@ -5,14 +5,14 @@ from typing import Any
 import ray
 
 from benchmarks.systems import ray_actors
-from benchmarks.weights.holders import Holder, flat_like
+from benchmarks.weights.stores import Store, flat_like
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.workloads import Setup
 
 BUCKETS = 8
 
 
-class RayHolder(Holder):
+class RayHolder(Store):
     def __init__(self, setup: Setup, is_source: bool) -> None:
         super().__init__(setup, is_source)
         self.flat = flat_like(self.tensors)

@@ -6,14 +6,14 @@ import torch.distributed as dist
 
 import shoal
 from benchmarks.weights import peak_memory
-from benchmarks.weights.holders import Holder
+from benchmarks.weights.stores import Store
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.systems.meshes import TwoMeshes
 from benchmarks.weights.workloads import Setup
 from shoal import weights
 
 
-class Rank(Holder):
+class Rank(Store):
     def __init__(self, setup: Setup, is_source: bool) -> None:
         super().__init__(setup, is_source, shoal.context().rank)
         self._weights: dict[str, Any] = self.tensors

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _debugger_of(worker: Process, folder: str) -> socket.socket:
     if not worker.host or (membership := Membership.of(folder)) is None:
         return connect(folder, f"worker-{worker.id}.socket")
-    return dial(*membership.doors[worker.host], membership.secret, f"attach {worker.id}")
+    return dial(*membership.listen_addresses[worker.host], membership.secret, f"attach {worker.id}")
 
 
 def _relay(debugger: socket.socket) -> None:

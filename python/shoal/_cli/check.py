@@ -70,7 +70,7 @@ def _survey(arguments: argparse.Namespace) -> Survey:
     options = {"srun": arguments.srun, "join_timeout": arguments.join_timeout}
     try:
         with shoal.start(arguments.engine, name="check", **options) as cluster:
-            engine = cluster._keeper.engine
+            engine = cluster._controller.engine
             return Surveyor(engine.describe(), engine.all_hosts()).survey()
     except shoal.Error as error:
         return Survey(failures=[f"a run cannot start: {error}"])

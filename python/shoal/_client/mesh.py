@@ -175,7 +175,7 @@ class Mesh(MeshRef, Generic[T_co]):
 
         Calls need not wait for this: they queue behind the constructor.
         """
-        known = self._keeper("wait for").constructions_of(self) if self._runtime.is_driver else []
+        known = self._controller("wait for").constructions_of(self) if self._runtime.is_driver else []
         for construction in known or [calls.call_nothing(self)]:
             started = time.monotonic()
             construction.result(timeout)
@@ -191,7 +191,7 @@ class Mesh(MeshRef, Generic[T_co]):
 
     def variables(self) -> list[Mapping[str, str]]:
         """Each rank's environment variables at its start. Printed, a rank's say where they came from."""
-        return self._keeper("list the variables of").variables_of(self)
+        return self._controller("list the variables of").variables_of(self)
 
     def restart(self, *, only_dead: bool = False) -> None:
         """Replaces these workers with new ones, made with the same arguments, and returns at once.
@@ -202,7 +202,7 @@ class Mesh(MeshRef, Generic[T_co]):
         Args:
             only_dead: Leave the living alone. This suits a pool of workers that share no process group.
         """
-        self._keeper("restart").restart(self, only_dead)
+        self._controller("restart").restart(self, only_dead)
 
     def stop(self, *, wait: bool | None = None) -> None:
         """Waits for the calls already made to this mesh, runs shutdown hooks, and ends the workers.
@@ -215,7 +215,7 @@ class Mesh(MeshRef, Generic[T_co]):
         """
         if len(self) < self._whole:
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
-        self._keeper("stop").stop(self, wait)
+        self._controller("stop").stop(self, wait)
 
     def __repr__(self) -> str:
         part = f", {len(self)} of its {self._whole} ranks" if len(self) < self._whole else ""
@@ -225,7 +225,7 @@ class Mesh(MeshRef, Generic[T_co]):
         fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline, self._guest
         return _rejoin, (self._runtime.run, *fields)
 
-    def _keeper(self, verb: str) -> Controller:
+    def _controller(self, verb: str) -> Controller:
         if not isinstance(self._runtime, DriverRuntime):
             raise Error(f"only the driver can {verb} mesh '{self.name}'")
         return self._runtime.controller

@@ -103,22 +103,22 @@ class Packer:
         along = self._leading.along if marker.along is None and self._leading else marker.along
         layout = resolve(self._mesh, along)
         groups = max(layout.group) + 1
-        seats = list(zip(layout.group, layout.fed or [True] * len(layout.group), strict=True))
+        parts = list(zip(layout.group, layout.fed or [True] * len(layout.group), strict=True))
         common = (marker is self._leading, marker.cut, hooks.registry)
         if isinstance(marker.batch, Future):
-            slot, _ = self._add_pieces(seats, unpickling.identity)
+            slot, _ = self._add_pieces(parts, unpickling.identity)
             return unpacking.rows_of_result, (slot, groups, *self._add_input(marker.batch), *common)
 
         table = Table.of_batch(marker.batch)
         shares = marker.cut.shares(table, groups)
 
-        def piece(seat: tuple[int, bool]) -> tuple[_core.Share, list[Any] | None]:
-            group, fed = seat
+        def piece(part: tuple[int, bool]) -> tuple[_core.Share, list[Any] | None]:
+            group, fed = part
             offsets: SharedOffsets = {}
             selected = (_to_send(column.select(shares[group][0]), offsets) for column in table.columns)
             return shares[group], list(selected) if fed else None
 
-        return unpacking.rows_of_batch, (*self._add_pieces(seats, piece), table.skeleton, *common)
+        return unpacking.rows_of_batch, (*self._add_pieces(parts, piece), table.skeleton, *common)
 
 
 class _MarkerPickler(Pickler):

@@ -16,7 +16,7 @@ from shoal._client.actor_class import ActorClass
 from shoal._client.mesh import Mesh, checked_seconds
 from shoal._engines import choice
 from shoal._engines.hosts.agent import OwnAgent
-from shoal._engines.hosts.registry import Fleet
+from shoal._engines.hosts.registry import HostRegistry
 from shoal._engines.placement.role import Options, checked_name, role_of
 from shoal._errors import Error, Terminated
 from shoal._observe.records.run_folder import RunFolder
@@ -25,7 +25,7 @@ from shoal._util import signals, termination
 from shoal._util.shapes import Shape
 
 from . import ending
-from .controller import Keeper
+from .controller import MeshController
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -71,13 +71,15 @@ def start(
         with signals.held():
             folder = RunFolder(checked_name(name), host, stall_after)
             agent = OwnAgent(folder, host, stall_after, grace)
-            fleet = Fleet(folder, host, agent, *patience)
-            undo.callback(fleet.close)
+            registry = HostRegistry(folder, host, agent, *patience)
+            undo.callback(registry.close)
             undo.callback(agent.close)
-        keeper = Keeper(folder, agent, choice.start_engine(engine, fleet, list(srun)), stall_after)
+        controller = MeshController(
+            folder, agent, choice.start_engine(engine, registry, list(srun)), stall_after
+        )
         with signals.held():
             undo.pop_all()
-            cluster = Cluster(folder, keeper, grace, summary)
+            cluster = Cluster(folder, controller, grace, summary)
             undo.callback(cluster.stop, wait=False)  # nobody would have a handle on it
         undo.pop_all()
     return cluster
@@ -97,9 +99,9 @@ class Cluster:
 
     __module__ = "shoal"
 
-    def __init__(self, folder: RunFolder, keeper: Keeper, grace: float, summary: bool) -> None:
+    def __init__(self, folder: RunFolder, controller: MeshController, grace: float, summary: bool) -> None:
         self.name: str = folder.name
-        self._folder, self._keeper = folder, keeper
+        self._folder, self._controller = folder, controller
         self._grace, self._prints_summary = grace, summary
         self._owner = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
@@ -138,7 +140,7 @@ class Cluster:
         known = ActorClass.of(actor)
 
         def launch(*args: Any, **kwargs: Any) -> Mesh[Any]:
-            return self._keeper.spawn(known, role, (args, kwargs))
+            return self._controller.spawn(known, role, (args, kwargs))
 
         mistakes = ("all", "one", "map", "stream", "slice", "ready")
         return calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
@@ -151,7 +153,7 @@ class Cluster:
         Args:
             wait: By default it waits unless an exception is being handled. Otherwise calls get three seconds.
         """
-        self._stop(self._keeper.present_failure(), wait=self._keeper.should_wait(wait))
+        self._stop(self._controller.present_failure(), wait=self._controller.should_wait(wait))
 
     def _stop_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
@@ -166,31 +168,31 @@ class Cluster:
             return
         try:
             if wait:
-                self._keeper.wait_for_calls()
+                self._controller.wait_for_calls()
         except BaseException as cause:
             error = cause
             raise
         finally:
-            is_first = not self._keeper.closed
+            is_first = not self._controller.closed
             with contextlib.suppress(*[Terminated] * is_exiting):  # the exit is under way
                 self._close(error)
         if is_first and error is None:
             try:
-                ending.refuse_unread(self._keeper.unread_errors(), is_exiting=is_exiting)
+                ending.refuse_unread(self._controller.unread_errors(), is_exiting=is_exiting)
             except Error as unread:
                 self._folder.note_error(summary_of(unread))
                 raise
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            if not self._keeper.closed:
+            if not self._controller.closed:
                 wait_timeouts.elaborate_all()
                 if error is not None:
                     self._folder.note_error(summary_of(error))
         finally:
             # A stop is already what SIGTERM asks for, and its hooks must have their time.
             with termination.uninterrupted():
-                self._keeper.close(self._leave)
+                self._controller.close(self._leave)
 
     def _leave(self) -> None:
         atexit.unregister(self._stop_at_exit)
@@ -207,7 +209,7 @@ class Cluster:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<shoal.Cluster '{self.name}'{', stopped' if self._keeper.closed else ''}>"
+        return f"<shoal.Cluster '{self.name}'{', stopped' if self._controller.closed else ''}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cluster stays in the driver. Workers can be given a mesh, or use shoal.find()")

@@ -1,4 +1,4 @@
-"""The lives of a run's meshes, in the driver: starting, restarting and stopping their workers."""
+"""A run's meshes, in the driver: starting, restarting and stopping their workers."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from shoal._client.mesh_ref import MeshRef
 from shoal._engines.engine import Engine
 from shoal._engines.hosts.agent import OwnAgent
 from shoal._engines.placement.role import Role, refuse_masks
-from shoal._engines.placement.slots import Ledger
+from shoal._engines.placement.slots import GpuAllocator
 from shoal._errors import Error
 from shoal._observe.records.run_folder import RunFolder
 from shoal._serde.pickling import Pickler
 from shoal._util import signals
 from shoal._worker import state
 
-from .allocation import Seating
+from .allocation import Allocation
 from .ending import is_failure, wait_for_calls
-from .launcher import Blueprint, RunSettings
+from .launcher import RunSettings, WorkerLauncher
 from .open_channels import OpenChannel, OpenChannels, fed_by
-from .worker_group import Life, Tenancy
+from .worker_group import ActorGroup, WorkerGroup
 
 
-class Keeper:
+class MeshController:
     """Each change happens wholly or not at all, whenever Ctrl-C comes."""
 
     def __init__(self, folder: RunFolder, agent: OwnAgent, engine: Engine, stall_after: float | None) -> None:
@@ -48,9 +48,9 @@ class Keeper:
         self.runtime = DriverRuntime(folder.run, folder.path, self._driver, self)
         self._owner = os.getpid()
         self._lock = threading.RLock()
-        self._lives: dict[int, Life] = {}  # by each rank's origin
-        self._named: dict[str, tuple[Life, Tenancy]] = {}
-        self._ledger = Ledger()
+        self._groups: dict[int, WorkerGroup] = {}  # by each rank's origin
+        self._named: dict[str, tuple[WorkerGroup, ActorGroup]] = {}
+        self._allocator = GpuAllocator()
         self._guests = itertools.count(1)
         self._channels = OpenChannels(self._driver)
         self.closed = False
@@ -65,50 +65,50 @@ class Keeper:
             unborn = Mesh[Any](self.runtime, name, role.shape, [0] * role.size, actor, role.size, None, guest)
             args, kwargs = arguments
             about = state.Arrival(actor.source, name, role.shape)
-            tenancy = Tenancy(
+            actors = ActorGroup(
                 unborn, calls.Sender(unborn, "__init__").pack(args, {**kwargs, state.ARRIVAL: about})
             )
             with signals.held():
                 self._vacate(name)
-                life = (
-                    self._start(role, tenancy) if role.inside is None else self._move_in(role.inside, tenancy)
+                group = (
+                    self._start(role, actors) if role.inside is None else self._move_in(role.inside, actors)
                 )
-                self._named[name] = life, tenancy
-                self._folder.add_mesh(name, role.shape, guest, life.blueprint.mesh if guest else None)
-            return tenancy.mesh
+                self._named[name] = group, actors
+                self._folder.add_mesh(name, role.shape, guest, group.launcher.mesh if guest else None)
+            return actors.mesh
 
     def restart(self, mesh: MeshRef, only_dead: bool) -> None:
         with self._changing():
-            life = self._life_of(mesh, "be restarted; spawn it again")
-            if self._named.get(life.blueprint.mesh, (None,))[0] is not life:
+            group = self._group_of(mesh, "be restarted; spawn it again")
+            if self._named.get(group.launcher.mesh, (None,))[0] is not group:
                 raise Error(f"mesh '{mesh.name}' cannot be restarted, since a later mesh has taken its name")
             present = set(self._driver.workers())
             ranks = [
-                rank for rank in life.ranks_of(mesh) if not (only_dead and life.workers[rank] in present)
+                rank for rank in group.ranks_of(mesh) if not (only_dead and group.workers[rank] in present)
             ]
             if not ranks:
                 return
-            life.seating.leave_lost_hosts(ranks)
-            life.seating.check_reach()
+            group.allocation.leave_lost_hosts(ranks)
+            group.allocation.check_reach()
             with signals.held():
-                restarted = {life.origins[rank] for rank in ranks}
+                restarted = {group.origins[rank] for rank in ranks}
                 channels = self._channels.feeding(restarted)
-                self._replace(life, ranks, present, channels)
+                self._replace(group, ranks, present, channels)
                 # Another thread or process may have closed one meanwhile, or pushed one for the first time.
                 self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
 
     def stop(self, mesh: MeshRef, wait: bool | None) -> None:
-        if (life := self._lives.get(mesh._workers[0])) is None:
+        if (group := self._groups.get(mesh._workers[0])) is None:
             return
         try:
             if self.should_wait(wait):
-                workers, stopping = [*life.processes, *life.workers], f"mesh '{mesh.name}'"
+                workers, stopping = [*group.processes, *group.workers], f"mesh '{mesh.name}'"
                 wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
         finally:
             if mesh._guest:
-                self._dismiss(life, mesh._guest)
+                self._dismiss(group, mesh._guest)
             else:
-                self._end(life)
+                self._end(group)
 
     def present_failure(self) -> BaseException | None:
         """What is being raised or handled, unless the whole run lies inside its handler."""
@@ -125,15 +125,15 @@ class Keeper:
         return self._driver.unread_errors()
 
     def constructions_of(self, mesh: MeshRef) -> list[Future[Any]]:
-        life = self._lives.get(mesh._workers[0])
-        if life is None or (tenancy := life.tenancies.get(mesh._guest)) is None:
+        group = self._groups.get(mesh._workers[0])
+        if group is None or (actors := group.actor_groups.get(mesh._guest)) is None:
             return []
-        made = [tenancy.constructions.get(rank) for rank in life.ranks_of(mesh)]
+        made = [actors.constructions.get(rank) for rank in group.ranks_of(mesh)]
         return [future for future in dict.fromkeys(made) if future]
 
     def variables_of(self, mesh: MeshRef) -> list[Mapping[str, str]]:
-        life = self._life_of(mesh, "list its variables")
-        return [life.blueprint.variables(rank) for rank in life.ranks_of(mesh)]
+        group = self._group_of(mesh, "list its variables")
+        return [group.launcher.variables(rank) for rank in group.ranks_of(mesh)]
 
     def close(self, then: Callable[[], None]) -> None:
         """Only the first call does anything, and ends with `then` even if it is interrupted."""
@@ -143,12 +143,12 @@ class Keeper:
             self.closed = True
             ending.callback(then)
             ending.callback(self.engine.close)
-            for life in set(self._lives.values()):
-                ending.callback(self._forget, life)
-            ending.callback(self.engine.fleet.close)
+            for group in set(self._groups.values()):
+                ending.callback(self._forget, group)
+            ending.callback(self.engine.registry.close)
             ending.callback(self.runtime.leave)
             ending.callback(self._agent.close)
-            self._stop_workers(self._driver.workers(), self.engine.fleet.patience_at_end)
+            self._stop_workers(self._driver.workers(), self.engine.registry.patience_at_end)
 
     def _changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
@@ -157,70 +157,70 @@ class Keeper:
             raise Error("the cluster was stopped")
         return self._lock
 
-    def _life_of(self, mesh: MeshRef, purpose: str) -> Life:
+    def _group_of(self, mesh: MeshRef, purpose: str) -> WorkerGroup:
         if mesh._runtime is not self.runtime:
             raise ValueError(f"mesh '{mesh.name}' belongs to another cluster, so it cannot {purpose}")
-        life = self._lives.get(mesh._workers[0])
-        if life is None or mesh._guest not in life.tenancies:
+        group = self._groups.get(mesh._workers[0])
+        if group is None or mesh._guest not in group.actor_groups:
             raise Error(f"mesh '{mesh.name}' was stopped, so it cannot {purpose}")
-        return life
+        return group
 
-    def _start(self, role: Role, tenancy: Tenancy) -> Life:
-        name, beside = tenancy.mesh.name, None
+    def _start(self, role: Role, actors: ActorGroup) -> WorkerGroup:
+        name, beside = actors.mesh.name, None
         if role.beside is not None:
-            neighbour = self._life_of(role.beside, "have another beside it")
-            beside = neighbour.seating, neighbour.ranks_of(role.beside)
+            neighbour = self._group_of(role.beside, "have another beside it")
+            beside = neighbour.allocation, neighbour.ranks_of(role.beside)
         if (
             (namesake := self._named.get(name))
             and namesake[0].is_over()
-            and namesake[0].seating.company.releases
+            and namesake[0].allocation.colocation.releases
         ):
             self._end(namesake[0])  # the engine cannot grant what it still holds
-        seating = None
+        allocation = None
         try:
             with signals.interruptible():  # the engine may queue
-                seating = Seating(self.engine, self._ledger, name, role, beside)
-                seats = seating.seats
-                if any(seat.gpus for seat in seats):
+                allocation = Allocation(self.engine, self._allocator, name, role, beside)
+                slots = allocation.slots
+                if any(slot.gpus for slot in slots):
                     refuse_masks(role)
-                seating.check_reach()
-            life = Life(Blueprint(self._settings, name, role, seats), seating, tenancy)
+                allocation.check_reach()
+            group = WorkerGroup(WorkerLauncher(self._settings, name, role, slots), allocation, actors)
         except BaseException:
-            if seating:
-                seating.release()
+            if allocation:
+                allocation.release()
             raise
         try:
-            launches = life.blueprint.launches(range(role.size), {})
-            life.begin(self._driver.spawn(name, launches, *self._ledger.wait_for(seats, life.holder)))
-            self._ledger.record(seats, life.holder)
-            self._driver.publish(name, life.origins, Pickler(self.runtime).pack(tenancy.mesh))
+            launches = group.launcher.launches(range(role.size), {})
+            group.begin(self._driver.spawn(name, launches, *self._allocator.wait_for(slots, group.lease)))
+            self._allocator.record(slots, group.lease)
+            self._driver.publish(name, group.origins, Pickler(self.runtime).pack(actors.mesh))
         except BaseException:
-            self._end(life)  # nobody would have a handle on its workers
+            self._end(group)  # nobody would have a handle on its workers
             raise
         if (namesake := self._named.get(name)) and namesake[0].is_over():
             self._forget(namesake[0])
-        self._lives.update(dict.fromkeys(life.origins, life))
-        return life
+        self._groups.update(dict.fromkeys(group.origins, group))
+        return group
 
     def _replace(
-        self, life: Life, ranks: list[int], present: set[int], channels: dict[str, OpenChannel]
+        self, group: WorkerGroup, ranks: list[int], present: set[int], channels: dict[str, OpenChannel]
     ) -> None:
-        life.blueprint.seat(life.seating.seats)
-        old = [life.workers[rank] for rank in ranks]
-        holders, reason = self._ledger.wait_for(life.blueprint.seats, life.holder)
-        life.processes[:] = [worker for worker in life.processes if worker in present]
+        group.launcher.place(group.allocation.slots)
+        old = [group.workers[rank] for rank in ranks]
+        holders, reason = self._allocator.wait_for(group.launcher.slots, group.lease)
+        group.processes[:] = [worker for worker in group.processes if worker in present]
         # Every old one first, or a new rank could meet the old rank 0's store.
-        gone = {*old, *holders} | (set(life.processes) - set(life.workers))
-        launches = life.blueprint.launches(ranks, _left_to_come(life, ranks, channels))
+        gone = {*old, *holders} | (set(group.processes) - set(group.workers))
+        launches = group.launcher.launches(ranks, _left_to_come(group, ranks, channels))
         new = self._driver.respawn(
             old, launches, sorted(gone), reason or "for the workers it replaces to end"
         )
         try:
-            life.construct(ranks, new)
+            group.construct(ranks, new)
         except BaseException:
             self._stop_workers(new)
             raise
-        self._ledger.record(life.blueprint.seats, life.holder)
+        self._allocator.record(group.launcher.slots, group.lease)
 
     def _catch_up(self, restarted: set[int], channels: Collection[OpenChannel]) -> None:
         if not channels:
@@ -228,74 +228,74 @@ class Keeper:
         present = set(self._driver.workers())
         living = {
             (origin, guest)
-            for life in set(self._lives.values())
-            for origin, worker in zip(life.origins, life.workers, strict=True)
-            for guest in life.tenancies
-            if worker in present and not life.is_over()
+            for group in set(self._groups.values())
+            for origin, worker in zip(group.origins, group.workers, strict=True)
+            for guest in group.actor_groups
+            if worker in present and not group.is_over()
         }
         for channel in channels:
             channel._note_restart(restarted & fed_by(channel))
         for channel in channels:
             channel._catch_up(restarted & fed_by(channel), living)
 
-    def _move_in(self, host: Mesh[Any], tenancy: Tenancy) -> Life:
-        life, name = self._life_of(host, "have another inside it"), tenancy.mesh.name
-        if list(host._workers) != life.origins:
+    def _move_in(self, host: Mesh[Any], actors: ActorGroup) -> WorkerGroup:
+        group, name = self._group_of(host, "have another inside it"), actors.mesh.name
+        if list(host._workers) != group.origins:
             raise ValueError(f"inside= takes mesh '{host.name}' with its ranks in their own order")
         if self._driver.is_taken(name):
             raise ValueError(f"a mesh named '{name}' is already running")
-        life.take_in(tenancy)
-        self._driver.publish(name, life.origins, Pickler(self.runtime).pack(tenancy.mesh))
-        return life
+        group.take_in(actors)
+        self._driver.publish(name, group.origins, Pickler(self.runtime).pack(actors.mesh))
+        return group
 
-    def _dismiss(self, life: Life, guest: int) -> None:
+    def _dismiss(self, group: WorkerGroup, guest: int) -> None:
         with self._changing(), signals.held():
-            leavings = self._move_out(life, guest)
+            leavings = self._move_out(group, guest)
         for leaving in leavings:
             leaving.wait(None)
 
-    def _move_out(self, life: Life, guest: int) -> list[_core.Call]:
-        if (tenancy := life.tenancies.pop(guest, None)) is None:
+    def _move_out(self, group: WorkerGroup, guest: int) -> list[_core.Call]:
+        if (actors := group.actor_groups.pop(guest, None)) is None:
             return []
-        mesh = tenancy.mesh
-        if self._named.get(mesh.name) == (life, tenancy):
+        mesh = actors.mesh
+        if self._named.get(mesh.name) == (group, actors):
             del self._named[mesh.name]
             self._driver.withdraw(mesh.name)
-        self._channels.note_stop(life.origins, guest)
+        self._channels.note_stop(group.origins, guest)
         # One by one, since some may be dead.
         return [calls.Sender(mesh[rank], state.DISMISSAL).send_chore() for rank in range(len(mesh))]
 
     def _vacate(self, name: str) -> None:
         """A guest whose constructor failed gives up its name, as a mesh does."""
-        life, tenancy = self._named.get(name, (None, None))
-        if life and tenancy and tenancy.mesh._guest and tenancy.has_failed(any):
-            self._move_out(life, tenancy.mesh._guest)
+        group, actors = self._named.get(name, (None, None))
+        if group and actors and actors.mesh._guest and actors.has_failed(any):
+            self._move_out(group, actors.mesh._guest)
 
-    def _end(self, life: Life) -> None:
+    def _end(self, group: WorkerGroup) -> None:
         self._driver.workers()  # refuses in a fork, before anything has changed
         with signals.held():
             with self._lock:
-                life.tenancies.clear()
+                group.actor_groups.clear()
             try:
-                self._stop_workers([*life.processes, *life.workers])
+                self._stop_workers([*group.processes, *group.workers])
             finally:
                 with self._lock:
-                    self._forget(life)
+                    self._forget(group)
 
     def _stop_workers(self, workers: list[int], timeout: float | None = None) -> None:
         self._driver.stop(workers)
         with signals.interruptible():
             self._driver.wait_until_gone(workers, timeout)
 
-    def _forget(self, life: Life) -> None:
-        life.tenancies.clear()
-        life.blueprint.release()
-        life.seating.release()
+    def _forget(self, group: WorkerGroup) -> None:
+        group.actor_groups.clear()
+        group.launcher.release()
+        group.allocation.release()
         if not self.closed:
-            self._channels.note_stop(life.origins, 0)
-        for origin in life.origins:
-            self._lives.pop(origin, None)
-        self._named = {name: named for name, named in self._named.items() if named[0] is not life}
+            self._channels.note_stop(group.origins, 0)
+        for origin in group.origins:
+            self._groups.pop(origin, None)
+        self._named = {name: named for name, named in self._named.items() if named[0] is not group}
 
     def _free_name(self, stem: str) -> str:
         """A mesh that has lost a rank keeps its name here, since it may yet be restarted."""
@@ -308,14 +308,14 @@ class Keeper:
 
 
 def _left_to_come(
-    life: Life, ranks: list[int], channels: dict[str, OpenChannel]
+    group: WorkerGroup, ranks: list[int], channels: dict[str, OpenChannel]
 ) -> dict[int, dict[str, Any]]:
     """Each restarted worker's guests, and the channels that must push to it before it serves."""
     feeding = [(name, channel._target._guest, fed_by(channel)) for name, channel in channels.items()]
     return {
         rank: {
-            "channels": [(name, guest) for name, guest, fed in feeding if life.origins[rank] in fed],
-            "guests": list(life.tenancies),
+            "channels": [(name, guest) for name, guest, fed in feeding if group.origins[rank] in fed],
+            "guests": list(group.actor_groups),
         }
         for rank in ranks
     }

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from shoal import _core
 from shoal._engines.placement.host import Code, Facts, Host, ThisHost, on_each
 from shoal._engines.placement.role import Role
-from shoal._engines.placement.slots import Seat
+from shoal._engines.placement.slots import Slot
 from shoal._engines.placement.variables import (
-    LEFTOVERS_VARIABLE,
     Variables,
     inherited,
     marks_of,
@@ -22,6 +21,7 @@ from shoal._engines.placement.variables import (
     travelling,
 )
 from shoal._util.shapes import coordinates
+from shoal._util.variable_names import LEFTOVERS_VARIABLE
 from shoal._version import __version__
 
 _MARSHAL_VERSION = 4  # which every interpreter reads
@@ -52,8 +52,8 @@ class _Site(NamedTuple):
         return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self.code.directory)
 
 
-class Blueprint:
-    def __init__(self, settings: RunSettings, mesh: str, role: Role, seats: Sequence[Seat]) -> None:
+class WorkerLauncher:
+    def __init__(self, settings: RunSettings, mesh: str, role: Role, slots: Sequence[Slot]) -> None:
         self.mesh, self.shape = mesh, role.shape
         self.role = role._replace(beside=None)
         self._settings = settings
@@ -65,18 +65,18 @@ class Blueprint:
             self._specification = role.python._specification()
         self._sites: dict[Host, _Site] = {}
         self._port: tuple[Host, int] | None = None
-        self.seats: Sequence[Seat] = ()
-        self.seat(seats)
+        self.slots: Sequence[Slot] = ()
+        self.place(slots)
 
-    def seat(self, seats: Sequence[Seat]) -> None:
+    def place(self, slots: Sequence[Slot]) -> None:
         """For the first time, or with new hosts in place of lost ones."""
-        counts = Counter(seat.host for seat in seats)
-        shares = {seat.host: seat.cpus for seat in seats}
+        counts = Counter(slot.host for slot in slots)
+        shares = {slot.host: slot.cpus for slot in slots}
         new = [host for host in counts if host not in self._sites]
         self._sites |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
-        if self._port is None or self._port[0] is not seats[0].host:
-            self._port = seats[0].host, seats[0].host.run(ThisHost.reserve_port)
-        self.seats, self._local_ranks = seats, _local_ranks(seats)
+        if self._port is None or self._port[0] is not slots[0].host:
+            self._port = slots[0].host, slots[0].host.run(ThisHost.reserve_port)
+        self.slots, self._local_ranks = slots, _local_ranks(slots)
 
     def release(self) -> None:
         if self._port:
@@ -87,7 +87,7 @@ class Blueprint:
         variables = self._shared_variables(rank)
         variables.apply("rank", self._rank_variables(rank))
         variables.apply("env=", self.role.variables[rank])
-        variables.apply("run", marks_of(self._settings.run, self.seats[rank].host.number))
+        variables.apply("run", marks_of(self._settings.run, self.slots[rank].host.number))
         return variables
 
     def launches(self, ranks: Iterable[int], extras: Mapping[int, dict[str, Any]]) -> list[_core.Launch]:
@@ -121,7 +121,7 @@ class Blueprint:
         )
 
     def _shared_variables(self, rank: int) -> Variables:
-        site = self._sites[self.seats[rank].host]
+        site = self._sites[self.slots[rank].host]
         variables = site.variables.copy()
         if self.role.python is not None:
             variables.apply("python=", _activation(site.interpreter, variables))
@@ -130,27 +130,27 @@ class Blueprint:
         return variables
 
     def _rank_variables(self, rank: int) -> dict[str, str | None]:
-        host, own, _, pool = self.seats[rank]
+        host, own, _, pool = self.slots[rank]
         local_rank, masks = self._local_ranks[rank], {}
-        if pool and any(seat.gpus for seat in self.seats):
+        if pool and any(slot.gpus for slot in self.slots):
             shown = pool.names if self.role.sees_all_gpus else own
             masks = pool.showing(shown)
             local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
         numbers = {
             "RANK": rank,
-            "WORLD_SIZE": len(self.seats),
+            "WORLD_SIZE": len(self.slots),
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": self._sites[host].workers,
-            "MASTER_ADDR": self.seats[0].host.door[0],
+            "MASTER_ADDR": self.slots[0].host.listen_address[0],
             "MASTER_PORT": self._port[1] if self._port else 0,
         }
         return {name: str(value) for name, value in numbers.items()} | masks
 
     def _launch(self, rank: int, extras: dict[str, Any]) -> _core.Launch:
-        host, gpus, *_ = self.seats[rank]
+        host, gpus, *_ = self.slots[rank]
         site = self._sites[host]
         boot = [site.interpreter, os.path.join(site.facts.package, "_worker", "boot.py")]
-        place = {"mesh": self.mesh, "rank": rank, "size": len(self.seats), "coords": self._coordinates[rank]}
+        place = {"mesh": self.mesh, "rank": rank, "size": len(self.slots), "coords": self._coordinates[rank]}
         setup = {
             "folder": site.facts.folder,
             "place": place | {"shape": self.shape, "host": host.name, "gpus": gpus},
@@ -199,12 +199,12 @@ def _as_text(setup: dict[str, Any]) -> str:
     return marshal.dumps(setup, _MARSHAL_VERSION).hex()
 
 
-def _local_ranks(seats: Iterable[Seat]) -> list[int]:
+def _local_ranks(slots: Iterable[Slot]) -> list[int]:
     seen: Counter[Host] = Counter()
     ranks = []
-    for seat in seats:
-        ranks.append(seen[seat.host])
-        seen[seat.host] += 1
+    for slot in slots:
+        ranks.append(seen[slot.host])
+        seen[slot.host] += 1
     return ranks
 
 

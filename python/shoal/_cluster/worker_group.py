@@ -10,13 +10,13 @@ from shoal._client import calls
 from shoal._client.future import Future
 from shoal._client.mesh import Mesh
 from shoal._client.mesh_ref import MeshRef
-from shoal._engines.placement.slots import Holder
+from shoal._engines.placement.slots import GpuLease
 
-from .allocation import Seating
-from .launcher import Blueprint
+from .allocation import Allocation
+from .launcher import WorkerLauncher
 
 
-class Tenancy:
+class ActorGroup:
     """One mesh's actors: the workers' own, or guests."""
 
     def __init__(self, mesh: Mesh[Any], arguments: calls.Packed) -> None:
@@ -37,20 +37,20 @@ class Tenancy:
         self.constructions |= dict.fromkeys(ranks, Future(call, list))
 
 
-class Life:
+class WorkerGroup:
     """A mesh's workers, through their restarts."""
 
-    def __init__(self, blueprint: Blueprint, seating: Seating, own: Tenancy) -> None:
-        self.blueprint, self.seating = blueprint, seating
-        self.tenancies = {0: own}  # by guest, until each is stopped
+    def __init__(self, launcher: WorkerLauncher, allocation: Allocation, own: ActorGroup) -> None:
+        self.launcher, self.allocation = launcher, allocation
+        self.actor_groups = {0: own}  # by guest, until each is stopped
         self.origins: list[int] = []  # by rank: the first workers, by which handles know their places
         self.workers: list[int] = []  # by rank: the latest
         self.processes: list[int] = []  # those too, and earlier ones that may still be exiting
-        self.holder: Holder = Holder(blueprint.mesh, self.processes, self.is_over, seating.company)
+        self.lease: GpuLease = GpuLease(launcher.mesh, self.processes, self.is_over, allocation.colocation)
 
     def is_over(self) -> bool:
         """Whether it was stopped, or every rank has ended with a failed constructor."""
-        own = self.tenancies.get(0)
+        own = self.actor_groups.get(0)
         return own is None or own.has_failed(all)
 
     def ranks_of(self, mesh: MeshRef) -> list[int]:
@@ -59,17 +59,17 @@ class Life:
     def begin(self, origins: list[int]) -> None:
         self.origins, self.workers = origins, list(origins)
         self.processes += origins
-        self.take_in(self.tenancies[0])
+        self.take_in(self.actor_groups[0])
 
-    def take_in(self, tenancy: Tenancy) -> None:
-        tenancy.mesh = tenancy.mesh._like(tenancy.mesh.shape, self.origins, None)
-        tenancy.construct(range(len(self.origins)), self.workers)
-        self.tenancies[tenancy.mesh._guest] = tenancy
+    def take_in(self, actors: ActorGroup) -> None:
+        actors.mesh = actors.mesh._like(actors.mesh.shape, self.origins, None)
+        actors.construct(range(len(self.origins)), self.workers)
+        self.actor_groups[actors.mesh._guest] = actors
 
     def construct(self, ranks: Sequence[int], workers: list[int]) -> None:
         """In workers that replace those of these ranks."""
         self.processes += workers
-        for tenancy in self.tenancies.values():
-            tenancy.construct(ranks, workers)
+        for actors in self.actor_groups.values():
+            actors.construct(ranks, workers)
         for rank, worker in zip(ranks, workers, strict=True):
             self.workers[rank] = worker

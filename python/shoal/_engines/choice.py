@@ -9,7 +9,7 @@ from shoal import _core
 from shoal._errors import Error
 
 from .engine import Engine
-from .hosts.registry import Fleet
+from .hosts.registry import HostRegistry
 
 NAMES = ("auto", "local", "ray", "slurm")
 
@@ -24,45 +24,45 @@ def noticed() -> str:
     return "slurm" if os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST") else "local"
 
 
-def start_engine(name: str, fleet: Fleet, srun: Sequence[str]) -> Engine:
+def start_engine(name: str, registry: HostRegistry, srun: Sequence[str]) -> Engine:
     """Says which it chose, unless that is this machine."""
     name = noticed() if name == "auto" else name
-    engine = _engine(name, fleet, srun)
+    engine = _engine(name, registry, srun)
     try:
         if name != "local":
             _core.report(f"running on {engine.describe()}.")
         if "SHOAL_RUN" not in os.environ:
-            _secure_grace(name, fleet)
+            _secure_grace(name, registry)
     except BaseException:
         engine.close()
         raise
     return engine
 
 
-def _engine(name: str, fleet: Fleet, srun: Sequence[str]) -> Engine:
+def _engine(name: str, registry: HostRegistry, srun: Sequence[str]) -> Engine:
     if name == "local":
-        return Engine(fleet)
+        return Engine(registry)
     if name == "ray":
         if importlib.util.find_spec("ray") is None:
             raise Error("Ray is not installed. Install it, or call shoal.start(engine='local').")
         from .ray.engine import RayEngine
 
-        return RayEngine(fleet)
+        return RayEngine(registry)
     from .slurm.engine import SlurmEngine
 
-    return SlurmEngine(fleet, srun)
+    return SlurmEngine(registry, srun)
 
 
-def _secure_grace(name: str, fleet: Fleet) -> None:
+def _secure_grace(name: str, registry: HostRegistry) -> None:
     """Whatever the engine, since it is the job around the driver that ends it."""
     if _is_in_ray_job() and importlib.util.find_spec("ray"):
         from .ray import job
 
-        job.extend_stop_wait(fleet.grace)
+        job.extend_stop_wait(registry.grace)
     if name == "slurm" or {"SLURM_JOB_ID", "SLURMD_NODENAME"} <= os.environ.keys():
         from .slurm import time_limit
 
-        time_limit.watch(fleet.grace, fleet.closed)
+        time_limit.watch(registry.grace, registry.closed)
 
 
 def _is_in_ray_job() -> bool:

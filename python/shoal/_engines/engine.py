@@ -5,60 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .hosts.registry import Fleet
-from .placement import slots
+from .hosts.registry import HostRegistry
 from .placement.claiming import Claimant
 from .placement.host import Host
 from .placement.role import Role
-from .placement.slots import Ledger, Seat
+from .placement.slots import GpuAllocator, Slot, place, place_again
 
 
 class Grant(NamedTuple):
-    seats: list[Seat]  # by rank
+    slots: list[Slot]  # by rank
     # Called once the processes of the mesh, and of every mesh beside it, have gone.
     release: Callable[[], object] | None = None
-    # Takes a function that the engine calls, with the reason, for as long as it has lost these seats.
+    # Takes a function that the engine calls, with the reason, for as long as it has lost these slots.
     on_revoked: Callable[[Callable[[str], None]], None] | None = None
 
 
 class Engine:
-    """Its constructor raises if it cannot start, and then leaves nothing behind. The fleet is not its own."""
+    """Its constructor raises if it cannot start, and leaves nothing behind. The registry is not its own."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
-        self.hosts: list[Host] = [fleet.own_host]  # that workers may use, in an order that every run has
-        self._claimant = Claimant(fleet.folder.run, fleet.folder.name)
+    def __init__(self, registry: HostRegistry) -> None:
+        self.registry = registry
+        self.hosts: list[Host] = [registry.own_host]  # that workers may use, in an order that every run has
+        self._claimant = Claimant(registry.folder.run, registry.folder.name)
 
     def describe(self) -> str:
         """For the line that says which engine was chosen, such as "SLURM job 12, on 2 hosts"."""
         return "this machine"
 
-    def grant(self, mesh: str, role: Role, ledger: Ledger) -> Grant:
+    def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         """A whole mesh, or a PlacementError and nothing held."""
 
-        def choose(view: Ledger) -> list[Seat]:
-            return slots.place(mesh, role, self._living(), view)
+        def choose(view: GpuAllocator) -> list[Slot]:
+            return place(mesh, role, self._living(), view)
 
         if not role.gpus:
-            return Grant(choose(ledger))
-        return Grant(*self._claimant.claim(mesh, self._living(), ledger, choose, isinstance(role.gpus, list)))
+            return Grant(choose(allocator))
+        return Grant(
+            *self._claimant.claim(mesh, self._living(), allocator, choose, isinstance(role.gpus, list))
+        )
 
-    def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
-        """On a host that the mesh is not on, as many seats as it had on the lost one."""
+    def replace(
+        self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
+    ) -> Grant:
+        """On a host that the mesh is not on, as many slots as it had on the lost one."""
 
-        def choose(view: Ledger) -> list[Seat]:
-            return slots.place_again(mesh, seats, lost, self._living(), view)
+        def choose(view: GpuAllocator) -> list[Slot]:
+            return place_again(mesh, slots, lost, self._living(), view)
 
         if not role.gpus:
-            return Grant(choose(ledger))
-        return Grant(*self._claimant.claim(mesh, self._living(), ledger, choose))
+            return Grant(choose(allocator))
+        return Grant(*self._claimant.claim(mesh, self._living(), allocator, choose))
 
     def all_hosts(self) -> list[Host]:
         """Every host that it could use now, each with its agent started."""
         return self._living()
 
     def close(self) -> None:
-        """Gives everything back. Stewards have been told to end, and most have."""
+        """Gives everything back. Host daemons have been told to end, and most have."""
 
     def _living(self) -> list[Host]:
         return [host for host in self.hosts if not host.loss]

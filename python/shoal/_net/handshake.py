@@ -1,9 +1,9 @@
 """Connections whose ends have both proved that they hold the run's secret.
 
     caller    greeting: magic, version, a fresh number, and what the connection is for
-    listener  greeting: the same
+    listening  greeting: the same
     caller    HMAC of both greetings
-    listener  another HMAC of both, if the caller's was right
+    listening  another HMAC of both, if the caller's was right
 
 Every message has a fixed size, and nothing else is read before the last.
 """
@@ -65,7 +65,7 @@ def dial(address: str, port: int, secret: bytes, purpose: str, source: str | Non
         _purpose_in(theirs)
         peer.sendall(_proof(secret, b"caller", mine + theirs), socket.MSG_NOSIGNAL)
         if not hmac.compare_digest(
-            _read(peer, _PROOF_BYTES, deadline), _proof(secret, b"door", mine + theirs)
+            _read(peer, _PROOF_BYTES, deadline), _proof(secret, b"listener", mine + theirs)
         ):
             raise ValueError("it does not hold this run's secret")
     except (OSError, ValueError) as error:
@@ -86,7 +86,7 @@ def keep_alive(peer: socket.socket, seconds: float) -> None:
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(seconds * 1000), 2**31 - 1))
 
 
-class Door:
+class Listener:
     """Listens on these addresses, and gives `admit` each proven connection with its purpose.
 
     One thread does it all, so `admit` must not wait.
@@ -96,34 +96,34 @@ class Door:
         self, addresses: Iterable[str], secret: bytes, admit: Callable[[str, socket.socket], None]
     ) -> None:
         self._secret, self._admit = secret, admit
-        self._listeners: dict[str, socket.socket] = {}
+        self._sockets: dict[str, socket.socket] = {}
         trouble = "this host has no address"
         for address in addresses:
-            listener = _new_socket(address)
+            listening = _new_socket(address)
             try:
-                listener.bind((address, 0))
-                listener.listen(socket.SOMAXCONN)
+                listening.bind((address, 0))
+                listening.listen(socket.SOMAXCONN)
             except OSError as error:
                 trouble = f"{address}: {error.strerror}"
-                listener.close()
+                listening.close()
                 continue
-            listener.setblocking(False)
-            self._listeners[address] = listener
-        if not self._listeners:
+            listening.setblocking(False)
+            self._sockets[address] = listening
+        if not self._sockets:
             raise Error(f"could not listen for other hosts: {trouble}")
-        self.ports = {address: int(one.getsockname()[1]) for address, one in self._listeners.items()}
+        self.ports = {address: int(one.getsockname()[1]) for address, one in self._sockets.items()}
         self._strangers: dict[socket.socket, _Stranger] = {}  # the oldest first
         self._selector = selectors.PollSelector()
-        for listener in self._listeners.values():
-            self._selector.register(listener, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="shoal-door", daemon=True)
+        for listening in self._sockets.values():
+            self._selector.register(listening, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._serve, name="shoal-listener", daemon=True)
         self._thread.start()
 
     def keep_only(self, addresses: Iterable[str]) -> None:
         for address in self.ports.keys() - set(addresses):
             del self.ports[address]
             with contextlib.suppress(OSError):
-                self._listeners[address].shutdown(socket.SHUT_RDWR)  # wakes the thread, which closes it
+                self._sockets[address].shutdown(socket.SHUT_RDWR)  # wakes the thread, which closes it
 
     def close(self) -> None:
         self.keep_only(())
@@ -144,15 +144,15 @@ class Door:
         for peer in list(self._strangers):
             self._let_go(peer).close()
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listening: socket.socket) -> None:
         try:
-            peer, _ = listener.accept()
+            peer, _ = listening.accept()
         except OSError:
-            if listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if listening.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 time.sleep(0.01)  # as when there are no descriptors left
             else:
-                self._selector.unregister(listener)
-                listener.close()
+                self._selector.unregister(listening)
+                listening.close()
             return
         _sockets.add(peer)
         peer.setblocking(False)
@@ -200,7 +200,7 @@ class _Stranger:
             return None
         if not hmac.compare_digest(proof, _proof(secret, b"caller", theirs + self._said)):
             raise ValueError
-        self.peer.sendall(_proof(secret, b"door", theirs + self._said), socket.MSG_NOSIGNAL)
+        self.peer.sendall(_proof(secret, b"listener", theirs + self._said), socket.MSG_NOSIGNAL)
         return purpose
 
 

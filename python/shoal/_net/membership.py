@@ -17,7 +17,7 @@ class Membership(NamedTuple):
     host: int  # this host's number in the run; the driver's is 0
     address: str  # at which the others reach it
     lost_after: float
-    doors: dict[str, tuple[str, int]]  # on the driver's host: the other hosts' listeners, by name
+    listen_addresses: dict[str, tuple[str, int]]  # on the driver's host: the other hosts' listeners, by name
 
     @classmethod
     def of(cls, folder: str) -> Membership | None:

@@ -26,7 +26,7 @@ _watched: list[tuple[_core.BlobWatch, list[bytes]]] = []
 _is_sweeping = False
 _lock = threading.Lock()
 
-Ticket = tuple[bytes, cuda.View]
+SnapshotRef = tuple[bytes, cuda.View]
 
 
 def is_worth_lending(tensor: Any, folder: str) -> bool:
@@ -38,13 +38,13 @@ def is_worth_lending(tensor: Any, folder: str) -> bool:
     return not why
 
 
-class Loans:
+class GpuSnapshots:
     """The snapshots of one message."""
 
     def __init__(self) -> None:
         self.snapshots: dict[bytes, Any] = {}
 
-    def lend(self, tensor: Any) -> Ticket | None:
+    def lend(self, tensor: Any) -> SnapshotRef | None:
         """None if it must be staged after all."""
         arrays.make_readable([tensor])
         if not self.snapshots:
@@ -90,8 +90,8 @@ def _free_finished() -> None:
             del _snapshots[key]
 
 
-def receive(ticket: Ticket, requires_grad: bool) -> Any:
-    key, view = ticket
+def receive(reference: SnapshotRef, requires_grad: bool) -> Any:
+    key, view = reference
     snapshot = _snapshots.get(key)  # a process cannot open its own handle
     if snapshot is None:
         try:

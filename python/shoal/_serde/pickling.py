@@ -213,15 +213,15 @@ class Pickler(_InBandPickler):
         self._runtime = runtime
         self._alive = alive
         self._tensor_bytes: dict[str, _Bytes] = {}
-        self._loans = gpu_values.Loans()
+        self._on_gpu = gpu_values.GpuSnapshots()
 
     def pack(self, value: object) -> _core.Blob:
         node, head = self._runtime.node, self.to_bytes(value)
-        if not self._loans.snapshots:
+        if not self._on_gpu.snapshots:
             return _core.pack(node, head, self.arrays)
         # Pickle ignores what follows its end. This puts the blob in the arena, where its life can be watched.
         blob = _core.pack(node, head + bytes(_core.INLINE_BYTES), self.arrays)
-        self._loans.keep_for(blob)
+        self._on_gpu.keep_for(blob)
         return blob
 
     def reducer_override(self, value: Any) -> Any:
@@ -258,8 +258,8 @@ class Pickler(_InBandPickler):
                 return nested_from, (list(tensor.unbind()), tensor.dtype)
         elif type(tensor) is sys.modules["torch"].Tensor:
             is_lent = gpu_values.is_worth_lending(tensor, self._runtime.folder)
-            if is_lent and (ticket := self._loans.lend(tensor)):
-                return _with_attributes(tensor, gpu_values.receive, ticket, tensor.requires_grad)
+            if is_lent and (reference := self._on_gpu.lend(tensor)):
+                return _with_attributes(tensor, gpu_values.receive, reference, tensor.requires_grad)
             place = self._locate(tensor)
             elements = self._tensor_bytes.setdefault(repr(place), _Bytes(([place], None)))
             return _with_attributes(tensor, from_buffer, tuple(spec_of(tensor)), elements)

@@ -12,7 +12,7 @@ _HOME = os.path.dirname(os.path.dirname(_HERE))  # the folder that holds the dri
 _INSTALLED = ("site-packages", "dist-packages")
 _VARIABLES = ("SHOAL_PYTHON_SETUP", "SHOAL_WORKER_SETUP", "SHOAL_RUN")
 _DESCRIPTORS = range(3, 12)  # WorkerFd, in src/shoal/rpc/agent_messages.h
-_LENDERS_PATH = "SHOAL_LENDERS_PATH"  # set where Shoal is borrowed
+_DRIVERS_PATH = "SHOAL_DRIVERS_PATH"  # set where Shoal is borrowed
 
 
 def _check_inheritance() -> None:
@@ -51,7 +51,7 @@ def _borrow(name: str, path: "list[str]") -> None:
     spec.loader.exec_module(module)
 
 
-class _Lender:
+class _DriversCloudpickle:
     """Finds the driver's cloudpickle for an environment that has none."""
 
     def __init__(self, path: "list[str]") -> None:
@@ -65,7 +65,7 @@ class _Lender:
 
 def _borrow_shoal(path: "list[str]") -> None:
     _borrow("shoal", [_HOME])
-    sys.meta_path.append(_Lender(path))  # type: ignore[arg-type]
+    sys.meta_path.append(_DriversCloudpickle(path))  # type: ignore[arg-type]
 
 
 def _own_path(drivers: "list[str]") -> "list[str]":
@@ -109,7 +109,7 @@ def _main() -> None:
     if not is_fork_server:
         _check_inheritance()
     python = _take("SHOAL_PYTHON_SETUP")
-    lenders_path = _find_shoal(python)
+    drivers_path = _find_shoal(python)
     if python["is_stored"]:
         from shoal._venvs.use import hold
 
@@ -121,8 +121,8 @@ def _main() -> None:
         from shoal._worker import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
-    if lenders_path:
-        os.environ[_LENDERS_PATH] = os.pathsep.join(lenders_path)
+    if drivers_path:
+        os.environ[_DRIVERS_PATH] = os.pathsep.join(drivers_path)
     label, worker_id, origin = sys.argv[1:]
     del sys.argv[1:]
     serve(int(worker_id), int(origin), label, _take("SHOAL_WORKER_SETUP"), fds)
@@ -130,6 +130,6 @@ def _main() -> None:
 
 if __name__ == "__main__":
     _main()
-elif __name__ == "__mp_main__" and _LENDERS_PATH in os.environ and "shoal" not in sys.modules:
+elif __name__ == "__mp_main__" and _DRIVERS_PATH in os.environ and "shoal" not in sys.modules:
     # multiprocessing runs a worker's program again in each fresh child, before it unpickles anything.
-    _borrow_shoal(os.environ[_LENDERS_PATH].split(os.pathsep))
+    _borrow_shoal(os.environ[_DRIVERS_PATH].split(os.pathsep))

@@ -37,7 +37,7 @@ class EventLoop:
         self._worker = worker
         self._turn_fd = worker.turn_fd()
         self._jobs: dict[asyncio.Task[None], Job] = {}
-        self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.Tenant]
+        self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.HostedActor]
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
         self._finishing = False
@@ -65,10 +65,10 @@ class EventLoop:
         self.start(job, stream.run())
         return stream
 
-    def evict(self, guest: state.Tenant) -> None:
+    def evict(self, guest: state.HostedActor) -> None:
         """Fails its open calls and cancels its tasks. Other actors' tasks go on meanwhile."""
         for task, job in self._jobs.items():
-            if job.tenant is guest and not task.done():
+            if job.hosted is guest and not task.done():
                 job.cut_off()
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         # Again and again, since a task may start another as it unwinds.
@@ -114,8 +114,8 @@ class EventLoop:
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
     ) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
-        if (tenant := state.acting_in_task.get(state.own)) is not state.own:
-            self._guests_tasks[task] = tenant
+        if (hosted := state.acting_in_task.get(state.own)) is not state.own:
+            self._guests_tasks[task] = hosted
         return task
 
     async def _run(self, job: Job, method: Awaitable[object]) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Job:
     def __init__(self, runtime: Runtime, turn: _core.Turn) -> None:
         self.turn = turn
-        self.tenant = state.own
+        self.hosted = state.own
         self.cut_short = False  # by a stop, which the driver reports if no reply comes
         self._is_cut_off = False
         self._runtime = runtime
@@ -30,8 +30,8 @@ class Job:
         return self._delivery.padding if self._delivery else 0
 
     def refuse_if_torn(self) -> None:
-        if self.tenant.unusable_weights:
-            self.tenant.refuse_call()
+        if self.hosted.unusable_weights:
+            self.hosted.refuse_call()
 
     def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         extras = self.turn.take_extras()
@@ -59,8 +59,8 @@ class Job:
 
     def cut_off(self) -> None:
         """Fails it now, since its guest is leaving. Whatever the method then does is not sent."""
-        assert self.tenant.place
-        self.fail(Error(f"mesh '{self.tenant.place['mesh']}' was stopped before this call had finished"))
+        assert self.hosted.place
+        self.fail(Error(f"mesh '{self.hosted.place['mesh']}' was stopped before this call had finished"))
         self.cut_short = self._is_cut_off = True
 
     def fail(self, error: BaseException) -> None:

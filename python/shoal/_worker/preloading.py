@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from shoal._engines.placement.variables import LEFTOVERS_VARIABLE, RANK_VARIABLES
+from shoal._util.variable_names import LEFTOVERS_VARIABLE, RANK_VARIABLES
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd")
 _REMOVALS = ("os.remove", "os.rmdir")

@@ -32,9 +32,9 @@ def serve(worker_id: int, origin: int, label: str, setup: dict[str, Any], fds: l
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a killed worker's last lines would be lost
     state.own.place = setup["place"]
-    state.tenants |= {guest: state.Tenant(guest) for guest in setup.get("guests", ()) if guest}
+    state.hosted_actors |= {guest: state.HostedActor(guest) for guest in setup.get("guests", ()) if guest}
     for channel, guest in setup.get("channels", ()):
-        state.tenants[guest].unusable_weights[state.Restarted(channel)] = state.NOT_CAUGHT_UP
+        state.hosted_actors[guest].unusable_weights[state.Restarted(channel)] = state.NOT_CAUGHT_UP
     worker = _core.Worker(worker_id, origin, setup["memory_limit"], fds)
     worker.defer_sigterm()
     stacks.serve_in_worker(worker.stack_file())
@@ -81,13 +81,13 @@ class Server:
             stream.close()
         if self._loop:
             self._loop.finish()
-        for tenant in reversed(state.tenants.values()):
-            self._run_hook(tenant)
+        for hosted in reversed(state.hosted_actors.values()):
+            self._run_hook(hosted)
         if self._loop:
             self._loop.close()
 
-    def _run_hook(self, tenant: state.Tenant) -> None:
-        if not tenant.run(tenant.run_hook):
+    def _run_hook(self, hosted: state.HostedActor) -> None:
+        if not hosted.run(hosted.run_hook):
             self._worker.note_failed_hook()
 
     def _interrupt(self, *signal_and_frame: object) -> None:
@@ -117,9 +117,9 @@ class Server:
             self._stopping = True
         elif stream := self._streams.get(turn.call):
             if turn.kind is _core.TurnKind.resume:
-                stream.job.tenant.run(stream.resume, turn.items)
+                stream.job.hosted.run(stream.resume, turn.items)
             else:
-                stream.job.tenant.run(stream.close)
+                stream.job.hosted.run(stream.close)
 
     def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
         if outcome and outcome[1] is not None:
@@ -128,23 +128,23 @@ class Server:
         guest, kind = job.turn.guest, job.turn.call_kind
         try:
             if kind in _CONSTRUCTORS:
-                job.tenant = state.tenants.setdefault(guest, state.Tenant(guest))
+                job.hosted = state.hosted_actors.setdefault(guest, state.HostedActor(guest))
             elif kind is not _core.CallKind.push and job.turn.method != state.DISMISSAL:
-                job.tenant = state.tenant_of(guest)
+                job.hosted = state.hosted_actor(guest)
             if not (kind is _core.CallKind.constructor or state.own.is_built):
                 state.own.early_jobs.append(job)  # the driver fails it with the constructor's error
-            elif not (kind in _CONSTRUCTORS or job.tenant.is_built):
-                job.tenant.early_jobs.append(job)  # another caller's, in the middle of a restart
+            elif not (kind in _CONSTRUCTORS or job.hosted.is_built):
+                job.hosted.early_jobs.append(job)  # another caller's, in the middle of a restart
             else:
-                job.tenant.run(self._run, job, outcome)
+                job.hosted.run(self._run, job, outcome)
         except BaseException as error:
             if kind is _core.CallKind.guest_constructor:
-                job.tenant.failure = error
+                job.hosted.failure = error
             job.fail(error)
         finally:
             state.padding = 0
-        while kind is _core.CallKind.guest_constructor and job.tenant.early_jobs:
-            self._start(job.tenant.early_jobs.pop(0), None)
+        while kind is _core.CallKind.guest_constructor and job.hosted.early_jobs:
+            self._start(job.hosted.early_jobs.pop(0), None)
 
     def _run(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
         value = outcome[0] if outcome else self._call(job)
@@ -160,7 +160,7 @@ class Server:
         state.padding = job.padding
         kind = job.turn.call_kind
         if kind in _CONSTRUCTORS:
-            self._construct(job.tenant, kwargs.pop(state.ARRIVAL), args, kwargs)
+            self._construct(job.hosted, kwargs.pop(state.ARRIVAL), args, kwargs)
             return None
         if kind is _core.CallKind.push:
             state.turn = job.turn
@@ -172,37 +172,37 @@ class Server:
             self._dismiss(job.turn.guest)
             return None
         job.refuse_if_torn()
-        return getattr(job.tenant.actor, job.turn.method)(*args, **kwargs)
+        return getattr(job.hosted.actor, job.turn.method)(*args, **kwargs)
 
     def _dismiss(self, guest: int) -> None:
-        if (tenant := state.tenants.pop(guest, None)) is None:
+        if (hosted := state.hosted_actors.pop(guest, None)) is None:
             return
-        for let_go in list(tenant.at_leaving.values()):
-            tenant.run(let_go)
+        for let_go in list(hosted.at_leaving.values()):
+            hosted.run(let_go)
         if self._loop:
-            self._loop.evict(tenant)
-        self._run_hook(tenant)
-        if self._loop and tenant.has_hook:
-            self._loop.evict(tenant)  # what the hook has started
-        tenant.actor = None
+            self._loop.evict(hosted)
+        self._run_hook(hosted)
+        if self._loop and hosted.has_hook:
+            self._loop.evict(hosted)  # what the hook has started
+        hosted.actor = None
         gc.collect()  # its GPU memory is what a stop is for
 
     def _construct(
-        self, tenant: state.Tenant, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, hosted: state.HostedActor, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if tenant.place is None:
+        if hosted.place is None:
             from shoal._util.shapes import coordinates
 
             assert state.own.place
             coords = coordinates(arrival.shape)[state.own.place["rank"]]
-            tenant.place = state.own.place | {"mesh": arrival.mesh, "shape": arrival.shape, "coords": coords}
+            hosted.place = state.own.place | {"mesh": arrival.mesh, "shape": arrival.shape, "coords": coords}
         actor_class = _load_class(arrival.source)
         if _has_async_methods(actor_class):
             self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
         self._worker.enter(_core.Phase.constructing)
-        tenant.actor = actor_class(*args, **kwargs)
-        tenant.is_built = True
-        if tenant.has_hook:
+        hosted.actor = actor_class(*args, **kwargs)
+        hosted.is_built = True
+        if hosted.has_hook:
             self._has_hook = True
             signal.signal(_core.INTERRUPT_SIGNAL, self._interrupt)
             self._worker.note_shutdown_hook()
@@ -211,7 +211,7 @@ class Server:
         call = job.turn.call
 
         def on_end() -> None:
-            del self._streams[call], job.tenant.at_leaving[call]
+            del self._streams[call], job.hosted.at_leaving[call]
 
         def cut_off() -> None:
             job.cut_off()
@@ -228,7 +228,7 @@ class Server:
             raise TypeError(
                 f"stream() needs a generator, but {job.turn.method}() returned a {type(items).__name__}"
             )
-        self._streams[call], job.tenant.at_leaving[call] = stream, cut_off
+        self._streams[call], job.hosted.at_leaving[call] = stream, cut_off
         stream.resume(job.turn.items)
 
     def _event_loop(self) -> EventLoop:

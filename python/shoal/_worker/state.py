@@ -45,7 +45,7 @@ class Restarted(NamedTuple):
     channel: str
 
 
-class Tenant:
+class HostedActor:
     """An actor in this worker: its own, or a guest from a mesh that was spawned inside this one."""
 
     def __init__(self, guest: int) -> None:
@@ -94,21 +94,21 @@ class Tenant:
         return True
 
 
-own = _acting = Tenant(0)
-acting_in_task: ContextVar[Tenant] = ContextVar("tenant")
-tenants = {0: own}  # by guest
+own = _acting = HostedActor(0)
+acting_in_task: ContextVar[HostedActor] = ContextVar("hosted")
+hosted_actors = {0: own}  # by guest
 
 
-def acting() -> Tenant:
+def acting() -> HostedActor:
     return acting_in_task.get(_acting)
 
 
-def tenant_of(guest: int) -> Tenant:
-    if (tenant := tenants.get(guest)) is None:
+def hosted_actor(guest: int) -> HostedActor:
+    if (hosted := hosted_actors.get(guest)) is None:
         raise Error("this mesh, which lived inside another's workers, was stopped")
-    if tenant.failure is not None:
-        raise tenant.failure
-    return tenant
+    if hosted.failure is not None:
+        raise hosted.failure
+    return hosted
 
 
 def print_error(error: BaseException) -> None:

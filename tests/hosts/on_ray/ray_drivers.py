@@ -45,7 +45,7 @@ def program(body):
 
 
 def of_shoal(machine):
-    """Its guards, stewards, agents and workers."""
+    """Its guards, host daemons, agents and workers."""
     found = []
     for pid in machine.processes():
         try:

@@ -31,11 +31,11 @@ def shared():
 
 
 def wait_until_nothing_is_left(cluster):
-    while any(map(of_shoal, cluster.nodes)) or stewards_folders(cluster):
+    while any(map(of_shoal, cluster.nodes)) or daemons_folders(cluster):
         time.sleep(0.02)
 
 
-def stewards_folders(cluster):
+def daemons_folders(cluster):
     return list(cluster.home.glob("shoal-host-*"))
 
 
@@ -128,7 +128,7 @@ def test_a_stopped_job_has_its_grace_unless_its_user_set_the_wait(shared, launch
     wait_until_nothing_is_left(shared)
 
 
-def test_a_steward_outlives_a_launcher_that_uv_started(shared, launch):
+def test_a_daemon_outlives_a_launcher_that_uv_started(shared, launch):
     uv = pytest.importorskip("uv").find_uv_bin()
     python = shlex.join([uv, "run", "--offline", "--no-project", f"--python={shared.python}", shared.python])
     driver = launch(shared, *command(programs.lose_the_launcher, python)[1:])
@@ -384,7 +384,7 @@ def test_a_killed_driver_leaves_nothing(shared, script):
     wait_until_nothing_is_left(shared)
     driver = script(shared, "cluster = shoal.start(); spawn(3, hosts=3, gpus=2).ready(); forever('ready')")
     driver.expect("ready")
-    assert len(stewards_folders(shared)) == 2
+    assert len(daemons_folders(shared)) == 2
     driver.process.kill()
     wait_until_nothing_is_left(shared)
     script(shared, "import ray; ray.init(); until_free(GPU=8)").finish()
@@ -440,7 +440,7 @@ def test_the_drivers_host_holds_no_worker(shared, script):
     ).finish()
 
 
-def test_a_steward_that_fails_shows_its_stderr(shared, script):
+def test_a_daemon_that_fails_shows_its_stderr(shared, script):
     driver = script(
         shared,
         """
@@ -454,7 +454,7 @@ def test_a_steward_that_fails_shows_its_stderr(shared, script):
         """,
     )
     driver.finish(1)
-    assert "Shoal's steward on n2 ended before it joined the run" in driver.stderr
+    assert "Shoal's host daemon on n2 ended before it joined the run" in driver.stderr
     assert "SHOAL_ADDRESS='eth9' is no interface" in driver.stderr
     assert "AssertionError" not in driver.stderr
 

@@ -23,7 +23,7 @@ _STREAM_SECONDS = 0.5
 _SILENT_SECONDS = 5.0
 _PIECE = 2**20
 
-_sources: dict[ThisHost, handshake.Door] = {}
+_sources: dict[ThisHost, handshake.Listener] = {}
 
 
 class Inventory(NamedTuple):
@@ -56,7 +56,7 @@ def inventory(host: ThisHost) -> Inventory:
     room = _core.room_for_threads(os.getpid())
     return Inventory(
         name=host.name,
-        address=host.door[0],
+        address=host.listen_address[0],
         python=platform.python_version(),
         shoal=__version__,
         torch=torch,
@@ -70,13 +70,13 @@ def inventory(host: ThisHost) -> Inventory:
 
 
 def open_source(host: ThisHost) -> tuple[str, int]:
-    """A door at which the run's other hosts get an endless stream."""
+    """A listener at which the run's other hosts get an endless stream."""
 
     def admit(_: str, peer: socket.socket) -> None:
         threading.Thread(target=_stream, args=(peer,), daemon=True).start()
 
-    address = host.door[0]
-    _sources[host] = handshake.Door([address], _secret(host), admit)
+    address = host.listen_address[0]
+    _sources[host] = handshake.Listener([address], _secret(host), admit)
     return address, _sources[host].ports[address]
 
 

@@ -59,7 +59,7 @@ class Surveyor:
     def _try_every_pair(self) -> None:
         def knock(host: Host) -> dict[Pair, str]:
             others = [other for other in hosts if other is not host]
-            troubles = host.run(reach.knock, [other.door for other in others])
+            troubles = host.run(reach.knock, [other.listen_address for other in others])
             return {(host.name, other.name): why for other, why in zip(others, troubles, strict=True) if why}
 
         hosts = list(self._hosts.values())

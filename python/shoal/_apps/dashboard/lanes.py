@@ -12,17 +12,19 @@ _THIN_PIXELS = 2
 
 
 def row_of(
-    run: Run, state: State, lives: Sequence[Process], since: float, until: float, pixels: int
+    run: Run, state: State, incarnations: Sequence[Process], since: float, until: float, pixels: int
 ) -> dict[str, Any]:
-    """`lives` are the processes that have been this rank, oldest first."""
-    bars = [bar for process in lives for bar in bars_of(run, state, process, since, until)]
-    guests = {mesh["guest"]: mesh["name"] for mesh in run.meshes if mesh.get("inside") == lives[0].mesh}
+    """`incarnations` are the processes that have been this rank, oldest first."""
+    bars = [bar for process in incarnations for bar in bars_of(run, state, process, since, until)]
+    guests = {
+        mesh["guest"]: mesh["name"] for mesh in run.meshes if mesh.get("inside") == incarnations[0].mesh
+    }
     thin = _THIN_PIXELS * (until - since) / pixels
     lanes = _lanes(bar for bar in bars if bar.kind != "span")
     lanes += _lanes(bar for bar in bars if bar.kind == "span")
     return {
         "lanes": [[_record(group, guests) for group in _merged(lane, thin)] for lane in lanes],
-        "deaths": list(_deaths(run.age(state), lives)),
+        "deaths": list(_deaths(run.age(state), incarnations)),
     }
 
 
@@ -80,9 +82,9 @@ def _record(group: Sequence[Bar], guests: dict[int, str]) -> dict[str, Any]:
     return record | {key: value for key, value in extra.items() if value}
 
 
-def _deaths(now: float, lives: Sequence[Process]) -> Iterator[tuple[float, float]]:
+def _deaths(now: float, incarnations: Sequence[Process]) -> Iterator[tuple[float, float]]:
     """From each death until the next process began."""
-    for process, following in zip(lives, [*lives[1:], None], strict=True):
+    for process, following in zip(incarnations, [*incarnations[1:], None], strict=True):
         if process.phase == "dead":
             died, revived = now - process.seconds, now
             if following:

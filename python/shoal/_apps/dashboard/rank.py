@@ -21,11 +21,11 @@ _FIELDS = (
 )
 
 
-def details_of(sight: Sight, lives: Sequence[Process]) -> dict[str, Any]:
-    latest = lives[-1]
+def details_of(sight: Sight, incarnations: Sequence[Process]) -> dict[str, Any]:
+    latest = incarnations[-1]
     return {key: getattr(latest, key) for key in _FIELDS} | {
         "phase": phase_of(sight.state, latest),
-        "restarts": len(lives) - 1,
+        "restarts": len(incarnations) - 1,
     }
 
 
@@ -40,9 +40,9 @@ class Tails:
         self._opened = opened
         self._started = run.started
 
-    def of(self, lives: Sequence[Process]) -> list[tuple[float, str, str]]:
+    def of(self, incarnations: Sequence[Process]) -> list[tuple[float, str, str]]:
         lines: list[Line] = []
-        for process in reversed(lives[-_KEPT_LOGS:]):
+        for process in reversed(incarnations[-_KEPT_LOGS:]):
             log, tail = self._opened(process.id)
             tail.extend(log.read())
             lines[:0] = tail

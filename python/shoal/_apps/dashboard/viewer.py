@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from shoal._observe.monitor.health import Lookout
+from shoal._observe.monitor.health import HealthMonitor
 from shoal._observe.records.runs import BadRun, Run
 from shoal._observe.records.state import Process
 
@@ -21,7 +21,7 @@ class Viewer:
     def __init__(self, run: Run) -> None:
         self._lock = threading.Lock()
         self._run = run
-        self._lookout = Lookout(run)
+        self._monitor = HealthMonitor(run)
         self._tails = Tails(run)
         self._is_final = False
         self._look()
@@ -36,8 +36,8 @@ class Viewer:
             if query.look:
                 self._look()
                 answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
-            if query.rank is not None and (lives := self._lives.get(query.rank)):
-                answer["rank"] = details_of(self._sight, lives) | {"log": self._tails.of(lives)}
+            if query.rank is not None and (incarnations := self._incarnations.get(query.rank)):
+                answer["rank"] = details_of(self._sight, incarnations) | {"log": self._tails.of(incarnations)}
             answer["cost"] = time.thread_time() - began
             if query.rows:
                 answer["timeline"] = self._timeline(query)
@@ -47,12 +47,12 @@ class Viewer:
         if self._is_final:
             return
         had_agent = self._run.is_running  # asked first: an ending run still writes its records
-        self._sight = self._lookout.look()
+        self._sight = self._monitor.look()
         state = self._sight.state
         self._is_final = not had_agent and state.condition in ("ended", "lost")
-        self._lives: dict[int, list[Process]] = {0: [state.driver]}
+        self._incarnations: dict[int, list[Process]] = {0: [state.driver]}
         for _, worker in sorted(state.workers.items()):
-            self._lives.setdefault(worker.origin, []).append(worker)
+            self._incarnations.setdefault(worker.origin, []).append(worker)
 
     def _timeline(self, query: Query) -> dict[str, Any]:
         """Rows that there is no time for are left out, and the page asks again if it still wants them."""
@@ -62,8 +62,10 @@ class Viewer:
         since = max(0.0, until - (query.length or until))
         rows = {}
         for origin in query.rows:
-            lives = self._lives.get(origin)
-            rows[origin] = row_of(run, state, lives, since, until, query.pixels) if lives else {}
+            incarnations = self._incarnations.get(origin)
+            rows[origin] = (
+                row_of(run, state, incarnations, since, until, query.pixels) if incarnations else {}
+            )
             if time.thread_time() - began > _PATIENCE_SECONDS:
                 break
         return {"since": since, "until": until, "rows": rows, "cost": time.thread_time() - began}

@@ -35,7 +35,7 @@ def connect(rays_connect: Callable[..., Any], args: tuple[Any, ...], options: di
     config.set_runtime_env(runtime_env.watched(dict(config.runtime_env or {}), found.python))
     result = rays_connect(*args, **options)
     found = found.narrowed(ray.util.get_node_ip_address())
-    store.put("ticket", found.text())
+    store.put("hub", found.text())
     _tell(found, {"pid": os.getpid(), "stack_file": stacks.serve_in_driver()})
     # Registered after Ray's own handler, so it runs while the workers are still there.
     atexit.unregister(_take_leave)
@@ -43,7 +43,7 @@ def connect(rays_connect: Callable[..., Any], args: tuple[Any, ...], options: di
     return result
 
 
-def _take_leave(found: hub_address.Ticket, pid: int) -> None:
+def _take_leave(found: hub_address.HubAddress, pid: int) -> None:
     """Waits for the report of a death, which is often why the driver is ending."""
     if pid == os.getpid():
         error = getattr(sys, "last_value", None)
@@ -51,7 +51,7 @@ def _take_leave(found: hub_address.Ticket, pid: int) -> None:
         _tell(found, {"pid": pid, "error": summary})
 
 
-def _tell(found: hub_address.Ticket, news: dict[str, Any]) -> None:
+def _tell(found: hub_address.HubAddress, news: dict[str, Any]) -> None:
     with contextlib.suppress(Error, OSError), found.dial("driver") as hub:
         hub.settimeout(_PATIENCE_SECONDS)
         messages.send(hub, news)

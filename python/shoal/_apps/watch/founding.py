@@ -31,7 +31,7 @@ def start_hub(*, has_console: bool, **job: Any) -> str:
     return str(answer["folder"])
 
 
-def beside_worker() -> hub_address.Ticket:
+def beside_worker() -> hub_address.HubAddress:
     import ray
 
     job_id, address = ray.get_runtime_context().get_job_id(), ray.util.get_node_ip_address()

@@ -63,12 +63,13 @@ class _Hub:
         self._arrivals: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
         self._bell = os.eventfd(0)
         secret = os.urandom(32)
-        ports = handshake.Door(addresses.own_addresses(), secret, self._admit).ports
+        ports = handshake.Listener(addresses.own_addresses(), secret, self._admit).ports
         # On another host, a loopback address would lead to a stranger.
         outer = {one: port for one, port in ports.items() if not ipaddress.ip_address(one).is_loopback}
         self.folder = run_folder.RunFolder(name, self._host, None, pid=pid, command=command)
         hub_address.write(
-            self.folder.path, hub_address.Ticket(secret.hex(), outer or ports, sys.executable, has_console)
+            self.folder.path,
+            hub_address.HubAddress(secret.hex(), outer or ports, sys.executable, has_console),
         )
         self._commands = socket.socket(socket.AF_UNIX)
         with run_folder.socket_address(self.folder.path, run_folder.AGENT_SOCKET) as address:
@@ -134,7 +135,7 @@ class _Hub:
             member.was_cut_short = True
             member.record |= {"phase": "stopped", "detail": "by `shoal stop`"}
         elif member.record.get("phase") == "dead":
-            roster.seat(self._parents.members)
+            roster.assign_ranks(self._parents.members)
             self._say(f"{member.mesh}[{member.rank}] on {host} {member.record['detail']}")
         elif host not in self._warned and (text := threads.warning(host, member.record.get("thread_limit"))):
             self._warned.add(host)

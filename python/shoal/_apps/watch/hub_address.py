@@ -14,20 +14,20 @@ FILE = "network.json"
 FOLDER_VARIABLE = "SHOAL_WATCH"  # the run's folder, for all that `shoal watch` starts
 
 
-class Ticket(NamedTuple):
+class HubAddress(NamedTuple):
     secret: str
     ports: dict[str, int]  # by address
     python: str  # one that has Shoal
     has_console: bool  # the hub can print beside the driver
 
     @classmethod
-    def of(cls, text: str | bytes) -> Ticket:
+    def of(cls, text: str | bytes) -> HubAddress:
         return cls(*json.loads(text))
 
     def text(self) -> str:
         return json.dumps(self)
 
-    def narrowed(self, rays_address: str) -> Ticket:
+    def narrowed(self, rays_address: str) -> HubAddress:
         """To the address at which Ray's other nodes already reach the hub's host."""
         if rays_address not in self.ports or os.environ.get(addresses.OVERRIDE):
             return self
@@ -43,11 +43,11 @@ class Ticket(NamedTuple):
         raise Unreachable("; ".join(troubles))
 
 
-def read(folder: str) -> Ticket:
+def read(folder: str) -> HubAddress:
     with open(os.path.join(folder, FILE), "rb") as file:
-        return Ticket.of(file.read())
+        return HubAddress.of(file.read())
 
 
-def write(folder: str, ticket: Ticket) -> None:
+def write(folder: str, address: HubAddress) -> None:
     with open(os.open(os.path.join(folder, FILE), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        file.write(ticket.text())
+        file.write(address.text())

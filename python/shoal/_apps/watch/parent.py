@@ -118,13 +118,13 @@ class _Parent:
                 self._has_news = True
 
     def _pass_news_on(self) -> None:
-        if "ticket" in self._facts:
-            self._join(hub_address.Ticket.of(self._facts.pop("ticket")))
+        if "hub" in self._facts:
+            self._join(hub_address.HubAddress.of(self._facts.pop("hub")))
         if self._has_news and self._hub:
             self._has_news = False
             self._send(self._record())
 
-    def _join(self, found: hub_address.Ticket) -> None:
+    def _join(self, found: hub_address.HubAddress) -> None:
         try:
             self._hub = found.dial("worker")
         except Error as error:
@@ -170,8 +170,8 @@ class _Parent:
         _, status, usage = os.wait4(self.child, 0)
         self.code = code = os.waitstatus_to_exitcode(status)
         self._read_notes()
-        if text := self._facts.pop("ticket", None):
-            self._join(hub_address.Ticket.of(text))
+        if text := self._facts.pop("hub", None):
+            self._join(hub_address.HubAddress.of(text))
         record = self._record()
         if self._facts.get("is_unfit"):
             return

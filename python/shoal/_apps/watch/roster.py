@@ -42,31 +42,33 @@ class Member:
         return calls
 
 
-def seat(members: Iterable[Member]) -> None:
+def assign_ranks(members: Iterable[Member]) -> None:
     """A mesh is the actors of one class and rendezvous. A restarted actor keeps its place."""
-    lives: dict[object, list[Member]] = {}
+    incarnations: dict[object, list[Member]] = {}
     for member in members:
-        lives.setdefault(member.record["actor_id"] or member.id, []).append(member)
+        incarnations.setdefault(member.record["actor_id"] or member.id, []).append(member)
     meshes: dict[tuple[str, str, int], dict[int, list[Member]]] = {}
-    for life in sorted(lives.values(), key=lambda life: _told_rank(life) is None):
-        told = _told_rank(life)
-        actor, world = life[0].record["actor"] or _TASKS, life[0].record["world"] or ""
+    for series in sorted(incarnations.values(), key=lambda series: _told_rank(series) is None):
+        told = _told_rank(series)
+        actor, world = series[0].record["actor"] or _TASKS, series[0].record["world"] or ""
         for number in itertools.count():
             if told not in (ranks := meshes.setdefault((actor, world, number), {})):
                 break
-        ranks[next(free for free in itertools.count() if free not in ranks) if told is None else told] = life
+        ranks[next(free for free in itertools.count() if free not in ranks) if told is None else told] = (
+            series
+        )
     seen: dict[str, int] = {}
     for (actor, _, _), ranks in meshes.items():
         seen[actor] = seen.get(actor, 0) + 1
-        for rank, life in ranks.items():
-            for member in life:
+        for rank, series in ranks.items():
+            for member in series:
                 member.mesh = actor if seen[actor] == 1 else f"{actor}#{seen[actor]}"
-                member.rank, member.origin = rank, life[0].id
+                member.rank, member.origin = rank, series[0].id
 
 
 def describe(members: list[Member], host: str, now: float) -> dict[str, Any]:
     """The workers and calls of state.json."""
-    seat(members)
+    assign_ranks(members)
     for member in members:
         member.view = _view_of(member, host, now - member.heard)
     latest = {member.origin: member for member in members}.values()
@@ -84,8 +86,8 @@ def describe(members: list[Member], host: str, now: float) -> dict[str, Any]:
     }
 
 
-def _told_rank(life: list[Member]) -> int | None:
-    return next((member.record["rank"] for member in life if member.record["rank"] is not None), None)
+def _told_rank(series: list[Member]) -> int | None:
+    return next((member.record["rank"] for member in series if member.record["rank"] is not None), None)
 
 
 def _view_of(member: Member, host: str, age: float) -> dict[str, Any]:

@@ -95,9 +95,9 @@ class _Worker:
             if store.claim("complaint"):
                 print(f"shoal: this job is not watched. {error}", file=sys.stderr)
             return
-        found = _ticket()
+        found = _hub_address()
         runtime_env.cover_actors(found.python)
-        self.note(ticket=found.text())
+        self.note(hub=found.text())
 
     def look_for_rank(self) -> None:
         """From torch. Until it has a process group, from the variable that launchers set for it."""
@@ -135,14 +135,14 @@ class _Call:
         return self._title.__exit__(*error)
 
 
-def _ticket() -> hub_address.Ticket:
+def _hub_address() -> hub_address.HubAddress:
     """Without `shoal watch` there is no hub yet, and the job's first worker starts one."""
     deadline = time.monotonic() + _FOUNDING_SECONDS
-    while (text := store.get("ticket")) is None:
+    while (text := store.get("hub")) is None:
         if store.claim("hub"):
-            store.put("ticket", founding.beside_worker().text())
+            store.put("hub", founding.beside_worker().text())
         elif time.monotonic() > deadline:
             raise Error("the job's first worker did not start its watch")
         else:
             time.sleep(0.05)
-    return hub_address.Ticket.of(text)
+    return hub_address.HubAddress.of(text)

@@ -18,7 +18,7 @@ from shoal._errors import Error, WaitTimeout
 from shoal._net.addresses import in_words
 from shoal._util.words import first_few
 
-from ..controller import Keeper
+from ..controller import MeshController
 from . import member
 from .member import Member, Rendezvous
 
@@ -120,17 +120,17 @@ def _as_one(meshes: Sequence[Mesh[Any]]) -> Mesh[Any]:
 def _locate(meshes: Sequence[Mesh[Any]]) -> tuple[list[Member], list[Host]]:
     members, hosts = [], []
     for mesh in meshes:
-        keeper = mesh._keeper("form a torch group with")
-        assert isinstance(keeper, Keeper)
-        life = keeper._life_of(mesh, "join a torch group")
-        for rank in life.ranks_of(mesh):
-            hosts.append(host := life.blueprint.seats[rank].host)
-            members.append(Member(f"{mesh.name}[{rank}]", host.name, host.door[0]))
+        controller = mesh._controller("form a torch group with")
+        assert isinstance(controller, MeshController)
+        workers = controller._group_of(mesh, "join a torch group")
+        for rank in workers.ranks_of(mesh):
+            hosts.append(host := workers.launcher.slots[rank].host)
+            members.append(Member(f"{mesh.name}[{rank}]", host.name, host.listen_address[0]))
     return members, hosts
 
 
 def _check_reach(members: Sequence[Member], hosts: Sequence[Host]) -> None:
-    """Anew, since the fleet trusts a pair that has once connected. Calls say which ranks were lost."""
+    """Anew, since the registry trusts a pair that has once connected. Calls say which ranks were lost."""
     living = [host for host in dict.fromkeys(hosts) if not host.loss]
     if len(living) < 2:
         return

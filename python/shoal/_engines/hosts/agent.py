@@ -1,4 +1,4 @@
-"""A host's agent, which is the child of the driver or of a steward."""
+"""A host's agent, which is the child of the driver or of a host daemon."""
 
 import contextlib
 import os

@@ -40,29 +40,32 @@ def main(name: str, own_code: str) -> None:
     name = name or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     folder = tempfile.mkdtemp(prefix="shoal-host-")
     try:
-        Steward(name, json.loads(sys.stdin.buffer.readline()), folder).serve(bool(own_code))
+        HostDaemon(name, json.loads(sys.stdin.buffer.readline()), folder).serve(bool(own_code))
     except (Error, OSError) as error:
         sys.exit(f"shoal: {name}: {error}")
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-class Steward:
+class HostDaemon:
     def __init__(self, name: str, invitation: dict[str, Any], folder: str) -> None:
         self._name, self._folder = name, folder
         self._secret = bytes.fromhex(invitation["secret"])
         self._lost_after: float = invitation["lost_after"]
         self._shares_sigterm: bool = invitation["shares_sigterm"]
         self._has_relay = threading.Event()
-        self._connections = self._join(invitation["doors"])
+        self._connections = self._join(invitation["listen_addresses"])
         for kind in "requests", "lifeline":
             handshake.keep_alive(self._connections[kind], self._lost_after)
         self._address: str = self._connections["requests"].getsockname()[0]
-        self._door = handshake.Door([self._address], self._secret, self._let_in)
+        self._listener = handshake.Listener([self._address], self._secret, self._let_in)
 
     def serve(self, own_code: bool) -> None:
-        requests, door = self._connections["requests"], (self._address, self._door.ports[self._address])
-        messages.send(requests, {"name": self._name, "door": door, "cpus": usable_cpus()})
+        requests, listen_address = (
+            self._connections["requests"],
+            (self._address, self._listener.ports[self._address]),
+        )
+        messages.send(requests, {"name": self._name, "listen_address": listen_address, "cpus": usable_cpus()})
         welcome = messages.receive(requests)
         self._number: int = welcome["number"]
         Membership(self._secret, self._number, self._address, self._lost_after, {}).save(self._folder)
@@ -74,7 +77,7 @@ class Steward:
             self._relay = _core.Relay(agent.take_socket(), self._number, *places, welcome["settings"], fds)
             self._has_relay.set()
             host = ThisHost(self._number, self._name, self._folder, agent.pid, own_code=own_code)
-            host.door = door
+            host.listen_address = listen_address
             _in_background(_answer_requests, requests, host)
             if self._shares_sigterm:
                 signal.signal(signal.SIGTERM, lambda *_: _in_background(self._pass_on_sigterm))
@@ -86,22 +89,25 @@ class Steward:
         if trouble:
             raise Error(trouble)
 
-    def _join(self, doors: list[tuple[str, int]]) -> dict[str, socket.socket]:
+    def _join(self, listen_addresses: list[tuple[str, int]]) -> dict[str, socket.socket]:
         sources = addresses.own_addresses() if os.environ.get(addresses.OVERRIDE) else []
 
         def source_for(address: str) -> str | None:
             return next((one for one in sources if (":" in one) == (":" in address)), None)
 
-        def dial(door: tuple[str, int], purpose: str) -> socket.socket:
-            return handshake.dial(*door, self._secret, purpose, source_for(door[0]))
+        def dial(listen_address: tuple[str, int], purpose: str) -> socket.socket:
+            return handshake.dial(*listen_address, self._secret, purpose, source_for(listen_address[0]))
 
-        threads, troubles = ThreadPoolExecutor(len(doors)), []
-        tries = [threads.submit(lambda door: dial(door, "try").close(), door) for door in doors]
+        threads, troubles = ThreadPoolExecutor(len(listen_addresses)), []
+        tries = [
+            threads.submit(lambda one: dial(one, "try").close(), listen_address)
+            for listen_address in listen_addresses
+        ]
         threads.shutdown(wait=False)
-        for door, attempt in zip(doors, tries, strict=True):
+        for listen_address, attempt in zip(listen_addresses, tries, strict=True):
             if (trouble := attempt.exception()) is None:
                 token = os.urandom(8).hex()
-                return {kind: dial(door, f"{kind} {token}") for kind in CONNECTIONS}
+                return {kind: dial(listen_address, f"{kind} {token}") for kind in CONNECTIONS}
             troubles.append(f"\n  {trouble}")
         raise Error(
             f"cannot reach the driver. {addresses.OVERRIDE} chooses an interface or network. "

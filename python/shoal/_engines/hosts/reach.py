@@ -16,9 +16,9 @@ _MOST_SHOWN = 10
 
 def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
     """A line for each host that cannot connect to one of its others."""
-    found = on_each(pairs, lambda host: host.run(knock, [other.door for other in pairs[host]]))
+    found = on_each(pairs, lambda host: host.run(knock, [other.listen_address for other in pairs[host]]))
     return [
-        f"{host.name} ({host.door[0]}) cannot reach {other.name} at {trouble}"
+        f"{host.name} ({host.listen_address[0]}) cannot reach {other.name} at {trouble}"
         for host, troubles in found.items()
         for other, trouble in zip(pairs[host], troubles, strict=True)
         if trouble
@@ -31,15 +31,15 @@ def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) ->
         raise Unreachable("\n  ".join([f"{purpose}:", *first_few(troubles, _MOST_SHOWN), hint]))
 
 
-def knock(host: ThisHost, doors: list[tuple[str, int]]) -> list[str]:
+def knock(host: ThisHost, listen_addresses: list[tuple[str, int]]) -> list[str]:
     """For each, why this host cannot connect to it, or nothing."""
 
-    def attempt(door: tuple[str, int]) -> str:
+    def attempt(listen_address: tuple[str, int]) -> str:
         try:
-            connect(*door).close()
+            connect(*listen_address).close()
         except Unreachable as error:
             return str(error)
         return ""
 
     with ThreadPoolExecutor(64) as threads:
-        return list(threads.map(attempt, doors))
+        return list(threads.map(attempt, listen_addresses))

@@ -1,4 +1,4 @@
-"""The hosts of a run, in the driver. An engine starts a steward on each other host, and this lets it in."""
+"""The hosts of a run, in the driver. An engine starts a daemon on each other host, and this lets it in."""
 
 from __future__ import annotations
 
@@ -21,33 +21,33 @@ from .agent import OwnAgent
 if TYPE_CHECKING:
     import socket
 
-    from shoal._net.handshake import Door
+    from shoal._net.handshake import Listener
 
     from .remote_host import RemoteHost
 
 CONNECTIONS = ("requests", "lifeline", "calls", "bulk", "agent")
-"""From each steward to the driver."""
+"""From each host daemon to the driver."""
 
-_STEWARD = (
+_DAEMON = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from shoal._engines import steward; steward.main(*sys.argv[2:])"
+    "from shoal._engines import host daemon; host daemon.main(*sys.argv[2:])"
 )
 _QUIET_SECONDS = 10.0
 _LEAVING_SECONDS = 5.0
 
 
-def steward_command(name: str = "", *, python: str = sys.executable, own_code: bool = False) -> list[str]:
-    """A steward reads `Fleet.invitation()` from its stdin, and ends with the run or when it is cut off.
+def daemon_command(name: str = "", *, python: str = sys.executable, own_code: bool = False) -> list[str]:
+    """A daemon reads `HostRegistry.invitation()` from its stdin, and ends with the run or when it is cut off.
 
     Args:
         name: Of its host. By default SLURM's name for the node, or else the host name.
         own_code: Its directory and import path have the user's code, in place of the driver's.
     """
     home = os.path.dirname(PACKAGE)
-    return [python, "-c", _STEWARD, home, name, "own" if own_code else ""]
+    return [python, "-c", _DAEMON, home, name, "own" if own_code else ""]
 
 
-class Fleet:
+class HostRegistry:
     def __init__(
         self, folder: RunFolder, host: str, agent: OwnAgent, lost_after: float, join_timeout: float
     ) -> None:
@@ -58,9 +58,9 @@ class Fleet:
         self.grace = agent.settings["grace_ns"] / 1e9
         self.closed = threading.Event()
         self._secret = os.urandom(32)
-        self._door: Door | None = None
+        self._listener: Listener | None = None
         self._arrived = threading.Condition()
-        self._arrivals: dict[str, dict[str, socket.socket]] = {}  # by steward
+        self._arrivals: dict[str, dict[str, socket.socket]] = {}  # by host daemon
         self._greeted: dict[str, tuple[dict[str, socket.socket], dict[str, Any]]] = {}  # by name
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
@@ -71,21 +71,25 @@ class Fleet:
 
         Args:
             preferred: Addresses that this host is known by.
-            shares_sigterm: A steward's SIGTERM is the whole run's.
+            shares_sigterm: A host daemon's SIGTERM is the whole run's.
         """
         import json
 
         from shoal._net.addresses import own_addresses
-        from shoal._net.handshake import Door
+        from shoal._net.handshake import Listener
 
-        if self._door is None:
-            self._door = Door(own_addresses(preferred), self._secret, self._let_in)
-        doors = list(self._door.ports.items())
-        record = {"secret": self._secret.hex(), "doors": doors, "lost_after": self.lost_after}
+        if self._listener is None:
+            self._listener = Listener(own_addresses(preferred), self._secret, self._let_in)
+        listen_addresses = list(self._listener.ports.items())
+        record = {
+            "secret": self._secret.hex(),
+            "listen_addresses": listen_addresses,
+            "lost_after": self.lost_after,
+        }
         return json.dumps(record | {"shares_sigterm": shares_sigterm}).encode() + b"\n"
 
     def admit(self, names: Sequence[str], check: Callable[[list[str]], object]) -> list[Host]:
-        """Waits `join_timeout` for the stewards of these hosts, and returns the hosts in that order.
+        """Waits `join_timeout` for the host daemons of these hosts, and returns the hosts in that order.
 
         `check` is called now and then with the names still missing, and raises if one will never come.
         Otherwise what it returns, such as their stderr, goes into the error at the time-out.
@@ -128,11 +132,11 @@ class Fleet:
         """After the driver has said goodbye to them."""
         self.closed.set()
         self.own_host.remove_leftovers()
-        if self._door is None:
+        if self._listener is None:
             return
         from shoal._net import membership
 
-        self._door.close()
+        self._listener.close()
         membership.forget(self.folder.path)
         deadline = time.monotonic() + _LEAVING_SECONDS
         self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
@@ -146,7 +150,7 @@ class Fleet:
                     peer.close()
 
     def _let_in(self, purpose: str, peer: socket.socket) -> None:
-        kind, _, steward = purpose.partition(" ")
+        kind, _, daemon = purpose.partition(" ")
         if kind == "sigterm" and not self._has_had_sigterm:
             self._has_had_sigterm = True
             os.kill(os.getpid(), signal.SIGTERM)
@@ -154,18 +158,18 @@ class Fleet:
             peer.close()
             return
         with self._arrived:
-            self._arrivals.setdefault(steward, {})[kind] = peer
+            self._arrivals.setdefault(daemon, {})[kind] = peer
             self._arrived.notify_all()
 
     def _missing(self, names: Sequence[str]) -> list[str]:
         from shoal._net import messages
 
         def whole() -> list[str]:
-            return [steward for steward, some in self._arrivals.items() if len(some) == len(CONNECTIONS)]
+            return [daemon for daemon, some in self._arrivals.items() if len(some) == len(CONNECTIONS)]
 
         with self._arrived:
             self._arrived.wait_for(whole, 0.1)
-            arrivals = [self._arrivals.pop(steward) for steward in whole()]
+            arrivals = [self._arrivals.pop(daemon) for daemon in whole()]
         for connections in arrivals:
             try:
                 connections["requests"].settimeout(self.lost_after)
@@ -178,10 +182,10 @@ class Fleet:
     def _absence(self, missing: list[str], waited: float) -> str:
         from shoal._net.addresses import in_words
 
-        assert self._door
-        doors = ", ".join(in_words(*door) for door in self._door.ports.items())
+        assert self._listener
+        given = ", ".join(in_words(*listen_address) for listen_address in self._listener.ports.items())
         return (
-            f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {doors}"
+            f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {given}"
         )
 
     def _take_in(self, names: Sequence[str]) -> list[Host]:
@@ -189,17 +193,19 @@ class Fleet:
 
         from .remote_host import RemoteHost
 
-        assert self._door
+        assert self._listener
         new = []
         for name in names:
             connections, greeting = self._greeted.pop(name)
             if not self._hosts:
                 address = connections["requests"].getsockname()[0]
-                self.own_host.door = address, self._door.ports[address]
+                self.own_host.listen_address = address, self._listener.ports[address]
             welcome = {"run": self.folder.run, "settings": self._agent.settings}
             new.append(RemoteHost(self._agent.driver, greeting, connections, self.lost_after, welcome))
             self._hosts.append(new[-1])
-        self._door.keep_only(host.drivers_address for host in self._hosts)
-        doors = {host.name: host.door for host in self._hosts}
-        Membership(self._secret, 0, self.own_host.door[0], self.lost_after, doors).save(self.folder.path)
+        self._listener.keep_only(host.drivers_address for host in self._hosts)
+        listen_addresses = {host.name: host.listen_address for host in self._hosts}
+        Membership(self._secret, 0, self.own_host.listen_address[0], self.lost_after, listen_addresses).save(
+            self.folder.path
+        )
         return list(new)

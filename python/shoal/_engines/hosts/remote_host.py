@@ -1,4 +1,4 @@
-"""Another host of the run, by way of its steward."""
+"""Another host of the run, by way of its daemon."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ class RemoteHost(Host):
         for kind in "requests", "lifeline":
             keep_alive(connections[kind], lost_after)
         fds = {kind: connections[kind].detach() for kind in ("lifeline", "calls", "bulk", "agent")}
-        name, (address, port) = greeting["name"], greeting["door"]
+        name, (address, port) = greeting["name"], greeting["listen_address"]
         super().__init__(driver.add_host(name, address, port, round(lost_after * 1e9), fds), name)
-        self.door = address, port
+        self.listen_address = address, port
         self._cpus: int = greeting["cpus"]
         self._gpus: Gpus | None = None
         with contextlib.suppress(OSError):  # it then shows as lost

@@ -13,7 +13,7 @@ from shoal._errors import HostLost, PlacementError
 
 from . import claims
 from .host import Host, on_each
-from .slots import Ledger, Others, Seat, gpus_by_host, holders_in_words
+from .slots import GpuAllocator, Others, Slot, gpus_by_host, holders_in_words
 
 SHARING = "SHOAL_SHARE_GPUS"
 
@@ -24,7 +24,7 @@ _ADVICE = (
     f"`shoal ps` lists your runs. To share GPUs with another, list them, as in gpus=[0], or set {SHARING}=1."
 )
 
-Choice = Callable[[Ledger], list[Seat]]
+Choice = Callable[[GpuAllocator], list[Slot]]
 
 
 class Claimant:
@@ -35,25 +35,30 @@ class Claimant:
         self._numbers = itertools.count()
 
     def claim(
-        self, mesh: str, hosts: Sequence[Host], ledger: Ledger, choose: Choice, is_listed: bool = False
-    ) -> tuple[list[Seat], Callable[[], None]]:
-        """Returns the seats, and what gives their GPUs back. GPUs that the user listed may be shared."""
+        self,
+        mesh: str,
+        hosts: Sequence[Host],
+        allocator: GpuAllocator,
+        choose: Choice,
+        is_listed: bool = False,
+    ) -> tuple[list[Slot], Callable[[], None]]:
+        """Returns the slots, and what gives their GPUs back. GPUs that the user listed may be shared."""
         refusal = f"mesh '{mesh}' chose GPUs that another process has claimed"
         for attempt in range(_TRIES):
             time.sleep(_PAUSE_SECONDS if attempt else 0)
             others = on_each(hosts, self._held_by_others)
             try:
-                seats, shares = choose(ledger if is_listed else ledger.knowing(others)), is_listed
+                slots, shares = choose(allocator if is_listed else allocator.knowing(others)), is_listed
             except PlacementError as error:
                 # This raises in turn if the other runs are not the cause.
-                seats, shares = choose(ledger.knowing(others, shares=True)), True
+                slots, shares = choose(allocator.knowing(others, shares=True)), True
                 if not _may_share():
                     refusal = str(error)
                     continue
             claim = claims.Claim(self._run, self._name, mesh, next(self._numbers))
-            if release := _take(claim, gpus_by_host(seats), shares):
-                _report_sharing(mesh, seats, others)
-                return seats, release
+            if release := _take(claim, gpus_by_host(slots), shares):
+                _report_sharing(mesh, slots, others)
+                return slots, release
         raise PlacementError(f"{refusal}\n  {_ADVICE}")
 
     def _held_by_others(self, host: Host) -> dict[str, list[str]]:
@@ -85,8 +90,8 @@ def _may_share() -> bool:
     return value == "1"
 
 
-def _report_sharing(mesh: str, seats: Sequence[Seat], others: Others) -> None:
-    for host, gpus in gpus_by_host(seats).items():
+def _report_sharing(mesh: str, slots: Sequence[Slot], others: Others) -> None:
+    for host, gpus in gpus_by_host(slots).items():
         if shared := [(gpu, holder) for gpu in gpus for holder in others[host].get(gpu, ())]:
             _core.report(f"on {host.name}, mesh '{mesh}' shares {holders_in_words(shared)}.")
             return

@@ -8,9 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shoal._errors import PlacementError
-
-CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
-MASKS = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL")
+from shoal._util.variable_names import CUDA, HIP, MASKS, ROCR
 
 
 class Gpus(NamedTuple):

@@ -51,7 +51,7 @@ class Code(NamedTuple):
 class Host(abc.ABC):
     def __init__(self, number: int, name: str) -> None:
         self.number, self.name = number, name  # the driver's is number 0
-        self.door = "127.0.0.1", 0  # where it listens, once the run has several hosts
+        self.listen_address = "127.0.0.1", 0  # where it listens, once the run has several hosts
         self.overrides: dict[str, str | None] = {}  # its engine's, of the driver's variables
 
     @property
@@ -66,7 +66,7 @@ class Host(abc.ABC):
     def tell(
         self, function: Callable[Concatenate[ThisHost, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """As `run`, but never waits for another host, since a stop must not depend on its steward."""
+        """As `run`, but never waits for another host, since a stop must not depend on its daemon."""
         self.run(function, *args, **kwargs)
 
     @abc.abstractmethod
@@ -91,7 +91,7 @@ class ThisHost(Host):
         return function(self, *args, **kwargs)
 
     def facts(self) -> Facts:
-        address, port = self.door
+        address, port = self.listen_address
         return Facts(
             cpus=usable_cpus(),
             variables=dict(os.environ),
@@ -135,7 +135,7 @@ class ThisHost(Host):
     def reserve_port(self) -> int:
         """Holds a port without listening on it. The kernel then gives it to nobody who asks for any free
         port, but torch's store, which also sets SO_REUSEADDR, can still bind it."""
-        holder = socket.socket(socket.AF_INET6 if ":" in self.door[0] else socket.AF_INET)
+        holder = socket.socket(socket.AF_INET6 if ":" in self.listen_address[0] else socket.AF_INET)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
         port: int = holder.getsockname()[1]

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, 
 from shoal._client.markers import Each
 from shoal._client.mesh import Mesh
 from shoal._util.shapes import Shape, axes_of
-
-from .gpus import MASKS
+from shoal._util.variable_names import MASKS
 
 if TYPE_CHECKING:
     from shoal._venvs.spec import Environment
@@ -134,7 +133,7 @@ def _refuse_conflicts(role: Role, options: Options) -> None:
 
 
 def refuse_masks(role: Role) -> None:
-    """Of a mesh with GPUs. Whether one beside another has any is known only once it is seated."""
+    """Of a mesh with GPUs. Whether one beside another has any is known only once it is placed."""
     if masks := [mask for mask in MASKS if any(mask in some for some in role.variables)]:
         raise ValueError(
             f"env= sets {masks[0]}, which Shoal sets for a mesh with GPUs. "

@@ -21,14 +21,14 @@ Others = Mapping[Host, Mapping[str, Sequence[str]]]
 """By host and GPU: the meshes of other runs that have it, in words."""
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     host: Host
     gpus: tuple[str, ...] = ()
     cpus: int = 0  # if its engine reserved them
     pool: Gpus | None = None  # all the GPUs that its mesh may see there
 
 
-class Company:
+class Colocation:
     """Meshes that are beside each other. What the engine granted goes back when the last has left."""
 
     def __init__(self) -> None:
@@ -39,20 +39,20 @@ class Company:
 
 
 @dataclass(frozen=True, eq=False)
-class Holder:
+class GpuLease:
     mesh: str
     workers: Sequence[int]
     has_let_go: Callable[[], bool]  # its workers may still be exiting
-    company: Company = field(default_factory=Company)
+    colocation: Colocation = field(default_factory=Colocation)
 
 
-class Ledger:
+class GpuAllocator:
     def __init__(self) -> None:
-        self._holders: dict[tuple[Host, str], list[Holder]] = {}
+        self._leases: dict[tuple[Host, str], list[GpuLease]] = {}
         self._others: Others = {}
         self._shares = False
 
-    def knowing(self, others: Others, shares: bool = False) -> Ledger:
+    def knowing(self, others: Others, shares: bool = False) -> GpuAllocator:
         """A view in which other runs' GPUs are taken too or, if it `shares`, come last."""
         view = copy.copy(self)
         view._others, view._shares = others, shares
@@ -61,34 +61,34 @@ class Ledger:
     def free(self, host: Host, gpus: Iterable[str]) -> list[str]:
         """Or about to be."""
         others = self._others.get(host, {})
-        free = [gpu for gpu in gpus if all(one.has_let_go() for one in self._holders.get((host, gpu), ()))]
+        free = [gpu for gpu in gpus if all(one.has_let_go() for one in self._leases.get((host, gpu), ()))]
         if self._shares:
             return sorted(free, key=lambda gpu: len(others.get(gpu, ())))
         return [gpu for gpu in free if gpu not in others]
 
-    def wait_for(self, seats: Sequence[Seat], heir: Holder) -> tuple[list[int], str]:
+    def wait_for(self, slots: Sequence[Slot], heir: GpuLease) -> tuple[list[int], str]:
         """The workers that must be gone before these GPUs are used, and that in words."""
         others = [
             (gpu, holder)
-            for host, gpu in _gpus_of(seats)
-            for holder in self._holders.get((host, gpu), ())
-            if holder.company is not heir.company or (holder is not heir and holder.has_let_go())
+            for host, gpu in _gpus_of(slots)
+            for holder in self._leases.get((host, gpu), ())
+            if holder.colocation is not heir.colocation or (holder is not heir and holder.has_let_go())
         ]
         if kept := [(gpu, holder) for gpu, holder in others if not holder.has_let_go()]:
             raise PlacementError(f"another mesh has taken the GPUs of '{heir.mesh}': {_in_words(kept)}")
         workers = {worker for _, holder in others for worker in holder.workers}
         return sorted(workers), f"for {_in_words(others)}, which is stopping" if others else ""
 
-    def record(self, seats: Sequence[Seat], holder: Holder) -> None:
-        holder.company.workers[id(holder.workers)] = holder.workers
-        for key in _gpus_of(seats):
-            stay = [one for one in self._holders.get(key, ()) if one is not holder and not one.has_let_go()]
-            self._holders[key] = [*stay, holder]
+    def record(self, slots: Sequence[Slot], holder: GpuLease) -> None:
+        holder.colocation.workers[id(holder.workers)] = holder.workers
+        for key in _gpus_of(slots):
+            stay = [one for one in self._leases.get(key, ()) if one is not holder and not one.has_let_go()]
+            self._leases[key] = [*stay, holder]
 
     def describe(self, host: Host) -> str:
         gpus = host.gpus()
         text = f"{host.name} has {len(gpus.names)}{gpus.source}"
-        held = [(gpu, one) for gpu in gpus.names for one in self._holders.get((host, gpu), ())]
+        held = [(gpu, one) for gpu in gpus.names for one in self._leases.get((host, gpu), ())]
         named = [(gpu, f"'{holder.mesh}'") for gpu, holder in held if not holder.has_let_go()]
         if not self._shares:
             named += [(gpu, other) for gpu in gpus.names for other in self._others.get(host, {}).get(gpu, ())]
@@ -97,9 +97,9 @@ class Ledger:
         return text
 
 
-def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[Seat]:
+def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator) -> list[Slot]:
     pools = on_each(hosts, lambda host: host.gpus()) if role.gpus else {}
-    free = {host: ledger.free(host, pool.names) for host, pool in pools.items()}
+    free = {host: allocator.free(host, pool.names) for host, pool in pools.items()}
     each = role.gpus if isinstance(role.gpus, int) else 0
     room = [len(free[host]) // each if each else role.size for host in hosts]
     cpus = [host.cpus() for host in hosts] if hosts[1:] else []
@@ -108,7 +108,7 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[
         if isinstance(role.hosts, int):
             asked += f" on {role.hosts} host{'s' * (role.hosts != 1)}"
         there = (
-            _stock(hosts, ledger)
+            _stock(hosts, allocator)
             if each or not hosts
             else f"this run has only {', '.join(host.name for host in hosts)}"
         )
@@ -116,60 +116,60 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], ledger: Ledger) -> list[
     by_host = list(zip(hosts, counts, strict=True))
     if each:
         return [
-            seat for host, count in by_host for seat in _dealt(host, pools[host], free[host], each)[:count]
+            slot for host, count in by_host for slot in _dealt(host, pools[host], free[host], each)[:count]
         ]
-    seats = [Seat(host, pool=pools.get(host)) for host, count in by_host for _ in range(count)]
-    return _listed(mesh, role.gpus, seats, free, ledger.describe) if isinstance(role.gpus, list) else seats
+    slots = [Slot(host, pool=pools.get(host)) for host, count in by_host for _ in range(count)]
+    return _listed(mesh, role.gpus, slots, free, allocator.describe) if isinstance(role.gpus, list) else slots
 
 
 def place_again(
-    mesh: str, seats: Sequence[Seat], lost: Host, hosts: Sequence[Host], ledger: Ledger
-) -> list[Seat]:
+    mesh: str, slots: Sequence[Slot], lost: Host, hosts: Sequence[Host], allocator: GpuAllocator
+) -> list[Slot]:
     """Ranks that shared a GPU still do."""
-    moving = [seat for seat in seats if seat.host is lost]
+    moving = [slot for slot in slots if slot.host is lost]
     needed = [gpu for _, gpu in _gpus_of(moving)]
-    spare = [host for host in hosts if all(host is not seat.host for seat in seats)]
+    spare = [host for host in hosts if all(host is not slot.host for slot in slots)]
     for host in spare:
         pool = host.gpus() if needed else None
-        if len(free := ledger.free(host, pool.names if pool else ())) >= len(needed):
+        if len(free := allocator.free(host, pool.names if pool else ())) >= len(needed):
             instead = dict(zip(needed, free, strict=False))
-            return [Seat(host, tuple(instead[gpu] for gpu in seat.gpus), pool=pool) for seat in moving]
+            return [Slot(host, tuple(instead[gpu] for gpu in slot.gpus), pool=pool) for slot in moving]
     there = (
-        f"it needs {len(needed)} GPUs, and {_stock(spare, ledger)}"
+        f"it needs {len(needed)} GPUs, and {_stock(spare, allocator)}"
         if spare
         else "the run has no other to spare"
     )
     raise PlacementError(f"mesh '{mesh}' needs a host in place of {lost.name}, which was lost, but {there}")
 
 
-def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Seat]) -> list[Seat]:
-    """`others` are the neighbour's seats."""
+def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Slot]) -> list[Slot]:
+    """`others` are the neighbour's slots."""
     if role.gpus is None and role.size == len(others):
         return list(others)
-    seats = [others[rank * len(others) // role.size]._replace(gpus=()) for rank in range(role.size)]
+    slots = [others[rank * len(others) // role.size]._replace(gpus=()) for rank in range(role.size)]
     shared = gpus_by_host(others)
     there = " and ".join(f"{len(some)} on {host.name}" for host, some in shared.items())
     there = f"'{neighbour}', which it is beside, has {there}"
-    each = max(len(seat.gpus) for seat in others) if role.gpus is None else role.gpus
+    each = max(len(slot.gpus) for slot in others) if role.gpus is None else role.gpus
     if isinstance(each, list):
-        seats = _listed(mesh, each, seats, shared, lambda _: there)
+        slots = _listed(mesh, each, slots, shared, lambda _: there)
     elif each:
-        pools = {seat.host: seat.pool for seat in others}
-        seats = [seat for host, some in shared.items() for seat in _dealt(host, pools[host], some, each)]
-        if len(seats) < role.size:
+        pools = {slot.host: slot.pool for slot in others}
+        slots = [slot for host, some in shared.items() for slot in _dealt(host, pools[host], some, each)]
+        if len(slots) < role.size:
             raise PlacementError(f"mesh '{mesh}' needs {role.size} x {each} GPUs, but {there}")
-        del seats[role.size :]
-    cpus, counts = dict.fromkeys(shared, 0), Counter(seat.host for seat in seats)
-    for seat in others:
-        cpus[seat.host] += seat.cpus
+        del slots[role.size :]
+    cpus, counts = dict.fromkeys(shared, 0), Counter(slot.host for slot in slots)
+    for slot in others:
+        cpus[slot.host] += slot.cpus
     return [
-        seat._replace(cpus=cpus[seat.host] and max(1, cpus[seat.host] // counts[seat.host])) for seat in seats
+        slot._replace(cpus=cpus[slot.host] and max(1, cpus[slot.host] // counts[slot.host])) for slot in slots
     ]
 
 
-def gpus_by_host(seats: Sequence[Seat]) -> dict[Host, list[str]]:
-    gpus: dict[Host, list[str]] = {seat.host: [] for seat in seats}
-    for host, gpu in _gpus_of(seats):
+def gpus_by_host(slots: Sequence[Slot]) -> dict[Host, list[str]]:
+    gpus: dict[Host, list[str]] = {slot.host: [] for slot in slots}
+    for host, gpu in _gpus_of(slots):
         gpus[host].append(gpu)
     return gpus
 
@@ -182,41 +182,41 @@ def holders_in_words(held: Iterable[tuple[str, str]]) -> str:
     return " and ".join(f"GPU {','.join(some)}, held by {holder}" for holder, some in by_holder.items())
 
 
-def _stock(hosts: Sequence[Host], ledger: Ledger) -> str:
+def _stock(hosts: Sequence[Host], allocator: GpuAllocator) -> str:
     more = [f"and there are {len(hosts) - _HOSTS_SHOWN} more hosts"] if hosts[_HOSTS_SHOWN:] else []
-    return "\n  ".join([*map(ledger.describe, hosts[:_HOSTS_SHOWN]), *more]) or "this run has no host"
+    return "\n  ".join([*map(allocator.describe, hosts[:_HOSTS_SHOWN]), *more]) or "this run has no host"
 
 
-def _dealt(host: Host, pool: Gpus | None, gpus: Sequence[str], each: int) -> list[Seat]:
+def _dealt(host: Host, pool: Gpus | None, gpus: Sequence[str], each: int) -> list[Slot]:
     starts = range(0, len(gpus) - each + 1, each)
-    return [Seat(host, tuple(gpus[start : start + each]), pool=pool) for start in starts]
+    return [Slot(host, tuple(gpus[start : start + each]), pool=pool) for start in starts]
 
 
 def _listed(
     mesh: str,
     by_rank: list[tuple[Device, ...]],
-    seats: list[Seat],
+    slots: list[Slot],
     allowed: dict[Host, list[str]],
     there: Callable[[Host], str],
-) -> list[Seat]:
-    def name_of(seat: Seat, device: Device) -> str:
-        by_position = dict(enumerate(seat.pool.names if seat.pool else ()))
+) -> list[Slot]:
+    def name_of(slot: Slot, device: Device) -> str:
+        by_position = dict(enumerate(slot.pool.names if slot.pool else ()))
         name = device if isinstance(device, str) else by_position.get(device, "")
-        if name not in (some := allowed[seat.host]):
+        if name not in (some := allowed[slot.host]):
             which = f"GPU {device!r}" if isinstance(device, str) else f"the GPU at position {device}"
             listed = f". It may have: {', '.join(some)}" if some else ""
-            raise PlacementError(f"mesh '{mesh}' needs {which}, but {there(seat.host)}{listed}")
+            raise PlacementError(f"mesh '{mesh}' needs {which}, but {there(slot.host)}{listed}")
         return name
 
     return [
-        seat._replace(gpus=tuple(dict.fromkeys(name_of(seat, device) for device in devices)))
-        for seat, devices in zip(seats, by_rank, strict=True)
+        slot._replace(gpus=tuple(dict.fromkeys(name_of(slot, device) for device in devices)))
+        for slot, devices in zip(slots, by_rank, strict=True)
     ]
 
 
-def _gpus_of(seats: Iterable[Seat]) -> list[tuple[Host, str]]:
-    return list(dict.fromkeys((seat.host, gpu) for seat in seats for gpu in seat.gpus))
+def _gpus_of(slots: Iterable[Slot]) -> list[tuple[Host, str]]:
+    return list(dict.fromkeys((slot.host, gpu) for slot in slots for gpu in slot.gpus))
 
 
-def _in_words(held: Iterable[tuple[str, Holder]]) -> str:
+def _in_words(held: Iterable[tuple[str, GpuLease]]) -> str:
     return holders_in_words((gpu, f"'{holder.mesh}'") for gpu, holder in held)

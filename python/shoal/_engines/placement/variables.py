@@ -5,17 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from .gpus import MASKS
+from shoal._util.variable_names import MASKS
 
 # torch follows the first two, and tokenizers the last.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-
-RANK_VARIABLES = frozenset(
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", *MASKS)
-)
-
-# For a fork server: the file in which it lists the folders that its host is to remove at the end.
-LEFTOVERS_VARIABLE = "SHOAL_LEFTOVERS"
 
 # Of a driver that torchrun started. One of them would send rank 0 to a store that nobody runs.
 _OF_ANOTHER_RANK = ("TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")

@@ -1,1 +1,1 @@
-"""Runs on a Ray cluster. Ray reserves the resources and starts the stewards; no call passes through it."""
+"""Runs on a Ray cluster. Ray reserves the resources and starts the daemons; no call passes through it."""

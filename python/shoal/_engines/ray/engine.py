@@ -19,10 +19,10 @@ from shoal._errors import PlacementError
 from shoal._util.words import first_few
 
 from ..engine import Engine, Grant
-from ..hosts.registry import Fleet
+from ..hosts.registry import HostRegistry
 from ..placement.host import Host
 from ..placement.role import Role
-from ..placement.slots import Ledger, Seat
+from ..placement.slots import GpuAllocator, Slot
 from . import connection, groups, on_node, revocation
 from .groups import Share
 from .hosts import Hosts, answers
@@ -36,14 +36,14 @@ class _Reservation:
     ask: Ask
     shares: list[Share]
     own_group: Any = None  # which goes with it
-    tenants: list[Any] = field(default_factory=list)  # actors in the user's group
+    occupants: list[Any] = field(default_factory=list)  # actors in the user's group
     released: threading.Event = field(default_factory=threading.Event)
 
 
 class RayEngine(Engine):
-    def __init__(self, fleet: Fleet) -> None:
-        super().__init__(fleet)
-        self._hosts = Hosts(fleet)
+    def __init__(self, registry: HostRegistry) -> None:
+        super().__init__(registry)
+        self._hosts = Hosts(registry)
         self._reservations: list[_Reservation] = []
         connection.join()
 
@@ -51,15 +51,17 @@ class RayEngine(Engine):
         count = len(living_nodes())
         return f"Ray at {ray.get_runtime_context().gcs_address}, with {count} node{'s' * (count != 1)}"
 
-    def grant(self, mesh: str, role: Role, ledger: Ledger) -> Grant:
+    def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         connection.require()
         return self._granted(self._reserve(_ask_of(mesh, role), avoid=()), role)
 
-    def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
+    def replace(
+        self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
+    ) -> Grant:
         connection.require()
         if isinstance(role.gpus, list):  # such a mesh is on one host
-            return self.grant(mesh, role, ledger)
-        role = role._replace(shape={"rank": sum(seat.host is lost for seat in seats)}, hosts=1)
+            return self.grant(mesh, role, allocator)
+        role = role._replace(shape={"rank": sum(slot.host is lost for slot in slots)}, hosts=1)
         ask = _ask_of(mesh, role)
         earlier = [one for one in self._reservations if one.ask.mesh == mesh]
         # Two parts on one host would not be contiguous.
@@ -86,7 +88,7 @@ class RayEngine(Engine):
     def _reserve(self, ask: Ask, avoid: Sequence[str]) -> _Reservation:
         if (group := ask.role.ray.get("placement_group")) is not None:
             return _Reservation(ask, self._within(group, ask, avoid))
-        patience = self.fleet.join_timeout
+        patience = self.registry.join_timeout
         deadline, has_spoken = time.monotonic() + patience, False
         while not (shares := groups.reserve_now(ask, room := self._room(ask, avoid), patience)):
             is_busy = groups.counts_on(ask, room) is not None
@@ -122,7 +124,7 @@ class RayEngine(Engine):
     def _within(self, group: Any, ask: Ask, avoid: Sequence[str]) -> list[Share]:
         if not isinstance(group, PlacementGroup):
             raise TypeError(f"placement_group is one of Ray's, not a {type(group).__name__}")
-        deadline, has_spoken = time.monotonic() + self.fleet.join_timeout, False
+        deadline, has_spoken = time.monotonic() + self.registry.join_timeout, False
         while (state := groups.state_of(group)) != "REMOVED":
             nodes = self._nodes(ask.labels, avoid)
             taken = functools.partial(self._taken, group=group)
@@ -138,7 +140,7 @@ class RayEngine(Engine):
                 raise PlacementError(f"{ask}, but its placement group has left:{_listed(lines)}")
             if time.monotonic() >= deadline:
                 raise PlacementError(f"{ask}, but Ray has not placed its placement group (join_timeout).")
-            if not has_spoken and time.monotonic() >= deadline - self.fleet.join_timeout + 1:
+            if not has_spoken and time.monotonic() >= deadline - self.registry.join_timeout + 1:
                 _core.report(f"{ask}. Waiting for Ray to place its placement group.")
                 has_spoken = True
             time.sleep(0.1)
@@ -180,19 +182,19 @@ class RayEngine(Engine):
         self._reservations.append(reservation)
         watch = functools.partial(revocation.watch, reservation.shares[0].group, reservation.released)
         try:
-            seats, release = self._seats(reservation, role), functools.partial(self._release, reservation)
-            return Grant(seats, release, watch if reservation.ask.each else None)
+            slots, release = self._slots(reservation, role), functools.partial(self._release, reservation)
+            return Grant(slots, release, watch if reservation.ask.each else None)
         except BaseException:
             self._release(reservation)
             raise
 
-    def _seats(self, reservation: _Reservation, role: Role) -> list[Seat]:
+    def _slots(self, reservation: _Reservation, role: Role) -> list[Slot]:
         questions = [(one.node, asked) for one in reservation.shares if (asked := _occupy(reservation, one))]
         nodes = sorted({share.node for share in reservation.shares}, key=Node.order)
         self._hosts.open(nodes)
         purpose = f"hand over the resources of mesh '{reservation.ask.mesh}'"
-        granted = list(zip(questions, answers(questions, purpose, self.fleet.join_timeout), strict=True))
-        seats = []
+        granted = list(zip(questions, answers(questions, purpose, self.registry.join_timeout), strict=True))
+        slots = []
         for node in nodes:
             names = [name for (where, _), some in granted if where == node for name in some]
             pool = self._hosts.gpus(node, names) if role.gpus else None
@@ -205,8 +207,8 @@ class RayEngine(Engine):
             cpus = max(1, int(_cpus_of(role) or self._hosts.cpus(node) / len(positions)))
             for some in positions:
                 gpus = tuple(dict.fromkeys(pool.names[place] for place in some)) if pool else ()
-                seats.append(Seat(self._hosts[node], gpus, cpus, pool))
-        return seats
+                slots.append(Slot(self._hosts[node], gpus, cpus, pool))
+        return slots
 
     def _release(self, reservation: _Reservation) -> None:
         if reservation not in self._reservations:
@@ -214,8 +216,8 @@ class RayEngine(Engine):
         self._reservations.remove(reservation)
         reservation.released.set()
         if ray.is_initialized():
-            for tenant in reservation.tenants:
-                ray.kill(tenant)
+            for occupant in reservation.occupants:
+                ray.kill(occupant)
         if reservation.own_group:
             groups.remove(reservation.own_group)
 
@@ -235,8 +237,8 @@ def _occupy(reservation: _Reservation, share: Share) -> Any:
     }
     if not is_users:
         return ray.remote(max_calls=0)(on_node.granted_gpus).options(**options).remote()
-    reservation.tenants.append(ray.remote(on_node.Tenant).options(**options).remote())
-    return reservation.tenants[-1].gpus.remote()
+    reservation.occupants.append(ray.remote(on_node.HostedActor).options(**options).remote())
+    return reservation.occupants[-1].gpus.remote()
 
 
 def _cpus_of(role: Role) -> float:

@@ -1,6 +1,6 @@
-"""Runs a steward apart from the Ray actor that started it, for as long as the node is Ray's.
+"""Runs a host daemon apart from the Ray actor that started it, for as long as the node is Ray's.
 
-Ray kills an actor's children with it: when memory is short, and as soon as a driver has gone. A steward ends
+Ray kills an actor's children with it: when memory is short, and as soon as a driver has gone. A daemon ends
 with its driver anyway, and must have the time to clean up. This holds stdout open until then.
 """
 
@@ -18,15 +18,15 @@ def main(*command: str) -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
-    signal.signal(signal.SIGTERM, lambda *_: None)  # as the steward does
+    signal.signal(signal.SIGTERM, lambda *_: None)  # as the host daemon does
     _shed_handicaps(raylet)
-    steward = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    while steward.poll() is None:
+    daemon = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    while daemon.poll() is None:
         if not _is_running(raylet):
-            steward.kill()
+            daemon.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            steward.wait(_POLL_SECONDS)
-    if code := steward.returncode:
+            daemon.wait(_POLL_SECONDS)
+    if code := daemon.returncode:
         sys.exit(f"(killed by signal {-code})" if code < 0 else f"(exit code {code})")
 
 

@@ -16,9 +16,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shoal import _core
 from shoal._errors import Error
 from shoal._runtime import PACKAGE
+from shoal._util.variable_names import ROCR
 
-from ..hosts.registry import Fleet, steward_command
-from ..placement.gpus import ROCR, Gpus, gpus_of
+from ..hosts.registry import HostRegistry, daemon_command
+from ..placement.gpus import Gpus, gpus_of
 from ..placement.host import Host, ThisHost
 from . import on_node
 from .nodes import Node
@@ -53,13 +54,13 @@ def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float)
 
 
 class Hosts:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: HostRegistry) -> None:
+        self._registry = registry
         self._hosts: dict[str, Host] = {}  # by node
         self._variables: dict[str, dict[str, str]] = {}  # by node: the raylet's
         self._cpus: dict[str, int] = {}  # by node
-        self._launchers: dict[str, Any] = {}  # by node; in a container, the steward would end with it
-        self._names = {fleet.own_host.name}
+        self._launchers: dict[str, Any] = {}  # by node; in a container, the host daemon would end with it
+        self._names = {registry.own_host.name}
 
     def __getitem__(self, node: Node) -> Host:
         return self._hosts[node.id]
@@ -80,7 +81,7 @@ class Hosts:
 
     def open(self, nodes: Sequence[Node]) -> None:
         new = {node.id: node for node in nodes if node.id not in self._hosts}.values()
-        launcher: Any = ray.remote(on_node.Launcher)
+        launcher: Any = ray.remote(on_node.DaemonLauncher)
         # Ray sends an actor that needs nothing by way of a random node, and it dies if that one has.
         launchers = [
             launcher.options(
@@ -102,23 +103,23 @@ class Hosts:
                 ray.kill(launcher)
 
     def _open(self, launchers: list[tuple[Node, Any]]) -> None:
-        fleet = self._fleet
+        registry = self._registry
         looks = [(node, launcher.look.remote(drivers_paths())) for node, launcher in launchers]
         starts: dict[str, tuple[Node, Any, Surroundings]] = {}  # by name
         for (node, launcher), look in zip(launchers, self._answers(looks), strict=True):
             there = Surroundings(look)
-            if fleet.own_host not in self._hosts.values() and there.are_the_drivers():
-                self._note(node, fleet.own_host, there)
+            if registry.own_host not in self._hosts.values() and there.are_the_drivers():
+                self._note(node, registry.own_host, there)
             else:
                 starts[self._new_name(node)] = node, launcher, there
         if not starts:
             return
-        invitation, launches = fleet.invitation(preferred=[ray.util.get_node_ip_address()]), []
+        invitation, launches = registry.invitation(preferred=[ray.util.get_node_ip_address()]), []
         for name, (node, launcher, there) in starts.items():
-            steward = steward_command(name, python=there.python, own_code=there.has_own_code)
-            command = [there.python, "-P", "-c", _GUARD, _HOME, *steward]
+            daemon = daemon_command(name, python=there.python, own_code=there.has_own_code)
+            command = [there.python, "-P", "-c", _GUARD, _HOME, *daemon]
             launches.append(
-                (node, launcher.launch.remote(command, there.directory, there.for_steward(), invitation))
+                (node, launcher.launch.remote(command, there.directory, there.for_daemon(), invitation))
             )
         self._answers(launches)
 
@@ -127,11 +128,11 @@ class Hosts:
             for name, (has_ended, stderr) in zip(missing, news, strict=True):
                 if has_ended:
                     raise Error(
-                        f"Shoal's steward on {name} ended before it joined the run. Its stderr:\n{stderr}"
+                        f"Shoal's host daemon on {name} ended before it joined the run. Its stderr:\n{stderr}"
                     )
             return "\n".join(f"{name}: {text}" for name, (_, text) in zip(missing, news, strict=True) if text)
 
-        for host in fleet.admit(list(starts), check):
+        for host in registry.admit(list(starts), check):
             node, launcher, there = starts[host.name]
             self._note(node, host, there)
             self._launchers[node.id] = launcher
@@ -139,10 +140,10 @@ class Hosts:
 
     def _mourn(self, node: Node, news: Future[tuple[bool, str]]) -> None:
         if node.id in self._launchers and news.exception() is None and (stderr := news.result()[1]):
-            _core.report(f"the steward on {self[node].name} has ended. Its stderr:\n{stderr}")
+            _core.report(f"the host daemon on {self[node].name} has ended. Its stderr:\n{stderr}")
 
     def _answers(self, questions: Sequence[tuple[Node, Any]]) -> list[Any]:
-        return answers(questions, "start Shoal's steward", self._fleet.join_timeout)
+        return answers(questions, "start Shoal's host daemon", self._registry.join_timeout)
 
     def _note(self, node: Node, host: Host, there: Surroundings) -> None:
         host.overrides = there.for_workers()
@@ -150,7 +151,7 @@ class Hosts:
         self._cpus[node.id] = there.cpus
 
     def _new_name(self, node: Node) -> str:
-        """Never one that a steward has been given, since one that was late may still come."""
+        """Never one that a host daemon has been given, since one that was late may still come."""
         names = itertools.chain([node.name], (f"{node.name}.{number}" for number in itertools.count(2)))
         self._names.add(name := next(name for name in names if name not in self._names))
         return name

@@ -48,15 +48,15 @@ def _raylet() -> int:
     return os.getppid() or os.getpid()
 
 
-class Tenant:
+class HostedActor:
     """Holds a mesh's part of a bundle that is the user's."""
 
     def gpus(self) -> list[str]:
         return granted_gpus()
 
 
-class Launcher:
-    """Starts its node's steward, and says how that is doing."""
+class DaemonLauncher:
+    """Starts its node's host daemon, and says how that is doing."""
 
     def __init__(self) -> None:
         # As this process was started: with the runtime environment, and before Ray set masks and threads.
@@ -90,7 +90,7 @@ class Launcher:
             self._guard.stdin.write(invitation)
 
     def news(self, wait: bool = False) -> tuple[bool, str]:
-        """Whether the steward has ended, and the end of its stderr."""
+        """Whether the host daemon has ended, and the end of its stderr."""
         assert self._guard.stdout
         self._guard.poll()
         ended = select.poll()

@@ -8,7 +8,8 @@ from typing import Any
 
 import ray
 
-from ..placement.gpus import MASKS
+from shoal._util.variable_names import MASKS
+
 from .on_node import machine
 
 _INTERPRETERS = ("pip", "uv", "conda", "py_executable", "container", "image_uri")
@@ -28,7 +29,7 @@ def _scripts_folder() -> str:
 
 class Surroundings:
     def __init__(self, look: dict[str, Any]) -> None:
-        """`look` is a Launcher's."""
+        """`look` is a DaemonLauncher's."""
         self._look = look
         self._asked = {key: value for key, value in ray.get_runtime_context().runtime_env.items() if value}
         self.variables: dict[str, str] = look["variables"]
@@ -53,7 +54,7 @@ class Surroundings:
             and (not self._has_path or set(map(os.path.abspath, self._path())) <= set(sys.path))
         )
 
-    def for_steward(self) -> dict[str, str]:
+    def for_daemon(self) -> dict[str, str]:
         """Modules beside the script are found, as they are on one machine."""
         if not self.has_own_code:
             return {}

@@ -9,10 +9,10 @@ from shoal import _core
 from shoal._errors import Error
 
 from ..engine import Engine, Grant
-from ..hosts.registry import Fleet
+from ..hosts.registry import HostRegistry
 from ..placement.host import Host, ThisHost, on_each
 from ..placement.role import Role
-from ..placement.slots import Ledger, Seat
+from ..placement.slots import GpuAllocator, Slot
 from . import control
 from .job import Job, components
 from .step import Step
@@ -21,18 +21,18 @@ _PROBE_SECONDS = 2.0
 
 
 class SlurmEngine(Engine):
-    def __init__(self, fleet: Fleet, srun: Sequence[str]) -> None:
-        super().__init__(fleet)
+    def __init__(self, registry: HostRegistry, srun: Sequence[str]) -> None:
+        super().__init__(registry)
         self._parts, self._srun = components(os.environ), srun
         self._job = self._parts[0]
         self._part_of: dict[str, Job] = {}  # by node
         for part in self._parts:
             self._part_of |= {node: part for node in part.nodes if node not in self._part_of}
-        self._steps: dict[Host, str] = {}  # the number of the step that each steward is in
+        self._steps: dict[Host, str] = {}  # the number of the step that each host daemon is in
         hosts: dict[str, Host] = {}
         if (own := self._job.own_node()) and not self._needs_step_here():
-            fleet.own_host.name = own
-            hosts[own] = fleet.own_host
+            registry.own_host.name = own
+            hosts[own] = registry.own_host
         if others := [node for node in self._part_of if node not in hosts]:
             hosts.update(zip(others, self._start(others), strict=True))
         self.hosts = [hosts[node] for node in self._part_of]
@@ -40,7 +40,9 @@ class SlurmEngine(Engine):
     def describe(self) -> str:
         return f"SLURM job {self._job.id}, on {len(self.hosts)} host{'s' * (len(self.hosts) != 1)}"
 
-    def replace(self, mesh: str, role: Role, seats: Sequence[Seat], lost: Host, ledger: Ledger) -> Grant:
+    def replace(
+        self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
+    ) -> Grant:
         gone = [host for host in self.hosts if host.loss]
         for host, is_back in on_each(gone, _is_reachable).items():
             if is_back:
@@ -48,11 +50,11 @@ class SlurmEngine(Engine):
                     [self.hosts[self.hosts.index(host)]] = self._start([host.name])
                 except Error as error:
                     _core.report(f"{host.name} stays lost: {error}")
-        return super().replace(mesh, role, seats, lost, ledger)
+        return super().replace(mesh, role, slots, lost, allocator)
 
     def close(self) -> None:
-        """A steward that is frozen does not end by itself."""
-        stuck = [host for host in self._steps if host.loss or host in self.fleet.late]
+        """A host daemon that is frozen does not end by itself."""
+        stuck = [host for host in self._steps if host.loss or host in self.registry.late]
         for part in self._parts:
             if steps := {self._steps[host] for host in stuck if self._part_of[host.name] is part}:
                 part.kill_steps(sorted(steps))
@@ -70,7 +72,7 @@ class SlurmEngine(Engine):
 
     def _start(self, nodes: list[str]) -> list[Host]:
         # A preemption's first SIGTERM goes to the job's steps, and the driver is seldom in one.
-        invitation, variables = self.fleet.invitation(shares_sigterm=True), self._job.step_variables()
+        invitation, variables = self.registry.invitation(shares_sigterm=True), self._job.step_variables()
         steps: list[Step] = []
 
         def said(nodes: list[str]) -> str:
@@ -89,7 +91,7 @@ class SlurmEngine(Engine):
                 steps.append(Step(some, [*options, *self._srun], variables, invitation))
                 at_end.callback(steps[-1].let_go)
                 at_failure.callback(steps[-1].abort)
-            hosts = self.fleet.admit(nodes, check)
+            hosts = self.registry.admit(nodes, check)
             self._steps.update(on_each(hosts, lambda host: host.run(_step_number)))
             at_failure.pop_all()
         return hosts
@@ -100,9 +102,9 @@ def _step_number(host: ThisHost) -> str:
 
 
 def _is_reachable(host: Host) -> bool:
-    """srun would take minutes to find out. A refusal at the old steward's port also comes from the host."""
+    """srun would take minutes to find out. A refusal at the old daemon's port also comes from the host."""
     try:
-        socket.create_connection(host.door, _PROBE_SECONDS).close()
+        socket.create_connection(host.listen_address, _PROBE_SECONDS).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return True

@@ -1,7 +1,7 @@
-"""An srun that starts a steward on each of some nodes, and that lives only until they have joined.
+"""An srun that starts a host daemon on each of some nodes, and that lives only until they have joined.
 
 srun answers SIGTERM by killing its tasks at once, and before SLURM 26.05 nothing can stop that. A preemption
-would then leave the workers no time. A step goes on without its srun, and stewards end with their driver.
+would then leave the workers no time. A step goes on without its srun, and host daemons end with their driver.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 
 from shoal._errors import Error
 
-from ..hosts.registry import steward_command
+from ..hosts.registry import daemon_command
 from .notation import node_names
 
 _OPTIONS = (
@@ -55,7 +55,7 @@ class Step:
         self._output = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         # In a session of its own, so that Ctrl-C reaches the driver alone.
         self._srun = subprocess.Popen(
-            [*guard, srun, *shape, *_OPTIONS, *options, *steward_command()],
+            [*guard, srun, *shape, *_OPTIONS, *options, *daemon_command()],
             env=variables,
             stdin=subprocess.PIPE,
             stdout=self._output,
@@ -67,7 +67,7 @@ class Step:
             self._srun.stdin.write(invitation)
 
     def failed(self) -> list[str]:
-        """The nodes whose stewards are known to have ended, or never to start."""
+        """The nodes whose host daemons are known to have ended, or never to start."""
         has_ended = self._srun.poll() is not None
         named = re.findall(r"(?m)^srun: error: (\S+): tasks? [0-9,-]+: ", self._text())
         return [node for nodes in named for node in node_names(nodes)] or (list(self.nodes) * has_ended)
@@ -84,7 +84,7 @@ class Step:
         return lines[-_SHOWN_LINES:]
 
     def abort(self) -> None:
-        """Has srun kill the stewards, and pass on what they have printed."""
+        """Has srun kill the host daemons, and pass on what they have printed."""
         self._srun.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._srun.wait(_ENDING_SECONDS)

@@ -45,7 +45,7 @@ class Sight:
     methods: list[Method]
 
 
-class Lookout:
+class HealthMonitor:
     def __init__(self, run: Run) -> None:
         self._folder = run.folder
         self._seen_calls: set[int] = set()

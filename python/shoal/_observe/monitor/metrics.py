@@ -14,7 +14,7 @@ from ..records.runs import Run
 from ..records.state import Process
 from ..records.status import Phase
 from ..records.usage import usage_of
-from .health import Lookout, Sight
+from .health import HealthMonitor, Sight
 
 _FINDINGS = ("died", "hang", "stall", "straggler")
 
@@ -26,7 +26,7 @@ class RunCollector(Collector):
 
     def __init__(self, run: Run) -> None:
         self._name = run.name
-        self._lookout = Lookout(run)
+        self._monitor = HealthMonitor(run)
         self._lock = threading.Lock()
         self._counts: _Counts = {}
 
@@ -37,7 +37,7 @@ class RunCollector(Collector):
     def _collect(self) -> Iterator[Metric]:
         families = _Families(self._name, self._counts)
         try:
-            sight = self._lookout.look()
+            sight = self._monitor.look()
             _add_meshes(families, sight)
             _add_methods(families, sight)
             _add_gpus(families, sight)

@@ -52,18 +52,18 @@ class Method:
 
 def roles_of(run: Run, state: State) -> list[Role]:
     guests = _guests_of(run)
-    lives: dict[str, list[tuple[Process, float]]] = {}
+    incarnations: dict[str, list[tuple[Process, float]]] = {}
     for _, worker in sorted(state.workers.items()):
         by_name: dict[str, float] = {}
         for guest, seconds in worker.busy_by_guest().items():
             name = guests.get(guest, worker.mesh)
             by_name[name] = by_name.get(name, 0) + seconds
         for name, seconds in by_name.items():
-            lives.setdefault(name, []).append((worker, seconds))
+            incarnations.setdefault(name, []).append((worker, seconds))
 
     driver = state.driver
     roles = [Role("", 1, None, _share(driver.age - driver.waited_seconds, driver.age))]
-    for name, some in lives.items():
+    for name, some in incarnations.items():
         busy = _share(sum(seconds for _, seconds in some), sum(worker.age for worker, _ in some))
         home = some[0][0].mesh
         roles.append(

@@ -1,4 +1,4 @@
-"""What Ray calls. To Ray the transport is one-sided, since the reader asks the holder by itself."""
+"""What Ray calls. To Ray the transport is one-sided, since the reader asks the server by itself."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from ray._private.ray_constants import RDT_FETCH_FAIL_TIMEOUT_SECONDS
 from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
 
-from shoal.integrations.ray_transport._server import Address, Holder, read
+from shoal.integrations.ray_transport._server import Address, TensorServer, read
 
 from . import _memory
 
@@ -19,14 +19,14 @@ _PATIENCE = RDT_FETCH_FAIL_TIMEOUT_SECONDS / 2
 
 @dataclass
 class Metadata(TensorTransportMetadata):
-    holder: Address | None = None
+    server: Address | None = None
 
 
 class Transport(TensorTransportManager):
     """Ray makes one in each process."""
 
     def __init__(self) -> None:
-        self._holder: Holder | None = None  # a process that only reads needs no socket or thread
+        self._server: TensorServer | None = None  # a process that only reads needs no socket or thread
         self._lock = threading.Lock()
 
     def tensor_transport_backend(self) -> str:
@@ -38,20 +38,20 @@ class Transport(TensorTransportManager):
 
     @staticmethod
     def can_abort_transport() -> bool:
-        return True  # or Ray would kill a holder for its reader's death
+        return True  # or Ray would kill a server for its reader's death
 
     def actor_has_tensor_transport(self, actor: Any) -> bool:
         return True
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Metadata:
         with self._lock:
-            holder = self._holder = self._holder or Holder(_PATIENCE)
+            server = self._server = self._server or TensorServer(_PATIENCE)
         layout: list[Any] = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
         # Ray checks one device for all the tensors, so it is shown one that it must refuse, if there is any.
         device = next((tensor.device.type for tensor in rdt_object if not tensor.is_cpu), "cpu")
         if device == "cpu":
-            holder.results[obj_id] = rdt_object
-        return Metadata(layout, device, holder.address)
+            server.results[obj_id] = rdt_object
+        return Metadata(layout, device, server.address)
 
     def get_communicator_metadata(
         self, src_actor: Any, dst_actor: Any, backend: str | None = None
@@ -67,7 +67,7 @@ class Transport(TensorTransportManager):
     ) -> list[Any]:
         tensors = target_buffers or [_memory.empty(*one) for one in tensor_transport_metadata.tensor_meta]
         if any(tensor.numel() for tensor in tensors):
-            read(tensor_transport_metadata.holder, obj_id, tensors, _PATIENCE)
+            read(tensor_transport_metadata.server, obj_id, tensors, _PATIENCE)
         return tensors
 
     def send_multiple_tensors(
@@ -76,8 +76,8 @@ class Transport(TensorTransportManager):
         raise NotImplementedError("Ray does not ask a one-sided transport to send")
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
-        if self._holder:
-            self._holder.results.pop(obj_id, None)
+        if self._server:
+            self._server.results.pop(obj_id, None)
 
     def abort_transport(self, obj_id: str, communicator_metadata: CommunicatorMetadata) -> None:
         """Each end notices the other's death or silence, and gives up by itself."""

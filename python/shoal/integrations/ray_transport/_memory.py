@@ -19,9 +19,9 @@ def empty(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     if size < _LEAST_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = _take(size)
-    loan = memoryview(block)  # the storage holds it, and so every view does
-    weakref.finalize(loan, _give_back, block).atexit = False
-    return torch.frombuffer(loan, dtype=dtype).view(shape).detach()
+    view = memoryview(block)  # the storage holds it, and so every view does
+    weakref.finalize(view, _give_back, block).atexit = False
+    return torch.frombuffer(view, dtype=dtype).view(shape).detach()
 
 
 def _take(size: int) -> mmap.mmap:

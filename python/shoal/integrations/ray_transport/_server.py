@@ -26,7 +26,7 @@ class Address(NamedTuple):
     socket: str  # abstract, so that no file is left behind
 
 
-class Holder:
+class TensorServer:
     """Serves this process's results, whatever its actor is doing."""
 
     def __init__(self, patience: float) -> None:
@@ -37,7 +37,7 @@ class Holder:
         _sockets.add(self._listener)
         self._listener.bind(self.address.socket)
         self._listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, name="shoal-holder", daemon=True).start()
+        threading.Thread(target=self._accept, name="shoal-server", daemon=True).start()
 
     def _accept(self) -> None:
         while True:
@@ -67,16 +67,16 @@ class Holder:
                 sender.send(timeout=self._patience)
 
 
-def read(holder: Address, key: str, tensors: list[Any], patience: float) -> None:
+def read(server: Address, key: str, tensors: list[Any], patience: float) -> None:
     """Fills `tensors` with that result."""
     kind = Error
     try:
-        return _read(holder, key, tensors, patience)
+        return _read(server, key, tensors, patience)
     except TimeoutError:
         kind, why = WaitTimeout, f"it was silent for {patience:g} s. It is stopped, or holds the GIL."
     except (ConnectionError, EOFError):
         why = "it has ended, or is in another container."
-        if holder.host != (here := socket.gethostname()):
+        if server.host != (here := socket.gethostname()):
             why = (
                 f'this is {here}, and tensor_transport="shoal" works within one host. '
                 "Place both actors on one node, or give this method another transport."
@@ -84,13 +84,13 @@ def read(holder: Address, key: str, tensors: list[Any], patience: float) -> None
     except Error as error:
         why = str(error)
     # Not chained: Ray keeps the error, and the cause's frames would keep the channel's memory.
-    raise kind(f"cannot read tensors from pid {holder.pid} on {holder.host}: {why}")
+    raise kind(f"cannot read tensors from pid {server.pid} on {server.host}: {why}")
 
 
-def _read(holder: Address, key: str, tensors: list[Any], patience: float) -> None:
+def _read(server: Address, key: str, tensors: list[Any], patience: float) -> None:
     with socket.socket(socket.AF_UNIX) as line, weights.Receiver(_named(tensors)) as receiver:
         own = receiver.describe()
-        line.connect(holder.socket)
+        line.connect(server.socket)
         _admit(line, patience)
         _say(line, (key, own))
         if isinstance(theirs := _hear(line), str):

@@ -11,13 +11,13 @@ from verl.protocol import DataProto
 from ._refs import Ref, extend_ray_get
 
 
-class Holder:
+class WorkerActor:
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         extend_ray_get()  # for DataProtoFuture.get()
         self._shoal_worker = cls(*args, **kwargs)
 
 
-def holder_of(cls: type) -> type[Holder]:
+def actor_class_of(cls: type) -> type[WorkerActor]:
     """It has the Worker's name and methods, so that Shoal's errors and reports name those."""
     roles = {"": cls, **getattr(cls, "raw_cls_dict", {})}
     methods = {
@@ -26,7 +26,7 @@ def holder_of(cls: type) -> type[Holder]:
         for name, method in inspect.getmembers(of_role, inspect.isroutine)
         if not name.startswith("__")
     }
-    return type(cls.__name__, (Holder,), methods)
+    return type(cls.__name__, (WorkerActor,), methods)
 
 
 def method_of(role: str, name: str) -> str:
@@ -57,17 +57,17 @@ def _proto_of(cls: Any, batch: Any, non_tensor_batch: Any, meta_info: Any) -> An
 
 
 def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:
-    def forward(self: Holder, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: WorkerActor, /, *args: Any, **kwargs: Any) -> Any:
         return outgoing(_run(self, role, name, args, kwargs))
 
-    async def forward_async(self: Holder, /, *args: Any, **kwargs: Any) -> Any:
+    async def forward_async(self: WorkerActor, /, *args: Any, **kwargs: Any) -> Any:
         return outgoing(await _run(self, role, name, args, kwargs))
 
     return forward_async if is_async else forward
 
 
-def _run(holder: Holder, role: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    worker = holder._shoal_worker
+def _run(actor: WorkerActor, role: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    worker = actor._shoal_worker
     method = getattr(worker.fused_worker_dict[role] if role else worker, name)
     return method(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
 

@@ -16,12 +16,12 @@ from verl.single_controller.ray.base import RayWorkerGroup
 
 import shoal
 
-from ._actor import holder_of, method_of, outgoing
+from ._actor import actor_class_of, method_of, outgoing
 from ._batches import register_data_proto
 from ._refs import Call, Ref, extend_ray_get
 
 # The meshes that hold each resource pool's hosts and GPUs.
-_tenants: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
+_hosted_actors: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
 
 # verl replaces these with its own on Ray too.
 _REPLACED_OPTIONS = {"name", "runtime_env"}
@@ -106,8 +106,8 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         if self._ray_master_port_range and self._master_port is None:
             raise shoal.Error("Shoal cannot keep to master_port_range. Give master_addr and master_port.")
         self.resource_pool = resource_pool
-        tenants = _tenants.setdefault(resource_pool, [])
-        neighbour = next(filter(_is_alive, tenants), None)
+        hosted_actors = _hosted_actors.setdefault(resource_pool, [])
+        neighbour = next(filter(_is_alive, hosted_actors), None)
         options = {
             **({"beside": neighbour} if neighbour else self._placement(resource_pool)),
             "gpus": int(self.use_gpu),
@@ -117,11 +117,11 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         }
         cls = getattr(ray_cls_with_init.cls, "__ray_actor_class__", ray_cls_with_init.cls)
         spawn = (self._cluster or _own_cluster()[0]).spawn(
-            holder_of(cls), resource_pool.world_size, **options
+            actor_class_of(cls), resource_pool.world_size, **options
         )
         mesh = spawn(cls, ray_cls_with_init.args, ray_cls_with_init.kwargs)
         if self.use_gpu == resource_pool.use_gpu:
-            tenants.append(mesh)
+            hosted_actors.append(mesh)
         first = mesh.variables()[0]
         self._master_addr, self._master_port = first["MASTER_ADDR"], first["MASTER_PORT"]
         self._worker_names = [f"{mesh.name}[{rank}]" for rank in range(len(mesh))]

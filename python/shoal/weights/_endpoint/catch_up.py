@@ -18,7 +18,7 @@ from .._plan.description import Description, read_table
 from .._plan.shards import held_of, read
 from .._transport.samples import digests_of
 from . import steps
-from .steps import Ends, Seat, Setup, Ticket
+from .steps import ChannelRanks, EndAddress, Ends, Setup
 
 _NO_SOURCE = (
     "this worker was restarted, and no peer holds the newest weights, and their source has died, stopped or "
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
     rank: int
     version: int
     lacks_weights: bool
-    ticket: Ticket  # it has a sender if this one can give
+    address: EndAddress  # it has a sender if this one can give
 
 
 class CaughtUp(Exception):
@@ -41,41 +41,41 @@ class CaughtUp(Exception):
 
 def note_restart(setup: Setup, rank: int) -> None:
     """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
-    state.tenant_of(setup.guests[1]).unusable_weights.pop(state.Restarted(setup.channel), None)
+    state.hosted_actor(setup.guests[1]).unusable_weights.pop(state.Restarted(setup.channel), None)
     _refuse_calls(setup, rank, state.NOT_CAUGHT_UP)
 
 
-def survey_peers(setup: Setup, seat: Seat, restarted: set[int]) -> Standing:
-    assert seat.target is not None
-    target = state.tenant_of(setup.guests[1])
-    names = _names_of(_receivers_of(setup)[seat.target])
-    lacks_weights = seat.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
+def survey_peers(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> Standing:
+    assert ranks.target is not None
+    target = state.hosted_actor(setup.guests[1])
+    names = _names_of(_receivers_of(setup)[ranks.target])
+    lacks_weights = ranks.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
     # To its peers, a target is a source with the same weights function.
     as_peer = setup._replace(
         guests=(setup.guests[1],) * 2, delta=False, only_from={}, source_getter=setup.target_getter
     )
-    peers_seat = Seat(None if lacks_weights else 0, seat.target)
-    ends = steps.spare_ends[setup.channel] = Ends(as_peer, peers_seat)
+    among_peers = ChannelRanks(None if lacks_weights else 0, ranks.target)
+    ends = steps.spare_ends[setup.channel] = Ends(as_peer, among_peers)
     if not (lacks_weights or _is_as_pushed(ends)):
         ends.sender = None
     version = steps.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
-    return Standing(seat.target, version, lacks_weights, ends.ticket(peers_seat))
+    return Standing(ranks.target, version, lacks_weights, ends.address(among_peers))
 
 
 def copy_from_peers(
-    setup: Setup, seat: Seat, standings: list[Standing], series: int, has_source: bool
+    setup: Setup, ranks: ChannelRanks, standings: list[Standing], series: int, has_source: bool
 ) -> bool:
     """Every target comes to the same choice, from the same standings. True if that serves all who lag."""
     if (ends := steps.spare_ends.pop(setup.channel, None)) is None:
         raise Error("the channel is closed")
-    assert seat.target is not None
+    assert ranks.target is not None
     groups = _by_layout(standings, _receivers_of(setup))
     try:
         for donor, lagging in groups:
-            if donor and seat.target in [member.rank for member in (donor, *lagging)]:
-                _copy(setup, ends, seat.target, [donor, *lagging], series)
-            elif not has_source and seat.target in [member.rank for member in lagging]:
-                _refuse_calls(setup, seat.target, _NO_SOURCE)
+            if donor and ranks.target in [member.rank for member in (donor, *lagging)]:
+                _copy(setup, ends, ranks.target, [donor, *lagging], series)
+            elif not has_source and ranks.target in [member.rank for member in lagging]:
+                _refuse_calls(setup, ranks.target, _NO_SOURCE)
     finally:
         ends.stop_listening()
     return all(donor for donor, _ in groups)
@@ -90,19 +90,21 @@ def wait(_turn: object) -> None:
     """As a call, it comes after the source's async calls."""
 
 
-def survey_source(setup: Setup, seat: Seat, _turn: object) -> tuple[Ticket, bool]:
-    ends = steps.ends_of(setup, seat)
-    return ends.ticket(seat), seat.source is None or ends.may_feed
+def survey_source(setup: Setup, ranks: ChannelRanks, _turn: object) -> tuple[EndAddress, bool]:
+    ends = steps.ends_of(setup, ranks)
+    return ends.address(ranks), ranks.source is None or ends.may_feed
 
 
-def push_from_source(setup: Setup, seat: Seat, surveys: list[tuple[Ticket, bool]], series: int) -> None:
+def push_from_source(
+    setup: Setup, ranks: ChannelRanks, surveys: list[tuple[EndAddress, bool]], series: int
+) -> None:
     if all(may_feed for _, may_feed in surveys):
-        steps.ends_of(setup, seat).push(seat, [ticket for ticket, _ in surveys], steps.round_of(series))
+        steps.ends_of(setup, ranks).push(ranks, [address for address, _ in surveys], steps.round_of(series))
     elif (
-        seat.target is not None
-        and state.NOT_CAUGHT_UP in state.tenant_of(setup.guests[1]).unusable_weights.values()
+        ranks.target is not None
+        and state.NOT_CAUGHT_UP in state.hosted_actor(setup.guests[1]).unusable_weights.values()
     ):
-        _refuse_calls(setup, seat.target, _NO_SOURCE)
+        _refuse_calls(setup, ranks.target, _NO_SOURCE)
 
 
 def _by_layout(
@@ -117,7 +119,7 @@ def _by_layout(
         layout = inventory and inventory[:2]
         if standing.lacks_weights or standing.version < newest:
             lagging.setdefault(layout, []).append(standing)
-        elif standing.ticket.sender:
+        elif standing.address.sender:
             donors.setdefault(layout, standing)
     return [(donors.get(layout), some) for layout, some in lagging.items()]
 
@@ -125,20 +127,20 @@ def _by_layout(
 def _copy(setup: Setup, ends: Ends, rank: int, members: list[Standing], series: int) -> None:
     """From the first member to the others."""
     everyone = _receivers_of(setup)
-    seats = [Seat(0, None), *(Seat(None, index) for index in range(len(members) - 1))]
+    places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(members) - 1))]
     giver, *takers = (everyone[member.rank] for member in members)
-    own = seats[[member.rank for member in members].index(rank)]
-    tickets = [member.ticket._replace(seat=its) for member, its in zip(members, seats, strict=True)]
+    own = places[[member.rank for member in members].index(rank)]
+    addresses = [member.address._replace(ranks=its) for member, its in zip(members, places, strict=True)]
     ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)
     if ends.receiver:
         ends.receiver._digests = {}
     ends.least_version = members[0].version
-    ends.push(own, tickets, steps.round_of(series, is_new_version=False))
+    ends.push(own, addresses, steps.round_of(series, is_new_version=False))
 
 
 def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:
     names = _names_of(_receivers_of(setup)[rank])
-    state.tenant_of(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
+    state.hosted_actor(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
 
 
 def _is_as_pushed(ends: Ends) -> bool:

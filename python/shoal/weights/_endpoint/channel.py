@@ -20,7 +20,7 @@ from .._plan.description import refuse, share_tables
 from .._plan.shards import Pairs, Weights
 from . import catch_up, steps
 from .end import Report
-from .steps import Outcome, Seat, Setup
+from .steps import ChannelRanks, Outcome, Setup
 
 S = TypeVar("S")
 D = TypeVar("D")
@@ -33,13 +33,15 @@ class _Ranks:
         self, source: Mesh[Any] | None, target: Mesh[Any], among: Collection[int] | None = None
     ) -> None:
         """With `among`, only those workers."""
-        seats = {worker: Seat(rank, None) for rank, worker in enumerate(source._workers if source else ())}
+        places = {
+            worker: ChannelRanks(rank, None) for rank, worker in enumerate(source._workers if source else ())
+        }
         for rank, worker in enumerate(target._workers):
-            seats[worker] = Seat(seats.get(worker, Seat(None, None)).source, rank)
-        seats = {worker: seat for worker, seat in seats.items() if among is None or worker in among}
-        self.seats = each(list(seats.values()))
+            places[worker] = ChannelRanks(places.get(worker, ChannelRanks(None, None)).source, rank)
+        places = {worker: ranks for worker, ranks in places.items() if among is None or worker in among}
+        self.by_worker = each(list(places.values()))
         self._mesh = Mesh[Any](
-            target._runtime, target.name, {"rank": len(seats)}, list(seats), target._actor, 0
+            target._runtime, target.name, {"rank": len(places)}, list(places), target._actor, 0
         )
 
     def call(self, label: str, step: Callable[..., Any], *args: Any, sources: int = 0) -> _core.Call:
@@ -73,8 +75,10 @@ class Channel:
         self._note(_core.ChannelEvent.pushed)
         ranks = _Ranks(self._source, self._target)
         # Ranks may have been restarted, so each push begins by asking where they are.
-        tickets = After(Future(ranks.call("prepare_push", steps.locate, self._setup, ranks.seats), list))
-        arguments = self._setup.channel, ranks.seats, tickets, _new_series()
+        addresses = After(
+            Future(ranks.call("prepare_push", steps.locate, self._setup, ranks.by_worker), list)
+        )
+        arguments = self._setup.channel, ranks.by_worker, addresses, _new_series()
         return Future(ranks.call("push", steps.push, *arguments, sources=len(self._source)), _report_of)
 
     def close(self) -> None:
@@ -110,8 +114,8 @@ class Channel:
         workers = {worker for worker in target._workers if (worker, target._guest) in living}
         has_source = all((worker, source._guest) in living for worker in source._workers)
         peers = _Ranks(None, target, workers)
-        standings = peers.chore(catch_up.survey_peers, setup, peers.seats, self._ranks_of(restarted))
-        arguments = setup, peers.seats, standings, _new_series(), has_source
+        standings = peers.chore(catch_up.survey_peers, setup, peers.by_worker, self._ranks_of(restarted))
+        arguments = setup, peers.by_worker, standings, _new_series(), has_source
         copies = peers.chore(catch_up.copy_from_peers, *arguments, sources=1)
         if not has_source:
             return
@@ -119,9 +123,9 @@ class Channel:
         turn.future._call.hush()
         turn = _Ranks(source, target, source._workers).chore(catch_up.wait, turn, awaits_only_pushes=False)
         everyone = _Ranks(source, target, workers.union(source._workers))
-        surveys = everyone.chore(catch_up.survey_source, setup, everyone.seats, turn)
+        surveys = everyone.chore(catch_up.survey_source, setup, everyone.by_worker, turn)
         everyone.chore(
-            catch_up.push_from_source, setup, everyone.seats, surveys, _new_series(), sources=len(source)
+            catch_up.push_from_source, setup, everyone.by_worker, surveys, _new_series(), sources=len(source)
         )
 
     def _ranks_of(self, workers: Collection[int]) -> set[int]:
@@ -182,7 +186,7 @@ def connect(
     )
     ranks = _Ranks(source, target)
 
-    described = Future(ranks.call("connect", steps.describe, setup, ranks.seats), list).result()
+    described = Future(ranks.call("connect", steps.describe, setup, ranks.by_worker), list).result()
     by_worker = dict(zip(ranks._mesh._workers, described, strict=True))
     ends = [
         [by_worker[worker][side] for worker in mesh._workers] for side, mesh in enumerate([source, target])
@@ -195,7 +199,7 @@ def connect(
 
     channel = Channel(source, target, setup)
     try:
-        faults = Future(ranks.call("connect", steps.plan, setup, ranks.seats), list).result()
+        faults = Future(ranks.call("connect", steps.plan, setup, ranks.by_worker), list).result()
         if any(faults):
             refuse(max(faults, key=len), source.name, target.name)
         channel._note(_core.ChannelEvent.connected, dumps_in_band(channel))

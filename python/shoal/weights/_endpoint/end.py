@@ -14,7 +14,7 @@ from shoal import _core
 from shoal._errors import Error
 
 from .._plan.description import FORMAT, Address, Description, Inventory, Part, refuse
-from .._transport.connections import Crossing
+from .._transport.connections import PeerConnections
 from .._transport.round import Round
 from .._transport.routes import Route
 
@@ -136,10 +136,10 @@ class End:
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
-        crossing: Crossing | None = None,
+        connections: PeerConnections | None = None,
     ) -> None:
         assert self._route
-        self._route.meet(senders, receivers, crossing)
+        self._route.meet(senders, receivers, connections)
 
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:

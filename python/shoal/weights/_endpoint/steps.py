@@ -20,7 +20,7 @@ from shoal._worker import state
 from .._errors import PeerFailed
 from .._plan.description import Address, Description, Part, Site
 from .._plan.shards import read
-from .._transport.connections import Dialler, Doorway
+from .._transport.connections import Acceptor, Connector
 from .._transport.round import Round
 from .end import Report
 from .receiver import Receiver
@@ -30,7 +30,7 @@ _RESTARTED = "this worker was restarted while the push was on its way. Push agai
 _HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 
 
-class Seat(NamedTuple):
+class ChannelRanks(NamedTuple):
     """A worker's places among a channel's sources and targets. It may have both."""
 
     source: int | None
@@ -51,8 +51,8 @@ class Setup(NamedTuple):
     descriptions: bytes
 
 
-class Ticket(NamedTuple):
-    seat: Seat
+class EndAddress(NamedTuple):
+    ranks: ChannelRanks
     sender: Address | None
     receiver: Address | None
     site: Site | None
@@ -68,23 +68,23 @@ class Outcome(NamedTuple):
 class Ends:
     """A worker's Sender, Receiver or both."""
 
-    def __init__(self, setup: Setup, seat: Seat) -> None:
+    def __init__(self, setup: Setup, ranks: ChannelRanks) -> None:
         self.channel = setup.channel
         self.sender = self.receiver = None
         self.senders: list[Description] = []
         self.receivers: list[Description] = []
         self.may_feed = False  # whether the source is the one that was connected, or has pushed since
         self.least_version = 0  # that a restarted worker knows of
-        self._doorway: Doorway | None = None
+        self._acceptor: Acceptor | None = None
         self.stop_listening: Callable[[], object] = bool
-        if seat.source is not None:
-            self.source = _tenant(setup, 0)
+        if ranks.source is not None:
+            self.source = _hosted(setup, 0)
             getter = _bound(self.source, pickle.loads(setup.source_getter))
             if setup.only_from:
-                getter = functools.partial(_counting, getter, setup.only_from, seat.source)
+                getter = functools.partial(_counting, getter, setup.only_from, ranks.source)
             self.sender = Sender(getter, delta=setup.delta)
-        if seat.target is not None:
-            self.target, self.hooks = _tenant(setup, 1), setup.hooks
+        if ranks.target is not None:
+            self.target, self.hooks = _hosted(setup, 1), setup.hooks
             getter, self.before, self.after = (
                 _bound(self.target, one)
                 for one in (pickle.loads(setup.target_getter), *pickle.loads(setup.hooks))
@@ -92,9 +92,9 @@ class Ends:
             self.receiver = Receiver(getter)
 
     def plan(
-        self, senders: list[Description], receivers: list[Description], seat: Seat, source_name: str
+        self, senders: list[Description], receivers: list[Description], ranks: ChannelRanks, source_name: str
     ) -> list[str]:
-        for end, index in (self.sender, seat.source), (self.receiver, seat.target):
+        for end, index in (self.sender, ranks.source), (self.receiver, ranks.target):
             if end and index is not None:
                 part = Part(
                     senders, receivers, is_sender=end._is_sender, index=index, source_name=source_name
@@ -107,42 +107,42 @@ class Ends:
         self.senders, self.receivers = senders, receivers
         return []
 
-    def ticket(self, seat: Seat) -> Ticket:
+    def address(self, ranks: ChannelRanks) -> EndAddress:
         sender, receiver = (
             end._open_port().address() if end else None for end in (self.sender, self.receiver)
         )
         if not (membership := _membership()):
-            return Ticket(seat, sender, receiver, None)
-        if self.sender and not self._doorway:
-            self._doorway = Doorway(membership)
-            self.stop_listening = weakref.finalize(self, self._doorway.stop_listening)
-        return Ticket(seat, sender, receiver, (self._doorway or Dialler(membership)).site)
+            return EndAddress(ranks, sender, receiver, None)
+        if self.sender and not self._acceptor:
+            self._acceptor = Acceptor(membership)
+            self.stop_listening = weakref.finalize(self, self._acceptor.stop_listening)
+        return EndAddress(ranks, sender, receiver, (self._acceptor or Connector(membership)).site)
 
-    def push(self, seat: Seat, tickets: list[Ticket], this: Round) -> Outcome:
+    def push(self, ranks: ChannelRanks, addresses: list[EndAddress], this: Round) -> Outcome:
         this = dataclasses.replace(this, least_version=self.least_version)
         senders: list[Description | None] = [None] * len(self.senders)
         receivers: list[Description | None] = [None] * len(self.receivers)
-        for (source, target), sender, receiver, site in tickets:
+        for (source, target), sender, receiver, site in addresses:
             if source is not None and sender:
                 senders[source] = dataclasses.replace(self.senders[source], address=sender, site=site)
             if target is not None and receiver:
                 receivers[target] = dataclasses.replace(self.receivers[target], address=receiver, site=site)
-        gives = self.sender if seat.source is not None else None
-        takes = self.receiver if seat.target is not None else None
-        spans_hosts = len({ticket.site.host if ticket.site else 0 for ticket in tickets}) > 1
-        # A host that joined, or a worker that was restarted, after the ticket was given.
-        if spans_hosts and not all(ticket.site for ticket in tickets):
+        gives = self.sender if ranks.source is not None else None
+        takes = self.receiver if ranks.target is not None else None
+        spans_hosts = len({address.site.host if address.site else 0 for address in addresses}) > 1
+        # A host that joined, or a worker that was restarted, after the address was given.
+        if spans_hosts and not all(address.site for address in addresses):
             raise Incomplete(_RESTARTED)
-        doorway = self._doorway if gives and spans_hosts else None
-        dialler = Dialler(membership) if takes and spans_hosts and (membership := _membership()) else None
+        acceptor = self._acceptor if gives and spans_hosts else None
+        connector = Connector(membership) if takes and spans_hosts and (membership := _membership()) else None
         try:
-            if dialler and seat.target is not None:
-                dialler.dial(senders, seat.target, self.receivers[seat.target].label, this)
-            if doorway:
-                doorway.admit(receivers, this)
-            for end, crossing in (gives, doorway), (takes, dialler):
+            if connector and ranks.target is not None:
+                connector.dial(senders, ranks.target, self.receivers[ranks.target].label, this)
+            if acceptor:
+                acceptor.admit(receivers, this)
+            for end, connections in (gives, acceptor), (takes, connector):
                 if end:
-                    end._meet(senders, receivers, crossing)
+                    end._meet(senders, receivers, connections)
             if gives and takes:
                 return Outcome(_give_and_take(self, this))
             if takes:
@@ -155,9 +155,9 @@ class Ends:
                 raise
             return Outcome(trouble=str(error))
         finally:
-            for crossing in doorway, dialler:
-                if crossing:
-                    crossing.close()
+            for connections in acceptor, connector:
+                if connections:
+                    connections.close()
 
 
 _channels: dict[str, Ends] = {}
@@ -165,41 +165,41 @@ spare_ends: dict[str, Ends] = {}  # for a copy between targets, from its survey 
 _closed: set[str] = set()
 
 
-def describe(setup: Setup, seat: Seat) -> tuple[Description | None, Description | None]:
-    ends = Ends(setup, seat)
+def describe(setup: Setup, ranks: ChannelRanks) -> tuple[Description | None, Description | None]:
+    ends = Ends(setup, ranks)
     return (
         ends.sender._describe(_label_of(ends.source)) if ends.sender else None,
         ends.receiver._describe(_label_of(ends.target)) if ends.receiver else None,
     )
 
 
-def plan(setup: Setup, seat: Seat, *, may_feed: bool = True) -> list[str]:
-    ends = Ends(setup, seat)
+def plan(setup: Setup, ranks: ChannelRanks, *, may_feed: bool = True) -> list[str]:
+    ends = Ends(setup, ranks)
     senders, receivers = pickle.loads(setup.descriptions)
-    if not (faults := ends.plan(senders, receivers, seat, setup.source_name)):
+    if not (faults := ends.plan(senders, receivers, ranks, setup.source_name)):
         ends.may_feed = may_feed
         _channels[setup.channel] = ends
     return faults
 
 
-def ends_of(setup: Setup, seat: Seat) -> Ends:
+def ends_of(setup: Setup, ranks: ChannelRanks) -> Ends:
     if setup.channel in _closed:
         raise Error("the channel is closed")
     if setup.channel not in _channels:  # it was restarted
-        plan(setup, seat, may_feed=False)
+        plan(setup, ranks, may_feed=False)
         _channels[setup.channel].least_version = newest_version(setup.channel)
     return _channels[setup.channel]
 
 
-def locate(setup: Setup, seat: Seat) -> Ticket:
-    return ends_of(setup, seat).ticket(seat)
+def locate(setup: Setup, ranks: ChannelRanks) -> EndAddress:
+    return ends_of(setup, ranks).address(ranks)
 
 
-def push(channel: str, seat: Seat, tickets: list[Ticket], series: int) -> Outcome:
-    if channel not in _channels:  # restarted since it gave its ticket
+def push(channel: str, ranks: ChannelRanks, addresses: list[EndAddress], series: int) -> Outcome:
+    if channel not in _channels:  # restarted since it gave its address
         raise Incomplete(_RESTARTED)
     _channels[channel].may_feed = True
-    return _channels[channel].push(seat, tickets, round_of(series))
+    return _channels[channel].push(ranks, addresses, round_of(series))
 
 
 def round_of(series: int, *, is_new_version: bool = True) -> Round:
@@ -220,8 +220,8 @@ def newest_version(channel: str) -> int:
 def close(channel: str) -> None:
     for ends in filter(None, (_channels.pop(channel, None), spare_ends.pop(channel, None))):
         ends.stop_listening()
-    for tenant in state.tenants.values():
-        tenant.at_leaving.pop(channel, None)
+    for hosted in state.hosted_actors.values():
+        hosted.at_leaving.pop(channel, None)
     _closed.add(channel)
 
 
@@ -305,32 +305,32 @@ def _take(ends: Ends, this: Round) -> Report:
     return report
 
 
-def _resume(target: state.Tenant, version: int) -> None:
+def _resume(target: state.HostedActor, version: int) -> None:
     while target.paused and not target.unusable_weights:
         _, after = target.paused.popitem()
         if after:
             _finish(target, after(version))
 
 
-def _finish(tenant: state.Tenant, outcome: object) -> None:
+def _finish(hosted: state.HostedActor, outcome: object) -> None:
     if isinstance(outcome, Coroutine):
-        tenant.run(state.run_to_end, outcome)
+        hosted.run(state.run_to_end, outcome)
 
 
-def _tenant(setup: Setup, side: int) -> state.Tenant:
-    tenant = state.tenant_of(setup.guests[side])
-    if not tenant.is_built:
+def _hosted(setup: Setup, side: int) -> state.HostedActor:
+    hosted = state.hosted_actor(setup.guests[side])
+    if not hosted.is_built:
         raise Incomplete(_RESTARTED)
-    tenant.at_leaving[setup.channel] = functools.partial(close, setup.channel)
-    return tenant
+    hosted.at_leaving[setup.channel] = functools.partial(close, setup.channel)
+    return hosted
 
 
-def _label_of(tenant: state.Tenant) -> str:
-    assert tenant.place
-    return f"{tenant.place['mesh']}[{tenant.place['rank']}]"
+def _label_of(hosted: state.HostedActor) -> str:
+    assert hosted.place
+    return f"{hosted.place['mesh']}[{hosted.place['rank']}]"
 
 
-def _bound(tenant: state.Tenant, function: Callable[..., Any] | str | None) -> Any:
+def _bound(hosted: state.HostedActor, function: Callable[..., Any] | str | None) -> Any:
     if isinstance(function, str):
-        return functools.partial(tenant.run, getattr(tenant.actor, function))
-    return function and functools.partial(tenant.run, function, tenant.actor)
+        return functools.partial(hosted.run, getattr(hosted.actor, function))
+    return function and functools.partial(hosted.run, function, hosted.actor)

@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
     host: int
     address: str
-    port: int  # of a sender's door
+    port: int  # of a sender's listener
 
 
 class Inventory(NamedTuple):

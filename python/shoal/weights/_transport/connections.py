@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SLICE_SECONDS = 0.25
 
 
-class Crossing:
+class PeerConnections:
     """One end's connections to the ends of the other side that are on other hosts, by their ranks."""
 
     def __init__(self, membership: Membership) -> None:
@@ -43,7 +43,7 @@ class Crossing:
         return {rank: end for rank, end in enumerate(ends) if end and self.is_remote(end)}
 
 
-class Dialler(Crossing):
+class Connector(PeerConnections):
     """A receiver's."""
 
     def dial(self, senders: Sequence[Description | None], rank: int, label: str, push: Round) -> None:
@@ -63,16 +63,18 @@ class Dialler(Crossing):
                 ) from None
 
 
-class Doorway(Crossing):
+class Acceptor(PeerConnections):
     """A sender's. It listens for as long as its channel is open, and holds connections for one push."""
 
     def __init__(self, membership: Membership) -> None:
-        from shoal._net.handshake import Door
+        from shoal._net.handshake import Listener
 
         super().__init__(membership)
         self._admitted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
-        self._door = Door([membership.address], membership.secret, lambda *one: self._admitted.put(one))
-        self.site = self.site._replace(port=self._door.ports[membership.address])
+        self._listener = Listener(
+            [membership.address], membership.secret, lambda *one: self._admitted.put(one)
+        )
+        self.site = self.site._replace(port=self._listener.ports[membership.address])
 
     def admit(self, receivers: Sequence[Description | None], push: Round) -> None:
         """A receiver that cannot come fails the push by itself."""
@@ -92,7 +94,7 @@ class Doorway(Crossing):
                 peer.close()
 
     def stop_listening(self) -> None:
-        self._door.close()
+        self._listener.close()
         with contextlib.suppress(queue.Empty):
             while True:
                 self._admitted.get_nowait()[1].close()

@@ -40,14 +40,14 @@ def _copy_all(targets: list[Any], sources: list[Any]) -> None:
         torch._foreach_copy_(*batch)
 
 
-class Lender:
+class IpcExporter:
     def __init__(self) -> None:
         self.why_not = ""
         self._frees: dict[Any, int | None] = {}
         self._handles: dict[tuple[int, int], cuda.Handle] = {}
 
     def offer(self, tensors: Mapping[int, list[Any]]) -> tuple[list[int], bytes]:
-        """Which of them it lends, and what a Borrower needs."""
+        """Which of them it lends, and what an IpcImporter needs."""
         lent = {number: shards for number, shards in tensors.items() if all(map(_can_lend, shards))}
         self.why_not = cuda.why_no_ipc()
         if not lent or self.why_not:
@@ -73,7 +73,7 @@ class Lender:
         return cuda.View.of(shard, self._handles[key])
 
 
-class Borrower:
+class IpcImporter:
     """Opening a handle is slow, so it stays open. But an open handle keeps the sender's memory from being
     freed, so that is only while the sender is seen to leave its allocations alone between pushes."""
 

@@ -19,7 +19,7 @@ from shoal._serde import cuda
 
 from .._errors import Refused
 from .._plan.description import Description, Part
-from .connections import Crossing
+from .connections import PeerConnections
 from .group_backend import device_of, runner_of
 from .round import Round
 from .routes import Tensors, box_of
@@ -71,7 +71,7 @@ class _GroupRoute:
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
-        crossing: Crossing | None,
+        connections: PeerConnections | None,
     ) -> None:
         """The group has done that."""
 

@@ -26,19 +26,21 @@ class Round:
     def version_after(self, latest: int) -> int:
         return latest + self.is_new_version
 
-    def wait(self, pump: _core.Pump, step: Callable[[float], bool], *, is_before_start: bool = False) -> None:
-        moved, since, has_spoken = pump.bytes_moved(), time.monotonic(), False
+    def wait(
+        self, copier: _core.CopyEngine, step: Callable[[float], bool], *, is_before_start: bool = False
+    ) -> None:
+        moved, since, has_spoken = copier.bytes_moved(), time.monotonic(), False
         while not step(min(_SLICE_SECONDS, self.timeout or _SLICE_SECONDS)):
             if self.is_closed():
                 raise Error("this end of the channel was closed during the push")
-            if moved != pump.bytes_moved():
-                moved, since = pump.bytes_moved(), time.monotonic()
+            if moved != copier.bytes_moved():
+                moved, since = copier.bytes_moved(), time.monotonic()
             waited = time.monotonic() - since
             # A rank whose call failed before it could say so in its port will never come.
             if is_before_start and self.is_given_up() and not step(_SLICE_SECONDS):
-                raise Refused(f"the push failed while waiting for {pump.laggards()}")
+                raise Refused(f"the push failed while waiting for {copier.laggards()}")
             if self.timeout is not None and waited >= self.timeout:
-                raise WaitTimeout(f"waited {self.timeout:g} s for {pump.laggards()}")
+                raise WaitTimeout(f"waited {self.timeout:g} s for {copier.laggards()}")
             if waited >= _QUIET_SECONDS and not has_spoken:
-                _core.report(f"still waiting for {pump.laggards()}")
+                _core.report(f"still waiting for {copier.laggards()}")
                 has_spoken = True

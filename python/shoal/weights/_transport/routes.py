@@ -10,7 +10,7 @@ from typing import Any, Protocol, SupportsBytes
 from shoal._serde import arrays
 
 from .._plan.description import Description
-from .connections import Crossing
+from .connections import PeerConnections
 from .round import Round
 
 
@@ -31,7 +31,7 @@ class Route(Protocol):
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
-        crossing: Crossing | None,
+        connections: PeerConnections | None,
     ) -> None:
         """Finds the other ends. A receiver that is None sits out."""
 

@@ -13,7 +13,7 @@ ROW_STRIDE = 64  # without deltas, a round changes one row in this many
 Tensors = dict[str, torch.Tensor]
 
 
-class Holder:
+class Store:
     def __init__(self, setup: Setup, is_source: bool, rank: int = 0) -> None:
         self.setup, self.is_source, self.rank = setup, is_source, rank
         self.specs = setup.model.specs()
