@@ -186,6 +186,7 @@ void bind_driver(nb::module_& module) {
       .def("wait_for_calls", &wait_for_calls)
       .def("backlog", &backlog)
       .def("unread_errors", &unread_errors)
+      .def("note_closing", [](const PyDriver& self) { self.driver().note_closing(); })
       .def("stop", [](const PyDriver& self, const Workers& workers) { self.driver().stop(workers); })
       .def("wait_until_gone", &wait_until_gone, nb::arg("workers"), nb::arg("timeout") = nb::none())
       .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });

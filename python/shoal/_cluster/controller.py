@@ -148,6 +148,7 @@ class MeshController:
             ending.callback(self.engine.registry.close)
             ending.callback(self.runtime.leave)
             ending.callback(self._agent.close)
+            self._driver.note_closing()
             self._stop_workers(self._driver.workers(), self.engine.registry.patience_at_end)
 
     def _changing(self) -> threading.RLock:

@@ -31,6 +31,8 @@ def note_spawn() -> None:
 
 def is_importable(name: str, module: object) -> bool:
     """Whether every worker, given the name, would import this module."""
+    if name.partition(".")[0] == "shoal":  # even where it is borrowed, and so on no path
+        return True
     verdict = _verdicts.get(name)
     if verdict is None or verdict[0] is not module:
         paths = list(_workers_paths) or [tuple(sys.path)]

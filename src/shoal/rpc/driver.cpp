@@ -202,6 +202,10 @@ std::vector<std::pair<std::string, std::shared_ptr<Report>>> Driver::unread_erro
   return errors;
 }
 
+void Driver::note_closing() {
+  reactor().locked([this] { sequencer_.note_closing(); });
+}
+
 void Driver::stop(const std::vector<WorkerId>& workers) {
   reactor().updated([&] {
     for (const WorkerId worker : workers) sequencer_.stop(worker);

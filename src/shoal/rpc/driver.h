@@ -56,6 +56,7 @@ class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts
   // Each with its report, if this process can still read that.
   std::vector<std::pair<std::string, std::shared_ptr<Report>>> unread_errors();
 
+  void note_closing();
   // These workers take no new calls, and have limits::kStopGrace to finish the rest.
   void stop(const std::vector<WorkerId>& workers);
   bool wait_until_gone(const std::vector<WorkerId>& workers, Time deadline);

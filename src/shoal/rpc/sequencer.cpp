@@ -139,7 +139,7 @@ void Sequencer::dispatch(Active& call, bool was_held) {
     // A new call to a mesh that was stopped is lost work, unless its caller is on its way out too.
     const WorkerId caller = caller_of(submit.call);
     if (refusal->cause == Failure::Cause::kStopped &&
-        (was_held || (caller != kDriver && roster_[caller].refusal)))
+        (was_held || is_closing_ || (caller != kDriver && roster_[caller].refusal)))
       call.forgiven = true;
     drop(call, *refusal);
     return;

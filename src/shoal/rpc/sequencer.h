@@ -94,6 +94,9 @@ class Sequencer {
   // The worker takes no new calls, and ends after those it has.
   void stop(WorkerId worker);
 
+  // From here on, a call that finds its mesh stopped is a straggler of the run's end, and no lost work.
+  void note_closing() { is_closing_ = true; }
+
   // The oldest unfinished calls, those in `wanted`, and those that they are behind. Oldest first.
   std::vector<CallSurvey> survey(std::vector<CallId> wanted);
 
@@ -224,6 +227,7 @@ class Sequencer {
   std::vector<std::pair<std::shared_ptr<const Route>, std::shared_ptr<const Failure>>> unbuilt_;
   std::unordered_map<CallId, Active> calls_;
   UnreadErrors unread_;
+  bool is_closing_ = false;
   std::uint64_t submitted_ = 0;
   std::uint64_t dispatched_ = 0;
 };
