@@ -17,7 +17,7 @@ from ..placement.variables import marks_of
 
 _STALL_REPORTER = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from shoal._observe import stall; stall.print_report(sys.argv[1])"
+    "from shoal._observe.doctor import stall; stall.print_report(sys.argv[1])"
 )
 
 

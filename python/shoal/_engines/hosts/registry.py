@@ -30,7 +30,7 @@ CONNECTIONS = ("requests", "lifeline", "calls", "bulk", "agent")
 
 _DAEMON = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from shoal._engines import host daemon; host daemon.main(*sys.argv[2:])"
+    "from shoal._engines.hosts import daemon; daemon.main(*sys.argv[2:])"
 )
 _QUIET_SECONDS = 10.0
 _LEAVING_SECONDS = 5.0
