@@ -65,14 +65,14 @@ class Slow:
     def __init__(self):
         wait_for("open")
 
-class Store:
+class Owner:
     def __shoal_shutdown__(self):
         touch("stopping")
         wait_for("open")
 
 slow = cluster.spawn(Slow)()
-holder = cluster.spawn(Store, gpus=1)().ready()
-threading.Thread(target=holder.stop).start()
+owner = cluster.spawn(Owner, gpus=1)().ready()
+threading.Thread(target=owner.stop).start()
 wait_for("stopping")
 heir = spawn(name="heir", gpus=1)
 until(slow, "constructing")
@@ -84,9 +84,9 @@ print(heir.one(Actor.run)(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], *shoal.co
     driver.expect("up")
     table = terminal("status")
     assert re.search(r"slow\[0\] +\d+ +constructing .* __init__\(\)", table)
-    assert re.search(r"heir\[0\] +- +waiting .* for GPU 4, held by 'holder', which is stopping", table)
+    assert re.search(r"heir\[0\] +- +waiting .* for GPU 4, held by 'owner', which is stopping", table)
     driver.wait_for_stderr("[0] constructing")
-    driver.wait_for_stderr("[0] waiting for GPU 4, held by 'holder'")
+    driver.wait_for_stderr("[0] waiting for GPU 4, held by 'owner'")
     (driver.folder / "open").touch()
     assert driver.finish() == "('4', '4')\n"
 
