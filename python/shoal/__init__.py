@@ -47,8 +47,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shoal import weights
-
+    from . import weights
     from ._client.future import Future, Stream, as_completed
     from ._client.layout import Layout
     from ._client.markers import after, each, rows, whole
