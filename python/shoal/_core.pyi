@@ -238,16 +238,16 @@ class Phase(enum.Enum):
     shutting_down = ...
     exiting = ...
 
-class TurnKind(enum.Enum):
+class WorkKind(enum.Enum):
     start = ...
     resume = ...
     close = ...
     stop = ...
 
-class Turn:
-    kind: TurnKind
+class WorkItem:
+    kind: WorkKind
     items: int
-    # A turn of the kind `stop` has none of the rest.
+    # A work of the kind `stop` has none of the rest.
     call: int
     call_kind: CallKind
     method: str
@@ -270,12 +270,12 @@ class Turn:
 
 class Worker(Node):
     def __init__(self, id: int, origin: int, memory_limit: int, fds: list[int], /) -> None: ...
-    def serve_simple_calls(self, actor: object) -> tuple[Turn, tuple[Any, BaseException | None] | None]:
-        """Returns the first turn that needs Python, with its value or error if the method has run."""
+    def serve_simple_calls(self, actor: object) -> tuple[WorkItem, tuple[Any, BaseException | None] | None]:
+        """Returns the first work that needs Python, with its value or error if the method has run."""
 
-    def wait_for_turn(self) -> Turn: ...
-    def take_turn(self) -> Turn | None: ...
-    def turn_fd(self) -> int: ...
+    def wait_for_work(self) -> WorkItem: ...
+    def take_work(self) -> WorkItem | None: ...
+    def work_fd(self) -> int: ...
     def enter(self, phase: Phase, /) -> None: ...
     def note_failed_hook(self) -> None: ...
     def note_shutdown_hook(self) -> None: ...
@@ -293,7 +293,7 @@ Holding: TypeAlias = tuple[str, int, Sequence[Kind]]  # label, table, kinds
 # Tensor; the source's shard and the offset in it; the same for the target; extent, dtype and bytes.
 Segment: TypeAlias = tuple[int, int, list[int], int, list[int], list[int], str, int]
 Remote: TypeAlias = tuple[int, int, str, float]  # a socket to take over; its host, address and `lost_after`
-Peer: TypeAlias = tuple[str, Port | Remote, int]  # label, the way to it, and a receiver's layout
+Peer: TypeAlias = tuple[str, EndMemory | Remote, int]  # label, the way to it, and a receiver's layout
 
 NO_TENSOR: int
 
@@ -318,7 +318,7 @@ class Plan:
     def own_tensors(self) -> list[tuple[int, int]]: ...
     def segments(self, source: int, target: int, most_bytes: int, /) -> list[Segment]: ...
 
-class Port:
+class EndMemory:
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -329,7 +329,7 @@ class Port:
 class CopyEngine:
     def begin(
         self,
-        own: Port,
+        own: EndMemory,
         senders: list[Peer],
         receivers: list[Peer],
         series: int,
@@ -385,14 +385,14 @@ def die_with(parent: int, /) -> bool: ...
 def describe_process(pid: int, stack_file: int | None, package: str, /) -> str:
     """As JSON, with the keys of state.json. With its stack file it is examined, which takes a moment."""
 
-class Coroner:
+class DeathReporter:
     """For a process that descends from `ancestor`."""
 
     def __init__(self, ancestor: int, package: str, /) -> None: ...
     def look(self) -> None:
         """Every few seconds, so that an old out-of-memory kill does not explain a new death."""
 
-    def obituary(
+    def death_cause(
         self,
         *,
         pid: int,

@@ -25,7 +25,7 @@ class Runtime:
         self.run = run
         self.node = node
         self.folder = folder
-        self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between turns
+        self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between work items
         _joined[run] = self
 
     @property

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "bindings/fork.h"
-#include "shoal/memory/pool.h"
+#include "shoal/memory/allocator.h"
 #include "shoal/rpc/node.h"
 
 namespace shoal::bindings {
@@ -38,7 +38,7 @@ nb::str to_text(std::string_view bytes);
 
 // A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.
 bool is_plain(nb::handle value);
-std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value);
+std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle value);
 
 // Arrays in the value are the reader's to write. With `sole_reader` they may be the blob's own bytes.
 nb::object load(const memory::Blob& blob, bool sole_reader);

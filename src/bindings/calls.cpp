@@ -47,7 +47,7 @@ nb::object submit_plain(const PyRoute& self, const nb::tuple& args, const nb::di
   rpc::Request request{.route = route.object};
   if (args.size() + kwargs.size() > 0) {
     const Time began = Clock::now();
-    auto arguments = dump_plain(route.node->pool(), nb::make_tuple(args, kwargs));
+    auto arguments = dump_plain(route.node->allocator(), nb::make_tuple(args, kwargs));
     if (!arguments) return nb::none();
     request.arguments = std::move(*arguments);
     request.packing = Clock::now() - began;
@@ -313,8 +313,8 @@ void bind_calls(nb::module_& module) {
              return std::strtoull(std::string(answer.heap_bytes()).c_str(), nullptr, 10);
            })
       .def("memory_usage", [](const PyNode& self) {
-        const memory::Pool::Usage usage = self.node.get()->pool().usage();
-        return std::tuple(usage.leased, usage.pooled, usage.ever_allocated);
+        const memory::Allocator::Usage usage = self.node.get()->allocator().usage();
+        return std::tuple(usage.leased, usage.cached, usage.ever_allocated);
       });
 }
 

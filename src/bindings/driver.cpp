@@ -97,17 +97,17 @@ void bind_relay(nb::module_& module) {
            })
       .def("next_wanted_host",
            [](Relay& self) {
-             std::optional<rpc::Neighbour> wanted;
+             std::optional<rpc::HostAddress> wanted;
              without_gil([&] { wanted = self.next_wanted_host(); });
              return wanted ? nb::object(nb::make_tuple(wanted->host, wanted->address, wanted->port))
                            : nb::none();
            })
       .def("add_peer",
            [](Relay& self, rpc::HostId host, int fd, std::int64_t patience_ns) {
-             self.depot().add_peer(host, sys::Fd(fd), Duration(patience_ns));
+             self.objects().add_peer(host, sys::Fd(fd), Duration(patience_ns));
            })
       .def("give_up_on", [](Relay& self, rpc::HostId host,
-                            std::string why) { self.depot().give_up_on(host, std::move(why)); })
+                            std::string why) { self.objects().give_up_on(host, std::move(why)); })
       .def("close", &Relay::close);
 }
 

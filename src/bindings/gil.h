@@ -10,7 +10,7 @@
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 
 namespace shoal::bindings {
 

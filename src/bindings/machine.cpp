@@ -19,7 +19,7 @@ void bind_machine(nb::module_& module) {
     return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
   });
   module.def("interfaces", &sys::interfaces);
-  module.def("die_with", &sys::submit_to);
+  module.def("die_with", &sys::die_with);
 }
 
 }  // namespace shoal::bindings

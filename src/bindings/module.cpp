@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
 #include "shoal/base/error.h"
-#include "shoal/transfer/meeting.h"
+#include "shoal/transfer/rendezvous.h"
 
 namespace shoal::bindings {
 namespace {

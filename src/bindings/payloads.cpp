@@ -53,12 +53,13 @@ bool is_plain_within(PyObject* value, std::size_t& budget, int depth) {
   return true;
 }
 
-memory::Blob pack(memory::Pool& pool, const nb::bytes& head, std::span<const memory::Gather> arrays) {
+memory::Blob pack(memory::Allocator& allocator, const nb::bytes& head,
+                  std::span<const memory::Gather> arrays) {
   const std::span head_bytes(static_cast<const std::byte*>(head.data()), head.size());
   std::size_t size = head_bytes.size();
   for (const memory::Gather& array : arrays) size += array.bytes();
   memory::Blob blob;
-  copy_bytes(size, [&] { blob = memory::pack_payload(pool, head_bytes, arrays); });
+  copy_bytes(size, [&] { blob = memory::pack_payload(allocator, head_bytes, arrays); });
   return blob;
 }
 
@@ -139,11 +140,11 @@ bool is_plain(nb::handle value) {
   return is_plain_within(value.ptr(), budget, kDepth);
 }
 
-std::optional<memory::Blob> dump_plain(memory::Pool& pool, nb::handle value) {
+std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle value) {
   constexpr int kProtocol = 5;
   if (value.is_none()) return memory::Blob();
   if (!is_plain(value)) return std::nullopt;
-  return pack(pool, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
+  return pack(allocator, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
 }
 
 nb::object load(const memory::Blob& blob, bool sole_reader) {
@@ -197,7 +198,7 @@ void bind_payloads(nb::module_& module) {
   module.def(
       "dump_plain",
       [](const PyNode& node, nb::handle value) {
-        auto blob = dump_plain(node.node.get()->pool(), value);
+        auto blob = dump_plain(node.node.get()->allocator(), value);
         return blob ? nb::cast(PyBlob(std::move(*blob))) : nb::none();
       },
       nb::arg("node"), nb::arg("value").none());
@@ -205,7 +206,7 @@ void bind_payloads(nb::module_& module) {
     std::vector<memory::Gather> gathers;
     gathers.reserve(arrays.size());
     for (PyGather& array : arrays) gathers.push_back(to_gather(std::move(array)));
-    return PyBlob(pack(node.node.get()->pool(), head, gathers));
+    return PyBlob(pack(node.node.get()->allocator(), head, gathers));
   });
   module.def("fetch", &fetch);
   module.def("address_of", [](nb::handle contiguous) {

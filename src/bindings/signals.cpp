@@ -13,7 +13,7 @@
 #include "bindings/bindings.h"
 #include "shoal/base/text.h"
 #include "shoal/recorder/recorder.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 #include "shoal/sys/shortage.h"
 
 namespace shoal::bindings {
@@ -32,20 +32,20 @@ void on_stack_request(int signal) {
 }
 
 // Ends the driver a grace period after its first SIGTERM. A fork inherits the handler but not the timer.
-struct Guillotine {
+struct KillTimer {
   std::atomic<pid_t> owner = 0;
   std::atomic<bool> armed = false;
   timer_t timer{};
   itimerspec delay{};
-} guillotine;
+} kill_timer;
 
 void on_sigterm(int signal) {
   const int interrupted = errno;
-  if (guillotine.owner.load() != ::getpid()) {
+  if (kill_timer.owner.load() != ::getpid()) {
     static_cast<void>(std::signal(signal, SIG_DFL));
     static_cast<void>(std::raise(signal));
-  } else if (!guillotine.armed.exchange(true)) {
-    ::timer_settime(guillotine.timer, 0, &guillotine.delay, nullptr);
+  } else if (!kill_timer.armed.exchange(true)) {
+    ::timer_settime(kill_timer.timer, 0, &kill_timer.delay, nullptr);
     PyErr_SetInterruptEx(signal);
   }
   errno = interrupted;
@@ -59,15 +59,15 @@ void install(int signal, void (*handler)(int), int flags) {
 }
 
 void bound_sigterm(std::int64_t grace_ns) {
-  if (guillotine.owner.load() != ::getpid()) {
+  if (kill_timer.owner.load() != ::getpid()) {
     sigevent kill{};
     kill.sigev_notify = SIGEV_SIGNAL;
     kill.sigev_signo = SIGKILL;
-    sys::check(::timer_create(CLOCK_MONOTONIC, &kill, &guillotine.timer), "make a timer");
-    guillotine.armed.store(false);
-    guillotine.owner.store(::getpid());
+    sys::check(::timer_create(CLOCK_MONOTONIC, &kill, &kill_timer.timer), "make a timer");
+    kill_timer.armed.store(false);
+    kill_timer.owner.store(::getpid());
   }
-  guillotine.delay.it_value = {.tv_sec = grace_ns / std::nano::den, .tv_nsec = grace_ns % std::nano::den};
+  kill_timer.delay.it_value = {.tv_sec = grace_ns / std::nano::den, .tv_nsec = grace_ns % std::nano::den};
   install(SIGTERM, on_sigterm, 0);
 }
 
@@ -106,7 +106,7 @@ void bind_signals(nb::module_& module) {
     install(recorder::stack_signal(), on_stack_request, SA_RESTART);
   });
   module.def("bound_sigterm", &bound_sigterm);
-  module.def("got_sigterm", [] { return guillotine.owner.load() == ::getpid() && guillotine.armed.load(); });
+  module.def("got_sigterm", [] { return kill_timer.owner.load() == ::getpid() && kill_timer.armed.load(); });
   module.def("swap_handler", &swap_handler);
   module.def("fail_at_exit", &fail_at_exit);
   module.def("shortage_behind",

@@ -18,21 +18,22 @@ using layout::Sizes;
 using PyTable = std::tuple<std::vector<std::string>, std::vector<std::uint32_t>, std::vector<std::int32_t>>;
 using PyKind = std::tuple<std::string, std::size_t, Sizes, std::vector<std::pair<Sizes, Sizes>>>;
 using PyHolding = std::tuple<std::string, std::uint32_t, std::vector<PyKind>>;
-using PyPort = ProcessLocal<std::shared_ptr<const transfer::Port>>;
+using PyEndMemory = ProcessLocal<std::shared_ptr<const transfer::EndMemory>>;
 using PyRemote = std::tuple<int, std::uint32_t, std::string, double>;
-using PyPeers = std::vector<std::tuple<std::string, std::variant<const PyPort*, PyRemote>, std::uint32_t>>;
+using PyPeers =
+    std::vector<std::tuple<std::string, std::variant<const PyEndMemory*, PyRemote>, std::uint32_t>>;
 
 struct PyPlan {
   std::shared_ptr<const Reshard> plan;
 };
 
-struct PyPump {
-  ProcessLocal<std::shared_ptr<transfer::Pump>> pump;
+struct PyCopyEngine {
+  ProcessLocal<std::shared_ptr<transfer::CopyEngine>> copier;
 };
 
 template <class End>
-struct PyEnd : PyPump {
-  [[nodiscard]] End& end() const { return static_cast<End&>(*pump.get()); }
+struct PyEnd : PyCopyEngine {
+  [[nodiscard]] End& end() const { return static_cast<End&>(*copier.get()); }
 };
 
 using PySender = PyEnd<transfer::Sender>;
@@ -99,8 +100,8 @@ std::vector<transfer::Peer> to_peers(const PyPeers& tuples) {
   std::vector<transfer::Peer> peers;
   for (const auto& [label, way, target] : tuples) {
     transfer::Peer& peer = peers.emplace_back(transfer::Peer{.label = label, .target = target});
-    if (const auto* port = std::get_if<const PyPort*>(&way)) {
-      peer.port = (*port)->get();
+    if (const auto* memory = std::get_if<const PyEndMemory*>(&way)) {
+      peer.memory = (*memory)->get();
       continue;
     }
     const auto& [socket, host, address, lost_after] = std::get<PyRemote>(way);
@@ -156,74 +157,78 @@ void bind_plan(nb::module_& module) {
   });
 }
 
-void bind_pump(nb::module_& module) {
-  using transfer::Port;
-  nb::class_<PyPort>(module, "Port")
-      .def("__init__", [](PyPort* self) { new (self) PyPort(std::make_shared<const Port>()); })
+void bind_copy_engine(nb::module_& module) {
+  using transfer::EndMemory;
+  nb::class_<PyEndMemory>(module, "EndMemory")
+      .def("__init__", [](PyEndMemory* self) { new (self) PyEndMemory(std::make_shared<const EndMemory>()); })
       .def("__init__",
-           [](PyPort* self, pid_t pid, int fd, std::uint64_t token) {
-             new (self) PyPort(
-                 std::make_shared<const Port>(transfer::Address{.pid = pid, .fd = fd, .token = token}));
+           [](PyEndMemory* self, pid_t pid, int fd, std::uint64_t token) {
+             new (self) PyEndMemory(
+                 std::make_shared<const EndMemory>(transfer::Address{.pid = pid, .fd = fd, .token = token}));
            })
       .def("address",
-           [](const PyPort& self) {
+           [](const PyEndMemory& self) {
              const transfer::Address& address = self.get()->address();
              return std::tuple(address.pid, address.fd, address.token);
            })
-      .def("close", [](const PyPort& self) { self.get()->close(); });
+      .def("close", [](const PyEndMemory& self) { self.get()->close(); });
 
-  const auto meeting = [](const PyPump& self) -> transfer::Meeting& { return self.pump.get()->meeting(); };
-  nb::class_<PyPump>(module, "CopyEngine")
+  const auto rendezvous = [](const PyCopyEngine& self) -> transfer::Rendezvous& {
+    return self.copier.get()->rendezvous();
+  };
+  nb::class_<PyCopyEngine>(module, "CopyEngine")
       .def("begin",
-           [](const PyPump& self, const PyPort& own, const PyPeers& senders, const PyPeers& receivers,
-              std::uint64_t series, std::uint64_t number, bool spans_hosts) {
-             self.pump.get()->begin({own.get(),
-                                     to_peers(senders),
-                                     to_peers(receivers),
-                                     {.series = series, .number = number},
-                                     spans_hosts});
+           [](const PyCopyEngine& self, const PyEndMemory& own, const PyPeers& senders,
+              const PyPeers& receivers, std::uint64_t series, std::uint64_t number, bool spans_hosts) {
+             self.copier.get()->begin({own.get(),
+                                       to_peers(senders),
+                                       to_peers(receivers),
+                                       {.series = series, .number = number},
+                                       spans_hosts});
            })
       .def("bind",
-           [](const PyPump& self, std::uint32_t tensor, std::vector<PyArray> shards) {
-             self.pump.get()->bind(tensor, to_arrays(std::move(shards)));
+           [](const PyCopyEngine& self, std::uint32_t tensor, std::vector<PyArray> shards) {
+             self.copier.get()->bind(tensor, to_arrays(std::move(shards)));
            })
-      .def("next_tensor", [](const PyPump& self) { return self.pump.get()->next_tensor(); })
+      .def("next_tensor", [](const PyCopyEngine& self) { return self.copier.get()->next_tensor(); })
       .def("move",
-           [](const PyPump& self, std::uint32_t end, unsigned threads, double seconds) {
-             transfer::Pump& pump = *self.pump.get();
-             return within(seconds, [&](Time deadline) { return pump.move(end, threads, deadline); });
+           [](const PyCopyEngine& self, std::uint32_t end, unsigned threads, double seconds) {
+             transfer::CopyEngine& copier = *self.copier.get();
+             return within(seconds, [&](Time deadline) { return copier.move(end, threads, deadline); });
            })
-      .def("bytes_moved", [](const PyPump& self) { return self.pump.get()->bytes_moved(); })
+      .def("bytes_moved", [](const PyCopyEngine& self) { return self.copier.get()->bytes_moved(); })
       .def("give_up",
-           [meeting](const PyPump& self, const std::string& reason) {
-             without_gil([&, &own = meeting(self)] { own.give_up(reason); });
+           [rendezvous](const PyCopyEngine& self, const std::string& reason) {
+             without_gil([&, &own = rendezvous(self)] { own.give_up(reason); });
            })
       .def("post_samples",
-           [meeting](const PyPump& self, const nb::bytes& samples) {
-             meeting(self).post_samples({samples.c_str(), samples.size()});
+           [rendezvous](const PyCopyEngine& self, const nb::bytes& samples) {
+             rendezvous(self).post_samples({samples.c_str(), samples.size()});
            })
       .def("wait_for_samples",
-           [meeting](const PyPump& self, double seconds) -> nb::object {
+           [rendezvous](const PyCopyEngine& self, double seconds) -> nb::object {
              std::optional<std::vector<std::string>> samples;
-             without_gil([&, &own = meeting(self)] { samples = own.wait_for_samples(deadline_in(seconds)); });
+             without_gil(
+                 [&, &own = rendezvous(self)] { samples = own.wait_for_samples(deadline_in(seconds)); });
              if (!samples) return nb::none();
              nb::list list;
              for (const std::string& some : *samples) list.append(nb::bytes(some.data(), some.size()));
              return list;
            })
-      .def("latest_version", [meeting](const PyPump& self) { return meeting(self).latest_version(); })
-      .def("all_borrow", [meeting](const PyPump& self) { return meeting(self).all_borrow(); })
-      .def("laggards", [meeting](const PyPump& self) { return meeting(self).laggards(); });
+      .def("latest_version",
+           [rendezvous](const PyCopyEngine& self) { return rendezvous(self).latest_version(); })
+      .def("all_borrow", [rendezvous](const PyCopyEngine& self) { return rendezvous(self).all_borrow(); })
+      .def("laggards", [rendezvous](const PyCopyEngine& self) { return rendezvous(self).laggards(); });
   module.attr("NO_TENSOR") = transfer::kNoTensor;
 }
 
 void bind_sender(nb::module_& module) {
-  nb::class_<PySender, PyPump>(module, "Sender")
+  nb::class_<PySender, PyCopyEngine>(module, "Sender")
       .def("__init__",
            [](PySender* self, const PyPlan& plan, bool deltas, std::size_t ring_bytes) {
-             std::shared_ptr<transfer::Pump> pump =
+             std::shared_ptr<transfer::CopyEngine> copier =
                  std::make_shared<transfer::Sender>(plan.plan, deltas, ring_bytes);
-             new (self) PySender{{.pump = ProcessLocal(std::move(pump))}};
+             new (self) PySender{{.copier = ProcessLocal(std::move(copier))}};
            })
       .def("offer",
            [](const PySender& self, std::uint64_t version, const std::vector<std::uint32_t>& on_devices,
@@ -241,12 +246,12 @@ void bind_sender(nb::module_& module) {
 }
 
 void bind_receiver(nb::module_& module) {
-  nb::class_<PyReceiver, PyPump>(module, "Receiver")
+  nb::class_<PyReceiver, PyCopyEngine>(module, "Receiver")
       .def("__init__",
            [](PyReceiver* self, const PyPlan& plan, std::size_t ring_bytes) {
-             std::shared_ptr<transfer::Pump> pump =
+             std::shared_ptr<transfer::CopyEngine> copier =
                  std::make_shared<transfer::Receiver>(plan.plan, ring_bytes);
-             new (self) PyReceiver{{.pump = ProcessLocal(std::move(pump))}};
+             new (self) PyReceiver{{.copier = ProcessLocal(std::move(copier))}};
            })
       .def("wait_for_offers",
            [](const PyReceiver& self, double seconds) {
@@ -274,7 +279,7 @@ void bind_receiver(nb::module_& module) {
 
 void bind_weights(nb::module_& module) {
   bind_plan(module);
-  bind_pump(module);
+  bind_copy_engine(module);
   bind_sender(module);
   bind_receiver(module);
 }

@@ -16,31 +16,31 @@ struct PyWorker : PyNode {
 };
 
 // An exception can strike between any two lines of Python, so a call that it lets go of is answered here.
-struct TurnOfWorker {
-  TurnOfWorker(std::shared_ptr<rpc::Worker> its_worker, rpc::Turn its_turn)
-      : worker(std::move(its_worker)), turn(std::move(its_turn)) {}
-  TurnOfWorker(TurnOfWorker&&) = default;
-  TurnOfWorker& operator=(TurnOfWorker&&) = delete;
-  TurnOfWorker(const TurnOfWorker&) = delete;
-  TurnOfWorker& operator=(const TurnOfWorker&) = delete;
-  ~TurnOfWorker() {
-    if (worker && turn.kind == rpc::Turn::Kind::kStart) worker->abandon(task());
+struct TakenWork {
+  TakenWork(std::shared_ptr<rpc::Worker> its_worker, rpc::WorkItem its_work)
+      : worker(std::move(its_worker)), work(std::move(its_work)) {}
+  TakenWork(TakenWork&&) = default;
+  TakenWork& operator=(TakenWork&&) = delete;
+  TakenWork(const TakenWork&) = delete;
+  TakenWork& operator=(const TakenWork&) = delete;
+  ~TakenWork() {
+    if (worker && work.kind == rpc::WorkItem::Kind::kStart) worker->abandon(task());
   }
 
-  [[nodiscard]] rpc::Task& task() const { return *turn.task; }
+  [[nodiscard]] rpc::Task& task() const { return *work.task; }
 
   std::shared_ptr<rpc::Worker> worker;
-  rpc::Turn turn;
+  rpc::WorkItem work;
 };
 
-using PyTurn = ProcessLocal<TurnOfWorker>;
+using PyWorkItem = ProcessLocal<TakenWork>;
 
-rpc::Invoke& invoke_of(const PyTurn& turn) { return turn.get().task().invoke; }
+rpc::Invoke& invoke_of(const PyWorkItem& work) { return work.get().task().invoke; }
 
-rpc::Turn wait_for_turn(rpc::Worker& worker) {
+rpc::WorkItem wait_for_work(rpc::Worker& worker) {
   while (true) {
-    if (auto turn = worker.take_turn()) return std::move(*turn);
-    wait_interruptibly([&](Time until) { return worker.wait_for_turn(until); }, kNever,
+    if (auto work = worker.take_work()) return std::move(*work);
+    wait_interruptibly([&](Time until) { return worker.wait_for_work(until); }, kNever,
                        limits::kIdleSignalCheck);
   }
 }
@@ -54,7 +54,7 @@ nb::object take_arguments(rpc::Task& task) {
   return arguments;
 }
 
-nb::object take_extras(const PyTurn& self) {
+nb::object take_extras(const PyWorkItem& self) {
   rpc::Invoke& invoke = invoke_of(self);
   if (invoke.pieces.empty() && invoke.inputs.empty()) return nb::none();
   nb::list inputs;
@@ -64,15 +64,15 @@ nb::object take_extras(const PyTurn& self) {
 
 bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
   const Time began = value.is_none() ? Time{} : Clock::now();
-  auto blob = dump_plain(worker.pool(), task.invoke.answers || !is_plain(value) ? value : nb::none());
+  auto blob = dump_plain(worker.allocator(), task.invoke.answers || !is_plain(value) ? value : nb::none());
   if (!value.is_none()) task.packing += Clock::now() - began;
   if (blob) worker.send_result(task, std::move(*blob));
   return blob.has_value();
 }
 
-bool is_simple(const rpc::Turn& turn) {
-  if (turn.kind != rpc::Turn::Kind::kStart) return false;
-  const rpc::Invoke& invoke = turn.task->invoke;
+bool is_simple(const rpc::WorkItem& work) {
+  if (work.kind != rpc::WorkItem::Kind::kStart) return false;
+  const rpc::Invoke& invoke = work.task->invoke;
   return invoke.kind == rpc::CallKind::kMethod && invoke.guest == 0 && invoke.pieces.empty() &&
          invoke.inputs.empty();
 }
@@ -110,69 +110,70 @@ nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
   const auto worker = self.worker();
   MethodName name;
   while (true) {
-    PyTurn turn({worker, wait_for_turn(*worker)});
-    if (!is_simple(turn.get().turn)) return nb::make_tuple(std::move(turn), nb::none());
+    PyWorkItem work({worker, wait_for_work(*worker)});
+    if (!is_simple(work.get().work)) return nb::make_tuple(std::move(work), nb::none());
     try {
-      const nb::object value = call_method(actor, name.of(invoke_of(turn).method), turn.get().task());
-      if (!send_plain_result(*worker, turn.get().task(), value)) {
-        return nb::make_tuple(std::move(turn), nb::make_tuple(value, nb::none()));
+      const nb::object value = call_method(actor, name.of(invoke_of(work).method), work.get().task());
+      if (!send_plain_result(*worker, work.get().task(), value)) {
+        return nb::make_tuple(std::move(work), nb::make_tuple(value, nb::none()));
       }
     } catch (const nb::python_error& error) {
-      return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), error.value()));
+      return nb::make_tuple(std::move(work), nb::make_tuple(nb::none(), error.value()));
     } catch (const std::runtime_error& error) {
       const nb::object type = python_type_of(error);
-      return nb::make_tuple(std::move(turn), nb::make_tuple(nb::none(), type(error.what())));
+      return nb::make_tuple(std::move(work), nb::make_tuple(nb::none(), type(error.what())));
     }
   }
 }
 
-void bind_turn(nb::module_& module) {
-  using Kind = rpc::Turn::Kind;
-  nb::enum_<Kind>(module, "TurnKind")
+void bind_work(nb::module_& module) {
+  using Kind = rpc::WorkItem::Kind;
+  nb::enum_<Kind>(module, "WorkKind")
       .value("start", Kind::kStart)
       .value("resume", Kind::kResume)
       .value("close", Kind::kClose)
       .value("stop", Kind::kStop);
-  nb::class_<PyTurn>(module, "Turn")
-      .def_prop_ro("kind", [](const PyTurn& self) { return self.get().turn.kind; })
-      .def_prop_ro("items", [](const PyTurn& self) { return self.get().turn.items; })
-      .def_prop_ro("call", [](const PyTurn& self) { return invoke_of(self).call; })
-      .def_prop_ro("call_kind", [](const PyTurn& self) { return invoke_of(self).kind; })
-      .def_prop_ro("method", [](const PyTurn& self) { return invoke_of(self).method; })
-      .def_prop_ro("guest", [](const PyTurn& self) { return invoke_of(self).guest; })
-      .def_prop_ro("answers", [](const PyTurn& self) { return invoke_of(self).answers; })
+  nb::class_<PyWorkItem>(module, "WorkItem")
+      .def_prop_ro("kind", [](const PyWorkItem& self) { return self.get().work.kind; })
+      .def_prop_ro("items", [](const PyWorkItem& self) { return self.get().work.items; })
+      .def_prop_ro("call", [](const PyWorkItem& self) { return invoke_of(self).call; })
+      .def_prop_ro("call_kind", [](const PyWorkItem& self) { return invoke_of(self).kind; })
+      .def_prop_ro("method", [](const PyWorkItem& self) { return invoke_of(self).method; })
+      .def_prop_ro("guest", [](const PyWorkItem& self) { return invoke_of(self).guest; })
+      .def_prop_ro("answers", [](const PyWorkItem& self) { return invoke_of(self).answers; })
       // Ranks that run a generator together must all stop at the same item.
       .def_prop_ro(
           "may_stop_early",
-          [](const PyTurn& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
-      .def_prop_ro("is_given_up", [](const PyTurn& self) { return self.get().task().closing.load(); })
-      .def("take_arguments", [](const PyTurn& self) { return take_arguments(self.get().task()); })
+          [](const PyWorkItem& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
+      .def_prop_ro("is_given_up", [](const PyWorkItem& self) { return self.get().task().closing.load(); })
+      .def("take_arguments", [](const PyWorkItem& self) { return take_arguments(self.get().task()); })
       .def("note_packing",
-           [](const PyTurn& self, std::int64_t ns) { self.get().task().packing += Duration(ns); })
-      .def("set_fetching", [](const PyTurn& self, bool fetches) { self.get().worker->set_fetching(fetches); })
+           [](const PyWorkItem& self, std::int64_t ns) { self.get().task().packing += Duration(ns); })
+      .def("set_fetching",
+           [](const PyWorkItem& self, bool fetches) { self.get().worker->set_fetching(fetches); })
       .def("take_extras", &take_extras)
       .def("send_result",
-           [](const PyTurn& self, const PyBlob& value) {
+           [](const PyWorkItem& self, const PyBlob& value) {
              self.get().worker->send_result(self.get().task(), value.get());
            })
       .def("send_item",
-           [](const PyTurn& self, const PyBlob& item) {
+           [](const PyWorkItem& self, const PyBlob& item) {
              self.get().worker->send_item(self.get().task(), item.get());
            })
       .def("send_error",
-           [](const PyTurn& self, std::string summary, std::string traceback, const PyBlob& exception) {
+           [](const PyWorkItem& self, std::string summary, std::string traceback, const PyBlob& exception) {
              self.get().worker->send_error(self.get().task(), std::move(summary), std::move(traceback),
                                            exception.get());
            })
-      .def("free_a_descriptor", [](const PyTurn& self) { self.get().worker->free_a_descriptor(); })
-      .def("begin_step", [](const PyTurn& self) { self.get().worker->begin_step(self.get().turn.task); })
-      .def("end_step", [](const PyTurn& self) { self.get().worker->end_step(); });
+      .def("free_a_descriptor", [](const PyWorkItem& self) { self.get().worker->free_a_descriptor(); })
+      .def("begin_step", [](const PyWorkItem& self) { self.get().worker->begin_step(self.get().work.task); })
+      .def("end_step", [](const PyWorkItem& self) { self.get().worker->end_step(); });
 }
 
 }  // namespace
 
 void bind_worker(nb::module_& module) {
-  bind_turn(module);
+  bind_work(module);
   nb::enum_<recorder::Phase>(module, "Phase")
       .value("constructing", recorder::Phase::kConstructing)
       .value("shutting_down", recorder::Phase::kShuttingDown)
@@ -186,12 +187,12 @@ void bind_worker(nb::module_& module) {
              new (self) PyWorker{{.node = ProcessLocal(std::move(node))}};
            })
       .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())
-      .def("wait_for_turn",
-           [](const PyWorker& self) { return PyTurn({self.worker(), wait_for_turn(*self.worker())}); })
-      .def("take_turn",
+      .def("wait_for_work",
+           [](const PyWorker& self) { return PyWorkItem({self.worker(), wait_for_work(*self.worker())}); })
+      .def("take_work",
            [](const PyWorker& self) {
-             auto turn = self.worker()->take_turn();
-             return turn ? nb::cast(PyTurn({self.worker(), std::move(*turn)})) : nb::none();
+             auto work = self.worker()->take_work();
+             return work ? nb::cast(PyWorkItem({self.worker(), std::move(*work)})) : nb::none();
            })
       .def("enter", [](const PyWorker& self, recorder::Phase phase) { self.worker()->enter(phase); })
       .def("note_shutdown_hook", [](const PyWorker& self) { self.worker()->note_shutdown_hook(); })
@@ -200,7 +201,7 @@ void bind_worker(nb::module_& module) {
            [](const PyWorker& self, bool paused) { self.worker()->set_at_breakpoint(paused); })
       .def("defer_sigterm", [](const PyWorker& self) { self.worker()->defer_sigterm(); })
       .def("stack_file", [](const PyWorker& self) { return self.worker()->stack_file().get(); })
-      .def("turn_fd", [](const PyWorker& self) { return self.worker()->turn_event().fd().get(); })
+      .def("work_fd", [](const PyWorker& self) { return self.worker()->work_event().fd().get(); })
       .def("close", [](const PyWorker& self) { without_gil([worker = self.worker()] { worker->close(); }); });
 }
 

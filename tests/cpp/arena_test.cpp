@@ -7,18 +7,18 @@
 #include <thread>
 
 #include "shoal/memory/free_list.h"
-#include "shoal/memory/ward.h"
+#include "shoal/memory/peer_region.h"
 #include "shoal/sys/resources.h"
 #include "support.h"
 
 namespace shoal::test {
 namespace {
 
+using memory::Allocator;
 using memory::ArenaFile;
 using memory::Blob;
 using memory::Extent;
 using memory::FreeList;
-using memory::Pool;
 
 TEST(FreeList, UsesTheSmallestExtentThatFits) {
   FreeList list;
@@ -63,11 +63,13 @@ struct Arena : testing::Test {
   static constexpr std::uint32_t kRegion = 3;
   static constexpr std::size_t kLimit = 16 * kLarge;
 
-  Blob filled(char byte, std::size_t size = kLarge) const { return blob_of(*pool, std::string(size, byte)); }
+  Blob filled(char byte, std::size_t size = kLarge) const {
+    return blob_of(*allocator, std::string(size, byte));
+  }
   bool is_gone(const Blob& blob) const { return was_discarded(*file, blob.lease()->extent()); }
 
   std::shared_ptr<ArenaFile> file = ArenaFile::create();
-  std::shared_ptr<Pool> pool = std::make_shared<Pool>(file, kRegion, kLimit);
+  std::shared_ptr<Allocator> allocator = std::make_shared<Allocator>(file, kRegion, kLimit);
 };
 
 TEST_F(Arena, AnExtentNamesTheSameBytesToEveryMappingEvenAcrossWindows) {
@@ -90,7 +92,7 @@ TEST_F(Arena, WritesToAPrivateViewStayThere) {
 
 TEST_F(Arena, APrivateViewNeverShowsWhatAnEarlierOneHeld) {
   constexpr std::size_t kSize = 10 * limits::kMiB;
-  pool = std::make_shared<Pool>(file, kRegion, 2 * kSize);
+  allocator = std::make_shared<Allocator>(file, kRegion, 2 * kSize);
   for_seeds(3, [&](Random& random) {
     std::byte* kept = nullptr;
     for (char letter = 'a'; letter < 'm'; ++letter) {
@@ -105,129 +107,129 @@ TEST_F(Arena, APrivateViewNeverShowsWhatAnEarlierOneHeld) {
     }
     unsigned char is_resident = 0;
     EXPECT_EQ(::mincore(kept, 1, &is_resident), 0) << "an unwritten view stays mapped";
-    pool->trim();
+    allocator->trim();
   });
 }
 
-using PoolTest = Arena;
+using AllocatorTest = Arena;
 
-TEST_F(PoolTest, OnlyLargeBlobsGoToItsRegion) {
-  EXPECT_FALSE(pool->allocate(limits::kInlineBytes).lease());
-  const Blob blob = pool->allocate(limits::kInlineBytes + 1);
+TEST_F(AllocatorTest, OnlyLargeBlobsGoToItsRegion) {
+  EXPECT_FALSE(allocator->allocate(limits::kInlineBytes).lease());
+  const Blob blob = allocator->allocate(limits::kInlineBytes + 1);
   ASSERT_TRUE(blob.lease());
   EXPECT_EQ(blob.size(), limits::kInlineBytes + 1);
   EXPECT_EQ(blob.lease()->extent().offset / limits::kRegionBytes, kRegion);
 }
 
-TEST_F(PoolTest, ReusesPagesButNotWhileAViewOfThemLives) {
+TEST_F(AllocatorTest, ReusesPagesButNotWhileAViewOfThemLives) {
   memory::View view = filled('a').view();
   const Blob other = filled('b');
   EXPECT_TRUE(text_of(view.bytes) == std::string(kLarge, 'a'));
   view = {};
-  EXPECT_EQ(pool->usage().pooled, kLarge);
-  EXPECT_TRUE(text_of(pool->allocate(kLarge)) == std::string(kLarge, 'a'));
-  EXPECT_EQ(pool->usage().leased, kLarge);
-  EXPECT_EQ(pool->usage().ever_allocated, 3 * kLarge);
+  EXPECT_EQ(allocator->usage().cached, kLarge);
+  EXPECT_TRUE(text_of(allocator->allocate(kLarge)) == std::string(kLarge, 'a'));
+  EXPECT_EQ(allocator->usage().leased, kLarge);
+  EXPECT_EQ(allocator->usage().ever_allocated, 3 * kLarge);
 }
 
-TEST_F(PoolTest, RefusesToPassItsLimitAndStaysUsable) {
-  Blob all = pool->allocate(kLimit);
-  const std::string refusal = error_of([this] { pool->allocate(kLarge); });
+TEST_F(AllocatorTest, RefusesToPassItsLimitAndStaysUsable) {
+  Blob all = allocator->allocate(kLimit);
+  const std::string refusal = error_of([this] { allocator->allocate(kLarge); });
   EXPECT_TRUE(has(refusal, "128.0 KiB"));
   EXPECT_TRUE(has(refusal, "limit is 2.0 MiB"));
   all = {};
-  EXPECT_EQ(pool->allocate(kLimit).size(), kLimit);
+  EXPECT_EQ(allocator->allocate(kLimit).size(), kLimit);
 }
 
-TEST_F(PoolTest, PooledPagesCountTowardsItsLimit) {
-  Blob first = pool->allocate(kLimit / 2);
-  const Blob fence = pool->allocate(kLarge);
+TEST_F(AllocatorTest, CachedPagesCountTowardsItsLimit) {
+  Blob first = allocator->allocate(kLimit / 2);
+  const Blob fence = allocator->allocate(kLarge);
   first = {};
-  const Blob larger = pool->allocate((kLimit / 2) + kLarge);
-  EXPECT_LE(pool->usage().leased + pool->usage().pooled, kLimit);
+  const Blob larger = allocator->allocate((kLimit / 2) + kLarge);
+  EXPECT_LE(allocator->usage().leased + allocator->usage().cached, kLimit);
 }
 
-TEST_F(PoolTest, TrimsOnlyFreePages) {
+TEST_F(AllocatorTest, TrimsOnlyFreePages) {
   const Blob kept = filled('a');
   const Extent freed = filled('b').lease()->extent();
   EXPECT_FALSE(was_discarded(*file, freed));
-  pool->trim();
+  allocator->trim();
   EXPECT_TRUE(was_discarded(*file, freed));
-  EXPECT_EQ(pool->usage().pooled, 0U);
+  EXPECT_EQ(allocator->usage().cached, 0U);
   EXPECT_TRUE(text_of(kept) == std::string(kLarge, 'a'));
 }
 
-TEST_F(PoolTest, KeepsAsMuchAsWasUsedSinceTheLastTrim) {
-  pool->allocate(4 * kLarge);
-  pool->trim_unused();
-  EXPECT_EQ(pool->usage().pooled, 4 * kLarge);
-  pool->allocate(kLarge);
-  pool->trim_unused();
-  EXPECT_EQ(pool->usage().pooled, kLarge);
-  pool->trim_unused();
-  EXPECT_EQ(pool->usage().pooled, 0U);
+TEST_F(AllocatorTest, KeepsAsMuchAsWasUsedSinceTheLastTrim) {
+  allocator->allocate(4 * kLarge);
+  allocator->trim_unused();
+  EXPECT_EQ(allocator->usage().cached, 4 * kLarge);
+  allocator->allocate(kLarge);
+  allocator->trim_unused();
+  EXPECT_EQ(allocator->usage().cached, kLarge);
+  allocator->trim_unused();
+  EXPECT_EQ(allocator->usage().cached, 0U);
 }
 
-TEST_F(PoolTest, AViewOutlivesThePoolAndTheFile) {
+TEST_F(AllocatorTest, AViewOutlivesTheAllocatorAndTheFile) {
   const memory::View view = filled('a').view();
-  pool.reset();
+  allocator.reset();
   file.reset();
   EXPECT_TRUE(text_of(view.bytes) == std::string(kLarge, 'a'));
 }
 
-TEST_F(PoolTest, RacingThreadsNeverShareAnExtent) {
+TEST_F(AllocatorTest, RacingThreadsNeverShareAnExtent) {
   std::deque<std::jthread> threads;
   for (const char byte : {'a', 'b', 'c', 'd'}) {
     threads.emplace_back([this, byte] {
       Random random(static_cast<std::uint64_t>(byte));
       for (int round = 0; round < 200; ++round) {
         const Blob blob = filled(byte, random.between(kLarge, 2 * kLarge));
-        if (random.one_in(10)) pool->trim();
+        if (random.one_in(10)) allocator->trim();
         ASSERT_TRUE(text_of(blob) == std::string(blob.size(), byte));
       }
     });
   }
   threads.clear();
-  EXPECT_EQ(pool->usage().leased, 0U);
+  EXPECT_EQ(allocator->usage().leased, 0U);
 }
 
-struct WardTest : Arena {
-  memory::Ward ward{file, kRegion};
+struct PeerRegionTest : Arena {
+  memory::PeerRegion region{file, kRegion};
 };
 
-TEST_F(WardTest, KeepsOnlyWhatIsHeldWhenTheOwnerDies) {
+TEST_F(PeerRegionTest, KeepsOnlyWhatIsHeldWhenTheOwnerDies) {
   const Blob before = filled('a');
   const Blob held = filled('b', kLarge + 1);
   const Blob after = filled('c');
-  ward.hold(held.lease()->extent());
-  ward.owner_died();
+  region.hold(held.lease()->extent());
+  region.owner_died();
   EXPECT_TRUE(is_gone(before));
   EXPECT_TRUE(is_gone(after));
   EXPECT_TRUE(text_of(held) == std::string(kLarge + 1, 'b'));
 }
 
-TEST_F(WardTest, GivesAnOrphanBackAtItsLastRelease) {
+TEST_F(PeerRegionTest, GivesAnOrphanBackAtItsLastRelease) {
   const Blob blob = filled('a');
   const Extent extent = blob.lease()->extent();
-  ward.hold(extent);
-  ward.release(extent);
+  region.hold(extent);
+  region.release(extent);
   EXPECT_FALSE(is_gone(blob)) << "its owner is alive";
-  ward.hold(extent);
-  ward.hold(extent);
-  ward.owner_died();
-  ward.release(extent);
+  region.hold(extent);
+  region.hold(extent);
+  region.owner_died();
+  region.release(extent);
   EXPECT_FALSE(is_gone(blob));
-  ward.release(extent);
+  region.release(extent);
   EXPECT_TRUE(is_gone(blob));
 }
 
-TEST_F(WardTest, LeavesOtherRegionsAlone) {
-  const Blob below = blob_of(*std::make_shared<Pool>(file, kRegion - 1), std::string(kLarge, 'a'));
-  const Blob above = blob_of(*std::make_shared<Pool>(file, kRegion + 1), std::string(kLarge, 'b'));
-  for (const Blob& blob : {below, above}) ward.hold(blob.lease()->extent());
-  ward.owner_died();
+TEST_F(PeerRegionTest, LeavesOtherRegionsAlone) {
+  const Blob below = blob_of(*std::make_shared<Allocator>(file, kRegion - 1), std::string(kLarge, 'a'));
+  const Blob above = blob_of(*std::make_shared<Allocator>(file, kRegion + 1), std::string(kLarge, 'b'));
+  for (const Blob& blob : {below, above}) region.hold(blob.lease()->extent());
+  region.owner_died();
   for (const Blob& blob : {below, above}) {
-    ward.release(blob.lease()->extent());
+    region.release(blob.lease()->extent());
     EXPECT_FALSE(is_gone(blob));
   }
 }

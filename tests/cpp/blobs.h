@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "shoal/memory/allocator.h"
 #include "shoal/memory/fetch.h"
-#include "shoal/memory/pool.h"
 
 namespace shoal::test {
 
@@ -22,8 +22,8 @@ inline std::string text_of(const memory::Blob& blob) {
   return text_of(blob.view().bytes);
 }
 
-inline memory::Blob blob_of(memory::Pool& pool, std::string_view text) {
-  memory::Blob blob = pool.allocate(text.size());
+inline memory::Blob blob_of(memory::Allocator& allocator, std::string_view text) {
+  memory::Blob blob = allocator.allocate(text.size());
   if (!text.empty()) std::memcpy(blob.view().bytes.data(), text.data(), text.size());
   return blob;
 }

@@ -194,8 +194,8 @@ memory::Blob pack(std::string head, std::vector<std::string> arrays) {
   std::vector<Gather> gathers;
   gathers.reserve(arrays.size());
   for (std::string& array : arrays) gathers.emplace_back(flat(array));
-  return memory::pack_payload(*std::make_shared<memory::Pool>(memory::ArenaFile::create(), 0), bytes_of(head),
-                              gathers);
+  return memory::pack_payload(*std::make_shared<memory::Allocator>(memory::ArenaFile::create(), 0),
+                              bytes_of(head), gathers);
 }
 
 TEST(Payload, KeepsItsPartsAndAlignsThemInTheArena) {

@@ -11,12 +11,12 @@ namespace {
 using Lines = std::vector<std::string>;
 
 struct InboxTest : testing::Test {
-  Lines take_turns() {
+  Lines take_all() {
     constexpr std::array kKinds{"start", "resume", "close", "stop"};
     Lines lines;
-    while (const auto turn = inbox.take_turn()) {
-      lines.emplace_back(kKinds.at(static_cast<std::size_t>(turn->kind)));
-      if (turn->task) lines.back() += concat(" ", turn->task->invoke.call);
+    while (const auto work = inbox.take_work()) {
+      lines.emplace_back(kKinds.at(static_cast<std::size_t>(work->kind)));
+      if (work->task) lines.back() += concat(" ", work->task->invoke.call);
     }
     return lines;
   }
@@ -28,49 +28,49 @@ TEST_F(InboxTest, NothingOvertakesACallThatLacksItsInputs) {
   inbox.on(Invoke{.call = 1, .fed = false});
   inbox.on(Invoke{.call = 2});
   inbox.on(Stop{});
-  EXPECT_FALSE(inbox.has_turn());
+  EXPECT_FALSE(inbox.has_work());
   inbox.on(Feed{.call = 1, .inputs = {{Blob("input")}}});
-  EXPECT_EQ(inbox.take_turn().value().task->invoke.inputs.at(0).at(0).heap_bytes(), "input");
-  EXPECT_EQ(take_turns(), (Lines{"start 2", "stop"}));
+  EXPECT_EQ(inbox.take_work().value().task->invoke.inputs.at(0).at(0).heap_bytes(), "input");
+  EXPECT_EQ(take_all(), (Lines{"start 2", "stop"}));
 }
 
 TEST_F(InboxTest, AHeldCallKeepsItsPlace) {
   for (const CallId call : {1U, 2U, 3U}) inbox.on(Invoke{.call = call});
   EXPECT_TRUE(inbox.hold(2));
-  EXPECT_EQ(take_turns(), Lines{"start 1"});
+  EXPECT_EQ(take_all(), Lines{"start 1"});
   inbox.on(Release{2});
-  EXPECT_EQ(take_turns(), (Lines{"start 2", "start 3"}));
+  EXPECT_EQ(take_all(), (Lines{"start 2", "start 3"}));
 }
 
 TEST_F(InboxTest, ACallThatHasStartedCannotBeHeld) {
   inbox.on(Invoke{.call = 1});
-  take_turns();
+  take_all();
   EXPECT_FALSE(inbox.hold(1));
   inbox.finish(1);
   EXPECT_FALSE(inbox.hold(1));
 }
 
 TEST_F(InboxTest, ADroppedCallNeverRunsAndFreesItsArgumentsAtOnce) {
-  const auto pool = std::make_shared<memory::Pool>(memory::ArenaFile::create(), 0);
+  const auto allocator = std::make_shared<memory::Allocator>(memory::ArenaFile::create(), 0);
   inbox.on(Invoke{.call = 1});
-  inbox.on(Invoke{.call = 2, .arguments = pool->allocate(test::kLarge)});
+  inbox.on(Invoke{.call = 2, .arguments = allocator->allocate(test::kLarge)});
   inbox.on(Resume{.call = 2});
   inbox.on(Invoke{.call = 3});
   inbox.drop(2);
-  EXPECT_EQ(pool->usage().leased, 0U);
-  EXPECT_EQ(take_turns(), (Lines{"start 1", "start 3"}));
+  EXPECT_EQ(allocator->usage().leased, 0U);
+  EXPECT_EQ(take_all(), (Lines{"start 1", "start 3"}));
 }
 
-TEST_F(InboxTest, AStreamsTurnsQueueLikeCallsButItLearnsOfItsClosingAtOnce) {
+TEST_F(InboxTest, AStreamsResumesQueueLikeCallsButItLearnsOfItsClosingAtOnce) {
   inbox.on(Invoke{.call = 1, .kind = CallKind::kStream});
-  const Turn start = inbox.take_turn().value();
+  const WorkItem start = inbox.take_work().value();
   EXPECT_EQ(start.items, limits::kStreamWindow);
   inbox.on(Resume{.call = 1, .items = 8});
   inbox.on(Invoke{.call = 2});
   EXPECT_FALSE(start.task->closing);
   inbox.on(Resume{.call = 1});
   EXPECT_TRUE(start.task->closing);
-  EXPECT_EQ(take_turns(), (Lines{"resume 1", "start 2", "close 1"}));
+  EXPECT_EQ(take_all(), (Lines{"resume 1", "start 2", "close 1"}));
 }
 
 }  // namespace

@@ -57,19 +57,19 @@ struct Simulation : Rig {
   // Starts a call, or ends the one that is running.
   bool work(WorkerId worker) {
     if (const auto task = std::exchange(running[worker], nullptr)) {
-      uplinks[worker].emplace_back(Returned{.call = task->invoke.call, .seat = task->invoke.seat});
+      uplinks[worker].emplace_back(Returned{.call = task->invoke.call, .call_rank = task->invoke.call_rank});
       inboxes[worker].finish(task->invoke.call);
       return true;
     }
-    const auto turn = inboxes[worker].take_turn();
-    if (!turn) return false;
-    if (turn->kind == Turn::Kind::kMark) {
-      uplinks[worker].emplace_back(Mark{turn->marked_for});
+    const auto work = inboxes[worker].take_work();
+    if (!work) return false;
+    if (work->kind == WorkItem::Kind::kMark) {
+      uplinks[worker].emplace_back(Mark{work->marked_for});
       return true;
     }
-    running[worker] = turn->task;
-    order[worker].push_back(turn->task->invoke.call);
-    calls.at(turn->task->invoke.call).ran_on.push_back(worker);
+    running[worker] = work->task;
+    order[worker].push_back(work->task->invoke.call);
+    calls.at(work->task->invoke.call).ran_on.push_back(worker);
     return true;
   }
 
@@ -114,7 +114,7 @@ TEST(Interleavings, EveryCallEndsOnceHavingRunOnAllRanksOrNone) {
       if (!call.finished[0]) ++cancelled;
     }
     for (WorkerId worker = 1; worker <= Rig::kWorkers; ++worker) {
-      EXPECT_EQ(simulation.sequencer.roster()[worker].load, 0U);
+      EXPECT_EQ(simulation.sequencer.registry()[worker].load, 0U);
     }
   });
   EXPECT_GT(cancelled, 100U);

@@ -17,11 +17,11 @@ struct Process {
   Process(const memory::ArenaFile& shared, std::uint32_t number)
       : id(number),
         arena(std::make_shared<memory::ArenaFile>(shared.fd().duplicate())),
-        pool(std::make_shared<memory::Pool>(arena, number)) {}
+        allocator(std::make_shared<memory::Allocator>(arena, number)) {}
 
   std::uint32_t id;
   std::shared_ptr<memory::ArenaFile> arena;
-  std::shared_ptr<memory::Pool> pool;
+  std::shared_ptr<memory::Allocator> allocator;
 };
 
 inline wire::Frame frame_of(std::uint64_t call, std::string body = "", std::vector<memory::Blob> blobs = {}) {
@@ -49,11 +49,12 @@ inline void flush(wire::Link& from, wire::Link& to) {
   EXPECT_EQ(deliver(from, to).body, "flush");
 }
 
-// A depot's thread lets go of a blob a moment after its reader has the bytes.
+// An object manager's thread lets go of a blob a moment after its reader has the bytes.
 template <class PassNews>
-void expect_all_freed(memory::Pool& pool, const PassNews& pass_news) {
-  for (const Time deadline = patience(); pool.usage().leased > 0 && Clock::now() < deadline;) pass_news();
-  EXPECT_EQ(pool.usage().leased, 0U);
+void expect_all_freed(memory::Allocator& allocator, const PassNews& pass_news) {
+  for (const Time deadline = patience(); allocator.usage().leased > 0 && Clock::now() < deadline;)
+    pass_news();
+  EXPECT_EQ(allocator.usage().leased, 0U);
 }
 
 template <class Connection>
@@ -142,58 +143,59 @@ TYPED_TEST_P(LinkSuite, KeepsTheOrderOfEachRacingSender) {
 }
 
 TYPED_TEST_P(LinkSuite, KeepsAttachmentsIntactUntilTheyAreDroppedAndThenFreesThem) {
-  memory::Pool& pool = *this->driver.pool;
+  memory::Allocator& allocator = *this->driver.allocator;
   const std::string odd(kLarge + 1, 'b');
-  this->down.send(frame_of(1, "body", {blob_of(pool, this->large), blob_of(pool, odd)}), wire::Urgency::kNow);
+  this->down.send(frame_of(1, "body", {blob_of(allocator, this->large), blob_of(allocator, odd)}),
+                  wire::Urgency::kNow);
   wire::Frame frame = deliver(this->down, this->up);
   flush(this->up, this->down);
-  blob_of(pool, std::string(kLarge, 'x'));
+  blob_of(allocator, std::string(kLarge, 'x'));
   ASSERT_EQ(frame.attachments.size(), 2U);
   EXPECT_EQ(frame.body, "body");
   EXPECT_TRUE(text_of(frame.attachments[0]) == this->large);
   EXPECT_TRUE(text_of(frame.attachments[1]) == odd);
   frame = {};
-  expect_all_freed(pool, [this] { flush(this->up, this->down); });
+  expect_all_freed(allocator, [this] { flush(this->up, this->down); });
 }
 
 TYPED_TEST_P(LinkSuite, RelaysAnAttachmentFromWorkerToWorker) {
-  memory::Pool& pool = *this->worker.pool;
+  memory::Allocator& allocator = *this->worker.allocator;
   const auto pass_news_back = [this] {
     flush(*this->second.up, *this->second.down);
     flush(this->down, this->up);
   };
   memory::Blob relayed =
-      pass(*this->second.down, *this->second.up, pass(this->up, this->down, blob_of(pool, this->large)));
+      pass(*this->second.down, *this->second.up, pass(this->up, this->down, blob_of(allocator, this->large)));
   pass_news_back();
-  blob_of(pool, std::string(kLarge, 'x'));
+  blob_of(allocator, std::string(kLarge, 'x'));
   EXPECT_TRUE(text_of(relayed) == this->large);
   relayed = {};
-  expect_all_freed(pool, pass_news_back);
+  expect_all_freed(allocator, pass_news_back);
 }
 
 TYPED_TEST_P(LinkSuite, AnAttachmentOutlivesItsSender) {
-  const memory::Blob result = pass(this->up, this->down, blob_of(*this->worker.pool, this->large));
+  const memory::Blob result = pass(this->up, this->down, blob_of(*this->worker.allocator, this->large));
   text_of(result);  // from another host, it must have been read once
   this->down.close();
   EXPECT_TRUE(text_of(result) == this->large);
 }
 
 TYPED_TEST_P(LinkSuite, AnAttachmentThatCameBackOutlivesThePeer) {
-  memory::Pool& pool = *this->driver.pool;
+  memory::Allocator& allocator = *this->driver.allocator;
   const memory::Blob back =
-      pass(this->up, this->down, pass(this->down, this->up, blob_of(pool, this->large)));
+      pass(this->up, this->down, pass(this->down, this->up, blob_of(allocator, this->large)));
   this->down.close();
-  blob_of(pool, std::string(kLarge, 'x'));
+  blob_of(allocator, std::string(kLarge, 'x'));
   EXPECT_TRUE(text_of(back) == this->large);
 }
 
 TYPED_TEST_P(LinkSuite, ClosingFreesWhatTheDeadPeerHeldAndTakesNoMore) {
-  memory::Pool& pool = *this->driver.pool;
-  const memory::Blob held_by_the_dead = pass(this->down, this->up, blob_of(pool, this->large));
-  this->down.send(frame_of(1, "never read", {blob_of(pool, this->large)}), wire::Urgency::kNow);
+  memory::Allocator& allocator = *this->driver.allocator;
+  const memory::Blob held_by_the_dead = pass(this->down, this->up, blob_of(allocator, this->large));
+  this->down.send(frame_of(1, "never read", {blob_of(allocator, this->large)}), wire::Urgency::kNow);
   this->down.close();
-  this->down.send(frame_of(2, "too late", {blob_of(pool, this->large)}), wire::Urgency::kNow);
-  EXPECT_EQ(pool.usage().leased, 0U);
+  this->down.send(frame_of(2, "too late", {blob_of(allocator, this->large)}), wire::Urgency::kNow);
+  EXPECT_EQ(allocator.usage().leased, 0U);
 }
 
 REGISTER_TYPED_TEST_SUITE_P(LinkSuite, CarriesFramesWholeAndInOrder, CarriesAFrameLargerThanItsBuffers,

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "shoal/recorder/drain.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 #include "support.h"
 
 namespace shoal::test {

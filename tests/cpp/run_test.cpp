@@ -93,7 +93,7 @@ struct RunTest : testing::Test {
 
   rpc::Request request_of(rpc::Route route, const std::string& argument = "") const {
     return {.route = std::make_shared<rpc::Route>(std::move(route)),
-            .arguments = blob_of(driver->pool(), argument)};
+            .arguments = blob_of(driver->allocator(), argument)};
   }
 
   CallPtr submit(const Workers& workers, const std::string& method, const std::string& argument = "",
@@ -323,7 +323,7 @@ TEST_F(RunTest, AKillWakesEveryWaiterAndSparesResultsAndOtherWorkers) {
   EXPECT_EQ(failure(submit(workers, "note")).cause, Cause::kDied);
   EXPECT_TRUE(results(earlier) == Texts{large});
   EXPECT_EQ(notes(1).size(), 3U);
-  EXPECT_EQ(driver->pool().usage().leased, 0U);
+  EXPECT_EQ(driver->allocator().usage().leased, 0U);
 }
 
 TEST_F(RunTest, AKilledWorkersRecordEndsWithWhatItWasRunning) {

@@ -40,7 +40,7 @@ struct Rig : Sequencer::Outbox {
 
   Rig() {
     for (std::uint32_t rank = 0; rank < kWorkers; ++rank)
-      sequencer.roster().add({.mesh = "mesh", .rank = rank});
+      sequencer.registry().add({.mesh = "mesh", .rank = rank});
   }
 
   void send(WorkerId to, FromSequencer message) override { mail[to].push_back(std::move(message)); }
@@ -54,11 +54,12 @@ struct Rig : Sequencer::Outbox {
   void submit(CallId call, const Workers& workers, CallKind kind = CallKind::kMethod, bool fed = true) {
     submit(call, route_to(workers, "step", kind), fed);
   }
-  void returns(WorkerId worker, CallId call, std::uint32_t seat, std::string value = "") {
-    sequencer.handle(worker, Returned{.call = call, .seat = seat, .value = Blob(std::move(value))});
+  void returns(WorkerId worker, CallId call, std::uint32_t call_rank, std::string value = "") {
+    sequencer.handle(worker, Returned{.call = call, .call_rank = call_rank, .value = Blob(std::move(value))});
   }
-  void raises(WorkerId worker, CallId call, std::uint32_t seat, const std::string& error) {
-    sequencer.handle(worker, Raised{.call = call, .seat = seat, .summary = error, .traceback = error});
+  void raises(WorkerId worker, CallId call, std::uint32_t call_rank, const std::string& error) {
+    sequencer.handle(worker,
+                     Raised{.call = call, .call_rank = call_rank, .summary = error, .traceback = error});
   }
 
   Lines take(WorkerId to) {

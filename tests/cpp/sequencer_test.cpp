@@ -163,7 +163,7 @@ TEST_F(GateTest, ACancelLetsTheWaitingCallsGo) {
 
 TEST_F(SequencerTest, ADeathFailsItsCallsAtOnceAndLaterOnesReachNoRank) {
   submit(1, Workers{1, 2});
-  sequencer.on_exit(2, {.signal = SIGKILL, .story = "was killed."});
+  sequencer.on_exit(2, {.signal = SIGKILL, .description = "was killed."});
   const Failure death = failure();
   EXPECT_EQ(death.text, "mesh[1] on host was killed.");
   EXPECT_EQ(death.signal, SIGKILL);
@@ -177,7 +177,7 @@ TEST_F(SequencerTest, ADeathFailsItsCallsAtOnceAndLaterOnesReachNoRank) {
 }
 
 TEST_F(SequencerTest, ADeathThatFailsNoCallIsPrinted) {
-  EXPECT_EQ(test::stderr_of([this] { sequencer.on_exit(1, {.code = 3, .story = "exited."}); }),
+  EXPECT_EQ(test::stderr_of([this] { sequencer.on_exit(1, {.code = 3, .description = "exited."}); }),
             "shoal: mesh[0] on host exited.\n");
 }
 
@@ -219,7 +219,7 @@ TEST_F(SequencerTest, AReplacementTakesCallsOnlyBehindItsConstructorAndLateRepli
   submit(1, Workers{1, 2});
   sequencer.on_exit(2, {.signal = SIGKILL});
   EXPECT_EQ(failure().cause, Cause::kDied);
-  const WorkerId heir = sequencer.roster().add({.mesh = "mesh", .rank = 1, .origin = 2});
+  const WorkerId heir = sequencer.registry().add({.mesh = "mesh", .rank = 1, .origin = 2});
   submit(2, Workers{2});
   EXPECT_EQ(failure().cause, Cause::kDied);
   submit(3, {heir}, CallKind::kConstructor);
@@ -294,7 +294,7 @@ TEST_F(SequencerTest, ExplainsWhatEachMissingRankIsDoing) {
   submit(1, route_to({4}, "slow"));
   submit(2, Workers{1, 2, 3, 4});
   returns(1, 2, 0);
-  sequencer.handle(kDriver, Explain{.call = 3, .subject = 2});
+  sequencer.handle(kDriver, Explain{.call = 3, .about = 2});
   const std::string text = test::text_of(take_only<Finished>(kDriver).results.at(0));
   EXPECT_TRUE(has(text, "lacks 3 of 4 ranks"));
   EXPECT_TRUE(has(text, "mesh[1-2] on host: running it"));

@@ -21,16 +21,16 @@ class Actor {
 
   void serve() {
     while (true) {
-      const auto turn = worker_->take_turn();
-      if (!turn) {
-        worker_->wait_for_turn(kNever);
-      } else if (turn->kind == rpc::Turn::Kind::kStop) {
+      const auto work = worker_->take_work();
+      if (!work) {
+        worker_->wait_for_work(kNever);
+      } else if (work->kind == rpc::WorkItem::Kind::kStop) {
         worker_->close();
         return;
-      } else if (turn->task->invoke.kind == rpc::CallKind::kStream) {
-        count(*turn);
+      } else if (work->task->invoke.kind == rpc::CallKind::kStream) {
+        count(*work);
       } else {
-        answer(*turn->task);
+        answer(*work->task);
       }
     }
   }
@@ -38,7 +38,7 @@ class Actor {
  private:
   void answer(const rpc::Task& task) {
     try {
-      worker_->send_result(task, blob_of(worker_->pool(), run(task.invoke)));
+      worker_->send_result(task, blob_of(worker_->allocator(), run(task.invoke)));
     } catch (const Error& error) {
       worker_->send_error(task, error.what(), error.what(), {});
     }
@@ -69,7 +69,7 @@ class Actor {
     words >> method >> argument;
     for (rpc::WorkerId worker = 0; words >> worker;) workers.push_back(worker);
     rpc::Request request{.route = std::make_shared<rpc::Route>(route_to(workers, method)),
-                         .arguments = blob_of(worker_->pool(), argument)};
+                         .arguments = blob_of(worker_->allocator(), argument)};
     const auto call = worker_->caller().try_submit(request);
     while (!call->done()) worker_->caller().wait(*call, kNever);
     if (call->report()) throw Error(call->report()->failure().text);
@@ -94,12 +94,13 @@ class Actor {
   }
 
   // Every stream counts up until it is closed, and then returns how far it got.
-  void count(const rpc::Turn& turn) {
-    std::size_t& next = counts_[turn.task->invoke.call];
-    for (std::uint32_t item = 0; item < turn.items; ++item) {
-      worker_->send_item(*turn.task, memory::Blob(std::to_string(next++)));
+  void count(const rpc::WorkItem& work) {
+    std::size_t& next = counts_[work.task->invoke.call];
+    for (std::uint32_t item = 0; item < work.items; ++item) {
+      worker_->send_item(*work.task, memory::Blob(std::to_string(next++)));
     }
-    if (turn.kind == rpc::Turn::Kind::kClose) worker_->send_result(*turn.task, memory::Blob(concat(next)));
+    if (work.kind == rpc::WorkItem::Kind::kClose)
+      worker_->send_result(*work.task, memory::Blob(concat(next)));
   }
 
   std::unique_ptr<rpc::Worker> worker_;

@@ -101,7 +101,7 @@ struct PushTest : testing::TestWithParam<Hosts> {
   struct Rank {
     Box box;
     std::unique_ptr<End> end;
-    std::shared_ptr<const Port> port = std::make_shared<Port>();
+    std::shared_ptr<const EndMemory> memory = std::make_shared<EndMemory>();
     std::vector<Value> values = std::vector<Value>(kTensors * box.volume());
   };
 
@@ -111,14 +111,14 @@ struct PushTest : testing::TestWithParam<Hosts> {
       const auto plan = std::make_shared<Reshard>(holdings, Side::kSource, rank);
       sources.push_back(
           {.box = strips(shape, 0, 2)[rank], .end = std::make_unique<Sender>(plan, deltas, kRingBytes)});
-      senders.push_back({.label = concat("source ", rank), .port = sources.back().port});
+      senders.push_back({.label = concat("source ", rank), .memory = sources.back().memory});
     }
     for (std::uint32_t rank = 0; rank < 4; ++rank) {
       const auto plan = std::make_shared<Reshard>(holdings, Side::kTarget, rank % 2);
       targets.push_back(
           {.box = strips(shape, 1, 2)[rank % 2], .end = std::make_unique<Receiver>(plan, kRingBytes)});
       receivers.push_back(
-          {.label = concat("target ", rank), .port = targets.back().port, .target = rank % 2});
+          {.label = concat("target ", rank), .memory = targets.back().memory, .target = rank % 2});
     }
   }
 
@@ -150,7 +150,7 @@ struct PushTest : testing::TestWithParam<Hosts> {
       Peer peer = side[other - first];
       peer.host = GetParam()[other];
       if (sys::Fd& socket = sockets[rank][other]) {
-        peer.port = nullptr;
+        peer.memory = nullptr;
         peer.connection = std::make_shared<Connection>(std::move(socket), "there", std::chrono::minutes(2));
       }
       if (peer.connection || peer.host == GetParam()[rank]) seen.push_back(peer);
@@ -160,7 +160,7 @@ struct PushTest : testing::TestWithParam<Hosts> {
 
   template <class End>
   void begin(Rank<End>& rank, std::size_t number) {
-    rank.end->begin({rank.port,
+    rank.end->begin({rank.memory,
                      as_seen_by(number, senders, 0),
                      as_seen_by(number, receivers, 2),
                      {.series = 7, .number = round},
@@ -178,17 +178,17 @@ struct PushTest : testing::TestWithParam<Hosts> {
     ++round;
     connect_hosts();
     std::vector<std::string> errors(6);
-    const auto move = [quitter](Pump& pump, std::size_t rank) {
-      pump.move(1, 1, test::patience());
+    const auto move = [quitter](CopyEngine& copier, std::size_t rank) {
+      copier.move(1, 1, test::patience());
       if (rank == quitter) throw Error("it quit");
-      pump.move(kNoTensor, 3, test::patience());
+      copier.move(kNoTensor, 3, test::patience());
     };
-    const auto run = [&errors, refuser](Pump& pump, std::size_t rank, const auto& steps) {
+    const auto run = [&errors, refuser](CopyEngine& copier, std::size_t rank, const auto& steps) {
       try {
         if (rank == refuser) throw Error("it refused");
         steps();
       } catch (const Error& error) {
-        pump.meeting().give_up(errors[rank] = error.what());
+        copier.rendezvous().give_up(errors[rank] = error.what());
       }
     };
     std::deque<std::jthread> threads;

@@ -42,13 +42,13 @@ namespace {
 using SharedMemoryLinkTest = LinkSuite<SharedMemory>;
 
 TEST_F(SharedMemoryLinkTest, LendsAttachmentsWithoutCopying) {
-  const memory::Blob sent = blob_of(*driver.pool, large);
+  const memory::Blob sent = blob_of(*driver.allocator, large);
   EXPECT_EQ(pass(down, up, sent).lease()->extent().offset, sent.lease()->extent().offset);
 }
 
 TEST_F(SharedMemoryLinkTest, GivesADeadWorkersMemoryBack) {
-  const memory::Blob never_sent = blob_of(*worker.pool, large);
-  memory::Blob result = pass(up, down, blob_of(*worker.pool, large));
+  const memory::Blob never_sent = blob_of(*worker.allocator, large);
+  memory::Blob result = pass(up, down, blob_of(*worker.allocator, large));
   const memory::Extent extent = result.lease()->extent();
   down.close();
   EXPECT_TRUE(was_discarded(*arena, never_sent.lease()->extent()));
@@ -191,7 +191,7 @@ struct Bare {
 using Message = std::variant<Bare, Everything>;
 
 struct Codec : testing::Test {
-  memory::Blob large = std::make_shared<memory::Pool>(memory::ArenaFile::create(), 0)->allocate(kLarge);
+  memory::Blob large = std::make_shared<memory::Allocator>(memory::ArenaFile::create(), 0)->allocate(kLarge);
   Frame frame = wire::encode(Message(Everything{.call = 5,
                                                 .parent = 6,
                                                 .flag = true,

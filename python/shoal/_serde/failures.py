@@ -15,7 +15,7 @@ _LONGEST_TRACEBACK = 100_000
 _MISLEADING = (StopIteration, StopAsyncIteration, WaitTimeout)
 
 
-def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None:
+def send_error(runtime: Runtime, work: _core.WorkItem, error: BaseException) -> None:
     from .pickling import Pickler, dumps_in_band
 
     message = _message_of(error)
@@ -30,7 +30,7 @@ def send_error(runtime: Runtime, turn: _core.Turn, error: BaseException) -> None
         exception = Pickler(runtime).pack((type_name, _shortened(message, _LONGEST_SUMMARY), None))
     summary = summary_of(error)
     details = "\n".join(filter(None, [traceback_of(error), _core.shortage_behind(summary)]))
-    turn.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
+    work.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
 
 
 def summary_of(error: BaseException) -> str:

@@ -34,14 +34,14 @@ class Delivery:
         self.share: _core.Share | None = None  # set if the caller needs it to put the results in order
         self.whole: list[object] = []  # what came marked, and is no more rows if the method returns it
 
-    def unpack(self, turn: _core.Turn) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self.is_kept = turn.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
+    def unpack(self, work: _core.WorkItem) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.is_kept = work.call_kind in (_core.CallKind.constructor, _core.CallKind.guest_constructor)
         token, marks = _current.set(self), unpickling.on_whole.set(self._note_whole)
         try:
-            turn.set_fetching(not all(blob.is_here for blobs in self.inputs for blob in blobs))
-            return turn.take_arguments()
+            work.set_fetching(not all(blob.is_here for blobs in self.inputs for blob in blobs))
+            return work.take_arguments()
         finally:
-            turn.set_fetching(False)
+            work.set_fetching(False)
             _current.reset(token)
             unpickling.on_whole.reset(marks)
             self.pieces, self.inputs = [], []

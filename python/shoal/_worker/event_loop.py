@@ -1,6 +1,6 @@
 """Async methods, which run concurrently on the main thread.
 
-The loop runs only between turns. So a plain method never finds a loop running, and may use asyncio.run().
+The loop runs only between work items. So a plain method finds no loop running, and may use asyncio.run().
 """
 
 import asyncio
@@ -35,25 +35,25 @@ class EventLoop:
         self._close_loop = self.loop.close
         self.loop.close = lambda: None  # type: ignore[method-assign]
         self._worker = worker
-        self._turn_fd = worker.turn_fd()
+        self._work_fd = worker.work_fd()
         self._jobs: dict[asyncio.Task[None], Job] = {}
         self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.HostedActor]
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
         self._finishing = False
 
-    def run_until_turn(self) -> _core.Turn:
+    def run_until_work(self) -> _core.WorkItem:
         self._become_current()  # asyncio.run() in a plain method unsets it
         # One round in any case, so that the last method has started before the next one does.
         self.loop.stop()
         self.loop.run_forever()
-        while (turn := self._worker.take_turn()) is None:
-            self.loop.add_reader(self._turn_fd, self.loop.stop)
+        while (work := self._worker.take_work()) is None:
+            self.loop.add_reader(self._work_fd, self.loop.stop)
             try:
                 self.loop.run_forever()
             finally:
-                self.loop.remove_reader(self._turn_fd)
-        return turn
+                self.loop.remove_reader(self._work_fd)
+        return work
 
     def start(self, job: Job, method: Coroutine[Any, Any, object]) -> None:
         task = self.loop.create_task(self._run(job, method))
@@ -121,7 +121,7 @@ class EventLoop:
     async def _run(self, job: Job, method: Awaitable[object]) -> None:
         state.padding_of_task.set(job.padding)
         try:
-            value = await _in_steps(job.turn, method)
+            value = await _in_steps(job.work, method)
             job.refuse_if_torn()  # a push may have failed while it was waiting
             job.succeed(value)
         except BaseException as error:
@@ -131,19 +131,19 @@ class EventLoop:
 
 
 @types.coroutine
-def _in_steps(turn: _core.Turn, method: Awaitable[object]) -> Generator[Any, Any, object]:
+def _in_steps(work: _core.WorkItem, method: Awaitable[object]) -> Generator[Any, Any, object]:
     """Awaits the method, and tells the core whenever it has the loop to itself."""
     steps = method.__await__()
     resume: Callable[[Any], Any] = steps.send
     sent = None
     while True:
-        turn.begin_step()
+        work.begin_step()
         try:
             awaited = resume(sent)
         except StopIteration as end:
             return end.value
         finally:
-            turn.end_step()
+            work.end_step()
         try:
             resume, sent = steps.send, (yield awaited)
         except BaseException as error:

@@ -1,6 +1,6 @@
 """Imports heavy modules once, and forks a worker for each of the agent's requests.
 
-src/shoal/agent/assistant.cpp is the other side.
+src/shoal/agent/setup_process.cpp is the other side.
 """
 
 import gc

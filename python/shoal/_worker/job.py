@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 class Job:
-    def __init__(self, runtime: Runtime, turn: _core.Turn) -> None:
-        self.turn = turn
+    def __init__(self, runtime: Runtime, work: _core.WorkItem) -> None:
+        self.work = work
         self.hosted = state.own
         self.cut_short = False  # by a stop, which the driver reports if no reply comes
         self._is_cut_off = False
@@ -34,28 +34,28 @@ class Job:
             self.hosted.refuse_call()
 
     def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        extras = self.turn.take_extras()
+        extras = self.work.take_extras()
         if extras is None:
-            return self.turn.take_arguments()
+            return self.work.take_arguments()
         from shoal._serde.unpacking import Delivery
 
         self._delivery = Delivery(*extras)
-        return self._delivery.unpack(self.turn)
+        return self._delivery.unpack(self.work)
 
     def succeed(self, value: object) -> None:
         if isinstance(value, Iterator | AsyncIterator) and hasattr(value, "__qualname__"):
-            raise TypeError(f"{self.turn.method}() is a generator; call it with mesh.stream()")
+            raise TypeError(f"{self.work.method}() is a generator; call it with mesh.stream()")
         if self.cut_short:
             return
-        if not self.turn.answers:
+        if not self.work.answers:
             value = None
         elif self._delivery:
             value = self._delivery.wrap(value)
-        self.turn.send_result(self._dump(value, "result"))
+        self.work.send_result(self._dump(value, "result"))
 
     def send_item(self, item: object) -> None:
         self.refuse_if_torn()  # a push may have failed since the stream was opened
-        self.turn.send_item(self._dump(item if self.turn.answers else None, "item"))
+        self.work.send_item(self._dump(item if self.work.answers else None, "item"))
 
     def cut_off(self) -> None:
         """Fails it now, since its guest is leaving. Whatever the method then does is not sent."""
@@ -70,10 +70,10 @@ class Job:
             return
         if isinstance(error, state.Interrupted):
             return  # the driver reports a call that the stop cut short
-        self.turn.free_a_descriptor()  # the error may be that there are none, and imports need one
+        self.work.free_a_descriptor()  # the error may be that there are none, and imports need one
         from shoal._serde.failures import send_error
 
-        send_error(self._runtime, self.turn, error)
+        send_error(self._runtime, self.work, error)
 
     def _dump(self, value: object, what: str) -> _core.Blob:
         began = time.monotonic_ns()
@@ -84,7 +84,7 @@ class Job:
 
             return Pickler(self._runtime).pack(value)
         except Exception as error:
-            error.add_note(f"The {what} of {self.turn.method}() could not be sent.")
+            error.add_note(f"The {what} of {self.work.method}() could not be sent.")
             raise
         finally:
-            self.turn.note_packing(time.monotonic_ns() - began)
+            self.work.note_packing(time.monotonic_ns() - began)

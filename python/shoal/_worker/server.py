@@ -1,4 +1,4 @@
-"""A worker's main thread: takes turns in order, and runs the actor's methods."""
+"""A worker's main thread: takes work in order, and runs the actor's methods."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Server:
     def run(self) -> None:
         while not self._stopping:
             try:
-                self._take_turn()
+                self._take_work()
             except BaseException as error:
                 # Between calls, this comes from a signal handler, a background task or a fork.
                 if isinstance(error, SystemExit) or not self._runtime.joined:
@@ -100,24 +100,24 @@ class Server:
         self._runtime.actor_loop = None
         return self._event_loop().loop.run_until_complete(hook)
 
-    def _take_turn(self) -> None:
+    def _take_work(self) -> None:
         outcome = None
         if self._loop:
             self._runtime.actor_loop = self._loop.loop
-            turn = self._loop.run_until_turn()
+            work = self._loop.run_until_work()
             self._runtime.actor_loop = None
         elif state.own.is_built and not state.own.unusable_weights:
-            turn, outcome = self._worker.serve_simple_calls(state.own.actor)
+            work, outcome = self._worker.serve_simple_calls(state.own.actor)
         else:
-            turn = self._worker.wait_for_turn()
+            work = self._worker.wait_for_work()
 
-        if outcome or turn.kind is _core.TurnKind.start:
-            self._start(Job(self._runtime, turn), outcome)
-        elif turn.kind is _core.TurnKind.stop:
+        if outcome or work.kind is _core.WorkKind.start:
+            self._start(Job(self._runtime, work), outcome)
+        elif work.kind is _core.WorkKind.stop:
             self._stopping = True
-        elif stream := self._streams.get(turn.call):
-            if turn.kind is _core.TurnKind.resume:
-                stream.job.hosted.run(stream.resume, turn.items)
+        elif stream := self._streams.get(work.call):
+            if work.kind is _core.WorkKind.resume:
+                stream.job.hosted.run(stream.resume, work.items)
             else:
                 stream.job.hosted.run(stream.close)
 
@@ -125,11 +125,11 @@ class Server:
         if outcome and outcome[1] is not None:
             job.fail(outcome[1])
             return
-        guest, kind = job.turn.guest, job.turn.call_kind
+        guest, kind = job.work.guest, job.work.call_kind
         try:
             if kind in _CONSTRUCTORS:
                 job.hosted = state.hosted_actors.setdefault(guest, state.HostedActor(guest))
-            elif kind is not _core.CallKind.push and job.turn.method != state.DISMISSAL:
+            elif kind is not _core.CallKind.push and job.work.method != state.DISMISSAL:
                 job.hosted = state.hosted_actor(guest)
             if not (kind is _core.CallKind.constructor or state.own.is_built):
                 state.own.early_jobs.append(job)  # the driver fails it with the constructor's error
@@ -148,7 +148,7 @@ class Server:
 
     def _run(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
         value = outcome[0] if outcome else self._call(job)
-        if job.turn.call_kind is _core.CallKind.stream:
+        if job.work.call_kind is _core.CallKind.stream:
             self._open_stream(job, value)
         elif isinstance(value, Coroutine):
             self._event_loop().start(job, value)
@@ -158,21 +158,21 @@ class Server:
     def _call(self, job: Job) -> object:
         args, kwargs = job.take_arguments()
         state.padding = job.padding
-        kind = job.turn.call_kind
+        kind = job.work.call_kind
         if kind in _CONSTRUCTORS:
             self._construct(job.hosted, kwargs.pop(state.ARRIVAL), args, kwargs)
             return None
         if kind is _core.CallKind.push:
-            state.turn = job.turn
+            state.work = job.work
             try:
                 return args[0](*args[1:])
             finally:
-                state.turn = None
-        if job.turn.method == state.DISMISSAL:
-            self._dismiss(job.turn.guest)
+                state.work = None
+        if job.work.method == state.DISMISSAL:
+            self._dismiss(job.work.guest)
             return None
         job.refuse_if_torn()
-        return getattr(job.hosted.actor, job.turn.method)(*args, **kwargs)
+        return getattr(job.hosted.actor, job.work.method)(*args, **kwargs)
 
     def _dismiss(self, guest: int) -> None:
         if (hosted := state.hosted_actors.pop(guest, None)) is None:
@@ -208,7 +208,7 @@ class Server:
             self._worker.note_shutdown_hook()
 
     def _open_stream(self, job: Job, items: object) -> None:
-        call = job.turn.call
+        call = job.work.call
 
         def on_end() -> None:
             del self._streams[call], job.hosted.at_leaving[call]
@@ -226,10 +226,10 @@ class Server:
             if isinstance(items, Coroutine):
                 items.close()
             raise TypeError(
-                f"stream() needs a generator, but {job.turn.method}() returned a {type(items).__name__}"
+                f"stream() needs a generator, but {job.work.method}() returned a {type(items).__name__}"
             )
         self._streams[call], job.hosted.at_leaving[call] = stream, cut_off
-        stream.resume(job.turn.items)
+        stream.resume(job.work.items)
 
     def _event_loop(self) -> EventLoop:
         if self._loop is None:

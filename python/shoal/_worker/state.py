@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
-from shoal._core import Turn
+from shoal._core import WorkItem
 from shoal._errors import Error, Incomplete
 
 # The constructor's call carries an Arrival under this name, which no parameter can have.
@@ -34,8 +34,8 @@ padding_of_task: ContextVar[int] = ContextVar("padding")
 
 enclosing_span: ContextVar[int] = ContextVar("span", default=0)
 
-# The turn of a weight push that is running, and how it runs an async hook on the actor's loop.
-turn: Turn | None = None
+# The work item of a weight push that is running, and how it runs an async hook on the actor's loop.
+work: WorkItem | None = None
 run_to_end: Callable[[Coroutine[Any, Any, object]], object]
 
 

@@ -24,7 +24,7 @@ class PlainStream:
         self._span = 0
 
     def resume(self, items: int) -> None:
-        # A span that is open at a yield must not enclose the calls that run until the next turn.
+        # A span that is open at a yield must not enclose the calls that run until it resumes.
         outside = state.enclosing_span.set(self._span)
         try:
             self._make(items)
@@ -35,7 +35,7 @@ class PlainStream:
     def _make(self, items: int) -> None:
         try:
             for _ in range(items):
-                if self.job.turn.may_stop_early or (item := next(self._items, _END)) is _END:
+                if self.job.work.may_stop_early or (item := next(self._items, _END)) is _END:
                     break
                 self.job.send_item(item)
             else:

@@ -47,25 +47,25 @@ Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
       driver_(driver, greeting.fds, options_.folder + "/driver.events", options_.package),
       driver_watch_(sys::watch_process(driver)),
       attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),
-      console_([this](int fd, std::string_view text) { return outlet_.write(fd, text); },
+      console_([this](int fd, std::string_view text) { return stdio_.write(fd, text); },
                options_.fold_output),
-      outposts_(options_.folder, console_),
+      remotes_(options_.folder, console_),
       oom_(driver),
-      crew_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
+      workers_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
         // Workers that end with the run were neither stopped by the driver nor at fault.
         if (ending_)
-          exit = {.crashed = true, .story = concat("was ended with the run, which ", *ending_, ".")};
+          exit = {.crashed = true, .description = concat("was ended with the run, which ", *ending_, ".")};
         tell_driver(rpc::WorkerExited{.worker = worker, .exit = std::move(exit)});
       }) {
   sys::check(::prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
   sys::raise_descriptor_limit();
-  if (constexpr std::size_t kHeadquartersFd = 3; greeting.fds.size() > kHeadquartersFd) {
-    headquarters_.emplace(std::move(greeting.fds[kHeadquartersFd]), console_);
-    crew_.set_clock_offset(std::nullopt);
+  if (constexpr std::size_t kHeadFd = 3; greeting.fds.size() > kHeadFd) {
+    head_.emplace(std::move(greeting.fds[kHeadFd]), console_);
+    workers_.set_clock_offset(std::nullopt);
     return;
   }
   try {
-    reception_.open(options_.folder);
+    control_.open(options_.folder);
   } catch (const Error& error) {
     console_.say(
         concat(error.what(), ". Status and doctor will not work; set SHOAL_RUNS_DIR to a local disk."));
@@ -73,7 +73,7 @@ Agent::Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
 }
 
 Agent::~Agent() {
-  for (const auto& [worker, child] : crew_.present()) {
+  for (const auto& [worker, child] : workers_.present()) {
     if (child.pid() != 0) ::kill(-child.pid(), SIGKILL);
   }
   // Each death may hand this process more orphans.
@@ -90,21 +90,21 @@ void Agent::run() {
     const Time now = Clock::now();
     attention_.clear();
     read_signals(now);
-    crew_.reap(now);
+    workers_.reap(now);
     read_driver(now);
-    serve_visitors(now);
-    serve_headquarters(now);
+    serve_clients(now);
+    serve_head(now);
     const Time next =
-        std::min({outposts_.read(now), enforce_grace(now), crew_.act(now, preempted_until_ != kNever),
-                  answer_probes(now), answer_status(now), answer_glance(now), examine(now), do_rounds(now),
-                  console_.act(now)});
-    if (ending_ && crew_.is_over() && (outposts_.are_gone() || now >= outposts_due_)) break;
-    sleep_until(now < outposts_due_ ? std::min(next, outposts_due_) : next);
+        std::min({remotes_.read(now), enforce_grace(now), workers_.act(now, preempted_until_ != kNever),
+                  answer_probes(now), answer_status(now), answer_glance(now), examine(now),
+                  do_housekeeping(now), console_.act(now)});
+    if (ending_ && workers_.is_over() && (remotes_.are_gone() || now >= remotes_due_)) break;
+    sleep_until(now < remotes_due_ ? std::min(next, remotes_due_) : next);
   }
   driver_.drain_record();
   save_state(Clock::now());
-  // It holds the run's secret, and its steward may have been killed.
-  if (std::error_code ignored; headquarters_) std::filesystem::remove_all(options_.folder, ignored);
+  // It holds the run's secret, and its host daemon may have been killed.
+  if (std::error_code ignored; head_) std::filesystem::remove_all(options_.folder, ignored);
 }
 
 void Agent::sleep_until(Time next) {
@@ -114,14 +114,14 @@ void Agent::sleep_until(Time next) {
     watched.push_back({.fd = socket_.fd(), .events = socket_.events(), .revents = 0});
     watched.push_back({.fd = driver_watch_.get(), .events = POLLIN, .revents = 0});
   }
-  reception_.list_sockets(watched);
-  outposts_.list_sockets(watched);
-  if (headquarters_) watched.push_back(headquarters_->watched());
-  crew_.list_assistants(watched);
+  control_.list_sockets(watched);
+  remotes_.list_sockets(watched);
+  if (head_) watched.push_back(head_->watched());
+  workers_.list_setups(watched);
   const std::size_t others = watched.size();
-  crew_.list_pipes(watched);
+  workers_.list_pipes(watched);
   sys::poll_until(watched, next);
-  crew_.read_pipes(std::span(watched).subspan(others), Clock::now());
+  workers_.read_pipes(std::span(watched).subspan(others), Clock::now());
 }
 
 void Agent::read_signals(Time now) {
@@ -142,7 +142,7 @@ void Agent::read_driver(Time now) {
                rpc::from_packet<rpc::ToAgent>(*packet));
   }
   // A fork of the driver can keep the socket open, so its end is no proof. Where the kernel has no pidfds,
-  // the change of parent shows at the next rounds.
+  // the change of parent shows at the next housekeeping.
   if (ending_ || (!socket_.closed() && ::getppid() == driver_.pid())) return;
   const bool for_memory = oom_.claim(now) != OomWatch::Verdict::kNo;
   end_run(for_memory ? "lost its driver, which probably ran out of memory"
@@ -153,8 +153,8 @@ void Agent::read_driver(Time now) {
 void Agent::end_run(const std::string& ending, Time now) {
   if (ending_) return;
   ending_ = was_told_to_stop_ ? "was stopped by `shoal stop`" : ending;
-  outposts_due_ = now + limits::kLastOutput;
-  crew_.end_all("ended with the run", now);
+  remotes_due_ = now + limits::kLastOutput;
+  workers_.end_all("ended with the run", now);
 }
 
 Time Agent::enforce_grace(Time now) {
@@ -175,27 +175,29 @@ void Agent::on(const rpc::Greet& /*message*/, std::vector<sys::Fd>& /*fds*/) {  
 }
 
 void Agent::on(rpc::StartWorker message, std::vector<sys::Fd>& fds) {
-  crew_.add(std::move(message), std::move(fds), Clock::now());
+  workers_.add(std::move(message), std::move(fds), Clock::now());
 }
 
 void Agent::on(const rpc::EndWorker& message, std::vector<sys::Fd>& /*fds*/) {
-  crew_.end(message, Clock::now());
+  workers_.end(message, Clock::now());
 }
 
 void Agent::on(const rpc::Goodbye& /*message*/, std::vector<sys::Fd>& /*fds*/) {
   end_run("was ended by its driver", Clock::now());
 }
 
-void Agent::on(const rpc::Proceed& message, std::vector<sys::Fd>& /*fds*/) { crew_.proceed(message.worker); }
-
-void Agent::on(rpc::AddHost message, std::vector<sys::Fd>& fds) {
-  outposts_.add(std::move(message.name), std::move(fds.at(0)), Clock::now());
+void Agent::on(const rpc::Proceed& message, std::vector<sys::Fd>& /*fds*/) {
+  workers_.proceed(message.worker);
 }
 
-void Agent::on(rpc::Placed message, std::vector<sys::Fd>& /*fds*/) { outposts_.expect(std::move(message)); }
+void Agent::on(rpc::AddHost message, std::vector<sys::Fd>& fds) {
+  remotes_.add(std::move(message.name), std::move(fds.at(0)), Clock::now());
+}
+
+void Agent::on(rpc::Placed message, std::vector<sys::Fd>& /*fds*/) { remotes_.expect(std::move(message)); }
 
 void Agent::on(rpc::LoseHost message, std::vector<sys::Fd>& /*fds*/) {
-  outposts_.lose(message.host, std::move(message.story), Clock::now());
+  remotes_.lose(message.host, std::move(message.description), Clock::now());
 }
 
 void Agent::on(rpc::Survey message, std::vector<sys::Fd>& /*fds*/) {
@@ -204,10 +206,10 @@ void Agent::on(rpc::Survey message, std::vector<sys::Fd>& /*fds*/) {
 }
 
 void Agent::on(const rpc::Probe& message, std::vector<sys::Fd>& /*fds*/) {
-  PendingProbe probe{.call = message.subject, .dying = message.workers, .asked_at = Clock::now()};
+  PendingProbe probe{.call = message.about, .dying = message.workers, .asked_at = Clock::now()};
   std::erase_if(probe.dying, [this](rpc::WorkerId worker) {
-    const auto child = crew_.present().find(worker);
-    return child == crew_.present().end() || child->second.process() == nullptr ||
+    const auto child = workers_.present().find(worker);
+    return child == workers_.present().end() || child->second.process() == nullptr ||
            !sys::status_of(child->second.process()->pid()).value_or(sys::ProcessStatus{}).exiting;
   });
   probes_.push_back(std::move(probe));
@@ -217,7 +219,7 @@ Time Agent::answer_probes(Time now) {
   for (; !probes_.empty(); probes_.pop_front()) {
     const PendingProbe& probe = probes_.front();
     const bool one_is_dying = std::ranges::any_of(
-        probe.dying, [this](rpc::WorkerId worker) { return crew_.present().contains(worker); });
+        probe.dying, [this](rpc::WorkerId worker) { return workers_.present().contains(worker); });
     const Time due = probe.asked_at + (one_is_dying ? limits::kDyingPeer : limits::kAlikeErrors);
     if (now < due) return due;
     tell_driver(rpc::Probed{probe.call});
@@ -225,20 +227,20 @@ Time Agent::answer_probes(Time now) {
   return kNever;
 }
 
-void Agent::serve_visitors(Time now) {
-  for (const std::string& question : reception_.take_questions()) {
+void Agent::serve_clients(Time now) {
+  for (const std::string& question : control_.take_questions()) {
     if (question == "examine") {
       begin_examination(now);
       continue;
     }
     if (question == "status") {
-      outposts_.ask(false);
+      remotes_.ask(false);
       status_due_ = std::min(status_due_, now + limits::kHostReport);
       continue;
     }
     // The status and the unfinished calls. Unlike an examination, it touches no worker.
     if (question == "glance") {
-      outposts_.ask(false);
+      remotes_.ask(false);
       if (glance_due_ == kNever) ask_for_survey();
       glance_due_ = std::min(glance_due_, now + limits::kHostReport);
       continue;
@@ -251,13 +253,13 @@ void Agent::serve_visitors(Time now) {
         if (question == "stop") ::kill(driver_.pid(), signal);
       }
     }
-    reception_.answer(question, state(nullptr, Clock::now()));
+    control_.answer(question, state(nullptr, Clock::now()));
   }
 }
 
 Time Agent::answer_status(Time now) {
-  if (status_due_ == kNever || (now < status_due_ && !outposts_.have_answered(false))) return status_due_;
-  reception_.answer("status", state(nullptr, Clock::now()));
+  if (status_due_ == kNever || (now < status_due_ && !remotes_.have_answered(false))) return status_due_;
+  control_.answer("status", state(nullptr, Clock::now()));
   return status_due_ = kNever;
 }
 
@@ -265,16 +267,16 @@ Time Agent::answer_glance(Time now) {
   if (glance_due_ == kNever) return kNever;
   const bool may_get_calls = !glanced_calls_ && !ending_ &&
                              !sys::status_of(driver_.pid()).value_or(sys::ProcessStatus{}).is_stopped();
-  if (now < glance_due_ && (may_get_calls || !outposts_.have_answered(false))) return glance_due_;
+  if (now < glance_due_ && (may_get_calls || !remotes_.have_answered(false))) return glance_due_;
   drain_records();
-  reception_.answer("glance", snapshot(driver_, crew_, outposts_, nullptr, std::exchange(glanced_calls_, {}),
-                                       ending_, Clock::now()));
+  control_.answer("glance", snapshot(driver_, workers_, remotes_, nullptr, std::exchange(glanced_calls_, {}),
+                                     ending_, Clock::now()));
   return glance_due_ = kNever;
 }
 
-void Agent::serve_headquarters(Time now) {
-  if (!headquarters_) return;
-  while (const auto question = headquarters_->next_question()) {
+void Agent::serve_head(Time now) {
+  if (!head_) return;
+  while (const auto question = head_->next_question()) {
     if (question->examine) {
       examination_asked_ = question->number;
       begin_examination(now);
@@ -283,97 +285,98 @@ void Agent::serve_headquarters(Time now) {
       report(*question, Clock::now());
     }
   }
-  crew_.set_clock_offset(headquarters_->clock_offset());
-  if (headquarters_->is_gone()) end_run("lost the agent of its driver's host", now);
+  workers_.set_clock_offset(head_->clock_offset());
+  if (head_->is_gone()) end_run("lost the agent of its driver's host", now);
 }
 
 void Agent::report(Ask question, Time now) {
   HostReport report{.answers = question.number,
                     .is_examination = question.examine,
-                    .pulses = pulses(),
-                    .stages = stages_of(crew_, now)};
-  for (const JsonObject& worker : json_of_workers(crew_, question.examine ? &*examination_ : nullptr, now))
+                    .notes = progress_notes(),
+                    .stages = stages_of(workers_, now)};
+  for (const JsonObject& worker : json_of_workers(workers_, question.examine ? &*examination_ : nullptr, now))
     report.workers.push_back(worker.text());
-  for (const Child& child : crew_.ended()) report.newest = std::max(report.newest, child.order().worker);
-  for (const auto& [worker, child] : crew_.present()) report.newest = std::max(report.newest, worker);
-  headquarters_->report(std::move(report));
+  for (const Child& child : workers_.ended()) report.newest = std::max(report.newest, child.order().worker);
+  for (const auto& [worker, child] : workers_.present()) report.newest = std::max(report.newest, worker);
+  head_->report(std::move(report));
 }
 
-Subjects Agent::subjects() const {
-  Subjects subjects;
-  if (!ending_ && !headquarters_) subjects.emplace(rpc::kDriver, &driver_);
-  for (const auto& [worker, child] : crew_.present()) {
-    if (child.process() != nullptr) subjects.emplace(worker, child.process());
+TrackedProcesses Agent::processes() const {
+  TrackedProcesses processes;
+  if (!ending_ && !head_) processes.emplace(rpc::kDriver, &driver_);
+  for (const auto& [worker, child] : workers_.present()) {
+    if (child.process() != nullptr) processes.emplace(worker, child.process());
   }
-  return subjects;
+  return processes;
 }
 
-std::vector<Pulse> Agent::pulses() const {
-  std::vector<Pulse> pulses = pulses_of(subjects());
-  outposts_.add_pulses(pulses);
-  return pulses;
+std::vector<ProgressNote> Agent::progress_notes() const {
+  std::vector<ProgressNote> notes = progress_notes_of(processes());
+  remotes_.add_progress_notes(notes);
+  return notes;
 }
 
 std::string Agent::state(const Examination* examination, Time now) const {
-  return snapshot(driver_, crew_, outposts_, examination, examination ? examination->calls() : std::nullopt,
+  return snapshot(driver_, workers_, remotes_, examination, examination ? examination->calls() : std::nullopt,
                   ending_, now);
 }
 
 void Agent::ask_for_survey() {
   rpc::AskSurvey question;
-  for (const Pulse& pulse : pulses())
-    question.wanted.insert(question.wanted.end(), {pulse.call, pulse.waiting_for});
+  for (const ProgressNote& note : progress_notes())
+    question.wanted.insert(question.wanted.end(), {note.call, note.waiting_for});
   tell_driver(question);
 }
 
 void Agent::begin_examination(Time now) {
   if (examination_) return;
-  examination_.emplace(examinees(subjects()), now);
-  if (headquarters_) {
+  examination_.emplace(stack_sources(processes()), now);
+  if (head_) {
     examination_->set_calls({});
     return;
   }
   ask_for_survey();
-  outposts_.ask(true);
+  remotes_.ask(true);
 }
 
 Time Agent::examine(Time now) {
   if (!examination_) return kNever;
-  if (const Time next = examination_->advance(examinees(subjects()), now); next != kNever) return next;
+  if (const Time next = examination_->advance(stack_sources(processes()), now); next != kNever) return next;
   if (const Time due = examination_->began() + limits::kHostReport;
-      now < due && !outposts_.have_answered(true))
+      now < due && !remotes_.have_answered(true))
     return due;
-  if (headquarters_) {
+  if (head_) {
     report({.number = examination_asked_, .examine = true}, now);
   } else {
-    reception_.answer("examine", state(&*examination_, now));
+    control_.answer("examine", state(&*examination_, now));
   }
   examination_.reset();
   return kNever;
 }
 
-Time Agent::do_rounds(Time now) {
-  if (now < next_rounds_) return next_rounds_;
+Time Agent::do_housekeeping(Time now) {
+  if (now < next_housekeeping_) return next_housekeeping_;
   oom_.look(now);
-  if (!headquarters_) {
-    std::vector<Stage> stages = stages_of(crew_, now);
-    outposts_.add_stages(stages, now);
+  if (!head_) {
+    std::vector<StartStage> stages = stages_of(workers_, now);
+    remotes_.add_stages(stages, now);
     starts_.act(stages, console_, now);
   }
   drain_records();
   driver_.sample_cpu(now);
-  std::uint64_t progress = crew_.changes() + outposts_.changes() + driver_.progress() + (ending_ ? 2 : 1);
-  for (const auto& [worker, child] : crew_.present()) {
+  std::uint64_t progress = workers_.changes() + remotes_.changes() + driver_.progress() + (ending_ ? 2 : 1);
+  for (const auto& [worker, child] : workers_.present()) {
     if (child.process() == nullptr) continue;
     child.process()->sample_cpu(now);
     progress += child.process()->progress();
   }
   note_usage(now);
   if (std::exchange(saved_progress_, progress) != progress ||
-      (now - saved_at_ >= limits::kBusySave && std::ranges::any_of(pulses_of(subjects()), &Pulse::is_busy)))
+      (now - saved_at_ >= limits::kBusySave &&
+       std::ranges::any_of(progress_notes_of(processes()), &ProgressNote::is_busy)))
     save_state(now);
-  if (options_.stall_ns > 0 && !ending_ && !headquarters_ &&
-      stalls_.has_stalled(pulses(), Duration(options_.stall_ns), now)) {
+  if (options_.stall_ns > 0 && !ending_ && !head_ &&
+      stalls_.has_stalled(progress_notes(), Duration(options_.stall_ns), now)) {
     // Another process writes the report, since the driver may be what is stuck.
     try {
       sys::start_process(options_.stall_reporter, {});
@@ -381,27 +384,26 @@ Time Agent::do_rounds(Time now) {
       console_.say(concat("this run has stalled, and no report can be made: ", error.what()));
     }
   }
-  return next_rounds_ = now + limits::kHousekeeping;
+  return next_housekeeping_ = now + limits::kHousekeeping;
 }
 
 void Agent::drain_records() {
   driver_.drain_record();
-  for (const auto& [worker, child] : crew_.present()) {
+  for (const auto& [worker, child] : workers_.present()) {
     if (child.process() != nullptr) child.process()->drain_record();
   }
 }
 
 void Agent::note_usage(Time now) {
-  const std::optional<Duration> offset = headquarters_ ? headquarters_->clock_offset() : Duration::zero();
+  const std::optional<Duration> offset = head_ ? head_->clock_offset() : Duration::zero();
   if (!offset || ending_) return;
-  if (!usage_)
-    usage_.emplace(options_.folder, headquarters_ ? headquarters_->host() : rpc::kDriversHost, now);
-  usage_->note(headquarters_ ? nullptr : &driver_, crew_, *offset, now);
+  if (!usage_) usage_.emplace(options_.folder, head_ ? head_->host() : rpc::kDriversHost, now);
+  usage_->note(head_ ? nullptr : &driver_, workers_, *offset, now);
 }
 
 void Agent::save_state(Time now) {
   saved_at_ = now;
-  if (headquarters_) {
+  if (head_) {
     report({}, now);
   } else {
     sys::replace_file(options_.folder + "/state.json", state(nullptr, now));

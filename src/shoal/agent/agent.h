@@ -7,14 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "shoal/agent/crew.h"
+#include "shoal/agent/agent_links.h"
+#include "shoal/agent/control_socket.h"
 #include "shoal/agent/examination.h"
-#include "shoal/agent/outlet.h"
-#include "shoal/agent/outposts.h"
-#include "shoal/agent/reception.h"
 #include "shoal/agent/snapshot.h"
+#include "shoal/agent/stdio_writer.h"
 #include "shoal/agent/usage_log.h"
 #include "shoal/agent/watchdog.h"
+#include "shoal/agent/worker_table.h"
 
 namespace shoal::agent {
 
@@ -56,8 +56,8 @@ class Agent {
 
   void read_signals(Time now);
   void read_driver(Time now);
-  void serve_visitors(Time now);
-  void serve_headquarters(Time now);
+  void serve_clients(Time now);
+  void serve_head(Time now);
   void report(Ask question, Time now);
   void ask_for_survey();
   void begin_examination(Time now);
@@ -69,39 +69,39 @@ class Agent {
   Time answer_status(Time now);
   Time answer_glance(Time now);
   Time examine(Time now);
-  Time do_rounds(Time now);
+  Time do_housekeeping(Time now);
   Time enforce_grace(Time now);
   void sleep_until(Time next);
 
-  [[nodiscard]] Subjects subjects() const;
-  [[nodiscard]] std::vector<Pulse> pulses() const;
+  [[nodiscard]] TrackedProcesses processes() const;
+  [[nodiscard]] std::vector<ProgressNote> progress_notes() const;
   [[nodiscard]] std::string state(const Examination* examination, Time now) const;
   void save_state(Time now);
 
   sys::PacketSocket socket_;
   sys::Fd signals_;
   rpc::AgentOptions options_;
-  Subject driver_;
+  TrackedProcess driver_;
   sys::Fd driver_watch_;
   sys::Event attention_;
-  Outlet outlet_;
+  StdioWriter stdio_;
   Console console_;
-  Outposts outposts_;
-  std::optional<Headquarters> headquarters_;  // on any host but the driver's, where a relay is the driver
+  RemoteAgents remotes_;
+  std::optional<HeadClient> head_;  // on any host but the driver's, where a relay is the driver
   OomWatch oom_;
-  Crew crew_;
-  Reception reception_;
+  WorkerTable workers_;
+  ControlSocket control_;
   StallWatch stalls_;
   StartWatch starts_;
   std::optional<Examination> examination_;
-  std::uint64_t examination_asked_ = 0;  // by headquarters
+  std::uint64_t examination_asked_ = 0;  // by the head
   std::optional<UsageLog> usage_;
   Time status_due_ = kNever;
   Time glance_due_ = kNever;
   std::optional<Survey> glanced_calls_;
-  Time outposts_due_ = kNever;  // at the end
+  Time remotes_due_ = kNever;  // at the end
   std::deque<PendingProbe> probes_;
-  Time next_rounds_;
+  Time next_housekeeping_;
   std::uint64_t saved_progress_ = 0;
   Time saved_at_;
   Time preempted_until_ = kNever;

@@ -44,15 +44,14 @@ void Child::remove_files() const {
   for (const char* suffix : {".events", ".log"}) sys::RollingFile::remove(file(suffix));
 }
 
-void Child::wait_for(std::shared_ptr<Assistant> assistant, const std::string& doing) {
-  assistant_ = std::move(assistant);
-  assistants_task_ = doing;
+void Child::wait_for(std::shared_ptr<SetupProcess> setup, const std::string& doing) {
+  setup_ = std::move(setup);
+  setup_task_ = doing;
 }
 
 std::string Child::preparation() const {
-  const std::string output = assistant_->output();
-  return output.empty() ? assistants_task_
-                        : concat(assistants_task_, ": ", output.substr(output.rfind('\n') + 1));
+  const std::string output = setup_->output();
+  return output.empty() ? setup_task_ : concat(setup_task_, ": ", output.substr(output.rfind('\n') + 1));
 }
 
 std::shared_ptr<Output> Child::start(Console& console, Duration clock_offset, Time now) {
@@ -63,10 +62,10 @@ std::shared_ptr<Output> Child::start(Console& console, Duration clock_offset, Ti
   std::vector<int> inherited(fds_.size());
   std::ranges::transform(fds_, inherited.begin(), &sys::Fd::get);
   const sys::Command command = std::exchange(order_.launch, {}).command;
-  pid_ = assistant_ ? assistant_->fork(command, inherited, output_->far_ends())
-                    : sys::start_process(command, inherited, output_->far_ends());
+  pid_ = setup_ ? setup_->fork(command, inherited, output_->far_ends())
+                : sys::start_process(command, inherited, output_->far_ends());
   output_->close_far_ends();
-  process_ = std::make_unique<Subject>(pid_, fds_, file(".events"), options_->package);
+  process_ = std::make_unique<TrackedProcess>(pid_, fds_, file(".events"), options_->package);
   fds_.clear();
   since_ = now;
   return output_;
@@ -78,19 +77,19 @@ void Child::ask_to_stop(std::string reason, Time now) {
   stop_reason_ = std::move(reason);
 }
 
-void Child::doom(std::string how, std::string hint, Time now) {
-  if (doom_ && (doom_->killed || !doom_->overrun)) return;
+void Child::schedule_kill(std::string how, std::string hint, Time now) {
+  if (kill_ && (kill_->killed || !kill_->overrun)) return;
   const bool is_busy = process_->board().activity.load().phase != Phase::kIdle;
   const Duration wait = is_busy && process_->ask_for_stacks() ? limits::kLastStackWait : Duration::zero();
-  doom_ = {.how = std::move(how), .hint = std::move(hint), .kill_at = now + wait};
+  kill_ = {.how = std::move(how), .hint = std::move(hint), .kill_at = now + wait};
 }
 
 Time Child::act(Time now, bool preempted, Console& console) {
   Time next = kNever;
-  if (!doom_) next = std::min(next, enforce_deadline(now));
-  if (!doom_ && !preempted) next = std::min(next, enforce_sigterm(now));
-  if (!doom_ && is_stopping()) next = std::min(next, enforce_stop(now, console));
-  return doom_ ? carry_out_doom(now) : next;
+  if (!kill_) next = std::min(next, enforce_deadline(now));
+  if (!kill_ && !preempted) next = std::min(next, enforce_sigterm(now));
+  if (!kill_ && is_stopping()) next = std::min(next, enforce_stop(now, console));
+  return kill_ ? enforce_kill(now) : next;
 }
 
 Time Child::enforce_stop(Time now, Console& console) {
@@ -112,7 +111,7 @@ Time Child::enforce_stop(Time now, Console& console) {
     sys::signal_if_handled(process_->pid(), recorder::interrupt_signal());
     return stop_at_ = now + limits::kInterruptGrace;
   }
-  doom("", "", now);
+  schedule_kill("", "", now);
   return now;
 }
 
@@ -120,8 +119,8 @@ Time Child::enforce_deadline(Time now) {
   const recorder::Deadline deadline = process_->board().deadline.load();
   if (deadline.call.id == 0) return kNever;
   if (now < deadline.due) return deadline.due;
-  doom(concat("was ended for overrunning its deadline of ", time_span(deadline.allowed)), "", now);
-  doom_->overrun = deadline.call;
+  schedule_kill(concat("was ended for overrunning its deadline of ", time_span(deadline.allowed)), "", now);
+  kill_->overrun = deadline.call;
   return now;
 }
 
@@ -134,100 +133,99 @@ Time Child::enforce_sigterm(Time now) {
   }
   if (const Time limit = sigterm_seen_ + limits::kPreemptionSpread; now < limit && sender != process_->pid())
     return limit;
-  doom("was killed by SIGTERM", sigterm_sender_, now);
-  doom_->signal = SIGTERM;
+  schedule_kill("was killed by SIGTERM", sigterm_sender_, now);
+  kill_->signal = SIGTERM;
   return now;
 }
 
-Time Child::carry_out_doom(Time now) {
-  if (doom_->killed) return kNever;
+Time Child::enforce_kill(Time now) {
+  if (kill_->killed) return kNever;
   // The tasks come last, and matter if the main thread only runs their loop.
   const StackDump stacks = process_->stacks();
-  if (now < doom_->kill_at && !stacks.runs_python && (!stacks.holds_gil || stacks.runs_a_loop()))
+  if (now < kill_->kill_at && !stacks.runs_python && (!stacks.holds_gil || stacks.runs_a_loop()))
     return now + limits::kStackPoll;
-  if (doom_->overrun && process_->board().deadline.load().call.id != doom_->overrun->id) {
-    doom_.reset();
+  if (kill_->overrun && process_->board().deadline.load().call.id != kill_->overrun->id) {
+    kill_.reset();
     return now;
   }
   if (sys::descends_from(process_->pid(), pid_)) ::kill(process_->pid(), SIGKILL);
   ::kill(pid_, SIGKILL);
-  doom_->killed = true;
+  kill_->killed = true;
   return kNever;
 }
 
-rpc::Exit Child::bury(const siginfo_t& ended, OomWatch& oom, Console& console, Time now) {
+rpc::Exit Child::reap(const siginfo_t& ended, OomWatch& oom, Console& console, Time now) {
   // While it is a zombie, its number names its process group and no other, and its limits can be read.
   ::kill(-pid_, SIGKILL);
   output_->drain(now);
   process_->drain_record();
   const bool exited = ended.si_code == CLD_EXITED;
-  Remains remains{.pid = pid_,
-                  .signal = exited ? 0 : ended.si_status,
-                  .code = exited ? ended.si_status : 0,
-                  .activity = process_->board().activity.load(),
-                  .time = now,
-                  .errors = output_->last_errors(),
-                  .last_error_time = output_->last_error_time()};
+  DeathFacts facts{.pid = pid_,
+                   .signal = exited ? 0 : ended.si_status,
+                   .code = exited ? ended.si_status : 0,
+                   .activity = process_->board().activity.load(),
+                   .time = now,
+                   .errors = output_->last_errors(),
+                   .last_error_time = output_->last_error_time()};
   // As a shell does, a wrapper passes a signal on in its exit code.
-  if (is_wrapped() && remains.code > kSignalCodes && remains.code < kSignalCodes + NSIG)
-    remains.signal = std::exchange(remains.code, 0) - kSignalCodes;
+  if (is_wrapped() && facts.code > kSignalCodes && facts.code < kSignalCodes + NSIG)
+    facts.signal = std::exchange(facts.code, 0) - kSignalCodes;
   std::string errors;
-  for (const std::string& line : remains.errors) errors += line + "\n";
-  if (now - remains.last_error_time < limits::kQuietWait)
-    remains.shortage = sys::shortage_behind(errors, pid_);
+  for (const std::string& line : facts.errors) errors += line + "\n";
+  if (now - facts.last_error_time < limits::kQuietWait) facts.shortage = sys::shortage_behind(errors, pid_);
   Account account = process_->account(now);
   rusage usage{};
   ::wait4(pid_, nullptr, 0, &usage);
-  account.peak_bytes = remains.peak_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * limits::kKiB;
+  account.peak_bytes = facts.peak_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * limits::kKiB;
 
-  const bool ended_here = doom_ && doom_->killed && remains.signal == SIGKILL;
+  const bool ended_here = kill_ && kill_->killed && facts.signal == SIGKILL;
   StackDump stacks = process_->stacks();
   if (!stacks.crashed && !ended_here) {
     // The file has only an earlier look. The user's own faulthandler would have written to stderr.
     constexpr std::array kHandled{SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL};
     stacks = parse_stacks(errors, options_->package);
-    if (!stacks.crashed || std::ranges::count(kHandled, remains.signal) == 0) stacks = {};
+    if (!stacks.crashed || std::ranges::count(kHandled, facts.signal) == 0) stacks = {};
   }
   if (ended_here) {
-    remains.how = doom_->how;
-    remains.hint = doom_->hint;
-    remains.signal = doom_->signal;
-    if (doom_->overrun) remains.activity.call = *doom_->overrun;
-  } else if (remains.signal == SIGKILL) {
-    remains.out_of_memory = oom.claim(now);
+    facts.how = kill_->how;
+    facts.hint = kill_->hint;
+    facts.signal = kill_->signal;
+    if (kill_->overrun) facts.activity.call = *kill_->overrun;
+  } else if (facts.signal == SIGKILL) {
+    facts.out_of_memory = oom.claim(now);
   }
 
-  remains.last_line = stacks.last_line(remains.activity.call.method());
-  rpc::Exit exit{.signal = remains.signal,
-                 .code = remains.code,
-                 .crashed = ended_here ? !remains.how.empty() : remains.signal != 0 || remains.code != 0,
-                 .story = obituary(remains),
-                 .hook_failed = remains.activity.phase == Phase::kShuttingDown ||
+  facts.last_line = stacks.last_line(facts.activity.call.method());
+  rpc::Exit exit{.signal = facts.signal,
+                 .code = facts.code,
+                 .crashed = ended_here ? !facts.how.empty() : facts.signal != 0 || facts.code != 0,
+                 .description = death_cause(facts),
+                 .hook_failed = facts.activity.phase == Phase::kShuttingDown ||
                                 process_->board().hook_has_raised.load()};
   // The stop itself goes straight to the worker, and may overtake the driver's word of it.
-  const bool was_stopped = is_stopping() || remains.activity.phase >= Phase::kShuttingDown;
-  const bool in_hook = exit.crashed && remains.activity.phase == Phase::kShuttingDown;
-  const bool fault = !was_stopped || in_hook || (exit.crashed && remains.activity.phase == Phase::kRunning);
-  if (in_hook) console.say(concat(label(), " ", exit.story));  // no call is left to fail
+  const bool was_stopped = is_stopping() || facts.activity.phase >= Phase::kShuttingDown;
+  const bool in_hook = exit.crashed && facts.activity.phase == Phase::kShuttingDown;
+  const bool fault = !was_stopped || in_hook || (exit.crashed && facts.activity.phase == Phase::kRunning);
+  if (in_hook) console.say(concat(label(), " ", exit.description));  // no call is left to fail
   ending_ = {.time = now,
              .fault = fault,
-             .detail = fault ? exit.story : stop_reason_,
-             .activity = remains.activity,
+             .detail = fault ? exit.description : stop_reason_,
+             .activity = facts.activity,
              .waiting_for = process_->board().waiting_for.load(),
              .stacks = std::move(stacks),
              .account = std::move(account)};
   process_.reset();
-  assistant_.reset();
+  setup_.reset();
   output_.reset();
   return exit;
 }
 
 rpc::Exit Child::never_start(const std::string& trouble, Time now) {
   if (pid_ != 0) ::kill(pid_, SIGKILL);
-  rpc::Exit exit{.crashed = !is_stopping(), .story = concat("did not start: ", trouble)};
-  ending_ = {.time = now, .fault = exit.crashed, .detail = exit.crashed ? exit.story : stop_reason_};
+  rpc::Exit exit{.crashed = !is_stopping(), .description = concat("did not start: ", trouble)};
+  ending_ = {.time = now, .fault = exit.crashed, .detail = exit.crashed ? exit.description : stop_reason_};
   order_.launch = {};
-  assistant_.reset();
+  setup_.reset();
   fds_.clear();
   output_.reset();
   return exit;

@@ -20,69 +20,68 @@ std::string prefixed(const std::string& mesh, const std::set<std::uint32_t>& ran
 
 }  // namespace
 
-bool Console::is_diverted(Utterance::Kind kind, const Speaker& speaker, std::string_view text) {
-  if (elsewhere_) elsewhere_({.kind = kind, .speaker = speaker, .text = std::string(text)});
+bool Console::is_diverted(Message::Kind kind, const LineSource& source, std::string_view text) {
+  if (elsewhere_) elsewhere_({.kind = kind, .source = source, .text = std::string(text)});
   return elsewhere_ != nullptr;
 }
 
-void Console::take(const Utterance& said, Time now) {
-  if (said.kind == Utterance::Kind::kLine) line(said.speaker, said.text, now);
-  if (said.kind == Utterance::Kind::kUnfinished) unfinished(said.speaker, said.text, now);
-  if (said.kind == Utterance::Kind::kOwn) say(said.text);
+void Console::take(const Message& said, Time now) {
+  if (said.kind == Message::Kind::kLine) line(said.source, said.text, now);
+  if (said.kind == Message::Kind::kUnfinished) unfinished(said.source, said.text, now);
+  if (said.kind == Message::Kind::kOwn) say(said.text);
 }
 
-void Console::line(const Speaker& speaker, std::string_view text, Time now) {
-  if (is_diverted(Utterance::Kind::kLine, speaker, text)) return;
-  Mesh& mesh = meshes_[speaker.mesh];
-  if (mesh.unfinished && mesh.unfinished->first.rank == speaker.rank &&
-      mesh.unfinished->first.fd == speaker.fd)
+void Console::line(const LineSource& source, std::string_view text, Time now) {
+  if (is_diverted(Message::Kind::kLine, source, text)) return;
+  Mesh& mesh = meshes_[source.mesh];
+  if (mesh.unfinished && mesh.unfinished->first.rank == source.rank && mesh.unfinished->first.fd == source.fd)
     mesh.unfinished.reset();
   if (!fold_) {
-    show(mesh, speaker, text, now);
+    show(mesh, source, text, now);
     return;
   }
-  Line line(speaker.fd, text);
-  const bool follows_itself = std::exchange(mesh.last_lines[speaker.rank], line) == line;
+  Line line(source.fd, text);
+  const bool follows_itself = std::exchange(mesh.last_lines[source.rank], line) == line;
   auto known = mesh.recent.find(line);
   if (known == mesh.recent.end()) {
-    if (!show(mesh, speaker, text, now)) return;
+    if (!show(mesh, source, text, now)) return;
     known = mesh.recent.emplace(std::move(line), Repeats{}).first;
-    known->second.shown = known->second.said_by[speaker.rank] = 1;
+    known->second.shown = known->second.said_by[source.rank] = 1;
     mesh.expiries.emplace_back(now + limits::kConsoleSummary, known);
     return;
   }
   // A rank's own earlier line, as in a table's rules, is no repeat.
   Repeats& repeats = known->second;
-  if (follows_itself || ++repeats.said_by[speaker.rank] <= repeats.shown) {
-    repeats.folded_ranks.insert(speaker.rank);
+  if (follows_itself || ++repeats.said_by[source.rank] <= repeats.shown) {
+    repeats.folded_ranks.insert(source.rank);
     ++repeats.folded;
-  } else if (show(mesh, speaker, text, now)) {
+  } else if (show(mesh, source, text, now)) {
     ++repeats.shown;
   }
 }
 
-bool Console::show(Mesh& mesh, const Speaker& speaker, std::string_view text, Time now) {
+bool Console::show(Mesh& mesh, const LineSource& source, std::string_view text, Time now) {
   const double earned = std::chrono::duration<double>(now - std::exchange(mesh.refilled, now)).count();
   mesh.allowance = std::min(limits::kConsoleBurst, mesh.allowance + (earned * limits::kConsoleRate));
-  if ((!fold_ || mesh.allowance >= 1) && write_(speaker.fd, prefixed(speaker.mesh, {speaker.rank}, text))) {
+  if ((!fold_ || mesh.allowance >= 1) && write_(source.fd, prefixed(source.mesh, {source.rank}, text))) {
     mesh.allowance -= 1;
     return true;
   }
-  mesh.dropped_ranks.insert(speaker.rank);
+  mesh.dropped_ranks.insert(source.rank);
   ++mesh.dropped;
   mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
   return false;
 }
 
-void Console::unfinished(const Speaker& speaker, std::string_view text, Time now) {
-  if (is_diverted(Utterance::Kind::kUnfinished, speaker, text)) return;
-  Mesh& mesh = meshes_[speaker.mesh];
-  mesh.unfinished.emplace(speaker, text);
+void Console::unfinished(const LineSource& source, std::string_view text, Time now) {
+  if (is_diverted(Message::Kind::kUnfinished, source, text)) return;
+  Mesh& mesh = meshes_[source.mesh];
+  mesh.unfinished.emplace(source, text);
   mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
 }
 
 void Console::say(std::string_view text) {
-  if (!is_diverted(Utterance::Kind::kOwn, {}, text))
+  if (!is_diverted(Message::Kind::kOwn, {}, text))
     write_(STDERR_FILENO, concat("shoal: ", printable(text), "\n"));
 }
 
@@ -100,8 +99,8 @@ void Console::expire(const std::string& name, Mesh& mesh, Time now) {
 
 void Console::summarise(const std::string& name, Mesh& mesh) {
   if (const auto unfinished = std::exchange(mesh.unfinished, std::nullopt)) {
-    const auto& [speaker, text] = *unfinished;
-    write_(speaker.fd, prefixed(name, {speaker.rank}, text));
+    const auto& [source, text] = *unfinished;
+    write_(source.fd, prefixed(name, {source.rank}, text));
   }
   if (mesh.dropped > 0 &&
       write_(STDERR_FILENO, concat("shoal: ", mesh.dropped, " lines from ", label(name, mesh.dropped_ranks),

@@ -15,7 +15,7 @@
 
 namespace shoal::agent {
 
-struct Speaker {
+struct LineSource {
   std::string mesh;
   std::uint32_t rank = 0;
   int fd = 1;  // stdout or stderr
@@ -29,24 +29,24 @@ class Console {
   // Returns false if the text was dropped.
   using Write = std::function<bool(int fd, std::string_view text)>;
 
-  struct Utterance {
+  struct Message {
     enum class Kind : std::uint8_t { kLine, kUnfinished, kOwn };
 
     Kind kind = Kind::kLine;
-    Speaker speaker{};
+    LineSource source{};
     std::string text{};
-    static auto fields(auto& self) { return std::tie(self.kind, self.speaker, self.text); }
+    static auto fields(auto& self) { return std::tie(self.kind, self.source, self.text); }
   };
 
   Console(Write write, bool fold) : write_(std::move(write)), fold_(fold) {}
 
   // From now on all that is said goes there, for another host's console to take().
-  void divert(std::function<void(Utterance)> elsewhere) { elsewhere_ = std::move(elsewhere); }
-  void take(const Utterance& said, Time now);
+  void divert(std::function<void(Message)> elsewhere) { elsewhere_ = std::move(elsewhere); }
+  void take(const Message& said, Time now);
 
-  void line(const Speaker& speaker, std::string_view text, Time now);
+  void line(const LineSource& source, std::string_view text, Time now);
   // A line with no end yet, such as a progress bar. Only a mesh's latest is shown, now and then.
-  void unfinished(const Speaker& speaker, std::string_view text, Time now);
+  void unfinished(const LineSource& source, std::string_view text, Time now);
   // One of Shoal's own.
   void say(std::string_view text);
   // Shows the counts that are due; all of them for kNever. Returns when to come again.
@@ -68,19 +68,19 @@ class Console {
     std::map<Line, Repeats> recent;
     std::deque<std::pair<Time, std::map<Line, Repeats>::iterator>> expiries;
     std::map<std::uint32_t, Line> last_lines;
-    std::optional<std::pair<Speaker, std::string>> unfinished;
+    std::optional<std::pair<LineSource, std::string>> unfinished;
     std::set<std::uint32_t> dropped_ranks;
     std::size_t dropped = 0;
     Time summary_at = kNever;
   };
 
-  bool is_diverted(Utterance::Kind kind, const Speaker& speaker, std::string_view text);
-  bool show(Mesh& mesh, const Speaker& speaker, std::string_view text, Time now);
+  bool is_diverted(Message::Kind kind, const LineSource& source, std::string_view text);
+  bool show(Mesh& mesh, const LineSource& source, std::string_view text, Time now);
   void expire(const std::string& name, Mesh& mesh, Time now);
   void summarise(const std::string& name, Mesh& mesh);
 
   Write write_;
-  std::function<void(Utterance)> elsewhere_;
+  std::function<void(Message)> elsewhere_;
   bool fold_;
   std::map<std::string, Mesh> meshes_;
 };

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "shoal/agent/examinee.h"
+#include "shoal/agent/stack_source.h"
 #include "shoal/rpc/sequencer.h"
 #include "shoal/sys/process.h"
 
@@ -23,10 +23,10 @@ class Examination {
     void add_to(JsonObject& json) const;
   };
 
-  Examination(const Examinees& subjects, Time now);
+  Examination(const StackSources& processes, Time now);
 
   // Returns when to come again, or kNever when it is done.
-  Time advance(const Examinees& subjects, Time now);
+  Time advance(const StackSources& processes, Time now);
   void set_calls(std::vector<rpc::CallSurvey> calls) { calls_ = std::move(calls); }
 
   [[nodiscard]] Time began() const { return began_; }
@@ -35,19 +35,19 @@ class Examination {
   [[nodiscard]] const std::optional<std::vector<rpc::CallSurvey>>& calls() const { return calls_; }
 
  private:
-  struct Case {
+  struct Entry {
     Finding finding{};
     Duration cpu{};  // at the last step
     bool is_open = false;
     Time dumped_at = kNever;
   };
 
-  void ask_for_stacks(const Examinee& subject, Case& entry, Time now) const;
-  static void read_stacks(const Examinee& subject, Case& entry, Time now);
+  void ask_for_stacks(const StackSource& process, Entry& entry, Time now) const;
+  static void read_stacks(const StackSource& process, Entry& entry, Time now);
 
   Time began_;
   Time asked_at_ = kNever;
-  std::map<rpc::WorkerId, Case> cases_;
+  std::map<rpc::WorkerId, Entry> entries_;
   std::optional<std::vector<rpc::CallSurvey>> calls_;
 };
 

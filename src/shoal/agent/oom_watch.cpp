@@ -41,12 +41,12 @@ OomWatch::Verdict OomWatch::claim(Time now) {
 }
 
 bool OomWatch::counts_this_run_alone() const {
-  const auto members = sys::read_file(file_.substr(0, file_.rfind('/')) + "/cgroup.procs");
-  std::istringstream pids(members.value_or(""));
+  const auto listed = sys::read_file(file_.substr(0, file_.rfind('/')) + "/cgroup.procs");
+  std::istringstream pids(listed.value_or(""));
   for (pid_t pid = 0; pids >> pid;) {
     if (is_stranger(pid, driver_)) return false;
   }
-  return members.has_value();
+  return listed.has_value();
 }
 
 }  // namespace shoal::agent

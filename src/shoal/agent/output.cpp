@@ -38,8 +38,8 @@ void LineSplitter::finish(const Emit& emit) {
 }
 
 Output::Output(const std::string& mesh, std::uint32_t rank, std::string log_path, Console& console)
-    : pipes_{Pipe{.speaker = {.mesh = mesh, .rank = rank, .fd = STDOUT_FILENO}},
-             Pipe{.speaker = {.mesh = mesh, .rank = rank, .fd = STDERR_FILENO}}},
+    : pipes_{Pipe{.source = {.mesh = mesh, .rank = rank, .fd = STDOUT_FILENO}},
+             Pipe{.source = {.mesh = mesh, .rank = rank, .fd = STDERR_FILENO}}},
       log_(std::move(log_path), limits::kLogFileBytes, "shoal-log 1\n"),
       console_(&console) {
   for (Pipe& pipe : pipes_) {
@@ -75,19 +75,19 @@ void Output::drain(Time now) {
 }
 
 void Output::take(Pipe& pipe, std::string_view bytes, bool is_end, Time now) {
-  const bool is_errors = pipe.speaker.fd == STDERR_FILENO;
+  const bool is_errors = pipe.source.fd == STDERR_FILENO;
   const std::string stamp = concat(unix_milliseconds(), is_errors ? " e " : " o ");
   std::string entries;
   const LineSplitter::Emit emit = [&](std::string_view line) {
     entries.append(stamp).append(line).push_back('\n');
-    console_->line(pipe.speaker, line, now);
+    console_->line(pipe.source, line, now);
     if (!is_errors || line.empty()) return;
     last_errors_.emplace_back(line.substr(0, limits::kShownLineBytes));
     if (last_errors_.size() > limits::kKeptStderrLines) last_errors_.pop_front();
   };
   pipe.lines.feed(bytes, emit);
   if (is_end) pipe.lines.finish(emit);
-  if (!pipe.lines.unfinished().empty()) console_->unfinished(pipe.speaker, pipe.lines.unfinished(), now);
+  if (!pipe.lines.unfinished().empty()) console_->unfinished(pipe.source, pipe.lines.unfinished(), now);
   if (is_errors && !bytes.empty()) last_error_time_ = now;
   log_.append(entries);
 }

@@ -35,7 +35,7 @@ class Output {
   Output(const std::string& mesh, std::uint32_t rank, std::string log_path, Console& console);
 
   // The pipes' other ends, until close_far_ends().
-  [[nodiscard]] sys::Streams far_ends() const { return {pipes_[0].far_end.get(), pipes_[1].far_end.get()}; }
+  [[nodiscard]] sys::StdFds far_ends() const { return {pipes_[0].far_end.get(), pipes_[1].far_end.get()}; }
   void close_far_ends();
 
   // Negative once every writer has closed it, which a worker's children may do long after the worker.
@@ -51,7 +51,7 @@ class Output {
 
  private:
   struct Pipe {
-    Speaker speaker;
+    LineSource source;
     sys::Fd near_end{};
     sys::Fd far_end{};
     LineSplitter lines{};

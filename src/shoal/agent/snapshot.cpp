@@ -35,7 +35,7 @@ void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
       .add("call_seconds", activity.open_calls > 0 ? seconds(now - activity.since) : 0);
 }
 
-void add_process(JsonObject& json, const Subject& process, const Examination::Finding* finding) {
+void add_process(JsonObject& json, const TrackedProcess& process, const Examination::Finding* finding) {
   const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
   const recorder::Board& board = process.board();
   json.add("waiting_for", board.waiting_for.load())
@@ -65,7 +65,7 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
     add_call(json, ending->activity, ending->time);
     ending->stacks.add_to(json.add("waiting_for", ending->waiting_for));
     ending->account.add_to(json);
-  } else if (const Subject* process = child.process()) {
+  } else if (const TrackedProcess* process = child.process()) {
     add_call(json, process->board().activity.load(), now);
     add_process(json, *process, examination ? examination->finding(order.worker) : nullptr);
     process->account(now).add_to(json);
@@ -78,7 +78,7 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
 PhaseOfWorker phase_of(const Child& child) {
   if (const auto& ending = child.ending())
     return {ending->fault ? "dead" : "stopped", ending->time, ending->detail};
-  if (child.process() == nullptr && child.assistant() != nullptr && !child.assistant()->is_ready())
+  if (child.process() == nullptr && child.setup() != nullptr && !child.setup()->is_ready())
     return {"preparing", child.since(), child.preparation()};
   if (child.process() == nullptr) return {"waiting", child.since(), child.order().precondition.reason};
   const recorder::Board& board = child.process()->board();
@@ -106,14 +106,14 @@ PhaseOfWorker phase_of(const Child& child) {
   }
 }
 
-std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* examination, Time now) {
-  auto workers = each(crew.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
-  for (const auto& [worker, child] : crew.present())
+std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now) {
+  auto workers = each(table.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
+  for (const auto& [worker, child] : table.present())
     workers.push_back(json_of_worker(child, examination, now));
   return workers;
 }
 
-std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
+std::string snapshot(const TrackedProcess& driver, const WorkerTable& table, const RemoteAgents& remotes,
                      const Examination* examination, const std::optional<Survey>& calls,
                      const std::optional<std::string>& ending, Time now) {
   JsonObject of_driver;
@@ -127,8 +127,8 @@ std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& ou
       .add("monotonic_ns", now.time_since_epoch().count())
       .add("ending", ending)
       .add("driver", of_driver)
-      .add("workers", json_of_workers(crew, examination, now))
-      .add("hosts", outposts.json(examination != nullptr, now));
+      .add("workers", json_of_workers(table, examination, now))
+      .add("hosts", remotes.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
   if (calls) json.add("calls", each(*calls, json_of_call));
   return json.text();

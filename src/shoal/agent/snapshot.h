@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "shoal/agent/crew.h"
+#include "shoal/agent/agent_links.h"
 #include "shoal/agent/examination.h"
-#include "shoal/agent/outposts.h"
+#include "shoal/agent/worker_table.h"
 
 namespace shoal::agent {
 
@@ -21,10 +21,10 @@ struct PhaseOfWorker {
 
 PhaseOfWorker phase_of(const Child& child);
 
-std::vector<JsonObject> json_of_workers(const Crew& crew, const Examination* examination, Time now);
+std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now);
 
 // `ending` is how the run ended, if it has.
-std::string snapshot(const Subject& driver, const Crew& crew, const Outposts& outposts,
+std::string snapshot(const TrackedProcess& driver, const WorkerTable& table, const RemoteAgents& remotes,
                      const Examination* examination, const std::optional<Survey>& calls,
                      const std::optional<std::string>& ending, Time now);
 

@@ -21,13 +21,13 @@ UsageLog::UsageLog(const std::string& folder, rpc::HostId host, Time now)
       noted_at_(now),
       next_(now + limits::kCpuSample) {}
 
-void UsageLog::note(const Subject* driver, const Crew& crew, Duration clock_offset, Time now) {
+void UsageLog::note(const TrackedProcess* driver, const WorkerTable& table, Duration clock_offset, Time now) {
   if (now < next_) return;
   next_ = now + std::min<Duration>((now - began_) / limits::kUsageSamples, limits::kSlowestUsage);
 
   std::map<std::string, Use> by_mesh;
   std::map<rpc::WorkerId, Duration> before = std::exchange(cpu_, {});
-  const auto count = [&](const std::string& mesh, rpc::WorkerId id, const Subject& process) {
+  const auto count = [&](const std::string& mesh, rpc::WorkerId id, const TrackedProcess& process) {
     const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
     Use& use = by_mesh[mesh];
     cpu_[id] = process.sampled_cpu();
@@ -36,7 +36,7 @@ void UsageLog::note(const Subject* driver, const Crew& crew, Duration clock_offs
     use.threads += status.threads;
   };
   if (driver != nullptr) count("", rpc::kDriver, *driver);
-  for (const auto& [worker, child] : crew.present()) {
+  for (const auto& [worker, child] : table.present()) {
     if (child.process() != nullptr) count(child.order().mesh, worker, *child.process());
   }
 

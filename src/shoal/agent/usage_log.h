@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "shoal/agent/crew.h"
 #include "shoal/agent/gpu_watch.h"
+#include "shoal/agent/worker_table.h"
 #include "shoal/sys/rolling_file.h"
 
 namespace shoal::agent {
@@ -16,7 +16,7 @@ class UsageLog {
   UsageLog(const std::string& folder, rpc::HostId host, Time now);
 
   // `driver` is null on other hosts.
-  void note(const Subject* driver, const Crew& crew, Duration clock_offset, Time now);
+  void note(const TrackedProcess* driver, const WorkerTable& table, Duration clock_offset, Time now);
 
  private:
   sys::RollingFile file_;

@@ -4,13 +4,13 @@
 #include <map>
 #include <string>
 
-#include "shoal/agent/crew.h"
-#include "shoal/agent/subject.h"
+#include "shoal/agent/tracked_process.h"
+#include "shoal/agent/worker_table.h"
 
 namespace shoal::agent {
 
 // What shows whether a process is getting anywhere.
-struct Pulse {
+struct ProgressNote {
   rpc::WorkerId worker = 0;
   std::uint64_t progress = 0;
   rpc::CallId call = 0;
@@ -24,27 +24,27 @@ struct Pulse {
   }
 };
 
-std::vector<Pulse> pulses_of(const Subjects& subjects);
+std::vector<ProgressNote> progress_notes_of(const TrackedProcesses& processes);
 
 // A run has stalled if a busy or stopped worker has got nowhere for a time, or if no process has.
 class StallWatch {
  public:
   // True once for each stall.
-  bool has_stalled(const std::vector<Pulse>& pulses, Duration patience, Time now);
+  bool has_stalled(const std::vector<ProgressNote>& notes, Duration patience, Time now);
 
  private:
-  struct Mark {
+  struct LastChange {
     std::uint64_t progress = 0;
     Time since{};
     bool reported = false;
   };
 
-  std::map<rpc::WorkerId, Mark> marks_;
+  std::map<rpc::WorkerId, LastChange> changes_;
   Time last_report_;
 };
 
 // How far a worker's start has come.
-struct Stage {
+struct StartStage {
   std::string mesh{};
   std::uint32_t rank = 0;
   std::int64_t age_ns = 0;
@@ -54,12 +54,12 @@ struct Stage {
   static auto fields(auto& self) { return std::tie(self.mesh, self.rank, self.age_ns, self.doing); }
 };
 
-std::vector<Stage> stages_of(const Crew& crew, Time now);
+std::vector<StartStage> stages_of(const WorkerTable& table, Time now);
 
 // Says what a slow mesh's ranks are doing, until all are constructed.
 class StartWatch {
  public:
-  void act(const std::vector<Stage>& stages, Console& console, Time now);
+  void act(const std::vector<StartStage>& stages, Console& console, Time now);
 
  private:
   struct Start {

@@ -3,18 +3,18 @@
 namespace shoal {
 
 void JsonObject::write(std::string_view text) {
-  members_ += '"';
+  fields_ += '"';
   for (const char letter : printable(text)) {
     if (letter == '\n') {
-      members_ += "\\n";
+      fields_ += "\\n";
     } else if (letter == '\t') {
-      members_ += "\\t";
+      fields_ += "\\t";
     } else {
-      if (letter == '"' || letter == '\\') members_ += '\\';
-      members_ += letter;
+      if (letter == '"' || letter == '\\') fields_ += '\\';
+      fields_ += letter;
     }
   }
-  members_ += '"';
+  fields_ += '"';
 }
 
 }  // namespace shoal

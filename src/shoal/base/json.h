@@ -17,31 +17,31 @@ class JsonObject {
   // Of what text() gave.
   static JsonObject from_text(std::string_view text) {
     JsonObject object;
-    if (text.size() > 2) object.members_ = text.substr(1, text.size() - 2);
+    if (text.size() > 2) object.fields_ = text.substr(1, text.size() - 2);
     return object;
   }
 
   template <class T>
   JsonObject& add(std::string_view key, const T& value) {
-    members_.append(members_.empty() ? "\"" : ",\"").append(key).append("\":");
+    fields_.append(fields_.empty() ? "\"" : ",\"").append(key).append("\":");
     write(value);
     return *this;
   }
 
-  [[nodiscard]] std::string text() const { return concat("{", members_, "}"); }
+  [[nodiscard]] std::string text() const { return concat("{", fields_, "}"); }
 
  private:
   // Strings pass through printable(), so any bytes make valid JSON.
   void write(std::string_view text);
-  void write(const JsonObject& object) { members_.append("{").append(object.members_).append("}"); }
+  void write(const JsonObject& object) { fields_.append("{").append(object.fields_).append("}"); }
 
   template <class T>
     requires std::is_arithmetic_v<T>
   void write(T value) {
     if constexpr (std::is_same_v<T, bool>) {
-      members_ += value ? "true" : "false";
+      fields_ += value ? "true" : "false";
     } else {
-      members_ += std::to_string(value);
+      fields_ += std::to_string(value);
     }
   }
   template <class T>
@@ -49,20 +49,20 @@ class JsonObject {
     if (value) {
       write(*value);
     } else {
-      members_ += "null";
+      fields_ += "null";
     }
   }
   template <class T>
   void write(const std::vector<T>& values) {
-    members_ += '[';
+    fields_ += '[';
     for (const char* comma = ""; const T& value : values) {
-      members_ += std::exchange(comma, ",");
+      fields_ += std::exchange(comma, ",");
       write(value);
     }
-    members_ += ']';
+    fields_ += ']';
   }
 
-  std::string members_;
+  std::string fields_;
 };
 
 }  // namespace shoal

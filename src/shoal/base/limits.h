@@ -28,9 +28,9 @@ inline constexpr std::size_t kCachedWindows = 256;
 inline constexpr std::size_t kKeptMaps = 64;
 inline constexpr std::size_t kSmallestKeptMap = kMiB;
 inline constexpr std::size_t kKeptMapBytes = kGiB;
-// Freed pages are kept for reuse, until a request misses a pool this large or they sit unused.
-inline constexpr std::size_t kPooledBytes = 512 * kMiB;
-inline constexpr std::chrono::seconds kPoolLifetime{60};
+// Freed pages are kept for reuse, until a request misses a cache this large or they sit unused.
+inline constexpr std::size_t kCachedBytes = 512 * kMiB;
+inline constexpr std::chrono::seconds kCacheLifetime{60};
 // A request for this many fresh bytes is first compared with the memory that is left.
 inline constexpr std::size_t kCheckedAllocation = 64 * kMiB;
 // A copy of this size bypasses the cache, and may use a second thread.
@@ -65,7 +65,7 @@ inline constexpr std::size_t kSmallestRing = 64 * kKiB;
 inline constexpr std::size_t kSegmentsPerRing = 8;
 inline constexpr std::size_t kWeightPeers = 4096;
 // What a sender may say about the tensors that it lends.
-inline constexpr std::size_t kLoanNoteBytes = 64 * kMiB;
+inline constexpr std::size_t kNoteBytes = 64 * kMiB;
 // How many elements of a shard are compared between its replicas, and what all of a sender's digests may
 // take.
 inline constexpr std::size_t kSampledElements = 32;
@@ -79,8 +79,8 @@ inline constexpr std::size_t kOverlapRuns = 1 << 22;
 inline constexpr std::chrono::milliseconds kPeerCheck{20};
 // A receiver tells a sender on another host each time that it has read one of these parts of a ring.
 inline constexpr std::size_t kRingQuarters = 4;
-// How much a connection sends or receives before the others have their turn.
-inline constexpr std::size_t kCourierTurn = kMiB;
+// How much a connection sends or receives before the others are served.
+inline constexpr std::size_t kIoBudget = kMiB;
 // An idle connection is probed this many times in the silence that makes a host lost. It is lost only once
 // that many probes in a row are ignored, which is looked at this often.
 inline constexpr int kProbesPerSilence = 5;
@@ -88,9 +88,9 @@ inline constexpr std::chrono::seconds kSlowestProbe{60};
 inline constexpr int kIgnoredProbes = 2;
 inline constexpr std::chrono::milliseconds kSilenceCheck{250};
 // How long an end that is done, or has failed, waits for other hosts to hear of it.
-inline constexpr std::chrono::seconds kParting{1};
+inline constexpr std::chrono::seconds kLastStatus{1};
 
-// Queues
+// Unfinished calls
 
 // A caller waits once its unfinished calls hold this much. Small calls have room of their own.
 inline constexpr std::size_t kQueuedSmallBytes = 256 * kMiB;
@@ -119,7 +119,7 @@ inline constexpr std::size_t kConsequences = 3;
 // Starting
 
 // How much of a failed build's output is shown, and how long a fork server has to answer.
-inline constexpr std::size_t kAssistantOutputBytes = 4 * kKiB;
+inline constexpr std::size_t kSetupOutputBytes = 4 * kKiB;
 inline constexpr std::chrono::seconds kForkWait{10};
 
 // Stopping

@@ -19,10 +19,10 @@ bool is_castable(const Kind& kind) {
   return kind.dtype == "float32" || kind.dtype == "bfloat16" || kind.dtype == "float16";
 }
 
-std::string text_of(const Kind& kind, const Holding& holder) {
+std::string text_of(const Kind& kind, const Holding& holding) {
   std::string sizes;
   for (const std::size_t size : kind.shape) sizes += concat(sizes.empty() ? "" : ", ", size);
-  return concat(kind.dtype, " [", sizes, "] in ", holder.label);
+  return concat(kind.dtype, " [", sizes, "] in ", holding.label);
 }
 
 std::string mismatch(const Holdings& holdings, std::span<const Offer> offers, const Holding& target,
@@ -43,7 +43,7 @@ std::string mismatch(const Holdings& holdings, std::span<const Offer> offers, co
 
 }  // namespace
 
-std::optional<Box> Piece::share(std::size_t turn) const {
+std::optional<Box> Piece::share(std::size_t rotation) const {
   if (replicas == 1) return box;
   // Along the outermost axis that can be cut, so that rows stay whole.
   const auto axis = std::ranges::find_if(box.extent, [](std::size_t size) { return size > 1; });
@@ -51,7 +51,7 @@ std::optional<Box> Piece::share(std::size_t turn) const {
   const std::size_t parts =
       std::clamp<std::size_t>(box.volume() * source_kind->item_size / limits::kSmallestShare, 1,
                               std::min<std::size_t>(replicas, length));
-  const std::size_t part = (replica + (turn * parts)) % replicas;
+  const std::size_t part = (replica + (rotation * parts)) % replicas;
   if (part >= parts) return std::nullopt;
   Box own = box;
   if (parts > 1) {
@@ -66,19 +66,19 @@ Pattern::Pattern(const Holdings& holdings, std::span<const Offer> offers, const 
                  const Kind& wanted, std::optional<std::uint32_t> only)
     : kind(&wanted), fault(mismatch(holdings, offers, target, wanted)) {
   if (!fault.empty()) return;
-  std::map<Box, std::vector<Replica>> holders;
+  std::map<Box, std::vector<Replica>> replicas_of;
   for (const Offer& offer : offers) {
     for (std::uint32_t shard = 0; shard < offer.kind->shards.size(); ++shard) {
       if (const Box& box = offer.kind->shards[shard]; box.volume() > 0)
-        holders[box].push_back({.offer = offer, .shard = shard});
+        replicas_of[box].push_back({.offer = offer, .shard = shard});
     }
   }
   std::vector<Box> boxes;
-  boxes.reserve(holders.size());
-  for (const auto& [box, replicas] : holders) boxes.push_back(box);
+  boxes.reserve(replicas_of.size());
+  for (const auto& [box, replicas] : replicas_of) boxes.push_back(box);
   if (const auto overlap = find_overlap(boxes)) {
     const auto held = [&](const Box& box) {
-      return concat(box.text(), " in ", holdings.sources[holders[box].front().offer.source].label);
+      return concat(box.text(), " in ", holdings.sources[replicas_of[box].front().offer.source].label);
     };
     fault = concat("has shards that overlap: ", held(overlap->first), " and ", held(overlap->second));
     return;
@@ -86,7 +86,7 @@ Pattern::Pattern(const Holdings& holdings, std::span<const Offer> offers, const 
 
   for (std::uint32_t shard = 0; shard < wanted.shards.size(); ++shard) {
     std::size_t covered = 0;
-    for (const auto& [box, replicas] : holders) {
+    for (const auto& [box, replicas] : replicas_of) {
       const auto shared = intersection(box, wanted.shards[shard]);
       if (!shared) continue;
       covered += shared->volume();

@@ -25,8 +25,8 @@ struct Piece {
   const Kind* source_kind = nullptr;
   Box box{};
 
-  // This replica's share, if it has one. Replicas split a large piece, and take turns at a small one.
-  [[nodiscard]] std::optional<Box> share(std::size_t turn) const;
+  // This replica's share, if it has one. Replicas split a large piece, and alternate at a small one.
+  [[nodiscard]] std::optional<Box> share(std::size_t rotation) const;
 };
 
 struct Pattern {

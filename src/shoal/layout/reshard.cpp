@@ -43,7 +43,7 @@ void validate(const Holdings& holdings) {
   }
 }
 
-// One more than the place of its first holder among all the offers' shards; zero if there is no second.
+// One more than the place of its first copy among all the offers' shards; zero if there is no second.
 std::uint32_t number_among(const std::vector<Offer>& offers, const Box& box) {
   std::uint32_t place = 0;
   std::uint32_t first = 0;
@@ -136,19 +136,19 @@ std::vector<std::pair<std::uint32_t, std::uint32_t>> Reshard::choose_entries(con
 void Reshard::plan_target(std::uint32_t target) {
   const Holding& holding = holdings_.targets[target];
   const auto only = side_ == Side::kSource ? std::optional(index_) : std::nullopt;
-  // With the turn of its next tensor.
+  // With the rotation of its next tensor.
   std::map<std::pair<std::uint32_t, std::uint32_t>, std::pair<const Pattern*, std::size_t>> known;
   for (const auto& [entry, tensor] : choose_entries(holding)) {
     const Entry& wanted = holdings_.tables[holding.table][entry];
     const std::uint32_t arrangement = tensors_[tensor].arrangement;
-    auto& [pattern, turn] = known[{arrangement, wanted.kind}];
+    auto& [pattern, rotation] = known[{arrangement, wanted.kind}];
     if (pattern == nullptr) {
       pattern = &patterns_.emplace_back(holdings_, offers_of(arrangement), holding,
                                         holding.kinds[wanted.kind], only);
-      turn = known.size() + target;
+      rotation = known.size() + target;
     }
     if (!pattern->fault.empty()) note_fault(wanted.name, pattern->fault);
-    uses_[target].push_back({.tensor = tensor, .entry = entry, .pattern = pattern, .turn = turn++});
+    uses_[target].push_back({.tensor = tensor, .entry = entry, .pattern = pattern, .rotation = rotation++});
   }
   std::ranges::sort(uses_[target], {}, &Use::tensor);
 }
@@ -166,7 +166,7 @@ std::vector<std::pair<std::uint32_t, std::uint32_t>> Reshard::own_tensors() cons
   std::vector<bool> is_given(tensors_.size());
   for (const std::vector<Use>& uses : uses_) {
     for (const Use& use : uses) {
-      const auto has_share = [&use](const Piece& piece) { return piece.share(use.turn).has_value(); };
+      const auto has_share = [&use](const Piece& piece) { return piece.share(use.rotation).has_value(); };
       if (!is_given[use.tensor]) is_given[use.tensor] = std::ranges::any_of(use.pattern->pieces, has_share);
     }
   }
@@ -185,7 +185,7 @@ std::vector<Reshard::Replica> Reshard::replicas() const {
     for (const Use& use : uses) is_needed[use.tensor] = true;
   }
   std::vector<Replica> replicas;
-  std::map<std::pair<std::uint32_t, Box>, std::uint32_t> numbers;  // zero for a box that has one holder
+  std::map<std::pair<std::uint32_t, Box>, std::uint32_t> numbers;  // zero for a box that only one source has
   const Holding& own = holdings_.sources.at(index_);
   const Table& table = holdings_.tables[own.table];
   for (std::uint32_t entry = 0; entry < table.size(); ++entry) {

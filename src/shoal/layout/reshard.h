@@ -24,7 +24,7 @@ class Reshard {
     std::uint32_t tensor;
     std::uint32_t entry;
     const Pattern* pattern;
-    std::size_t turn;  // see Piece::share
+    std::size_t rotation;  // see Piece::share
   };
 
   // A shard that a target needs, and that several sources hold.

@@ -18,7 +18,7 @@ void Segments::next_box() {
       pieces_ = uses_.front().pattern->pieces_from(source_);
     }
     piece_ = &pieces_.front();
-    box_ = piece_->share(uses_.front().turn);
+    box_ = piece_->share(uses_.front().rotation);
   }
   // Whole inner axes while they fit, then part of one, then single indices.
   step_ = box_->extent;

@@ -26,10 +26,10 @@ std::uint64_t word_at(std::span<std::byte> bytes, std::size_t index) {
 
 }  // namespace
 
-Blob pack_payload(Pool& pool, std::span<const std::byte> head, std::span<const Gather> arrays) {
+Blob pack_payload(Allocator& allocator, std::span<const std::byte> head, std::span<const Gather> arrays) {
   invariant(!head.empty() && head[0] != std::byte{0}, "a head starts with a byte that is not zero");
   if (arrays.empty()) {
-    Blob blob = pool.allocate(head.size());
+    Blob blob = allocator.allocate(head.size());
     std::memcpy(blob.view().bytes.data(), head.data(), head.size());
     return blob;
   }
@@ -38,7 +38,7 @@ Blob pack_payload(Pool& pool, std::span<const std::byte> head, std::span<const G
   std::size_t size = table.size() * kWord;
   for (const std::uint64_t part : std::span(table).subspan(2)) size = sys::round_up(size, kAlignment) + part;
 
-  Blob blob = pool.allocate(size);
+  Blob blob = allocator.allocate(size);
   const View view = blob.view();
   std::memcpy(view.bytes.data(), table.data(), table.size() * kWord);
   const Payload places = parse_payload(view.bytes);

@@ -5,13 +5,13 @@
 #include <span>
 #include <vector>
 
+#include "shoal/memory/allocator.h"
 #include "shoal/memory/copy.h"
-#include "shoal/memory/pool.h"
 
 namespace shoal::memory {
 
 // With no arrays the payload is the head alone, so a head must not start with a zero byte.
-Blob pack_payload(Pool& pool, std::span<const std::byte> head, std::span<const Gather> arrays);
+Blob pack_payload(Allocator& allocator, std::span<const std::byte> head, std::span<const Gather> arrays);
 
 struct Payload {
   std::span<std::byte> head;

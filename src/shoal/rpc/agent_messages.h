@@ -117,8 +117,8 @@ struct Placed {
 
 struct LoseHost {
   HostId host = 0;
-  std::string story{};
-  static auto fields(auto& self) { return std::tie(self.host, self.story); }
+  std::string description{};
+  static auto fields(auto& self) { return std::tie(self.host, self.description); }
 };
 
 // It is killed unless it ends within limits::kStopGrace. For a fault it is killed at once.
@@ -145,9 +145,9 @@ struct Survey {
 
 // See Sequencer::Outbox::probe.
 struct Probe {
-  CallId subject = 0;
+  CallId about = 0;
   std::vector<WorkerId> workers{};
-  static auto fields(auto& self) { return std::tie(self.subject, self.workers); }
+  static auto fields(auto& self) { return std::tie(self.about, self.workers); }
 };
 
 struct WorkerExited {
@@ -157,8 +157,8 @@ struct WorkerExited {
 };
 
 struct Probed {
-  CallId subject = 0;
-  static auto fields(auto& self) { return std::tie(self.subject); }
+  CallId about = 0;
+  static auto fields(auto& self) { return std::tie(self.about); }
 };
 
 using ToAgent =

@@ -1,7 +1,7 @@
 #include "shoal/rpc/call.h"
 
 #include "shoal/base/text.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 
 namespace shoal::rpc {
 

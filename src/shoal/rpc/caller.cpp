@@ -207,7 +207,7 @@ void Caller::feed(Call& call) {
 
 void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
   // A failure passes down a chain of dependents of any length, so this is a loop and not a recursion.
-  std::vector<std::pair<CallId, std::shared_ptr<Report>>> doomed;
+  std::vector<std::pair<CallId, std::shared_ptr<Report>>> failing;
   while (true) {
     if (const auto entry = unfinished_.extract(id)) {
       Call& call = *entry.mapped();
@@ -225,15 +225,15 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
         if (auto refusal = report ? report : refusal_of(*dependent, dependent->inputs_)) {
           // No rank can have started it, so this cancel always works.
           uplink_->send_up(Cancel{next});
-          doomed.emplace_back(next, std::move(refusal));
+          failing.emplace_back(next, std::move(refusal));
         } else {
           feed(*dependent);
         }
       }
     }
-    if (doomed.empty()) return;
-    std::tie(id, report) = std::move(doomed.back());
-    doomed.pop_back();
+    if (failing.empty()) return;
+    std::tie(id, report) = std::move(failing.back());
+    failing.pop_back();
   }
 }
 
@@ -338,7 +338,7 @@ Caller::CallPtr Caller::find_version(std::string channel) {
   return ask(FindVersion{.channel = std::move(channel)});
 }
 
-Caller::CallPtr Caller::explain(const Call& subject) { return ask(Explain{.subject = subject.id()}); }
+Caller::CallPtr Caller::explain(const Call& call) { return ask(Explain{.about = call.id()}); }
 
 bool Caller::wait(const Call& call, Time deadline) {
   return call.done() ||

@@ -77,7 +77,7 @@ class Caller {
   std::shared_ptr<Call> find_mesh(std::string name);
   std::shared_ptr<Call> find_version(std::string channel);
   // Asks who has not finished the call, and what they are doing.
-  std::shared_ptr<Call> explain(const Call& subject);
+  std::shared_ptr<Call> explain(const Call& call);
 
   bool wait(const Call& call, Time deadline);
   // True if the call cannot finish until this worker has run it, or a call that it waits for.

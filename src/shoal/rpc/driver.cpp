@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shoal/base/text.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 
 namespace shoal::rpc {
 
@@ -17,7 +17,7 @@ Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::F
            recorder_memory),
       host_(options.host),
       sequencer_(*this, options.host),
-      local_(*this, reactor(), std::move(agent), std::move(bell_memory), pool().file()) {
+      local_(*this, reactor(), std::move(agent), std::move(bell_memory), allocator().file()) {
   local_.greet(options.agent, std::move(recorder_memory), std::move(stack_file));
   reactor().start();
 }
@@ -37,18 +37,18 @@ void Driver::close() {
     settle();
     caller().shut_down({.cause = Failure::Cause::kStopped, .text = "the cluster was stopped"});
     // Whatever the user still holds of the arena stays valid; the rest need not.
-    pool().trim();
+    allocator().trim();
   });
   sys::flush_reports();
 }
 
-HostId Driver::add_host(Neighbour who, Duration patience, HostSockets sockets) {
+HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   HostId host = kDriversHost;
   reactor().locked([&] {
     if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
     if (!remote_)
-      remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, pool().shared_from_this());
+      remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, allocator().shared_from_this());
     sequencer_.add_host(who.name);
     std::vector<sys::Fd> fds;
     fds.push_back(std::move(sockets.agent));
@@ -69,9 +69,9 @@ std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch>
                                     const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
   if (is_taken(mesh)) throw BadInput(concat("a mesh named '", mesh, "' is already running"));
-  std::vector<Member> members(launches.size());
-  for (std::uint32_t rank = 0; rank < members.size(); ++rank) members[rank] = {.mesh = mesh, .rank = rank};
-  std::vector<WorkerId> workers = start_workers(std::move(members), std::move(launches), precondition);
+  std::vector<WorkerInfo> infos(launches.size());
+  for (std::uint32_t rank = 0; rank < infos.size(); ++rank) infos[rank] = {.mesh = mesh, .rank = rank};
+  std::vector<WorkerId> workers = start_workers(std::move(infos), std::move(launches), precondition);
   publish(mesh, workers, {});
   return workers;
 }
@@ -79,17 +79,17 @@ std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch>
 std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers, std::vector<Launch> launches,
                                       const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
-  std::vector<Member> members;
+  std::vector<WorkerInfo> infos;
   reactor().locked([&] {
     for (const WorkerId worker : workers) {
-      const Member& old = sequencer_.roster()[worker];
-      members.push_back({.mesh = old.mesh, .rank = old.rank, .origin = old.origin});
+      const WorkerInfo& old = sequencer_.registry()[worker];
+      infos.push_back({.mesh = old.mesh, .rank = old.rank, .origin = old.origin});
     }
   });
-  return start_workers(std::move(members), std::move(launches), precondition);
+  return start_workers(std::move(infos), std::move(launches), precondition);
 }
 
-std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::vector<Launch> launches,
+std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                             const Precondition& precondition) {
   std::vector<WorkerId> workers;
   try {
@@ -102,8 +102,8 @@ std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::ve
         if (launch.host != kDriversHost && !remote_.value().loss_of(launch.host).empty())
           throw Error(
               concat("host ", remote_->name_of(launch.host), " was lost: ", remote_->loss_of(launch.host)));
-        members.at(workers.size()).host = launch.host;
-        const WorkerId worker = sequencer_.roster().add(std::move(members.at(workers.size())));
+        infos.at(workers.size()).host = launch.host;
+        const WorkerId worker = sequencer_.registry().add(std::move(infos.at(workers.size())));
         start_worker(worker, std::move(launch), precondition);
         workers.push_back(worker);
       });
@@ -116,54 +116,51 @@ std::vector<WorkerId> Driver::start_workers(std::vector<Member> members, std::ve
 }
 
 void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondition) {
-  const Member& member = sequencer_.roster()[worker];
+  const WorkerInfo& info = sequencer_.registry()[worker];
   std::set<WorkerId> elsewhere;
   std::erase_if(precondition.gone, [&](WorkerId other) {
-    const bool is_here = sequencer_.roster()[other].host == member.host;
+    const bool is_here = sequencer_.registry()[other].host == info.host;
     if (!is_here && present_.contains(other)) elsewhere.insert(other);
     return !is_here;
   });
   precondition.is_held = !elsewhere.empty();
   launch.command.arguments.push_back(std::to_string(worker));
-  launch.command.arguments.push_back(std::to_string(member.origin));
+  launch.command.arguments.push_back(std::to_string(info.origin));
   StartWorker order{.worker = worker,
-                    .origin = member.origin,
-                    .mesh = member.mesh,
-                    .rank = member.rank,
+                    .origin = info.origin,
+                    .mesh = info.mesh,
+                    .rank = info.rank,
                     .launch = std::move(launch),
                     .precondition = std::move(precondition)};
-  if (member.host == kDriversHost) {
+  if (info.host == kDriversHost) {
     local_.start(std::move(order));
   } else {
-    local_.tell_agent(Placed{.host = member.host,
-                             .worker = worker,
-                             .origin = member.origin,
-                             .mesh = member.mesh,
-                             .rank = member.rank});
-    remote_->tell(member.host, order);
+    local_.tell_agent(Placed{
+        .host = info.host, .worker = worker, .origin = info.origin, .mesh = info.mesh, .rank = info.rank});
+    remote_->tell(info.host, order);
   }
   present_.insert(worker);
   if (!elsewhere.empty()) held_.emplace(worker, std::move(elsewhere));
 }
 
 void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
-  reactor().locked([&] { sequencer_.roster().publish(mesh, std::move(workers), std::move(handle)); });
+  reactor().locked([&] { sequencer_.registry().publish(mesh, std::move(workers), std::move(handle)); });
 }
 
 void Driver::withdraw(const std::string& mesh) {
-  reactor().locked([&] { sequencer_.roster().withdraw(mesh); });
+  reactor().locked([&] { sequencer_.registry().withdraw(mesh); });
 }
 
 bool Driver::is_taken(const std::string& mesh) {
   bool taken = false;
-  reactor().updated([&] { taken = sequencer_.roster().is_taken(mesh); });
+  reactor().updated([&] { taken = sequencer_.registry().is_taken(mesh); });
   return taken;
 }
 
 std::vector<OpenChannel> Driver::channels() {
   std::vector<OpenChannel> channels;
   reactor().updated([&] {
-    const auto& open = sequencer_.roster().channels();
+    const auto& open = sequencer_.registry().channels();
     channels.assign(open.begin(), open.end());
   });
   return channels;
@@ -241,13 +238,13 @@ void Driver::send_up(ToSequencer message) { sequencer_.handle(kDriver, std::move
 
 void Driver::send(WorkerId to, FromSequencer message) {
   if (to == kDriver) {
-    own_mail_.push_back(std::move(message));
+    own_messages_.push_back(std::move(message));
   } else if (present_.contains(to)) {
     // A busy worker finds its next call soon enough; anything else may be what it is busy waiting for.
     const auto* resume = std::get_if<Resume>(&message);
     const bool can_wait = std::holds_alternative<Invoke>(message) || (resume != nullptr && resume->items > 0);
     const wire::Urgency urgency = can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow;
-    if (const HostId host = sequencer_.roster()[to].host; host == kDriversHost) {
+    if (const HostId host = sequencer_.registry()[to].host; host == kDriversHost) {
       local_.send(to, wire::encode(message), urgency);
     } else {
       remote_->send(host, to, std::move(message), urgency);
@@ -261,15 +258,15 @@ void Driver::send(WorkerId to, FromSequencer message) {
 
 bool Driver::settle() {
   // By index, because the caller's answers may bring more.
-  for (std::size_t index = 0; index < own_mail_.size(); ++index) {  // NOLINT(modernize-loop-convert)
-    FromSequencer mail = std::move(own_mail_[index]);
+  for (std::size_t index = 0; index < own_messages_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    FromSequencer next = std::move(own_messages_[index]);
     std::visit(
         [this](auto& message) {
           if constexpr (requires { caller().on(std::move(message)); }) caller().on(std::move(message));
         },
-        mail);
+        next);
   }
-  own_mail_.clear();
+  own_messages_.clear();
   if (remote_) remote_->flush();
   return caller().eager() || sequencer_.eager();
 }
@@ -285,9 +282,9 @@ void Driver::tell_agent_of(HostId host, const Message& message) {
 
 void Driver::probe(CallId call, std::vector<WorkerId> workers) {
   std::map<HostId, Probe> probes;
-  for (const WorkerId worker : workers) probes[sequencer_.roster()[worker].host].workers.push_back(worker);
+  for (const WorkerId worker : workers) probes[sequencer_.registry()[worker].host].workers.push_back(worker);
   for (auto& [host, probe] : probes) {
-    probe.subject = call;
+    probe.about = call;
     probes_.emplace(call, host);
     tell_agent_of(host, probe);
   }
@@ -300,7 +297,7 @@ void Driver::note_probed(HostId host, CallId call) {
 }
 
 void Driver::end(WorkerId worker, const std::string& reason) {
-  tell_agent_of(sequencer_.roster()[worker].host, EndWorker{.worker = worker, .reason = reason});
+  tell_agent_of(sequencer_.registry()[worker].host, EndWorker{.worker = worker, .reason = reason});
 }
 
 void Driver::list_watched(std::vector<pollfd>& watched) {
@@ -312,14 +309,14 @@ Time Driver::do_chores(Time now) {
   if (reactor().was_ready(local_.watched().fd) || local_.has_unsent()) local_.read_agent();
   if (!local_.has_agent()) sequencer_.give_up_probes();
   if (remote_) remote_->read();
-  return trim_pool(now);
+  return trim_allocator(now);
 }
 
 void Driver::on_news_of(HostId host, const FromAgent& news) {
   if (const auto* exited = std::get_if<WorkerExited>(&news)) {
     on_exit(exited->worker, exited->exit);
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
-    note_probed(host, probed->subject);
+    note_probed(host, probed->about);
   } else {
     local_.tell_agent(Survey{sequencer_.survey(std::get<AskSurvey>(news).wanted)});
   }
@@ -332,18 +329,19 @@ void Driver::on_exit(WorkerId worker, const Exit& exit) {
   std::erase_if(held_, [&](auto& entry) {
     auto& awaited = held_.at(entry.first);
     awaited.erase(worker);
-    if (awaited.empty()) tell_agent_of(sequencer_.roster()[entry.first].host, Proceed{entry.first});
+    if (awaited.empty()) tell_agent_of(sequencer_.registry()[entry.first].host, Proceed{entry.first});
     return awaited.empty();
   });
 }
 
 void Driver::on_lost(HostId host) {
   const std::string& why = remote_->loss_of(host);
-  const Exit exit{.crashed = true, .story = concat("was lost with its host: ", why, "."), .host_lost = true};
+  const Exit exit{
+      .crashed = true, .description = concat("was lost with its host: ", why, "."), .host_lost = true};
   sys::report(concat("host ", remote_->name_of(host), " was lost: ", why, "."));
-  local_.tell_agent(LoseHost{.host = host, .story = exit.story});
+  local_.tell_agent(LoseHost{.host = host, .description = exit.description});
   for (const WorkerId worker : std::set(present_)) {
-    if (sequencer_.roster()[worker].host == host) on_exit(worker, exit);
+    if (sequencer_.registry()[worker].host == host) on_exit(worker, exit);
   }
   for (const auto& [call, asked] : std::set(probes_)) {
     if (asked == host) note_probed(host, call);

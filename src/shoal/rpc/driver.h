@@ -31,7 +31,7 @@ class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts
   ~Driver() override;
 
   // `patience` is how long its lifeline may be silent.
-  HostId add_host(Neighbour who, Duration patience, HostSockets sockets);
+  HostId add_host(HostAddress who, Duration patience, HostSockets sockets);
   // Why it was lost. Empty while it is there.
   std::string loss_of(HostId host);
 
@@ -79,7 +79,7 @@ class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts
   void probe(CallId call, std::vector<WorkerId> workers) override;
   void end(WorkerId worker, const std::string& reason) override;
 
-  std::vector<WorkerId> start_workers(std::vector<Member> members, std::vector<Launch> launches,
+  std::vector<WorkerId> start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                       const Precondition& precondition);
   void start_worker(WorkerId worker, Launch launch, Precondition precondition);
   template <class Message>
@@ -101,7 +101,7 @@ class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts
   std::map<WorkerId, std::set<WorkerId>> held_;  // until those on other hosts have gone
   std::set<std::pair<CallId, HostId>> probes_;   // unanswered
   // The sequencer's messages to this process's own caller, who may answer them.
-  std::vector<FromSequencer> own_mail_;
+  std::vector<FromSequencer> own_messages_;
 };
 
 }  // namespace shoal::rpc

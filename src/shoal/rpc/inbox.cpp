@@ -28,7 +28,7 @@ void Inbox::on(Invoke message) {
   send_for(task->invoke.arguments);
   for (const Blob& piece : task->invoke.pieces) send_for(piece);
   tasks_.emplace(task->invoke.call, task);
-  turns_.push_back({.task = std::move(task), .items = limits::kStreamWindow});
+  items_.push_back({.task = std::move(task), .items = limits::kStreamWindow});
 }
 
 void Inbox::on(Feed message) {
@@ -43,14 +43,16 @@ void Inbox::on(Resume message) {
   if (!task) return;
   if (message.items == 0) task->closing.store(true);
   if (task->invoke.kind == CallKind::kPush) return;
-  turns_.push_back({.kind = message.items == 0 ? Turn::Kind::kClose : Turn::Kind::kResume,
+  items_.push_back({.kind = message.items == 0 ? WorkItem::Kind::kClose : WorkItem::Kind::kResume,
                     .task = std::move(task),
                     .items = message.items});
 }
 
-void Inbox::on(Stop /*message*/) { turns_.push_back({.kind = Turn::Kind::kStop}); }
+void Inbox::on(Stop /*message*/) { items_.push_back({.kind = WorkItem::Kind::kStop}); }
 
-void Inbox::on(Mark message) { turns_.push_back({.kind = Turn::Kind::kMark, .marked_for = message.call}); }
+void Inbox::on(Mark message) {
+  items_.push_back({.kind = WorkItem::Kind::kMark, .marked_for = message.call});
+}
 
 bool Inbox::hold(CallId call) {
   const auto task = find(call);
@@ -74,29 +76,29 @@ void Inbox::drop(CallId call) {
 }
 
 void Inbox::skip_dropped() {
-  while (!turns_.empty() && turns_.front().task && turns_.front().task->state == Task::State::kDropped) {
-    turns_.pop_front();
+  while (!items_.empty() && items_.front().task && items_.front().task->state == Task::State::kDropped) {
+    items_.pop_front();
   }
 }
 
-bool Inbox::has_turn() const {
-  if (turns_.empty()) return false;
-  const Turn& next = turns_.front();
-  return next.kind != Turn::Kind::kStart ||
+bool Inbox::has_work() const {
+  if (items_.empty()) return false;
+  const WorkItem& next = items_.front();
+  return next.kind != WorkItem::Kind::kStart ||
          (next.task->state == Task::State::kQueued && next.task->invoke.fed && !waits_for_arguments());
 }
 
 bool Inbox::waits_for_arguments() const {
-  return !turns_.empty() && turns_.front().task && turns_.front().task->on_their_way.load() > 0;
+  return !items_.empty() && items_.front().task && items_.front().task->on_their_way.load() > 0;
 }
 
-std::optional<Turn> Inbox::take_turn() {
-  if (!has_turn()) return std::nullopt;
-  Turn turn = std::move(turns_.front());
-  turns_.pop_front();
+std::optional<WorkItem> Inbox::take_work() {
+  if (!has_work()) return std::nullopt;
+  WorkItem work = std::move(items_.front());
+  items_.pop_front();
   skip_dropped();
-  if (turn.task) turn.task->state = Task::State::kStarted;
-  return turn;
+  if (work.task) work.task->state = Task::State::kStarted;
+  return work;
 }
 
 void Inbox::finish(CallId call) { tasks_.erase(call); }

@@ -17,7 +17,7 @@ struct Task {
 
   Invoke invoke;
   State state = State::kQueued;
-  // Its reader has closed the stream, though that turn may not have come yet. Or the push has failed
+  // Its reader has closed the stream, though that work item may still be queued. Or the push has failed
   // elsewhere.
   std::atomic<bool> closing = false;
   mutable std::atomic<bool> answered = false;
@@ -30,7 +30,7 @@ struct Task {
 };
 
 // One thing for a worker to do.
-struct Turn {
+struct WorkItem {
   enum class Kind : std::uint8_t { kStart, kResume, kClose, kStop, kMark };
 
   Kind kind = Kind::kStart;
@@ -53,16 +53,16 @@ class Inbox {
   bool hold(CallId call);
   void drop(CallId call);
 
-  [[nodiscard]] bool has_turn() const;
+  [[nodiscard]] bool has_work() const;
   [[nodiscard]] bool waits_for_arguments() const;
-  std::optional<Turn> take_turn();
+  std::optional<WorkItem> take_work();
   void finish(CallId call);
 
  private:
   std::shared_ptr<Task> find(CallId call);
   void skip_dropped();
 
-  std::deque<Turn> turns_;
+  std::deque<WorkItem> items_;
   std::unordered_map<CallId, std::shared_ptr<Task>> tasks_;
 };
 

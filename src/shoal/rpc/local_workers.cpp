@@ -84,7 +84,8 @@ void LocalWorkers::read_agent() {
       listener_->on_news(news);
     }
   }
-  if (agent_->closed()) close({.crashed = true, .story = "was lost with its host's agent, which died."});
+  if (agent_->closed())
+    close({.crashed = true, .description = "was lost with its host's agent, which died."});
 }
 
 void LocalWorkers::on_exit(const WorkerExited& news) {

@@ -154,7 +154,7 @@ struct NoteChannel {
 };
 
 // Lets a stream make more items; none closes it. Passed on to workers, where it queues like a call, so
-// that ranks which run a generator together take their turns in the same order.
+// that ranks which run a generator together resume it in the same order.
 struct Resume {
   CallId call = 0;
   std::uint32_t items = 0;
@@ -177,26 +177,28 @@ struct FindVersion {
 
 struct Explain {
   CallId call = 0;
-  CallId subject = 0;
-  static auto fields(auto& self) { return std::tie(self.subject); }
+  CallId about = 0;
+  static auto fields(auto& self) { return std::tie(self.about); }
 };
 
-// From a worker to the sequencer. A seat is the worker's place among those who run the call.
+// From a worker to the sequencer. A call rank is the worker's place among those who run the call.
 
 struct Returned {
   CallId call = 0;
-  std::uint32_t seat = 0;
+  std::uint32_t call_rank = 0;
   Blob value{};
-  static auto fields(auto& self) { return std::tie(self.seat, self.value); }
+  static auto fields(auto& self) { return std::tie(self.call_rank, self.value); }
 };
 
 struct Raised {
   CallId call = 0;
-  std::uint32_t seat = 0;
+  std::uint32_t call_rank = 0;
   std::string summary{};
   std::string traceback{};
   Blob exception{};
-  static auto fields(auto& self) { return std::tie(self.seat, self.summary, self.traceback, self.exception); }
+  static auto fields(auto& self) {
+    return std::tie(self.call_rank, self.summary, self.traceback, self.exception);
+  }
 };
 
 // Also passed on to the caller.
@@ -220,7 +222,7 @@ struct Invoke {
   CallId parent = 0;
   CallKind kind = CallKind::kMethod;
   std::string method{};
-  std::uint32_t seat = 0;
+  std::uint32_t call_rank = 0;
   bool answers = true;
   bool alone = true;  // no other worker has this call or reads its arguments, as after a restart one may
   bool fed = true;
@@ -231,8 +233,8 @@ struct Invoke {
   Blobs pieces{};
   std::vector<Blobs> inputs{};
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.method, self.seat, self.answers, self.alone, self.fed, self.deadline_ns,
-                    self.sent_ns, self.guest, self.arguments, self.pieces, self.inputs);
+    return std::tie(self.kind, self.method, self.call_rank, self.answers, self.alone, self.fed,
+                    self.deadline_ns, self.sent_ns, self.guest, self.arguments, self.pieces, self.inputs);
   }
 };
 
@@ -249,7 +251,7 @@ struct Release {
   CallId call = 0;
 };
 
-// Queues like a call, and the worker sends it back when its turn comes.
+// Queues like a call, and the worker sends it back when it gets to it.
 struct Mark {
   CallId call = 0;  // the push that waits for that
 };

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "shoal/memory/pool.h"
+#include "shoal/memory/allocator.h"
 #include "shoal/recorder/recorder.h"
 #include "shoal/rpc/caller.h"
 #include "shoal/rpc/reactor.h"
@@ -13,12 +13,12 @@ namespace shoal::rpc {
 class Node : protected Reactor::Owner, protected Caller::Uplink {
  public:
   Caller& caller() { return caller_; }
-  memory::Pool& pool() { return *pool_; }
+  memory::Allocator& allocator() { return *allocator_; }
 
  protected:
   Node(Identity self, std::shared_ptr<memory::ArenaFile> arena, std::uint64_t memory_limit, wire::Bell bell,
        const sys::Fd& recorder_memory)
-      : pool_(std::make_shared<memory::Pool>(std::move(arena), self.id, memory_limit)),
+      : allocator_(std::make_shared<memory::Allocator>(std::move(arena), self.id, memory_limit)),
         recorder_(recorder_memory),
         reactor_(*this, std::move(bell)),
         caller_(self, reactor_, *this, recorder_) {}
@@ -27,16 +27,16 @@ class Node : protected Reactor::Owner, protected Caller::Uplink {
   recorder::Recorder& recorder() { return recorder_; }
 
   // A chore. Returns when to do it again.
-  Time trim_pool(Time now) {
+  Time trim_allocator(Time now) {
     if (now >= next_trim_) {
-      pool_->trim_unused();
-      next_trim_ = now + limits::kPoolLifetime;
+      allocator_->trim_unused();
+      next_trim_ = now + limits::kCacheLifetime;
     }
     return next_trim_;
   }
 
  private:
-  std::shared_ptr<memory::Pool> pool_;
+  std::shared_ptr<memory::Allocator> allocator_;
   recorder::Recorder recorder_;
   Reactor reactor_;
   Caller caller_;

@@ -18,14 +18,14 @@ Kind recorded_kind(CallKind kind) {
 
 }  // namespace
 
-void OpenCalls::open(const Turn& turn, Time now) {
-  const auto [found, is_new] = entries_.try_emplace(turn.task->invoke.call);
+void OpenCalls::open(const WorkItem& work, Time now) {
+  const auto [found, is_new] = entries_.try_emplace(work.task->invoke.call);
   Entry& entry = found->second;
-  entry.items += turn.items;
+  entry.items += work.items;
   if (is_new) {
-    entry.task = turn.task.get();
+    entry.task = work.task.get();
     entry.since = now;
-    begin_event(entry, turn.kind == Turn::Kind::kStart);
+    begin_event(entry, work.kind == WorkItem::Kind::kStart);
     restart_clock(entry, now);
     if (Actor& actor = actors_[entry.event.topic.guest]; actor.open_calls++ == 0) actor.counted_until = now;
   }

@@ -15,8 +15,8 @@ class OpenCalls {
  public:
   explicit OpenCalls(recorder::Recorder& recorder) : recorder_(&recorder), board_(&recorder.board()) {}
 
-  // The turn's task must live until it is closed.
-  void open(const Turn& turn, Time now);
+  // Its task must live until it is closed.
+  void open(const WorkItem& work, Time now);
   // Each item starts the deadline afresh.
   void note_item(CallId call, Time now);
   void close(CallId call, recorder::Outcome outcome, Time now);

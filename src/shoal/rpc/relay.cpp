@@ -27,13 +27,14 @@ Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions
 
 Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
              std::uint64_t memory_limit, sys::Fd bell_memory)
-    : pool_(std::make_shared<memory::Pool>(memory::ArenaFile::create(), kDriver, memory_limit)),
+    : allocator_(std::make_shared<memory::Allocator>(memory::ArenaFile::create(), kDriver, memory_limit)),
       reactor_(*this, wire::Bell(bell_memory, sys::Event())),
-      depot_(std::make_shared<wire::Depot>(host, pool_, [this](HostId other) { want(other); })),
-      workers_(*this, reactor_, std::move(agent), std::move(bell_memory), pool_->file()),
+      objects_(
+          std::make_shared<wire::ObjectManager>(host, allocator_, [this](HostId other) { want(other); })),
+      workers_(*this, reactor_, std::move(agent), std::move(bell_memory), allocator_->file()),
       lifeline_(std::move(sockets.lifeline)),
-      link_(std::make_shared<wire::TcpLink>(std::move(sockets.calls), host, depot_)) {
-  depot_->add_peer(kDriversHost, std::move(sockets.bulk));
+      link_(std::make_shared<wire::TcpLink>(std::move(sockets.calls), host, objects_)) {
+  objects_->add_peer(kDriversHost, std::move(sockets.bulk));
   workers_.greet(options, recorder::Recorder::create_memory(), recorder::Recorder::create_stack_file(),
                  std::move(sockets.agent));
   reactor_.start();
@@ -42,7 +43,7 @@ Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions
 std::string Relay::close() {
   reactor_.stop();
   reactor_.locked([this] { end("it was closed"); });
-  depot_->stop();
+  objects_->stop();
   const std::scoped_lock lock(mutex_);
   return ending_.value_or("");
 }
@@ -65,15 +66,15 @@ void Relay::want(HostId host) {
   changed_.notify_all();
 }
 
-std::optional<Neighbour> Relay::next_wanted_host() {
+std::optional<HostAddress> Relay::next_wanted_host() {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return ending_ || !wanted_.empty(); });
     if (ending_) return std::nullopt;
     const HostId host = wanted_.front();
     wanted_.pop_front();
-    if (neighbours_[host].port != 0) return neighbours_[host];
-    depot_->give_up_on(host, "that host was lost");
+    if (addresses_[host].port != 0) return addresses_[host];
+    objects_->give_up_on(host, "that host was lost");
   }
 }
 
@@ -98,8 +99,8 @@ Time Relay::do_chores(Time now) {
   }
   if (now >= replies_due_) send_replies();
   if (now >= next_trim_) {
-    pool_->trim_unused();
-    next_trim_ = now + limits::kPoolLifetime;
+    allocator_->trim_unused();
+    next_trim_ = now + limits::kCacheLifetime;
   }
   // Another thread's frame may be left waiting for room while this one sleeps.
   return std::min(replies_due_, now + limits::kHousekeeping);
@@ -129,20 +130,20 @@ void Relay::read_driver() {
 }
 
 void Relay::on(Fanout message) {
-  if (message.seats.size() > 1) unanswered_[message.invoke.call] = message.seats.size();
+  if (message.ranks.size() > 1) unanswered_[message.invoke.call] = message.ranks.size();
   send_for(message.invoke.arguments);
   FromSequencer each(std::move(message.invoke));
   auto& invoke = std::get<Invoke>(each);
-  for (Fanout::Seat& seat : message.seats) {
-    invoke.seat = seat.seat;
-    invoke.answers = seat.answers;
-    invoke.pieces = std::move(seat.pieces);
+  for (Fanout::CallRank& rank : message.ranks) {
+    invoke.call_rank = rank.call_rank;
+    invoke.answers = rank.answers;
+    invoke.pieces = std::move(rank.pieces);
     for (const Blob& piece : invoke.pieces) send_for(piece);
-    workers_.send(seat.worker, wire::encode(each), wire::Urgency::kWhenAwaited);
+    workers_.send(rank.worker, wire::encode(each), wire::Urgency::kWhenAwaited);
   }
 }
 
-void Relay::on(const Parcel& message) {
+void Relay::on(const Multicast& message) {
   if (holds<Drop, FromSequencer>(message.frame)) unanswered_.erase(message.frame.call);
   for (const WorkerId worker : message.workers) workers_.send(worker, message.frame, message.urgency);
 }
@@ -153,15 +154,15 @@ void Relay::on(StartWorker message) {
     workers_.start(std::move(message));
   } catch (const Error& error) {
     on_news(WorkerExited{.worker = worker,
-                         .exit = {.crashed = true, .story = concat("did not start: ", error.what())}});
+                         .exit = {.crashed = true, .description = concat("did not start: ", error.what())}});
   }
 }
 
-void Relay::on(const Neighbour& message) {
-  depot_->name_host(message.host, message.name);
-  if (message.address.empty()) depot_->give_up_on(message.host, "that host was lost");
+void Relay::on(const HostAddress& message) {
+  objects_->name_host(message.host, message.name);
+  if (message.address.empty()) objects_->give_up_on(message.host, "that host was lost");
   const std::scoped_lock lock(mutex_);
-  neighbours_[message.host] = message;
+  addresses_[message.host] = message;
 }
 
 void Relay::on(Goodbye message) {
@@ -185,7 +186,7 @@ void Relay::on_frame(WorkerId from, wire::Frame& frame) {
 
 void Relay::send_replies() {
   replies_due_ = kNever;
-  if (!replies_.replies.empty()) link_->queue(wire::encode(FromRelay(std::exchange(replies_, {}))));
+  if (!replies_.replies.empty()) link_->send_later(wire::encode(FromRelay(std::exchange(replies_, {}))));
 }
 
 void Relay::on_news(const FromAgent& news) {
@@ -194,9 +195,9 @@ void Relay::on_news(const FromAgent& news) {
     unanswered_.clear();
     WorkerExited passed_on = *exited;
     passed_on.exit.host_lost = !workers_.has_agent();
-    link_->queue(wire::encode(FromRelay(std::move(passed_on))));
+    link_->send_later(wire::encode(FromRelay(std::move(passed_on))));
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
-    link_->queue(wire::encode(FromRelay(*probed)));
+    link_->send_later(wire::encode(FromRelay(*probed)));
   }
 }
 

@@ -24,9 +24,9 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
   Relay& operator=(const Relay&) = delete;
   ~Relay() override { close(); }
 
-  // Waits until the depot needs a connection to another host. Nothing once this host's part is over.
-  std::optional<Neighbour> next_wanted_host();
-  [[nodiscard]] wire::Depot& depot() const { return *depot_; }
+  // Waits until the object manager needs a connection to another host. Nothing once this host's part is over.
+  std::optional<HostAddress> next_wanted_host();
+  [[nodiscard]] wire::ObjectManager& objects() const { return *objects_; }
   // Returns what went wrong, unless the driver said goodbye.
   std::string close();
 
@@ -43,17 +43,17 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
 
   void read_driver();
   void on(Fanout message);
-  void on(const Parcel& message);
+  void on(const Multicast& message);
   void on(StartWorker message);
-  void on(const Neighbour& message);
+  void on(const HostAddress& message);
   void on(Goodbye message);
   void send_replies();
   void want(HostId host);
   void end(std::string trouble);
 
-  std::shared_ptr<memory::Pool> pool_;
+  std::shared_ptr<memory::Allocator> allocator_;
   Reactor reactor_;
-  std::shared_ptr<wire::Depot> depot_;
+  std::shared_ptr<wire::ObjectManager> objects_;
 
   // Under the reactor's lock.
   LocalWorkers workers_;
@@ -68,7 +68,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
 
   std::mutex mutex_;  // over the rest
   std::condition_variable changed_;
-  std::map<HostId, Neighbour> neighbours_;
+  std::map<HostId, HostAddress> addresses_;
   std::deque<HostId> wanted_;
   std::optional<std::string> ending_;
 };

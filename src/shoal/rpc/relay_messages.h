@@ -8,31 +8,33 @@ namespace shoal::rpc {
 
 // One call for several of a host's workers.
 struct Fanout {
-  struct Seat {
+  struct CallRank {
     WorkerId worker = 0;
-    std::uint32_t seat = 0;
+    std::uint32_t call_rank = 0;
     bool answers = true;
     Blobs pieces{};
-    static auto fields(auto& self) { return std::tie(self.worker, self.seat, self.answers, self.pieces); }
+    static auto fields(auto& self) {
+      return std::tie(self.worker, self.call_rank, self.answers, self.pieces);
+    }
   };
 
   Invoke invoke{};
-  std::vector<Seat> seats{};
+  std::vector<CallRank> ranks{};
   static auto fields(auto& self) {
-    return std::tie(self.invoke.call, self.invoke.parent, self.invoke, self.seats);
+    return std::tie(self.invoke.call, self.invoke.parent, self.invoke, self.ranks);
   }
 };
 
 // Any other frame for some of them.
-struct Parcel {
+struct Multicast {
   std::vector<WorkerId> workers{};
   wire::Frame frame{};
   wire::Urgency urgency = wire::Urgency::kNow;
   static auto fields(auto& self) { return std::tie(self.workers, self.frame, self.urgency); }
 };
 
-// Another host, and where its steward listens. With no address, it was lost.
-struct Neighbour {
+// Another host, and where its host daemon listens. With no address, it was lost.
+struct HostAddress {
   HostId host = 0;
   std::string name{};
   std::string address{};
@@ -52,10 +54,10 @@ struct Replies {
   static auto fields(auto& self) { return std::tie(self.replies); }
 };
 
-using ToRelay = std::variant<Fanout, Parcel, StartWorker, Proceed, EndWorker, Probe, Neighbour, Goodbye>;
+using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, HostAddress, Goodbye>;
 using FromRelay = std::variant<Replies, WorkerExited, Probed>;
 
-// A steward's connections to the driver, each past its handshake.
+// A host daemon's connections to the driver, each past its handshake.
 struct HostSockets {
   sys::Fd lifeline;  // carries nothing, so that it fails only when a kernel stops answering
   sys::Fd calls;

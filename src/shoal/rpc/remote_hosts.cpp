@@ -27,21 +27,22 @@ std::string why_it_ended(const sys::Fd& lifeline, Duration patience) {
 
 }  // namespace
 
-RemoteHosts::RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Pool> pool)
+RemoteHosts::RemoteHosts(Listener& listener, std::string own_name,
+                         std::shared_ptr<memory::Allocator> allocator)
     : listener_(&listener),
       own_{.name = std::move(own_name), .address = "the driver's"},
       epoll_(sys::check(::epoll_create1(EPOLL_CLOEXEC), "watch other hosts")),
-      depot_(std::make_shared<wire::Depot>(kDriversHost, std::move(pool), [this](HostId host) {
-        depot_->give_up_on(host, "that host was lost");
+      objects_(std::make_shared<wire::ObjectManager>(kDriversHost, std::move(allocator), [this](HostId host) {
+        objects_->give_up_on(host, "that host was lost");
       })) {}
 
-HostId RemoteHosts::add(Neighbour who, Duration patience, HostSockets& sockets) {
+HostId RemoteHosts::add(HostAddress who, Duration patience, HostSockets& sockets) {
   const HostId id = who.host = static_cast<HostId>(hosts_.size() + 1);
-  depot_->name_host(id, who.name);
-  depot_->add_peer(id, std::move(sockets.bulk));
+  objects_->name_host(id, who.name);
+  objects_->add_peer(id, std::move(sockets.bulk));
   const Host& added =
       hosts_.emplace_back(std::move(who), patience, std::move(sockets.lifeline),
-                          std::make_shared<wire::TcpLink>(std::move(sockets.calls), id, depot_));
+                          std::make_shared<wire::TcpLink>(std::move(sockets.calls), id, objects_));
   watch(added.link->fd(), EPOLLIN | EPOLLOUT | EPOLLET, id, false);
   watch(added.lifeline.get(), EPOLLRDHUP | EPOLLET, id, true);
   tell(id, own_);
@@ -66,7 +67,8 @@ RemoteHosts::Host* RemoteHosts::prepare(HostId id) {
 }
 
 void RemoteHosts::seal(Host& host) {
-  if (const auto message = std::exchange(host.open, std::nullopt)) host.link->queue(wire::encode(*message));
+  if (const auto message = std::exchange(host.open, std::nullopt))
+    host.link->send_later(wire::encode(*message));
 }
 
 void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency) {
@@ -74,31 +76,32 @@ void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Ur
   if (there == nullptr) return;
   ToRelay* open = there->open ? &*there->open : nullptr;
   if (auto* invoke = std::get_if<Invoke>(&message)) {
-    Fanout::Seat seat{.worker = to,
-                      .seat = invoke->seat,
-                      .answers = invoke->answers,
-                      .pieces = std::exchange(invoke->pieces, {})};
+    Fanout::CallRank rank{.worker = to,
+                          .call_rank = invoke->call_rank,
+                          .answers = invoke->answers,
+                          .pieces = std::exchange(invoke->pieces, {})};
     auto* fanout = std::get_if<Fanout>(open);
     if (fanout == nullptr || fanout->invoke.call != invoke->call) {
       seal(*there);
       fanout = &std::get<Fanout>(there->open.emplace(Fanout{.invoke = std::move(*invoke)}));
     }
-    fanout->seats.push_back(std::move(seat));
+    fanout->ranks.push_back(std::move(rank));
     return;
   }
   wire::Frame frame = wire::encode(message);
-  auto* parcel = std::get_if<Parcel>(open);
-  if (parcel == nullptr || !are_alike(parcel->frame, frame)) {
+  auto* multicast = std::get_if<Multicast>(open);
+  if (multicast == nullptr || !are_alike(multicast->frame, frame)) {
     seal(*there);
-    parcel = &std::get<Parcel>(there->open.emplace(Parcel{.frame = std::move(frame), .urgency = urgency}));
+    multicast =
+        &std::get<Multicast>(there->open.emplace(Multicast{.frame = std::move(frame), .urgency = urgency}));
   }
-  parcel->workers.push_back(to);
+  multicast->workers.push_back(to);
 }
 
 void RemoteHosts::tell(HostId host, const ToRelay& message) {
   if (Host* there = prepare(host)) {
     seal(*there);
-    there->link->queue(wire::encode(message));
+    there->link->send_later(wire::encode(message));
   }
 }
 
@@ -146,16 +149,16 @@ void RemoteHosts::lose(Host& host, std::string why) {
   std::exchange(host.link, nullptr)->close();
   host.open.reset();
   host.lifeline = {};
-  depot_->give_up_on(host.who.host, "that host was lost");
+  objects_->give_up_on(host.who.host, "that host was lost");
   for (const Host& other : hosts_)
-    tell(other.who.host, Neighbour{.host = host.who.host, .name = host.who.name});
+    tell(other.who.host, HostAddress{.host = host.who.host, .name = host.who.name});
   listener_->on_lost(host.who.host);
 }
 
 void RemoteHosts::close() {
   for (const Host& host : hosts_) tell(host.who.host, Goodbye{});
   flush();
-  depot_->stop();
+  objects_->stop();
   for (Host& host : hosts_) {
     if (host.link) std::exchange(host.link, nullptr)->close();
     host.lifeline = {};

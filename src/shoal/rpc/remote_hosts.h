@@ -22,13 +22,13 @@ class RemoteHosts {
     virtual void on_lost(HostId host) = 0;
   };
 
-  RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Pool> pool);
+  RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Allocator> allocator);
   RemoteHosts(const RemoteHosts&) = delete;
   RemoteHosts& operator=(const RemoteHosts&) = delete;
   ~RemoteHosts() { close(); }
 
   // Leaves `sockets.agent` alone.
-  HostId add(Neighbour who, Duration patience, HostSockets& sockets);
+  HostId add(HostAddress who, Duration patience, HostSockets& sockets);
   // These wait for flush(), so that a call is one frame for each host.
   void send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency);
   void tell(HostId host, const ToRelay& message);
@@ -44,7 +44,7 @@ class RemoteHosts {
 
  private:
   struct Host {
-    Neighbour who;
+    HostAddress who;
     Duration patience;
     sys::Fd lifeline;
     std::shared_ptr<wire::TcpLink> link;
@@ -60,9 +60,9 @@ class RemoteHosts {
   void lose(Host& host, std::string why);
 
   Listener* listener_;
-  Neighbour own_;
+  HostAddress own_;
   sys::Fd epoll_;
-  std::shared_ptr<wire::Depot> depot_;
+  std::shared_ptr<wire::ObjectManager> objects_;
   std::deque<Host> hosts_;
   std::vector<Host*> unflushed_;
   wire::Frame frame_;

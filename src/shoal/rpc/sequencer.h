@@ -8,9 +8,9 @@
 #include <unordered_set>
 #include <vector>
 
-#include "shoal/rpc/holdback.h"
 #include "shoal/rpc/messages.h"
-#include "shoal/rpc/roster.h"
+#include "shoal/rpc/pending_calls.h"
+#include "shoal/rpc/registry.h"
 #include "shoal/rpc/unread_errors.h"
 
 namespace shoal::rpc {
@@ -19,12 +19,12 @@ namespace shoal::rpc {
 struct Exit {
   std::int32_t signal = 0;
   std::int32_t code = 0;
-  bool crashed = false;  // by itself or by another's hand, even if it was being stopped
-  std::string story{};   // what follows the worker's name in the report of its death
+  bool crashed = false;       // by itself or by another's hand, even if it was being stopped
+  std::string description{};  // what follows the worker's name in the report of its death
   bool host_lost = false;
   bool hook_failed = false;  // a shutdown hook raised, or did not get to its end
   static auto fields(auto& self) {
-    return std::tie(self.signal, self.code, self.crashed, self.story, self.host_lost, self.hook_failed);
+    return std::tie(self.signal, self.code, self.crashed, self.description, self.host_lost, self.hook_failed);
   }
 };
 
@@ -83,7 +83,7 @@ class Sequencer {
 
   // The next HostId is its.
   void add_host(std::string name) { hosts_.push_back(std::move(name)); }
-  Roster& roster() { return roster_; }
+  Registry& registry() { return registry_; }
 
   // Throws an Error if the message makes no sense.
   void handle(WorkerId from, ToSequencer message);
@@ -110,21 +110,21 @@ class Sequencer {
   // How many replies the call lacks; at least 1.
   [[nodiscard]] std::size_t replies_due(CallId call) const;
   // True while a reply may let held calls go.
-  [[nodiscard]] bool eager() const { return !holdback_.empty(); }
+  [[nodiscard]] bool eager() const { return !pending_.empty(); }
 
  private:
-  struct Seat {
+  struct CallRank {
     Target target;
     bool done = false;
   };
 
   // A call from its submission until every rank has replied, which may be long after it has failed.
-  struct Active {
+  struct ActiveCall {
     Submit submit{};
-    std::vector<Seat> seats{};  // empty while it is held back
-    std::uint64_t place = 0;    // in the one order
-    std::uint64_t number = 0;   // in the order of submission
-    std::uint64_t root = 0;     // the number of the call that it is part of, or its own
+    std::vector<CallRank> ranks{};  // empty while it is held back
+    std::uint64_t place = 0;        // in the one order
+    std::uint64_t number = 0;       // in the order of submission
+    std::uint64_t root = 0;         // the number of the call that it is part of, or its own
     bool abandoned = false;
     bool forgiven = false;  // its failure does not fail the program
     std::size_t remaining = 0;
@@ -166,66 +166,66 @@ class Sequencer {
   void on(WorkerId from, Mark message);
   void on(WorkerId from, Abandon message);
   void on(WorkerId /*from*/, const ErrorRead& message) { unread_.on(message); }
-  void on(WorkerId /*from*/, NoteChannel message) { roster_.on(std::move(message)); }
+  void on(WorkerId /*from*/, NoteChannel message) { registry_.on(std::move(message)); }
 
-  Active* find(CallId call);
+  ActiveCall* find(CallId call);
   void validate(WorkerId from, const Submit& submit);
   const Failure* refusal_among(const Route& route, std::optional<std::uint32_t> group, bool was_held);
-  void note_earlier_calls(Active& push);
-  void dispatch(Active& call, bool was_held);
+  void note_earlier_calls(ActiveCall& push);
+  void dispatch(ActiveCall& call, bool was_held);
   void follow_up();
   void release_held();
-  void send_to_seats(const Active& call, const FromSequencer& message);
+  void send_to_ranks(const ActiveCall& call, const FromSequencer& message);
 
-  static bool is_early(const Active& call);
+  static bool is_early(const ActiveCall& call);
   void mark(CallId push, Gate& gate, WorkerId worker);
   void advance_gates();
   [[nodiscard]] std::unordered_set<WorkerId> awaited_workers() const;
   // Another caller's push that has marked one of the call's workers.
-  [[nodiscard]] std::optional<CallId> gate_before(const Active& call) const;
-  void note_at_gates(const Active& call);
+  [[nodiscard]] std::optional<CallId> gate_before(const ActiveCall& call) const;
+  void note_at_gates(const ActiveCall& call);
 
-  // The seat's call, now without that seat. Null if the call was dropped.
-  Active* leave_seat(WorkerId from, CallId id, std::uint32_t seat);
-  void fail(Active& call, const Failure& failure);
+  // The call, now without that rank. Null if the call was dropped.
+  ActiveCall* finish_rank(WorkerId from, CallId id, std::uint32_t call_rank);
+  void fail(ActiveCall& call, const Failure& failure);
   // For a call that no rank has started.
-  void drop(Active& call, const Failure& failure);
-  void retire_if_over(Active& call);
-  void retire(Active& call);
+  void drop(ActiveCall& call, const Failure& failure);
+  void retire_if_over(ActiveCall& call);
+  void retire(ActiveCall& call);
 
-  [[nodiscard]] bool is_wanted(const Active& call) const;
-  void forgive_if_given_up(Active& call, WorkerId stopped);
+  [[nodiscard]] bool is_wanted(const ActiveCall& call) const;
+  void forgive_if_given_up(ActiveCall& call, WorkerId stopped);
   void note_failed_hook(WorkerId worker);
-  void note_unread(const Active& call, const Failure& failure);
+  void note_unread(const ActiveCall& call, const Failure& failure);
 
-  bool is_replaced_in(const Active& call, WorkerId worker);
+  bool is_replaced_in(const ActiveCall& call, WorkerId worker);
   void replace_workers(const Route& constructor);
   void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
-  const Member* stopped_peer(const Active& call, WorkerId worker);
-  void note_later_error(Active& call, const Member& member, const Raised& message);
+  const WorkerInfo* stopped_peer(const ActiveCall& call, WorkerId worker);
+  void note_later_error(ActiveCall& call, const WorkerInfo& info, const Raised& message);
   [[nodiscard]] std::string names_of(const std::set<HostId>& hosts) const;
-  std::string who_raised(const Active& call);
-  void blame_suspect(Active& call);
-  void tell_failure(const Active& call, const Failure& failure);
+  std::string who_raised(const ActiveCall& call);
+  void blame_suspect(ActiveCall& call);
+  void tell_failure(const ActiveCall& call, const Failure& failure);
   void end_unbuilt_meshes();
   void fail_calls_on(WorkerId worker);
   void note_cut_short(WorkerId worker, const Exit& exit);
   Failure death_of(WorkerId worker, const Exit& exit);
   std::vector<CallId> calls_on(WorkerId worker);
-  std::vector<CallId> calls_ahead_of(const Active& call);
-  std::string explain(const Active& call);
-  std::string explain_ranks(const Active& call);
+  std::vector<CallId> calls_ahead_of(const ActiveCall& call);
+  std::string explain(const ActiveCall& call);
+  std::string explain_ranks(const ActiveCall& call);
 
   Outbox* outbox_;
   std::vector<std::string> hosts_;
-  Roster roster_;
-  Holdback holdback_;
-  bool holdback_changed_ = false;
+  Registry registry_;
+  PendingCalls pending_;
+  bool pending_changed_ = false;
   std::vector<CallId> ungated_;  // pushes that need a gate and have none yet
   std::map<CallId, Gate> gates_;
   std::set<WorkerId> draining_;  // stopped, but still due the calls that were held for them
   std::vector<std::pair<std::shared_ptr<const Route>, std::shared_ptr<const Failure>>> unbuilt_;
-  std::unordered_map<CallId, Active> calls_;
+  std::unordered_map<CallId, ActiveCall> calls_;
   UnreadErrors unread_;
   bool is_closing_ = false;
   std::uint64_t submitted_ = 0;

@@ -9,13 +9,13 @@ namespace shoal::rpc {
 
 void Sequencer::on(WorkerId /*from*/, Abandon message) {
   if (message.forgives) unread_.forgive(message.call);
-  if (Active* call = find(message.call)) {
+  if (ActiveCall* call = find(message.call)) {
     call->abandoned = true;
     call->forgiven = call->forgiven || message.forgives;
   }
 }
 
-void Sequencer::note_unread(const Active& call, const Failure& failure) {
+void Sequencer::note_unread(const ActiveCall& call, const Failure& failure) {
   if (call.forgiven || failure.cause == Failure::Cause::kCancelled) return;
   std::string line = failure.text.substr(0, failure.text.find('\n'));
   if (failure.cause != Failure::Cause::kRaised) {
@@ -28,20 +28,20 @@ void Sequencer::note_unread(const Active& call, const Failure& failure) {
 
 // A stop has waited for its calls, or was told not to. A restart waits for nothing, so what it cuts short is
 // lost.
-void Sequencer::forgive_if_given_up(Active& call, WorkerId stopped) {
-  const bool was_restarted = roster_.latest(stopped) != stopped;
+void Sequencer::forgive_if_given_up(ActiveCall& call, WorkerId stopped) {
+  const bool was_restarted = registry_.latest(stopped) != stopped;
   call.forgiven = call.forgiven || !was_restarted || !is_wanted(call) || constructs(call.submit.route->kind);
 }
 
 void Sequencer::note_failed_hook(WorkerId worker) {
   unread_.add({.call = CallId{worker} << kCallCountBits,
-               .line = concat("the __shoal_shutdown__() of ", roster_[worker].label(),
+               .line = concat("the __shoal_shutdown__() of ", registry_[worker].label(),
                               " failed, as printed above.")});
 }
 
 // Neither it nor a call that it is part of has failed, was given up, or is a stream.
-bool Sequencer::is_wanted(const Active& call) const {
-  for (const Active* link = &call;;) {
+bool Sequencer::is_wanted(const ActiveCall& call) const {
+  for (const ActiveCall* link = &call;;) {
     if (link->failed || link->suspect || link->abandoned || link->submit.route->kind == CallKind::kStream)
       return false;
     const auto parent = calls_.find(link->submit.parent);
@@ -53,7 +53,7 @@ bool Sequencer::is_wanted(const Active& call) const {
 bool Sequencer::is_awaited(CallId id, const StopScope& scope) const {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return false;
-  const Active& call = found->second;
+  const ActiveCall& call = found->second;
   const Route& route = *call.submit.route;
   // A constructor leaves nothing but the actor, which the stop discards.
   if (call.root > scope.horizon || constructs(route.kind) || !is_wanted(call)) return false;
@@ -61,8 +61,8 @@ bool Sequencer::is_awaited(CallId id, const StopScope& scope) const {
   const auto is_stopping = [&scope](const Target& target) { return scope.workers.contains(target.worker); };
   // Only its caller can pass on its inputs.
   if (!call.submit.fed && scope.workers.contains(caller_of(id))) return true;
-  return call.seats.empty() ? std::ranges::any_of(route.targets, is_stopping)
-                            : std::ranges::any_of(call.seats, is_stopping, &Seat::target);
+  return call.ranks.empty() ? std::ranges::any_of(route.targets, is_stopping)
+                            : std::ranges::any_of(call.ranks, is_stopping, &CallRank::target);
 }
 
 std::vector<CallId> Sequencer::awaited_calls(const StopScope& scope) const {
@@ -77,7 +77,7 @@ std::vector<CallId> Sequencer::awaited_calls(const StopScope& scope) const {
 Backlog Sequencer::backlog(const StopScope& scope) {
   Backlog backlog;
   for (const CallId id : awaited_calls(scope)) {
-    const Active& call = calls_.at(id);
+    const ActiveCall& call = calls_.at(id);
     backlog.original += call.number <= scope.horizon ? 1 : 0;
     if (++backlog.calls <= limits::kNamedCalls) backlog.lines.push_back(explain(call));
   }

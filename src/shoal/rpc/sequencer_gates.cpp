@@ -26,7 +26,7 @@ bool Sequencer::Gate::is_clear() const {
   return std::ranges::all_of(marks, [](const auto& entry) { return entry.second == 0; });
 }
 
-bool Sequencer::is_early(const Active& call) {
+bool Sequencer::is_early(const ActiveCall& call) {
   return call.submit.route->kind == CallKind::kPush && (!call.submit.fed || call.earlier_calls > 0);
 }
 
@@ -37,7 +37,7 @@ void Sequencer::mark(CallId push, Gate& gate, WorkerId worker) {
 
 void Sequencer::advance_gates() {
   std::erase_if(ungated_, [this](CallId id) {
-    const Active* push = find(id);
+    const ActiveCall* push = find(id);
     if (push == nullptr) return true;
     const Route& route = *push->submit.route;
     const auto is_rival = [&](const auto& other) {
@@ -62,7 +62,7 @@ void Sequencer::on(WorkerId from, Mark message) {
   if (gate == gates_.end()) return;
   const auto marks = gate->second.marks.find(from);
   if (marks == gate->second.marks.end() || marks->second == 0) throw Error("a mark came back twice");
-  if (--marks->second == 0 && gate->second.is_clear()) holdback_changed_ = true;
+  if (--marks->second == 0 && gate->second.is_clear()) pending_changed_ = true;
 }
 
 // Workers that have not reached a mark, those that run calls of theirs, and so on.
@@ -76,15 +76,15 @@ std::unordered_set<WorkerId> Sequencer::awaited_workers() const {
   for (std::size_t before = 0; std::exchange(before, awaited.size()) != awaited.size();) {
     for (const auto& [id, call] : calls_) {
       if (!awaited.contains(caller_of(id))) continue;
-      for (const Seat& seat : call.seats) {
-        if (!seat.done) awaited.insert(seat.target.worker);
+      for (const CallRank& rank : call.ranks) {
+        if (!rank.done) awaited.insert(rank.target.worker);
       }
     }
   }
   return awaited;
 }
 
-std::optional<CallId> Sequencer::gate_before(const Active& call) const {
+std::optional<CallId> Sequencer::gate_before(const ActiveCall& call) const {
   const WorkerId caller = caller_of(call.submit.call);
   for (const auto& [push, gate] : gates_) {
     const auto is_marked = [&gate](const Target& target) { return gate.marks.contains(target.worker); };
@@ -94,13 +94,13 @@ std::optional<CallId> Sequencer::gate_before(const Active& call) const {
 }
 
 // A call that was let through goes ahead of the push, so its ranks must reach a new mark.
-void Sequencer::note_at_gates(const Active& call) {
-  if (gates_.erase(call.submit.call) > 0) holdback_changed_ = true;
+void Sequencer::note_at_gates(const ActiveCall& call) {
+  if (gates_.erase(call.submit.call) > 0) pending_changed_ = true;
   for (auto& [push, gate] : gates_) {
-    for (const Seat& seat : call.seats) {
-      if (gate.marks.contains(seat.target.worker)) mark(push, gate, seat.target.worker);
+    for (const CallRank& rank : call.ranks) {
+      if (gate.marks.contains(rank.target.worker)) mark(push, gate, rank.target.worker);
     }
-    holdback_changed_ = holdback_changed_ || caller_of(call.submit.call) != kDriver;
+    pending_changed_ = pending_changed_ || caller_of(call.submit.call) != kDriver;
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "shoal/base/text.h"
 #include "shoal/rpc/agent_messages.h"
-#include "shoal/sys/console.h"
+#include "shoal/sys/report.h"
 #include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
@@ -56,7 +56,7 @@ Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> f
           take(fds, WorkerFd::kLink), wire::SharedMemoryLink::End::kWorker, self.id,
           wire::Bell(take(fds, WorkerFd::kDriverBellMemory),
                      sys::Event(take(fds, WorkerFd::kDriverBellEvent))),
-          pool().file())),
+          allocator().file())),
       stack_file_(take(fds, WorkerFd::kStacks)),
       spare_descriptor_(stack_file_.duplicate()),
       agent_event_(take(fds, WorkerFd::kAgentEvent)),
@@ -137,50 +137,50 @@ void Worker::read_links() {
 
 bool Worker::settle() {
   recorder().board().lacks_arguments.store(inbox_.waits_for_arguments(), std::memory_order_relaxed);
-  if (turn_event_ && turn_event_raised_ != inbox_.has_turn()) {
-    turn_event_raised_ = !turn_event_raised_;
-    if (turn_event_raised_) {
-      turn_event_->raise();
+  if (work_event_ && work_event_raised_ != inbox_.has_work()) {
+    work_event_raised_ = !work_event_raised_;
+    if (work_event_raised_) {
+      work_event_->raise();
     } else {
-      turn_event_->clear();
+      work_event_->clear();
     }
   }
-  // An event loop that has turns waiting comes back by itself.
-  return turn_event_ && !turn_event_raised_;
+  // An event loop that has work waiting comes back by itself.
+  return work_event_ && !work_event_raised_;
 }
 
-const sys::Event& Worker::turn_event() {
+const sys::Event& Worker::work_event() {
   const sys::Event* event = nullptr;
-  reactor().locked([&] { event = turn_event_ ? &*turn_event_ : &turn_event_.emplace(); });
+  reactor().locked([&] { event = work_event_ ? &*work_event_ : &work_event_.emplace(); });
   reactor().request_chores();
   return *event;
 }
 
-std::optional<Turn> Worker::take_turn() {
-  std::optional<Turn> turn;
+std::optional<WorkItem> Worker::take_work() {
+  std::optional<WorkItem> work;
   const auto take = [&] {
-    for (turn = inbox_.take_turn(); turn && turn->kind == Turn::Kind::kMark; turn = inbox_.take_turn())
-      send_up(Mark{turn->marked_for});
-    if (!turn) return;
-    if (turn->kind == Turn::Kind::kStop) {
+    for (work = inbox_.take_work(); work && work->kind == WorkItem::Kind::kMark; work = inbox_.take_work())
+      send_up(Mark{work->marked_for});
+    if (!work) return;
+    if (work->kind == WorkItem::Kind::kStop) {
       stopping_.store(true);
       return;
     }
-    const Invoke& invoke = turn->task->invoke;
+    const Invoke& invoke = work->task->invoke;
     running_ = invoke.call;
-    if (turn->task->answered.load(std::memory_order_acquire)) return;  // a stream's turn after its end
-    open_calls_.open(*turn, Clock::now());
-    // The agent finds a longer deadline in time on its rounds.
+    if (work->task->answered.load(std::memory_order_acquire)) return;  // a stream resumed after its end
+    open_calls_.open(*work, Clock::now());
+    // The agent finds a longer deadline in time during its housekeeping.
     if (invoke.deadline_ns > 0 && Duration(invoke.deadline_ns) < limits::kHousekeeping) agent_event_.raise();
   };
   // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
   reactor().locked(take);
-  if (!turn) reactor().updated(take);
-  return turn;
+  if (!work) reactor().updated(take);
+  return work;
 }
 
-bool Worker::wait_for_turn(Time deadline) {
-  return reactor().wait([this] { return inbox_.has_turn() ? 0U : 1U; }, deadline);
+bool Worker::wait_for_work(Time deadline) {
+  return reactor().wait([this] { return inbox_.has_work() ? 0U : 1U; }, deadline);
 }
 
 void Worker::send_up(ToSequencer message) { link_->send(wire::encode(message), wire::Urgency::kNow); }
@@ -203,13 +203,14 @@ void Worker::send_result(const Task& task, Blob value) {
   // A large result may have no reader left, and should not hold its memory until the driver next looks.
   const wire::Urgency urgency = value.lease() ? wire::Urgency::kNow : urgency_of(task);
   reply(task, recorder::Outcome::kReturned,
-        Returned{.call = task.invoke.call, .seat = task.invoke.seat, .value = std::move(value)}, urgency);
+        Returned{.call = task.invoke.call, .call_rank = task.invoke.call_rank, .value = std::move(value)},
+        urgency);
 }
 
 void Worker::send_error(const Task& task, std::string summary, std::string traceback, Blob exception) {
   reply(task, recorder::Outcome::kRaised,
         Raised{.call = task.invoke.call,
-               .seat = task.invoke.seat,
+               .call_rank = task.invoke.call_rank,
                .summary = std::move(summary),
                .traceback = std::move(traceback),
                .exception = std::move(exception)},
@@ -253,8 +254,8 @@ Time Worker::do_chores(Time now) {
                        " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
     stepping_.reset();
   }
-  const Time next_trim = trim_pool(now);
-  return turn_event_ ? now + limits::kHousekeeping : next_trim;
+  const Time next_trim = trim_allocator(now);
+  return work_event_ ? now + limits::kHousekeeping : next_trim;
 }
 
 }  // namespace shoal::rpc

@@ -25,10 +25,10 @@ class Worker final : public Node {
   ~Worker() override;
 
   // From here on the call has started, and cannot be cancelled.
-  std::optional<Turn> take_turn();
-  bool wait_for_turn(Time deadline);
-  // For an event loop, which cannot wait here: readable while a turn may be due.
-  const sys::Event& turn_event();
+  std::optional<WorkItem> take_work();
+  bool wait_for_work(Time deadline);
+  // For an event loop, which cannot wait here: readable while work may be due.
+  const sys::Event& work_event();
 
   void send_result(const Task& task, Blob value);
   void send_error(const Task& task, std::string summary, std::string traceback, Blob exception);
@@ -78,8 +78,8 @@ class Worker final : public Node {
   OpenCalls open_calls_;
   CallId running_ = 0;
   std::atomic<bool> stopping_ = false;
-  std::optional<sys::Event> turn_event_;
-  bool turn_event_raised_ = false;
+  std::optional<sys::Event> work_event_;
+  bool work_event_raised_ = false;
   std::shared_ptr<Task> stepping_;
   Time step_began_;
 };

@@ -33,14 +33,15 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
 
 std::optional<rlimit> inherited_descriptor_limit;
 
-// A founder's number is kept in RLIMIT_LOCKS, above this. Every descendant inherits that limit, its owner can
+// A root's number is kept in RLIMIT_LOCKS, above this. Every descendant inherits that limit, its owner can
 // read it from outside, and Linux has not enforced it since 2.4.
-constexpr rlim_t kFounderMark = rlim_t{1} << 62;
+constexpr rlim_t kRootMark = rlim_t{1} << 62;
 
 // Allocates nothing until it fails, since the parent may have other threads. `fds` become 1, 2, 3 and so on.
-void become(const Command& command, char** arguments, char** environment, std::span<int> fds, pid_t parent) {
+void exec_child(const Command& command, char** arguments, char** environment, std::span<int> fds,
+                pid_t parent) {
   ::setpgid(0, 0);
-  if (!submit_to(parent)) return;
+  if (!die_with(parent)) return;
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -60,28 +61,28 @@ void become(const Command& command, char** arguments, char** environment, std::s
 
 }  // namespace
 
-bool submit_to(pid_t parent) {
+bool die_with(pid_t parent) {
   if (rlimit mark{}; ::getrlimit(RLIMIT_LOCKS, &mark) == 0) {
-    mark.rlim_cur = kFounderMark + static_cast<rlim_t>(::getpid());
+    mark.rlim_cur = kRootMark + static_cast<rlim_t>(::getpid());
     ::setrlimit(RLIMIT_LOCKS, &mark);
   }
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   return ::getppid() == parent;
 }
 
-std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& founders) {
+std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& roots) {
   std::vector<std::pair<pid_t, pid_t>> found;
   for (const pid_t pid : all_processes()) {
     rlimit mark{};
-    if (::prlimit(pid, RLIMIT_LOCKS, nullptr, &mark) != 0 || mark.rlim_cur - kFounderMark > INT_MAX) continue;
-    const auto founder = static_cast<pid_t>(mark.rlim_cur - kFounderMark);
-    // Another PID namespace may have a founder with the same number.
-    if (founders.contains(founder) && descends_from(pid, ::getpid())) found.emplace_back(pid, founder);
+    if (::prlimit(pid, RLIMIT_LOCKS, nullptr, &mark) != 0 || mark.rlim_cur - kRootMark > INT_MAX) continue;
+    const auto root = static_cast<pid_t>(mark.rlim_cur - kRootMark);
+    // Another PID namespace may have a root with the same number.
+    if (roots.contains(root) && descends_from(pid, ::getpid())) found.emplace_back(pid, root);
   }
   return found;
 }
 
-pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams) {
+pid_t start_process(const Command& command, std::span<const int> inherited, StdFds streams) {
   std::vector<char*> arguments = c_strings(command.arguments);
   std::vector<char*> environment = c_strings(command.environment);
   std::vector fds{streams.output, streams.errors};
@@ -90,7 +91,7 @@ pid_t start_process(const Command& command, std::span<const int> inherited, Stre
   const pid_t pid = check(::fork(), "start a process");
   if (pid == 0) {
     try {
-      become(command, arguments.data(), environment.data(), fds, parent);
+      exec_child(command, arguments.data(), environment.data(), fds, parent);
     } catch (const Error& error) {
       log(error.what());
     }

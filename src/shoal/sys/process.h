@@ -27,22 +27,22 @@ struct Command {
 };
 
 // Where a new process's stdout and stderr go.
-struct Streams {
+struct StdFds {
   int output = 1;
   int errors = 2;
 };
 
 // Starts a process in a group of its own, with `inherited` as its descriptors from kFirstInheritedFd on.
 // It is killed when the calling thread ends.
-pid_t start_process(const Command& command, std::span<const int> inherited, Streams streams = {});
+pid_t start_process(const Command& command, std::span<const int> inherited, StdFds streams = {});
 
 // What start_process() does in the child, for a process that came about otherwise: it dies with its parent,
 // and its descendants can be found. False if that parent is gone already.
-bool submit_to(pid_t parent);
+bool die_with(pid_t parent);
 
-// The processes below this one that descend from any of `founders`, each with its founder. That holds
-// whatever they have done to their group, session, parent or variables, and after the founder's end.
-std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& founders);
+// The processes below this one that descend from any of `roots`, each with its root. That holds
+// whatever they have done to their group, session, parent or variables, and after the root's end.
+std::vector<std::pair<pid_t, pid_t>> descendants_of(const std::set<pid_t>& roots);
 
 // Lets this process open as many files as it may. What it starts keeps the earlier limit.
 void raise_descriptor_limit();

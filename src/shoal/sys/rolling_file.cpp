@@ -8,8 +8,8 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/console.h"
 #include "shoal/sys/fd.h"
+#include "shoal/sys/report.h"
 
 namespace shoal::sys {
 namespace {

@@ -3,7 +3,7 @@
 #include <deque>
 #include <string>
 
-#include "shoal/transfer/port.h"
+#include "shoal/transfer/end_memory.h"
 
 namespace shoal::transfer {
 
@@ -25,7 +25,8 @@ struct Message {
 };
 
 // The way between a sender and a receiver on two hosts, for one push. It never blocks and copies nothing.
-// Any thread may ask for status(); the rest is for the courier's, and throws an Error when the way is broken.
+// Any thread may ask for status(); the rest is for the I/O loop's, and throws an Error when the way is
+// broken.
 class Connection {
  public:
   enum class Got : std::uint8_t { kNothing, kHead, kBody };

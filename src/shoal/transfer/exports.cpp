@@ -10,9 +10,10 @@ constexpr std::uint64_t kAll = std::numeric_limits<std::uint64_t>::max();
 
 }  // namespace
 
-Exports::Exports(const Meeting& meeting, std::uint32_t source, std::size_t lanes, std::size_t ring_bytes)
-    : own_(meeting.own()),
-      receivers_(meeting.receivers()),
+Exports::Exports(const Rendezvous& rendezvous, std::uint32_t source, std::size_t lanes,
+                 std::size_t ring_bytes)
+    : own_(rendezvous.own()),
+      receivers_(rendezvous.receivers()),
       ring_bytes_(ring_bytes),
       read_(receivers_.size()),
       lanes_(lanes) {
@@ -22,7 +23,7 @@ Exports::Exports(const Meeting& meeting, std::uint32_t source, std::size_t lanes
   }
   for (auto& [key, readers] : groups) {
     std::ranges::rotate(readers, readers.begin() + static_cast<long>(first_carrier(source, readers.size())));
-    lanes_.at(key.first).streams.push_back({.readers = std::move(readers)});
+    lanes_.at(key.first).flows.push_back({.readers = std::move(readers)});
   }
 }
 
@@ -37,43 +38,40 @@ void Exports::post(std::size_t lane, const Message& message, const std::byte* bo
 void Exports::load() {
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
     std::uint64_t freed = kAll;
-    for (Stream& stream : lanes_[index].streams) freed = std::min(freed, load(index, stream));
+    for (Flow& flow : lanes_[index].flows) freed = std::min(freed, load(index, flow));
     if (lanes_[index].freed.exchange(freed) != freed) own_.ring();
   }
 }
 
-std::uint64_t Exports::load(std::size_t index, Stream& stream) {
+std::uint64_t Exports::load(std::size_t index, Flow& flow) {
   std::uint64_t slowest = kAll;
-  for (const std::size_t reader : stream.readers) {
+  for (const std::size_t reader : flow.readers) {
     const Connection& connection = *receivers_[reader].connection;
     if (connection.is_open()) {
       slowest = std::min(slowest, read_[reader]);
     } else if (connection.status().stage == Stage::kDone) {
-      stream.loaded = kAll;  // so all of it is on that host
+      flow.loaded = kAll;  // so all of it is on that host
     }
   }
   if (slowest == kAll) return kAll;
-  const auto carrier = [&]() -> Connection& {
-    return *receivers_[stream.readers[stream.carrier]].connection;
-  };
-  for (; !carrier().is_open(); ++stream.carrier) {
-    if (stream.loaded != kAll) stream.sent = stream.loaded = slowest;
+  const auto carrier = [&]() -> Connection& { return *receivers_[flow.readers[flow.carrier]].connection; };
+  for (; !carrier().is_open(); ++flow.carrier) {
+    if (flow.loaded != kAll) flow.sent = flow.loaded = slowest;
   }
   if (!carrier().has_unsent()) {
-    stream.sent = stream.loaded;
+    flow.sent = flow.loaded;
     const std::uint64_t written = own_.position(index).load(std::memory_order_acquire);
     Lane& lane = lanes_[index];
     const std::scoped_lock lock(lane.mutex);
-    for (auto next = lane.posted.lower_bound(stream.loaded);
-         next != lane.posted.end() && next->first < written &&
-         stream.loaded - stream.sent < limits::kCourierTurn;
+    for (auto next = lane.posted.lower_bound(flow.loaded);
+         next != lane.posted.end() && next->first < written && flow.loaded - flow.sent < limits::kIoBudget;
          ++next) {
       const auto& [message, body] = next->second;
       carrier().send(message, body);
-      stream.loaded = message.end;
+      flow.loaded = message.end;
     }
   }
-  return std::min(slowest, stream.sent);
+  return std::min(slowest, flow.sent);
 }
 
 std::byte* Exports::place_for(std::size_t /*peer*/, const Message& message) {

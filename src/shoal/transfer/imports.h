@@ -3,18 +3,18 @@
 #include <optional>
 
 #include "shoal/layout/segments.h"
-#include "shoal/transfer/loans.h"
-#include "shoal/transfer/meeting.h"
+#include "shoal/transfer/peer_mappings.h"
+#include "shoal/transfer/rendezvous.h"
 
 namespace shoal::transfer {
 
-// A receiver's lanes from other hosts. Its *mates* are this host's receivers of its layout, itself included.
-// Whichever gets a lane's stream writes it into a ring in the first one's port, which all of them read, and
+// A receiver's lanes from other hosts. Its *locals* are this host's receivers of its layout, itself included.
+// Whichever gets a lane's flow writes it into a ring in the first one's memory, which all of them read, and
 // which outlives its owner. A receiver that is alone reads from the socket straight into its tensors.
-class Imports final : public Cargo {
+class Imports final : public IoHandler {
  public:
   // `walks` has each source's segments.
-  Imports(const Meeting& meeting, std::uint32_t target, std::vector<layout::Segments> walks,
+  Imports(const Rendezvous& rendezvous, std::uint32_t target, std::vector<layout::Segments> walks,
           std::size_t ring_bytes);
 
   // Before this end says that it is ready.
@@ -32,24 +32,24 @@ class Imports final : public Cargo {
   void take(std::size_t source, const Message& message) override;
 
  private:
-  struct Mate {
+  struct LocalReceiver {
     const Peer* peer;
     bool has_left = false;
   };
 
   struct Lane {
     std::atomic<std::uint64_t> told = 0;
-    std::optional<Label::Form> arriving;  // nothing, if the host has it already
+    std::optional<SegmentHeader::Form> arriving;  // nothing, if the host has it already
   };
 
-  [[nodiscard]] const Port& store() const { return *mates_.front().peer->port; }
+  [[nodiscard]] const EndMemory& store() const { return *locals_.front().peer->memory; }
   void check_that_place_is_free(std::size_t source, const Message& message);
   // Null if the next segment must go through the ring.
   std::byte* place_in_tensor(std::size_t source, const Message& message);
 
-  const Meeting& meeting_;
+  const Rendezvous& rendezvous_;
   std::size_t ring_bytes_;
-  std::vector<Mate> mates_;
+  std::vector<LocalReceiver> locals_;
   std::vector<layout::Segments> walks_;
   std::vector<Lane> lanes_;
   std::vector<Shards> steady_;

@@ -1,13 +1,13 @@
 #pragma once
 
+#include "shoal/transfer/copy_engine.h"
 #include "shoal/transfer/imports.h"
-#include "shoal/transfer/pump.h"
 
 namespace shoal::transfer {
 
 // A target's end. A push is begin(), wait_for_offers(), accept(), start(), move() and finish(), with bind()
 // before a tensor is moved.
-class Receiver final : public Pump {
+class Receiver final : public CopyEngine {
  public:
   explicit Receiver(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes = 0);
 
@@ -30,7 +30,7 @@ class Receiver final : public Pump {
   void wake_readers_of_position(std::size_t lane) const override;
   void check_peers(std::size_t lane, bool look_for_death) override;
 
-  std::vector<Loans> loans_;  // by sender
+  std::vector<PeerMappings> mapped_;  // by sender
   std::vector<std::string> about_devices_;
   bool borrows_ = false;
   Status status_;

@@ -9,38 +9,41 @@
 namespace shoal::transfer {
 
 Sender::Sender(std::shared_ptr<const layout::Reshard> plan, bool deltas, std::size_t ring_bytes)
-    : Pump(std::move(plan), ring_bytes), deltas_(deltas), layouts_(this->plan().holdings().targets.size()) {}
+    : CopyEngine(std::move(plan), ring_bytes),
+      deltas_(deltas),
+      layouts_(this->plan().holdings().targets.size()) {}
 
 void Sender::reach_other_hosts() {
   exports_.reset();
-  if (std::ranges::all_of(meeting().receivers(), [](const Peer& peer) { return !peer.connection; })) return;
-  exports_ = std::make_shared<Exports>(meeting(), plan().index(), layouts_.size(), ring_bytes());
-  meeting().hire_courier(meeting().receivers(), exports_);
+  if (std::ranges::all_of(rendezvous().receivers(), [](const Peer& peer) { return !peer.connection; }))
+    return;
+  exports_ = std::make_shared<Exports>(rendezvous(), plan().index(), layouts_.size(), ring_bytes());
+  rendezvous().start_io(rendezvous().receivers(), exports_);
 }
 
 void Sender::offer(std::uint64_t version, const std::vector<std::uint32_t>& on_devices,
                    std::string about_devices) {
-  LoanNote note{.about_devices = std::move(about_devices)};
-  if (!deltas_ && !meeting().spans_hosts()) note.add_shared(bound());
+  SharedTensors note{.about_devices = std::move(about_devices)};
+  if (!deltas_ && !rendezvous().spans_hosts()) note.add_shared(bound());
   is_steady_.clear();
   for (const Shards& shards : bound()) is_steady_.push_back(!shards.empty());
   for (const std::uint32_t tensor : on_devices) note.tensors.push_back({.number = tensor});
   lent_.clear();
-  for (const LoanNote::Tensor& tensor : note.tensors) lent_.insert(tensor.number);
+  for (const SharedTensors::Tensor& tensor : note.tensors) lent_.insert(tensor.number);
   wire::Frame frame;
   wire::Writer(frame).put(note);
 
-  const Port& port = meeting().own();
-  port.write_note(frame.body);
-  port.reserve_rings(0, layouts_.size() * ring_bytes());
+  const EndMemory& memory = rendezvous().own();
+  memory.write_note(frame.body);
+  memory.reserve_rings(0, layouts_.size() * ring_bytes());
   for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
-    port.position(target).store(0);
+    memory.position(target).store(0);
     // Now, while a shortage of memory can still refuse the push.
     if (deltas_ && layouts_[target].last_sent.empty()) layouts_[target].last_sent.resize(bytes_for(target));
   }
-  meeting().announce({.version = version,
-                      .note_bytes = static_cast<std::uint32_t>(frame.body.size()),
-                      .stage = Stage::kReady});
+  rendezvous().announce({.version = version,
+                         .note_bytes = static_cast<std::uint32_t>(frame.body.size()),
+                         .stage = Stage::kReady});
 }
 
 std::size_t Sender::bytes_for(std::uint32_t target) const {
@@ -51,16 +54,16 @@ std::size_t Sender::bytes_for(std::uint32_t target) const {
 }
 
 bool Sender::start(Time deadline) {
-  if (!meeting().wait_until_ready(meeting().senders(), deadline) ||
-      !meeting().wait_until_ready(meeting().receivers(), deadline))
+  if (!rendezvous().wait_until_ready(rendezvous().senders(), deadline) ||
+      !rendezvous().wait_until_ready(rendezvous().receivers(), deadline))
     return false;
-  if (!meeting().all_borrow()) lent_.clear();
+  if (!rendezvous().all_borrow()) lent_.clear();
   for (Layout& layout : layouts_) layout.readers.clear();
   std::vector<bool> is_held(layouts_.size(), true);  // what was last sent, by all of a layout's receivers
-  for (const Peer& receiver : meeting().receivers()) {
+  for (const Peer& receiver : rendezvous().receivers()) {
     Layout& layout = layouts_.at(receiver.target);
-    if (receiver.port) layout.readers.emplace_back(&receiver);
-    if (meeting().status_of(receiver).baseline != layout.last_sent_in) is_held[receiver.target] = false;
+    if (receiver.memory) layout.readers.emplace_back(&receiver);
+    if (rendezvous().status_of(receiver).baseline != layout.last_sent_in) is_held[receiver.target] = false;
   }
   for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
     Layout& layout = layouts_[target];
@@ -68,40 +71,40 @@ bool Sender::start(Time deadline) {
     layout.sends_delta = layout.keeps_copy && layout.last_sent_in != RoundId{} && is_held[target];
     // No receiver has this round as its baseline unless it got all of it.
     if (!layout.readers.empty() || is_exported(target))
-      layout.last_sent_in = layout.keeps_copy ? meeting().round() : RoundId{};
-    add_lane(plan().index(), target, meeting().own().rings() + (target * ring_bytes()));
+      layout.last_sent_in = layout.keeps_copy ? rendezvous().round() : RoundId{};
+    add_lane(plan().index(), target, rendezvous().own().rings() + (target * ring_bytes()));
   }
-  if (meeting().spans_hosts()) {
-    Status status = meeting().own().status(meeting().round()).load();
-    status.version = meeting().latest_version();
+  if (rendezvous().spans_hosts()) {
+    Status status = rendezvous().own().status(rendezvous().round()).load();
+    status.version = rendezvous().latest_version();
     status.has_started = true;
-    meeting().announce(status);
+    rendezvous().announce(status);
   }
   return true;
 }
 
 bool Sender::finish(Time deadline) {
-  if (!meeting().wait_until_ended(meeting().receivers(), deadline)) return false;
-  meeting().part();
-  for (const Peer& receiver : meeting().receivers()) {
-    if (meeting().status_of(receiver).stage != Stage::kDone)
-      throw Meeting::failure_of(receiver, meeting().status_of(receiver, true));
+  if (!rendezvous().wait_until_ended(rendezvous().receivers(), deadline)) return false;
+  rendezvous().stop_io();
+  for (const Peer& receiver : rendezvous().receivers()) {
+    if (rendezvous().status_of(receiver).stage != Stage::kDone)
+      throw Rendezvous::failure_of(receiver, rendezvous().status_of(receiver, true));
   }
   return true;
 }
 
-Pump::Way Sender::way_of(std::size_t lane, std::uint32_t tensor) const {
+CopyEngine::Way Sender::way_of(std::size_t lane, std::uint32_t tensor) const {
   const bool is_read = !layouts_[lane].readers.empty() || is_exported(lane);
   return is_read && !lent_.contains(tensor) ? Way::kRing : Way::kNone;
 }
 
 std::uint64_t Sender::limit_of(std::size_t lane) const {
   // With no reader left, this still keeps its own threads out of each other's places.
-  std::uint64_t freed = meeting().own().position(lane).load();
+  std::uint64_t freed = rendezvous().own().position(lane).load();
   if (is_exported(lane)) freed = std::min(freed, exports_->freed(lane));
   for (const Reader& reader : layouts_[lane].readers) {
     if (reader.has_left) continue;
-    freed = std::min(freed, reader.peer->port->position(plan().index()).load(std::memory_order_acquire));
+    freed = std::min(freed, reader.peer->memory->position(plan().index()).load(std::memory_order_acquire));
   }
   return freed + ring_bytes();
 }
@@ -120,7 +123,7 @@ std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte
                     .end = job.end,
                     .bytes = static_cast<std::uint32_t>(bytes),
                     .kind = delta ? Message::Kind::kDelta : Message::Kind::kSegment},
-                   skips_ring ? source.data : job.place + Label::kBytes);
+                   skips_ring ? source.data : job.place + SegmentHeader::kBytes);
   }
   return bytes;
 }
@@ -128,7 +131,7 @@ std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte
 std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const memory::Array& source,
                                          std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
-  const std::span body(job.place + Label::kBytes, segment.bytes());
+  const std::span body(job.place + SegmentHeader::kBytes, segment.bytes());
   const memory::Cast cast = cast_of(segment);
   std::optional<std::size_t> delta;
   if (!layout.sends_delta) {
@@ -145,23 +148,24 @@ std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const m
                                segment.target_kind->item_size);
     if (!delta) std::ranges::copy(now, body.begin());
   }
-  const Label label{.delta_bytes = delta.value_or(0),
-                    .form = delta ? Label::Form::kDelta : Label::Form::kWhole};
-  std::memcpy(job.place, &label, sizeof label);
+  const SegmentHeader header{.delta_bytes = delta.value_or(0),
+                             .form = delta ? SegmentHeader::Form::kDelta : SegmentHeader::Form::kWhole};
+  std::memcpy(job.place, &header, sizeof header);
   return delta;
 }
 
 void Sender::wake_readers_of_position(std::size_t lane) const {
-  for (const Reader& reader : layouts_[lane].readers) reader.peer->port->ring();
-  if (is_exported(lane)) meeting().wake_courier();
+  for (const Reader& reader : layouts_[lane].readers) reader.peer->memory->ring();
+  if (is_exported(lane)) rendezvous().wake_io();
 }
 
 // The other receivers still get their weights.
 void Sender::check_peers(std::size_t lane, bool look_for_death) {
   for (Reader& reader : layouts_[lane].readers) {
-    if (reader.has_left || meeting().status_of(*reader.peer, look_for_death).stage == Stage::kReady) continue;
+    if (reader.has_left || rendezvous().status_of(*reader.peer, look_for_death).stage == Stage::kReady)
+      continue;
     reader.has_left = true;
-    meeting().own().ring();
+    rendezvous().own().ring();
   }
 }
 

@@ -2,14 +2,14 @@
 
 #include <unordered_set>
 
+#include "shoal/transfer/copy_engine.h"
 #include "shoal/transfer/exports.h"
-#include "shoal/transfer/pump.h"
 
 namespace shoal::transfer {
 
 // A source's end. A push is begin(), offer(), start(), move() and finish(), with bind() before a tensor is
 // offered or moved.
-class Sender final : public Pump {
+class Sender final : public CopyEngine {
  public:
   // With `deltas` it keeps a copy of all that it sends, and lends nothing from host memory.
   Sender(std::shared_ptr<const layout::Reshard> plan, bool deltas, std::size_t ring_bytes = 0);

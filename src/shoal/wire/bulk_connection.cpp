@@ -23,7 +23,7 @@ void BulkConnection::check_for_silence() const {
 
 void BulkConnection::ask(std::shared_ptr<const Mirror> mirror, memory::Extent part) {
   questions_.push_back({.kind = static_cast<std::uint64_t>(Kind::kQuestion),
-                        .number = mirror->loan().extent.offset,
+                        .number = mirror->ref().extent.offset,
                         .part = part});
   asked_.push_back({.mirror = std::move(mirror), .part = part});
 }
@@ -35,9 +35,9 @@ pollfd BulkConnection::watched() const {
 }
 
 void BulkConnection::move() {
-  constexpr int kMessagesInATurn = 8;  // so that the depot's other connections get theirs
-  for (int count = 0; count < kMessagesInATurn && receive_one();) ++count;
-  for (int count = 0; count < kMessagesInATurn && send_one();) ++count;
+  constexpr int kMessagesAtOnce = 8;  // so that the object manager's other connections get theirs
+  for (int count = 0; count < kMessagesAtOnce && receive_one();) ++count;
+  for (int count = 0; count < kMessagesAtOnce && send_one();) ++count;
 }
 
 bool BulkConnection::transfer(Message& message, bool sends) {

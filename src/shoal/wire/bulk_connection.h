@@ -14,8 +14,9 @@
 
 namespace shoal::wire {
 
-// A connection between two depots. Either end asks for parts of the other's blobs, and answers come in the
-// order of their questions, straight from one arena into the other. It never blocks. One thread at a time.
+// A connection between two object managers. Either end asks for parts of the other's blobs, and answers come
+// in the order of their questions, straight from one arena into the other. It never blocks. One thread at a
+// time.
 class BulkConnection {
  public:
   // The blob with this number, or an empty one.

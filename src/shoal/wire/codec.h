@@ -2,7 +2,7 @@
 //
 //   static auto fields(auto& self) { return std::tie(self.a, self.b); }
 //
-// Members named `call` and `parent` go in the frame's header and are not listed. A message's type number is
+// Fields named `call` and `parent` go in the frame's header and are not listed. A message's type number is
 // its place in a std::variant. Both ends are little-endian.
 #pragma once
 

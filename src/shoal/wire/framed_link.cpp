@@ -12,9 +12,9 @@ namespace shoal::wire {
 namespace {
 
 // The link's own frames.
-constexpr std::uint16_t kLoanEnded = 0xffff;  // the one numbered `call`
-constexpr std::uint16_t kFetch = 0xfffe;      // question `call`: bring these ranges of loan `parent` here
-constexpr std::uint16_t kFetched = 0xfffd;    // its answer: what went wrong, if anything
+constexpr std::uint16_t kRefDropped = 0xffff;  // the one numbered `call`
+constexpr std::uint16_t kFetch = 0xfffe;       // question `call`: bring these ranges of blob `parent` here
+constexpr std::uint16_t kFetched = 0xfffd;     // its answer: what went wrong, if anything
 
 template <class T>
 void append_raw(std::string& bytes, const T& value) {
@@ -43,7 +43,7 @@ void compact(std::string& bytes, std::size_t& used) {
 
 }  // namespace
 
-// In the stream, a frame is its header, one Loan for each attachment, and the body.
+// In the stream, a frame is its header, one BlobRef for each attachment, and the body.
 struct FramedLink::Header {
   std::uint16_t version;
   std::uint16_t type;
@@ -61,7 +61,7 @@ void FramedLink::send(const Frame& frame, Urgency urgency) {
   write_backlog(urgency);
 }
 
-void FramedLink::queue(const Frame& frame) {
+void FramedLink::send_later(const Frame& frame) {
   const std::scoped_lock lock(mutex_);
   if (!closed_) append(frame);
 }
@@ -97,7 +97,7 @@ std::optional<FramedLink::Header> FramedLink::whole_frame() const {
     throw Error(concat("the other end speaks version ", header.version, " of Shoal's protocol, and this end ",
                        kVersion, ". Install the same Shoal on both."));
   }
-  const std::size_t size = sizeof(Header) + (header.attachments * sizeof(Loan)) + header.body_bytes;
+  const std::size_t size = sizeof(Header) + (header.attachments * sizeof(BlobRef)) + header.body_bytes;
   if (header.incarnation != incarnation_ || size > limits::kFrameBytes)
     throw Error("a frame has a damaged header");
   return waiting < size ? std::nullopt : std::optional(header);
@@ -113,10 +113,10 @@ bool FramedLink::receive(Frame& frame) {
     }
     received_taken_ += sizeof(Header);
     frame.attachments.clear();
-    for (std::uint32_t i = 0; i < header->attachments; ++i, received_taken_ += sizeof(Loan)) {
-      const auto loan = read_raw<Loan>(received_, received_taken_);
-      if (!fits_in_arena(loan.extent)) throw Error("a frame has a damaged attachment");
-      frame.attachments.push_back(loan.extent.size > 0 ? borrow(loan) : lent(loan.id));
+    for (std::uint32_t i = 0; i < header->attachments; ++i, received_taken_ += sizeof(BlobRef)) {
+      const auto ref = read_raw<BlobRef>(received_, received_taken_);
+      if (!fits_in_arena(ref.extent)) throw Error("a frame has a damaged attachment");
+      frame.attachments.push_back(ref.extent.size > 0 ? borrow(ref) : lent(ref.id));
     }
     frame.body.assign(received_, received_taken_, header->body_bytes);
     received_taken_ += header->body_bytes;
@@ -142,15 +142,15 @@ bool FramedLink::handle_own(const Frame& frame) {
     return true;
   }
   std::unique_lock lock(mutex_);
-  const auto loan = lent_.extract(frame.call);
+  const auto ref = lent_.extract(frame.call);
   const auto fetch = fetches_.extract(frame.call);
   lock.unlock();
   if (fetch) fetch.mapped()(frame.body);
   return true;
 }
 
-void FramedLink::ask_for_bytes(std::uint64_t loan, const memory::Ranges& ranges, memory::Fetched done) {
-  Frame frame{.type = kFetch, .parent = loan};
+void FramedLink::ask_for_bytes(std::uint64_t ref, const memory::Ranges& ranges, memory::Fetched done) {
+  Frame frame{.type = kFetch, .parent = ref};
   for (const memory::Extent& range : ranges) append_raw(frame.body, range);
   {
     const std::scoped_lock lock(mutex_);
@@ -160,15 +160,15 @@ void FramedLink::ask_for_bytes(std::uint64_t loan, const memory::Ranges& ranges,
   send(frame, Urgency::kNow);
 }
 
-Loan FramedLink::lend(const memory::Blob& blob) {
+BlobRef FramedLink::lend(const memory::Blob& blob) {
   // Lending a blob back to its lender would make it depend on this process staying alive.
   const auto* borrowed = dynamic_cast<const Borrowed*>(blob.lease().get());
-  if (borrowed != nullptr && borrowed->link() == this) return {.id = borrowed->loan().id};
-  Loan loan = describe(blob);
-  loan.id = ++last_id_;
-  loan.scarce = blob.lease()->scarce() ? 1 : 0;
-  lent_.emplace(loan.id, blob);
-  return loan;
+  if (borrowed != nullptr && borrowed->link() == this) return {.id = borrowed->ref().id};
+  BlobRef ref = describe(blob);
+  ref.id = ++last_id_;
+  ref.scarce = blob.lease()->scarce() ? 1 : 0;
+  lent_.emplace(ref.id, blob);
+  return ref;
 }
 
 memory::Blob FramedLink::lent(std::uint64_t id) {
@@ -185,14 +185,14 @@ void FramedLink::close() {
   dropped_after_unlocking.swap(lent_);
 }
 
-Borrowed::Borrowed(std::shared_ptr<FramedLink> link, const Loan& loan,
+Borrowed::Borrowed(std::shared_ptr<FramedLink> link, const BlobRef& ref,
                    std::shared_ptr<memory::ArenaFile> file, memory::Extent extent)
-    : Lease(std::move(file), extent, loan.scarce != 0), link_(std::move(link)), loan_(loan) {}
+    : Lease(std::move(file), extent, ref.scarce != 0), link_(std::move(link)), ref_(ref) {}
 
-Borrowed::~Borrowed() { link_->send({.type = kLoanEnded, .call = loan_.id}, Urgency::kNow); }
+Borrowed::~Borrowed() { link_->send({.type = kRefDropped, .call = ref_.id}, Urgency::kNow); }
 
 void Borrowed::fetch(memory::Ranges ranges, memory::Fetched done) const {
-  link_->ask_for_bytes(loan_.id, ranges, std::move(done));
+  link_->ask_for_bytes(ref_.id, ranges, std::move(done));
 }
 
 }  // namespace shoal::wire

@@ -14,15 +14,15 @@ namespace shoal::wire {
 
 // What a frame says of an attachment. An empty extent hands back a blob that the receiver itself lent as
 // `id`.
-struct Loan {
+struct BlobRef {
   std::uint64_t id = 0;
-  memory::Extent extent{};  // between hosts, its offset is the blob's number in the depot of `host`
+  memory::Extent extent{};  // between hosts, its offset is the blob's number in the object manager of `host`
   std::uint32_t host = 0;
   std::uint16_t scarce = 0;
   std::uint16_t is_here = 0;
 };
 
-// Frames and loans over a stream of bytes, which a subclass provides.
+// Frames and blobs over a stream of bytes, which a subclass provides.
 //
 // Attachments are lent, not copied. The sender keeps each until the receiver's copy is gone and says so; a
 // receiver that passes one on becomes a lender in turn. No count is shared, so when a process dies, closing
@@ -37,7 +37,7 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   void close() override;
 
   // As send(), but it waits here until the next send() or flush().
-  void queue(const Frame& frame);
+  void send_later(const Frame& frame);
   void flush(Urgency urgency = Urgency::kNow);
 
  protected:
@@ -53,17 +53,17 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   // Appends what has arrived. False if there was nothing.
   virtual bool read_into(std::string& buffer) = 0;
   // All of it but the id.
-  virtual Loan describe(const memory::Blob& blob) = 0;
-  virtual memory::Blob borrow(const Loan& loan) = 0;
+  virtual BlobRef describe(const memory::Blob& blob) = 0;
+  virtual memory::Blob borrow(const BlobRef& ref) = 0;
 
   void append(const Frame& frame);
   void write_backlog(Urgency urgency);
   [[nodiscard]] std::optional<Header> whole_frame() const;
-  Loan lend(const memory::Blob& blob);
+  BlobRef lend(const memory::Blob& blob);
   memory::Blob lent(std::uint64_t id);
   // False if the frame is not the link's own.
   bool handle_own(const Frame& frame);
-  void ask_for_bytes(std::uint64_t loan, const memory::Ranges& ranges, memory::Fetched done);
+  void ask_for_bytes(std::uint64_t ref, const memory::Ranges& ranges, memory::Fetched done);
 
   std::uint32_t incarnation_;
 
@@ -81,25 +81,25 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   std::size_t received_taken_ = 0;
 };
 
-// The receiver's side of a loan.
+// The receiver's side of a lent blob.
 class Borrowed : public memory::Lease {
  public:
-  Borrowed(std::shared_ptr<FramedLink> link, const Loan& loan, std::shared_ptr<memory::ArenaFile> file,
+  Borrowed(std::shared_ptr<FramedLink> link, const BlobRef& ref, std::shared_ptr<memory::ArenaFile> file,
            memory::Extent extent);
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
   ~Borrowed() override;
 
-  [[nodiscard]] bool is_here() const override { return loan_.is_here != 0; }
+  [[nodiscard]] bool is_here() const override { return ref_.is_here != 0; }
   // Asks the lender, who shares this host's arena.
   void fetch(memory::Ranges ranges, memory::Fetched done) const override;
 
   [[nodiscard]] const FramedLink* link() const { return link_.get(); }
-  [[nodiscard]] const Loan& loan() const { return loan_; }
+  [[nodiscard]] const BlobRef& ref() const { return ref_; }
 
  private:
   std::shared_ptr<FramedLink> link_;
-  Loan loan_;
+  BlobRef ref_;
 };
 
 }  // namespace shoal::wire

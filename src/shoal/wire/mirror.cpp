@@ -6,12 +6,12 @@ namespace shoal::wire {
 
 using limits::kFetchBlock;
 
-Mirror::Mirror(std::shared_ptr<FramedLink> link, const Loan& loan, std::shared_ptr<memory::Plot> plot,
-               std::shared_ptr<memory::ArenaFile> file, Post post)
-    : Borrowed(std::move(link), loan, std::move(file), {.offset = plot->offset(), .size = loan.extent.size}),
-      plot_(std::move(plot)),
+Mirror::Mirror(std::shared_ptr<FramedLink> link, const BlobRef& ref,
+               std::shared_ptr<memory::SparseExtent> room, std::shared_ptr<memory::ArenaFile> file, Post post)
+    : Borrowed(std::move(link), ref, std::move(file), {.offset = room->offset(), .size = ref.extent.size}),
+      room_(std::move(room)),
       post_(std::move(post)),
-      missing_(loan.extent.size) {}
+      missing_(ref.extent.size) {}
 
 void Mirror::fetch(memory::Ranges ranges, memory::Fetched done) const {
   if (is_here()) {
@@ -50,13 +50,13 @@ memory::Ranges Mirror::take(const Order& order) const {
 }
 
 memory::View Mirror::room_for(memory::Extent part) const {
-  plot_->back(part);
+  room_->back(part);
   return file().map({.offset = extent().offset + part.offset, .size = part.size});
 }
 
 void Mirror::note_arrived(memory::Extent part) const {
   for (auto [block, end] = blocks_of(part); block < end; ++block) blocks_[block] = Block::kHere;
-  if (missing_.fetch_sub(part.size) == part.size) plot_->note_whole();
+  if (missing_.fetch_sub(part.size) == part.size) room_->note_whole();
   wake_waiters();
 }
 

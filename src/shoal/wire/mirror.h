@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shoal/memory/pool.h"
+#include "shoal/memory/allocator.h"
 #include "shoal/wire/framed_link.h"
 
 namespace shoal::wire {
@@ -22,13 +22,13 @@ class Mirror final : public Borrowed, public std::enable_shared_from_this<Mirror
   };
   using Post = std::function<void(Order)>;
 
-  Mirror(std::shared_ptr<FramedLink> link, const Loan& loan, std::shared_ptr<memory::Plot> plot,
+  Mirror(std::shared_ptr<FramedLink> link, const BlobRef& ref, std::shared_ptr<memory::SparseExtent> room,
          std::shared_ptr<memory::ArenaFile> file, Post post);
 
   [[nodiscard]] bool is_here() const override { return missing_.load() == 0; }
   void fetch(memory::Ranges ranges, memory::Fetched done) const override;
 
-  // The rest is for the depot's thread.
+  // The rest is for the object manager's thread.
 
   // Returns the parts that must now be asked for, none of them larger than limits::kFetchBytes.
   memory::Ranges take(const Order& order) const;
@@ -49,7 +49,7 @@ class Mirror final : public Borrowed, public std::enable_shared_from_this<Mirror
   [[nodiscard]] std::pair<std::size_t, std::size_t> blocks_of(memory::Extent range) const;
   void wake_waiters() const;
 
-  std::shared_ptr<memory::Plot> plot_;
+  std::shared_ptr<memory::SparseExtent> room_;
   Post post_;
   mutable std::atomic<std::uint64_t> missing_;
   mutable std::vector<Block> blocks_;

@@ -11,20 +11,20 @@ using Rings = std::array<ByteRing, 2>;
 
 }  // namespace
 
-class SharedMemoryLink::Warded final : public Borrowed {
+class SharedMemoryLink::PeerLease final : public Borrowed {
  public:
-  Warded(SharedMemoryLink& link, const Loan& loan)
-      : Borrowed(link.shared_from_this(), loan, link.arena_, loan.extent), ward_(link.ward_.get()) {
-    if (ward_ != nullptr) ward_->hold(extent());
+  PeerLease(SharedMemoryLink& link, const BlobRef& ref)
+      : Borrowed(link.shared_from_this(), ref, link.arena_, ref.extent), region_(link.region_.get()) {
+    if (region_ != nullptr) region_->hold(extent());
   }
-  Warded(const Warded&) = delete;
-  Warded& operator=(const Warded&) = delete;
-  ~Warded() override {
-    if (ward_ != nullptr) ward_->release(extent());
+  PeerLease(const PeerLease&) = delete;
+  PeerLease& operator=(const PeerLease&) = delete;
+  ~PeerLease() override {
+    if (region_ != nullptr) region_->release(extent());
   }
 
  private:
-  memory::Ward* ward_;
+  memory::PeerRegion* region_;
 };
 
 sys::Fd SharedMemoryLink::create_memory() {
@@ -41,7 +41,7 @@ SharedMemoryLink::SharedMemoryLink(const sys::Fd& memory, End end, std::uint32_t
       inbound_(&memory_.as<Rings>()[end == End::kDriver ? 1 : 0]),
       peer_(std::move(peer)),
       arena_(std::move(arena)),
-      ward_(end == End::kDriver ? std::make_unique<memory::Ward>(arena_, worker) : nullptr) {}
+      region_(end == End::kDriver ? std::make_unique<memory::PeerRegion>(arena_, worker) : nullptr) {}
 
 std::size_t SharedMemoryLink::write(std::string_view bytes, Urgency urgency) {
   // What waited here may have been urgent, and a full ring must be drained even by a busy peer.
@@ -65,18 +65,18 @@ bool SharedMemoryLink::read_into(std::string& buffer) {
   return true;
 }
 
-Loan SharedMemoryLink::describe(const memory::Blob& blob) {
+BlobRef SharedMemoryLink::describe(const memory::Blob& blob) {
   invariant(blob.lease() && &blob.lease()->file() == arena_.get(), "attachments are in this host's arena");
   return {.extent = blob.lease()->extent(), .is_here = static_cast<std::uint16_t>(blob.is_here())};
 }
 
-memory::Blob SharedMemoryLink::borrow(const Loan& loan) {
-  return memory::Blob(std::make_shared<Warded>(*this, loan));
+memory::Blob SharedMemoryLink::borrow(const BlobRef& ref) {
+  return memory::Blob(std::make_shared<PeerLease>(*this, ref));
 }
 
 void SharedMemoryLink::close() {
   FramedLink::close();
-  if (ward_) ward_->owner_died();
+  if (region_) region_->owner_died();
 }
 
 }  // namespace shoal::wire

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "shoal/memory/arena_file.h"
-#include "shoal/memory/ward.h"
+#include "shoal/memory/peer_region.h"
 #include "shoal/wire/bell.h"
 #include "shoal/wire/byte_ring.h"
 #include "shoal/wire/framed_link.h"
@@ -25,19 +25,19 @@ class SharedMemoryLink final : public FramedLink {
   void close() override;
 
  private:
-  class Warded;
+  class PeerLease;
 
   std::size_t write(std::string_view bytes, Urgency urgency) override;
   bool read_into(std::string& buffer) override;
-  Loan describe(const memory::Blob& blob) override;
-  memory::Blob borrow(const Loan& loan) override;
+  BlobRef describe(const memory::Blob& blob) override;
+  memory::Blob borrow(const BlobRef& ref) override;
 
   sys::Mapping memory_;
   ByteRing* outbound_;
   ByteRing* inbound_;
   Bell peer_;
   std::shared_ptr<memory::ArenaFile> arena_;
-  std::unique_ptr<memory::Ward> ward_;  // the worker's region, at the driver's end
+  std::unique_ptr<memory::PeerRegion> region_;  // the worker's region, at the driver's end
 };
 
 }  // namespace shoal::wire

@@ -3,20 +3,20 @@
 #include <memory>
 
 #include "shoal/sys/fd.h"
-#include "shoal/wire/depot.h"
 #include "shoal/wire/framed_link.h"
+#include "shoal/wire/object_manager.h"
 
 namespace shoal::wire {
 
 // A link between two hosts, over a connection that has had its handshake. An attachment travels as a
-// reference, and its bytes go between depots when they are asked for, so they never hold up a frame.
+// reference, and its bytes go between object managers when they are asked for, so they never hold up a frame.
 //
 // Call receive() whenever the socket turns readable or writable.
 class TcpLink final : public FramedLink {
  public:
   // `host` is the number of the end that is not the driver's.
-  TcpLink(sys::Fd socket, std::uint32_t host, std::shared_ptr<Depot> depot)
-      : FramedLink(host), socket_(std::move(socket)), depot_(std::move(depot)) {}
+  TcpLink(sys::Fd socket, std::uint32_t host, std::shared_ptr<ObjectManager> objects)
+      : FramedLink(host), socket_(std::move(socket)), objects_(std::move(objects)) {}
 
   void close() override;
 
@@ -27,11 +27,11 @@ class TcpLink final : public FramedLink {
  private:
   std::size_t write(std::string_view bytes, Urgency urgency) override;
   bool read_into(std::string& buffer) override;
-  Loan describe(const memory::Blob& blob) override { return depot_->offer(blob); }
-  memory::Blob borrow(const Loan& loan) override { return depot_->mirror(shared_from_this(), loan); }
+  BlobRef describe(const memory::Blob& blob) override { return objects_->offer(blob); }
+  memory::Blob borrow(const BlobRef& ref) override { return objects_->mirror(shared_from_this(), ref); }
 
   sys::Fd socket_;
-  std::shared_ptr<Depot> depot_;
+  std::shared_ptr<ObjectManager> objects_;
   bool has_ended_ = false;
 };
 

@@ -15,8 +15,8 @@ std::string refusal_of(const Target& target, std::size_t seed, std::size_t at, c
   return test::error_of([&] { target.run(input.replace(at, bytes.size(), bytes)); });
 }
 
-TEST(Findings, ALoanOutsideTheArenaIsRefused) {
-  constexpr std::size_t kExtentAt = 32 + offsetof(wire::Loan, extent);  // after the frame's header
+TEST(Findings, AReferenceOutsideTheArenaIsRefused) {
+  constexpr std::size_t kExtentAt = 32 + offsetof(wire::BlobRef, extent);  // after the frame's header
   for (const Target& link : {memory_link(), tcp_link()}) {
     for (const memory::Extent extent : {memory::Extent{1UL << 62U, 1}, {0, ~0UL}, {~0UL, 2}})
       EXPECT_TRUE(test::has(refusal_of(link, 1, kExtentAt, raw(extent)), "a damaged attachment"));

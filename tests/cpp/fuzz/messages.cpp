@@ -1,9 +1,9 @@
 // The codec, for every message. An input is which variant, the type, and the body.
 #include <array>
 
-#include "shoal/agent/outposts.h"
+#include "shoal/agent/agent_links.h"
 #include "shoal/rpc/relay_messages.h"
-#include "shoal/transfer/loans.h"
+#include "shoal/transfer/peer_mappings.h"
 #include "targets.h"
 
 namespace shoal::fuzz {
@@ -47,7 +47,7 @@ struct Codecs {
 };
 
 using All = Codecs<rpc::ToSequencer, rpc::FromSequencer, rpc::ToAgent, rpc::FromAgent, rpc::ToRelay,
-                   rpc::FromRelay, agent::ToOutpost, agent::FromOutpost, std::variant<transfer::LoanNote>>;
+                   rpc::FromRelay, agent::FromHead, agent::ToHead, std::variant<transfer::SharedTensors>>;
 
 }  // namespace
 

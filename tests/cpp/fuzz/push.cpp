@@ -15,7 +15,7 @@ using Side = layout::Reshard::Side;
 constexpr std::size_t kRing = 4096;
 constexpr std::size_t kItem = 4;
 constexpr std::size_t kItems = 32;  // of a tensor, which is one segment
-constexpr std::size_t kPlace = Label::kBytes + (kItem * kItems);
+constexpr std::size_t kPlace = SegmentHeader::kBytes + (kItem * kItems);
 constexpr RoundId kRound{.series = 7, .number = 1};
 
 Time patience() { return Clock::now() + std::chrono::minutes(1); }
@@ -50,9 +50,9 @@ struct Push {
     auto [near, far] = brief_tcp_pair();
     socket = std::move(far);
     peer.connection = std::make_shared<Connection>(std::move(near), "there", Duration::max());
-    const Peer own{.label = "end", .port = port};
+    const Peer own{.label = "end", .memory = memory};
     end.begin(
-        {port, {side == Side::kSource ? own : peer}, {side == Side::kSource ? peer : own}, kRound, true});
+        {memory, {side == Side::kSource ? own : peer}, {side == Side::kSource ? peer : own}, kRound, true});
     for (std::uint32_t tensor = 0; tensor < count; ++tensor) {
       const std::size_t stride = kItem * (1 + (tensor % 2));
       tensors[tensor].resize(stride * kItems);
@@ -66,12 +66,12 @@ struct Push {
 
   void hang_up() {
     ::shutdown(socket.get(), SHUT_WR);
-    invariant(end.meeting().wait_until_ended({&peer, 1}, patience()), "a peer that hangs up has ended");
+    invariant(end.rendezvous().wait_until_ended({&peer, 1}, patience()), "a peer that hangs up has ended");
     invariant(peer.connection->status().stage <= Stage::kFailed, "a status has a known stage");
   }
 
   std::vector<std::vector<std::byte>> tensors;
-  std::shared_ptr<Port> port = std::make_shared<Port>();
+  std::shared_ptr<EndMemory> memory = std::make_shared<EndMemory>();
   Peer peer{.label = "peer", .host = 1};
   sys::Fd socket;
   End end;
@@ -85,7 +85,7 @@ void receive(std::string_view input) {
   in_pieces(input, [&push](std::string_view piece) { send_to(push.socket, piece); });
   push.hang_up();
   // No sanitizer watches shared memory.
-  invariant(std::ranges::count(std::span(push.port->rings() + kRing, kRing), std::byte{0}) == kRing,
+  invariant(std::ranges::count(std::span(push.memory->rings() + kRing, kRing), std::byte{0}) == kRing,
             "nothing is written past the ring");
   invariant(push.end.move(kNoTensor, 1, patience()), "nothing is waited for from a sender that has ended");
   push.end.finish();

@@ -1,4 +1,4 @@
-// Packets, and what two depots say to each other.
+// Packets, and what two object managers say to each other.
 #include "feed.h"
 #include "shoal/base/error.h"
 #include "shoal/sys/socket.h"
@@ -31,7 +31,7 @@ std::string bulk_header(std::uint64_t kind, std::uint64_t number, std::uint64_t 
 
 // This end has blob 1, and has asked for two blobs of the other's.
 void receive_bulk(std::string_view input) {
-  const auto pool = std::make_shared<memory::Pool>(memory::ArenaFile::create(), 0);
+  const auto allocator = std::make_shared<memory::Allocator>(memory::ArenaFile::create(), 0);
   const auto link = std::make_shared<wire::TcpLink>(sys::Fd(), 1, nullptr);
   auto ends = brief_tcp_pair();
   wire::BulkConnection connection(1, std::move(ends.first), Duration::max(), [](std::uint64_t number) {
@@ -39,9 +39,9 @@ void receive_bulk(std::string_view input) {
   });
   int answers = 0;
   for (const std::uint64_t number : {1U, 2U}) {
-    const wire::Loan loan{.extent = {.offset = number, .size = kAskedBytes}};
-    const auto mirror =
-        std::make_shared<wire::Mirror>(link, loan, pool->set_aside(kAskedBytes), pool->file(), nullptr);
+    const wire::BlobRef ref{.extent = {.offset = number, .size = kAskedBytes}};
+    const auto mirror = std::make_shared<wire::Mirror>(link, ref, allocator->set_aside(kAskedBytes),
+                                                       allocator->file(), nullptr);
     const auto done = [&answers, it = mirror.get()](const std::string& trouble) {
       invariant(trouble.empty() == it->is_here(), "a fetch succeeds if the bytes have come");
       ++answers;
@@ -51,7 +51,7 @@ void receive_bulk(std::string_view input) {
   }
   in_pieces(input, [&](std::string_view piece) {
     send_to(ends.second, piece);
-    for (std::size_t turn = 0; turn <= piece.size() / 128; ++turn) connection.move();
+    for (std::size_t step = 0; step <= piece.size() / 128; ++step) connection.move();
   });
   connection.fail("it has ended");
   invariant(answers == 2, "each fetch is answered once");

@@ -14,7 +14,7 @@ _AS_RAY_ENDS_ONE = (0, 1, -signal.SIGKILL, -signal.SIGTERM)
 
 
 def ending(
-    coroner: _core.Coroner,
+    reporter: _core.DeathReporter,
     record: Mapping[str, Any],
     facts: Mapping[str, Any],
     code: int,
@@ -39,7 +39,7 @@ def ending(
         how = "was ended by SIGTERM"
     method, call = board.latest(record["calls"])
     stderr = ray_logs.stderr_in(facts.get("errors") or "")
-    story = coroner.obituary(
+    story = reporter.death_cause(
         pid=record["pid"],
         signal=max(0, -code),
         code=max(0, code),

@@ -72,7 +72,7 @@ class _Parent:
         self._unread = b""
         calls, self._stacks = board.new_file(), _core.new_stack_file()
         self._board = board.Board(calls)
-        self._coroner = _core.Coroner(_raylet(), PACKAGE)
+        self._reporter = _core.DeathReporter(_raylet(), PACKAGE)
         self._methods: list[str] = []
         self._facts: dict[str, Any] = {}
         self._hub: socket.socket | None = None
@@ -94,7 +94,7 @@ class _Parent:
         while not os.waitid(os.P_PID, self.child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             sources: list[Any] = [self._woken, self._notes, *([self._hub] if self._hub else [])]
             ready = select.select(sources, [], [], _LOOK_SECONDS)[0]
-            self._coroner.look()
+            self._reporter.look()
             if self._woken in ready:
                 os.read(self._woken, 4096)
             self._read_notes()
@@ -142,7 +142,7 @@ class _Parent:
             self._hub = None
             return
         record = self._record(examine=examine, has_limit=has_limit)
-        if processes.is_alive(record["pid"]):  # or else the obituary is the answer
+        if processes.is_alive(record["pid"]):  # or else the cause of death is the answer
             self._send(record)
 
     def _record(self, *, examine: bool = False, has_limit: bool = False) -> dict[str, Any]:
@@ -179,7 +179,7 @@ class _Parent:
         if record["pid"] != self.child and 128 < code < 128 + signal.NSIG:
             code = 128 - code
         record |= deaths.ending(
-            self._coroner, record, self._facts, code, peak_bytes=usage.ru_maxrss * 1024, raylet=_raylet()
+            self._reporter, record, self._facts, code, peak_bytes=usage.ru_maxrss * 1024, raylet=_raylet()
         )
         if self._hub and _has_closed(self._hub):
             self._hub = None

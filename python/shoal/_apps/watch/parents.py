@@ -13,7 +13,7 @@ from .roster import Member
 
 _LOST_SECONDS = 20.0
 _MESSAGE_SECONDS = 5.0
-_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on an obituary
+_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on a cause of death
 _KEPT_ENDED = 1024
 
 

@@ -42,7 +42,7 @@ class End:
                 f"weights are a mapping, or a function that gives one; not a {type(weights).__name__}"
             )
         self._weights, self._delta, self._group = weights, delta, group
-        self._port: _core.Port | None = _core.Port()
+        self._memory: _core.EndMemory | None = _core.EndMemory()
         self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
         self._route: Route | None = None
@@ -72,7 +72,7 @@ class End:
                 "connect() needs the descriptions of all ends: at least one sender and one receiver"
             )
         addresses = [end.address for end in (senders if self._is_sender else receivers)]
-        if (address := self._open_port().address()) not in addresses:
+        if (address := self._open_memory().address()) not in addresses:
             raise ValueError(
                 "connect() needs the descriptions of all ends, and this end's own is not among them"
             )
@@ -93,9 +93,9 @@ class End:
     def close(self) -> None:
         """Frees its memory. Ends that wait for this one fail. Without a group, so does its own wait."""
         self._closed.set()
-        if self._port:
-            self._port.close()
-        self._port = self._part = self._route = None
+        if self._memory:
+            self._memory.close()
+        self._memory = self._part = self._route = None
 
     def __enter__(self) -> Self:
         return self
@@ -106,18 +106,18 @@ class End:
     def _describe(self, label: str) -> Description:
         inventory, is_lazy = self._take_stock()
         group_rank = None if self._group is None else self._group.rank()
-        address, nonce = self._open_port().address(), int.from_bytes(os.urandom(8))
+        address, nonce = self._open_memory().address(), int.from_bytes(os.urandom(8))
         return Description(
             label, self._is_sender, inventory, is_lazy, self._delta, address, group_rank, nonce
         )
 
-    def _open_port(self) -> _core.Port:
-        if self._port is None:
+    def _open_memory(self) -> _core.EndMemory:
+        if self._memory is None:
             raise Error("this end of the channel is closed")
-        return self._port
+        return self._memory
 
     def _next_round(self, timeout: float | None) -> Round:
-        self._open_port()
+        self._open_memory()
         if not self._series:
             raise Error("this end is not connected; call connect() first")
         if timeout is not None and not timeout > 0:

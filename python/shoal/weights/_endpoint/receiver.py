@@ -81,7 +81,7 @@ class Receiver(End):
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
-            self._route = HostReceiving(part, self._open_port())
+            self._route = HostReceiving(part, self._open_memory())
         else:
             from .._transport.process_group import GroupReceiving
 

@@ -71,7 +71,7 @@ class Sender(End):
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
-            self._route = HostSending(part, self._open_port(), self._delta)
+            self._route = HostSending(part, self._open_memory(), self._delta)
         else:
             from .._transport.process_group import GroupSending
 

@@ -109,7 +109,7 @@ class Ends:
 
     def address(self, ranks: ChannelRanks) -> EndAddress:
         sender, receiver = (
-            end._open_port().address() if end else None for end in (self.sender, self.receiver)
+            end._open_memory().address() if end else None for end in (self.sender, self.receiver)
         )
         if not (membership := _membership()):
             return EndAddress(ranks, sender, receiver, None)
@@ -203,12 +203,12 @@ def push(channel: str, ranks: ChannelRanks, addresses: list[EndAddress], series:
 
 
 def round_of(series: int, *, is_new_version: bool = True) -> Round:
-    turn = state.turn
+    work = state.work
     return Round(
         series,
         1,
         is_new_version=is_new_version,
-        is_given_up=lambda: turn is not None and turn.is_given_up,
+        is_given_up=lambda: work is not None and work.is_given_up,
     )
 
 

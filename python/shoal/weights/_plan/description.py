@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-Address = tuple[int, int, int]  # of a port: pid, descriptor and token
+Address = tuple[int, int, int]  # of an end's memory: pid, descriptor and token
 
 _MOST_FAULTS_SHOWN = 8
 _NO_TIE = -1

@@ -39,9 +39,9 @@ class _HostRoute:
     _copier: _core.CopyEngine
     _push: Round
 
-    def __init__(self, part: Part, port: _core.Port) -> None:
-        self._part, self._port = part, port
-        self._ports: dict[Address, _core.Port] = {}
+    def __init__(self, part: Part, memory: _core.EndMemory) -> None:
+        self._part, self._memory = part, memory
+        self._memories: dict[Address, _core.EndMemory] = {}
         self._senders: Sequence[Description | None] = []
         self._receivers: Sequence[Description | None] = []
         self._connections: PeerConnections | None = None  # only if some end is on another host
@@ -53,14 +53,14 @@ class _HostRoute:
         receivers: Sequence[Description | None],
         connections: PeerConnections | None,
     ) -> None:
-        known, self._ports = self._ports | {self._port.address(): self._port}, {}
+        known, self._memories = self._memories | {self._memory.address(): self._memory}, {}
         self._senders, self._receivers, self._connections = senders, receivers, None
         for end in filter(None, [*senders, *receivers]):
             if connections and connections.is_remote(end):
                 self._connections = connections
                 continue
             try:
-                self._ports[end.address] = known.get(end.address) or _core.Port(*end.address)
+                self._memories[end.address] = known.get(end.address) or _core.EndMemory(*end.address)
             except Error as error:
                 raise Error(
                     f"{end.label} cannot be reached through shared memory: {error}. It has ended, or is on "
@@ -72,7 +72,9 @@ class _HostRoute:
         sends = isinstance(self._copier, _core.Sender)
         senders = self._peers(self._senders, [0] * len(self._senders), is_own_side=sends)
         receivers = self._peers(self._receivers, self._part.targets, is_own_side=not sends)
-        self._copier.begin(self._port, senders, receivers, push.series, push.number, bool(self._connections))
+        self._copier.begin(
+            self._memory, senders, receivers, push.series, push.number, bool(self._connections)
+        )
 
     def give_up(self, reason: str) -> None:
         self._copier.give_up(reason)
@@ -86,7 +88,7 @@ class _HostRoute:
         peers: list[_core.Peer] = []
         for rank, (end, target) in enumerate(zip(ends, targets, strict=True)):
             if end and not (self._connections and self._connections.is_remote(end)):
-                peers.append((end.label, self._ports[end.address], target))
+                peers.append((end.label, self._memories[end.address], target))
             elif end and self._connections and not is_own_side:
                 peers.append((end.label, self._connections.hand_over(rank, end), target))
         return peers
@@ -123,8 +125,8 @@ class _HostRoute:
 class HostSending(_HostRoute):
     _copier: _core.Sender
 
-    def __init__(self, part: Part, port: _core.Port, delta: bool) -> None:
-        super().__init__(part, port)
+    def __init__(self, part: Part, memory: _core.EndMemory, delta: bool) -> None:
+        super().__init__(part, memory)
         self._copier = _core.Sender(part.plan, delta, ring_bytes)
         self._exporter = IpcExporter()
 
@@ -139,7 +141,7 @@ class HostSending(_HostRoute):
         return self._copier.latest_version()
 
     def send(self, tensors: Tensors) -> None:
-        threads = _threads_among(len(self._ports), bool(self._connections))
+        threads = _threads_among(len(self._memories), bool(self._connections))
         why = self._exporter.why_not or "a generator gives them, or a receiver cannot reach this GPU"
         for tensor in self._to_stage:
             self._move_staged(tensor, tensors.shards_of(tensor), threads, why)
@@ -157,8 +159,8 @@ class HostSending(_HostRoute):
 class HostReceiving(_HostRoute):
     _copier: _core.Receiver
 
-    def __init__(self, part: Part, port: _core.Port) -> None:
-        super().__init__(part, port)
+    def __init__(self, part: Part, memory: _core.EndMemory) -> None:
+        super().__init__(part, memory)
         self._copier = _core.Receiver(part.plan, ring_bytes)
         self._importer = IpcImporter(part)
         self._has_compared = False
@@ -175,7 +177,7 @@ class HostReceiving(_HostRoute):
         return self._copier.latest_version()
 
     def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
-        busy = sum(map(bool, self._receivers)) if self._copier.reads_in_place() else len(self._ports)
+        busy = sum(map(bool, self._receivers)) if self._copier.reads_in_place() else len(self._memories)
         threads = _threads_among(busy, bool(self._connections))
         why = self._importer.why_not or "they do not come from a GPU, or some rank cannot read them there"
         for tensor in self._to_stage:

@@ -36,7 +36,7 @@ class Round:
             if moved != copier.bytes_moved():
                 moved, since = copier.bytes_moved(), time.monotonic()
             waited = time.monotonic() - since
-            # A rank whose call failed before it could say so in its port will never come.
+            # A rank whose call failed before it could say so in its memory will never come.
             if is_before_start and self.is_given_up() and not step(_SLICE_SECONDS):
                 raise Refused(f"the push failed while waiting for {copier.laggards()}")
             if self.timeout is not None and waited >= self.timeout:

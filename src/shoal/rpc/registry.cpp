@@ -1,0 +1,106 @@
+#include "shoal/rpc/registry.h"
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/memory/arena_file.h"
+
+namespace shoal::rpc {
+
+std::string WorkerInfo::label() const { return concat(mesh, "[", rank, "]"); }
+
+WorkerInfo& Registry::operator[](WorkerId worker) {
+  invariant(knows(worker), "the worker belongs to this run");
+  return workers_[worker - 1];
+}
+
+WorkerId Registry::add(WorkerInfo info) {
+  const auto id = static_cast<WorkerId>(workers_.size() + 1);
+  if (id == memory::ArenaFile::kRegions)
+    throw Error(concat("a run can start ", id - 1, " workers, and this one has. Start a new run."));
+  if (info.origin == kDriver) {
+    info.origin = info.latest = id;
+  } else {
+    has_replacements_ = true;
+  }
+  workers_.push_back(std::move(info));
+  return id;
+}
+
+std::shared_ptr<const Route> Registry::resolve(std::shared_ptr<const Route> route) {
+  const auto is_latest = [this](const Target& target) { return latest(target.worker) == target.worker; };
+  if (!has_replacements_ || std::ranges::all_of(route->targets, is_latest)) return route;
+  auto resolved = std::make_shared<Route>(*route);
+  for (Target& target : resolved->targets) target.worker = latest(target.worker);
+  return resolved;
+}
+
+void Registry::publish(const std::string& name, std::vector<WorkerId> workers, Blob handle) {
+  meshes_[name] = {.workers = std::move(workers), .handle = std::move(handle)};
+}
+
+bool Registry::is_taken(const std::string& name) {
+  const auto mesh = meshes_.find(name);
+  return mesh != meshes_.end() && std::ranges::none_of(mesh->second.workers, [this](WorkerId id) {
+           return (*this)[latest(id)].refusal != nullptr;
+         });
+}
+
+Blob Registry::find(const std::string& name) {
+  const auto mesh = meshes_.find(name);
+  const auto stopped = [this](WorkerId id) {
+    const auto& refusal = (*this)[latest(id)].refusal;
+    return refusal && refusal->cause == Failure::Cause::kStopped;
+  };
+  return mesh == meshes_.end() || std::ranges::any_of(mesh->second.workers, stopped) ? Blob()
+                                                                                     : mesh->second.handle;
+}
+
+void Registry::on(NoteChannel message) {
+  const auto known = std::ranges::find(channels_, message.channel, &OpenChannel::name);
+  if (known == channels_.end()) {
+    if (message.event == NoteChannel::Event::kConnected)
+      channels_.push_back({.name = std::move(message.channel), .handle = std::move(message.handle)});
+  } else if (message.event == NoteChannel::Event::kClosed) {
+    channels_.erase(known);
+  } else if (message.event == NoteChannel::Event::kReceived) {
+    known->version = std::max(known->version, message.version);
+  } else {
+    known->was_pushed = true;
+    channels_.splice(channels_.end(), channels_, known);
+  }
+}
+
+std::uint64_t Registry::version_of(const std::string& channel) const {
+  const auto known = std::ranges::find(channels_, channel, &OpenChannel::name);
+  return known == channels_.end() ? 0 : known->version;
+}
+
+std::uint32_t Registry::pick_group(const Route& route, WorkerId caller) {
+  if (route.groups == 1) return 0;
+  struct Score {
+    bool unhealthy = false;
+    bool has_caller = false;
+    std::size_t load = 0;
+    std::uint64_t last_picked = 0;
+    auto operator<=>(const Score&) const = default;
+  };
+  std::vector<Score> scores(route.groups);
+  for (const Target& target : route.targets) {
+    const WorkerInfo& info = (*this)[target.worker];
+    Score& score = scores.at(target.group);
+    score.unhealthy = score.unhealthy || info.refusal;
+    score.has_caller = score.has_caller || target.worker == caller;
+    score.load = std::max(score.load, info.load);
+    score.last_picked = std::max(score.last_picked, info.last_picked);
+  }
+  const auto group = static_cast<std::uint32_t>(std::ranges::min_element(scores) - scores.begin());
+  ++picks_;
+  for (const Target& target : route.targets) {
+    if (target.group == group) (*this)[target.worker].last_picked = picks_;
+  }
+  return group;
+}
+
+}  // namespace shoal::rpc

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "shoal/rpc/messages.h"
+
+namespace shoal::rpc {
+
+struct WorkerInfo {
+  std::string mesh;
+  std::uint32_t rank = 0;
+  WorkerId origin = kDriver;  // the first worker in its place; add() fills it in for that one
+  WorkerId latest = kDriver;  // of an origin: who is in its place now
+  std::size_t load = 0;       // unfinished calls
+  std::uint64_t last_picked = 0;
+  // Why it takes no more calls. Null while it does.
+  std::shared_ptr<const Failure> refusal{};
+  HostId host = kDriversHost;
+
+  [[nodiscard]] std::string label() const;
+};
+
+struct OpenChannel {
+  std::string name;
+  std::string handle;
+  bool was_pushed = false;
+  std::uint64_t version = 0;
+};
+
+// A run's workers, meshes and weight channels, as the sequencer knows them.
+class Registry {
+ public:
+  WorkerInfo& operator[](WorkerId worker);
+  [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= workers_.size(); }
+  // Ids count up from 1.
+  WorkerId add(WorkerInfo info);
+
+  // Who is in this worker's place now.
+  WorkerId latest(WorkerId worker) { return (*this)[(*this)[worker].origin].latest; }
+  // The route, with the latest worker in each place.
+  std::shared_ptr<const Route> resolve(std::shared_ptr<const Route> route);
+
+  // The handle is what find() gives back. A name is free again once its mesh has lost a worker.
+  void publish(const std::string& name, std::vector<WorkerId> workers, Blob handle);
+  void withdraw(const std::string& name) { meshes_.erase(name); }
+  bool is_taken(const std::string& name);
+  // Empty if there is no such mesh, or it was stopped.
+  Blob find(const std::string& name);
+
+  void on(NoteChannel message);
+  [[nodiscard]] std::uint64_t version_of(const std::string& channel) const;
+  // The latest to be pushed comes last.
+  [[nodiscard]] const std::list<OpenChannel>& channels() const { return channels_; }
+
+  // The group that should run a call which needs only one: first of all a healthy one, then one without
+  // the caller, then the least busy, then the one that has waited longest.
+  std::uint32_t pick_group(const Route& route, WorkerId caller);
+
+ private:
+  struct Mesh {
+    std::vector<WorkerId> workers;
+    Blob handle;
+  };
+
+  std::vector<WorkerInfo> workers_;
+  std::unordered_map<std::string, Mesh> meshes_;
+  std::list<OpenChannel> channels_;
+  std::uint64_t picks_ = 0;
+  bool has_replacements_ = false;
+};
+
+}  // namespace shoal::rpc

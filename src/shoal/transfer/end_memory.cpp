@@ -1,0 +1,89 @@
+#include "shoal/transfer/end_memory.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstring>
+#include <random>
+
+#include "shoal/base/error.h"
+#include "shoal/base/text.h"
+#include "shoal/sys/futex.h"
+#include "shoal/sys/process.h"
+#include "shoal/sys/shared_regions.h"
+
+namespace shoal::transfer {
+
+Status Status::given_up(std::string_view why) const {
+  Status status = *this;
+  status.stage = stage == Stage::kAbsent ? Stage::kRefused : Stage::kFailed;
+  why.copy(status.reason.data(), status.reason.size());
+  return status;
+}
+
+EndMemory::EndMemory() : file_(sys::memory_file("shoal-weights", kBytes)), memory_(file_, 0, kBytes) {
+  sys::reserve(file_, 0, kNoteAt);
+  std::random_device random;
+  address_ = {.pid = ::getpid(), .fd = file_.get(), .token = (std::uint64_t{random()} << 32U) | random()};
+  header().token = address_.token;
+}
+
+EndMemory::EndMemory(const Address& address) : address_(address) {
+  const sys::Fd file = sys::open_file_of(address.pid, address.fd, O_RDWR);
+  std::uint64_t token = 0;
+  if (::pread(file.get(), &token, sizeof token, 0) != sizeof token || token != address.token)
+    throw Error(concat("process ", address.pid, " here does not have that end open"));
+  memory_ = sys::Mapping(file, 0, kBytes);
+}
+
+EndMemory::~EndMemory() {
+  if (file_) close();
+}
+
+bool EndMemory::is_abandoned() const {
+  const auto owner = sys::status_of(address_.pid);
+  return header().closed.load() || !owner || owner->exiting;
+}
+
+std::string_view EndMemory::note(std::size_t bytes) const {
+  return {reinterpret_cast<const char*>(memory_.data() + kNoteAt), std::min(bytes, limits::kNoteBytes)};
+}
+
+void EndMemory::write_note(std::string_view note) const {
+  if (note.size() > limits::kNoteBytes)
+    throw Error(concat("the list of shared tensors takes over ", byte_size(limits::kNoteBytes)));
+  sys::reserve(file_, kNoteAt, note.size());
+  std::memcpy(memory_.data() + kNoteAt, note.data(), note.size());
+}
+
+std::string_view EndMemory::samples(std::size_t bytes) const {
+  return {reinterpret_cast<const char*>(memory_.data() + kSamplesAt), std::min(bytes, limits::kSampleBytes)};
+}
+
+void EndMemory::write_samples(std::string_view samples) const {
+  if (samples.empty()) return;
+  if (samples.size() > limits::kSampleBytes)
+    throw Error(concat("the samples of replicated tensors take over ", byte_size(limits::kSampleBytes)));
+  sys::reserve(file_, kSamplesAt, samples.size());
+  std::memcpy(memory_.data() + kSamplesAt, samples.data(), samples.size());
+}
+
+void EndMemory::ring() const {
+  header().bell.fetch_add(1);
+  if (header().sleepers.load() > 0) sys::futex_wake(header().bell, INT_MAX);
+}
+
+void EndMemory::wait(std::uint32_t rung, Time deadline) const {
+  // The peer is usually within one segment of ringing. Yielding lets it run if it shares this core.
+  for (const Time end = std::min(deadline, Clock::now() + limits::kSpin); Clock::now() < end;
+       ::sched_yield()) {
+    if (header().bell.load() != rung) return;
+  }
+  header().sleepers.fetch_add(1);
+  sys::futex_wait(header().bell, rung, deadline);
+  header().sleepers.fetch_sub(1);
+}
+
+}  // namespace shoal::transfer
