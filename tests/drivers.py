@@ -41,6 +41,11 @@ def touch(file):
 """
 
 
+def become():
+    """A program that turns into the command in its arguments."""
+    os.execvp(sys.argv[1], sys.argv[1:])
+
+
 class Driver:
     """A program in a process and session of its own, as a shell would start it."""
 

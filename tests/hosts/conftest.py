@@ -1,9 +1,10 @@
 import json
-import textwrap
 from pathlib import Path
 
+import plain_engine
 import pytest
-from drivers import PRELUDE
+from prelude import start
+from scripting import script_of
 from slurm_cluster import SlurmCluster
 from testbed import Testbed, need
 
@@ -52,9 +53,11 @@ def on_hosts(python, monkeypatch):
 def across(on_hosts):
     """As `drive`, with the cluster's workers on the nodes."""
 
-    def across(bed, body, nodes=None, variables=(), **options):
-        script = f"{PRELUDE}\nimport plain_engine\ncluster = plain_engine.start(**{options})\n"
-        files = {"main.py": script + textwrap.dedent(body)}
+    def across(bed, program, nodes=None, variables=(), **options):
+        def begin():
+            start(plain_engine.start, **options)
+
+        files = {"main.py": script_of(begin, program)}
         return on_hosts(bed, "main.py", nodes=nodes, variables=variables, files=files)
 
     return across

@@ -1,12 +1,21 @@
 """Calls, data and diagnosis between test hosts."""
 
+import asyncio
+import dataclasses
+import os
 import re
 import signal
-import textwrap
+import subprocess
+import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from prelude import forever, spawn, wait_for
 from testbed import Testbed, need
+
+import shoal
 
 MIB = 2**20
 SUITE = [
@@ -35,21 +44,20 @@ def test_the_mesh_suite_on_two_other_hosts(bed, on_hosts, monkeypatch):
     assert all(node.traffic()[0] > 8 * MIB for node in bed.nodes[:2])
 
 
-COUNTING = """
-import numpy as np
-
 def received():
-    line = next(line for line in open("/proc/self/net/dev") if "eth0:" in line)
+    line = next(line for line in Path("/proc/self/net/dev").read_text().splitlines() if "eth0:" in line)
     return int(line.partition(":")[2].split()[0])
 
+
 def mib_received(meshes, work):
-    '''By the driver's host, and by that of each mesh's rank 0.'''
+    """By the driver's host, and by that of each mesh's rank 0."""
+
     def look():
         return np.array([received(), *(mesh[0].all("run")(received).result()[0] for mesh in meshes)])
+
     before = look()
     work()
     return list((look() - before) // 2**20)
-"""
 
 
 def check(driver):
@@ -57,12 +65,8 @@ def check(driver):
     assert driver.stderr == ""
 
 
-def counting(body):
-    return COUNTING + textwrap.dedent(body)
-
-
 def test_bytes_reach_a_host_once_and_only_where_they_are_read(bed, across):
-    body = """
+    def program():
         mesh = spawn(6, hosts="all")
         hosts, data = [mesh[0], mesh[2], mesh[4]], np.ones((24, 2**20), np.uint8)
         assert mib_received(hosts, lambda: mesh.all("run")(np.sum, data).result()) == [0, 24, 24, 24]
@@ -76,17 +80,16 @@ def test_bytes_reach_a_host_once_and_only_where_they_are_read(bed, across):
         assert mib_received(hosts, lambda: feed(shoal.after)) == [0, 0, 24, 24]
         assert mib_received(hosts, lambda: feed(shoal.rows)) == [0, 0, 12, 12]
         assert sum(mib_received(hosts, lambda: feed(lambda made: shoal.rows(made, cost="cost")))) < 28
-    """
-    check(across(bed, counting(body)))
+
+    check(across(bed, program))
 
 
 def test_rows_from_another_host_are_exact_whatever_holds_them(bed, across):
-    body = """
-        import dataclasses, numpy as np
-
+    def program():
         class Summed:
             def __init__(self, array):
                 self.total = array.sum()
+
             def __reduce__(self):
                 return Summed, (np.full(2**17, self.total // 2**17),)
 
@@ -119,15 +122,15 @@ def test_rows_from_another_host_are_exact_whatever_holds_them(bed, across):
             fetched = readers.all("run")(digest, shoal.rows(maker.one("run")(make, seed), **cut))
             sent = readers.all("run")(digest, shoal.rows(make(seed), **cut))
             assert fetched.result() == sent.result(), seed
-    """
-    check(across(bed, body))
+
+    check(across(bed, program))
 
 
 def test_a_large_value_holds_up_nothing_else(bed, across, terminal):
     for machine in bed.login, bed.nodes[0]:
         machine.throttle("8mbit")
-    body = """
-        import asyncio
+
+    def program():
         mesh, size = spawn(2, hosts=1).ready(), 200 * 2**20  # minutes
         going = mesh[0].with_deadline(0.1).one("run")(len, bytes(size))
         assert [mesh[1].one("run")(abs, -n).result() for n in range(10)] == list(range(10))
@@ -145,8 +148,8 @@ def test_a_large_value_holds_up_nothing_else(bed, across, terminal):
             os._exit(task.done() or going.done())
 
         asyncio.run(main())
-    """
-    driver = across(bed, body, nodes=bed.nodes[:1])
+
+    driver = across(bed, program, nodes=bed.nodes[:1])
     driver.expect("no result after 0.2 s: it is still on its way from another host")
     assert "actor[0] is waiting for a value from another host" in terminal.verdict("fetching")
     driver.send()
@@ -154,20 +157,18 @@ def test_a_large_value_holds_up_nothing_else(bed, across, terminal):
 
 
 def test_the_drivers_host_can_hold_workers_too(bed, across):
-    body = """
-        import numpy as np
+    def program():
         mesh = spawn(2, hosts=2)
         assert [worker.host for worker in mesh.ready().status()] == ["login", "n1"]
         for maker, reader in (0, 1), (1, 0):
             made = mesh[maker].one("run")(np.arange, 10**6)
             assert mesh[reader].one("run")(np.sum, shoal.after(made)).result() == 499999500000
-    """
-    check(across(bed, body, nodes=bed.nodes[:1], with_driver=True))
+
+    check(across(bed, program, nodes=bed.nodes[:1], with_driver=True))
 
 
 def test_a_result_outlives_its_worker_and_is_freed_with_its_future(bed, across):
-    body = """
-        import numpy as np
+    def program():
         maker, other = spawn(name="maker"), spawn(name="other")
         for _ in range(20):  # four times what a process may hold
             assert len(maker.one("run")(np.ones, 2**20).result()) == 2**20
@@ -176,14 +177,14 @@ def test_a_result_outlives_its_worker_and_is_freed_with_its_future(bed, across):
             time.sleep(0.01)
         maker.stop()
         assert other.one("run")(np.sum, shoal.after(made)).result() == made.result().sum() == 499999500000
-    """
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_SHARED_MEMORY_MIB", "40")
-        check(across(bed, body, nodes=bed.nodes[:1]))
+        check(across(bed, program, nodes=bed.nodes[:1]))
 
 
 def test_a_result_that_is_read_after_the_run(bed, across):
-    body = """
+    def program(cluster):
         with cluster:
             mesh = spawn()
             read, unread = (mesh.one("run")(bytes, 10**6) for _ in range(2))
@@ -194,8 +195,8 @@ def test_a_result_that_is_read_after_the_run(bed, across):
             unread.result()
         except shoal.Error as error:
             print(error)
-    """
-    assert "left on another host" in across(bed, body, nodes=bed.nodes[:1]).finish()
+
+    assert "left on another host" in across(bed, program, nodes=bed.nodes[:1]).finish()
 
 
 def test_variables(bed, across, monkeypatch):
@@ -203,35 +204,37 @@ def test_variables(bed, across, monkeypatch):
         monkeypatch.setenv(name, "http://127.0.0.1:9")
     monkeypatch.setenv("OWN", "login")
     monkeypatch.setenv("CHANGED", "login")
-    body = """
+
+    def program():
         os.environ.update(TMPDIR_2="late", CHANGED="late", CUDA_VISIBLE_DEVICES="7")
         names = "OWN", "TMPDIR_2", "CHANGED", "CUDA_VISIBLE_DEVICES", "https_proxy", "GLOO_SOCKET_IFNAME"
         print(*spawn().one("run")(lambda: list(map(os.environ.get, names))).result())
-    """
+
     own = {"n1": {"OWN": "n1", "CHANGED": "n1", "CUDA_VISIBLE_DEVICES": "0,1"}}
-    output = across(bed, body, nodes=bed.nodes[:1], variables=own).finish()
+    output = across(bed, program, nodes=bed.nodes[:1], variables=own).finish()
     assert output == "n1 late late 0,1 http://127.0.0.1:9 eth0\n"
 
 
 def test_an_environment_is_built_on_the_host_that_uses_it(bed, across, tmp_path):
-    body = """
+    def program():
         mesh = spawn(2, hosts=2, python=shoal.Environment())
         print(*mesh.all("run")(lambda: sys.prefix).result())
-    """
+
     stores = {name: {"SHOAL_ENVIRONMENTS_DIR": tmp_path / name} for name in ("n1", "n2")}
-    prefixes = across(bed, body, nodes=bed.nodes[:2], variables=stores).finish().split()
+    prefixes = across(bed, program, nodes=bed.nodes[:2], variables=stores).finish().split()
     assert [Path(prefix).relative_to(tmp_path).parts[0] for prefix in prefixes] == ["n1", "n2"]
 
 
 def test_status_attach_and_stop_from_another_terminal(bed, across, terminal):
-    body = """
+    def program():
         def pause(answer):
             breakpoint()
+
         mesh = spawn(2, hosts=2)
         mesh[1].one("run")(pause, 42).result()
         mesh.all("run")(forever, "running").result()
-    """
-    driver = across(bed, body, nodes=bed.nodes[:2], name="job")
+
+    driver = across(bed, program, nodes=bed.nodes[:2], name="job")
     terminal.prefix = bed.login.prefix
     driver.wait_for_stderr("shoal attach")
     assert re.search(r"actor\[1\] +n2 +\d+ +running", terminal("status"))
@@ -245,21 +248,25 @@ def test_status_attach_and_stop_from_another_terminal(bed, across, terminal):
 
 
 def test_a_stall_on_another_host_is_reported(bed, across):
-    driver = across(bed, 'spawn().one("run")(forever).result()', nodes=bed.nodes[:1], stall_after=1)
+    def program():
+        spawn().one("run")(forever).result()
+
+    driver = across(bed, program, nodes=bed.nodes[:1], stall_after=1)
     driver.wait_for_stderr("in forever")
     assert re.search(r"actor\[0\] \(pid \d+ on n1\): running run", driver.stderr)
 
 
 def test_a_slow_start_is_told_once_for_all_hosts(bed, across):
-    body = """
+    def program(cluster):
         class Slow:
             def __init__(self):
                 if shoal.context().rank:
                     wait_for("go")
-        mesh = cluster.spawn(Slow, 3, hosts=3)()
+
+        cluster.spawn(Slow, 3, hosts=3)()
         input()
-    """
-    driver = across(bed, body)
+
+    driver = across(bed, program)
     driver.wait_for_stderr("[1-2] constructing; [0] ready")
     (driver.folder / "go").touch()
     driver.wait_for_stderr(": ready")
@@ -269,22 +276,26 @@ def test_a_slow_start_is_told_once_for_all_hosts(bed, across):
 
 
 def test_a_killed_daemon_leaves_no_secret_behind(bed, across, tmp_path):
-    body = "spawn().ready(); cluster._controller.engine.daemons['n1'].kill()"
+    def program(cluster):
+        spawn().ready()
+        cluster._controller.engine.daemons["n1"].kill()
+
     (folder := tmp_path / "n1").mkdir()
-    driver = across(bed, body, nodes=bed.nodes[:1], variables={"n1": {"TMPDIR": folder}})
+    driver = across(bed, program, nodes=bed.nodes[:1], variables={"n1": {"TMPDIR": folder}})
     driver.finish()
     driver.wait_until_nothing_is_left()
     assert list(folder.iterdir()) == []
 
 
 def test_a_killed_driver_leaves_nothing(bed, across):
-    body = """
+    def program():
         def leave_a_child():
             subprocess.Popen(["sleep", "1000"], start_new_session=True)
             forever("ready")
+
         spawn(3, hosts="all").all("run")(leave_a_child).result()
-    """
-    driver = across(bed, body)
+
+    driver = across(bed, program)
     driver.expect(*["ready"] * 3)
     driver.process.kill()
     driver.wait_until_nothing_is_left()
@@ -292,16 +303,17 @@ def test_a_killed_driver_leaves_nothing(bed, across):
 
 def test_256_workers_on_32_hosts(across):
     need()
-    body = """
+
+    def program():
         for hosts in 4, 32:
             mesh = spawn(8 * hosts, hosts=hosts, name="many", preload=["cloudpickle"])
             places = mesh.all("run")(lambda: (shoal.context().host, os.environ["LOCAL_RANK"])).result()
             assert places == [(host, str(rank)) for host in names[:hosts] for rank in range(8)]
             mesh.stop()
-    """
+
     with Testbed(32) as bed:
-        names = f"names = {sorted(node.name for node in bed.nodes)}\n"
-        driver = across(bed, names + textwrap.dedent(body))
+        names = sorted(node.name for node in bed.nodes)
+        driver = across(bed, program)
         driver.finish()
         driver.wait_until_nothing_is_left()
         assert all(node.traffic()[0] > 10_000 for node in bed.nodes)

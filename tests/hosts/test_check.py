@@ -4,36 +4,37 @@ import importlib.metadata
 import json
 import platform
 import re
+import sys
+from unittest import mock
 
+import plain_engine
 import pytest
+from scripting import script_of
 
+import shoal
 from shoal._apps.check.findings import findings_of
 from shoal._apps.check.probes import Inventory
 from shoal._apps.check.survey import Survey
 from shoal._cli import check, main
+from shoal._engines.placement.host import ThisHost
 
 MIB = 2**20
-PROGRAM = """
-import sys
-from unittest import mock
-from plain_engine import PlainEngine
-from shoal._cli import main
-
-def start_engine(name, registry, srun):
-    engine = PlainEngine(registry, with_driver={with_driver})
-    {then}
-    return engine
-
-with mock.patch("shoal._engines.choice.start_engine", start_engine):
-    sys.exit(main(["check", *sys.argv[1:]]))
-"""
 
 
 @pytest.fixture
 def checked(bed, on_hosts):
-    def checked(*arguments, code=0, with_driver=False, then="", **options):
-        program = PROGRAM.format(with_driver=with_driver, then=then)
-        output = on_hosts(bed, "-c", program, *arguments, **options).finish(code)
+    def checked(*arguments, code=0, with_driver=False, then=None, **options):
+        def program():
+            def start_engine(name, registry, srun):
+                engine = plain_engine.PlainEngine(registry, with_driver)
+                if then:
+                    then(engine)
+                return engine
+
+            with mock.patch("shoal._engines.choice.start_engine", start_engine):
+                sys.exit(main(["check", *sys.argv[1:]]))
+
+        output = on_hosts(bed, "-c", script_of(program), *arguments, **options).finish(code)
         return json.loads(output) if "--json" in arguments else output
 
     return checked
@@ -50,7 +51,11 @@ def alike(count, **odd):
 
 
 def test_this_machine_alone(python):
-    run = python("-c", "import sys, shoal._cli as c; c.main(['check']); assert 'torch' not in sys.modules")
+    def program():
+        main(["check"])
+        assert "torch" not in sys.modules
+
+    run = python("-c", script_of(program))
     verdict, *_, row = run.finish().splitlines()
     assert re.fullmatch("OK: .* on this machine.", verdict)
     assert row.split()[2:5:2] == [platform.python_version(), importlib.metadata.version("torch")]
@@ -114,29 +119,30 @@ def test_a_network_that_drops_large_packets(bed, checked):
 
 
 def test_a_host_that_is_lost_meanwhile(checked):
-    then = "engine.all_hosts = engine.hosts.copy; engine.daemons['n2'].kill(); engine.daemons['n2'].wait()"
-    report = checked("--json", code=1, then=then)
+    def lose_n2(engine):
+        engine.all_hosts = engine.hosts.copy
+        engine.daemons["n2"].kill()
+        engine.daemons["n2"].wait()
+
+    report = checked("--json", code=1, then=lose_n2)
     [fault] = report["faults"]
     assert fault["text"].startswith("n2 could not be checked: host n2 was lost")
     assert pairs(report["bandwidth"]) == ["n1>n3", "n3>n1"]
 
 
 def test_a_request_or_an_answer_that_cannot_travel_is_an_error(bed, across):
-    body = """
-        import pytest
-        from shoal._engines.placement.host import ThisHost
-
+    def program(cluster):
         def only_here(host): ...
 
         [host] = cluster._controller.engine.all_hosts()
         with pytest.raises(AttributeError, match="only_here"):
             host.run(only_here)
         host.run(ThisHost.reserve_port)
-        with pytest.raises(shoal.Error, match="n1 could not send its answer.*socket"):
+        with pytest.raises(shoal.Error, match=r"n1 could not send its answer.*socket"):
             host.run(vars)
         assert host.run(ThisHost.facts).cpus
-    """
-    across(bed, body, nodes=bed.nodes[:1]).finish()
+
+    across(bed, program, nodes=bed.nodes[:1]).finish()
 
 
 def test_a_host_that_cannot_join(bed, checked):

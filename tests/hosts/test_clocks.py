@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+import time
 
 import pytest
+from prelude import Actor, spawn
 
+import shoal
 from shoal._observe.records.runs import find_run
 from shoal._observe.records.timeline import bars_of
 from shoal._observe.records.usage import usage_of
@@ -17,15 +20,16 @@ def test_a_host_whose_clock_is_a_day_ahead_is_aligned(bed, across, terminal, mon
         pytest.skip("this kernel has no time namespaces")
     ahead = bed.nodes[0]
     monkeypatch.setattr(ahead, "prefix", [*ahead.prefix, *AHEAD])
-    body = """
+
+    def program():
         mesh = spawn(2, hosts=2)
         assert mesh.all(Actor.run)(time.monotonic).result()[0] - time.monotonic() > 86000
         with shoal.span("around"):
             time.sleep(0.5)
             mesh.all(Actor.run)(time.sleep, 2).result()
             time.sleep(0.5)
-    """
-    across(bed, body, nodes=bed.nodes[:2]).finish()
+
+    across(bed, program, nodes=bed.nodes[:2]).finish()
     run = find_run(None)
     state = run.status()
     (around,) = (bar for bar in bars_of(run, state, state.driver) if bar.kind == "span")

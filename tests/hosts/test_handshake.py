@@ -5,10 +5,13 @@ import os
 import queue
 import socket
 import stat
+import sys
 import threading
 
 import pytest
+from prelude import spawn
 
+import shoal
 from shoal._net import handshake
 from shoal._net.handshake import Listener, Unreachable, connect, dial
 
@@ -98,10 +101,7 @@ def test_a_caller_checks_the_listener_too(version, message):
 
 
 def test_strangers_disturb_no_run_and_the_secret_stays_in_its_file(bed, across, runs):
-    body = """
-        import socket
-        from shoal._net.handshake import Unreachable, dial
-
+    def program(cluster):
         mesh, registry = spawn(2, hosts=2), cluster._controller.engine.registry
         silent = []
         for host in registry.own_host, *cluster._controller.engine.hosts:
@@ -115,8 +115,8 @@ def test_strangers_disturb_no_run_and_the_secret_stays_in_its_file(bed, across, 
         print(mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 10**6))).result())
         print(registry._secret.hex(), flush=True)
         input()
-    """
-    driver = across(bed, body, nodes=bed.nodes[:2])
+
+    driver = across(bed, program, nodes=bed.nodes[:2])
     driver.expect("1000000")
     secret = driver.read_line()
     assert not any(secret in str([one.cmdline(), one.environ()]) for one in driver.processes())

@@ -6,22 +6,30 @@ import time
 
 import psutil
 import pytest
+from prelude import forever, raised, spawn, step
 
-WAITING = """
-mesh = spawn(2, hosts=2, gpus=1)
-neighbour = spawn(2, beside=mesh, name="neighbour")
-kept = mesh[1].one("run")(bytes, 10**6)
-read = mesh[1].one("run")(bytes, 10**6)
-read.result()
-neighbour.ready()
-call = mesh[1].one("run")(forever, "running")
-try:
-    call.result()
-except shoal.HostLost as error:
-    print(error.rank, error.signal, error.exit_code, str(error).splitlines()[0], flush=True)
-"""
-IDLE = 'mesh = spawn().ready(); print("ready", flush=True); input(); print(mesh.one("run")(int).result())'
+import shoal
+
 GPUS = {name: {"CUDA_VISIBLE_DEVICES": name + "-gpu"} for name in ("n1", "n2", "n3")}
+
+
+def until_n2_is_lost():
+    """Returns a mesh, its neighbour, a result that is left on n2, and one that was read from there."""
+    mesh = spawn(2, hosts=2, gpus=1)
+    neighbour = spawn(2, beside=mesh, name="neighbour")
+    kept = mesh[1].one("run")(bytes, 10**6)
+    read = mesh[1].one("run")(bytes, 10**6)
+    read.result()
+    neighbour.ready()
+    error = raised(shoal.HostLost, mesh[1].one("run")(forever, "running").result)
+    print(error.rank, error.signal, error.exit_code, str(error).splitlines()[0], flush=True)
+    return mesh, neighbour, kept, read
+
+
+def idle():
+    mesh = spawn().ready()
+    step("ready")
+    print(mesh.one("run")(int).result())
 
 
 def cut_off(bed):
@@ -33,22 +41,23 @@ def cut_off(bed):
     [(cut_off, "it has not answered for"), (lambda bed: bed.nodes[1].kill_all(), "process there has ended")],
 )
 def test_a_lost_host_is_named_and_replaced(bed, across, terminal, fault, why):
-    body = """
-input()
-assert mesh[0].one("run")(len, shoal.after(read)).result() == 10**6
-for read in kept.result, mesh[0].one("run")(len, shoal.after(kept)).result:
-    try:
-        read()
-    except shoal.HostLost as error:
-        print(error)
-survivor = mesh[0].one("run")(os.getpid).result()
-neighbour.restart()
-mesh[1].restart()
-assert mesh[0].one("run")(os.getpid).result() == survivor
-for one in mesh, neighbour:
-    print(*one.all("run")(os.getenv, "CUDA_VISIBLE_DEVICES").result())
-"""
-    driver = across(bed, WAITING + body, variables=GPUS, lost_after=3)
+    def program():
+        mesh, neighbour, kept, read = until_n2_is_lost()
+        input()
+        assert mesh[0].one("run")(len, shoal.after(read)).result() == 10**6
+        for fetch in kept.result, mesh[0].one("run")(len, shoal.after(kept)).result:
+            try:
+                fetch()
+            except shoal.HostLost as error:
+                print(error)
+        survivor = mesh[0].one("run")(os.getpid).result()
+        neighbour.restart()
+        mesh[1].restart()
+        assert mesh[0].one("run")(os.getpid).result() == survivor
+        for one in mesh, neighbour:
+            print(*one.all("run")(os.getenv, "CUDA_VISIBLE_DEVICES").result())
+
+    driver = across(bed, program, variables=GPUS, lost_after=3)
     driver.expect("running")
     fault(bed)
     line = driver.read_line()
@@ -64,7 +73,11 @@ for one in mesh, neighbour:
 
 
 def test_a_restart_with_no_host_to_spare(bed, across):
-    driver = across(bed, WAITING + "mesh.restart()", nodes=bed.nodes[:2], variables=GPUS)
+    def program():
+        mesh, *_ = until_n2_is_lost()
+        mesh.restart()
+
+    driver = across(bed, program, nodes=bed.nodes[:2], variables=GPUS)
     driver.expect("running")
     bed.nodes[1].kill_all()
     driver.finish(1)
@@ -72,14 +85,14 @@ def test_a_restart_with_no_host_to_spare(bed, across):
 
 
 def test_a_frozen_host_is_not_taken_for_dead(bed, across, terminal):
-    body = """
+    def program():
         mesh = spawn().ready()
         print("ready", flush=True)
         input()
         calls = [mesh.one("run")(len, bytes(8000)) for _ in range(2000)]  # more than the sockets hold
         print(sum(call.result() for call in calls))
-    """
-    driver = across(bed, body, nodes=bed.nodes[:1], lost_after=3)
+
+    driver = across(bed, program, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     for pid in (frozen := bed.nodes[0].processes()):
         os.kill(pid, signal.SIGSTOP)
@@ -92,7 +105,7 @@ def test_a_frozen_host_is_not_taken_for_dead(bed, across, terminal):
 
 
 def test_a_frozen_driver_keeps_its_workers(bed, across):
-    driver = across(bed, IDLE, nodes=bed.nodes[:1], lost_after=3)
+    driver = across(bed, idle, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     driver.process.send_signal(signal.SIGSTOP)
     time.sleep(5)
@@ -112,7 +125,7 @@ def test_one_lost_probe_loses_no_host(bed, across):
             }
         }
     """
-    driver = across(bed, IDLE, nodes=bed.nodes[:1], lost_after=3)
+    driver = across(bed, idle, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     bed.nodes[0].run("nft", "-f", "-", input=first_packet_of_each_connection)
     time.sleep(5)
@@ -127,7 +140,10 @@ def test_a_partition_that_healed_too_late_is_still_the_cause(bed, across):
         )
         return len(listed.stdout.splitlines())
 
-    driver = across(bed, WAITING, nodes=bed.nodes[:2], variables=GPUS, lost_after=3)
+    def program():
+        until_n2_is_lost()
+
+    driver = across(bed, program, nodes=bed.nodes[:2], variables=GPUS, lost_after=3)
     driver.expect("running")
     driver.process.send_signal(signal.SIGSTOP)
     cut_off(bed)
@@ -141,13 +157,12 @@ def test_a_partition_that_healed_too_late_is_still_the_cause(bed, across):
 
 
 def test_a_run_ends_though_a_host_is_frozen(bed, across):
-    driver = across(
-        bed,
-        'spawn().ready(); print("ready", flush=True); input()',
-        nodes=bed.nodes[:1],
-        grace=1,
-        lost_after=3,
-    )
+    def program():
+        spawn().ready()
+        print("ready", flush=True)
+        input()
+
+    driver = across(bed, program, nodes=bed.nodes[:1], grace=1, lost_after=3)
     driver.expect("ready")
     for pid in (frozen := bed.nodes[0].processes()):
         os.kill(pid, signal.SIGSTOP)
@@ -160,8 +175,12 @@ def test_a_run_ends_though_a_host_is_frozen(bed, across):
 
 
 def test_a_killed_agent_loses_its_own_host_and_no_other(bed, across):
-    body = 'input(); print(mesh[0].one("run")(int).result())'
-    driver = across(bed, WAITING + body, nodes=bed.nodes[:2], variables=GPUS)
+    def program():
+        mesh, *_ = until_n2_is_lost()
+        input()
+        print(mesh[0].one("run")(int).result())
+
+    driver = across(bed, program, nodes=bed.nodes[:2], variables=GPUS)
     driver.expect("running")
     next(one for one in map(psutil.Process, bed.nodes[1].processes()) if one.name() == "shoal-agent").kill()
     assert "was lost with its host's agent" in driver.read_line()
@@ -171,20 +190,19 @@ def test_a_killed_agent_loses_its_own_host_and_no_other(bed, across):
     assert driver.finish() == "0\n"
 
 
-TRANSFER = """
-mesh = spawn(2, hosts=2)
-call = mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 30 * 2**20)))
-try:
-    print(call.result())
-except shoal.HostLost as error:
-    print(error)
-"""
+def transfer():
+    mesh = spawn(2, hosts=2)
+    call = mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 30 * 2**20)))
+    try:
+        print(call.result())
+    except shoal.HostLost as error:
+        print(error)
 
 
 def begin_transfer(bed, across):
     maker, reader, _ = bed.nodes
     maker.throttle("80mbit")
-    driver = across(bed, TRANSFER, nodes=[maker, reader], lost_after=3)
+    driver = across(bed, transfer, nodes=[maker, reader], lost_after=3)
     while reader.traffic()[0] < 2**20:
         time.sleep(0.005)
     return driver
@@ -207,8 +225,14 @@ def test_a_partition_between_two_hosts_fails_their_transfer(bed, across):
 
 
 def test_a_frozen_host_holds_up_neither_other_spawns_nor_ctrl_c(bed, across):
-    body = 'print("ready", flush=True); input(); spawn().ready(); print("one", flush=True); spawn(2, hosts=2)'
-    driver = across(bed, body, nodes=bed.nodes[:2])
+    def program():
+        print("ready", flush=True)
+        input()
+        spawn().ready()
+        print("one", flush=True)
+        spawn(2, hosts=2)
+
+    driver = across(bed, program, nodes=bed.nodes[:2])
     driver.expect("ready")
     for pid in bed.nodes[1].processes():
         os.kill(pid, signal.SIGSTOP)

@@ -1,11 +1,17 @@
 """Which host and GPUs each rank gets, and at what address it is reached."""
 
 import os
+import socket
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from host_programs import command, preload_on, shown
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prelude import spawn
+from scripting import script_of
 from testbed import Testbed, need
 
 import shoal
@@ -13,12 +19,13 @@ from shoal._engines.placement.role import role_of
 from shoal._engines.placement.spreading import counts_by_host
 
 GPUS = {name: {"CUDA_VISIBLE_DEVICES": "a,b,c,d"} for name in ("n1", "n2", "n3")}
-LOOK = """
+
+
 def look(mesh, *names):
     def mine():
         return ":".join([shoal.context().host, *(os.environ[name] for name in names)])
+
     print(*mesh.all("run")(mine).result())
-"""
 
 
 @pytest.mark.parametrize(
@@ -57,17 +64,17 @@ def test_a_mesh_is_placed_whole_whenever_it_fits(dp, tp, room, hosts):
 
 
 def test_ranks_go_by_host_and_then_gpu(bed, across):
-    body = """
-trainer = spawn(6, gpus=1, visible_gpus="all", name="trainer")
-look(trainer, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-look(spawn(3, gpus=2, beside=trainer), "CUDA_VISIBLE_DEVICES")
-look(spawn(2, gpus=2), "CUDA_VISIBLE_DEVICES", "MASTER_ADDR")
-try:
-    spawn(3, gpus=1, name="late")
-except shoal.PlacementError as error:
-    print(error)
-"""
-    assert across(bed, LOOK + body, nodes=bed.nodes[::-1], variables=GPUS).finish().splitlines() == [
+    def program():
+        trainer = spawn(6, gpus=1, visible_gpus="all", name="trainer")
+        look(trainer, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        look(spawn(3, gpus=2, beside=trainer), "CUDA_VISIBLE_DEVICES")
+        look(spawn(2, gpus=2), "CUDA_VISIBLE_DEVICES", "MASTER_ADDR")
+        try:
+            spawn(3, gpus=1, name="late")
+        except shoal.PlacementError as error:
+            print(error)
+
+    assert across(bed, program, nodes=bed.nodes[::-1], variables=GPUS).finish().splitlines() == [
         "n1:0:4 n1:1:4 n1:2:4 n1:3:4 n2:0:2 n2:1:2",
         "n1:a,b n1:c,d n2:a,b",
         "n3:a,b:10.77.0.3 n3:c,d:10.77.0.3",
@@ -80,10 +87,7 @@ except shoal.PlacementError as error:
 
 
 def test_twenty_meshes_at_once_have_their_own_ports(bed, across):
-    body = """
-        import socket
-        from concurrent.futures import ThreadPoolExecutor
-
+    def program():
         def listen():
             global server
             server = socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
@@ -91,8 +95,8 @@ def test_twenty_meshes_at_once_have_their_own_ports(bed, across):
 
         meshes = list(ThreadPoolExecutor(20).map(lambda _: spawn(preload=["socket"]), range(20)))
         print(len({mesh.one("run")(listen).result() for mesh in meshes}))
-    """
-    assert across(bed, body, nodes=bed.nodes[:1]).finish() == "20\n"
+
+    assert across(bed, program, nodes=bed.nodes[:1]).finish() == "20\n"
 
 
 def test_two_hosts_are_asked_for_and_one_exists(cluster):
@@ -118,7 +122,13 @@ def add_network(bed, interface, network):
 def test_addresses_that_lead_nowhere_are_passed_over_and_not_listened_on(bed, across):
     add_network(bed, "docker0", "172.17.0")
     add_network(bed, "storage", "10.1.0")
-    driver = across(bed, LOOK + 'look(spawn(), "MASTER_ADDR"); sys.stdout.flush(); input()')
+
+    def program():
+        look(spawn(), "MASTER_ADDR")
+        sys.stdout.flush()
+        input()
+
+    driver = across(bed, program)
     assert driver.read_line() == "n1:10.77.0.1"
     for machine in bed.login, *bed.nodes:
         lines = machine.run("ss", "-Hltn", capture_output=True).stdout.splitlines()
@@ -129,27 +139,41 @@ def test_the_network_can_be_chosen(bed, across, monkeypatch):
     for number, machine in enumerate([bed.login, *bed.nodes]):
         machine.ip(f"addr add 10.88.0.{number + 10}/24 dev eth0")
     monkeypatch.setenv("SHOAL_ADDRESS", "10.88.0.0/24")
-    assert across(bed, LOOK + 'look(spawn(), "MASTER_ADDR")').finish() == "n1:10.88.0.11\n"
+
+    def program():
+        look(spawn(), "MASTER_ADDR")
+
+    assert across(bed, program).finish() == "n1:10.88.0.11\n"
     monkeypatch.setenv("SHOAL_ADDRESS", "ib0")
-    driver = across(bed, "")
+
+    def program():
+        pass
+
+    driver = across(bed, program)
     driver.finish(1)
     assert "SHOAL_ADDRESS='ib0' is no interface or network of this host, which has" in driver.stderr
 
 
 def test_ipv6_only(across):
     need()
-    body = """
-mesh = spawn(2, hosts=2)
-look(mesh, "MASTER_ADDR")
-print(mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 10**6))).result())
-"""
+
+    def program():
+        mesh = spawn(2, hosts=2)
+        look(mesh, "MASTER_ADDR")
+        print(mesh[1].one("run")(len, shoal.after(mesh[0].one("run")(bytes, 10**6))).result())
+
     with Testbed(2, ipv6=True) as bed:
-        assert across(bed, LOOK + body).finish() == "n1:fd77::1 n2:fd77::1\n1000000\n"
+        assert across(bed, program).finish() == "n1:fd77::1 n2:fd77::1\n1000000\n"
 
 
 def test_a_firewall_between_two_hosts_is_named_before_any_worker_starts(bed, across):
     bed.nodes[0].drop(bed.nodes[2])
-    driver = across(bed, 'spawn(2, hosts=2).ready(); spawn(3, hosts=3, name="wide")')
+
+    def program():
+        spawn(2, hosts=2).ready()
+        spawn(3, hosts=3, name="wide")
+
+    driver = across(bed, program)
     driver.finish(1)
     assert "the hosts of mesh 'wide' cannot all reach each other" in driver.stderr
     assert "n1 (10.77.0.1) cannot reach n3 at 10.77.0.3:" in driver.stderr
@@ -158,7 +182,11 @@ def test_a_firewall_between_two_hosts_is_named_before_any_worker_starts(bed, acr
 
 def test_a_host_that_cannot_reach_the_driver_says_what_it_tried(bed, across):
     bed.nodes[1].drop(bed.login)
-    driver = across(bed, "")
+
+    def program():
+        pass
+
+    driver = across(bed, program)
     driver.finish(1)
     assert "shoal: n2: cannot reach the driver" in driver.stderr
     assert "10.77.0.200:" in driver.stderr
@@ -166,7 +194,11 @@ def test_a_host_that_cannot_reach_the_driver_says_what_it_tried(bed, across):
 
 
 def test_a_preloaded_temporary_folder_goes_with_the_run_on_every_host(bed, on_hosts, tmp_path, monkeypatch):
-    (tmp_path / "heavy.py").write_text("import tempfile; folder = tempfile.TemporaryDirectory()")
+    def heavy():
+        global folder
+        folder = tempfile.TemporaryDirectory()
+
+    (tmp_path / "heavy.py").write_text(script_of(heavy))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     driver = on_hosts(bed, *command(preload_on, 2, "heavy")[1:], nodes=bed.nodes[:1])
     [folders] = shown(driver.finish())

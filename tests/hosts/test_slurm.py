@@ -4,65 +4,58 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
-import textwrap
+import time
 from pathlib import Path
 
 import pytest
-from drivers import PRELUDE
-from host_programs import shown
+from host_programs import each, show, shown
+from prelude import Actor, forever, spawn, start, touch, wait_for
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
+from scripting import script_of
 from slurm_cluster import NODES, until
 
 import shoal
+from shoal._engines.placement.host import ThisHost
 from shoal._engines.slurm.job import Job
 from shoal._engines.slurm.notation import cpu_counts, node_names
 
-HELPERS = """
-import json, socket
-
-def everywhere(mesh, function, *args):
-    return mesh.all(Actor.run)(function, *args).result()
 
 def variables_of(host):
-    return host.run(shoal._engines.placement.host.ThisHost.facts).variables
+    return host.run(ThisHost.facts).variables
 
-def show(value):
-    print("shown", json.dumps(value), flush=True)
-"""
 
-# What each host has, with SLURM's count of CPUs since this machine may have fewer.
-SURVEY = """
-def survey(host):
-    node, cpus = (variables_of(host)[name] for name in ("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE"))
-    return [host.name, node, int(cpus), len(host.gpus().names), host.number == 0]
+def survey():
+    def resources(host):  # with SLURM's count of CPUs, since this machine may have fewer
+        node, cpus = (variables_of(host)[name] for name in ("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE"))
+        return [host.name, node, int(cpus), len(host.gpus().names), host.number == 0]
 
-with shoal.start() as cluster:
-    show([survey(host) for host in cluster._controller.engine.all_hosts()])
-"""
+    with shoal.start() as cluster:
+        show([resources(host) for host in cluster._controller.engine.all_hosts()])
 
-CHECKPOINTING = """
-cluster = shoal.start(grace=100)
-mesh = spawn(2, hosts=2)
-pids = everywhere(mesh, os.getpid)
-if "SLURM_RESTART_COUNT" in os.environ:
-    sys.exit(print("resumed"))
-try:
-    forever("training")
-except shoal.Terminated:
-    print("noticed", flush=True)
-    wait_for("go")
-    time.sleep(0.5)  # a worker that took its SIGTERM for its own would have died by now
-    assert everywhere(mesh, os.getpid) == pids
-    print("checkpointed", flush=True)
-    raise
-"""
+
+def checkpointing():
+    start(grace=100)
+    mesh = spawn(2, hosts=2)
+    pids = each(mesh, os.getpid)
+    if "SLURM_RESTART_COUNT" in os.environ:
+        sys.exit(print("resumed"))
+    try:
+        forever("training")
+    except shoal.Terminated:
+        print("noticed", flush=True)
+        wait_for("go")
+        time.sleep(0.5)  # a worker that took its SIGTERM for its own would have died by now
+        assert each(mesh, os.getpid) == pids
+        print("checkpointed", flush=True)
+        raise
 
 
 @pytest.fixture
 def script(tmp_path):
-    def script(body):
-        (tmp_path / "main.py").write_text(PRELUDE + HELPERS + textwrap.dedent(body))
+    def script(program):
+        (tmp_path / "main.py").write_text(script_of(program))
         return [sys.executable, "main.py"]
 
     return script
@@ -71,13 +64,17 @@ def script(tmp_path):
 @pytest.fixture
 def salloc(slurm, script, tmp_path):
     """Starts a driver on the login host."""
-    return lambda body, *options: slurm.start("salloc", "--nodes=2", *options, *script(body), folder=tmp_path)
+    return lambda program, *options: slurm.start(
+        "salloc", "--nodes=2", *options, *script(program), folder=tmp_path
+    )
 
 
 @pytest.fixture
 def submit(slurm, script, tmp_path):
     """Starts a driver on n1."""
-    return lambda body, *options: slurm.submit("--nodes=2", *options, "--", *script(body), folder=tmp_path)
+    return lambda program, *options: slurm.submit(
+        "--nodes=2", *options, "--", *script(program), folder=tmp_path
+    )
 
 
 def slow(*values):
@@ -138,7 +135,7 @@ def test_variables_that_describe_no_job():
 def test_hosts_have_what_the_job_has(slurm, script, tmp_path, options, resources):
     settings = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH", "SHOAL_RUNS_DIR")}
     settings |= {"SLURM_CONF": slurm.variables["SLURM_CONF"], "SRUN_CPUS_PER_TASK": 1, "SLURM_EXACT": 1}
-    words = ["env", *(f"{name}='{value}'" for name, value in settings.items()), *script(SURVEY)]
+    words = ["env", *(f"{name}='{value}'" for name, value in settings.items()), *script(survey)]
     arguments = [*options.split(), "--output=out", f"--wrap={' '.join(words)}; echo ended"]
     slurm.start("sbatch", *arguments, folder=tmp_path).finish()
     until(lambda: (tmp_path / "out").exists() and "ended" in (tmp_path / "out").read_text())
@@ -148,43 +145,52 @@ def test_hosts_have_what_the_job_has(slurm, script, tmp_path, options, resources
 
 
 def test_a_login_host_gets_no_workers(salloc):
-    driver = salloc(SURVEY, "--cpus-per-task=2")
+    driver = salloc(survey, "--cpus-per-task=2")
     assert shown(driver.finish()) == [[["n1", "n1", 2, 0, False], ["n2", "n2", 2, 0, False]]]
     assert re.search(r"SLURM job \d+, on 2 hosts", driver.stderr)
 
 
 def test_one_node_needs_no_srun(submit):
-    driver = submit('os.environ["PATH"] = ""' + SURVEY, "--nodes=1", "--sbatch=nodelist=n1")
+    def program():
+        os.environ["PATH"] = ""
+        survey()
+
+    driver = submit(program, "--nodes=1", "--sbatch=nodelist=n1")
     assert shown(driver.finish()) == [[["n1", "n1", 1, 0, True]]]
 
 
 @pytest.mark.parametrize(("cpus", "is_own"), [(1, False), (2, True)])
 def test_a_driver_in_a_step(slurm, script, tmp_path, cpus, is_own):
-    words = ["salloc", "-wn1", "-c2", "srun", "--ntasks=1", f"-c{cpus}", *script(SURVEY)]
+    words = ["salloc", "-wn1", "-c2", "srun", "--ntasks=1", f"-c{cpus}", *script(survey)]
     assert shown(slurm.start(*words, folder=tmp_path).finish()) == [[["n1", "n1", 2, 0, is_own]]]
 
 
 def test_srun_options_reach_every_node(submit):
-    driver = submit("""
-        cluster = shoal.start(srun=["--export=ALL,INSIDE=the container"])
+    @submit
+    def driver():
+        cluster = start(srun=["--export=ALL,INSIDE=the container"])
         show([variables_of(host)["INSIDE"] for host in cluster._controller.engine.all_hosts()])
-    """)
+
     assert shown(driver.finish()) == [["the container"] * 2]
 
 
 def test_copies_of_the_driver_are_refused(slurm, script, tmp_path):
-    command = slurm.start("srun", "--ntasks=2", *script("shoal.start()"), folder=tmp_path)
+    def program():
+        shoal.start()
+
+    command = slurm.start("srun", "--ntasks=2", *script(program), folder=tmp_path)
     assert command.process.wait() != 0
     assert "srun started 2 copies of this program" in command.stderr
 
 
 def test_two_runs_share_an_allocation(salloc):
-    driver = salloc("""
+    @salloc
+    def driver():
         runs = [shoal.start(), shoal.start()]
-        first, second = (run.spawn(Actor, 2, hosts=2)().ready() for run in runs)
+        _, second = (run.spawn(Actor, 2, hosts=2)().ready() for run in runs)
         runs[0].stop()
-        show(everywhere(second, socket.gethostname))
-    """)
+        show(each(second, socket.gethostname))
+
     assert shown(driver.finish()) == [["n1", "n2"]]
 
 
@@ -205,13 +211,14 @@ def on_n2(command):
     ],
 )
 def test_a_step_that_does_not_start(slurm, salloc, options, said):
-    driver = salloc(f"""
+    @salloc
+    def driver():
         try:
-            shoal.start(**{options})
+            shoal.start(**options)
         except shoal.Error as error:
             show(str(error))
             forever()
-    """)
+
     driver.wait_for("shown")
     assert re.search(said, shown(driver.stdout)[0], re.DOTALL)
     until(lambda: len(slurm.leftovers()) == 2)  # salloc and the driver
@@ -219,13 +226,16 @@ def test_a_step_that_does_not_start(slurm, salloc, options, said):
 
 @pytest.mark.parametrize("has_joined", [False, True])
 def test_a_killed_driver_leaves_nothing(slurm, script, tmp_path, has_joined):
-    words = script(f"""
+    srun = [] if has_joined else on_n2("touch ready; exec sleep 600")
+
+    def program():
         show(os.getpid())
-        cluster = shoal.start(srun={[] if has_joined else on_n2("touch ready; exec sleep 600")})
+        start(srun=srun)
         spawn(2, hosts=2).ready()
         touch("ready")
         forever()
-    """)
+
+    words = script(program)
     job = slurm.start(
         "salloc", "--nodes=2", "sh", "-c", '"$@"; exec sleep 600', "sh", *words, folder=tmp_path
     )
@@ -236,59 +246,56 @@ def test_a_killed_driver_leaves_nothing(slurm, script, tmp_path, has_joined):
 
 
 def test_ctrl_c_reaches_only_the_driver(salloc):
-    driver = salloc("""
+    @salloc
+    def driver():
         os.setpgid(0, 0)
-        cluster = shoal.start()
+        start()
         mesh = spawn(2, hosts=2).ready()
         for _ in range(2):  # srun ends its step at the second
             try:
                 os.killpg(0, signal.SIGINT)
                 forever()
             except KeyboardInterrupt:
-                show(everywhere(mesh, socket.gethostname))
-    """)
+                show(each(mesh, socket.gethostname))
+
     assert shown(driver.finish()) == [["n1", "n2"]] * 2
 
 
 def test_a_lost_node_spares_the_others_and_is_used_again(slurm, salloc, tmp_path):
-    driver = salloc(
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         mesh = spawn(2, hosts=2, gpus=1)
-        before = everywhere(mesh, os.getpid)
+        before = each(mesh, os.getpid)
         show("ready")
         try:
             mesh[1].all(Actor.run)(forever).result()
         except shoal.WorkerDied:
             time.sleep(2)  # longer than the cluster's WaitTime
             mesh.restart(only_dead=True)
-        show([old == new for old, new in zip(before, everywhere(mesh, os.getpid))])
-        show(everywhere(mesh, socket.gethostname))
-        """,
-        "--gpus-per-node=1",
-    )
+        show([old == new for old, new in zip(before, each(mesh, os.getpid), strict=True)])
+        show(each(mesh, socket.gethostname))
+
+    driver = salloc(program, "--gpus-per-node=1")
     driver.wait_for("ready")
     slurm.kill_tasks("n2")
     assert shown(driver.finish()) == ["ready", [True, False], ["n1", "n2"]]
 
 
 def test_a_node_that_hangs_is_replaced_and_cleared_at_the_end(slurm, salloc, tmp_path):
-    driver = salloc(
-        """
-        cluster = shoal.start(lost_after=3)
+    def program():
+        cluster = start(lost_after=3)
         mesh = spawn(2, hosts=2).ready()
         show("ready")
         try:
             mesh[1].all(Actor.run)(forever).result()
         except shoal.HostLost:
             mesh.restart(only_dead=True)
-        show(everywhere(mesh, socket.gethostname))
+        show(each(mesh, socket.gethostname))
         wait_for("mended")
         cluster.stop()
         forever("stopped")
-        """,
-        "--nodes=3",
-    )
+
+    driver = salloc(program, "--nodes=3")
     driver.wait_for("ready")
     slurm.kill_tasks("n2", signal.SIGSTOP)
     slurm.nodes["n2"].drop(slurm.login)
@@ -302,14 +309,15 @@ def test_a_node_that_hangs_is_replaced_and_cleared_at_the_end(slurm, salloc, tmp
 
 @pytest.mark.slow
 def test_a_frozen_node_that_is_not_lost_is_cleared_too(slurm, salloc, tmp_path):
-    driver = salloc("""
-        cluster = shoal.start(grace=1)
+    @salloc
+    def driver():
+        cluster = start(grace=1)
         spawn(2, hosts=2).ready()
         show("ready")
         wait_for("frozen")
         cluster.stop()
         forever("stopped")
-    """)
+
     driver.wait_for("ready")
     slurm.kill_tasks("n2", signal.SIGSTOP)
     (tmp_path / "frozen").touch()
@@ -319,7 +327,7 @@ def test_a_frozen_node_that_is_not_lost_is_cleared_too(slurm, salloc, tmp_path):
 
 @pytest.mark.parametrize("cause", ["scancel", slow("requeue"), "preemption"])
 def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
-    driver = submit(CHECKPOINTING, "--requeue", "--cpus-per-node=4")
+    driver = submit(checkpointing, "--requeue", "--cpus-per-node=4")
     driver.wait_for("training")
     job = slurm.job()
     if cause == "preemption":  # only steps are signalled, and the driver is in none
@@ -338,8 +346,9 @@ def test_workers_live_through_the_grace_period(slurm, submit, tmp_path, cause):
 
 
 def test_sigterm_to_every_process_and_then_sigkill(slurm, submit, tmp_path):
-    driver = submit("""
-        cluster = shoal.start(grace=100)
+    @submit
+    def driver():
+        start(grace=100)
         mesh = spawn(4, hosts=2, preload=["json"]).ready()
         try:
             forever("training")
@@ -347,9 +356,9 @@ def test_sigterm_to_every_process_and_then_sigkill(slurm, submit, tmp_path):
             print("noticed", flush=True)
             wait_for("go")
             time.sleep(0.5)
-            everywhere(mesh, lambda: touch(f"checkpoint-{shoal.context().rank}"))
+            each(mesh, lambda: touch(f"checkpoint-{shoal.context().rank}"))
             forever("checkpointed")
-    """)
+
     driver.wait_for("training")
     for node in slurm.nodes:
         slurm.kill_tasks(node, signal.SIGTERM)

@@ -1,10 +1,12 @@
 """`shoal submit`, on a real SLURM cluster. test_slurm.py has the jobs that run meshes."""
 
 import json
+import os
 import signal
 import sys
 
 import pytest
+from scripting import script_of
 from slurm_cluster import until
 
 from shoal._cli import main
@@ -22,24 +24,26 @@ WORDS = [
 ]
 NAME = 'my "run" \\ #1 it\'s 100%j $HOME'
 
-# Says so at SIGTERM and then ends, and ends at once when it has been restarted.
-PATIENT = """
-import os, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-print("start", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
-if "SLURM_RESTART_COUNT" in os.environ:
-    sys.exit(7)
-signal.sigwait([signal.SIGTERM])
-print("checkpoint")
-"""
+
+def patient():
+    """Says so at SIGTERM and then ends, and ends at once when it has been restarted."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    print("start", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
+    if "SLURM_RESTART_COUNT" in os.environ:
+        sys.exit(7)
+    signal.sigwait([signal.SIGTERM])
+    print("checkpoint")
 
 
 @pytest.mark.parametrize("requeue", [[], ["--requeue"]])
 def test_text_stays_text(slurm, tmp_path, requeue):
     folder = tmp_path / "50%j of $it"
     folder.mkdir()
-    program = "import json, os, sys; print(json.dumps([os.environ['SLURM_JOB_NAME'], *sys.argv[1:]]))"
-    arguments = [*requeue, "--name", NAME, "--", sys.executable, "-c", program, *WORDS]
+
+    def program():
+        print(json.dumps([os.environ["SLURM_JOB_NAME"], *sys.argv[1:]]))
+
+    arguments = [*requeue, "--name", NAME, "--", sys.executable, "-c", script_of(program), *WORDS]
     output = slurm.submit(*arguments, folder=folder, SBATCH_JOB_NAME="inherited").finish()
     assert json.loads(output) == [NAME, *WORDS]
 
@@ -87,7 +91,7 @@ def test_a_refusal_is_shown(slurm, tmp_path):
 
 
 def test_a_job_that_is_warned_of_its_time_limit_is_queued_again(slurm, tmp_path):
-    command = slurm.submit("--requeue", "--", sys.executable, "-c", PATIENT, folder=tmp_path)
+    command = slurm.submit("--requeue", "--", sys.executable, "-c", script_of(patient), folder=tmp_path)
     command.wait_for("start 0")
     slurm.run("scancel", "--batch", "--signal=USR1", slurm.job())
     command.wait_for("is pending (restart 1)")
@@ -99,13 +103,15 @@ def test_a_job_that_is_warned_of_its_time_limit_is_queued_again(slurm, tmp_path)
 @pytest.mark.slow
 def test_slurm_gives_that_warning(slurm, tmp_path):
     """It looks at time limits twice a minute."""
-    command = slurm.submit("--requeue", "--time=1", "--", sys.executable, "-c", PATIENT, folder=tmp_path)
+    command = slurm.submit(
+        "--requeue", "--time=1", "--", sys.executable, "-c", script_of(patient), folder=tmp_path
+    )
     command.wait_for("is pending (restart 1)")
     assert "checkpoint" in command.stdout
 
 
 def test_a_cancelled_job_is_not_queued_again(slurm, tmp_path):
-    command = slurm.submit("--requeue", "--", sys.executable, "-c", PATIENT, folder=tmp_path)
+    command = slurm.submit("--requeue", "--", sys.executable, "-c", script_of(patient), folder=tmp_path)
     command.wait_for("start 0")
     slurm.run("scancel", slurm.job())
     assert command.process.wait() != 0

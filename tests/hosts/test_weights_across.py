@@ -1,19 +1,22 @@
 """Weight pushes between test hosts."""
 
-import textwrap
+import os
+import re
+import signal
 import time
+import zlib
 
-import pytest
-
-MIB = 2**20
-
-HELPERS = """
-import re, zlib
 import numpy as np
 import psutil
+import pytest
+from prelude import raised, spawn, step, touch
+from weight_values import POISON, fill, poison, values, version_of
+
+import shoal
 from shoal import weights
 
 MIB = 2**20
+
 
 class Store:
     def __init__(self, make):
@@ -22,48 +25,34 @@ class Store:
     def weights(self):
         return self.tensors
 
-    def run(self, function):
-        return function(self.tensors)
+    def run(self, function, *args):
+        return function(self.tensors, *args)
+
 
 def holders(name, size, make, **options):
-    return cluster.spawn(Store, size, name=name, **options)(make)
+    return spawn(size, Store, [make], name=name, **options)
+
 
 def flat(mib):
-    return lambda rank: {"w": np.zeros(mib * MIB, "uint8")}
+    return lambda rank: {"w": poison(mib * MIB, "uint8")}
+
 
 def connect(source, target, **options):
     return weights.connect(source, "weights", target, "weights", **options)
 
-def on(mesh, function):
-    return mesh.all("run")(function).result()
 
-def fill(mesh, value):
-    on(mesh, lambda tensors: tensors["w"].fill(value))
-
-def values(mesh):
-    return on(mesh, lambda tensors: {int(tensors["w"].min()), int(tensors["w"].max())})
-
-def error_of(function, *args, kind=shoal.Error):
-    try:
-        function(*args)
-    except kind as error:
-        return error
-    raise AssertionError("it did not fail")
-
-def step(word):
-    print(word, flush=True)
-    input()
-
-n = spawn(hosts, hosts=hosts)  # to put meshes beside
-"""
+def on(mesh, function, *args):
+    return mesh.all("run")(function, *args).result()
 
 
-@pytest.fixture
-def run(bed, across):
-    def run(body, hosts=3, **options):
-        return across(bed, f"hosts = {hosts}{HELPERS}{textwrap.dedent(body)}", **options)
+def versions(mesh):
+    return on(mesh, version_of)
 
-    return run
+
+def is_torn(mesh):
+    return all(
+        type(raised(shoal.Error, versions, mesh[rank])) is weights.Incomplete for rank in range(len(mesh))
+    )
 
 
 def received_during(driver, word, machines):
@@ -74,8 +63,8 @@ def received_during(driver, word, machines):
     return [(machine.traffic()[0] - then) / MIB for machine, then in zip(machines, before, strict=True)]
 
 
-def test_resharding_and_casts_dense_and_then_as_deltas(run):
-    run("""
+def test_resharding_and_casts_dense_and_then_as_deltas(bed, across):
+    def program():
         def whole(version):
             matrix = np.random.default_rng(0).standard_normal((1001, 2050)).astype("float32")
             matrix[::7, ::5] += version
@@ -91,7 +80,7 @@ def test_resharding_and_casts_dense_and_then_as_deltas(run):
 
         def by_columns(rank):
             columns = part(rank, 3, 2050)
-            view = np.zeros((columns.stop - columns.start, 1001), "float16").T
+            view = poison((columns.stop - columns.start, 1001), "float16").T
             shard = weights.Shard(view, (1001, 2050), (0, columns.start))
             return {"w": shard, "step": np.array(-1), "none": np.zeros((0, 3))}
 
@@ -103,74 +92,91 @@ def test_resharding_and_casts_dense_and_then_as_deltas(run):
         source, target = holders("source", 4, by_rows, hosts=2), holders("target", 3, by_columns, hosts=3)
         channel = connect(source, target, delta=True)
         for version in 1, 2, 3:
-            on(source, lambda tensors: tensors.update(by_rows(shoal.context().rank, version)))
+            on(
+                source,
+                lambda tensors, version: tensors.update(by_rows(shoal.context().rank, version)),
+                version,
+            )
             report = channel.push().result()
             assert report.version == version
             assert (report.bytes_moved < 1001 * 2050) == (version > 1)
-            assert on(target, lambda tensors: is_right(tensors, version)) == [True] * 3
-    """).finish()
+            assert on(target, is_right, version) == [True] * 3
+
+    across(bed, program).finish()
 
 
-def test_workers_that_both_give_and_take_swap_halves(run):
-    run("""
-        def half(value, index):
-            return {"w": weights.Shard(np.full(8 * MIB, value, "uint8"), (16 * MIB,), (index * 8 * MIB,))}
+def test_workers_that_both_give_and_take_swap_halves(bed, across):
+    def program():
+        def half(whole, index):
+            return {"w": weights.Shard(np.split(whole, 2)[index], whole.shape, (index * 8 * MIB,))}
 
-        source = holders("source", 2, lambda rank: half(rank + 1, rank), hosts=2)
-        target = holders("target", 2, lambda rank: half(0, 1 - rank), inside=source)
+        def has_the_other_half(tensors):
+            expected = half(values(16 * MIB, 1, "uint8"), 1 - shoal.context().rank)
+            return np.array_equal(tensors["w"].tensor, expected["w"].tensor)
+
+        source = holders("source", 2, lambda rank: half(values(16 * MIB, 1, "uint8"), rank), hosts=2)
+        target = holders("target", 2, lambda rank: half(poison(16 * MIB, "uint8"), 1 - rank), inside=source)
         connect(source, target).push().result()
-        assert on(target, lambda tensors: np.unique(tensors["w"].tensor).tolist()) == [[2], [1]]
-    """).finish()
+        assert on(target, has_the_other_half) == [True] * 2
+
+    across(bed, program).finish()
 
 
-def test_pushes_in_a_row_from_the_driver_and_a_worker_leave_no_descriptors(run):
-    body = """
+def test_pushes_in_a_row_from_the_driver_and_a_worker_leave_no_descriptors(bed, across):
+    def program():
+        def sockets():
+            return on(source, lambda _: len(psutil.Process().net_connections("tcp")))
+
+        n = spawn(3, hosts=3)
         source, target = holders("source", 2, flat(2), hosts=2), holders("target", 5, flat(2), hosts=3)
         channel = connect(source, target, delta=True)
         channel.push().result()
-        sockets = lambda: on(source, lambda _: len(psutil.Process().net_connections("tcp")))
         before, seen = sockets(), []
         pusher = n[2].one("run")(lambda: [channel.push().result().version for _ in range(20)])
-        for value in range(20):
-            source.all("run")(lambda tensors, value=value: tensors["w"].fill(value))
+        for version in range(20):
+            source.all("run")(fill, version)
             channel.push()
-            seen.append(target.all("run")(lambda tensors: {int(tensors["w"].min()), int(tensors["w"].max())}))
-        assert [call.result() for call in seen] == [[{value}] * 5 for value in range(20)]
+            seen.append(target.all("run")(version_of))
+        assert [call.result() for call in seen] == [[version] * 5 for version in range(20)]
         assert len(set(pusher.result())) == 20
         assert channel.push().result().version == 42
         while sockets() != before:
             pass
-    """
-    run(body, with_driver=True).finish()
+
+    across(bed, program, with_driver=True).finish()
 
 
-def test_cancelled_pushes_leave_nothing_and_a_restarted_target_copies_a_peer_on_another_host(run):
-    body = """
+def test_cancelled_pushes_leave_nothing_and_a_restarted_target_copies_a_peer_on_another_host(bed, across):
+    def program():
+        n = spawn(3, hosts=3)
         source = holders("source", 1, flat(1), beside=n[0])
         target = holders("target", 2, flat(1), beside=n[1:])
         channel = connect(source, target)
-        fill(source, 7)
+        on(source, fill, 7)
         channel.push().result()
-        held = lambda mesh: on(mesh, lambda _: (psutil.Process().num_fds(), psutil.Process().num_threads()))
+
+        def held(mesh):
+            return on(mesh, lambda _: (psutil.Process().num_fds(), psutil.Process().num_threads()))
+
         before = held(source), held(target[1])
 
         def push_and_cancel(source, channel):
             source.all("run")(lambda _: time.sleep(0.02))
             return channel.push().cancel()
 
-        assert any([n[2].one("run")(push_and_cancel, source, channel).result() for _ in range(10)])
+        assert sum(n[2].one("run")(push_and_cancel, source, channel).result() for _ in range(10)) > 0
         channel.push().result()
-        fill(source, 8)
+        on(source, fill, 8)
         target[0].restart()
-        assert values(target) == [{7}] * 2
+        assert versions(target) == [7] * 2
         while (held(source), held(target[1])) != before:
             pass
-    """
-    run(body).finish()
+
+    across(bed, program).finish()
 
 
-def test_a_refusal_on_one_host_writes_nothing_on_another_and_a_later_failure_tears(run):
-    run("""
+def test_a_refusal_on_one_host_writes_nothing_on_another_and_a_later_failure_tears(bed, across):
+    def program():
         def before(actor):
             if os.path.exists("refuse") and shoal.context().rank == 1:
                 raise KeyError("not now")
@@ -181,42 +187,50 @@ def test_a_refusal_on_one_host_writes_nothing_on_another_and_a_later_failure_tea
                 raise KeyError("half way")
             yield "x", actor.tensors["x"]
 
-        two = lambda rank: flat(8)(rank) | {"x": np.zeros(1)}
+        def two(rank):
+            return flat(8)(rank) | {"x": poison(3)}
+
+        n = spawn(3, hosts=3)
         source, target = holders("source", 1, two, beside=n[0]), holders("target", 2, two, beside=n[1:])
         channel = weights.connect(source, one_by_one, target, "weights", before=before)
-        fill(source, 1)
+        on(source, fill, 1)
         touch("refuse")
-        assert error_of(channel.push().result, kind=KeyError).args == ("not now",)
-        assert values(target) == [{0}, {0}]
+        assert raised(KeyError, channel.push().result).args == ("not now",)
+        assert versions(target) == [POISON, POISON]
         os.rename("refuse", "break")
-        assert error_of(channel.push().result, kind=KeyError).args == ("half way",)
-        assert [type(error_of(values, target[rank])) for rank in (0, 1)] == [weights.Incomplete] * 2
+        assert raised(KeyError, channel.push().result).args == ("half way",)
+        assert is_torn(target)
         os.remove("break")
         assert channel.push().result().version == 1
-        assert values(target) == [{1}, {1}]
-    """).finish()
+        assert versions(target) == [1, 1]
+
+    across(bed, program).finish()
 
 
-def test_a_broadcast_crosses_once_for_each_host_and_a_delta_sends_little(bed, run):
-    driver = run("""
+def test_a_broadcast_crosses_once_for_each_host_and_a_delta_sends_little(bed, across):
+    def program():
+        n = spawn(3, hosts=3)
         source = holders("source", 1, flat(16), beside=n[0])
         target = holders("target", 4, flat(16), beside=n[1:])
         channel = connect(source, target, delta=True)
-        digests = lambda mesh: on(mesh, lambda tensors: zlib.crc32(tensors["w"]))
+
+        def digests(mesh):
+            return on(mesh, lambda tensors: zlib.crc32(tensors["w"]))
 
         def push(word):
             channel.push().result()
             assert digests(target) == digests(source) * 4
             step(word)
 
-        fill(source, 1)
+        on(source, fill, 1)
         step("connected")
         push("dense")
-        on(source, lambda tensors: tensors["w"][::1000].fill(2))
+        on(source, lambda tensors: np.copyto(tensors["w"][::1000], values(16 * MIB, 2, "uint8")[::1000]))
         push("delta")
-        on(target[3], lambda tensors: tensors["w"][5:6].fill(9))
+        on(target[3], lambda tensors: tensors["w"][5:6].fill(POISON))
         push("mended")
-    """)
+
+    driver = across(bed, program)
     driver.expect("connected")
     assert all(16 < size < 20 for size in received_during(driver, "dense", bed.nodes[1:]))
     assert all(size < 1 for size in received_during(driver, "delta", bed.nodes[1:]))
@@ -225,20 +239,22 @@ def test_a_broadcast_crosses_once_for_each_host_and_a_delta_sends_little(bed, ru
     driver.finish()
 
 
-def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, run):
-    driver = run("""
+def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, across):
+    def program():
+        n = spawn(3, hosts=3)
         source = holders("source", 1, flat(1), beside=n[0])
         target = holders("target", 2, flat(1), beside=n[1:])
         channel = connect(source, target)
-        fill(source, 1)
+        on(source, fill, 1)
         step("connected")
-        text = str(error_of(channel.push().result))
+        text = str(raised(shoal.Error, channel.push().result))
         assert "target[1] (10.77.0.3) cannot reach source[0] at 10.77.0.1:" in text, text
-        assert values(target) == [{0}, {0}]
+        assert versions(target) == [POISON, POISON]
         step("refused")
         assert channel.push().result().version == 1
-        assert values(target) == [{1}, {1}]
-    """)
+        assert versions(target) == [1, 1]
+
+    driver = across(bed, program)
     driver.expect("connected")
     bed.nodes[0].drop(bed.nodes[2])
     driver.send()
@@ -248,25 +264,26 @@ def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, run):
     driver.finish()
 
 
-MID_PUSH = """
-source = holders("source", 1, flat(64), beside=n[0])
-target = holders("target", 2, flat(64), beside=n[1])
-channel = connect(source, target)
-fill(source, 1)
-channel.push().result()
-fill(source, 2)
-step("whole")
-push = channel.push()
-"""
+def begin_push():
+    """From n1 to n2, of version 2, once the test lets it."""
+    n = spawn(2, hosts=2)
+    source = holders("source", 1, flat(64), beside=n[0])
+    target = holders("target", 2, flat(64), beside=n[1])
+    channel = connect(source, target)
+    on(source, fill, 1)
+    channel.push().result()
+    on(source, fill, 2)
+    step("whole")
+    return source, target, channel, channel.push()
 
 
 @pytest.fixture
-def mid_push(bed, run):
+def mid_push(bed, across):
     """Returns once n2 has a part of a push from n1, whose rest would take a minute until `hurry()`."""
 
-    def mid_push(body):
+    def mid_push(program):
         n1, n2, _ = bed.nodes
-        driver = run(MID_PUSH + textwrap.dedent(body), hosts=2, lost_after=3)
+        driver = across(bed, program, lost_after=3)
         driver.expect("whole")
         n1.throttle("10mbit")
         before = n2.traffic()[0]
@@ -281,14 +298,17 @@ def mid_push(bed, run):
 
 def test_a_firewall_in_the_middle_of_a_push(bed, mid_push):
     n1, n2, _ = bed.nodes
-    driver = mid_push("""
-        text = str(error_of(push.result))
-        assert re.search(r"\\[\\d\\] failed during the push: no answer from 10.77.0.[12]", text), text
-        assert [type(error_of(values, target[rank])) for rank in (0, 1)] == [weights.Incomplete] * 2
+
+    @mid_push
+    def driver():
+        _, target, channel, push = begin_push()
+        text = str(raised(shoal.Error, push.result))
+        assert re.search(r"\[\d\] failed during the push: no answer from 10.77.0.[12]", text), text
+        assert is_torn(target)
         step("torn")
         channel.push().result()
-        assert values(target) == [{2}, {2}]
-    """)
+        assert versions(target) == [2, 2]
+
     n2.drop(n1)
     n1.hurry()
     driver.expect("torn")
@@ -299,39 +319,47 @@ def test_a_firewall_in_the_middle_of_a_push(bed, mid_push):
 
 def test_the_sources_host_is_cut_off_and_its_targets_are_never_served_torn(bed, mid_push):
     n1, n2, n3 = bed.nodes
-    driver = mid_push("""
-        assert isinstance(error := error_of(push.result), shoal.HostLost), error
-        assert [type(error_of(values, target[rank])) for rank in (0, 1)] == [weights.Incomplete] * 2
+
+    @mid_push
+    def driver():
+        source, target, channel, push = begin_push()
+        raised(shoal.HostLost, push.result)
+        assert is_torn(target)
         source.restart()
-        fill(source, 3)
+        on(source, fill, 3)
         assert channel.push().result().version == 2
-        assert values(target) == [{3}, {3}]
-    """)
+        assert versions(target) == [3, 3]
+
     n1.drop(bed.login, n2, n3)
     driver.finish()
 
 
 def test_the_targets_host_is_cut_off_and_a_restart_on_a_spare_one_catches_up(bed, mid_push):
     n1, n2, n3 = bed.nodes
-    driver = mid_push("""
-        assert isinstance(error := error_of(push.result), shoal.HostLost), error
+
+    @mid_push
+    def driver():
+        _, target, _, push = begin_push()
+        raised(shoal.HostLost, push.result)
         target.restart()
-        assert values(target) == [{2}, {2}]
+        assert versions(target) == [2, 2]
         assert on(target, lambda _: shoal.context().host) == ["n3"] * 2
-    """)
+
     n2.drop(bed.login, n1, n3)
     n1.hurry()
     driver.finish()
 
 
 def test_the_receiver_that_carries_a_hosts_stream_dies_and_its_mate_is_whole(bed, mid_push):
-    driver = mid_push("""
+    @mid_push
+    def driver():
+        _, target, _, push = begin_push()
         input()
         os.kill(target.status()[0].pid, signal.SIGKILL)
-        assert isinstance(error_of(push.result), shoal.WorkerDied)
+        raised(shoal.WorkerDied, push.result)
         step("dead")
-        assert values(target[1]) == [{2}]
-    """)
+        assert versions(target[1]) == [2]
+
     driver.send()
     driver.expect("dead")
     bed.nodes[0].hurry()

@@ -1,56 +1,55 @@
 """`shoal watch`, over stock Ray on test hosts. This process never loads Ray: see ray_cluster.py."""
 
+import asyncio
+import ctypes
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import testbed
+from drivers import become
 from host_programs import checkpoint_at_sigterm, command
+from prelude import Actor, raised
 from ray_cluster import RayCluster
+from scripting import script_of
 
 from shoal._apps.watch import stopping
 
-PRELUDE = """
-import ctypes, os, signal, socket, sys, time
-import ray
+WATCH = ("-m", "shoal", "watch", "--", sys.executable)
 
-@ray.remote(num_cpus=0)
-class Actor:
-    def run(self, function):
-        return function()
 
 def on(host, kind=Actor, **options):
-    return kind.options(resources={host: 0.01}, **options).remote()
+    import ray
+
+    return ray.remote(num_cpus=0)(kind).options(resources={host: 0.01}, **options).remote()
+
 
 def get(actor, function):
+    import ray
+
     return ray.get(actor.run.remote(function))
 
+
 def fails(call):
-    try:
-        ray.get(call)
-    except ray.exceptions.RayError:
-        return
-    raise AssertionError("it returned")
+    import ray
+
+    raised(ray.exceptions.RayError, ray.get, call)
+
 
 def say(*words):
-    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+    os.write(1, (" ".join(map(str, words)) + "\n").encode())
+
 
 def is_watched():
     with open(f"/proc/{os.getppid()}/cmdline") as words:
         return "shoal.integrations.watch" in words.read()
-"""
-OWN_RAY = """
-ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=80 * 2**20,
-         _node_ip_address="10.77.0.200", _system_config={"enable_worker_prestart": False})
-"""
-WATCH = ("-m", "shoal", "watch", "--", sys.executable)
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +65,10 @@ def shared():
 def job(shared, python):
     """Starts a script, by default on n1 and under `shoal watch`."""
 
-    def job(body, machine=shared.nodes[0], under=WATCH, files=(), **variables):
+    def job(program, machine=shared.nodes[0], under=WATCH, files=(), **variables):
         words = [str(word) for word in [*shared.on(machine, **variables), sys.executable, *under, "main.py"]]
-        files = {"main.py": PRELUDE + textwrap.dedent(body), **dict(files)}
-        become = "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"
-        return python("-c", become, *words, files=files)
+        files = {"main.py": script_of(program), **dict(files)}
+        return python("-c", script_of(become), *words, files=files)
 
     return job
 
@@ -91,8 +89,10 @@ def wait_until_gone(*pids):
 
 
 def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, terminal):
-    driver = job(
-        """
+    @job
+    def driver():
+        import ray
+
         ray.init(log_to_driver=False)
 
         def grade():
@@ -100,7 +100,7 @@ def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, termina
             ctypes.string_at(0)
 
         def kind(name):
-            return ray.remote(num_cpus=0)(type(name, (), {"run": lambda self, function: function()}))
+            return type(name, (), {"run": lambda self, function: function()})
 
         deaths = {
             on("n1", kind("Alarm")): lambda: (signal.alarm(1), time.sleep(100)),
@@ -117,8 +117,7 @@ def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, termina
         for call in calls:
             fails(call)
         ray.get(calls[1])
-        """
-    )
+
     driver.finish(code=1)
     alarm, crash, exited, killed = sorted(reports(driver))
     assert re.match(
@@ -139,19 +138,22 @@ def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, termina
 
 
 def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray(job, terminal, shared):
-    driver = job(
-        """
+    @job
+    def driver():
+        import ray
+
         ray.init()
 
-        @ray.remote(num_cpus=0)
         class Trainer:
             def join(self, rank):
                 import torch.distributed as dist
+
                 os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
                 dist.init_process_group("gloo", "tcp://10.77.0.1:29511", rank=rank, world_size=3)
 
             def step(self, rows):
                 import torch
+
                 if rows:
                     torch.distributed.all_reduce(torch.ones(1))
 
@@ -161,8 +163,7 @@ def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray
         calls = [trainer.step.remote(rank != 1) for rank, trainer in enumerate(ranks)]
         say("hanging")
         ray.get(calls)
-        """
-    )
+
     driver.expect("hanging")
     wanted = "Trainer[1] finished step(), call 2, and skipped the all_reduce() that Trainer[0,2] wait in at "
     terminal.until(lambda report: report["verdict"]["text"].startswith(wanted), "doctor")
@@ -197,28 +198,30 @@ def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray
 
 
 def test_the_jobs_own_environment_and_signals_are_kept(job, terminal):
-    driver = job(
-        """
-        import asyncio, sitecustomize
+    def program():
+        import ray
+        import sitecustomize
+
         assert sitecustomize.IS_THE_JOBS
 
         def hook():
             os.environ["HOOKED"] = "hook"
 
-        ray.init(runtime_env={
-            "env_vars": {"OWN": "variable"},
-            "py_executable": f"env WRAPPED=job {sys.executable}",
-            "worker_process_setup_hook": hook,
-        })
+        ray.init(
+            runtime_env={
+                "env_vars": {"OWN": "variable"},
+                "py_executable": f"env WRAPPED=job {sys.executable}",
+                "worker_process_setup_hook": hook,
+            }
+        )
 
         def facts():
             return is_watched(), *map(os.environ.get, ["OWN", "HOOKED", "WRAPPED"])
 
         def surroundings():
-            masks = [line for line in open("/proc/self/status") if line.startswith(("SigBlk", "SigIgn"))]
+            masks = re.findall(r"(?m)^Sig(?:Blk|Ign).*", Path("/proc/self/status").read_text())
             return os.getpgrp() == os.getpid(), masks, sys.executable, sys.argv[0], sys.path
 
-        @ray.remote(num_cpus=0)
         class Server:
             async def serve(self):
                 await asyncio.sleep(1000)
@@ -232,19 +235,15 @@ def test_the_jobs_own_environment_and_signals_are_kept(job, terminal):
         assert not get(stock, is_watched)
         seen = [get(actor, surroundings) for actor in (plain, stock)]
         assert seen[0] == seen[1], seen
-        try:
-            get(plain, lambda: 1 / 0)
-        except ZeroDivisionError as error:
-            assert "_apps/watch" not in str(error)
+        error = raised(ZeroDivisionError, get, plain, lambda: 1 / 0)
+        assert "_apps/watch" not in str(error)
 
-        serving = server.serve.remote()
+        _serving = server.serve.remote()
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
         say(os.getpid())
         time.sleep(1000)
-        """,
-        files={"sitecustomize.py": "IS_THE_JOBS = True"},
-        PYTHONPATH=".",
-    )
+
+    driver = job(program, files={"sitecustomize.py": "IS_THE_JOBS = True"}, PYTHONPATH=".")
     driver.expect(str(driver.process.pid))
     terminal.until(
         lambda report: re.match(r"Server.*main.py:\d+ in serve", report["verdict"]["text"]), "doctor"
@@ -256,17 +255,18 @@ def test_the_jobs_own_environment_and_signals_are_kept(job, terminal):
 
 def test_one_line_of_runtime_environment_is_enough(job, terminal, shared, monkeypatch):
     monkeypatch.setenv("SHOAL_RUNS_DIR", str(shared.home / "runs-n1"))
-    driver = job(
-        """
+
+    def program():
+        import ray
+
         ray.init(runtime_env={"py_executable": f"{sys.executable} -m shoal.integrations.watch"})
         first = on("n1")
         get(first, int)
         fails(on("n2").run.remote(lambda: os._exit(3)))
         say("ready")
         time.sleep(1000)
-        """,
-        under=(),
-    )
+
+    driver = job(program, under=())
     driver.expect("ready")
     driver.wait_for_stderr("exited with code 3 during run(), call 1.")
     status = terminal.until(lambda status: "dead" in [w["phase"] for w in status["workers"]], "status")
@@ -277,19 +277,25 @@ def test_one_line_of_runtime_environment_is_enough(job, terminal, shared, monkey
 
 def test_stop_ends_the_ray_that_the_job_started(job, terminal, shared):
     terminal.prefix = shared.login.prefix
-    driver = job(
-        OWN_RAY
-        + textwrap.dedent("""
-        import subprocess
+
+    def program():
+        import ray
+
+        ray.init(
+            address="local",
+            num_cpus=1,
+            include_dashboard=False,
+            object_store_memory=80 * 2**20,
+            _node_ip_address="10.77.0.200",
+            _system_config={"enable_worker_prestart": False},
+        )
         subprocess.run("setsid sleep 1000 > /dev/null 2>&1 &", shell=True)
-        actor = Actor.remote()
+        actor = ray.remote(num_cpus=0)(Actor).remote()
         assert get(actor, is_watched)
         say("ready")
         time.sleep(1000)
-        """),
-        machine=shared.login,
-        RAY_ADDRESS=None,
-    )
+
+    driver = job(program, machine=shared.login, RAY_ADDRESS=None)
     driver.expect("ready")
     with subprocess.Popen([*shared.login.prefix, "cat"], stdin=subprocess.PIPE) as stranger:
         terminal("stop", terminal.json("status")["run"])
@@ -303,7 +309,7 @@ def test_stop_leaves_a_run_of_shoals_its_own_grace(python, tmp_path, monkeypatch
     monkeypatch.setattr(stopping, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(stopping, "_LEFTOVER_SECONDS", 0.5)
     words = ["sh", "-c", '"$@"; true', "sh", *command(checkpoint_at_sigterm, 1.5, {})]
-    driver = python("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])", *words)
+    driver = python("-c", script_of(become), *words)
     driver.expect('shown "training"')
     stop = stopping.Stop([driver.process.pid], str(tmp_path))
     stop.begin()
@@ -315,7 +321,13 @@ def test_stop_leaves_a_run_of_shoals_its_own_grace(python, tmp_path, monkeypatch
 def test_an_unfit_ray_gets_one_error(job, tmp_path, runs):
     (tmp_path / "ray-2.9.0.dist-info").mkdir()
     (tmp_path / "ray-2.9.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
-    driver = job("ray.init()", PYTHONPATH=tmp_path)
+
+    def program():
+        import ray
+
+        ray.init()
+
+    driver = job(program, PYTHONPATH=tmp_path)
     driver.finish(code=1)
     driver.wait_until_nothing_is_left()
     assert "Traceback" not in driver.stderr
@@ -331,9 +343,11 @@ def test_a_command_without_ray_keeps_its_status_and_is_told(terminal):
 
 @pytest.mark.slow
 def test_reaping_cancelling_and_forced_kills_are_no_faults(job, terminal):
-    driver = job(
-        """
+    @job
+    def driver():
+        import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
         ray.init()
 
         def until_gone(pid):
@@ -343,12 +357,12 @@ def test_reaping_cancelling_and_forced_kills_are_no_faults(job, terminal):
         # More than the node has CPUs, so that Ray reaps the spare ones.
         @ray.remote(num_cpus=0, resources={"n2": 0.01})
         def meet(count):
-            open(f"{FOLDER}/met-{os.getpid()}", "w").close()
-            while sum(name.startswith("met-") for name in os.listdir(FOLDER)) < count:
+            open(f"{folder}/met-{os.getpid()}", "w").close()
+            while sum(name.startswith("met-") for name in os.listdir(folder)) < count:
                 time.sleep(0.02)
             return os.getpid()
 
-        FOLDER = os.getcwd()
+        folder = os.getcwd()
         pids = ray.get([meet.remote(5) for _ in range(5)])
         while all(os.path.exists(f"/proc/{pid}") for pid in pids):
             time.sleep(0.02)
@@ -359,15 +373,18 @@ def test_reaping_cancelling_and_forced_kills_are_no_faults(job, terminal):
         fails(endless)
 
         group = ray.util.placement_group([{"CPU": 1}])
-        stuck = Actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
+        stuck = (
+            ray.remote(Actor)
+            .options(num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+            .remote()
+        )
         pid = get(stuck, os.getpid)
         os.kill(pid, signal.SIGSTOP)
         ray.util.remove_placement_group(group)
         until_gone(pid)
 
         fails(on("n1").run.remote(ray.actor.exit_actor))
-        """
-    )
+
     driver.finish()
     assert reports(driver) == []
     assert terminal.json("doctor")["verdict"]["kind"] == "ended"
@@ -375,8 +392,10 @@ def test_reaping_cancelling_and_forced_kills_are_no_faults(job, terminal):
 
 @pytest.mark.slow
 def test_restarts_wrappers_sigterm_and_a_held_gil(job, terminal):
-    driver = job(
-        """
+    @job
+    def driver():
+        import ray
+
         ray.init()
         again = on("n2", max_restarts=1, max_task_retries=0)
         pid = get(again, os.getpid)
@@ -390,13 +409,12 @@ def test_restarts_wrappers_sigterm_and_a_held_gil(job, terminal):
             except ray.exceptions.RayError:
                 time.sleep(0.1)
 
-        wrapped = on("n1", runtime_env={"py_executable": f"sh -c '{sys.executable} \\"$@\\"; exit $?' sh"})
+        wrapped = on("n1", runtime_env={"py_executable": f"sh -c '{sys.executable} \"$@\"; exit $?' sh"})
         fails(wrapped.run.remote(lambda: os.kill(os.getpid(), signal.SIGALRM)))
-        call = again.run.remote(lambda: sum(range(10**15)))
+        _call = again.run.remote(lambda: sum(range(10**15)))
         say("ready")
         sys.stdin.read()
-        """
-    )
+
     driver.expect("ready")
     assert "Verdict: Actor[0] is holding the GIL" in terminal.verdict("gil")
     driver.finish()

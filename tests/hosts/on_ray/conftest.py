@@ -1,5 +1,6 @@
 import pytest
-from ray_drivers import program
+from drivers import become
+from scripting import script_of
 
 
 @pytest.fixture
@@ -8,15 +9,14 @@ def launch(python):
 
     def launch(cluster, *arguments, on=None, files=(), **variables):
         command = [*cluster.on(on or cluster.nodes[0], **variables), cluster.python, *arguments]
-        return python("-c", "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])", *command, files=files)
+        return python("-c", script_of(become), *command, files=files)
 
     return launch
 
 
 @pytest.fixture
 def script(launch):
-    def script(cluster, body, files=(), **options):
-        main = program(body)
-        return launch(cluster, "main.py", files={"main.py": main, **dict(files)}, **options)
+    def script(cluster, program, files=(), **options):
+        return launch(cluster, "main.py", files={"main.py": script_of(program), **dict(files)}, **options)
 
     return script

@@ -1,47 +1,44 @@
-"""What drivers under Ray begin with, and a look at what they leave."""
+"""What drivers under Ray have in common, and a look at what they leave."""
 
+import os
 import site
-import textwrap
+import time
 import venv
 
 import psutil
-from drivers import PRELUDE
+from host_programs import each
+from prelude import raised, spawn
 
-HELPERS = """
-import socket
+import shoal
 
-def each(mesh, function):
-    return list(mesh.all(Actor.run)(function).result())
 
 def hosts(mesh):
     return each(mesh, lambda: shoal.context().host)
 
+
 def variable(mesh, name):
     return each(mesh, lambda: os.environ.get(name))
+
 
 def masks(mesh):
     return variable(mesh, "CUDA_VISIBLE_DEVICES")
 
+
 def refusal(*shape, **options):
-    try:
-        spawn(*shape, **options)
-    except shoal.PlacementError as error:
-        return str(error)
-    raise AssertionError("it was placed")
+    return str(raised(shoal.PlacementError, spawn, *shape, **options))
+
 
 def until_free(**amounts):
     import ray
+
     while any(ray.available_resources().get(name, 0) != amount for name, amount in amounts.items()):
         time.sleep(0.02)
 
+
 def groups():
     import ray
+
     return [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
-"""
-
-
-def program(body):
-    return PRELUDE + HELPERS + textwrap.dedent(body)
 
 
 def of_shoal(machine):

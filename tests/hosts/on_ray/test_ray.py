@@ -2,18 +2,27 @@
 
 import itertools
 import json
+import os
 import shlex
+import shutil
 import signal
+import socket
+import sys
+import threading
 import time
 from pathlib import Path
 
 import host_programs as programs
 import pytest
 import testbed
-from host_programs import command, shown
+from host_programs import command, each, shown
+from prelude import Actor, forever, raised, spawn, start
 from ray_cluster import RayCluster
-from ray_drivers import inner_environment, of_shoal, program
+from ray_drivers import groups, hosts, inner_environment, masks, of_shoal, refusal, until_free, variable
 from recipes.conftest import prompt_file, tiny_model  # noqa: F401
+from scripting import script_of
+
+import shoal
 
 MIB = 2**20
 
@@ -62,17 +71,19 @@ def test_grpo_learns_across_two_hosts(shared, launch, terminal, tiny_model, prom
 
 
 def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path):
-    body = """
+    def program():
         def look():
             import beside
-            return beside.WORD, open("data.txt").read(), os.environ["WORD"]
 
-        cluster = shoal.start()
+            return beside.WORD, Path("data.txt").read_text(), os.environ["WORD"]
+
+        start()
         until_free(GPU=8)
         mesh = spawn(2, hosts=2, gpus=1, ray={"labels": {"zone": "!c"}})
         assert hosts(mesh) == ["n1", "n2"]
         assert each(mesh, look) == [("beside", "data", "set")] * 2
-        assert masks(mesh)[0] in "01" and masks(mesh)[1] in "7564"
+        assert masks(mesh)[0] in "01"
+        assert masks(mesh)[1] in "7564"
         assert masks(spawn(2, hosts=2)) == [None, "7,5,6,4"]
         assert all("working_dir_files" in folder for folder in each(mesh, os.getcwd))
         try:
@@ -80,9 +91,9 @@ def test_a_job_is_submitted_from_elsewhere_and_stopped(shared, launch, tmp_path)
         except shoal.Terminated:
             print("still on", *hosts(mesh), flush=True)
             raise
-    """
+
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/main.py").write_text(program(body))
+    (tmp_path / "code/main.py").write_text(script_of(program))
     (tmp_path / "code/beside.py").write_text("WORD = 'beside'")
     (tmp_path / "data.txt").write_text("data")
     environment = {"env_vars": {"WORD": "set"}}
@@ -149,11 +160,10 @@ def test_workers_leave_gpus_that_ray_has_taken_back(shared, launch, tmp_path, ho
 
 
 def test_gpus_are_those_that_ray_granted(shared, script):
-    script(
-        shared,
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         import ray
+
         until_free(GPU=8)
         whole = spawn(8, gpus=1)
         assert hosts(whole) == ["n1"] * 2 + ["n2"] * 4 + ["n3"] * 2
@@ -175,16 +185,15 @@ def test_gpus_are_those_that_ray_granted(shared, script):
         assert variable(seeing, "LOCAL_RANK") == ["0", "1", "2"]
         assert masks(spawn(1, beside=seeing, gpus=2, visible_gpus="all")) == [",".join(left)]
         assert masks(spawn(1, beside=seeing, gpus=[1])) == [left[1]]
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
 def test_listed_gpus_and_what_strangers_hold(shared, script):
-    script(
-        shared,
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         import ray
+
         until_free(GPU=8)
         listed = spawn(2, gpus=shoal.each([[3], [3, 0]]))
         assert masks(listed) == ["4", "4,7"]
@@ -196,15 +205,13 @@ def test_listed_gpus_and_what_strangers_hold(shared, script):
         around = spawn(5, gpus=1)
         assert hosts(around) == ["n1", "n1", "n2", "n3", "n3"]
         assert len(groups()) == 2
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
 def test_labels_resources_and_cpus(shared, script):
-    script(
-        shared,
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         until_free(CPU=12, disk=2)
         assert hosts(spawn(ray={"labels": {"zone": "!in(b,c)"}})) == ["n1"]
         six = spawn(6)
@@ -221,21 +228,24 @@ def test_labels_resources_and_cpus(shared, script):
         modest = spawn(ray={"resources": {"CPU": 1, "disk": 1}})
         assert variable(modest, "OMP_NUM_THREADS") == ["1"]
         until_free(CPU=11)
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
 def test_what_ray_does_to_its_actors_does_not_reach_workers(shared, script):
-    script(
-        shared,
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         local = shoal.start("local").spawn(Actor)()
 
         def state():
             names = "PYTHONBREAKPOINT", "RAY_JOB_ID", "NEURON_RT_VISIBLE_CORES"
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-            return *map(os.environ.get, names), os.nice(0), open("/proc/self/oom_score_adj").read(), blocked
+            return (
+                *map(os.environ.get, names),
+                os.nice(0),
+                Path("/proc/self/oom_score_adj").read_text(),
+                blocked,
+            )
 
         mesh = spawn(3, hosts="all")
         assert each(mesh, state) == each(local, state) * 3, each(mesh, state)
@@ -243,24 +253,22 @@ def test_what_ray_does_to_its_actors_does_not_reach_workers(shared, script):
         assert variable(mesh, "OMP_NUM_THREADS") == [str(min(4, len(os.sched_getaffinity(0))))] * 3
         agents = each(mesh, os.getppid)
         assert each(spawn(3, hosts=3), os.getppid) == agents
-        assert int(open(f"/proc/{agents[0]}/stat").read().split()[3]) == os.getpid()
-        """,
-    ).finish()
+        assert int(Path(f"/proc/{agents[0]}/stat").read_text().split()[3]) == os.getpid()
+
+    script(shared, program).finish()
 
 
 def test_a_request_that_cannot_be_met(shared, script):
-    driver = script(
-        shared,
-        """
-        cluster = shoal.start(join_timeout=1000)
+    def program():
+        start(join_timeout=1000)
         until_free(GPU=8)
         print(refusal(4, name="wide", hosts=4))
         print(refusal(name="picky", ray={"labels": {"zone": "z"}}))
-        trainer = spawn(1, name="trainer", gpus=3)
+        spawn(1, name="trainer", gpus=3)
         print(refusal(2, name="sampler", gpus=3))
         assert len(groups()) == 1
-        """,
-    )
+
+    driver = script(shared, program)
     output = driver.finish()
     assert "mesh 'wide' needs 4 x worker on 4 hosts, but Ray's cluster has:\n  n1: 4 CPU\n" in output
     assert "n2: 4 CPU, but its labels are {'zone': 'b'}" in output
@@ -271,11 +279,10 @@ def test_a_request_that_cannot_be_met(shared, script):
 
 
 def test_a_mesh_waits_for_what_others_hold(shared, script):
-    driver = script(
-        shared,
-        """
-        cluster = shoal.start(join_timeout=2)
+    def program():
+        start(join_timeout=2)
         import ray
+
         strangers = ray.util.placement_group([{"GPU": 4}])
         assert strangers.wait(100)
         assert "waited 2 s (join_timeout) for others to free theirs" in refusal(6, gpus=1)
@@ -287,22 +294,21 @@ def test_a_mesh_waits_for_what_others_hold(shared, script):
                 time.sleep(0.02)
             ray.util.remove_placement_group(strangers)
 
-        cluster = shoal.start()
+        start()
         threading.Thread(target=make_way).start()
         mesh = spawn({"dp": 3, "tp": 2}, gpus=1)
         names = hosts(mesh)
-        assert names == sorted(names) and names[::2] == names[1::2]
-        assert len(set(zip(names, masks(mesh)))) == 6
-        """,
-    )
+        assert names == sorted(names)
+        assert names[::2] == names[1::2]
+        assert len(set(zip(names, masks(mesh), strict=True))) == 6
+
+    driver = script(shared, program)
     driver.finish()
     assert "needs 6 x 1 GPU. Waiting up to 2 s (join_timeout) for others to free theirs" in driver.stderr
 
 
 def test_the_users_placement_group_and_connection_stay(shared, script):
-    script(
-        shared,
-        """
+    def program():
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -315,7 +321,7 @@ def test_the_users_placement_group_and_connection_stay(shared, script):
             where = PlacementGroupSchedulingStrategy(group, bundle)
             return ray.remote(num_gpus=1, num_cpus=0, scheduling_strategy=where)(lambda: ray.get_gpu_ids()[0])
 
-        with shoal.start() as cluster:
+        with start() as cluster:
             mesh = spawn(4, gpus=1, ray={"placement_group": group})
             assert hosts(mesh) == ["n2", "n2", "n3", "n3"]
             gpus = masks(mesh)
@@ -328,53 +334,50 @@ def test_the_users_placement_group_and_connection_stay(shared, script):
         assert [one["state"] for one in groups()] == ["CREATED"]
         assert signal.getsignal(signal.SIGTERM) is rays_handler
         ray.util.remove_placement_group(group)
-        cluster = shoal.start()
+        cluster = start()
         assert "was removed" in refusal(ray={"placement_group": group})
         ray.shutdown()
-        try:
-            spawn()
-        except shoal.Error as error:
-            assert "ray.shutdown() was called" in str(error)
+        assert "ray.shutdown() was called" in str(raised(shoal.Error, spawn))
         cluster.stop()
         assert not ray.is_initialized()
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
 def test_shoal_disconnects_when_its_last_run_ends(shared, script):
-    script(
-        shared,
-        """
+    def program():
         def caught():
             return next(line for line in open("/proc/self/status") if line.startswith("SigCgt")).split()[1]
 
-        first, cluster = shoal.start(), shoal.start()
+        first, cluster = start(), start()
         assert not int(caught(), 16) >> signal.SIGSEGV - 1 & 1
         import ray
+
         first.stop()
         assert hosts(spawn()) == ["n1"]
         cluster.stop()
         assert not ray.is_initialized()
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
-@pytest.mark.parametrize("before", ["", "import ray; ray.init()"])
-def test_sigterm_is_shoals(shared, script, before):
-    driver = script(
-        shared,
-        f"""
-        {before}
-        cluster = shoal.start()
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_sigterm_is_shoals(shared, script, is_connected):
+    def program():
+        if is_connected:
+            import ray
+
+            ray.init()
+        start()
         mesh = spawn(2, hosts=2).ready()
         try:
             forever("ready")
         except shoal.Terminated:
             print(*hosts(mesh))
             raise
-        """,
-    )
+
+    driver = script(shared, program)
     driver.expect("ready")
     driver.process.terminate()
     assert driver.finish(128 + signal.SIGTERM) == "n1 n2\n"
@@ -382,77 +385,87 @@ def test_sigterm_is_shoals(shared, script, before):
 
 def test_a_killed_driver_leaves_nothing(shared, script):
     wait_until_nothing_is_left(shared)
-    driver = script(shared, "cluster = shoal.start(); spawn(3, hosts=3, gpus=2).ready(); forever('ready')")
+
+    def program():
+        start()
+        spawn(3, hosts=3, gpus=2).ready()
+        forever("ready")
+
+    driver = script(shared, program)
     driver.expect("ready")
     assert len(daemons_folders(shared)) == 2
     driver.process.kill()
     wait_until_nothing_is_left(shared)
-    script(shared, "import ray; ray.init(); until_free(GPU=8)").finish()
+
+    def wait_for_the_gpus():
+        import ray
+
+        ray.init()
+        until_free(GPU=8)
+
+    script(shared, wait_for_the_gpus).finish()
 
 
 def test_the_runtime_environment_is_followed(shared, script):
-    script(
-        shared,
-        """
-        import ray, shutil
+    def program():
+        import ray
 
         for folder, module in ("code", "task"), ("extra", "__init__"):
             os.mkdir(folder)
-            open(f"{folder}/{module}.py", "w").write(f"WORD = {folder!r}")
+            Path(folder, f"{module}.py").write_text(f"WORD = {folder!r}")
         ray.init(runtime_env={"working_dir": "code", "py_modules": ["extra"], "env_vars": {"WORD": "set"}})
         shutil.rmtree("code"), shutil.rmtree("extra")
 
         def look():
-            import beside, extra, task
+            import beside
+            import extra
+            import task
+
             return task.WORD, extra.WORD, beside.WORD, os.environ["WORD"], os.path.exists("task.py")
 
-        cluster = shoal.start()
+        start()
         mesh = spawn(2, hosts=2)
         assert each(mesh, look) == [("code", "extra", "beside", "set", True)] * 2
         assert hosts(mesh) == ["n1.2", "n2"]
-        """,
-        files={"beside.py": "WORD = 'beside'"},
-    ).finish()
+
+    script(shared, program, files={"beside.py": "WORD = 'beside'"}).finish()
 
 
 def test_the_runtime_environments_interpreter_is_used(shared, script, tmp_path):
-    python = inner_environment(tmp_path)
-    script(
-        shared,
-        f"""
+    python = str(inner_environment(tmp_path))
+
+    def program():
         import ray
-        ray.init(runtime_env={{"py_executable": "{python}"}})
-        cluster = shoal.start()
-        assert each(spawn(2, hosts=2), lambda: sys.executable) == ["{python}"] * 2
-        """,
-    ).finish()
+
+        ray.init(runtime_env={"py_executable": python})
+        start()
+        assert each(spawn(2, hosts=2), lambda: sys.executable) == [python] * 2
+
+    script(shared, program).finish()
 
 
 def test_the_drivers_host_holds_no_worker(shared, script):
-    script(
-        shared,
-        """
-        cluster = shoal.start()
+    def program():
+        start()
         mesh = spawn(2, hosts=2, ray={"labels": {"zone": "in(c, b)"}})
         assert each(mesh, socket.gethostname) == hosts(mesh) == ["n2", "n3"]
         assert variable(mesh, "MASTER_ADDR") == ["10.77.0.2"] * 2
-        """,
-    ).finish()
+
+    script(shared, program).finish()
 
 
 def test_a_daemon_that_fails_shows_its_stderr(shared, script):
-    driver = script(
-        shared,
-        """
+    def program():
         import ray
+
         ray.init(runtime_env={"env_vars": {"SHOAL_ADDRESS": "eth9"}})
-        cluster = shoal.start(join_timeout=1000)
+        start(join_timeout=1000)
         try:
             spawn(2, hosts=2)
         finally:
             assert not groups()
-        """,
-    )
+
+    driver = script(shared, program)
     driver.finish(1)
     assert "Shoal's host daemon on n2 ended before it joined the run" in driver.stderr
     assert "SHOAL_ADDRESS='eth9' is no interface" in driver.stderr
@@ -460,17 +473,22 @@ def test_a_daemon_that_fails_shows_its_stderr(shared, script):
 
 
 @pytest.mark.parametrize(
-    ("address", "before", "message"),
+    ("address", "has_ray", "message"),
     [
-        ("10.77.0.2:1", "", "no Ray cluster answers at 10.77.0.2:1"),
-        ("local", "", "Shoal starts no Ray cluster"),
-        ("http://10.77.0.1:8265", "", "not the address of a head"),
-        ("ray://10.77.0.1:10001", "", "`ray job submit`"),
-        ("10.77.0.1:6379", "sys.modules['ray'] = None", "Ray is not installed"),
+        ("10.77.0.2:1", True, "no Ray cluster answers at 10.77.0.2:1"),
+        ("local", True, "Shoal starts no Ray cluster"),
+        ("http://10.77.0.1:8265", True, "not the address of a head"),
+        ("ray://10.77.0.1:10001", True, "`ray job submit`"),
+        ("10.77.0.1:6379", False, "Ray is not installed"),
     ],
 )
-def test_there_is_no_cluster_to_join(shared, script, address, before, message):
-    driver = script(shared, f"{before}\nshoal.start()", RAY_ADDRESS=address)
+def test_there_is_no_cluster_to_join(shared, script, address, has_ray, message):
+    def program():
+        if not has_ray:
+            sys.modules["ray"] = None
+        shoal.start()
+
+    driver = script(shared, program, RAY_ADDRESS=address)
     driver.finish(1)
     assert "shoal.Error: " in driver.stderr
     assert message in driver.stderr

@@ -5,13 +5,19 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import testbed
+from prelude import Actor, forever, spawn, start
 from ray_cluster import RayCluster
-from ray_drivers import inner_environment, of_shoal
+from ray_drivers import groups, hosts, inner_environment, masks, of_shoal, refusal, until_free, variable
+from scripting import script_of
+
+import shoal
 
 MIB = 2**20
 OLDEST = "2.48.0"
@@ -29,12 +35,11 @@ def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
     n1, n2, n3 = own.nodes
     own.start(n1, "--labels=ray.io/node-group=head", gpus=1)
     own.start(n2, gpus=2)
-    driver = script(
-        own,
-        """
-        with shoal.start(join_timeout=1) as cluster:
+
+    def program():
+        with start(join_timeout=1):
             assert "waited 1 s (join_timeout) for the cluster to grow" in refusal(4, gpus=1)
-        cluster = shoal.start(join_timeout=1000)
+        start(join_timeout=1000)
         mesh = spawn(3, name="trainer", gpus=1)
         print(*hosts(mesh), flush=True)
         try:
@@ -44,8 +49,8 @@ def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
         print(*hosts(mesh), *masks(mesh), flush=True)
         mesh.stop()
         assert not groups()
-        """,
-    )
+
+    driver = script(own, program)
     driver.expect("n1 n2 n2", "ready")
     [raylet] = [pid for pid in n2.processes() if psutil.Process(pid).name() == "raylet"]
     os.kill(raylet, signal.SIGKILL)
@@ -59,11 +64,8 @@ def test_a_head_on_the_wildcard_address(own, script):
     n1, n2, _ = own.nodes
     own.start(n1, address="0.0.0.0")
     own.start(n2)
-    script(
-        own,
-        """
-        import numpy as np
 
+    def program():
         class Model(Actor):
             def __init__(self, value):
                 self.weights = {"w": np.full(2**20, value)}
@@ -74,14 +76,14 @@ def test_a_head_on_the_wildcard_address(own, script):
             def least(self):
                 return self.weights["w"].min()
 
-        cluster = shoal.start()
+        cluster = start()
         sender, receivers = cluster.spawn(Model)(3), cluster.spawn(Model, 4, hosts=2)(0)
         assert hosts(receivers) == ["n1", "n1", "n2", "n2"]
         assert variable(receivers, "MASTER_ADDR") == ["10.77.0.1"] * 4
         shoal.weights.connect(sender, Model.state, receivers, Model.state).push().result()
         assert receivers.all(Model.least)().result() == [3] * 4
-        """,
-    ).finish()
+
+    script(own, program).finish()
     assert n2.traffic()[0] > 8 * MIB
 
 
@@ -91,10 +93,9 @@ def test_a_host_that_is_cut_off_is_replaced(own, script):
     n1, n2, n3 = own.nodes
     for node in own.nodes:
         own.start(node, gpus=1)
-    driver = script(
-        own,
-        """
-        cluster = shoal.start(lost_after=3)
+
+    def program():
+        start(lost_after=3)
         mesh = spawn(2, gpus=1)
         print(*hosts(mesh), flush=True)
         try:
@@ -104,8 +105,8 @@ def test_a_host_that_is_cut_off_is_replaced(own, script):
         print(*hosts(mesh), flush=True)
         mesh.stop()
         until_free(GPU=2)
-        """,
-    )
+
+    driver = script(own, program)
     driver.expect("n1 n2", "ready")
     n2.drop(n1, n3)
     assert "n1 n3\n" in driver.finish()
@@ -120,7 +121,10 @@ def test_all_of_this_on_the_oldest_ray(tmp_path):
     python = inner_environment(tmp_path / "venv")
     install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--compile-bytecode"]
     subprocess.run([*install, "--python", python, f"ray[default]=={OLDEST}"], check=True)
-    look = "from importlib.metadata import version; print(version('ray'), end='')"
-    assert subprocess.check_output([python, "-c", look], text=True) == OLDEST
+
+    def look():
+        print(metadata.version("ray"), end="")
+
+    assert subprocess.check_output([python, "-c", script_of(look)], text=True) == OLDEST
     options = ["-v", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
     subprocess.run([python, "-m", "pytest", *options, Path(__file__).parent], check=True)
