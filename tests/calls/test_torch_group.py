@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import shoal
-from shoal._cluster.torch_group import forming, member
+from shoal._cluster.torch_group import forming, in_worker
 
 
 class Actor:
@@ -146,7 +146,7 @@ def test_four_of_five_never_join(trainer, sampler, tmp_path):
 
 def test_a_member_that_answers_and_then_stays_away(trainer, sampler, tmp_path, monkeypatch):
     def send(mesh, step, *args, send=forming._send):
-        if step is member.join:
+        if step is in_worker.join:
             sampler[1].all("run")(wait_for, tmp_path / "go")
         return send(mesh, step, *args)
 

@@ -13,10 +13,10 @@ from scripting import script_of
 
 import shoal
 from shoal._apps.check.findings import findings_of
+from shoal._apps.check.measuring import Survey
 from shoal._apps.check.probes import Inventory
-from shoal._apps.check.survey import Survey
 from shoal._cli import check, main
-from shoal._engines.placement.host import ThisHost
+from shoal._engines.hosts.host import ThisHost
 
 MIB = 2**20
 

@@ -17,7 +17,7 @@ from scripting import script_of
 from slurm_cluster import NODES, until
 
 import shoal
-from shoal._engines.placement.host import ThisHost
+from shoal._engines.hosts.host import ThisHost
 from shoal._engines.slurm.job import Job
 from shoal._engines.slurm.notation import cpu_counts, node_names
 

@@ -9,7 +9,7 @@ import pytest
 from probes import Probe, ask
 
 import shoal
-from shoal._engines.placement import gpus as hardware
+from shoal._engines.hosts import gpus as hardware
 from shoal._util.variable_names import CUDA
 
 

@@ -7,7 +7,7 @@ import pytest
 from probes import ask, variables
 
 import shoal
-from shoal._engines.placement.gpus import gpus_of
+from shoal._engines.hosts.gpus import gpus_of
 from shoal._util.variable_names import CUDA, HIP, ROCR
 
 UUIDS = [f"GPU-{digit * 8}-1111-2222-3333-444455556666" for digit in "abcd"]

@@ -4,7 +4,7 @@ import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 from shoal.weights._transport.connections import Acceptor, Connector
 from shoal.weights._transport.round import Round
 

@@ -9,7 +9,7 @@ import sys
 
 from shoal._cli import _common
 from shoal._net.handshake import dial
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 from shoal._observe.records.run_folder import connect
 from shoal._observe.records.runs import BadRun, find_run
 from shoal._observe.records.state import Process, names

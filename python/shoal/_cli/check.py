@@ -14,7 +14,7 @@ from shoal._util.words import printable, table
 
 if TYPE_CHECKING:
     from shoal._apps.check.findings import Finding
-    from shoal._apps.check.survey import Survey
+    from shoal._apps.check.measuring import Survey
 
 SUMMARY = "Test a cluster before a job: versions, GPUs, limits, reachability and bandwidth."
 
@@ -65,7 +65,7 @@ def _seconds(text: str) -> float:
 
 
 def _survey(arguments: argparse.Namespace) -> Survey:
-    from shoal._apps.check.survey import Survey, Surveyor
+    from shoal._apps.check.measuring import Survey, Surveyor
 
     options = {"srun": arguments.srun, "join_timeout": arguments.join_timeout}
     try:

@@ -69,7 +69,7 @@ def _build(folder: str, arguments: argparse.Namespace) -> None:
 
 
 def _list(folder: str, arguments: argparse.Namespace) -> None:
-    from shoal._venvs import upkeep
+    from shoal._venvs import maintenance
 
     records = [
         {
@@ -80,7 +80,7 @@ def _list(folder: str, arguments: argparse.Namespace) -> None:
             "used": stored.used,
             "in_use": stored.in_use,
         }
-        for stored in upkeep.all_stored(folder)
+        for stored in maintenance.all_stored(folder)
     ]
     if arguments.json:
         _common.print_json(records)
@@ -103,13 +103,13 @@ def _row_of(record: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _prune(folder: str, arguments: argparse.Namespace) -> None:
-    from shoal._venvs import upkeep
+    from shoal._venvs import maintenance
 
     if not 0 <= arguments.days < math.inf:
         raise BadUsage(f"--days must be zero or more, not {arguments.days:g}")
     seconds = 0 if arguments.all else arguments.days * _DAY
-    upkeep.remove_remains(folder)
-    found = upkeep.all_stored(folder)
-    kept = [stored for stored in found if not upkeep.remove_if_idle(folder, stored.key, seconds)]
+    maintenance.remove_remains(folder)
+    found = maintenance.all_stored(folder)
+    kept = [stored for stored in found if not maintenance.remove_if_idle(folder, stored.key, seconds)]
     in_use = sum(stored.in_use for stored in kept)
     print(f"Removed {len(found) - len(kept)}, kept {len(kept)}{f' ({in_use} in use)' if in_use else ''}.")

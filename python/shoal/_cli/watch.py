@@ -18,14 +18,14 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Becomes the command, so that its signals, terminal and exit status are just as without a watch."""
-    from shoal._apps.watch import founding
+    from shoal._apps.watch import hub_launcher
     from shoal._apps.watch.hub_address import FOLDER_VARIABLE
     from shoal._runtime import PACKAGE
 
     command = _common.command_of(arguments)
     if shutil.which(command[0]) is None:
         raise BadUsage(f"there is no program {command[0]!r}")
-    folder = founding.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())
+    folder = hub_launcher.start_hub(has_console=True, name=arguments.name, command=command, pid=os.getpid())
     paths = [
         os.path.join(PACKAGE, "_apps", "watch", "startup"),
         *filter(None, [os.environ.get("PYTHONPATH")]),

@@ -13,7 +13,7 @@ from shoal._client.layout import Layout, resolve
 from shoal._client.markers import After, Rows
 from shoal._client.mesh_ref import MeshRef
 from shoal._serde.batch.cutting import Cut
-from shoal._serde.batch.table import join_results
+from shoal._serde.batch.flat import join_results
 
 F = TypeVar("F", bound=Callable[..., Any])
 

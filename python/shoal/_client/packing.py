@@ -19,7 +19,7 @@ from shoal._client.mesh_ref import MeshRef
 from shoal._serde import unpacking, unpickling
 from shoal._serde.batch import hooks
 from shoal._serde.batch.columns import Column, SharedOffsets
-from shoal._serde.batch.table import Table
+from shoal._serde.batch.flat import Table
 from shoal._serde.pickling import Deferred, Pickler, Reduction
 
 # Small pieces travel inside their call's frame, and must leave room there.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from shoal import _core
 from shoal._engines.engine import Engine, Grant
-from shoal._engines.placement.host import Host
+from shoal._engines.hosts.host import Host
 from shoal._engines.placement.role import Role
 from shoal._engines.placement.slots import Colocation, GpuAllocator, Slot, place_beside
 from shoal._errors import PlacementError

@@ -10,18 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
-from shoal._engines.placement.host import Code, Facts, Host, ThisHost, on_each
+from shoal._engines.hosts.host import Code, Facts, Host, ThisHost, on_each
 from shoal._engines.placement.role import Role
 from shoal._engines.placement.slots import Slot
-from shoal._engines.placement.variables import (
-    Variables,
-    inherited,
-    marks_of,
-    thread_variables,
-    travelling,
-)
+from shoal._engines.placement.variables import Variables, inherited, thread_variables, travelling
 from shoal._util.shapes import coordinates
-from shoal._util.variable_names import LEFTOVERS_VARIABLE
+from shoal._util.variable_names import LEFTOVERS_VARIABLE, marks_of
 from shoal._version import __version__
 
 _MARSHAL_VERSION = 4  # which every interpreter reads

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .hosts.host import Host
 from .hosts.registry import HostRegistry
-from .placement.claiming import Claimant
-from .placement.host import Host
+from .placement.other_runs import Claimant
 from .placement.role import Role
 from .placement.slots import GpuAllocator, Slot, place, place_again
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from shoal import _core
 from shoal._errors import Error
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 
 from . import arrays, cuda
 

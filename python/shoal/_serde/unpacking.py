@@ -13,10 +13,10 @@ from .batch import hooks
 from .batch.columns import SharedOffsets, unshare_padding
 from .batch.cutting import Cut
 from .batch.fetching import Results
+from .batch.flat import Table, join_results
 from .batch.joining import Answer
 from .batch.not_rows import whole_names
 from .batch.structure import Skeleton, fill
-from .batch.table import Table, join_results
 
 Combine = Callable[[list[Any]], Any]
 Registry = dict[tuple[str, str], bytes]

@@ -9,3 +9,8 @@ RANK_VARIABLES = frozenset(
 
 # For a fork server: the file in which it lists the folders that its host is to remove at the end.
 LEFTOVERS_VARIABLE = "SHOAL_LEFTOVERS"
+
+
+def marks_of(run: str, host: int) -> dict[str, str | None]:
+    """By which a killed agent's processes are known. Several hosts may share a kernel."""
+    return {"SHOAL_RUN": run, "SHOAL_HOST": str(host) if host else None}

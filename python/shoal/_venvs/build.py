@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import inputs, upkeep
+from . import inputs, maintenance
 from .install import install
 from .store import interpreter_in, key_of
 from .use import RECORD
@@ -36,13 +36,13 @@ def build(folder: str, specification: Mapping[str, Any]) -> str:
 
     try:
         os.makedirs(folder, exist_ok=True)
-        upkeep.remove_remains(folder)
-        with upkeep.locked(folder, key, say_so):
+        maintenance.remove_remains(folder)
+        with maintenance.locked(folder, key, say_so):
             try:
                 if not os.path.exists(interpreter):
                     _build_and_publish(folder, key, specification)
             finally:
-                upkeep.remove_partials(folder, key)
+                maintenance.remove_partials(folder, key)
     except OSError as error:
         raise BuildFailed(
             f"Could not build an environment in {folder}: {error}. "
@@ -52,13 +52,13 @@ def build(folder: str, specification: Mapping[str, Any]) -> str:
 
 
 def _build_and_publish(folder: str, key: str, specification: Mapping[str, Any]) -> None:
-    prefix, partial = os.path.join(folder, key), upkeep.new_partial(folder, key)
+    prefix, partial = os.path.join(folder, key), maintenance.new_partial(folder, key)
     _check_inputs(specification)
     version = install(partial, specification)
     _check_inputs(specification)
     Path(partial, RECORD).write_text(json.dumps({"python": version, "specification": specification}))
     if os.path.lexists(prefix):  # the Python that it linked to is gone
-        os.rename(prefix, upkeep.new_partial(folder, key))
+        os.rename(prefix, maintenance.new_partial(folder, key))
     os.rename(partial, prefix)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from shoal import _core
 
 from . import state
-from .job import Job
+from .request import Job
 from .streams import OpenStream
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.

@@ -17,7 +17,7 @@ from shoal._errors import Error
 from shoal._runtime import Runtime
 
 from . import stacks, state
-from .job import Job
+from .request import Job
 from .streams import OpenStream, PlainStream
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from . import state
-from .job import Job
+from .request import Job
 
 _END = object()
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from shoal._net.addresses import OVERRIDE
 
+from .measuring import Pair, Survey
 from .probes import Inventory
-from .survey import Pair, Survey
 
 _MOST_NAMED = 6
 _FEW_FILES = 4096

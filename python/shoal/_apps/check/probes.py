@@ -13,10 +13,10 @@ import time
 from typing import NamedTuple
 
 from shoal import _core
-from shoal._engines.placement.host import ThisHost
+from shoal._engines.hosts.host import ThisHost
 from shoal._errors import PlacementError
 from shoal._net import handshake
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 from shoal._version import __version__
 
 _STREAM_SECONDS = 0.5

@@ -18,7 +18,7 @@ from shoal._net import addresses, handshake, messages
 from shoal._observe.records import run_folder
 from shoal._observe.records.runs import receive_packet, send_packet
 
-from . import hub_address, processes, roster, threads
+from . import hub_address, meshes, processes, threads
 from .parents import Parents
 from .stopping import Stop
 
@@ -129,13 +129,13 @@ class _Hub:
         if news["error"]:
             self.folder.note_error(news["error"])
 
-    def _on_news(self, member: roster.Member) -> None:
+    def _on_news(self, member: meshes.Member) -> None:
         self._changed, host = time.monotonic(), member.record["host"]
         if member.has_ended and self._stop:
             member.was_cut_short = True
             member.record |= {"phase": "stopped", "detail": "by `shoal stop`"}
         elif member.record.get("phase") == "dead":
-            roster.assign_ranks(self._parents.members)
+            meshes.assign_ranks(self._parents.members)
             self._say(f"{member.mesh}[{member.rank}] on {host} {member.record['detail']}")
         elif host not in self._warned and (text := threads.warning(host, member.record.get("thread_limit"))):
             self._warned.add(host)
@@ -187,7 +187,7 @@ class _Hub:
         }
 
     def _state(self, ending: str | None) -> dict[str, Any]:
-        return roster.describe(self._parents.members, self._host, time.monotonic()) | {
+        return meshes.describe(self._parents.members, self._host, time.monotonic()) | {
             "format": run_folder.FORMAT,
             "time": time.time(),
             "ending": ending,

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal._net import handshake, messages
 
-from .roster import Member
+from .meshes import Member
 
 _LOST_SECONDS = 20.0
 _MESSAGE_SECONDS = 5.0

@@ -15,7 +15,7 @@ import ray._private.worker
 from shoal._errors import Error
 from shoal._worker.stacks import serve_as_guest
 
-from . import board, founding, hub_address, loops, runtime_env, store
+from . import board, hub_address, hub_launcher, loops, runtime_env, store
 
 _FOUNDING_SECONDS = 30.0
 
@@ -140,7 +140,7 @@ def _hub_address() -> hub_address.HubAddress:
     deadline = time.monotonic() + _FOUNDING_SECONDS
     while (text := store.get("hub")) is None:
         if store.claim("hub"):
-            store.put("hub", founding.beside_worker().text())
+            store.put("hub", hub_launcher.beside_worker().text())
         elif time.monotonic() > deadline:
             raise Error("the job's first worker did not start its watch")
         else:

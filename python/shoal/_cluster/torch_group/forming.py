@@ -13,14 +13,14 @@ from shoal._client.calls import Sender
 from shoal._client.future import Future, as_completed
 from shoal._client.markers import each
 from shoal._client.mesh import Mesh, checked_seconds
-from shoal._engines.placement.host import Host, ThisHost
+from shoal._engines.hosts.host import Host, ThisHost
 from shoal._errors import Error, WaitTimeout
 from shoal._net.addresses import in_words
 from shoal._util.words import first_few
 
 from ..controller import MeshController
-from . import member
-from .member import Member, Rendezvous
+from . import in_worker
+from .in_worker import Member, Rendezvous
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -45,7 +45,7 @@ class TorchGroup:
 
     def get(self) -> ProcessGroup:
         """For use inside a member. Name its ranks with `group_src=` and `group_dst=`."""
-        if (group := member.get(self._key)) is None:
+        if (group := in_worker.get(self._key)) is None:
             raise Error(
                 "this process is not in the torch group: it was never a member, it was restarted, or the "
                 "group was closed. Form a new one with shoal.torch_group()."
@@ -55,7 +55,7 @@ class TorchGroup:
     def close(self) -> None:
         """Frees it in the members, after this process's earlier calls to them. It returns at once."""
         for rank in range(len(self)):  # one by one, since some may be dead
-            _send(self._everyone[rank], member.leave, self._key)._call.abandon(forgive=True)
+            _send(self._everyone[rank], in_worker.leave, self._key)._call.abandon(forgive=True)
 
     def __len__(self) -> int:
         return len(self._everyone)
@@ -151,10 +151,10 @@ def _few(names: Sequence[str], between: str = ", ") -> str:
 def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:
     group, ranks = TorchGroup(rendezvous.key, everyone), range(len(everyone))
     # Nothing is owed to a member that fails this, so no clean-up waits in its queue.
-    answers = [_send(everyone[rank], member.answer) for rank in ranks]
+    answers = [_send(everyone[rank], in_worker.answer) for rank in ranks]
     _hear_from_each(everyone, rendezvous, answers, rendezvous.join_timeout)
     try:
-        preparations = [_send(everyone[rank], member.prepare, rendezvous, rank) for rank in ranks]
+        preparations = [_send(everyone[rank], in_worker.prepare, rendezvous, rank) for rank in ranks]
         _hear_from_each(everyone, rendezvous, preparations, max(rendezvous.join_timeout, _IMPORT_SECONDS))
         _join(everyone, rendezvous)
     except BaseException:
@@ -175,7 +175,7 @@ def _hear_from_each(
 def _join(everyone: Mesh[Any], rendezvous: Rendezvous) -> None:
     """Like a push, this starts only when all are between calls, and another caller may have come first."""
     ranks, patience = list(range(len(everyone))), rendezvous.join_timeout
-    calls = [_send(everyone, member.join, rendezvous, each(ranks))]
+    calls = [_send(everyone, in_worker.join, rendezvous, each(ranks))]
     with _cancelling(calls):
         if not _late_among(calls, patience):
             return

@@ -11,9 +11,8 @@ from shoal import _core
 from shoal._errors import Error
 from shoal._observe.records.run_folder import RunFolder
 from shoal._runtime import PACKAGE
+from shoal._util.variable_names import marks_of
 from shoal._worker import stacks
-
-from ..placement.variables import marks_of
 
 _STALL_REPORTER = (
     "import sys; sys.path[:] = sys.argv[2:]; "

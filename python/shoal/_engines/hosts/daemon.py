@@ -23,12 +23,12 @@ from typing import Any
 from shoal import _core
 from shoal._errors import Error
 from shoal._net import addresses, handshake, messages
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 from shoal._observe.records.run_folder import connect
 from shoal._runtime import PACKAGE
 
-from ..placement.host import ThisHost, usable_cpus
 from .agent import AgentProcess
+from .host import ThisHost, usable_cpus
 from .registry import CONNECTIONS
 
 

@@ -9,7 +9,7 @@ from shoal._net.addresses import OVERRIDE
 from shoal._net.handshake import Unreachable, connect
 from shoal._util.words import first_few
 
-from ..placement.host import Host, ThisHost, on_each
+from .host import Host, ThisHost, on_each
 
 _MOST_SHOWN = 10
 

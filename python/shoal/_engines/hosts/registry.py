@@ -15,8 +15,8 @@ from shoal._errors import Error
 from shoal._observe.records.run_folder import RunFolder
 from shoal._runtime import PACKAGE
 
-from ..placement.host import Host, ThisHost
 from .agent import OwnAgent
+from .host import Host, ThisHost
 
 if TYPE_CHECKING:
     import socket
@@ -134,10 +134,10 @@ class HostRegistry:
         self.own_host.remove_leftovers()
         if self._listener is None:
             return
-        from shoal._net import membership
+        from shoal._net import run_network
 
         self._listener.close()
-        membership.forget(self.folder.path)
+        run_network.forget(self.folder.path)
         deadline = time.monotonic() + _LEAVING_SECONDS
         self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
         if late := [host.name for host in self.late]:
@@ -189,7 +189,7 @@ class HostRegistry:
         )
 
     def _take_in(self, names: Sequence[str]) -> list[Host]:
-        from shoal._net.membership import Membership
+        from shoal._net.run_network import Membership
 
         from .remote_host import RemoteHost
 

@@ -16,8 +16,8 @@ from shoal._errors import HostLost
 from shoal._net import messages
 from shoal._net.handshake import keep_alive
 
-from ..placement.gpus import Gpus
-from ..placement.host import Host, ThisHost
+from .gpus import Gpus
+from .host import Host, ThisHost
 
 T = TypeVar("T")
 P = ParamSpec("P")

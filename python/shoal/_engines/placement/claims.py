@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from shoal._util.words import printable
 
-from .gpus import hardware_of
-from .host import ThisHost
+from ..hosts.gpus import hardware_of
+from ..hosts.host import ThisHost
 
 # An address has 107 bytes in all.
 _PREFIX, _KEY_BYTES, _MESH_BYTES, _RUN_NAME_BYTES = b"shoal-gpu/", 8, 30, 24

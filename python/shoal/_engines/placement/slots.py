@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from shoal._errors import PlacementError
 
-from .gpus import Gpus
-from .host import Host, on_each
+from ..hosts.gpus import Gpus
+from ..hosts.host import Host, on_each
 from .role import Device, Role
 from .spreading import counts_by_host
 

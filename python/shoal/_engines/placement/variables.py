@@ -59,11 +59,6 @@ class Variables(dict[str, str]):
         )
 
 
-def marks_of(run: str, host: int) -> dict[str, str | None]:
-    """By which a killed agent's processes are known. Several hosts may share a kernel."""
-    return {"SHOAL_RUN": run, "SHOAL_HOST": str(host) if host else None}
-
-
 def inherited(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not name.startswith(_OF_ANOTHER_RANK)}
 

@@ -19,8 +19,8 @@ from shoal._errors import PlacementError
 from shoal._util.words import first_few
 
 from ..engine import Engine, Grant
+from ..hosts.host import Host
 from ..hosts.registry import HostRegistry
-from ..placement.host import Host
 from ..placement.role import Role
 from ..placement.slots import GpuAllocator, Slot
 from . import connection, groups, on_node, revocation

@@ -18,12 +18,12 @@ from shoal._errors import Error
 from shoal._runtime import PACKAGE
 from shoal._util.variable_names import ROCR
 
+from ..hosts.gpus import Gpus, gpus_of
+from ..hosts.host import Host, ThisHost
 from ..hosts.registry import HostRegistry, daemon_command
-from ..placement.gpus import Gpus, gpus_of
-from ..placement.host import Host, ThisHost
 from . import on_node
+from .node_environment import Surroundings, drivers_paths
 from .nodes import Node
-from .surroundings import Surroundings, drivers_paths
 
 _GUARD = (
     "import sys; sys.path.append(sys.argv[1]); "

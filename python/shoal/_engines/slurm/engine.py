@@ -9,8 +9,8 @@ from shoal import _core
 from shoal._errors import Error
 
 from ..engine import Engine, Grant
+from ..hosts.host import Host, ThisHost, on_each
 from ..hosts.registry import HostRegistry
-from ..placement.host import Host, ThisHost, on_each
 from ..placement.role import Role
 from ..placement.slots import GpuAllocator, Slot
 from . import control

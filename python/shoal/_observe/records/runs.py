@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 from shoal._errors import Error
 
-from . import events, forms, run_folder
+from . import events, run_folder, schema
 from .state import Call, SavedState, State
 
 _PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
@@ -193,7 +193,7 @@ def read_record(path: str, form: type) -> dict[str, Any]:
     if found != run_folder.FORMAT:
         raise BadRun(f"{path} has format {found!r:.20}, and this Shoal reads format {run_folder.FORMAT}")
     try:
-        forms.check(record, form)
-    except forms.Damaged as error:
+        schema.check(record, form)
+    except schema.Damaged as error:
         raise BadRun(f"{path} is damaged: {error}") from None
     return dict(record)

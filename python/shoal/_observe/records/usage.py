@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple, TypedDict
 
-from . import forms
+from . import schema
 from .runs import Run
 
 _HEADER = b"shoal-usage 1"
@@ -75,7 +75,7 @@ def _lines_in(path: str) -> list[bytes]:
 
 def _sample_of(run: Run, host: str, line: bytes) -> Sample:
     record = json.loads(line)
-    forms.check(record, _Line)
+    schema.check(record, _Line)
     return Sample(
         (record["monotonic_ns"] - run.started_monotonic_ns) / 1e9,
         host,

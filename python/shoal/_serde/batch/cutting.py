@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shoal import _core
 
-from .table import Table
+from .flat import Table
 
 
 class Cut(NamedTuple):

@@ -15,8 +15,8 @@ from shoal._errors import Error
 
 from .._plan.description import FORMAT, Address, Description, Inventory, Part, refuse
 from .._transport.connections import PeerConnections
+from .._transport.interface import Route
 from .._transport.round import Round
-from .._transport.routes import Route
 
 
 @dataclass(frozen=True)

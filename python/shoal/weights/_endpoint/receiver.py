@@ -14,9 +14,9 @@ from shoal._serde.failures import summary_of
 from .._plan.description import Inventory, Part, read_table
 from .._plan.shards import Held, Pairs, Weights, as_planned, fingerprint
 from .._sink import Targets
+from .._transport.interface import ReceivingRoute, Tensors
 from .._transport.native import HostReceiving
 from .._transport.round import Round
-from .._transport.routes import ReceivingRoute, Tensors
 from .._transport.samples import digests_of
 from .end import End, Report
 

@@ -12,9 +12,9 @@ from shoal._serde.failures import summary_of
 from .._errors import NotATensor
 from .._plan.description import Inventory, Part
 from .._plan.shards import Pairs, Weights, as_planned, copy_of, held_of, read
+from .._transport.interface import SendingRoute, Tensors
 from .._transport.native import HostSending
 from .._transport.round import Round
-from .._transport.routes import SendingRoute, Tensors
 from .._transport.samples import ReplicaSamples
 from .end import End, Report
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shoal import _core
 from shoal._errors import Error, Incomplete
-from shoal._net.membership import Membership
+from shoal._net.run_network import Membership
 from shoal._runtime import Runtime, runtimes
 from shoal._worker import state
 

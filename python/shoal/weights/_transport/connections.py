@@ -15,7 +15,7 @@ from .._plan.description import Description, Site
 from .round import Round
 
 if TYPE_CHECKING:
-    from shoal._net.membership import Membership
+    from shoal._net.run_network import Membership
 
 _SLICE_SECONDS = 0.25
 

@@ -11,7 +11,7 @@ from shoal import _core
 from shoal._serde import arrays, cuda
 
 from .._plan.description import Part
-from .routes import box_of
+from .interface import box_of
 
 _WHOLE = 1 << 62  # bytes of a segment
 

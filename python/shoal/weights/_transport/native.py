@@ -16,8 +16,8 @@ from .._plan.description import Address, Description, Part
 from .._plan.shards import is_plain_memory
 from .connections import PeerConnections
 from .cuda_ipc import IpcExporter, IpcImporter
+from .interface import Tensors
 from .round import Round
-from .routes import Tensors
 from .samples import refuse_unequal
 
 _MOST_THREADS = 8  # more would find the memory bus full

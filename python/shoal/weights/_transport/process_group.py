@@ -21,8 +21,8 @@ from .._errors import Refused
 from .._plan.description import Description, Part
 from .connections import PeerConnections
 from .group_backend import device_of, runner_of
+from .interface import Tensors, box_of
 from .round import Round
-from .routes import Tensors, box_of
 from .samples import refuse_unequal
 
 _ALIGNMENT = 16

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from shoal import _core
 from shoal._errors import HostLost, PlacementError
 
+from ..hosts.host import Host, on_each
 from . import claims
-from .host import Host, on_each
 from .slots import GpuAllocator, Others, Slot, gpus_by_host, holders_in_words
 
 SHARING = "SHOAL_SHARE_GPUS"

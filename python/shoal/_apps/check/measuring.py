@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from shoal._engines.hosts import reach
-from shoal._engines.placement.host import Host, on_each
+from shoal._engines.hosts.host import Host, on_each
 from shoal._errors import Error
 
 from . import probes
