@@ -24,7 +24,7 @@ class Row:
 def rows_of(outcomes: dict[str, list[Outcome]]) -> list[Row]:
     cells = {way: cell_of(trials, 0) for way, trials in outcomes.items()}
     return [
-        Row(way, cell, [_judge(target, cell, cells.get(target.rival)) for target in WAYS[way].targets])
+        Row(way, cell, [_verdict(target, cell, cells.get(target.rival)) for target in WAYS[way].targets])
         for way, cell in cells.items()
     ]
 
@@ -38,7 +38,7 @@ def table(rows: list[Row]) -> str:
     return "\n".join([*markdown(lines), "", *notes]).rstrip()
 
 
-def _judge(target: Target, own: Cell, rival: Cell | None) -> Verdict:
+def _verdict(target: Target, own: Cell, rival: Cell | None) -> Verdict:
     if own.value is None or rival is None or rival.value is None:
         return Verdict(str(target), None, None)
     share = own.value / rival.value

@@ -21,7 +21,7 @@ class PlainEngine(Engine):
         for name, prefix in prefixes.items():
             daemon = subprocess.Popen([*prefix, *daemon_command(name)], stdin=subprocess.PIPE)
             with daemon.stdin:
-                daemon.stdin.write(registry.invitation())
+                daemon.stdin.write(registry.join_config())
             self.daemons[name] = daemon
         self.hosts = [registry.own_host] * with_driver + registry.admit(sorted(prefixes), self._check)
 

@@ -13,8 +13,8 @@ from scripting import script_of
 
 import shoal
 from shoal._apps.check.findings import findings_of
-from shoal._apps.check.measuring import Survey
-from shoal._apps.check.probes import Inventory
+from shoal._apps.check.measuring import Measurements
+from shoal._apps.check.probes import HostInfo
 from shoal._cli import check, main
 from shoal._engines.hosts.host import ThisHost
 
@@ -46,7 +46,7 @@ def pairs(links):
 
 def alike(count, **odd):
     """Hosts of which n2 has these differences."""
-    usual = Inventory("", "", "3.11.7", "0.1.0", "2.9.0+cu128", 8, 4, "", 65536, None, 2**34)
+    usual = HostInfo("", "", "3.11.7", "0.1.0", "2.9.0+cu128", 8, 4, "", 65536, None, 2**34)
     return [usual._replace(name=f"n{at}", **(odd if at == 2 else {})) for at in range(1, count + 1)]
 
 
@@ -166,7 +166,7 @@ def test_a_host_that_cannot_join(bed, checked):
     ],
 )
 def test_what_a_difference_means(odd, is_fault, text):
-    [finding] = findings_of(Survey(hosts=alike(3, **odd)))
+    [finding] = findings_of(Measurements(hosts=alike(3, **odd)))
     assert (finding.is_fault, finding.hosts, finding.text[: len(text)]) == (is_fault, ["n2"], text)
 
 
@@ -176,13 +176,15 @@ def test_what_a_difference_means(odd, is_fault, text):
 )
 def test_who_is_blamed_for_a_slow_link(from_a, to_b, text):
     ring = {("a", "b"): MIB, ("b", "c"): 100 * MIB, ("c", "a"): 80 * MIB}
-    [finding] = findings_of(Survey(ring=ring, retries={("a", "c"): from_a * MIB, ("c", "b"): to_b * MIB}))
+    [finding] = findings_of(
+        Measurements(ring=ring, retries={("a", "c"): from_a * MIB, ("c", "b"): to_b * MIB})
+    )
     assert finding.text == f"{text} 1.0 MiB/s, where a good link has 100 MiB/s."
 
 
 def test_a_large_cluster_fits_on_a_screen(monkeypatch, capsys):
     cut = {(f"n{number}", "n200"): "refused" for number in range(1, 200)}
-    monkeypatch.setattr(check, "_survey", lambda _: Survey("many", alike(200), unreachable=cut))
+    monkeypatch.setattr(check, "_measure", lambda _: Measurements("many", alike(200), unreachable=cut))
     with pytest.raises(SystemExit, match="1"):
         main(["check"])
     lines = capsys.readouterr().out.splitlines()

@@ -65,7 +65,7 @@ def test_junk(listener, junk):
 
 def test_silent_peers_keep_nobody_out_and_are_dropped(listener, admitted, monkeypatch):
     monkeypatch.setattr(handshake, "SECONDS", 1.0)
-    monkeypatch.setattr(handshake, "_MOST_STRANGERS", 20)
+    monkeypatch.setattr(handshake, "_MOST_PENDING", 20)
     silent = [connect(*listener) for _ in range(50)]
     dial(*listener, SECRET, "honest").close()
     assert admitted.get() == "honest"

@@ -4,7 +4,7 @@ import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 from shoal.weights._transport.connections import Acceptor, Connector
 from shoal.weights._transport.round import Round
 
@@ -22,7 +22,7 @@ def place(ends, hosts):
     connections = {}
     for end, host in zip(ends, hosts, strict=True):
         kind, side = (Acceptor, senders) if end._is_sender else (Connector, receivers)
-        connections[end] = kind(Membership(b"secret", host, "127.0.0.1", 60.0, {}))
+        connections[end] = kind(RunNetwork(b"secret", host, "127.0.0.1", 60.0, {}))
         side[end._part.index] = dataclasses.replace(side[end._part.index], site=connections[end].site)
     for end in sorted(ends, key=lambda end: end._is_sender):
         if end._is_sender:
@@ -30,7 +30,7 @@ def place(ends, hosts):
             connections[end].stop_listening()
         else:
             connections[end].dial(senders, end._part.index, "receiver", Round(1, 1))
-        end._meet(senders, receivers, connections[end])
+        end._find_peers(senders, receivers, connections[end])
 
 
 def together(*steps):

@@ -19,10 +19,10 @@ class Link(OneProcess):
         }
 
 
-def _flatten(holder: Store) -> torch.Tensor:
-    flat = flat_like(holder.tensors)
-    flat.pack(holder.tensors)
-    holder.tensors.update(zip(list(holder.tensors), flat.views, strict=True))
+def _flatten(store: Store) -> torch.Tensor:
+    flat = flat_like(store.tensors)
+    flat.pack(store.tensors)
+    store.tensors.update(zip(list(store.tensors), flat.views, strict=True))
     return flat.buffer
 
 

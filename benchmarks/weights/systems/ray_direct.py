@@ -5,11 +5,11 @@ import torch
 from ray.experimental.collective import create_collective_group
 
 from benchmarks.weights.stores import copy_all
-from benchmarks.weights.systems.ray_pair import RayHolder, RayPair
+from benchmarks.weights.systems.ray_pair import RayPair, RayStore
 from benchmarks.weights.workloads import Setup
 
 
-class Rank(RayHolder):
+class Rank(RayStore):
     @ray.method(tensor_transport="gloo")
     def give(self, index: int, buckets: int) -> list[torch.Tensor]:
         return self.bucket(index, buckets)

@@ -12,7 +12,7 @@ from benchmarks.weights.workloads import Setup
 BUCKETS = 8
 
 
-class RayHolder(Store):
+class RayStore(Store):
     def __init__(self, setup: Setup, is_source: bool) -> None:
         super().__init__(setup, is_source)
         self.flat = flat_like(self.tensors)
@@ -25,7 +25,7 @@ class RayHolder(Store):
 class RayPair:
     """Its actors have `give` and `take` for a bucket, and `give_packed` and `take_packed`."""
 
-    def __init__(self, setup: Setup, actor: type[RayHolder]) -> None:
+    def __init__(self, setup: Setup, actor: type[RayStore]) -> None:
         ray_actors.start(2)
         remote: Any = ray.remote(actor).options(num_cpus=1, enable_task_events=False)
         self._source, self._target = remote.remote(setup, True), remote.remote(setup, False)

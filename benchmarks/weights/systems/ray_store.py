@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.weights.systems.ray_pair import RayHolder, RayPair
+from benchmarks.weights.systems.ray_pair import RayPair, RayStore
 from benchmarks.weights.workloads import Setup
 
 
-class Rank(RayHolder):
+class Rank(RayStore):
     def give(self, index: int, buckets: int) -> list[Any]:
         return [_array_of(tensor) for tensor in self.bucket(index, buckets)]
 

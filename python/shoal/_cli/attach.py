@@ -9,7 +9,7 @@ import sys
 
 from shoal._cli import _common
 from shoal._net.handshake import dial
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 from shoal._observe.records.run_folder import connect
 from shoal._observe.records.runs import BadRun, find_run
 from shoal._observe.records.state import Process, names
@@ -46,9 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _debugger_of(worker: Process, folder: str) -> socket.socket:
-    if not worker.host or (membership := Membership.of(folder)) is None:
+    if not worker.host or (network := RunNetwork.of(folder)) is None:
         return connect(folder, f"worker-{worker.id}.socket")
-    return dial(*membership.listen_addresses[worker.host], membership.secret, f"attach {worker.id}")
+    return dial(*network.listen_addresses[worker.host], network.secret, f"attach {worker.id}")
 
 
 def _relay(debugger: socket.socket) -> None:

@@ -20,13 +20,13 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from shoal._apps.dashboard.server import Server
+    from shoal._apps.dashboard.server import DashboardServer
     from shoal._apps.dashboard.viewer import Viewer
 
     found = find_run(arguments.run)
     viewer = Viewer(found)
     try:
-        server = Server(viewer, arguments.port)
+        server = DashboardServer(viewer, arguments.port)
     except OSError as error:
         raise BadUsage(
             f"could not listen on 127.0.0.1:{arguments.port}: {error.strerror}. "

@@ -139,7 +139,7 @@ def _follow(job: str, path: str) -> int:
     return state.code
 
 
-def _news(state: batch.State) -> str:
+def _news(state: batch.JobState) -> str:
     again = f" (restart {state.restarts})" if state.restarts else ""
     if state.name == "RUNNING":
         return f"is running on {state.nodes}{again}"

@@ -66,8 +66,8 @@ class ActorClass:
     def name_of(self, method: object) -> str | None:
         """The name under which the class, or one of its bases, has this function."""
         function = getattr(method, "__func__", method)  # a class method comes bound
-        for holder in ("_partialmethod", "__partialmethod__"):  # each look-up of one makes a new function
-            function = getattr(function, holder, function)
+        for inner in ("_partialmethod", "__partialmethod__"):  # each look-up of one makes a new function
+            function = getattr(function, inner, function)
         bases = getattr(self._load(), "__mro__", ())
         scope, _, name = str(getattr(function, "__qualname__", "")).rpartition(".")
         owner = scope.rpartition(".")[2]
@@ -75,9 +75,9 @@ class ActorClass:
         found: list[str] = [
             key
             for base in bases
-            for key, member in vars(base).items()
-            if member is function
-            or (isinstance(member, staticmethod | classmethod) and member.__func__ is function)
+            for key, attribute in vars(base).items()
+            if attribute is function
+            or (isinstance(attribute, staticmethod | classmethod) and attribute.__func__ is function)
         ]
         if found:
             return name if name in found else found[0]
@@ -88,12 +88,12 @@ class ActorClass:
         import inspect
 
         try:
-            member = inspect.getattr_static(self._class, method)
-            code = inspect.unwrap(member).__code__
+            attribute = inspect.getattr_static(self._class, method)
+            code = inspect.unwrap(attribute).__code__
         except AttributeError:
             return None
         names: tuple[str, ...] = code.co_varnames[
-            0 if isinstance(member, staticmethod) else 1 : code.co_argcount
+            0 if isinstance(attribute, staticmethod) else 1 : code.co_argcount
         ]
         return names[position] if position < len(names) else None
 

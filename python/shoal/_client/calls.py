@@ -22,7 +22,7 @@ Packed = tuple[_core.Blob, list[list[_core.Blob]], list[_core.Call]]  # argument
 _first = operator.itemgetter(0)
 
 
-class Sender:
+class RemoteMethod:
     """One method of one mesh, called in one way."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Sender:
         began = time.monotonic_ns()
         return self.route.submit(*self.pack(args, kwargs, leading), time.monotonic_ns() - began)
 
-    def send_chore(self, *args: Any) -> _core.Call:
+    def send_and_forget(self, *args: Any) -> _core.Call:
         """A call of Shoal's own, which nobody reads and the program can end without."""
         call = self.send(args, {})
         call.abandon(forgive=True)
@@ -82,17 +82,19 @@ def awaiting_arguments(function: F, mistakes: tuple[str, ...], example: str) -> 
     return function
 
 
-def _returning_future(sender: Sender, combine: Callable[[list[Any]], Any]) -> Callable[..., Future[Any]]:
-    submit_plain = sender.route.submit_plain
+def _returning_future(
+    remote: RemoteMethod, combine: Callable[[list[Any]], Any]
+) -> Callable[..., Future[Any]]:
+    submit_plain = remote.route.submit_plain
 
     def call(*args: Any, **kwargs: Any) -> Future[Any]:
-        return Future(submit_plain(args, kwargs) or sender.send(args, kwargs), combine)
+        return Future(submit_plain(args, kwargs) or remote.send(args, kwargs), combine)
 
     return call
 
 
 def call_all(mesh: MeshRef, method: str, along: None) -> Callable[..., Future[Any]]:
-    return _returning_future(Sender(mesh, method), list)
+    return _returning_future(RemoteMethod(mesh, method), list)
 
 
 def call_nothing(mesh: MeshRef) -> Future[Any]:
@@ -101,14 +103,14 @@ def call_nothing(mesh: MeshRef) -> Future[Any]:
 
 
 def call_one(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
-    return _returning_future(Sender(mesh, method, layout=resolve(mesh, along), one_group=True), _first)
+    return _returning_future(RemoteMethod(mesh, method, layout=resolve(mesh, along), one_group=True), _first)
 
 
 def call_stream(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Stream[Any]]:
-    sender = Sender(mesh, method, _core.CallKind.stream, resolve(mesh, along), one_group=True)
+    remote = RemoteMethod(mesh, method, _core.CallKind.stream, resolve(mesh, along), one_group=True)
 
     def call(*args: Any, **kwargs: Any) -> Stream[Any]:
-        return Stream(sender.route.submit_plain(args, kwargs) or sender.send(args, kwargs))
+        return Stream(remote.route.submit_plain(args, kwargs) or remote.send(args, kwargs))
 
     return call
 
@@ -116,7 +118,7 @@ def call_stream(mesh: MeshRef, method: str, along: str | Layout | None) -> Calla
 def call_map(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
     # On several axes, the batch's own rows() may be what names one.
     usual = None if along is None and len(mesh.shape) > 1 else resolve(mesh, along)
-    usual_sender = Sender(mesh, method, layout=usual)
+    usual_remote = RemoteMethod(mesh, method, layout=usual)
 
     def call(*args: Any, **kwargs: Any) -> Future[Any]:
         if not args:
@@ -126,8 +128,8 @@ def call_map(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable
         layout = usual if given.along is None and usual else resolve(mesh, given.along)
         if along is not None and layout != usual:
             raise ValueError(f"map({method}) goes along {along!r}, but its rows() go along {given.along!r}")
-        sender = usual_sender if layout == usual else Sender(mesh, method, layout=layout)
+        remote = usual_remote if layout == usual else RemoteMethod(mesh, method, layout=layout)
         leading = Rows(given.batch, layout, given.cut)
-        return Future(sender.send((leading, *args[1:]), kwargs, leading), join_results)
+        return Future(remote.send((leading, *args[1:]), kwargs, leading), join_results)
 
     return call

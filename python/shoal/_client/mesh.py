@@ -200,7 +200,7 @@ class Mesh(MeshRef, Generic[T_co]):
         slice it replaces only those ranks. Meshes that share these processes are made again too.
 
         Args:
-            only_dead: Leave the living alone. This suits a pool of workers that share no process group.
+            only_dead: Leave the living alone. This suits workers that share no process group.
         """
         self._controller("restart").restart(self, only_dead)
 

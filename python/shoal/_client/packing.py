@@ -1,4 +1,4 @@
-"""The caller's side of arguments that are not plain. _unpacking.py is the worker's.
+"""The caller's side of arguments that are not plain. _serde/unpacking.py is the worker's.
 
 All arguments are pickled once, for all ranks. A marker leaves an instruction in that pickle, and adds a
 piece for each rank or an input from another call.
@@ -19,7 +19,7 @@ from shoal._client.mesh_ref import MeshRef
 from shoal._serde import unpacking, unpickling
 from shoal._serde.batch import hooks
 from shoal._serde.batch.columns import Column, SharedOffsets
-from shoal._serde.batch.flat import Table
+from shoal._serde.batch.flat import FlatBatch
 from shoal._serde.pickling import Deferred, Pickler, Reduction
 
 # Small pieces travel inside their call's frame, and must leave room there.
@@ -109,16 +109,16 @@ class Packer:
             slot, _ = self._add_pieces(parts, unpickling.identity)
             return unpacking.rows_of_result, (slot, groups, *self._add_input(marker.batch), *common)
 
-        table = Table.of_batch(marker.batch)
-        shares = marker.cut.shares(table, groups)
+        flat = FlatBatch.of_batch(marker.batch)
+        shares = marker.cut.shares(flat, groups)
 
         def piece(part: tuple[int, bool]) -> tuple[_core.Share, list[Any] | None]:
             group, fed = part
             offsets: SharedOffsets = {}
-            selected = (_to_send(column.select(shares[group][0]), offsets) for column in table.columns)
+            selected = (_to_send(column.select(shares[group][0]), offsets) for column in flat.columns)
             return shares[group], list(selected) if fed else None
 
-        return unpacking.rows_of_batch, (*self._add_pieces(parts, piece), table.skeleton, *common)
+        return unpacking.rows_of_batch, (*self._add_pieces(parts, piece), flat.skeleton, *common)
 
 
 class _MarkerPickler(Pickler):

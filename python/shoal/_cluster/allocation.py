@@ -27,7 +27,7 @@ class Allocation:
         self.colocation: Colocation = beside[0].colocation if beside else Colocation()
         self._require_grant()
         self.slots = self._neighbours_slots() if beside else self._take(engine.grant(mesh, role, allocator))
-        self.colocation.members.add(self)
+        self.colocation.allocations.add(self)
 
     def check_reach(self) -> None:
         hosts = (slot.host for slot in self.slots if not slot.host.loss)
@@ -48,8 +48,8 @@ class Allocation:
                 self._move_from(host)
 
     def release(self) -> None:
-        self.colocation.members.discard(self)
-        while self.colocation.releases and not self.colocation.members:
+        self.colocation.allocations.discard(self)
+        while self.colocation.releases and not self.colocation.allocations:
             self.colocation.releases.pop()()
 
     def _move_from(self, lost: Host) -> None:

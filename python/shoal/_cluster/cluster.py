@@ -64,14 +64,14 @@ def start(
         raise TypeError(f"srun is a list of options, such as ['--container-image=a.sqsh'], not {srun!r}")
     if stall_after is not None:
         stall_after = checked_seconds("stall_after", stall_after)
-    patience = _checked_silence(lost_after), checked_seconds("join_timeout", join_timeout)
+    limits = _checked_silence(lost_after), checked_seconds("join_timeout", join_timeout)
     grace, host = checked_seconds("grace", grace), socket.gethostname()
 
     with contextlib.ExitStack() as undo:
         with signals.held():
             folder = RunFolder(checked_name(name), host, stall_after)
             agent = OwnAgent(folder, host, stall_after, grace)
-            registry = HostRegistry(folder, host, agent, *patience)
+            registry = HostRegistry(folder, host, agent, *limits)
             undo.callback(registry.close)
             undo.callback(agent.close)
         controller = MeshController(

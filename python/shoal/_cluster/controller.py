@@ -62,16 +62,19 @@ class MeshController:
             name = role.name or self._free_name(actor.name.lower())
             guest = next(self._guests) if role.inside is not None else 0
             # Packed first, so that a bad argument starts no process.
-            unborn = Mesh[Any](self.runtime, name, role.shape, [0] * role.size, actor, role.size, None, guest)
+            placeholder = Mesh[Any](
+                self.runtime, name, role.shape, [0] * role.size, actor, role.size, None, guest
+            )
             args, kwargs = arguments
-            about = state.Arrival(actor.source, name, role.shape)
+            spec = state.ActorSpec(actor.source, name, role.shape)
             actors = ActorGroup(
-                unborn, calls.Sender(unborn, "__init__").pack(args, {**kwargs, state.ARRIVAL: about})
+                placeholder,
+                calls.RemoteMethod(placeholder, "__init__").pack(args, {**kwargs, state.ACTOR_SPEC: spec}),
             )
             with signals.held():
-                self._vacate(name)
+                self._remove_if_failed(name)
                 group = (
-                    self._start(role, actors) if role.inside is None else self._move_in(role.inside, actors)
+                    self._start(role, actors) if role.inside is None else self._add_guest(role.inside, actors)
                 )
                 self._named[name] = group, actors
                 self._folder.add_mesh(name, role.shape, guest, group.launcher.mesh if guest else None)
@@ -106,7 +109,7 @@ class MeshController:
                 wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
         finally:
             if mesh._guest:
-                self._dismiss(group, mesh._guest)
+                self._stop_guest(group, mesh._guest)
             else:
                 self._end(group)
 
@@ -149,7 +152,7 @@ class MeshController:
             ending.callback(self.runtime.leave)
             ending.callback(self._agent.close)
             self._driver.note_closing()
-            self._stop_workers(self._driver.workers(), self.engine.registry.patience_at_end)
+            self._stop_workers(self._driver.workers(), self.engine.registry.exit_timeout)
 
     def _changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
@@ -208,11 +211,11 @@ class MeshController:
     ) -> None:
         group.launcher.place(group.allocation.slots)
         old = [group.workers[rank] for rank in ranks]
-        holders, reason = self._allocator.wait_for(group.launcher.slots, group.lease)
+        previous, reason = self._allocator.wait_for(group.launcher.slots, group.lease)
         group.processes[:] = [worker for worker in group.processes if worker in present]
         # Every old one first, or a new rank could meet the old rank 0's store.
-        gone = {*old, *holders} | (set(group.processes) - set(group.workers))
-        launches = group.launcher.launches(ranks, _left_to_come(group, ranks, channels))
+        gone = {*old, *previous} | (set(group.processes) - set(group.workers))
+        launches = group.launcher.launches(ranks, _restart_setup(group, ranks, channels))
         new = self._driver.respawn(
             old, launches, sorted(gone), reason or "for the workers it replaces to end"
         )
@@ -239,23 +242,23 @@ class MeshController:
         for channel in channels:
             channel._catch_up(restarted & fed_by(channel), living)
 
-    def _move_in(self, host: Mesh[Any], actors: ActorGroup) -> WorkerGroup:
+    def _add_guest(self, host: Mesh[Any], actors: ActorGroup) -> WorkerGroup:
         group, name = self._group_of(host, "have another inside it"), actors.mesh.name
         if list(host._workers) != group.origins:
             raise ValueError(f"inside= takes mesh '{host.name}' with its ranks in their own order")
         if self._driver.is_taken(name):
             raise ValueError(f"a mesh named '{name}' is already running")
-        group.take_in(actors)
+        group.add_actors(actors)
         self._driver.publish(name, group.origins, Pickler(self.runtime).pack(actors.mesh))
         return group
 
-    def _dismiss(self, group: WorkerGroup, guest: int) -> None:
+    def _stop_guest(self, group: WorkerGroup, guest: int) -> None:
         with self._changing(), signals.held():
-            leavings = self._move_out(group, guest)
-        for leaving in leavings:
-            leaving.wait(None)
+            stops = self._remove_guest(group, guest)
+        for stop in stops:
+            stop.wait(None)
 
-    def _move_out(self, group: WorkerGroup, guest: int) -> list[_core.Call]:
+    def _remove_guest(self, group: WorkerGroup, guest: int) -> list[_core.Call]:
         if (actors := group.actor_groups.pop(guest, None)) is None:
             return []
         mesh = actors.mesh
@@ -264,13 +267,15 @@ class MeshController:
             self._driver.withdraw(mesh.name)
         self._channels.note_stop(group.origins, guest)
         # One by one, since some may be dead.
-        return [calls.Sender(mesh[rank], state.DISMISSAL).send_chore() for rank in range(len(mesh))]
+        return [
+            calls.RemoteMethod(mesh[rank], state.STOP_GUEST).send_and_forget() for rank in range(len(mesh))
+        ]
 
-    def _vacate(self, name: str) -> None:
+    def _remove_if_failed(self, name: str) -> None:
         """A guest whose constructor failed gives up its name, as a mesh does."""
         group, actors = self._named.get(name, (None, None))
         if group and actors and actors.mesh._guest and actors.has_failed(any):
-            self._move_out(group, actors.mesh._guest)
+            self._remove_guest(group, actors.mesh._guest)
 
     def _end(self, group: WorkerGroup) -> None:
         self._driver.workers()  # refuses in a fork, before anything has changed
@@ -300,15 +305,15 @@ class MeshController:
 
     def _free_name(self, stem: str) -> str:
         """A mesh that has lost a rank keeps its name here, since it may yet be restarted."""
-        self._vacate(stem)
+        self._remove_if_failed(stem)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        return next(name for name in names if name not in self._named or self._is_vacant(name))
+        return next(name for name in names if name not in self._named or self._is_name_free(name))
 
-    def _is_vacant(self, name: str) -> bool:
+    def _is_name_free(self, name: str) -> bool:
         return self._named[name][0].is_over() and not self._driver.is_taken(name)
 
 
-def _left_to_come(
+def _restart_setup(
     group: WorkerGroup, ranks: list[int], channels: dict[str, OpenChannel]
 ) -> dict[int, dict[str, Any]]:
     """Each restarted worker's guests, and the channels that must push to it before it serves."""

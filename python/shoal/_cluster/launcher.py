@@ -1,4 +1,4 @@
-"""A mesh's workers as they were asked for, so that a restart gives the same again."""
+"""Builds the commands and variables that start a mesh's workers, the same again for a restart."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
-from shoal._engines.hosts.host import Code, Facts, Host, ThisHost, on_each
+from shoal._engines.hosts.host import Code, Host, HostFacts, ThisHost, on_each
 from shoal._engines.placement.role import Role
 from shoal._engines.placement.slots import Slot
 from shoal._engines.placement.variables import Variables, inherited, thread_variables, travelling
@@ -30,10 +30,10 @@ class RunSettings(NamedTuple):
     memory_limit: int
 
 
-class _Site(NamedTuple):
+class _HostSetup(NamedTuple):
     """What a mesh's workers on one host have in common."""
 
-    facts: Facts
+    facts: HostFacts
     code: Code
     variables: Variables
     interpreter: str
@@ -57,7 +57,7 @@ class WorkerLauncher:
         self._specification: dict[str, Any] | None = None
         if role.python is not None and not isinstance(role.python, str):
             self._specification = role.python._specification()
-        self._sites: dict[Host, _Site] = {}
+        self._hosts: dict[Host, _HostSetup] = {}
         self._port: tuple[Host, int] | None = None
         self.slots: Sequence[Slot] = ()
         self.place(slots)
@@ -66,8 +66,8 @@ class WorkerLauncher:
         """For the first time, or with new hosts in place of lost ones."""
         counts = Counter(slot.host for slot in slots)
         shares = {slot.host: slot.cpus for slot in slots}
-        new = [host for host in counts if host not in self._sites]
-        self._sites |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
+        new = [host for host in counts if host not in self._hosts]
+        self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
         if self._port is None or self._port[0] is not slots[0].host:
             self._port = slots[0].host, slots[0].host.run(ThisHost.reserve_port)
         self.slots, self._local_ranks = slots, _local_ranks(slots)
@@ -88,7 +88,7 @@ class WorkerLauncher:
         """`extras` add to a rank's setup."""
         return [self._launch(rank, extras.get(rank, {})) for rank in ranks]
 
-    def _prepare(self, host: Host, workers: int, share: int) -> _Site:
+    def _prepare(self, host: Host, workers: int, share: int) -> _HostSetup:
         facts = host.run(ThisHost.facts)
         share = share or max(1, facts.cpus // workers)
         if warning := host.run(ThisHost.make_room, self.mesh, workers, self.role.threads or share):
@@ -110,31 +110,31 @@ class WorkerLauncher:
             variables.apply("host", {_GLOO_INTERFACE: facts.interface})
         variables.apply("run", marks_of(self._settings.run, host.number))
         leftovers = host.run(ThisHost.leftovers_file) if self.role.preload else ""
-        return _Site(
+        return _HostSetup(
             facts, facts.code or self._code, variables, interpreter, store, leftovers, workers, share
         )
 
     def _shared_variables(self, rank: int) -> Variables:
-        site = self._sites[self.slots[rank].host]
-        variables = site.variables.copy()
+        there = self._hosts[self.slots[rank].host]
+        variables = there.variables.copy()
         if self.role.python is not None:
-            variables.apply("python=", _activation(site.interpreter, variables))
+            variables.apply("python=", _activation(there.interpreter, variables))
         users = {**variables, **self.role.variables[rank]}
-        variables.apply("threads", thread_variables(self.role.threads, site.share, users))
+        variables.apply("threads", thread_variables(self.role.threads, there.share, users))
         return variables
 
     def _rank_variables(self, rank: int) -> dict[str, str | None]:
-        host, own, _, pool = self.slots[rank]
+        host, own, _, visible = self.slots[rank]
         local_rank, masks = self._local_ranks[rank], {}
-        if pool and any(slot.gpus for slot in self.slots):
-            shown = pool.names if self.role.sees_all_gpus else own
-            masks = pool.showing(shown)
+        if visible and any(slot.gpus for slot in self.slots):
+            shown = visible.names if self.role.sees_all_gpus else own
+            masks = visible.showing(shown)
             local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
         numbers = {
             "RANK": rank,
             "WORLD_SIZE": len(self.slots),
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": self._sites[host].workers,
+            "LOCAL_WORLD_SIZE": self._hosts[host].workers,
             "MASTER_ADDR": self.slots[0].host.listen_address[0],
             "MASTER_PORT": self._port[1] if self._port else 0,
         }
@@ -142,51 +142,51 @@ class WorkerLauncher:
 
     def _launch(self, rank: int, extras: dict[str, Any]) -> _core.Launch:
         host, gpus, *_ = self.slots[rank]
-        site = self._sites[host]
-        boot = [site.interpreter, os.path.join(site.facts.package, "_worker", "boot.py")]
+        there = self._hosts[host]
+        boot = [there.interpreter, os.path.join(there.facts.package, "_worker", "boot.py")]
         place = {"mesh": self.mesh, "rank": rank, "size": len(self.slots), "coords": self._coordinates[rank]}
         setup = {
-            "folder": site.facts.folder,
+            "folder": there.facts.folder,
             "place": place | {"shape": self.shape, "host": host.name, "gpus": gpus},
             "memory_limit": self._settings.memory_limit,
             **extras,
         }
-        python = self._python_setup(rank, site)
+        python = self._python_setup(rank, there)
         variables = self.variables(rank)
         variables.apply("", {"SHOAL_PYTHON_SETUP": python, "SHOAL_WORKER_SETUP": _as_text(setup)})
-        command = site.command([*self.role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
+        command = there.command([*self.role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
 
         fork_server = None
         if modules := self.role.preload:
             shared = self._shared_variables(rank)
             shared.apply("", self.role.variables[rank])
             shared.apply("", marks_of(self._settings.run, host.number) | {"SHOAL_PYTHON_SETUP": python})
-            shared.apply("", {LEFTOVERS_VARIABLE: site.leftovers})
+            shared.apply("", {LEFTOVERS_VARIABLE: there.leftovers})
             fork_server = (
-                site.command([*boot, "--preload", *modules], shared),
+                there.command([*boot, "--preload", *modules], shared),
                 f"preloading {', '.join(modules)}",
             )
-        return command, os.fsencode(site.interpreter), self._builder_on(site), fork_server, host.number
+        return command, os.fsencode(there.interpreter), self._builder_on(there), fork_server, host.number
 
-    def _python_setup(self, rank: int, site: _Site) -> str:
+    def _python_setup(self, rank: int, there: _HostSetup) -> str:
         added = (self.role.variables[rank].get("PYTHONPATH") or "").split(os.pathsep)
         setup = {
             "version": __version__,
-            "abi": site.facts.abi,
+            "abi": there.facts.abi,
             "is_foreign": self.role.python is not None,
             "is_stored": bool(self._specification),
             "added": [entry for entry in added if entry],
-            "path": site.code.path,
-            "library": site.facts.library,
+            "path": there.code.path,
+            "library": there.facts.library,
         }
         return _as_text(setup)
 
-    def _builder_on(self, site: _Site) -> _core.Preparation | None:
+    def _builder_on(self, there: _HostSetup) -> _core.Preparation | None:
         if not self._specification:
             return None
-        variables = site.variables.copy()
-        words = [site.facts.interpreter, "-c", _BUILDER, site.store, json.dumps(self._specification)]
-        return site.command([*words, *site.code.path], variables), "building its environment"
+        variables = there.variables.copy()
+        words = [there.facts.interpreter, "-c", _BUILDER, there.store, json.dumps(self._specification)]
+        return there.command([*words, *there.code.path], variables), "building its environment"
 
 
 def _as_text(setup: dict[str, Any]) -> str:

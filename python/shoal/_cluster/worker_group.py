@@ -30,7 +30,7 @@ class ActorGroup:
     def construct(self, ranks: Sequence[int], workers: Sequence[int]) -> None:
         arguments, pieces, inputs = self._arguments
         kind = _core.CallKind.guest_constructor if self.mesh._guest else _core.CallKind.constructor
-        route = calls.Sender(self.mesh._like(self.mesh.shape, workers, None), "__init__", kind).route
+        route = calls.RemoteMethod(self.mesh._like(self.mesh.shape, workers, None), "__init__", kind).route
         call = route.submit(arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs, 0)
         if self.mesh._guest:
             call.abandon(forgive=True)  # each call to it raises that error anew
@@ -59,9 +59,9 @@ class WorkerGroup:
     def begin(self, origins: list[int]) -> None:
         self.origins, self.workers = origins, list(origins)
         self.processes += origins
-        self.take_in(self.actor_groups[0])
+        self.add_actors(self.actor_groups[0])
 
-    def take_in(self, actors: ActorGroup) -> None:
+    def add_actors(self, actors: ActorGroup) -> None:
         actors.mesh = actors.mesh._like(actors.mesh.shape, self.origins, None)
         actors.construct(range(len(self.origins)), self.workers)
         self.actor_groups[actors.mesh._guest] = actors

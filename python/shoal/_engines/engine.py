@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .hosts.host import Host
 from .hosts.registry import HostRegistry
-from .placement.other_runs import Claimant
+from .placement.other_runs import GpuClaims
 from .placement.role import Role
 from .placement.slots import GpuAllocator, Slot, place, place_again
 
@@ -26,7 +26,7 @@ class Engine:
     def __init__(self, registry: HostRegistry) -> None:
         self.registry = registry
         self.hosts: list[Host] = [registry.own_host]  # that workers may use, in an order that every run has
-        self._claimant = Claimant(registry.folder.run, registry.folder.name)
+        self._claims = GpuClaims(registry.folder.run, registry.folder.name)
 
     def describe(self) -> str:
         """For the line that says which engine was chosen, such as "SLURM job 12, on 2 hosts"."""
@@ -41,7 +41,7 @@ class Engine:
         if not role.gpus:
             return Grant(choose(allocator))
         return Grant(
-            *self._claimant.claim(mesh, self._living(), allocator, choose, isinstance(role.gpus, list))
+            *self._claims.claim(mesh, self._living(), allocator, choose, isinstance(role.gpus, list))
         )
 
     def replace(
@@ -54,7 +54,7 @@ class Engine:
 
         if not role.gpus:
             return Grant(choose(allocator))
-        return Grant(*self._claimant.claim(mesh, self._living(), allocator, choose))
+        return Grant(*self._claims.claim(mesh, self._living(), allocator, choose))
 
     def all_hosts(self) -> list[Host]:
         """Every host that it could use now, each with its agent started."""

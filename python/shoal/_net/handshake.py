@@ -1,9 +1,9 @@
 """Connections whose ends have both proved that they hold the run's secret.
 
     caller    greeting: magic, version, a fresh number, and what the connection is for
-    listening  greeting: the same
+    listener  greeting: the same
     caller    HMAC of both greetings
-    listening  another HMAC of both, if the caller's was right
+    listener  another HMAC of both, if the caller's was right
 
 Every message has a fixed size, and nothing else is read before the last.
 """
@@ -30,7 +30,7 @@ from .addresses import in_words
 
 SECONDS = 5.0  # for a connection to be made, and for a stranger to prove itself
 _PATIENCE = 60.0  # for a listener that has taken the connection, and may be short of CPU
-_MOST_STRANGERS = 512
+_MOST_PENDING = 512
 
 _MAGIC = b"SHOALNET"
 _VERSION = f"{__version__}/{_core.PROTOCOL}".encode()
@@ -112,7 +112,7 @@ class Listener:
         if not self._sockets:
             raise Error(f"could not listen for other hosts: {trouble}")
         self.ports = {address: int(one.getsockname()[1]) for address, one in self._sockets.items()}
-        self._strangers: dict[socket.socket, _Stranger] = {}  # the oldest first
+        self._pending: dict[socket.socket, _Handshake] = {}  # the oldest first
         self._selector = selectors.PollSelector()
         for listening in self._sockets.values():
             self._selector.register(listening, selectors.EVENT_READ)
@@ -129,20 +129,20 @@ class Listener:
         self.keep_only(())
 
     def _serve(self) -> None:
-        while len(self._selector.get_map()) > len(self._strangers):
-            oldest = next(iter(self._strangers.values()), None)
+        while len(self._selector.get_map()) > len(self._pending):
+            oldest = next(iter(self._pending.values()), None)
             ready = self._selector.select(max(0, oldest.deadline - time.monotonic()) if oldest else None)
             # Listeners last, so that a flood cannot push out a caller whose proof has come.
-            for key, _ in sorted(ready, key=lambda event: event[0].fileobj not in self._strangers):
+            for key, _ in sorted(ready, key=lambda event: event[0].fileobj not in self._pending):
                 peer: socket.socket = key.fileobj  # type: ignore[assignment]
-                if peer in self._strangers:
+                if peer in self._pending:
                     self._hear(peer)
                 elif peer.fileno() >= 0:
                     self._accept(peer)
             if not ready and oldest:
-                self._let_go(oldest.peer).close()
-        for peer in list(self._strangers):
-            self._let_go(peer).close()
+                self._unregister(oldest.peer).close()
+        for peer in list(self._pending):
+            self._unregister(peer).close()
 
     def _accept(self, listening: socket.socket) -> None:
         try:
@@ -156,26 +156,28 @@ class Listener:
             return
         _sockets.add(peer)
         peer.setblocking(False)
-        if len(self._strangers) >= _MOST_STRANGERS:
-            self._let_go(next(iter(self._strangers))).close()
-        self._strangers[peer] = _Stranger(peer)
+        if len(self._pending) >= _MOST_PENDING:
+            self._unregister(next(iter(self._pending))).close()
+        self._pending[peer] = _Handshake(peer)
         self._selector.register(peer, selectors.EVENT_READ)
 
     def _hear(self, peer: socket.socket) -> None:
         try:
-            purpose = self._strangers[peer].hear(self._secret)
+            purpose = self._pending[peer].hear(self._secret)
         except (OSError, ValueError):
-            self._let_go(peer).close()
+            self._unregister(peer).close()
             return
         if purpose is not None:
-            self._admit(purpose, _ready(self._let_go(peer)))
+            self._admit(purpose, _ready(self._unregister(peer)))
 
-    def _let_go(self, peer: socket.socket) -> socket.socket:
+    def _unregister(self, peer: socket.socket) -> socket.socket:
         self._selector.unregister(peer)
-        return self._strangers.pop(peer).peer
+        return self._pending.pop(peer).peer
 
 
-class _Stranger:
+class _Handshake:
+    """The listener's side, with a caller that has not yet proved itself."""
+
     def __init__(self, peer: socket.socket) -> None:
         self.peer = peer
         self.deadline = time.monotonic() + SECONDS

@@ -12,7 +12,7 @@ from typing import NamedTuple
 _FILE = "network.json"
 
 
-class Membership(NamedTuple):
+class RunNetwork(NamedTuple):
     secret: bytes
     host: int  # this host's number in the run; the driver's is 0
     address: str  # at which the others reach it
@@ -20,7 +20,7 @@ class Membership(NamedTuple):
     listen_addresses: dict[str, tuple[str, int]]  # on the driver's host: the other hosts' listeners, by name
 
     @classmethod
-    def of(cls, folder: str) -> Membership | None:
+    def of(cls, folder: str) -> RunNetwork | None:
         """None while the run has one host."""
         try:
             with open(os.path.join(folder, _FILE), "rb") as file:

@@ -14,7 +14,7 @@ from typing import Any
 
 from shoal import _core
 from shoal._errors import Error
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 
 from . import arrays, cuda
 
@@ -29,11 +29,11 @@ _lock = threading.Lock()
 SnapshotRef = tuple[bytes, cuda.View]
 
 
-def is_worth_lending(tensor: Any, folder: str) -> bool:
+def is_worth_exporting(tensor: Any, folder: str) -> bool:
     """`folder` is the run's."""
     if not cuda.is_on_gpu(tensor) or tensor.nbytes < _SMALLEST:
         return False
-    if why := "the run has several hosts" if Membership.of(folder) else cuda.why_no_ipc():
+    if why := "the run has several hosts" if RunNetwork.of(folder) else cuda.why_no_ipc():
         cuda.say_staged("GPU tensors in calls", why)
     return not why
 
@@ -44,7 +44,7 @@ class GpuSnapshots:
     def __init__(self) -> None:
         self.snapshots: dict[bytes, Any] = {}
 
-    def lend(self, tensor: Any) -> SnapshotRef | None:
+    def export(self, tensor: Any) -> SnapshotRef | None:
         """None if it must be staged after all."""
         arrays.make_readable([tensor])
         if not self.snapshots:

@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 _workers_paths: set[tuple[str, ...]] = set()
-_verdicts: dict[str, tuple[object, bool]] = {}  # by name: the module that was judged, and the verdict
+_verdicts: dict[str, tuple[object, bool]] = {}  # by name: the module that was checked, and the verdict
 
 
 def note_spawn() -> None:
@@ -31,7 +31,7 @@ def note_spawn() -> None:
 
 def is_importable(name: str, module: object) -> bool:
     """Whether every worker, given the name, would import this module."""
-    if name.partition(".")[0] == "shoal":  # even where it is borrowed, and so on no path
+    if name.partition(".")[0] == "shoal":  # even where it is the driver's, and so on no path
         return True
     verdict = _verdicts.get(name)
     if verdict is None or verdict[0] is not module:

@@ -219,7 +219,7 @@ class Pickler(_InBandPickler):
         node, head = self._runtime.node, self.to_bytes(value)
         if not self._on_gpu.snapshots:
             return _core.pack(node, head, self.arrays)
-        # Pickle ignores what follows its end. This puts the blob in the arena, where its life can be watched.
+        # Pickle ignores what follows its end. This puts the blob in the arena, where its end can be seen.
         blob = _core.pack(node, head + bytes(_core.INLINE_BYTES), self.arrays)
         self._on_gpu.keep_for(blob)
         return blob
@@ -257,8 +257,8 @@ class Pickler(_InBandPickler):
             if is_strided_nested(tensor):
                 return nested_from, (list(tensor.unbind()), tensor.dtype)
         elif type(tensor) is sys.modules["torch"].Tensor:
-            is_lent = gpu_values.is_worth_lending(tensor, self._runtime.folder)
-            if is_lent and (reference := self._on_gpu.lend(tensor)):
+            is_exported = gpu_values.is_worth_exporting(tensor, self._runtime.folder)
+            if is_exported and (reference := self._on_gpu.export(tensor)):
                 return _with_attributes(tensor, gpu_values.receive, reference, tensor.requires_grad)
             place = self._locate(tensor)
             elements = self._tensor_bytes.setdefault(repr(place), _Bytes(([place], None)))

@@ -1,4 +1,4 @@
-"""The worker's side of argument markers: the instructions that _packing.py leaves in a pickle."""
+"""The worker's side of argument markers: the instructions that _client/packing.py leaves in a pickle."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from . import unpickling
 from .batch import hooks
 from .batch.columns import SharedOffsets, unshare_padding
 from .batch.cutting import Cut
-from .batch.fetching import Results
-from .batch.flat import Table, join_results
+from .batch.fetching import RemoteResults
+from .batch.flat import FlatBatch, join_results
 from .batch.joining import Answer
 from .batch.not_rows import whole_names
 from .batch.structure import Skeleton, fill
@@ -22,7 +22,7 @@ Combine = Callable[[list[Any]], Any]
 Registry = dict[tuple[str, str], bytes]
 
 
-class Delivery:
+class CallInputs:
     """What came with one call beside its arguments, and what unpacking them has shown."""
 
     def __init__(self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]]) -> None:
@@ -57,12 +57,12 @@ class Delivery:
         return value
 
 
-_current: ContextVar[Delivery] = ContextVar("delivery")
+_current: ContextVar[CallInputs] = ContextVar("received")
 
 
 def piece(slot: int, sole_reader: bool) -> Any:
-    delivery = _current.get()
-    return delivery.pieces[slot].load(sole_reader and not delivery.is_kept)
+    received = _current.get()
+    return received.pieces[slot].load(sole_reader and not received.is_kept)
 
 
 def result_of(index: int, combine: Combine, registry: Registry) -> Any:
@@ -84,28 +84,28 @@ def rows_of_result(
     """Every rank works out the same plan. Large arrays are mapped, so only its own rows are ever read."""
     hooks.registry.update(registry)
     group, fed = piece(slot, False)
-    delivery = _current.get()
-    marks = len(delivery.whole)
-    results = Results(delivery.inputs[index])
+    received = _current.get()
+    marks = len(received.whole)
+    results = RemoteResults(received.inputs[index])
     if combine is join_results:
-        table = Table.of_results(results.values)
+        flat = FlatBatch.of_results(results.values)
     else:
-        whole = _whole_names_in(delivery.inputs[index], combine) if len(delivery.whole) > marks else ()
-        table = Table.of_batch(combine(results.values), whole)
-    results.fetch([column for column in table.columns if column.name == cut.cost], table.skeleton)
-    share = cut.shares(table, groups)[group]
-    wanted = [column.select(share[0]) for column in table.columns if fed]
+        whole = _whole_names_in(received.inputs[index], combine) if len(received.whole) > marks else ()
+        flat = FlatBatch.of_batch(combine(results.values), whole)
+    results.fetch([column for column in flat.columns if column.name == cut.cost], flat.skeleton)
+    share = cut.shares(flat, groups)[group]
+    wanted = [column.select(share[0]) for column in flat.columns if fed]
     results.fetch(wanted, None)
     offsets: SharedOffsets = {}
     columns = [column.gather(offsets) for column in wanted] if fed else None
-    return _deliver(table.skeleton, columns, share, leading, cut)
+    return _deliver(flat.skeleton, columns, share, leading, cut)
 
 
 def _whole_names_in(blobs: list[_core.Blob], combine: Combine) -> tuple[str, ...]:
     """Reads them again with their marks, since a value may be whole in one place and a column in another."""
     token = unpickling.on_whole.set(unpickling.Whole)
     try:
-        return whole_names(combine(Results(blobs).values))
+        return whole_names(combine(RemoteResults(blobs).values))
     finally:
         unpickling.on_whole.reset(token)
 
@@ -119,10 +119,10 @@ def _values_of(index: int) -> list[Any]:
 def _deliver(
     skeleton: Skeleton, columns: list[Any] | None, share: _core.Share, leading: bool, cut: Cut
 ) -> Any:
-    delivery, (_, padding) = _current.get(), share
-    delivery.padding = delivery.padding or padding
+    received, (_, padding) = _current.get(), share
+    received.padding = received.padding or padding
     if leading:
-        delivery.is_joined, delivery.share = True, share if cut.reorders else None
+        received.is_joined, received.share = True, share if cut.reorders else None
     if columns is None:
         return None
     for column in columns if padding else ():

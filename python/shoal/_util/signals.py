@@ -21,21 +21,21 @@ class _Hold:
         handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         self.handlers: dict[int, Callable[..., Any]] = {n: it for n, it in handlers.items() if callable(it)}
         self.is_on = False
-        self._arrivals: dict[int, float] = {}
+        self._came_at: dict[int, float] = {}
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.is_on:
-            waited = time.monotonic() - self._arrivals.setdefault(number, time.monotonic())
+            waited = time.monotonic() - self._came_at.setdefault(number, time.monotonic())
             if number != signal.SIGINT or waited < _INSISTENT_SECONDS:
                 return
-            del self._arrivals[number]
+            del self._came_at[number]
         self.handlers[number](number, frame)
 
     def lift(self) -> None:
         self.is_on = False
         with contextlib.ExitStack() as each:
-            while self._arrivals:
-                number, _ = self._arrivals.popitem()
+            while self._came_at:
+                number, _ = self._came_at.popitem()
                 each.callback(self.handlers[number], number, None)
 
 

@@ -72,7 +72,7 @@ def _requests_of(project: str) -> list[str]:
 
 
 def _satisfies(uv: Uv, interpreter: str, request: str) -> bool:
-    """uv is the judge: it searches a PATH that holds this interpreter alone."""
+    """uv decides: it searches a PATH that holds this interpreter alone."""
     with tempfile.TemporaryDirectory(prefix="shoal-") as alone:
         os.symlink(os.path.realpath(interpreter), os.path.join(alone, "python3"))
         try:

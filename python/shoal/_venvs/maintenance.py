@@ -46,7 +46,7 @@ def locked(folder: str, key: str, before_waiting: Callable[[], None] | None = No
             try:
                 if not os.path.samestat(os.fstat(lock.fileno()), os.stat(path)):
                     continue
-            except FileNotFoundError:  # its last holder has removed it, so it guards nothing
+            except FileNotFoundError:  # whoever had it last has removed it, so it guards nothing
                 continue
             try:
                 yield

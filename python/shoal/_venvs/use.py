@@ -1,4 +1,4 @@
-"""A worker's claim on the environment that it runs in."""
+"""Marks the environment that a worker runs in as in use."""
 
 import fcntl
 import os

@@ -12,7 +12,7 @@ _HOME = os.path.dirname(os.path.dirname(_HERE))  # the folder that holds the dri
 _INSTALLED = ("site-packages", "dist-packages")
 _VARIABLES = ("SHOAL_PYTHON_SETUP", "SHOAL_WORKER_SETUP", "SHOAL_RUN")
 _DESCRIPTORS = range(3, 12)  # WorkerFd, in src/shoal/rpc/agent_messages.h
-_DRIVERS_PATH = "SHOAL_DRIVERS_PATH"  # set where Shoal is borrowed
+_DRIVERS_PATH = "SHOAL_DRIVERS_PATH"  # set where Shoal is the driver's
 
 
 def _check_inheritance() -> None:
@@ -39,7 +39,7 @@ def _users_path(path: "list[str]", library: str) -> "tuple[list[str], list[str]]
     return ahead, behind
 
 
-def _borrow(name: str, path: "list[str]") -> None:
+def _import_from(name: str, path: "list[str]") -> None:
     from importlib.machinery import PathFinder
 
     spec = PathFinder.find_spec(name, path)
@@ -63,8 +63,8 @@ class _DriversCloudpickle:
         return PathFinder.find_spec(name, self._path) if name == "cloudpickle" else None
 
 
-def _borrow_shoal(path: "list[str]") -> None:
-    _borrow("shoal", [_HOME])
+def _import_drivers_shoal(path: "list[str]") -> None:
+    _import_from("shoal", [_HOME])
     sys.meta_path.append(_DriversCloudpickle(path))  # type: ignore[arg-type]
 
 
@@ -77,7 +77,7 @@ def _own_path(drivers: "list[str]") -> "list[str]":
 
 
 def _find_shoal(setup: "dict[str, object]") -> "list[str]":
-    """Returns the driver's path, if Shoal is borrowed from there."""
+    """Returns the driver's path, if Shoal is imported from there."""
     path, added = list(setup["path"]), list(setup["added"])  # type: ignore[call-overload]
     if not setup["is_foreign"]:
         sys.path[:] = added + path
@@ -85,7 +85,7 @@ def _find_shoal(setup: "dict[str, object]") -> "list[str]":
     ahead, behind = _users_path(path, str(setup["library"]))
     sys.path[:] = dict.fromkeys(added + ahead + _own_path(path) + behind)
     if sys.implementation.cache_tag + sys.abiflags == setup["abi"]:
-        _borrow_shoal(path)
+        _import_drivers_shoal(path)
         return list(path)
     sys.path[:] = [entry for entry in sys.path if entry != _HOME]
     _check_own_shoal(str(setup["abi"]), str(setup["version"]))
@@ -132,4 +132,4 @@ if __name__ == "__main__":
     _main()
 elif __name__ == "__mp_main__" and _DRIVERS_PATH in os.environ and "shoal" not in sys.modules:
     # multiprocessing runs a worker's program again in each fresh child, before it unpickles anything.
-    _borrow_shoal(os.environ[_DRIVERS_PATH].split(os.pathsep))
+    _import_drivers_shoal(os.environ[_DRIVERS_PATH].split(os.pathsep))

@@ -15,7 +15,7 @@ from typing import Any
 from shoal import _core
 
 from . import state
-from .request import Job
+from .request import Request
 from .streams import OpenStream
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
@@ -36,7 +36,7 @@ class EventLoop:
         self.loop.close = lambda: None  # type: ignore[method-assign]
         self._worker = worker
         self._work_fd = worker.work_fd()
-        self._jobs: dict[asyncio.Task[None], Job] = {}
+        self._requests: dict[asyncio.Task[None], Request] = {}
         self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.HostedActor]
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
@@ -55,21 +55,23 @@ class EventLoop:
                 self.loop.remove_reader(self._work_fd)
         return work
 
-    def start(self, job: Job, method: Coroutine[Any, Any, object]) -> None:
-        task = self.loop.create_task(self._run(job, method))
-        self._jobs[task] = job
-        task.add_done_callback(self._jobs.pop)
+    def start(self, request: Request, method: Coroutine[Any, Any, object]) -> None:
+        task = self.loop.create_task(self._run(request, method))
+        self._requests[task] = request
+        task.add_done_callback(self._requests.pop)
 
-    def stream(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> OpenStream:
-        stream = _AsyncStream(job, items, on_end)
-        self.start(job, stream.run())
+    def stream(
+        self, request: Request, items: AsyncIterator[object], on_end: Callable[[], object]
+    ) -> OpenStream:
+        stream = _AsyncStream(request, items, on_end)
+        self.start(request, stream.run())
         return stream
 
-    def evict(self, guest: state.HostedActor) -> None:
+    def cancel_guest(self, guest: state.HostedActor) -> None:
         """Fails its open calls and cancels its tasks. Other actors' tasks go on meanwhile."""
-        for task, job in self._jobs.items():
-            if job.hosted is guest and not task.done():
-                job.cut_off()
+        for task, request in self._requests.items():
+            if request.hosted is guest and not task.done():
+                request.cut_off()
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         # Again and again, since a task may start another as it unwinds.
         while left := [task for task, its in self._guests_tasks.items() if its is guest and not task.done()]:
@@ -80,7 +82,7 @@ class EventLoop:
             self.loop.run_until_complete(asyncio.wait(left, timeout=seconds))
 
     def finish(self) -> None:
-        if calls := list(self._jobs):  # a copy, since the loop may empty it before the wait begins
+        if calls := list(self._requests):  # a copy, since the loop may empty it before the wait begins
             self.loop.run_until_complete(asyncio.wait(calls, timeout=_SECONDS_TO_FINISH))
         self._finishing = True
         if left := asyncio.all_tasks(self.loop):
@@ -118,16 +120,16 @@ class EventLoop:
             self._guests_tasks[task] = hosted
         return task
 
-    async def _run(self, job: Job, method: Awaitable[object]) -> None:
-        state.padding_of_task.set(job.padding)
+    async def _run(self, request: Request, method: Awaitable[object]) -> None:
+        state.padding_of_task.set(request.padding)
         try:
-            value = await _in_steps(job.work, method)
-            job.refuse_if_torn()  # a push may have failed while it was waiting
-            job.succeed(value)
+            value = await _in_steps(request.work, method)
+            request.refuse_if_torn()  # a push may have failed while it was waiting
+            request.succeed(value)
         except BaseException as error:
             # The driver reports a call that the stop cancelled.
             if not (self._finishing and isinstance(error, asyncio.CancelledError)):
-                job.fail(error)
+                request.fail(error)
 
 
 @types.coroutine
@@ -151,8 +153,8 @@ def _in_steps(work: _core.WorkItem, method: Awaitable[object]) -> Generator[Any,
 
 
 class _AsyncStream:
-    def __init__(self, job: Job, items: AsyncIterator[object], on_end: Callable[[], object]) -> None:
-        self.job = job
+    def __init__(self, request: Request, items: AsyncIterator[object], on_end: Callable[[], object]) -> None:
+        self.request = request
         self._items = items
         self._on_end = on_end
         self._credit = asyncio.Semaphore(0)
@@ -172,7 +174,7 @@ class _AsyncStream:
         self._task = asyncio.current_task()
         try:
             while not self._closed and await self._credit.acquire():
-                self.job.send_item(await anext(self._items))
+                self.request.send_item(await anext(self._items))
         except StopAsyncIteration:
             pass
         except asyncio.CancelledError:

@@ -13,21 +13,21 @@ from shoal._runtime import Runtime
 from . import state
 
 if TYPE_CHECKING:
-    from shoal._serde.unpacking import Delivery
+    from shoal._serde.unpacking import CallInputs
 
 
-class Job:
+class Request:
     def __init__(self, runtime: Runtime, work: _core.WorkItem) -> None:
         self.work = work
         self.hosted = state.own
         self.cut_short = False  # by a stop, which the driver reports if no reply comes
         self._is_cut_off = False
         self._runtime = runtime
-        self._delivery: Delivery | None = None
+        self._inputs: CallInputs | None = None
 
     @property
     def padding(self) -> int:
-        return self._delivery.padding if self._delivery else 0
+        return self._inputs.padding if self._inputs else 0
 
     def refuse_if_torn(self) -> None:
         if self.hosted.unusable_weights:
@@ -37,10 +37,10 @@ class Job:
         extras = self.work.take_extras()
         if extras is None:
             return self.work.take_arguments()
-        from shoal._serde.unpacking import Delivery
+        from shoal._serde.unpacking import CallInputs
 
-        self._delivery = Delivery(*extras)
-        return self._delivery.unpack(self.work)
+        self._inputs = CallInputs(*extras)
+        return self._inputs.unpack(self.work)
 
     def succeed(self, value: object) -> None:
         if isinstance(value, Iterator | AsyncIterator) and hasattr(value, "__qualname__"):
@@ -49,8 +49,8 @@ class Job:
             return
         if not self.work.answers:
             value = None
-        elif self._delivery:
-            value = self._delivery.wrap(value)
+        elif self._inputs:
+            value = self._inputs.wrap(value)
         self.work.send_result(self._dump(value, "result"))
 
     def send_item(self, item: object) -> None:

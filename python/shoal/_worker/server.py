@@ -17,7 +17,7 @@ from shoal._errors import Error
 from shoal._runtime import Runtime
 
 from . import stacks, state
-from .request import Job
+from .request import Request
 from .streams import OpenStream, PlainStream
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Server:
             signal.signal(_core.INTERRUPT_SIGNAL, signal.SIG_IGN)
             self._worker.enter(_core.Phase.shutting_down)
         for stream in list(self._streams.values()):
-            stream.job.cut_short = True
+            stream.request.cut_short = True
             stream.close()
         if self._loop:
             self._loop.finish()
@@ -112,91 +112,91 @@ class Server:
             work = self._worker.wait_for_work()
 
         if outcome or work.kind is _core.WorkKind.start:
-            self._start(Job(self._runtime, work), outcome)
+            self._start(Request(self._runtime, work), outcome)
         elif work.kind is _core.WorkKind.stop:
             self._stopping = True
         elif stream := self._streams.get(work.call):
             if work.kind is _core.WorkKind.resume:
-                stream.job.hosted.run(stream.resume, work.items)
+                stream.request.hosted.run(stream.resume, work.items)
             else:
-                stream.job.hosted.run(stream.close)
+                stream.request.hosted.run(stream.close)
 
-    def _start(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
+    def _start(self, request: Request, outcome: tuple[Any, BaseException | None] | None) -> None:
         if outcome and outcome[1] is not None:
-            job.fail(outcome[1])
+            request.fail(outcome[1])
             return
-        guest, kind = job.work.guest, job.work.call_kind
+        guest, kind = request.work.guest, request.work.call_kind
         try:
             if kind in _CONSTRUCTORS:
-                job.hosted = state.hosted_actors.setdefault(guest, state.HostedActor(guest))
-            elif kind is not _core.CallKind.push and job.work.method != state.DISMISSAL:
-                job.hosted = state.hosted_actor(guest)
+                request.hosted = state.hosted_actors.setdefault(guest, state.HostedActor(guest))
+            elif kind is not _core.CallKind.push and request.work.method != state.STOP_GUEST:
+                request.hosted = state.hosted_actor(guest)
             if not (kind is _core.CallKind.constructor or state.own.is_built):
-                state.own.early_jobs.append(job)  # the driver fails it with the constructor's error
-            elif not (kind in _CONSTRUCTORS or job.hosted.is_built):
-                job.hosted.early_jobs.append(job)  # another caller's, in the middle of a restart
+                state.own.early_requests.append(request)  # the driver fails it with the constructor's error
+            elif not (kind in _CONSTRUCTORS or request.hosted.is_built):
+                request.hosted.early_requests.append(request)  # another caller's, in the middle of a restart
             else:
-                job.hosted.run(self._run, job, outcome)
+                request.hosted.run(self._run, request, outcome)
         except BaseException as error:
             if kind is _core.CallKind.guest_constructor:
-                job.hosted.failure = error
-            job.fail(error)
+                request.hosted.failure = error
+            request.fail(error)
         finally:
             state.padding = 0
-        while kind is _core.CallKind.guest_constructor and job.hosted.early_jobs:
-            self._start(job.hosted.early_jobs.pop(0), None)
+        while kind is _core.CallKind.guest_constructor and request.hosted.early_requests:
+            self._start(request.hosted.early_requests.pop(0), None)
 
-    def _run(self, job: Job, outcome: tuple[Any, BaseException | None] | None) -> None:
-        value = outcome[0] if outcome else self._call(job)
-        if job.work.call_kind is _core.CallKind.stream:
-            self._open_stream(job, value)
+    def _run(self, request: Request, outcome: tuple[Any, BaseException | None] | None) -> None:
+        value = outcome[0] if outcome else self._call(request)
+        if request.work.call_kind is _core.CallKind.stream:
+            self._open_stream(request, value)
         elif isinstance(value, Coroutine):
-            self._event_loop().start(job, value)
+            self._event_loop().start(request, value)
         else:
-            job.succeed(value)
+            request.succeed(value)
 
-    def _call(self, job: Job) -> object:
-        args, kwargs = job.take_arguments()
-        state.padding = job.padding
-        kind = job.work.call_kind
+    def _call(self, request: Request) -> object:
+        args, kwargs = request.take_arguments()
+        state.padding = request.padding
+        kind = request.work.call_kind
         if kind in _CONSTRUCTORS:
-            self._construct(job.hosted, kwargs.pop(state.ARRIVAL), args, kwargs)
+            self._construct(request.hosted, kwargs.pop(state.ACTOR_SPEC), args, kwargs)
             return None
         if kind is _core.CallKind.push:
-            state.work = job.work
+            state.work = request.work
             try:
                 return args[0](*args[1:])
             finally:
                 state.work = None
-        if job.work.method == state.DISMISSAL:
-            self._dismiss(job.work.guest)
+        if request.work.method == state.STOP_GUEST:
+            self._stop_guest(request.work.guest)
             return None
-        job.refuse_if_torn()
-        return getattr(job.hosted.actor, job.work.method)(*args, **kwargs)
+        request.refuse_if_torn()
+        return getattr(request.hosted.actor, request.work.method)(*args, **kwargs)
 
-    def _dismiss(self, guest: int) -> None:
+    def _stop_guest(self, guest: int) -> None:
         if (hosted := state.hosted_actors.pop(guest, None)) is None:
             return
-        for let_go in list(hosted.at_leaving.values()):
-            hosted.run(let_go)
+        for on_stop in list(hosted.on_stop.values()):
+            hosted.run(on_stop)
         if self._loop:
-            self._loop.evict(hosted)
+            self._loop.cancel_guest(hosted)
         self._run_hook(hosted)
         if self._loop and hosted.has_hook:
-            self._loop.evict(hosted)  # what the hook has started
+            self._loop.cancel_guest(hosted)  # what the hook has started
         hosted.actor = None
         gc.collect()  # its GPU memory is what a stop is for
 
     def _construct(
-        self, hosted: state.HostedActor, arrival: state.Arrival, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, hosted: state.HostedActor, spec: state.ActorSpec, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         if hosted.place is None:
             from shoal._util.shapes import coordinates
 
             assert state.own.place
-            coords = coordinates(arrival.shape)[state.own.place["rank"]]
-            hosted.place = state.own.place | {"mesh": arrival.mesh, "shape": arrival.shape, "coords": coords}
-        actor_class = _load_class(arrival.source)
+            coords = coordinates(spec.shape)[state.own.place["rank"]]
+            hosted.place = state.own.place | {"mesh": spec.mesh, "shape": spec.shape, "coords": coords}
+        actor_class = _load_class(spec.source)
         if _has_async_methods(actor_class):
             self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
         self._worker.enter(_core.Phase.constructing)
@@ -207,29 +207,29 @@ class Server:
             signal.signal(_core.INTERRUPT_SIGNAL, self._interrupt)
             self._worker.note_shutdown_hook()
 
-    def _open_stream(self, job: Job, items: object) -> None:
-        call = job.work.call
+    def _open_stream(self, request: Request, items: object) -> None:
+        call = request.work.call
 
         def on_end() -> None:
-            del self._streams[call], job.hosted.at_leaving[call]
+            del self._streams[call], request.hosted.on_stop[call]
 
         def cut_off() -> None:
-            job.cut_off()
+            request.cut_off()
             stream.close()
 
         stream: OpenStream
         if isinstance(items, AsyncIterator):
-            stream = self._event_loop().stream(job, items, on_end)
+            stream = self._event_loop().stream(request, items, on_end)
         elif isinstance(items, Iterable):
-            stream = PlainStream(job, iter(items), on_end)
+            stream = PlainStream(request, iter(items), on_end)
         else:
             if isinstance(items, Coroutine):
                 items.close()
             raise TypeError(
-                f"stream() needs a generator, but {job.work.method}() returned a {type(items).__name__}"
+                f"stream() needs a generator, but {request.work.method}() returned a {type(items).__name__}"
             )
-        self._streams[call], job.hosted.at_leaving[call] = stream, cut_off
-        stream.resume(job.work.items)
+        self._streams[call], request.hosted.on_stop[call] = stream, cut_off
+        stream.resume(request.work.items)
 
     def _event_loop(self) -> EventLoop:
         if self._loop is None:
@@ -252,5 +252,10 @@ def _load_class(source: str | bytes) -> Any:
 
 
 def _has_async_methods(actor_class: Any) -> bool:
-    members = (member for base in getattr(actor_class, "__mro__", ()) for member in vars(base).values())
-    return any(type(member) is type(serve) and member.__code__.co_flags & _ASYNC_FLAGS for member in members)
+    attributes = (
+        attribute for base in getattr(actor_class, "__mro__", ()) for attribute in vars(base).values()
+    )
+    return any(
+        type(attribute) is type(serve) and attribute.__code__.co_flags & _ASYNC_FLAGS
+        for attribute in attributes
+    )

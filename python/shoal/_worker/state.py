@@ -11,14 +11,14 @@ from shoal._core import WorkItem
 from shoal._errors import Error, Incomplete
 
 # The constructor's call carries an Arrival under this name, which no parameter can have.
-ARRIVAL = "<class>"
+ACTOR_SPEC = "<class>"
 # The method whose call removes a guest. As a push, it would wait for every actor's open calls.
-DISMISSAL = "<stop>"
+STOP_GUEST = "<stop>"
 SHUTDOWN_HOOK = "__shoal_shutdown__"
 NOT_CAUGHT_UP = "this worker was restarted, and no push has brought its weights up to date yet"
 
 
-class Arrival(NamedTuple):
+class ActorSpec(NamedTuple):
     source: str | bytes  # an import string, or the pickled class
     mesh: str
     shape: dict[str, int]
@@ -54,8 +54,8 @@ class HostedActor:
         self.is_built = False
         self.failure: BaseException | None = None  # of a guest's constructor
         self.place: dict[str, Any] | None = None  # mesh, rank and so on
-        self.early_jobs: list[Any] = []  # that came before its constructor
-        self.at_leaving: dict[object, Callable[[], object]] = {}
+        self.early_requests: list[Any] = []  # that came before its constructor
+        self.on_stop: dict[object, Callable[[], object]] = {}
         # Why each is unusable. Methods are refused while there are any.
         self.unusable_weights: dict[str | Restarted, str] = {}
         self.versions: dict[str, int] = {}  # of its weights, by channel

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from . import state
-from .request import Job
+from .request import Request
 
 _END = object()
 
 
 class OpenStream(Protocol):
-    job: Job
+    request: Request
 
     def resume(self, items: int) -> None: ...
     def close(self) -> None: ...
 
 
 class PlainStream:
-    def __init__(self, job: Job, items: Iterator[object], on_end: Callable[[], object]) -> None:
-        self.job = job
+    def __init__(self, request: Request, items: Iterator[object], on_end: Callable[[], object]) -> None:
+        self.request = request
         self._items = items
         self._on_end = on_end
         self._span = 0
@@ -35,14 +35,14 @@ class PlainStream:
     def _make(self, items: int) -> None:
         try:
             for _ in range(items):
-                if self.job.work.may_stop_early or (item := next(self._items, _END)) is _END:
+                if self.request.work.may_stop_early or (item := next(self._items, _END)) is _END:
                     break
-                self.job.send_item(item)
+                self.request.send_item(item)
             else:
                 return
         except BaseException as error:
             self._on_end()
-            self.job.fail(error)
+            self.request.fail(error)
         else:
             self.close()
 
@@ -51,6 +51,6 @@ class PlainStream:
         try:
             if close := getattr(self._items, "close", None):
                 close()
-            self.job.succeed(None)
+            self.request.succeed(None)
         except BaseException as error:
-            self.job.fail(error)
+            self.request.fail(error)

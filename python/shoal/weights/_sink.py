@@ -10,7 +10,7 @@ from shoal._errors import Error
 from shoal._serde import arrays
 from shoal._util.words import first_few
 
-from ._plan.shards import Held, held_of, read
+from ._plan.shards import LocalTensor, local_tensor, read
 
 _MOST_NAMED = 4
 
@@ -20,7 +20,7 @@ class Targets:
         self._checked: dict[str, int] = {}  # addresses
         self._owners: list[Callable[[], object]] = []  # while these live, no copy can take those addresses
 
-    def read(self, weights: Any) -> dict[str, Held]:
+    def read(self, weights: Any) -> dict[str, LocalTensor]:
         """When the tensors have moved, their function runs twice: a copy is new each time."""
         held = _writable(weights)
         is_known = _addresses(held) == self._checked and all(owner() is not None for owner in self._owners)
@@ -38,20 +38,20 @@ class Targets:
             )
         self._checked = _addresses(again)
         owners = [_owner_of(array) for one in held.values() for array in one.arrays]
-        del held  # and with it what only borrowed the memory
+        del held  # and with it what was only a view of the memory
         self._owners = [owner for owner in owners if owner() is not None]
         return again
 
 
-def _writable(weights: Any) -> dict[str, Held]:
-    held = {name: held_of(name, value) for name, value in dict(read(weights)).items()}
+def _writable(weights: Any) -> dict[str, LocalTensor]:
+    held = {name: local_tensor(name, value) for name, value in dict(read(weights)).items()}
     for name, one in held.items():
         if any(arrays.is_ndarray(array) and not array.flags.writeable for array in one.arrays):
             raise Error(f"weight '{name}' is read-only, so it cannot be a target")
     return held
 
 
-def _addresses(held: Mapping[str, Held]) -> dict[str, int]:
+def _addresses(held: Mapping[str, LocalTensor]) -> dict[str, int]:
     return {name: one.address() for name, one in held.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a survey means. A fault would break a job, and a warning may be as it was meant."""
+"""What the measurements mean. A fault would break a job, and a warning may be as it was meant."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from shoal._net.addresses import OVERRIDE
 
-from .measuring import Pair, Survey
-from .probes import Inventory
+from .measuring import Measurements, Pair
+from .probes import HostInfo
 
 _MOST_NAMED = 6
 _FEW_FILES = 4096
@@ -24,14 +24,14 @@ class Finding(NamedTuple):
     text: str
 
 
-def findings_of(survey: Survey) -> list[Finding]:
+def findings_of(measured: Measurements) -> list[Finding]:
     """Faults first."""
     found = [
-        *(Finding(True, [], text) for text in survey.failures),
-        *_cuts(survey.unreachable),
-        *_differences(survey.hosts),
-        *_shortages(survey.hosts),
-        *_slowness(survey),
+        *(Finding(True, [], text) for text in measured.failures),
+        *_cuts(measured.unreachable),
+        *_differences(measured.hosts),
+        *_shortages(measured.hosts),
+        *_slowness(measured),
     ]
     return sorted(found, key=lambda finding: not finding.is_fault)
 
@@ -60,8 +60,8 @@ def _cuts(unreachable: dict[Pair, str]) -> Iterator[Finding]:
                 yield Finding(True, odd, f"{host} {way} {_named(others)} ({why}). {hint}")
 
 
-def _differences(hosts: Sequence[Inventory]) -> Iterator[Finding]:
-    def differ(is_fault: bool, among: Sequence[Inventory], has: Callable[[Inventory], str]) -> list[Finding]:
+def _differences(hosts: Sequence[HostInfo]) -> Iterator[Finding]:
+    def differ(is_fault: bool, among: Sequence[HostInfo], has: Callable[[HostInfo], str]) -> list[Finding]:
         groups: dict[str, list[str]] = {}
         for host in among:
             groups.setdefault(has(host), []).append(host.name)
@@ -85,11 +85,11 @@ def _differences(hosts: Sequence[Inventory]) -> Iterator[Finding]:
     yield from differ(False, counted, lambda host: f"{host.gpus} GPU{'s' * (host.gpus != 1)}")
 
 
-def _shortages(hosts: Sequence[Inventory]) -> Iterator[Finding]:
+def _shortages(hosts: Sequence[HostInfo]) -> Iterator[Finding]:
     for trouble in dict.fromkeys(host.gpu_trouble for host in hosts if host.gpu_trouble):
         names = [host.name for host in hosts if host.gpu_trouble == trouble]
         yield Finding(True, names, f"on {_named(names)}, {trouble}")
-    lacks: dict[str, Callable[[Inventory], bool]] = {
+    lacks: dict[str, Callable[[HostInfo], bool]] = {
         f"a limit of under {_FEW_FILES} open files. Raise `ulimit -Hn`.": (
             lambda host: host.open_files < _FEW_FILES
         ),
@@ -105,11 +105,11 @@ def _shortages(hosts: Sequence[Inventory]) -> Iterator[Finding]:
             yield Finding(False, names, _have(names, lack))
 
 
-def _slowness(survey: Survey) -> Iterator[Finding]:
+def _slowness(measured: Measurements) -> Iterator[Finding]:
     """A host is to blame if it is slow with two different partners."""
-    in_ring, retries = survey.slow(survey.ring), survey.slow(survey.retries)
+    in_ring, retries = measured.slow(measured.ring), measured.slow(measured.retries)
     for pair in in_ring:
-        rates = f"{in_bytes(survey.ring[pair])}/s, where a good link has {in_bytes(survey.good_rate)}/s."
+        rates = f"{in_bytes(measured.ring[pair])}/s, where a good link has {in_bytes(measured.good_rate)}/s."
         blamed = [
             Finding(False, [pair[end]], f"{pair[end]} {verb} at {rates}")
             for end, verb in enumerate(["sends", "receives"])

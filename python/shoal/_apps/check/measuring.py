@@ -22,9 +22,9 @@ _MOST_RETRIED = 4
 
 
 @dataclass
-class Survey:
+class Measurements:
     engine: str = ""
-    hosts: list[probes.Inventory] = field(default_factory=list)
+    hosts: list[probes.HostInfo] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     unreachable: dict[Pair, str] = field(default_factory=dict)
     ring: dict[Pair, float] = field(default_factory=dict)  # bytes a second
@@ -42,43 +42,43 @@ class Survey:
         return sorted((pair for pair in rates if rates[pair] < bar), key=rates.__getitem__)
 
 
-class Surveyor:
+class Prober:
     """A host that fails is noted and left out from then on, so that the others are still checked."""
 
     def __init__(self, engine: str, hosts: Sequence[Host]) -> None:
-        self._survey = Survey(engine)
+        self._measured = Measurements(engine)
         self._hosts = {host.name: host for host in hosts}
 
-    def survey(self) -> Survey:
-        self._survey.hosts = list(self._ask(lambda host: host.run(probes.inventory)).values())
+    def probe(self) -> Measurements:
+        self._measured.hosts = list(self._ask(lambda host: host.run(probes.host_info)).values())
         if len(self._hosts) > 1:
             self._try_every_pair()
             self._measure_ring()
-        return self._survey
+        return self._measured
 
     def _try_every_pair(self) -> None:
-        def knock(host: Host) -> dict[Pair, str]:
+        def try_connecting(host: Host) -> dict[Pair, str]:
             others = [other for other in hosts if other is not host]
-            troubles = host.run(reach.knock, [other.listen_address for other in others])
+            troubles = host.run(reach.try_connecting, [other.listen_address for other in others])
             return {(host.name, other.name): why for other, why in zip(others, troubles, strict=True) if why}
 
         hosts = list(self._hosts.values())
-        for troubles in self._ask(knock).values():
-            self._survey.unreachable |= troubles
+        for troubles in self._ask(try_connecting).values():
+            self._measured.unreachable |= troubles
 
     def _measure_ring(self) -> None:
-        survey = self._survey
+        measured = self._measured
         sources = self._ask(lambda host: host.run(probes.open_source))
         try:
             names = list(sources)
-            survey.ring = self._measure(zip(names, names[1:] + names[:1], strict=True), sources)
-            fastest_first = sorted(survey.ring, key=survey.ring.__getitem__, reverse=True)
+            measured.ring = self._measure(zip(names, names[1:] + names[:1], strict=True), sources)
+            fastest_first = sorted(measured.ring, key=measured.ring.__getitem__, reverse=True)
             retried = []
-            for sender, receiver in survey.slow(survey.ring)[:_MOST_RETRIED]:
+            for sender, receiver in measured.slow(measured.ring)[:_MOST_RETRIED]:
                 thirds = (name for pair in fastest_first for name in pair if name not in (sender, receiver))
                 if third := next(thirds, None):
                     retried += [(sender, third), (third, receiver)]
-            survey.retries = self._measure(dict.fromkeys(retried), sources)
+            measured.retries = self._measure(dict.fromkeys(retried), sources)
         finally:
             with contextlib.suppress(Error):
                 on_each(self._hosts.values(), lambda host: host.run(probes.close_source))
@@ -91,9 +91,9 @@ class Surveyor:
             try:
                 rates[pair] = self._hosts[receiver].run(probes.receive, sources[sender])
             except (Error, OSError) as error:
-                self._survey.failures.append(f"{sender} cannot send to {receiver}: {error}")
+                self._measured.failures.append(f"{sender} cannot send to {receiver}: {error}")
 
-        cut = self._survey.unreachable
+        cut = self._measured.unreachable
         usable = [(a, b) for a, b in pairs if a != b and (a, b) not in cut and (b, a) not in cut]
         for some in _rounds(usable):
             by_receiver = {self._hosts[pair[1]]: pair for pair in some}
@@ -110,7 +110,7 @@ class Surveyor:
         answers = {}
         for host, answer in on_each(self._hosts.values(), ask).items():
             if isinstance(answer, Exception):
-                self._survey.failures.append(f"{host.name} could not be checked: {answer}")
+                self._measured.failures.append(f"{host.name} could not be checked: {answer}")
                 del self._hosts[host.name]
             else:
                 answers[host.name] = answer

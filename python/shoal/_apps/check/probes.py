@@ -16,7 +16,7 @@ from shoal import _core
 from shoal._engines.hosts.host import ThisHost
 from shoal._errors import PlacementError
 from shoal._net import handshake
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 from shoal._version import __version__
 
 _STREAM_SECONDS = 0.5
@@ -26,7 +26,7 @@ _PIECE = 2**20
 _sources: dict[ThisHost, handshake.Listener] = {}
 
 
-class Inventory(NamedTuple):
+class HostInfo(NamedTuple):
     name: str
     address: str
     python: str
@@ -40,7 +40,7 @@ class Inventory(NamedTuple):
     shared_memory: int  # free bytes in /dev/shm
 
 
-def inventory(host: ThisHost) -> Inventory:
+def host_info(host: ThisHost) -> HostInfo:
     torch, gpus, gpu_trouble, shared_memory = None, 0, "", 0
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         torch = importlib.metadata.version("torch")
@@ -54,7 +54,7 @@ def inventory(host: ThisHost) -> Inventory:
     _, most_processes = resource.getrlimit(resource.RLIMIT_NPROC)
     resource.setrlimit(resource.RLIMIT_NPROC, (most_processes, most_processes))  # as a spawn would
     room = _core.room_for_threads(os.getpid())
-    return Inventory(
+    return HostInfo(
         name=host.name,
         address=host.listen_address[0],
         python=platform.python_version(),
@@ -113,6 +113,6 @@ def _stream(peer: socket.socket) -> None:
 
 
 def _secret(host: ThisHost) -> bytes:
-    membership = Membership.of(host.facts().folder)
-    assert membership
-    return membership.secret
+    network = RunNetwork.of(host.facts().folder)
+    assert network
+    return network.secret

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from shoal._observe.monitor.health import Sight
-from shoal._observe.records.accounts import Method
+from shoal._observe.monitor.health import Observation
+from shoal._observe.records.accounts import MethodTime
 from shoal._observe.records.state import Process, State
 from shoal._observe.records.usage import Sample, usage_of
 
 _CHART_POINTS = 60
 
 
-def overview_of(sight: Sight) -> dict[str, Any]:
-    run, state = sight.run, sight.state
+def overview_of(seen: Observation) -> dict[str, Any]:
+    run, state = seen.run, seen.state
     moments = _moments(usage_of(run, _CHART_POINTS, state.hosts))
     return {
         "id": run.id,
@@ -22,14 +22,14 @@ def overview_of(sight: Sight) -> dict[str, Any]:
         "age": run.age(state),
         "hosts": len({worker.host for worker in state.latest} | {""}),
         "notes": state.notes,
-        "verdict": {"kind": sight.verdict.kind, "text": sight.verdict.text},
+        "verdict": {"kind": seen.verdict.kind, "text": seen.verdict.text},
         "findings": [
             {"level": f.level, "kind": f.kind, "text": f.text, "ranks": _origins(state, f.workers)}
-            for f in sight.findings
+            for f in seen.findings
         ],
-        "meshes": _meshes(sight, moments),
+        "meshes": _meshes(seen, moments),
         "gpus": _gpus(moments),
-        "methods": [_method(state, method) for method in sight.methods],
+        "methods": [_method(state, method) for method in seen.methods],
     }
 
 
@@ -37,34 +37,34 @@ def _origins(state: State, ids: Iterable[int]) -> list[int]:
     return [worker.origin for worker in state.among(ids)]
 
 
-def _method(state: State, method: Method) -> dict[str, Any]:
+def _method(state: State, method: MethodTime) -> dict[str, Any]:
     record = asdict(method)
     if method.straggler:
         record["straggler"]["origin"] = next(iter(_origins(state, [method.straggler.worker])), None)
     return record
 
 
-def _meshes(sight: Sight, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
+def _meshes(seen: Observation, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
     """The driver first, as a mesh with no name."""
-    members = {"": [sight.state.driver]}
-    newest = {worker.mesh: worker.spawn for worker in sight.state.latest}
-    for worker in sight.state.latest:
+    ranks = {"": [seen.state.driver]}
+    newest = {worker.mesh: worker.spawn for worker in seen.state.latest}
+    for worker in seen.state.latest:
         # Of an earlier mesh of this name, only a death still matters. A watched job has no spawns.
-        if worker.spawn == newest[worker.mesh] or worker.phase == "dead" or not sight.run.meshes:
-            members.setdefault(worker.mesh, []).append(worker)
-    shapes = {mesh["name"]: mesh["shape"] for mesh in sight.run.meshes}
-    homes = {mesh["name"]: mesh.get("inside") for mesh in sight.run.meshes}
-    busy = {role.name: role.busy for role in sight.roles} if sight.methods else {}
+        if worker.spawn == newest[worker.mesh] or worker.phase == "dead" or not seen.run.meshes:
+            ranks.setdefault(worker.mesh, []).append(worker)
+    shapes = {mesh["name"]: mesh["shape"] for mesh in seen.run.meshes}
+    homes = {mesh["name"]: mesh.get("inside") for mesh in seen.run.meshes}
+    busy = {role.name: role.busy for role in seen.roles} if seen.methods else {}
     return [
         {
             "name": name,
             "shape": shapes.get(name, {}),
             "inside": homes.get(name),
             "busy": busy.get(name),
-            "ranks": [_cell(sight.state, process) for process in members.get(name, ())],
+            "ranks": [_cell(seen.state, process) for process in ranks.get(name, ())],
             "usage": _usage(name, moments),
         }
-        for name in dict.fromkeys(["", *shapes, *members])
+        for name in dict.fromkeys(["", *shapes, *ranks])
     ]
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from shoal._observe.monitor.health import Sight
+from shoal._observe.monitor.health import Observation
 from shoal._observe.records.logs import Line, Log
 from shoal._observe.records.runs import Run
 from shoal._observe.records.state import Process
@@ -21,10 +21,10 @@ _FIELDS = (
 )
 
 
-def details_of(sight: Sight, incarnations: Sequence[Process]) -> dict[str, Any]:
+def details_of(seen: Observation, incarnations: Sequence[Process]) -> dict[str, Any]:
     latest = incarnations[-1]
     return {key: getattr(latest, key) for key in _FIELDS} | {
-        "phase": phase_of(sight.state, latest),
+        "phase": phase_of(seen.state, latest),
         "restarts": len(incarnations) - 1,
     }
 

@@ -34,7 +34,7 @@ _HEADERS = {
 }
 
 
-class Server(socketserver.ThreadingTCPServer):
+class DashboardServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64
@@ -63,7 +63,7 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Server
+    server: DashboardServer
     protocol_version = "HTTP/1.1"
     timeout = 120
     disable_nagle_algorithm = True

@@ -38,12 +38,12 @@ def connect(rays_connect: Callable[..., Any], args: tuple[Any, ...], options: di
     store.put("hub", found.text())
     _tell(found, {"pid": os.getpid(), "stack_file": stacks.serve_in_driver()})
     # Registered after Ray's own handler, so it runs while the workers are still there.
-    atexit.unregister(_take_leave)
-    atexit.register(_take_leave, found, os.getpid())
+    atexit.unregister(_report_exit)
+    atexit.register(_report_exit, found, os.getpid())
     return result
 
 
-def _take_leave(found: hub_address.HubAddress, pid: int) -> None:
+def _report_exit(found: hub_address.HubAddress, pid: int) -> None:
     """Waits for the report of a death, which is often why the driver is ending."""
     if pid == os.getpid():
         error = getattr(sys, "last_value", None)

@@ -60,7 +60,7 @@ class _Hub:
         self._warned: set[str] = set()
         self._changed = self._save_at = time.monotonic()
 
-        self._arrivals: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
+        self._accepted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
         self._bell = os.eventfd(0)
         secret = os.urandom(32)
         ports = handshake.Listener(addresses.own_addresses(), secret, self._admit).ports
@@ -83,14 +83,14 @@ class _Hub:
             self._parents.listen(0)
             if self._bell in ready:
                 os.eventfd_read(self._bell)
-                self._take_arrivals()
+                self._take_accepted()
             if self._commands in ready and not self._is_over():
                 self._answer(self._commands.accept()[0])
             if self._changed >= self._save_at - _SAVE_SECONDS and time.monotonic() >= self._save_at:
                 self._save(None)
-        self._parents.survey(examine=False)
-        for member in self._parents.members:
-            member.record = {"phase": "stopped", "detail": "left to Ray as the job ended"} | member.record
+        self._parents.refresh(examine=False)
+        for worker in self._parents.workers:
+            worker.record = {"phase": "stopped", "detail": "left to Ray as the job ended"} | worker.record
         self._save("was stopped by `shoal stop`" if self._stop else "ended")
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self.folder.path, hub_address.FILE))
@@ -105,12 +105,12 @@ class _Hub:
         return not processes.is_alive(self._pid)
 
     def _admit(self, purpose: str, peer: socket.socket) -> None:
-        self._arrivals.put((purpose, peer))
+        self._accepted.put((purpose, peer))
         os.eventfd_write(self._bell, 1)
 
-    def _take_arrivals(self) -> None:
-        while not self._arrivals.empty():
-            purpose, peer = self._arrivals.get()
+    def _take_accepted(self) -> None:
+        while not self._accepted.empty():
+            purpose, peer = self._accepted.get()
             if purpose == "worker":
                 self._parents.add(peer)
                 continue
@@ -125,19 +125,19 @@ class _Hub:
         if "stack_file" in news:
             self._drivers[pid] = os.open(f"/proc/{pid}/fd/{news['stack_file']}", os.O_RDWR)
             return
-        self._parents.survey(examine=False)
+        self._parents.refresh(examine=False)
         if news["error"]:
             self.folder.note_error(news["error"])
 
-    def _on_news(self, member: meshes.Member) -> None:
-        self._changed, host = time.monotonic(), member.record["host"]
-        if member.has_ended and self._stop:
-            member.was_cut_short = True
-            member.record |= {"phase": "stopped", "detail": "by `shoal stop`"}
-        elif member.record.get("phase") == "dead":
-            meshes.assign_ranks(self._parents.members)
-            self._say(f"{member.mesh}[{member.rank}] on {host} {member.record['detail']}")
-        elif host not in self._warned and (text := threads.warning(host, member.record.get("thread_limit"))):
+    def _on_news(self, worker: meshes.WatchedWorker) -> None:
+        self._changed, host = time.monotonic(), worker.record["host"]
+        if worker.has_ended and self._stop:
+            worker.was_cut_short = True
+            worker.record |= {"phase": "stopped", "detail": "by `shoal stop`"}
+        elif worker.record.get("phase") == "dead":
+            meshes.assign_ranks(self._parents.workers)
+            self._say(f"{worker.mesh}[{worker.rank}] on {host} {worker.record['detail']}")
+        elif host not in self._warned and (text := threads.warning(host, worker.record.get("thread_limit"))):
             self._warned.add(host)
             self._say(text)
 
@@ -177,8 +177,8 @@ class _Hub:
             if not self._driver_host:
                 driver.update(processes.describe(pid, self._drivers.get(pid) if examine else None))
 
-        self._parents.survey(examine=examine, meanwhile=look_at_driver)
-        present = [member.record for member in self._parents.members if not member.has_ended]
+        self._parents.refresh(examine=examine, meanwhile=look_at_driver)
+        present = [worker.record for worker in self._parents.workers if not worker.has_ended]
         state = self._state(None)
         return state | {
             "driver": state["driver"] | driver,
@@ -187,7 +187,7 @@ class _Hub:
         }
 
     def _state(self, ending: str | None) -> dict[str, Any]:
-        return meshes.describe(self._parents.members, self._host, time.monotonic()) | {
+        return meshes.describe(self._parents.workers, self._host, time.monotonic()) | {
             "format": run_folder.FORMAT,
             "time": time.time(),
             "ending": ending,

@@ -22,7 +22,7 @@ _RAYS_EXECUTOR = "/ray/_private/function_manager.py"
 
 
 @dataclass(eq=False)
-class Member:
+class WatchedWorker:
     id: int
     record: dict[str, Any]  # the latest from its parent
     heard: float
@@ -42,12 +42,12 @@ class Member:
         return calls
 
 
-def assign_ranks(members: Iterable[Member]) -> None:
+def assign_ranks(workers: Iterable[WatchedWorker]) -> None:
     """A mesh is the actors of one class and rendezvous. A restarted actor keeps its place."""
-    incarnations: dict[object, list[Member]] = {}
-    for member in members:
-        incarnations.setdefault(member.record["actor_id"] or member.id, []).append(member)
-    meshes: dict[tuple[str, str, int], dict[int, list[Member]]] = {}
+    incarnations: dict[object, list[WatchedWorker]] = {}
+    for worker in workers:
+        incarnations.setdefault(worker.record["actor_id"] or worker.id, []).append(worker)
+    meshes: dict[tuple[str, str, int], dict[int, list[WatchedWorker]]] = {}
     for series in sorted(incarnations.values(), key=lambda series: _told_rank(series) is None):
         told = _told_rank(series)
         actor, world = series[0].record["actor"] or _TASKS, series[0].record["world"] or ""
@@ -61,40 +61,40 @@ def assign_ranks(members: Iterable[Member]) -> None:
     for (actor, _, _), ranks in meshes.items():
         seen[actor] = seen.get(actor, 0) + 1
         for rank, series in ranks.items():
-            for member in series:
-                member.mesh = actor if seen[actor] == 1 else f"{actor}#{seen[actor]}"
-                member.rank, member.origin = rank, series[0].id
+            for worker in series:
+                worker.mesh = actor if seen[actor] == 1 else f"{actor}#{seen[actor]}"
+                worker.rank, worker.origin = rank, series[0].id
 
 
-def describe(members: list[Member], host: str, now: float) -> dict[str, Any]:
+def describe(workers: list[WatchedWorker], host: str, now: float) -> dict[str, Any]:
     """The workers and calls of state.json."""
-    assign_ranks(members)
-    for member in members:
-        member.view = _view_of(member, host, now - member.heard)
-    latest = {member.origin: member for member in members}.values()
+    assign_ranks(workers)
+    for worker in workers:
+        worker.view = _view_of(worker, host, now - worker.heard)
+    latest = {worker.origin: worker for worker in workers}.values()
     calls: list[dict[str, Any]] = []
-    for mesh in grouped(latest, lambda member: member.mesh):
-        busy = [member for member in mesh if member.view["open_calls"] and member.view["phase"] != "dead"]
-        for running in grouped(busy, lambda member: member.view["method"]):
+    for mesh in grouped(latest, lambda worker: worker.mesh):
+        busy = [worker for worker in mesh if worker.view["open_calls"] and worker.view["phase"] != "dead"]
+        for running in grouped(busy, lambda worker: worker.view["method"]):
             calls.append(_call_of(len(calls) + 1, running, mesh))
     # A controller that sits in ray.get() is explained by the calls that it waits for.
     calls = [call for call in calls if not call["only_waits"]] or calls
-    by_end = sorted(members, key=lambda member: member.heard if member.has_ended else now)
+    by_end = sorted(workers, key=lambda worker: worker.heard if worker.has_ended else now)
     return {
-        "workers": [member.view for member in by_end],
+        "workers": [worker.view for worker in by_end],
         "calls": sorted(calls, key=lambda call: -call["seconds"]),
     }
 
 
-def _told_rank(series: list[Member]) -> int | None:
-    return next((member.record["rank"] for member in series if member.record["rank"] is not None), None)
+def _told_rank(series: list[WatchedWorker]) -> int | None:
+    return next((worker.record["rank"] for worker in series if worker.record["rank"] is not None), None)
 
 
-def _view_of(member: Member, host: str, age: float) -> dict[str, Any]:
-    record = member.record
+def _view_of(worker: WatchedWorker, host: str, age: float) -> dict[str, Any]:
+    record = worker.record
     method, call = board.latest(record["calls"])
     open_calls = sum(call["open"] for call in record["calls"].values())
-    if record.get("phase") == "stopped" and not member.was_cut_short:
+    if record.get("phase") == "stopped" and not worker.was_cut_short:
         open_calls = 0  # nobody waits for a call that Ray was told to end
     title = f"{method}(), call {call['count']}"
     phase, detail = "idle", f"after {title}"
@@ -104,15 +104,15 @@ def _view_of(member: Member, host: str, age: float) -> dict[str, Any]:
         phase = "constructing" if method == "__init__" else "running"
         detail = title + (f", and {open_calls - 1} more" if open_calls > 1 else "")
     return {key: record[key] for key in _SHOWN if key in record} | {
-        "id": member.id,
-        "origin": member.origin,
-        "mesh": member.mesh,
-        "rank": member.rank,
+        "id": worker.id,
+        "origin": worker.origin,
+        "mesh": worker.mesh,
+        "rank": worker.rank,
         "host": "" if record["host"] == host else record["host"],
-        "is_silent": member.is_silent,
+        "is_silent": worker.is_silent,
         "phase": record.get("phase", phase),
         "detail": record.get("detail", detail),
-        "seconds": age + (0 if member.has_ended else call["seconds"]),
+        "seconds": age + (0 if worker.has_ended else call["seconds"]),
         "method": method,
         "open_calls": open_calls,
         "call_seconds": call["seconds"] if open_calls else 0,
@@ -140,29 +140,29 @@ def _is_in(frame: Mapping[str, Any], file: str, function: str) -> bool:
     return bool(frame["file"].endswith(file) and frame["function"] == function)
 
 
-def _call_of(id: int, running: list[Member], mesh: list[Member]) -> dict[str, Any]:
+def _call_of(id: int, running: list[WatchedWorker], mesh: list[WatchedWorker]) -> dict[str, Any]:
     method = running[0].view["method"]
-    number = min(member.calls_of(method)["count"] for member in running)
-    for member in running:
-        member.view["call"] = id
-    in_collective = any(collective_of(Process.of(member.view)) for member in running)
+    number = min(worker.calls_of(method)["count"] for worker in running)
+    for worker in running:
+        worker.view["call"] = id
+    in_collective = any(collective_of(Process.of(worker.view)) for worker in running)
     are_peers = in_collective or running[0].record["rank"] is not None
-    others = [m for m in mesh if are_peers and m not in running and m.view["phase"] != "stopped"]
-    finished = [m for m in others if m.calls_of(method)["count"] >= number or m.has_ended]
+    others = [w for w in mesh if are_peers and w not in running and w.view["phase"] != "stopped"]
+    finished = [w for w in others if w.calls_of(method)["count"] >= number or w.has_ended]
     # A method may be meant for some ranks only. A collective is not.
-    late = [member for member in others if in_collective and member not in finished]
+    late = [worker for worker in others if in_collective and worker not in finished]
     return {
         "id": id,
         "method": method,
         "number": number,
-        "missing": [member.id for member in [*running, *late]],
-        "finished": [member.id for member in finished],
-        "failed": any(member.has_ended or member.calls_of(method)["failed"] for member in finished),
-        "seconds": max(member.view["call_seconds"] for member in running),
+        "missing": [worker.id for worker in [*running, *late]],
+        "finished": [worker.id for worker in finished],
+        "failed": any(worker.has_ended or worker.calls_of(method)["failed"] for worker in finished),
+        "seconds": max(worker.view["call_seconds"] for worker in running),
         "only_waits": all(map(_waits_for_ray, running)),
     }
 
 
-def _waits_for_ray(member: Member) -> bool:
-    innermost: list[dict[str, Any]] = next(iter(member.view["threads"]), [])[:1]
+def _waits_for_ray(worker: WatchedWorker) -> bool:
+    innermost: list[dict[str, Any]] = next(iter(worker.view["threads"]), [])[:1]
     return any(_is_in(frame, _RAYS_LOOP, name) for frame in innermost for name in ("get_objects", "wait"))

@@ -101,7 +101,7 @@ class _Parent:
             self._pass_news_on()
             if self._hub in ready:
                 self._answer()
-        self._bury()
+        self._reap()
 
     def _forward(self, number: int, frame: object) -> None:
         os.kill(self.child, number)
@@ -142,7 +142,7 @@ class _Parent:
             self._hub = None
             return
         record = self._record(examine=examine, has_limit=has_limit)
-        if processes.is_alive(record["pid"]):  # or else the cause of death is the answer
+        if processes.is_alive(record["pid"]):  # or else the cause of its death is the answer
             self._send(record)
 
     def _record(self, *, examine: bool = False, has_limit: bool = False) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class _Parent:
         except OSError:
             self._hub = None
 
-    def _bury(self) -> None:
+    def _reap(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # its pid is about to be free
         _, status, usage = os.wait4(self.child, 0)
         self.code = code = os.waitstatus_to_exitcode(status)

@@ -9,22 +9,22 @@ from typing import Any
 
 from shoal._net import handshake, messages
 
-from .meshes import Member
+from .meshes import WatchedWorker
 
 _LOST_SECONDS = 20.0
 _MESSAGE_SECONDS = 5.0
-_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on a cause of death
+_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on a death
 _KEPT_ENDED = 1024
 
 
 class Parents:
-    def __init__(self, on_news: Callable[[Member], None]) -> None:
-        """`on_news` hears of each worker's arrival and end."""
+    def __init__(self, on_news: Callable[[WatchedWorker], None]) -> None:
+        """`on_news` hears of each worker's start and end."""
         self._on_news = on_news
         self.selector = selectors.EpollSelector()
-        self.members: list[Member] = []
+        self.workers: list[WatchedWorker] = []
         self.thread_limits: dict[str, tuple[int, str] | None] = {}
-        self._peers: dict[socket.socket, Member | None] = {}
+        self._peers: dict[socket.socket, WatchedWorker | None] = {}
         self._ids, self._serials = itertools.count(1), itertools.count(1)
 
     def __bool__(self) -> bool:
@@ -40,12 +40,12 @@ class Parents:
         for key, _ in self.selector.select(seconds):
             self._hear(key.fileobj)  # type: ignore[arg-type]
 
-    def survey(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
+    def refresh(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
         """Brings every record up to date, or marks it as silent."""
         serial, deadline = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
         hosts: set[str] = set()
-        for peer, member in list(self._peers.items()):
-            host = member.record["host"] if member else ""
+        for peer, worker in list(self._peers.items()):
+            host = worker.record["host"] if worker else ""
             try:
                 messages.send(peer, (serial, examine, host not in hosts))
             except OSError:
@@ -54,35 +54,35 @@ class Parents:
         meanwhile()
         asked = set(self._peers)
 
-        def silent() -> list[Member | None]:
-            members = (member for peer, member in self._peers.items() if peer in asked)
-            return [member for member in members if not member or member.record.get("serial") != serial]
+        def silent() -> list[WatchedWorker | None]:
+            workers = (worker for peer, worker in self._peers.items() if peer in asked)
+            return [worker for worker in workers if not worker or worker.record.get("serial") != serial]
 
         while silent() and (left := deadline - time.monotonic()) > 0:
             self.listen(left)
-        for member in filter(None, silent()):
-            member.is_silent = True
+        for worker in filter(None, silent()):
+            worker.is_silent = True
 
     def _hear(self, peer: socket.socket) -> None:
-        member = self._peers[peer]
+        worker = self._peers[peer]
         try:
             record: dict[str, Any] = messages.receive(peer)
         except OSError as error:
-            if member is None:
+            if worker is None:
                 self._drop(peer)
                 return
-            record = member.record | _loss_of(member, error)
-        if is_new := member is None:
-            member = self._peers[peer] = Member(next(self._ids), record, 0)
-            self.members.append(member)
-        assert member is not None
-        member.record, member.heard, member.is_silent = record, time.monotonic(), False
+            record = worker.record | _loss_of(worker, error)
+        if is_new := worker is None:
+            worker = self._peers[peer] = WatchedWorker(next(self._ids), record, 0)
+            self.workers.append(worker)
+        assert worker is not None
+        worker.record, worker.heard, worker.is_silent = record, time.monotonic(), False
         if "thread_limit" in record:
             self.thread_limits[record["host"]] = record["thread_limit"]
-        if member.has_ended:
+        if worker.has_ended:
             self._drop(peer)
-        if is_new or member.has_ended:
-            self._on_news(member)
+        if is_new or worker.has_ended:
+            self._on_news(worker)
             self._forget_oldest()
 
     def _drop(self, peer: socket.socket) -> None:
@@ -91,16 +91,16 @@ class Parents:
         peer.close()
 
     def _forget_oldest(self) -> None:
-        ended = [member for member in self.members if member.has_ended]
+        ended = [worker for worker in self.workers if worker.has_ended]
         if len(ended) > _KEPT_ENDED:
-            self.members.remove(next((one for one in ended if one.record["phase"] == "stopped"), ended[1]))
+            self.workers.remove(next((one for one in ended if one.record["phase"] == "stopped"), ended[1]))
 
 
-def _loss_of(member: Member, error: OSError) -> dict[str, str]:
+def _loss_of(worker: WatchedWorker, error: OSError) -> dict[str, str]:
     if isinstance(error, ConnectionError):
         return {
             "phase": "stopped",
             "detail": "killed together with its parent, as by `ray stop --force` or its container's end",
         }
-    detail = f"(pid {member.record['pid']}) was lost with its host, which has stopped answering."
+    detail = f"(pid {worker.record['pid']}) was lost with its host, which has stopped answering."
     return {"phase": "dead", "detail": detail}

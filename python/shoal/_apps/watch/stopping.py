@@ -13,7 +13,7 @@ _GRACE_SECONDS = 30.0
 _LEFTOVER_SECONDS = 3.0
 
 
-class _Process(NamedTuple):
+class _ProcessId(NamedTuple):
     pid: int
     started: bytes  # since a pid may be used again
 
@@ -50,7 +50,7 @@ class Stop:
             self._due, self._has_warned_rest = time.monotonic() + _LEFTOVER_SECONDS, True
         return not left
 
-    def _find(self) -> set[_Process]:
+    def _find(self) -> set[_ProcessId]:
         """Daemons, as from `ray start`, have lost their ancestors but still have the variable."""
         parents = _parents()
         found = {process for process in parents if process in self._known or self._is_marked(process.pid)}
@@ -67,7 +67,7 @@ class Stop:
         return False
 
 
-def _parents() -> dict[_Process, int]:
+def _parents() -> dict[_ProcessId, int]:
     """Of every living process of this user's, but for this one."""
     found = {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
@@ -75,17 +75,17 @@ def _parents() -> dict[_Process, int]:
             fields = file.read().rpartition(b")")[2].split()
             os.kill(pid, 0)
             if fields[0] != b"Z" and pid != os.getpid():
-                found[_Process(pid, fields[19])] = int(fields[1])
+                found[_ProcessId(pid, fields[19])] = int(fields[1])
     return found
 
 
-def _is_agent(process: _Process) -> bool:
+def _is_agent(process: _ProcessId) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/comm", "rb") as name:
         return name.read() == b"shoal-agent\n"
     return False
 
 
-def _send(processes: Iterable[_Process], number: int) -> None:
+def _send(processes: Iterable[_ProcessId], number: int) -> None:
     for process in processes:
         with contextlib.suppress(OSError):
             os.kill(process.pid, number)

@@ -17,7 +17,7 @@ from shoal._worker.stacks import serve_as_guest
 
 from . import board, hub_address, hub_launcher, loops, runtime_env, store
 
-_FOUNDING_SECONDS = 30.0
+_HUB_START_SECONDS = 30.0
 
 
 def install(notes_path: str, board_path: str, stacks_path: str, requests_path: str) -> None:
@@ -30,18 +30,18 @@ def install(notes_path: str, board_path: str, stacks_path: str, requests_path: s
         print(f"shoal: this worker is not watched: it cannot reach its parent: {error}", file=sys.stderr)
         return
     serve_as_guest(stacks)
-    worker = _Worker(notes, board.Board(calls))
+    worker = _Reporter(notes, board.Board(calls))
     loops.serve(requests, stacks, lambda: worker.note(has_loop=True))
     os.close(calls)
 
 
-class _Worker:
+class _Reporter:
     def __init__(self, notes: int, calls: board.Board) -> None:
         self._notes, self._board, self._pid = notes, calls, os.getpid()
         self._lock = threading.Lock()
         self._rows: dict[str, memoryview] = {}
         self._actor: str | None = None
-        self._is_enrolled = self._has_rank = self.has_torch_rank = False
+        self._is_registered = self._has_rank = self.has_torch_rank = False
         self.current: memoryview | None = None
         self.note(pid=self._pid)
 
@@ -55,7 +55,7 @@ class _Worker:
         if (row := self._rows.get(title)) is None:
             with self._lock:
                 row = self._new_row(title, next_title)
-        return _Call(self, row, self._retitle(title, next_title))
+        return _CountedCall(self, row, self._retitle(title, next_title))
 
     def _failed(self, *args: Any, **options: Any) -> str:
         if self.current is not None:
@@ -63,10 +63,10 @@ class _Worker:
         return str(self._format_error(*args, **options))
 
     def _new_row(self, title: str, next_title: str) -> memoryview:
-        if not self._is_enrolled:
-            self._is_enrolled = True
+        if not self._is_registered:
+            self._is_registered = True
             try:
-                self._enrol()
+                self._register()
             except Exception as error:  # the job must go on
                 print(f"shoal: this worker is not fully watched: {error}", file=sys.stderr)
         if self._actor is None and (actor_id := ray.get_runtime_context().get_actor_id()):
@@ -81,7 +81,7 @@ class _Worker:
                 self._rows[title] = self._board.row(len(self._rows))
         return self._rows[title]
 
-    def _enrol(self) -> None:
+    def _register(self) -> None:
         rays: Any = ray._private.worker.global_worker
         self.note(
             ray_id=ray.get_runtime_context().get_worker_id(),
@@ -117,10 +117,10 @@ class _Worker:
                 os.write(self._notes, json.dumps(facts).encode() + b"\n")
 
 
-class _Call:
+class _CountedCall:
     __slots__ = ("_row", "_title", "_worker")
 
-    def __init__(self, worker: _Worker, row: memoryview, title: Any) -> None:
+    def __init__(self, worker: _Reporter, row: memoryview, title: Any) -> None:
         self._worker, self._row, self._title = worker, row, title
 
     def __enter__(self) -> None:
@@ -137,7 +137,7 @@ class _Call:
 
 def _hub_address() -> hub_address.HubAddress:
     """Without `shoal watch` there is no hub yet, and the job's first worker starts one."""
-    deadline = time.monotonic() + _FOUNDING_SECONDS
+    deadline = time.monotonic() + _HUB_START_SECONDS
     while (text := store.get("hub")) is None:
         if store.claim("hub"):
             store.put("hub", hub_launcher.beside_worker().text())

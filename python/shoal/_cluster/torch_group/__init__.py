@@ -1,1 +1,1 @@
-"""A torch.distributed group across meshes. Only its members import torch."""
+"""A torch.distributed group across meshes. Only its workers import torch."""

@@ -1,4 +1,4 @@
-"""Forms a group, in the driver. No member waits for another until all have shown that they can come."""
+"""Forms a group, in the driver. No rank waits for another until all have shown that they can come."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from shoal import _core
-from shoal._client.calls import Sender
+from shoal._client.calls import RemoteMethod
 from shoal._client.future import Future, as_completed
 from shoal._client.markers import each
 from shoal._client.mesh import Mesh, checked_seconds
@@ -20,7 +20,7 @@ from shoal._util.words import first_few
 
 from ..controller import MeshController
 from . import in_worker
-from .in_worker import Member, Rendezvous
+from .in_worker import Rendezvous, TorchRank
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _BACKENDS = ("gloo", "nccl")
 _IMPORT_SECONDS = 120.0  # for torch, from a cold network file system
-_BACKEND_WAITS = 2  # once the members have begun: for the store, and then for each other
+_BACKEND_WAITS = 2  # once the ranks have begun: for the store, and then for each other
 _CANCEL_SECONDS = 1.0
 _MOST_NAMED = 10
 _LABEL = "torch_group"  # of its calls
@@ -84,15 +84,15 @@ def torch_group(
     everyone = _as_one(meshes)
     if backend not in _BACKENDS:
         raise ValueError(f"backend is {' or '.join(map(repr, _BACKENDS))}, not {backend!r}")
-    patience = checked_seconds("join_timeout", join_timeout), checked_seconds("timeout", timeout)
-    members, hosts = _locate(meshes)
+    limits = checked_seconds("join_timeout", join_timeout), checked_seconds("timeout", timeout)
+    peers, hosts = _locate(meshes)
     for mesh in meshes:
         mesh.ready()
-    _check_reach(members, hosts)
+    _check_reach(peers, hosts)
 
     port = hosts[0].run(ThisHost.reserve_port)
     try:
-        return _form(everyone, Rendezvous(os.urandom(8).hex(), members, port, backend, *patience))
+        return _form(everyone, Rendezvous(os.urandom(8).hex(), peers, port, backend, *limits))
     finally:
         hosts[0].release_port(port)
 
@@ -117,19 +117,19 @@ def _as_one(meshes: Sequence[Mesh[Any]]) -> Mesh[Any]:
     return Mesh(first._runtime, first.name, {"rank": len(workers)}, list(workers), first._actor, 0)
 
 
-def _locate(meshes: Sequence[Mesh[Any]]) -> tuple[list[Member], list[Host]]:
-    members, hosts = [], []
+def _locate(meshes: Sequence[Mesh[Any]]) -> tuple[list[TorchRank], list[Host]]:
+    peers, hosts = [], []
     for mesh in meshes:
         controller = mesh._controller("form a torch group with")
         assert isinstance(controller, MeshController)
         workers = controller._group_of(mesh, "join a torch group")
         for rank in workers.ranks_of(mesh):
             hosts.append(host := workers.launcher.slots[rank].host)
-            members.append(Member(f"{mesh.name}[{rank}]", host.name, host.listen_address[0]))
-    return members, hosts
+            peers.append(TorchRank(f"{mesh.name}[{rank}]", host.name, host.listen_address[0]))
+    return peers, hosts
 
 
-def _check_reach(members: Sequence[Member], hosts: Sequence[Host]) -> None:
+def _check_reach(peers: Sequence[TorchRank], hosts: Sequence[Host]) -> None:
     """Anew, since the registry trusts a pair that has once connected. Calls say which ranks were lost."""
     living = [host for host in dict.fromkeys(hosts) if not host.loss]
     if len(living) < 2:
@@ -137,7 +137,7 @@ def _check_reach(members: Sequence[Member], hosts: Sequence[Host]) -> None:
     from shoal._engines.hosts.reach import refuse_unless_reached
 
     places = [
-        f"{_few([one.label for one, its in zip(members, hosts, strict=True) if its is host])} on {host.name}"
+        f"{_few([one.label for one, its in zip(peers, hosts, strict=True) if its is host])} on {host.name}"
         for host in living
     ]
     pairs = {host: [other for other in living if other is not host] for host in living}
@@ -150,7 +150,7 @@ def _few(names: Sequence[str], between: str = ", ") -> str:
 
 def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:
     group, ranks = TorchGroup(rendezvous.key, everyone), range(len(everyone))
-    # Nothing is owed to a member that fails this, so no clean-up waits in its queue.
+    # Nothing is owed to a rank that fails this, so no clean-up waits in its queue.
     answers = [_send(everyone[rank], in_worker.answer) for rank in ranks]
     _hear_from_each(everyone, rendezvous, answers, rendezvous.join_timeout)
     try:
@@ -169,15 +169,15 @@ def _hear_from_each(
 ) -> None:
     with _cancelling(calls):
         if late := _late_among(calls, seconds):
-            raise _absence(rendezvous, _statuses(everyone, late), seconds)
+            raise _did_not_join(rendezvous, _statuses(everyone, late), seconds)
 
 
 def _join(everyone: Mesh[Any], rendezvous: Rendezvous) -> None:
     """Like a push, this starts only when all are between calls, and another caller may have come first."""
-    ranks, patience = list(range(len(everyone))), rendezvous.join_timeout
+    ranks, seconds = list(range(len(everyone))), rendezvous.join_timeout
     calls = [_send(everyone, in_worker.join, rendezvous, each(ranks))]
     with _cancelling(calls):
-        if not _late_among(calls, patience):
+        if not _late_among(calls, seconds):
             return
         statuses = _statuses(everyone, ranks)
         busy = {
@@ -186,9 +186,9 @@ def _join(everyone: Mesh[Any], rendezvous: Rendezvous) -> None:
             if one and one.phase != "idle" and not one.detail.startswith(f"{_LABEL}(")
         }
         if busy and not calls[0].done():
-            raise _absence(rendezvous, busy, patience)
-        if _late_among(calls, patience * _BACKEND_WAITS):
-            raise _absence(rendezvous, _statuses(everyone, ranks), patience * (1 + _BACKEND_WAITS))
+            raise _did_not_join(rendezvous, busy, seconds)
+        if _late_among(calls, seconds * _BACKEND_WAITS):
+            raise _did_not_join(rendezvous, _statuses(everyone, ranks), seconds * (1 + _BACKEND_WAITS))
 
 
 def _late_among(calls: list[Future[Any]], seconds: float) -> list[int]:
@@ -226,17 +226,19 @@ def _statuses(everyone: Mesh[Any], ranks: list[int]) -> dict[int, WorkerStatus |
         return dict.fromkeys(ranks)
 
 
-def _absence(rendezvous: Rendezvous, missing: Mapping[int, WorkerStatus | None], seconds: float) -> Error:
-    members = rendezvous.members
-    given = in_words(members[0].address, rendezvous.port)
+def _did_not_join(
+    rendezvous: Rendezvous, missing: Mapping[int, WorkerStatus | None], seconds: float
+) -> Error:
+    peers = rendezvous.peers
+    given = in_words(peers[0].address, rendezvous.port)
     lines = [
-        f"{members[rank]} was given {given}" + (f"; it is {one.phase} {one.detail}".rstrip() if one else "")
+        f"{peers[rank]} was given {given}" + (f"; it is {one.phase} {one.detail}".rstrip() if one else "")
         for rank, one in missing.items()
     ]
-    summary = f"{len(lines)} of {len(members)} members did not join the torch group in {seconds:g} s:"
+    summary = f"{len(lines)} of {len(peers)} members did not join the torch group in {seconds:g} s:"
     hint = "A member joins between its calls. Wait for those first, or raise join_timeout."
     return Error("\n  ".join([summary, _few(lines, "\n  "), hint]))
 
 
 def _send(mesh: Mesh[Any], step: Callable[..., None], *args: Any) -> Future[Any]:
-    return Future(Sender(mesh, _LABEL, _core.CallKind.push).send((step, *args), {}), list)
+    return Future(RemoteMethod(mesh, _LABEL, _core.CallKind.push).send((step, *args), {}), list)

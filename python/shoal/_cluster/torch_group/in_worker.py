@@ -1,4 +1,4 @@
-"""A group as its members run it. Other than `get`, each public function is a call that the driver makes."""
+"""A group as its ranks run it. Other than `get`, each public function is a call that the driver makes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shoal._net.addresses import in_words
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import ProcessGroup, Store
 
-# Torch's P2POp needs members to have ranks in the default group. Past every real one, these make `src=` and
+# Torch's P2POp needs a group's ranks to be in the default group. Past every real one, these make `src=` and
 # `dist.get_rank(group)` raise where they would name the wrong process.
 _NO_GLOBAL_RANK = 2**30
 
@@ -24,7 +24,7 @@ _groups: dict[str, ProcessGroup] = {}
 _owner = 0  # a fork has them too, but not their threads
 
 
-class Member(NamedTuple):
+class TorchRank(NamedTuple):
     label: str
     host: str
     address: str
@@ -35,7 +35,7 @@ class Member(NamedTuple):
 
 class Rendezvous(NamedTuple):
     key: str
-    members: Sequence[Member]  # by rank; the first has the store
+    peers: Sequence[TorchRank]  # by rank; the first has the store
     port: int
     backend: str
     join_timeout: float
@@ -56,14 +56,14 @@ def answer() -> None:
 
 
 def prepare(rendezvous: Rendezvous, rank: int) -> None:
-    """Does what may be slow, and waits for no other member."""
+    """Does what may be slow, and waits for no other rank."""
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_backend_available(rendezvous.backend)):
-        raise Error(f"the torch of {rendezvous.members[rank]} was built without {rendezvous.backend}")
+        raise Error(f"the torch of {rendezvous.peers[rank]} was built without {rendezvous.backend}")
     if rank == 0:
         # Left to itself, the store would listen on every interface.
-        address = rendezvous.members[0].address
+        address = rendezvous.peers[0].address
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, rendezvous.port), family=family, backlog=socket.SOMAXCONN)
         _stores[rendezvous.key] = _store_of(rendezvous, is_master=True, master_listen_fd=listener.detach())
@@ -73,7 +73,7 @@ def join(rendezvous: Rendezvous, rank: int) -> None:
     from shoal._net.handshake import Unreachable, connect
 
     global _owner
-    own, first = rendezvous.members[rank], rendezvous.members[0]
+    own, first = rendezvous.peers[rank], rendezvous.peers[0]
     try:
         connect(first.address, rendezvous.port).close()  # torch would try again and again, and name nobody
     except Unreachable as error:
@@ -93,7 +93,7 @@ def leave(key: str) -> None:
     if (group := _groups.pop(key, None)) is not None:
         _global_ranks().pop(group, None)
         with contextlib.suppress(RuntimeError):
-            group.abort()  # shutdown() would wait for members that may be dead
+            group.abort()  # shutdown() would wait for ranks that may be dead
     _stores.pop(key, None)
 
 
@@ -106,9 +106,9 @@ def _global_ranks() -> dict[ProcessGroup, dict[int, int]]:
 def _store_of(rendezvous: Rendezvous, **options: Any) -> Store:
     from torch._C._distributed_c10d import TCPStore
 
-    patience = timedelta(seconds=rendezvous.join_timeout)
+    timeout = timedelta(seconds=rendezvous.join_timeout)
     return TCPStore(
-        rendezvous.members[0].address, rendezvous.port, timeout=patience, wait_for_workers=False, **options
+        rendezvous.peers[0].address, rendezvous.port, timeout=timeout, wait_for_workers=False, **options
     )
 
 
@@ -117,9 +117,9 @@ def _gloo(store: Store, rendezvous: Rendezvous, rank: int, seconds: float) -> An
 
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=rendezvous.members[rank].address)]
+    options._devices = [gloo.create_device(hostname=rendezvous.peers[rank].address)]
     options._timeout = timedelta(seconds=seconds)
-    return gloo(store, rank, len(rendezvous.members), options)
+    return gloo(store, rank, len(rendezvous.peers), options)
 
 
 def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
@@ -127,11 +127,11 @@ def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
     import torch
 
     dist: Any = torch.distributed
-    size, timeout = len(rendezvous.members), timedelta(seconds=rendezvous.timeout)
+    size, timeout = len(rendezvous.peers), timedelta(seconds=rendezvous.timeout)
     own_store = dist.PrefixStore("backend", store)
     if rendezvous.backend == "gloo":
         # Gloo keeps the time-out with which it connected for every send and recv. So a first backend shows,
-        # within the shorter one, that all can connect. It lives until every member is past that.
+        # within the shorter one, that all can connect. It lives until every rank is past that.
         _trial = _gloo(dist.PrefixStore("trial", store), rendezvous, rank, rendezvous.join_timeout)
         backend = _gloo(own_store, rendezvous, rank, rendezvous.timeout)
         kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]

@@ -1,1 +1,1 @@
-"""A run's hosts: the driver's registry of them, and the daemon and agent on each."""
+"""A run's hosts: what each has, the driver's registry of them, and their daemons and agents."""

@@ -23,7 +23,7 @@ from typing import Any
 from shoal import _core
 from shoal._errors import Error
 from shoal._net import addresses, handshake, messages
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 from shoal._observe.records.run_folder import connect
 from shoal._runtime import PACKAGE
 
@@ -48,17 +48,17 @@ def main(name: str, own_code: str) -> None:
 
 
 class HostDaemon:
-    def __init__(self, name: str, invitation: dict[str, Any], folder: str) -> None:
+    def __init__(self, name: str, join_config: dict[str, Any], folder: str) -> None:
         self._name, self._folder = name, folder
-        self._secret = bytes.fromhex(invitation["secret"])
-        self._lost_after: float = invitation["lost_after"]
-        self._shares_sigterm: bool = invitation["shares_sigterm"]
+        self._secret = bytes.fromhex(join_config["secret"])
+        self._lost_after: float = join_config["lost_after"]
+        self._shares_sigterm: bool = join_config["shares_sigterm"]
         self._has_relay = threading.Event()
-        self._connections = self._join(invitation["listen_addresses"])
+        self._connections = self._join(join_config["listen_addresses"])
         for kind in "requests", "lifeline":
             handshake.keep_alive(self._connections[kind], self._lost_after)
         self._address: str = self._connections["requests"].getsockname()[0]
-        self._listener = handshake.Listener([self._address], self._secret, self._let_in)
+        self._listener = handshake.Listener([self._address], self._secret, self._on_connection)
 
     def serve(self, own_code: bool) -> None:
         requests, listen_address = (
@@ -68,7 +68,7 @@ class HostDaemon:
         messages.send(requests, {"name": self._name, "listen_address": listen_address, "cpus": usable_cpus()})
         welcome = messages.receive(requests)
         self._number: int = welcome["number"]
-        Membership(self._secret, self._number, self._address, self._lost_after, {}).save(self._folder)
+        RunNetwork(self._secret, self._number, self._address, self._lost_after, {}).save(self._folder)
         with contextlib.closing(AgentProcess(welcome["run"], self._number)) as agent:
             _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -114,7 +114,7 @@ class HostDaemon:
             f"Tried:{''.join(troubles)}"
         )
 
-    def _let_in(self, purpose: str, peer: socket.socket) -> None:
+    def _on_connection(self, purpose: str, peer: socket.socket) -> None:
         kind, _, number = purpose.partition(" ")
         if kind == "bulk":
             _in_background(self._add_peer, int(number), peer)

@@ -27,7 +27,7 @@ _OWN_THREADS = 2  # of each worker
 _AGENTS_DESCRIPTORS, _DRIVERS_DESCRIPTORS, _SPARE_DESCRIPTORS = 5, 1, 32
 
 
-class Facts(NamedTuple):
+class HostFacts(NamedTuple):
     cpus: int
     variables: dict[str, str]
     interpreter: str
@@ -90,9 +90,9 @@ class ThisHost(Host):
     def run(self, function: Callable[Concatenate[ThisHost, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return function(self, *args, **kwargs)
 
-    def facts(self) -> Facts:
+    def facts(self) -> HostFacts:
         address, port = self.listen_address
-        return Facts(
+        return HostFacts(
             cpus=usable_cpus(),
             variables=dict(os.environ),
             interpreter=sys.executable,
@@ -135,16 +135,16 @@ class ThisHost(Host):
     def reserve_port(self) -> int:
         """Holds a port without listening on it. The kernel then gives it to nobody who asks for any free
         port, but torch's store, which also sets SO_REUSEADDR, can still bind it."""
-        holder = socket.socket(socket.AF_INET6 if ":" in self.listen_address[0] else socket.AF_INET)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        port: int = holder.getsockname()[1]
-        self._ports[port] = holder
+        bound = socket.socket(socket.AF_INET6 if ":" in self.listen_address[0] else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(("", 0))
+        port: int = bound.getsockname()[1]
+        self._ports[port] = bound
         return port
 
     def release_port(self, port: int) -> None:
-        if holder := self._ports.pop(port, None):
-            holder.close()
+        if bound := self._ports.pop(port, None):
+            bound.close()
 
     def make_room(self, mesh: str, workers: int, threads: int) -> str:
         """Raises the limits that these new workers need. Returns a warning if their pools will not fit."""
@@ -156,17 +156,17 @@ class ThisHost(Host):
         except OSError:  # the agent has gone, which the spawn itself reports
             return ""
 
-    def _make_room_for_threads(self, asked: str, needed: int, in_pools: int) -> str:
+    def _make_room_for_threads(self, asked: str, needed: int, optional: int) -> str:
         """Workers inherit the agent's limit."""
         limit = _core.room_for_threads(self._agent)
-        if limit and limit[0] < needed + in_pools:
+        if limit and limit[0] < needed + optional:
             _raise_soft_limit(self._agent, resource.RLIMIT_NPROC)
             limit = _core.room_for_threads(self._agent)
         room, text = limit or (sys.maxsize, "")
         if room < needed:
             raise PlacementError(f"{asked}, with {needed} threads at the least. {text}")
-        if room < needed + in_pools:
-            return f"{asked}, whose pools may take {needed + in_pools} threads. {text} Lower threads=."
+        if room < needed + optional:
+            return f"{asked}, whose pools may take {needed + optional} threads. {text} Lower threads=."
         return ""
 
 

@@ -16,7 +16,9 @@ _MOST_SHOWN = 10
 
 def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
     """A line for each host that cannot connect to one of its others."""
-    found = on_each(pairs, lambda host: host.run(knock, [other.listen_address for other in pairs[host]]))
+    found = on_each(
+        pairs, lambda host: host.run(try_connecting, [other.listen_address for other in pairs[host]])
+    )
     return [
         f"{host.name} ({host.listen_address[0]}) cannot reach {other.name} at {trouble}"
         for host, troubles in found.items()
@@ -31,7 +33,7 @@ def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) ->
         raise Unreachable("\n  ".join([f"{purpose}:", *first_few(troubles, _MOST_SHOWN), hint]))
 
 
-def knock(host: ThisHost, listen_addresses: list[tuple[str, int]]) -> list[str]:
+def try_connecting(host: ThisHost, listen_addresses: list[tuple[str, int]]) -> list[str]:
     """For each, why this host cannot connect to it, or nothing."""
 
     def attempt(listen_address: tuple[str, int]) -> str:

@@ -1,4 +1,4 @@
-"""The hosts of a run, in the driver. An engine starts a daemon on each other host, and this lets it in."""
+"""The hosts of a run, in the driver. An engine starts a daemon on each other host, and this admits it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _LEAVING_SECONDS = 5.0
 
 
 def daemon_command(name: str = "", *, python: str = sys.executable, own_code: bool = False) -> list[str]:
-    """A daemon reads `HostRegistry.invitation()` from its stdin, and ends with the run or when it is cut off.
+    """A daemon reads `HostRegistry.join_config()` from stdin, and ends with the run or when it is cut off.
 
     Args:
         name: Of its host. By default SLURM's name for the node, or else the host name.
@@ -59,14 +59,14 @@ class HostRegistry:
         self.closed = threading.Event()
         self._secret = os.urandom(32)
         self._listener: Listener | None = None
-        self._arrived = threading.Condition()
-        self._arrivals: dict[str, dict[str, socket.socket]] = {}  # by host daemon
+        self._connected = threading.Condition()
+        self._connecting: dict[str, dict[str, socket.socket]] = {}  # by host daemon
         self._greeted: dict[str, tuple[dict[str, socket.socket], dict[str, Any]]] = {}  # by name
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
         self._reached: set[tuple[Host, Host]] = set()
 
-    def invitation(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
+    def join_config(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
         """One line, which holds the run's secret.
 
         Args:
@@ -79,7 +79,7 @@ class HostRegistry:
         from shoal._net.handshake import Listener
 
         if self._listener is None:
-            self._listener = Listener(own_addresses(preferred), self._secret, self._let_in)
+            self._listener = Listener(own_addresses(preferred), self._secret, self._on_connection)
         listen_addresses = list(self._listener.ports.items())
         record = {
             "secret": self._secret.hex(),
@@ -99,11 +99,11 @@ class HostRegistry:
             detail = check(missing) or ""
             waited = time.monotonic() - began
             if waited >= self.join_timeout:
-                raise Error(f"{self._absence(missing, waited)} (join_timeout).\n{detail}".rstrip())
+                raise Error(f"{self._who_is_missing(missing, waited)} (join_timeout).\n{detail}".rstrip())
             if waited >= _QUIET_SECONDS and not has_spoken:
-                _core.report(f"{self._absence(missing, waited)}; still waiting.")
+                _core.report(f"{self._who_is_missing(missing, waited)}; still waiting.")
                 has_spoken = True
-        return self._take_in(names)
+        return self._add_hosts(names)
 
     def check_reach(self, hosts: Iterable[Host], purpose: str) -> None:
         """Raises unless each of them can connect to every other."""
@@ -124,7 +124,7 @@ class HostRegistry:
         self._agent.driver.stop([worker for worker in self._agent.driver.workers() if worker in workers])
 
     @property
-    def patience_at_end(self) -> float | None:
+    def exit_timeout(self) -> float | None:
         """For workers to exit. A frozen host would never say that they have."""
         return self.grace + _LEAVING_SECONDS if self._hosts else None
 
@@ -144,12 +144,12 @@ class HostRegistry:
             _core.report(
                 f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
             )
-        with self._arrived:
-            for connections in [*self._arrivals.values(), *(pair[0] for pair in self._greeted.values())]:
+        with self._connected:
+            for connections in [*self._connecting.values(), *(pair[0] for pair in self._greeted.values())]:
                 for peer in connections.values():
                     peer.close()
 
-    def _let_in(self, purpose: str, peer: socket.socket) -> None:
+    def _on_connection(self, purpose: str, peer: socket.socket) -> None:
         kind, _, daemon = purpose.partition(" ")
         if kind == "sigterm" and not self._has_had_sigterm:
             self._has_had_sigterm = True
@@ -157,20 +157,20 @@ class HostRegistry:
         if kind not in CONNECTIONS:
             peer.close()
             return
-        with self._arrived:
-            self._arrivals.setdefault(daemon, {})[kind] = peer
-            self._arrived.notify_all()
+        with self._connected:
+            self._connecting.setdefault(daemon, {})[kind] = peer
+            self._connected.notify_all()
 
     def _missing(self, names: Sequence[str]) -> list[str]:
         from shoal._net import messages
 
         def whole() -> list[str]:
-            return [daemon for daemon, some in self._arrivals.items() if len(some) == len(CONNECTIONS)]
+            return [daemon for daemon, some in self._connecting.items() if len(some) == len(CONNECTIONS)]
 
-        with self._arrived:
-            self._arrived.wait_for(whole, 0.1)
-            arrivals = [self._arrivals.pop(daemon) for daemon in whole()]
-        for connections in arrivals:
+        with self._connected:
+            self._connected.wait_for(whole, 0.1)
+            connected = [self._connecting.pop(daemon) for daemon in whole()]
+        for connections in connected:
             try:
                 connections["requests"].settimeout(self.lost_after)
                 greeting = messages.receive(connections["requests"])
@@ -179,7 +179,7 @@ class HostRegistry:
             self._greeted[greeting["name"]] = connections, greeting
         return [name for name in names if name not in self._greeted]
 
-    def _absence(self, missing: list[str], waited: float) -> str:
+    def _who_is_missing(self, missing: list[str], waited: float) -> str:
         from shoal._net.addresses import in_words
 
         assert self._listener
@@ -188,8 +188,8 @@ class HostRegistry:
             f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {given}"
         )
 
-    def _take_in(self, names: Sequence[str]) -> list[Host]:
-        from shoal._net.run_network import Membership
+    def _add_hosts(self, names: Sequence[str]) -> list[Host]:
+        from shoal._net.run_network import RunNetwork
 
         from .remote_host import RemoteHost
 
@@ -205,7 +205,7 @@ class HostRegistry:
             self._hosts.append(new[-1])
         self._listener.keep_only(host.drivers_address for host in self._hosts)
         listen_addresses = {host.name: host.listen_address for host in self._hosts}
-        Membership(self._secret, 0, self.own_host.listen_address[0], self.lost_after, listen_addresses).save(
+        RunNetwork(self._secret, 0, self.own_host.listen_address[0], self.lost_after, listen_addresses).save(
             self.folder.path
         )
         return list(new)

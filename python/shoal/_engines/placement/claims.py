@@ -38,17 +38,17 @@ _bound: dict[tuple[str, bytes], tuple[socket.socket, set[Claim]]] = {}
 
 
 def held_by_others(_: ThisHost, run: str, gpus: Sequence[str]) -> dict[str, list[str]]:
-    """For each of these GPUs that other runs have, its holders in words."""
+    """For each of these GPUs that other runs have, who has it, in words."""
     by_key = {_key_of(gpu): gpu for gpu in gpus}
     with open("/proc/net/unix", "rb") as sockets:
         labels = sorted(set(_LABEL.findall(sockets.read())))
-    holders: dict[str, list[str]] = {}
+    users: dict[str, list[str]] = {}
     for key, *words in labels:
         other, mesh, name = (printable(word.decode(errors="ignore")) for word in words)
         if key in by_key and other != run:
             called = "" if name == other else f" ({name})"
-            holders.setdefault(by_key[key], []).append(f"'{mesh}' of run {other}{called}")
-    return holders
+            users.setdefault(by_key[key], []).append(f"'{mesh}' of run {other}{called}")
+    return users
 
 
 def take(_: ThisHost, claim: Claim, gpus: Sequence[str], shares: bool) -> bool:
@@ -63,24 +63,24 @@ def take(_: ThisHost, claim: Claim, gpus: Sequence[str], shares: bool) -> bool:
 
 def drop(_: ThisHost, claim: Claim) -> None:
     with _lock:
-        for key, (holder, claims) in list(_bound.items()):
+        for key, (bound, claims) in list(_bound.items()):
             claims.discard(claim)
             if not claims:
                 del _bound[key]
-                holder.close()
+                bound.close()
 
 
 def _bind(claim: Claim, address: bytes) -> bool:
     if (claim.run, address) not in _bound:
-        holder = socket.socket(socket.AF_UNIX)
+        bound = socket.socket(socket.AF_UNIX)
         try:
-            holder.bind(address)
+            bound.bind(address)
         except OSError as error:
-            holder.close()
+            bound.close()
             if error.errno == errno.EADDRINUSE:
                 return False
             raise
-        _bound[claim.run, address] = holder, set()
+        _bound[claim.run, address] = bound, set()
     _bound[claim.run, address][1].add(claim)
     return True
 

@@ -13,7 +13,7 @@ from shoal._errors import HostLost, PlacementError
 
 from ..hosts.host import Host, on_each
 from . import claims
-from .slots import GpuAllocator, Others, Slot, gpus_by_host, holders_in_words
+from .slots import GpuAllocator, Others, Slot, gpus_by_host, held_in_words
 
 SHARING = "SHOAL_SHARE_GPUS"
 
@@ -27,8 +27,8 @@ _ADVICE = (
 Choice = Callable[[GpuAllocator], list[Slot]]
 
 
-class Claimant:
-    """One run."""
+class GpuClaims:
+    """One run's."""
 
     def __init__(self, run: str, name: str) -> None:
         self._run, self._name = run, name
@@ -92,6 +92,6 @@ def _may_share() -> bool:
 
 def _report_sharing(mesh: str, slots: Sequence[Slot], others: Others) -> None:
     for host, gpus in gpus_by_host(slots).items():
-        if shared := [(gpu, holder) for gpu in gpus for holder in others[host].get(gpu, ())]:
-            _core.report(f"on {host.name}, mesh '{mesh}' shares {holders_in_words(shared)}.")
+        if shared := [(gpu, user) for gpu in gpus for user in others[host].get(gpu, ())]:
+            _core.report(f"on {host.name}, mesh '{mesh}' shares {held_in_words(shared)}.")
             return

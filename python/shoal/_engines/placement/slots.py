@@ -25,14 +25,14 @@ class Slot(NamedTuple):
     host: Host
     gpus: tuple[str, ...] = ()
     cpus: int = 0  # if its engine reserved them
-    pool: Gpus | None = None  # all the GPUs that its mesh may see there
+    visible: Gpus | None = None  # all the GPUs that its mesh may see there
 
 
 class Colocation:
     """Meshes that are beside each other. What the engine granted goes back when the last has left."""
 
     def __init__(self) -> None:
-        self.members: set[object] = set()
+        self.allocations: set[object] = set()
         self.releases: list[Callable[[], object]] = []
         self.workers: dict[int, Sequence[int]] = {}  # of each mesh, through its restarts
         self.revoked = ""  # why the engine no longer has it, if so
@@ -42,7 +42,7 @@ class Colocation:
 class GpuLease:
     mesh: str
     workers: Sequence[int]
-    has_let_go: Callable[[], bool]  # its workers may still be exiting
+    is_released: Callable[[], bool]  # its workers may still be exiting
     colocation: Colocation = field(default_factory=Colocation)
 
 
@@ -61,45 +61,45 @@ class GpuAllocator:
     def free(self, host: Host, gpus: Iterable[str]) -> list[str]:
         """Or about to be."""
         others = self._others.get(host, {})
-        free = [gpu for gpu in gpus if all(one.has_let_go() for one in self._leases.get((host, gpu), ()))]
+        free = [gpu for gpu in gpus if all(one.is_released() for one in self._leases.get((host, gpu), ()))]
         if self._shares:
             return sorted(free, key=lambda gpu: len(others.get(gpu, ())))
         return [gpu for gpu in free if gpu not in others]
 
-    def wait_for(self, slots: Sequence[Slot], heir: GpuLease) -> tuple[list[int], str]:
+    def wait_for(self, slots: Sequence[Slot], lease: GpuLease) -> tuple[list[int], str]:
         """The workers that must be gone before these GPUs are used, and that in words."""
         others = [
-            (gpu, holder)
+            (gpu, other)
             for host, gpu in _gpus_of(slots)
-            for holder in self._leases.get((host, gpu), ())
-            if holder.colocation is not heir.colocation or (holder is not heir and holder.has_let_go())
+            for other in self._leases.get((host, gpu), ())
+            if other.colocation is not lease.colocation or (other is not lease and other.is_released())
         ]
-        if kept := [(gpu, holder) for gpu, holder in others if not holder.has_let_go()]:
-            raise PlacementError(f"another mesh has taken the GPUs of '{heir.mesh}': {_in_words(kept)}")
-        workers = {worker for _, holder in others for worker in holder.workers}
+        if kept := [(gpu, other) for gpu, other in others if not other.is_released()]:
+            raise PlacementError(f"another mesh has taken the GPUs of '{lease.mesh}': {_in_words(kept)}")
+        workers = {worker for _, other in others for worker in other.workers}
         return sorted(workers), f"for {_in_words(others)}, which is stopping" if others else ""
 
-    def record(self, slots: Sequence[Slot], holder: GpuLease) -> None:
-        holder.colocation.workers[id(holder.workers)] = holder.workers
+    def record(self, slots: Sequence[Slot], lease: GpuLease) -> None:
+        lease.colocation.workers[id(lease.workers)] = lease.workers
         for key in _gpus_of(slots):
-            stay = [one for one in self._leases.get(key, ()) if one is not holder and not one.has_let_go()]
-            self._leases[key] = [*stay, holder]
+            stay = [one for one in self._leases.get(key, ()) if one is not lease and not one.is_released()]
+            self._leases[key] = [*stay, lease]
 
     def describe(self, host: Host) -> str:
         gpus = host.gpus()
         text = f"{host.name} has {len(gpus.names)}{gpus.source}"
         held = [(gpu, one) for gpu in gpus.names for one in self._leases.get((host, gpu), ())]
-        named = [(gpu, f"'{holder.mesh}'") for gpu, holder in held if not holder.has_let_go()]
+        named = [(gpu, f"'{lease.mesh}'") for gpu, lease in held if not lease.is_released()]
         if not self._shares:
             named += [(gpu, other) for gpu in gpus.names for other in self._others.get(host, {}).get(gpu, ())]
         if named:
-            text += f", of which {len(self.free(host, gpus.names))} free: {holders_in_words(named)}"
+            text += f", of which {len(self.free(host, gpus.names))} free: {held_in_words(named)}"
         return text
 
 
 def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator) -> list[Slot]:
-    pools = on_each(hosts, lambda host: host.gpus()) if role.gpus else {}
-    free = {host: allocator.free(host, pool.names) for host, pool in pools.items()}
+    visible_on = on_each(hosts, lambda host: host.gpus()) if role.gpus else {}
+    free = {host: allocator.free(host, visible.names) for host, visible in visible_on.items()}
     each = role.gpus if isinstance(role.gpus, int) else 0
     room = [len(free[host]) // each if each else role.size for host in hosts]
     cpus = [host.cpus() for host in hosts] if hosts[1:] else []
@@ -108,7 +108,7 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator)
         if isinstance(role.hosts, int):
             asked += f" on {role.hosts} host{'s' * (role.hosts != 1)}"
         there = (
-            _stock(hosts, allocator)
+            _capacity(hosts, allocator)
             if each or not hosts
             else f"this run has only {', '.join(host.name for host in hosts)}"
         )
@@ -116,9 +116,11 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator)
     by_host = list(zip(hosts, counts, strict=True))
     if each:
         return [
-            slot for host, count in by_host for slot in _dealt(host, pools[host], free[host], each)[:count]
+            slot
+            for host, count in by_host
+            for slot in _dealt(host, visible_on[host], free[host], each)[:count]
         ]
-    slots = [Slot(host, pool=pools.get(host)) for host, count in by_host for _ in range(count)]
+    slots = [Slot(host, visible=visible_on.get(host)) for host, count in by_host for _ in range(count)]
     return _listed(mesh, role.gpus, slots, free, allocator.describe) if isinstance(role.gpus, list) else slots
 
 
@@ -130,12 +132,12 @@ def place_again(
     needed = [gpu for _, gpu in _gpus_of(moving)]
     spare = [host for host in hosts if all(host is not slot.host for slot in slots)]
     for host in spare:
-        pool = host.gpus() if needed else None
-        if len(free := allocator.free(host, pool.names if pool else ())) >= len(needed):
+        visible = host.gpus() if needed else None
+        if len(free := allocator.free(host, visible.names if visible else ())) >= len(needed):
             instead = dict(zip(needed, free, strict=False))
-            return [Slot(host, tuple(instead[gpu] for gpu in slot.gpus), pool=pool) for slot in moving]
+            return [Slot(host, tuple(instead[gpu] for gpu in slot.gpus), visible=visible) for slot in moving]
     there = (
-        f"it needs {len(needed)} GPUs, and {_stock(spare, allocator)}"
+        f"it needs {len(needed)} GPUs, and {_capacity(spare, allocator)}"
         if spare
         else "the run has no other to spare"
     )
@@ -154,8 +156,8 @@ def place_beside(mesh: str, role: Role, neighbour: str, others: Sequence[Slot]) 
     if isinstance(each, list):
         slots = _listed(mesh, each, slots, shared, lambda _: there)
     elif each:
-        pools = {slot.host: slot.pool for slot in others}
-        slots = [slot for host, some in shared.items() for slot in _dealt(host, pools[host], some, each)]
+        visible_on = {slot.host: slot.visible for slot in others}
+        slots = [slot for host, some in shared.items() for slot in _dealt(host, visible_on[host], some, each)]
         if len(slots) < role.size:
             raise PlacementError(f"mesh '{mesh}' needs {role.size} x {each} GPUs, but {there}")
         del slots[role.size :]
@@ -174,22 +176,22 @@ def gpus_by_host(slots: Sequence[Slot]) -> dict[Host, list[str]]:
     return gpus
 
 
-def holders_in_words(held: Iterable[tuple[str, str]]) -> str:
-    """Of pairs of a GPU and its holder."""
-    by_holder: dict[str, list[str]] = {}
-    for gpu, holder in held:
-        by_holder.setdefault(holder, []).append(gpu)
-    return " and ".join(f"GPU {','.join(some)}, held by {holder}" for holder, some in by_holder.items())
+def held_in_words(held: Iterable[tuple[str, str]]) -> str:
+    """Of pairs of a GPU and who has it."""
+    by_user: dict[str, list[str]] = {}
+    for gpu, user in held:
+        by_user.setdefault(user, []).append(gpu)
+    return " and ".join(f"GPU {','.join(some)}, held by {user}" for user, some in by_user.items())
 
 
-def _stock(hosts: Sequence[Host], allocator: GpuAllocator) -> str:
+def _capacity(hosts: Sequence[Host], allocator: GpuAllocator) -> str:
     more = [f"and there are {len(hosts) - _HOSTS_SHOWN} more hosts"] if hosts[_HOSTS_SHOWN:] else []
     return "\n  ".join([*map(allocator.describe, hosts[:_HOSTS_SHOWN]), *more]) or "this run has no host"
 
 
-def _dealt(host: Host, pool: Gpus | None, gpus: Sequence[str], each: int) -> list[Slot]:
+def _dealt(host: Host, visible: Gpus | None, gpus: Sequence[str], each: int) -> list[Slot]:
     starts = range(0, len(gpus) - each + 1, each)
-    return [Slot(host, tuple(gpus[start : start + each]), pool=pool) for start in starts]
+    return [Slot(host, tuple(gpus[start : start + each]), visible=visible) for start in starts]
 
 
 def _listed(
@@ -200,7 +202,7 @@ def _listed(
     there: Callable[[Host], str],
 ) -> list[Slot]:
     def name_of(slot: Slot, device: Device) -> str:
-        by_position = dict(enumerate(slot.pool.names if slot.pool else ()))
+        by_position = dict(enumerate(slot.visible.names if slot.visible else ()))
         name = device if isinstance(device, str) else by_position.get(device, "")
         if name not in (some := allowed[slot.host]):
             which = f"GPU {device!r}" if isinstance(device, str) else f"the GPU at position {device}"
@@ -219,4 +221,4 @@ def _gpus_of(slots: Iterable[Slot]) -> list[tuple[Host, str]]:
 
 
 def _in_words(held: Iterable[tuple[str, GpuLease]]) -> str:
-    return holders_in_words((gpu, f"'{holder.mesh}'") for gpu, holder in held)
+    return held_in_words((gpu, f"'{lease.mesh}'") for gpu, lease in held)

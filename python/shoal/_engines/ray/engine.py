@@ -24,26 +24,26 @@ from ..hosts.registry import HostRegistry
 from ..placement.role import Role
 from ..placement.slots import GpuAllocator, Slot
 from . import connection, groups, on_node, revocation
-from .groups import Share
-from .hosts import Hosts, answers
-from .nodes import Amounts, Ask, Node, in_words, less, living_nodes
+from .groups import BundleShare
+from .hosts import NodeHosts, answers
+from .nodes import Amounts, Demand, Node, in_words, less, living_nodes
 
 _HOSTS_SHOWN = 16
 
 
 @dataclass(eq=False)
 class _Reservation:
-    ask: Ask
-    shares: list[Share]
+    demand: Demand
+    shares: list[BundleShare]
     own_group: Any = None  # which goes with it
-    occupants: list[Any] = field(default_factory=list)  # actors in the user's group
+    bundle_actors: list[Any] = field(default_factory=list)  # actors in the user's group
     released: threading.Event = field(default_factory=threading.Event)
 
 
 class RayEngine(Engine):
     def __init__(self, registry: HostRegistry) -> None:
         super().__init__(registry)
-        self._hosts = Hosts(registry)
+        self._hosts = NodeHosts(registry)
         self._reservations: list[_Reservation] = []
         connection.join()
 
@@ -53,7 +53,7 @@ class RayEngine(Engine):
 
     def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         connection.require()
-        return self._granted(self._reserve(_ask_of(mesh, role), avoid=()), role)
+        return self._granted(self._reserve(_demand_of(mesh, role), avoid=()), role)
 
     def replace(
         self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
@@ -62,11 +62,11 @@ class RayEngine(Engine):
         if isinstance(role.gpus, list):  # such a mesh is on one host
             return self.grant(mesh, role, allocator)
         role = role._replace(shape={"rank": sum(slot.host is lost for slot in slots)}, hosts=1)
-        ask = _ask_of(mesh, role)
-        earlier = [one for one in self._reservations if one.ask.mesh == mesh]
+        demand = _demand_of(mesh, role)
+        earlier = [one for one in self._reservations if one.demand.mesh == mesh]
         # Two parts on one host would not be contiguous.
         avoid = [share.node.id for one in earlier for share in one.shares]
-        return self._granted(self._moved(ask, earlier, avoid) or self._reserve(ask, avoid), role)
+        return self._granted(self._moved(demand, earlier, avoid) or self._reserve(demand, avoid), role)
 
     def all_hosts(self) -> list[Host]:
         connection.require()
@@ -85,50 +85,50 @@ class RayEngine(Engine):
         usable = (node for node in living_nodes() if node.id not in avoid and not self._hosts.is_lost(node))
         return [node for node in usable if node.matches(labels)]
 
-    def _reserve(self, ask: Ask, avoid: Sequence[str]) -> _Reservation:
-        if (group := ask.role.ray.get("placement_group")) is not None:
-            return _Reservation(ask, self._within(group, ask, avoid))
-        patience = self.registry.join_timeout
-        deadline, has_spoken = time.monotonic() + patience, False
-        while not (shares := groups.reserve_now(ask, room := self._room(ask, avoid), patience)):
-            is_busy = groups.counts_on(ask, room) is not None
+    def _reserve(self, demand: Demand, avoid: Sequence[str]) -> _Reservation:
+        if (group := demand.role.ray.get("placement_group")) is not None:
+            return _Reservation(demand, self._within(group, demand, avoid))
+        timeout = self.registry.join_timeout
+        deadline, has_spoken = time.monotonic() + timeout, False
+        while not (shares := groups.reserve_now(demand, room := self._room(demand, avoid), timeout)):
+            is_busy = groups.counts_on(demand, room) is not None
             if not is_busy and not any(node.is_autoscaled for node in living_nodes()):
-                raise PlacementError(f"{ask}, but Ray's cluster has:{self._stock(ask)}")
+                raise PlacementError(f"{demand}, but Ray's cluster has:{self._capacity(demand)}")
             hope = "others to free theirs" if is_busy else "the cluster to grow"
             if not has_spoken:
-                _core.report(f"{ask}. Waiting up to {patience:g} s (join_timeout) for {hope}.")
+                _core.report(f"{demand}. Waiting up to {timeout:g} s (join_timeout) for {hope}.")
                 has_spoken = True
             if shares := groups.queue_for(
-                ask, room, functools.partial(self._waits, ask, avoid, room, deadline)
+                demand, room, functools.partial(self._waits, demand, avoid, room, deadline)
             ):
                 break
             if time.monotonic() >= deadline:
                 raise PlacementError(
-                    f"{ask}, and waited {patience:g} s (join_timeout) for {hope}. "
-                    f"Ray's cluster has:{self._stock(ask)}"
+                    f"{demand}, and waited {timeout:g} s (join_timeout) for {hope}. "
+                    f"Ray's cluster has:{self._capacity(demand)}"
                 )
-        return _Reservation(ask, shares, shares[0].group)
+        return _Reservation(demand, shares, shares[0].group)
 
-    def _waits(self, ask: Ask, avoid: Sequence[str], room: dict[Node, int], deadline: float) -> bool:
+    def _waits(self, demand: Demand, avoid: Sequence[str], room: dict[Node, int], deadline: float) -> bool:
         """Until a node comes or goes."""
-        return time.monotonic() < deadline and self._room(ask, avoid) == room
+        return time.monotonic() < deadline and self._room(demand, avoid) == room
 
-    def _room(self, ask: Ask, avoid: Sequence[str]) -> dict[Node, int]:
+    def _room(self, demand: Demand, avoid: Sequence[str]) -> dict[Node, int]:
         """Leaves out a node with no CPUs, which is how a head is kept free of work."""
         return {
-            node: ask.room_in(less(node.resources, self._taken(node)))
-            for node in self._nodes(ask.labels, avoid)
+            node: demand.room_in(less(node.resources, self._taken(node)))
+            for node in self._nodes(demand.labels, avoid)
             if node.resources.get("CPU")
         }
 
-    def _within(self, group: Any, ask: Ask, avoid: Sequence[str]) -> list[Share]:
+    def _within(self, group: Any, demand: Demand, avoid: Sequence[str]) -> list[BundleShare]:
         if not isinstance(group, PlacementGroup):
             raise TypeError(f"placement_group is one of Ray's, not a {type(group).__name__}")
         deadline, has_spoken = time.monotonic() + self.registry.join_timeout, False
         while (state := groups.state_of(group)) != "REMOVED":
-            nodes = self._nodes(ask.labels, avoid)
+            nodes = self._nodes(demand.labels, avoid)
             taken = functools.partial(self._taken, group=group)
-            if state != "PENDING" and (shares := groups.shares_within(ask, group, nodes, taken)):
+            if state != "PENDING" and (shares := groups.shares_within(demand, group, nodes, taken)):
                 return shares
             bundles = groups.bundles_of(group, living_nodes())
             if state == "CREATED" and not any(self._hosts.is_lost(node) for _, node, _ in bundles):
@@ -137,23 +137,25 @@ class RayEngine(Engine):
                     + in_words(less(has, taken(node, bundle)))
                     for bundle, node, has in bundles
                 ]
-                raise PlacementError(f"{ask}, but its placement group has left:{_listed(lines)}")
+                raise PlacementError(f"{demand}, but its placement group has left:{_listed(lines)}")
             if time.monotonic() >= deadline:
-                raise PlacementError(f"{ask}, but Ray has not placed its placement group (join_timeout).")
+                raise PlacementError(f"{demand}, but Ray has not placed its placement group (join_timeout).")
             if not has_spoken and time.monotonic() >= deadline - self.registry.join_timeout + 1:
-                _core.report(f"{ask}. Waiting for Ray to place its placement group.")
+                _core.report(f"{demand}. Waiting for Ray to place its placement group.")
                 has_spoken = True
             time.sleep(0.1)
-        raise PlacementError(f"{ask}, but its placement group was removed")
+        raise PlacementError(f"{demand}, but its placement group was removed")
 
-    def _moved(self, ask: Ask, earlier: list[_Reservation], avoid: Sequence[str]) -> _Reservation | None:
+    def _moved(
+        self, demand: Demand, earlier: list[_Reservation], avoid: Sequence[str]
+    ) -> _Reservation | None:
         """Ray places a lost node's bundles again by itself, unless they name the node."""
         for group in (one.own_group for one in earlier if one.own_group):
             taken = functools.partial(self._taken, group=group)
-            if ask.each and (
-                shares := groups.shares_within(ask, group, self._nodes(ask.labels, avoid), taken)
+            if demand.each and (
+                shares := groups.shares_within(demand, group, self._nodes(demand.labels, avoid), taken)
             ):
-                return _Reservation(ask, shares)
+                return _Reservation(demand, shares)
         return None
 
     def _taken(self, node: Node, bundle: int | None = None, group: Any = None) -> Amounts:
@@ -162,19 +164,19 @@ class RayEngine(Engine):
         for reservation in list(self._reservations):
             for share in reservation.shares:
                 if share.node == node and (group is None or (share.group, share.bundle) == (group, bundle)):
-                    taken.update(reservation.ask.times(share.workers))
+                    taken.update(reservation.demand.times(share.workers))
         return taken
 
-    def _stock(self, ask: Ask) -> str:
+    def _capacity(self, demand: Demand) -> str:
         lines = []
         for node in living_nodes():
-            text = in_words({name: node.resources.get(name, 0) for name in {"CPU": 0, **ask.each}})
+            text = in_words({name: node.resources.get(name, 0) for name in {"CPU": 0, **demand.each}})
             for one in self._reservations:
                 workers = sum(share.workers for share in one.shares if share.node == node)
-                if workers and one.ask.each.keys() & ask.each.keys():
-                    text += f", {in_words(one.ask.times(workers))} held by '{one.ask.mesh}'"
-            if not node.matches(ask.labels):
-                text += f", but its labels are { {key: node.labels.get(key) for key in ask.labels} }"
+                if workers and one.demand.each.keys() & demand.each.keys():
+                    text += f", {in_words(one.demand.times(workers))} held by '{one.demand.mesh}'"
+            if not node.matches(demand.labels):
+                text += f", but its labels are { {key: node.labels.get(key) for key in demand.labels} }"
             lines.append(f"{self._hosts.name_of(node)}: {text}{', but is lost' * self._hosts.is_lost(node)}")
         return _listed(lines)
 
@@ -183,21 +185,23 @@ class RayEngine(Engine):
         watch = functools.partial(revocation.watch, reservation.shares[0].group, reservation.released)
         try:
             slots, release = self._slots(reservation, role), functools.partial(self._release, reservation)
-            return Grant(slots, release, watch if reservation.ask.each else None)
+            return Grant(slots, release, watch if reservation.demand.each else None)
         except BaseException:
             self._release(reservation)
             raise
 
     def _slots(self, reservation: _Reservation, role: Role) -> list[Slot]:
-        questions = [(one.node, asked) for one in reservation.shares if (asked := _occupy(reservation, one))]
+        questions = [
+            (one.node, asked) for one in reservation.shares if (asked := _ask_for_gpus(reservation, one))
+        ]
         nodes = sorted({share.node for share in reservation.shares}, key=Node.order)
         self._hosts.open(nodes)
-        purpose = f"hand over the resources of mesh '{reservation.ask.mesh}'"
+        purpose = f"hand over the resources of mesh '{reservation.demand.mesh}'"
         granted = list(zip(questions, answers(questions, purpose, self.registry.join_timeout), strict=True))
         slots = []
         for node in nodes:
             names = [name for (where, _), some in granted if where == node for name in some]
-            pool = self._hosts.gpus(node, names) if role.gpus else None
+            visible = self._hosts.gpus(node, names) if role.gpus else None
             workers = sum(share.workers for share in reservation.shares if share.node == node)
             if isinstance(role.gpus, list):
                 positions: list[Any] = role.gpus
@@ -206,8 +210,8 @@ class RayEngine(Engine):
                 positions = [range(place * each, (place + 1) * each) for place in range(workers)]
             cpus = max(1, int(_cpus_of(role) or self._hosts.cpus(node) / len(positions)))
             for some in positions:
-                gpus = tuple(dict.fromkeys(pool.names[place] for place in some)) if pool else ()
-                slots.append(Slot(self._hosts[node], gpus, cpus, pool))
+                gpus = tuple(dict.fromkeys(visible.names[place] for place in some)) if visible else ()
+                slots.append(Slot(self._hosts[node], gpus, cpus, visible))
         return slots
 
     def _release(self, reservation: _Reservation) -> None:
@@ -216,16 +220,16 @@ class RayEngine(Engine):
         self._reservations.remove(reservation)
         reservation.released.set()
         if ray.is_initialized():
-            for occupant in reservation.occupants:
-                ray.kill(occupant)
+            for actor in reservation.bundle_actors:
+                ray.kill(actor)
         if reservation.own_group:
             groups.remove(reservation.own_group)
 
 
-def _occupy(reservation: _Reservation, share: Share) -> Any:
+def _ask_for_gpus(reservation: _Reservation, share: BundleShare) -> Any:
     """Asks which GPUs the share has. In the user's group, an actor must stay to keep others out of it."""
-    amounts = reservation.ask.times(share.workers)
-    is_users = reservation.ask.role.ray.get("placement_group") is not None
+    amounts = reservation.demand.times(share.workers)
+    is_users = reservation.demand.role.ray.get("placement_group") is not None
     if not (amounts if is_users else "GPU" in amounts):
         return None
     options = {
@@ -237,15 +241,15 @@ def _occupy(reservation: _Reservation, share: Share) -> Any:
     }
     if not is_users:
         return ray.remote(max_calls=0)(on_node.granted_gpus).options(**options).remote()
-    reservation.occupants.append(ray.remote(on_node.HostedActor).options(**options).remote())
-    return reservation.occupants[-1].gpus.remote()
+    reservation.bundle_actors.append(ray.remote(on_node.BundleActor).options(**options).remote())
+    return reservation.bundle_actors[-1].gpus.remote()
 
 
 def _cpus_of(role: Role) -> float:
     return float(role.ray.get("resources", {}).get("CPU", role.threads or 0))
 
 
-def _ask_of(mesh: str, role: Role) -> Ask:
+def _demand_of(mesh: str, role: Role) -> Demand:
     each = {**role.ray.get("resources", {}), "CPU": _cpus_of(role)}
     if "GPU" in each:
         raise ValueError("give a worker's GPUs as gpus=, and not among Ray's resources")
@@ -264,7 +268,7 @@ def _ask_of(mesh: str, role: Role) -> Ask:
         role = role._replace(shape={"rank": 1})
     else:
         each["GPU"] = role.gpus or 0
-    return Ask(
+    return Demand(
         mesh, role, {name: amount for name, amount in each.items() if amount}, role.ray.get("labels", {})
     )
 

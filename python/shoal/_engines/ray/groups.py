@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import ray
 
 from ..placement.spreading import counts_by_host
-from .nodes import STEP, Amounts, Ask, Node, less
+from .nodes import STEP, Amounts, Demand, Node, less
 
 # Ray's view of what is free lags, so a refusal just after a release may not be meant.
 _SETTLING_SECONDS = 1.0
@@ -19,7 +19,7 @@ _REFUSALS = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 _NODE_LABEL = "ray.io/node-id"
 
 
-class Share(NamedTuple):
+class BundleShare(NamedTuple):
     """Room for some workers in one bundle."""
 
     group: Any
@@ -28,51 +28,53 @@ class Share(NamedTuple):
     workers: int
 
 
-def counts_on(ask: Ask, room: Mapping[Node, int]) -> dict[Node, int] | None:
+def counts_on(demand: Demand, room: Mapping[Node, int]) -> dict[Node, int] | None:
     counts = counts_by_host(
-        ask.role, list(room.values()), [int(node.resources.get("CPU", 0)) for node in room]
+        demand.role, list(room.values()), [int(node.resources.get("CPU", 0)) for node in room]
     )
     return None if counts is None else {node: n for node, n in zip(room, counts, strict=True) if n}
 
 
-def reserve_now(ask: Ask, room: Mapping[Node, int], patience: float) -> list[Share] | None:
+def reserve_now(demand: Demand, room: Mapping[Node, int], timeout: float) -> list[BundleShare] | None:
     """`room` is the most that each node could take. Other programs may hold some of it."""
-    shares = _reserve(ask, counts_on(ask, room), patience)
-    if shares is None and counts_on(ask, room):
-        shares = _reserve(ask, counts_on(ask, measure(ask, room, patience)), patience)
+    shares = _reserve(demand, counts_on(demand, room), timeout)
+    if shares is None and counts_on(demand, room):
+        shares = _reserve(demand, counts_on(demand, measure(demand, room, timeout)), timeout)
     return shares
 
 
-def measure(ask: Ask, room: Mapping[Node, int], patience: float) -> dict[Node, int]:
+def measure(demand: Demand, room: Mapping[Node, int], timeout: float) -> dict[Node, int]:
     """Ray's public API does not say what is free on a node, so this bisects with reservations."""
     least, most = dict.fromkeys(room, 0), dict(room)
     while tries := {node: (least[node] + most[node] + 1) // 2 for node in room if least[node] < most[node]}:
         with contextlib.ExitStack() as undo:
             groups = {}
             for node, count in tries.items():
-                groups[node] = _pinned(ask, {node: count})
+                groups[node] = _pinned(demand, {node: count})
                 undo.callback(remove, groups[node])
             for node, group in groups.items():
-                if _is_granted(group, 0.1, patience):
+                if _is_granted(group, 0.1, timeout):
                     least[node] = tries[node]
                 else:
                     most[node] = tries[node] - 1
     return least
 
 
-def queue_for(ask: Ask, room: Mapping[Node, int], keeps_waiting: Callable[[], bool]) -> list[Share] | None:
+def queue_for(
+    demand: Demand, room: Mapping[Node, int], keeps_waiting: Callable[[], bool]
+) -> list[BundleShare] | None:
     """Names no node, so that an autoscaler sees the demand. Any share off `room`'s nodes refuses them all."""
-    role = ask.role
+    role = demand.role
     if isinstance(role.hosts, int):
         counts, strategy = counts_by_host(role, [role.size] * role.hosts) or [], "STRICT_SPREAD"
     else:
         last_axis = list(role.shape.values())[-1]
-        fits = len(role.shape) > 1 and any(ask.room_in(node.resources) >= last_axis for node in room)
+        fits = len(role.shape) > 1 and any(demand.room_in(node.resources) >= last_axis for node in room)
         together = last_axis if fits else 1
         counts, strategy = [together] * (role.size // together), "SPREAD" if role.hosts else "PACK"
     # A little CPU keeps it off a head that has none.
-    bundles = [{"CPU": STEP} | ask.times(count) for count in counts]
-    selectors = [dict(ask.labels)] * len(bundles) if ask.labels else None
+    bundles = [{"CPU": STEP} | demand.times(count) for count in counts]
+    selectors = [dict(demand.labels)] * len(bundles) if demand.labels else None
     group = ray.util.placement_group(bundles, strategy, bundle_label_selector=selectors)
     with contextlib.ExitStack() as undo:
         undo.callback(remove, group)
@@ -99,17 +101,17 @@ def state_of(group: Any) -> str:
 
 
 def shares_within(
-    ask: Ask, group: Any, nodes: Sequence[Node], taken: Callable[[Node, int], Amounts]
-) -> list[Share] | None:
+    demand: Demand, group: Any, nodes: Sequence[Node], taken: Callable[[Node, int], Amounts]
+) -> list[BundleShare] | None:
     """`taken` gives what this run has in a bundle already."""
     free = [
-        Share(group, bundle, node, ask.room_in(less(amounts, taken(node, bundle))))
+        BundleShare(group, bundle, node, demand.room_in(less(amounts, taken(node, bundle))))
         for bundle, node, amounts in bundles_of(group, nodes)
     ]
     room: Counter[Node] = Counter(dict.fromkeys(nodes, 0))
     for share in free:
         room[share.node] += share.workers
-    if (left := counts_on(ask, room)) is None:
+    if (left := counts_on(demand, room)) is None:
         return None
     shares = []
     for share in free:
@@ -124,12 +126,12 @@ def remove(group: Any) -> None:
         ray.util.remove_placement_group(group)
 
 
-def _reserve(ask: Ask, counts: Mapping[Node, int] | None, patience: float) -> list[Share] | None:
+def _reserve(demand: Demand, counts: Mapping[Node, int] | None, timeout: float) -> list[BundleShare] | None:
     if not counts:
         return None
-    group, shares = _pinned(ask, counts), None
+    group, shares = _pinned(demand, counts), None
     try:
-        if _is_granted(group, _SETTLING_SECONDS, patience):
+        if _is_granted(group, _SETTLING_SECONDS, timeout):
             shares = _shares_in(group, list(counts.values()), counts)
     finally:
         if shares is None:
@@ -137,9 +139,9 @@ def _reserve(ask: Ask, counts: Mapping[Node, int] | None, patience: float) -> li
     return shares
 
 
-def _pinned(ask: Ask, counts: Mapping[Node, int]) -> Any:
+def _pinned(demand: Demand, counts: Mapping[Node, int]) -> Any:
     # Older releases ignore the label. The resource alone would not tell apart two nodes at one address.
-    bundles = [ask.times(count) | {f"node:{node.address}": STEP} for node, count in counts.items()]
+    bundles = [demand.times(count) | {f"node:{node.address}": STEP} for node, count in counts.items()]
     selectors = [{_NODE_LABEL: node.id} if _NODE_LABEL in node.labels else {} for node in counts]
     return ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=selectors)
 
@@ -155,8 +157,8 @@ def _is_granted(group: Any, at_least: float, at_most: float) -> bool:
     return True
 
 
-def _shares_in(group: Any, counts: Sequence[int], nodes: Mapping[Node, int]) -> list[Share] | None:
+def _shares_in(group: Any, counts: Sequence[int], nodes: Mapping[Node, int]) -> list[BundleShare] | None:
     placed = bundles_of(group, list(nodes)) if state_of(group) == "CREATED" else []
     if len(placed) < len(counts):
         return None
-    return [Share(group, bundle, node, counts[bundle]) for bundle, node, _ in placed]
+    return [BundleShare(group, bundle, node, counts[bundle]) for bundle, node, _ in placed]

@@ -19,7 +19,7 @@ def main(*command: str) -> None:
         os._exit(0)
     os.setsid()
     signal.signal(signal.SIGTERM, lambda *_: None)  # as the host daemon does
-    _shed_handicaps(raylet)
+    _reset_inherited(raylet)
     daemon = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     while daemon.poll() is None:
         if not _is_running(raylet):
@@ -30,7 +30,7 @@ def main(*command: str) -> None:
         sys.exit(f"(killed by signal {-code})" if code < 0 else f"(exit code {code})")
 
 
-def _shed_handicaps(raylet: int) -> None:
+def _reset_inherited(raylet: int) -> None:
     """Ray's workers block SIGINT, yield the CPU, and are the first to be killed for memory."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with contextlib.suppress(OSError):  # it takes privilege

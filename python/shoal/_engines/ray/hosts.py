@@ -22,7 +22,7 @@ from ..hosts.gpus import Gpus, gpus_of
 from ..hosts.host import Host, ThisHost
 from ..hosts.registry import HostRegistry, daemon_command
 from . import on_node
-from .node_environment import Surroundings, drivers_paths
+from .node_environment import NodeEnvironment, drivers_paths
 from .nodes import Node
 
 _GUARD = (
@@ -53,7 +53,7 @@ def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float)
     return results
 
 
-class Hosts:
+class NodeHosts:
     def __init__(self, registry: HostRegistry) -> None:
         self._registry = registry
         self._hosts: dict[str, Host] = {}  # by node
@@ -105,21 +105,21 @@ class Hosts:
     def _open(self, launchers: list[tuple[Node, Any]]) -> None:
         registry = self._registry
         looks = [(node, launcher.look.remote(drivers_paths())) for node, launcher in launchers]
-        starts: dict[str, tuple[Node, Any, Surroundings]] = {}  # by name
+        starts: dict[str, tuple[Node, Any, NodeEnvironment]] = {}  # by name
         for (node, launcher), look in zip(launchers, self._answers(looks), strict=True):
-            there = Surroundings(look)
+            there = NodeEnvironment(look)
             if registry.own_host not in self._hosts.values() and there.are_the_drivers():
                 self._note(node, registry.own_host, there)
             else:
                 starts[self._new_name(node)] = node, launcher, there
         if not starts:
             return
-        invitation, launches = registry.invitation(preferred=[ray.util.get_node_ip_address()]), []
+        join_config, launches = registry.join_config(preferred=[ray.util.get_node_ip_address()]), []
         for name, (node, launcher, there) in starts.items():
             daemon = daemon_command(name, python=there.python, own_code=there.has_own_code)
             command = [there.python, "-P", "-c", _GUARD, _HOME, *daemon]
             launches.append(
-                (node, launcher.launch.remote(command, there.directory, there.for_daemon(), invitation))
+                (node, launcher.launch.remote(command, there.directory, there.for_daemon(), join_config))
             )
         self._answers(launches)
 
@@ -136,16 +136,18 @@ class Hosts:
             node, launcher, there = starts[host.name]
             self._note(node, host, there)
             self._launchers[node.id] = launcher
-            launcher.news.remote(wait=True).future().add_done_callback(functools.partial(self._mourn, node))
+            launcher.news.remote(wait=True).future().add_done_callback(
+                functools.partial(self._report_end, node)
+            )
 
-    def _mourn(self, node: Node, news: Future[tuple[bool, str]]) -> None:
+    def _report_end(self, node: Node, news: Future[tuple[bool, str]]) -> None:
         if node.id in self._launchers and news.exception() is None and (stderr := news.result()[1]):
             _core.report(f"the host daemon on {self[node].name} has ended. Its stderr:\n{stderr}")
 
     def _answers(self, questions: Sequence[tuple[Node, Any]]) -> list[Any]:
         return answers(questions, "start Shoal's host daemon", self._registry.join_timeout)
 
-    def _note(self, node: Node, host: Host, there: Surroundings) -> None:
+    def _note(self, node: Node, host: Host, there: NodeEnvironment) -> None:
         host.overrides = there.for_workers()
         self._hosts[node.id], self._variables[node.id] = host, there.variables
         self._cpus[node.id] = there.cpus

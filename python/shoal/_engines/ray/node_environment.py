@@ -27,7 +27,7 @@ def _scripts_folder() -> str:
     return os.path.abspath(next(entry for entry in sys.path if not entry.startswith(rays)))
 
 
-class Surroundings:
+class NodeEnvironment:
     def __init__(self, look: dict[str, Any]) -> None:
         """`look` is a DaemonLauncher's."""
         self._look = look

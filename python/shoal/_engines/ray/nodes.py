@@ -39,7 +39,7 @@ class Node:
         return all(_is_selected(self.labels.get(key), wanted) for key, wanted in selector.items())
 
 
-class Ask(NamedTuple):
+class Demand(NamedTuple):
     mesh: str
     role: Role
     each: Amounts  # for each worker

@@ -48,7 +48,7 @@ def _raylet() -> int:
     return os.getppid() or os.getpid()
 
 
-class HostedActor:
+class BundleActor:
     """Holds a mesh's part of a bundle that is the user's."""
 
     def gpus(self) -> list[str]:
@@ -75,7 +75,7 @@ class DaemonLauncher:
             "present": list(filter(os.path.exists, paths)),
         }
 
-    def launch(self, command: list[str], directory: str, added: dict[str, str], invitation: bytes) -> None:
+    def launch(self, command: list[str], directory: str, added: dict[str, str], join_config: bytes) -> None:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self._guard = subprocess.Popen(
             command,
@@ -87,7 +87,7 @@ class DaemonLauncher:
         )
         assert self._guard.stdin
         with contextlib.suppress(BrokenPipeError), self._guard.stdin:  # news() then says why
-            self._guard.stdin.write(invitation)
+            self._guard.stdin.write(join_config)
 
     def news(self, wait: bool = False) -> tuple[bool, str]:
         """Whether the host daemon has ended, and the end of its stderr."""

@@ -52,7 +52,7 @@ fi
 """
 
 
-class State(NamedTuple):
+class JobState(NamedTuple):
     name: str
     reason: str
     restarts: int
@@ -87,7 +87,7 @@ def submit(options: Sequence[str], text: str) -> str:
     return found[1].decode()
 
 
-def state_of(job: str) -> State:
+def state_of(job: str) -> JobState:
     """While the controller does not answer, the state is UNKNOWN."""
     done = subprocess.run(["scontrol", "show", "job", job], capture_output=True)
     record, trouble = os.fsdecode(done.stdout), os.fsdecode(done.stderr).strip()
@@ -102,7 +102,7 @@ def state_of(job: str) -> State:
     restarts, code, signal = fields(r"Requeue=\S+ Restarts=(\d+) .*ExitCode=(\d+):(\d+)", "0", "0", "0")
     [nodes], [output] = fields(r"NodeList=(\S*)", ""), fields("StdOut=(.*)", "")
     status = int(code) or (int(signal) and 128 + int(signal) % 128) or int(name != "COMPLETED")
-    return State(name, reason, int(restarts), nodes, output, status)
+    return JobState(name, reason, int(restarts), nodes, output, status)
 
 
 def _for_bash(word: str) -> str:

@@ -72,7 +72,7 @@ class SlurmEngine(Engine):
 
     def _start(self, nodes: list[str]) -> list[Host]:
         # A preemption's first SIGTERM goes to the job's steps, and the driver is seldom in one.
-        invitation, variables = self.registry.invitation(shares_sigterm=True), self._job.step_variables()
+        join_config, variables = self.registry.join_config(shares_sigterm=True), self._job.step_variables()
         steps: list[Step] = []
 
         def said(nodes: list[str]) -> str:
@@ -88,8 +88,8 @@ class SlurmEngine(Engine):
 
         with contextlib.ExitStack() as at_end, contextlib.ExitStack() as at_failure:
             for some, options in self._steps_for(nodes):
-                steps.append(Step(some, [*options, *self._srun], variables, invitation))
-                at_end.callback(steps[-1].let_go)
+                steps.append(Step(some, [*options, *self._srun], variables, join_config))
+                at_end.callback(steps[-1].detach)
                 at_failure.callback(steps[-1].abort)
             hosts = self.registry.admit(nodes, check)
             self._steps.update(on_each(hosts, lambda host: host.run(_step_number)))

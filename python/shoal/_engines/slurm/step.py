@@ -45,7 +45,7 @@ _SHOWN_LINES = 40
 
 class Step:
     def __init__(
-        self, nodes: Sequence[str], options: Sequence[str], variables: Mapping[str, str], invitation: bytes
+        self, nodes: Sequence[str], options: Sequence[str], variables: Mapping[str, str], join_config: bytes
     ) -> None:
         self.nodes = nodes
         if not (srun := shutil.which("srun")):
@@ -64,7 +64,7 @@ class Step:
         )
         assert self._srun.stdin
         with contextlib.suppress(BrokenPipeError), self._srun.stdin:
-            self._srun.stdin.write(invitation)
+            self._srun.stdin.write(join_config)
 
     def failed(self) -> list[str]:
         """The nodes whose host daemons are known to have ended, or never to start."""
@@ -89,7 +89,7 @@ class Step:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._srun.wait(_ENDING_SECONDS)
 
-    def let_go(self) -> None:
+    def detach(self) -> None:
         if self._srun.returncode is None:
             # The whole group, since srun has a child that cancels the step if srun dies alone.
             os.killpg(self._srun.pid, signal.SIGKILL)

@@ -230,9 +230,9 @@ def _may_wait_for_peers(worker: Process) -> bool:
 
 def _ignores(state: State, worker: Process, call: Call) -> bool:
     """Whether the call was next in its queue, and it was idle, all through the examination."""
-    queue = (other for other in state.calls.values() if worker.id in other.missing and not other.stream)
+    ahead = (other for other in state.calls.values() if worker.id in other.missing and not other.stream)
     is_idle = worker.phase == "idle" and worker.cores is not None and worker.seconds >= state.examined_seconds
-    return is_idle and not call.behind and next(queue, None) is call
+    return is_idle and not call.behind and next(ahead, None) is call
 
 
 def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:

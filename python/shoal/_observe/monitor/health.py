@@ -9,12 +9,12 @@ from shoal._util.words import fine_span, time_span
 
 from ..doctor.stall import STALL_FILE, SavedStall
 from ..doctor.verdict import Verdict, grouped, verdict_of
-from ..records.accounts import Method, Role, methods_of, roles_of
+from ..records.accounts import MethodTime, RoleTime, methods_of, roles_of
 from ..records.events import CALL_NUMBERS
 from ..records.runs import BadRun, Run, read_record
 from ..records.state import Process, State, names
 
-# A call is judged only once its worker's recent CPU use is all from that call.
+# A call counts only once its worker's recent CPU use is all from that call.
 _STEADY_SECONDS = 2.0
 # It is overdue after some times the longest before it, or with too few to go by, once it has slept so long.
 _KNOWN_AFTER_CALLS = 3
@@ -36,13 +36,15 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Sight:
+class Observation:
+    """What one look at a run has shown."""
+
     run: Run
     state: State
     verdict: Verdict
     findings: list[Finding]  # the worst first
-    roles: list[Role]
-    methods: list[Method]
+    roles: list[RoleTime]
+    methods: list[MethodTime]
 
 
 class HealthMonitor:
@@ -50,7 +52,7 @@ class HealthMonitor:
         self._folder = run.folder
         self._seen_calls: set[int] = set()
 
-    def look(self) -> Sight:
+    def look(self) -> Observation:
         state = Run.at(self._folder).glance()
         run = Run.at(self._folder)  # after the state, so that it has every mesh of that
         if state.condition == "running":
@@ -59,7 +61,7 @@ class HealthMonitor:
         hangs = [*_stalls(run, state)] or [*_hangs(state, verdict)]
         findings = [*_deaths(state), *hangs, *_stragglers(methods)]
         findings.sort(key=lambda finding: finding.level != "fault")
-        return Sight(run, state, verdict, findings, roles_of(run, state), methods)
+        return Observation(run, state, verdict, findings, roles_of(run, state), methods)
 
     def _stand_in_for_examination(self, state: State) -> None:
         before, self._seen_calls = self._seen_calls, set(state.calls)
@@ -154,7 +156,7 @@ def _overdue_text(state: State, group: list[Process], longest: float | None) -> 
     return text
 
 
-def _stragglers(methods: list[Method]) -> Iterator[Finding]:
+def _stragglers(methods: list[MethodTime]) -> Iterator[Finding]:
     """One for each rank, with the method that costs the most."""
     found: dict[int, Finding] = {}
     for method in sorted(

@@ -14,7 +14,7 @@ from ..records.runs import Run
 from ..records.state import Process
 from ..records.status import Phase
 from ..records.usage import usage_of
-from .health import HealthMonitor, Sight
+from .health import HealthMonitor, Observation
 
 _FINDINGS = ("died", "hang", "stall", "straggler")
 
@@ -37,11 +37,11 @@ class RunCollector(Collector):
     def _collect(self) -> Iterator[Metric]:
         families = _Families(self._name, self._counts)
         try:
-            sight = self._monitor.look()
-            _add_meshes(families, sight)
-            _add_methods(families, sight)
-            _add_gpus(families, sight)
-            is_running = sight.state.condition == "running"
+            seen = self._monitor.look()
+            _add_meshes(families, seen)
+            _add_methods(families, seen)
+            _add_gpus(families, seen)
+            is_running = seen.state.condition == "running"
         except (Error, OSError):
             is_running = False
         families.gauge("running", "Whether the run's agent answers.", is_running)
@@ -78,9 +78,9 @@ class _Families:
         self.by_name[name].add_metric(list(texts), float(value))
 
 
-def _add_meshes(add: _Families, sight: Sight) -> None:
-    state = sight.state
-    kinds = Counter(finding.kind for finding in sight.findings)
+def _add_meshes(add: _Families, seen: Observation) -> None:
+    state = seen.state
+    kinds = Counter(finding.kind for finding in seen.findings)
     for kind in _FINDINGS:
         add.gauge("finding", "Whether the dashboard would report one of this kind.", kind in kinds, kind=kind)
     meshes: dict[str, list[Process]] = {"": [state.driver]}
@@ -103,8 +103,8 @@ def _add_meshes(add: _Families, sight: Sight) -> None:
             add.gauge("workers", "Workers, by phase.", shown[mesh, phase], mesh=mesh, phase=phase)
 
 
-def _add_methods(add: _Families, sight: Sight) -> None:
-    for method in sight.methods:
+def _add_methods(add: _Families, seen: Observation) -> None:
+    for method in seen.methods:
         labels = {"mesh": method.mesh, "method": method.name, "kind": method.kind}
         add.counter("calls", "Finished calls and spans, over all ranks.", method.calls, **labels)
         add.counter("errors", "Those that raised.", method.raised, **labels)
@@ -112,9 +112,9 @@ def _add_methods(add: _Families, sight: Sight) -> None:
             add.counter("call_seconds", "Their time.", getattr(method, stage), **labels, stage=stage)
 
 
-def _add_gpus(add: _Families, sight: Sight) -> None:
-    for sample in usage_of(sight.run, 1, sight.state.hosts) if sight.state.condition == "running" else ():
+def _add_gpus(add: _Families, seen: Observation) -> None:
+    for sample in usage_of(seen.run, 1, seen.state.hosts) if seen.state.condition == "running" else ():
         for gpu in sample.gpus:
-            labels = {"host": sample.host or sight.run.host, "gpu": gpu.index}
+            labels = {"host": sample.host or seen.run.host, "gpu": gpu.index}
             add.gauge("gpu_busy_ratio", "The share of the time in which a kernel ran.", gpu.busy, **labels)
             add.gauge("gpu_used_bytes", "Memory in use, by any process.", gpu.used_bytes, **labels)

@@ -5,7 +5,7 @@ import sys
 from shoal._errors import Error
 from shoal._util.words import fine_span, printable, table, time_span
 
-from ..records.accounts import Method, Role, methods_of, roles_of
+from ..records.accounts import MethodTime, RoleTime, methods_of, roles_of
 from ..records.runs import Run
 from ..records.state import State
 
@@ -48,11 +48,11 @@ def print_at_end(folder: str) -> None:
     print(f"shoal: {text}", file=sys.stderr)
 
 
-def _title_of(role: Role) -> str:
+def _title_of(role: RoleTime) -> str:
     return (role.name or "the driver") + (f" (inside {role.inside})" if role.inside else "")
 
 
-def _row_of(method: Method) -> tuple[str, str, str, str, str, str, str, str]:
+def _row_of(method: MethodTime) -> tuple[str, str, str, str, str, str, str, str]:
     title = {"span": f"span {method.name}", "send": f"sending {method.name}()"}.get(method.kind)
     calls = f"{method.calls / method.ranks:,.1f}".removesuffix(".0")
     queued, moving, running = (

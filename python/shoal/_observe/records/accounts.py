@@ -18,11 +18,11 @@ _Total = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Role:
+class RoleTime:
     name: str  # empty for the driver
     ranks: int
     inside: str | None
-    busy: float  # the share of its workers' lives with a call open; of the driver's, not waiting for one
+    busy: float  # the share of its workers' time with a call open; of the driver's, not waiting for one
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Straggler:
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodTime:
     """The counts and times are sums over its ranks."""
 
     mesh: str
@@ -50,7 +50,7 @@ class Method:
     straggler: Straggler | None
 
 
-def roles_of(run: Run, state: State) -> list[Role]:
+def roles_of(run: Run, state: State) -> list[RoleTime]:
     guests = _guests_of(run)
     incarnations: dict[str, list[tuple[Process, float]]] = {}
     for _, worker in sorted(state.workers.items()):
@@ -62,24 +62,24 @@ def roles_of(run: Run, state: State) -> list[Role]:
             incarnations.setdefault(name, []).append((worker, seconds))
 
     driver = state.driver
-    roles = [Role("", 1, None, _share(driver.age - driver.waited_seconds, driver.age))]
+    roles = [RoleTime("", 1, None, _share(driver.age - driver.waited_seconds, driver.age))]
     for name, some in incarnations.items():
         busy = _share(sum(seconds for _, seconds in some), sum(worker.age for worker, _ in some))
         home = some[0][0].mesh
         roles.append(
-            Role(name, len({worker.rank for worker, _ in some}), None if home == name else home, busy)
+            RoleTime(name, len({worker.rank for worker, _ in some}), None if home == name else home, busy)
         )
     return roles
 
 
-def methods_of(run: Run, state: State) -> list[Method]:
+def methods_of(run: Run, state: State) -> list[MethodTime]:
     """Mesh by mesh, and the longest first. A call counts once it has ended."""
     least = max(_LEAST_SECONDS, _LEAST_SHARE * run.age(state))
     topics: dict[tuple[str, str, str], list[tuple[Process, _Total]]] = {}
     for mesh, process, total in totals_in(run, state):
         topics.setdefault((mesh, total["name"], events.KINDS[total["kind"]]), []).append((process, total))
     methods = [
-        Method(
+        MethodTime(
             *topic,
             ranks=len({process.rank for process, _ in parts}),
             calls=sum(total["calls"] for _, total in parts),
@@ -112,7 +112,7 @@ def totals_in(run: Run, state: State) -> Iterator[tuple[str, Process, _Total]]:
 def _straggler_among(parts: list[tuple[Process, _Total]], least_lost: float) -> Straggler | None:
     by_rank: dict[int, tuple[int, int, float]] = {}
     newest = max((process.spawn, total["guest"]) for process, total in parts)
-    for process, total in parts:  # a rank's workers come in the order of their lives
+    for process, total in parts:  # a rank's workers come oldest first
         if (process.spawn, total["guest"]) != newest:
             continue
         _, calls, seconds = by_rank.get(process.rank, (0, 0, 0.0))

@@ -32,7 +32,7 @@ class DeclaredMesh(TypedDict):
 
 @dataclass(frozen=True)
 class _SavedRun:
-    """The form of run.json."""
+    """The schema of run.json."""
 
     name: str
     host: str
@@ -183,7 +183,7 @@ def find_run(wanted: str | None) -> Run:
     return (running or runs)[-1]
 
 
-def read_record(path: str, form: type) -> dict[str, Any]:
+def read_record(path: str, expected: type) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             record = json.load(file)
@@ -193,7 +193,7 @@ def read_record(path: str, form: type) -> dict[str, Any]:
     if found != run_folder.FORMAT:
         raise BadRun(f"{path} has format {found!r:.20}, and this Shoal reads format {run_folder.FORMAT}")
     try:
-        schema.check(record, form)
+        schema.check(record, expected)
     except schema.Damaged as error:
         raise BadRun(f"{path} is damaged: {error}") from None
     return dict(record)

@@ -23,20 +23,20 @@ class Damaged(ValueError):
         return f"{self.place.removeprefix('.') or 'it'} {self.trouble}"
 
 
-def check(value: object, form: Any) -> None:
+def check(value: object, schema: Any) -> None:
     """A dataclass or TypedDict stands for an object, which may have more keys."""
-    _check_for(form)(value)
+    _check_for(schema)(value)
 
 
 @functools.cache
-def _check_for(form: Any) -> _Check:
-    origin, inner = typing.get_origin(form), typing.get_args(form)
-    if form is Any:
+def _check_for(schema: Any) -> _Check:
+    origin, inner = typing.get_origin(schema), typing.get_args(schema)
+    if schema is Any:
         return lambda _: None
-    if form in (int, float):
-        return _expect(_WORDS[form], lambda value: type(value) in (int, form) and abs(value) < _LARGEST)
-    if form in (str, bool):
-        return _expect(_WORDS[form], lambda value: type(value) is form)
+    if schema in (int, float):
+        return _expect(_WORDS[schema], lambda value: type(value) in (int, schema) and abs(value) < _LARGEST)
+    if schema in (str, bool):
+        return _expect(_WORDS[schema], lambda value: type(value) is schema)
     if origin is typing.Literal:
         return _expect(f"one of {', '.join(inner)}", inner.__contains__)
     if origin in (types.UnionType, typing.Union):  # with None
@@ -47,16 +47,16 @@ def _check_for(form: Any) -> _Check:
         return _container(list, lambda items: ((place, each) for place in range(len(items))))
     if origin is dict:
         each = _check_for(inner[1])
-        return _container(dict, lambda members: ((key, each) for key in members))
-    checks = {key: _check_for(hint) for key, hint in typing.get_type_hints(form).items()}
-    needed = _needed_keys(form)
-    return _container(dict, lambda members: (c for c in checks.items() if c[0] in members or c[0] in needed))
+        return _container(dict, lambda record: ((key, each) for key in record))
+    checks = {key: _check_for(hint) for key, hint in typing.get_type_hints(schema).items()}
+    needed = _needed_keys(schema)
+    return _container(dict, lambda record: (c for c in checks.items() if c[0] in record or c[0] in needed))
 
 
-def _needed_keys(form: Any) -> set[str]:
-    if not dataclasses.is_dataclass(form):
-        return set(getattr(form, "__required_keys__", form.__annotations__))
-    fields = dataclasses.fields(form)
+def _needed_keys(schema: Any) -> set[str]:
+    if not dataclasses.is_dataclass(schema):
+        return set(getattr(schema, "__required_keys__", schema.__annotations__))
+    fields = dataclasses.fields(schema)
     return {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
 
 

@@ -212,7 +212,7 @@ class _SavedHost:
 
 
 class SavedState(TypedDict, total=False):
-    """The form of state.json."""
+    """The schema of state.json."""
 
     time: float
     monotonic_ns: int

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shoal import _core
 
-from .flat import Table
+from .flat import FlatBatch
 
 
 class Cut(NamedTuple):
@@ -19,9 +19,9 @@ class Cut(NamedTuple):
         """Whether results must be put back in order, and not just joined."""
         return self.uneven == "pad" or self.cost is not None
 
-    def shares(self, table: Table, groups: int) -> list[_core.Share]:
-        cost = as_costs(table.column(self.cost)) if isinstance(self.cost, str) else self.cost
-        return _core.cut(table.row_count(), groups, _core.Uneven[self.uneven], self.together, cost)
+    def shares(self, flat: FlatBatch, groups: int) -> list[_core.Share]:
+        cost = as_costs(flat.column(self.cost)) if isinstance(self.cost, str) else self.cost
+        return _core.cut(flat.row_count(), groups, _core.Uneven[self.uneven], self.together, cost)
 
 
 def as_costs(values: Any) -> list[float]:

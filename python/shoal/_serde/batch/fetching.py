@@ -43,7 +43,7 @@ def _array(fetch_all: Callable[[], object], fields: tuple[Any, ...], buffer: Any
     return arrays.from_buffer(fields, buffer)
 
 
-class Results:
+class RemoteResults:
     def __init__(self, blobs: list[_core.Blob]) -> None:
         self._blobs = blobs
         self._arrays: list[tuple[int, int, int, int]] = []  # address, size, blob, and offset there

@@ -27,19 +27,19 @@ from .structure import (
 )
 
 
-class Table:
+class FlatBatch:
     def __init__(self, skeleton: Skeleton, columns: list[Column]) -> None:
         self.skeleton = skeleton
         self.columns = columns
 
     @classmethod
-    def of_batch(cls, batch: object, whole: Collection[str] = ()) -> Table:
+    def of_batch(cls, batch: object, whole: Collection[str] = ()) -> FlatBatch:
         """`whole` names values whose marks have been taken off."""
         columns: list[Column] = []
         return cls(_dissect(batch, "", 0, columns, whole), columns)
 
     @classmethod
-    def of_results(cls, results: Sequence[Any]) -> Table:
+    def of_results(cls, results: Sequence[Any]) -> FlatBatch:
         """Joins the results of `map`, one for each group."""
         try:
             join = Join(results)
@@ -83,7 +83,7 @@ class Table:
 
 
 def join_results(results: list[Any]) -> Any:
-    return Table.of_results(results).gather()
+    return FlatBatch.of_results(results).gather()
 
 
 def _dissect(value: Any, name: str, depth: int, columns: list[Column], whole: Collection[str]) -> Skeleton:

@@ -9,9 +9,8 @@ from typing import Any
 from ray._private.ray_constants import RDT_FETCH_FAIL_TIMEOUT_SECONDS
 from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
 
-from shoal.integrations.ray_transport._server import Address, TensorServer, read
-
 from . import _memory
+from ._server import Address, TensorServer, read
 
 # Less than Ray's own limit, whose error does not say who was waited for.
 _PATIENCE = RDT_FETCH_FAIL_TIMEOUT_SECONDS / 2

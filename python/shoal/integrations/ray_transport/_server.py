@@ -29,15 +29,15 @@ class Address(NamedTuple):
 class TensorServer:
     """Serves this process's results, whatever its actor is doing."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout: float) -> None:
         self.results: dict[str, list[Any]] = {}
         self.address = Address(socket.gethostname(), os.getpid(), f"\0shoal-ray-{os.urandom(16).hex()}")
-        self._patience = patience
+        self._timeout = timeout
         self._listener = socket.socket(socket.AF_UNIX)
         _sockets.add(self._listener)
         self._listener.bind(self.address.socket)
         self._listener.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._accept, name="shoal-server", daemon=True).start()
+        threading.Thread(target=self._accept, name="shoal-tensors", daemon=True).start()
 
     def _accept(self) -> None:
         while True:
@@ -48,11 +48,11 @@ class TensorServer:
             except (OSError, RuntimeError):  # out of descriptors or threads, which may pass
                 time.sleep(_RETRY_SECONDS)
 
-    def _serve(self, line: socket.socket) -> None:
+    def _serve(self, peer: socket.socket) -> None:
         # The reader reports every failure that it lives to see.
-        with line, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError, Error):
-            _admit(line, self._patience)
-            key, theirs = _hear(line)
+        with peer, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError, Error):
+            _admit(peer, self._timeout)
+            key, theirs = _hear(peer)
             with contextlib.ExitStack() as ends:
                 try:
                     if (tensors := self.results.get(key)) is None:
@@ -61,19 +61,19 @@ class TensorServer:
                     own = sender.describe()
                     sender.connect([own, theirs])
                 except Exception as error:
-                    _say(line, str(error))
+                    _say(peer, str(error))
                     return
-                _say(line, own)
-                sender.send(timeout=self._patience)
+                _say(peer, own)
+                sender.send(timeout=self._timeout)
 
 
-def read(server: Address, key: str, tensors: list[Any], patience: float) -> None:
+def read(server: Address, key: str, tensors: list[Any], timeout: float) -> None:
     """Fills `tensors` with that result."""
     kind = Error
     try:
-        return _read(server, key, tensors, patience)
+        return _read(server, key, tensors, timeout)
     except TimeoutError:
-        kind, why = WaitTimeout, f"it was silent for {patience:g} s. It is stopped, or holds the GIL."
+        kind, why = WaitTimeout, f"it was silent for {timeout:g} s. It is stopped, or holds the GIL."
     except (ConnectionError, EOFError):
         why = "it has ended, or is in another container."
         if server.host != (here := socket.gethostname()):
@@ -87,40 +87,40 @@ def read(server: Address, key: str, tensors: list[Any], patience: float) -> None
     raise kind(f"cannot read tensors from pid {server.pid} on {server.host}: {why}")
 
 
-def _read(server: Address, key: str, tensors: list[Any], patience: float) -> None:
-    with socket.socket(socket.AF_UNIX) as line, weights.Receiver(_named(tensors)) as receiver:
+def _read(server: Address, key: str, tensors: list[Any], timeout: float) -> None:
+    with socket.socket(socket.AF_UNIX) as peer, weights.Receiver(_named(tensors)) as receiver:
         own = receiver.describe()
-        line.connect(server.socket)
-        _admit(line, patience)
-        _say(line, (key, own))
-        if isinstance(theirs := _hear(line), str):
+        peer.connect(server.socket)
+        _admit(peer, timeout)
+        _say(peer, (key, own))
+        if isinstance(theirs := _hear(peer), str):
             raise Error(theirs)
         receiver.connect([own, theirs])
-        receiver.receive(timeout=patience)
+        receiver.receive(timeout=timeout)
 
 
 def _named(tensors: list[Any]) -> dict[str, Any]:
     return {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
 
 
-def _admit(line: socket.socket, patience: float) -> None:
+def _admit(peer: socket.socket, timeout: float) -> None:
     """An abstract socket has no permissions, so nothing is unpickled before this."""
-    _sockets.add(line)
+    _sockets.add(peer)
     _, user, _ = _CREDENTIALS.unpack(
-        line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
     if user != os.geteuid():
         raise Error("it is another user's process")
-    line.settimeout(patience)
+    peer.settimeout(timeout)
 
 
-def _say(line: socket.socket, message: object) -> None:
-    line.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)
+def _say(peer: socket.socket, message: object) -> None:
+    peer.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)
 
 
-def _hear(line: socket.socket) -> Any:
+def _hear(peer: socket.socket) -> Any:
     """Each end says one thing, so reading ahead loses nothing."""
-    with line.makefile("rb") as stream:
+    with peer.makefile("rb") as stream:
         return pickle.load(stream)
 
 

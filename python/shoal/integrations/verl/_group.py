@@ -21,7 +21,7 @@ from ._batches import register_data_proto
 from ._refs import Call, Ref, extend_ray_get
 
 # The meshes that hold each resource pool's hosts and GPUs.
-_hosted_actors: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
+_meshes_by_pool: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
 
 # verl replaces these with its own on Ray too.
 _REPLACED_OPTIONS = {"name", "runtime_env"}
@@ -106,8 +106,8 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         if self._ray_master_port_range and self._master_port is None:
             raise shoal.Error("Shoal cannot keep to master_port_range. Give master_addr and master_port.")
         self.resource_pool = resource_pool
-        hosted_actors = _hosted_actors.setdefault(resource_pool, [])
-        neighbour = next(filter(_is_alive, hosted_actors), None)
+        meshes = _meshes_by_pool.setdefault(resource_pool, [])
+        neighbour = next(filter(_is_alive, meshes), None)
         options = {
             **({"beside": neighbour} if neighbour else self._placement(resource_pool)),
             "gpus": int(self.use_gpu),
@@ -121,7 +121,7 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         )
         mesh = spawn(cls, ray_cls_with_init.args, ray_cls_with_init.kwargs)
         if self.use_gpu == resource_pool.use_gpu:
-            hosted_actors.append(mesh)
+            meshes.append(mesh)
         first = mesh.variables()[0]
         self._master_addr, self._master_port = first["MASTER_ADDR"], first["MASTER_PORT"]
         self._worker_names = [f"{mesh.name}[{rank}]" for rank in range(len(mesh))]

@@ -14,14 +14,14 @@ from shoal import Error, weights
 
 from .._versions import require
 
-Answer = tuple[str, Any]  # a traceback or nothing, and a value
+Reply = tuple[str, Any]  # a traceback or nothing, and a value
 
 
-def _answering(method: Callable[..., Any]) -> Callable[..., Answer]:
+def _answering(method: Callable[..., Any]) -> Callable[..., Reply]:
     """When one rank raises, vLLM leaves the others' replies queued, and takes them for the next call's."""
 
     @functools.wraps(method)
-    def answer(*args: Any) -> Answer:
+    def answer(*args: Any) -> Reply:
         try:
             return "", method(*args)
         except Exception:

@@ -15,7 +15,7 @@ from shoal._serde import cuda
 from shoal._worker import state
 
 from .._plan.description import Description, read_table
-from .._plan.shards import held_of, read
+from .._plan.shards import local_tensor, read
 from .._transport.samples import digests_of
 from . import steps
 from .steps import ChannelRanks, EndAddress, Ends, Setup
@@ -26,7 +26,7 @@ _NO_SOURCE = (
 )
 
 
-class Standing(NamedTuple):
+class TargetState(NamedTuple):
     """A target's, before it copies from a peer or a peer from it."""
 
     rank: int
@@ -45,7 +45,7 @@ def note_restart(setup: Setup, rank: int) -> None:
     _refuse_calls(setup, rank, state.NOT_CAUGHT_UP)
 
 
-def survey_peers(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> Standing:
+def report_state(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> TargetState:
     assert ranks.target is not None
     target = state.hosted_actor(setup.guests[1])
     names = _names_of(_receivers_of(setup)[ranks.target])
@@ -59,26 +59,26 @@ def survey_peers(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> Stan
     if not (lacks_weights or _is_as_pushed(ends)):
         ends.sender = None
     version = steps.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
-    return Standing(ranks.target, version, lacks_weights, ends.address(among_peers))
+    return TargetState(ranks.target, version, lacks_weights, ends.address(among_peers))
 
 
 def copy_from_peers(
-    setup: Setup, ranks: ChannelRanks, standings: list[Standing], series: int, has_source: bool
+    setup: Setup, ranks: ChannelRanks, states: list[TargetState], series: int, has_source: bool
 ) -> bool:
-    """Every target comes to the same choice, from the same standings. True if that serves all who lag."""
+    """Every target comes to the same choice, from the same states. True if that serves all who lag."""
     if (ends := steps.spare_ends.pop(setup.channel, None)) is None:
         raise Error("the channel is closed")
     assert ranks.target is not None
-    groups = _by_layout(standings, _receivers_of(setup))
+    groups = _by_layout(states, _receivers_of(setup))
     try:
-        for donor, lagging in groups:
-            if donor and ranks.target in [member.rank for member in (donor, *lagging)]:
-                _copy(setup, ends, ranks.target, [donor, *lagging], series)
-            elif not has_source and ranks.target in [member.rank for member in lagging]:
+        for provider, lagging in groups:
+            if provider and ranks.target in [target.rank for target in (provider, *lagging)]:
+                _copy(setup, ends, ranks.target, [provider, *lagging], series)
+            elif not has_source and ranks.target in [target.rank for target in lagging]:
                 _refuse_calls(setup, ranks.target, _NO_SOURCE)
     finally:
         ends.stop_listening()
-    return all(donor for donor, _ in groups)
+    return all(provider for provider, _ in groups)
 
 
 def stop_if_caught_up(copies: list[bool]) -> None:
@@ -90,16 +90,16 @@ def wait(_turn: object) -> None:
     """As a call, it comes after the source's async calls."""
 
 
-def survey_source(setup: Setup, ranks: ChannelRanks, _turn: object) -> tuple[EndAddress, bool]:
+def locate_source(setup: Setup, ranks: ChannelRanks, _turn: object) -> tuple[EndAddress, bool]:
     ends = steps.ends_of(setup, ranks)
     return ends.address(ranks), ranks.source is None or ends.may_feed
 
 
 def push_from_source(
-    setup: Setup, ranks: ChannelRanks, surveys: list[tuple[EndAddress, bool]], series: int
+    setup: Setup, ranks: ChannelRanks, located: list[tuple[EndAddress, bool]], series: int
 ) -> None:
-    if all(may_feed for _, may_feed in surveys):
-        steps.ends_of(setup, ranks).push(ranks, [address for address, _ in surveys], steps.round_of(series))
+    if all(may_feed for _, may_feed in located):
+        steps.ends_of(setup, ranks).push(ranks, [address for address, _ in located], steps.round_of(series))
     elif (
         ranks.target is not None
         and state.NOT_CAUGHT_UP in state.hosted_actor(setup.guests[1]).unusable_weights.values()
@@ -108,33 +108,33 @@ def push_from_source(
 
 
 def _by_layout(
-    standings: list[Standing], receivers: list[Description]
-) -> list[tuple[Standing | None, list[Standing]]]:
+    states: list[TargetState], receivers: list[Description]
+) -> list[tuple[TargetState | None, list[TargetState]]]:
     """The targets that lag, each lot with a peer to copy from."""
-    newest = max(standing.version for standing in standings)
-    donors: dict[object, Standing] = {}
-    lagging: dict[object, list[Standing]] = {}
-    for standing in standings:
-        inventory = receivers[standing.rank].inventory
+    newest = max(target.version for target in states)
+    providers: dict[object, TargetState] = {}
+    lagging: dict[object, list[TargetState]] = {}
+    for target in states:
+        inventory = receivers[target.rank].inventory
         layout = inventory and inventory[:2]
-        if standing.lacks_weights or standing.version < newest:
-            lagging.setdefault(layout, []).append(standing)
-        elif standing.address.sender:
-            donors.setdefault(layout, standing)
-    return [(donors.get(layout), some) for layout, some in lagging.items()]
+        if target.lacks_weights or target.version < newest:
+            lagging.setdefault(layout, []).append(target)
+        elif target.address.sender:
+            providers.setdefault(layout, target)
+    return [(providers.get(layout), some) for layout, some in lagging.items()]
 
 
-def _copy(setup: Setup, ends: Ends, rank: int, members: list[Standing], series: int) -> None:
-    """From the first member to the others."""
+def _copy(setup: Setup, ends: Ends, rank: int, states: list[TargetState], series: int) -> None:
+    """From the first of these to the others."""
     everyone = _receivers_of(setup)
-    places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(members) - 1))]
-    giver, *takers = (everyone[member.rank] for member in members)
-    own = places[[member.rank for member in members].index(rank)]
-    addresses = [member.address._replace(ranks=its) for member, its in zip(members, places, strict=True)]
+    places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(states) - 1))]
+    giver, *takers = (everyone[target.rank] for target in states)
+    own = places[[target.rank for target in states].index(rank)]
+    addresses = [target.address._replace(ranks=its) for target, its in zip(states, places, strict=True)]
     ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)
     if ends.receiver:
         ends.receiver._digests = {}
-    ends.least_version = members[0].version
+    ends.least_version = states[0].version
     ends.push(own, addresses, steps.round_of(series, is_new_version=False))
 
 
@@ -149,7 +149,9 @@ def _is_as_pushed(ends: Ends) -> bool:
     digests = ends.target.digests
     try:
         weights = dict(read(ends.sender._weights))
-        shards = {name: held_of(name, weights[name]).arrays[0] for name in weights.keys() & digests.keys()}
+        shards = {
+            name: local_tensor(name, weights[name]).arrays[0] for name in weights.keys() & digests.keys()
+        }
     except Exception:
         return False
     # A sleeping engine's GPU memory is unmapped until its `before` hook has run.

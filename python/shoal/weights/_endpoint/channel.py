@@ -45,16 +45,18 @@ class _Ranks:
         )
 
     def call(self, label: str, step: Callable[..., Any], *args: Any, sources: int = 0) -> _core.Call:
-        return calls.Sender(self._mesh, label, _core.CallKind.push, sources=sources).send((step, *args), {})
+        return calls.RemoteMethod(self._mesh, label, _core.CallKind.push, sources=sources).send(
+            (step, *args), {}
+        )
 
-    def chore(
+    def catch_up_step(
         self, step: Callable[..., Any], *args: Any, sources: int = 0, awaits_only_pushes: bool = True
     ) -> After:
         """A step of catching up. If it fails, the targets go on refusing calls."""
-        sender = calls.Sender(
+        remote = calls.RemoteMethod(
             self._mesh, "push", _core.CallKind.push, sources=sources, awaits_only_pushes=awaits_only_pushes
         )
-        return After(Future(sender.send_chore(step, *args), list))
+        return After(Future(remote.send_and_forget(step, *args), list))
 
 
 class Channel:
@@ -100,13 +102,13 @@ class Channel:
     def _free_ends(self) -> None:
         for mesh in self._source, self._target:
             for rank in range(len(mesh)):  # one by one, since some may be dead
-                sender = calls.Sender(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
-                sender.send_chore(steps.close, self._setup.channel)
+                remote = calls.RemoteMethod(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
+                remote.send_and_forget(steps.close, self._setup.channel)
 
     def _note_restart(self, restarted: Collection[int]) -> None:
         for rank in self._ranks_of(restarted):
-            sender = calls.Sender(self._target[rank], "push", _core.CallKind.push)
-            sender.send_chore(catch_up.note_restart, self._setup, rank)
+            remote = calls.RemoteMethod(self._target[rank], "push", _core.CallKind.push)
+            remote.send_and_forget(catch_up.note_restart, self._setup, rank)
 
     def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
         """None of these calls waits for the targets' async ones, which may never end."""
@@ -114,18 +116,20 @@ class Channel:
         workers = {worker for worker in target._workers if (worker, target._guest) in living}
         has_source = all((worker, source._guest) in living for worker in source._workers)
         peers = _Ranks(None, target, workers)
-        standings = peers.chore(catch_up.survey_peers, setup, peers.by_worker, self._ranks_of(restarted))
-        arguments = setup, peers.by_worker, standings, _new_series(), has_source
-        copies = peers.chore(catch_up.copy_from_peers, *arguments, sources=1)
+        states = peers.catch_up_step(catch_up.report_state, setup, peers.by_worker, self._ranks_of(restarted))
+        arguments = setup, peers.by_worker, states, _new_series(), has_source
+        copies = peers.catch_up_step(catch_up.copy_from_peers, *arguments, sources=1)
         if not has_source:
             return
-        turn = _Ranks(None, target, [min(restarted)]).chore(catch_up.stop_if_caught_up, copies)
+        turn = _Ranks(None, target, [min(restarted)]).catch_up_step(catch_up.stop_if_caught_up, copies)
         turn.future._call.hush()
-        turn = _Ranks(source, target, source._workers).chore(catch_up.wait, turn, awaits_only_pushes=False)
+        turn = _Ranks(source, target, source._workers).catch_up_step(
+            catch_up.wait, turn, awaits_only_pushes=False
+        )
         everyone = _Ranks(source, target, workers.union(source._workers))
-        surveys = everyone.chore(catch_up.survey_source, setup, everyone.by_worker, turn)
-        everyone.chore(
-            catch_up.push_from_source, setup, everyone.by_worker, surveys, _new_series(), sources=len(source)
+        located = everyone.catch_up_step(catch_up.locate_source, setup, everyone.by_worker, turn)
+        everyone.catch_up_step(
+            catch_up.push_from_source, setup, everyone.by_worker, located, _new_series(), sources=len(source)
         )
 
     def _ranks_of(self, workers: Collection[int]) -> set[int]:

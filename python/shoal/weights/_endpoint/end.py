@@ -15,7 +15,7 @@ from shoal._errors import Error
 
 from .._plan.description import FORMAT, Address, Description, Inventory, Part, refuse
 from .._transport.connections import PeerConnections
-from .._transport.interface import Route
+from .._transport.interface import Transport
 from .._transport.round import Round
 
 
@@ -45,7 +45,7 @@ class End:
         self._memory: _core.EndMemory | None = _core.EndMemory()
         self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
-        self._route: Route | None = None
+        self._transport: Transport | None = None
         self._series = self._number = 0
         self._version = 0
 
@@ -87,7 +87,7 @@ class End:
             refuse(part.faults, "senders", "receivers")
         self._follow(part)
         self._series = 0
-        self._meet(senders, receivers)
+        self._find_peers(senders, receivers)
         self._series, self._number = series, 0
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class End:
         self._closed.set()
         if self._memory:
             self._memory.close()
-        self._memory = self._part = self._route = None
+        self._memory = self._part = self._transport = None
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +104,7 @@ class End:
         self.close()
 
     def _describe(self, label: str) -> Description:
-        inventory, is_lazy = self._take_stock()
+        inventory, is_lazy = self._inventory()
         group_rank = None if self._group is None else self._group.rank()
         address, nonce = self._open_memory().address(), int.from_bytes(os.urandom(8))
         return Description(
@@ -125,21 +125,21 @@ class End:
         self._number += 1
         return Round(self._series, self._number, timeout, is_closed=self._closed.is_set)
 
-    def _take_stock(self) -> tuple[Inventory | None, bool]:
+    def _inventory(self) -> tuple[Inventory | None, bool]:
         """What it holds, and whether that comes one tensor at a time."""
         raise NotImplementedError
 
     def _follow(self, part: Part) -> None:
         raise NotImplementedError
 
-    def _meet(
+    def _find_peers(
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
         connections: PeerConnections | None = None,
     ) -> None:
-        assert self._route
-        self._route.meet(senders, receivers, connections)
+        assert self._transport
+        self._transport.find_peers(senders, receivers, connections)
 
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:

@@ -12,10 +12,10 @@ from shoal._serde import arrays, cuda
 from shoal._serde.failures import summary_of
 
 from .._plan.description import Inventory, Part, read_table
-from .._plan.shards import Held, Pairs, Weights, as_planned, fingerprint
+from .._plan.shards import LocalTensor, Pairs, Weights, as_planned, fingerprint
 from .._sink import Targets
-from .._transport.interface import ReceivingRoute, Tensors
-from .._transport.native import HostReceiving
+from .._transport.interface import ReceivingTransport, Tensors
+from .._transport.native import NativeReceiving
 from .._transport.round import Round
 from .._transport.samples import digests_of
 from .end import End, Report
@@ -33,7 +33,7 @@ class Receiver(End):
 
     __module__ = "shoal.weights"
     _is_sender = False
-    _route: ReceivingRoute | None
+    _transport: ReceivingTransport | None
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Receiver(End):
             raise TypeError("this Receiver writes its own weights; call receive()")
         return self._run(self._next_round(timeout), self._new_tensors)
 
-    def _take_stock(self) -> tuple[Inventory | None, bool]:
+    def _inventory(self) -> tuple[Inventory | None, bool]:
         if self._weights is None:
             return None, True
         held = self._targets.read(self._weights)
@@ -81,42 +81,42 @@ class Receiver(End):
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
-            self._route = HostReceiving(part, self._open_memory())
+            self._transport = NativeReceiving(part, self._open_memory())
         else:
             from .._transport.process_group import GroupReceiving
 
-            self._route = GroupReceiving(part, self._group)
+            self._transport = GroupReceiving(part, self._group)
         self._part, self._fingerprints = part, None
 
     def _push(self, push: Round, weights: Any) -> Report:
-        assert self._route
-        began, route = time.monotonic(), self._route
+        assert self._transport
+        began, transport = time.monotonic(), self._transport
         for _ in self._run(push, lambda part: self._own_tensors(weights, part)):
             pass
-        return Report(self._version, route.bytes_moved(), time.monotonic() - began)
+        return Report(self._version, transport.bytes_moved(), time.monotonic() - began)
 
     def _run(self, push: Round, make: Callable[[Part], Tensors]) -> Generator[tuple[str, Any], None, None]:
-        assert self._route
+        assert self._transport
         assert self._part
-        route, part, has_started = self._route, self._part, False
-        route.begin(push)
+        transport, part, has_started = self._transport, self._part, False
+        transport.begin(push)
         try:
             tensors = make(part)
             # A delta is right only for what the last push left, and anything may have happened since.
             is_untouched = self._fingerprints is not None and self._fingerprints == _fingerprints_of(
                 tensors, part
             )
-            latest = route.start(tensors, max(self._version, push.least_version), is_untouched)
+            latest = transport.start(tensors, max(self._version, push.least_version), is_untouched)
             has_started, self._is_complete, self._fingerprints = True, False, None
             last = None
-            for tensor, (whole, *_) in route.receive(tensors):
+            for tensor, (whole, *_) in transport.receive(tensors):
                 if tensor == next(reversed(part.own)):
                     last = part.own[tensor][0], whole  # kept back, since a loader need not ask for more
                 else:
                     yield part.own[tensor][0], whole
-            route.finish()
+            transport.finish()
         except BaseException as error:
-            route.give_up(summary_of(error))
+            transport.give_up(summary_of(error))
             if has_started and isinstance(error, Exception):
                 raise Incomplete(f"the weights are half written: {error}") from error
             raise
@@ -155,7 +155,7 @@ class Receiver(End):
 
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
 
-    def _refuse_overlaps(self, held: dict[str, Held]) -> None:
+    def _refuse_overlaps(self, held: dict[str, LocalTensor]) -> None:
         places = [arrays.locate(array) for one in held.values() for array in one.arrays]
         if places != self._checked_places and (overlap := _core.find_overlap(places)):
             names = [name for name, one in held.items() for _ in one.arrays]

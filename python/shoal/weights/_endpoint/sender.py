@@ -11,9 +11,9 @@ from shoal._serde.failures import summary_of
 
 from .._errors import NotATensor
 from .._plan.description import Inventory, Part
-from .._plan.shards import Pairs, Weights, as_planned, copy_of, held_of, read
-from .._transport.interface import SendingRoute, Tensors
-from .._transport.native import HostSending
+from .._plan.shards import Pairs, Weights, as_planned, copy_of, local_tensor, read
+from .._transport.interface import SendingTransport, Tensors
+from .._transport.native import NativeSending
 from .._transport.round import Round
 from .._transport.samples import ReplicaSamples
 from .end import End, Report
@@ -31,7 +31,7 @@ class Sender(End):
 
     __module__ = "shoal.weights"
     _is_sender = True
-    _route: SendingRoute | None
+    _transport: SendingTransport | None
 
     def __init__(
         self, weights: Weights | Callable[[], Weights | Pairs], *, delta: bool = False, group: Any = None
@@ -49,7 +49,7 @@ class Sender(End):
         """
         return self._push(self._next_round(timeout), self._weights if weights is None else weights)
 
-    def _take_stock(self) -> tuple[Inventory, bool]:
+    def _inventory(self) -> tuple[Inventory, bool]:
         given = read(self._weights)
         pairs = given.items() if isinstance(given, Mapping) else given
         has_meta = False
@@ -59,7 +59,7 @@ class Sender(End):
             nonlocal has_meta
             for name, value in pairs:
                 try:
-                    one = held_of(name, value, may_be_meta=True)
+                    one = local_tensor(name, value, may_be_meta=True)
                 except NotATensor as error:
                     left_out.append((name, str(error)))
                     continue
@@ -71,18 +71,18 @@ class Sender(End):
 
     def _follow(self, part: Part) -> None:
         if self._group is None:
-            self._route = HostSending(part, self._open_memory(), self._delta)
+            self._transport = NativeSending(part, self._open_memory(), self._delta)
         else:
             from .._transport.process_group import GroupSending
 
-            self._route = GroupSending(part, self._group, self._delta)
+            self._transport = GroupSending(part, self._group, self._delta)
         self._part = part
 
     def _push(self, push: Round, weights: Any) -> Report:
-        assert self._route
+        assert self._transport
         assert self._part
-        began, route = time.monotonic(), self._route
-        route.begin(push)
+        began, transport = time.monotonic(), self._transport
+        transport.begin(push)
         try:
             given = read(weights)
             if (
@@ -98,16 +98,16 @@ class Sender(End):
             else:
                 given = samples.in_passing(given)
                 tensors = Tensors(_of_pairs(given, self._part), is_lazy=True, samples=samples)
-            version = push.version_after(route.start(tensors, max(self._version, push.least_version)))
-            route.send(tensors)
+            version = push.version_after(transport.start(tensors, max(self._version, push.least_version)))
+            transport.send(tensors)
             for _ in () if isinstance(given, Mapping) else given:
                 pass  # it may run collectives with ranks that need its later tensors
-            route.finish(tensors)
+            transport.finish(tensors)
         except BaseException as error:
-            route.give_up(summary_of(error))
+            transport.give_up(summary_of(error))
             raise
         self._version = version
-        return Report(version, route.bytes_moved(), time.monotonic() - began)
+        return Report(version, transport.bytes_moved(), time.monotonic() - began)
 
 
 def all_at_once(given: Weights | Iterator[tuple[str, Any]]) -> Weights:
@@ -117,13 +117,13 @@ def all_at_once(given: Weights | Iterator[tuple[str, Any]]) -> Weights:
 def _of_mapping(weights: Weights, part: Part) -> Callable[[int], list[Any]]:
     # A tied target is filled by only one of its names.
     for name, first in part.ties:
-        places = {held_of(one, weights[one]).place() for one in (name, first) if one in weights}
+        places = {local_tensor(one, weights[one]).place() for one in (name, first) if one in weights}
         if len(places) > 1:
             raise Error(
                 f"weight '{name}' was tied to '{first}' when the channel was connected, and is not now"
             )
     shards = {
-        tensor: as_planned(name, held_of(name, weights[name]) if name in weights else None, kind)
+        tensor: as_planned(name, local_tensor(name, weights[name]) if name in weights else None, kind)
         for tensor, (name, kind) in part.own.items()
     }
     return shards.__getitem__
@@ -138,6 +138,6 @@ def _of_pairs(pairs: Iterator[tuple[str, Any]], part: Part) -> Callable[[int], l
         while name not in early and (pair := next(pairs, None)):
             if pair[0] in wanted:
                 early[pair[0]] = pair[1] if pair[0] == name else copy_of(*pair)
-        return as_planned(name, held_of(name, early.pop(name)) if name in early else None, kind)
+        return as_planned(name, local_tensor(name, early.pop(name)) if name in early else None, kind)
 
     return shards_of

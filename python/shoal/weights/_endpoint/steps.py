@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shoal import _core
 from shoal._errors import Error, Incomplete
-from shoal._net.run_network import Membership
+from shoal._net.run_network import RunNetwork
 from shoal._runtime import Runtime, runtimes
 from shoal._worker import state
 
@@ -111,12 +111,12 @@ class Ends:
         sender, receiver = (
             end._open_memory().address() if end else None for end in (self.sender, self.receiver)
         )
-        if not (membership := _membership()):
+        if not (network := _network()):
             return EndAddress(ranks, sender, receiver, None)
         if self.sender and not self._acceptor:
-            self._acceptor = Acceptor(membership)
+            self._acceptor = Acceptor(network)
             self.stop_listening = weakref.finalize(self, self._acceptor.stop_listening)
-        return EndAddress(ranks, sender, receiver, (self._acceptor or Connector(membership)).site)
+        return EndAddress(ranks, sender, receiver, (self._acceptor or Connector(network)).site)
 
     def push(self, ranks: ChannelRanks, addresses: list[EndAddress], this: Round) -> Outcome:
         this = dataclasses.replace(this, least_version=self.least_version)
@@ -134,7 +134,7 @@ class Ends:
         if spans_hosts and not all(address.site for address in addresses):
             raise Incomplete(_RESTARTED)
         acceptor = self._acceptor if gives and spans_hosts else None
-        connector = Connector(membership) if takes and spans_hosts and (membership := _membership()) else None
+        connector = Connector(network) if takes and spans_hosts and (network := _network()) else None
         try:
             if connector and ranks.target is not None:
                 connector.dial(senders, ranks.target, self.receivers[ranks.target].label, this)
@@ -142,7 +142,7 @@ class Ends:
                 acceptor.admit(receivers, this)
             for end, connections in (gives, acceptor), (takes, connector):
                 if end:
-                    end._meet(senders, receivers, connections)
+                    end._find_peers(senders, receivers, connections)
             if gives and takes:
                 return Outcome(_give_and_take(self, this))
             if takes:
@@ -221,12 +221,12 @@ def close(channel: str) -> None:
     for ends in filter(None, (_channels.pop(channel, None), spare_ends.pop(channel, None))):
         ends.stop_listening()
     for hosted in state.hosted_actors.values():
-        hosted.at_leaving.pop(channel, None)
+        hosted.on_stop.pop(channel, None)
     _closed.add(channel)
 
 
-def _membership() -> Membership | None:
-    return Membership.of(_own_run().folder)
+def _network() -> RunNetwork | None:
+    return RunNetwork.of(_own_run().folder)
 
 
 def _own_run() -> Runtime:
@@ -321,7 +321,7 @@ def _hosted(setup: Setup, side: int) -> state.HostedActor:
     hosted = state.hosted_actor(setup.guests[side])
     if not hosted.is_built:
         raise Incomplete(_RESTARTED)
-    hosted.at_leaving[setup.channel] = functools.partial(close, setup.channel)
+    hosted.on_stop[setup.channel] = functools.partial(close, setup.channel)
     return hosted
 
 

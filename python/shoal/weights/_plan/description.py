@@ -13,7 +13,7 @@ from shoal._errors import Error
 from shoal._serde import arrays
 from shoal._util.words import first_few
 
-from .shards import Held
+from .shards import LocalTensor
 
 if TYPE_CHECKING:
     from shoal._core import Kind, Table
@@ -43,13 +43,13 @@ class Inventory(NamedTuple):
     left_out: tuple[tuple[str, str], ...] = ()  # a source's entries that are no tensors, each with the reason
 
     @classmethod
-    def of(cls, weights: Iterable[tuple[str, Held]], *, find_ties: bool) -> Inventory:
+    def of(cls, weights: Iterable[tuple[str, LocalTensor]], *, find_ties: bool) -> Inventory:
         """Ties can be found only among tensors that are all alive together."""
         kinds: dict[Kind, int] = {}
         rows: dict[str, int] = {}
         kinds_by_row, distances = [], []  # to a row's tie: nearly always zero, which takes no room
         first_at: dict[int, int] = {}
-        alive: list[Held] = []
+        alive: list[LocalTensor] = []
         first_in_place: dict[object, int] = {}
         is_torch = False
         for row, (name, held) in enumerate(weights):
@@ -169,10 +169,10 @@ def refuse(faults: Sequence[str], source: str, target: str) -> NoReturn:
 
 
 def _everything(offers: Sequence[Inventory]) -> Inventory:
-    whole: dict[str, Held] = {}
+    whole: dict[str, LocalTensor] = {}
     for table, kinds in {offer.table: offer.kinds for offer in offers}.items():
         for name, kind, _ in zip(*read_table(table), strict=True):
             dtype, size, shape, _ = kinds[kind]
             boxes = () if 0 in shape else (((0,) * len(shape), shape),)
-            whole.setdefault(name, Held((dtype, size, shape, boxes), []))
+            whole.setdefault(name, LocalTensor((dtype, size, shape, boxes), []))
     return Inventory.of(whole.items(), find_ties=False)

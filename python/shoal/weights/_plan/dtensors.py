@@ -10,20 +10,20 @@ from typing import Any
 from shoal._errors import Error
 
 Runs = list[range]  # indices along one axis of the whole tensor, in the local tensor's order
-Part = tuple[tuple[slice, ...], tuple[int, ...]]  # of the local tensor (empty for all), and its offset
+Box = tuple[tuple[slice, ...], tuple[int, ...]]  # of the local tensor (empty for all), and its offset
 
 
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def parts_of(name: str, tensor: Any) -> tuple[tuple[int, ...], Any, list[Part]]:
+def boxes_of(name: str, tensor: Any) -> tuple[tuple[int, ...], Any, list[Box]]:
     """Its whole shape, its local tensor, and where that lies in the whole."""
     spec, local = tensor._spec, tensor._local_tensor  # the public properties cost several times as much
     coordinate = spec.mesh.get_coordinate()
     if coordinate is None:
         return spec.shape, local, []
-    found = _parts(spec.shape, spec.placements, tuple(spec.mesh.shape), tuple(coordinate))
+    found = _boxes(spec.shape, spec.placements, tuple(spec.mesh.shape), tuple(coordinate))
     if found is None:
         raise Error(f"weight '{name}' is a partial sum; redistribute it first")
     shape, parts = found
@@ -36,9 +36,9 @@ def parts_of(name: str, tensor: Any) -> tuple[tuple[int, ...], Any, list[Part]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parts(
+def _boxes(
     shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
-) -> tuple[tuple[int, ...], list[Part]] | None:
+) -> tuple[tuple[int, ...], list[Box]] | None:
     """The local shape and its parts; None for a partial sum.
 
     Placements apply from left to right. A strided one cuts each of `splits` chunks, and not the whole.

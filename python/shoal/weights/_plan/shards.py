@@ -51,7 +51,7 @@ class Shard:
     """Of this box in the whole."""
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     kind: Kind
     arrays: list[Any]  # one for each of the kind's boxes
 
@@ -69,29 +69,29 @@ class Held(NamedTuple):
         return self.kind, *[(address, *strides) for address, _, _, strides in map(locate, self.arrays)]
 
 
-def held_of(name: str, value: Any, *, may_be_meta: bool = False) -> Held:
+def local_tensor(name: str, value: Any, *, may_be_meta: bool = False) -> LocalTensor:
     """This runs for every tensor at every push, so what depends only on a layout is remembered."""
     if not isinstance(name, str) or not name.isprintable():
         raise TypeError(f"weights are named by printable strings, not {name!r}")
     if isinstance(value, Shard):
         return _of_shard(name, value, may_be_meta)
     if dtensors.is_dtensor(value):
-        shape, local, parts = dtensors.parts_of(name, value)
+        shape, local, parts = dtensors.boxes_of(name, value)
         array = _as_array(name, local, may_be_meta)
         arrays = [array[index] if index else array for index, _ in parts]
         boxes = tuple([(offset, view.shape) for view, (_, offset) in zip(arrays, parts, strict=True)])
-        return Held(_kind_of(array.dtype, shape, boxes), arrays)
+        return LocalTensor(_kind_of(array.dtype, shape, boxes), arrays)
     if isinstance(value, list | tuple) and value and all(isinstance(item, Shard) for item in value):
         return _joined(name, [_of_shard(name, shard, may_be_meta) for shard in value])
     array = _as_array(name, value, may_be_meta)
     kind = _kind_of(array.dtype, shape := array.shape, (((0,) * len(shape), shape),))
-    return Held(kind, [array] if kind[3] else [])
+    return LocalTensor(kind, [array] if kind[3] else [])
 
 
 def copy_of(name: str, value: Any) -> Any:
     """For a tensor that must wait, while the generator that gave it may reuse its memory."""
     try:
-        (_, _, shape, boxes), arrays = held_of(name, value)
+        (_, _, shape, boxes), arrays = local_tensor(name, value)
     except NotATensor:
         return value
     copies = [array.copy() if is_ndarray(array) else array.clone() for array in arrays]
@@ -142,17 +142,17 @@ def _kind_of(dtype: Any, shape: Sizes, boxes: tuple[tuple[Sizes, Sizes], ...]) -
     return dtype_name(dtype), dtype.itemsize, tuple(shape), filled
 
 
-def _of_shard(name: str, shard: Shard, may_be_meta: bool) -> Held:
+def _of_shard(name: str, shard: Shard, may_be_meta: bool) -> LocalTensor:
     array = _as_array(name, shard.tensor, may_be_meta)
     shape, offset = _sizes(name, "shape", shard.shape), _sizes(name, "offset", shard.offset)
     try:
         kind = _kind_of(array.dtype, shape, ((offset, array.shape),))
     except ValueError as error:
         raise ValueError(f"weight '{name}' {error}") from None
-    return Held(kind, [array] if kind[3] else [])
+    return LocalTensor(kind, [array] if kind[3] else [])
 
 
-def _joined(name: str, shards: list[Held]) -> Held:
+def _joined(name: str, shards: list[LocalTensor]) -> LocalTensor:
     dtype, item_size, shape, _ = shards[0].kind
     for (other_dtype, _, other_shape, _), _ in shards:
         if other_shape != shape:
@@ -160,7 +160,9 @@ def _joined(name: str, shards: list[Held]) -> Held:
         if other_dtype != dtype:
             raise ValueError(f"the shards of weight '{name}' are {dtype} and {other_dtype}")
     boxes = tuple(box for shard in shards for box in shard.kind[3])
-    return Held((dtype, item_size, shape, boxes), [array for shard in shards for array in shard.arrays])
+    return LocalTensor(
+        (dtype, item_size, shape, boxes), [array for shard in shards for array in shard.arrays]
+    )
 
 
 def _sizes(name: str, what: str, sizes: Any) -> Sizes:
@@ -209,7 +211,7 @@ def read(weights: Any) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
     raise TypeError(f"weights map names to tensors, as state_dict() does; this is a {type(given).__name__}")
 
 
-def as_planned(name: str, held: Held | None, kind: Kind) -> list[Any]:
+def as_planned(name: str, held: LocalTensor | None, kind: Kind) -> list[Any]:
     if held is None or held.kind != kind:
         now = text_of(held.kind) if held else "missing"
         raise Error(f"weight '{name}' was {text_of(kind)} when the channel was connected, and is now {now}")

@@ -15,7 +15,7 @@ from .._plan.description import Description, Site
 from .round import Round
 
 if TYPE_CHECKING:
-    from shoal._net.run_network import Membership
+    from shoal._net.run_network import RunNetwork
 
 _SLICE_SECONDS = 0.25
 
@@ -23,9 +23,9 @@ _SLICE_SECONDS = 0.25
 class PeerConnections:
     """One end's connections to the ends of the other side that are on other hosts, by their ranks."""
 
-    def __init__(self, membership: Membership) -> None:
-        self.site = Site(membership.host, membership.address, 0)
-        self._membership = membership
+    def __init__(self, network: RunNetwork) -> None:
+        self.site = Site(network.host, network.address, 0)
+        self._network = network
         self._sockets: dict[int, socket.socket] = {}
 
     def is_remote(self, end: Description | None) -> bool:
@@ -33,7 +33,7 @@ class PeerConnections:
 
     def hand_over(self, rank: int, end: Description) -> _core.Remote:
         assert end.site
-        return self._sockets.pop(rank).detach(), end.site.host, end.site.address, self._membership.lost_after
+        return self._sockets.pop(rank).detach(), end.site.host, end.site.address, self._network.lost_after
 
     def close(self) -> None:
         while self._sockets:
@@ -54,7 +54,7 @@ class Connector(PeerConnections):
             _, address, port = sender.site
             try:
                 self._sockets[source] = dial(
-                    address, port, self._membership.secret, _purpose(push, rank), self.site.address
+                    address, port, self._network.secret, _purpose(push, rank), self.site.address
                 )
             except Unreachable as error:
                 raise Unreachable(
@@ -66,15 +66,13 @@ class Connector(PeerConnections):
 class Acceptor(PeerConnections):
     """A sender's. It listens for as long as its channel is open, and holds connections for one push."""
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, network: RunNetwork) -> None:
         from shoal._net.handshake import Listener
 
-        super().__init__(membership)
+        super().__init__(network)
         self._admitted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
-        self._listener = Listener(
-            [membership.address], membership.secret, lambda *one: self._admitted.put(one)
-        )
-        self.site = self.site._replace(port=self._listener.ports[membership.address])
+        self._listener = Listener([network.address], network.secret, lambda *one: self._admitted.put(one))
+        self.site = self.site._replace(port=self._listener.ports[network.address])
 
     def admit(self, receivers: Sequence[Description | None], push: Round) -> None:
         """A receiver that cannot come fails the push by itself."""

@@ -16,7 +16,7 @@ from .interface import box_of
 _WHOLE = 1 << 62  # bytes of a segment
 
 
-def _can_lend(shard: Any) -> bool:
+def _can_export(shard: Any) -> bool:
     return cuda.is_on_gpu(shard) and not arrays.has_pending_operation(shard)
 
 
@@ -47,23 +47,25 @@ class IpcExporter:
         self._handles: dict[tuple[int, int], cuda.Handle] = {}
 
     def offer(self, tensors: Mapping[int, list[Any]]) -> tuple[list[int], bytes]:
-        """Which of them it lends, and what an IpcImporter needs."""
-        lent = {number: shards for number, shards in tensors.items() if all(map(_can_lend, shards))}
+        """Which of them it exports, and what an IpcImporter needs."""
+        exported = {number: shards for number, shards in tensors.items() if all(map(_can_export, shards))}
         self.why_not = cuda.why_no_ipc()
-        if not lent or self.why_not:
+        if not exported or self.why_not:
             return [], b""
-        every = [shard for shards in lent.values() for shard in shards]
+        every = [shard for shards in exported.values() for shard in shards]
         frees = {device: cuda.frees_so_far(device) for device in {shard.device for shard in every}}
         # An address may since have been freed, and given to another allocation.
         is_steady = frees == self._frees and None not in frees.values()
         self._frees, self._handles = frees, self._handles if is_steady else {}
         try:
-            views = {number: [self._view_of(shard) for shard in shards] for number, shards in lent.items()}
+            views = {
+                number: [self._view_of(shard) for shard in shards] for number, shards in exported.items()
+            }
         except RuntimeError as error:
             self.why_not = str(error)
             return [], b""
         cuda.synchronize(every)
-        return list(lent), pickle.dumps((is_steady, views))
+        return list(exported), pickle.dumps((is_steady, views))
 
     def _view_of(self, shard: Any) -> cuda.View:
         storage = shard.untyped_storage()

@@ -1,4 +1,4 @@
-"""The ways that a push's bytes can take. A route carries out a plan, and knows no tensor's name."""
+"""What an end asks of a transport, which carries out a plan and knows no tensor's name."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Tensors:
     )
 
 
-class Route(Protocol):
-    def meet(
+class Transport(Protocol):
+    def find_peers(
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
@@ -40,7 +40,7 @@ class Route(Protocol):
     def bytes_moved(self) -> int: ...
 
 
-class SendingRoute(Route, Protocol):
+class SendingTransport(Transport, Protocol):
     def start(self, tensors: Tensors, version: int) -> int:
         """Returns when every end is ready, with the latest version that any has."""
 
@@ -48,7 +48,7 @@ class SendingRoute(Route, Protocol):
     def finish(self, tensors: Tensors) -> None: ...
 
 
-class ReceivingRoute(Route, Protocol):
+class ReceivingTransport(Transport, Protocol):
     def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
         """As a sender's. Nothing has been written yet."""
 

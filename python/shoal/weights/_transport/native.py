@@ -1,4 +1,4 @@
-"""A push that the core moves: by shared memory, and TCP between hosts. One host's GPUs lend to each other."""
+"""A push that the core moves: by shared memory, and TCP between hosts. Between one host's GPUs, CUDA IPC."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _threads_among(processes: int, spans_hosts: bool) -> int:
     return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
 
 
-class _HostRoute:
+class _NativeTransport:
     _copier: _core.CopyEngine
     _push: Round
 
@@ -47,7 +47,7 @@ class _HostRoute:
         self._connections: PeerConnections | None = None  # only if some end is on another host
         self._to_stage: list[int] = []
 
-    def meet(
+    def find_peers(
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
@@ -122,7 +122,7 @@ class _HostRoute:
         return staged
 
 
-class HostSending(_HostRoute):
+class NativeSending(_NativeTransport):
     _copier: _core.Sender
 
     def __init__(self, part: Part, memory: _core.EndMemory, delta: bool) -> None:
@@ -132,8 +132,8 @@ class HostSending(_HostRoute):
 
     def start(self, tensors: Tensors, version: int) -> int:
         self._bind_plain_memory(tensors)
-        may_lend = not (tensors.is_lazy or self._connections)
-        on_devices = {tensor: tensors.shards_of(tensor) for tensor in self._to_stage} if may_lend else {}
+        may_export = not (tensors.is_lazy or self._connections)
+        on_devices = {tensor: tensors.shards_of(tensor) for tensor in self._to_stage} if may_export else {}
         if not self._samples_late(tensors):
             self._copier.post_samples(bytes(tensors.samples))
         self._copier.offer(version, *self._exporter.offer(on_devices))
@@ -156,7 +156,7 @@ class HostSending(_HostRoute):
         return tensors.is_lazy and bool(self._part.replicas)
 
 
-class HostReceiving(_HostRoute):
+class NativeReceiving(_NativeTransport):
     _copier: _core.Receiver
 
     def __init__(self, part: Part, memory: _core.EndMemory) -> None:
@@ -169,8 +169,10 @@ class HostReceiving(_HostRoute):
         self._bind_plain_memory(tensors)
         self._push.wait(self._copier, self._copier.wait_for_offers, is_before_start=True)
         self._has_compared = self._compare_samples(0)
-        borrows = self._importer.open(self._copier.about_devices(), tensors.is_on_gpu or not self._part.own)
-        self._copier.accept(version, is_untouched, borrows)
+        can_import = self._importer.open(
+            self._copier.about_devices(), tensors.is_on_gpu or not self._part.own
+        )
+        self._copier.accept(version, is_untouched, can_import)
         self._push.wait(self._copier, self._copier.start, is_before_start=True)
         if not self._copier.all_borrow():
             self._importer.close()

@@ -46,7 +46,7 @@ def _synchronize(shards: dict[int, list[Any]]) -> None:
     cuda.synchronize(itertools.chain.from_iterable(shards.values()))
 
 
-class _GroupRoute:
+class _GroupTransport:
     def __init__(self, part: Part, group: Any, lanes: list[tuple[int, int, list[int]]]) -> None:
         """A lane is a source, a target, and the ranks at its other end."""
         ends = [*part.senders, *part.receivers]
@@ -67,7 +67,7 @@ class _GroupRoute:
         self._bytes_moved = 0
         self._sampling = _NO_SAMPLES
 
-    def meet(
+    def find_peers(
         self,
         senders: Sequence[Description | None],
         receivers: Sequence[Description | None],
@@ -186,7 +186,7 @@ class _GroupRoute:
         self._bytes_moved += sum(message.nbytes for _, message in messages)
 
 
-class GroupSending(_GroupRoute):
+class GroupSending(_GroupTransport):
     def __init__(self, part: Part, group: Any, delta: bool) -> None:
         ranks: dict[int, list[int]] = {}
         for target, receiver in zip(part.targets, part.receivers, strict=True):
@@ -224,7 +224,7 @@ class GroupSending(_GroupRoute):
         return len(changed), torch.cat([changed.int().view(torch.uint8), words[changed].view(torch.uint8)])
 
 
-class GroupReceiving(_GroupRoute):
+class GroupReceiving(_GroupTransport):
     def __init__(self, part: Part, group: Any) -> None:
         target = part.targets[part.index]
         lanes = [(source, target, [end.group_rank or 0]) for source, end in enumerate(part.senders)]

@@ -14,7 +14,7 @@ from shoal._serde import cuda
 from shoal._serde.arrays import locate
 
 from .._plan.description import Part
-from .._plan.shards import as_planned, held_of, is_plain_memory
+from .._plan.shards import as_planned, is_plain_memory, local_tensor
 
 
 def digests_of(shards: Sequence[Any]) -> list[int]:
@@ -45,7 +45,7 @@ class ReplicaSamples:
         for name, value in weights.items():
             if replicas := self._left.pop(name, None):
                 kind, keys_by_shard = replicas
-                arrays = as_planned(name, held_of(name, value), kind)
+                arrays = as_planned(name, local_tensor(name, value), kind)
                 keys += keys_by_shard.values()
                 shards += [arrays[shard] for shard in keys_by_shard]
         for pair in zip(keys, digests_of(shards), strict=True):
