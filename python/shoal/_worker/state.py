@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from shoal._core import WorkItem
 from shoal._errors import Error, Incomplete
 
-# The constructor's call carries an Arrival under this name, which no parameter can have.
+# The constructor's call carries an ActorSpec under this name, which no parameter can have.
 ACTOR_SPEC = "<class>"
 # The method whose call removes a guest. As a push, it would wait for every actor's open calls.
 STOP_GUEST = "<stop>"
