@@ -7,7 +7,9 @@ import time
 
 import pytest
 from cgroups import Cgroup
-from drivers import PRELUDE, Driver
+from drivers import Driver
+from prelude import start
+from scripting import script_of
 
 import shoal
 
@@ -49,11 +51,13 @@ def python(tmp_path_factory):
 
 @pytest.fixture
 def drive(python):
-    """Starts a script that has PRELUDE and a running `cluster`, started with these options."""
+    """Starts a function's body as a script, whose `cluster` is started with these options."""
 
-    def drive(body, prepare=None, **options):
-        script = f"{PRELUDE}\ncluster = shoal.start(**{options})\n{textwrap.dedent(body)}"
-        return python("main.py", files={"main.py": script}, prepare=prepare)
+    def drive(program, prepare=None, **options):
+        def begin():
+            start(**options)
+
+        return python("main.py", files={"main.py": script_of(begin, program)}, prepare=prepare)
 
     return drive
 
@@ -62,8 +66,8 @@ def drive(python):
 def check(drive):
     """Runs such a script, whose assertions are the test, and expects a quiet end."""
 
-    def check(body, **options):
-        driver = drive(body, **options)
+    def check(program, **options):
+        driver = drive(program, **options)
         output = driver.finish()
         assert driver.stderr == ""
         return output

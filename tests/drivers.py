@@ -9,37 +9,6 @@ import time
 
 import psutil
 
-PRELUDE = """
-import os, signal, subprocess, sys, threading, time
-import shoal
-
-class Actor:
-    def run(self, function, *args):
-        return function(*args)
-
-def spawn(shape=1, **options):
-    return cluster.spawn(Actor, shape, **options)()
-
-def forever(word=None):
-    if word:
-        os.write(1, f"{word}\\n".encode())
-    while True:
-        time.sleep(1)
-
-def wait_for(file):
-    while not os.path.exists(file):
-        time.sleep(0.002)
-
-def error_of(future):
-    try:
-        future.result()
-    except Exception as error:
-        return error
-
-def touch(file):
-    open(file, "w").close()
-"""
-
 
 def become():
     """A program that turns into the command in its arguments."""

@@ -36,9 +36,10 @@ def _symbols(source):
 
 
 def _define_all(symbols, user, definitions):
-    around = vars(inspect.getmodule(user))
     if inspect.isfunction(user):
-        around = around | inspect.getclosurevars(user).nonlocals
+        around = user.__globals__ | inspect.getclosurevars(user).nonlocals
+    else:
+        around = vars(inspect.getmodule(user))
     for name in _outer_names(symbols):
         if name in around and name != user.__name__ and not name.startswith("__"):
             text = _definition(name, around[name], definitions)

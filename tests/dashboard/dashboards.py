@@ -3,22 +3,26 @@
 import http.client
 import json
 import signal
+import sys
+import time
 from urllib.parse import urlsplit
 
-STRAGGLING = """
-class Sampler:
-    def generate(self, step):
-        print(f"rank {shoal.context().rank} at step {step}")
-        with shoal.span("decode"):
-            time.sleep(0.4 if shoal.context().rank == 2 else 0.02)
+import shoal
 
-sampler = cluster.spawn(Sampler, 4)()
-for step in range(6):
-    sampler.all(Sampler.generate)(step).result()
-print("ready", flush=True)
-sys.stdin.readline()
-cluster.stop()
-"""
+
+def straggling(cluster):
+    class Sampler:
+        def generate(self, step):
+            print(f"rank {shoal.context().rank} at step {step}")
+            with shoal.span("decode"):
+                time.sleep(0.4 if shoal.context().rank == 2 else 0.02)
+
+    sampler = cluster.spawn(Sampler, 4)()
+    for step in range(6):
+        sampler.all(Sampler.generate)(step).result()
+    print("ready", flush=True)
+    sys.stdin.readline()
+    cluster.stop()
 
 
 def until_ready(driver):

@@ -5,11 +5,16 @@ import os
 import re
 import shutil
 import signal
+import sys
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
-from dashboards import STRAGGLING, until_ready
+from dashboards import straggling, until_ready
+from prelude import Actor, forever, spawn
+
+import shoal
 
 
 @pytest.fixture
@@ -54,7 +59,7 @@ def requests_in_ten_minutes(page):
 
 
 def test_a_straggler_its_log_and_its_timeline(runs, drive, visit, expect):
-    driver = until_ready(drive(STRAGGLING))
+    driver = until_ready(drive(straggling))
     page = visit()
     refresh_until(page, "rank 2 at step 5")
     refresh_until(page, "▲ Straggler")
@@ -97,14 +102,15 @@ def test_a_straggler_its_log_and_its_timeline(runs, drive, visit, expect):
 
 
 def test_a_rank_that_is_killed_while_the_page_is_open(runs, drive, visit, expect):
-    driver = drive("""
+    @drive
+    def driver():
         mesh = spawn(3, name="reward")
         pids = mesh.all(Actor.run)(os.getpid).result()
         print(pids[1], flush=True)
         sys.stdin.readline()
         mesh.restart(only_dead=True)
         forever()
-    """)
+
     victim = int(driver.read_line())
     page = visit()
     expect(page.locator(".label")).to_have_count(4)
@@ -126,7 +132,8 @@ def activity(pid):
 
 
 def test_a_hang_shows_and_its_workers_are_left_alone(runs, drive, visit, expect):
-    driver = drive("""
+    @drive
+    def driver():
         def step(hangs):
             if hangs and shoal.context().rank == 1:
                 threading.Event().wait()
@@ -135,7 +142,7 @@ def test_a_hang_shows_and_its_workers_are_left_alone(runs, drive, visit, expect)
         print(*mesh.all(Actor.run)(os.getpid).result(), flush=True)
         for turn in range(6):
             mesh.all(Actor.run)(step, turn == 5).result()
-    """)
+
     pids = driver.read_line().split()
     page = visit()
     refresh_until(page, "‖ Hang")
@@ -155,16 +162,18 @@ def test_a_hang_shows_and_its_workers_are_left_alone(runs, drive, visit, expect)
 
 def test_names_logs_and_exceptions_stay_text(runs, drive, serve, visit, expect):
     markup = "<img src=x onerror=alert(1)>"
-    driver = drive(f"""
+
+    @drive
+    def driver(cluster):
         class Hostile:
             def fail(self):
-                with shoal.span("<b id=x>\\u202e"):
-                    os.write(1, b"{markup} \\xff \\x07 \\xe2\\x80\\xae end\\n")
-                raise ValueError("</p>{markup}\\x1b[2J\\u2066")
+                with shoal.span("<b id=x>\u202e"):
+                    os.write(1, markup.encode() + b" \xff \x07 \xe2\x80\xae end\n")
+                raise ValueError(f"</p>{markup}\x1b[2J\u2066")
 
         with cluster:
             cluster.spawn(Hostile)().all(Hostile.fail)().result()
-    """)
+
     driver.finish(code=1)
     # As from someone else's folder, whose names nothing has checked.
     for path in runs.glob("*/*.json"):
@@ -190,7 +199,7 @@ def test_names_logs_and_exceptions_stay_text(runs, drive, serve, visit, expect):
 
 
 def test_the_truncated_records_of_a_killed_run_open(runs, drive, visit, expect):
-    driver = until_ready(drive(STRAGGLING))
+    driver = until_ready(drive(straggling))
     processes = driver.processes()
     for end in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another go
         for process in processes:
@@ -213,7 +222,7 @@ def test_the_truncated_records_of_a_killed_run_open(runs, drive, visit, expect):
 
 
 def multiply(folder, ranks, straggler):
-    """Makes the records of STRAGGLING those of a larger mesh."""
+    """Makes the records of straggling() those of a larger mesh."""
     state, run = (json.loads((folder / name).read_text()) for name in ("state.json", "run.json"))
     originals = {worker["rank"]: worker for worker in state["workers"]}
     state["workers"] = []
@@ -228,7 +237,7 @@ def multiply(folder, ranks, straggler):
 
 
 def test_a_thousand_ranks(runs, drive, visit, expect):
-    driver = drive(STRAGGLING)
+    driver = drive(straggling)
     driver.finish()
     driver.wait_until_nothing_is_left()
     multiply(next(runs.iterdir()), 1000, straggler=871)

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from data_actors import Proto, Runner
+from scripting import script_of
 
 import shoal
 from shoal import PerRank, after, rows
@@ -51,28 +52,26 @@ def test_a_class_that_cannot_be_imported(mesh):
     assert joined.items == [1, 1, 2, 2, 3, 3]
 
 
-SCRIPT = """
-import shoal
-
-class Batch:
-    def __init__(self, items):
-        self.items = items
-
-class Doubler:
-    def double(self, batch):
-        assert isinstance(batch, Batch)
-        return Batch([2 * item for item in batch.items])
-
-shoal.register_batch(Batch, lambda batch: batch.items, Batch)
-with shoal.start() as cluster:
-    double = cluster.spawn(Doubler, 2)().map(Doubler.double)
-    result = double(double(Batch([1, 2, 3]))).result()
-    print(type(result) is Batch, result.items)
-"""
-
-
 def test_a_class_from_main():
-    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=False)
+    def program():
+        class Batch:
+            def __init__(self, items):
+                self.items = items
+
+        class Doubler:
+            def double(self, batch):
+                assert isinstance(batch, Batch)
+                return Batch([2 * item for item in batch.items])
+
+        shoal.register_batch(Batch, lambda batch: batch.items, Batch)
+        with shoal.start() as cluster:
+            double = cluster.spawn(Doubler, 2)().map(Doubler.double)
+            result = double(double(Batch([1, 2, 3]))).result()
+            print(type(result) is Batch, result.items)
+
+    done = subprocess.run(
+        [sys.executable, "-c", script_of(program)], capture_output=True, text=True, check=False
+    )
     assert (done.stdout, done.stderr) == ("True [4, 8, 12]\n", "")
 
 

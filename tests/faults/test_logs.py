@@ -1,9 +1,15 @@
 """Workers' output: on the console, in files, and at a breakpoint."""
 
 import json
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
+from prelude import Actor, spawn
+
+import shoal
 
 MIB = 1 << 20
 
@@ -14,14 +20,15 @@ def _folded(monkeypatch):
 
 
 def test_a_flood_into_a_terminal_that_nobody_reads_blocks_no_worker(drive, terminal, runs):
-    driver = drive("""
+    @drive
+    def driver():
         def flood():
             rank = shoal.context().rank
             for number in range(100_000):
                 print(f"rank {rank} line {number} " + "x" * 100)
                 if number % 100 == 0:
-                    os.write(2, b"\\r\\x1b[32m%d%%\\x1b[0m" % (number // 1000))
-            os.write(2, b"\\ninvalid \\xff\\xfe\\n")
+                    os.write(2, b"\r\x1b[32m%d%%\x1b[0m" % (number // 1000))
+            os.write(2, b"\ninvalid \xff\xfe\n")
 
         def crash():
             print("last words", file=sys.stderr)
@@ -32,8 +39,8 @@ def test_a_flood_into_a_terminal_that_nobody_reads_blocks_no_worker(drive, termi
         try:
             mesh[5].one(Actor.run)(crash).result()
         except shoal.WorkerDied as died:
-            open("death", "w").write(str(died))
-    """)
+            Path("death").write_text(str(died))
+
     assert driver.process.wait() == 0
     assert re.search(r"99%\n +invalid \\xff\\xfe\n +last words", (driver.folder / "death").read_text())
     sizes = [file.stat().st_size for file in runs.glob("*/worker-*.log*")]
@@ -47,10 +54,11 @@ def test_a_flood_into_a_terminal_that_nobody_reads_blocks_no_worker(drive, termi
 
 
 def test_the_console_names_ranks_and_folds_repeats_but_the_files_keep_them(drive, terminal):
-    driver = drive("""
+    @drive
+    def driver():
         spawn(4).all(Actor.run)(lambda: [print("same") for _ in range(10)]).result()
         spawn(name="other").one(Actor.run)(os.write, 2, b"no newline").result()
-    """)
+
     shown = driver.finish().splitlines()
     counts = [re.fullmatch(r"actor\[[-,\d]+\] \| same(?:  \((\d+) repeats\))?", line)[1] for line in shown]
     assert sum(int(count or 1) for count in counts) == 40 > 4 * len(shown)
@@ -62,7 +70,11 @@ def test_the_console_names_ranks_and_folds_repeats_but_the_files_keep_them(drive
 
 
 def test_following_prints_new_lines_until_the_run_ends(drive, terminal):
-    driver = drive("spawn().one(Actor.run)(print, 'first').result(); spawn().one(Actor.run)(print, input())")
+    @drive
+    def driver():
+        spawn().one(Actor.run)(print, "first").result()
+        spawn().one(Actor.run)(print, input())
+
     driver.expect("first")
     with terminal.start("logs", "--follow") as follow:
         assert follow.stdout.readline() == "actor[0] | first\n"
@@ -71,12 +83,13 @@ def test_following_prints_new_lines_until_the_run_ends(drive, terminal):
 
 
 def test_a_closed_terminal_does_not_end_the_run(drive):
-    driver = drive("""
+    @drive
+    def driver():
         mesh = spawn()
         input()
         for number in range(100):
             mesh.one(Actor.run)(print, number).result()
-    """)
+
     driver.process.stdout.close()
     driver.send()
     assert (driver.process.wait(), driver.stderr) == (0, "")
@@ -84,7 +97,8 @@ def test_a_closed_terminal_does_not_end_the_run(drive):
 
 @pytest.mark.parametrize("leave", ["continue\n", "quit\n", "", "next\n" * 5])
 def test_a_breakpoint_is_attached_to_from_another_terminal(drive, terminal, leave):
-    driver = drive("""
+    @drive
+    def driver():
         def step():
             losses = [shoal.context().rank]
             if losses == [1]:
@@ -92,7 +106,7 @@ def test_a_breakpoint_is_attached_to_from_another_terminal(drive, terminal, leav
             return losses
 
         print(spawn(2).with_deadline(1000).all(Actor.run)(step).result())
-    """)
+
     driver.wait_for_stderr("shoal attach")
     assert "actor[1] is at a breakpoint" in terminal("doctor")
     assert "actor[1] is paused" in terminal("attach", "--rank", "0", code=2)

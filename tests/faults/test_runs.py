@@ -4,23 +4,26 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import pytest
+from prelude import Actor, spawn, step
+from scripting import script_of
 
 import shoal
 
-WAITING = """
-mesh = spawn(2).ready()
-print("up", flush=True)
-sys.stdin.read()
-print(mesh.all(Actor.run)(int).result())
-"""
+
+def waiting():
+    mesh = spawn(2).ready()
+    print("up", flush=True)
+    sys.stdin.read()
+    print(mesh.all(Actor.run)(int).result())
 
 
 @pytest.mark.parametrize(("flags", "code"), [((), 128 + signal.SIGTERM), (("--force",), -signal.SIGKILL)])
 def test_a_stop_ends_one_run_and_its_twin_never_notices(drive, terminal, flags, code):
-    survivor, other = drive(WAITING, name="twin"), drive(WAITING, name="twin")
+    survivor, other = drive(waiting, name="twin"), drive(waiting, name="twin")
     survivor.expect("up")
     other.expect("up")
     ids = {run["pid"]: run["run"] for run in terminal.json("ps") if run["workers"] == 2}
@@ -31,7 +34,7 @@ def test_a_stop_ends_one_run_and_its_twin_never_notices(drive, terminal, flags, 
     assert "stopped by `shoal stop`" in terminal("doctor", ids[other.process.pid])
     assert "already ended" in terminal("stop", ids[other.process.pid])
 
-    again = drive(WAITING, name="twin")
+    again = drive(waiting, name="twin")
     again.expect("up")
     assert sorted(run["condition"] for run in terminal.json("ps")) == ["ended", "running", "running"]
     for driver in (again, survivor):
@@ -39,7 +42,11 @@ def test_a_stop_ends_one_run_and_its_twin_never_notices(drive, terminal, flags, 
 
 
 def test_a_stop_kills_a_driver_that_ignores_it(drive, terminal):
-    driver = drive("signal.signal(signal.SIGTERM, signal.SIG_IGN)" + WAITING, name="exp/deaf", grace=0.2)
+    def program():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        waiting()
+
+    driver = drive(program, name="exp/deaf", grace=0.2)
     driver.expect("up")
     terminal("stop", "exp/deaf")
     assert driver.process.wait() == -signal.SIGKILL
@@ -80,7 +87,12 @@ def test_a_copied_folder_is_found_by_any_path(terminal, runs, tmp_path, monkeypa
 
 def test_a_run_under_a_long_path_can_be_asked_and_its_command_stays_text(python, terminal, runs, monkeypatch):
     monkeypatch.setenv("SHOAL_RUNS_DIR", str(runs / ("long folder " * 15)))
-    driver = python("-c", "'\x1b]0;x\x07'\nimport shoal; shoal.start(); print('up', flush=True); input()")
+
+    def program():
+        shoal.start()
+        step("up")
+
+    driver = python("-c", "'\x1b]0;x\x07'\n" + script_of(program))
     driver.expect("up")
     header, row = terminal("ps").splitlines()
     assert "running" in row
@@ -88,8 +100,16 @@ def test_a_run_under_a_long_path_can_be_asked_and_its_command_stays_text(python,
 
 
 def test_failed_runs_outlast_a_sweep_of_good_ones(python, runs):
-    python("-c", "import shoal; shoal.start(name='raised'); 1 / 0").finish(1)
-    killed = python("-c", "import os, shoal; shoal.start(name='killed'); os.kill(os.getpid(), 9)")
+    def fail():
+        shoal.start(name="raised")
+        raise ZeroDivisionError
+
+    def die():
+        shoal.start(name="killed")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    python("-c", script_of(fail)).finish(1)
+    killed = python("-c", script_of(die))
     killed.finish(-9)
     killed.wait_until_nothing_is_left()
     with shoal.start(name="lost a worker") as cluster, pytest.raises(shoal.WorkerDied):

@@ -1,12 +1,19 @@
 """Shutdown hooks, and the grace period after SIGTERM."""
 
+import asyncio
 import os
 import re
 import signal
+import subprocess
+import time
 
 import pytest
+from prelude import Actor, forever, spawn, touch, wait_for
+from scripting import script_of
 
-WITH_HOOK = """
+import shoal
+
+
 class Server(Actor):
     def __init__(self):
         self.child = subprocess.Popen(["sleep", "1000"])
@@ -15,30 +22,31 @@ class Server(Actor):
         time.sleep(0.05)
         if self.child.poll() is None:
             touch(f"hook-{shoal.context().rank}")
-"""
 
 
 def test_fifty_short_runs_end_quietly_with_hooks_before_children(drive):
+    def program(cluster):
+        cluster.spawn(Server, 2)().ready()
+
     for _ in range(10):
-        for driver in [drive(WITH_HOOK + "cluster.spawn(Server, 2)().ready()") for _ in range(5)]:
+        for driver in [drive(program) for _ in range(5)]:
             assert (driver.finish(), driver.stderr, driver.processes()) == ("", "", [])
             assert len(list(driver.folder.glob("hook-*"))) == 2
 
 
 def test_a_hook_runs_even_if_its_worker_is_stuck_in_a_call(drive):
-    driver = drive(
-        WITH_HOOK + "cluster.spawn(Server)().ready().one(Actor.run)(forever)\ncluster.stop(wait=False)"
-    )
+    @drive
+    def driver(cluster):
+        cluster.spawn(Server)().ready().one(Actor.run)(forever)
+        cluster.stop(wait=False)
+
     driver.finish()
     assert (driver.folder / "hook-0").exists()
     assert driver.stderr == "shoal: server[0] was stopped before it finished run(), call 2.\n"
 
 
 def test_a_hook_may_be_async_or_fail_and_has_a_bounded_wait(drive):
-    driver = drive(
-        """
-        import asyncio
-
+    def program(cluster):
         class Async:
             async def __shoal_shutdown__(self):
                 await asyncio.sleep(0)
@@ -54,9 +62,8 @@ def test_a_hook_may_be_async_or_fail_and_has_a_bounded_wait(drive):
 
         for kind in (Async, Failing, Endless):
             cluster.spawn(kind)().ready()
-        """,
-        grace=3,
-    )
+
+    driver = drive(program, grace=3)
     driver.finish(1)
     assert (driver.folder / "async").exists()
     assert "failing[0] | KeyError: 'in the hook'" in driver.stderr
@@ -66,8 +73,7 @@ def test_a_hook_may_be_async_or_fail_and_has_a_bounded_wait(drive):
 
 @pytest.mark.parametrize("whom", ["driver", "everyone"])
 def test_sigterm_is_one_notice_and_workers_can_still_write_a_checkpoint(drive, whom):
-    driver = drive(
-        """
+    def program(cluster):
         class Trainer(Actor):
             def __shoal_shutdown__(self):
                 touch("hook")
@@ -80,9 +86,8 @@ def test_sigterm_is_one_notice_and_workers_can_still_write_a_checkpoint(drive, w
             mesh.all(Actor.run)(time.sleep, 0.5).result()  # past the time in which a lone SIGTERM kills
             mesh.all(Actor.run)(lambda: touch(f"checkpoint-{shoal.context().rank}")).result()
             raise
-        """,
-        grace=1000,
-    )
+
+    driver = drive(program, grace=1000)
     driver.expect("up")
     targets = driver.processes() if whom == "everyone" else [driver.process]
     for process in sorted(targets, key=lambda process: process.pid):
@@ -95,33 +100,36 @@ def test_sigterm_is_one_notice_and_workers_can_still_write_a_checkpoint(drive, w
 
 
 def test_sigterm_waits_for_the_end_of_the_outermost_uninterrupted_block(drive):
-    driver = drive("""
+    @drive
+    def driver():
         mesh = spawn()
         with shoal.uninterrupted():
             with shoal.uninterrupted():
                 signal.raise_signal(signal.SIGTERM)
             print(mesh.one(Actor.run)(lambda: "finished").result())
         print("went on")
-    """)
+
     assert driver.finish(128 + signal.SIGTERM) == "finished\n"
 
 
 def test_a_crash_in_a_hook_is_reported(drive, terminal):
-    driver = drive("""
+    @drive
+    def driver(cluster):
         class Saver:
             def __shoal_shutdown__(self):
                 os.abort()
 
         cluster.spawn(Saver)().ready()
-    """)
+
     driver.finish(1)
     for text in driver.stderr, terminal("doctor"):
         assert re.search(r"saver\[0\] .* killed by SIGABRT during __shoal_shutdown__", text)
 
 
-@pytest.mark.parametrize(("ending", "code"), [("cluster.stop()", 128 + signal.SIGTERM), ("", 0)])
-def test_sigterm_during_a_stop_lets_the_hooks_finish(drive, ending, code):
-    driver = drive(f"""
+@pytest.mark.parametrize(("stops", "code"), [(True, 128 + signal.SIGTERM), (False, 0)])
+def test_sigterm_during_a_stop_lets_the_hooks_finish(drive, stops, code):
+    @drive
+    def driver(cluster):
         class Saver:
             def __shoal_shutdown__(self):
                 print("saving")
@@ -129,8 +137,9 @@ def test_sigterm_during_a_stop_lets_the_hooks_finish(drive, ending, code):
                 touch("saved")
 
         cluster.spawn(Saver)().ready()
-        {ending}
-    """)
+        if stops:
+            cluster.stop()
+
     driver.expect("saving")
     driver.process.terminate()
     driver.wait_for_stderr("got SIGTERM")
@@ -140,7 +149,12 @@ def test_sigterm_during_a_stop_lets_the_hooks_finish(drive, ending, code):
 
 
 def test_a_driver_that_is_stuck_past_its_grace_period_is_killed(drive):
-    driver = drive("spawn().ready(); print('up', flush=True); sum(range(1 << 62))", grace=0.3)
+    def program():
+        spawn().ready()
+        print("up", flush=True)
+        sum(range(1 << 62))
+
+    driver = drive(program, grace=0.3)
     driver.expect("up")
     driver.process.terminate()
     assert driver.process.wait() in (-signal.SIGKILL, 128 + signal.SIGTERM)  # the second, if not yet stuck
@@ -148,31 +162,33 @@ def test_a_driver_that_is_stuck_past_its_grace_period_is_killed(drive):
 
 
 def test_a_programs_own_handler_is_kept_and_the_default_comes_back(python):
-    driver = python(
-        "-c",
-        "import shoal, signal\n"
-        "shoal.start().stop()\n"
-        "assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL\n"
-        "signal.signal(signal.SIGTERM, lambda *_: print('own'))\n"
-        "with shoal.start(): signal.raise_signal(signal.SIGTERM)",
-    )
+    def program():
+        shoal.start().stop()
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        signal.signal(signal.SIGTERM, lambda *_: print("own"))
+        with shoal.start():
+            signal.raise_signal(signal.SIGTERM)
+
+    driver = python("-c", script_of(program))
     assert (driver.finish(), driver.stderr) == ("own\n", "")
 
 
 @pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGKILL]])
 @pytest.mark.parametrize("moment", ["__init__", "work"])
 def test_interrupting_the_driver_leaves_nothing_and_blames_no_worker(drive, numbers, moment):
-    driver = drive(f"""
+    @drive
+    def driver(cluster):
         class Stuck:
-            def work(self):
-                pass
+            def __init__(self):
+                if moment == "__init__":
+                    self.work()
 
-            def {moment}(self):
+            def work(self):
                 subprocess.Popen(["sleep", "1000"], start_new_session=True)
                 forever("stuck")
 
         cluster.spawn(Stuck, 2)().all(Stuck.work)().result()
-    """)
+
     driver.expect("stuck", "stuck")
     os.killpg(driver.process.pid, numbers[0])
     if numbers[1:]:

@@ -9,35 +9,22 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from drivers import PRELUDE
 from hypothesis import given
 from hypothesis import strategies as st
+from prelude import Actor, error_of, forever, spawn, start, touch, wait_for
+from scripting import script_of
 
+import shoal
 from shoal import _cli
 from shoal._apps.dashboard.query import Query
 from shoal._apps.dashboard.viewer import Viewer
 from shoal._observe.monitor import health
 from shoal._observe.records.runs import BadRun, Run
 
-# It ends with a guest, a restart, a death and a call that still runs.
-STORY = """
-cluster = shoal.start()
-mesh, doomed = spawn(2, name="trainer"), spawn(name="doomed")
-guest = spawn(2, name="guest", inside=mesh)
-with shoal.span("step"):
-    guest.all(Actor.run)(print, "a line").result()
-for again in (True, False):
-    error_of(doomed.one(Actor.run)(os.abort))
-    if again:
-        doomed.restart()
-mesh.all(Actor.run)(lambda: os.environ["RANK"] == "1" and (touch("in"), forever()))
-wait_for("in")
-time.sleep(1.1)  # for a sample of usage
-cluster.stop(wait=False)
-"""
 COMMANDS = [
     *(f"{name} {flag}" for name in ("ps", "status", "doctor", "summary") for flag in ("--all", "--json")),
     *("logs", "logs --json", "trace -o - --since 0.001", "metrics"),
@@ -49,13 +36,30 @@ ODD_VALUES = [
 GONE = object()
 
 
+def story():
+    """It ends with a guest, a restart, a death and a call that still runs."""
+    cluster = start()
+    mesh, doomed = spawn(2, name="trainer"), spawn(name="doomed")
+    guest = spawn(2, name="guest", inside=mesh)
+    with shoal.span("step"):
+        guest.all(Actor.run)(print, "a line").result()
+    for again in (True, False):
+        error_of(doomed.one(Actor.run)(os.abort))
+        if again:
+            doomed.restart()
+    mesh.all(Actor.run)(lambda: os.environ["RANK"] == "1" and (touch("in"), forever()))
+    wait_for("in")
+    time.sleep(1.1)  # for a sample of usage
+    cluster.stop(wait=False)
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     """A run's files. What takes another host, a GPU, a stall or `shoal watch` is added by hand."""
     place = tmp_path_factory.mktemp("whole")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_RUNS_DIR", str(place))
-        subprocess.run([sys.executable, "-c", PRELUDE + STORY], cwd=place, check=True, capture_output=True)
+        subprocess.run([sys.executable, "-c", script_of(story)], cwd=place, check=True, capture_output=True)
     (folder,) = (path.parent for path in place.glob("*/run.json"))
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     state = json.loads(files["state.json"])

@@ -1,10 +1,17 @@
 """What a run takes from its machine, and what it leaves on disk."""
 
 import json
+import os
+import socket
 import stat
 import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+from prelude import Actor, raised, spawn
+from scripting import script_of
 
 import shoal
 
@@ -14,23 +21,29 @@ CALL, SEND = 1, 6
 
 
 def test_nothing_heavy_is_imported_by_the_driver_or_a_worker(check):
-    check("""
+    def light():
+        class Light:
+            def modules(self):
+                return list(sys.modules)
+
+    source = script_of(light)
+
+    @check
+    def program(cluster):
         for name in shoal.__all__:
             getattr(shoal, name)
         assert not {"torch", "numpy", "ray"} & set(sys.modules)
 
         with open("light.py", "w") as file:
-            file.write("import sys\\nclass Light:\\n    def modules(self): return list(sys.modules)")
+            file.write(source)
         modules = set(cluster.spawn("light:Light")().one("modules")().result())
         unwanted = {"torch", "numpy", "asyncio", "cloudpickle", "inspect", "subprocess", "shoal._client.mesh"}
         assert not unwanted & modules, unwanted & modules
-    """)
 
 
 def test_a_worker_has_at_most_three_threads_and_nobody_listens_on_tcp(check):
-    check("""
-        import psutil
-
+    @check
+    def program(cluster):
         class Concurrent:
             async def call(self, mesh):
                 await mesh.all(Actor.run)(len, bytes(1 << 24))
@@ -41,30 +54,33 @@ def test_a_worker_has_at_most_three_threads_and_nobody_listens_on_tcp(check):
         assert max(process.num_threads() for process in processes) <= 3
         sockets = [connection for process in processes for connection in process.net_connections("inet")]
         assert {connection.status for connection in sockets} <= {psutil.CONN_CLOSE}, sockets
-    """)
 
 
 def test_workers_get_torchs_variables_the_drivers_and_their_own(check):
-    check("""
-        os.environ.update(RANK="7", WORLD_SIZE="8", INHERITED="two\\nlines", REPLACED="old")
+    @check
+    def program():
+        os.environ.update(RANK="7", WORLD_SIZE="8", INHERITED="two\nlines", REPLACED="old")
         mesh = spawn({"dp": 2, "tp": 2}, env={"REPLACED": "new", "EMPTY": ""})
         found = mesh.all(Actor.run)(lambda: dict(os.environ)).result()
         for rank, variables in enumerate(found):
             expected = {
-                "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4",
-                "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": found[0]["MASTER_PORT"],
-                "INHERITED": "two\\nlines", "REPLACED": "new", "EMPTY": "",
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": "4",
+                "LOCAL_WORLD_SIZE": "4",
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": found[0]["MASTER_PORT"],
+                "INHERITED": "two\nlines",
+                "REPLACED": "new",
+                "EMPTY": "",
             }
             assert {name: variables[name] for name in expected} == expected
         assert os.environ["REPLACED"] == "old"
-    """)
 
 
 def test_twenty_meshes_that_start_at_once_hold_distinct_ports(check):
-    check("""
-        import socket
-        from concurrent.futures import ThreadPoolExecutor
-
+    @check
+    def program():
         with ThreadPoolExecutor(4) as threads:
             meshes = list(threads.map(spawn, [1] * 20))
         assert len({mesh.name for mesh in meshes}) == 20
@@ -77,7 +93,6 @@ def test_twenty_meshes_that_start_at_once_hold_distinct_ports(check):
                 except OSError:
                     continue
             sys.exit(f"port {port} is not held")
-    """)
 
 
 def events_in(file, wanted=CALL):
@@ -92,17 +107,16 @@ def events_in(file, wanted=CALL):
 
 def test_the_run_folder_records_meshes_and_calls_even_of_a_killed_worker(check, tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_RUNS_DIR", str(tmp_path / "made" / "here"))
-    check("""
+
+    @check
+    def program(cluster):
         class Outer:
             def relay(self, mesh):
                 mesh.one(Actor.run)(os.kill, shoal.after(mesh.one(Actor.run)(os.getpid)), 9).result()
 
         inner = spawn({"dp": 1}, name="inner")
-        try:
-            cluster.spawn(Outer)().one(Outer.relay)(inner).result()
-        except shoal.WorkerDied:
-            pass
-    """)
+        raised(shoal.WorkerDied, cluster.spawn(Outer)().one(Outer.relay)(inner).result)
+
     (folder,) = (tmp_path / "made" / "here").iterdir()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     run = json.loads((folder / "run.json").read_text())

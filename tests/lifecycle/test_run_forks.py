@@ -1,37 +1,39 @@
+import os
+import sys
+
 import pytest
+from prelude import Actor, forever, raised, spawn, start, touch, wait_for
+
+import shoal
 
 pytestmark = pytest.mark.usefixtures("quiet_forks")
 
 
 def test_a_fork_of_the_driver_cannot_use_the_run_and_its_exit_does_not_end_it(check):
-    check("""
+    @check
+    def program(cluster):
         def descriptors():
             return len(os.listdir("/proc/self/fd"))
 
         cluster.stop()
         without_shoal = descriptors()
-        cluster = shoal.start()
+        cluster = start()
         mesh = spawn(2).ready()
         pending = mesh.all(Actor.run)(wait_for, "open")
         with cluster:
             if (child := os.fork()) == 0:
                 assert descriptors() <= without_shoal
                 for attempt in (pending.result, pending.cancel, lambda: mesh.one(Actor.run)(int), spawn):
-                    try:
-                        attempt()
-                    except shoal.Error as error:
-                        assert "fork" in str(error)
-                    else:
-                        sys.exit("a fork used its parent's run")
+                    assert "fork" in str(raised(shoal.Error, attempt))
                 sys.exit(0)
             assert os.waitpid(child, 0)[1] == 0
             touch("open")
             assert pending.result() == [None, None]
-    """)
 
 
 def test_a_fork_can_start_a_run_of_its_own_and_so_can_a_worker(check):
-    check("""
+    @check
+    def program():
         import multiprocessing
 
         def own_run(size):
@@ -42,11 +44,11 @@ def test_a_fork_can_start_a_run_of_its_own_and_so_can_a_worker(check):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply(own_run, [2]) == [2, 2]
         assert mesh.one(Actor.run)(own_run, 2).result() == [2, 2]
-    """)
 
 
 def test_a_fork_of_a_worker_exits_as_in_any_program(drive):
-    driver = drive("""
+    @drive
+    def driver(cluster):
         def fork(leave):
             if (child := os.fork()) == 0:
                 return leave()
@@ -58,13 +60,14 @@ def test_a_fork_of_a_worker_exits_as_in_any_program(drive):
         for mesh in (spawn(), cluster.spawn(Concurrent)()):
             for leave in (lambda: sys.exit(7), lambda: os._exit(8), lambda: "returned"):
                 print(mesh.one(Actor.run)(fork, leave).result())
-    """)
+
     assert driver.finish().split() == ["7", "8", "1"] * 2
     assert "this process is a fork" in driver.stderr
 
 
 def test_a_workers_fork_does_not_hide_its_death(check):
-    check("""
+    @check
+    def program():
         def fork_and_die():
             if os.fork() == 0:
                 os.setsid()
@@ -76,11 +79,11 @@ def test_a_workers_fork_does_not_hide_its_death(check):
         except shoal.WorkerDied as died:
             sys.exit(died.exit_code - 3)
         sys.exit("the call returned")
-    """)
 
 
 def test_a_fork_keeps_a_received_array_as_it_was(check):
-    check("""
+    @check
+    def program():
         import numpy
 
         def change_after_fork(array):
@@ -96,4 +99,3 @@ def test_a_fork_keeps_a_received_array_as_it_was(check):
         # Later rounds use the same pages, which must be shared again by then.
         for value in (1, 2, 3, 4):
             assert mesh.one(Actor.run)(change_after_fork, numpy.full(100_000, value)).result() == value
-    """)

@@ -1,7 +1,15 @@
 """Classes from wherever people write them."""
 
-import pytest
+import os
+import sys
 
+import pytest
+from prelude import Actor, spawn
+from scripting import script_of
+
+import shoal
+
+# Text, since it is also typed at a prompt, where a blank line ends a class.
 PROGRAM = """\
 import dataclasses, shoal
 print("the program ran")
@@ -40,14 +48,18 @@ def test_a_main_program_needs_no_guard(python, arguments):
 
 
 def test_a_module_beside_the_script_is_found_from_another_directory(python):
-    files = {
-        "neighbour.py": "class Actor:\n    def where(self): return __import__('os').getcwd()\n",
-        "main.py": """
-            import os, shoal, neighbour
-            os.chdir("/")
-            print(shoal.start().spawn(neighbour.Actor)().one("where")().result())
-        """,
-    }
+    def neighbour():
+        class Actor:
+            def where(self):
+                return os.getcwd()
+
+    def main():
+        import neighbour
+
+        os.chdir("/")
+        print(shoal.start().spawn(neighbour.Actor)().one("where")().result())
+
+    files = {"neighbour.py": script_of(neighbour), "main.py": script_of(main)}
     assert python("main.py", files=files).finish() == "/\n"
 
 
@@ -59,22 +71,23 @@ def test_ipython_cells_can_be_run_again_and_can_await(python):
         "print('old mesh', await mesh.one(Mover.move)(Point(2)))",
         "print('new mesh', await cluster.spawn(Mover)().one(Mover.move)(Point(2)))",
     ]
-    shell = f"""
-        import os
+
+    def shell():
         os.environ["IPYTHONDIR"] = os.getcwd()
         from IPython.core.interactiveshell import InteractiveShell
 
-        for cell in {cells!r}:
+        for cell in cells:
             InteractiveShell.instance().run_cell(cell).raise_error()
-    """
-    lines = python("shell.py", files={"shell.py": shell}).finish().splitlines()
+
+    lines = python("shell.py", files={"shell.py": script_of(shell)}).finish().splitlines()
     assert lines[1:] == ["moved True", "caught on purpose", "old mesh Point(x=20)", "new mesh -2"]
 
 
 def test_a_worker_prints_to_the_drivers_output_and_leaves_its_input_alone(drive):
-    driver = drive("""
+    @drive
+    def driver():
         spawn().one(Actor.run)(lambda: print("worker read", repr(sys.stdin.read()))).result()
         print("driver read", input())
-    """)
+
     driver.send("typed\n")
     assert sorted(driver.finish().splitlines()) == ["actor[0] | worker read ''", "driver read typed"]

@@ -11,21 +11,21 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from scripting import script_of
+
+import shoal
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-CALL = """
-import os, sys
-import shoal
 
-class Actor:
-    def add(self, number):
-        return number + int(os.environ["RANK"])
+def make_a_call():
+    class Actor:
+        def add(self, number):
+            return number + int(os.environ["RANK"])
 
-assert shoal.__file__.startswith(sys.prefix), shoal.__file__
-with shoal.start() as cluster:
-    print(cluster.spawn(Actor, 2)().all(Actor.add)(40).result())
-"""
+    assert shoal.__file__.startswith(sys.prefix), shoal.__file__
+    with shoal.start() as cluster:
+        print(cluster.spawn(Actor, 2)().all(Actor.add)(40).result())
 
 
 class Environment:
@@ -49,7 +49,7 @@ class Environment:
         return self.run(sys.executable, "-m", "pip", "--python", self.bin / "python", *arguments).stdout
 
     def assert_shoal_makes_a_call(self):
-        assert self.run(self.bin / "python", "-c", CALL).stdout == "[40, 41]\n"
+        assert self.run(self.bin / "python", "-c", script_of(make_a_call)).stdout == "[40, 41]\n"
 
     def borrow_the_llm_extra(self):
         """Torch is too large to install again. The environment's own packages still come first."""

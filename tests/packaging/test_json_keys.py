@@ -1,5 +1,11 @@
 """The keys of the commands' JSON, which later releases keep. Add to these lists, and never take from them."""
 
+import os
+import sys
+import time
+
+from prelude import Actor, forever, spawn, touch, wait_for
+
 STATUS = "mesh rank host pid phase seconds detail thread_count resident_bytes"
 PROCESS = f"{STATUS} id condition call method call_seconds waiting_for threads tasks"
 KEYS = {
@@ -39,7 +45,8 @@ def objects_in(value, name=""):
 
 
 def test_each_command_has_its_keys_and_no_others(drive, terminal):
-    driver = drive("""
+    @drive
+    def driver():
         mesh = spawn(2)
         for _ in range(3):
             mesh.all(Actor.run)(lambda: time.sleep(0.3 * int(os.environ["RANK"]))).result()
@@ -47,7 +54,7 @@ def test_each_command_has_its_keys_and_no_others(drive, terminal):
         wait_for("in")
         print("up", flush=True)
         input()
-    """)
+
     driver.expect("up")
     while not terminal("logs"):
         pass

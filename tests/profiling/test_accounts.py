@@ -1,13 +1,17 @@
 """Where the time went. A sleep is a lower bound on any machine, so no test here is timed from above."""
 
+import asyncio
 import contextlib
 import json
+import os
 import signal
 import subprocess
+import threading
 import time
 
 import psutil
 import pytest
+from prelude import Actor, error_of, forever, spawn, touch, wait_for
 
 import shoal
 from shoal._observe.monitor.health import HealthMonitor
@@ -28,7 +32,8 @@ def look_until(condition):
 
 
 def test_time_is_split_into_queued_moving_and_running(check, terminal):
-    check("""
+    @check
+    def program(cluster):
         def slowly(value):
             time.sleep(0.2)
             return value
@@ -38,10 +43,17 @@ def test_time_is_split_into_queued_moving_and_running(check, terminal):
                 return slowly, (slowly(1),)
 
         class Worker:
-            def nap(self): time.sleep(0.3)
-            def behind(self): pass
-            def echo(self, value): return Heavy()
-            def fail(self): raise ValueError
+            def nap(self):
+                time.sleep(0.3)
+
+            def behind(self):
+                pass
+
+            def echo(self, value):
+                return Heavy()
+
+            def fail(self):
+                raise ValueError
 
         mesh = cluster.spawn(Worker)()
         mesh.ready()
@@ -54,7 +66,7 @@ def test_time_is_split_into_queued_moving_and_running(check, terminal):
         behind.result()
         mesh.one(Worker.echo)(Heavy()).result()
         assert error_of(mesh.one(Worker.fail)())
-    """)
+
     methods = methods_in(terminal.json("summary"))
     nap, behind, echo, fail = (methods["worker", "call", name] for name in ("nap", "behind", "echo", "fail"))
     assert nap["running"] == pytest.approx(nap["longest"], abs=1e-5)
@@ -67,11 +79,12 @@ def test_time_is_split_into_queued_moving_and_running(check, terminal):
 
 
 def test_totals_are_exact_when_the_timeline_cannot_keep_every_call(check, terminal):
-    check("""
+    @check
+    def program():
         call = spawn(2).all("__sizeof__")
         for _ in range(100):
             [call() for _ in range(1000)][-1].result()
-    """)
+
     assert methods_in(terminal.json("summary"))["actor", "call", "__sizeof__"]["calls"] == 200_000
     run = find_run(None)
     state = run.status()
@@ -81,12 +94,14 @@ def test_totals_are_exact_when_the_timeline_cannot_keep_every_call(check, termin
 
 
 def test_overlapping_calls_a_guest_and_a_paused_stream_are_not_counted_twice(check, terminal):
-    check("""
-        import asyncio
-
+    @check
+    def program(cluster):
         class Talker:
-            async def wait(self): await asyncio.sleep(0.5)
-            def talk(self): yield from range(100)
+            async def wait(self):
+                await asyncio.sleep(0.5)
+
+            def talk(self):
+                yield from range(100)
 
         talker = cluster.spawn(Talker)()
         guest = cluster.spawn(Actor, name="guest", inside=talker)()
@@ -96,7 +111,7 @@ def test_overlapping_calls_a_guest_and_a_paused_stream_are_not_counted_twice(che
         next(stream)
         time.sleep(1)
         assert len(list(stream)) == 99
-    """)
+
     summary = terminal.json("summary")
     methods, roles = methods_in(summary), {role["name"]: role for role in summary["roles"]}
     assert methods["talker", "call", "wait"]["running"] >= 25
@@ -111,16 +126,14 @@ def test_overlapping_calls_a_guest_and_a_paused_stream_are_not_counted_twice(che
 
 
 def test_the_summary_names_the_straggler_and_keeps_names_as_text(drive, terminal):
-    driver = drive(
-        """
+    def program():
         def step():
-            with shoal.span("\\x1b]0;title\\x07load\\nfake \\udcff\\u202e"):
+            with shoal.span("\x1b]0;title\x07load\nfake \udcff\u202e"):
                 time.sleep(1 if shoal.context().rank == 2 else 0.01)
 
         spawn(4, name="trainer").all(Actor.run)(step).result()
-        """,
-        summary=True,
-    )
+
+    driver = drive(program, summary=True)
     driver.finish()
     assert driver.stderr == "shoal: " + terminal("summary")
     rows = [line for line in driver.stderr.splitlines() if "rank 2: " in line]
@@ -130,9 +143,8 @@ def test_the_summary_names_the_straggler_and_keeps_names_as_text(drive, terminal
 
 
 def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, runs, quiet_forks):
-    check("""
-        import asyncio
-
+    @check
+    def program(cluster):
         class Worker:
             async def serve(self, name):
                 with shoal.span(name):
@@ -163,7 +175,7 @@ def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, r
             cluster.stop()
         with shoal.span("after it"):
             pass
-    """)
+
     run = find_run(None)
     state = run.status()
     bars = bars_of(run, state, state.latest[0])
@@ -182,7 +194,8 @@ def test_spans_nest_in_threads_and_tasks_and_are_harmless_outside_a_run(check, r
 
 
 def test_a_window_has_the_calls_that_overlap_it_even_one_that_began_before(drive, runs):
-    driver = drive("""
+    @drive
+    def driver():
         def hang():
             with shoal.span("epoch"):
                 for _ in range(10_000):
@@ -196,7 +209,7 @@ def test_a_window_has_the_calls_that_overlap_it_even_one_that_began_before(drive
         print("sent", flush=True)
         input()
         mesh.one(Actor.run)(hang).result()
-    """)
+
     driver.expect("sent")
     look_until(bool)  # which drains the ring
     driver.send()
@@ -213,17 +226,20 @@ def test_a_window_has_the_calls_that_overlap_it_even_one_that_began_before(drive
 
 
 def test_a_healthy_run_of_uneven_work_has_no_findings(drive, runs):
-    driver = drive("""
-        import asyncio
-
+    @drive
+    def driver(cluster):
         class Server:
             async def serve(self):
                 await asyncio.Event().wait()
-            async def answer(self): pass
+
+            async def answer(self):
+                pass
+
             def talk(self):
                 with shoal.span("talking"):
                     while True:
                         yield time.sleep(0.01)
+
             def other(self):
                 with shoal.span("other"):
                     pass
@@ -240,12 +256,13 @@ def test_a_healthy_run_of_uneven_work_has_no_findings(drive, runs):
         env, server = spawn(name="env"), cluster.spawn(Server)()
         guest = cluster.spawn(Actor, name="guest", inside=spawn(name="home"))()
         trainer.one(Actor.run)(spin), guest.one(Actor.run)(spin), server.one(Server.serve)()
-        next(stream := iter(server.stream(Server.talk)()))
+        stream = iter(server.stream(Server.talk)())
+        next(stream)
         print("going", flush=True)
         while True:
             env.one(Actor.run)(time.sleep, 0.1).result()
             list(shoal.as_completed([server.one(Server.answer)(), server.one(Server.other)()]))
-    """)
+
     driver.expect("going")
     sight = look_until(lambda sight: sum(worker.call_seconds > 11 for worker in sight.state.latest) == 3)
     assert sight.findings == [], driver.stderr
@@ -268,7 +285,8 @@ def test_a_span_that_is_misused_says_how_to_use_it(runs):
 
 
 def test_a_deadlock_is_found_without_a_signal_to_any_worker(drive, runs):
-    driver = drive("""
+    @drive
+    def driver():
         def ask(other):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN + 13])
             touch(shoal.context().mesh)
@@ -276,10 +294,10 @@ def test_a_deadlock_is_found_without_a_signal_to_any_worker(drive, runs):
             shoal.find(other).one(Actor.run)(int).result()
 
         meshes = spawn(name="a"), spawn(name="b")
-        futures = [mesh.one(Actor.run)(ask, other) for mesh, other in zip(meshes, "ba")]
+        futures = [mesh.one(Actor.run)(ask, other) for mesh, other in zip(meshes, "ba", strict=True)]
         print("sent", flush=True)
         futures[0].result()
-    """)
+
     driver.expect("sent")
     sight = look_until(lambda sight: sight.verdict.kind == "deadlock")
     assert [(finding.level, len(finding.workers)) for finding in sight.findings] == [("fault", 2)]
@@ -289,7 +307,10 @@ def test_a_deadlock_is_found_without_a_signal_to_any_worker(drive, runs):
 
 
 def test_a_stall_report_lends_its_stacks_to_the_findings(drive, runs):
-    driver = drive("spawn(2)[1].one(Actor.run)(forever, 'in').result()", stall_after=1)
+    def program():
+        spawn(2)[1].one(Actor.run)(forever, "in").result()
+
+    driver = drive(program, stall_after=1)
     driver.expect("in")
     sight = look_until(lambda sight: any(" in forever" in finding.text for finding in sight.findings))
     assert [(finding.kind, finding.workers) for finding in sight.findings] == [
@@ -312,9 +333,11 @@ def test_use_of_cpus_memory_threads_and_gpus(drive, terminal, tmp_path, monkeypa
     compiler = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libnvidia-ml.so.1"]
     subprocess.run(compiler, input=source, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    driver = drive("""
+
+    @drive
+    def driver():
         def hog():
-            held = b"x" * 2**28
+            _held = b"x" * 2**28
             for _ in range(10):
                 threading.Thread(target=forever, daemon=True).start()
             print("ready")
@@ -323,7 +346,7 @@ def test_use_of_cpus_memory_threads_and_gpus(drive, terminal, tmp_path, monkeypa
 
         spawn(name="idle")
         spawn(name="hog").one(Actor.run)(hog).result()
-    """)
+
     driver.expect("ready")
     sight = look_until(lambda sight: sight.state.latest[0].seconds > 0)
     since = sight.run.age(sight.state) + 2.1
@@ -338,11 +361,12 @@ def test_use_of_cpus_memory_threads_and_gpus(drive, terminal, tmp_path, monkeypa
 
 
 def test_records_open_wherever_they_were_cut(drive, terminal, runs):
-    driver = drive("""
+    @drive
+    def driver():
         mesh = spawn(2)
         mesh.all(Actor.run)(time.sleep, 0.01).result()
         mesh.all(Actor.run)(forever, "in").result()
-    """)
+
     driver.expect("in", "in")
     run = find_run(None)
     (folder,) = runs.iterdir()
@@ -374,7 +398,10 @@ def test_records_open_wherever_they_were_cut(drive, terminal, runs):
 
 
 def test_a_record_of_another_format_is_refused_by_name(check, terminal, runs):
-    check("spawn().ready()")
+    @check
+    def program():
+        spawn().ready()
+
     (file,) = runs.glob("*/driver.events")
     file.write_bytes(b"SHOALREC\x09" + file.read_bytes()[9:])
     output = runs / "trace.json"

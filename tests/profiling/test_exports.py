@@ -1,14 +1,20 @@
 """`shoal trace` and `shoal metrics`."""
 
+import asyncio
 import gzip
 import json
+import os
 import signal
 import socket
+import time
 import urllib.parse
 import urllib.request
 
 import pytest
+from prelude import Actor, error_of, spawn
 from prometheus_client.parser import text_string_to_metric_families
+
+import shoal
 
 NAME = 'a "b"\\{c}\né'
 
@@ -32,17 +38,20 @@ def threads_in(trace):
 
 
 def test_a_trace_nests_spans_parts_overlapping_calls_and_marks_a_death(check, terminal, tmp_path):
-    check(f"""
-        import asyncio, numpy
+    @check
+    def program(cluster):
+        import numpy
 
         class Trainer:
             def step(self, batch):
-                with shoal.span("forward"), shoal.span({NAME!r}):
+                with shoal.span("forward"), shoal.span(NAME):
                     time.sleep(0.01)
                 return batch + 1
 
         class Sampler:
-            def __init__(self): self.both = asyncio.Barrier(2)
+            def __init__(self):
+                self.both = asyncio.Barrier(2)
+
             async def sample(self):
                 with shoal.span("decode"):
                     await self.both.wait()
@@ -50,9 +59,10 @@ def test_a_trace_nests_spans_parts_overlapping_calls_and_marks_a_death(check, te
         trainer, sampler = cluster.spawn(Trainer, 2)(), cluster.spawn(Sampler)()
         with shoal.span("iteration"):
             trainer.map(Trainer.step)(numpy.zeros((2, 2**20))).result()
-        [sampler.one(Sampler.sample)() for _ in range(2)][0].result()
+        samples = [sampler.one(Sampler.sample)() for _ in range(2)]
+        samples[0].result()
         assert error_of(spawn().one(Actor.run)(os._exit, 7))
-    """)
+
     assert "to " + str(tmp_path / "t.json.gz") in terminal("trace", "-o", str(tmp_path / "t.json.gz"))
     trace = json.loads(gzip.decompress((tmp_path / "t.json.gz").read_bytes()))
     threads = threads_in(trace)
@@ -79,20 +89,24 @@ def test_a_trace_nests_spans_parts_overlapping_calls_and_marks_a_death(check, te
     ],
 )
 def test_bad_options_are_named(check, terminal, arguments, complaint):
-    check("pass")
+    @check
+    def program():
+        pass
+
     assert complaint in terminal(*arguments, code=2)
 
 
 def test_metrics_follow_a_run_to_its_end(drive, terminal):
-    driver = drive(f"""
+    @drive
+    def driver():
         mesh = spawn(2, name="trainer")
         for _ in range(3):
-            with shoal.span({NAME!r}):
+            with shoal.span(NAME):
                 mesh.all(Actor.run)(time.sleep, 0.1).result()
         assert error_of(mesh[1].one(Actor.run)(os._exit, 1))
         print("ready", flush=True)
         input()
-    """)
+
     driver.expect("ready")
     with terminal.start("metrics", "--port", "0") as server:
         try:

@@ -1,9 +1,15 @@
 """Meshes in environments that the real uv builds."""
 
+import os
+import subprocess
 import sys
 
 import pytest
+from prelude import Actor, raised, spawn
 from test_env_command import Shop, snapshot
+
+import shoal
+from shoal import weights
 
 
 @pytest.fixture
@@ -14,10 +20,15 @@ def shop(tmp_path, monkeypatch):
 def test_a_build_is_killed_halfway_and_then_a_package_is_added(shop, drive):
     shop.gated()
     shop.wheel("added")
-    driver = drive("""
+
+    @drive
+    def driver():
         def prefix_with(*packages):
             mesh = spawn(8, python=shoal.Environment(packages))
-            look = lambda: [__import__(name) for name in packages] and sys.prefix
+
+            def look():
+                return [__import__(name) for name in packages] and sys.prefix
+
             (prefix,) = set(mesh.all(Actor.run)(look).result())
             return os.path.basename(prefix)
 
@@ -27,7 +38,7 @@ def test_a_build_is_killed_halfway_and_then_a_package_is_added(shop, drive):
             print("failed", flush=True)
         input()
         print(prefix_with("gated"), prefix_with("gated"), prefix_with("gated", "added"))
-    """)
+
     shop.wait_for_build(driver).parent().kill()
     driver.expect("failed")
     assert len(shop.builds()) == 1
@@ -42,7 +53,10 @@ def test_a_build_is_killed_halfway_and_then_a_package_is_added(shop, drive):
 
 
 def test_a_failed_build_shows_uvs_error_once_and_leaves_nothing(shop, drive):
-    driver = drive('spawn(8, python=shoal.Environment(["absent"])).all(Actor.run)(os.getpid).result()')
+    @drive
+    def driver():
+        spawn(8, python=shoal.Environment(["absent"])).all(Actor.run)(os.getpid).result()
+
     shown = driver.finish(1) + driver.raw_stderr
     assert shown.count("No solution found") == 1, shown
     assert shop.contents() == []
@@ -50,13 +64,15 @@ def test_a_failed_build_shows_uvs_error_once_and_leaves_nothing(shop, drive):
 
 def test_workers_are_preparing_while_it_builds_and_then_hold_it(shop, drive):
     shop.gated()
-    driver = drive("""
+
+    @drive
+    def driver():
         mesh = spawn(2, python=shoal.Environment(["gated"]))
         input()
         print(*[worker.phase for worker in mesh.status()], flush=True)
         mesh.all(Actor.run)(os.getpid).result()
         subprocess.run([sys.executable, "-m", "shoal", "env", "prune", "--all"])
-    """)
+
     shop.wait_for_build(driver)
     driver.send()
     driver.expect("preparing preparing")
@@ -67,23 +83,30 @@ def test_workers_are_preparing_while_it_builds_and_then_hold_it(shop, drive):
 def test_a_project_gets_its_extras_and_none_of_the_drivers_packages(shop, check):
     project = shop.project()
     before = snapshot(project)
-    check(f"""
+
+    @check
+    def program():
         from importlib.util import find_spec
 
-        mesh = spawn(python=shoal.Environment(project={str(project)!r}, extras=["fast"]))
-        look = lambda: [name for name in ("base", "fast", "docs", "tool", "pytest") if find_spec(name)]
+        mesh = spawn(python=shoal.Environment(project=str(project), extras=["fast"]))
+
+        def look():
+            return [name for name in ("base", "fast", "docs", "tool", "pytest") if find_spec(name)]
+
         assert mesh.one(Actor.run)(look).result() == ["base", "fast"]
-    """)
+
     assert snapshot(project) == before
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 has no wheels for this Python")
 def test_meshes_with_conflicting_numpys_exchange_batches_and_weights(check, tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_ENVIRONMENTS_DIR", str(tmp_path))
-    check("""
+
+    @check
+    def program(cluster):
         import warnings
+
         import numpy as np
-        from shoal import weights
 
         def batch():
             return {
@@ -144,14 +167,9 @@ def test_meshes_with_conflicting_numpys_exchange_batches_and_weights(check, tmp_
             joined = source.map(Role.echo)(batch())
             assert described(target.map(Role.echo)(joined).result()) == expected
 
-            try:
-                source[0].one(Role.fail)().result()
-                raise AssertionError("no error")
-            except KeyError as error:
-                assert error.args[0].tolist() == [0, 1, 2]
+            assert raised(KeyError, source[0].one(Role.fail)().result).args[0].tolist() == [0, 1, 2]
 
             source.all(Role.fill)(value)
             weights.connect(source, Role.weights, target, Role.weights).push()
             for received in target.all(Role.weights)().result():
                 assert received["matrix"].tolist() == [[0, value, 2 * value]] * 4
-    """)

@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
+from prelude import Actor
 from probes import ask, variables
 
 import shoal
@@ -108,11 +110,12 @@ def test_without_a_mask_nvidia_gpus_are_those_that_the_library_reports(check, tm
     compiler = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libnvidia-ml.so.1"]
     subprocess.run(compiler, input=source, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    check("""
-        masks = spawn(2, gpus=1).all(Actor.run)(os.getenv, "CUDA_VISIBLE_DEVICES").result()
+
+    @check
+    def program(cluster):
+        masks = cluster.spawn(Actor, 2, gpus=1)().all(Actor.run)(os.getenv, "CUDA_VISIBLE_DEVICES").result()
         assert masks == ["GPU-0", "GPU-2"]
-        assert "libcuda" not in open("/proc/self/maps").read()
-    """)
+        assert "libcuda" not in Path("/proc/self/maps").read_text()
 
 
 def test_a_role_that_sees_all_gpus_beside_one_that_is_masked(spawn, four):

@@ -8,6 +8,7 @@ import venv
 
 import pytest
 from probes import ask, variables
+from scripting import script_of
 
 import shoal
 from shoal._serde.pickling import dumps_in_band
@@ -53,10 +54,20 @@ def test_pythonpath_brings_a_worker_its_own_packages_but_no_others(spawn, bare, 
 
 @pytest.mark.parametrize(("method", "preload"), [("spawn", []), ("spawn", ["json"]), ("forkserver", [])])
 def test_a_workers_fresh_children_borrow_shoal_too(spawn, bare, method, preload):
+    def check_imports():
+        from importlib.util import find_spec
+
+        import cloudpickle  # noqa: F401
+
+        import shoal._core  # noqa: F401
+
+        assert not find_spec("pytest")
+
+    code = script_of(check_imports)
+
     def start_child():
         import multiprocessing
 
-        code = "import cloudpickle, shoal._core, importlib.util as u; assert not u.find_spec('pytest')"
         child = multiprocessing.get_context(method).Process(target=exec, args=[code])
         child.start()
         child.join()
@@ -67,7 +78,13 @@ def test_a_workers_fresh_children_borrow_shoal_too(spawn, bare, method, preload)
 
 def test_the_driver_never_imports_a_class_given_by_name(spawn, bare):
     (packages,) = bare.glob("lib/*/site-packages")
-    (packages / "only_there.py").write_text("class Role:\n    def where(self):\n        return __file__\n")
+
+    def only_there():
+        class Role:
+            def where(self):
+                return __file__
+
+    (packages / "only_there.py").write_text(script_of(only_there))
     mesh = spawn(actor="only_there:Role", python=bare / "bin" / "python")
     assert mesh.one("where")().result() == os.fspath(packages / "only_there.py")
     assert "only_there" not in sys.modules

@@ -3,15 +3,17 @@ import re
 import resource
 
 import pytest
+from prelude import Actor, raised, spawn
 from probes import ask, variables
 
+import shoal
 from shoal import _core
 from shoal._engines.placement.variables import THREAD_VARIABLES
 
-SHARES = f"""
-    found = spawn().all(Actor.run)(lambda: [os.environ[name] for name in {THREAD_VARIABLES}]).result()
+
+def has_one_thread_in_each_pool():
+    found = spawn().all(Actor.run)(lambda: [os.environ[name] for name in THREAD_VARIABLES]).result()
     assert found == [["1"] * 4], found
-"""
 
 
 @pytest.fixture
@@ -35,11 +37,13 @@ def test_an_allocation_counts(spawn, many_cores, monkeypatch):
 
 
 def test_the_affinity_mask_counts(check):
-    check(SHARES, prepare=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]))
+    check(
+        has_one_thread_in_each_pool, prepare=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    )
 
 
 def test_a_cgroups_quota_counts(check, cgroup):
-    check(SHARES, prepare=cgroup("cpu", ["cpu.cfs_quota_us", "cpu.max"], 150_000))
+    check(has_one_thread_in_each_pool, prepare=cgroup("cpu", ["cpu.cfs_quota_us", "cpu.max"], 150_000))
 
 
 def test_the_users_counts_stand_unless_threads_is_given(spawn, monkeypatch):
@@ -65,25 +69,21 @@ def test_torch_and_numpy_follow(spawn):
 
 
 def test_a_low_soft_limit_on_files_is_raised_and_a_hard_one_is_named_before_anything_starts(check):
-    check(
-        """
+    def program():
         spawn(20).ready()
-        try:
-            spawn(40, name="many")
-        except shoal.PlacementError as error:
-            assert "mesh 'many' needs 40 workers" in str(error) and "(`ulimit -Hn`) is 256" in str(error)
-        else:
-            raise AssertionError
-        """,
-        prepare=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, 256)),
-    )
+        text = str(raised(shoal.PlacementError, spawn, 40, name="many"))
+        assert "mesh 'many' needs 40 workers" in text
+        assert "(`ulimit -Hn`) is 256" in text
+
+    check(program, prepare=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, 256)))
 
 
 def test_a_limit_on_threads_is_named_before_anything_starts(drive, cgroup):
-    driver = drive(
-        "spawn(2, name='wide', threads=64).ready(); spawn(30, name='many')",
-        prepare=cgroup("pids", ["pids.max", "pids.max"], 40),
-    )
+    def program():
+        spawn(2, name="wide", threads=64).ready()
+        spawn(30, name="many")
+
+    driver = drive(program, prepare=cgroup("pids", ["pids.max", "pids.max"], 40))
     driver.finish(1)
     limit = r"The limit on threads and processes for its cgroup \(.*pids.max\) is 40, and \d+ are in use now."
     assert re.search(

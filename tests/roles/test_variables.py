@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from prelude import spawn
 from probes import ask, variables
 
 import shoal
@@ -83,6 +84,9 @@ def test_a_wrapper_that_withholds_something_is_told_the_rule(spawn, wrapper, los
 
 
 def test_a_wrapper_that_is_not_there_is_named(drive):
-    driver = drive("spawn(4, wrapper=['no-such-profiler']).ready()")
+    @drive
+    def driver():
+        spawn(4, wrapper=["no-such-profiler"]).ready()
+
     driver.finish(1)
     assert re.search(r"WorkerDied.*\n  stderr .*could not run no-such-profiler: No such file", driver.stderr)

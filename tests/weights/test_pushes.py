@@ -1,10 +1,12 @@
 """A push's place among calls, and what a failed one leaves behind."""
 
+import asyncio
 import os
 import signal
 
 import numpy as np
 import pytest
+from prelude import Actor, spawn
 from weight_actors import AsyncStore, Pausing, Store
 
 import shoal
@@ -381,36 +383,32 @@ def test_waiting_on_the_target_behind_ones_own_push_is_an_error(source, target, 
         source[0].one(Store.run)(push_and_wait, channel, target).result()
 
 
-@pytest.mark.parametrize("sides", ["kept, stopped", "stopped, kept"])
-def test_stopping_one_side_frees_the_others_end(check, sides):
-    check(f"""
-        import numpy as np
-
+@pytest.mark.parametrize("keeps_source", [True, False])
+def test_stopping_one_side_frees_the_others_end(check, keeps_source):
+    @check
+    def program():
         def held():
             return len(os.listdir("/proc/self/fd"))
 
         def tensors(actor):
-            return vars(actor).setdefault("tensors", dict(w=np.zeros(4)))
+            return vars(actor).setdefault("tensors", {"w": np.zeros(4)})
 
         kept, stopped = spawn(), spawn()
-        source, target = {sides}
+        source, target = (kept, stopped) if keeps_source else (stopped, kept)
         before = kept.one(Actor.run)(held).result()
         shoal.weights.connect(source, tensors, target, tensors).push().result()
         assert kept.one(Actor.run)(held).result() > before
         stopped.stop()
         assert kept.one(Actor.run)(held).result() == before
-    """)
 
 
-@pytest.mark.parametrize("end", ["source.stop()", "channel.close()"])
-def test_freeing_a_channel_does_not_wait_for_async_calls(check, end):
-    check(f"""
-        import asyncio
-        import numpy as np
-
+@pytest.mark.parametrize("stops_source", [True, False])
+def test_freeing_a_channel_does_not_wait_for_async_calls(check, stops_source):
+    @check
+    def program(cluster):
         class Looper:
             def __init__(self):
-                self.halted, self.tensors = asyncio.Event(), dict(w=np.zeros(4))
+                self.halted, self.tensors = asyncio.Event(), {"w": np.zeros(4)}
 
             def weights(self):
                 return self.tensors
@@ -425,8 +423,7 @@ def test_freeing_a_channel_does_not_wait_for_async_calls(check, end):
         channel = shoal.weights.connect(source, "weights", target, "weights")
         pushed = channel.push()
         looping = target.one("loop")()
-        {end}
+        source.stop() if stops_source else channel.close()
         target.one("halt")().result()
         looping.result()
         assert pushed.result().version == 1
-    """)
