@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -147,3 +149,17 @@ def test_without_slurm(capsys, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert main(["submit", "true"]) == 1
     assert "could not run sbatch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "errors"),
+    [(["sh", "-c", "echo own >&2; kill -9 $$"], 137, "own\n"), (["absent"], 127, ".*absent: not found\n")],
+)
+def test_a_script_that_is_slower_than_its_command_adds_nothing(capfd, tmp_path, words, code, errors):
+    assert main(["submit", "--dry-run", "--", *words]) == 0
+    (tmp_path / "job.sh").write_text(capfd.readouterr().out)
+    (tmp_path / "slowly.sh").write_text("trap 'sleep 0.02' DEBUG")
+    variables = os.environ | {"BASH_ENV": str(tmp_path / "slowly.sh")}
+    job = subprocess.run(["bash", tmp_path / "job.sh"], env=variables, capture_output=True, text=True)
+    assert job.returncode == code
+    assert re.fullmatch(errors, job.stderr), job.stderr

@@ -15,7 +15,8 @@ WARNING_VARIABLE = "SHOAL_TIME_LIMIT_SIGNAL"
 """The signal by which a driver that needs more notice than SLURM gives can warn the script itself."""
 
 # SLURM kills what is left of a job once its script has ended. The command may be a script that dies of
-# SIGTERM, so this one waits for the driver under that too.
+# SIGTERM, so this one waits for the driver under that too. From the command's start on, bash may
+# announce its death, so only the command keeps stderr.
 _RUNNING = """\
 pass_on() {{ kill -$1 $command 2>/dev/null; }}
 end() {{ ending=1; pass_on TERM; }}
@@ -23,18 +24,18 @@ ending= warned= command=
 for signal in HUP INT QUIT USR1 USR2; do trap "pass_on $signal" $signal; done
 trap end TERM
 {warning}
-set -m
-(exec -- {command}) &
-command=$!
-set +m
 {{
+  set -m
+  (exec -- {command}) 2>&3 3>&- &
+  command=$!
+  set +m
   while kill -0 $command; do wait $command; done
   wait $command
   status=$?
   if [[ $ending ]] && kill -TERM -- -$command; then
     while kill -0 -- -$command; do sleep 0.1; done
   fi
-}} 2>/dev/null
+}} 3>&2 2>/dev/null
 """
 
 _WARNING = f"""\
