@@ -16,7 +16,6 @@ from shoal import _core
 
 from . import state
 from .request import Request
-from .streams import OpenStream
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
 # Together they stay under the three seconds after which the worker is killed.
@@ -62,7 +61,7 @@ class EventLoop:
 
     def stream(
         self, request: Request, items: AsyncIterator[object], on_end: Callable[[], object]
-    ) -> OpenStream:
+    ) -> "_AsyncStream":
         stream = _AsyncStream(request, items, on_end)
         self.start(request, stream.run())
         return stream

@@ -18,10 +18,10 @@ from shoal._runtime import Runtime
 
 from . import stacks, state
 from .request import Request
-from .streams import OpenStream, PlainStream
 
 if TYPE_CHECKING:
     from .event_loop import EventLoop
+    from .streams import OpenStream
 
 # The compiler's CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`.
 _ASYNC_FLAGS = 0x80 | 0x200
@@ -221,6 +221,8 @@ class Server:
         if isinstance(items, AsyncIterator):
             stream = self._event_loop().stream(request, items, on_end)
         elif isinstance(items, Iterable):
+            from .streams import PlainStream
+
             stream = PlainStream(request, iter(items), on_end)
         else:
             if isinstance(items, Coroutine):

@@ -1,8 +1,9 @@
 """Weights from one set of processes into another, each side in its own layout, written in place."""
 
+from typing import TYPE_CHECKING
+
 from shoal._errors import Incomplete
 
-from ._endpoint.channel import Channel, connect
 from ._endpoint.end import Report
 from ._endpoint.receiver import Receiver
 from ._endpoint.sender import Sender
@@ -22,3 +23,18 @@ __all__ = [
     "connect",
     "share",
 ]
+
+if TYPE_CHECKING:
+    from ._endpoint.channel import Channel, connect
+else:
+
+    def __getattr__(name):
+        """These two need all that makes calls, which a worker that only sends or receives does not."""
+        if name not in ("Channel", "connect"):
+            raise AttributeError(f"module 'shoal.weights' has no attribute {name!r}")
+        from ._endpoint import channel
+
+        return getattr(channel, name)
+
+    def __dir__():
+        return __all__
