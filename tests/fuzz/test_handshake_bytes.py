@@ -8,6 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from shoal import Unreachable
 from shoal._net import handshake
 
 SECRET = b"s" * 32
@@ -58,7 +59,7 @@ def test_a_caller_trusts_no_false_listener_and_says_why_in_plain_text(fuzzing):
         with contextlib.closing(far), mock.patch.object(handshake, "connect", return_value=near):
             far.sendall(stream)
             far.shutdown(socket.SHUT_WR)
-            with pytest.raises(handshake.Unreachable, match=r"it (is not|has|refused|does not)") as caught:
+            with pytest.raises(Unreachable, match=r"it (is not|has|refused|does not)") as caught:
                 handshake.dial("127.0.0.1", 1, SECRET, "calls")
         assert str(caught.value).isprintable()
         assert near.fileno() == -1

@@ -12,6 +12,9 @@ import shoal
 from shoal._engines.engine import Engine
 from shoal._engines.hosts.registry import daemon_command
 
+# Test hosts share a kernel, which takes a connection at once or never.
+_IMPATIENT = "from shoal._net import handshake; handshake.CONNECT_SECONDS = 1; daemon.main("
+
 
 class PlainEngine(Engine):
     def __init__(self, registry, with_driver):
@@ -19,7 +22,8 @@ class PlainEngine(Engine):
         prefixes = json.loads(os.environ["TEST_HOSTS"])
         self.daemons = {}
         for name, prefix in prefixes.items():
-            daemon = subprocess.Popen([*prefix, *daemon_command(name)], stdin=subprocess.PIPE)
+            command = [word.replace("daemon.main(", _IMPATIENT) for word in daemon_command(name)]
+            daemon = subprocess.Popen([*prefix, *command], stdin=subprocess.PIPE)
             with daemon.stdin:
                 daemon.stdin.write(registry.join_config())
             self.daemons[name] = daemon

@@ -12,8 +12,9 @@ import pytest
 from prelude import spawn
 
 import shoal
+from shoal import Unreachable
 from shoal._net import handshake
-from shoal._net.handshake import Listener, Unreachable, connect, dial
+from shoal._net.handshake import Listener, connect, dial
 
 SECRET = b"s" * 32
 
@@ -64,7 +65,7 @@ def test_junk(listener, junk):
 
 
 def test_silent_peers_keep_nobody_out_and_are_dropped(listener, admitted, monkeypatch):
-    monkeypatch.setattr(handshake, "SECONDS", 1.0)
+    monkeypatch.setattr(handshake, "PROOF_SECONDS", 1.0)
     monkeypatch.setattr(handshake, "_MOST_PENDING", 20)
     silent = [connect(*listener) for _ in range(50)]
     dial(*listener, SECRET, "honest").close()

@@ -14,6 +14,7 @@ from weight_values import POISON, fill, poison, values, version_of
 
 import shoal
 from shoal import weights
+from shoal._net import handshake
 
 MIB = 2**20
 
@@ -246,6 +247,7 @@ def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, across
         target = holders("target", 2, flat(1), beside=n[1:])
         channel = connect(source, target)
         on(source, fill, 1)
+        on(target, lambda *_: setattr(handshake, "CONNECT_SECONDS", 1))
         step("connected")
         text = str(raised(shoal.Error, channel.push().result))
         assert "target[1] (10.77.0.3) cannot reach source[0] at 10.77.0.1:" in text, text

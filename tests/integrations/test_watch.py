@@ -21,6 +21,7 @@ from ray_cluster import RayCluster
 from scripting import script_of
 
 from shoal._apps.watch import stopping
+from shoal._util import timeouts
 
 WATCH = ("-m", "shoal", "watch", "--", sys.executable)
 
@@ -306,8 +307,8 @@ def test_stop_ends_the_ray_that_the_job_started(job, terminal, shared):
 
 
 def test_stop_leaves_a_run_of_shoals_its_own_grace(python, tmp_path, monkeypatch):
-    monkeypatch.setattr(stopping, "_GRACE_SECONDS", 0.1)
-    monkeypatch.setattr(stopping, "_LEFTOVER_SECONDS", 0.5)
+    monkeypatch.setattr(timeouts, "WATCH_GRACE", 0.1)
+    monkeypatch.setattr(timeouts, "WATCH_LEFTOVERS", 0.5)
     words = ["sh", "-c", '"$@"; true', "sh", *command(checkpoint_at_sigterm, 1.5, {})]
     driver = python("-c", script_of(become), *words)
     driver.expect('shown "training"')

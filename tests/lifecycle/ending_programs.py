@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import shoal
+from shoal._util import timeouts
 
 
 def until(file):
@@ -267,4 +268,6 @@ def handles_every_failure():
 
 
 if __name__ == "__main__":
+    if sys.argv[1].startswith("hangs"):  # its test waits for the stop to speak
+        timeouts.STILL_STOPPING = 0.3
     globals()[sys.argv[1]]()

@@ -9,11 +9,11 @@ from shoal._observe.doctor import report
 from shoal._observe.doctor.verdict import verdict_of
 from shoal._observe.records.runs import find_run
 from shoal._observe.records.state import Process, Stack, State
+from shoal._util import timeouts
 from shoal._util.words import printable
 
 SUMMARY = "Say what holds a run up, or how it ended."
 
-_PY_SPY_SECONDS = 10
 _CALL_KEYS = ("id", "method", "stream", "failed", "behind", "finished", "missing")
 _PROCESS_KEYS = ("id", "condition", "call", "method", "call_seconds", "waiting_for")
 
@@ -80,8 +80,8 @@ def _native_stack(state: State) -> str:
     command = [program, "dump", "--native", "--pid", str(process.pid)]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PY_SPY_SECONDS
+            command, capture_output=True, text=True, errors="replace", timeout=timeouts.PY_SPY
         )
     except subprocess.TimeoutExpired:
-        return f"\npy-spy did not answer in {_PY_SPY_SECONDS} s."
+        return f"\npy-spy did not answer in {timeouts.PY_SPY:g} s."
     return printable(f"\npy-spy on {process.label}:\n{(done.stdout + done.stderr).rstrip()}")

@@ -1,6 +1,7 @@
 """Work is never lost in silence: a stop waits for calls, and an error that nobody read fails the program."""
 
 import atexit
+import math
 import os
 import sys
 import time
@@ -8,10 +9,9 @@ from collections.abc import Sequence
 
 from shoal import _core
 from shoal._errors import Error
+from shoal._util import timeouts
 from shoal._util.words import first_few, time_span
 
-_QUIET_SECONDS = 3.0
-_LOOK_SECONDS = 1.0
 _ERRORS_SHOWN = 8
 
 
@@ -26,7 +26,7 @@ def wait_for_calls(
     scope = driver.scope_of(workers, guest)
     began = progress_at = time.monotonic()
     known, has_spoken = driver.backlog(scope)[1], False
-    while not driver.wait_for_calls(scope, min(_LOOK_SECONDS, stall_after or _LOOK_SECONDS)):
+    while not driver.wait_for_calls(scope, min(timeouts.STILL_STOPPING / 3, stall_after or math.inf)):
         count, original, lines = driver.backlog(scope)
         now = time.monotonic()
         if original < known:
@@ -40,7 +40,7 @@ def wait_for_calls(
                 f"without progress:{listing}\n  To wait longer, read the result first or raise "
                 "shoal.start(stall_after=...). Not to wait, cancel() the call or use stop(wait=False)."
             )
-        if count and not has_spoken and now - began >= _QUIET_SECONDS:
+        if count and not has_spoken and now - began >= timeouts.STILL_STOPPING:
             _core.report(f"waiting for {calls} before {stopping} stops. Ctrl-C ends the wait.{listing}")
             has_spoken = True
 

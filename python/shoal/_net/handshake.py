@@ -22,14 +22,14 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from shoal import _core
-from shoal._errors import Error
-from shoal._errors import Unreachable as Unreachable
+from shoal._errors import Error, Unreachable
 from shoal._version import __version__
 
 from .addresses import in_words
 
-SECONDS = 5.0  # for a connection to be made, and for a stranger to prove itself
-_PATIENCE = 60.0  # for a listener that has taken the connection, and may be short of CPU
+CONNECT_SECONDS = 5.0  # for another host's kernel to take a connection
+PROOF_SECONDS = 5.0  # for a caller to show that it has the run's secret
+_PATIENCE_SECONDS = 60.0  # for a listener that has taken the connection, and may be short of CPU
 _MOST_PENDING = 512
 
 _MAGIC = b"SHOALNET"
@@ -44,13 +44,13 @@ def connect(address: str, port: int, source: str | None = None) -> socket.socket
     """With no handshake."""
     peer = _new_socket(address)
     try:
-        peer.settimeout(SECONDS)
+        peer.settimeout(CONNECT_SECONDS)
         if source:
             peer.bind((source, 0))
         peer.connect((address, port))
     except OSError as error:
         peer.close()
-        why = f"no answer in {SECONDS:g} s" if isinstance(error, TimeoutError) else error.strerror
+        why = f"no answer in {CONNECT_SECONDS:g} s" if isinstance(error, TimeoutError) else error.strerror
         raise Unreachable(f"{in_words(address, port)}: {why}") from None
     return peer
 
@@ -59,7 +59,7 @@ def dial(address: str, port: int, secret: bytes, purpose: str, source: str | Non
     """Returns a blocking socket. `purpose` is at most 56 bytes."""
     peer = connect(address, port, source)
     try:
-        deadline, mine = time.monotonic() + _PATIENCE, _greeting(purpose)
+        deadline, mine = time.monotonic() + _PATIENCE_SECONDS, _greeting(purpose)
         peer.sendall(mine, socket.MSG_NOSIGNAL)
         theirs = _read(peer, _GREETING.size, deadline)
         _purpose_in(theirs)
@@ -180,7 +180,7 @@ class _Handshake:
 
     def __init__(self, peer: socket.socket) -> None:
         self.peer = peer
-        self.deadline = time.monotonic() + SECONDS
+        self.deadline = time.monotonic() + PROOF_SECONDS
         self._heard = self._said = b""
 
     def hear(self, secret: bytes) -> str | None:
@@ -196,7 +196,7 @@ class _Handshake:
         if not self._said:
             self._said = _greeting("")
             self.peer.sendall(self._said, socket.MSG_NOSIGNAL)  # first, so that it learns this version
-            self.deadline = time.monotonic() + SECONDS
+            self.deadline = time.monotonic() + PROOF_SECONDS
         purpose = _purpose_in(theirs)
         if len(proof) < _PROOF_BYTES:
             return None

@@ -10,7 +10,8 @@ from typing import Any
 
 from shoal import _core
 
-_INSISTENT_SECONDS = 1.0  # a Ctrl-C this long after one that is still held gets through
+from . import timeouts
+
 _SIGNALS = sorted(signal.valid_signals() - {_core.STACK_SIGNAL})
 
 
@@ -26,7 +27,7 @@ class _Hold:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.is_on:
             waited = time.monotonic() - self._came_at.setdefault(number, time.monotonic())
-            if number != signal.SIGINT or waited < _INSISTENT_SECONDS:
+            if number != signal.SIGINT or waited < timeouts.SECOND_CTRL_C:
                 return
             del self._came_at[number]
         self.handlers[number](number, frame)

@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 from shoal import _core
 from shoal._engines.hosts.host import ThisHost
-from shoal._errors import PlacementError
+from shoal._errors import PlacementError, Unreachable
 from shoal._net import handshake
 from shoal._net.run_network import RunNetwork
+from shoal._util import timeouts
 from shoal._version import __version__
 
-_STREAM_SECONDS = 0.5
-_SILENT_SECONDS = 5.0
 _PIECE = 2**20
 
 _sources: dict[ThisHost, handshake.Listener] = {}
@@ -88,18 +87,18 @@ def receive(host: ThisHost, source: tuple[str, int]) -> float:
     """Bytes a second. The receiver holds the clock, since a sender would count what is only queued."""
     piece, total = bytearray(_PIECE), 0
     with handshake.dial(*source, _secret(host), "stream") as peer:
-        peer.settimeout(_SILENT_SECONDS)
+        peer.settimeout(timeouts.CHECK_SILENCE)
         began = time.monotonic()
-        while not total or time.monotonic() - began < _STREAM_SECONDS:
+        while not total or time.monotonic() - began < timeouts.CHECK_STREAM:
             try:
                 count = peer.recv_into(piece)
             except TimeoutError:
-                raise handshake.Unreachable(
-                    f"they connect, but then nothing came for {_SILENT_SECONDS:g} s. "
+                raise Unreachable(
+                    f"they connect, but then nothing came for {timeouts.CHECK_SILENCE:g} s. "
                     "Look for an MTU that is too large for the network"
                 ) from None
             if not count:
-                raise handshake.Unreachable("the connection was closed")
+                raise Unreachable("the connection was closed")
             total += count
         return total / (time.monotonic() - began)
 
@@ -107,7 +106,7 @@ def receive(host: ThisHost, source: tuple[str, int]) -> float:
 def _stream(peer: socket.socket) -> None:
     piece = os.urandom(_PIECE)  # which no tunnel can compress
     with peer, contextlib.suppress(OSError):
-        peer.settimeout(2 * _SILENT_SECONDS)
+        peer.settimeout(2 * timeouts.CHECK_SILENCE)
         while True:
             peer.sendall(piece, socket.MSG_NOSIGNAL)
 

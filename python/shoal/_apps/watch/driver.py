@@ -11,12 +11,11 @@ import ray
 
 from shoal._errors import Error
 from shoal._net import messages
+from shoal._util import timeouts
 from shoal._worker import stacks
 
 from . import hub_address, runtime_env, store
 from .hub_address import FOLDER_VARIABLE
-
-_PATIENCE_SECONDS = 10.0
 
 
 def connect(rays_connect: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -53,6 +52,6 @@ def _report_exit(found: hub_address.HubAddress, pid: int) -> None:
 
 def _tell(found: hub_address.HubAddress, news: dict[str, Any]) -> None:
     with contextlib.suppress(Error, OSError), found.dial("driver") as hub:
-        hub.settimeout(_PATIENCE_SECONDS)
+        hub.settimeout(timeouts.WATCH_MESSAGE)
         messages.send(hub, news)
         hub.recv(1)

@@ -17,6 +17,7 @@ from shoal._errors import Error
 from shoal._net import addresses, handshake, messages
 from shoal._observe.records import run_folder
 from shoal._observe.records.runs import receive_packet, send_packet
+from shoal._util import timeouts
 
 from . import hub_address, meshes, processes, threads
 from .parents import Parents
@@ -24,9 +25,7 @@ from .stopping import Stop
 
 _TICK_SECONDS = 0.1
 _SAVE_SECONDS = 1.0
-_CLIENT_SECONDS = 5.0
 _EXAMINED_SECONDS = 0.2  # for which a call must have lasted to count as unfinished
-_DESERTED_SECONDS = 60.0
 
 
 def main() -> None:
@@ -101,7 +100,7 @@ class _Hub:
         if self._stop:
             return self._stop.advance()
         if self._driver_host:
-            return not self._parents and time.monotonic() > self._changed + _DESERTED_SECONDS
+            return not self._parents and time.monotonic() > self._changed + timeouts.WATCH_DESERTED
         return not processes.is_alive(self._pid)
 
     def _admit(self, purpose: str, peer: socket.socket) -> None:
@@ -115,7 +114,7 @@ class _Hub:
                 self._parents.add(peer)
                 continue
             with peer, contextlib.suppress(OSError):
-                peer.settimeout(_CLIENT_SECONDS)
+                peer.settimeout(timeouts.WATCH_MESSAGE)
                 self._hear_driver(messages.receive(peer))
 
     def _hear_driver(self, news: dict[str, Any]) -> None:
@@ -148,7 +147,7 @@ class _Hub:
 
     def _answer(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
-            client.settimeout(_CLIENT_SECONDS)
+            client.settimeout(timeouts.WATCH_MESSAGE)
             question = receive_packet(client).decode(errors="replace")
             if question in ("stop", "kill"):
                 answer = self._begin_stop(at_once=question == "kill")

@@ -13,6 +13,7 @@ from shoal import _core
 from shoal._errors import Error
 from shoal._net import messages
 from shoal._runtime import PACKAGE
+from shoal._util import timeouts
 
 from . import board, deaths, hub_address, processes
 
@@ -21,7 +22,6 @@ _FORWARDED = signal.valid_signals() - {
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),
 }
 _LOOK_SECONDS = 5.0
-_SEND_SECONDS = 10.0
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -130,7 +130,7 @@ class _Parent:
         except Error as error:
             deaths.tell_ray(self._facts, f"shoal: `shoal doctor` will not see this worker: {error}")
             return
-        self._hub.settimeout(_SEND_SECONDS)
+        self._hub.settimeout(timeouts.WATCH_MESSAGE)
         self._is_hub_printing = found.has_console
         self._send(self._record(has_limit=True))
 

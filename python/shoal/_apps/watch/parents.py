@@ -8,12 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from shoal._net import handshake, messages
+from shoal._util import timeouts
 
 from .meshes import WatchedWorker
 
-_LOST_SECONDS = 20.0
-_MESSAGE_SECONDS = 5.0
-_PATIENCE_SECONDS = 6.0  # less than the commands', and more than a parent may spend on a death
 _KEPT_ENDED = 1024
 
 
@@ -31,8 +29,8 @@ class Parents:
         return bool(self._peers)
 
     def add(self, peer: socket.socket) -> None:
-        handshake.keep_alive(peer, _LOST_SECONDS)
-        peer.settimeout(_MESSAGE_SECONDS)
+        handshake.keep_alive(peer, timeouts.WATCH_LOST)
+        peer.settimeout(timeouts.WATCH_MESSAGE)
         self._peers[peer] = None
         self.selector.register(peer, selectors.EVENT_READ)
 
@@ -42,7 +40,7 @@ class Parents:
 
     def refresh(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
         """Brings every record up to date, or marks it as silent."""
-        serial, deadline = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
+        serial, deadline = next(self._serials), time.monotonic() + timeouts.WATCH_PARENTS
         hosts: set[str] = set()
         for peer, worker in list(self._peers.items()):
             host = worker.record["host"] if worker else ""

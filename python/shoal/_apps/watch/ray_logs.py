@@ -10,12 +10,13 @@ import re
 import time
 from typing import Literal, NamedTuple
 
+from shoal._util import timeouts
+
 from . import processes
 
 Cause = Literal["ray", "constructor", "memory", "itself", "unexpected", "unknown"]
 
 _TAIL_BYTES = 1 << 20
-_PATIENCE_SECONDS = 3.0
 _ORDERS = (
     "Received KillLocalActor",
     "Killing leased worker",
@@ -35,7 +36,7 @@ class Stderr(NamedTuple):
 
 
 def cause_of_end(logs: str, ray_id: str, raylet: int) -> Cause:
-    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.005
+    deadline, pause = time.monotonic() + timeouts.WATCH_RAY_LOG, 0.005
     while True:
         has_raylet = processes.is_alive(raylet)
         text = "".join(map(_tail, glob.glob(os.path.join(glob.escape(logs), "raylet*.out"))))

@@ -7,10 +7,9 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .hub_address import FOLDER_VARIABLE
+from shoal._util import timeouts
 
-_GRACE_SECONDS = 30.0
-_LEFTOVER_SECONDS = 3.0
+from .hub_address import FOLDER_VARIABLE
 
 
 class _ProcessId(NamedTuple):
@@ -28,7 +27,7 @@ class Stop:
         self._agents = set(filter(_is_agent, self._find()))
         pids = {parent for process, parent in _parents().items() if process in self._agents}
         self._drivers |= self._agents | {process for process in self._known if process.pid in pids}
-        self._due = time.monotonic() + _GRACE_SECONDS
+        self._due = time.monotonic() + timeouts.WATCH_GRACE
         self._has_warned_rest = False
 
     def begin(self) -> None:
@@ -42,12 +41,12 @@ class Stop:
         """Whether nothing is left."""
         left = self._find()
         if left & self._agents:  # each ends by itself, that long after its SIGTERM
-            self._due = max(self._due, time.monotonic() + _LEFTOVER_SECONDS)
+            self._due = max(self._due, time.monotonic() + timeouts.WATCH_LEFTOVERS)
         if time.monotonic() >= self._due:
             _send(left, signal.SIGKILL)
         elif not left & self._drivers and not self._has_warned_rest:
             _send(left, signal.SIGTERM)
-            self._due, self._has_warned_rest = time.monotonic() + _LEFTOVER_SECONDS, True
+            self._due, self._has_warned_rest = time.monotonic() + timeouts.WATCH_LEFTOVERS, True
         return not left
 
     def _find(self) -> set[_ProcessId]:

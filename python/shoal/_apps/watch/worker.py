@@ -13,11 +13,10 @@ import ray._private.utils
 import ray._private.worker
 
 from shoal._errors import Error
+from shoal._util import timeouts
 from shoal._worker.stacks import serve_as_guest
 
 from . import board, hub_address, hub_launcher, loops, runtime_env, store
-
-_HUB_START_SECONDS = 30.0
 
 
 def install(notes_path: str, board_path: str, stacks_path: str, requests_path: str) -> None:
@@ -137,7 +136,7 @@ class _CountedCall:
 
 def _hub_address() -> hub_address.HubAddress:
     """Without `shoal watch` there is no hub yet, and the job's first worker starts one."""
-    deadline = time.monotonic() + _HUB_START_SECONDS
+    deadline = time.monotonic() + timeouts.WATCH_START
     while (text := store.get("hub")) is None:
         if store.claim("hub"):
             store.put("hub", hub_launcher.beside_worker().text())

@@ -16,6 +16,7 @@ from shoal._client.mesh import Mesh, checked_seconds
 from shoal._engines.hosts.host import Host, ThisHost
 from shoal._errors import Error, WaitTimeout
 from shoal._net.addresses import in_words
+from shoal._util import timeouts
 from shoal._util.words import first_few
 
 from ..controller import MeshController
@@ -28,9 +29,7 @@ if TYPE_CHECKING:
     from shoal._observe.records.status import WorkerStatus
 
 _BACKENDS = ("gloo", "nccl")
-_IMPORT_SECONDS = 120.0  # for torch, from a cold network file system
 _BACKEND_WAITS = 2  # once the ranks have begun: for the store, and then for each other
-_CANCEL_SECONDS = 1.0
 _MOST_NAMED = 10
 _LABEL = "torch_group"  # of its calls
 
@@ -155,7 +154,9 @@ def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:
     _hear_from_each(everyone, rendezvous, answers, rendezvous.join_timeout)
     try:
         preparations = [_send(everyone[rank], in_worker.prepare, rendezvous, rank) for rank in ranks]
-        _hear_from_each(everyone, rendezvous, preparations, max(rendezvous.join_timeout, _IMPORT_SECONDS))
+        _hear_from_each(
+            everyone, rendezvous, preparations, max(rendezvous.join_timeout, timeouts.TORCH_IMPORT)
+        )
         _join(everyone, rendezvous)
     except BaseException:
         with contextlib.suppress(Error):
@@ -215,7 +216,7 @@ def _cancelling(calls: list[Future[Any]]) -> Iterator[None]:
     except BaseException:
         thread = threading.Thread(target=cancel, name="shoal-cancel", daemon=True)
         thread.start()
-        thread.join(_CANCEL_SECONDS)
+        thread.join(timeouts.CANCEL)
         raise
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shoal._errors import Error
+from shoal._errors import Error, Unreachable
 from shoal._net.addresses import in_words
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def prepare(rendezvous: Rendezvous, rank: int) -> None:
 
 
 def join(rendezvous: Rendezvous, rank: int) -> None:
-    from shoal._net.handshake import Unreachable, connect
+    from shoal._net.handshake import connect
 
     global _owner
     own, first = rendezvous.peers[rank], rendezvous.peers[0]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from shoal._errors import Unreachable
 from shoal._net.addresses import OVERRIDE
-from shoal._net.handshake import Unreachable, connect
+from shoal._net.handshake import connect
 from shoal._util.words import first_few
 
 from .host import Host, ThisHost, on_each

@@ -14,6 +14,7 @@ from shoal import _core
 from shoal._errors import Error
 from shoal._observe.records.run_folder import RunFolder
 from shoal._runtime import PACKAGE
+from shoal._util import timeouts
 
 from .agent import OwnAgent
 from .host import Host, ThisHost
@@ -32,8 +33,6 @@ _DAEMON = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from shoal._engines.hosts import daemon; daemon.main(*sys.argv[2:])"
 )
-_QUIET_SECONDS = 10.0
-_LEAVING_SECONDS = 5.0
 
 
 def daemon_command(name: str = "", *, python: str = sys.executable, own_code: bool = False) -> list[str]:
@@ -100,7 +99,7 @@ class HostRegistry:
             waited = time.monotonic() - began
             if waited >= self.join_timeout:
                 raise Error(f"{self._who_is_missing(missing, waited)} (join_timeout).\n{detail}".rstrip())
-            if waited >= _QUIET_SECONDS and not has_spoken:
+            if waited >= timeouts.STILL_WAITING and not has_spoken:
                 _core.report(f"{self._who_is_missing(missing, waited)}; still waiting.")
                 has_spoken = True
         return self._add_hosts(names)
@@ -126,7 +125,7 @@ class HostRegistry:
     @property
     def exit_timeout(self) -> float | None:
         """For workers to exit. A frozen host would never say that they have."""
-        return self.grace + _LEAVING_SECONDS if self._hosts else None
+        return self.grace + timeouts.HOST_LEAVING if self._hosts else None
 
     def close(self) -> None:
         """After the driver has said goodbye to them."""
@@ -138,7 +137,7 @@ class HostRegistry:
 
         self._listener.close()
         run_network.forget(self.folder.path)
-        deadline = time.monotonic() + _LEAVING_SECONDS
+        deadline = time.monotonic() + timeouts.HOST_LEAVING
         self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
         if late := [host.name for host in self.late]:
             _core.report(

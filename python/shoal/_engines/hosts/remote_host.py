@@ -15,14 +15,13 @@ from shoal import _core
 from shoal._errors import HostLost
 from shoal._net import messages
 from shoal._net.handshake import keep_alive
+from shoal._util import timeouts
 
 from .gpus import Gpus
 from .host import Host, ThisHost
 
 T = TypeVar("T")
 P = ParamSpec("P")
-
-_QUIET_SECONDS = 10.0
 
 
 class RemoteHost(Host):
@@ -62,7 +61,7 @@ class RemoteHost(Host):
                 self._send(self._asked, function, args, kwargs)
                 answered = 0
                 while answered != self._asked:  # an earlier question may have been interrupted
-                    if not self._has_news(_QUIET_SECONDS):
+                    if not self._has_news(timeouts.STILL_WAITING):
                         _core.report(f"still waiting for host {self.name} to answer")
                     answered, value, error = messages.receive(self._requests)
             except OSError:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from shoal import _core
 from shoal._errors import HostLost, PlacementError
+from shoal._util import timeouts
 
 from ..hosts.host import Host, on_each
 from . import claims
@@ -17,9 +18,7 @@ from .slots import GpuAllocator, Others, Slot, gpus_by_host, held_in_words
 
 SHARING = "SHOAL_SHARE_GPUS"
 
-# What a run has just given up, on another host or by being killed, takes a moment to show as free.
-_TRIES, _PAUSE_SECONDS = 20, 0.05
-
+_TRIES = 20
 _ADVICE = (
     f"`shoal ps` lists your runs. To share GPUs with another, list them, as in gpus=[0], or set {SHARING}=1."
 )
@@ -45,7 +44,7 @@ class GpuClaims:
         """Returns the slots, and what gives their GPUs back. GPUs that the user listed may be shared."""
         refusal = f"mesh '{mesh}' chose GPUs that another process has claimed"
         for attempt in range(_TRIES):
-            time.sleep(_PAUSE_SECONDS if attempt else 0)
+            time.sleep(timeouts.GPU_RELEASE / _TRIES if attempt else 0)
             others = on_each(hosts, self._held_by_others)
             try:
                 slots, shares = choose(allocator if is_listed else allocator.knowing(others)), is_listed

@@ -16,12 +16,12 @@ from typing import Any
 import ray
 
 from shoal._errors import Error
+from shoal._util import timeouts
 from shoal._util.termination import on_main_thread
 
 # Ray takes these in native code, and resets them when it disconnects.
 _SIGNALS = ("SIGTERM", "SIGSEGV", "SIGILL", "SIGFPE", "SIGABRT", "SIGBUS", "SIGTRAP")
 _SIGACTION_BYTES = 256  # more than any C library's struct
-_DIALLING_SECONDS = 10.0
 _ADVICE = "Shoal starts no Ray cluster. Set RAY_ADDRESS to a head's host:port, or give engine='local'."
 
 _lock = threading.Lock()
@@ -76,8 +76,8 @@ def _checked_address() -> str:
     host, _, port = address.rpartition(":")
     if "://" in address or not port.isdecimal() or int(port) > 65535:
         raise Error(f"RAY_ADDRESS is {address!r}, which is not the address of a head. {_ADVICE}")
-    try:  # Ray would try for many minutes
-        socket.create_connection((host.strip("[]"), int(port)), _DIALLING_SECONDS).close()
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeouts.RAY_CONNECT).close()
     except OSError as error:
         raise Error(f"no Ray cluster answers at {address}: {error}. {_ADVICE}") from None
     return address

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import ray
 
+from shoal._util import timeouts
+
 from ..placement.spreading import counts_by_host
 from .nodes import STEP, Amounts, Demand, Node, less
 
-# Ray's view of what is free lags, so a refusal just after a release may not be meant.
-_SETTLING_SECONDS = 1.0
 _REFUSALS = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 _NODE_LABEL = "ray.io/node-id"
 
@@ -131,7 +131,7 @@ def _reserve(demand: Demand, counts: Mapping[Node, int] | None, timeout: float) 
         return None
     group, shares = _pinned(demand, counts), None
     try:
-        if _is_granted(group, _SETTLING_SECONDS, timeout):
+        if _is_granted(group, timeouts.RAY_SETTLING, timeout):
             shares = _shares_in(group, list(counts.values()), counts)
     finally:
         if shares is None:

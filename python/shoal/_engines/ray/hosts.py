@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shoal import _core
 from shoal._errors import Error
 from shoal._runtime import PACKAGE
+from shoal._util import timeouts
 from shoal._util.variable_names import ROCR
 
 from ..hosts.gpus import Gpus, gpus_of
@@ -30,7 +31,6 @@ _GUARD = (
     "from shoal._engines.ray import guard; guard.main(*sys.argv[2:])"
 )
 _HOME = os.path.dirname(PACKAGE)
-_QUIET_SECONDS = 10.0
 
 
 def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float) -> list[Any]:
@@ -41,7 +41,7 @@ def answers(questions: Sequence[tuple[Node, Any]], purpose: str, timeout: float)
         late = ", ".join(dict.fromkeys(node.name for node, question in questions if question in pending))
         if waited >= timeout:
             raise Error(f"Ray did not {purpose} on {late} in {waited:.0f} s (join_timeout).")
-        if waited >= _QUIET_SECONDS and not has_spoken:
+        if waited >= timeouts.STILL_WAITING and not has_spoken:
             _core.report(f"waiting for Ray to {purpose} on {late}. It may be building a runtime environment.")
             has_spoken = True
     results = []

@@ -9,13 +9,12 @@ import ray
 
 from shoal import _core
 from shoal._errors import Error
+from shoal._util import timeouts
 
 from . import connection, on_node
 
 # As in ray.dashboard.modules.job.common, which needs the dashboard's packages.
 _SUPERVISOR, _NAMESPACE = "_ray_internal_job_actor_{}", "SUPERVISOR_ACTOR_RAY_NAMESPACE"
-_SPARE_SECONDS = 5  # in which the agent cleans up after a driver that took all of its grace
-_ANSWER_SECONDS = 30.0
 
 
 def extend_stop_wait(grace: float) -> None:
@@ -28,7 +27,7 @@ def extend_stop_wait(grace: float) -> None:
         return
     given = os.environ.get(on_node.STOP_WAIT, "")
     try:
-        allowed = _ask(job, math.ceil(grace) + _SPARE_SECONDS, given if given.isdecimal() else None)
+        allowed = _ask(job, math.ceil(grace + timeouts.JOB_CLEAN_UP), given if given.isdecimal() else None)
     except (Error, ValueError, AttributeError, ray.exceptions.RayError) as error:
         _core.report(
             f"could not ask `ray job stop` to wait for the run's grace of {grace:g} s: {error}\n"
@@ -47,6 +46,6 @@ def _ask(job: str, seconds: int, given: str | None) -> int:
     try:
         supervisor: Any = ray.get_actor(_SUPERVISOR.format(job), namespace=_NAMESPACE)
         answer = supervisor.__ray_call__.remote(on_node.wait_at_stop, seconds, given)
-        return int(ray.get(answer, timeout=_ANSWER_SECONDS))
+        return int(ray.get(answer, timeout=timeouts.SCHEDULER_ANSWER))
     finally:
         connection.leave()

@@ -6,15 +6,18 @@ import re
 import subprocess
 
 from shoal import _core
-
-_ANSWER_SECONDS = 30.0
+from shoal._util import timeouts
 
 
 def ask(*command: str) -> str:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
     try:
         done = subprocess.run(
-            command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeouts.SCHEDULER_ANSWER,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         _core.report(f"could not run {command[0]}: {error}")

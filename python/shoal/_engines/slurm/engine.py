@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shoal import _core
 from shoal._errors import Error
+from shoal._util import timeouts
 
 from ..engine import Engine, Grant
 from ..hosts.host import Host, ThisHost, on_each
@@ -16,8 +17,6 @@ from ..placement.slots import GpuAllocator, Slot
 from . import control
 from .job import Job, components
 from .step import Step
-
-_PROBE_SECONDS = 2.0
 
 
 class SlurmEngine(Engine):
@@ -104,7 +103,7 @@ def _step_number(host: ThisHost) -> str:
 def _is_reachable(host: Host) -> bool:
     """srun would take minutes to find out. A refusal at the old daemon's port also comes from the host."""
     try:
-        socket.create_connection(host.listen_address, _PROBE_SECONDS).close()
+        socket.create_connection(host.listen_address, timeouts.HOST_PROBE).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return True

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from shoal._errors import Error
+from shoal._util import timeouts
 
 from ..hosts.registry import daemon_command
 from .notation import node_names
@@ -39,7 +40,6 @@ _DIE_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9)); "
     "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
 )
-_ENDING_SECONDS = 5.0
 _SHOWN_LINES = 40
 
 
@@ -87,7 +87,7 @@ class Step:
         """Has srun kill the host daemons, and pass on what they have printed."""
         self._srun.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._srun.wait(_ENDING_SECONDS)
+            self._srun.wait(timeouts.SRUN_ENDING)
 
     def detach(self) -> None:
         if self._srun.returncode is None:

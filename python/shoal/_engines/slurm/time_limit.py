@@ -8,13 +8,13 @@ import signal
 import threading
 
 from shoal import _core
+from shoal._util import timeouts
 
 from . import control
 from .batch import WARNING_VARIABLE
 from .job import is_in_step
 from .notation import seconds_in
 
-_SPARE_SECONDS = 5.0  # for the job's script, after the driver has gone
 _LOOK_SECONDS = 300.0  # a limit can be changed, but the controller is everyone's
 _RETRY_SECONDS = 0.1
 
@@ -78,7 +78,7 @@ def _wait_for_limit(job: str, record: str, grace: float, ended: threading.Event)
         limit = seconds_in(control.field(record, "TimeLimit"))
         due = math.inf
         if limit < math.inf:
-            lead = min(grace + _SPARE_SECONDS, limit / 2)
+            lead = min(grace + timeouts.JOB_CLEAN_UP, limit / 2)
             due = limit + overtime - lead - seconds_in(control.field(record, "RunTime"))
         if ended.wait(max(0, min(due, _LOOK_SECONDS))):
             return False

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from shoal._errors import Error
+from shoal._util import timeouts
 
 from . import events, run_folder, schema
 from .state import Call, SavedState, State
 
 _PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
-_PATIENCE_SECONDS = 10.0
 
 
 class BadRun(Error):
@@ -108,7 +108,7 @@ class Run(_SavedRun):
         """None if it has no agent on this host."""
         try:
             with run_folder.connect(self.folder, run_folder.AGENT_SOCKET) as agent:
-                agent.settimeout(_PATIENCE_SECONDS)
+                agent.settimeout(timeouts.AGENT_ANSWER)
                 send_packet(agent, question.encode())
                 record: dict[str, Any] = json.loads(receive_packet(agent))
                 return record

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from shoal import _core
+from shoal._errors import Unreachable
 
 from .._errors import Refused
 from .._plan.description import Description, Site
@@ -47,7 +48,7 @@ class Connector(PeerConnections):
     """A receiver's."""
 
     def dial(self, senders: Sequence[Description | None], rank: int, label: str, push: Round) -> None:
-        from shoal._net.handshake import Unreachable, dial
+        from shoal._net.handshake import dial
 
         for source, sender in self._remote_among(senders).items():
             assert sender.site

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from shoal import _core
 from shoal._errors import Error, WaitTimeout
+from shoal._util import timeouts
 
 from .._errors import Refused
 
 _SLICE_SECONDS = 0.25
-_QUIET_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,6 @@ class Round:
                 raise Refused(f"the push failed while waiting for {copier.laggards()}")
             if self.timeout is not None and waited >= self.timeout:
                 raise WaitTimeout(f"waited {self.timeout:g} s for {copier.laggards()}")
-            if waited >= _QUIET_SECONDS and not has_spoken:
+            if waited >= timeouts.STILL_WAITING and not has_spoken:
                 _core.report(f"still waiting for {copier.laggards()}")
                 has_spoken = True

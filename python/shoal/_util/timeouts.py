@@ -1,0 +1,38 @@
+"""How long the runtime waits, in seconds. Read each at its use, as `timeouts.NAME`, so that tests can cut it.
+
+The user's own are options of `shoal.start()`. Two modules keep theirs: _worker/event_loop.py, so that a worker
+need not import this one, and _net/handshake.py, whose layer may not.
+"""
+
+# A run
+STILL_WAITING = 10.0  # before a wait says what it is for
+STILL_STOPPING = 3.0  # the same for a stop's wait for calls, which nobody may expect
+SECOND_CTRL_C = 1.0  # after one that is still held, another gets through
+AGENT_ANSWER = 10.0  # to a command; it has then been stopped
+GPU_RELEASE = 1.0  # for what a run has given up, on another host or by being killed, to show as free
+TORCH_IMPORT = 120.0  # from a cold network file system
+CANCEL = 1.0  # for a worker to agree to one, since it may be frozen
+PY_SPY = 10.0  # for a native stack
+
+# Between hosts
+HOST_LEAVING = 5.0  # for another host to say that it has ended
+HOST_PROBE = 2.0  # for a lost host to show that it is back
+CHECK_STREAM = 0.5  # for which `shoal check` measures each link
+CHECK_SILENCE = 5.0  # on such a link, before it counts as broken
+
+# Ray and SLURM
+SCHEDULER_ANSWER = 30.0  # from SLURM's controller or a Ray job's supervisor, which may be busy
+JOB_CLEAN_UP = 5.0  # for the agent and the job's script, after a driver that took all of its grace
+SRUN_ENDING = 5.0  # for srun to kill its tasks, and pass on what they printed
+RAY_CONNECT = 10.0  # to a head, where Ray itself would try for many minutes
+RAY_SETTLING = 1.0  # Ray's view of what is free lags, so a refusal just after a release may not be meant
+
+# `shoal watch`
+WATCH_START = 30.0  # for a job's first worker to start the hub
+WATCH_MESSAGE = 10.0  # for the hub, or one of its clients, to send or take a message
+WATCH_PARENTS = 6.0  # for their answers: less than AGENT_ANSWER, and more than one may spend on a death
+WATCH_RAY_LOG = 3.0  # for the raylet to log why a worker ended
+WATCH_LOST = 20.0  # of silence from a parent's kernel, before its host counts as lost
+WATCH_DESERTED = 60.0  # with no worker, before a hub that cannot see the driver ends
+WATCH_GRACE = 30.0  # for a driver, from `shoal stop` to SIGKILL
+WATCH_LEFTOVERS = 3.0  # the same for what the driver has left behind
