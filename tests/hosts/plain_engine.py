@@ -11,6 +11,7 @@ from unittest import mock
 import shoal
 from shoal._engines.engine import Engine
 from shoal._engines.hosts.registry import daemon_command
+from shoal._util import timeouts
 
 # Test hosts share a kernel, which takes a connection at once or never.
 _IMPATIENT = "from shoal._net import handshake; handshake.CONNECT_SECONDS = 1; daemon.main("
@@ -40,3 +41,9 @@ def start(with_driver=False, **options):
         "shoal._engines.choice.start_engine", lambda _, registry, __: PlainEngine(registry, with_driver)
     ):
         return shoal.start(**options)
+
+
+def shorten(host, timeout, seconds):
+    """For `Host.run`."""
+    assert getattr(timeouts, timeout) > seconds
+    setattr(timeouts, timeout, seconds)

@@ -114,7 +114,11 @@ def test_a_network_that_drops_large_packets(bed, checked):
         "add table inet cut; add chain inet cut in { type filter hook input priority 0; }; "
         f"add rule inet cut in ip saddr {bed.nodes[1].address} ip length gt 1000 drop",
     )
-    [fault] = checked("--json", code=1, nodes=bed.nodes[:2])["faults"]
+
+    def hurry(engine):
+        engine.hosts[0].run(plain_engine.shorten, "CHECK_SILENCE", 1)
+
+    [fault] = checked("--json", code=1, nodes=bed.nodes[:2], then=hurry)["faults"]
     assert re.match("n2 cannot send to n1: they connect, .* MTU", fault["text"])
 
 

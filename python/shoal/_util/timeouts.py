@@ -1,7 +1,7 @@
 """How long the runtime waits, in seconds. Read each at its use, as `timeouts.NAME`, so that tests can cut it.
 
-The user's own are options of `shoal.start()`. Two modules keep theirs: _worker/event_loop.py, so that a worker
-need not import this one, and _net/handshake.py, whose layer may not.
+The user's own are options of `shoal.start()`. Two modules keep theirs: _worker/event_loop.py, so that a
+worker need not import this one, and _net/handshake.py, whose layer may not.
 """
 
 # A run
