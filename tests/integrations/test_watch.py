@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import state_schema
 import testbed
 from drivers import become
 from host_programs import checkpoint_at_sigterm, command
@@ -21,6 +22,7 @@ from ray_cluster import RayCluster
 from scripting import script_of
 
 from shoal._apps.watch import stopping
+from shoal._observe.records.runs import find_run
 from shoal._util import timeouts
 
 WATCH = ("-m", "shoal", "watch", "--", sys.executable)
@@ -136,6 +138,8 @@ def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, termina
     assert "ActorDiedError" in report["verdict"]["text"]
     assert [w["phase"] for w in report["workers"] if w["mesh"] == "Actor"] == ["stopped"] * 3
     assert "7, 4 dead" in terminal("ps")
+    last = json.loads(Path(find_run(None).folder, "state.json").read_text())
+    state_schema.check(last, state_schema.unwritten_by_watch)
 
 
 def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray(job, terminal, shared):
@@ -174,6 +178,10 @@ def test_a_skipped_all_reduce_is_traced_to_its_rank_and_stop_spares_a_shared_ray
     assert re.search(r"^> Trainer\[1\] \(pid \d+ on n2\): idle", report, re.M)
     assert re.search(r"^  Trainer\[0,2\]: running step\(\), call 2.*\n.*in step: torch.dist", report, re.M)
     assert "in <module>: ray.get(calls)" in report
+
+    for question in "status", "examine":
+        places = state_schema.check(find_run(None)._ask(question), state_schema.unwritten_by_watch, question)
+    assert places == {"", "driver", "workers", "calls", "threads"}
 
     status = terminal("status")
     assert re.search(r"^Trainer\[2\] +n2 +\d+ +running", status, re.M)

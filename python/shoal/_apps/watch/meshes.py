@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shoal._observe.doctor.verdict import collective_of, grouped
-from shoal._observe.records.state import Process
+from shoal._observe.records.state import Call, Process
 
 from . import board
 
 _TASKS = "tasks"
-_SHOWN = ("pid", "process_state", "thread_count", "resident_bytes", "cores", "runnable", "hogs_gil", "tasks")
 _RAYS_LOOP = "/ray/_private/worker.py"
 _RAYS_EXECUTOR = "/ray/_private/function_manager.py"
 
@@ -72,18 +71,16 @@ def describe(workers: list[WatchedWorker], host: str, now: float) -> dict[str, A
     for worker in workers:
         worker.view = _view_of(worker, host, now - worker.heard)
     latest = {worker.origin: worker for worker in workers}.values()
-    calls: list[dict[str, Any]] = []
+    calls: list[tuple[Call, list[WatchedWorker]]] = []
     for mesh in grouped(latest, lambda worker: worker.mesh):
         busy = [worker for worker in mesh if worker.view["open_calls"] and worker.view["phase"] != "dead"]
         for running in grouped(busy, lambda worker: worker.view["method"]):
-            calls.append(_call_of(len(calls) + 1, running, mesh))
+            calls.append((_call_of(len(calls) + 1, running, mesh), running))
     # A controller that sits in ray.get() is explained by the calls that it waits for.
-    calls = [call for call in calls if not call["only_waits"]] or calls
+    calls = [(call, running) for call, running in calls if not all(map(_waits_for_ray, running))] or calls
+    calls.sort(key=lambda pair: -max(worker.view["call_seconds"] for worker in pair[1]))
     by_end = sorted(workers, key=lambda worker: worker.heard if worker.has_ended else now)
-    return {
-        "workers": [worker.view for worker in by_end],
-        "calls": sorted(calls, key=lambda call: -call["seconds"]),
-    }
+    return {"workers": [worker.view for worker in by_end], "calls": [asdict(call) for call, _ in calls]}
 
 
 def _told_rank(series: list[WatchedWorker]) -> int | None:
@@ -103,7 +100,7 @@ def _view_of(worker: WatchedWorker, host: str, age: float) -> dict[str, Any]:
     elif open_calls:
         phase = "constructing" if method == "__init__" else "running"
         detail = title + (f", and {open_calls - 1} more" if open_calls > 1 else "")
-    return {key: record[key] for key in _SHOWN if key in record} | {
+    return {key: record[key] for key in Process.__annotations__ if key in record} | {
         "id": worker.id,
         "origin": worker.origin,
         "mesh": worker.mesh,
@@ -140,7 +137,7 @@ def _is_in(frame: Mapping[str, Any], file: str, function: str) -> bool:
     return bool(frame["file"].endswith(file) and frame["function"] == function)
 
 
-def _call_of(id: int, running: list[WatchedWorker], mesh: list[WatchedWorker]) -> dict[str, Any]:
+def _call_of(id: int, running: list[WatchedWorker], mesh: list[WatchedWorker]) -> Call:
     method = running[0].view["method"]
     number = min(worker.calls_of(method)["count"] for worker in running)
     for worker in running:
@@ -151,16 +148,9 @@ def _call_of(id: int, running: list[WatchedWorker], mesh: list[WatchedWorker]) -
     finished = [w for w in others if w.calls_of(method)["count"] >= number or w.has_ended]
     # A method may be meant for some ranks only. A collective is not.
     late = [worker for worker in others if in_collective and worker not in finished]
-    return {
-        "id": id,
-        "method": method,
-        "number": number,
-        "missing": [worker.id for worker in [*running, *late]],
-        "finished": [worker.id for worker in finished],
-        "failed": any(worker.has_ended or worker.calls_of(method)["failed"] for worker in finished),
-        "seconds": max(worker.view["call_seconds"] for worker in running),
-        "only_waits": all(map(_waits_for_ray, running)),
-    }
+    failed = any(worker.has_ended or worker.calls_of(method)["failed"] for worker in finished)
+    done, missing = [worker.id for worker in finished], [worker.id for worker in [*running, *late]]
+    return Call(id, method, failed=failed, finished=done, missing=missing, number=number)
 
 
 def _waits_for_ray(worker: WatchedWorker) -> bool:

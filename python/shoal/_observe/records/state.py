@@ -212,8 +212,9 @@ class _SavedHost:
 
 
 class SavedState(TypedDict, total=False):
-    """The schema of state.json."""
+    """The schema of state.json. Tests hold both of its writers to it: the agent, and `shoal watch`."""
 
+    format: int
     time: float
     monotonic_ns: int
     ending: str | None
