@@ -5,16 +5,16 @@ import socket
 import struct
 from typing import Any
 
-_SIZE = struct.Struct("<I")
+HEADER = struct.Struct("<I")
 
 
 def send(peer: socket.socket, message: object) -> None:
     data = pickle.dumps(message, 5)
-    peer.sendall(_SIZE.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+    peer.sendall(HEADER.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 
 
 def receive(peer: socket.socket) -> Any:
-    (size,) = _SIZE.unpack(_read(peer, _SIZE.size))
+    (size,) = HEADER.unpack(_read(peer, HEADER.size))
     return pickle.loads(_read(peer, size))
 
 

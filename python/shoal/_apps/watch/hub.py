@@ -1,29 +1,32 @@
-"""One process for a watched job: it keeps the run folder, prints deaths, and answers the commands."""
+"""One process for a watched job: it keeps the run folder, prints deaths, and answers the commands.
 
+Each connection has a task of its own, so one that stalls holds up no other.
+"""
+
+import asyncio
 import contextlib
 import ipaddress
 import json
 import os
-import queue
 import resource
-import select
 import socket
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from shoal import _core
 from shoal._errors import Error
-from shoal._net import addresses, handshake, messages
+from shoal._net import addresses, handshake
 from shoal._observe.records import run_folder
-from shoal._observe.records.runs import receive_packet, send_packet
+from shoal._observe.records.runs import PACKET_HEADER, packet_of
 from shoal._util import timeouts
 
-from . import hub_address, meshes, processes, threads
+from . import hub_address, meshes, processes, receiving, threads
 from .parents import Parents
 from .stopping import Stop
 
-_TICK_SECONDS = 0.1
+_POLL_SECONDS = 0.1  # during a stop, and where the kernel cannot signal a process's end
 _SAVE_SECONDS = 1.0
 _EXAMINED_SECONDS = 0.2  # for which a call must have lasted to count as unfinished
 
@@ -41,7 +44,8 @@ def main() -> None:
         return
     print(json.dumps({"folder": hub.folder.path}), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    hub.serve()
+    hub.loop.run_until_complete(hub.serve())
+    hub.finish()
     os._exit(0)  # the commands take the closing of its socket for its end
 
 
@@ -58,9 +62,11 @@ class _Hub:
         self._stop: Stop | None = None
         self._warned: set[str] = set()
         self._changed = self._save_at = time.monotonic()
+        self._is_save_due = False
 
-        self._accepted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
-        self._bell = os.eventfd(0)
+        self.loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[None]] = set()  # of which the loop keeps only weak references
+        self._may_be_over = asyncio.Event()
         secret = os.urandom(32)
         ports = handshake.Listener(addresses.own_addresses(), secret, self._admit).ports
         # On another host, a loopback address would lead to a stranger.
@@ -74,20 +80,20 @@ class _Hub:
         with run_folder.socket_address(self.folder.path, run_folder.AGENT_SOCKET) as address:
             self._commands.bind(address)
         self._commands.listen()
+        self._commands.setblocking(False)
 
-    def serve(self) -> None:
+    async def serve(self) -> None:
+        self.loop.add_reader(self._commands, self._accept_command)
+        self._note_change()
+        can_sleep = bool(self._driver_host) or self._watch_job()
         while not self._is_over():
-            sources: list[Any] = [self._bell, self._commands, self._parents.selector]
-            ready = select.select(sources, [], [], _TICK_SECONDS)[0]
-            self._parents.listen(0)
-            if self._bell in ready:
-                os.eventfd_read(self._bell)
-                self._take_accepted()
-            if self._commands in ready and not self._is_over():
-                self._answer(self._commands.accept()[0])
-            if self._changed >= self._save_at - _SAVE_SECONDS and time.monotonic() >= self._save_at:
-                self._save(None)
-        self._parents.refresh(examine=False)
+            self._may_be_over.clear()
+            seconds = _POLL_SECONDS if self._stop or not can_sleep else timeouts.WATCH_DESERTED / 10
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._may_be_over.wait(), seconds)
+        await self._parents.refresh(examine=False)
+
+    def finish(self) -> None:
         for worker in self._parents.workers:
             worker.record = {"phase": "stopped", "detail": "left to Ray as the job ended"} | worker.record
         self._save("was stopped by `shoal stop`" if self._stop else "ended")
@@ -103,33 +109,53 @@ class _Hub:
             return not self._parents and time.monotonic() > self._changed + timeouts.WATCH_DESERTED
         return not processes.is_alive(self._pid)
 
+    def _watch_job(self) -> bool:
+        """False if the kernel, or this build of Python, has no pidfds."""
+        try:
+            end = os.pidfd_open(self._pid)
+        except (AttributeError, OSError):
+            return False
+
+        def on_end() -> None:
+            self.loop.remove_reader(end)
+            self._may_be_over.set()
+
+        self.loop.add_reader(end, on_end)
+        return True
+
     def _admit(self, purpose: str, peer: socket.socket) -> None:
-        self._accepted.put((purpose, peer))
-        os.eventfd_write(self._bell, 1)
+        """On the listener's thread."""
+        talk = self._parents.listen_to if purpose == "worker" else self._hear_driver
+        self.loop.call_soon_threadsafe(self._start, talk, peer)
 
-    def _take_accepted(self) -> None:
-        while not self._accepted.empty():
-            purpose, peer = self._accepted.get()
-            if purpose == "worker":
-                self._parents.add(peer)
-                continue
+    def _accept_command(self) -> None:
+        with contextlib.suppress(OSError):
+            self._start(self._answer, self._commands.accept()[0])
+
+    def _start(self, talk: Callable[[socket.socket], Awaitable[None]], peer: socket.socket) -> None:
+        async def talk_and_close() -> None:
             with peer, contextlib.suppress(OSError):
-                peer.settimeout(timeouts.WATCH_MESSAGE)
-                self._hear_driver(messages.receive(peer))
+                peer.setblocking(False)
+                await talk(peer)
 
-    def _hear_driver(self, news: dict[str, Any]) -> None:
+        self._tasks.add(task := self.loop.create_task(talk_and_close()))
+        task.add_done_callback(self._tasks.remove)
+
+    async def _hear_driver(self, peer: socket.socket) -> None:
+        news = await asyncio.wait_for(receiving.message(peer), timeouts.WATCH_MESSAGE)
         pid, self._has_seen_driver = news["pid"], True
         if (earlier := self._drivers.pop(pid, None)) is not None:
             os.close(earlier)
         if "stack_file" in news:
             self._drivers[pid] = os.open(f"/proc/{pid}/fd/{news['stack_file']}", os.O_RDWR)
             return
-        self._parents.refresh(examine=False)
         if news["error"]:
             self.folder.note_error(news["error"])
+        await self._parents.refresh(examine=False)
 
     def _on_news(self, worker: meshes.WatchedWorker) -> None:
-        self._changed, host = time.monotonic(), worker.record["host"]
+        self._note_change()
+        host = worker.record["host"]
         if worker.has_ended and self._stop:
             worker.was_cut_short = True
             worker.record |= {"phase": "stopped", "detail": "by `shoal stop`"}
@@ -145,15 +171,16 @@ class _Hub:
             with contextlib.suppress(OSError):
                 os.write(2, (_core.printable(f"shoal: {text}".encode(errors="replace")) + "\n").encode())
 
-    def _answer(self, client: socket.socket) -> None:
-        with client, contextlib.suppress(OSError):
-            client.settimeout(timeouts.WATCH_MESSAGE)
-            question = receive_packet(client).decode(errors="replace")
-            if question in ("stop", "kill"):
-                answer = self._begin_stop(at_once=question == "kill")
-            else:
-                answer = self._look(examine=question == "examine")
-            send_packet(client, json.dumps(answer).encode())
+    async def _answer(self, client: socket.socket) -> None:
+        question = await asyncio.wait_for(receiving.packet(client, PACKET_HEADER), timeouts.WATCH_MESSAGE)
+        if self._is_over():  # the exit closes this, and the command then reads the last record
+            await asyncio.sleep(timeouts.AGENT_ANSWER)
+        if question in (b"stop", b"kill"):
+            answer = self._begin_stop(at_once=question == b"kill")
+        else:
+            answer = await self._look(examine=question == b"examine")
+        async with asyncio.timeout(timeouts.WATCH_MESSAGE):
+            await self.loop.sock_sendall(client, packet_of(json.dumps(answer).encode()))
 
     def _begin_stop(self, *, at_once: bool) -> dict[str, Any]:
         if self._driver_host:
@@ -166,9 +193,10 @@ class _Hub:
                 self._stop.begin()
         if at_once:
             self._stop.hurry()
+        self._may_be_over.set()
         return {}
 
-    def _look(self, *, examine: bool) -> dict[str, Any]:
+    async def _look(self, *, examine: bool) -> dict[str, Any]:
         pid = next(filter(processes.is_alive, reversed(self._drivers)), self._pid)
         driver: dict[str, Any] = {}
 
@@ -176,7 +204,7 @@ class _Hub:
             if not self._driver_host:
                 driver.update(processes.describe(pid, self._drivers.get(pid) if examine else None))
 
-        self._parents.refresh(examine=examine, meanwhile=look_at_driver)
+        await self._parents.refresh(examine=examine, meanwhile=look_at_driver)
         present = [worker.record for worker in self._parents.workers if not worker.has_ended]
         state = self._state(None)
         return state | {
@@ -193,7 +221,13 @@ class _Hub:
             "driver": {"pid": self._pid, "host": self._driver_host},
         }
 
+    def _note_change(self) -> None:
+        self._changed = time.monotonic()
+        if not self._is_save_due:
+            self._is_save_due = True
+            self.loop.call_at(self._save_at, self._save, None)
+
     def _save(self, ending: str | None) -> None:
-        self._save_at = time.monotonic() + _SAVE_SECONDS
+        self._save_at, self._is_save_due = time.monotonic() + _SAVE_SECONDS, False
         with contextlib.suppress(OSError):
             self.folder.write("state.json", self._state(ending))

@@ -1,7 +1,8 @@
 """The hub's connections to the parents of a job's workers, and what they have told it."""
 
+import asyncio
+import contextlib
 import itertools
-import selectors
 import socket
 import time
 from collections.abc import Callable
@@ -10,83 +11,79 @@ from typing import Any
 from shoal._net import handshake, messages
 from shoal._util import timeouts
 
+from . import receiving
 from .meshes import WatchedWorker
 
 _KEPT_ENDED = 1024
+
+
+class _Connection:
+    def __init__(self, peer: socket.socket) -> None:
+        self.peer = peer
+        self.worker: WatchedWorker | None = None  # from its first record on
+        self.answers: dict[int, asyncio.Future[dict[str, Any]]] = {}  # that are awaited, by serial
 
 
 class Parents:
     def __init__(self, on_news: Callable[[WatchedWorker], None]) -> None:
         """`on_news` hears of each worker's start and end."""
         self._on_news = on_news
-        self.selector = selectors.EpollSelector()
         self.workers: list[WatchedWorker] = []
         self.thread_limits: dict[str, tuple[int, str] | None] = {}
-        self._peers: dict[socket.socket, WatchedWorker | None] = {}
+        self._connections: list[_Connection] = []
         self._ids, self._serials = itertools.count(1), itertools.count(1)
 
     def __bool__(self) -> bool:
-        return bool(self._peers)
+        return bool(self._connections)
 
-    def add(self, peer: socket.socket) -> None:
+    async def listen_to(self, peer: socket.socket) -> None:
+        """Until its worker has ended."""
         handshake.keep_alive(peer, timeouts.WATCH_LOST)
-        peer.settimeout(timeouts.WATCH_MESSAGE)
-        self._peers[peer] = None
-        self.selector.register(peer, selectors.EVENT_READ)
-
-    def listen(self, seconds: float) -> None:
-        for key, _ in self.selector.select(seconds):
-            self._hear(key.fileobj)  # type: ignore[arg-type]
-
-    def refresh(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
-        """Brings every record up to date, or marks it as silent."""
-        serial, deadline = next(self._serials), time.monotonic() + timeouts.WATCH_PARENTS
-        hosts: set[str] = set()
-        for peer, worker in list(self._peers.items()):
-            host = worker.record["host"] if worker else ""
-            try:
-                messages.send(peer, (serial, examine, host not in hosts))
-            except OSError:
-                continue  # what it said last is still to be read
-            hosts.add(host)
-        meanwhile()
-        asked = set(self._peers)
-
-        def silent() -> list[WatchedWorker | None]:
-            workers = (worker for peer, worker in self._peers.items() if peer in asked)
-            return [worker for worker in workers if not worker or worker.record.get("serial") != serial]
-
-        while silent() and (left := deadline - time.monotonic()) > 0:
-            self.listen(left)
-        for worker in filter(None, silent()):
-            worker.is_silent = True
-
-    def _hear(self, peer: socket.socket) -> None:
-        worker = self._peers[peer]
+        self._connections.append(connection := _Connection(peer))
         try:
-            record: dict[str, Any] = messages.receive(peer)
+            while not (connection.worker and connection.worker.has_ended):
+                self._hear(connection, await receiving.message(peer))
         except OSError as error:
-            if worker is None:
-                self._drop(peer)
-                return
-            record = worker.record | _loss_of(worker, error)
-        if is_new := worker is None:
-            worker = self._peers[peer] = WatchedWorker(next(self._ids), record, 0)
-            self.workers.append(worker)
-        assert worker is not None
+            if worker := connection.worker:
+                self._hear(connection, worker.record | _loss_of(worker, error))
+        finally:
+            self._connections.remove(connection)
+            for answer in connection.answers.values():
+                answer.cancel()
+
+    async def refresh(self, *, examine: bool, meanwhile: Callable[[], object] = bool) -> None:
+        """Brings every record up to date, or marks it as silent. Several may be under way at once."""
+        serial, hosts = next(self._serials), set[str]()
+        answers = {connection: asyncio.Future[dict[str, Any]]() for connection in self._connections}
+        for connection, answer in answers.items():
+            connection.answers[serial] = answer
+            host = connection.worker.record["host"] if connection.worker else ""
+            with contextlib.suppress(OSError):  # what it said last is still to be read
+                messages.send(connection.peer, (serial, examine, host not in hosts))
+                hosts.add(host)
+        meanwhile()
+        if answers:
+            await asyncio.wait(answers.values(), timeout=timeouts.WATCH_PARENTS)
+        for connection, answer in answers.items():
+            connection.answers.pop(serial, None)
+            if (worker := connection.worker) and not worker.has_ended:
+                worker.is_silent = not answer.done()
+                # An answer to a later question may have come since, without the stacks.
+                worker.record = worker.record if worker.is_silent else answer.result()
+
+    def _hear(self, connection: _Connection, record: dict[str, Any]) -> None:
+        is_new = connection.worker is None
+        worker = connection.worker = connection.worker or WatchedWorker(next(self._ids), record, 0)
         worker.record, worker.heard, worker.is_silent = record, time.monotonic(), False
+        if answer := connection.answers.pop(record["serial"], None):
+            answer.set_result(record)
         if "thread_limit" in record:
             self.thread_limits[record["host"]] = record["thread_limit"]
-        if worker.has_ended:
-            self._drop(peer)
+        if is_new:
+            self.workers.append(worker)
         if is_new or worker.has_ended:
             self._on_news(worker)
             self._forget_oldest()
-
-    def _drop(self, peer: socket.socket) -> None:
-        self.selector.unregister(peer)
-        del self._peers[peer]
-        peer.close()
 
     def _forget_oldest(self) -> None:
         ended = [worker for worker in self.workers if worker.has_ended]

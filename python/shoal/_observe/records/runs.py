@@ -16,7 +16,7 @@ from shoal._util import timeouts
 from . import events, run_folder, schema
 from .state import Call, SavedState, State
 
-_PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
+PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
 
 
 class BadRun(Error):
@@ -109,12 +109,13 @@ class Run(_SavedRun):
         try:
             with run_folder.connect(self.folder, run_folder.AGENT_SOCKET) as agent:
                 agent.settimeout(timeouts.AGENT_ANSWER)
-                send_packet(agent, question.encode())
-                record: dict[str, Any] = json.loads(receive_packet(agent))
-                return record
+                agent.sendall(packet_of(question.encode()), socket.MSG_NOSIGNAL)
+                with agent.makefile("rb") as stream:
+                    size, _ = PACKET_HEADER.unpack(stream.read(PACKET_HEADER.size))
+                    return dict(json.loads(stream.read(size)))
         except TimeoutError:
             raise Error(f"the agent of run {self.id} does not answer; it may have been stopped") from None
-        except (OSError, ValueError):  # also if it ends in the middle
+        except (OSError, ValueError, struct.error):  # also if it ends in the middle
             return None
 
     def _calls_from_records(self, state: State) -> dict[int, Call]:
@@ -133,16 +134,8 @@ class Run(_SavedRun):
         return calls
 
 
-def send_packet(peer: socket.socket, data: bytes) -> None:
-    peer.sendall(_PACKET_HEADER.pack(len(data), 0) + data, socket.MSG_NOSIGNAL)
-
-
-def receive_packet(peer: socket.socket) -> bytes:
-    """The only one that the peer sends."""
-    with peer.makefile("rb") as stream:
-        if len(header := stream.read(_PACKET_HEADER.size)) < _PACKET_HEADER.size:
-            raise ConnectionError("the connection was closed")
-        return stream.read(_PACKET_HEADER.unpack(header)[0])
+def packet_of(data: bytes) -> bytes:
+    return PACKET_HEADER.pack(len(data), 0) + data
 
 
 def all_runs() -> list[Run]:
