@@ -79,6 +79,13 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:/|\.pyi?|\.cpp|\.h))`", prose_of(ROOT / "docs/architecture.md"))
+    roots = [ROOT, ROOT / "python/shoal", ROOT / "src/shoal"]
+    assert len(named) > 50
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []
+
+
 def test_every_page_is_linked_from_another():
     linked = {file for page in PAGES for file, _ in links_of(page) if file != ROOT / page}
     assert [page for page in PAGES[1:] if (ROOT / page).resolve() not in linked] == []

@@ -1,5 +1,5 @@
 // A run's state as JSON: the answer to `shoal status` and `shoal doctor`, and the file state.json.
-// docs/architecture.md gives the format.
+// docs/run-folder.md gives the format.
 #pragma once
 
 #include <optional>

@@ -10,7 +10,7 @@
 namespace shoal::agent {
 
 // Keeps a line of what each mesh uses of this host, less and less often as the run ages.
-// docs/architecture.md gives the format.
+// docs/run-folder.md gives the format.
 class UsageLog {
  public:
   UsageLog(const std::string& folder, rpc::HostId host, Time now);

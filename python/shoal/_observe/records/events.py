@@ -1,4 +1,4 @@
-"""Reads the flight recorder's files. docs/architecture.md gives the format. A file may stop anywhere."""
+"""Reads the flight recorder's files. docs/run-folder.md gives the format. A file may stop anywhere."""
 
 import bisect
 import os

@@ -1,4 +1,4 @@
-"""Reads workers' log files. docs/architecture.md gives the format."""
+"""Reads workers' log files. docs/run-folder.md gives the format."""
 
 import os
 from collections.abc import Iterator

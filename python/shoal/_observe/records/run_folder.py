@@ -1,4 +1,4 @@
-"""The folder that holds what a run leaves on disk. docs/architecture.md gives the format."""
+"""The folder that holds what a run leaves on disk. docs/run-folder.md gives the format."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Reads what each host's meshes have used. docs/architecture.md gives the format."""
+"""Reads what each host's meshes have used. docs/run-folder.md gives the format."""
 
 import contextlib
 import json
