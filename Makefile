@@ -1,12 +1,14 @@
 # Every target sets up what it needs: tools and the package in $(VENV), compiler output in $(BUILD).
 #
 #   make run         train a model with GRPO; ARGS go to `shoal grpo`
-#   make test        the C++ and Python tests; ARGS go to pytest, which runs TEST_JOBS files at once
+#   make test        the C++ tests under ASan and UBSan, then the Python ones; ARGS go to pytest, which runs
+#                    TEST_JOBS files at once
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
 #   make test-restricted   the Python tests as an ordinary user, with process_vm_readv denied
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
 #   make lint        ruff, mypy, import-linter, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
+#   make develop     only sets up $(VENV), with all that the tests and lint need
 #   make fuzz        each parser for FUZZ_SECONDS under libFuzzer, which needs clang 16 or later; then hypothesis
 #   make chaos       seeded faults under checked traffic; ARGS go to it. make soak: ten million calls, and more
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
@@ -26,7 +28,7 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CLANG ?= $(shell command -v clang++-19 || echo clang++)
-TEST_JOBS ?= 2
+TEST_JOBS ?= 4
 FUZZ_SECONDS ?= 60
 FUZZ_EXAMPLES ?= 2000
 DEVICE = cuda
@@ -39,23 +41,27 @@ STAMPS := $(VENV)/stamps
 OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# pip compiles nothing, so that only the modules in use are compiled, once, by their first import.
+unexport PYTHONDONTWRITEBYTECODE
 
-PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint requirements/constraints.txt
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint requirements/constraints.txt
 # An isolated build gets new paths each time, and so would compile everything again.
 PIP_BUILD := $(PIP) --no-build-isolation --config-settings build-dir=$(abspath $(BUILD))/package
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 
-# Many tests mostly wait. A file's tests share fixtures, and the long files come early in the alphabet.
+# Many tests mostly wait. A file's tests share fixtures, and tests/pacing.py puts the long files first.
 PYTEST_FILES_AT_ONCE = $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
 
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install clean always
-.PHONY: gpu-wheels chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-address sanitize-thread googletest
-# The steps share one environment and already use every core.
+.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install develop clean always
+.PHONY: gpu-wheels chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+# The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
+ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
+endif
 
 run: $(STAMPS)/llm
 	$(BIN)/shoal grpo $(ARGS)
@@ -94,6 +100,11 @@ bench-offline: $(STAMPS)/llm $(STAMPS)/test.txt
 
 install: $(STAMPS)/package
 
+develop: $(STAMPS)/package libraries
+
+libraries: $(STAMPS)/extras
+	@$(MAKE) --no-print-directory --jobs 1 $(STAMPS)/test.txt $(STAMPS)/lint.txt
+
 clean:
 	rm -rf $(BUILD) $(VENV)
 
@@ -121,24 +132,24 @@ soak: $(STAMPS)/llm $(STAMPS)/test.txt
 test-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m frameworks $(ARGS)
 
-# $(1) is the build folder's name, $(2) the options for CMake, and $(3) a command to run the tests under.
-# A layer compiles as one unit, so that its headers are read once. clang-tidy still compiles each file alone.
-cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 $(2) \
-	&& $(BIN)/cmake --build $(BUILD)/$(1) \
-	&& $(3) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
-
-test-cpp: $(STAMPS)/build.txt
-	@if scripts/googletest.sh install; then $(call cpp_tests,tests,-DCMAKE_CXX_FLAGS=-D_GLIBCXX_ASSERTIONS); fi
-
 # The sanitizers of g++ 12 cannot start where the kernel randomises addresses widely.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-sanitize: sanitize-address sanitize-thread
+# $(1) is the build folder's name, $(2) the sanitizers, and $(3) more flags.
+# A layer compiles as one unit, so that its headers are read once. clang-tidy still compiles each file alone.
+cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+		'-DCMAKE_CXX_FLAGS=-g1 $(3)' -DSHOAL_SANITIZE=$(2) \
+	&& $(BIN)/cmake --build $(BUILD)/$(1) \
+	&& $(FIXED_ADDRESSES) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+ADDRESS = address,undefined
 
-sanitize-address: SANITIZERS = address,undefined
-sanitize-thread: SANITIZERS = thread
-sanitize-address sanitize-thread: $(STAMPS)/build.txt googletest
-	$(call cpp_tests,$@,-DCMAKE_CXX_FLAGS=-g1 -DSHOAL_SANITIZE=$(SANITIZERS),$(FIXED_ADDRESSES))
+test-cpp: $(STAMPS)/build.txt
+	@if scripts/googletest.sh install; then $(call cpp_tests,asan,$(ADDRESS),-D_GLIBCXX_ASSERTIONS); fi
+
+sanitize: googletest test-cpp sanitize-thread
+
+sanitize-thread: $(STAMPS)/build.txt googletest
+	$(call cpp_tests,tsan,thread)
 
 fuzz: fuzz-cpp fuzz-python
 
@@ -215,8 +226,14 @@ $(STAMPS)/package: $(STAMPS)/sources $(STAMPS)/build.txt
 	$(PIP_BUILD) --quiet .
 	@touch $@
 
-$(STAMPS)/llm: pyproject.toml requirements/constraints.txt | $(STAMPS)/package
-	$(PIP_BUILD) '.[llm,offline]'
+# The requirements of shoal[llm,offline], which need not wait for the core.
+$(STAMPS)/extras: pyproject.toml requirements/constraints.txt $(STAMPS)/build.txt
+	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]; \
+		print(*extras["llm"], *extras["offline"], sep="\n")' > $@.txt
+	$(PIP) --quiet --requirement $@.txt
+	@touch $@
+
+$(STAMPS)/llm: $(STAMPS)/extras | $(STAMPS)/package
 	@touch $@
 
 $(STAMPS)/bench: benchmarks/requirements.txt requirements/constraints.txt | $(STAMPS)/package

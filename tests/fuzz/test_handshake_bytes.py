@@ -29,13 +29,13 @@ GREETINGS = st.builds(
 STREAMS = st.binary() | st.builds(bytes.__add__, GREETINGS, st.binary(min_size=32) | st.binary())
 
 
-def test_a_listen_address_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
+def test_a_listener_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
     @fuzzing
     @given(STREAMS, st.integers(1, 200))
     def knock(stream, piece):
         near, far = socket.socketpair()
         with near, far:
-            stranger = handshake._Stranger(near)
+            stranger = handshake._Handshake(near)
             # These two are what a listener's thread survives.
             with pytest.raises((OSError, ValueError)):  # noqa: PT012
                 for start in range(0, len(stream), piece):

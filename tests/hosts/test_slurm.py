@@ -382,6 +382,7 @@ def test_shoal_check(slurm, tmp_path):
     assert {link["from"] for link in report["bandwidth"]} == {*NODES}
 
 
+@pytest.mark.slow
 def test_grpo(slurm, tiny_model, prompt_file, tmp_path):  # noqa: F811
     steps = 3
     flags = f"--hosts=2 --trainers=2 --samplers=2 --steps={steps} --max-new-tokens=2 --out=out".split()
@@ -394,6 +395,7 @@ def test_grpo(slurm, tiny_model, prompt_file, tmp_path):  # noqa: F811
     assert slurm.nodes["n2"].traffic()[0] - before > steps * weights
 
 
+@pytest.mark.slow
 def test_the_mesh_suite(slurm, tmp_path):
     suite = Path(__file__).with_name("mesh_suite.py")
     words = [

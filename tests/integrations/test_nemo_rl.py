@@ -14,8 +14,6 @@ from testbed import need
 HERE = Path(__file__).parent
 JOB = HERE / "nemo_rl_job"
 
-pytestmark = pytest.mark.timeout(900)
-
 
 @pytest.fixture(scope="module")
 def seen():

@@ -59,6 +59,7 @@ def run_case(nodes):
         "a_dead_giver_is_an_error",
     ],
 )
+@pytest.mark.timeout(180)
 def test_between_actors(run_case, case):
     run_case(case)
 

@@ -22,8 +22,6 @@ VARIABLES = {
     "WANDB_MODE": "disabled",
 }
 
-pytestmark = pytest.mark.timeout(900)
-
 
 @pytest.fixture(scope="module")
 def seen():

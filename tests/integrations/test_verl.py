@@ -14,7 +14,7 @@ from testbed import need
 
 PROGRAMS = Path(__file__).parent / "verl_programs"
 
-pytestmark = pytest.mark.timeout(900)  # the first one installs verl
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]  # the first one installs verl
 
 
 def pretend_installed(folder, name, version):

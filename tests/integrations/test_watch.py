@@ -91,6 +91,7 @@ def wait_until_gone(*pids):
         time.sleep(0.02)
 
 
+@pytest.mark.timeout(180)
 def test_deaths_on_two_hosts_are_named_and_rays_own_endings_are_not(job, terminal):
     @job
     def driver():

@@ -231,6 +231,7 @@ def assert_same_step(got, expected):
     torch.testing.assert_close(got[1:], expected[1:], atol=2e-5, rtol=0)
 
 
+@pytest.mark.timeout(180)
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_path, fsdp, lora):

@@ -41,6 +41,7 @@ def weights_in(folder):
 @pytest.mark.parametrize(
     "name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lora", "fsdp"))]
 )
+@pytest.mark.timeout(180)
 def test_a_run_goes_on_as_it_did_with_the_version_that_wrote_it(name, capsys):
     run = Path(name)
     options, metrics = json.loads((run / "options.json").read_text()), (run / "metrics.jsonl").read_text()

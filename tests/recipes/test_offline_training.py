@@ -67,6 +67,7 @@ def checkpoints_of(out):
     return sorted(int(path.name[5:]) for path in out.glob("checkpoints/step-*[0-9]"))
 
 
+@pytest.mark.timeout(180)
 def test_a_run_leaves_metrics_a_plot_and_one_checkpoint(finished):
     lines = metrics_of(finished)
     assert [line["step"] for line in lines if "return" in line] == list(range(50, STEPS + 1, 50))
@@ -99,6 +100,7 @@ def test_a_policy_of_another_version_is_refused(finished, tmp_path):
         Policy.load(tmp_path)
 
 
+@pytest.mark.timeout(180)
 def test_a_run_that_is_preempted_and_then_killed_ends_as_if_it_was_not(finished, flags, python, tmp_path):
     out = tmp_path / "run"
     resume = "offline", "--resume", f"--out={out}"
@@ -144,6 +146,7 @@ def test_sigterm_does_not_wait_for_the_end_of_a_long_period(flags, python, termi
     assert f"Saved step {step}." in output
 
 
+@pytest.mark.timeout(180)
 def test_the_clone_is_kept_if_it_plays_better_and_is_that_of_a_run_of_its_own(capsys):
     """The file's rewards mislead the critics: they favour the fifth of its actions that topple the pole."""
     random = np.random.default_rng(0)
@@ -177,6 +180,7 @@ def test_resuming_a_finished_run_gives_the_same_policy(finished):
     assert metrics_of(finished)[-1] == pytest.approx(lines[-1], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_iql_learns_discrete_actions_from_random_play():
     """Random play, which is all that a clone could learn, holds the pole for about 22 steps."""
     data = record(Path("play.npz"), "CartPole-v1", 4000)

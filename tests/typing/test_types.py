@@ -23,6 +23,7 @@ def check(project, *command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.timeout(180)
 def test_mypy(project):
     check(project, "mypy", "--strict")
 

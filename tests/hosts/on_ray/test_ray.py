@@ -48,6 +48,7 @@ def daemons_folders(cluster):
     return list(cluster.home.glob("shoal-host-*"))
 
 
+@pytest.mark.slow
 def test_the_mesh_suite(shared, launch):
     suite = Path(__file__).parents[1] / "mesh_suite.py"
     before = shared.nodes[1].traffic()
@@ -59,6 +60,7 @@ def test_the_mesh_suite(shared, launch):
     assert all(now - then > 16 * MIB for now, then in zip(shared.nodes[1].traffic(), before, strict=True))
 
 
+@pytest.mark.slow
 def test_grpo_learns_across_two_hosts(shared, launch, terminal, tiny_model, prompt_file):  # noqa: F811
     flags = ["--hosts=2", "--trainers=2", "--samplers=2", "--steps=15", "--lr=0.01", "--max-new-tokens=2"]
     flags += ["--prompts=4", "--group=16"]  # so that the first steps find the answer, whatever the seed

@@ -31,6 +31,7 @@ def own():
         yield cluster
 
 
+@pytest.mark.timeout(180)
 def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
     n1, n2, n3 = own.nodes
     own.start(n1, "--labels=ray.io/node-group=head", gpus=1)
@@ -60,6 +61,7 @@ def test_a_lost_host_is_replaced_as_the_cluster_grows(own, script):
     assert not of_shoal(n2)
 
 
+@pytest.mark.timeout(180)
 def test_a_head_on_the_wildcard_address(own, script):
     n1, n2, _ = own.nodes
     own.start(n1, address="0.0.0.0")
@@ -126,5 +128,5 @@ def test_all_of_this_on_the_oldest_ray(tmp_path):
         print(metadata.version("ray"), end="")
 
     assert subprocess.check_output([python, "-c", script_of(look)], text=True) == OLDEST
-    options = ["-v", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
+    options = ["-v", "-m", "", "-k", "not oldest", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
     subprocess.run([python, "-m", "pytest", *options, Path(__file__).parent], check=True)
