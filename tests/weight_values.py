@@ -20,6 +20,13 @@ def poison(shape, dtype="float64"):
     return np.full(shape, POISON, dtype)
 
 
+def model(version, names="w", shape=6, dtype="float64"):
+    """Arrays by name, of a version or of POISON."""
+    if version == POISON:
+        return {name: poison(shape, dtype) for name in names}
+    return {name: values(shape, version, dtype, name) for name in names}
+
+
 def fill(tensors, version):
     for name, array in tensors.items():
         array[...] = values(array.shape, version, array.dtype, name)

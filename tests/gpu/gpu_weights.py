@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 import torch
-from gpu_actors import PATIENCE, Worker, check, poison, run, values
+from gpu_actors import PATIENCE, Worker, run
+from tensor_values import check, poison, values
 
 import shoal
 from shoal import weights

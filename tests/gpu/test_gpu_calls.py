@@ -7,8 +7,9 @@ import time
 
 import pytest
 import torch
-from gpu_actors import IS_REAL, PATIENCE, Worker, check, poison, routes, run, values
+from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
 from stand_in import StandIn
+from tensor_values import check, poison, values
 
 import shoal
 from shoal import _core

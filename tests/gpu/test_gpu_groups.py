@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_actors import IS_REAL, Worker, check, run, values
+from gpu_actors import IS_REAL, Worker, run
 from gpu_weights import BareEnds, Side, one_at_a_time, shards
+from tensor_values import check, values
 
 import shoal
 from shoal import weights

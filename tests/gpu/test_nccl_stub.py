@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from tensor_values import poison, values
 
 import shoal
 from shoal import weights
@@ -87,8 +88,8 @@ def test_a_lost_peer_is_an_error_before_the_watchdog_would_end_the_process(
     monkeypatch.setattr(process_group, "device_of", lambda group: torch.device("cpu"))
     monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, group, {0: 0, 1: 1})
     with (
-        weights.Sender({"w": torch.ones(4)}, group=Group(rank=0)) as sender,
-        weights.Receiver({"w": torch.zeros(4)}, group=group) as receiver,
+        weights.Sender({"w": values([4])}, group=Group(rank=0)) as sender,
+        weights.Receiver({"w": poison([4])}, group=group) as receiver,
     ):
         receiver.connect([sender.describe(), receiver.describe()])
         clock = iter(range(10**6))

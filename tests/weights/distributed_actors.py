@@ -2,11 +2,14 @@
 
 import torch
 import torch.distributed as dist
+from tensor_values import poison
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shoal.weights import Shard
+
+PADDING = 255.0
 
 
 class Rank:
@@ -50,9 +53,9 @@ class FusedLlama:
         shapes = {"qkv": (32, 32), "o": (32, 16), "gate_up": (44, 32), "down": (32, 22), "norms": (2, 32)}
         self.rank = rank
         self.layers = [
-            {name: torch.zeros(shape).bfloat16() for name, shape in shapes.items()} for _ in range(2)
+            {name: poison(shape, torch.bfloat16) for name, shape in shapes.items()} for _ in range(2)
         ]
-        self.embedding, self.norm = torch.zeros(64, 32).bfloat16(), torch.zeros(32).bfloat16()
+        self.embedding, self.norm = torch.full((64, 32), PADDING).bfloat16(), poison([32], torch.bfloat16)
 
     def tensors(self):
         return self.layers, self.embedding, self.norm

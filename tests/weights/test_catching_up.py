@@ -1,54 +1,15 @@
 """After restarts, equal versions still mean equal weights."""
 
-import asyncio
 import contextlib
 import os
 import threading
 
-import numpy as np
 import pytest
+from weight_actors import Model, connect
+from weight_values import POISON
 
 import shoal
 from shoal import weights
-
-
-class Model:
-    def __init__(self, halves=False):
-        self.w, self.version, self.halves = np.zeros(4), 0, halves
-
-    def weights(self):
-        start = shoal.context().rank % 2 * 2
-        return {"w": weights.Shard(self.w[:2], (4,), (start,)) if self.halves else self.w}
-
-    def train(self):
-        self.w += 100
-
-    def note(self, version):
-        self.version = version
-
-    def scale(self, version):
-        self.w *= 2
-        self.note(version)
-
-    def serve(self):
-        return self.version, self.w[0]
-
-    async def serve_for_ever(self):
-        await asyncio.Event().wait()
-
-    def wait_for(self, pipe):
-        pipe.read_text()
-
-    def crash(self):
-        os._exit(1)
-
-    def connect(self, source, target):
-        self.channel = connect(source, target)
-        self.channel.push().result()
-
-
-def connect(source, target, after=Model.note):
-    return weights.connect(source, Model.weights, target, Model.weights, after=after)
 
 
 def served(mesh):
@@ -107,7 +68,7 @@ def test_with_no_peer_the_sources_weights_go_to_all_as_a_new_version(spawn, trai
 
 def test_a_peer_that_has_changed_its_weights_since_is_not_copied(spawn, trainer):
     samplers = spawn(2)
-    connect(trainer, samplers, after=Model.scale).push().result()
+    connect(trainer, samplers, after=Model.alter).push().result()
     samplers[0].restart()
     assert served(samplers) == [(2, 200)] * 2
 
@@ -151,12 +112,12 @@ def test_a_channel_that_was_never_pushed_or_was_closed_elsewhere_feeds_nobody(sp
     sampler = spawn()
     channel = connect(trainer, sampler)
     sampler.restart()
-    assert served(sampler) == [(0, 0)]
+    assert served(sampler) == [(0, POISON)]
     channel.push().result()
     spawn().all("__setattr__")("channel", channel).result()
     channel.close()
     sampler.restart()
-    assert served(sampler) == [(0, 0)]
+    assert served(sampler) == [(0, POISON)]
 
 
 def test_closing_pushing_restarting_and_stopping_may_race(cluster, spawn, trainer):

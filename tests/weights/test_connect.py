@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from weight_actors import Store
+from weight_values import POISON, model, poison, values
 
 import shoal
 from shoal import each, weights
@@ -28,46 +29,60 @@ def connect(source, target):
     return connect
 
 
-def tied(value):
-    return lambda: dict.fromkeys(["embed", "head"], np.full(2, value))
+def array_of(version, dtype="int64"):
+    return model(version, shape=2, dtype=dtype)["w"]
 
 
-def untied(*values):
-    return lambda: {name: np.full(2, value) for name, value in zip(["embed", "head"], values, strict=True)}
+def tied(version):
+    return lambda: dict.fromkeys(["embed", "head"], array_of(version))
 
 
-def only(name, value):
-    return lambda: {name: np.full(2, value)}
+def untied(embed, head):
+    return lambda: {"embed": array_of(embed), "head": array_of(head)}
+
+
+def only(name, version, dtype="int64"):
+    return lambda: {name: array_of(version, dtype)}
+
+
+def as_read(*makers):
+    """What `Store.read` gives on ranks that hold these."""
+    return [{name: array.tolist() for name, array in make().items()} for make in makers]
+
+
+def read(mesh):
+    return mesh.all(Store.read)().result()
 
 
 def test_each_push_is_a_new_version(connect, source, target):
-    channel = connect(untied(1, 2), untied(0, 0))
-    assert target.all(Store.read)().result() == [{"embed": [0, 0], "head": [0, 0]}] * 3
+    channel = connect(untied(1, 2), untied(POISON, POISON))
+    assert read(target) == as_read(untied(POISON, POISON)) * 3
 
     report = channel.push().result()
     assert (report.version, report.bytes_moved) == (1, 3 * 32)
-    assert target.all(Store.read)().result() == [{"embed": [1, 1], "head": [2, 2]}] * 3
+    assert read(target) == as_read(untied(1, 2)) * 3
 
     source.all(Store.load)(untied(3, 4))
-    target.all(Store.load)(untied(0, 0))
+    target.all(Store.load)(untied(POISON, POISON))
     assert channel.push().result().version == 2
-    assert target.all(Store.read)().result() == [{"embed": [3, 3], "head": [4, 4]}] * 3
+    assert read(target) == as_read(untied(3, 4)) * 3
 
 
 def test_tied_sources_fill_tied_untied_and_split_targets(connect, target):
-    connect(tied(7), each([tied(0), untied(0, 0), only("head", 0)])).push()
-    both = {"embed": [7, 7], "head": [7, 7]}
-    assert target.all(Store.read)().result() == [both, both, {"head": [7, 7]}]
+    connect(tied(7), each([tied(POISON), untied(POISON, POISON), only("head", POISON)])).push()
+    assert read(target) == as_read(tied(7), tied(7), only("head", 7))
 
 
 def test_a_tied_target_needs_only_one_of_its_names(connect, target):
-    assert connect(only("head", 7), tied(0)).push().result().bytes_moved == 3 * 16
-    assert target[0].one(Store.read)().result() == {"embed": [7, 7], "head": [7, 7]}
+    assert connect(only("head", 7), tied(POISON)).push().result().bytes_moved == 3 * 16
+    assert read(target) == as_read(tied(7)) * 3
 
 
 def test_pipeline_stages_on_both_sides(connect, target):
-    connect(each([only("embed", 1), only("head", 2)]), each([only("head", 0), untied(0, 0), dict])).push()
-    assert target.all(Store.read)().result() == [{"head": [2, 2]}, {"embed": [1, 1], "head": [2, 2]}, {}]
+    connect(
+        each([only("embed", 1), only("head", 2)]), each([only("head", POISON), untied(POISON, POISON), dict])
+    ).push()
+    assert read(target) == as_read(only("head", 2), untied(1, 2), dict)
 
 
 @pytest.mark.parametrize("size", [3, 300])
@@ -81,14 +96,14 @@ def test_views_are_written_in_place(source, target, size):
         return {"a": square, "b": np.arange(1, 4), "scalar": np.array(9), "empty": np.zeros(0, int)}
 
     source.all(Store.load)(plain)
-    target.all(Store.load)(lambda: {"square": np.zeros((size, size), int), "line": np.zeros(6, int)})
+    target.all(Store.load)(lambda: {"square": np.full((size, size), -1), "line": np.full(6, -1)})
     weights.connect(source, "weights", target, views).push()
-    expected = {"square": plain()["a"].T.tolist(), "line": [9, 3, 0, 2, 0, 1]}
-    assert target.all(Store.read)().result() == [expected] * 3
+    expected = {"square": plain()["a"].T.tolist(), "line": [9, 3, -1, 2, -1, 1]}
+    assert read(target) == [expected] * 3
 
-    source.all(Store.fill)(0)
+    source.all(Store.load)(lambda: {name: np.full_like(array, -1) for name, array in plain().items()})
     weights.connect(target, views, source, "weights").push()
-    assert source.all(Store.read)().result() == [{name: t.tolist() for name, t in plain().items()}] * 2
+    assert read(source) == as_read(plain) * 2
 
 
 def test_anything_with_dlpack(source, target):
@@ -100,33 +115,37 @@ def test_anything_with_dlpack(source, target):
         return {name: Foreign(array) for name, array in actor.tensors.items()}
 
     source.all(Store.load)(only("w", 4))
-    target.all(Store.load)(only("w", 0))
+    target.all(Store.load)(only("w", POISON))
     weights.connect(source, foreign, target, foreign).push()
-    assert target[0].one(Store.read)().result() == {"w": [4, 4]}
+    assert read(target) == as_read(only("w", 4)) * 3
 
 
 def test_one_rank_of_a_mesh_feeds_all_of_it(target):
     target.all(Store.load)(each([only("w", rank) for rank in range(3)]))
     weights.connect(target[2], "weights", target, "weights").push()
-    assert target.all(Store.read)().result() == [{"w": [2, 2]}] * 3
+    assert read(target) == as_read(only("w", 2)) * 3
 
 
 @pytest.mark.parametrize(
     ("offered", "needed", "message"),
     [
-        (only("embed", 1), untied(0, 0), "'head' is not in source"),
-        (only("w", 1.0), only("w", 0), r"'w' is float64 \[2\] in source\[0\] but int64 \[2\] in target"),
-        (each([only("w", 1), lambda: {"w": np.ones(3, int)}]), only("w", 0), r"\[3\] in source\[1\]"),
-        (untied(1, 2), tied(0), "'head' is tied to 'embed' in target.0., but not in source"),
-        (only("w", 1), lambda: {"w": np.broadcast_to(0, 2)}, "'w' is read-only"),
-        (dict, lambda: {str(name): np.zeros(2) for name in range(20)}, "and 12 more"),
+        (only("embed", 1), untied(POISON, POISON), "'head' is not in source"),
+        (
+            only("w", 1, "float64"),
+            only("w", POISON),
+            r"'w' is float64 \[2\] in source\[0\] but int64 \[2\] in target",
+        ),
+        (each([only("w", 1), lambda: {"w": values(3, 1, int)}]), only("w", POISON), r"\[3\] in source\[1\]"),
+        (untied(1, 2), tied(POISON), "'head' is tied to 'embed' in target.0., but not in source"),
+        (only("w", 1), lambda: {"w": np.broadcast_to(POISON, 2)}, "'w' is read-only"),
+        (dict, lambda: {str(name): poison(2) for name in range(20)}, "and 12 more"),
         (only("w", 1), dict, "no rank of target has any weights"),
     ],
 )
 def test_a_mismatch_is_refused_with_the_targets_untouched(connect, target, offered, needed, message):
     with pytest.raises(shoal.Error, match=message):
         connect(offered, needed)
-    assert target.all(Store.read)().result() == [{name: [0, 0] for name in needed()}] * 3
+    assert read(target) == as_read(needed) * 3
 
 
 @pytest.mark.parametrize(
@@ -145,15 +164,16 @@ def test_bad_weights_are_refused(source, target, getter, error, message):
 
 
 def test_weights_may_be_given_as_items(connect, source, target):
-    connect(only("w", 1), only("w", 0)).close()
+    connect(only("w", 1), only("w", POISON)).close()
     weights.connect(source, lambda actor: actor.weights().items(), target, "weights").push().result()
-    assert target.all(Store.read)().result() == [{"w": [1, 1]}] * 3
+    assert read(target) == as_read(only("w", 1)) * 3
 
 
-def test_a_closed_channel_finishes_its_pushes_and_takes_no_more(connect):
-    channel = connect(only("w", 1), only("w", 0))
+def test_a_closed_channel_finishes_its_pushes_and_takes_no_more(connect, target):
+    channel = connect(only("w", 1), only("w", POISON))
     pushed = channel.push()
     channel.close()
     assert pushed.result().version == 1
+    assert read(target) == as_read(only("w", 1)) * 3
     with pytest.raises(shoal.Error, match="closed"):
         channel.push()

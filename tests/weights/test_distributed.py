@@ -4,12 +4,14 @@ import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_actors import FusedLlama, LlamaTrainer, Rank, build_mlp
+from distributed_actors import PADDING, FusedLlama, LlamaTrainer, Rank, build_mlp
+from tensor_values import poison
 
 import shoal
 from shoal import weights
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# One process imports these, and all the workers are forked from it.
+FORKED = {"threads": 1, "preload": ["distributed_actors", "transformers.models.llama.modeling_llama"]}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -21,12 +23,12 @@ def _tests_travel_by_value(request):
 
 @pytest.fixture(scope="module")
 def four(cluster):
-    return cluster.spawn(Rank, 4, env=ONE_THREAD)()
+    return cluster.spawn(Rank, 4, **FORKED)()
 
 
 def test_a_llama_under_fsdp2_lands_in_a_fused_tensor_parallel_layout(cluster):
-    trainer = cluster.spawn(LlamaTrainer, 3, env=ONE_THREAD)()
-    sampler = cluster.spawn(FusedLlama, 2, env=ONE_THREAD)(shoal.each([0, 1]))
+    trainer = cluster.spawn(LlamaTrainer, 3, **FORKED)()
+    sampler = cluster.spawn(FusedLlama, 2, **FORKED)(shoal.each([0, 1]))
     channel = weights.connect(trainer, "weights", sampler, "weights")
     for step in range(3):
         if step == 1:
@@ -35,7 +37,7 @@ def test_a_llama_under_fsdp2_lands_in_a_fused_tensor_parallel_layout(cluster):
         channel.push().result()
         whole = {name: value.bfloat16() for name, value in trainer.all("gathered")().result()[0].items()}
         for rank, (layers, embedding, norm) in enumerate(sampler.all("tensors")().result()):
-            padded = torch.nn.functional.pad(whole["lm_head.weight"], (0, 0, 0, 27))
+            padded = torch.nn.functional.pad(whole["lm_head.weight"], (0, 0, 0, 27), value=PADDING)
             assert torch.equal(embedding, padded.chunk(2)[rank])
             assert torch.equal(norm, whole["model.norm.weight"])
             for number, layer in enumerate(layers):
@@ -56,7 +58,7 @@ def test_a_llama_under_fsdp2_lands_in_a_fused_tensor_parallel_layout(cluster):
 def test_fsdp2_with_tensor_parallelism_on_either_side(four, hidden):
     def build(actor):
         build_mlp(actor, 0, hidden, data_ranks=2)
-        actor.plain = {name: torch.zeros(value.shape) for name, value in actor.weights().items()}
+        actor.plain = {name: poison(value.shape) for name, value in actor.weights().items()}
 
     def as_built(actor):
         torch.manual_seed(0)
@@ -86,7 +88,7 @@ def test_a_strided_shard_is_several_boxes_and_a_partial_sum_is_refused(four):
             local, mesh, [_StridedShard(0, split_factor=2)], shape=(8,), stride=(1,)
         )
         actor.partial = DTensor.from_local(local, mesh, [Partial()])
-        actor.plain = torch.zeros(8, dtype=torch.int64)
+        actor.plain = poison([8], torch.int64)
 
     four.all("run")(build).result()
     weights.connect(four, lambda actor: {"w": actor.strided}, four, lambda actor: {"w": actor.plain}).push()

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from local_ends import join, push, together
+from weight_values import POISON, fill, model, poison, values, version_of
 
 import shoal
 from shoal import weights
@@ -33,7 +34,7 @@ def chunks(whole, ranks, axis=0):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_uneven_and_empty_shards_go_to_three_ranks_on_either_axis(rows, axis):
     source = np.arange(rows * 7.0).reshape(rows, 7)
-    target = np.zeros_like(source)
+    target = np.full_like(source, -1)
     senders = [Sender({"w": shard}) for shard in chunks(source, 4)]
     reports = push(*join(*senders, *(Receiver({"w": shard}) for shard in chunks(target, 3, axis))))
     assert target.tolist() == source.tolist()
@@ -41,30 +42,31 @@ def test_uneven_and_empty_shards_go_to_three_ranks_on_either_axis(rows, axis):
 
 
 def test_experts_go_from_four_ranks_to_two_unless_a_layout_is_left_out():
-    source = np.arange(8.0)[:, None, None] * np.ones((8, 3, 2))
+    source = np.arange(48.0).reshape(8, 3, 2)
     target = np.full_like(source, -1)
     receivers = [Receiver({"experts": shard}) for shard in chunks(target, 2)]
     with pytest.raises(shoal.Error, match=r"'experts' is float64 \[2, 3, 2\] in the sender .* \[8, 3, 2\]"):
         join(*(Sender({"experts": shard.tensor}) for shard in chunks(source, 4)), *receivers)
     assert (target == -1).all()
     push(*join(*(Sender({"experts": shard}) for shard in chunks(source, 4)), *receivers))
-    assert target[:, 0, 0].tolist() == list(range(8))
+    assert target.tolist() == source.tolist()
 
 
 @pytest.mark.parametrize("ring_bytes", [1024, 4096, 1 << 16])
 def test_a_tensor_far_larger_than_the_staging_buffer_moves_in_pieces(ring_bytes, monkeypatch):
     monkeypatch.setattr(native, "ring_bytes", ring_bytes)
     source = {"line": np.arange(100 * ring_bytes // 8), "wide": np.arange(3.0 * ring_bytes).reshape(3, -1)}
-    target = {name: np.zeros_like(array) for name, array in source.items()}
+    target = {name: np.full_like(array, -1) for name, array in source.items()}
     push(*join(Sender(source), Receiver(target)))
     assert all((target[name] == source[name]).all() for name in source)
 
 
 def test_replicas_share_the_sending_and_send_once_for_receivers_that_are_alike():
-    model = {"large": np.ones((1024, 1024)), **{f"small {number}": np.ones(100) for number in range(40)}}
-    targets = [{name: np.zeros_like(array) for name, array in model.items()} for _ in range(3)]
-    reports = push(*join(*(Sender(model) for _ in range(4)), *map(Receiver, targets)))
-    size = sum(array.nbytes for array in model.values())
+    source = model(1, ["large"], (1024, 1024)) | model(1, [f"small {number}" for number in range(40)], 100)
+    targets = [{name: poison(array.shape) for name, array in source.items()} for _ in range(3)]
+    reports = push(*join(*(Sender(source) for _ in range(4)), *map(Receiver, targets)))
+    assert list(map(version_of, targets)) == [1] * 3
+    size = sum(array.nbytes for array in source.values())
     assert [report.bytes_moved for report in reports] == [size // 4] * 4 + [size] * 3
 
 
@@ -107,7 +109,7 @@ def test_what_does_not_fit_is_refused_by_name(sources, target, error, message):
 def test_a_delta_is_small_and_exact_and_dense_only_where_that_is_smaller():
     rng = np.random.default_rng(0)
     source = {"w": rng.standard_normal(1 << 20).astype("f2"), "busy": np.zeros(1000, "f2")}
-    target = {name: np.ones_like(array) for name, array in source.items()}
+    target = {name: poison(array.shape, "f2") for name, array in source.items()}
     ends = join(Sender(source, delta=True), Receiver(target))
     size = push(*ends)[1].bytes_moved
     assert push(*ends)[1].bytes_moved == 0
@@ -115,21 +117,22 @@ def test_a_delta_is_small_and_exact_and_dense_only_where_that_is_smaller():
     source["w"].view("u2")[rng.choice(1 << 20, (1 << 20) // 50, replace=False)] ^= 1
     source["busy"][:] = -0.0
     assert 0.02 * size < push(*ends)[1].bytes_moved < 0.07 * size
+    assert all(target[name].tobytes() == source[name].tobytes() for name in source)
     source["w"][[0, -1]] = np.nan
-    source["busy"][:] = 1
+    source["busy"][:] = values(1000, 1)
     assert 2000 < push(*ends)[1].bytes_moved < 2100
     assert all(target[name].tobytes() == source[name].tobytes() for name in source)
 
 
 @pytest.mark.parametrize("change", ["in place", "reallocated"])
 def test_a_target_that_was_changed_gets_a_dense_push_and_not_a_delta(change):
-    source, target = {"w": np.arange(1000.0)}, {"w": np.zeros(1000)}
+    source, target = {"w": np.arange(1000.0)}, {"w": np.full(1000, -1.0)}
     ends = join(Sender(source, delta=True), Receiver(target))
     push(*ends)
     if change == "in place":
         target["w"][[3, 11]] = 11, 3
     else:
-        target["w"] = np.zeros(1000)
+        target["w"] = np.full(1000, -1.0)
     assert push(*ends)[1].bytes_moved == 8000
     assert target["w"].tolist() == source["w"].tolist()
     assert push(*ends)[1].bytes_moved == 0
@@ -138,7 +141,7 @@ def test_a_target_that_was_changed_gets_a_dense_push_and_not_a_delta(change):
 def test_shared_weights_are_read_in_place_and_found_again_when_they_move():
     base = np.arange(6000.0).reshape(2, -1)
     source = {"a": base[0], "tied": base[0], "b": base[1, ::-1], "odd": np.asfortranarray(base)}
-    target = {name: np.zeros(array.shape) for name, array in source.items()}
+    target = {name: np.full(array.shape, -1.0) for name, array in source.items()}
     ends = join(Sender(source), Receiver(target))
     for shares in (True, True, False):
         if shares:
@@ -148,6 +151,8 @@ def test_shared_weights_are_read_in_place_and_found_again_when_they_move():
             source.update({name: array.copy() for name, array in source.items()})
             source["tied"] = source["a"]
         source["b"] += 1
+        for array in target.values():
+            array[...] = -1
         sent, _ = push(*ends)
         assert (sent.bytes_moved == 0) == shares
         assert all((target[name] == source[name]).all() for name in source)
@@ -160,7 +165,7 @@ def test_a_loader_may_keep_every_tensor_while_a_generator_reuses_one_buffer(monk
     def gathered(step=0):
         buffer = np.zeros(500)
         for layer in range(20):
-            buffer[:] = layer + step
+            buffer[:] = values(500, layer + step)
             yield f"layer {layer}", buffer
         yield "nothing", buffer[:0]
 
@@ -168,59 +173,62 @@ def test_a_loader_may_keep_every_tensor_while_a_generator_reuses_one_buffer(monk
     for step in (0, 100):
         sends = [lambda sender=sender, step=step: sender.send(gathered(step)) for sender in senders]
         *_, kept = together(*sends, lambda: dict(itertools.islice(loader.tensors(), 21)))
-        assert [set(array) for array in kept.values()] == [{layer + step} for layer in range(20)] + [set()]
+        expected = [values(500, layer + step).tolist() for layer in range(20)]
+        assert [array.tolist() for array in kept.values()] == [*expected, []]
     assert (loader.version, loader.complete) == (2, True)
 
 
 def test_a_reused_buffer_is_right_even_out_of_order():
     def backwards():
         buffer = np.zeros(2)
-        for value in (2, 1, 0):
-            buffer[:] = value
-            yield str(value), buffer
+        for name in "cba":
+            buffer[:] = values(2, 1, name=name)
+            yield name, buffer
 
-    target = {str(value): np.full(2, -1.0) for value in range(3)}
+    target = model(POISON, "abc", 2)
     sender, receiver = join(Sender({name: np.zeros(2) for name in target}), Receiver(target))
     together(lambda: sender.send(backwards()), receiver.receive)
-    assert [array[0] for array in target.values()] == [0, 1, 2]
+    assert version_of(target) == 1
 
 
 def test_a_source_that_is_no_longer_tied_is_refused():
-    source, target = (dict.fromkeys(["embed", "head"], np.full(2, value)) for value in (1, 0))
+    source, target = (dict.fromkeys(["embed", "head"], array) for array in (values(2, 1), poison(2)))
     sender, receiver = join(Sender(source), Receiver(target))
-    source["head"] = np.full(2, 9)
+    source["head"] = values(2, 9)
     assert "'head' was tied to 'embed'" in str(together(sender.send, receiver.receive)[0])
-    assert target["head"][0] == 0
+    assert version_of(target) == POISON
 
 
 def test_a_loader_that_gives_up_does_not_hold_up_the_other_receivers(monkeypatch):
     monkeypatch.setattr(native, "ring_bytes", 1024)
-    source = {str(layer): np.full(1000, layer) for layer in range(5)}
-    target = {name: np.zeros_like(array) for name, array in source.items()}
+    source = model(7, "01234", 1000)
+    target = model(POISON, "01234", 1000)
     sender, receiver, loader = join(Sender(source), Receiver(target), Receiver())
     sent, received, _ = together(sender.send, receiver.receive, lambda: next(loader.tensors()))
     assert "failed during the push" in str(sent)
-    assert (received.version, target["4"][-1], loader.complete) == (1, 4, False)
-    assert len(together(sender.send, receiver.receive, lambda: list(loader.tensors()))[2]) == 5
+    assert (received.version, version_of(target), loader.complete) == (1, 7, False)
+    fill(source, 8)
+    *_, loaded = together(sender.send, receiver.receive, lambda: list(loader.tensors()))
+    assert (len(loaded), version_of(dict(loaded)), version_of(target)) == (5, 8, 8)
 
 
-def send_from_another_process(pipe, value, dies):
+def send_from_another_process(pipe, version, dies):
     def one_by_one():
-        yield "a", np.full(10, value)
+        yield "a", values(10, version, name="a")
         if dies and sender.version:
             os.kill(os.getpid(), signal.SIGKILL)
-        yield "b", np.full(10, value)
+        yield "b", values(10, version, name="b")
 
     sender = Sender(one_by_one)
     pipe.send(sender.describe())
     sender.connect(pipe.recv())
     for _ in range(1 + dies):
         sender.send()
-        value += 1
+        version += 1
 
 
 def test_a_sender_is_killed_mid_push_and_a_new_one_connects():
-    target = {"a": np.zeros(10, int), "b": np.zeros(10, int)}
+    target = model(POISON, "ab", 10)
     receiver = Receiver(target)
     own = receiver.describe()
 
@@ -240,35 +248,36 @@ def test_a_sender_is_killed_mid_push_and_a_new_one_connects():
         weights.Incomplete, match=rf"pid {first.pid}\) failed during the push: its process ended"
     ):
         receiver.receive()
-    assert (receiver.complete, receiver.version, target["b"][0]) == (False, 1, 1)
+    assert (receiver.complete, receiver.version, version_of({"b": target["b"]})) == (False, 1, 1)
     second = start_sender(7, False)
     assert receiver.receive().version == 2
-    assert (receiver.complete, target["a"][0], target["b"][0]) == (True, 7, 7)
+    assert (receiver.complete, version_of(target)) == (True, 7)
     for process in first, second:
         process.join()
 
 
 def test_an_absent_or_closed_end_is_named_and_nothing_is_written():
-    target = {"w": np.zeros(3)}
-    sender, receiver = join(Sender({"w": np.ones(3)}), Receiver(target))
+    target = model(POISON)
+    sender, receiver = join(Sender(model(1)), Receiver(target))
     with pytest.raises(shoal.WaitTimeout, match=rf"the sender on .* \(pid {os.getpid()}\) to join the push"):
         receiver.receive(timeout=0.05)
     with pytest.raises(shoal.Error, match=r"the receiver .* did not join the push: shoal\.WaitTimeout"):
         sender.send()
-    assert (receiver.complete, target["w"][0]) == (True, 0)
+    assert (receiver.complete, version_of(target)) == (True, POISON)
     push(sender, receiver)
+    assert version_of(target) == 1
     sender.close()
     with pytest.raises(shoal.Error, match="closed its end"):
         receiver.receive()
 
 
 def test_mistakes_in_joining_are_explained():
-    sender, receiver = Sender({"w": np.ones(3)}), Receiver({"w": np.ones(3)})
+    sender, receiver = Sender(model(1)), Receiver(model(POISON))
     ours, theirs = sender.describe(), receiver.describe()
     far = dataclasses.replace(theirs, address=(*theirs.address[:2], 1))
     for descriptions, error, message in [
         ([theirs], ValueError, "at least one sender"),
-        ([Sender({"w": np.ones(3)}).describe(), theirs], ValueError, "own is not among them"),
+        ([Sender(model(1)).describe(), theirs], ValueError, "own is not among them"),
         ([[ours], [theirs]], TypeError, "flat list"),
         ([ours, dataclasses.replace(theirs, format=99)], shoal.Error, "another version of Shoal"),
         ([ours, far], shoal.Error, "on another host .* process group"),
@@ -292,19 +301,21 @@ def test_a_description_of_many_experts_is_small():
 @pytest.mark.parametrize("megabytes", [400, pytest.param(2500, marks=pytest.mark.slow)])
 def test_extra_memory_does_not_grow_with_the_model(cluster, megabytes):
     class Model:
-        def __init__(self):
-            self.tensors = {
-                "large": np.ones(megabytes * 750_000, "u1"),
-                "rest": np.ones(megabytes * 250_000, "u1"),
-            }
+        def __init__(self, version):
+            sizes = {"large": megabytes * 750_000, "rest": megabytes * 250_000}
+            self.tensors = {name: model(version, [name], size, "u1")[name] for name, size in sizes.items()}
             self.resident = psutil.Process().memory_info().rss
 
         def growth(self):
             with open("/proc/self/status") as status:
                 return next(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024 - self.resident
 
-    source, target = (cluster.spawn(Model)() for _ in range(2))
-    weights.connect(source, lambda model: model.tensors, target, lambda model: model.tensors).push().result()
+        def version(self):
+            return version_of(self.tensors)
+
+    source, target = (cluster.spawn(Model)(version) for version in (1, POISON))
+    weights.connect(source, lambda actor: actor.tensors, target, lambda actor: actor.tensors).push().result()
     for mesh in source, target:
         assert mesh.one(Model.growth)().result() < 32 << 20
+        assert mesh.one(Model.version)().result() == 1
         mesh.stop()

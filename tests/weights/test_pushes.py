@@ -4,10 +4,10 @@ import asyncio
 import os
 import signal
 
-import numpy as np
 import pytest
 from prelude import Actor, spawn
 from weight_actors import AsyncStore, Pausing, Store
+from weight_values import POISON, model, poison, version_of
 
 import shoal
 from shoal import weights
@@ -20,19 +20,19 @@ def meshes(cluster):
 
 @pytest.fixture
 def source(meshes):
-    meshes[0].all(Store.load)(lambda: {"w": np.ones(1)})
+    meshes[0].all(Store.load)(model, 1)
     return meshes[0]
 
 
 @pytest.fixture
 def target(meshes):
-    meshes[1].all(Store.load)(lambda: {"w": np.zeros(1)})
+    meshes[1].all(Store.load)(model, POISON)
     return meshes[1]
 
 
 @pytest.fixture
 def third(meshes):
-    meshes[2].all(Store.load)(lambda: {"w": np.zeros(1)})
+    meshes[2].all(Store.load)(model, POISON)
     return meshes[2]
 
 
@@ -52,19 +52,19 @@ def connect(source, target):
     return weights.connect(source, Store.weights, target, Store.weights)
 
 
-def values(mesh):
-    return [held["w"][0] for held in mesh.all(Store.read)().result()]
+def versions(mesh):
+    return mesh.all(Store.version)().result()
 
 
 def test_a_push_keeps_its_place_among_the_pushers_calls(source, target, channel):
     reads, pushes = [], []
     for step in range(1, 51):
         source.all(Store.fill)(step)
-        reads.append(target[step % 2].one(Store.read)())
+        reads.append(target[step % 2].one(Store.version)())
         pushes.append(channel.push())
-        source.all(Store.fill)(-1)
-        reads.append(target.one(Store.read)())
-    assert [read.result()["w"][0] for read in reads] == [(index + 1) // 2 for index in range(100)]
+        source.all(Store.fill)(step + 100)
+        reads.append(target.one(Store.version)())
+    assert [read.result() for read in reads] == [POISON, *(index // 2 for index in range(2, 101))]
     assert [push.result().version for push in pushes] == list(range(1, 51))
 
 
@@ -72,23 +72,23 @@ def test_a_push_keeps_its_place_among_the_pushers_calls(source, target, channel)
 def test_a_trainer_step_may_call_the_target_while_a_push_waits_for_it(source, target, channel, gate, rank):
     def step(_, target):
         gate.read_text()
-        return target.all(Store.read)().result(), target[0].one(Store.read)().result()
+        return target.all(Store.version)().result(), target[0].one(Store.version)().result()
 
     stepped = source[rank].one(Store.run)(step, target)
     channel.push()
-    later = target.all(Store.read)()
+    later = target.all(Store.version)()
     gate.write_text("")
-    assert stepped.result() == ([{"w": [0]}] * 2, {"w": [0]})
-    assert later.result() == [{"w": [1]}] * 2
+    assert stepped.result() == ([POISON] * 2, POISON)
+    assert later.result() == [1] * 2
 
 
 def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
     source, target = cluster.spawn(AsyncStore)(), cluster.spawn(AsyncStore)()
     channel = connect(source, target)
     trained = source.one(AsyncStore.run_after_gate)(lambda actor: actor.fill(5))
-    sampled = target.one(AsyncStore.run_after_gate)(lambda actor: actor.read())
+    sampled = target.one(AsyncStore.run_after_gate)(lambda actor: actor.version())
     channel.push()
-    later = target.one(Store.read)()
+    later = target.one(Store.version)()
 
     def open_gate(_, mesh):
         mesh.one("open_gate")().result()
@@ -96,8 +96,8 @@ def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
     third.one(Store.run)(open_gate, source)
     trained.result()
     third.one(Store.run)(open_gate, target)
-    assert sampled.result() == {"w": [0]}
-    assert later.result() == {"w": [5]}
+    assert sampled.result() == POISON
+    assert later.result() == 5
 
 
 def test_a_sampler_may_call_the_source_while_another_process_pushes(
@@ -105,7 +105,7 @@ def test_a_sampler_may_call_the_source_while_another_process_pushes(
 ):
     def sample(_, source, relay):
         gate.read_text()
-        return relay.one(Store.run)(lambda _: source.all(Store.read)().result()).result()
+        return relay.one(Store.run)(lambda _: source.all(Store.version)().result()).result()
 
     def push(actor, channel):
         actor.pushed = channel.push()
@@ -113,7 +113,7 @@ def test_a_sampler_may_call_the_source_while_another_process_pushes(
     sampled = target[1].one(Store.run)(sample, source, cluster.spawn(Store)())
     with gate.open("w"):
         third.one(Store.run)(push, channel).result()
-    assert sampled.result() == [{"w": [1]}] * 2
+    assert sampled.result() == [1] * 2
     assert third.one(Store.run)(lambda actor: actor.pushed.result().version).result() == 1
 
 
@@ -124,12 +124,12 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
         seen = set()
         while not (tmp_path / "done").exists():
             source[0].one(Store.run)(lambda _: target.one(Store.run)(id).result()).result()
-            ranges = target.all(Store.run)(lambda actor: (actor.tensors["w"].min(), actor.tensors["x"].max()))
-            seen.add(len({value for pair in ranges.result() for value in pair}))
+            first, second = target.all(Store.version)().result()
+            seen.add(first == second != "torn")
         return seen
 
     for mesh in source, target:
-        mesh.all(Store.load)(lambda: {"w": np.zeros(1 << 18), "x": np.zeros(1 << 18)})
+        mesh.all(Store.load)(model, POISON, "wx", 1 << 18)
     channel = connect(source, target)
     watchers = cluster.spawn(Store, 2)().ready()
     watched = watchers.all(Store.run)(watch, target, source)
@@ -137,7 +137,7 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
         source.all(Store.fill)(step)
         assert channel.push().result().version == step + 1
     (tmp_path / "done").touch()
-    assert watched.result() == [{1}, {1}]
+    assert watched.result() == [{True}, {True}]
     watchers.stop()
 
 
@@ -149,7 +149,7 @@ def test_an_async_sampler_is_paused_and_resumed_around_each_push(cluster, source
     source.all(Store.load)(dict)
     with pytest.raises(shoal.Error, match="now missing"):
         channel.push().result()
-    assert third.one(Store.run)(lambda actor: actor.text.result()).result() == [0, 0]
+    assert third.one(Store.run)(lambda actor: actor.text.result()).result() == [POISON] * 2
     assert sampler.one(Store.run)(lambda actor: actor.log).result() == ["paused", (1, 1), "paused", (1, 1)]
 
 
@@ -157,11 +157,11 @@ def test_a_worker_pushes(source, target, third, channel):
     def train(_, source, target, channel):
         source.all(Store.fill)(3)
         pushed = channel.push()
-        return target.all(Store.read)().result(), pushed.result().version
+        return target.all(Store.version)().result(), pushed.result().version
 
     channel.push()
-    assert values(target) == [1, 1]
-    assert third.one(Store.run)(train, source, target, channel).result() == ([{"w": [3]}] * 2, 2)
+    assert versions(target) == [1, 1]
+    assert third.one(Store.run)(train, source, target, channel).result() == ([3] * 2, 2)
 
 
 def test_a_source_pushes_from_its_own_method(source, target, channel):
@@ -171,7 +171,7 @@ def test_a_source_pushes_from_its_own_method(source, target, channel):
     source[0].one(Store.run)(push, channel).result()
     while not source[0].one(Store.run)(lambda actor: actor.pushed.done()).result():
         pass
-    assert values(target) == [1, 1]
+    assert versions(target) == [1, 1]
 
 
 def test_a_report_feeds_another_call(target, third, channel):
@@ -191,10 +191,10 @@ def test_a_push_that_one_rank_refuses_writes_nothing_anywhere(source, target, tm
     for _ in range(10):
         with pytest.raises(MemoryError, match="no room"):
             channel.push().result()
-    assert values(target) == [0, 0]
+    assert versions(target) == [POISON] * 2
     broken.unlink()
     assert channel.push().result().version == 1
-    assert values(target) == [1, 1]
+    assert versions(target) == [1, 1]
 
 
 @pytest.mark.parametrize("trouble", ["dies", "raises"])
@@ -209,21 +209,22 @@ def test_a_half_written_version_is_never_served_and_the_next_push_is_whole(
 
     doomed = cluster.spawn(Store)()
     for mesh in doomed, source, target, third:
-        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+        mesh.all(Store.load)(model, POISON, "wx")
     channel = weights.connect(doomed, one_by_one, target, Store.weights, delta=True)
     onward = connect(target[1], third)
+    doomed.all(Store.fill)(1)
     channel.push()
     doomed.all(Store.fill)(9)
     with pytest.raises(shoal.WorkerDied if trouble == "dies" else KeyError):
         channel.push().result()
-    for refused in (target[0].one(Store.read)(), target[1].one(Store.read)(), onward.push()):
+    for refused in (target[0].one(Store.version)(), target[1].one(Store.version)(), onward.push()):
         with pytest.raises(weights.Incomplete):
             refused.result()
-    assert values(third) == [0]
+    assert versions(third) == [POISON]
 
     source.all(Store.fill)(4)
     connect(source, target).push()
-    assert target.all(Store.read)().result() == [{"w": [4], "x": [4]}] * 2
+    assert versions(target) == [4] * 2
 
 
 @pytest.mark.parametrize("delta", [False, True])
@@ -234,20 +235,20 @@ def test_a_restarted_sampler_catches_up_before_it_serves(cluster, delta):
         source.all(Store.fill)(step)
         channel.push()
     pool.ready()[1].restart()
-    assert values(pool) == [2, 2]
+    assert versions(pool) == [2, 2]
     source.all(Store.fill)(3)
     assert channel.push().result().version == 3
-    assert values(pool) == [3, 3]
+    assert versions(pool) == [3, 3]
 
     with pytest.raises(shoal.WorkerDied):
         source.all(Store.run)(lambda _: os._exit(1)).result()
     pool.restart()
     with pytest.raises(weights.Incomplete, match="restarted"):
-        values(pool)
+        versions(pool)
     source.restart()
     source.all(Store.fill)(4)
     assert channel.push().result().version == 4
-    assert values(pool) == [4, 4]
+    assert versions(pool) == [4, 4]
 
 
 def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cluster):
@@ -255,23 +256,26 @@ def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cl
         return lambda actor: {name: actor.tensors[name]}
 
     class Pair(Store):
-        def __init__(self, value):
-            self.tensors = {"w": np.full(1, value), "x": np.full(1, value)}
+        def __init__(self, version):
+            self.tensors = model(version, "wx")
 
-    first, second, third, target = (cluster.spawn(Pair)(value) for value in (1, 2, 3, 0))
+        def versions(self):
+            return {name: version_of({name: array}) for name, array in self.tensors.items()}
+
+    first, second, third, target = (cluster.spawn(Pair)(version) for version in (1, 2, 3, POISON))
     channels = [weights.connect(mesh, only("w"), target, only("w")) for mesh in (first, second)]
     weights.connect(third, only("x"), target, only("x")).push()
     for channel in reversed(channels):
         channel.push()
     target.ready().restart()
-    assert target.one(Store.read)().result() == {"w": [1], "x": [3]}
+    assert target.one(Pair.versions)().result() == {"w": 1, "x": 3}
 
     third.stop()
     target.restart()
     with pytest.raises(weights.Incomplete, match="restarted"):
-        values(target)
+        versions(target)
     weights.connect(second, only("x"), target, only("x")).push()
-    assert target.one(Store.read)().result() == {"w": [1], "x": [2]}
+    assert target.one(Pair.versions)().result() == {"w": 1, "x": 2}
 
 
 def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, source):
@@ -283,7 +287,7 @@ def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, sou
 
     target = cluster.spawn(Store)()
     for mesh in source, target:
-        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+        mesh.all(Store.load)(model, POISON, "wx")
     hooks = {
         "before": lambda actor: vars(actor).setdefault("log", []).append("before"),
         "after": lambda actor, version: actor.log.append("after"),
@@ -298,6 +302,7 @@ def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, sou
     new.push()
     old.push()
     assert target.one(Store.run)(lambda actor: actor.log).result() == ["before", "after"] * 2
+    assert versions(target) == [1]
 
 
 def test_closing_frees_the_workers_memory(source, target):
@@ -316,30 +321,30 @@ def test_closing_frees_the_workers_memory(source, target):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        (lambda: {"w": np.zeros(2), "x": np.zeros(1)}, r"'w' was float64 \[1\].*now float64 \[2\]"),
-        (lambda: {"v": np.zeros(1)}, "'w' was .* now missing"),
-        (lambda: {"w": np.zeros(1), "x": np.zeros(1)}, "'x' is new, or no longer tied"),
+        (lambda: {"w": poison(7), "x": poison(6)}, r"'w' was float64 \[6\].*now float64 \[7\]"),
+        (lambda: model(POISON, "v"), "'w' was .* now missing"),
+        (lambda: model(POISON, "wx"), "'x' is new, or no longer tied"),
     ],
 )
 def test_a_target_that_changed_fails_the_push_and_can_be_connected_again(source, target, changed, message):
-    target.all(Store.load)(lambda: dict.fromkeys("wx", np.zeros(1)))
+    target.all(Store.load)(lambda: dict.fromkeys("wx", poison(6)))
     channel = connect(source, target)
     target.all(Store.load)(changed)
     with pytest.raises(shoal.Error, match=message):
         channel.push().result()
-    assert target[0].one(Store.read)().result() == {name: array.tolist() for name, array in changed().items()}
+    assert versions(target) == [POISON] * 2
 
     source.all(Store.load)(changed)
     source.all(Store.fill)(2)
     connect(source, target).push()
-    assert target.all(Store.read)().result() == source.all(Store.read)().result()
+    assert versions(target) == [2, 2]
 
 
 def test_a_source_that_changed_leaves_the_target_as_it_was(source, target, channel):
-    source.all(Store.load)(lambda: {"w": np.ones(2)})
+    source.all(Store.load)(model, 1, "w", 7)
     with pytest.raises(shoal.Error, match="'w' was"):
         channel.push().result()
-    assert values(target) == [0, 0]
+    assert versions(target) == [POISON] * 2
 
 
 def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, source, target):
@@ -350,34 +355,34 @@ def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, sour
 
     doomed = cluster.spawn(Store, 2)()
     for mesh in doomed, source, target:
-        mesh.all(Store.load)(lambda: {"w": np.zeros(1), "x": np.zeros(1)})
+        mesh.all(Store.load)(model, POISON, "wx")
     channel = weights.connect(doomed, dying, target, Store.weights)
     doomed.all(Store.fill)(9)
     for _ in range(2):
         with pytest.raises(shoal.WorkerDied, match="SIGKILL"):
             channel.push().result()
-        assert target.all(Store.read)().result() == [{"w": [0], "x": [0]}] * 2
+        assert versions(target) == [POISON] * 2
 
     source.all(Store.fill)(4)
     connect(source, target).push()
-    assert target.all(Store.read)().result() == [{"w": [4], "x": [4]}] * 2
+    assert versions(target) == [4] * 2
 
 
 def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
     doomed = cluster.spawn(Store)()
-    doomed.all(Store.load)(lambda: {"w": np.zeros(1)})
+    doomed.all(Store.load)(model, POISON)
     channel = connect(source, doomed)
     died = doomed.all(Store.run)(lambda _: os._exit(3))
     for future in channel.push(), died:
         with pytest.raises(shoal.WorkerDied):
             future.result()
-    assert values(source) == [1, 1]
+    assert versions(source) == [1, 1]
 
 
 def test_waiting_on_the_target_behind_ones_own_push_is_an_error(source, target, channel):
     def push_and_wait(_, channel, target):
         channel.push()
-        return target.all(Store.read)().result()
+        return target.all(Store.version)().result()
 
     with pytest.raises(shoal.Error, match="must run itself"):
         source[0].one(Store.run)(push_and_wait, channel, target).result()
@@ -390,13 +395,13 @@ def test_stopping_one_side_frees_the_others_end(check, keeps_source):
         def held():
             return len(os.listdir("/proc/self/fd"))
 
-        def tensors(actor):
-            return vars(actor).setdefault("tensors", {"w": np.zeros(4)})
+        def holding(version):
+            return lambda actor: vars(actor).setdefault("tensors", model(version))
 
         kept, stopped = spawn(), spawn()
         source, target = (kept, stopped) if keeps_source else (stopped, kept)
         before = kept.one(Actor.run)(held).result()
-        shoal.weights.connect(source, tensors, target, tensors).push().result()
+        shoal.weights.connect(source, holding(1), target, holding(POISON)).push().result()
         assert kept.one(Actor.run)(held).result() > before
         stopped.stop()
         assert kept.one(Actor.run)(held).result() == before
@@ -407,8 +412,8 @@ def test_freeing_a_channel_does_not_wait_for_async_calls(check, stops_source):
     @check
     def program(cluster):
         class Looper:
-            def __init__(self):
-                self.halted, self.tensors = asyncio.Event(), {"w": np.zeros(4)}
+            def __init__(self, version):
+                self.halted, self.tensors = asyncio.Event(), model(version)
 
             def weights(self):
                 return self.tensors
@@ -418,12 +423,13 @@ def test_freeing_a_channel_does_not_wait_for_async_calls(check, stops_source):
 
             def halt(self):
                 self.halted.set()
+                return version_of(self.tensors)
 
-        source, target = cluster.spawn(Looper)(), cluster.spawn(Looper)()
+        source, target = cluster.spawn(Looper)(1), cluster.spawn(Looper)(POISON)
         channel = shoal.weights.connect(source, "weights", target, "weights")
         pushed = channel.push()
         looping = target.one("loop")()
         source.stop() if stops_source else channel.close()
-        target.one("halt")().result()
+        assert target.one("halt")().result() == 1
         looping.result()
         assert pushed.result().version == 1

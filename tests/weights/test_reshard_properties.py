@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from local_ends import join, place, push
+from tensor_values import poison
 
 from shoal import weights
 from shoal.weights import Receiver, Sender, Shard
@@ -28,7 +29,7 @@ def random_view(rng, shape, dtype):
     """Of memory with its axes in any order, and with gaps."""
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else list(range(len(shape)))
     steps = [rng.choice([1, 1, 2]) for _ in shape]
-    memory = torch.zeros([shape[axis] * steps[axis] for axis in order], dtype=dtype)
+    memory = poison([shape[axis] * steps[axis] for axis in order], dtype)
     view = memory.permute([order.index(axis) for axis in range(len(shape))])
     return view[tuple(slice(None, None, step) for step in steps)]
 
@@ -109,7 +110,7 @@ def test_casts_match_torch_bit_for_bit(given, wanted):
         source = ((halves[:, None] << 16) + torch.tensor(ties, dtype=torch.int32)).view(given)
     else:
         source = halves.to(torch.int16).view(given)
-    target = torch.zeros(source.shape, dtype=wanted)
+    target = torch.full(source.shape, 0.3, dtype=wanted)  # not the poison, which is a NaN as some sources are
     push(*join(Sender({"w": source}), Receiver({"w": target})))
     expected, is_number = source.to(wanted), ~source.isnan()
     assert torch.equal(target.isnan(), ~is_number)

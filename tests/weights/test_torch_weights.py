@@ -1,15 +1,15 @@
 """Torch tensors and real models."""
 
-import numpy as np
 import pytest
 from weight_actors import Store
+from weight_values import poison, values
 
 from shoal import Error, weights
 
 
 @pytest.fixture(scope="module")
 def pair(cluster):
-    mesh = cluster.spawn(Store, 2, env={"OMP_NUM_THREADS": "1"})()
+    mesh = cluster.spawn(Store, 2, threads=1, preload=["transformers.models.gpt2.modeling_gpt2"])()
     return mesh[0], mesh[1]
 
 
@@ -22,7 +22,7 @@ def test_views_and_small_types_on_either_side(pair):
         import torch
 
         def grid(dtype):
-            return (torch.arange(12).reshape(3, 4) * is_source).to(dtype)
+            return (torch.arange(12).reshape(3, 4) if is_source else torch.full((3, 4), -1)).to(dtype)
 
         def strided(tensor):
             return torch.zeros(8, 3, dtype=tensor.dtype)[::2].T.copy_(tensor)
@@ -32,8 +32,8 @@ def test_views_and_small_types_on_either_side(pair):
             "fp8": grid(torch.float8_e4m3fn) if is_source else strided(grid(torch.float8_e4m3fn)),
             "scalar": grid(torch.int64)[2, 3],
             "conjugate": (grid(torch.complex64) * 1j).conj(),
-            "from NumPy": np.ones(2, "f4") if is_source else torch.zeros(2),
-            "to NumPy": torch.ones(2) if is_source else np.zeros(2, "f4"),
+            "from NumPy": values(2, 1, "f4") if is_source else torch.tensor(poison(2, "f4")),
+            "to NumPy": torch.tensor(values(2, 2, "f4")) if is_source else poison(2, "f4"),
         }
 
     source, target = pair
@@ -44,19 +44,19 @@ def test_views_and_small_types_on_either_side(pair):
 
 
 def test_parameters_of_a_subclass(pair):
-    def make(actor, value):
+    def make(actor, array):
         import torch
 
         class Loadable(torch.nn.Parameter):
             pass
 
-        actor.tensors = {"w": Loadable(torch.full([2], value))}
+        actor.tensors = {"w": Loadable(torch.tensor(array))}
 
     source, target = pair
-    run(source, make, 1.0)
-    run(target, make, 0.0)
+    run(source, make, values(6, 1))
+    run(target, make, poison(6))
     weights.connect(source, Store.weights, target, Store.weights).push()
-    assert target.one(Store.read)().result() == {"w": [1, 1]}
+    assert target.one(Store.read)().result() == {"w": values(6, 1).tolist()}
 
 
 def test_an_offloaded_weight_is_named(pair):

@@ -5,13 +5,14 @@ import pytest
 import torch
 from local_ends import join, place, push, together
 from weight_actors import Store
+from weight_values import POISON, model, version_of
 
 import shoal
 from shoal import weights
 
 
-def values(*shape, plus=0):
-    return torch.arange(float(np.prod(shape))).reshape(shape) + plus
+def values(*shape, version=1):
+    return torch.from_numpy(model(version, shape=shape, dtype="float32")["w"])
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def values(*shape, plus=0):
     ],
 )
 def test_a_target_that_gives_copies_is_refused(copy):
-    own = torch.zeros(4, 6)
+    own = values(4, 6, version=POISON)
     with pytest.raises(shoal.Error, match="a new copy of 'w' each time"):
         weights.Receiver(lambda: {"bias": own[:0], "w": copy(own)}).describe()
 
@@ -44,13 +45,13 @@ def test_a_target_that_gives_copies_is_refused(copy):
     ],
 )
 def test_views_and_borrowed_memory_are_not_copies(view):
-    own = torch.zeros(4, 6)
+    own = values(4, 6, version=POISON)
     push(*join(weights.Sender({"w": values(4, 6)}), weights.Receiver(lambda: {"w": view(own)})))
     assert torch.equal(own, values(4, 6))
 
 
 def test_copies_are_refused_even_if_the_target_keeps_them():
-    own, kept = torch.zeros(3), {}
+    own, kept = values(3, version=POISON), {}
 
     def cast():
         kept["w"] = own.to(torch.bfloat16)
@@ -61,11 +62,11 @@ def test_copies_are_refused_even_if_the_target_keeps_them():
 
 
 def test_a_target_that_begins_to_give_copies_is_refused_at_that_push():
-    model = torch.nn.Linear(8, 8, bias=False)
-    receiver = weights.Receiver(lambda: {"w": model.weight.detach().to(torch.float32)})
+    layer = torch.nn.Linear(8, 8, bias=False)
+    receiver = weights.Receiver(lambda: {"w": layer.weight.detach().to(torch.float32)})
     sender, _ = join(weights.Sender({"w": values(8, 8)}), receiver)
     push(sender, receiver)
-    model.half()
+    layer.half()
     _, error = together(sender.send, receiver.receive)
     assert "a new copy of 'w'" in str(error)
     assert (receiver.version, receiver.complete) == (1, True)
@@ -75,9 +76,9 @@ def test_a_target_that_begins_to_give_copies_is_refused_at_that_push():
 @pytest.mark.parametrize("is_lazy", [False, True])
 def test_replicas_are_compared_at_every_push(hosts, is_lazy):
     # The second has the same values in another order in memory, and every rank has a `step` of its own.
-    sources = [{"a": values(5), "w": values(300, 70), "step": values(1, plus=rank)} for rank in range(3)]
+    sources = [{"a": values(5), "w": values(300, 70), "step": values(1, version=rank)} for rank in range(3)]
     sources[1]["w"] = sources[1]["w"].T.contiguous().T.numpy()
-    target = {"a": torch.zeros(5), "w": torch.zeros(300, 70)}
+    target = {"a": values(5, version=POISON), "w": values(300, 70, version=POISON)}
     senders = [weights.Sender((lambda own=own: iter(own.items())) if is_lazy else own) for own in sources]
     ends = join(*senders, receiver := weights.Receiver(target))
 
@@ -99,15 +100,15 @@ def test_replicas_are_compared_at_every_push(hosts, is_lazy):
 
 
 def test_only_shards_that_are_the_same_box_are_compared():
-    def half(rank, plus=0):
+    def half(rank, version=1):
         rows = slice(rank % 2 * 2, rank % 2 * 2 + 2)
-        return {"w": weights.Shard(values(4, 3, plus=plus)[rows], (4, 3), (rows.start, 0))}
+        return {"w": weights.Shard(values(4, 3, version=version)[rows], (4, 3), (rows.start, 0))}
 
-    target = {"w": torch.zeros(4, 3)}
+    target = {"w": values(4, 3, version=POISON)}
     push(*join(*(weights.Sender(half(rank)) for rank in range(4)), weights.Receiver(target)))
     assert torch.equal(target["w"], values(4, 3))
     *senders, receiver = join(
-        *(weights.Sender(half(rank, plus=rank == 3)) for rank in range(4)), weights.Receiver(target)
+        *(weights.Sender(half(rank, version=1 + (rank == 3))) for rank in range(4)), weights.Receiver(target)
     )
     assert "different values for weight 'w'" in str(
         together(*(s.send for s in senders), receiver.receive)[-1]
@@ -116,13 +117,14 @@ def test_only_shards_that_are_the_same_box_are_compared():
 
 def test_a_channel_names_the_ranks_that_differ_and_only_from_says_which_counts(cluster):
     source, target = cluster.spawn(Store, 3, name="stages")(), cluster.spawn(Store)()
-    source.all(Store.load)(lambda: {"w": np.ones(2), "norm.mean": np.full(2, shoal.context().rank)})
-    target.all(Store.load)(lambda: {"w": np.zeros(2), "norm.mean": np.full(2, -1)})
+    source.all(Store.load)(lambda: model(1) | model(shoal.context().rank, ["norm.mean"]))
+    target.all(Store.load)(model, POISON, ["w", "norm.mean"])
     with pytest.raises(shoal.Error, match=r"stages\[0\] and stages\[1\] give different .* 'norm.mean'"):
         weights.connect(source, "weights", target, "weights").push().result()
-    assert target.one(Store.read)().result() == {"w": [0, 0], "norm.mean": [-1, -1]}
+    assert target.one(Store.version)().result() == POISON
     weights.connect(source, "weights", target, "weights", only_from={"*.mean": 2}).push()
-    assert target.one(Store.read)().result() == {"w": [1, 1], "norm.mean": [2, 2]}
+    held = target.one(Store.weights)().result()
+    assert {name: version_of({name: array}) for name, array in held.items()} == {"w": 1, "norm.mean": 2}
     with pytest.raises(ValueError, match="3 ranks of stages"):
         weights.connect(source, "weights", target, "weights", only_from={"*": 3})
 
@@ -134,13 +136,13 @@ def test_an_entry_that_is_no_tensor_matters_only_if_a_target_wants_it(extra, is_
         state = {name: extra, "w": values(3)}
         return weights.Sender((lambda: iter(state.items())) if is_lazy else state)
 
-    target = {"w": torch.zeros(3)}
+    target = {"w": values(3, version=POISON)}
     push(*join(sender("scale"), weights.Receiver(target)))
     assert torch.equal(target["w"], values(3))
 
     giver, loader = join(sender("layer._extra_state"), weights.Receiver())
     assert list(together(giver.send, lambda: dict(loader.tensors()))[1]) == ["w"]
 
-    for receiver in weights.Receiver(target | {"scale": torch.zeros(1)}), weights.Receiver():
+    for receiver in weights.Receiver(target | {"scale": values(1, version=POISON)}), weights.Receiver():
         with pytest.raises(shoal.Error, match=r"weight 'scale' is a .*, not a dense tensor"):
             join(sender("scale"), receiver)
