@@ -23,8 +23,10 @@ def check(tensor, expected, device="cuda", name="the tensor"):
     """Bit for bit, as the current stream sees it."""
     found = tensor.device.type, tensor.dtype, tensor.shape
     assert found == (device, expected.dtype, expected.shape), f"{name} is {found}"
-    wrong = (_bytes_of(tensor.detach().cpu()) != _bytes_of(expected)).nonzero()
-    assert not len(wrong), f"{name} has {len(wrong)} wrong bytes of {tensor.nbytes}, from {int(wrong[0])}"
+    own, wanted = _bytes_of(tensor.detach().cpu()), _bytes_of(expected)
+    if own.numpy().tobytes() != wanted.numpy().tobytes():
+        wrong = (own != wanted).nonzero()
+        raise AssertionError(f"{name} has {len(wrong)} wrong bytes of {tensor.nbytes}, from {int(wrong[0])}")
 
 
 def _bytes_of(tensor):

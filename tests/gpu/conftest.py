@@ -52,8 +52,9 @@ def meshes(request, cluster, shared_meshes):
 
 
 def _spawn(cluster, size=1, *, actor=None, arguments=(), **options):
-    from gpu_actors import IS_REAL, Worker
+    from gpu_actors import IS_REAL, NCCL_SETTINGS, Worker
 
     if "inside" not in options:
-        options |= {"threads": 1} if IS_REAL else {"threads": 1, "preload": ["torch"]}
+        options |= {"threads": 1, "env": NCCL_SETTINGS | options.get("env", {})}
+        options |= {} if IS_REAL else {"preload": ["torch"]}
     return cluster.spawn(actor or Worker, size, **options)(*arguments)

@@ -9,6 +9,13 @@ from shoal._serde import cuda
 
 IS_REAL = os.environ.get("SHOAL_TEST_DEVICE") == "cuda"
 PATIENCE = 30 if IS_REAL else 100  # seconds for one call, after which the doctor's report is the failure
+NCCL_SETTINGS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_DEBUG": "WARN",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # if the watchdog is to end a process, it does so at once
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 _BUSY_CYCLES = 100_000_000  # about 50 ms
 

@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
-from gpu_weights import BareEnds, Channel, Side, allocate, one_at_a_time, shards, train, verify
+from gpu_weights import Channel
+from sharded_model import Side, allocate, shards, train, verify
+from transport_suite import MIXED, Transport, TransportSuite, on, ranks_of
 
 import shoal
 from shoal import weights
@@ -16,7 +18,7 @@ from shoal import weights
 UNUSUAL = {"embed": torch.float8_e4m3fn, "proj": torch.uint16, "norm": torch.bool, "scale": torch.int64}
 LAYOUTS = {
     "alike": (Side(dtype=torch.bfloat16), Side(dtype=torch.bfloat16)),
-    "mixed targets": (Side(), Side(dtype=torch.bfloat16, dtypes={"norm": torch.float32, "proj": torch.half})),
+    "mixed targets": (Side(), MIXED),
     "mixed sources": (Side(dtype=torch.bfloat16, dtypes={"proj": torch.half, "norm": torch.float32}), Side()),
     "unusual dtypes": (Side(dtypes=UNUSUAL), Side(dtypes=UNUSUAL)),
     "rows to columns": (Side(axis=0), Side(dtype=torch.bfloat16, axis=1, is_transposed=True)),
@@ -24,20 +26,51 @@ LAYOUTS = {
 }
 
 each_layout = pytest.mark.parametrize(("given", "taken"), LAYOUTS.values(), ids=LAYOUTS)
-both_routes = pytest.mark.parametrize("uses_ipc", [True, False], ids=["ipc", "staged"])
 
 
 def route_of(source, target):
     """Since they were last reset."""
-    opened, notices = zip(*routes(source), *routes(target), strict=True)
-    has_read = [bool(count) for count in opened[len(source) :]]
+    return route_between(ranks_of(source), ranks_of(target))
+
+
+def route_between(senders, receivers):
+    opened, notices = zip(*on(senders + receivers, Worker.route), strict=True)
+    has_read = [bool(count) for count in opened[len(senders) :]]
     if all(has_read) and not any(notices):
         return "ipc"
     return "staged" if any(notices) and not any(has_read) else f"{opened} opened, and {notices}"
 
 
+class Ipc(Transport):
+    sends_deltas = False
+
+    def after_push(self, ends):
+        is_lazy = not on(ends.senders, lambda actor, gives: isinstance(gives(actor), dict), ends.gives)[0]
+        is_direct = not is_lazy and ends.loads_to != "cpu"
+        assert route_between(ends.senders, ends.receivers) == ("ipc" if is_direct else "staged")
+
+
+class Staged(Transport):
+    def before_push(self, ends):
+        on(ends.senders, Worker.forbid_ipc)
+
+    def after_push(self, ends):
+        assert route_between(ends.senders, ends.receivers) == "staged"
+
+
+class TestOneHost(TransportSuite):
+    @pytest.fixture(params=[Ipc, Staged], ids=["ipc", "staged"])
+    def transport(self, request, meshes):
+        return request.param(ranks_of(*meshes), "cuda")
+
+    def test_a_loader_may_be_on_the_host(self, connect):
+        ends = connect(Side(axis=0), Side(), loads_to="cpu")
+        for version in range(3):
+            ends.step(version)
+
+
 @each_layout
-@both_routes
+@pytest.mark.parametrize("uses_ipc", [True, False], ids=["ipc", "staged"])
 def test_between_gpus(meshes, given, taken, uses_ipc):
     source, target = meshes
     if not uses_ipc:
@@ -66,44 +99,6 @@ def test_each_side_may_keep_some_tensors_on_the_host(meshes):
     with closing(Channel(source, given, target, taken)) as channel:
         for version in range(3):
             channel.step(version)
-
-
-@pytest.mark.parametrize("layout", ["mixed targets", "rows to columns"])
-def test_a_generator_may_reuse_its_buffer(meshes, layout):
-    (source, target), (given, taken) = meshes, LAYOUTS[layout]
-    with closing(Channel(source, given, target, taken, gives=one_at_a_time)) as channel:
-        for version in range(2):
-            channel.step(version)
-    assert route_of(source, target) == "staged"
-
-
-@both_routes
-def test_deltas(meshes, uses_ipc):
-    def nudge(actor):
-        actor.shards["embed"].tensor[5, 7] += 1
-
-    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
-    if not uses_ipc:
-        source.all(Worker.forbid_ipc)()
-    with closing(Channel(source, given, target, taken, delta=True)) as channel:
-        moved = [channel.step(version, every=50, spoils=False) for version in range(3)]
-        run(target, nudge)
-        moved.append(channel.step(3, every=50, spoils=False))
-    is_sparse = [size < moved[0] / 10 for size in moved]
-    assert is_sparse == [False, not uses_ipc, not uses_ipc, False]
-
-
-@both_routes
-@pytest.mark.parametrize("loads_to", [None, "cuda", "cpu"])
-def test_bare_ends(meshes, loads_to, uses_ipc):
-    source, target = meshes
-    if not uses_ipc:
-        source.all(Worker.forbid_ipc)()
-    taken = Side(loads_to) if loads_to else LAYOUTS["rows to columns"][1]
-    with closing(BareEnds(source, Side(axis=0), target, taken, loads_to=loads_to)) as ends:
-        for version in range(3):
-            ends.step(version, spoils=not loads_to)
-    assert route_of(source, target) == ("ipc" if uses_ipc and loads_to != "cpu" else "staged")
 
 
 def test_handles_are_kept_until_the_source_reallocates_and_hold_nothing_back(meshes):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from local_ends import join, place, push, together
+from local_ends import join, push, together
 from weight_actors import Store
 from weight_values import POISON, model, version_of
 
@@ -70,33 +70,6 @@ def test_a_target_that_begins_to_give_copies_is_refused_at_that_push():
     _, error = together(sender.send, receiver.receive)
     assert "a new copy of 'w'" in str(error)
     assert (receiver.version, receiver.complete) == (1, True)
-
-
-@pytest.mark.parametrize("hosts", [None, [0, 1, 2, 0]])
-@pytest.mark.parametrize("is_lazy", [False, True])
-def test_replicas_are_compared_at_every_push(hosts, is_lazy):
-    # The second has the same values in another order in memory, and every rank has a `step` of its own.
-    sources = [{"a": values(5), "w": values(300, 70), "step": values(1, version=rank)} for rank in range(3)]
-    sources[1]["w"] = sources[1]["w"].T.contiguous().T.numpy()
-    target = {"a": values(5, version=POISON), "w": values(300, 70, version=POISON)}
-    senders = [weights.Sender((lambda own=own: iter(own.items())) if is_lazy else own) for own in sources]
-    ends = join(*senders, receiver := weights.Receiver(target))
-
-    def outcome():
-        if hosts:
-            place(ends, hosts)
-        return together(*(sender.send for sender in senders), receiver.receive)
-
-    assert outcome()[-1].version == 1
-    sources[2]["w"] += 1
-    *of_senders, error = outcome()
-    assert "give different values for weight 'w'" in str(error)
-    assert all(isinstance(error, shoal.Error) for error in of_senders)
-    # A generator's tensors are seen only as they pass.
-    assert (receiver.version, receiver.complete) == (1, not is_lazy)
-    assert is_lazy or torch.equal(target["w"], values(300, 70))
-    sources[2]["w"] -= 1
-    assert outcome()[-1].version == 2
 
 
 def test_only_shards_that_are_the_same_box_are_compared():
