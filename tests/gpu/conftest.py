@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from forking import forked
 
 
 def pytest_runtest_logreport(report):
@@ -55,6 +56,6 @@ def _spawn(cluster, size=1, *, actor=None, arguments=(), **options):
     from gpu_actors import IS_REAL, NCCL_SETTINGS, Worker
 
     if "inside" not in options:
-        options |= {"threads": 1, "env": NCCL_SETTINGS | options.get("env", {})}
-        options |= {} if IS_REAL else {"preload": ["torch"]}
+        env = NCCL_SETTINGS | options.get("env", {})
+        options |= {"threads": 1, "env": env} if IS_REAL else forked("gpu_actors", "sharded_model", env=env)
     return cluster.spawn(actor or Worker, size, **options)(*arguments)

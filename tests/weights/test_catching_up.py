@@ -5,6 +5,7 @@ import os
 import threading
 
 import pytest
+from forking import forked
 from weight_actors import Model, connect
 from weight_values import POISON
 
@@ -22,14 +23,24 @@ def crash(*meshes):
             mesh.all(Model.crash)().result()
 
 
+@pytest.fixture(scope="module")
+def forking(cluster):
+    """Its idle worker keeps the process alive from which the tests' own are forked."""
+    options = forked("weight_actors")
+    cluster.spawn(Model, **options)().ready()
+    return options
+
+
 @pytest.fixture
-def spawn(cluster):
+def spawn(cluster, forking):
     meshes = []
-    yield (
-        lambda size=1, *args, **options: (
-            meshes.append(cluster.spawn(Model, size, **options)(*args)) or meshes[-1]
-        )
-    )
+
+    def spawn(size=1, *args, inside=None):
+        options = forking if inside is None else {"inside": inside}
+        meshes.append(cluster.spawn(Model, size, **options)(*args))
+        return meshes[-1]
+
+    yield spawn
     for mesh in meshes:
         mesh.stop(wait=False)
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed_actors import PADDING, FusedLlama, LlamaTrainer, Rank, build_mlp
+from forking import forked
 from tensor_values import poison
 from transport_suite import Transport, TransportSuite, ranks_of
 
 import shoal
 from shoal import weights
 
-# One process imports these, and all the workers are forked from it.
-FORKED = {"threads": 1, "preload": ["distributed_actors", "transformers.models.llama.modeling_llama"]}
+FORKED = forked("distributed_actors", "transport_suite", "transformers.models.llama.modeling_llama")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,6 +27,7 @@ def four(cluster):
     return cluster.spawn(Rank, 4, **FORKED)()
 
 
+@pytest.mark.usefixtures("four")  # or the process that they are forked from would end with this test
 def test_a_llama_under_fsdp2_lands_in_a_fused_tensor_parallel_layout(cluster):
     trainer = cluster.spawn(LlamaTrainer, 3, **FORKED)()
     sampler = cluster.spawn(FusedLlama, 2, **FORKED)(shoal.each([0, 1]))

@@ -1,6 +1,7 @@
 """Torch tensors and real models."""
 
 import pytest
+from forking import forked
 from weight_actors import Store
 from weight_values import poison, values
 
@@ -9,7 +10,7 @@ from shoal import Error, weights
 
 @pytest.fixture(scope="module")
 def pair(cluster):
-    mesh = cluster.spawn(Store, 2, threads=1, preload=["transformers.models.gpt2.modeling_gpt2"])()
+    mesh = cluster.spawn(Store, 2, **forked("transformers.models.gpt2.modeling_gpt2"))()
     return mesh[0], mesh[1]
 
 
