@@ -1,5 +1,6 @@
 """Classes from wherever people write them."""
 
+import dataclasses
 import os
 import sys
 
@@ -9,34 +10,36 @@ from scripting import script_of
 
 import shoal
 
-# Text, since it is also typed at a prompt, where a blank line ends a class.
-PROGRAM = """\
-import dataclasses, shoal
-print("the program ran")
-SCALE = 10
 
-@dataclasses.dataclass
-class Point:
-    x: int
+def program():
+    print("the program ran")
+    SCALE = 10
 
-class Mistake(Exception):
-    pass
+    @dataclasses.dataclass
+    class Point:
+        x: int
 
-class Mover:
-    def move(self, point):
-        return Point(point.x * SCALE)
-    def fail(self):
-        raise Mistake("on purpose")
+    class Mistake(Exception):
+        pass
 
-cluster = shoal.start()
-mesh = cluster.spawn(Mover, 2)()
-print("moved", mesh.all(Mover.move)(Point(1)).result() == [Point(10)] * 2)
-try:
-    mesh.one(Mover.fail)().result()
-except Mistake as error:
-    print("caught", error)
+    class Mover:
+        def move(self, point):
+            return Point(point.x * SCALE)
 
-"""
+        def fail(self):
+            raise Mistake("on purpose")
+
+    cluster = shoal.start()
+    mesh = cluster.spawn(Mover, 2)()
+    print("moved", mesh.all(Mover.move)(Point(1)).result() == [Point(10)] * 2)
+    try:
+        mesh.one(Mover.fail)().result()
+    except Mistake as error:
+        print("caught", error)
+
+
+# It is also typed at a prompt, where a blank line ends a block.
+PROGRAM = script_of(program).replace("\n\n ", "\n ") + "\n"
 
 
 @pytest.mark.parametrize("arguments", [["main.py"], ["-m", "main"], ["-c", PROGRAM], ["-"], ["-i"]], ids=len)
@@ -65,12 +68,17 @@ def test_a_module_beside_the_script_is_found_from_another_directory(python):
 
 def test_ipython_cells_can_be_run_again_and_can_await(python):
     pytest.importorskip("IPython")
-    cells = [
-        PROGRAM,
-        "class Mover:\n    def move(self, point):\n        return -point.x",
-        "print('old mesh', await mesh.one(Mover.move)(Point(2)))",
-        "print('new mesh', await cluster.spawn(Mover)().one(Mover.move)(Point(2)))",
-    ]
+
+    def edited():
+        class Mover:
+            def move(self, point):
+                return -point.x
+
+    async def calls(cluster, mesh, Mover, Point):
+        print("old mesh", await mesh.one(Mover.move)(Point(2)))
+        print("new mesh", await cluster.spawn(Mover)().one(Mover.move)(Point(2)))
+
+    cells = [PROGRAM, script_of(edited), *script_of(calls).splitlines()]
 
     def shell():
         os.environ["IPYTHONDIR"] = os.getcwd()

@@ -1,13 +1,20 @@
 """Rewards in their own mesh."""
 
+import asyncio
 import contextlib
+import functools
 import hashlib
 import math
+import os
+import pathlib
 import re
-import textwrap
+import signal
+import sys
+import time
 
 import numpy as np
 import pytest
+from scripting import script_of
 
 import shoal
 from shoal.recipes import BadInput
@@ -17,9 +24,8 @@ from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reward import Completion, Failure, Reward
 from shoal.recipes.grpo._rollouts import Rollouts
 
-MOODY = """
-    import os, signal, sys
 
+def moody():
     def one(text):
         while text == "hang":
             pass
@@ -31,7 +37,6 @@ MOODY = """
 
     def score(completions, **columns):
         return [one(text) for text in completions]
-"""
 
 
 @pytest.fixture
@@ -39,7 +44,7 @@ def saved(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # only so that the path is put back
 
     def save(source):
-        (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+        (tmp_path / "mine.py").write_text(source if isinstance(source, str) else script_of(source))
         return f"{tmp_path}/mine.py:score"
 
     return save
@@ -73,17 +78,22 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
         ["none", "nan", "word"],
         list("678"),
     ]
-    with judging(saved(MOODY), reward_workers=2, reward_timeout=1) as score:
+    with judging(saved(moody), reward_workers=2, reward_timeout=1) as score:
         score([["0"], ["0"]])
         scores = score(texts)
     nan = math.nan
     np.testing.assert_equal(scores.rewards, [[1, nan, 2], [nan, 3, nan], [4, 5, nan], [nan] * 3, [6, 7, 8]])
     assert scores.mean == 36 / 15
+    lines = [line.strip() for line in script_of(moody).splitlines()]
+    hang, exits, returns = (
+        next(number for number, line in enumerate(lines, 1) if line.startswith(start))
+        for start in ("while", "sys.exit", "return")
+    )
     causes = {
-        (0, 1): r"(?s)deadline.*mine\.py:[56].*raise --reward-timeout",
+        (0, 1): rf"(?s)deadline.*mine\.py:({hang}|{hang + 1}).*raise --reward-timeout",
         (1, 0): "SIGSEGV",
-        (1, 2): r"SystemExit: 3, at .*mine\.py:10",
-        (2, 2): r"ValueError: .*'junk', at .*mine\.py:11",
+        (1, 2): rf"SystemExit: 3, at .*mine\.py:{exits}",
+        (2, 2): rf"ValueError: .*'junk', at .*mine\.py:{returns}",
         (3, 0): "it returned None",
         (3, 1): "it returned nan",
         (3, 2): "it returned '1'",
@@ -94,22 +104,20 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
 
 
 def test_a_failure_counts_as_the_lowest_reward_so_far(saved):
-    with judging(saved(MOODY)) as score:
+    with judging(saved(moody)) as score:
         assert score([["1", "junk", "junk", "junk"]]).mean == 0.25
         assert score([["-1", "-5"]]).mean == score([["-1", "junk"]]).mean == -3
 
 
 def test_a_reward_that_never_works_ends_the_run(saved):
     with (
-        judging(saved(MOODY)) as score,
+        judging(saved(moody)) as score,
         pytest.raises(BadInput, match=r"each of the first 16 .*: ValueError"),
     ):
         score([["junk"] * 4] * 10)
 
 
-OUTAGE = """
-    import pathlib
-
+def outage():
     def score(completions):
         if (down := pathlib.Path(__file__).with_name("down")).exists():
             if down.read_text() == "briefly":
@@ -118,14 +126,13 @@ OUTAGE = """
                 down.unlink()
             raise ConnectionError("the judge is down")
         return list(map(float, completions))
-"""
 
 
 def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
     saved, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(_judge, "_PAUSES", [0.01])
-    with judging(saved(OUTAGE)) as score:
+    with judging(saved(outage)) as score:
         score([["1"]])
         (tmp_path / "down").write_text("briefly")
         assert len(score([["1"]]).failures) == 1
@@ -137,7 +144,7 @@ def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
 
 
 def test_a_reward_that_fails_on_all_that_is_new_ends_the_run(saved):
-    with judging(saved(MOODY)) as score:
+    with judging(saved(moody)) as score:
         score([["1"]])
         for _ in range(4):
             score([["junk", "junk"]])
@@ -145,35 +152,35 @@ def test_a_reward_that_fails_on_all_that_is_new_ends_the_run(saved):
             score([["junk", "junk"]])
 
 
-LAZY = """
-    import functools, time
+def lazy(seconds):
+    def program():
+        @functools.cache
+        def load():
+            time.sleep(seconds)
 
-    @functools.cache
-    def load():
-        time.sleep({seconds})
+        def score(completions):
+            load()
+            while "hang" in completions:
+                pass
+            return list(map(float, completions))
 
-    def score(completions):
-        load()
-        while "hang" in completions:
-            pass
-        return list(map(float, completions))
-"""
+    return program
 
 
 def test_a_reward_gets_time_to_start_and_again_after_a_restart(saved):
-    with judging(saved(LAZY.format(seconds=0.6)), reward_timeout=0.4) as score:
+    with judging(saved(lazy(seconds=0.6)), reward_timeout=0.4) as score:
         assert score([["1"]]).mean == 1
         np.testing.assert_equal(score([["hang"], ["2"]]).rewards, [[math.nan], [2]])
 
 
 def test_a_reward_that_never_starts_names_the_flag(saved):
     refused = pytest.raises(BadInput, match=r"the first 2 completions.*raise --reward-timeout")
-    with judging(saved(LAZY.format(seconds=60)), reward_timeout=0.02) as score, refused:
+    with judging(saved(lazy(seconds=60)), reward_timeout=0.02) as score, refused:
         score([["1"] * 4] * 4)
 
 
 def test_several_rewards_add_up_by_weight_and_each_has_its_mean(saved):
-    rewards = ["exact", saved(MOODY)]
+    rewards = ["exact", saved(moody)]
     with judging(rewards, answer="4", reward_weight=[10, 0.5]) as score:
         scores = score([["4", "2", "none", "junk"]])
     np.testing.assert_equal(scores.rewards, [[12, 1, 0, math.nan]])
@@ -195,7 +202,7 @@ def test_truncation_matters_to_built_in_rewards_on_files_and_is_told_to_function
 
 
 def test_a_function_gets_trls_arguments(saved):
-    source = """
+    def program():
         async def score(prompts, completions, completion_ids, testCases, **columns):
             assert prompts == [[{"role": "user", "content": "a"}]] * 2
             assert completions == [[{"role": "assistant", "content": text}] for text in "bc"]
@@ -203,9 +210,9 @@ def test_a_function_gets_trls_arguments(saved):
             assert columns["Level"] == columns["level"] == [3, 3]
             assert columns["elsewhere"] == [None, None]
             return testCases
-    """
+
     problem = Problem([{"role": "user", "content": "a"}], None, {"Level": 3, "TESTCASES": 7})
-    assert scored(saved(source), problem, "b", "c", columns=[*problem.columns, "elsewhere"]) == [[7], [7]]
+    assert scored(saved(program), problem, "b", "c", columns=[*problem.columns, "elsewhere"]) == [[7], [7]]
 
 
 def test_the_sources_of_a_reward_include_what_it_imports_from_its_folder(tmp_path, monkeypatch):
@@ -220,15 +227,14 @@ def test_the_sources_of_a_reward_include_what_it_imports_from_its_folder(tmp_pat
 
 
 def test_an_async_function_keeps_its_event_loop(saved):
-    source = """
-        import asyncio
+    def program():
         loops = set()
 
         async def score(completions):
             loops.add(asyncio.get_running_loop())
             return [len(loops)]
-    """
-    reward = Reward(Options(reward=saved(source)), [])
+
+    reward = Reward(Options(reward=saved(program)), [])
     assert [reward.score(Problem("a", None), [Completion("b", [], False)]) for _ in range(2)] == [[[1]]] * 2
 
 

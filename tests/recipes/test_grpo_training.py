@@ -1,14 +1,18 @@
 """Whole runs on a tiny model, which has to learn to say 2."""
 
+import itertools
 import json
 import os
+import pathlib
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import transformers
 from recipes.conftest import lines_of
+from scripting import script_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shoal.recipes import BadInput, grpo
@@ -16,21 +20,19 @@ from shoal.recipes.grpo import _job
 
 SETTINGS = {"steps": 15, "lr": 0.01, "max_new_tokens": 1}
 
+
 # Makes the run wait where a test wants to strike: at the given call, while the file `hold` exists.
-REWARD = """
-import itertools, pathlib, time
+def holding_reward():
+    calls, hold = itertools.count(1), pathlib.Path("hold")
 
-calls, hold = itertools.count(1), pathlib.Path("hold")
-
-def score(completions, answer, **_):
-    if len(completions) > 1 and str(next(calls)) in (hold.read_text().split() if hold.exists() else ()):
-        print("holding", flush=True)
-        pathlib.Path("held").touch()
-        while pathlib.Path("held").exists():
-            time.sleep(0.01)
-    rewards = [float(text.endswith(str(answer[0]))) for text in completions]
-    return [*rewards[:-1], None] if len(completions) > 1 else rewards
-"""
+    def score(completions, answer, **_):
+        if len(completions) > 1 and str(next(calls)) in (hold.read_text().split() if hold.exists() else ()):
+            print("holding", flush=True)
+            pathlib.Path("held").touch()
+            while pathlib.Path("held").exists():
+                time.sleep(0.01)
+        rewards = [float(text.endswith(str(answer[0]))) for text in completions]
+        return [*rewards[:-1], None] if len(completions) > 1 else rewards
 
 
 def greedy_answer(folder):
@@ -78,7 +80,7 @@ class Run:
 
 @pytest.fixture
 def launch(tiny_model, prompt_file, tmp_path):
-    (tmp_path / "mine.py").write_text(REWARD)
+    (tmp_path / "mine.py").write_text(script_of(holding_reward))
     settings = SETTINGS | {"model": str(tiny_model), "data": str(prompt_file)}
     (tmp_path / "run.json").write_text(json.dumps(settings))
     runs = []
@@ -204,24 +206,21 @@ def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, 
     ).read_bytes()
 
 
-DYING = """
-import itertools
+def dying_rewards():
+    calls = itertools.count(1)
 
-calls = itertools.count(1)
+    def ten(completions):
+        return [10] * len(completions)
 
-def ten(completions):
-    return [10] * len(completions)
-
-def dying(completions):
-    if next(calls) > 13:  # after a held-out prompt and 12 steps
-        raise ConnectionError("the judge is down")
-    return [1] * len(completions)
-"""
+    def dying(completions):
+        if next(calls) > 13:  # after a held-out prompt and 12 steps
+            raise ConnectionError("the judge is down")
+        return [1] * len(completions)
 
 
 @pytest.mark.timeout(180)
 def test_a_run_says_that_it_learns_nothing_and_stops_when_its_reward_dies(launch, tmp_path):
-    (tmp_path / "mine.py").write_text(DYING)
+    (tmp_path / "mine.py").write_text(script_of(dying_rewards))
     output = launch(
         *["--reward=mine.py:ten", "--reward=mine.py:dying", "--prompts=1", "--held-out=1", "--out=out"]
     ).finish(1)

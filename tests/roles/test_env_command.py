@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -12,25 +13,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from prelude import step, wait_for
+from scripting import script_of
 
 from shoal._venvs.spec import Environment
 from shoal._venvs.store import interpreter_of, key_of
-from shoal._venvs.use import RECORD
+from shoal._venvs.use import RECORD, hold
 
 BUILD_SYSTEM = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-
-BACKEND = """
-import os, shutil, time
-
-def build_wheel(folder, config_settings=None, metadata_directory=None):
-    with open({log!r}, "a") as log:
-        print(os.getpid(), file=log)
-    while not os.path.exists({gate!r}):
-        time.sleep(0.01)
-    return os.path.basename(shutil.copy({wheel!r}, folder))
-
-build_editable = build_wheel
-"""
 
 
 class Shop:
@@ -51,7 +41,12 @@ class Shop:
     def wheel(self, name, version="1", *, folder=None, files=None):
         path = (folder or self.index) / f"{name}-{version}-py3-none-any.whl"
         info = f"{name}-{version}.dist-info"
-        files = (files or {f"{name}.py": f"VERSION = {version!r}\ndef main(): print(VERSION)"}) | {
+
+        def module():
+            def main():
+                print(version)
+
+        files = (files or {f"{name}.py": script_of(module)}) | {
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
@@ -63,7 +58,19 @@ class Shop:
         return str(path)
 
     def backend(self, wheel):
-        return BACKEND.format(log=str(self._log), gate=str(self.gate), wheel=wheel)
+        log, gate = str(self._log), str(self.gate)
+
+        def backend():
+            def build_wheel(folder, config_settings=None, metadata_directory=None):
+                with open(log, "a") as file:
+                    print(os.getpid(), file=file)
+                wait_for(gate)
+                return os.path.basename(shutil.copy(wheel, folder))
+
+            def build_editable(*args, **options):
+                return build_wheel(*args, **options)
+
+        return script_of(backend)
 
     def gated(self):
         """Offers the package `gated`, whose build waits until the gate's file exists."""
@@ -265,8 +272,13 @@ def test_prune_keeps_the_recent_and_those_in_use(shop, python):
     old, held, recent = (prefix_of(env("build", shop.wheel(name))) for name in ("old", "held", "recent"))
     for prefix in (old, held):
         os.utime(prefix / RECORD, (0, 0))
-    user = python("-uc", f"from shoal._venvs.use import hold; hold({str(held)!r}); print(1); input()")
-    user.expect("1")
+
+    def program():
+        hold(str(held))
+        step("held")
+
+    user = python("-c", script_of(program))
+    user.expect("held")
     records = json.loads(env("list", "--json"))
     assert " ".join(records[0]) == "key interpreter python packages project extras used in_use"
     listed = [(record["key"], record["in_use"]) for record in records]

@@ -1,12 +1,14 @@
 import ctypes.util
 import os
 import re
+import subprocess
 import sys
 import time
 
 import pytest
 from prelude import spawn
 from probes import ask, variables
+from scripting import script_of
 
 import shoal
 
@@ -68,12 +70,16 @@ def test_a_wrapped_worker_is_still_what_is_examined_and_reported(spawn, tmp_path
         ask(mesh[1], os.abort)
 
 
+def closes_descriptors():
+    sys.exit(subprocess.call(sys.argv[1:]))
+
+
 @pytest.mark.parametrize(
     ("wrapper", "loss"),
     [
         (["env", "-i"], "variable SHOAL_"),
         (
-            [sys.executable, "-c", "import subprocess, sys; exit(subprocess.call(sys.argv[1:]))"],
+            [sys.executable, "-c", script_of(closes_descriptors)],
             "descriptor 3",
         ),
     ],
