@@ -9,20 +9,23 @@ from shoal import weights
 class Channel:
     """Two meshes, newly allocated and connected."""
 
-    def __init__(self, source, given, target, taken):
+    def __init__(self, source, given, target, taken, *, gives=shards, **options):
         self.source, self.given, self.target = source, given, target
         run(source, allocate, given)
         run(target, allocate, taken)
-        self._channel = weights.connect(source, shards, target, shards)
+        self._channel = weights.connect(source, gives, target, shards, **options)
 
     def push(self):
-        self._channel.push().result(PATIENCE)
+        """Returns the bytes that it moved."""
+        return self._channel.push().result(PATIENCE).bytes_moved
 
     def close(self):
         self._channel.close()
 
-    def step(self, version):
-        run(self.source, train, version)
-        run(self.target, spoil)
-        self.push()
-        run(self.target, verify, self.given, version)
+    def step(self, version, every=1, spoils=True):
+        run(self.source, train, version, every)
+        if spoils:
+            run(self.target, spoil)
+        moved = self.push()
+        run(self.target, verify, self.given, version, every)
+        return moved

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
 from gpu_weights import Channel
-from sharded_model import Side, allocate, shards, train, verify
+from sharded_model import Side, allocate, one_at_a_time, shards, train, verify
 from transport_suite import MIXED, Transport, TransportSuite, on, ranks_of
 
 import shoal
@@ -99,6 +99,14 @@ def test_each_side_may_keep_some_tensors_on_the_host(meshes):
     with closing(Channel(source, given, target, taken)) as channel:
         for version in range(3):
             channel.step(version)
+
+
+@pytest.mark.parametrize(("gives", "route"), [(shards, "ipc"), (one_at_a_time, "staged")])
+def test_a_channel_sends_deltas_only_of_what_it_stages(meshes, gives, route):
+    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
+    with closing(Channel(source, given, target, taken, gives=gives, delta=True)) as channel:
+        dense, later = (channel.step(version, every=50, spoils=False) for version in range(2))
+    assert (route_of(source, target), later < dense / 10) == (route, route == "staged")
 
 
 def test_handles_are_kept_until_the_source_reallocates_and_hold_nothing_back(meshes):

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+from forking import forked
 from prelude import Actor, spawn
 from weight_actors import AsyncStore, Pausing, Store
 from weight_values import POISON, model, poison, version_of
@@ -12,10 +13,12 @@ from weight_values import POISON, model, poison, version_of
 import shoal
 from shoal import weights
 
+FORKED = forked("weight_actors")
+
 
 @pytest.fixture(scope="module")
 def meshes(cluster):
-    return [cluster.spawn(Store, size)() for size in (2, 2, 1)]
+    return [cluster.spawn(Store, size, **FORKED)() for size in (2, 2, 1)]
 
 
 @pytest.fixture
@@ -83,7 +86,7 @@ def test_a_trainer_step_may_call_the_target_while_a_push_waits_for_it(source, ta
 
 
 def test_a_push_waits_for_the_pushers_async_calls_on_both_sides(cluster, third):
-    source, target = cluster.spawn(AsyncStore)(), cluster.spawn(AsyncStore)()
+    source, target = cluster.spawn(AsyncStore, **FORKED)(), cluster.spawn(AsyncStore, **FORKED)()
     channel = connect(source, target)
     trained = source.one(AsyncStore.run_after_gate)(lambda actor: actor.fill(5))
     sampled = target.one(AsyncStore.run_after_gate)(lambda actor: actor.version())
@@ -110,7 +113,7 @@ def test_a_sampler_may_call_the_source_while_another_process_pushes(
     def push(actor, channel):
         actor.pushed = channel.push()
 
-    sampled = target[1].one(Store.run)(sample, source, cluster.spawn(Store)())
+    sampled = target[1].one(Store.run)(sample, source, cluster.spawn(Store, **FORKED)())
     with gate.open("w"):
         third.one(Store.run)(push, channel).result()
     assert sampled.result() == [1] * 2
@@ -131,7 +134,7 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
     for mesh in source, target:
         mesh.all(Store.load)(model, POISON, "wx", 1 << 18)
     channel = connect(source, target)
-    watchers = cluster.spawn(Store, 2)().ready()
+    watchers = cluster.spawn(Store, 2, **FORKED)().ready()
     watched = watchers.all(Store.run)(watch, target, source)
     for step in range(60):
         source.all(Store.fill)(step)
@@ -142,7 +145,7 @@ def test_no_plain_method_sees_half_a_push_and_steady_traffic_does_not_starve_it(
 
 
 def test_an_async_sampler_is_paused_and_resumed_around_each_push(cluster, source, third):
-    sampler = cluster.spawn(Pausing)()
+    sampler = cluster.spawn(Pausing, **FORKED)()
     channel = weights.connect(source, "weights", sampler, "weights", before=Pausing.pause, after="resume")
     third.one(Store.run)(lambda actor: setattr(actor, "text", sampler.one(Pausing.generate)())).result()
     channel.push()
@@ -207,7 +210,7 @@ def test_a_half_written_version_is_never_served_and_the_next_push_is_whole(
             raise KeyError("half way") if trouble == "raises" else os.kill(os.getpid(), signal.SIGKILL)
         yield "x", actor.tensors["x"]
 
-    doomed = cluster.spawn(Store)()
+    doomed = cluster.spawn(Store, **FORKED)()
     for mesh in doomed, source, target, third:
         mesh.all(Store.load)(model, POISON, "wx")
     channel = weights.connect(doomed, one_by_one, target, Store.weights, delta=True)
@@ -229,7 +232,7 @@ def test_a_half_written_version_is_never_served_and_the_next_push_is_whole(
 
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_restarted_sampler_catches_up_before_it_serves(cluster, delta):
-    source, pool = (cluster.spawn(AsyncStore, size)() for size in (1, 2))
+    source, pool = (cluster.spawn(AsyncStore, size, **FORKED)() for size in (1, 2))
     channel = weights.connect(source, "weights", pool, "weights", delta=delta)
     for step in (1, 2):
         source.all(Store.fill)(step)
@@ -262,7 +265,7 @@ def test_a_restart_waits_for_every_channels_names_and_follows_the_latest_push(cl
         def versions(self):
             return {name: version_of({name: array}) for name, array in self.tensors.items()}
 
-    first, second, third, target = (cluster.spawn(Pair)(version) for version in (1, 2, 3, POISON))
+    first, second, third, target = (cluster.spawn(Pair, **FORKED)(version) for version in (1, 2, 3, POISON))
     channels = [weights.connect(mesh, only("w"), target, only("w")) for mesh in (first, second)]
     weights.connect(third, only("x"), target, only("x")).push()
     for channel in reversed(channels):
@@ -285,7 +288,7 @@ def test_hooks_stay_paired_when_another_channel_mends_a_torn_target(cluster, sou
             raise KeyError("half way")
         yield "x", actor.tensors["x"]
 
-    target = cluster.spawn(Store)()
+    target = cluster.spawn(Store, **FORKED)()
     for mesh in source, target:
         mesh.all(Store.load)(model, POISON, "wx")
     hooks = {
@@ -353,7 +356,7 @@ def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, sour
             os.kill(os.getpid(), signal.SIGKILL)
         return actor.tensors
 
-    doomed = cluster.spawn(Store, 2)()
+    doomed = cluster.spawn(Store, 2, **FORKED)()
     for mesh in doomed, source, target:
         mesh.all(Store.load)(model, POISON, "wx")
     channel = weights.connect(doomed, dying, target, Store.weights)
@@ -369,7 +372,7 @@ def test_a_source_that_dies_before_it_sends_leaves_the_old_version(cluster, sour
 
 
 def test_a_dead_target_fails_the_push_and_the_source_goes_on(cluster, source):
-    doomed = cluster.spawn(Store)()
+    doomed = cluster.spawn(Store, **FORKED)()
     doomed.all(Store.load)(model, POISON)
     channel = connect(source, doomed)
     died = doomed.all(Store.run)(lambda _: os._exit(3))
