@@ -6,7 +6,7 @@ from benchmarks.weights.workloads import Setup, Workload
 
 DEVICE_VARIABLE = "BENCHMARK_DEVICE"  # tells each trial
 
-CALL_KIB = 4, 1023, 1024, 16 << 10, 256 << 10  # a tensor is lent from 1 MiB
+CALL_KIB = 4, 1023, 1024, 16 << 10, 256 << 10  # a tensor is exported from 1 MiB
 GRPO_PHASES = "sample", "train", "push"
 
 

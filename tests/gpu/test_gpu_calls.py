@@ -14,9 +14,9 @@ from tensor_values import check, poison, values
 import shoal
 from shoal import _core
 
-LENT_FROM = 1 << 20  # bytes
+EXPORTED_FROM = 1 << 20  # bytes
 
-both_ways = pytest.mark.parametrize("size", [4096, 2 * LENT_FROM], ids=["in the message", "lent"])
+both_ways = pytest.mark.parametrize("size", [4096, 2 * EXPORTED_FROM], ids=["in the message", "exported"])
 
 
 def make(actor, shape, dtype=torch.float32, version=0):
@@ -46,14 +46,22 @@ def both_as_argument_and_as_result(source, target, shape, dtype=torch.float32):
 @pytest.mark.parametrize("uses_ipc", [True, False], ids=["ipc", "staged"])
 @pytest.mark.parametrize(
     "size",
-    [0, 1, _core.INLINE_BYTES // 2, _core.INLINE_BYTES + 1, LENT_FROM - 1, LENT_FROM, 3 * LENT_FROM + 1],
+    [
+        0,
+        1,
+        _core.INLINE_BYTES // 2,
+        _core.INLINE_BYTES + 1,
+        EXPORTED_FROM - 1,
+        EXPORTED_FROM,
+        3 * EXPORTED_FROM + 1,
+    ],
 )
 def test_a_tensor_of_any_size_is_a_value(meshes, size, uses_ipc):
     source, target = meshes
     if not uses_ipc:
         source.all(Worker.forbid_ipc)()
     both_as_argument_and_as_result(source, target, [size], torch.uint8)
-    is_large = size >= LENT_FROM
+    is_large = size >= EXPORTED_FROM
     assert routes(source[0]) == [(0, ["SHOAL_GPU_IPC is 0"] * 2 * (is_large and not uses_ipc))]
     assert routes(target) == [(2 * (is_large and uses_ipc), [])] * 2
 
@@ -176,7 +184,7 @@ def test_snapshots_are_freed_with_their_messages(meshes):
             time.sleep(0.01)
 
     source, target = meshes
-    shape, (before,) = [4 * LENT_FROM], run(source[0], allocated)
+    shape, (before,) = [4 * EXPORTED_FROM], run(source[0], allocated)
     futures = [source[0].one(Worker.run)(make, shape, torch.uint8, version) for version in range(8)]
     run(source[0], lambda actor: torch.cuda.empty_cache())
     for version in range(8):
@@ -188,12 +196,12 @@ def test_snapshots_are_freed_with_their_messages(meshes):
 
 def test_a_fast_sender_does_not_pile_snapshots_up(meshes):
     def most_held(actor):
-        tensor, held = make(actor, [LENT_FROM], torch.uint8), []
+        tensor, held = make(actor, [EXPORTED_FROM], torch.uint8), []
         before = torch.cuda.memory_allocated()
         for _ in range(30):
             run(target[0], lambda actor, given: None, tensor)
             held.append(torch.cuda.memory_allocated() - before)
-        return max(held) / LENT_FROM
+        return max(held) / EXPORTED_FROM
 
     source, target = meshes
     assert run(source[0], most_held)[0] <= 4
@@ -223,7 +231,7 @@ def test_the_driver_sends_and_receives_them_too(meshes, size):
 @pytest.mark.skipif(IS_REAL, reason="needs the stand-in's four GPUs")
 def test_a_tensor_of_any_size_arrives_on_its_readers_current_gpu(spawn):
     sender = spawn(arguments=["abcd", 3])
-    made = sender.one(Worker.run)(lambda actor: [make(actor, [size]) for size in (1, LENT_FROM)])
+    made = sender.one(Worker.run)(lambda actor: [make(actor, [size]) for size in (1, EXPORTED_FROM)])
     for uuids, current in ("a", 0), ("db", 1):
         reader = spawn(arguments=[uuids, current])
         indices = run(reader, lambda actor, given: [one.device.index for one in given], shoal.after(made))
@@ -232,15 +240,15 @@ def test_a_tensor_of_any_size_arrives_on_its_readers_current_gpu(spawn):
 
 def test_a_reader_that_cannot_reach_the_memory_is_told_what_to_do(meshes, spawn):
     blind, sender = spawn(arguments=[""], env={"CUDA_VISIBLE_DEVICES": ""}), spawn()
-    made = sender.one(Worker.run)(make, [LENT_FROM])
+    made = sender.one(Worker.run)(make, [EXPORTED_FROM])
     with pytest.raises(shoal.Error, match=r"(?s)could not be read.*SHOAL_GPU_IPC=0"):
-        run(blind, expect, shoal.after(made), [LENT_FROM])
+        run(blind, expect, shoal.after(made), [EXPORTED_FROM])
 
     os.kill(sender.status()[0].pid, signal.SIGKILL)
     with pytest.raises(shoal.WorkerDied):
         sender.one(Worker.route)().result(PATIENCE)
     with pytest.raises(shoal.Error, match="sender may have ended"):
-        run(meshes[1], expect, shoal.after(made), [LENT_FROM])
+        run(meshes[1], expect, shoal.after(made), [EXPORTED_FROM])
 
 
 def test_a_role_is_given_a_gpu_and_shares_it_with_a_preloaded_one(monkeypatch):
@@ -249,6 +257,6 @@ def test_a_role_is_given_a_gpu_and_shares_it_with_a_preloaded_one(monkeypatch):
     with shoal.start() as cluster:
         first = cluster.spawn(Worker, gpus=1, preload=None if IS_REAL else ["torch"])()
         second = cluster.spawn(Worker, beside=first, preload=["torch"])()
-        both_as_argument_and_as_result(first, second, [LENT_FROM])
+        both_as_argument_and_as_result(first, second, [EXPORTED_FROM])
         (own,), (shared,) = (run(mesh, lambda actor: shoal.context().gpus) for mesh in (first, second))
         assert (len(own), shared, routes(second)) == (1, own, [(2, [])])

@@ -26,9 +26,9 @@ def methods_in(summary):
 
 def look_until(condition):
     monitor = HealthMonitor(find_run(None))
-    while not condition(sight := monitor.look()):
+    while not condition(seen := monitor.look()):
         time.sleep(0.05)
-    return sight
+    return seen
 
 
 def test_time_is_split_into_queued_moving_and_running(check, terminal):
@@ -214,8 +214,8 @@ def test_a_window_has_the_calls_that_overlap_it_even_one_that_began_before(drive
     look_until(bool)  # which drains the ring
     driver.send()
     driver.expect("in")
-    sight = look_until(lambda sight: min(total["since_last"] for total in sight.state.latest[0].totals) > 0.2)
-    run, state, worker = sight.run, sight.state, sight.state.latest[0]
+    seen = look_until(lambda seen: min(total["since_last"] for total in seen.state.latest[0].totals) > 0.2)
+    run, state, worker = seen.run, seen.state, seen.state.latest[0]
     every = [bar for bar in bars_of(run, state, worker) if bar.kind == "call"]
     assert [bar.outcome for bar in every] == ["returned"] * 20 + ["open"]
     assert bars_of(run, state, worker, every[4].end - 0.001, every[9].start + 0.001) == every[4:10]
@@ -264,17 +264,15 @@ def test_a_healthy_run_of_uneven_work_has_no_findings(drive, runs):
             list(shoal.as_completed([server.one(Server.answer)(), server.one(Server.other)()]))
 
     driver.expect("going")
-    sight = look_until(lambda sight: sum(worker.call_seconds > 11 for worker in sight.state.latest) == 3)
-    assert sight.findings == [], driver.stderr
-    busy = {role.name: role.busy for role in sight.roles}
+    seen = look_until(lambda seen: sum(worker.call_seconds > 11 for worker in seen.state.latest) == 3)
+    assert seen.findings == [], driver.stderr
+    busy = {role.name: role.busy for role in seen.roles}
     assert busy["guest"] > 0.5 > busy["home"]
-    (server,) = (worker for worker in sight.state.latest if worker.mesh == "server")
-    bars = bars_of(sight.run, sight.state, server)
+    (server,) = (worker for worker in seen.state.latest if worker.mesh == "server")
+    bars = bars_of(seen.run, seen.state, server)
     calls = {bar.id for bar in bars if (bar.kind, bar.name) == ("call", "other")}
     assert next(bar.parent for bar in bars if (bar.kind, bar.name) == ("span", "other")) in calls
-    assert ("wait", "") in {
-        (bar.kind, bar.name) for bar in bars_of(sight.run, sight.state, sight.state.driver)
-    }
+    assert ("wait", "") in {(bar.kind, bar.name) for bar in bars_of(seen.run, seen.state, seen.state.driver)}
 
 
 def test_a_span_that_is_misused_says_how_to_use_it(runs):
@@ -299,9 +297,9 @@ def test_a_deadlock_is_found_without_a_signal_to_any_worker(drive, runs):
         futures[0].result()
 
     driver.expect("sent")
-    sight = look_until(lambda sight: sight.verdict.kind == "deadlock")
-    assert [(finding.level, len(finding.workers)) for finding in sight.findings] == [("fault", 2)]
-    for worker in sight.state.latest:
+    seen = look_until(lambda seen: seen.verdict.kind == "deadlock")
+    assert [(finding.level, len(finding.workers)) for finding in seen.findings] == [("fault", 2)]
+    for worker in seen.state.latest:
         with open(f"/proc/{worker.pid}/status") as status:
             assert "SigPnd:\t0000000000000000" in status.read()
 
@@ -312,9 +310,9 @@ def test_a_stall_report_lends_its_stacks_to_the_findings(drive, runs):
 
     driver = drive(program, stall_after=1)
     driver.expect("in")
-    sight = look_until(lambda sight: any(" in forever" in finding.text for finding in sight.findings))
-    assert [(finding.kind, finding.workers) for finding in sight.findings] == [
-        ("stall", [sight.state.latest[1].id])
+    seen = look_until(lambda seen: any(" in forever" in finding.text for finding in seen.findings))
+    assert [(finding.kind, finding.workers) for finding in seen.findings] == [
+        ("stall", [seen.state.latest[1].id])
     ]
 
 
@@ -348,10 +346,10 @@ def test_use_of_cpus_memory_threads_and_gpus(drive, terminal, tmp_path, monkeypa
         spawn(name="hog").one(Actor.run)(hog).result()
 
     driver.expect("ready")
-    sight = look_until(lambda sight: sight.state.latest[0].seconds > 0)
-    since = sight.run.age(sight.state) + 2.1
-    look_until(lambda sight: (latest := usage_of(sight.run, 1)) and latest[0].time > since and latest[0].gpus)
-    *_, sample = usage_of(sight.run)
+    seen = look_until(lambda seen: seen.state.latest[0].seconds > 0)
+    since = seen.run.age(seen.state) + 2.1
+    look_until(lambda seen: (latest := usage_of(seen.run, 1)) and latest[0].time > since and latest[0].gpus)
+    *_, sample = usage_of(seen.run)
     hog, idle = sample.meshes["hog"], sample.meshes["idle"]
     assert hog.cores > 0.02 > idle.cores
     assert hog.resident_bytes > 2**28 > idle.resident_bytes

@@ -18,10 +18,10 @@ from scripting import script_of
 
 import shoal
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import Options, _judge
-from shoal.recipes.grpo._judge import Judge
+from shoal.recipes.grpo import Options, _reward_pool
 from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reward import Completion, Failure, Reward
+from shoal.recipes.grpo._reward_pool import RewardPool
 from shoal.recipes.grpo._rollouts import Rollouts
 
 
@@ -51,17 +51,17 @@ def saved(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def judging(reward, answer=None, **options):
+def scoring(reward, answer=None, **options):
     """Yields a function that scores groups of texts."""
     options = Options(reward=reward, **options)
 
     def score(texts):
         lengths = np.ones(np.shape(texts), np.int64)
         rollouts = Rollouts([], texts, lengths[..., None], None, lengths, lengths < 0, None, None)
-        return judge.score([Problem("a", answer)] * len(texts), rollouts)
+        return pool.score([Problem("a", answer)] * len(texts), rollouts)
 
     with shoal.start() as cluster:
-        judge = Judge(cluster.spawn(Reward, options.reward_workers)(options, []), options)
+        pool = RewardPool(cluster.spawn(Reward, options.reward_workers)(options, []), options)
         yield score
 
 
@@ -78,7 +78,7 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
         ["none", "nan", "word"],
         list("678"),
     ]
-    with judging(saved(moody), reward_workers=2, reward_timeout=1) as score:
+    with scoring(saved(moody), reward_workers=2, reward_timeout=1) as score:
         score([["0"], ["0"]])
         scores = score(texts)
     nan = math.nan
@@ -104,14 +104,14 @@ def test_each_kind_of_failure_costs_only_its_own_completion(saved):
 
 
 def test_a_failure_counts_as_the_lowest_reward_so_far(saved):
-    with judging(saved(moody)) as score:
+    with scoring(saved(moody)) as score:
         assert score([["1", "junk", "junk", "junk"]]).mean == 0.25
         assert score([["-1", "-5"]]).mean == score([["-1", "junk"]]).mean == -3
 
 
 def test_a_reward_that_never_works_ends_the_run(saved):
     with (
-        judging(saved(moody)) as score,
+        scoring(saved(moody)) as score,
         pytest.raises(BadInput, match=r"each of the first 16 .*: ValueError"),
     ):
         score([["junk"] * 4] * 10)
@@ -131,8 +131,8 @@ def outage():
 def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
     saved, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_judge, "_PAUSES", [0.01])
-    with judging(saved(outage)) as score:
+    monkeypatch.setattr(_reward_pool, "_PAUSES", [0.01])
+    with scoring(saved(outage)) as score:
         score([["1"]])
         (tmp_path / "down").write_text("briefly")
         assert len(score([["1"]]).failures) == 1
@@ -144,7 +144,7 @@ def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
 
 
 def test_a_reward_that_fails_on_all_that_is_new_ends_the_run(saved):
-    with judging(saved(moody)) as score:
+    with scoring(saved(moody)) as score:
         score([["1"]])
         for _ in range(4):
             score([["junk", "junk"]])
@@ -168,20 +168,20 @@ def lazy(seconds):
 
 
 def test_a_reward_gets_time_to_start_and_again_after_a_restart(saved):
-    with judging(saved(lazy(seconds=0.6)), reward_timeout=0.4) as score:
+    with scoring(saved(lazy(seconds=0.6)), reward_timeout=0.4) as score:
         assert score([["1"]]).mean == 1
         np.testing.assert_equal(score([["hang"], ["2"]]).rewards, [[math.nan], [2]])
 
 
 def test_a_reward_that_never_starts_names_the_flag(saved):
     refused = pytest.raises(BadInput, match=r"the first 2 completions.*raise --reward-timeout")
-    with judging(saved(lazy(seconds=60)), reward_timeout=0.02) as score, refused:
+    with scoring(saved(lazy(seconds=60)), reward_timeout=0.02) as score, refused:
         score([["1"] * 4] * 4)
 
 
 def test_several_rewards_add_up_by_weight_and_each_has_its_mean(saved):
     rewards = ["exact", saved(moody)]
-    with judging(rewards, answer="4", reward_weight=[10, 0.5]) as score:
+    with scoring(rewards, answer="4", reward_weight=[10, 0.5]) as score:
         scores = score([["4", "2", "none", "junk"]])
     np.testing.assert_equal(scores.rewards, [[12, 1, 0, math.nan]])
     assert (scores.mean, scores.means) == (13 / 4, {"exact": 1 / 4, "score": 6 / 3})
@@ -257,7 +257,7 @@ def test_a_mistake_in_the_file_is_named_at_the_start(saved, source, cause):
 
 @pytest.mark.slow
 def test_maths_that_takes_for_ever_is_a_failure_and_not_a_wrong_answer():
-    with judging("math", answer="5", reward_timeout=2) as score:
+    with scoring("math", answer="5", reward_timeout=2) as score:
         scores = score([["$2+3$"], [r"$\boxed{9^{9^{9^{9}}} + 1}$"]])
     assert (scores.rewards[0, 0], list(scores.failures)) == (1, [(1, 0)])
 

@@ -15,7 +15,7 @@ synchronize = arrays.synchronize
 _said: set[str] = set()
 
 
-class Handle(NamedTuple):
+class IpcHandle(NamedTuple):
     """Of a storage. Torch's handle names the whole allocation, and the offset its place in that."""
 
     gpu: str  # its UUID, since processes number GPUs differently
@@ -25,14 +25,14 @@ class Handle(NamedTuple):
 
 
 class View(NamedTuple):
-    storage: Handle
+    storage: IpcHandle
     dtype: str
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Any, storage: Handle) -> View:
+    def of(cls, tensor: Any, storage: IpcHandle) -> View:
         dtype = arrays.dtype_name(tensor.dtype)
         return cls(storage, dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
 
@@ -68,16 +68,16 @@ def frees_so_far(device: Any) -> int | None:
     return count
 
 
-def export(tensor: Any) -> Handle:
+def export(tensor: Any) -> IpcHandle:
     """The caller keeps the tensor alive while it is read, and synchronizes first. Raises RuntimeError."""
     storage = tensor.untyped_storage()
     device, allocation, size, offset, counter, counter_offset, *_ = storage._share_cuda_()
     # Torch's count suits exactly one reader, and would otherwise keep the memory for ever.
     type(storage)._release_ipc_counter_cuda(counter, counter_offset)
-    return Handle(_uuid_of(device), allocation, size, offset)
+    return IpcHandle(_uuid_of(device), allocation, size, offset)
 
 
-def open_storage(handle: Handle) -> Any:
+def open_storage(handle: IpcHandle) -> Any:
     """On its own GPU if this process sees that, or else from the current one. Raises RuntimeError."""
     import torch
 

@@ -115,7 +115,7 @@ class End:
         receiver = self._end
         if not isinstance(receiver, weights.Receiver):
             raise Error("this end of the channel is the sender")
-        reader = _Reader()
+        reader = _BucketReader()
         try:
             while not reader.is_done:
                 received = await asyncio.to_thread(dict, receiver.tensors(timeout=self._timeout))
@@ -183,7 +183,7 @@ class _Bucket:
         self._used, self._index_room = 0, _INDEX_BYTES - len("[0,[]]")
 
 
-class _Reader:
+class _BucketReader:
     def __init__(self) -> None:
         self.is_done = False
         self._whole = torch.empty(0)  # the bytes of a tensor that comes in pieces

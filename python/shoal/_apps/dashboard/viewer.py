@@ -35,9 +35,9 @@ class Viewer:
             answer: dict[str, Any] = {}
             if query.look:
                 self._look()
-                answer["overview"] = overview_of(self._sight) | {"is_final": self._is_final}
+                answer["overview"] = overview_of(self._seen) | {"is_final": self._is_final}
             if query.rank is not None and (incarnations := self._incarnations.get(query.rank)):
-                answer["rank"] = details_of(self._sight, incarnations) | {"log": self._tails.of(incarnations)}
+                answer["rank"] = details_of(self._seen, incarnations) | {"log": self._tails.of(incarnations)}
             answer["cost"] = time.thread_time() - began
             if query.rows:
                 answer["timeline"] = self._timeline(query)
@@ -47,8 +47,8 @@ class Viewer:
         if self._is_final:
             return
         had_agent = self._run.is_running  # asked first: an ending run still writes its records
-        self._sight = self._monitor.look()
-        state = self._sight.state
+        self._seen = self._monitor.look()
+        state = self._seen.state
         self._is_final = not had_agent and state.condition in ("ended", "lost")
         self._incarnations: dict[int, list[Process]] = {0: [state.driver]}
         for _, worker in sorted(state.workers.items()):
@@ -57,7 +57,7 @@ class Viewer:
     def _timeline(self, query: Query) -> dict[str, Any]:
         """Rows that there is no time for are left out, and the page asks again if it still wants them."""
         began = time.thread_time()
-        run, state = self._sight.run, self._sight.state
+        run, state = self._seen.run, self._seen.state
         until = query.until or max(run.age(state), 1e-3)
         since = max(0.0, until - (query.length or until))
         rows = {}

@@ -41,7 +41,7 @@ class _MeshUse(TypedDict):
     threads: int
 
 
-class _Line(TypedDict):
+class _SavedSample(TypedDict):
     monotonic_ns: int
     meshes: list[_MeshUse]
     gpus: list[Gpu]
@@ -75,7 +75,7 @@ def _lines_in(path: str) -> list[bytes]:
 
 def _sample_of(run: Run, host: str, line: bytes) -> Sample:
     record = json.loads(line)
-    schema.check(record, _Line)
+    schema.check(record, _SavedSample)
     return Sample(
         (record["monotonic_ns"] - run.started_monotonic_ns) / 1e9,
         host,

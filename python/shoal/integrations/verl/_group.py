@@ -82,7 +82,7 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
 
         return super()._bind_worker_method(user_defined_cls, generate)
 
-    def _is_worker_alive(self, worker: Handle) -> bool:
+    def _is_worker_alive(self, worker: WorkerHandle) -> bool:
         return _is_alive(worker._mesh[worker._rank])
 
     def _init_with_resource_pool(
@@ -125,7 +125,7 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         first = mesh.variables()[0]
         self._master_addr, self._master_port = first["MASTER_ADDR"], first["MASTER_PORT"]
         self._worker_names = [f"{mesh.name}[{rank}]" for rank in range(len(mesh))]
-        self._init_with_detached_workers(None, [Handle(mesh, rank) for rank in range(len(mesh))])
+        self._init_with_detached_workers(None, [WorkerHandle(mesh, rank) for rank in range(len(mesh))])
 
     def _placement(self, pool: Any) -> dict[str, Any]:
         placement: dict[str, Any] = {"hosts": len(pool.store)}
@@ -147,7 +147,9 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
 
     def _init_with_detached_workers(self, worker_names: object, worker_handles: list[Any] | None) -> None:
         handles = list(worker_handles or ())
-        if not handles or not all(type(one) is Handle and one._mesh is handles[0]._mesh for one in handles):
+        if not handles or not all(
+            type(one) is WorkerHandle and one._mesh is handles[0]._mesh for one in handles
+        ):
             raise shoal.Error("A ShoalWorkerGroup needs a resource pool, or worker_handles from one other.")
         whole, ranks = handles[0]._mesh, [handle._rank for handle in handles]
         self.mesh = whole if ranks == list(range(len(whole))) else whole[ranks]
@@ -171,7 +173,7 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **given, **fixed, **unset}
 
 
-class Handle:
+class WorkerHandle:
     """One worker, called as a Ray actor is: `handle.method.remote(...)`."""
 
     def __init__(self, mesh: shoal.Mesh[Any], rank: int) -> None:
@@ -191,7 +193,7 @@ class Handle:
             remote=lambda *args, **kwargs: Ref(_call(mesh, name, _argument, args, kwargs), 0)
         )
 
-    def __deepcopy__(self, memo: object) -> Handle:
+    def __deepcopy__(self, memo: object) -> WorkerHandle:
         return self
 
 

@@ -40,13 +40,13 @@ def read_index(folder: Path) -> Metadata:
 def load(state: dict[str, Any], folder: Path) -> None:
     """Fill in the tensors of `state`. Torch reads each with `weights_only`."""
     try:
-        state_dict_loader.load(state, storage_reader=_Reader(folder))
+        state_dict_loader.load(state, storage_reader=_CheckpointReader(folder))
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise _unusable(folder, cause) from None
 
 
-class _Reader(FileSystemReader):
+class _CheckpointReader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return read_index(Path(self.path))
 

@@ -46,10 +46,10 @@ def prompt_names(options: Options) -> tuple[str, ...]:
 
 
 def find_parts(row: Row, options: Options) -> Parts:
-    return _Finder(row, options).find()
+    return _ColumnFinder(row, options).find()
 
 
-class _Finder:
+class _ColumnFinder:
     def __init__(self, row: Row, options: Options) -> None:
         self.parts, self._options = Parts(row, {}), options
         keys = filter(None, (options.prompt_key, options.answer_key))

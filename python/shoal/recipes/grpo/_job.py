@@ -11,7 +11,7 @@ from shoal.recipes._output import Output
 from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._report import Report
+from shoal.recipes.grpo._report import Reporter
 from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._roles import plain_bad_input, spawn_roles
 from shoal.recipes.grpo._stopwatch import Stopwatch
@@ -37,7 +37,7 @@ def run(start: Pretrained, task: Task, options: Options, output: Output, watch: 
         watch.lap("start")
 
         first = roles.examine(task.held_out)  # before anything is written, in case the reward is broken
-        output.begin(task.digest, roles.judge.sources())
+        output.begin(task.digest, roles.rewards.sources())
 
         def save() -> None:
             nonlocal saved
@@ -51,7 +51,7 @@ def run(start: Pretrained, task: Task, options: Options, output: Output, watch: 
         def is_due(step: int, every: int) -> bool:
             return step == options.steps or (every > 0 and step % every == 0)
 
-        with Report(output.folder, saved, options, watch) as report:
+        with Reporter(output.folder, saved, options, watch) as report:
             before = after = report.evaluation(task.held_out, *first)
             try:
                 for step in learn(roles, task.batches(options, after=saved), options, report):

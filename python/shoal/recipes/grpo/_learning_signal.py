@@ -3,8 +3,8 @@
 import numpy as np
 
 from shoal.recipes.grpo._batch import Batch
-from shoal.recipes.grpo._judge import Scores
 from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._reward_pool import Scores
 from shoal.recipes.grpo._rollouts import Rollouts
 
 

@@ -7,19 +7,19 @@ from shoal.recipes.grpo._batch import Batch, make_batch
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reference import Reference
-from shoal.recipes.grpo._report import Report
+from shoal.recipes.grpo._report import Reporter
 from shoal.recipes.grpo._roles import Roles
 from shoal.recipes.grpo._trainer import Trainer
 
 
 def learn(
-    roles: Roles, batches: Iterator[tuple[int, list[Problem]]], options: Options, report: Report
+    roles: Roles, batches: Iterator[tuple[int, list[Problem]]], options: Options, report: Reporter
 ) -> Iterator[int]:
     """Yields each step's number when it is done."""
     for step, problems, rollouts in roles.samplers.sample(batches):
         report.watch.lap("sample")
 
-        scores = roles.judge.score(problems, rollouts)
+        scores = roles.rewards.score(problems, rollouts)
         report.watch.lap("reward")
 
         batch = make_batch(rollouts, scores.rewards, options)

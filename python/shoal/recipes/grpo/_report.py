@@ -6,11 +6,11 @@ from typing import Self
 from shoal.recipes._console import say, warn
 from shoal.recipes._metrics import SAMPLES_FILE, Metrics, StepLog
 from shoal.recipes.grpo._batch import Batch
-from shoal.recipes.grpo._judge import Scores
 from shoal.recipes.grpo._learning_signal import LearningSignal
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Problem, Prompt
 from shoal.recipes.grpo._result import Result
+from shoal.recipes.grpo._reward_pool import Scores
 from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._stopwatch import Stopwatch
 
@@ -19,7 +19,7 @@ _PATIENCE = 10  # steps without a gradient, from the start, before a warning
 _TAIL = 32  # characters shown of a prompt or a completion
 
 
-class Report:
+class Reporter:
     """A context manager."""
 
     def __init__(self, folder: Path, done: int, options: Options, watch: Stopwatch) -> None:

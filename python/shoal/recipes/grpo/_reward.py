@@ -36,7 +36,7 @@ class Completion(NamedTuple):
 
 
 # For each completion, each reward's value (NaN where one does not apply); or why the whole call failed.
-Verdict: TypeAlias = list[list[float] | Failure] | Failure
+RewardResult: TypeAlias = list[list[float] | Failure] | Failure
 
 
 class Reward:
@@ -54,7 +54,7 @@ class Reward:
         """A digest of each function's file, and of the files in its folder that it imported."""
         return self._sources
 
-    def score(self, problem: Problem, completions: list[Completion]) -> Verdict:
+    def score(self, problem: Problem, completions: list[Completion]) -> RewardResult:
         """The completions are of one prompt."""
         by_reward = []
         for reward, name in zip(self._options.rewards, self._options.reward_names, strict=True):

@@ -8,12 +8,12 @@ from typing import Any
 
 import shoal
 from shoal.recipes import BadInput
-from shoal.recipes.grpo._judge import Judge, Scores
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._reward import Reward
+from shoal.recipes.grpo._reward_pool import RewardPool, Scores
 from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._sampler import TransformersSampler
 from shoal.recipes.grpo._sampling import Samplers
@@ -33,14 +33,14 @@ _TUNING = {
 @dataclass(frozen=True)
 class Roles:
     samplers: Samplers
-    judge: Judge
+    rewards: RewardPool
     reference: shoal.Mesh[Reference] | None
     trainer: shoal.Mesh[Trainer]
 
     def examine(self, problems: list[Problem]) -> tuple[Rollouts, Scores]:
         """The samplers' greedy answers, so it counts only what has been pushed to them."""
         rollouts = self.samplers.answer(problems)
-        return rollouts, self.judge.score(problems, rollouts)
+        return rollouts, self.rewards.score(problems, rollouts)
 
 
 @contextlib.contextmanager
@@ -87,4 +87,4 @@ def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: 
     sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
         start, options
     )
-    return Roles(Samplers(sampler, trainer, options), Judge(reward, options), reference, trainer)
+    return Roles(Samplers(sampler, trainer, options), RewardPool(reward, options), reference, trainer)

@@ -161,7 +161,7 @@ class Ends:
 
 
 _channels: dict[str, Ends] = {}
-spare_ends: dict[str, Ends] = {}  # for a copy between targets, from its survey until it runs
+spare_ends: dict[str, Ends] = {}  # for a copy between targets, from `report_state` until it runs
 _closed: set[str] = set()
 
 

@@ -44,7 +44,7 @@ class IpcExporter:
     def __init__(self) -> None:
         self.why_not = ""
         self._frees: dict[Any, int | None] = {}
-        self._handles: dict[tuple[int, int], cuda.Handle] = {}
+        self._handles: dict[tuple[int, int], cuda.IpcHandle] = {}
 
     def offer(self, tensors: Mapping[int, list[Any]]) -> tuple[list[int], bytes]:
         """Which of them it exports, and what an IpcImporter needs."""
@@ -85,7 +85,7 @@ class IpcImporter:
         self._part = part
         self._notes: list[bytes] = []
         self._is_steady = False
-        self._storages: dict[cuda.Handle, Any] = {}
+        self._storages: dict[cuda.IpcHandle, Any] = {}
         self._sources: dict[int, list[tuple[Any, _core.Segment]]] = {}  # by tensor
 
     def open(self, notes: list[bytes], is_on_gpu: bool) -> bool:

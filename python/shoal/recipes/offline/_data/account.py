@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from shoal.recipes.offline._data.episodes import Episodes
-from shoal.recipes.offline._data.names import PANDAS_INDEX, Layout, in_short
+from shoal.recipes.offline._data.names import PANDAS_INDEX, ColumnRoles, in_short
 from shoal.recipes.offline._data.order import Order
 from shoal.recipes.offline._data.table import FLAGS
 
@@ -18,7 +18,7 @@ def summary(source: str, found: Episodes, scale: float) -> Iterator[str]:
     yield f"  returns: {returns}; rewards are multiplied by {scale:.3g}"
 
 
-def columns_read(layout: Layout | None, played: Order | None) -> Iterator[str]:
+def columns_read(layout: ColumnRoles | None, played: Order | None) -> Iterator[str]:
     if layout is None:
         return
     roles = dict(layout.roles)

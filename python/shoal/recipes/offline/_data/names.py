@@ -69,7 +69,7 @@ _ASSIGNMENT = re.compile(r"(?:^|[\s,;]+)(\w+)\s*=")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     names: list[str]  # all that the file has
     roles: dict[str, list[str]]  # the columns of each role, in the order in which they are joined
 
@@ -86,7 +86,7 @@ class Naming:
         given = [plain(name) for name in self._given.get("rewards", ())]
         return given or ["rewards", *_NAMES["rewards"], *_LOOSE_NAMES["rewards"]]
 
-    def layout(self, path: Path, names: Iterable[str]) -> Layout:
+    def layout(self, path: Path, names: Iterable[str]) -> ColumnRoles:
         names = list(names)
         has = f"It has: {in_short(names) or 'nothing'}"
         roles = {}
@@ -105,7 +105,7 @@ class Naming:
                     f"{path} has no column {role!r} (or {' or '.join(_NAMES[role])}). {has}. "
                     f"Name it with --columns {role}=NAME{',NAME...' * (role in VECTORS)}"
                 )
-        return Layout(names, {role: found for role, found in roles.items() if found})
+        return ColumnRoles(names, {role: found for role, found in roles.items() if found})
 
     def _find(self, path: Path, role: str, names: list[str]) -> list[str]:
         known = (role, *_NAMES[role]) if role in _NAMES else ()

@@ -13,7 +13,7 @@ import numpy as np
 from shoal.recipes.offline._spaces import Array
 
 
-class _Call:
+class _PickledCall:
     """Records how the pickle would have made an object."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -32,7 +32,7 @@ class _Unpickler(pickle.Unpickler):
             "ndarray",
             "dtype",
         ):
-            return _Call
+            return _PickledCall
         raise pickle.UnpicklingError(name)
 
 

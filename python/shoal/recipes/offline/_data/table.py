@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from shoal.recipes import BadInput
-from shoal.recipes.offline._data.names import Layout
+from shoal.recipes.offline._data.names import ColumnRoles
 from shoal.recipes.offline._spaces import Array
 
 IDS = "episode_id", "env_id"  # together they tell episodes apart
@@ -20,7 +20,7 @@ class Table:
     source: str
     columns: dict[str, Array]  # by role
     locate: Callable[[int], str] | None = None  # for rows that are not simply counted from 0
-    layout: Layout | None = None  # for a file whose columns have names of its writer's choice
+    layout: ColumnRoles | None = None  # for a file whose columns have names of its writer's choice
 
     def refuse(self, faulty: Array, fault: Callable[[int], str]) -> None:
         """Raises `BadInput` for the first row that has anything true in `faulty`."""
@@ -31,7 +31,7 @@ class Table:
             raise BadInput(f"{place}{count}: {fault(rows[0])}")
 
 
-def by_role(layout: Layout, read: Callable[[str, str], Array]) -> dict[str, Array]:
+def by_role(layout: ColumnRoles, read: Callable[[str, str], Array]) -> dict[str, Array]:
     """`read` takes a role and a column's name. A role's several columns are put side by side."""
     columns = {}
     for role, names in layout.roles.items():

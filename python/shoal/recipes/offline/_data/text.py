@@ -10,7 +10,7 @@ import numpy as np
 from shoal.recipes import BadInput
 from shoal.recipes._tables import Row, plain, read_rows
 from shoal.recipes.offline._data.cells import BadCell, Cells, as_array
-from shoal.recipes.offline._data.names import PANDAS_INDEX, VECTORS, Layout, Naming
+from shoal.recipes.offline._data.names import PANDAS_INDEX, VECTORS, ColumnRoles, Naming
 from shoal.recipes.offline._data.table import FLAGS, IDS, Table, by_role, join_episodes, reading
 from shoal.recipes.offline._spaces import Array
 
@@ -32,7 +32,7 @@ def read(path: Path, naming: Naming) -> Table:
         return _transitions(path, layout, batch, rows)
 
 
-def _transitions(path: Path, layout: Layout, batch: list[Row], rest: Iterator[Row]) -> Table:
+def _transitions(path: Path, layout: ColumnRoles, batch: list[Row], rest: Iterator[Row]) -> Table:
     cells = Cells(batch[0].delimiter)
     numeric = [name for role in (*VECTORS, "rewards") for name in layout.roles.get(role, ())]
     places: list[str] = []
@@ -52,7 +52,7 @@ def _transitions(path: Path, layout: Layout, batch: list[Row], rest: Iterator[Ro
     return Table(str(path), columns, places.__getitem__, layout)
 
 
-def _arrays(layout: Layout, cells: Cells, rows: list[Row]) -> dict[str, Array]:
+def _arrays(layout: ColumnRoles, cells: Cells, rows: list[Row]) -> dict[str, Array]:
     readers = {"steps": cells.steps} | dict.fromkeys(IDS, cells.ids) | dict.fromkeys(FLAGS, cells.flags)
 
     def read(role: str, name: str) -> Array:
@@ -64,7 +64,7 @@ def _arrays(layout: Layout, cells: Cells, rows: list[Row]) -> dict[str, Array]:
     return by_role(layout, read)
 
 
-def _episodes(path: Path, layout: Layout, rows: list[Row]) -> Table:
+def _episodes(path: Path, layout: ColumnRoles, rows: list[Row]) -> Table:
     def episode(row: Row) -> dict[str, Array]:
         return by_role(layout, lambda _, name: as_array(_column([row], name)[0]))
 

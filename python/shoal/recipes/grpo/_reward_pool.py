@@ -12,7 +12,7 @@ from shoal.recipes import BadInput
 from shoal.recipes._console import warn
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Problem
-from shoal.recipes.grpo._reward import Completion, Failure, Reward, Verdict
+from shoal.recipes.grpo._reward import Completion, Failure, Reward, RewardResult
 from shoal.recipes.grpo._rollouts import Rollouts
 
 _TIME_TO_START = 10  # time-outs that a worker's first call gets, in which it may load a model
@@ -32,7 +32,7 @@ class Scores:
     means: dict[str, float] = field(default_factory=dict)  # of each reward, if there are several
 
 
-class Judge:
+class RewardPool:
     def __init__(self, mesh: shoal.Mesh[Reward], options: Options) -> None:
         self._mesh, self._options = mesh, options
         self._unstarted = set(range(options.reward_workers))  # those whose process has answered no call
@@ -46,7 +46,7 @@ class Judge:
         waiting = deque((row, list(range(len(texts)))) for row, texts in enumerate(rollouts.texts))
         # One call for each worker at a time, so that a death takes no other call with it.
         idle = list(range(self._options.reward_workers))
-        running: dict[shoal.Future[Verdict], tuple[int, int, list[int]]] = {}
+        running: dict[shoal.Future[RewardResult], tuple[int, int, list[int]]] = {}
         try:
             while waiting or running:
                 while waiting and idle:
@@ -55,14 +55,14 @@ class Judge:
                     running[self._call(rank, problems[row], completions)] = rank, row, copies
                 call = next(shoal.as_completed(list(running)))
                 rank, row, copies = running.pop(call)
-                verdict = self._verdict(call, rank)
+                result = self._result_of(call, rank)
                 idle.append(rank)
 
-                if isinstance(verdict, Failure) and len(copies) > 1:
-                    scores.retried.append(verdict.cause)
+                if isinstance(result, Failure) and len(copies) > 1:
+                    scores.retried.append(result.cause)
                     waiting.extendleft((row, [copy]) for copy in copies)
                     continue
-                values = [verdict] if isinstance(verdict, Failure) else verdict
+                values = [result] if isinstance(result, Failure) else result
                 for copy, value in zip(copies, values, strict=True):
                     if isinstance(value, Failure):
                         scores.failures[row, copy] = value.cause
@@ -81,13 +81,15 @@ class Judge:
     def sources(self) -> dict[str, str]:
         return self._mesh[0].one(Reward.sources)().result()
 
-    def _call(self, rank: int, problem: Problem, completions: list[Completion]) -> shoal.Future[Verdict]:
+    def _call(self, rank: int, problem: Problem, completions: list[Completion]) -> shoal.Future[RewardResult]:
         seconds = self._options.reward_timeout * (_TIME_TO_START if rank in self._unstarted else 1)
         return self._mesh[rank].with_deadline(seconds).one(Reward.score)(problem, completions)
 
-    def _verdict(self, call: shoal.Future[Verdict], rank: int, *, warms_up: bool = True) -> Verdict:
+    def _result_of(
+        self, call: shoal.Future[RewardResult], rank: int, *, warms_up: bool = True
+    ) -> RewardResult:
         try:
-            verdict = call.result()
+            result = call.result()
         except shoal.WorkerDied as death:
             self._mesh[rank].restart()
             self._unstarted.add(rank)
@@ -98,13 +100,13 @@ class Judge:
             self._timeouts += 1
             return Failure(f"{death}\nIf it is only slow, raise --reward-timeout")
         self._unstarted.discard(rank)
-        return verdict
+        return result
 
     def _try_again(self, rank: int) -> Failure | None:
         """How the reward now fails on what it has scored before."""
         assert self._scored
-        verdict = self._verdict(self._call(rank, *self._scored), rank, warms_up=False)
-        value = verdict if isinstance(verdict, Failure) else verdict[0]
+        result = self._result_of(self._call(rank, *self._scored), rank, warms_up=False)
+        value = result if isinstance(result, Failure) else result[0]
         return value if isinstance(value, Failure) else None
 
     def _stop_if_broken(self, scores: Scores, rank: int) -> None:
