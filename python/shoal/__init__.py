@@ -10,6 +10,18 @@ arguments, untouched.
 
 from typing import TYPE_CHECKING
 
+from ._errors import (
+    Cancelled,
+    Error,
+    HostLost,
+    PlacementError,
+    RemoteError,
+    Terminated,
+    Unreachable,
+    WaitTimeout,
+    WorkerDied,
+)
+
 __all__ = [
     "Cancelled",
     "Cluster",
@@ -54,17 +66,6 @@ if TYPE_CHECKING:
     from ._client.mesh import Mesh, find
     from ._cluster.cluster import Cluster, start
     from ._cluster.torch_group.forming import TorchGroup, torch_group
-    from ._errors import (
-        Cancelled,
-        Error,
-        HostLost,
-        PlacementError,
-        RemoteError,
-        Terminated,
-        Unreachable,
-        WaitTimeout,
-        WorkerDied,
-    )
     from ._observe.records.status import WorkerStatus
     from ._serde.batch.hooks import register_batch
     from ._serde.batch.structure import PerRank
@@ -83,17 +84,6 @@ else:
         "._client.mesh": ["Mesh", "find"],
         "._cluster.cluster": ["Cluster", "start"],
         "._cluster.torch_group.forming": ["TorchGroup", "torch_group"],
-        "._errors": [
-            "Cancelled",
-            "Error",
-            "HostLost",
-            "PlacementError",
-            "RemoteError",
-            "Terminated",
-            "Unreachable",
-            "WaitTimeout",
-            "WorkerDied",
-        ],
         "._observe.records.status": ["WorkerStatus"],
         "._serde.batch.hooks": ["register_batch"],
         "._serde.batch.structure": ["PerRank"],

@@ -6,13 +6,10 @@ from collections.abc import Callable
 class Error(Exception):
     """The base of all that Shoal raises, other than ValueError and the like for a bad argument."""
 
-    __module__ = "shoal"
-
 
 class WaitTimeout(Error, TimeoutError):
     """A wait ran out of time. The call goes on, and the text is the doctor's report on it."""
 
-    __module__ = "shoal"
     _elaborate: Callable[[], str] | None = None
 
     def __str__(self) -> str:
@@ -27,13 +24,9 @@ class WaitTimeout(Error, TimeoutError):
 class PlacementError(Error):
     """A mesh asks for more than there is."""
 
-    __module__ = "shoal"
-
 
 class Terminated(SystemExit):
     """Raised once in the driver's main thread at SIGTERM. Meshes still take calls for the grace period."""
-
-    __module__ = "shoal"
 
     def __str__(self) -> str:
         return "the driver got SIGTERM"
@@ -42,13 +35,10 @@ class Terminated(SystemExit):
 class Cancelled(Error):
     """The call, or one that fed it, was cancelled before it started."""
 
-    __module__ = "shoal"
-
 
 class RemoteError(Error):
     """Stands in for a worker's exception that can't or mustn't be raised here."""
 
-    __module__ = "shoal"
     rank: int
     type_name: str
 
@@ -56,7 +46,6 @@ class RemoteError(Error):
 class WorkerDied(Error):
     """A worker's process ended, and nobody had asked it to."""
 
-    __module__ = "shoal"
     rank: int
     signal: int | None
     exit_code: int | None
@@ -65,7 +54,6 @@ class WorkerDied(Error):
 class HostLost(WorkerDied):
     """A host ended or was cut off. `rank` is -1 unless a worker of the call was there."""
 
-    __module__ = "shoal"
     rank = -1
     signal = exit_code = None
 
@@ -73,13 +61,9 @@ class HostLost(WorkerDied):
 class Unreachable(Error):
     """One host cannot connect to another, or is refused."""
 
-    __module__ = "shoal"
-
 
 class Incomplete(Error):
     """The last push into these weights failed part way. They stay unusable until a push completes."""
-
-    __module__ = "shoal.weights"
 
     def __reduce__(self) -> tuple[object, ...]:
         # Where shoal.weights has not been imported, cloudpickle would send a copy of the class.
@@ -88,3 +72,8 @@ class Incomplete(Error):
 
 def _incomplete(*args: object) -> Incomplete:
     return Incomplete(*args)
+
+
+# Tracebacks and pickles name them as users do.
+for _kind in Error, Terminated, HostLost, *Error.__subclasses__():
+    _kind.__module__ = "shoal.weights" if _kind is Incomplete else "shoal"

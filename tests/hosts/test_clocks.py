@@ -37,7 +37,7 @@ def test_a_host_whose_clock_is_a_day_ahead_is_aligned(bed, across, terminal, mon
         *earlier, nap = bars_of(run, state, worker)
         assert around.start < nap.start < nap.start + 2 <= nap.end < around.end
         assert all(0 < bar.start - bar.queued < bar.end < nap.start for bar in earlier)
-    samples = usage_of(run)
+    samples = usage_of(run, hosts=run.saved_state().hosts)
     assert {sample.host for sample in samples} == {"", *(node.name for node in bed.nodes[:2])}
     assert all(0 < sample.time < run.age(state) for sample in samples)
     trace = json.loads(terminal("trace", "-o", "-"))["traceEvents"]

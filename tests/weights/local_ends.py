@@ -30,7 +30,7 @@ def place(ends, hosts):
             connections[end].stop_listening()
         else:
             connections[end].dial(senders, end._part.index, "receiver", Round(1, 1))
-        end._find_peers(senders, receivers, connections[end])
+        end._transport.find_peers(senders, receivers, connections[end])
 
 
 def together(*steps):

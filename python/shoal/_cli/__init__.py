@@ -5,50 +5,34 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import shoal
-from shoal._cli import (
-    attach,
-    check,
-    dashboard,
-    doctor,
-    env,
-    grpo,
-    logs,
-    metrics,
-    offline,
-    ps,
-    status,
-    stop,
-    submit,
-    summary,
-    trace,
-    watch,
-)
 from shoal._cli._common import BadUsage
 from shoal._observe.records.runs import BadRun
 from shoal._util.words import printable
 from shoal.recipes import BadInput
 
-_COMMANDS = {
-    "grpo": grpo,
-    "offline": offline,
-    "ps": ps,
-    "status": status,
-    "doctor": doctor,
-    "logs": logs,
-    "dashboard": dashboard,
-    "summary": summary,
-    "trace": trace,
-    "metrics": metrics,
-    "attach": attach,
-    "stop": stop,
-    "env": env,
-    "submit": submit,
-    "check": check,
-    "watch": watch,
-}
+# Each is a module here, with a SUMMARY, `register` and `run`.
+_COMMANDS = (
+    "grpo",
+    "offline",
+    "ps",
+    "status",
+    "doctor",
+    "logs",
+    "dashboard",
+    "summary",
+    "trace",
+    "metrics",
+    "attach",
+    "stop",
+    "env",
+    "submit",
+    "check",
+    "watch",
+)
 
 _FAILED = 1
 _BAD_USAGE = 2  # as argparse
@@ -66,7 +50,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shoal", description="Actor meshes for RL post-training.")
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, command in _COMMANDS.items():
+    for name in _COMMANDS:
+        command = import_module(f"{__name__}.{name}")
         command.register(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     return parser
 
@@ -74,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        import_module(f"{__name__}.{arguments.command}").run(arguments)
         sys.stdout.flush()
     except (BadInput, BadRun, BadUsage) as error:
         print(printable(f"shoal {arguments.command}: {error}"), file=sys.stderr)

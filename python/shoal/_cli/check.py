@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -56,11 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 

@@ -51,12 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print(line: Line, as_json: bool) -> None:
     if as_json:
-        where = {
-            "mesh": line.worker.mesh,
-            "rank": line.worker.rank,
-            "pid": line.worker.pid,
-            "stream": line.stream,
-        }
+        where = _common.picked(line.worker, ("mesh", "rank", "pid")) | {"stream": line.stream}
         _common.print_json({"time": line.time, **where, "text": line.text.decode(errors="backslashreplace")})
     else:
         print(_core.printable(f"{line.worker.label} | ".encode(errors="backslashreplace") + line.text))

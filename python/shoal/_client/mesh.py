@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from shoal._client import calls, layout
-from shoal._client.actor_class import ActorClass
 from shoal._client.driver_runtime import Controller, DriverRuntime
 from shoal._client.future import Future, Stream
 from shoal._client.layout import Layout
 from shoal._client.mesh_ref import MeshRef
 from shoal._errors import Error
-from shoal._runtime import Runtime, runtime_of, runtimes
+from shoal._runtime import runtime_of, runtimes
 from shoal._util.shapes import FLAT_AXIS
 
 if TYPE_CHECKING:
@@ -37,21 +36,6 @@ class Mesh(MeshRef, Generic[T_co]):
     """
 
     __module__ = "shoal"
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        shape: Mapping[str, int],
-        workers: Sequence[int],
-        actor: ActorClass,
-        whole: int,
-        deadline: float | None = None,
-        guest: int = 0,
-    ) -> None:
-        super().__init__(runtime, name, shape, workers, actor, deadline, guest)
-        self._whole = whole  # how many workers the mesh has, of which this may be a slice
-        self._remembered: dict[Any, Any] = {}
 
     @overload
     def all(
@@ -124,11 +108,7 @@ class Mesh(MeshRef, Generic[T_co]):
         The time counts from when the worker starts the call, and for a stream, from each item to the next.
         """
         seconds = checked_seconds("a deadline", seconds)
-        bounded: Mesh[T_co] | None = self._remembered.get(seconds)
-        if bounded is None:
-            bounded = self._like(self.shape, self._workers, seconds)
-            self._remember(seconds, bounded)
-        return bounded
+        return self._variant(self.shape, self._workers, seconds)
 
     def slice(self, /, **axes: int | builtins.slice) -> Mesh[T_co]:
         """The ranks at these indices. An axis given a number is dropped, as in NumPy."""
@@ -185,7 +165,7 @@ class Mesh(MeshRef, Generic[T_co]):
 
     def status(self) -> list[WorkerStatus]:
         """What each worker is doing. It answers at once, whatever they are stuck in."""
-        from shoal._observe.records.statuses import status_of
+        from shoal._observe.records.runs import status_of
 
         return status_of(self._runtime, self._workers)
 
@@ -237,13 +217,14 @@ class Mesh(MeshRef, Generic[T_co]):
         if not ranks:
             raise ValueError(f"this slice of mesh '{self.name}' has no ranks")
         workers = tuple(self._workers[rank] for rank in ranks)
-        key = (workers, *shape.items())
-        part: Mesh[T_co] | None = self._remembered.get(key)
-        if part is None:
-            shape = shape or {FLAT_AXIS: len(workers)}
-            part = self._like(shape, workers, self._deadline)
-            self._remember(key, part)
-        return part
+        return self._variant(shape or {FLAT_AXIS: len(workers)}, workers, self._deadline)
+
+    def _variant(
+        self, shape: Mapping[str, int], workers: Sequence[int], deadline: float | None
+    ) -> Mesh[T_co]:
+        key = (workers, deadline, *shape.items())
+        known: Mesh[T_co] | None = self._remembered.get(key)
+        return known or self._remember(key, self._like(shape, workers, deadline))
 
     def _prepare(
         self, verb: Callable[[Mesh[Any], str, Any], Any], method: Any, along: str | Layout | None
@@ -256,7 +237,7 @@ class Mesh(MeshRef, Generic[T_co]):
         calls.awaiting_arguments(call, ("result", "done", "cancel"), "mesh.all(Class.method)(...)")
         return self._remember((verb, method, along), call)
 
-    def _remember(self, key: Any, value: Any) -> Any:
+    def _remember(self, key: Any, value: R) -> R:
         if len(self._remembered) >= _MOST_REMEMBERED:
             self._remembered = {}
         self._remembered[key] = value

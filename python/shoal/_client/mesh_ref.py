@@ -1,6 +1,7 @@
 """What a call needs to know of a mesh."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shoal._client.actor_class import ActorClass
 from shoal._runtime import Runtime
@@ -16,6 +17,7 @@ class MeshRef:
         shape: Mapping[str, int],
         workers: Sequence[int],
         actor: ActorClass,
+        whole: int,
         deadline: float | None = None,
         guest: int = 0,
     ) -> None:
@@ -25,5 +27,7 @@ class MeshRef:
         self._workers = tuple(workers)
         self._size = len(self._workers)
         self._actor = actor
+        self._whole = whole  # how many workers the mesh has, of which this may be a slice
         self._deadline = deadline
         self._guest = guest  # not zero if it lives inside another mesh's workers
+        self._remembered: dict[Any, Any] = {}  # slices, and calls that are ready to be made

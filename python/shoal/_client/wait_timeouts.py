@@ -4,6 +4,7 @@ The full report takes a moment and signals every worker, which a loop that polls
 pay for. So it is made when the text is first read, or else just before the cluster stops.
 """
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -38,7 +39,7 @@ def _report(call: _core.Call, summary: str) -> str:
     from shoal._observe.records import runs
 
     looks = {} if _looks is None else _looks
-    try:
+    with contextlib.suppress(Error):
         for runtime in runtimes():
             if call.is_on(runtime.node) and not call.wait(0):
                 if runtime.run not in looks:
@@ -46,6 +47,4 @@ def _report(call: _core.Call, summary: str) -> str:
                 return "\n".join(
                     [summary.partition("\n")[0], *report.lines(looks[runtime.run], subject=call.id)]
                 )
-    except Error:
-        pass
     return summary

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from shoal import _core
 from shoal._errors import Error
 from shoal._util import timeouts
-from shoal._util.words import first_few, time_span
+from shoal._util.words import first_few, indented, time_span
 
 _ERRORS_SHOWN = 8
 
@@ -33,7 +33,7 @@ def wait_for_calls(
             progress_at = now
         known = original
         calls = f"{count} call{'s' * (count != 1)}"
-        listing = _listed(lines + [f"and {count - len(lines)} more"] * (count > len(lines)))
+        listing = indented(lines + [f"and {count - len(lines)} more"] * (count > len(lines)))
         if count and stall_after is not None and now - progress_at >= stall_after:
             raise Error(
                 f"{stopping} was stopped with {calls} unfinished, after {time_span(stall_after)} "
@@ -75,10 +75,6 @@ def _unread(lines: list[str]) -> Error:
         "a call failed, and nobody read its error" if len(lines) == 1 else f"nobody read {len(lines)} errors"
     )
     return Error(
-        f"{what}:{_listed(first_few(lines, _ERRORS_SHOWN))}\n"
+        f"{what}:{indented(first_few(lines, _ERRORS_SHOWN))}\n"
         "  Read each future with result(), or cancel() one whose failure does not matter."
     )
-
-
-def _listed(items: Sequence[str]) -> str:
-    return "".join(f"\n  {line}" for item in items for line in item.splitlines())

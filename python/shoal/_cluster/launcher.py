@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import marshal
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
@@ -74,7 +75,7 @@ class WorkerLauncher:
 
     def release(self) -> None:
         if self._port:
-            self._port[0].release_port(self._port[1])
+            self._port[0].tell(ThisHost.release_port, self._port[1])
         self._port = None
 
     def variables(self, rank: int) -> Variables:
@@ -184,9 +185,8 @@ class WorkerLauncher:
     def _builder_on(self, there: _HostSetup) -> _core.Preparation | None:
         if not self._specification:
             return None
-        variables = there.variables.copy()
         words = [there.facts.interpreter, "-c", _BUILDER, there.store, json.dumps(self._specification)]
-        return there.command([*words, *there.code.path], variables), "building its environment"
+        return there.command([*words, *there.code.path], there.variables), "building its environment"
 
 
 def _as_text(setup: dict[str, Any]) -> str:
@@ -194,12 +194,8 @@ def _as_text(setup: dict[str, Any]) -> str:
 
 
 def _local_ranks(slots: Iterable[Slot]) -> list[int]:
-    seen: Counter[Host] = Counter()
-    ranks = []
-    for slot in slots:
-        ranks.append(seen[slot.host])
-        seen[slot.host] += 1
-    return ranks
+    counters: defaultdict[Host, Iterator[int]] = defaultdict(itertools.count)
+    return [next(counters[slot.host]) for slot in slots]
 
 
 def _activation(interpreter: str, variables: Mapping[str, str]) -> dict[str, str | None]:

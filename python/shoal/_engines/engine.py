@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from .hosts.host import Host
 from .hosts.registry import HostRegistry
-from .placement.other_runs import GpuClaims
+from .placement.other_runs import Choice, GpuClaims
 from .placement.role import Role
 from .placement.slots import GpuAllocator, Slot, place, place_again
 
@@ -34,27 +35,13 @@ class Engine:
 
     def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         """A whole mesh, or a PlacementError and nothing held."""
-
-        def choose(view: GpuAllocator) -> list[Slot]:
-            return place(mesh, role, self._living(), view)
-
-        if not role.gpus:
-            return Grant(choose(allocator))
-        return Grant(
-            *self._claims.claim(mesh, self._living(), allocator, choose, isinstance(role.gpus, list))
-        )
+        return self._claim(mesh, role, allocator, partial(place, mesh, role), isinstance(role.gpus, list))
 
     def replace(
         self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
     ) -> Grant:
         """On a host that the mesh is not on, as many slots as it had on the lost one."""
-
-        def choose(view: GpuAllocator) -> list[Slot]:
-            return place_again(mesh, slots, lost, self._living(), view)
-
-        if not role.gpus:
-            return Grant(choose(allocator))
-        return Grant(*self._claims.claim(mesh, self._living(), allocator, choose))
+        return self._claim(mesh, role, allocator, partial(place_again, mesh, slots, lost), False)
 
     def all_hosts(self) -> list[Host]:
         """Every host that it could use now, each with its agent started."""
@@ -62,6 +49,13 @@ class Engine:
 
     def close(self) -> None:
         """Gives everything back. Host daemons have been told to end, and most have."""
+
+    def _claim(
+        self, mesh: str, role: Role, allocator: GpuAllocator, choose: Choice, is_listed: bool
+    ) -> Grant:
+        if not role.gpus:
+            return Grant(choose(self._living(), allocator))
+        return Grant(*self._claims.claim(mesh, self._living, allocator, choose, is_listed))
 
     def _living(self) -> list[Host]:
         return [host for host in self.hosts if not host.loss]

@@ -10,8 +10,6 @@ from shoal import _core
 
 from . import arrays
 
-synchronize = arrays.synchronize
-
 _said: set[str] = set()
 
 

@@ -62,7 +62,7 @@ class GpuSnapshots:
 
     def keep_for(self, blob: _core.Blob) -> None:
         global _is_sweeping
-        cuda.synchronize(self.snapshots.values())
+        arrays.synchronize(self.snapshots.values())
         with _lock:
             _snapshots.update(self.snapshots)
             _watched.append((blob.watch(), list(self.snapshots)))
@@ -103,5 +103,5 @@ def receive(reference: SnapshotRef, requires_grad: bool) -> Any:
                 "SHOAL_GPU_IPC=0 in the sender stages such tensors."
             ) from None
     own = snapshot.to(arrays.CURRENT_GPU, copy=True)
-    cuda.synchronize([own])
+    arrays.synchronize([own])
     return own.requires_grad_(requires_grad)

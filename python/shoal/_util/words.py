@@ -1,6 +1,6 @@
 """Text for people: in messages, reports and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shoal import _core
 
@@ -8,6 +8,11 @@ from shoal import _core
 def first_few(items: Sequence[str], most: int) -> list[str]:
     """With a count in place of the rest."""
     return [*items[:most], f"and {len(items) - most} more"] if len(items) > most else list(items)
+
+
+def indented(items: Iterable[str]) -> str:
+    """To follow a message's first line."""
+    return "".join(f"\n  {line}" for item in items for line in item.splitlines())
 
 
 def printable(text: str) -> str:

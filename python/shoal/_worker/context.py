@@ -28,13 +28,5 @@ def context() -> Context:
     """For use inside a worker."""
     if (place := state.acting().place) is None:
         raise Error("shoal.context() describes a worker, and this process is not one")
-    return Context(
-        place["mesh"],
-        place["rank"],
-        place["size"],
-        dict(place["coords"]),
-        dict(place["shape"]),
-        place["host"],
-        place["gpus"],
-        state.padding_of_task.get(state.padding),
-    )
+    copies = {key: dict(place[key]) for key in ("coords", "shape")}
+    return Context(**place | copies, padding=state.padding_of_task.get(state.padding))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shoal._net.addresses import OVERRIDE
+from shoal._engines.hosts.reach import ADVICE
 
 from .measuring import Measurements, Pair
 from .probes import HostInfo
@@ -55,9 +55,8 @@ def _cuts(unreachable: dict[Pair, str]) -> Iterator[Finding]:
         for way, others in ways.items():
             if others:
                 why = its.get((host, others[0])) or its[others[0], host]
-                hint = f"Look for a firewall, or choose another network with {OVERRIDE}."
                 odd = [host] if others[1:] else [host, *others]
-                yield Finding(True, odd, f"{host} {way} {_named(others)} ({why}). {hint}")
+                yield Finding(True, odd, f"{host} {way} {_named(others)} ({why}). {ADVICE}")
 
 
 def _differences(hosts: Sequence[HostInfo]) -> Iterator[Finding]:

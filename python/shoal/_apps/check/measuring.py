@@ -57,14 +57,10 @@ class Prober:
         return self._measured
 
     def _try_every_pair(self) -> None:
-        def try_connecting(host: Host) -> dict[Pair, str]:
-            others = [other for other in hosts if other is not host]
-            troubles = host.run(reach.try_connecting, [other.listen_address for other in others])
-            return {(host.name, other.name): why for other, why in zip(others, troubles, strict=True) if why}
-
         hosts = list(self._hosts.values())
-        for troubles in self._ask(try_connecting).values():
-            self._measured.unreachable |= troubles
+        found = self._ask(lambda host: reach.troubles_of(host, [one for one in hosts if one is not host]))
+        for name, troubles in found.items():
+            self._measured.unreachable |= {(name, other.name): why for other, why in troubles.items()}
 
     def _measure_ring(self) -> None:
         measured = self._measured

@@ -16,9 +16,7 @@ def row_of(
 ) -> dict[str, Any]:
     """`incarnations` are the processes that have been this rank, oldest first."""
     bars = [bar for process in incarnations for bar in bars_of(run, state, process, since, until)]
-    guests = {
-        mesh["guest"]: mesh["name"] for mesh in run.meshes if mesh.get("inside") == incarnations[0].mesh
-    }
+    guests = run.guests
     thin = _THIN_PIXELS * (until - since) / pixels
     lanes = _lanes(bar for bar in bars if bar.kind != "span")
     lanes += _lanes(bar for bar in bars if bar.kind == "span")

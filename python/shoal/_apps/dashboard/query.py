@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
@@ -51,9 +52,7 @@ class Query:
 
 
 def _number(key: str, text: str, least: N, most: N) -> N:
-    try:
+    with contextlib.suppress(ValueError):
         if least <= (number := type(least)(text)) <= most:
             return number
-    except ValueError:
-        pass
     raise BadQuery(f"{key} takes a number from {least:g} to {most:g}, not {text!r}")

@@ -230,4 +230,4 @@ class _Hub:
     def _save(self, ending: str | None) -> None:
         self._save_at, self._is_save_due = time.monotonic() + _SAVE_SECONDS, False
         with contextlib.suppress(OSError):
-            self.folder.write("state.json", self._state(ending))
+            run_folder.write(self.folder.path, "state.json", self._state(ending))

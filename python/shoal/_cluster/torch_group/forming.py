@@ -93,7 +93,7 @@ def torch_group(
     try:
         return _form(everyone, Rendezvous(os.urandom(8).hex(), peers, port, backend, *limits))
     finally:
-        hosts[0].release_port(port)
+        hosts[0].tell(ThisHost.release_port, port)
 
 
 def _as_one(meshes: Sequence[Mesh[Any]]) -> Mesh[Any]:

@@ -75,9 +75,6 @@ class Host(abc.ABC):
     @abc.abstractmethod
     def gpus(self) -> Gpus: ...
 
-    @abc.abstractmethod
-    def release_port(self, port: int) -> None: ...
-
 
 class ThisHost(Host):
     def __init__(self, number: int, name: str, folder: str, agent: int, own_code: bool = False) -> None:

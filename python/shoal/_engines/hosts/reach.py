@@ -8,33 +8,31 @@ from concurrent.futures import ThreadPoolExecutor
 from shoal._errors import Unreachable
 from shoal._net.addresses import OVERRIDE
 from shoal._net.handshake import connect
-from shoal._util.words import first_few
+from shoal._util.words import first_few, indented
 
 from .host import Host, ThisHost, on_each
 
+ADVICE = f"Look for a firewall, or choose another network with {OVERRIDE}."
 _MOST_SHOWN = 10
 
 
-def troubles_between(pairs: Mapping[Host, Sequence[Host]]) -> list[str]:
-    """A line for each host that cannot connect to one of its others."""
-    found = on_each(
-        pairs, lambda host: host.run(try_connecting, [other.listen_address for other in pairs[host]])
-    )
-    return [
-        f"{host.name} ({host.listen_address[0]}) cannot reach {other.name} at {trouble}"
-        for host, troubles in found.items()
-        for other, trouble in zip(pairs[host], troubles, strict=True)
-        if trouble
-    ]
+def troubles_of(host: Host, others: Sequence[Host]) -> dict[Host, str]:
+    """Those that it cannot connect to, each with the reason."""
+    troubles = host.run(_try_connecting, [other.listen_address for other in others])
+    return {other: trouble for other, trouble in zip(others, troubles, strict=True) if trouble}
 
 
 def refuse_unless_reached(pairs: Mapping[Host, Sequence[Host]], purpose: str) -> None:
-    if troubles := troubles_between(pairs):
-        hint = f"Look for a firewall, or choose another network with {OVERRIDE}."
-        raise Unreachable("\n  ".join([f"{purpose}:", *first_few(troubles, _MOST_SHOWN), hint]))
+    lines = [
+        f"{host.name} ({host.listen_address[0]}) cannot reach {other.name} at {trouble}"
+        for host, troubles in on_each(pairs, lambda host: troubles_of(host, pairs[host])).items()
+        for other, trouble in troubles.items()
+    ]
+    if lines:
+        raise Unreachable(f"{purpose}:{indented([*first_few(lines, _MOST_SHOWN), ADVICE])}")
 
 
-def try_connecting(host: ThisHost, listen_addresses: list[tuple[str, int]]) -> list[str]:
+def _try_connecting(host: ThisHost, listen_addresses: list[tuple[str, int]]) -> list[str]:
     """For each, why this host cannot connect to it, or nothing."""
 
     def attempt(listen_address: tuple[str, int]) -> str:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from shoal import _core
 from shoal._errors import HostLost
@@ -18,10 +18,7 @@ from shoal._net.handshake import keep_alive
 from shoal._util import timeouts
 
 from .gpus import Gpus
-from .host import Host, ThisHost
-
-T = TypeVar("T")
-P = ParamSpec("P")
+from .host import Host, P, T, ThisHost
 
 
 class RemoteHost(Host):
@@ -82,9 +79,6 @@ class RemoteHost(Host):
     ) -> None:
         with contextlib.suppress(OSError):
             self._send(0, function, args, kwargs)
-
-    def release_port(self, port: int) -> None:
-        self.tell(ThisHost.release_port, port)
 
     def wait_until_gone(self, deadline: float) -> bool:
         with self._requests, contextlib.suppress(OSError):

@@ -23,7 +23,8 @@ _ADVICE = (
     f"`shoal ps` lists your runs. To share GPUs with another, list them, as in gpus=[0], or set {SHARING}=1."
 )
 
-Choice = Callable[[GpuAllocator], list[Slot]]
+Hosts = Callable[[], Sequence[Host]]
+Choice = Callable[[Sequence[Host], GpuAllocator], list[Slot]]
 
 
 class GpuClaims:
@@ -34,23 +35,19 @@ class GpuClaims:
         self._numbers = itertools.count()
 
     def claim(
-        self,
-        mesh: str,
-        hosts: Sequence[Host],
-        allocator: GpuAllocator,
-        choose: Choice,
-        is_listed: bool = False,
+        self, mesh: str, living: Hosts, allocator: GpuAllocator, choose: Choice, is_listed: bool
     ) -> tuple[list[Slot], Callable[[], None]]:
         """Returns the slots, and what gives their GPUs back. GPUs that the user listed may be shared."""
         refusal = f"mesh '{mesh}' chose GPUs that another process has claimed"
         for attempt in range(_TRIES):
             time.sleep(timeouts.GPU_RELEASE / _TRIES if attempt else 0)
-            others = on_each(hosts, self._held_by_others)
+            others = on_each(living(), self._held_by_others)
             try:
-                slots, shares = choose(allocator if is_listed else allocator.knowing(others)), is_listed
+                slots = choose(living(), allocator if is_listed else allocator.knowing(others))
+                shares = is_listed
             except PlacementError as error:
                 # This raises in turn if the other runs are not the cause.
-                slots, shares = choose(allocator.knowing(others, shares=True)), True
+                slots, shares = choose(living(), allocator.knowing(others, shares=True)), True
                 if not _may_share():
                     refusal = str(error)
                     continue

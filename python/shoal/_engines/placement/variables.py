@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
+import re
 from collections.abc import Mapping
 
 from shoal._util.variable_names import MASKS
@@ -70,11 +72,7 @@ def travelling(
     with open("/proc/self/environ", "rb") as file:
         at_first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
     staying = _OF_ONE_HOST + _OF_ONE_INSTALL * own_code
-    prefixes = tuple(name[:-1] for name in staying if name.endswith("*"))
-
-    def stays(name: str) -> bool:
-        return name in staying or name.startswith(prefixes)
-
+    stays = re.compile("|".join(map(fnmatch.translate, staying))).match
     return {
         name: drivers.get(name)
         for name in {*drivers, *at_first}

@@ -37,8 +37,11 @@ def join() -> None:
             raise _through_client("this program is connected to Ray as a client")
         if not ray.is_initialized():
             address = _checked_address()
-            with _process_kept(), _as_no_cluster():
-                ray.init(address=address, logging_level=logging.WARNING)
+            try:
+                with _process_kept():
+                    ray.init(address=address, logging_level=logging.WARNING)
+            except (ConnectionError, RuntimeError) as error:
+                raise Error(f"could not join a Ray cluster from this host: {error}\n{_ADVICE}") from error
             _is_ours = True
         elif on_main_thread() and _is_rays(handler := signal.getsignal(signal.SIGTERM)):
             # Shoal would take it for the program's own, and give no notice.
@@ -88,14 +91,6 @@ def _through_client(fact: str) -> Error:
         f"{fact}, but Shoal's driver must be on one of the cluster's nodes, where workers can reach it. "
         "Run it there, or with `ray job submit`."
     )
-
-
-@contextlib.contextmanager
-def _as_no_cluster() -> Iterator[None]:
-    try:
-        yield
-    except (ConnectionError, RuntimeError) as error:
-        raise Error(f"could not join a Ray cluster from this host: {error}\n{_ADVICE}") from error
 
 
 @contextlib.contextmanager

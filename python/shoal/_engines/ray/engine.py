@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal import _core
 from shoal._errors import PlacementError
-from shoal._util.words import first_few
+from shoal._util.words import first_few, indented
 
 from ..engine import Engine, Grant
 from ..hosts.host import Host
@@ -137,7 +137,8 @@ class RayEngine(Engine):
                     + in_words(less(has, taken(node, bundle)))
                     for bundle, node, has in bundles
                 ]
-                raise PlacementError(f"{demand}, but its placement group has left:{_listed(lines)}")
+                left = indented(first_few(lines, _HOSTS_SHOWN))
+                raise PlacementError(f"{demand}, but its placement group has left:{left}")
             if time.monotonic() >= deadline:
                 raise PlacementError(f"{demand}, but Ray has not placed its placement group (join_timeout).")
             if not has_spoken and time.monotonic() >= deadline - self.registry.join_timeout + 1:
@@ -178,7 +179,7 @@ class RayEngine(Engine):
             if not node.matches(demand.labels):
                 text += f", but its labels are { {key: node.labels.get(key) for key in demand.labels} }"
             lines.append(f"{self._hosts.name_of(node)}: {text}{', but is lost' * self._hosts.is_lost(node)}")
-        return _listed(lines)
+        return indented(first_few(lines, _HOSTS_SHOWN))
 
     def _granted(self, reservation: _Reservation, role: Role) -> Grant:
         self._reservations.append(reservation)
@@ -271,7 +272,3 @@ def _demand_of(mesh: str, role: Role) -> Demand:
     return Demand(
         mesh, role, {name: amount for name, amount in each.items() if amount}, role.ray.get("labels", {})
     )
-
-
-def _listed(lines: list[str]) -> str:
-    return "".join(f"\n  {line}" for line in first_few(lines, _HOSTS_SHOWN))

@@ -69,9 +69,9 @@ class Job:
             own = {node: self._gpus.get(node) for node in nodes}
             return [([node], [f"--gpus={count}" if count else "--gres=none"]) for node, count in own.items()]
         count = max(counts, default=0)
-        if not count or _gpus_in(self._field("TresPerNode")) == count:
+        if not count or _gpus_in(control.field(self._record, "TresPerNode")) == count:
             return [(list(nodes), [])]
-        form = "--gres=gpu:" if "gpu" in self._field("TresPerTask") else "--gpus-per-task="
+        form = "--gres=gpu:" if "gpu" in control.field(self._record, "TresPerTask") else "--gpus-per-task="
         return [(list(nodes), [f"{form}{count}"])]
 
     def step_variables(self) -> dict[str, str]:
@@ -95,9 +95,6 @@ class Job:
     @functools.cached_property
     def _record(self) -> str:
         return control.record_of(self.id)
-
-    def _field(self, name: str) -> str:
-        return control.field(self._record, name)
 
 
 def components(variables: Mapping[str, str]) -> list[Job]:

@@ -18,6 +18,7 @@ from .health import HealthMonitor, Observation
 
 _FINDINGS = ("died", "hang", "stall", "straggler")
 
+_Family = CounterMetricFamily | GaugeMetricFamily
 _Counts = dict[tuple[object, ...], tuple[float, float]]  # each counter's last reading, and its value
 
 
@@ -31,16 +32,13 @@ class RunCollector(Collector):
         self._counts: _Counts = {}
 
     def collect(self) -> Iterator[Metric]:
-        with self._lock:
-            return self._collect()
-
-    def _collect(self) -> Iterator[Metric]:
         families = _Families(self._name, self._counts)
         try:
-            seen = self._monitor.look()
-            _add_meshes(families, seen)
-            _add_methods(families, seen)
-            _add_gpus(families, seen)
+            with self._lock:
+                seen = self._monitor.look()
+                _add_meshes(families, seen)
+                _add_methods(families, seen)
+                _add_gpus(families, seen)
             is_running = seen.state.condition == "running"
         except (Error, OSError):
             is_running = False
@@ -51,7 +49,7 @@ class RunCollector(Collector):
 class _Families:
     def __init__(self, run: str, counts: _Counts) -> None:
         self._run, self._counts = run, counts
-        self.by_name: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        self.by_name: dict[str, _Family] = {}
 
     def gauge(self, name: str, meaning: str, value: float, /, **labels: object) -> None:
         self._add(GaugeMetricFamily, name, meaning, value, labels)
@@ -63,12 +61,7 @@ class _Families:
         self._add(CounterMetricFamily, name, meaning, count, labels)
 
     def _add(
-        self,
-        kind: type[CounterMetricFamily | GaugeMetricFamily],
-        name: str,
-        meaning: str,
-        value: float,
-        labels: dict[str, object],
+        self, kind: type[_Family], name: str, meaning: str, value: float, labels: dict[str, object]
     ) -> None:
         if name not in self.by_name:
             self.by_name[name] = kind(f"shoal_{name}", meaning, labels=["run", *labels])

@@ -36,7 +36,7 @@ class _Trace:
 
     def __init__(self, run: Run, state: State, since: float, until: float) -> None:
         self._run, self._state, self._since, self._until = run, state, since, until
-        self._guests = {mesh["guest"]: mesh["name"] for mesh in run.meshes if mesh.get("guest")}
+        self._guests = run.guests
         self._processes = [state.driver, *sorted(state.workers.values(), key=lambda w: (w.origin, w.id))]
         meshes = dict.fromkeys(process.mesh for process in self._processes)
         self._pids = {mesh: pid for pid, mesh in enumerate(meshes, 1)}

@@ -51,7 +51,7 @@ class MethodTime:
 
 
 def roles_of(run: Run, state: State) -> list[RoleTime]:
-    guests = _guests_of(run)
+    guests = run.guests
     incarnations: dict[str, list[tuple[Process, float]]] = {}
     for _, worker in sorted(state.workers.items()):
         by_name: dict[str, float] = {}
@@ -102,7 +102,7 @@ def methods_of(run: Run, state: State) -> list[MethodTime]:
 
 def totals_in(run: Run, state: State) -> Iterator[tuple[str, Process, _Total]]:
     """Each with the name of its mesh, which may be a guest in that process."""
-    guests = _guests_of(run)
+    guests = run.guests
     for process in [state.driver, *(worker for _, worker in sorted(state.workers.items()))]:
         for total in process.totals:
             if total["kind"] in events.KINDS:
@@ -125,10 +125,6 @@ def _straggler_among(parts: list[tuple[Process, _Total]], least_lost: float) -> 
     others = statistics.median(means.values())
     matters = slowest > _SLOWER * others and (slowest - others) * calls >= least_lost
     return Straggler(worker, rank, slowest, others) if matters else None
-
-
-def _guests_of(run: Run) -> dict[int, str]:
-    return {mesh["guest"]: mesh["name"] for mesh in run.meshes if mesh.get("guest")}
 
 
 def _time_in(total: _Total) -> float:

@@ -145,7 +145,7 @@ class RunFolder:
         try:
             self.path = os.path.join(runs_folder(), self.run)
             os.makedirs(self.path, mode=0o700)
-            self._save()
+            write(self.path, "run.json", self._record)
         except OSError as error:
             raise Error(
                 f"could not make this run's folder: {error}. Set SHOAL_RUNS_DIR to another place."
@@ -165,12 +165,6 @@ class RunFolder:
 
     def _update(self) -> None:
         try:
-            self._save()
+            write(self.path, "run.json", self._record)
         except OSError as error:
             _core.report(f"could not update this run's record: {error}".encode(errors="replace").decode())
-
-    def _save(self) -> None:
-        self.write("run.json", self._record)
-
-    def write(self, name: str, record: Mapping[str, Any]) -> None:
-        write(self.path, name, record)

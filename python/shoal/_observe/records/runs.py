@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from shoal._errors import Error
+from shoal._runtime import Runtime
 from shoal._util import timeouts
 
 from . import events, run_folder, schema
 from .state import Call, SavedState, State
+from .status import WorkerStatus
 
 PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
 
@@ -58,6 +62,11 @@ class Run(_SavedRun):
     @property
     def id(self) -> str:
         return os.path.basename(self.folder)
+
+    @property
+    def guests(self) -> dict[int, str]:
+        """The names of the meshes that are inside others."""
+        return {mesh["guest"]: mesh["name"] for mesh in self.meshes if mesh["guest"]}
 
     @property
     def is_running(self) -> bool:
@@ -142,10 +151,8 @@ def all_runs() -> list[Run]:
     """Oldest first. Folders that cannot be read are passed over."""
     found = []
     for folder in run_folder.run_folders():
-        try:
+        with contextlib.suppress(BadRun):
             found.append(Run.at(folder))
-        except BadRun:
-            continue
     return sorted(found, key=lambda run: run.started)
 
 
@@ -190,3 +197,19 @@ def read_record(path: str, expected: type) -> dict[str, Any]:
     except schema.Damaged as error:
         raise BadRun(f"{path} is damaged: {error}") from None
     return dict(record)
+
+
+def status_of(runtime: Runtime, origins: Sequence[int]) -> list[WorkerStatus]:
+    """The answer to `Mesh.status()`."""
+    if not run_folder.has_agent(runtime.folder) and not runtime.is_driver:
+        raise Error("status() works only on the driver's host, and this worker is on another")
+    run = Run.at(runtime.folder)
+    latest = {worker.origin: worker for worker in run.status().latest}
+    if not latest.keys() >= set(origins):
+        raise Error("this run no longer has a record of these workers")
+    return [
+        WorkerStatus(
+            w.rank, (w.host or run.host) if w.pid else None, w.pid or None, w.phase, w.seconds, w.detail
+        )
+        for w in map(latest.__getitem__, origins)
+    ]

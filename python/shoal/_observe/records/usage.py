@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
 from . import schema
@@ -14,6 +15,7 @@ _FILE = re.compile(r"host-(\d+)\.usage")
 
 
 class Use(NamedTuple):
+    name: str
     cores: float
     resident_bytes: int
     threads: int
@@ -34,25 +36,16 @@ class Sample(NamedTuple):
     gpus: list[Gpu]
 
 
-class _MeshUse(TypedDict):
-    name: str
-    cores: float
-    resident_bytes: int
-    threads: int
-
-
 class _SavedSample(TypedDict):
     monotonic_ns: int
-    meshes: list[_MeshUse]
+    meshes: list[Use]
     gpus: list[Gpu]
 
 
-def usage_of(run: Run, most: int = 300, hosts: list[str] | None = None) -> list[Sample]:
+def usage_of(run: Run, most: int = 300, hosts: Sequence[str] = ()) -> list[Sample]:
     """For each host up to `most`, spread over its record and ending with the latest. `hosts` is a state's."""
     numbers = sorted(int(found[1]) for name in os.listdir(run.folder) if (found := _FILE.fullmatch(name)))
-    names = dict(
-        enumerate(["", *(run.saved_state().hosts if hosts is None and any(numbers) else hosts or ())])
-    )
+    names = dict(enumerate(["", *hosts]))
     samples = []
     for number in numbers:
         path = os.path.join(run.folder, f"host-{number}.usage")

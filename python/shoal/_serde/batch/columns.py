@@ -6,15 +6,12 @@ import copy
 import functools
 import itertools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal import _core
 
 from .. import arrays, cuda
 from .frames import PANDAS, library_of
-
-if TYPE_CHECKING:
-    from shoal._core import Runs
 
 # Jagged tensors combine only if they share the very same offsets. By their values.
 SharedOffsets = dict[tuple[int, ...], Any]
@@ -68,7 +65,7 @@ def _name_of(dtype: Any) -> str:
 class Column:
     """Rows of one or more pieces, told as runs and not yet copied."""
 
-    def __init__(self, name: str, pieces: list[Any], runs: Runs) -> None:
+    def __init__(self, name: str, pieces: list[Any], runs: _core.Runs) -> None:
         """The first piece stands for the column's type when there are no rows."""
         self.name = name
         self.pieces = pieces
@@ -82,7 +79,7 @@ class Column:
     def __len__(self) -> int:
         return sum(count for _, _, count in self.runs)
 
-    def select(self, wanted: Runs) -> Column:
+    def select(self, wanted: _core.Runs) -> Column:
         return Column(self.name, self.pieces, _core.select(self.runs, wanted))
 
     def dense_spec(self) -> arrays.Spec | None:

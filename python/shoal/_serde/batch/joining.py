@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shoal import _core
 from shoal._errors import Error
@@ -29,22 +29,19 @@ from .structure import (
     walk,
 )
 
-if TYPE_CHECKING:
-    from shoal._core import Share
-
 
 class Answer(NamedTuple):
     """A rank's result, where it takes more than that to join it."""
 
     value: Any
-    share: Share | None  # if its rows were padded or balanced
+    share: _core.Share | None  # if its rows were padded or balanced
     whole: tuple[str, ...]  # the names of values that are not rows
 
 
 class Join:
     def __init__(self, results: Sequence[Any]) -> None:
         self.columns: list[Column] = []
-        self._shares: list[Share] = []
+        self._shares: list[_core.Share] = []
         self._whole: set[str] = set()
         self._has_rows: dict[int, str] = {}  # a column in which the group has some
         self._lacks: dict[int, str] = {}  # one that it has left out, and in which others have rows

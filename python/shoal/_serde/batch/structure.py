@@ -160,25 +160,19 @@ def _make_registered(pack: Callable[[Any], Any], children: Children) -> Any:
 
 def _open_tuple(value: Any) -> Branch | None:
     kind = type(value)
-    if kind is tuple:
-        return Branch(_make_tuple, dict(enumerate(value)))
     if hasattr(kind, "_fields") and kind is not Opaque:
         fields = dict(zip(kind._fields, value, strict=True))
         return Branch(partial(_make_named_tuple, kind), fields, getattr(value, "__dict__", None))
-    if hasattr(kind, "n_fields"):  # such as what torch.topk() returns
-        return Branch(partial(_make_struct_sequence, kind), dict(enumerate(value)))
+    if kind is tuple or hasattr(kind, "n_fields"):  # such as what torch.topk() returns
+        return Branch(partial(_make_tuple, kind), dict(enumerate(value)))
     return None
-
-
-def _make_tuple(children: Children) -> tuple[Any, ...]:
-    return tuple(children.values())
 
 
 def _make_named_tuple(kind: Any, children: Children) -> Any:
     return kind._make(children.values())
 
 
-def _make_struct_sequence(kind: Any, children: Children) -> Any:
+def _make_tuple(kind: Any, children: Children) -> Any:
     return kind(children.values())
 
 

@@ -6,7 +6,7 @@ import hashlib
 import os
 import socket
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,6 @@ from shoal import _core
 from shoal._errors import Error
 
 from .._plan.description import FORMAT, Address, Description, Inventory, Part, refuse
-from .._transport.connections import PeerConnections
 from .._transport.interface import Transport
 from .._transport.round import Round
 
@@ -87,7 +86,8 @@ class End:
             refuse(part.faults, "senders", "receivers")
         self._follow(part)
         self._series = 0
-        self._find_peers(senders, receivers)
+        assert self._transport
+        self._transport.find_peers(senders, receivers, None)
         self._series, self._number = series, 0
 
     def close(self) -> None:
@@ -131,15 +131,6 @@ class End:
 
     def _follow(self, part: Part) -> None:
         raise NotImplementedError
-
-    def _find_peers(
-        self,
-        senders: Sequence[Description | None],
-        receivers: Sequence[Description | None],
-        connections: PeerConnections | None = None,
-    ) -> None:
-        assert self._transport
-        self._transport.find_peers(senders, receivers, connections)
 
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:

@@ -141,8 +141,8 @@ class Ends:
             if acceptor:
                 acceptor.admit(receivers, this)
             for end, connections in (gives, acceptor), (takes, connector):
-                if end:
-                    end._find_peers(senders, receivers, connections)
+                if end and end._transport:
+                    end._transport.find_peers(senders, receivers, connections)
             if gives and takes:
                 return Outcome(_give_and_take(self, this))
             if takes:

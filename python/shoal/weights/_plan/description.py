@@ -93,6 +93,10 @@ class Description:
     site: Site | None = field(default=None, repr=False)
 
 
+Side = Sequence[Description | None]
+"""The senders or the receivers of one push, by rank. One that is None sits out."""
+
+
 class Part:
     """One end's part of the plan. Receivers that hold the same are one target in it."""
 

@@ -22,6 +22,7 @@ from shoal._serde.arrays import (
     is_strided,
     is_tensor,
     locate,
+    synchronize,
 )
 
 from .._errors import NotATensor
@@ -119,7 +120,7 @@ def fingerprint(array: Any) -> int:
     if is_ndarray(array) or array.is_cpu:
         return _core.checksum(locate(array))
     torch = sys.modules["torch"]
-    cuda.synchronize([array])
+    synchronize([array])
     rows = array.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     rows = rows.view(len(array) if array.ndim > 1 else 1, -1)
     words = rows.view(torch.int32) if rows.shape[1] % 4 == 0 else rows

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import queue
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from shoal import _core
 from shoal._errors import Unreachable
 
 from .._errors import Refused
-from .._plan.description import Description, Site
+from .._plan.description import Description, Side, Site
 from .round import Round
 
 if TYPE_CHECKING:
@@ -40,14 +40,14 @@ class PeerConnections:
         while self._sockets:
             self._sockets.popitem()[1].close()
 
-    def _remote_among(self, ends: Sequence[Description | None]) -> Mapping[int, Description]:
+    def _remote_among(self, ends: Side) -> Mapping[int, Description]:
         return {rank: end for rank, end in enumerate(ends) if end and self.is_remote(end)}
 
 
 class Connector(PeerConnections):
     """A receiver's."""
 
-    def dial(self, senders: Sequence[Description | None], rank: int, label: str, push: Round) -> None:
+    def dial(self, senders: Side, rank: int, label: str, push: Round) -> None:
         from shoal._net.handshake import dial
 
         for source, sender in self._remote_among(senders).items():
@@ -75,7 +75,7 @@ class Acceptor(PeerConnections):
         self._listener = Listener([network.address], network.secret, lambda *one: self._admitted.put(one))
         self.site = self.site._replace(port=self._listener.ports[network.address])
 
-    def admit(self, receivers: Sequence[Description | None], push: Round) -> None:
+    def admit(self, receivers: Side, push: Round) -> None:
         """A receiver that cannot come fails the push by itself."""
         remote = self._remote_among(receivers)
         missing = {_purpose(push, rank): rank for rank in remote}

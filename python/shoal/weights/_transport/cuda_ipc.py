@@ -64,7 +64,7 @@ class IpcExporter:
         except RuntimeError as error:
             self.why_not = str(error)
             return [], b""
-        cuda.synchronize(every)
+        arrays.synchronize(every)
         return list(exported), pickle.dumps((is_steady, views))
 
     def _view_of(self, shard: Any) -> cuda.View:
@@ -117,10 +117,10 @@ class IpcImporter:
                 sources.append(source)
                 self.bytes_moved += size
         if targets:
-            cuda.synchronize(targets)  # the user's streams may still be reading the old weights
+            arrays.synchronize(targets)  # the user's streams may still be reading the old weights
             with sys.modules["torch"].inference_mode():
                 _copy_all(targets, sources)
-            cuda.synchronize([*targets, *sources])
+            arrays.synchronize([*targets, *sources])
 
     def finish(self) -> None:
         if not self._is_steady:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, SupportsBytes
 
 from shoal._serde import arrays
 
-from .._plan.description import Description
+from .._plan.description import Side
 from .connections import PeerConnections
 from .round import Round
 
@@ -27,13 +27,8 @@ class Tensors:
 
 
 class Transport(Protocol):
-    def find_peers(
-        self,
-        senders: Sequence[Description | None],
-        receivers: Sequence[Description | None],
-        connections: PeerConnections | None,
-    ) -> None:
-        """Finds the other ends. A receiver that is None sits out."""
+    def find_peers(self, senders: Side, receivers: Side, connections: PeerConnections | None) -> None:
+        """Finds the other ends."""
 
     def begin(self, push: Round) -> None: ...
     def give_up(self, reason: str) -> None: ...

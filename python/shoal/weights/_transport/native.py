@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from shoal import _core
 from shoal._errors import Error
 from shoal._serde import arrays, cuda
 
-from .._plan.description import Address, Description, Part
+from .._plan.description import Address, Part, Side
 from .._plan.shards import is_plain_memory
 from .connections import PeerConnections
 from .cuda_ipc import IpcExporter, IpcImporter
@@ -42,17 +42,12 @@ class _NativeTransport:
     def __init__(self, part: Part, memory: _core.EndMemory) -> None:
         self._part, self._memory = part, memory
         self._memories: dict[Address, _core.EndMemory] = {}
-        self._senders: Sequence[Description | None] = []
-        self._receivers: Sequence[Description | None] = []
+        self._senders: Side = []
+        self._receivers: Side = []
         self._connections: PeerConnections | None = None  # only if some end is on another host
         self._to_stage: list[int] = []
 
-    def find_peers(
-        self,
-        senders: Sequence[Description | None],
-        receivers: Sequence[Description | None],
-        connections: PeerConnections | None,
-    ) -> None:
+    def find_peers(self, senders: Side, receivers: Side, connections: PeerConnections | None) -> None:
         known, self._memories = self._memories | {self._memory.address(): self._memory}, {}
         self._senders, self._receivers, self._connections = senders, receivers, None
         for end in filter(None, [*senders, *receivers]):
@@ -82,9 +77,7 @@ class _NativeTransport:
     def bytes_moved(self) -> int:
         return self._copier.bytes_moved()
 
-    def _peers(
-        self, ends: Sequence[Description | None], targets: list[int], *, is_own_side: bool
-    ) -> list[_core.Peer]:
+    def _peers(self, ends: Side, targets: list[int], *, is_own_side: bool) -> list[_core.Peer]:
         peers: list[_core.Peer] = []
         for rank, (end, target) in enumerate(zip(ends, targets, strict=True)):
             if end and not (self._connections and self._connections.is_remote(end)):
@@ -115,7 +108,7 @@ class _NativeTransport:
             return []
         if any(map(cuda.is_on_gpu, shards)):
             cuda.say_staged("weights on a GPU", _SPANS_HOSTS if self._connections else why)
-            cuda.synchronize(shards)
+            arrays.synchronize(shards)
         staged = [arrays.in_host_memory(shard) for shard in shards]
         self._bind(tensor, staged)
         self._move_until(tensor + 1, threads)
@@ -188,7 +181,7 @@ class NativeReceiving(_NativeTransport):
                 if staged is not shard:
                     with sys.modules["torch"].inference_mode():
                         shard.copy_(staged)
-                    cuda.synchronize([shard])
+                    arrays.synchronize([shard])
             if tensors.is_lazy:
                 self._importer.copy([tensor], lambda _, shards=shards: shards)  # type: ignore[misc]
                 yield tensor, shards

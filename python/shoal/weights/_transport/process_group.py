@@ -7,7 +7,7 @@ end takes the steps in the same order. If an end has one tensor at a time, each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from shoal import _core
-from shoal._serde import cuda
+from shoal._serde import arrays
 
 from .._errors import Refused
-from .._plan.description import Description, Part
+from .._plan.description import Part, Side
 from .connections import PeerConnections
 from .group_backend import device_of, runner_of
 from .interface import Tensors, box_of
@@ -43,7 +43,7 @@ class _Bucket:
 
 def _synchronize(shards: dict[int, list[Any]]) -> None:
     """With whichever streams the user's code uses. Shards may be on a GPU over gloo too."""
-    cuda.synchronize(itertools.chain.from_iterable(shards.values()))
+    arrays.synchronize(itertools.chain.from_iterable(shards.values()))
 
 
 class _GroupTransport:
@@ -67,12 +67,7 @@ class _GroupTransport:
         self._bytes_moved = 0
         self._sampling = _NO_SAMPLES
 
-    def find_peers(
-        self,
-        senders: Sequence[Description | None],
-        receivers: Sequence[Description | None],
-        connections: PeerConnections | None,
-    ) -> None:
+    def find_peers(self, senders: Side, receivers: Side, connections: PeerConnections | None) -> None:
         """The group has done that."""
 
     def begin(self, push: Round) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 
 from shoal import _core
 from shoal._errors import Error
-from shoal._serde import cuda
-from shoal._serde.arrays import locate
+from shoal._serde.arrays import locate, synchronize
 
 from .._plan.description import Part
 from .._plan.shards import as_planned, is_plain_memory, local_tensor
@@ -20,7 +19,7 @@ from .._plan.shards import as_planned, is_plain_memory, local_tensor
 def digests_of(shards: Sequence[Any]) -> list[int]:
     """The same for equal elements, whatever the strides and the device."""
     others = {index: shard for index, shard in enumerate(shards) if not is_plain_memory(shard)}
-    cuda.synchronize(others.values())  # with whichever streams the user's code uses
+    synchronize(others.values())  # with whichever streams the user's code uses
     picks = {index: _picked(shard) for index, shard in others.items()}
     alike: dict[object, list[int]] = {}
     for index, picked in picks.items():
