@@ -1,7 +1,5 @@
 """Argument markers. Each is typed as the value that the method will receive."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar, cast, overload

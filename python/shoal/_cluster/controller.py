@@ -1,7 +1,5 @@
 """A run's meshes, in the driver: starting, restarting and stopping their workers."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

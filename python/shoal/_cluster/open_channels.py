@@ -1,7 +1,5 @@
 """What restarts and stops mean for a run's weight channels, whichever process connected them."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Collection
 from typing import Any, Protocol

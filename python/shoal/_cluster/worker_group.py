@@ -1,7 +1,5 @@
 """All that it takes to make a mesh's workers and actors, for the first time or again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

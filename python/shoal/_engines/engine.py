@@ -1,7 +1,5 @@
 """What an engine does for a run. This base has hosts that it was given once, and places meshes on them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple

@@ -8,8 +8,6 @@
 Every message has a fixed size, and nothing else is read before the last.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import os

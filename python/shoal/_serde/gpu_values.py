@@ -4,8 +4,6 @@ They are values like any other. The sender takes a snapshot on the device, and k
 process holds the message. Each reader copies it into memory of its own, on its current GPU.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

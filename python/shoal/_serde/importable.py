@@ -4,8 +4,6 @@ Such a module's functions and classes travel by name, with a copy. A reader that
 own, so that it never has two versions of one class.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -1,8 +1,6 @@
 """Lets this process's agent see its stacks, even while it is stuck. src/shoal/recorder/signals.h has the
 exchange."""
 
-from __future__ import annotations
-
 import faulthandler
 import gc
 import os

@@ -1,7 +1,5 @@
 """What the rest of Shoal may know about the worker that it runs in."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar

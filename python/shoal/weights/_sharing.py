@@ -1,7 +1,5 @@
 """Weights in shared memory, which targets on the same host read with a single copy."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import sys

@@ -1,7 +1,5 @@
 """Reads the tensors that a push is to write, and makes sure that writing them changes the model."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What the measurements mean. A fault would break a job, and a warning may be as it was meant."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Asks the hosts, and measures between them."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence

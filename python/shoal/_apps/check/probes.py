@@ -1,7 +1,5 @@
 """What runs on each host, by way of `Host.run`."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import os

@@ -3,8 +3,6 @@
 Ray has no calls that ranks share. So the Nth calls of a method on the ranks of a group are taken as one.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field

@@ -3,8 +3,6 @@
 Calls and their data pass through its native threads, and never through Python.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Which GPUs a host has, and the masks that show a worker some of them. Nothing here starts CUDA."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Mapping, Sequence

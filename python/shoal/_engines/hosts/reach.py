@@ -1,7 +1,5 @@
 """Whether hosts can connect to each other."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 

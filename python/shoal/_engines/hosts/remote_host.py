@@ -1,7 +1,5 @@
 """Another host of the run, by way of its daemon."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import select

@@ -5,8 +5,6 @@ needs no file. Nothing listens on them. Each GPU has a *label* for every mesh th
 list, and one *lock*, which settles it when two runs choose that GPU at the same moment.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -1,7 +1,5 @@
 """Places a mesh on GPUs that no other run has, where no scheduler sees to that."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -1,7 +1,5 @@
 """How many of a mesh's ranks each host gets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .role import Role

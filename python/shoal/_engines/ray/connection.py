@@ -1,7 +1,5 @@
 """The driver's connection to Ray, which its runs share."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

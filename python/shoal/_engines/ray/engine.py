@@ -1,7 +1,5 @@
 """Grants each mesh what Ray has reserved for it."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import time

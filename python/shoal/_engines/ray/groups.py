@@ -1,7 +1,5 @@
 """Placement groups: those that Shoal makes for a mesh, and bundles in one that the user holds."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections import Counter

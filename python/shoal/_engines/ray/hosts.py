@@ -1,7 +1,5 @@
 """Makes Ray's nodes hosts of the run, each when it is first used."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -1,7 +1,5 @@
 """The interpreter, code and variables that Ray's runtime environment gives a node."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any

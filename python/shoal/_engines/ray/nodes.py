@@ -1,7 +1,5 @@
 """Ray's nodes, and what a mesh asks of them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What runs in Ray's own workers. It travels by value, so that a node without Shoal can say so."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

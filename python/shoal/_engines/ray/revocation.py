@@ -1,7 +1,5 @@
 """Notices when Ray takes back what a mesh was granted. Its workers are not Ray's, so Ray cannot end them."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable

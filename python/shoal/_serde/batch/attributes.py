@@ -1,7 +1,5 @@
 """The state that a container has beside its items."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 T = TypeVar("T")

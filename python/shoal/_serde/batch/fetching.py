@@ -3,8 +3,6 @@
 That takes plain containers. Any other class may read its arrays as it is rebuilt, so its result comes whole.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import gc

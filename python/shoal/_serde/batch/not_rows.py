@@ -1,7 +1,5 @@
 """Values that are not cut: those marked as whole, and those that are refused since they may be rows."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sized
 from enum import Enum
 from typing import Any

@@ -1,7 +1,5 @@
 """The containers of a batch: how each is opened, and made again around other children."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -4,8 +4,6 @@ They copy from peers that hold the newest version. Failing that, the source's pr
 target as a new version. A source that was itself restarted feeds nobody until it has pushed.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import pickle
 from typing import NamedTuple

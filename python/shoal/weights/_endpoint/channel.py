@@ -1,7 +1,5 @@
 """A channel, as the process that pushes sees it."""
 
-from __future__ import annotations
-
 import os
 import pickle
 from collections.abc import Callable, Collection, Mapping

@@ -1,7 +1,5 @@
 """What a Sender and a Receiver have in common."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import socket

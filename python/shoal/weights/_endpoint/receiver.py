@@ -1,7 +1,5 @@
 """The target's end of a channel."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The boxes of a DTensor that this rank holds. It reads only the placements, and runs no collective."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import sys

@@ -1,7 +1,5 @@
 """A push between GPUs of one host: receivers copy straight out of the senders' tensors."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping

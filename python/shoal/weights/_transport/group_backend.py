@@ -1,7 +1,5 @@
 """Where a process group's messages lie, and how to wait for them."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable

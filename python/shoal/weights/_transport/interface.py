@@ -1,7 +1,5 @@
 """What an end asks of a transport, which carries out a plan and knows no tensor's name."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

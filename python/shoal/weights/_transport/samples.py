@@ -1,7 +1,5 @@
 """A cheap look at tensors' values, to tell whether two ranks hold the same."""
 
-from __future__ import annotations
-
 import array
 import functools
 import sys
