@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shoal._errors import Error
 
@@ -28,5 +29,5 @@ def context() -> Context:
     """For use inside a worker."""
     if (place := state.acting().place) is None:
         raise Error("shoal.context() describes a worker, and this process is not one")
-    copies = {key: dict(place[key]) for key in ("coords", "shape")}
+    copies: dict[str, Any] = {key: dict(place[key]) for key in ("coords", "shape")}
     return Context(**place | copies, padding=state.padding_of_task.get(state.padding))
