@@ -29,12 +29,12 @@ def install(notes_path: str, board_path: str, stacks_path: str, requests_path: s
         print(f"shoal: this worker is not watched: it cannot reach its parent: {error}", file=sys.stderr)
         return
     serve_as_guest(stacks)
-    worker = _Reporter(notes, board.Board(calls))
+    worker = _RayHooks(notes, board.Board(calls))
     loops.serve(requests, stacks, lambda: worker.note(has_loop=True))
     os.close(calls)
 
 
-class _Reporter:
+class _RayHooks:
     def __init__(self, notes: int, calls: board.Board) -> None:
         self._notes, self._board, self._pid = notes, calls, os.getpid()
         self._lock = threading.Lock()
@@ -119,7 +119,7 @@ class _Reporter:
 class _CountedCall:
     __slots__ = ("_row", "_title", "_worker")
 
-    def __init__(self, worker: _Reporter, row: memoryview, title: Any) -> None:
+    def __init__(self, worker: _RayHooks, row: memoryview, title: Any) -> None:
         self._worker, self._row, self._title = worker, row, title
 
     def __enter__(self) -> None:
