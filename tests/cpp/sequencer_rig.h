@@ -35,7 +35,7 @@ inline std::string describe(const FromSequencer& any) {
 }
 
 // A sequencer whose messages go nowhere. Workers 1 to 4 are ranks 0 to 3 of "mesh".
-struct Rig : Sequencer::Outbox {
+struct Rig : Outbox {
   static constexpr WorkerId kWorkers = 4;
 
   Rig() {

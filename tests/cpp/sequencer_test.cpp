@@ -233,7 +233,7 @@ TEST_F(SequencerTest, ASurveyTellsWhoHasFinishedAndWhatAPushIsBehind) {
   submit(1, Workers{1, 2});
   submit(2, {2, 3}, CallKind::kPush);
   returns(1, 1, 0);
-  const std::vector<CallSurvey> calls = sequencer.survey({});
+  const std::vector<CallSurvey> calls = sequencer.inspector().survey({});
   ASSERT_EQ(calls.size(), 2U);
   EXPECT_EQ(calls[0].finished, Workers{1});
   EXPECT_EQ(calls[0].missing, Workers{2});

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "shoal/rpc/messages.h"
-#include "shoal/rpc/sequencer.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/socket.h"
 #include "shoal/wire/codec.h"
@@ -132,7 +131,7 @@ struct EndWorker {
 // The run ends because the driver wants it to.
 struct Goodbye {};
 
-// See Sequencer::survey.
+// See CallInspector::survey.
 struct AskSurvey {
   std::vector<CallId> wanted{};
   static auto fields(auto& self) { return std::tie(self.wanted); }
@@ -143,7 +142,7 @@ struct Survey {
   static auto fields(auto& self) { return std::tie(self.calls); }
 };
 
-// See Sequencer::Outbox::probe.
+// See Outbox::probe.
 struct Probe {
   CallId about = 0;
   std::vector<WorkerId> workers{};

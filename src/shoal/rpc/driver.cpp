@@ -49,7 +49,7 @@ HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets)
     if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
     if (!remote_)
       remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, allocator().shared_from_this());
-    sequencer_.add_host(who.name);
+    sequencer_.registry().add_host(who.name);
     std::vector<sys::Fd> fds;
     fds.push_back(std::move(sockets.agent));
     local_.tell_agent(AddHost{who.name}, std::move(fds));
@@ -168,7 +168,7 @@ std::vector<OpenChannel> Driver::channels() {
 
 StopScope Driver::scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest) {
   StopScope scope{.workers = {workers.begin(), workers.end()}, .guest = guest};
-  reactor().updated([&] { scope.horizon = sequencer_.submitted(); });
+  reactor().updated([&] { scope.horizon = sequencer_.calls().submitted(); });
   return scope;
 }
 
@@ -177,8 +177,8 @@ bool Driver::wait_for_calls(const StopScope& scope, Time deadline) {
   std::vector<CallId> left;
   return reactor().wait(
       [&] {
-        while (!left.empty() && !sequencer_.is_awaited(left.back(), scope)) left.pop_back();
-        if (left.empty()) left = sequencer_.awaited_calls(scope);
+        while (!left.empty() && !sequencer_.calls().is_awaited(left.back(), scope)) left.pop_back();
+        if (left.empty()) left = sequencer_.calls().awaited(scope);
         return left.empty() ? 0U : 1U;
       },
       deadline);
@@ -186,7 +186,7 @@ bool Driver::wait_for_calls(const StopScope& scope, Time deadline) {
 
 Backlog Driver::backlog(const StopScope& scope) {
   Backlog backlog;
-  reactor().updated([&] { backlog = sequencer_.backlog(scope); });
+  reactor().updated([&] { backlog = sequencer_.inspector().backlog(scope); });
   return backlog;
 }
 
@@ -318,7 +318,7 @@ void Driver::on_news_of(HostId host, const FromAgent& news) {
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
     note_probed(host, probed->about);
   } else {
-    local_.tell_agent(Survey{sequencer_.survey(std::get<AskSurvey>(news).wanted)});
+    local_.tell_agent(Survey{sequencer_.inspector().survey(std::get<AskSurvey>(news).wanted)});
   }
 }
 

@@ -16,7 +16,7 @@
 namespace shoal::rpc {
 
 // The driver's side of a run: the sequencer, this host's workers, and the other hosts. Thread-safe.
-class Driver final : public Node, private Sequencer::Outbox, private RemoteHosts::Listener {
+class Driver final : public Node, private Outbox, private RemoteHosts::Listener {
  public:
   struct Options {
     std::string host;

@@ -62,7 +62,7 @@ struct Route {
   bool one_group = false;        // only the least busy group runs it
   std::int64_t deadline_ns = 0;  // a worker that takes longer over it is ended; zero for no deadline
   // Of a push whose ranks wait for each other: how many of the first targets are its sources. See
-  // sequencer_gates.cpp.
+  // BarrierScheduler.
   std::uint32_t sources = 0;
   bool awaits_only_pushes = false;  // a step that touches no actor need not wait for async methods
   // Which actor, for a mesh that lives inside another's workers. Zero is a worker's own.
@@ -94,6 +94,33 @@ struct Failure {
   }
 };
 
+// How a worker's process ended.
+struct Exit {
+  std::int32_t signal = 0;
+  std::int32_t code = 0;
+  bool crashed = false;       // by itself or by another's hand, even if it was being stopped
+  std::string description{};  // what follows the worker's name in the report of its death
+  bool host_lost = false;
+  bool hook_failed = false;  // a shutdown hook raised, or did not get to its end
+  static auto fields(auto& self) {
+    return std::tie(self.signal, self.code, self.crashed, self.description, self.host_lost, self.hook_failed);
+  }
+};
+
+// An unfinished call, for `shoal doctor`.
+struct CallSurvey {
+  CallId id = 0;
+  std::string method{};
+  CallKind kind = CallKind::kMethod;
+  bool failed = false;
+  std::vector<CallId> behind{};  // the calls that must finish before it can be run
+  std::vector<WorkerId> finished{};
+  std::vector<WorkerId> missing{};
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.method, self.kind, self.failed, self.behind, self.finished, self.missing);
+  }
+};
+
 // From a caller to the sequencer
 
 struct Submit {
@@ -114,7 +141,6 @@ struct Submit {
 
 // "step(), call 418".
 std::string call_title(std::string_view method, CallId call);
-inline std::string call_title(const Submit& submit) { return call_title(submit.route->method, submit.call); }
 
 // Also passed on to workers.
 struct Feed {

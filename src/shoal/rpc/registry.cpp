@@ -10,6 +10,13 @@ namespace shoal::rpc {
 
 std::string WorkerInfo::label() const { return concat(mesh, "[", rank, "]"); }
 
+std::string Registry::names_of(const std::set<HostId>& hosts) const {
+  const std::string& first = hosts_.at(*hosts.begin());
+  if (hosts.size() == 1) return first;
+  return concat(first, " and ",
+                hosts.size() == 2 ? hosts_.at(*hosts.rbegin()) : concat(hosts.size() - 1, " more hosts"));
+}
+
 WorkerInfo& Registry::operator[](WorkerId worker) {
   invariant(knows(worker), "the worker belongs to this run");
   return workers_[worker - 1];
@@ -49,10 +56,7 @@ bool Registry::is_taken(const std::string& name) {
 
 Blob Registry::find(const std::string& name) {
   const auto mesh = meshes_.find(name);
-  const auto stopped = [this](WorkerId id) {
-    const auto& refusal = (*this)[latest(id)].refusal;
-    return refusal && refusal->cause == Failure::Cause::kStopped;
-  };
+  const auto stopped = [this](WorkerId id) { return (*this)[latest(id)].was_stopped(); };
   return mesh == meshes_.end() || std::ranges::any_of(mesh->second.workers, stopped) ? Blob()
                                                                                      : mesh->second.handle;
 }

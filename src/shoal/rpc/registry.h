@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -23,6 +24,7 @@ struct WorkerInfo {
   HostId host = kDriversHost;
 
   [[nodiscard]] std::string label() const;
+  [[nodiscard]] bool was_stopped() const { return refusal && refusal->cause == Failure::Cause::kStopped; }
 };
 
 struct OpenChannel {
@@ -32,9 +34,14 @@ struct OpenChannel {
   std::uint64_t version = 0;
 };
 
-// A run's workers, meshes and weight channels, as the sequencer knows them.
+// A run's hosts, workers, meshes and weight channels, as the sequencer knows them.
 class Registry {
  public:
+  // The next HostId is its.
+  void add_host(std::string name) { hosts_.push_back(std::move(name)); }
+  // "a", "a and b", or "a and 2 more hosts".
+  [[nodiscard]] std::string names_of(const std::set<HostId>& hosts) const;
+
   WorkerInfo& operator[](WorkerId worker);
   [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= workers_.size(); }
   // Ids count up from 1.
@@ -67,6 +74,7 @@ class Registry {
     Blob handle;
   };
 
+  std::vector<std::string> hosts_;
   std::vector<WorkerInfo> workers_;
   std::unordered_map<std::string, Mesh> meshes_;
   std::list<OpenChannel> channels_;

@@ -1,10 +1,4 @@
-// The life of a call that goes well, or is cancelled. sequencer_faults.cpp has its failures,
-// sequencer_gates.cpp a push's wait for its turn, sequencer_survey.cpp what is said about it while it takes
-// long, and sequencer_ending.cpp what it means to the end of a mesh or a run.
 #include "shoal/rpc/sequencer.h"
-
-#include <algorithm>
-#include <unordered_set>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
@@ -12,8 +6,13 @@
 namespace shoal::rpc {
 namespace {
 
-Failure cancellation(const Submit& submit) {
-  return {.cause = Failure::Cause::kCancelled, .text = call_title(submit) + ", was cancelled"};
+Failure cancellation(const ActiveCall& call) {
+  return {.cause = Failure::Cause::kCancelled, .text = call.title() + ", was cancelled"};
+}
+
+std::shared_ptr<const Failure> stop_failure(const WorkerInfo& info, std::string text) {
+  return std::make_shared<const Failure>(
+      Failure{.cause = Failure::Cause::kStopped, .text = std::move(text), .rank = info.rank});
 }
 
 }  // namespace
@@ -27,18 +26,13 @@ void Sequencer::handle(WorkerId from, ToSequencer message) {
 void Sequencer::follow_up() {
   do {
     if (!unbuilt_.empty()) end_unbuilt_meshes();
-    release_held();
+    barriers_.release([this](CallId id) { dispatch(calls_.at(id), true); });
   } while (!unbuilt_.empty());
 }
 
-Sequencer::ActiveCall* Sequencer::find(CallId call) {
-  const auto found = calls_.find(call);
-  return found == calls_.end() ? nullptr : &found->second;
-}
-
 std::size_t Sequencer::replies_due(CallId call) const {
-  const auto found = calls_.find(call);
-  return found == calls_.end() ? 1 : std::max<std::size_t>(1, found->second.remaining);
+  const ActiveCall* active = calls_.find(call);
+  return active == nullptr ? 1 : std::max<std::size_t>(1, active->remaining);
 }
 
 void Sequencer::validate(WorkerId from, const Submit& submit) {
@@ -56,7 +50,7 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
 const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::uint32_t> group,
                                         bool was_held) {
   for (const Target& target : route.targets) {
-    if (was_held && draining_.contains(target.worker)) continue;
+    if (was_held && barriers_.is_draining(target.worker)) continue;
     const auto& refusal = registry_[target.worker].refusal;
     if (refusal && group.value_or(target.group) == target.group) return refusal.get();
   }
@@ -65,81 +59,26 @@ const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::u
 
 void Sequencer::on(WorkerId from, Submit message) {
   validate(from, message);
-  ActiveCall& call = calls_[message.call];
-  call.submit = std::move(message);
-  call.root = call.number = ++submitted_;
-  if (const ActiveCall* parent = from == kDriver ? nullptr : find(call.submit.parent))
-    call.root = parent->root;
-  if (call.submit.route->kind == CallKind::kConstructor) replace_workers(*call.submit.route);
+  ActiveCall& call = calls_.add(std::move(message));
+  if (call.kind() == CallKind::kConstructor) replace_workers(call.route());
   call.submit.route = registry_.resolve(std::move(call.submit.route));
-  const Route& route = *call.submit.route;
-  const bool is_push = route.kind == CallKind::kPush;
-  const bool is_refused =
-      (is_push || eager()) && !route.one_group && refusal_among(route, {}, false) != nullptr;
-  const bool is_gated = !gates_.empty() && gate_before(call);
-  if (!is_refused && (is_push || is_gated || pending_.is_in_the_way_of(call.submit.call, route))) {
-    pending_.add(call.submit.call, call.submit.route);
-    if (is_push) note_earlier_calls(call);
-    if (is_push && route.sources > 0) ungated_.push_back(call.submit.call);
-    pending_changed_ = pending_changed_ || (is_gated && from != kDriver);
+  // A call that is sure to be refused need not wait for that.
+  if (barriers_.must_hold(call) &&
+      (call.route().one_group || refusal_among(call.route(), {}, false) == nullptr)) {
+    barriers_.hold(call);
   } else {
     dispatch(call, false);
   }
-}
-
-// A place in the queue would not be enough, since async methods overlap. Streams wait on their reader, who
-// may be waiting for this push.
-void Sequencer::note_earlier_calls(ActiveCall& push) {
-  std::unordered_set<WorkerId> workers;
-  for (const Target& target : push.submit.route->targets) workers.insert(target.worker);
-  for (auto& [id, call] : calls_) {
-    const Route& route = *call.submit.route;
-    if (&call == &push || caller_of(id) != caller_of(push.submit.call) || route.kind == CallKind::kStream)
-      continue;
-    if (push.submit.route->awaits_only_pushes && route.kind != CallKind::kPush) continue;
-    const bool overlaps =
-        call.ranks.empty()
-            ? std::ranges::any_of(route.targets,
-                                  [&](const Target& target) { return workers.contains(target.worker); })
-            : std::ranges::any_of(call.ranks,
-                                  [&](const CallRank& rank) { return workers.contains(rank.target.worker); });
-    if (overlaps) {
-      call.later_pushes.push_back(push.submit.call);
-      ++push.earlier_calls;
-    }
-  }
-  pending_changed_ = true;
-}
-
-void Sequencer::release_held() {
-  std::unordered_set<WorkerId> awaited;
-  const auto state_of = [&](CallId id) {
-    const ActiveCall* call = find(id);
-    if (call == nullptr) return PendingCalls::State::kEnded;
-    bool early = is_early(*call) || (gate_before(*call) && !awaited.contains(caller_of(id)));
-    if (call->submit.route->sources > 0) early = !gates_.contains(id) || !gates_.at(id).is_clear();
-    return early ? PendingCalls::State::kEarly : PendingCalls::State::kDue;
-  };
-  while (std::exchange(pending_changed_, false)) {
-    advance_gates();
-    awaited = awaited_workers();
-    for (const CallId id : pending_.take(state_of)) dispatch(calls_.at(id), true);
-  }
-  std::erase_if(draining_, [this](WorkerId worker) {
-    if (pending_.has_call_for(worker)) return false;
-    outbox_->send(worker, Stop{});
-    return true;
-  });
 }
 
 void Sequencer::dispatch(ActiveCall& call, bool was_held) {
   Submit& submit = call.submit;
   const Route& route = *submit.route;
   std::optional<std::uint32_t> group;
-  if (route.one_group) group = registry_.pick_group(route, caller_of(submit.call));
+  if (route.one_group) group = registry_.pick_group(route, call.caller());
   if (const Failure* refusal = refusal_among(route, group, was_held)) {
     // A new call to a mesh that was stopped is lost work, unless its caller is on its way out too.
-    const WorkerId caller = caller_of(submit.call);
+    const WorkerId caller = call.caller();
     if (refusal->cause == Failure::Cause::kStopped &&
         (was_held || is_closing_ || (caller != kDriver && registry_[caller].refusal)))
       call.forgiven = true;
@@ -170,36 +109,34 @@ void Sequencer::dispatch(ActiveCall& call, bool was_held) {
                          .arguments = submit.arguments,
                          .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
                          .inputs = submit.inputs});
-    call.ranks.push_back({.target = target});
+    call.ranks.push_back({target});
   }
   submit.arguments = {};
   submit.pieces.clear();
   submit.inputs.clear();
-  if (!gates_.empty()) note_at_gates(call);
+  barriers_.on_dispatched(call);
 }
 
 void Sequencer::send_to_ranks(const ActiveCall& call, const FromSequencer& message) {
-  for (const CallRank& rank : call.ranks) {
-    if (!rank.done) outbox_->send(rank.target.worker, message);
-  }
+  for (const WorkerId worker : call.missing()) outbox_->send(worker, message);
 }
 
 void Sequencer::on(WorkerId /*from*/, Feed message) {
-  ActiveCall* call = find(message.call);
+  ActiveCall* call = calls_.find(message.call);
   if (call == nullptr) return;
   call->submit.fed = true;
-  if (call->ranks.empty()) {
+  if (call->is_held()) {
     call->submit.inputs = std::move(message.inputs);
-    pending_changed_ = pending_changed_ || call->submit.route->kind == CallKind::kPush;
+    barriers_.on_fed(*call);
   } else {
     send_to_ranks(*call, std::move(message));
   }
 }
 
-Sequencer::ActiveCall* Sequencer::finish_rank(WorkerId from, CallId id, std::uint32_t call_rank) {
-  ActiveCall* call = find(id);
+ActiveCall* Sequencer::finish_rank(WorkerId from, CallId id, std::uint32_t call_rank) {
+  ActiveCall* call = calls_.find(id);
   if (call == nullptr) return nullptr;
-  if (call_rank >= call->ranks.size() || call->ranks[call_rank].target.worker != from)
+  if (call_rank >= call->ranks.size() || call->ranks[call_rank].worker != from)
     throw Error("a reply has the wrong rank");
   if (std::exchange(call->ranks[call_rank].done, true)) return nullptr;
   --call->remaining;
@@ -211,45 +148,39 @@ void Sequencer::on(WorkerId from, Returned message) {
   ActiveCall* call = finish_rank(from, message.call, message.call_rank);
   if (call == nullptr) return;
   call->started = true;
-  if (const Target& target = call->ranks[message.call_rank].target; target.answers && !call->failed) {
-    call->results[call->submit.route->one_group ? 0 : target.group] = std::move(message.value);
-  }
+  if (const Target& target = call->ranks[message.call_rank]; target.answers && !call->has_failed())
+    call->results[call->route().one_group ? 0 : target.group] = std::move(message.value);
+  retire_if_over(*call);
+}
+
+void Sequencer::on(WorkerId from, Raised message) {
+  ActiveCall* call = finish_rank(from, message.call, message.call_rank);
+  if (call == nullptr) return;
+  call->started = true;
+  if (!is_replaced_in(*call, from)) failures_.on_error(*call, from, std::move(message));
   retire_if_over(*call);
 }
 
 void Sequencer::retire_if_over(ActiveCall& call) {
   if (call.remaining > 0) return;
-  if (call.suspect) blame_suspect(call);
-  const CallId id = call.submit.call;
-  if (!call.failed) outbox_->send(caller_of(id), Finished{.call = id, .results = std::move(call.results)});
+  if (call.is_suspect()) fail(call, failures_.blame_first_error(call));
+  if (call.is_sound())
+    outbox_->send(call.caller(), Finished{.call = call.id(), .results = std::move(call.results)});
   retire(call);
 }
 
 void Sequencer::retire(ActiveCall& call) {
-  for (const CallId id : call.later_pushes) {
-    if (ActiveCall* push = find(id); push != nullptr && --push->earlier_calls == 0) pending_changed_ = true;
-  }
-  if (gates_.erase(call.submit.call) > 0) pending_changed_ = true;
-  calls_.erase(calls_.find(call.submit.call));
-}
-
-void Sequencer::drop(ActiveCall& call, const Failure& failure) {
-  const CallId id = call.submit.call;
-  send_to_ranks(call, Drop{id});
-  for (const CallRank& rank : call.ranks) {
-    if (!rank.done) --registry_[rank.target.worker].load;
-  }
-  if (call.ranks.empty() && eager()) pending_changed_ = true;
-  if (!call.failed) tell_failure(call, failure);
-  retire(call);
+  barriers_.on_retired(call);
+  if (!call.is_sound()) failures_.forget(call.id());
+  calls_.remove(call.id());
 }
 
 void Sequencer::on(WorkerId from, Cancel message) {
-  ActiveCall* call = find(message.call);
-  if (call == nullptr || call->failed || call->started) {
+  ActiveCall* call = calls_.find(message.call);
+  if (call == nullptr || call->has_failed() || call->started) {
     outbox_->send(from, CancelRefused{message.call});
-  } else if (call->ranks.empty() || !call->submit.fed) {
-    drop(*call, cancellation(call->submit));
+  } else if (call->is_held() || !call->submit.fed) {
+    drop(*call, cancellation(*call));
   } else if (call->votes_missing == 0) {
     call->votes_missing = call->ranks.size();
     send_to_ranks(*call, Hold{message.call});
@@ -257,7 +188,7 @@ void Sequencer::on(WorkerId from, Cancel message) {
 }
 
 void Sequencer::on(WorkerId /*from*/, Vote message) {
-  ActiveCall* call = find(message.call);
+  ActiveCall* call = calls_.find(message.call);
   if (call == nullptr || call->votes_missing == 0) return;
   if (!message.held) {
     call->started = true;
@@ -265,32 +196,160 @@ void Sequencer::on(WorkerId /*from*/, Vote message) {
     send_to_ranks(*call, Release{message.call});
     outbox_->send(caller_of(message.call), CancelRefused{message.call});
   } else if (--call->votes_missing == 0) {
-    drop(*call, cancellation(call->submit));
+    drop(*call, cancellation(*call));
   }
 }
 
 void Sequencer::on(WorkerId /*from*/, Yielded message) {
-  const ActiveCall* call = find(message.call);
-  if (call != nullptr && !call->failed) outbox_->send(caller_of(call->submit.call), std::move(message));
+  const ActiveCall* call = calls_.find(message.call);
+  if (call != nullptr && !call->has_failed()) outbox_->send(call->caller(), std::move(message));
 }
 
 void Sequencer::on(WorkerId /*from*/, Resume message) {
-  ActiveCall* call = find(message.call);
+  ActiveCall* call = calls_.find(message.call);
   if (call == nullptr) return;
-  if (call->ranks.empty() || !call->submit.fed) {
-    drop(*call, cancellation(call->submit));
+  if (call->is_held() || !call->submit.fed) {
+    drop(*call, cancellation(*call));
   } else {
     send_to_ranks(*call, message);
   }
 }
 
-void Sequencer::on(WorkerId from, const FindMesh& message) {
-  outbox_->send(from, Finished{.call = message.call, .results = {registry_.find(message.name)}});
+void Sequencer::on(WorkerId /*from*/, Abandon message) {
+  if (message.forgives) failures_.unread().forgive(message.call);
+  if (ActiveCall* call = calls_.find(message.call)) {
+    call->abandoned = true;
+    call->forgiven = call->forgiven || message.forgives;
+  }
+}
+
+void Sequencer::on(WorkerId from, const Explain& message) {
+  const ActiveCall* call = calls_.find(message.about);
+  answer(from, message.call, Blob(call ? inspector().explain(*call) : ""));
 }
 
 void Sequencer::on(WorkerId from, const FindVersion& message) {
-  const Blob version(std::to_string(registry_.version_of(message.channel)));
-  outbox_->send(from, Finished{.call = message.call, .results = {version}});
+  answer(from, message.call, Blob(std::to_string(registry_.version_of(message.channel))));
+}
+
+void Sequencer::answer(WorkerId to, CallId question, Blob answer) {
+  outbox_->send(to, Finished{.call = question, .results = {std::move(answer)}});
+}
+
+void Sequencer::on_probed(CallId call) {
+  ActiveCall* active = calls_.find(call);
+  if (active == nullptr || !active->is_suspect()) return;
+  fail(*active, failures_.blame_first_error(*active));
+  follow_up();
+}
+
+void Sequencer::give_up_probes() {
+  for (const CallId id : calls_.select(&ActiveCall::is_suspect, &ActiveCall::number)) on_probed(id);
+}
+
+void Sequencer::fail(ActiveCall& call, const Failure& failure) {
+  if (call.has_failed()) return;
+  call.state = ActiveCall::State::kFailed;
+  call.results.clear();
+  if (std::exchange(call.votes_missing, 0) > 0) send_to_ranks(call, Release{call.id()});
+  if (call.kind() == CallKind::kStream || call.route().sources > 0)
+    send_to_ranks(call, Resume{.call = call.id(), .items = 0});
+  tell_failure(call, failure);
+}
+
+void Sequencer::drop(ActiveCall& call, const Failure& failure) {
+  send_to_ranks(call, Drop{call.id()});
+  for (const WorkerId worker : call.missing()) --registry_[worker].load;
+  if (!call.has_failed()) tell_failure(call, failure);
+  retire(call);
+}
+
+void Sequencer::tell_failure(const ActiveCall& call, const Failure& failure) {
+  failures_.tell_caller(call, failure);
+  if (call.kind() != CallKind::kConstructor) return;
+  const std::string& mesh = registry_[call.route().targets.front().worker].mesh;
+  const Failure never_ran{.cause = Failure::Cause::kStopped,
+                          .text = concat("the constructor of mesh '", mesh, "' never ran; ready() says why")};
+  const bool was_cancelled = failure.cause == Failure::Cause::kCancelled;
+  unbuilt_.emplace_back(call.submit.route,
+                        std::make_shared<const Failure>(was_cancelled ? never_ran : failure));
+}
+
+// A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
+void Sequencer::end_unbuilt_meshes() {
+  for (const auto& [route, refusal] : std::exchange(unbuilt_, {})) {
+    for (const Target& target : route->targets) {
+      stop(target.worker, refusal, refusal->text);
+      registry_[target.worker].refusal = refusal;
+    }
+    for (const Target& target : route->targets) fail_calls_on(target.worker);
+  }
+}
+
+void Sequencer::stop(WorkerId worker) {
+  const WorkerInfo& info = registry_[worker];
+  stop(worker, stop_failure(info, concat("mesh '", info.mesh, "' was stopped")), "");
+}
+
+void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason) {
+  WorkerInfo& info = registry_[worker];
+  if (info.refusal) return;
+  info.refusal = std::move(refusal);
+  outbox_->end(worker, reason);
+  barriers_.stop_after_held(worker);
+}
+
+// In one step with the constructor, so that no call reaches a new worker ahead of it.
+void Sequencer::replace_workers(const Route& constructor) {
+  for (const Target& target : constructor.targets) {
+    const WorkerId old = std::exchange(registry_[registry_[target.worker].origin].latest, target.worker);
+    if (old != target.worker)
+      stop(old, stop_failure(registry_[old], registry_[old].label() + " was restarted"),
+           "replaced by a restart");
+  }
+}
+
+// Its successor has a constructor of its own, so the ranks that share this one can do without it.
+bool Sequencer::is_replaced_in(const ActiveCall& call, WorkerId worker) {
+  return constructs(call.kind()) && registry_.latest(worker) != worker;
+}
+
+void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
+  barriers_.on_exit(worker);
+  failures_.on_exit(worker, exit);
+  fail_calls_on(worker);
+  // Its own calls go on, but for those that only it could feed or read.
+  const auto needs_it = [worker](const ActiveCall& call) {
+    return call.caller() == worker && (!call.submit.fed || call.kind() == CallKind::kStream);
+  };
+  for (const CallId id : calls_.select(needs_it, &ActiveCall::number))
+    on(worker, Resume{.call = id, .items = 0});
+  follow_up();
+}
+
+// The other ranks still run what is queued on them: some may have begun, and wait for the rest.
+void Sequencer::fail_calls_on(WorkerId worker) {
+  const WorkerInfo& info = registry_[worker];
+  const bool was_restarted = registry_.latest(worker) != worker;
+  for (const CallId id : calls_.calls_on(worker)) {
+    ActiveCall& call = calls_.at(id);
+    // A stop has waited for its calls, or was told not to. A restart waits for nothing, so what it cuts short
+    // is lost.
+    const bool is_lost = was_restarted && calls_.is_wanted(call) && !constructs(call.kind());
+    if (info.was_stopped() && !call.is_suspect() && !is_lost) call.forgiven = true;
+    const bool is_replaced = is_replaced_in(call, worker);
+    if (call.is_held() || (!call.submit.fed && !is_replaced)) {
+      drop(call, *info.refusal);
+      continue;
+    }
+    const auto rank = std::ranges::find(call.ranks, worker, &Target::worker);
+    finish_rank(worker, id, static_cast<std::uint32_t>(rank - call.ranks.begin()));
+    if (!is_replaced && !(call.is_suspect() && info.was_stopped())) {
+      failures_.blame_worker(call, worker);
+      fail(call, *info.refusal);
+    }
+    retire_if_over(call);
+  }
 }
 
 }  // namespace shoal::rpc

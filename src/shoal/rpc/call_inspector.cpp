@@ -1,0 +1,95 @@
+#include "shoal/rpc/call_inspector.h"
+
+#include "shoal/base/limits.h"
+#include "shoal/base/text.h"
+
+namespace shoal::rpc {
+
+const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
+  if (call.submit.fed && !call.is_held()) return nullptr;
+  for (const CallId id : call.submit.fed ? barriers_->calls_ahead_of(call) : call.submit.sources) {
+    if (const ActiveCall* ahead = calls_->find(id)) return ahead;
+  }
+  return nullptr;
+}
+
+std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const {
+  const auto turn = [this](CallId id) { return calls_->at(id).turn(); };
+  std::vector<CallId> oldest;
+  for (const ActiveCall& call : calls_->all()) oldest.push_back(call.id());
+  const auto end = oldest.begin() + std::min<std::ptrdiff_t>(std::ssize(oldest), limits::kSurveyedCalls);
+  std::ranges::nth_element(oldest, end, {}, turn);
+  wanted.insert(wanted.end(), oldest.begin(), end);
+
+  std::vector<CallSurvey> found;
+  for (std::unordered_set<CallId> seen; !wanted.empty();) {
+    const ActiveCall* call = calls_->find(wanted.back());
+    wanted.pop_back();
+    if (call == nullptr || !seen.insert(call->id()).second) continue;
+    CallSurvey entry{.id = call->id(),
+                     .method = call->route().method,
+                     .kind = call->kind(),
+                     .failed = call->has_failed(),
+                     .missing = barriers_->missing_at_gate(call->id())};
+    if (const ActiveCall* ahead = first_ahead_of(*call))
+      wanted.push_back(entry.behind.emplace_back(ahead->id()));
+    for (const ActiveCall::Rank& rank : call->ranks)
+      (rank.done ? entry.finished : entry.missing).push_back(rank.worker);
+    found.push_back(std::move(entry));
+  }
+  std::ranges::sort(found, {}, [&](const CallSurvey& entry) { return turn(entry.id); });
+  return found;
+}
+
+Backlog CallInspector::backlog(const StopScope& scope) const {
+  Backlog backlog;
+  for (const CallId id : calls_->awaited(scope)) {
+    const ActiveCall& call = calls_->at(id);
+    backlog.original += call.number <= scope.horizon ? 1 : 0;
+    if (++backlog.calls <= limits::kNamedCalls) backlog.lines.push_back(explain(call));
+  }
+  return backlog;
+}
+
+std::string CallInspector::explain(const ActiveCall& call) const {
+  if (call.submit.fed && !call.is_held()) return explain_ranks(call);
+  const ActiveCall* root = &call;
+  while (const ActiveCall* ahead = first_ahead_of(*root)) root = ahead;
+  const bool is_known = root != &call && !root->is_held();
+  if (!call.submit.fed) {
+    return concat(call.title(), ", is waiting for the result of another call",
+                  is_known ? concat(": ", explain_ranks(*root)) : "");
+  }
+  return concat(call.title(), ", waits for a weight push to have its turn",
+                is_known ? concat(", after an earlier call: ", explain_ranks(*root)) : "");
+}
+
+std::string CallInspector::explain_ranks(const ActiveCall& call) const {
+  // Streams are passed over, since they may only be waiting for their reader.
+  std::unordered_map<WorkerId, const ActiveCall*> oldest_on;
+  for (const ActiveCall& other : calls_->all()) {
+    if (other.place >= call.place || other.kind() == CallKind::kStream) continue;
+    for (const WorkerId worker : other.missing()) {
+      const ActiveCall*& oldest = oldest_on[worker];
+      if (oldest == nullptr || other.place < oldest->place) oldest = &other;
+    }
+  }
+  std::map<std::pair<std::string, std::string>, std::vector<std::uint32_t>> ranks_by_doing;  // and by mesh
+  std::map<std::pair<std::string, std::string>, std::set<HostId>> hosts;
+  for (const WorkerId worker : call.missing()) {
+    const ActiveCall* oldest = oldest_on[worker];
+    const std::string doing = oldest == nullptr ? "running it" : "still at " + oldest->title();
+    const WorkerInfo& info = (*registry_)[worker];
+    ranks_by_doing[{info.mesh, doing}].push_back(info.rank);
+    hosts[{info.mesh, doing}].insert(info.host);
+  }
+  std::string text = concat(call.title(), ", lacks ", call.remaining, " of ", call.ranks.size(), " ranks");
+  for (auto& [key, ranks] : ranks_by_doing) {
+    std::ranges::sort(ranks);
+    text += concat("\n  ", key.first, "[", rank_list(ranks), "] on ", registry_->names_of(hosts[key]), ": ",
+                   key.second);
+  }
+  return text;
+}
+
+}  // namespace shoal::rpc

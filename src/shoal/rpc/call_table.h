@@ -1,0 +1,100 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <ranges>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "shoal/rpc/messages.h"
+
+namespace shoal::rpc {
+
+// A call from its submission until every rank has replied, which may be long after it has failed.
+struct ActiveCall {
+  // A call is suspect from a rank's error until the other ranks have been probed.
+  enum class State : std::uint8_t { kSound, kSuspect, kFailed };
+
+  struct Rank : Target {
+    bool done = false;
+  };
+
+  Submit submit{};
+  std::vector<Rank> ranks{};  // empty while it is held
+  std::uint64_t place = 0;    // in the one order
+  std::uint64_t number = 0;   // in the order of submission
+  std::uint64_t root = 0;     // the number of the call that it is part of, or its own
+  std::size_t remaining = 0;
+  Blobs results{};
+  std::size_t votes_missing = 0;  // of a cancel
+  State state = State::kSound;
+  bool started = false;  // as far as is known
+  bool abandoned = false;
+  bool forgiven = false;  // its failure does not fail the program
+
+  [[nodiscard]] CallId id() const { return submit.call; }
+  [[nodiscard]] WorkerId caller() const { return caller_of(submit.call); }
+  [[nodiscard]] const Route& route() const { return *submit.route; }
+  [[nodiscard]] CallKind kind() const { return submit.route->kind; }
+  [[nodiscard]] std::string title() const { return call_title(submit.route->method, submit.call); }
+  [[nodiscard]] bool is_held() const { return ranks.empty(); }
+  [[nodiscard]] bool is_sound() const { return state == State::kSound; }
+  [[nodiscard]] bool is_suspect() const { return state == State::kSuspect; }
+  [[nodiscard]] bool has_failed() const { return state == State::kFailed; }
+  // Sorts calls as workers take them. Held ones have no place yet, and come last.
+  [[nodiscard]] auto turn() const { return std::tuple(is_held(), place, id()); }
+  // The workers that have it queued and have not replied.
+  [[nodiscard]] auto missing() const {
+    return ranks | std::views::filter(std::not_fn(&Rank::done)) | std::views::transform(&Rank::worker);
+  }
+  // Whether one of them has it, or may get it.
+  [[nodiscard]] bool involves(const std::unordered_set<WorkerId>& workers) const;
+};
+
+// Which calls a stop waits for: those made up to a moment, and those that they make in turn.
+struct StopScope {
+  std::uint64_t horizon = 0;  // what submitted() was at that moment
+  std::unordered_set<WorkerId> workers{};
+  std::uint32_t guest = 0;  // if not zero, only that actor's calls
+};
+
+// A run's unfinished calls. The sequencer adds and removes them, and its parts look them up.
+class CallTable {
+ public:
+  ActiveCall& add(Submit submit);
+  void remove(CallId id) { calls_.erase(id); }
+
+  ActiveCall* find(CallId id) { return const_cast<ActiveCall*>(std::as_const(*this).find(id)); }
+  [[nodiscard]] const ActiveCall* find(CallId id) const {
+    const auto found = calls_.find(id);
+    return found == calls_.end() ? nullptr : &found->second;
+  }
+  ActiveCall& at(CallId id) { return calls_.at(id); }
+  [[nodiscard]] const ActiveCall& at(CallId id) const { return calls_.at(id); }
+  [[nodiscard]] auto all() const { return std::views::values(calls_); }
+  [[nodiscard]] std::uint64_t submitted() const { return submitted_; }
+
+  template <class Predicate, class Key>
+  [[nodiscard]] std::vector<CallId> select(const Predicate& is_selected, const Key& sorted_by) const {
+    std::vector<CallId> ids;
+    for (const ActiveCall& call : all()) {
+      if (std::invoke(is_selected, call)) ids.push_back(call.id());
+    }
+    std::ranges::sort(ids, {}, [&](CallId id) { return std::invoke(sorted_by, at(id)); });
+    return ids;
+  }
+  // Those that the worker has yet to finish, in the order in which it takes them.
+  [[nodiscard]] std::vector<CallId> calls_on(WorkerId worker) const;
+
+  // Neither it nor a call that it is part of has failed, was given up, or is a stream.
+  [[nodiscard]] bool is_wanted(const ActiveCall& call) const;
+  [[nodiscard]] bool is_awaited(CallId id, const StopScope& scope) const;
+  // Oldest first.
+  [[nodiscard]] std::vector<CallId> awaited(const StopScope& scope) const;
+
+ private:
+  std::unordered_map<CallId, ActiveCall> calls_;
+  std::uint64_t submitted_ = 0;
+};
+
+}  // namespace shoal::rpc
