@@ -4,14 +4,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <cstdlib>
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "shoal/base/error.h"
 #include "shoal/memory/fetch.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/poller.h"
 
 namespace shoal::bindings {
 namespace {
@@ -165,8 +164,7 @@ void bind_watcher(nb::module_& module) {
             std::vector<std::uint64_t> ready;
             rpc::Watcher& watcher = *self.get();
             const auto take = [&](Time until) {
-              std::array watched{pollfd{.fd = watcher.event().fd().get(), .events = POLLIN, .revents = 0}};
-              if (until != Time::min()) sys::poll_until(watched, until);
+              if (until != Time::min()) sys::wait_for(watcher.event().fd().get(), POLLIN, until);
               ready = watcher.take_ready();
               return !ready.empty();
             };

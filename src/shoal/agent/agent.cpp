@@ -10,7 +10,6 @@
 #include <filesystem>
 
 #include "shoal/base/text.h"
-#include "shoal/sys/poll.h"
 #include "shoal/sys/resources.h"
 
 namespace shoal::agent {
@@ -108,20 +107,19 @@ void Agent::run() {
 }
 
 void Agent::sleep_until(Time next) {
-  std::vector watched{pollfd{.fd = signals_.get(), .events = POLLIN, .revents = 0},
-                      pollfd{.fd = attention_.fd().get(), .events = POLLIN, .revents = 0}};
+  sys::Poller poller;
+  poller.watch(signals_.get());
+  poller.watch(attention_.fd().get());
   if (!ending_) {
-    watched.push_back({.fd = socket_.fd(), .events = socket_.events(), .revents = 0});
-    watched.push_back({.fd = driver_watch_.get(), .events = POLLIN, .revents = 0});
+    socket_.watch(poller);
+    poller.watch(driver_watch_.get());
   }
-  control_.list_sockets(watched);
-  remotes_.list_sockets(watched);
-  if (head_) watched.push_back(head_->watched());
-  workers_.list_setups(watched);
-  const std::size_t others = watched.size();
-  workers_.list_pipes(watched);
-  sys::poll_until(watched, next);
-  workers_.read_pipes(std::span(watched).subspan(others), Clock::now());
+  control_.watch(poller);
+  remotes_.watch(poller);
+  if (head_) head_->watch(poller);
+  workers_.watch(poller);
+  poller.wait(next);
+  workers_.read_pipes(poller, Clock::now());
 }
 
 void Agent::read_signals(Time now) {

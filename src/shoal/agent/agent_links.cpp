@@ -1,10 +1,8 @@
 #include "shoal/agent/agent_links.h"
 
 #include <algorithm>
-#include <array>
 
 #include "shoal/base/text.h"
-#include "shoal/sys/poll.h"
 
 namespace shoal::agent {
 
@@ -77,10 +75,9 @@ void RemoteAgents::on(RemoteAgent& remote, AskTime /*message*/, Time /*now*/) {
   if (remote.socket) remote.socket->send(rpc::to_packet(FromHead(answer)));
 }
 
-void RemoteAgents::list_sockets(std::vector<pollfd>& watched) const {
+void RemoteAgents::watch(sys::Poller& poller) const {
   for (const RemoteAgent& remote : remotes_) {
-    if (remote.socket)
-      watched.push_back({.fd = remote.socket->fd(), .events = remote.socket->events(), .revents = 0});
+    if (remote.socket) remote.socket->watch(poller);
   }
 }
 
@@ -153,8 +150,7 @@ HeadClient::~HeadClient() {
   console_->divert(nullptr);
   sys::RollingFile::divert(nullptr);
   for (const Time end = Clock::now() + limits::kLastOutput; socket_.has_unsent() && Clock::now() < end;) {
-    std::array writable{pollfd{.fd = socket_.fd(), .events = POLLOUT, .revents = 0}};
-    sys::poll_until(writable, end);
+    sys::wait_for(socket_.fd(), POLLOUT, end);
     socket_.flush();
   }
 }
@@ -179,10 +175,6 @@ std::optional<Ask> HeadClient::next_question() {
   }
   if (clock_.begin_asking(Clock::now())) socket_.send(rpc::to_packet(ToHead(AskTime{})));
   return std::nullopt;
-}
-
-pollfd HeadClient::watched() const {
-  return {.fd = is_gone() ? -1 : socket_.fd(), .events = socket_.events(), .revents = 0};
 }
 
 }  // namespace shoal::agent

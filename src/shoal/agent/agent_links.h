@@ -2,8 +2,6 @@
 // and state, with no shared file system and whatever the driver is doing.
 #pragma once
 
-#include <poll.h>
-
 #include <deque>
 #include <map>
 #include <optional>
@@ -60,7 +58,7 @@ class RemoteAgents {
   void lose(std::size_t host, std::string description, Time now);
   // Returns when to come again.
   Time read(Time now);
-  void list_sockets(std::vector<pollfd>& watched) const;
+  void watch(sys::Poller& poller) const;
 
   void ask(bool examine);
   [[nodiscard]] bool have_answered(bool examine) const;
@@ -120,7 +118,7 @@ class HeadClient {
   [[nodiscard]] rpc::HostId host() const { return host_; }
   void report(HostReport report);
   [[nodiscard]] bool is_gone() const { return socket_.closed(); }
-  [[nodiscard]] pollfd watched() const;
+  void watch(sys::Poller& poller) const { socket_.watch(poller); }
 
  private:
   void send_if_room(const ToHead& message);

@@ -31,10 +31,9 @@ void ControlSocket::answer(const std::string& question, const std::string& text)
   }
 }
 
-void ControlSocket::list_sockets(std::vector<pollfd>& watched) const {
-  if (listener_) watched.push_back({.fd = listener_->fd(), .events = POLLIN, .revents = 0});
-  for (const Client& client : clients_)
-    watched.push_back({.fd = client.socket.fd(), .events = client.socket.events(), .revents = 0});
+void ControlSocket::watch(sys::Poller& poller) const {
+  if (listener_) poller.watch(listener_->fd());
+  for (const Client& client : clients_) client.socket.watch(poller);
 }
 
 }  // namespace shoal::agent

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <poll.h>
-
 #include <list>
 #include <optional>
 #include <set>
@@ -22,7 +20,7 @@ class ControlSocket {
   // The questions that have come since the last time.
   std::set<std::string> take_questions();
   void answer(const std::string& question, const std::string& text);
-  void list_sockets(std::vector<pollfd>& watched) const;
+  void watch(sys::Poller& poller) const;
 
  private:
   struct Client {

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "shoal/base/limits.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::agent {
 namespace {

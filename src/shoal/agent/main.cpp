@@ -1,23 +1,15 @@
-#include <array>
 #include <exception>
 #include <span>
 #include <string>
 
 #include "shoal/agent/agent.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/poll.h"
 
 namespace shoal::agent {
 namespace {
 
 void serve(sys::PacketSocket socket, pid_t driver) {
-  auto greeting = socket.receive();
-  for (; !greeting; greeting = socket.receive()) {
-    if (socket.closed()) return;
-    std::array watched{pollfd{.fd = socket.fd(), .events = POLLIN, .revents = 0}};
-    sys::poll_until(watched, kNever);
-  }
-  Agent(std::move(socket), driver, std::move(*greeting)).run();
+  if (auto greeting = socket.receive(kNever)) Agent(std::move(socket), driver, std::move(*greeting)).run();
 }
 
 }  // namespace

@@ -11,7 +11,6 @@
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/mapping.h"
-#include "shoal/sys/poll.h"
 
 namespace shoal::agent {
 
@@ -60,9 +59,8 @@ bool SetupProcess::is_ready() {
   return is_ready_ && socket_;
 }
 
-pollfd SetupProcess::watched() const {
-  const bool is_awaited = socket_ && !is_ready_ && !socket_->closed();
-  return {.fd = is_awaited ? socket_->fd() : -1, .events = POLLIN, .revents = 0};
+void SetupProcess::watch(sys::Poller& poller) const {
+  if (socket_ && !is_ready_) socket_->watch(poller);
 }
 
 // It waits for the answer, so that the new process cannot end before it is known here.
@@ -75,14 +73,7 @@ pid_t SetupProcess::fork(const sys::Command& command, std::span<const int> inher
   for (const int fd : inherited) request.fds.push_back(sys::duplicate(fd));
   socket_->send(std::move(request));
 
-  const Time deadline = Clock::now() + limits::kForkWait;
-  std::optional<sys::Packet> answer;
-  while (!(answer = socket_->receive()) && !socket_->closed() && Clock::now() < deadline) {
-    std::array watched{pollfd{.fd = socket_->fd(), .events = socket_->events(), .revents = 0}};
-    sys::poll_until(watched, deadline);
-    socket_->flush();
-  }
-  if (answer) return std::stoi(answer->bytes);
+  if (const auto answer = socket_->receive(Clock::now() + limits::kForkWait)) return std::stoi(answer->bytes);
   ::kill(-pid_, SIGKILL);
   socket_.reset();
   throw Error(concat("the process with its preloaded modules did not fork.\n", output()));

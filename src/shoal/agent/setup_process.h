@@ -1,7 +1,5 @@
 #pragma once
 
-#include <poll.h>
-
 #include <optional>
 #include <span>
 #include <string>
@@ -34,7 +32,7 @@ class SetupProcess {
 
   // Whether a fork server has said so.
   bool is_ready();
-  [[nodiscard]] pollfd watched() const;
+  void watch(sys::Poller& poller) const;
   // As sys::start_process, by a fork of the server. The new process is this one's child.
   pid_t fork(const sys::Command& command, std::span<const int> inherited, sys::StdFds streams);
 

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <condition_variable>
 #include <deque>
@@ -11,7 +10,8 @@
 
 #include "shoal/base/limits.h"
 #include "shoal/sys/fd.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/poller.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::agent {
 namespace {
@@ -22,8 +22,7 @@ void write_all(int fd, std::string_view text) {
     if (written >= 0) {
       text.remove_prefix(static_cast<std::size_t>(written));
     } else if (errno == EAGAIN) {  // some other program has made the terminal non-blocking
-      std::array watched{pollfd{.fd = fd, .events = POLLOUT, .revents = 0}};
-      sys::poll_until(watched, kNever);
+      sys::wait_for(fd, POLLOUT, kNever);
     } else {
       return;
     }

@@ -170,22 +170,20 @@ Time WorkerTable::act(Time now, bool preempted) {
   return next;
 }
 
-void WorkerTable::list_setups(std::vector<pollfd>& watched) const {
+void WorkerTable::watch(sys::Poller& poller) const {
   for (const auto& [command, known] : setups_) {
-    if (const auto setup = known.lock()) watched.push_back(setup->watched());
+    if (const auto setup = known.lock()) setup->watch(poller);
   }
-}
-
-void WorkerTable::list_pipes(std::vector<pollfd>& watched) const {
   for (const auto& output : outputs_) {
-    for (const std::size_t stream : {0U, 1U})
-      watched.push_back({.fd = output->fd(stream), .events = POLLIN, .revents = 0});
+    for (const std::size_t stream : {0U, 1U}) poller.watch(output->fd(stream));
   }
 }
 
-void WorkerTable::read_pipes(std::span<const pollfd> watched, Time now) {
-  for (std::size_t index = 0; index < watched.size(); ++index) {
-    if (watched[index].revents != 0) outputs_[index / 2]->read(index % 2, now);
+void WorkerTable::read_pipes(const sys::Poller& poller, Time now) {
+  for (const auto& output : outputs_) {
+    for (const std::size_t stream : {0U, 1U}) {
+      if (poller.was_ready(output->fd(stream))) output->read(stream, now);
+    }
   }
   std::erase_if(outputs_, [](const auto& output) { return output->is_closed(); });
 }

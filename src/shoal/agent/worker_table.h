@@ -1,12 +1,9 @@
 #pragma once
 
-#include <poll.h>
-
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
-#include <span>
 #include <vector>
 
 #include "shoal/agent/child.h"
@@ -33,10 +30,8 @@ class WorkerTable {
   // Starts and kills what is due. Returns when to come again.
   Time act(Time now, bool preempted);
 
-  void list_setups(std::vector<pollfd>& watched) const;
-  // Appends the workers' pipes; and reads those that poll() has marked.
-  void list_pipes(std::vector<pollfd>& watched) const;
-  void read_pipes(std::span<const pollfd> watched, Time now);
+  void watch(sys::Poller& poller) const;
+  void read_pipes(const sys::Poller& poller, Time now);
 
   [[nodiscard]] const std::map<rpc::WorkerId, Child>& present() const { return present_; }
   [[nodiscard]] bool is_over() const { return present_.empty() && leftovers_.empty(); }

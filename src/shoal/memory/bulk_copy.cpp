@@ -14,8 +14,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
-#include "shoal/sys/futex.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::memory {
 namespace {

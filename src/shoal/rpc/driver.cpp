@@ -300,13 +300,13 @@ void Driver::end(WorkerId worker, const std::string& reason) {
   tell_agent_of(sequencer_.registry()[worker].host, EndWorker{.worker = worker, .reason = reason});
 }
 
-void Driver::list_watched(std::vector<pollfd>& watched) {
-  watched.push_back(local_.watched());
-  if (remote_) watched.push_back(remote_->watched());
+void Driver::watch(sys::Poller& poller) {
+  local_.watch(poller);
+  if (remote_) remote_->watch(poller);
 }
 
 Time Driver::do_chores(Time now) {
-  if (reactor().was_ready(local_.watched().fd) || local_.has_unsent()) local_.read_agent();
+  local_.read_agent();
   if (!local_.has_agent()) sequencer_.give_up_probes();
   if (remote_) remote_->read();
   return trim_allocator(now);

@@ -72,7 +72,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Listener 
   void read_links() override;
   bool settle() override;
   Time do_chores(Time now) override;
-  void list_watched(std::vector<pollfd>& watched) override;
+  void watch(sys::Poller& poller) override;
   void send_up(ToSequencer message) override;
   std::size_t frames_due(CallId call) override;
   void send(WorkerId to, FromSequencer message) override;

@@ -68,13 +68,12 @@ void LocalWorkers::read_link(WorkerId worker, wire::Link& link) {
   }
 }
 
-pollfd LocalWorkers::watched() const {
-  if (!agent_) return {.fd = -1, .events = 0, .revents = 0};
-  return {.fd = agent_->fd(), .events = agent_->events(), .revents = 0};
+void LocalWorkers::watch(sys::Poller& poller) const {
+  if (agent_) agent_->watch(poller);
 }
 
 void LocalWorkers::read_agent() {
-  if (!agent_) return;
+  if (!agent_ || !(reactor_->was_ready(agent_->fd()) || agent_->has_unsent())) return;
   agent_->flush();
   while (const auto packet = agent_->receive()) {
     const auto news = from_packet<FromAgent>(*packet);

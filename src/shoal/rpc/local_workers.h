@@ -44,13 +44,14 @@ class LocalWorkers {
   void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
 
   void read_links();
+  // A chore.
   void read_agent();
   // Lets go of the agent, which kills whatever is left, and reports every worker as ended.
   void close(const Exit& exit);
 
   [[nodiscard]] bool has_agent() const { return agent_.has_value(); }
   [[nodiscard]] bool has_unsent() const { return agent_ && agent_->has_unsent(); }
-  [[nodiscard]] pollfd watched() const;
+  void watch(sys::Poller& poller) const;
 
  private:
   void read_link(WorkerId worker, wire::Link& link);

@@ -1,9 +1,6 @@
 #include "shoal/rpc/reactor.h"
 
-#include <algorithm>
-
-#include "shoal/sys/futex.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::rpc {
 
@@ -88,10 +85,6 @@ void Reactor::follow(std::unique_lock<std::mutex>& lock, Waiter& self, Time dead
   std::erase(followers_, &self);
 }
 
-bool Reactor::was_ready(int fd) const {
-  return std::ranges::any_of(watched_, [fd](const pollfd& one) { return one.fd == fd && one.revents != 0; });
-}
-
 void Reactor::run_background() {
   std::unique_lock lock(mutex_);
   const int event = bell_.event().fd().get();
@@ -100,10 +93,10 @@ void Reactor::run_background() {
     read_news();
     const Time next = owner_->do_chores(Clock::now());
     settle();
-    watched_ = {{.fd = event, .events = POLLIN, .revents = 0}};
-    owner_->list_watched(watched_);
+    poller_.watch(event);
+    owner_->watch(poller_);
     lock.unlock();
-    sys::poll_until(watched_, next);
+    poller_.wait(next);
     lock.lock();
   }
 }

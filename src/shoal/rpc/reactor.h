@@ -1,7 +1,5 @@
 #pragma once
 
-#include <poll.h>
-
 #include <atomic>
 #include <functional>
 #include <mutex>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "shoal/base/clock.h"
+#include "shoal/sys/poller.h"
 #include "shoal/wire/bell.h"
 
 namespace shoal::rpc {
@@ -29,8 +28,8 @@ class Reactor {
     virtual bool settle() = 0;
     // The background thread's chores. Returns when to come again at the latest.
     virtual Time do_chores(Time now) = 0;
-    // Appends descriptors that also bring on the chores.
-    virtual void list_watched(std::vector<pollfd>& /*watched*/) {}
+    // Adds descriptors that also bring on the chores.
+    virtual void watch(sys::Poller& /*poller*/) {}
 
     Owner(const Owner&) = delete;
     Owner& operator=(const Owner&) = delete;
@@ -70,7 +69,7 @@ class Reactor {
   bool wait(const Missing& missing, Time deadline);
 
   // For the chores: whether this descriptor is what brought them on.
-  [[nodiscard]] bool was_ready(int fd) const;
+  [[nodiscard]] bool was_ready(int fd) const { return poller_.was_ready(fd); }
   void request_chores() const { bell_.event().raise(); }
   [[nodiscard]] const wire::Bell& bell() const { return bell_; }
 
@@ -95,7 +94,7 @@ class Reactor {
   Waiter* sleeping_leader_ = nullptr;
   bool has_leader_ = false;
   std::vector<Waiter*> followers_;
-  std::vector<pollfd> watched_;
+  sys::Poller poller_;
   std::thread background_;
 };
 

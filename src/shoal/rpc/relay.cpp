@@ -78,18 +78,17 @@ std::optional<HostAddress> Relay::next_wanted_host() {
   }
 }
 
-void Relay::list_watched(std::vector<pollfd>& watched) {
+void Relay::watch(sys::Poller& poller) {
   if (is_over_) return;
-  const auto events = static_cast<short>(link_->has_unsent() ? POLLIN | POLLOUT : POLLIN);
-  watched.push_back({.fd = link_->fd(), .events = events, .revents = 0});
-  watched.push_back({.fd = lifeline_.get(), .events = POLLRDHUP, .revents = 0});
-  watched.push_back(workers_.watched());
+  poller.watch_stream(link_->fd(), link_->has_unsent());
+  poller.watch(lifeline_.get(), POLLRDHUP);
+  workers_.watch(poller);
 }
 
 Time Relay::do_chores(Time now) {
   if (is_over_) return kNever;
   read_driver();
-  if (reactor_.was_ready(workers_.watched().fd) || workers_.has_unsent()) workers_.read_agent();
+  workers_.read_agent();
   if (!workers_.has_agent()) end("its agent has ended");
   if (link_->has_ended() || reactor_.was_ready(lifeline_.get())) {
     char byte = 0;

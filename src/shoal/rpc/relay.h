@@ -37,7 +37,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
   void read_links() override { workers_.read_links(); }
   bool settle() override;
   Time do_chores(Time now) override;
-  void list_watched(std::vector<pollfd>& watched) override;
+  void watch(sys::Poller& poller) override;
   void on_frame(WorkerId from, wire::Frame& frame) override;
   void on_news(const FromAgent& news) override;
 

@@ -43,8 +43,8 @@ HostId RemoteHosts::add(HostAddress who, Duration patience, HostSockets& sockets
   const Host& added =
       hosts_.emplace_back(std::move(who), patience, std::move(sockets.lifeline),
                           std::make_shared<wire::TcpLink>(std::move(sockets.calls), id, objects_));
-  watch(added.link->fd(), EPOLLIN | EPOLLOUT | EPOLLET, id, false);
-  watch(added.lifeline.get(), EPOLLRDHUP | EPOLLET, id, true);
+  subscribe(added.link->fd(), EPOLLIN | EPOLLOUT | EPOLLET, id, false);
+  subscribe(added.lifeline.get(), EPOLLRDHUP | EPOLLET, id, true);
   tell(id, own_);
   for (const Host& other : hosts_) {
     if (&other == &added || !other.loss.empty()) continue;
@@ -54,7 +54,7 @@ HostId RemoteHosts::add(HostAddress who, Duration patience, HostSockets& sockets
   return id;
 }
 
-void RemoteHosts::watch(int fd, std::uint32_t events, HostId host, bool is_lifeline) {
+void RemoteHosts::subscribe(int fd, std::uint32_t events, HostId host, bool is_lifeline) {
   epoll_event event{.events = events, .data = {.u32 = (2 * host) + (is_lifeline ? 1 : 0)}};
   sys::check(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watch another host");
 }

@@ -40,7 +40,7 @@ class RemoteHosts {
   [[nodiscard]] const std::string& name_of(HostId host) const { return hosts_.at(host - 1).who.name; }
   // Why it was lost. Empty while it is there.
   [[nodiscard]] const std::string& loss_of(HostId host) const { return hosts_.at(host - 1).loss; }
-  [[nodiscard]] pollfd watched() const { return {.fd = epoll_.get(), .events = POLLIN, .revents = 0}; }
+  void watch(sys::Poller& poller) const { poller.watch(epoll_.get()); }
 
  private:
   struct Host {
@@ -55,7 +55,7 @@ class RemoteHosts {
 
   Host* prepare(HostId id);
   static void seal(Host& host);
-  void watch(int fd, std::uint32_t events, HostId host, bool is_lifeline);
+  void subscribe(int fd, std::uint32_t events, HostId host, bool is_lifeline);
   void read(Host& host);
   void lose(Host& host, std::string why);
 

@@ -1,5 +1,6 @@
 #include "shoal/sys/report.h"
 
+#include <poll.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -12,7 +13,7 @@
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/fd.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::sys {
 namespace {

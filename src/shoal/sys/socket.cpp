@@ -4,57 +4,25 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <climits>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 
 #include "shoal/base/error.h"
-#include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 
 namespace shoal::sys {
 namespace {
 
-constexpr std::size_t kMostFds = 16;
-
 struct Header {
   std::uint32_t bytes;
   std::uint32_t fds;
 };
-
-struct alignas(cmsghdr) Control {
-  std::array<char, CMSG_SPACE(kMostFds * sizeof(int))> space;
-};
-
-ssize_t send_some(int socket, Packet& packet) {
-  iovec data{.iov_base = packet.bytes.data(), .iov_len = packet.bytes.size()};
-  msghdr message{};
-  message.msg_iov = &data;
-  message.msg_iovlen = 1;
-  Control control{};
-  if (!packet.fds.empty()) {
-    message.msg_control = &control;
-    message.msg_controllen = CMSG_SPACE(packet.fds.size() * sizeof(int));
-    cmsghdr* rights = CMSG_FIRSTHDR(&message);
-    rights->cmsg_level = SOL_SOCKET;
-    rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(packet.fds.size() * sizeof(int));
-    for (std::size_t i = 0; i < packet.fds.size(); ++i) {
-      const int number = packet.fds[i].get();
-      std::memcpy(CMSG_DATA(rights) + (i * sizeof(int)), &number, sizeof(int));
-    }
-  }
-  return retry([&] { return ::sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
-}
 
 }  // namespace
 
@@ -107,7 +75,7 @@ Fd Listener::accept() const {
 }
 
 void PacketSocket::send(Packet packet) {
-  invariant(packet.fds.size() <= kMostFds, "a packet carries few descriptors");
+  invariant(packet.fds.size() <= Stream::kMostFds, "a packet carries few descriptors");
   const Header header{.bytes = static_cast<std::uint32_t>(packet.bytes.size()),
                       .fds = static_cast<std::uint32_t>(packet.fds.size())};
   packet.bytes.insert(0, reinterpret_cast<const char*>(&header), sizeof header);
@@ -118,50 +86,19 @@ void PacketSocket::send(Packet packet) {
 
 void PacketSocket::flush() {
   while (!unsent_.empty()) {
-    Packet& packet = unsent_.front();
-    const ssize_t sent = send_some(fd(), packet);
-    if (sent < 0) {
-      // The peer is gone, which receive() reports. Anything else passes as the peer reads.
-      if (errno == EPIPE || errno == ECONNRESET) {
-        unsent_.clear();
-        unsent_bytes_ = 0;
-      }
-      return;
+    const Packet& packet = unsent_.front();
+    std::array parts{part(packet.bytes.data(), packet.bytes.size())};
+    const Stream::Result sent = stream_.send(parts, sent_of_first_, packet.fds);
+    // The peer is gone, which receive() reports. Anything else passes as the peer reads.
+    if (sent.error == EPIPE || sent.error == ECONNRESET) {
+      unsent_.clear();
+      unsent_bytes_ = sent_of_first_ = 0;
     }
-    packet.fds.clear();
-    unsent_bytes_ -= static_cast<std::size_t>(sent);
-    packet.bytes.erase(0, static_cast<std::size_t>(sent));
-    if (packet.bytes.empty()) unsent_.pop_front();
+    if (sent.bytes == 0) return;
+    unsent_bytes_ -= sent.bytes;
+    sent_of_first_ = (sent_of_first_ + sent.bytes) % packet.bytes.size();
+    if (sent_of_first_ == 0) unsent_.pop_front();
   }
-}
-
-bool PacketSocket::read_more() {
-  std::array<char, 16384> chunk{};
-  iovec data{.iov_base = chunk.data(), .iov_len = chunk.size()};
-  Control control{};
-  msghdr message{};
-  message.msg_iov = &data;
-  message.msg_iovlen = 1;
-  message.msg_control = &control;
-  message.msg_controllen = sizeof control;
-  const ssize_t size = retry([&] { return ::recvmsg(fd(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC); });
-  if (size <= 0) {
-    closed_ = size == 0 || errno != EAGAIN;
-    return false;
-  }
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&message)) {
-    for (std::size_t offset = 0; offset < rights->cmsg_len - CMSG_LEN(0); offset += sizeof(int)) {
-      int number = -1;
-      std::memcpy(&number, CMSG_DATA(rights) + offset, sizeof(int));
-      received_fds_.emplace_back(number);
-    }
-  }
-  if ((message.msg_flags & MSG_CTRUNC) != 0) {
-    errno = EMFILE;
-    throw_errno("receive descriptors");
-  }
-  received_.append(chunk.data(), static_cast<std::size_t>(size));
-  return true;
 }
 
 std::optional<Packet> PacketSocket::receive() {
@@ -171,7 +108,9 @@ std::optional<Packet> PacketSocket::receive() {
       std::memcpy(&header, received_.data(), sizeof header);
       if (received_.size() - sizeof header >= header.bytes) break;
     }
-    if (!read_more()) return std::nullopt;
+    const Stream::Result read = stream_.receive(received_, &received_fds_);
+    closed_ = closed_ || read.failed;
+    if (read.bytes == 0) return std::nullopt;
   }
   if (header.fds > received_fds_.size()) throw Error("a packet came without its descriptors");
   Packet packet{.bytes = received_.substr(sizeof header, header.bytes), .fds = {}};
@@ -183,28 +122,12 @@ std::optional<Packet> PacketSocket::receive() {
   return packet;
 }
 
-short PacketSocket::events() const { return unsent_.empty() ? POLLIN : POLLIN | POLLOUT; }
-
-void keep_probing(const Fd& socket, Duration patience) {
-  const auto set = [&socket](int level, int name, int value) {
-    check(::setsockopt(socket.get(), level, name, &value, sizeof value), "set up a connection");
-  };
-  const auto interval = static_cast<int>(std::clamp<long>(whole_seconds(patience / limits::kProbesPerSilence),
-                                                          1, limits::kSlowestProbe.count()));
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  set(IPPROTO_TCP, TCP_KEEPCNT, SCHAR_MAX);
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-}
-
-Duration silence_of(const Fd& socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  check(::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size), "look at a connection");
-  // Probes of a full buffer grow rare, so silence alone proves nothing.
-  if (std::max(info.tcpi_probes, info.tcpi_retransmits) < limits::kIgnoredProbes) return {};
-  return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+std::optional<Packet> PacketSocket::receive(Time deadline) {
+  for (Poller poller;; poller.wait(deadline)) {
+    flush();
+    if (auto packet = receive(); packet || closed_ || Clock::now() >= deadline) return packet;
+    watch(poller);
+  }
 }
 
 }  // namespace shoal::sys

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "shoal/base/clock.h"
-#include "shoal/sys/fd.h"
+#include "shoal/sys/poller.h"
+#include "shoal/sys/stream.h"
 
 namespace shoal::sys {
 
@@ -42,36 +42,30 @@ class Listener {
 // will not take now waits for flush(). One thread at a time may use it.
 class PacketSocket {
  public:
-  explicit PacketSocket(Fd socket) : socket_(std::move(socket)) {}
+  explicit PacketSocket(Fd socket) : stream_(std::move(socket)) {}
 
   void send(Packet packet);
   void flush();
   // The next whole packet, if one has arrived.
   std::optional<Packet> receive();
+  // Waits for it, and flushes meanwhile. Nothing at the deadline or at the end of the stream.
+  std::optional<Packet> receive(Time deadline);
+  void watch(Poller& poller) const { poller.watch_stream(closed_ ? -1 : fd(), has_unsent()); }
 
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
   [[nodiscard]] std::size_t unsent_bytes() const { return unsent_bytes_; }
-  [[nodiscard]] int fd() const { return socket_.get(); }
-  // What to poll for.
-  [[nodiscard]] short events() const;
+  [[nodiscard]] int fd() const { return stream_.fd(); }
 
  private:
-  bool read_more();
-
-  Fd socket_;
+  Stream stream_;
   std::deque<Packet> unsent_;
+  std::size_t sent_of_first_ = 0;
   std::size_t unsent_bytes_ = 0;
   std::string received_;
   std::deque<Fd> received_fds_;
   bool closed_ = false;
 };
-
-// Has the kernel probe a quiet TCP connection, and never give up by itself. Not TCP_USER_TIMEOUT, which also
-// ends a connection whose reader is only stopped.
-void keep_probing(const Fd& socket, Duration patience);
-// For how long the peer's kernel has ignored this one. Zero while it answers.
-Duration silence_of(const Fd& socket);
 
 }  // namespace shoal::sys

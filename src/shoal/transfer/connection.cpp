@@ -1,6 +1,5 @@
 #include "shoal/transfer/connection.h"
 
-#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -9,13 +8,12 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/socket.h"
 
 namespace shoal::transfer {
 
 Connection::Connection(sys::Fd socket, std::string address, Duration lost_after)
-    : socket_(std::move(socket)), address_(std::move(address)), lost_after_(lost_after) {
-  sys::keep_probing(socket_, lost_after);
+    : stream_(std::move(socket)), address_(std::move(address)), lost_after_(lost_after) {
+  stream_.keep_probing(lost_after);
 }
 
 void Connection::send(const Message& message, const std::byte* body) {
@@ -23,23 +21,12 @@ void Connection::send(const Message& message, const std::byte* body) {
 }
 
 void Connection::flush() {
+  if (!has_unsent()) return;
   std::vector<iovec> parts;
-  std::size_t skipped = sent_of_first_;
-  const auto add = [&](const void* data, std::size_t size) {
-    const std::size_t skip = std::min(skipped, size);
-    skipped -= skip;
-    if (skip < size) parts.push_back({const_cast<char*>(static_cast<const char*>(data)) + skip, size - skip});
-  };
-  for (auto one = unsent_.begin(); one != unsent_.end() && parts.size() + 2 <= IOV_MAX; ++one) {
-    add(&one->message, sizeof(Message));
-    add(one->body, one->message.bytes);
-  }
-  msghdr header{};
-  header.msg_iov = parts.data();
-  header.msg_iovlen = parts.size();
-  const ssize_t sent = ::sendmsg(fd(), &header, MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent < 0 && errno != EAGAIN) throw_broken(errno);
-  sent_of_first_ += static_cast<std::size_t>(std::max<ssize_t>(sent, 0));
+  for (auto one = unsent_.begin(); one != unsent_.end() && parts.size() < IOV_MAX; ++one)
+    parts.insert(parts.end(),
+                 {sys::part(&one->message, sizeof(Message)), sys::part(one->body, one->message.bytes)});
+  sent_of_first_ += bytes_of(stream_.send(parts, sent_of_first_));
   while (has_unsent() && sent_of_first_ >= sizeof(Message) + unsent_.front().message.bytes) {
     sent_of_first_ -= sizeof(Message) + unsent_.front().message.bytes;
     unsent_.pop_front();
@@ -72,20 +59,14 @@ std::size_t Connection::read_more() {
   const iovec body = place_ != nullptr ? iovec{place_ + body_read_, left}
                                        : iovec{dropped.data(), std::min(left, dropped.size())};
   std::array parts{body, iovec{reinterpret_cast<char*>(&next_) + next_read_, sizeof next_ - next_read_}};
-  msghdr header{};
-  header.msg_iov = parts.data();
-  header.msg_iovlen = body.iov_len == left ? 2 : 1;
-  const ssize_t result = ::recvmsg(fd(), &header, MSG_DONTWAIT);
-  if (result < 0 && errno == EAGAIN) return 0;
-  if (result <= 0) throw_broken(result < 0 ? errno : ECONNRESET);
-  const auto read = static_cast<std::size_t>(result);
+  const std::size_t read = bytes_of(stream_.receive(std::span(parts).first(body.iov_len == left ? 2 : 1)));
   body_read_ += std::min(read, left);
   next_read_ += read - std::min(read, left);
   return read;
 }
 
 void Connection::check_for_silence() const {
-  if (const Duration silence = sys::silence_of(socket_); silence >= lost_after_) {
+  if (const Duration silence = stream_.silence(); silence >= lost_after_) {
     throw Error(concat("no answer from ", address_, " for ", whole_seconds(silence),
                        " s. Its host is lost, or a firewall is in the way"));
   }
@@ -98,14 +79,16 @@ void Connection::reset() {
 }
 
 void Connection::close() {
-  socket_ = {};
+  stream_ = {};
   unsent_.clear();
 }
 
-void Connection::throw_broken(int code) const {
-  if (code == ECONNRESET || code == EPIPE)
+std::size_t Connection::bytes_of(sys::Stream::Result moved) const {
+  if (!moved.failed) return moved.bytes;
+  if (moved.error == 0 || moved.error == ECONNRESET || moved.error == EPIPE)
     throw Error(concat("its process at ", address_, " ended, or closed its end"));
-  throw Error(concat("the connection to ", address_, " broke: ", std::generic_category().message(code)));
+  throw Error(
+      concat("the connection to ", address_, " broke: ", std::generic_category().message(moved.error)));
 }
 
 }  // namespace shoal::transfer

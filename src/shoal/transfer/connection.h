@@ -3,6 +3,7 @@
 #include <deque>
 #include <string>
 
+#include "shoal/sys/stream.h"
 #include "shoal/transfer/end_memory.h"
 
 namespace shoal::transfer {
@@ -59,23 +60,24 @@ class Connection {
   void reset();
   // What the kernel has taken is still delivered.
   void close();
-  [[nodiscard]] bool is_open() const { return static_cast<bool>(socket_); }
-  [[nodiscard]] int fd() const { return socket_.get(); }
+  [[nodiscard]] bool is_open() const { return fd() >= 0; }
+  [[nodiscard]] int fd() const { return stream_.fd(); }
 
  private:
-  std::string samples_;
   struct Unsent {
     Message message;
     const std::byte* body;
   };
 
   std::size_t read_more();
-  [[noreturn]] void throw_broken(int code) const;
+  // Throws an Error if it failed.
+  [[nodiscard]] std::size_t bytes_of(sys::Stream::Result moved) const;
 
-  sys::Fd socket_;
+  sys::Stream stream_;
   std::string address_;
   Duration lost_after_;
   Published<Status> status_{};
+  std::string samples_;
 
   std::deque<Unsent> unsent_;
   std::size_t sent_of_first_ = 0;

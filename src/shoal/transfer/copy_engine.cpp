@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "shoal/base/text.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
 namespace {

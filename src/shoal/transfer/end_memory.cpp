@@ -10,9 +10,9 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/futex.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/shared_regions.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
 

@@ -3,18 +3,13 @@
 #include <algorithm>
 
 #include "shoal/base/error.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/poller.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
 namespace {
 
 bool is_open(const std::shared_ptr<Connection>& connection) { return connection && connection->is_open(); }
-
-pollfd interest_of(const std::shared_ptr<Connection>& connection) {
-  if (!is_open(connection)) return {.fd = -1, .events = 0, .revents = 0};
-  const short events = connection->has_unsent() ? POLLIN | POLLOUT : POLLIN;
-  return {.fd = connection->fd(), .events = events, .revents = 0};
-}
 
 // Of one that came as bytes, whose flags cannot yet be read as bools.
 bool is_sound(const Status& status) {
@@ -61,7 +56,7 @@ IoLoop::~IoLoop() {
 }
 
 void IoLoop::run() {
-  std::vector<pollfd> watched;
+  sys::Poller poller;
   Time last_until = kNever;
   Time next_check = Clock::now() + limits::kSilenceCheck;
   while (std::ranges::any_of(connections_, is_open) && Clock::now() < last_until) {
@@ -71,16 +66,18 @@ void IoLoop::run() {
     if (is_stopping) last_until = std::min(last_until, Clock::now() + limits::kLastStatus);
     if (!has_ended_) handler_->load();
 
-    watched.clear();
-    std::ranges::transform(connections_, std::back_inserter(watched), interest_of);
-    watched.push_back({.fd = wake_.fd().get(), .events = POLLIN, .revents = 0});
-    sys::poll_until(watched, std::min(last_until, next_check));
-    if (watched.back().revents != 0) wake_.clear();
+    for (const auto& connection : connections_) {
+      if (is_open(connection)) poller.watch_stream(connection->fd(), connection->has_unsent());
+    }
+    poller.watch(wake_.fd().get());
+    poller.wait(std::min(last_until, next_check));
+    if (poller.was_ready(wake_.fd().get())) wake_.clear();
 
     const bool look_for_silence = Clock::now() >= next_check;
     if (look_for_silence) next_check = Clock::now() + limits::kSilenceCheck;
     for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
-      if (is_open(connections_[peer])) serve(peer, watched[peer].revents, look_for_silence);
+      if (is_open(connections_[peer]))
+        serve(peer, poller.events_of(connections_[peer]->fd()), look_for_silence);
     }
   }
 }

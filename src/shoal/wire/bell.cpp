@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "shoal/base/limits.h"
-#include "shoal/sys/futex.h"
+#include "shoal/sys/thread.h"
 
 // Every access is sequentially consistent. A ringer writes the count and then reads who is there; the owner
 // writes who is there and then reads the count. So at least one of them sees the other.

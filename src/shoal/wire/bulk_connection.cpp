@@ -1,23 +1,20 @@
 #include "shoal/wire/bulk_connection.h"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <system_error>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
-#include "shoal/sys/socket.h"
 
 namespace shoal::wire {
 
 BulkConnection::BulkConnection(std::uint32_t host, sys::Fd socket, Duration patience, Find find)
-    : host_(host), socket_(std::move(socket)), patience_(patience), find_(std::move(find)) {
-  sys::keep_probing(socket_, patience);
+    : host_(host), stream_(std::move(socket)), patience_(patience), find_(std::move(find)) {
+  stream_.keep_probing(patience);
 }
 
 void BulkConnection::check_for_silence() const {
-  if (is_owed() && sys::silence_of(socket_) >= patience_)
+  if (is_owed() && stream_.silence() >= patience_)
     throw Error(concat("it has not answered for ", time_span(patience_)));
 }
 
@@ -28,10 +25,8 @@ void BulkConnection::ask(std::shared_ptr<const Mirror> mirror, memory::Extent pa
   asked_.push_back({.mirror = std::move(mirror), .part = part});
 }
 
-pollfd BulkConnection::watched() const {
-  const bool has_more = sending_ || !questions_.empty() || !owed_.empty();
-  return {
-      .fd = socket_.get(), .events = static_cast<short>(has_more ? POLLIN | POLLOUT : POLLIN), .revents = 0};
+void BulkConnection::watch(sys::Poller& poller) const {
+  poller.watch_stream(fd(), sending_ || !questions_.empty() || !owed_.empty());
 }
 
 void BulkConnection::move() {
@@ -41,21 +36,12 @@ void BulkConnection::move() {
 }
 
 bool BulkConnection::transfer(Message& message, bool sends) {
-  const std::size_t of_header = std::min(message.moved, sizeof(Header));
-  const std::span body = message.body.bytes.subspan(message.moved - of_header);
-  std::array pieces{iovec{.iov_base = reinterpret_cast<char*>(&message.header) + of_header,
-                          .iov_len = sizeof(Header) - of_header},
-                    iovec{.iov_base = body.data(), .iov_len = body.size()}};
-  msghdr both{};
-  both.msg_iov = pieces.data();
-  both.msg_iovlen = pieces.size();
-  const ssize_t moved = sys::retry([&] {
-    return sends ? ::sendmsg(socket_.get(), &both, MSG_DONTWAIT | MSG_NOSIGNAL)
-                 : ::recvmsg(socket_.get(), &both, MSG_DONTWAIT);
-  });
-  if (moved < 0 && errno == EAGAIN) return false;
-  if (moved <= 0) throw Error(moved == 0 ? "it has ended" : std::generic_category().message(errno));
-  message.moved += static_cast<std::size_t>(moved);
+  const std::span body = message.body.bytes;
+  std::array parts{sys::part(&message.header, sizeof(Header)), sys::part(body.data(), body.size())};
+  const auto moved = sends ? stream_.send(parts, message.moved) : stream_.receive(parts, message.moved);
+  if (moved.failed)
+    throw Error(moved.error == 0 ? "it has ended" : std::generic_category().message(moved.error));
+  message.moved += moved.bytes;
   return message.is_whole();
 }
 

@@ -1,15 +1,13 @@
 #pragma once
 
-#include <poll.h>
-
 #include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "shoal/base/clock.h"
-#include "shoal/sys/fd.h"
+#include "shoal/sys/poller.h"
+#include "shoal/sys/stream.h"
 #include "shoal/wire/mirror.h"
 
 namespace shoal::wire {
@@ -36,7 +34,8 @@ class BulkConnection {
 
   [[nodiscard]] bool is_owed() const { return !asked_.empty(); }
   [[nodiscard]] std::uint32_t host() const { return host_; }
-  [[nodiscard]] pollfd watched() const;
+  [[nodiscard]] int fd() const { return stream_.fd(); }
+  void watch(sys::Poller& poller) const;
 
  private:
   enum class Kind : std::uint8_t { kQuestion, kBytes, kGone };
@@ -67,7 +66,7 @@ class BulkConnection {
   void take_header();
 
   std::uint32_t host_;
-  sys::Fd socket_;
+  sys::Stream stream_;
   Duration patience_;
   Find find_;
   std::deque<Question> asked_;

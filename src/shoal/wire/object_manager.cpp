@@ -5,7 +5,7 @@
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
 #include "shoal/memory/fetch.h"
-#include "shoal/sys/poll.h"
+#include "shoal/sys/thread.h"
 
 namespace shoal::wire {
 namespace {
@@ -131,16 +131,17 @@ void ObjectManager::fail(std::uint32_t host, const std::string& why) {
 }
 
 void ObjectManager::run() {
+  sys::Poller poller;
   for (bool is_last = false; !is_last;) {
-    std::vector watched{pollfd{.fd = wake_.fd().get(), .events = POLLIN, .revents = 0}};
-    for (const BulkConnection& connection : connections_) watched.push_back(connection.watched());
+    poller.watch(wake_.fd().get());
+    for (const BulkConnection& connection : connections_) connection.watch(poller);
     const bool is_owed = std::ranges::any_of(connections_, &BulkConnection::is_owed);
-    sys::poll_until(watched, is_owed ? Clock::now() + limits::kHousekeeping : kNever);
+    poller.wait(is_owed ? Clock::now() + limits::kHousekeeping : kNever);
 
     std::map<std::uint32_t, std::string> broken;
-    for (auto polled = watched.begin(); BulkConnection& connection : connections_) {
+    for (BulkConnection& connection : connections_) {
       try {
-        if ((++polled)->revents != 0) {
+        if (poller.was_ready(connection.fd())) {
           connection.move();
         } else {
           connection.check_for_silence();
@@ -150,7 +151,7 @@ void ObjectManager::run() {
       }
     }
     for (const auto& [host, why] : broken) fail(host, why);
-    if (watched.front().revents == 0) continue;
+    if (!poller.was_ready(wake_.fd().get())) continue;
 
     wake_.clear();
     std::unique_lock lock(mutex_);

@@ -4,16 +4,14 @@
 
 #include <array>
 
-#include "shoal/base/limits.h"
-
 namespace shoal::wire {
 
 std::size_t TcpLink::write(std::string_view bytes, Urgency /*urgency*/) {
   const auto send = [this, &bytes] {
-    const ssize_t sent =
-        sys::retry([&] { return ::send(fd(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL); });
+    std::array parts{sys::part(bytes.data(), bytes.size())};
+    const sys::Stream::Result sent = stream_.send(parts);
     // What a broken connection cannot take is dropped, and the reader learns of the break.
-    bytes.remove_prefix(sent >= 0 ? static_cast<std::size_t>(sent) : (errno == EAGAIN ? 0 : bytes.size()));
+    bytes.remove_prefix(sent.failed ? bytes.size() : sent.bytes);
   };
   const std::size_t size = bytes.size();
   send();
@@ -25,12 +23,9 @@ std::size_t TcpLink::write(std::string_view bytes, Urgency /*urgency*/) {
 }
 
 bool TcpLink::read_into(std::string& buffer) {
-  std::array<char, 16 * limits::kKiB>
-      chunk;  // NOLINT(cppcoreguidelines-pro-type-member-init): recv() fills it
-  const ssize_t size = sys::retry([&] { return ::recv(fd(), chunk.data(), chunk.size(), MSG_DONTWAIT); });
-  if (size > 0) buffer.append(chunk.data(), static_cast<std::size_t>(size));
-  has_ended_ = has_ended_ || size == 0 || (size < 0 && errno != EAGAIN);
-  return size > 0;
+  const sys::Stream::Result read = stream_.receive(buffer);
+  has_ended_ = has_ended_ || read.failed;
+  return read.bytes > 0;
 }
 
 void TcpLink::close() {

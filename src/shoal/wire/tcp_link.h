@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "shoal/sys/fd.h"
+#include "shoal/sys/stream.h"
 #include "shoal/wire/framed_link.h"
 #include "shoal/wire/object_manager.h"
 
@@ -16,11 +16,11 @@ class TcpLink final : public FramedLink {
  public:
   // `host` is the number of the end that is not the driver's.
   TcpLink(sys::Fd socket, std::uint32_t host, std::shared_ptr<ObjectManager> objects)
-      : FramedLink(host), socket_(std::move(socket)), objects_(std::move(objects)) {}
+      : FramedLink(host), stream_(std::move(socket)), objects_(std::move(objects)) {}
 
   void close() override;
 
-  [[nodiscard]] int fd() const { return socket_.get(); }
+  [[nodiscard]] int fd() const { return stream_.fd(); }
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool has_ended() const { return has_ended_; }
 
@@ -30,7 +30,7 @@ class TcpLink final : public FramedLink {
   BlobRef describe(const memory::Blob& blob) override { return objects_->offer(blob); }
   memory::Blob borrow(const BlobRef& ref) override { return objects_->mirror(shared_from_this(), ref); }
 
-  sys::Fd socket_;
+  sys::Stream stream_;
   std::shared_ptr<ObjectManager> objects_;
   bool has_ended_ = false;
 };

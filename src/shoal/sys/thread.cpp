@@ -1,13 +1,37 @@
-#include "shoal/sys/futex.h"
+#include "shoal/sys/thread.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <csignal>
 #include <ctime>
+#include <system_error>
+
+#include "shoal/sys/fd.h"
 
 namespace shoal::sys {
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread thread;
+  int failure = 0;
+  try {
+    thread = std::thread(std::move(body));
+    ::pthread_setname_np(thread.native_handle(), name);
+  } catch (const std::system_error& error) {
+    failure = error.code().value();
+  }
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (failure != 0) {
+    errno = failure;
+    throw_errno("start a thread");
+  }
+  return thread;
+}
 
 bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Time deadline) {
   // The steady clock is CLOCK_MONOTONIC, which FUTEX_WAIT_BITSET takes as an absolute time.

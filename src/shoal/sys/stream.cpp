@@ -1,0 +1,108 @@
+#include "shoal/sys/stream.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstring>
+
+#include "shoal/base/limits.h"
+
+namespace shoal::sys {
+namespace {
+
+struct alignas(cmsghdr) Control {
+  std::array<char, CMSG_SPACE(Stream::kMostFds * sizeof(int))> space{};
+};
+
+msghdr rest_of(std::span<iovec> parts, std::size_t done) {
+  for (; done >= parts.front().iov_len; parts = parts.subspan(1)) done -= parts.front().iov_len;
+  parts.front() = part(static_cast<char*>(parts.front().iov_base) + done, parts.front().iov_len - done);
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = std::min<std::size_t>(parts.size(), IOV_MAX);
+  return message;
+}
+
+template <class Call>
+Stream::Result result_of(const Call& call) {
+  const ssize_t size = retry(call);
+  if (size >= 0) return {.bytes = static_cast<std::size_t>(size), .failed = size == 0};
+  return {.failed = errno != EAGAIN, .error = errno};
+}
+
+}  // namespace
+
+Stream::Result Stream::send(std::span<iovec> parts, std::size_t done, std::span<const Fd> fds) const {
+  msghdr message = rest_of(parts, done);
+  Control control;
+  if (done == 0 && !fds.empty()) {
+    message.msg_control = &control;
+    message.msg_controllen = CMSG_SPACE(fds.size() * sizeof(int));
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(fds.size() * sizeof(int));
+    for (std::size_t i = 0; i < fds.size(); ++i) {
+      const int number = fds[i].get();
+      std::memcpy(CMSG_DATA(rights) + (i * sizeof(int)), &number, sizeof(int));
+    }
+  }
+  return result_of([&] { return ::sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
+}
+
+Stream::Result Stream::receive(std::span<iovec> parts, std::size_t done, std::deque<Fd>* fds) const {
+  msghdr message = rest_of(parts, done);
+  Control control;
+  message.msg_control = &control;
+  message.msg_controllen = fds != nullptr ? sizeof control : 0;
+  const Result result = result_of([&] { return ::recvmsg(fd(), &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC); });
+  if (fds == nullptr || result.bytes == 0) return result;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&message)) {
+    for (std::size_t offset = 0; offset < rights->cmsg_len - CMSG_LEN(0); offset += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(rights) + offset, sizeof(int));
+      fds->emplace_back(number);
+    }
+  }
+  if ((message.msg_flags & MSG_CTRUNC) != 0) {
+    errno = EMFILE;
+    throw_errno("receive descriptors");
+  }
+  return result;
+}
+
+Stream::Result Stream::receive(std::string& buffer, std::deque<Fd>* fds) const {
+  std::array<char, 16 * limits::kKiB> chunk;
+  std::array parts{iovec{chunk.data(), chunk.size()}};
+  const Result result = receive(parts, 0, fds);
+  buffer.append(chunk.data(), result.bytes);
+  return result;
+}
+
+void Stream::keep_probing(Duration patience) const {
+  const auto set = [this](int level, int name, int value) {
+    check(::setsockopt(fd(), level, name, &value, sizeof value), "set up a connection");
+  };
+  const auto interval = static_cast<int>(std::clamp<long>(whole_seconds(patience / limits::kProbesPerSilence),
+                                                          1, limits::kSlowestProbe.count()));
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set(IPPROTO_TCP, TCP_KEEPCNT, SCHAR_MAX);
+  set(IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+Duration Stream::silence() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  check(::getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size), "look at a connection");
+  // Probes of a full buffer grow rare, so silence alone proves nothing.
+  if (std::max(info.tcpi_probes, info.tcpi_retransmits) < limits::kIgnoredProbes) return {};
+  return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+}
+
+}  // namespace shoal::sys
