@@ -1,0 +1,68 @@
+#pragma once
+
+#include "shoal/agent/control_socket.h"
+#include "shoal/agent/host_supervisor.h"
+#include "shoal/agent/snapshot.h"
+#include "shoal/agent/usage_log.h"
+
+namespace shoal::agent {
+
+// Reports on what a HostSupervisor runs: it keeps the records and state.json, answers the `shoal` command,
+// and speaks up about slow starts and stalls. On any host but the driver's, it reports to the monitor there.
+class RunMonitor {
+ public:
+  // `head` is the connection to the agent of the driver's host, and is empty on that host.
+  RunMonitor(HostSupervisor& host, sys::Fd head);
+
+  // Takes in questions.
+  void read(Time now);
+  // Returns when to come again.
+  Time act(Time now);
+  void watch(sys::Poller& poller) const;
+
+  void on_survey(Survey calls);
+  RemoteAgents& remotes() { return remotes_; }
+
+  // Whether the run has ended, and the other hosts have had their time to say their last.
+  [[nodiscard]] bool is_over(Time now) const;
+  // Leaves the last state.
+  void finish();
+
+ private:
+  void serve_clients(Time now);
+  void serve_head(Time now);
+  void report(Ask question, Time now);
+  void ask_for_survey();
+  void begin_examination(Time now);
+  void drain_records();
+  void note_usage(Time now);
+  void save_state(Time now);
+  // Each returns when to come again.
+  Time answer_status(Time now);
+  Time answer_glance(Time now);
+  Time examine(Time now);
+  Time do_housekeeping(Time now);
+
+  [[nodiscard]] TrackedProcesses processes() const;
+  [[nodiscard]] std::vector<ProgressNote> progress_notes() const;
+  [[nodiscard]] std::string state(Time now, const std::optional<Survey>& calls = {},
+                                  const Examination* examination = nullptr) const;
+
+  HostSupervisor* host_;
+  RemoteAgents remotes_;
+  std::optional<HeadClient> head_;
+  ControlSocket control_;
+  StallWatch stalls_;
+  StartWatch starts_;
+  std::optional<Examination> examination_;
+  std::uint64_t examination_asked_ = 0;  // by the head
+  std::optional<UsageLog> usage_;
+  Time status_due_ = kNever;
+  Time glance_due_ = kNever;
+  std::optional<Survey> glanced_calls_;
+  Time next_housekeeping_;
+  std::uint64_t saved_progress_ = 0;
+  Time saved_at_;
+};
+
+}  // namespace shoal::agent
