@@ -26,7 +26,7 @@ void examine(const agent::StackSource& process, JsonObject& json) {
 }
 
 std::string describe_process(pid_t pid, std::optional<int> stack_file, const std::string& package) {
-  const auto status = sys::status_of(pid).value_or(sys::ProcessStatus{});
+  const auto status = sys::status_of(pid);
   JsonObject json;
   json.add("pid", pid)
       .add("process_state", std::string(1, status.state))

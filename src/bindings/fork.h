@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/memory/blob.h"
 #include "shoal/sys/mapping.h"
 
@@ -43,14 +44,12 @@ class ProcessLocal {
 
 // A payload in the arena that the user's arrays point into. Across a fork they behave as any other
 // memory: they stay valid in the child, and neither side sees the other's writes.
-class Pin : public std::enable_shared_from_this<Pin> {
+class Pin : public std::enable_shared_from_this<Pin>, NonCopyable {
  public:
   // False once so much is pinned that arrays should be copied out instead.
   static bool has_room();
 
   Pin(const memory::Blob& blob, bool sole_reader);
-  Pin(const Pin&) = delete;
-  Pin& operator=(const Pin&) = delete;
   ~Pin();
 
   [[nodiscard]] std::span<std::byte> bytes() const { return view_.get().bytes; }

@@ -161,12 +161,14 @@ TEST_F(AllocatorTest, TrimsOnlyFreePages) {
 
 TEST_F(AllocatorTest, KeepsAsMuchAsWasUsedSinceTheLastTrim) {
   allocator->allocate(4 * kLarge);
-  allocator->trim_unused();
+  const Time second = allocator->trim_if_due(Clock::now());
   EXPECT_EQ(allocator->usage().cached, 4 * kLarge);
   allocator->allocate(kLarge);
-  allocator->trim_unused();
+  EXPECT_EQ(allocator->trim_if_due(second - Duration(1)), second);
+  EXPECT_EQ(allocator->usage().cached, 4 * kLarge);
+  const Time third = allocator->trim_if_due(second);
   EXPECT_EQ(allocator->usage().cached, kLarge);
-  allocator->trim_unused();
+  allocator->trim_if_due(third);
   EXPECT_EQ(allocator->usage().cached, 0U);
 }
 

@@ -176,7 +176,7 @@ TEST_F(DrainTest, ReportsTroubleOnceAndDoesNotThrow) {
   const auto round = [&] {
     record(1);
     drain.run();
-    sys::flush_reports();
+    sys::flush_stdio();
   };
   EXPECT_TRUE(has(stderr_of(round), "absent/worker.events"));
   EXPECT_EQ(stderr_of(round), "");

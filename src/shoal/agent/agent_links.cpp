@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 
 namespace shoal::agent {
@@ -122,9 +123,7 @@ std::vector<JsonObject> RemoteAgents::json(bool examined, Time now) const {
   for (const RemoteAgent& remote : remotes_) {
     const bool answers = has_answered(remote, examined);
     const Heard& heard = examined && answers ? remote.examination : remote.latest;
-    std::vector<JsonObject> workers;
-    workers.reserve(heard.report.workers.size());
-    for (const std::string& text : heard.report.workers) workers.push_back(JsonObject::from_text(text));
+    std::vector<JsonObject> workers = transformed(heard.report.workers, JsonObject::from_text);
     for (const rpc::Placed& one : remote.expected) {
       if (one.worker <= heard.report.newest) continue;
       JsonObject& json = workers.emplace_back();

@@ -13,6 +13,7 @@
 #include "shoal/agent/console.h"
 #include "shoal/agent/watchdog.h"
 #include "shoal/base/json.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/sys/rolling_file.h"
 #include "shoal/sys/socket.h"
@@ -103,11 +104,9 @@ class RemoteAgents {
 };
 
 // At any other host. While it lives, the console and every rolling file go to the driver's host.
-class HeadClient {
+class HeadClient : NonCopyable {
  public:
   HeadClient(sys::Fd socket, Console& console);
-  HeadClient(const HeadClient&) = delete;
-  HeadClient& operator=(const HeadClient&) = delete;
   // Waits limits::kLastOutput at most for what is unsent.
   ~HeadClient();
 

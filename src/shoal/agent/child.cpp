@@ -6,6 +6,7 @@
 #include <array>
 #include <csignal>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/recorder/signals.h"
 #include "shoal/sys/shortage.h"
@@ -59,8 +60,7 @@ std::shared_ptr<Output> Child::start(Console& console, Duration clock_offset, Ti
       .board()
       .clock_offset.store(clock_offset);
   output_ = std::make_shared<Output>(order_.mesh, order_.rank, file(".log"), console);
-  std::vector<int> inherited(fds_.size());
-  std::ranges::transform(fds_, inherited.begin(), &sys::Fd::get);
+  const std::vector<int> inherited = transformed(fds_, &sys::Fd::get);
   const sys::Command command = std::exchange(order_.launch, {}).command;
   pid_ = setup_ ? setup_->fork(command, inherited, output_->far_ends())
                 : sys::start_process(command, inherited, output_->far_ends());

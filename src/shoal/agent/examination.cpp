@@ -5,7 +5,7 @@
 namespace shoal::agent {
 namespace {
 
-bool is_runnable(pid_t pid) { return sys::status_of(pid).value_or(sys::ProcessStatus{}).state == 'R'; }
+bool is_runnable(pid_t pid) { return sys::status_of(pid).state == 'R'; }
 
 }  // namespace
 

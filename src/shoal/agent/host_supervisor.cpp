@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "shoal/base/text.h"
+#include "shoal/sys/report.h"
 
 namespace shoal::agent {
 namespace {
@@ -44,8 +45,7 @@ HostSupervisor::HostSupervisor(sys::PacketSocket socket, pid_t driver, sys::Pack
       driver_(driver, greeting.fds, options_.folder + "/driver.events", options_.package),
       driver_watch_(sys::watch_process(driver)),
       attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),
-      console_([this](int fd, std::string_view text) { return stdio_.write(fd, text); },
-               options_.fold_output),
+      console_(sys::queue_stdio, options_.fold_output),
       oom_(driver),
       workers_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
         // Workers that end with the run were neither stopped by the driver nor at fault.
@@ -55,7 +55,10 @@ HostSupervisor::HostSupervisor(sys::PacketSocket socket, pid_t driver, sys::Pack
       }) {
   sys::check(::prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
   sys::raise_descriptor_limit();
+  sys::keep_stdio_writer();
 }
+
+HostSupervisor::~HostSupervisor() { sys::flush_stdio(Clock::now() + limits::kLastOutput); }
 
 void HostSupervisor::kill_descendants() {
   for (const auto& [worker, child] : workers_.present()) {
@@ -149,7 +152,7 @@ void HostSupervisor::probe(const rpc::Probe& order, Time now) {
   std::erase_if(probe.dying, [this](rpc::WorkerId worker) {
     const auto child = workers_.present().find(worker);
     return child == workers_.present().end() || child->second.process() == nullptr ||
-           !sys::status_of(child->second.process()->pid()).value_or(sys::ProcessStatus{}).exiting;
+           !sys::status_of(child->second.process()->pid()).exiting;
   });
   probes_.push_back(std::move(probe));
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "shoal/agent/stdio_writer.h"
 #include "shoal/agent/worker_table.h"
 
 namespace shoal::agent {
@@ -13,6 +12,8 @@ class HostSupervisor {
 
   // `socket` is the driver's, and `greeting` what came first on it. On other hosts a relay is the driver.
   HostSupervisor(sys::PacketSocket socket, pid_t driver, sys::Packet& greeting);
+  // Waits limits::kLastOutput at most for what the console has not written.
+  ~HostSupervisor();
 
   // Takes in signals, ended processes and the driver's orders.
   void read(const Obey& obey, Time now);
@@ -53,7 +54,6 @@ class HostSupervisor {
   TrackedProcess driver_;
   sys::Fd driver_watch_;
   sys::Event attention_;
-  StdioWriter stdio_;
   Console console_;
   OomWatch oom_;
   WorkerTable workers_;

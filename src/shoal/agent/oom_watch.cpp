@@ -15,9 +15,9 @@ constexpr const char* kKey = "oom_kill ";
 bool is_stranger(pid_t pid, pid_t driver) {
   while (pid != driver) {
     const auto status = sys::status_of(pid);
-    if (!status) return false;  // gone by now, as the victim is
-    if (status->parent == 0) return true;
-    pid = status->parent;
+    if (status.is_gone()) return false;  // as the one that was killed is
+    if (status.parent == 0) return true;
+    pid = status.parent;
   }
   return false;
 }

@@ -85,8 +85,7 @@ Time RunMonitor::answer_status(Time now) {
 Time RunMonitor::answer_glance(Time now) {
   if (glance_due_ == kNever) return kNever;
   const bool may_get_calls =
-      !glanced_calls_ && !host_->ending() &&
-      !sys::status_of(host_->driver().pid()).value_or(sys::ProcessStatus{}).is_stopped();
+      !glanced_calls_ && !host_->ending() && !sys::status_of(host_->driver().pid()).is_stopped();
   if (now < glance_due_ && (may_get_calls || !remotes_.have_answered(false))) return glance_due_;
   drain_records();
   control_.answer("glance", state(Clock::now(), std::exchange(glanced_calls_, {})));
@@ -123,11 +122,8 @@ void RunMonitor::report(Ask question, Time now) {
 }
 
 TrackedProcesses RunMonitor::processes() const {
-  TrackedProcesses processes;
+  TrackedProcesses processes = host_->workers().processes();
   if (!host_->ending() && !head_) processes.emplace(rpc::kDriver, &host_->driver());
-  for (const auto& [worker, child] : host_->workers().present()) {
-    if (child.process() != nullptr) processes.emplace(worker, child.process());
-  }
   return processes;
 }
 
@@ -186,10 +182,9 @@ Time RunMonitor::do_housekeeping(Time now) {
   host_->driver().sample_cpu(now);
   std::uint64_t progress = host_->workers().changes() + remotes_.changes() + host_->driver().progress() +
                            (host_->ending() ? 2 : 1);
-  for (const auto& [worker, child] : host_->workers().present()) {
-    if (child.process() == nullptr) continue;
-    child.process()->sample_cpu(now);
-    progress += child.process()->progress();
+  for (const auto& [worker, process] : host_->workers().processes()) {
+    process->sample_cpu(now);
+    progress += process->progress();
   }
   note_usage(now);
   if (std::exchange(saved_progress_, progress) != progress ||
@@ -210,9 +205,7 @@ Time RunMonitor::do_housekeeping(Time now) {
 
 void RunMonitor::drain_records() {
   host_->driver().drain_record();
-  for (const auto& [worker, child] : host_->workers().present()) {
-    if (child.process() != nullptr) child.process()->drain_record();
-  }
+  for (const auto& [worker, process] : host_->workers().processes()) process->drain_record();
 }
 
 void RunMonitor::note_usage(Time now) {

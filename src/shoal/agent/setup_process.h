@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/socket.h"
 
@@ -11,11 +12,9 @@ namespace shoal::agent {
 
 // A process that the agent runs once for all the workers that need it: one that builds their environment, or
 // a fork server. python/shoal/_worker/fork_server.py is the other side of the latter.
-class SetupProcess {
+class SetupProcess : NonCopyable {
  public:
   explicit SetupProcess(const sys::Command& command);
-  SetupProcess(const SetupProcess&) = delete;
-  SetupProcess& operator=(const SetupProcess&) = delete;
   // Kills its process group.
   ~SetupProcess();
 

@@ -1,6 +1,7 @@
 #include "shoal/agent/snapshot.h"
 
 #include "shoal/base/json.h"
+#include "shoal/base/ranges.h"
 
 namespace shoal::agent {
 namespace {
@@ -8,14 +9,6 @@ namespace {
 using recorder::Phase;
 
 double seconds(Duration span) { return std::max(0.0, seconds_in(span)); }
-
-template <class Items, class Convert>
-auto each(const Items& items, const Convert& convert) {
-  std::vector<decltype(convert(items.front()))> converted;
-  converted.reserve(items.size());
-  for (const auto& item : items) converted.push_back(convert(item));
-  return converted;
-}
 
 JsonObject json_of_call(const rpc::CallSurvey& call) {
   return JsonObject()
@@ -36,7 +29,7 @@ void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
 }
 
 void add_process(JsonObject& json, const TrackedProcess& process, const Examination::Finding* finding) {
-  const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
+  const auto status = sys::status_of(process.pid());
   const recorder::Board& board = process.board();
   json.add("waiting_for", board.waiting_for.load())
       .add("at_breakpoint", board.at_breakpoint.load())
@@ -107,7 +100,8 @@ PhaseOfWorker phase_of(const Child& child) {
 }
 
 std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now) {
-  auto workers = each(table.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
+  auto workers =
+      transformed(table.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
   for (const auto& [worker, child] : table.present())
     workers.push_back(json_of_worker(child, examination, now));
   return workers;
@@ -130,7 +124,7 @@ std::string snapshot(const TrackedProcess& driver, const WorkerTable& table, con
       .add("workers", json_of_workers(table, examination, now))
       .add("hosts", remotes.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
-  if (calls) json.add("calls", each(*calls, json_of_call));
+  if (calls) json.add("calls", transformed(*calls, json_of_call));
   return json.text();
 }
 

@@ -15,8 +15,8 @@ bool StackSource::ask_for_stacks() const {
   const pid_t asked = pid();
   const auto status = sys::status_of(asked);
   // One that is exiting may have left its crash in the file.
-  return status && !status->exiting && ::ftruncate(stack_file_.get(), 0) == 0 && !status->is_stopped() &&
-         sys::signal_if_handled(asked, recorder::stack_signal());
+  return !status.is_gone() && !status.exiting && ::ftruncate(stack_file_.get(), 0) == 0 &&
+         !status.is_stopped() && sys::signal_if_handled(asked, recorder::stack_signal());
 }
 
 StackDump StackSource::stacks() const {

@@ -6,20 +6,16 @@
 #include <string>
 
 #include "shoal/agent/stacks.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/messages.h"
 #include "shoal/sys/fd.h"
 
 namespace shoal::agent {
 
 // A Python process that writes its stacks to this file when asked.
-class StackSource {
+class StackSource : public Interface {
  public:
   StackSource(pid_t pid, sys::Fd stack_file, std::string package);
-  StackSource(const StackSource&) = delete;
-  StackSource(StackSource&&) = delete;
-  StackSource& operator=(const StackSource&) = delete;
-  StackSource& operator=(StackSource&&) = delete;
-  virtual ~StackSource() = default;
 
   [[nodiscard]] virtual pid_t pid() const { return pid_; }
 

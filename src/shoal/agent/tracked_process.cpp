@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shoal/base/ranges.h"
 #include "shoal/rpc/agent_messages.h"
 
 namespace shoal::agent {
@@ -18,10 +19,8 @@ JsonObject json_of(const recorder::Topic& topic) {
 
 void Account::add_to(JsonObject& json) const {
   const auto since = [this](Duration then) { return std::max(0.0, seconds_in(now - then)); };
-  std::vector<JsonObject> methods;
-  methods.reserve(totals.size());
-  for (const recorder::Total& total : totals) {
-    methods.emplace_back(json_of(total.topic))
+  const auto methods = transformed(totals, [&](const recorder::Total& total) {
+    return json_of(total.topic)
         .add("calls", total.calls)
         .add("raised", total.raised)
         .add("queued", total.queued)
@@ -30,17 +29,15 @@ void Account::add_to(JsonObject& json) const {
         .add("longest", total.longest)
         .add("busy", total.busy)
         .add("since_last", since(total.last_end));
-  }
-  std::vector<JsonObject> begun;
-  begun.reserve(open.size());
-  for (const recorder::Event& event : open) {
-    begun.emplace_back(json_of(event.topic))
+  });
+  const auto begun = transformed(open, [&](const recorder::Event& event) {
+    return json_of(event.topic)
         .add("id", event.id)
         .add("parent", event.parent)
         .add("start_ns", event.start.count())
         .add("seconds", since(event.start))
         .add("queued", event.queued.count());
-  }
+  });
   json.add("age", seconds_in(age))
       .add("waited_seconds", seconds_in(waited))
       .add("waiting_seconds", seconds_in(waiting))

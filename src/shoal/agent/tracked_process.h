@@ -55,7 +55,7 @@ class TrackedProcess final : public StackSource {
   double recent_cores_ = 0;
 };
 
-using TrackedProcesses = std::map<rpc::WorkerId, const TrackedProcess*>;
+using TrackedProcesses = std::map<rpc::WorkerId, TrackedProcess*>;
 
 inline StackSources stack_sources(const TrackedProcesses& processes) {
   return {processes.begin(), processes.end()};

@@ -28,7 +28,7 @@ void UsageLog::note(const TrackedProcess* driver, const WorkerTable& table, Dura
   std::map<std::string, Use> by_mesh;
   std::map<rpc::WorkerId, Duration> before = std::exchange(cpu_, {});
   const auto count = [&](const std::string& mesh, rpc::WorkerId id, const TrackedProcess& process) {
-    const auto status = sys::status_of(process.pid()).value_or(sys::ProcessStatus{});
+    const auto status = sys::status_of(process.pid());
     Use& use = by_mesh[mesh];
     cpu_[id] = process.sampled_cpu();
     use.cpu += cpu_[id] - before[id];

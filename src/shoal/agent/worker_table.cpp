@@ -67,9 +67,15 @@ bool WorkerTable::start_if_free(Child& child, Time now) {
 
 void WorkerTable::set_clock_offset(std::optional<Duration> offset) {
   if (std::exchange(clock_offset_, offset) == offset || !offset) return;
+  for (const auto& [worker, process] : processes()) process->set_clock_offset(*offset);
+}
+
+TrackedProcesses WorkerTable::processes() const {
+  TrackedProcesses processes;
   for (const auto& [worker, child] : present_) {
-    if (child.process() != nullptr) child.process()->set_clock_offset(*offset);
+    if (child.process() != nullptr) processes.emplace(worker, child.process());
   }
+  return processes;
 }
 
 void WorkerTable::proceed(rpc::WorkerId worker) {

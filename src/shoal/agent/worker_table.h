@@ -34,6 +34,8 @@ class WorkerTable {
   void read_pipes(const sys::Poller& poller, Time now);
 
   [[nodiscard]] const std::map<rpc::WorkerId, Child>& present() const { return present_; }
+  // Those of the workers that have started.
+  [[nodiscard]] TrackedProcesses processes() const;
   [[nodiscard]] bool is_over() const { return present_.empty() && leftovers_.empty(); }
   // In the order of their ends.
   [[nodiscard]] const std::deque<Child>& ended() const { return ended_; }

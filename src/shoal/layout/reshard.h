@@ -6,6 +6,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/layout/holdings.h"
 #include "shoal/layout/pattern.h"
 
@@ -15,7 +16,7 @@ namespace shoal::layout {
 // holdings agree on all that they share, with no word between them.
 //
 // Tensors are numbered in the order in which the sources first list them, and they move in that order.
-class Reshard {
+class Reshard : NonCopyable {
  public:
   enum class Side : std::uint8_t { kSource, kTarget };
 
@@ -36,9 +37,6 @@ class Reshard {
 
   // Throws BadInput if the holdings are malformed. Whether they fit each other, faults() says.
   Reshard(Holdings holdings, Side side, std::uint32_t index);
-  Reshard(const Reshard&) = delete;
-  Reshard& operator=(const Reshard&) = delete;
-  ~Reshard() = default;
 
   // A line for each tensor that cannot be filled. A source finds those of every target.
   [[nodiscard]] const std::vector<std::string>& faults() const { return faults_; }

@@ -41,8 +41,6 @@ class Allocator::OwnLease final : public Lease {
       : Lease(allocator->file(), {.offset = pages.offset, .size = size}, scarce),
         allocator_(std::move(allocator)),
         pages_(pages) {}
-  OwnLease(const OwnLease&) = delete;
-  OwnLease& operator=(const OwnLease&) = delete;
   ~OwnLease() override { allocator_->give_back(pages_, allocator_->backed_); }
 
  private:
@@ -108,9 +106,11 @@ void Allocator::give_back(Extent extent, FreeList& list) {
   list.add(extent);
 }
 
-void Allocator::trim_unused() {
+Time Allocator::trim_if_due(Time now) {
   const std::scoped_lock lock(mutex_);
+  if (now < next_trim_) return next_trim_;
   keep_cached(backed_.bytes() - least_cached_);
+  return next_trim_ = now + limits::kCacheLifetime;
 }
 
 void Allocator::trim() {

@@ -4,6 +4,8 @@
 #include <memory>
 #include <mutex>
 
+#include "shoal/base/clock.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/memory/arena_file.h"
 #include "shoal/memory/free_list.h"
 
@@ -12,12 +14,10 @@ namespace shoal::memory {
 class Allocator;
 
 // Room for a blob of which only parts may ever be written. One thread at a time.
-class SparseExtent {
+class SparseExtent : NonCopyable {
  public:
   SparseExtent(std::shared_ptr<Allocator> allocator, Extent pages, bool is_backed)
       : allocator_(std::move(allocator)), pages_(pages), is_backed_(is_backed) {}
-  SparseExtent(const SparseExtent&) = delete;
-  SparseExtent& operator=(const SparseExtent&) = delete;
   ~SparseExtent();
 
   [[nodiscard]] std::uint64_t offset() const { return pages_.offset; }
@@ -49,8 +49,9 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   Blob allocate(std::size_t size);
   // This is not counted against the limit, since it may never take any memory.
   std::shared_ptr<SparseExtent> set_aside(std::size_t size);
-  // Gives back as much cached memory as has sat unused since the last trim.
-  void trim_unused();
+  // Once in limits::kCacheLifetime, gives back as much cached memory as has sat unused since the last trim.
+  // Returns when to come again.
+  Time trim_if_due(Time now);
   void trim();
 
   [[nodiscard]] Usage usage() const;
@@ -71,6 +72,7 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   FreeList unbacked_;
   Usage usage_;
   std::uint64_t least_cached_ = 0;  // since the last trim
+  Time next_trim_;
 };
 
 }  // namespace shoal::memory

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
+
 namespace shoal::memory {
 
 class ArenaFile;
@@ -25,13 +27,10 @@ using Ranges = std::vector<Extent>;
 using Fetched = std::function<void(const std::string& trouble)>;
 
 // A claim on an extent: nobody reuses it while the lease lives. Subclasses know how to give it back.
-class Lease {
+class Lease : public Interface {
  public:
   Lease(std::shared_ptr<ArenaFile> file, Extent extent, bool scarce = false)
       : file_(std::move(file)), extent_(extent), scarce_(scarce) {}
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
-  virtual ~Lease() = default;
 
   [[nodiscard]] ArenaFile& file() const { return *file_; }
   [[nodiscard]] Extent extent() const { return extent_; }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/messages.h"
 #include "shoal/sys/fd.h"
 
@@ -15,11 +16,9 @@ namespace shoal::rpc {
 
 // A failure as its caller holds it. Calls that failed for one reason share one, and if nobody has read it
 // when the last of them goes, it is printed.
-class Report {
+class Report : NonCopyable {
  public:
   Report(CallId call, Failure failure);
-  Report(const Report&) = delete;
-  Report& operator=(const Report&) = delete;
   ~Report() { print_if_unread(); }
 
   Failure failure();

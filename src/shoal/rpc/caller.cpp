@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 
 namespace shoal::rpc {
@@ -32,13 +33,6 @@ bool must_include(const Route& route, WorkerId worker) {
   // With a choice of groups, the sequencer avoids the caller's own.
   return !(route.one_group && route.groups > 1) &&
          std::ranges::find(route.targets, worker, &Target::worker) != route.targets.end();
-}
-
-std::vector<Blobs> results_of(const std::vector<std::shared_ptr<Call>>& calls) {
-  std::vector<Blobs> results;
-  results.reserve(calls.size());
-  for (const auto& call : calls) results.push_back(call->results());
-  return results;
 }
 
 bool fit_in_a_frame(const std::vector<std::shared_ptr<Call>>& inputs) {
@@ -119,28 +113,24 @@ bool Caller::has_room(std::size_t weight) const {
 }
 
 bool Caller::wait_for_room(const Request& request, Time deadline) {
-  return reactor_->wait([this, weight = weight_of(request)] { return has_room(weight) ? 0U : 1U; }, deadline);
+  return reactor_->wait_until([this, weight = weight_of(request)] { return has_room(weight); }, deadline);
 }
 
 Caller::CallPtr Caller::try_submit(Request& request) {
   const std::size_t weight = weight_of(request);
-  CallPtr call;
-  const auto submit = [&] {
-    if (!has_room(weight)) return;
-    call = open_call();
+  const auto submit = [&]() -> CallPtr {
+    if (!has_room(weight)) return nullptr;
+    CallPtr call = open_call();
     if (request.route->kind == CallKind::kStream) call->stream_ = std::make_unique<Call::Stream>();
-    if (call->done()) return;
+    if (call->done()) return call;
     call->weight_ = weight;
     queued_bytes(weight) += weight;
     start(call, request);
+    return call;
   };
   // To pick the least busy group, the sequencer needs the latest replies.
-  if (request.route->one_group && request.route->groups > 1) {
-    reactor_->updated(submit);
-  } else {
-    reactor_->locked(submit);
-  }
-  return call;
+  const bool picks_a_group = request.route->one_group && request.route->groups > 1;
+  return picks_a_group ? reactor_->updated(submit) : reactor_->locked(submit);
 }
 
 void Caller::start(const CallPtr& call, Request& request) {
@@ -174,7 +164,7 @@ void Caller::start(const CallPtr& call, Request& request) {
                 .fed = call->inputs_missing_ == 0,
                 .sent_ns = sent.count()};
   if (submit.fed) {
-    submit.inputs = results_of(request.inputs);
+    submit.inputs = transformed(request.inputs, &Call::results);
   } else {
     for (const CallPtr& input : request.inputs) submit.sources.push_back(input->id_);
     call->inputs_ = std::move(request.inputs);
@@ -201,7 +191,8 @@ void Caller::note_what_holds_up(Call& call, const Route& route) {
 }
 
 void Caller::feed(Call& call) {
-  uplink_->send_up(Feed{.call = call.id_, .inputs = results_of(std::exchange(call.inputs_, {}))});
+  uplink_->send_up(
+      Feed{.call = call.id_, .inputs = transformed(std::exchange(call.inputs_, {}), &Call::results)});
   --unfed_;
 }
 
@@ -323,13 +314,12 @@ void Caller::note_channel(NoteChannel note) {
 
 template <class Question>
 Caller::CallPtr Caller::ask(Question question) {
-  CallPtr call;
-  reactor_->updated([&] {
-    call = open_call();
+  return reactor_->updated([&] {
+    CallPtr call = open_call();
     question.call = call->id_;
     if (!call->done()) uplink_->send_up(std::move(question));
+    return call;
   });
-  return call;
 }
 
 Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
@@ -351,13 +341,12 @@ void Caller::ran_here(CallId id) {
 
 bool Caller::needs_own_worker(const Call& call) {
   if (origin_ == kDriver) return false;
-  bool needs = false;
-  reactor_->locked([&] {
+  return reactor_->locked([&] {
     std::unordered_set<const Call*> seen;
-    for (std::vector<const Call*> left{&call}; !left.empty() && !needs;) {
+    for (std::vector<const Call*> left{&call}; !left.empty();) {
       const Call* next = left.back();
       left.pop_back();
-      needs = next->needs_own_worker_ && !next->done();
+      if (next->needs_own_worker_ && !next->done()) return true;
       for (const CallPtr& input : next->inputs_) {
         if (seen.insert(input.get()).second) left.push_back(input.get());
       }
@@ -366,8 +355,12 @@ bool Caller::needs_own_worker(const Call& call) {
           left.push_back(push);
       }
     }
+    return false;
   });
-  return needs;
+}
+
+bool Caller::has_news(const Call& call) {
+  return call.done() || (call.stream_ && (call.stream_->closed || !call.stream_->items.empty()));
 }
 
 void Caller::watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t token) {
@@ -377,8 +370,7 @@ void Caller::watch(Call& call, std::shared_ptr<Watcher> watcher, std::uint64_t t
         std::erase_if(call.watches_, [](const Call::Watch& old) { return old.watcher.use_count() == 1; });
     call.watches_.push_back({.watcher = std::move(watcher), .token = token});
     ++watches_;
-    if (call.done() || (call.stream_ && (call.stream_->closed || !call.stream_->items.empty())))
-      notify_watchers(call);
+    if (has_news(call)) notify_watchers(call);
   });
 }
 
@@ -396,7 +388,7 @@ void Caller::begin_cancel(Call& call) {
 }
 
 bool Caller::wait_for_cancel(const Call& call, Time deadline) {
-  return reactor_->wait([&call] { return call.cancelling_ && !call.done() ? 1U : 0U; }, deadline);
+  return reactor_->wait_until([&call] { return !call.cancelling_ || call.done(); }, deadline);
 }
 
 void Caller::on(CancelRefused message) {
@@ -411,23 +403,19 @@ void Caller::on(Yielded message) {
 }
 
 bool Caller::wait_for_item(const Call& call, Time deadline) {
-  return reactor_->wait(
-      [&call] { return call.done() || call.stream_->closed || !call.stream_->items.empty() ? 0U : 1U; },
-      deadline);
+  return reactor_->wait_until([&call] { return has_news(call); }, deadline);
 }
 
 std::optional<Blob> Caller::take_item(Call& call) {
-  std::optional<Blob> item;
-  reactor_->locked([&] {
+  return reactor_->locked([&]() -> std::optional<Blob> {
     Call::Stream& stream = *call.stream_;
-    if (stream.items.empty()) return;
-    item = std::move(stream.items.front());
+    if (stream.items.empty()) return std::nullopt;
+    Blob item = std::move(stream.items.front());
     stream.items.pop_front();
-    if (++stream.taken % kItemsPerResume == 0 && !call.done()) {
+    if (++stream.taken % kItemsPerResume == 0 && !call.done())
       uplink_->send_up(Resume{.call = call.id_, .items = kItemsPerResume});
-    }
+    return item;
   });
-  return item;
 }
 
 void Caller::close_stream(Call& call) {

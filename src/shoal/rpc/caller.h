@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shoal/base/limits.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/recorder/recorder.h"
 #include "shoal/rpc/call.h"
 #include "shoal/rpc/reactor.h"
@@ -36,29 +37,20 @@ struct Span {
 class Caller {
  public:
   // The way to the sequencer. Called under the reactor's lock.
-  class Uplink {
+  class Uplink : public Interface {
    public:
     virtual void send_up(ToSequencer message) = 0;
     // How many frames must still arrive before the call can finish well.
     virtual std::size_t frames_due(CallId /*call*/) { return 1; }
     // The call that this process is running.
     virtual CallId running() { return 0; }
-
-    Uplink(const Uplink&) = delete;
-    Uplink& operator=(const Uplink&) = delete;
-    virtual ~Uplink() = default;
-
-   protected:
-    Uplink() = default;
   };
 
   // While it lives, the process's board shows that its main thread is blocked on the call, or with none, on
   // any of several.
-  class Blocked {
+  class Blocked : NonCopyable {
    public:
     Blocked(Caller& caller, const Call* call);
-    Blocked(const Blocked&) = delete;
-    Blocked& operator=(const Blocked&) = delete;
     ~Blocked();
 
    private:
@@ -138,6 +130,7 @@ class Caller {
   static void keep_quiet(const Call& call);
   void feed(Call& call);
   void send_abandon(const Call& call, bool forgives);
+  static bool has_news(const Call& call);
   void notify_watchers(Call& call);
   std::shared_ptr<Report> report_of(CallId call, Failure failure);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/report.h"
 
@@ -39,13 +40,12 @@ void Driver::close() {
     // Whatever the user still holds of the arena stays valid; the rest need not.
     allocator().trim();
   });
-  sys::flush_reports();
+  sys::flush_stdio();
 }
 
 HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
-  HostId host = kDriversHost;
-  reactor().locked([&] {
+  const HostId host = reactor().locked([&] {
     if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
     if (!remote_)
       remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, allocator().shared_from_this());
@@ -53,16 +53,14 @@ HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets)
     std::vector<sys::Fd> fds;
     fds.push_back(std::move(sockets.agent));
     local_.tell_agent(AddHost{who.name}, std::move(fds));
-    host = remote_->add(std::move(who), patience, sockets);
+    return remote_->add(std::move(who), patience, sockets);
   });
   reactor().request_chores();
   return host;
 }
 
 std::string Driver::loss_of(HostId host) {
-  std::string loss;
-  reactor().locked([&] { loss = remote_.value().loss_of(host); });
-  return loss;
+  return reactor().locked([&] { return remote_.value().loss_of(host); });
 }
 
 std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch> launches,
@@ -79,14 +77,12 @@ std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch>
 std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers, std::vector<Launch> launches,
                                       const Precondition& precondition) {
   const std::scoped_lock one_at_a_time(lifecycle_mutex_);
-  std::vector<WorkerInfo> infos;
-  reactor().locked([&] {
-    for (const WorkerId worker : workers) {
-      const WorkerInfo& old = sequencer_.registry()[worker];
-      infos.push_back({.mesh = old.mesh, .rank = old.rank, .origin = old.origin});
-    }
-  });
-  return start_workers(std::move(infos), std::move(launches), precondition);
+  const auto successor_of = [this](WorkerId worker) {
+    const WorkerInfo& old = sequencer_.registry()[worker];
+    return WorkerInfo{.mesh = old.mesh, .rank = old.rank, .origin = old.origin};
+  };
+  return start_workers(reactor().locked([&] { return transformed(workers, successor_of); }),
+                       std::move(launches), precondition);
 }
 
 std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
@@ -95,7 +91,7 @@ std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::
   try {
     for (Launch& launch : launches) {
       // Unsent requests hold descriptors, of which a large mesh would run out.
-      while (!reactor().wait([this] { return local_.has_unsent() ? 1U : 0U; }, kNever)) {
+      while (!reactor().wait_until([this] { return !local_.has_unsent(); }, kNever)) {
       }
       reactor().locked([&] {
         if (!local_.has_agent()) throw Error("this run's agent is gone, so it can start no more workers");
@@ -152,51 +148,38 @@ void Driver::withdraw(const std::string& mesh) {
 }
 
 bool Driver::is_taken(const std::string& mesh) {
-  bool taken = false;
-  reactor().updated([&] { taken = sequencer_.registry().is_taken(mesh); });
-  return taken;
+  return reactor().updated([&] { return sequencer_.registry().is_taken(mesh); });
 }
 
-std::vector<OpenChannel> Driver::channels() {
-  std::vector<OpenChannel> channels;
-  reactor().updated([&] {
-    const auto& open = sequencer_.registry().channels();
-    channels.assign(open.begin(), open.end());
-  });
-  return channels;
+std::list<OpenChannel> Driver::channels() {
+  return reactor().updated([this] { return sequencer_.registry().channels(); });
 }
 
 StopScope Driver::scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest) {
-  StopScope scope{.workers = {workers.begin(), workers.end()}, .guest = guest};
-  reactor().updated([&] { scope.horizon = sequencer_.calls().submitted(); });
-  return scope;
+  const std::uint64_t horizon = reactor().updated([this] { return sequencer_.calls().submitted(); });
+  return {.horizon = horizon, .workers = {workers.begin(), workers.end()}, .guest = guest};
 }
 
 bool Driver::wait_for_calls(const StopScope& scope, Time deadline) {
   // Looking at every call for each reply would take quadratic time.
   std::vector<CallId> left;
-  return reactor().wait(
-      [&] {
-        while (!left.empty() && !sequencer_.calls().is_awaited(left.back(), scope)) left.pop_back();
-        if (left.empty()) left = sequencer_.calls().awaited(scope);
-        return left.empty() ? 0U : 1U;
-      },
-      deadline);
+  const auto are_over = [&] {
+    while (!left.empty() && !sequencer_.calls().is_awaited(left.back(), scope)) left.pop_back();
+    if (left.empty()) left = sequencer_.calls().awaited(scope);
+    return left.empty();
+  };
+  return reactor().wait_until(are_over, deadline);
 }
 
 Backlog Driver::backlog(const StopScope& scope) {
-  Backlog backlog;
-  reactor().updated([&] { backlog = sequencer_.inspector().backlog(scope); });
-  return backlog;
+  return reactor().updated([&] { return sequencer_.inspector().backlog(scope); });
 }
 
 std::vector<std::pair<std::string, std::shared_ptr<Report>>> Driver::unread_errors() {
-  std::vector<std::pair<std::string, std::shared_ptr<Report>>> errors;
-  reactor().locked([&] {
-    for (UnreadErrors::Entry& entry : sequencer_.unread_errors().list())
-      errors.emplace_back(std::move(entry.line), caller().held_report(entry.call, entry.ends_worker));
-  });
-  return errors;
+  const auto with_report = [this](const UnreadErrors::Entry& entry) {
+    return std::pair(entry.line, caller().held_report(entry.call, entry.ends_worker));
+  };
+  return reactor().locked([&] { return transformed(sequencer_.unread_errors().list(), with_report); });
 }
 
 void Driver::note_closing() {
@@ -210,19 +193,12 @@ void Driver::stop(const std::vector<WorkerId>& workers) {
 }
 
 bool Driver::wait_until_gone(const std::vector<WorkerId>& workers, Time deadline) {
-  return reactor().wait(
-      [&] {
-        return std::ranges::any_of(workers, [this](WorkerId worker) { return present_.contains(worker); })
-                   ? 1U
-                   : 0U;
-      },
-      deadline);
+  const auto is_present = [this](WorkerId worker) { return present_.contains(worker); };
+  return reactor().wait_until([&] { return std::ranges::none_of(workers, is_present); }, deadline);
 }
 
 std::vector<WorkerId> Driver::workers() {
-  std::vector<WorkerId> workers;
-  reactor().locked([&] { workers.assign(present_.begin(), present_.end()); });
-  return workers;
+  return reactor().locked([this] { return std::vector(present_.begin(), present_.end()); });
 }
 
 void Driver::read_links() { local_.read_links(); }
@@ -309,7 +285,7 @@ Time Driver::do_chores(Time now) {
   local_.read_agent();
   if (!local_.has_agent()) sequencer_.give_up_probes();
   if (remote_) remote_->read();
-  return trim_allocator(now);
+  return allocator().trim_if_due(now);
 }
 
 void Driver::on_news_of(HostId host, const FromAgent& news) {

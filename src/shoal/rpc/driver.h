@@ -26,8 +26,6 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Listener 
 
   // `agent` is a Unix stream socket with a new agent at its other end.
   Driver(sys::Fd agent, sys::Fd stack_file, const Options& options);
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
   ~Driver() override;
 
   // `patience` is how long its lifeline may be silent.
@@ -47,7 +45,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Listener 
   void withdraw(const std::string& mesh);
   bool is_taken(const std::string& mesh);
 
-  std::vector<OpenChannel> channels();
+  std::list<OpenChannel> channels();
 
   // For a stop that begins now.
   StopScope scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest);

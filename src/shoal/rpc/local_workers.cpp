@@ -42,10 +42,8 @@ void LocalWorkers::start(StartWorker order) {
   tell_agent(std::move(order), std::move(fds));
 }
 
-bool LocalWorkers::send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency) {
-  const auto link = links_.find(to);
-  if (link != links_.end()) link->second->send(frame, urgency);
-  return link != links_.end();
+void LocalWorkers::send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency) {
+  if (const auto link = links_.find(to); link != links_.end()) link->second->send(frame, urgency);
 }
 
 void LocalWorkers::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {

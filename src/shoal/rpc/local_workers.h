@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/memory/arena_file.h"
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/rpc/reactor.h"
@@ -17,19 +18,12 @@ namespace shoal::rpc {
 // other. All of it runs under the reactor's lock.
 class LocalWorkers {
  public:
-  class Listener {
+  class Listener : public Interface {
    public:
     // Throws an Error if the frame makes no sense, and the worker is then ended.
     virtual void on_frame(WorkerId from, wire::Frame& frame) = 0;
     // A worker's exit comes after its last frame.
     virtual void on_news(const FromAgent& news) = 0;
-
-    Listener(const Listener&) = delete;
-    Listener& operator=(const Listener&) = delete;
-    virtual ~Listener() = default;
-
-   protected:
-    Listener() = default;
   };
 
   // `agent` is a Unix stream socket with a new agent at its other end, and `bell_memory` is the reactor's.
@@ -39,8 +33,8 @@ class LocalWorkers {
   // With `head`, a connection to the agent of the driver's host.
   void greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file, sys::Fd head = {});
   void start(StartWorker order);
-  // False if that worker is gone.
-  bool send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency);
+  // Does nothing if that worker is gone.
+  void send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency);
   void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
 
   void read_links();

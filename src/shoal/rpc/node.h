@@ -26,21 +26,11 @@ class Node : protected Reactor::Owner, protected Caller::Uplink {
   Reactor& reactor() { return reactor_; }
   recorder::Recorder& recorder() { return recorder_; }
 
-  // A chore. Returns when to do it again.
-  Time trim_allocator(Time now) {
-    if (now >= next_trim_) {
-      allocator_->trim_unused();
-      next_trim_ = now + limits::kCacheLifetime;
-    }
-    return next_trim_;
-  }
-
  private:
   std::shared_ptr<memory::Allocator> allocator_;
   recorder::Recorder recorder_;
   Reactor reactor_;
   Caller caller_;
-  Time next_trim_;
 };
 
 }  // namespace shoal::rpc

@@ -1,11 +1,12 @@
 #pragma once
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/messages.h"
 
 namespace shoal::rpc {
 
 // How the sequencer and its parts act on the run, since they do no I/O. None of these may call back.
-class Outbox {
+class Outbox : public Interface {
  public:
   // To a worker, or to any process as a caller.
   virtual void send(WorkerId to, FromSequencer message) = 0;
@@ -13,13 +14,6 @@ class Outbox {
   virtual void probe(CallId call, std::vector<WorkerId> workers) = 0;
   // Ends the worker's process if it has not ended itself after a grace period.
   virtual void end(WorkerId worker, const std::string& reason) = 0;
-
-  Outbox(const Outbox&) = delete;
-  Outbox& operator=(const Outbox&) = delete;
-  virtual ~Outbox() = default;
-
- protected:
-  Outbox() = default;
 };
 
 }  // namespace shoal::rpc

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shoal/base/clock.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/sys/poller.h"
 #include "shoal/wire/bell.h"
 
@@ -20,7 +21,7 @@ namespace shoal::rpc {
 class Reactor {
  public:
   // All of these run under the lock.
-  class Owner {
+  class Owner : public Interface {
    public:
     // Handles the frames that have arrived.
     virtual void read_links() = 0;
@@ -30,13 +31,6 @@ class Reactor {
     virtual Time do_chores(Time now) = 0;
     // Adds descriptors that also bring on the chores.
     virtual void watch(sys::Poller& /*poller*/) {}
-
-    Owner(const Owner&) = delete;
-    Owner& operator=(const Owner&) = delete;
-    virtual ~Owner() = default;
-
-   protected:
-    Owner() = default;
   };
 
   // How many more frames must arrive, at the least, before a wait can end. Zero ends it.
@@ -48,25 +42,36 @@ class Reactor {
   void start();
   void stop();
 
-  // Runs `change` under the lock, and then whatever follows from it.
+  // Runs `change` under the lock, and then whatever follows from it. Returns what `change` does.
   template <class Change>
-  void locked(const Change& change) {
+  auto locked(const Change& change) {
     const std::scoped_lock lock(mutex_);
-    change();
-    settle();
+    if constexpr (std::is_void_v<decltype(change())>) {
+      change();
+      settle();
+    } else {
+      auto result = change();
+      settle();
+      return result;
+    }
   }
 
   // Reads the links first.
   template <class Change>
-  void updated(const Change& change) {
-    locked([&] {
+  auto updated(const Change& change) {
+    return locked([&] {
       if (read_news()) settle();
-      change();
+      return change();
     });
   }
 
   // False at the deadline, and may be after a signal.
   bool wait(const Missing& missing, Time deadline);
+  // For a condition that any frame may meet.
+  template <class Condition>
+  bool wait_until(const Condition& is_met, Time deadline) {
+    return wait([&is_met] { return is_met() ? 0U : 1U; }, deadline);
+  }
 
   // For the chores: whether this descriptor is what brought them on.
   [[nodiscard]] bool was_ready(int fd) const { return poller_.was_ready(fd); }

@@ -97,10 +97,7 @@ Time Relay::do_chores(Time now) {
     end(is_cut_off ? "it was cut off from the driver, so its workers were ended" : "");
   }
   if (now >= replies_due_) send_replies();
-  if (now >= next_trim_) {
-    allocator_->trim_unused();
-    next_trim_ = now + limits::kCacheLifetime;
-  }
+  allocator_->trim_if_due(now);
   // Another thread's frame may be left waiting for room while this one sleeps.
   return std::min(replies_due_, now + limits::kHousekeeping);
 }

@@ -20,8 +20,6 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
   // `agent` is a Unix stream socket with a new agent at its other end.
   Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
         std::uint64_t memory_limit);
-  Relay(const Relay&) = delete;
-  Relay& operator=(const Relay&) = delete;
   ~Relay() override { close(); }
 
   // Waits until the object manager needs a connection to another host. Nothing once this host's part is over.
@@ -63,7 +61,6 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
   Replies replies_;
   std::unordered_map<CallId, std::size_t> unanswered_;  // of the calls that several workers here have
   Time replies_due_ = kNever;
-  Time next_trim_;
   bool is_over_ = false;
 
   std::mutex mutex_;  // over the rest

@@ -6,6 +6,7 @@
 #include <optional>
 #include <variant>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/local_workers.h"
 #include "shoal/rpc/relay_messages.h"
 #include "shoal/wire/tcp_link.h"
@@ -13,7 +14,7 @@
 namespace shoal::rpc {
 
 // The driver's links to the relays of the other hosts. All of it runs under the reactor's lock.
-class RemoteHosts {
+class RemoteHosts : NonCopyable {
  public:
   class Listener : public LocalWorkers::Listener {
    public:
@@ -23,8 +24,6 @@ class RemoteHosts {
   };
 
   RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Allocator> allocator);
-  RemoteHosts(const RemoteHosts&) = delete;
-  RemoteHosts& operator=(const RemoteHosts&) = delete;
   ~RemoteHosts() { close(); }
 
   // Leaves `sockets.agent` alone.

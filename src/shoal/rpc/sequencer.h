@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/rpc/barrier_scheduler.h"
 #include "shoal/rpc/call_inspector.h"
 #include "shoal/rpc/failure_tracker.h"
@@ -10,11 +11,9 @@ namespace shoal::rpc {
 //
 // It queues a call on all its ranks in one step, and links keep order, so ranks that share calls see them
 // in the same order. Neither it nor its parts do I/O or read a clock. One thread at a time.
-class Sequencer {
+class Sequencer : NonCopyable {
  public:
   Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox) { registry_.add_host(std::move(host)); }
-  Sequencer(const Sequencer&) = delete;
-  Sequencer& operator=(const Sequencer&) = delete;
 
   // Throws an Error if the message makes no sense.
   void handle(WorkerId from, ToSequencer message);

@@ -105,9 +105,9 @@ void Worker::set_at_breakpoint(bool paused) {
 void Worker::close() {
   reactor().updated(
       [this] { caller().shut_down({.cause = Failure::Cause::kStopped, .text = "this worker was stopped"}); });
-  while (!reactor().wait([this] { return link_->has_unsent() ? 1U : 0U; }, kNever)) {
+  while (!reactor().wait_until([this] { return !link_->has_unsent(); }, kNever)) {
   }
-  sys::flush_reports();
+  sys::flush_stdio();
 }
 
 template <class Message>
@@ -150,8 +150,8 @@ bool Worker::settle() {
 }
 
 const sys::Event& Worker::work_event() {
-  const sys::Event* event = nullptr;
-  reactor().locked([&] { event = work_event_ ? &*work_event_ : &work_event_.emplace(); });
+  const sys::Event* event =
+      reactor().locked([&] { return work_event_ ? &*work_event_ : &work_event_.emplace(); });
   reactor().request_chores();
   return *event;
 }
@@ -180,7 +180,7 @@ std::optional<WorkItem> Worker::take_work() {
 }
 
 bool Worker::wait_for_work(Time deadline) {
-  return reactor().wait([this] { return inbox_.has_work() ? 0U : 1U; }, deadline);
+  return reactor().wait_until([this] { return inbox_.has_work(); }, deadline);
 }
 
 void Worker::send_up(ToSequencer message) { link_->send(wire::encode(message), wire::Urgency::kNow); }
@@ -254,7 +254,7 @@ Time Worker::do_chores(Time now) {
                        " s, so no other call can run. Move blocking work to asyncio.to_thread()."));
     stepping_.reset();
   }
-  const Time next_trim = trim_allocator(now);
+  const Time next_trim = allocator().trim_if_due(now);
   return work_event_ ? now + limits::kHousekeeping : next_trim;
 }
 

@@ -20,8 +20,6 @@ class Worker final : public Node {
 
   // `fds` are in the order of WorkerFd.
   Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> fds);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
   ~Worker() override;
 
   // From here on the call has started, and cannot be cancelled.

@@ -13,6 +13,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
+#include "shoal/sys/poller.h"
 #include "shoal/sys/shortage.h"
 
 namespace shoal::sys {
@@ -80,6 +81,16 @@ void Event::raise() const { ::eventfd_write(fd_.get(), 1); }
 void Event::clear() const {
   eventfd_t count = 0;
   ::eventfd_read(fd_.get(), &count);
+}
+
+bool write_all(int fd, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = retry([&] { return ::write(fd, bytes.data(), bytes.size()); });
+    if (written < 0 && errno != EAGAIN) return false;
+    if (written < 0) wait_for(fd, POLLOUT, kNever);
+    if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
+  }
+  return true;
 }
 
 std::string read_end(const Fd& file, std::size_t most) {

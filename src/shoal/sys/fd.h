@@ -64,6 +64,9 @@ class Event {
 
 Fd duplicate(int fd);
 
+// Blocks, even if another program has made the terminal non-blocking. False, with errno, if it fails.
+bool write_all(int fd, std::string_view bytes);
+
 // The last bytes of an open file.
 std::string read_end(const Fd& file, std::size_t most);
 

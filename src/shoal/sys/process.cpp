@@ -110,14 +110,14 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::optional<ProcessStatus> status_of(pid_t pid) {
+ProcessStatus status_of(pid_t pid) {
   constexpr unsigned kExitingFlag = 0x4;  // the kernel's PF_EXITING
   const auto text = read_file(concat("/proc/", pid, "/stat"));
-  if (!text || text->empty()) return std::nullopt;
+  if (!text || text->empty()) return {};
   // The command name is field 2, in parentheses, and may hold anything.
   std::istringstream rest(text->substr(text->rfind(')') + 1));
   const std::vector<std::string> fields(std::istream_iterator<std::string>(rest), {});
-  if (fields.size() < 22) return std::nullopt;
+  if (fields.size() < 22) return {};
   const auto field = [&fields](std::size_t number) { return std::stoull(fields[number - 3]); };
   return ProcessStatus{.state = fields[0][0],
                        .parent = static_cast<pid_t>(field(4)),
@@ -127,7 +127,7 @@ std::optional<ProcessStatus> status_of(pid_t pid) {
 }
 
 bool descends_from(pid_t pid, pid_t ancestor) {
-  while (pid > 1 && pid != ancestor) pid = status_of(pid).value_or(ProcessStatus{}).parent;
+  while (pid > 1 && pid != ancestor) pid = status_of(pid).parent;
   return pid == ancestor;
 }
 
@@ -168,8 +168,7 @@ std::vector<pid_t> all_processes() {
 std::vector<pid_t> children_of(pid_t parent) {
   // /proc/PID/task/TID/children would be quicker, but not every kernel has it.
   std::vector<pid_t> children = all_processes();
-  std::erase_if(children,
-                [parent](pid_t pid) { return status_of(pid).value_or(ProcessStatus{}).parent != parent; });
+  std::erase_if(children, [parent](pid_t pid) { return status_of(pid).parent != parent; });
   return children;
 }
 

@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -54,10 +53,11 @@ struct ProcessStatus {
   std::uint32_t threads = 0;
   std::uint64_t resident_bytes = 0;
 
+  [[nodiscard]] bool is_gone() const { return state == '?'; }
   [[nodiscard]] bool is_stopped() const { return state == 'T' || state == 't'; }
 };
 
-std::optional<ProcessStatus> status_of(pid_t pid);
+ProcessStatus status_of(pid_t pid);
 bool descends_from(pid_t pid, pid_t ancestor);
 // Over all its threads.
 Duration cpu_time_of(pid_t pid);

@@ -4,10 +4,9 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <climits>
-#include <mutex>
-#include <string>
+#include <condition_variable>
+#include <deque>
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
@@ -18,67 +17,96 @@
 namespace shoal::sys {
 namespace {
 
-class StderrBuffer {
- public:
-  void add(std::string_view line) {
-    const std::scoped_lock lock(mutex_);
-    if (backlog_.size() > limits::kUnprintedBytes) return;
-    backlog_ += concat("shoal: ", printable(line), "\n");
-    if (has_writer_ || write_what_fits()) return;
-    try {
-      start_thread("shoal-console", [this] { write_all(); }).detach();
-      has_writer_ = true;
-    } catch (const Error&) {
-      has_writer_ = false;  // the next report, or the flush, tries again
-    }
+struct StdioQueue {
+  void add(int fd, std::string_view text) {
+    // A pipe takes this much in one piece, so another process's lines cannot land inside one of these.
+    if (pieces.empty() || pieces.back().first != fd || pieces.back().second.size() + text.size() > PIPE_BUF)
+      pieces.emplace_back(fd, "");
+    pieces.back().second += text;
+    bytes += text.size();
+    changed.notify_all();
   }
 
-  void write_all() {
-    std::unique_lock lock(mutex_);
-    while (!write_what_fits()) {
+  void start_writer() {
+    const auto run = [this] {
+      std::unique_lock lock(mutex);
+      for (drain(lock); keeps_writer; drain(lock)) changed.wait(lock);
+      has_writer = false;
+    };
+    if (!has_writer) start_thread("shoal-console", run).detach();
+    has_writer = true;
+  }
+
+  void drain(std::unique_lock<std::mutex>& lock) {
+    while (!pieces.empty()) {
+      const auto [fd, text] = std::move(pieces.front());
+      pieces.pop_front();
       lock.unlock();
-      is_writable(-1);
+      write_all(fd, text);
       lock.lock();
+      bytes -= text.size();
+      changed.notify_all();
     }
-    has_writer_ = false;
   }
 
- private:
-  static bool is_writable(int timeout) {
-    pollfd error{.fd = STDERR_FILENO, .events = POLLOUT, .revents = 0};
-    return ::poll(&error, 1, timeout) > 0;
-  }
-
-  // A pipe that polls as writable takes PIPE_BUF bytes without blocking.
-  bool write_what_fits() {
-    std::size_t done = 0;
-    while (done < backlog_.size() && is_writable(0)) {
-      const std::size_t size = std::min<std::size_t>(PIPE_BUF, backlog_.size() - done);
-      const ssize_t written = retry([&] { return ::write(STDERR_FILENO, &backlog_[done], size); });
-      done = written < 0 ? backlog_.size() : done + static_cast<std::size_t>(written);
-    }
-    backlog_.erase(0, done);
-    return backlog_.empty();
-  }
-
-  std::mutex mutex_;
-  std::string backlog_;
-  bool has_writer_ = false;
+  std::mutex mutex;  // over the rest
+  std::condition_variable changed;
+  std::deque<std::pair<int, std::string>> pieces;
+  std::size_t bytes = 0;  // with those that are being written
+  bool has_writer = false;
+  bool keeps_writer = false;
 };
 
 // Never destroyed, since its thread may outlive main(). A fork starts with an empty one.
-StderrBuffer& buffer() {
-  static StderrBuffer* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new StderrBuffer; });
-    return new StderrBuffer;
+std::pair<StdioQueue&, std::unique_lock<std::mutex>> locked_queue() {
+  static StdioQueue* current = [] {
+    ::pthread_atfork(nullptr, nullptr, [] { current = new StdioQueue; });
+    return new StdioQueue;
   }();
-  return *current;
+  return {*current, std::unique_lock(current->mutex)};
+}
+
+// A pipe that polls as writable takes PIPE_BUF bytes without blocking.
+void write_what_fits(std::string& text) {
+  for (pollfd room{.fd = STDERR_FILENO, .events = POLLOUT, .revents = 0};
+       !text.empty() && ::poll(&room, 1, 0) > 0;) {
+    const std::size_t size = std::min<std::size_t>(PIPE_BUF, text.size());
+    const ssize_t written = retry([&] { return ::write(STDERR_FILENO, text.data(), size); });
+    text.erase(0, written < 0 ? text.size() : static_cast<std::size_t>(written));
+  }
 }
 
 }  // namespace
 
-void report(std::string_view line) { buffer().add(line); }
+void report(std::string_view line) {
+  std::string text = concat("shoal: ", printable(line), "\n");
+  const auto [queue, lock] = locked_queue();
+  if (queue.bytes == 0) write_what_fits(text);
+  if (text.empty() || queue.bytes > limits::kUnprintedBytes) return;
+  queue.add(STDERR_FILENO, text);
+  try {
+    queue.start_writer();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next report, or the flush, tries again
+  }
+}
 
-void flush_reports() { buffer().write_all(); }
+void keep_stdio_writer() {
+  const auto [queue, lock] = locked_queue();
+  queue.keeps_writer = true;
+  queue.start_writer();
+}
+
+bool queue_stdio(int fd, std::string_view text) {
+  const auto [queue, lock] = locked_queue();
+  if (queue.bytes > limits::kUnshownBytes) return false;
+  queue.add(fd, text);
+  return true;
+}
+
+void flush_stdio(Time deadline) {
+  auto [queue, lock] = locked_queue();
+  if (!queue.has_writer) queue.drain(lock);
+  while (queue.bytes > 0 && Clock::now() < deadline) queue.changed.wait_until(lock, deadline);
+}
 
 }  // namespace shoal::sys

@@ -17,10 +17,7 @@ namespace {
 void write_to(const std::string& path, int mode, std::string_view bytes) {
   const std::string doing = "write " + path;
   const Fd file(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | mode, 0600), doing));
-  while (!bytes.empty()) {
-    const auto written = retry([&] { return ::write(file.get(), bytes.data(), bytes.size()); });
-    bytes.remove_prefix(static_cast<std::size_t>(check(written, doing)));
-  }
+  if (!write_all(file.get(), bytes)) throw_errno(doing);
 }
 
 void cut_to(const std::string& path, std::size_t size) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/sys/poller.h"
 #include "shoal/sys/stream.h"
 
@@ -21,11 +22,9 @@ std::pair<Fd, Fd> socket_pair();
 std::vector<std::pair<std::string, std::string>> interfaces();
 
 // A Unix socket in a folder, for this user and root. Its file goes with it.
-class Listener {
+class Listener : NonCopyable {
  public:
   Listener(const std::string& folder, std::string name);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
   ~Listener();
 
   // Empty if nobody is waiting.

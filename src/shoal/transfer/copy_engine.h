@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/layout/segments.h"
 #include "shoal/transfer/peer_mappings.h"
 #include "shoal/transfer/rendezvous.h"
@@ -23,12 +24,8 @@ inline constexpr std::uint32_t kNoTensor = std::numeric_limits<std::uint32_t>::m
 //
 // Its methods are for one thread at a time. Those that take a deadline return false at it, to be called
 // again.
-class CopyEngine {
+class CopyEngine : public Interface {
  public:
-  CopyEngine(const CopyEngine&) = delete;
-  CopyEngine& operator=(const CopyEngine&) = delete;
-  virtual ~CopyEngine() = default;
-
   // Forgets the last round's arrays.
   void begin(Rendezvous rendezvous);
   // The arrays must stay valid until they have moved; if they are bound before this end is ready, until the

@@ -44,7 +44,7 @@ EndMemory::~EndMemory() {
 
 bool EndMemory::is_abandoned() const {
   const auto owner = sys::status_of(address_.pid);
-  return header().closed.load() || !owner || owner->exiting;
+  return header().closed.load() || owner.is_gone() || owner.exiting;
 }
 
 std::string_view EndMemory::note(std::size_t bytes) const {

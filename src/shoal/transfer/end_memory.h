@@ -9,6 +9,7 @@
 
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/base/published.h"
 #include "shoal/sys/mapping.h"
 
@@ -62,13 +63,11 @@ struct Address {
 
 // The shared memory of one end of a weight channel. Its owner alone writes it, but for the bell and for what
 // arrives from other hosts.
-class EndMemory {
+class EndMemory : NonCopyable {
  public:
   EndMemory();
   // Throws an Error if the owner is gone, or shares no memory with this process.
   explicit EndMemory(const Address& address);
-  EndMemory(const EndMemory&) = delete;
-  EndMemory& operator=(const EndMemory&) = delete;
   ~EndMemory();
 
   [[nodiscard]] const Address& address() const { return address_; }

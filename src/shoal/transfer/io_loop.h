@@ -5,16 +5,15 @@
 #include <thread>
 #include <vector>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/transfer/connection.h"
 
 namespace shoal::transfer {
 
 // What an end sends and gets over its connections, other than statuses. These run on the I/O loop's thread.
 // `peer` is a place among the ends of the other side. An Error breaks that peer's connection.
-class IoHandler {
+class IoHandler : public Interface {
  public:
-  virtual ~IoHandler() = default;
-
   // Gives the connections what is due.
   virtual void load() = 0;
   // Where a message's body goes. If this is null, it is dropped.
@@ -25,13 +24,11 @@ class IoHandler {
 
 // The thread that serves an end's connections for the length of a push. It tells the peers each status that
 // the end publishes, notes theirs, and rings the end's bell. A peer that is cut off shows as having given up.
-class IoLoop {
+class IoLoop : NonCopyable {
  public:
   // A connection is null where the peer is on this host.
   IoLoop(std::shared_ptr<const EndMemory> own, RoundId round,
          std::vector<std::shared_ptr<Connection>> connections, std::shared_ptr<IoHandler> handler);
-  IoLoop(const IoLoop&) = delete;
-  IoLoop& operator=(const IoLoop&) = delete;
   // Gives the peers a moment to hear that this end has ended. No tensor is touched afterwards.
   ~IoLoop();
 

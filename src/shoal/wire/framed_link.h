@@ -86,8 +86,6 @@ class Borrowed : public memory::Lease {
  public:
   Borrowed(std::shared_ptr<FramedLink> link, const BlobRef& ref, std::shared_ptr<memory::ArenaFile> file,
            memory::Extent extent);
-  Borrowed(const Borrowed&) = delete;
-  Borrowed& operator=(const Borrowed&) = delete;
   ~Borrowed() override;
 
   [[nodiscard]] bool is_here() const override { return ref_.is_here != 0; }

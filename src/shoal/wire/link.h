@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/wire/frame.h"
 
 namespace shoal::wire {
@@ -12,13 +13,8 @@ enum class Urgency : std::uint8_t {
 };
 
 // An ordered, reliable stream of frames in each direction between two processes.
-class Link {
+class Link : public Interface {
  public:
-  Link() = default;
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  virtual ~Link() = default;
-
   // Never blocks, so a full link cannot deadlock two peers; the layer above bounds what it sends.
   // Attachments stay valid for the peer until it drops them, even if this process dies. Thread-safe.
   virtual void send(const Frame& frame, Urgency urgency) = 0;

@@ -9,6 +9,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "shoal/base/noncopyable.h"
 #include "shoal/wire/bulk_connection.h"
 
 namespace shoal::wire {
@@ -17,14 +18,12 @@ namespace shoal::wire {
 // keeps one mirror of each of another's, so a blob's bytes reach a host once however many read them there.
 //
 // Thread-safe. Make it with std::make_shared.
-class ObjectManager : public std::enable_shared_from_this<ObjectManager> {
+class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCopyable {
  public:
   // Asks for add_peer() or give_up_on() of a host.
   using Dial = std::function<void(std::uint32_t host)>;
 
   ObjectManager(std::uint32_t host, std::shared_ptr<memory::Allocator> allocator, Dial dial);
-  ObjectManager(const ObjectManager&) = delete;
-  ObjectManager& operator=(const ObjectManager&) = delete;
   ~ObjectManager() { stop(); }
 
   // Its owner calls this. Later fetches fail.

@@ -17,8 +17,6 @@ class SharedMemoryLink::PeerLease final : public Borrowed {
       : Borrowed(link.shared_from_this(), ref, link.arena_, ref.extent), region_(link.region_.get()) {
     if (region_ != nullptr) region_->hold(extent());
   }
-  PeerLease(const PeerLease&) = delete;
-  PeerLease& operator=(const PeerLease&) = delete;
   ~PeerLease() override {
     if (region_ != nullptr) region_->release(extent());
   }
