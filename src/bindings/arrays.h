@@ -1,13 +1,7 @@
 // Arrays and runs cross from Python as tuples.
 #pragma once
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <cstdint>
-
+#include "bindings/bindings.h"
 #include "shoal/memory/copy.h"
 
 namespace shoal::bindings {
@@ -19,7 +13,8 @@ using PyArray =
 // With no runs, the one array whole.
 using PyGather = std::pair<std::vector<PyArray>, std::optional<PyRuns>>;
 
-memory::Array to_array(PyArray array);
-memory::Gather to_gather(PyGather gather);
+// These take the vectors out of their arguments.
+memory::Array to_array(PyArray& array);
+memory::Gather to_gather(PyGather& gather);
 
 }  // namespace shoal::bindings

@@ -1,17 +1,28 @@
-// python/shoal/_core.pyi describes what these files expose.
+// scripts/stub.py writes python/shoal/_core.pyi from these files, so their types are what mypy checks.
 #pragma once
 
 #include <nanobind/nanobind.h>
-
-#include <optional>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/fork.h"
-#include "shoal/memory/allocator.h"
+#include "bindings/gil.h"
+#include "shoal/base/ranges.h"
 #include "shoal/rpc/node.h"
 
 namespace shoal::bindings {
 
 namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+// An object that is made by hand, and has this type in the stub.
+template <class T>
+using Typed = nb::typed<nb::object, T>;
+using Any = Typed<nb::any>;
 
 nb::object python_type_of(const std::runtime_error& error);
 
@@ -29,20 +40,39 @@ void bind_diagnosis(nb::module_& module);
 using PyBlob = ProcessLocal<memory::Blob>;
 
 struct PyNode {
+  explicit PyNode(std::shared_ptr<rpc::Node> made) : node(std::move(made)) {}
+
   ProcessLocal<std::shared_ptr<rpc::Node>> node;
 };
 
-nb::object to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report);
+// The node comes first, so that it is destroyed last.
+template <class T>
+struct OnNode {
+  std::shared_ptr<rpc::Node> node;
+  std::shared_ptr<T> object;
+
+  [[nodiscard]] rpc::Caller& caller() const { return node->caller(); }
+};
+
+using PyReport = ProcessLocal<OnNode<rpc::Report>>;
+
+std::optional<PyReport> to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report);
 // Exceptions' text may hold anything.
 nb::str to_text(std::string_view bytes);
+inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline PyBlob to_blob(memory::Blob blob) { return PyBlob(std::move(blob)); }
+
+// The aggregate that has a tuple's items as its members.
+template <class T>
+constexpr auto from_tuple =
+    [](const auto& tuple) { return std::apply([](const auto&... items) { return T{items...}; }, tuple); };
 
 // A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.
 bool is_plain(nb::handle value);
 std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle value);
 
 // Arrays in the value are the reader's to write. With `sole_reader` they may be the blob's own bytes.
-nb::object load(const memory::Blob& blob, bool sole_reader);
-
-nb::list to_list(const rpc::Blobs& blobs);
+Any load(const memory::Blob& blob, bool sole_reader);
 
 }  // namespace shoal::bindings

@@ -1,13 +1,8 @@
 // Making calls and waiting for them, in the driver and in workers.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstdlib>
 
 #include "bindings/bindings.h"
-#include "bindings/gil.h"
 #include "shoal/base/error.h"
 #include "shoal/memory/fetch.h"
 #include "shoal/sys/poller.h"
@@ -15,21 +10,11 @@
 namespace shoal::bindings {
 namespace {
 
-// The node comes first, so that it is destroyed last.
-template <class T>
-struct OnNode {
-  std::shared_ptr<rpc::Node> node;
-  std::shared_ptr<T> object;
-
-  [[nodiscard]] rpc::Caller& caller() const { return node->caller(); }
-};
-
 using PyCall = ProcessLocal<OnNode<rpc::Call>>;
 using PyRoute = ProcessLocal<OnNode<const rpc::Route>>;
 using PyWatcher = ProcessLocal<std::shared_ptr<rpc::Watcher>>;
-using PyReport = ProcessLocal<OnNode<rpc::Report>>;
 
-rpc::Failure read(const PyReport& report) { return report.get().caller().read(*report.get().object); }
+rpc::Failure read(const PyReport& report) { return report->caller().read(*report->object); }
 
 PyCall submit(const OnNode<const rpc::Route>& route, rpc::Request request) {
   while (true) {
@@ -41,17 +26,19 @@ PyCall submit(const OnNode<const rpc::Route>& route, rpc::Request request) {
   }
 }
 
-nb::object submit_plain(const PyRoute& self, const nb::tuple& args, const nb::dict& kwargs) {
+std::optional<PyCall> submit_plain(const PyRoute& self,
+                                   const nb::typed<nb::tuple, nb::any, nb::ellipsis>& args,
+                                   const nb::typed<nb::dict, nb::str, nb::any>& kwargs) {
   const auto& route = self.get();
   rpc::Request request{.route = route.object};
   if (args.size() + kwargs.size() > 0) {
     const Time began = Clock::now();
     auto arguments = dump_plain(route.node->allocator(), nb::make_tuple(args, kwargs));
-    if (!arguments) return nb::none();
+    if (!arguments) return std::nullopt;
     request.arguments = std::move(*arguments);
     request.packing = Clock::now() - began;
   }
-  return nb::cast(submit(route, std::move(request)));
+  return submit(route, std::move(request));
 }
 
 PyCall submit_packed(const PyRoute& self, const PyBlob& arguments,
@@ -59,10 +46,7 @@ PyCall submit_packed(const PyRoute& self, const PyBlob& arguments,
                      const std::vector<const PyCall*>& inputs, std::int64_t packing_ns) {
   const auto& route = self.get();
   rpc::Request request{.route = route.object, .arguments = arguments.get(), .packing = Duration(packing_ns)};
-  for (const auto& of_rank : pieces) {
-    rpc::Blobs& blobs = request.pieces.emplace_back();
-    for (const PyBlob* piece : of_rank) blobs.push_back(piece->get());
-  }
+  for (const auto& of_rank : pieces) request.pieces.push_back(transformed(of_rank, &PyBlob::get));
   for (const PyCall* input : inputs) {
     if (input->get().node != route.node) throw BadInput("a future cannot feed a call on another cluster");
     request.inputs.push_back(input->get().object);
@@ -93,10 +77,10 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
   }
 }
 
-nb::object values(const PyCall& self, std::optional<double> timeout) {
-  const rpc::Call& call = *self.get().object;
+std::optional<nb::typed<nb::list, nb::any>> values(const PyCall& self, std::optional<double> timeout) {
+  const rpc::Call& call = *self->object;
   const Time deadline = timeout > 0 ? deadline_in(timeout) : kNever;
-  if (!wait(self, timeout) || call.report()) return nb::none();
+  if (!wait(self, timeout) || call.report()) return std::nullopt;
   nb::list values;
   std::vector<memory::Fetch> fetches;
   // All are sent for at once, so that many hosts send at the same time.
@@ -105,11 +89,61 @@ nb::object values(const PyCall& self, std::optional<double> timeout) {
   }
   for (const memory::Fetch& fetch : fetches) {
     if (deadline != kNever && !wait_interruptibly([&](Time until) { return fetch.wait(until); }, deadline))
-      return nb::none();
+      return std::nullopt;
   }
   // The call keeps its results for others, so this is not their sole reader.
   for (const memory::Blob& result : call.results()) values.append(load(result, false));
   return values;
+}
+
+std::vector<PyBlob> results_elsewhere(const PyCall& self) {
+  if (!self->object->done() || self->object->report()) return {};
+  rpc::Blobs results = self->object->results();
+  std::erase_if(results, std::mem_fn(&memory::Blob::is_here));
+  return transformed(results, to_blob);
+}
+
+bool wait_for_item(const PyCall& self, bool block) {
+  const auto& call = self.get();
+  if (block) refuse_waiting_on_self(self);
+  const rpc::Caller::Blocked blocked(call.caller(), call.object.get());
+  return wait_interruptibly([&](Time until) { return call.caller().wait_for_item(*call.object, until); },
+                            block ? kNever : Time::min());
+}
+
+std::optional<PyBlob> take_item(const PyCall& self) {
+  return std::optional<PyBlob>(self->caller().take_item(*self->object));
+}
+
+std::vector<std::uint64_t> take_ready(const PyWatcher& self, std::optional<double> timeout,
+                                      const PyCall* among) {
+  std::optional<rpc::Caller::Blocked> blocked;
+  if (among != nullptr) blocked.emplace(among->get().caller(), nullptr);
+  std::vector<std::uint64_t> ready;
+  const auto take = [&, &watcher = *self.get()](Time until) {
+    if (until != Time::min()) sys::wait_for(watcher.event().fd().get(), POLLIN, until);
+    ready = watcher.take_ready();
+    return !ready.empty();
+  };
+  wait_interruptibly(take, deadline_in(timeout));
+  return ready;
+}
+
+PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
+                   const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
+                   std::int64_t deadline_ns, std::uint32_t sources, bool awaits_only_pushes,
+                   std::uint32_t guest, std::string guest_name) {
+  rpc::Route route{.kind = kind,
+                   .method = std::move(method),
+                   .targets = transformed(targets, from_tuple<rpc::Target>),
+                   .one_group = one_group,
+                   .deadline_ns = deadline_ns,
+                   .sources = sources,
+                   .awaits_only_pushes = awaits_only_pushes,
+                   .guest = guest,
+                   .guest_name = std::move(guest_name)};
+  for (const rpc::Target& target : route.targets) route.groups = std::max(route.groups, target.group + 1);
+  return PyRoute({.node = self.node.get(), .object = std::make_shared<const rpc::Route>(std::move(route))});
 }
 
 bool cancel(const PyCall& self) {
@@ -136,8 +170,8 @@ void bind_failure(nb::module_& module) {
       .value("died", Cause::kDied)
       .value("cancelled", Cause::kCancelled)
       .value("stopped", Cause::kStopped);
-  nb::class_<PyReport>(module, "Failure")
-      .def_prop_ro("is_handled", [](const PyReport& self) { return self.get().object->is_handled(); })
+  nb::class_<PyReport>(module, "Failure", "Any field but `is_handled` counts as reading it.")
+      .def_prop_ro("is_handled", [](const PyReport& self) { return self->object->is_handled(); })
       .def_prop_ro("cause", [](const PyReport& self) { return read(self).cause; })
       .def_prop_ro("text", [](const PyReport& self) { return to_text(read(self).text); })
       .def_prop_ro("details", [](const PyReport& self) { return to_text(read(self).details); })
@@ -156,75 +190,38 @@ void bind_watcher(nb::module_& module) {
            [](const PyWatcher& self, const PyCall& call, std::uint64_t token) {
              call.get().caller().watch(*call.get().object, self.get(), token);
            })
-      .def(
-          "take_ready",
-          [](const PyWatcher& self, std::optional<double> timeout, const PyCall* among) {
-            std::optional<rpc::Caller::Blocked> blocked;
-            if (among != nullptr) blocked.emplace(among->get().caller(), nullptr);
-            std::vector<std::uint64_t> ready;
-            rpc::Watcher& watcher = *self.get();
-            const auto take = [&](Time until) {
-              if (until != Time::min()) sys::wait_for(watcher.event().fd().get(), POLLIN, until);
-              ready = watcher.take_ready();
-              return !ready.empty();
-            };
-            wait_interruptibly(take, deadline_in(timeout));
-            return ready;
-          },
-          nb::arg("timeout").none(), nb::arg("among").none() = nb::none());
+      .def("take_ready", &take_ready, "timeout"_a.none(), "among"_a = nb::none(),
+           "With one of the calls, the time counts as waiting for a result.");
 }
 
 void bind_call(nb::module_& module) {
   nb::class_<PyCall>(module, "Call")
-      .def_prop_ro("id", [](const PyCall& self) { return self.get().object->id(); })
-      .def("is_on", [](const PyCall& self, const PyNode& node) { return self.get().node == node.node.get(); })
-      .def("wait", &wait, nb::arg("timeout").none())
-      .def("values", &values, nb::arg("timeout").none())
-      .def("results_elsewhere",
-           [](const PyCall& self) {
-             nb::list blobs;
-             if (const rpc::Call& call = *self.get().object; call.done() && !call.report()) {
-               for (const memory::Blob& result : call.results()) {
-                 if (!result.is_here()) blobs.append(PyBlob(result));
-               }
-             }
-             return blobs;
-           })
+      .def_prop_ro("id", [](const PyCall& self) { return self->object->id(); })
+      .def("is_on", [](const PyCall& self, const PyNode& node) { return self->node == node.node.get(); })
+      .def("wait", &wait, "timeout"_a.none())
+      .def("values", &values, "timeout"_a.none(),
+           "One for each group; None if it failed or the time ran out.")
+      .def("results_elsewhere", &results_elsewhere)
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
       .def("cancel", &cancel)
-      .def("hush", [](const PyCall& self) { self.get().caller().hush(*self.get().object); })
+      .def("hush", [](const PyCall& self) { self->caller().hush(*self->object); })
       .def(
-          "abandon",
-          [](const PyCall& self, bool forgive) { self.get().caller().abandon(*self.get().object, forgive); },
-          nb::arg("forgive") = false)
+          "abandon", [](const PyCall& self, bool forgive) { self->caller().abandon(*self->object, forgive); },
+          "forgive"_a = false)
       .def("failure",
            [](const PyCall& self) {
-             const rpc::Call& call = *self.get().object;
-             return to_failure(self.get().node, call.done() ? call.report() : nullptr);
+             const rpc::Call& call = *self->object;
+             return to_failure(self->node, call.done() ? call.report() : nullptr);
            })
       .def("explain",
            [](const PyCall& self) {
              const auto& call = self.get();
              return to_text(answer_to(call.node, call.caller().explain(*call.object)).heap_bytes());
            })
-      .def(
-          "wait_for_item",
-          [](const PyCall& self, bool block) {
-            const auto& call = self.get();
-            if (block) refuse_waiting_on_self(self);
-            const rpc::Caller::Blocked blocked(call.caller(), call.object.get());
-            return wait_interruptibly(
-                [&](Time until) { return call.caller().wait_for_item(*call.object, until); },
-                block ? kNever : Time::min());
-          },
-          nb::arg("block"))
-      .def("take_item",
-           [](const PyCall& self) {
-             auto item = self.get().caller().take_item(*self.get().object);
-             return item ? nb::cast(PyBlob(std::move(*item))) : nb::none();
-           })
+      .def("wait_for_item", &wait_for_item, "block"_a)
+      .def("take_item", &take_item)
       .def("close_stream", [](const PyCall& self) {
-        if (self.is_ours()) self.get().caller().close_stream(*self.get().object);
+        if (self.is_ours()) self->caller().close_stream(*self->object);
       });
 }
 
@@ -235,8 +232,9 @@ nb::str to_text(std::string_view bytes) {
       PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
 }
 
-nb::object to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report) {
-  return report ? nb::cast(PyReport({.node = std::move(node), .object = std::move(report)})) : nb::none();
+std::optional<PyReport> to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report) {
+  if (!report) return std::nullopt;
+  return PyReport({.node = std::move(node), .object = std::move(report)});
 }
 
 void bind_calls(nb::module_& module) {
@@ -257,7 +255,9 @@ void bind_calls(nb::module_& module) {
       .value("received", rpc::NoteChannel::Event::kReceived)
       .value("closed", rpc::NoteChannel::Event::kClosed);
 
-  nb::class_<PyRoute>(module, "Route").def("submit_plain", &submit_plain).def("submit", &submit_packed);
+  nb::class_<PyRoute>(module, "Route")
+      .def("submit_plain", &submit_plain, "None, with nothing sent, unless the arguments are plain.")
+      .def("submit", &submit_packed);
 
   nb::class_<rpc::Span>(module, "Span").def_prop_ro("id", [](const rpc::Span& self) {
     return self.event.id;
@@ -270,27 +270,9 @@ void bind_calls(nb::module_& module) {
            })
       .def("end_span", [](const PyNode& self, const rpc::Span& span,
                           bool raised) { self.node.get()->caller().end_span(span, raised); })
-      .def("route",
-           [](const PyNode& self, rpc::CallKind kind, std::string method,
-              const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
-              std::int64_t deadline_ns, std::uint32_t sources, bool awaits_only_pushes, std::uint32_t guest,
-              std::string guest_name) {
-             rpc::Route route{.kind = kind,
-                              .method = std::move(method),
-                              .targets = {},
-                              .one_group = one_group,
-                              .deadline_ns = deadline_ns,
-                              .sources = sources,
-                              .awaits_only_pushes = awaits_only_pushes,
-                              .guest = guest,
-                              .guest_name = std::move(guest_name)};
-             for (const auto& [worker, group, answers] : targets) {
-               route.targets.push_back({.worker = worker, .group = group, .answers = answers});
-               route.groups = std::max(route.groups, group + 1);
-             }
-             return PyRoute(
-                 {.node = self.node.get(), .object = std::make_shared<const rpc::Route>(std::move(route))});
-           })
+      .def("route", &make_route, "kind"_a, "method"_a, "targets"_a, "one_group"_a, "deadline_ns"_a,
+           "sources"_a, "awaits_only_pushes"_a, "guest"_a, "guest_name"_a,
+           "A target is a worker, its group, and whether it answers.")
       .def("find_mesh",
            [](const PyNode& self, std::string name) {
              const auto& node = self.node.get();
@@ -301,7 +283,7 @@ void bind_calls(nb::module_& module) {
               std::uint64_t version) {
              self.node.get()->caller().note_channel({.event = event,
                                                      .channel = std::move(channel),
-                                                     .handle = {handle.c_str(), handle.size()},
+                                                     .handle = to_string(handle),
                                                      .version = version});
            })
       .def("find_version",
@@ -311,6 +293,7 @@ void bind_calls(nb::module_& module) {
              return std::strtoull(std::string(answer.heap_bytes()).c_str(), nullptr, 10);
            })
       .def("memory_usage", [](const PyNode& self) {
+        // In use, cached, and ever allocated: this process's bytes of the arena.
         const memory::Allocator::Usage usage = self.node.get()->allocator().usage();
         return std::tuple(usage.leased, usage.cached, usage.ever_allocated);
       });

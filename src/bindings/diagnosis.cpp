@@ -1,8 +1,4 @@
 // The agent's examinations and causes of death, for processes that have no agent.
-#include <fcntl.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <csignal>
 #include <thread>
@@ -32,10 +28,7 @@ std::string describe_process(pid_t pid, std::optional<int> stack_file, const std
       .add("process_state", std::string(1, status.state))
       .add("thread_count", status.threads)
       .add("resident_bytes", status.resident_bytes);
-  if (stack_file) {
-    sys::Fd file(sys::check(::fcntl(*stack_file, F_DUPFD_CLOEXEC, 0), "keep a file"));
-    examine(agent::StackSource(pid, std::move(file), package), json);
-  }
+  if (stack_file) examine(agent::StackSource(pid, sys::duplicate(*stack_file), package), json);
   return json.text();
 }
 
@@ -46,10 +39,6 @@ struct DeathReporter {
   std::string package;
 };
 
-Time before(Time now, double seconds) {
-  return now - std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
-}
-
 std::string death_cause(DeathReporter& reporter, pid_t pid, int signal, int code, std::uint64_t peak_bytes,
                         const std::string& method, std::uint64_t call, std::uint32_t open_calls,
                         double seconds, const std::vector<std::string>& errors, double quiet_seconds,
@@ -59,14 +48,14 @@ std::string death_cause(DeathReporter& reporter, pid_t pid, int signal, int code
   agent::DeathFacts facts{.pid = pid,
                           .signal = signal,
                           .code = code,
-                          .activity = {.since = before(now, seconds),
+                          .activity = {.since = now - duration_of(seconds),
                                        .call = recorder::CallNote::of(call, method),
                                        .open_calls = open_calls,
                                        .phase = open_calls > 0 ? Phase::kRunning : without_calls},
                           .time = now,
                           .last_line = agent::parse_stacks(crash, reporter.package).last_line(method),
                           .errors = {errors.begin(), errors.end()},
-                          .last_error_time = before(now, quiet_seconds),
+                          .last_error_time = now - duration_of(quiet_seconds),
                           .shortage = shortage,
                           .peak_bytes = peak_bytes,
                           .how = how};
@@ -77,15 +66,17 @@ std::string death_cause(DeathReporter& reporter, pid_t pid, int signal, int code
 }  // namespace
 
 void bind_diagnosis(nb::module_& module) {
-  module.def("describe_process", &describe_process, nb::arg(), nb::arg().none(), nb::arg(),
-             nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "describe_process", &describe_process, "pid"_a, "stack_file"_a.none(), "package"_a,
+      nb::call_guard<nb::gil_scoped_release>(),
+      "As JSON, with the keys of state.json. With its stack file it is examined, which takes a moment.");
   nb::class_<DeathReporter>(module, "DeathReporter")
-      .def(nb::init<pid_t, std::string>())
+      .def(nb::init<pid_t, std::string>(), "ancestor"_a, "package"_a)
       .def("look", [](DeathReporter& reporter) { reporter.oom.look(Clock::now()); })
-      .def("death_cause", &death_cause, nb::kw_only(), nb::arg("pid"), nb::arg("signal"), nb::arg("code"),
-           nb::arg("peak_bytes"), nb::arg("method"), nb::arg("call"), nb::arg("open_calls"),
-           nb::arg("seconds"), nb::arg("errors"), nb::arg("quiet_seconds"), nb::arg("crash"),
-           nb::arg("shortage"), nb::arg("how"));
+      .def("death_cause", &death_cause, nb::kw_only(), "pid"_a, "signal"_a, "code"_a, "peak_bytes"_a,
+           "method"_a, "call"_a, "open_calls"_a, "seconds"_a, "errors"_a, "quiet_seconds"_a, "crash"_a,
+           "shortage"_a, "how"_a,
+           "`seconds` is the time in or since that call, and `crash` what faulthandler wrote.");
 }
 
 }  // namespace shoal::bindings

@@ -1,11 +1,6 @@
 #include "shoal/rpc/driver.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "bindings/bindings.h"
-#include "bindings/gil.h"
 #include "shoal/rpc/relay.h"
 
 namespace shoal::bindings {
@@ -15,47 +10,37 @@ struct PyDriver : PyNode {
   [[nodiscard]] rpc::Driver& driver() const { return dynamic_cast<rpc::Driver&>(*node.get()); }
 };
 
-// Paths and variables come as bytes, since they need not be valid UTF-8.
-std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-std::vector<std::string> to_strings(nb::handle sequence) {
-  std::vector<std::string> strings;
-  for (const nb::handle item : sequence) strings.push_back(to_string(nb::cast<nb::bytes>(item)));
-  return strings;
-}
-
 using Workers = std::vector<rpc::WorkerId>;
+// Paths and variables come as bytes, since they need not be valid UTF-8.
+using PyCommand = std::tuple<std::vector<nb::bytes>, std::vector<nb::bytes>, nb::bytes>;
+using PyPreparation = std::optional<std::pair<PyCommand, std::string>>;
+using PyLaunch = std::tuple<PyCommand, nb::bytes, PyPreparation, PyPreparation, rpc::HostId>;
+using PySockets = nb::typed<nb::dict, nb::str, int>;
 
-sys::Command to_command(nb::handle command) {
-  return {.arguments = to_strings(command[0]),
-          .environment = to_strings(command[1]),
-          .directory = to_string(nb::cast<nb::bytes>(command[2]))};
+struct PySettings : nb::dict {
+  static constexpr auto Name = nb::detail::const_name("Settings");  // NOLINT: nanobind's name for it
+  using dict::dict;
+};
+
+sys::Command to_command(const PyCommand& command) {
+  const auto& [arguments, environment, directory] = command;
+  return {transformed(arguments, to_string), transformed(environment, to_string), to_string(directory)};
 }
 
-rpc::Preparation to_preparation(nb::handle pair) {
-  if (pair.is_none()) return {};
-  return {.command = to_command(pair[0]), .doing = nb::cast<std::string>(pair[1])};
+rpc::Launch to_launch(const PyLaunch& launch) {
+  const auto to_step = [](const PyPreparation& step) {
+    return step ? rpc::Preparation{to_command(step->first), step->second} : rpc::Preparation{};
+  };
+  const auto& [command, interpreter, builder, fork_server, host] = launch;
+  return {to_command(command), to_string(interpreter), to_step(builder), to_step(fork_server), host};
 }
 
-std::vector<rpc::Launch> to_launches(const nb::list& tuples) {
-  std::vector<rpc::Launch> launches;
-  for (const nb::handle launch : tuples) {
-    launches.push_back({.command = to_command(launch[0]),
-                        .interpreter = to_string(nb::cast<nb::bytes>(launch[1])),
-                        .builder = to_preparation(launch[2]),
-                        .fork_server = to_preparation(launch[3]),
-                        .host = nb::cast<rpc::HostId>(launch[4])});
-  }
-  return launches;
-}
-
-// `settings` is the same on every host.
 rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, const nb::bytes& package) {
   return {.folder = to_string(folder),
           .package = to_string(package),
           .grace_ns = nb::cast<std::int64_t>(settings["grace_ns"]),
           .stall_ns = nb::cast<std::int64_t>(settings["stall_ns"]),
-          .stall_reporter = to_command(settings["stall_reporter"]),
+          .stall_reporter = to_command(nb::cast<PyCommand>(settings["stall_reporter"])),
           .fold_output = nb::cast<bool>(settings["fold_output"])};
 }
 
@@ -65,24 +50,21 @@ rpc::HostSockets to_sockets(const nb::dict& fds) {
 }
 
 void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
-               const nb::bytes& package, const nb::dict& settings) {
+               const nb::bytes& package, const PySettings& settings) {
   const rpc::Driver::Options options{.host = std::move(host),
                                      .agent = to_options(settings, folder, package),
                                      .memory_limit = nb::cast<std::uint64_t>(settings["memory_limit"])};
-  std::shared_ptr<rpc::Node> node =
-      std::make_shared<rpc::Driver>(sys::Fd(agent_socket), sys::Fd(stack_file), options);
-  new (self) PyDriver{{.node = ProcessLocal(std::move(node))}};
+  new (self)
+      PyDriver{PyNode(std::make_shared<rpc::Driver>(sys::Fd(agent_socket), sys::Fd(stack_file), options))};
 }
 
 rpc::HostId add_host(const PyDriver& self, std::string name, std::string address, std::uint16_t port,
-                     std::int64_t patience_ns, const nb::dict& fds) {
+                     std::int64_t patience_ns, const PySockets& fds) {
   rpc::HostSockets sockets = to_sockets(fds);
-  rpc::HostId host = 0;
-  without_gil([&, &driver = self.driver()] {
-    host = driver.add_host({.name = std::move(name), .address = std::move(address), .port = port},
+  return without_gil([&, &driver = self.driver()] {
+    return driver.add_host({.name = std::move(name), .address = std::move(address), .port = port},
                            Duration(patience_ns), std::move(sockets));
   });
-  return host;
 }
 
 void bind_relay(nb::module_& module) {
@@ -90,17 +72,16 @@ void bind_relay(nb::module_& module) {
   nb::class_<Relay>(module, "Relay")
       .def("__init__",
            [](Relay* self, int agent_socket, rpc::HostId host, const nb::bytes& folder,
-              const nb::bytes& package, const nb::dict& settings, const nb::dict& fds) {
+              const nb::bytes& package, const PySettings& settings, const PySockets& fds) {
              new (self)
                  Relay(host, sys::Fd(agent_socket), to_sockets(fds), to_options(settings, folder, package),
                        nb::cast<std::uint64_t>(settings["memory_limit"]));
            })
       .def("next_wanted_host",
            [](Relay& self) {
-             std::optional<rpc::HostAddress> wanted;
-             without_gil([&] { wanted = self.next_wanted_host(); });
-             return wanted ? nb::object(nb::make_tuple(wanted->host, wanted->address, wanted->port))
-                           : nb::none();
+             const auto wanted = without_gil([&] { return self.next_wanted_host(); });
+             return wanted ? std::optional(std::tuple(wanted->host, wanted->address, wanted->port))
+                           : std::nullopt;
            })
       .def("add_peer",
            [](Relay& self, rpc::HostId host, int fd, std::int64_t patience_ns) {
@@ -113,24 +94,19 @@ void bind_relay(nb::module_& module) {
 
 // `place` is a new mesh's name, or the workers to replace.
 template <class Place, auto Start>
-Workers start(const PyDriver& self, const Place& place, const nb::list& tuples, Workers gone,
+Workers start(const PyDriver& self, const Place& place, const std::vector<PyLaunch>& tuples, Workers gone,
               std::string reason) {
-  std::vector<rpc::Launch> launches = to_launches(tuples);
-  rpc::Driver& driver = self.driver();
-  Workers workers;
-  without_gil(
-      [&] { workers = (driver.*Start)(place, std::move(launches), {std::move(gone), std::move(reason)}); });
-  return workers;
+  std::vector<rpc::Launch> launches = transformed(tuples, to_launch);
+  return without_gil([&, &driver = self.driver()] {
+    return (driver.*Start)(place, std::move(launches), {std::move(gone), std::move(reason)});
+  });
 }
 
 void wait_until_gone(const PyDriver& self, const Workers& workers, std::optional<double> timeout) {
-  rpc::Driver& driver = self.driver();
-  const Time end = deadline_in(timeout);
-  wait_aloud(
-      [&](Time until) {
-        return driver.wait_until_gone(workers, std::min(until, end)) || Clock::now() >= end;
-      },
-      "workers to finish their shutdown hooks and exit");
+  const auto is_over = [&, &driver = self.driver(), end = deadline_in(timeout)](Time until) {
+    return driver.wait_until_gone(workers, std::min(until, end)) || Clock::now() >= end;
+  };
+  wait_aloud(is_over, "workers to finish their shutdown hooks and exit");
 }
 
 bool wait_for_calls(const PyDriver& self, const rpc::StopScope& scope, double timeout) {
@@ -139,26 +115,21 @@ bool wait_for_calls(const PyDriver& self, const rpc::StopScope& scope, double ti
                             deadline_in(timeout));
 }
 
-nb::tuple backlog(const PyDriver& self, const rpc::StopScope& scope) {
+auto backlog(const PyDriver& self, const rpc::StopScope& scope) {
   const rpc::Backlog left = self.driver().backlog(scope);
-  nb::list lines;
-  for (const std::string& line : left.lines) lines.append(to_text(line));
-  return nb::make_tuple(left.calls, left.original, lines);
+  return std::tuple(left.calls, left.original, transformed(left.lines, to_text));
 }
 
-nb::list unread_errors(const PyDriver& self) {
-  nb::list errors;
-  for (auto& [line, report] : self.driver().unread_errors())
-    errors.append(nb::make_tuple(to_text(line), to_failure(self.node.get(), std::move(report))));
-  return errors;
+auto unread_errors(const PyDriver& self) {
+  return transformed(self.driver().unread_errors(), [&](const auto& error) {
+    return std::pair(to_text(error.first), to_failure(self.node.get(), error.second));
+  });
 }
 
-nb::list channels(const PyDriver& self) {
-  nb::list open;
-  for (const rpc::OpenChannel& channel : self.driver().channels())
-    open.append(nb::make_tuple(channel.name, nb::bytes(channel.handle.data(), channel.handle.size()),
-                               channel.was_pushed));
-  return open;
+auto channels(const PyDriver& self) {
+  return transformed(self.driver().channels(), [](const rpc::OpenChannel& channel) {
+    return std::tuple(channel.name, to_bytes(channel.handle), channel.was_pushed);
+  });
 }
 
 }  // namespace
@@ -168,11 +139,12 @@ void bind_driver(nb::module_& module) {
   module.attr("PROTOCOL") = wire::kVersion;
   nb::class_<rpc::StopScope>(module, "StopScope");  // NOLINT(bugprone-unused-raii): it registers the type
   nb::class_<PyDriver, PyNode>(module, "Driver")
-      .def("__init__", &construct)
-      .def("add_host", &add_host)
+      .def("__init__", &construct, "agent_socket"_a, "stack_file"_a, "host"_a, "folder"_a, "package"_a,
+           "settings"_a)
+      .def("add_host", &add_host, "name"_a, "address"_a, "port"_a, "patience_ns"_a, "fds"_a)
       .def("loss_of", [](const PyDriver& self, rpc::HostId host) { return self.driver().loss_of(host); })
-      .def("spawn", &start<std::string, &rpc::Driver::spawn>)
-      .def("respawn", &start<Workers, &rpc::Driver::respawn>)
+      .def("spawn", &start<std::string, &rpc::Driver::spawn>, "mesh"_a, "launches"_a, "gone"_a, "reason"_a)
+      .def("respawn", &start<Workers, &rpc::Driver::respawn>, "old"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("publish",
            [](const PyDriver& self, const std::string& mesh, std::vector<rpc::WorkerId> workers,
               const PyBlob& handle) { self.driver().publish(mesh, std::move(workers), handle.get()); })
@@ -180,15 +152,17 @@ void bind_driver(nb::module_& module) {
       .def("is_taken",
            [](const PyDriver& self, const std::string& mesh) { return self.driver().is_taken(mesh); })
       .def("workers", [](const PyDriver& self) { return self.driver().workers(); })
-      .def("channels", &channels)
+      .def("channels", &channels,
+           "With their handles, and whether they were pushed. The latest pushed is last.")
       .def("scope_of", [](const PyDriver& self, const Workers& workers,
                           std::uint32_t guest) { return self.driver().scope_of(workers, guest); })
       .def("wait_for_calls", &wait_for_calls)
-      .def("backlog", &backlog)
+      .def("backlog", &backlog,
+           "How many calls are left, how many predate the stop, and the oldest in words.")
       .def("unread_errors", &unread_errors)
       .def("note_closing", [](const PyDriver& self) { self.driver().note_closing(); })
       .def("stop", [](const PyDriver& self, const Workers& workers) { self.driver().stop(workers); })
-      .def("wait_until_gone", &wait_until_gone, nb::arg("workers"), nb::arg("timeout") = nb::none())
+      .def("wait_until_gone", &wait_until_gone, "workers"_a, "timeout"_a = nb::none())
       .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });
 }
 

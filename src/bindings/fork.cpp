@@ -105,9 +105,9 @@ void Pin::copy_on_write() {
 void bind_fork(nb::module_& /*module*/) {
   state = new State;
   nb::module_::import_("os").attr("register_at_fork")(
-      nb::arg("before") = nb::cpp_function(before_fork),
-      nb::arg("after_in_parent") = nb::cpp_function(after_fork_in_parent),
-      nb::arg("after_in_child") = nb::cpp_function(after_fork_in_child));
+      "before"_a = nb::cpp_function(before_fork),
+      "after_in_parent"_a = nb::cpp_function(after_fork_in_parent),
+      "after_in_child"_a = nb::cpp_function(after_fork_in_child));
 }
 
 }  // namespace shoal::bindings

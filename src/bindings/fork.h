@@ -1,7 +1,6 @@
 // What a fork of a driver or a worker may touch. All of it is guarded by the GIL, which os.fork() holds.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <utility>
 
@@ -34,6 +33,7 @@ class ProcessLocal {
     if (!is_ours()) refuse_in_fork();
     return value_;
   }
+  const T* operator->() const { return &get(); }
 
  private:
   union {

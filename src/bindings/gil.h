@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <exception>
 #include <optional>
 
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
+#include "shoal/base/noncopyable.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/report.h"
 
@@ -26,34 +26,26 @@ auto or_sleep_at_exit(const Call& call) {
 }
 
 template <class Work>
-void without_gil(const Work& work) {
-  std::exception_ptr thrown;
-  PyThreadState* thread = PyEval_SaveThread();
-  try {
-    work();
-  } catch (...) {
-    thrown = std::current_exception();
-  }
-  or_sleep_at_exit([thread] { PyEval_RestoreThread(thread); });
-  if (thrown) std::rethrow_exception(thrown);
+auto without_gil(const Work& work) {
+  struct Released : NonCopyable {
+    ~Released() {
+      or_sleep_at_exit([this] { PyEval_RestoreThread(thread); });
+    }
+    PyThreadState* thread = PyEval_SaveThread();
+  } const released;
+  return work();
 }
 
 // Giving up the GIL for a small copy could cost a whole switch interval to get it back.
 template <class Work>
-void copy_bytes(std::size_t size, const Work& work) {
-  if (size < 256 * limits::kKiB) {
-    work();
-  } else {
-    without_gil(work);
-  }
+auto copy_bytes(std::size_t size, const Work& work) {
+  return size < 256 * limits::kKiB ? work() : without_gil(work);
 }
 
 inline Time deadline_in(std::optional<double> seconds) {
   constexpr double kAsGoodAsNever = 1e9;
   if (!seconds || *seconds > kAsGoodAsNever) return kNever;
-  return *seconds > 0
-             ? Clock::now() + std::chrono::duration_cast<Duration>(std::chrono::duration<double>(*seconds))
-             : Time::min();
+  return *seconds > 0 ? Clock::now() + duration_of(*seconds) : Time::min();
 }
 
 // Repeats one of the core's waits until it succeeds or the deadline passes, running signal handlers between.
@@ -62,9 +54,7 @@ bool wait_interruptibly(const Wait& wait, Time deadline, Duration slice = limits
   if (wait(Time::min())) return true;
   for (Time now = Clock::now(); now < deadline; now = Clock::now()) {
     if (PyErr_CheckSignals() < 0) throw nanobind::python_error();
-    bool done = false;
-    without_gil([&] { done = wait(std::min(deadline, now + slice)); });
-    if (done) return true;
+    if (without_gil([&] { return wait(std::min(deadline, now + slice)); })) return true;
   }
   return false;
 }

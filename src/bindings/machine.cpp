@@ -1,8 +1,4 @@
 // What this machine allows.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
 #include "shoal/sys/process.h"
@@ -14,10 +10,13 @@ namespace shoal::bindings {
 
 void bind_machine(nb::module_& module) {
   module.def("usable_cpus", [] { return sys::usable_cpus(); });
-  module.def("room_for_threads", [](pid_t pid) {
-    const auto limit = sys::nearest_thread_limit(pid);
-    return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
-  });
+  module.def(
+      "room_for_threads",
+      [](pid_t pid) {
+        const auto limit = sys::nearest_thread_limit(pid);
+        return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
+      },
+      "How many more that process may start under its nearest limit, and that limit in words.");
   module.def("interfaces", &sys::interfaces);
   module.def("die_with", &sys::die_with);
 }

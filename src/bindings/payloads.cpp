@@ -4,8 +4,6 @@
 #include <cstring>
 
 #include "bindings/arrays.h"
-#include "bindings/bindings.h"
-#include "bindings/gil.h"
 #include "shoal/memory/fetch.h"
 #include "shoal/memory/payload.h"
 
@@ -58,17 +56,16 @@ memory::Blob pack(memory::Allocator& allocator, const nb::bytes& head,
   const std::span head_bytes(static_cast<const std::byte*>(head.data()), head.size());
   std::size_t size = head_bytes.size();
   for (const memory::Gather& array : arrays) size += array.bytes();
-  memory::Blob blob;
-  copy_bytes(size, [&] { blob = memory::pack_payload(allocator, head_bytes, arrays); });
-  return blob;
+  return copy_bytes(size, [&] { return memory::pack_payload(allocator, head_bytes, arrays); });
 }
 
 void wait_for(const memory::Fetch& fetch) {
   wait_aloud([&](Time until) { return fetch.wait(until); }, "a value from another host");
 }
 
-nb::object copy_out(std::span<const std::byte> bytes) {
-  auto copy = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
+nb::bytearray copy_out(std::span<const std::byte> bytes) {
+  auto copy =
+      nb::steal<nb::bytearray>(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
   if (!copy) throw nb::python_error();
   char* place = PyByteArray_AS_STRING(copy.ptr());
   if (!bytes.empty()) copy_bytes(bytes.size(), [&] { std::memcpy(place, bytes.data(), bytes.size()); });
@@ -84,8 +81,8 @@ std::shared_ptr<Pin> pin_if_worth_it(const memory::Blob& blob, const memory::Pay
   return is_worth_it && Pin::has_room() ? std::make_shared<Pin>(blob, sole_reader) : nullptr;
 }
 
-nb::list buffers_of(const memory::View& view, const memory::Payload& payload,
-                    const std::shared_ptr<Pin>& pin) {
+nb::typed<nb::list, nb::any> buffers_of(const memory::View& view, const memory::Payload& payload,
+                                        const std::shared_ptr<Pin>& pin) {
   nb::list buffers;
   for (const std::span<std::byte> array : payload.arrays) {
     if (pin && is_large(array)) {
@@ -98,9 +95,11 @@ nb::list buffers_of(const memory::View& view, const memory::Payload& payload,
   return buffers;
 }
 
-// The head, the arrays and their offsets, with the large arrays still on their own host.
-nb::object open_unfetched(const memory::Blob& blob) {
-  if (blob.is_here() || blob.size() <= limits::kFetchBlock || blob.lease()->scarce()) return nb::none();
+using Unfetched = std::tuple<nb::bytearray, nb::typed<nb::list, nb::any>, std::vector<std::uint64_t>>;
+
+std::optional<Unfetched> open_unfetched(const PyBlob& self) {
+  const memory::Blob& blob = self.get();
+  if (blob.is_here() || blob.size() <= limits::kFetchBlock || blob.lease()->scarce()) return std::nullopt;
   wait_for(memory::Fetch(blob, {{.size = limits::kFetchBlock}}));
   const memory::View view = blob.view();
   wait_for(memory::Fetch(blob, {{.size = memory::table_bytes(view.bytes)}}));
@@ -110,25 +109,24 @@ nb::object open_unfetched(const memory::Blob& blob) {
                           .size = part.size()};
   };
   memory::Ranges copied{extent_of(payload.head)};
-  nb::list offsets;
+  std::vector<std::uint64_t> offsets;
   for (const std::span<std::byte> array : payload.arrays) {
-    offsets.append(extent_of(array).offset);
+    offsets.push_back(extent_of(array).offset);
     if (!is_large(array)) copied.push_back(extent_of(array));
   }
   wait_for(memory::Fetch(blob, std::move(copied)));
-  if (!Pin::has_room()) return nb::none();
-  const nb::list buffers = buffers_of(view, payload, std::make_shared<Pin>(blob, false));
-  return nb::make_tuple(copy_out(payload.head), buffers, offsets);
+  if (!Pin::has_room()) return std::nullopt;
+  return Unfetched(copy_out(payload.head), buffers_of(view, payload, std::make_shared<Pin>(blob, false)),
+                   offsets);
 }
 
-void fetch(const std::vector<std::pair<const PyBlob*, std::vector<std::pair<std::uint64_t, std::uint64_t>>>>&
-               wanted) {
+using PyRanges = std::vector<std::pair<std::uint64_t, std::uint64_t>>;
+
+void fetch(const std::vector<std::pair<const PyBlob*, PyRanges>>& wanted) {
   std::vector<memory::Fetch> fetches;
-  for (const auto& [blob, parts] : wanted) {
-    memory::Ranges ranges;
-    for (const auto& [offset, size] : parts) ranges.push_back({.offset = offset, .size = size});
-    fetches.emplace_back(blob->get(), std::move(ranges));
-  }
+  fetches.reserve(wanted.size());
+  for (const auto& [blob, parts] : wanted)
+    fetches.emplace_back(blob->get(), transformed(parts, from_tuple<memory::Extent>));
   for (const memory::Fetch& one : fetches) wait_for(one);
 }
 
@@ -147,7 +145,7 @@ std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle 
   return pack(allocator, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
 }
 
-nb::object load(const memory::Blob& blob, bool sole_reader) {
+Any load(const memory::Blob& blob, bool sole_reader) {
   if (blob.empty()) return nb::none();
   if (!blob.is_here()) wait_for(memory::Fetch(blob));
   const memory::View view = blob.view();
@@ -166,12 +164,6 @@ nb::object load(const memory::Blob& blob, bool sole_reader) {
   return value;
 }
 
-nb::list to_list(const rpc::Blobs& blobs) {
-  nb::list list;
-  for (const memory::Blob& blob : blobs) list.append(PyBlob(blob));
-  return list;
-}
-
 void bind_payloads(nb::module_& module) {
   const nb::module_ pickle = nb::module_::import_("_pickle");
   pickle_dumps = nb::getattr(pickle, "dumps").release();
@@ -188,27 +180,24 @@ void bind_payloads(nb::module_& module) {
 
   nb::class_<PyBlob>(module, "Blob")
       .def("watch", [](const PyBlob& self) { return Watch(self.get().lease()); })
-      .def("open_unfetched", [](const PyBlob& self) { return open_unfetched(self.get()); })
+      .def("open_unfetched", &open_unfetched,
+           "Its pickle, its arrays and their offsets, if worth it. Read no array before fetch().")
       .def_prop_ro("is_here", [](const PyBlob& self) { return self.get().is_here(); })
       .def("__len__", [](const PyBlob& self) { return self.get().size(); })
       .def(
           "load", [](const PyBlob& self, bool sole_reader) { return load(self.get(), sole_reader); },
-          nb::arg("sole_reader") = false);
+          "sole_reader"_a = false);
 
   module.def(
       "dump_plain",
       [](const PyNode& node, nb::handle value) {
-        auto blob = dump_plain(node.node.get()->allocator(), value);
-        return blob ? nb::cast(PyBlob(std::move(*blob))) : nb::none();
+        return std::optional<PyBlob>(dump_plain(node.node.get()->allocator(), value));
       },
-      nb::arg("node"), nb::arg("value").none());
+      "node"_a, "value"_a.none());
   module.def("pack", [](const PyNode& node, const nb::bytes& head, std::vector<PyGather> arrays) {
-    std::vector<memory::Gather> gathers;
-    gathers.reserve(arrays.size());
-    for (PyGather& array : arrays) gathers.push_back(to_gather(std::move(array)));
-    return PyBlob(pack(node.node.get()->allocator(), head, gathers));
+    return PyBlob(pack(node.node.get()->allocator(), head, transformed(arrays, to_gather)));
   });
-  module.def("fetch", &fetch);
+  module.def("fetch", &fetch, "Brings these parts, each an offset and a size, to this host.");
   module.def("address_of", [](nb::handle contiguous) {
     Py_buffer view{};
     if (PyObject_GetBuffer(contiguous.ptr(), &view, PyBUF_SIMPLE) < 0) throw nb::python_error();

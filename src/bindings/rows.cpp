@@ -2,8 +2,6 @@
 #include "shoal/layout/rows.h"
 
 #include "bindings/arrays.h"
-#include "bindings/bindings.h"
-#include "bindings/gil.h"
 #include "shoal/base/error.h"
 
 namespace shoal::bindings {
@@ -11,48 +9,37 @@ namespace {
 
 using PyShare = std::pair<PyRuns, std::size_t>;
 
-layout::Runs to_runs(const PyRuns& tuples) {
-  layout::Runs runs;
-  runs.reserve(tuples.size());
-  for (const auto& [piece, start, count] : tuples)
-    runs.push_back({.piece = piece, .start = start, .count = count});
-  return runs;
-}
+layout::Runs to_runs(const PyRuns& tuples) { return transformed(tuples, from_tuple<layout::Run>); }
 
 PyRuns to_tuples(const layout::Runs& runs) {
-  PyRuns tuples;
-  tuples.reserve(runs.size());
-  for (const layout::Run& run : runs) tuples.emplace_back(run.piece, run.start, run.count);
-  return tuples;
+  return transformed(runs,
+                     [](const layout::Run& run) { return std::tuple(run.piece, run.start, run.count); });
 }
 
 std::vector<PyShare> cut(std::size_t rows, std::size_t groups, layout::Uneven uneven, std::size_t together,
                          std::optional<std::vector<double>> cost) {
-  std::vector<PyShare> shares;
-  for (const auto& share :
-       layout::cut(rows, groups, {.uneven = uneven, .together = together, .cost = std::move(cost)})) {
-    shares.emplace_back(to_tuples(share.runs), share.padding);
-  }
-  return shares;
+  return transformed(
+      layout::cut(rows, groups, {.uneven = uneven, .together = together, .cost = std::move(cost)}),
+      [](const layout::Share& share) { return PyShare(to_tuples(share.runs), share.padding); });
 }
 
-PyRuns join(const std::vector<PyShare>& tuples, const std::vector<std::size_t>& yielded) {
-  std::vector<layout::Share> shares;
-  shares.reserve(tuples.size());
-  for (const auto& [runs, padding] : tuples) shares.push_back({.runs = to_runs(runs), .padding = padding});
-  return to_tuples(layout::join(shares, yielded));
+PyRuns join(const std::vector<PyShare>& shares, const std::vector<std::size_t>& yielded) {
+  const auto to_share = [](const PyShare& share) {
+    return layout::Share{to_runs(share.first), share.second};
+  };
+  return to_tuples(layout::join(transformed(shares, to_share), yielded));
 }
 
 void gather(PyArray to, PyGather from) {
-  const memory::Array target = to_array(std::move(to));
-  const memory::Gather source = to_gather(std::move(from));
+  const memory::Array target = to_array(to);
+  const memory::Gather source = to_gather(from);
   invariant(target.bytes() == source.bytes(), "gathered rows fill their target");
   copy_bytes(source.bytes(), [&] { source.write(target.data); });
 }
 
 }  // namespace
 
-memory::Array to_array(PyArray array) {
+memory::Array to_array(PyArray& array) {
   auto& [address, item_size, shape, strides] = array;
   invariant(shape.size() == strides.size(), "an array has a stride for each axis");
   return {.data = reinterpret_cast<std::byte*>(address),  // NOLINT(performance-no-int-to-ptr)
@@ -61,12 +48,9 @@ memory::Array to_array(PyArray array) {
           .strides = std::move(strides)};
 }
 
-memory::Gather to_gather(PyGather gather) {
-  if (!gather.second) return memory::Gather(to_array(std::move(gather.first.at(0))));
-  std::vector<memory::Array> pieces;
-  pieces.reserve(gather.first.size());
-  for (PyArray& piece : gather.first) pieces.push_back(to_array(std::move(piece)));
-  return {std::move(pieces), to_runs(*gather.second)};
+memory::Gather to_gather(PyGather& gather) {
+  if (!gather.second) return memory::Gather(to_array(gather.first.at(0)));
+  return {transformed(gather.first, to_array), to_runs(*gather.second)};
 }
 
 void bind_rows(nb::module_& module) {
@@ -74,8 +58,7 @@ void bind_rows(nb::module_& module) {
       .value("allow", layout::Uneven::kAllow)
       .value("pad", layout::Uneven::kPad)
       .value("error", layout::Uneven::kError);
-  module.def("cut", &cut, nb::arg("rows"), nb::arg("groups"), nb::arg("uneven"), nb::arg("together"),
-             nb::arg("cost").none());
+  module.def("cut", &cut, "rows"_a, "groups"_a, "uneven"_a, "together"_a, "cost"_a.none());
   module.def("join", &join);
   module.def("select", [](const PyRuns& column, const PyRuns& wanted) {
     return to_tuples(layout::select(to_runs(column), to_runs(wanted)));

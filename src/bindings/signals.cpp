@@ -1,8 +1,6 @@
 // Signal handlers that must work while the interpreter is stuck. Each then trips Python's own handler.
 #include "shoal/recorder/signals.h"
 
-#include <fcntl.h>
-#include <nanobind/stl/string.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -31,7 +29,8 @@ void on_stack_request(int signal) {
   errno = interrupted;
 }
 
-// Ends the driver a grace period after its first SIGTERM. A fork inherits the handler but not the timer.
+// Passes only the driver's first SIGTERM on to Python, and ends it a grace period later. A fork inherits the
+// handler but not the timer.
 struct KillTimer {
   std::atomic<pid_t> owner = 0;
   std::atomic<bool> armed = false;
@@ -97,10 +96,7 @@ void bind_signals(nb::module_& module) {
   module.attr("STACK_SIGNAL") = recorder::stack_signal();
   module.attr("INTERRUPT_SIGNAL") = recorder::interrupt_signal();
   module.attr("RUNS_PYTHON") = std::string(recorder::kRunsPython);
-  module.def("new_stack_file", [] {
-    return sys::check(::fcntl(recorder::Recorder::create_stack_file().get(), F_DUPFD_CLOEXEC, 0),
-                      "keep a file");
-  });
+  module.def("new_stack_file", [] { return recorder::Recorder::create_stack_file().release(); });
   module.def("note_gil_on_stack_requests", [](int file) {
     stack_file.store(file);
     install(recorder::stack_signal(), on_stack_request, SA_RESTART);
@@ -108,11 +104,11 @@ void bind_signals(nb::module_& module) {
   module.def("bound_sigterm", &bound_sigterm);
   module.def("got_sigterm", [] { return kill_timer.owner.load() == ::getpid() && kill_timer.armed.load(); });
   module.def("swap_handler", &swap_handler);
-  module.def("fail_at_exit", &fail_at_exit);
+  module.def("fail_at_exit", &fail_at_exit, "In place of a status of 0.");
   module.def("shortage_behind",
              [](const std::string& text) { return sys::shortage_behind(text, ::getpid()); });
   module.def("report", [](const std::string& line) { sys::report(line); });
-  module.def("printable", [](const nb::bytes& bytes) { return printable({bytes.c_str(), bytes.size()}); });
+  module.def("printable", [](const nb::bytes& bytes) { return printable(to_string(bytes)); });
 }
 
 }  // namespace shoal::bindings

@@ -1,10 +1,6 @@
 #include "shoal/rpc/worker.h"
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "bindings/bindings.h"
-#include "bindings/gil.h"
 
 namespace shoal::bindings {
 namespace {
@@ -20,9 +16,6 @@ struct TakenWork {
   TakenWork(std::shared_ptr<rpc::Worker> its_worker, rpc::WorkItem its_work)
       : worker(std::move(its_worker)), work(std::move(its_work)) {}
   TakenWork(TakenWork&&) = default;
-  TakenWork& operator=(TakenWork&&) = delete;
-  TakenWork(const TakenWork&) = delete;
-  TakenWork& operator=(const TakenWork&) = delete;
   ~TakenWork() {
     if (worker && work.kind == rpc::WorkItem::Kind::kStart) worker->abandon(task());
   }
@@ -35,7 +28,7 @@ struct TakenWork {
 
 using PyWorkItem = ProcessLocal<TakenWork>;
 
-rpc::Invoke& invoke_of(const PyWorkItem& work) { return work.get().task().invoke; }
+rpc::Invoke& invoke_of(const PyWorkItem& work) { return work->task().invoke; }
 
 rpc::WorkItem wait_for_work(rpc::Worker& worker) {
   while (true) {
@@ -45,8 +38,11 @@ rpc::WorkItem wait_for_work(rpc::Worker& worker) {
   }
 }
 
+using Arguments =
+    std::pair<nb::typed<nb::tuple, nb::any, nb::ellipsis>, nb::typed<nb::dict, nb::str, nb::any>>;
+
 // Payloads are taken, not read, so that their memory is free as soon as the method lets go of it.
-nb::object take_arguments(rpc::Task& task) {
+Typed<Arguments> take_arguments(rpc::Task& task) {
   if (task.invoke.arguments.empty()) return nb::make_tuple(nb::tuple(), nb::dict());
   const Time began = Clock::now();
   nb::object arguments = load(std::exchange(task.invoke.arguments, {}), task.invoke.alone);
@@ -54,12 +50,12 @@ nb::object take_arguments(rpc::Task& task) {
   return arguments;
 }
 
-nb::object take_extras(const PyWorkItem& self) {
+std::optional<std::pair<std::vector<PyBlob>, std::vector<std::vector<PyBlob>>>> take_extras(
+    const PyWorkItem& self) {
   rpc::Invoke& invoke = invoke_of(self);
-  if (invoke.pieces.empty() && invoke.inputs.empty()) return nb::none();
-  nb::list inputs;
-  for (const rpc::Blobs& input : std::exchange(invoke.inputs, {})) inputs.append(to_list(input));
-  return nb::make_tuple(to_list(std::exchange(invoke.pieces, {})), inputs);
+  if (invoke.pieces.empty() && invoke.inputs.empty()) return std::nullopt;
+  const auto take = [](rpc::Blobs& blobs) { return transformed(std::exchange(blobs, {}), to_blob); };
+  return std::pair(take(invoke.pieces), transformed(std::exchange(invoke.inputs, {}), take));
 }
 
 bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
@@ -105,16 +101,16 @@ nb::object call_method(nb::handle actor, nb::handle name, rpc::Task& task) {
 }
 
 // The hot path: runs simple calls with plain results, one after another, with none of Shoal's Python.
-// Returns the first turn that needs more, with its outcome if it was run here.
+// Returns the first work that needs more, with its value or error if it was run here.
 nb::tuple serve_simple_calls(const PyWorker& self, nb::handle actor) {
   const auto worker = self.worker();
   MethodName name;
   while (true) {
     PyWorkItem work({worker, wait_for_work(*worker)});
-    if (!is_simple(work.get().work)) return nb::make_tuple(std::move(work), nb::none());
+    if (!is_simple(work->work)) return nb::make_tuple(std::move(work), nb::none());
     try {
-      const nb::object value = call_method(actor, name.of(invoke_of(work).method), work.get().task());
-      if (!send_plain_result(*worker, work.get().task(), value)) {
+      const nb::object value = call_method(actor, name.of(invoke_of(work).method), work->task());
+      if (!send_plain_result(*worker, work->task(), value)) {
         return nb::make_tuple(std::move(work), nb::make_tuple(value, nb::none()));
       }
     } catch (const nb::python_error& error) {
@@ -133,9 +129,9 @@ void bind_work(nb::module_& module) {
       .value("resume", Kind::kResume)
       .value("close", Kind::kClose)
       .value("stop", Kind::kStop);
-  nb::class_<PyWorkItem>(module, "WorkItem")
-      .def_prop_ro("kind", [](const PyWorkItem& self) { return self.get().work.kind; })
-      .def_prop_ro("items", [](const PyWorkItem& self) { return self.get().work.items; })
+  nb::class_<PyWorkItem>(module, "WorkItem", "One of the kind `stop` has only that.")
+      .def_prop_ro("kind", [](const PyWorkItem& self) { return self->work.kind; })
+      .def_prop_ro("items", [](const PyWorkItem& self) { return self->work.items; })
       .def_prop_ro("call", [](const PyWorkItem& self) { return invoke_of(self).call; })
       .def_prop_ro("call_kind", [](const PyWorkItem& self) { return invoke_of(self).kind; })
       .def_prop_ro("method", [](const PyWorkItem& self) { return invoke_of(self).method; })
@@ -144,30 +140,26 @@ void bind_work(nb::module_& module) {
       // Ranks that run a generator together must all stop at the same item.
       .def_prop_ro(
           "may_stop_early",
-          [](const PyWorkItem& self) { return invoke_of(self).alone && self.get().task().closing.load(); })
-      .def_prop_ro("is_given_up", [](const PyWorkItem& self) { return self.get().task().closing.load(); })
-      .def("take_arguments", [](const PyWorkItem& self) { return take_arguments(self.get().task()); })
+          [](const PyWorkItem& self) { return invoke_of(self).alone && self->task().closing.load(); })
+      .def_prop_ro("is_given_up", [](const PyWorkItem& self) { return self->task().closing.load(); })
+      .def("take_arguments", [](const PyWorkItem& self) { return take_arguments(self->task()); })
       .def("note_packing",
-           [](const PyWorkItem& self, std::int64_t ns) { self.get().task().packing += Duration(ns); })
-      .def("set_fetching",
-           [](const PyWorkItem& self, bool fetches) { self.get().worker->set_fetching(fetches); })
-      .def("take_extras", &take_extras)
-      .def("send_result",
-           [](const PyWorkItem& self, const PyBlob& value) {
-             self.get().worker->send_result(self.get().task(), value.get());
-           })
-      .def("send_item",
-           [](const PyWorkItem& self, const PyBlob& item) {
-             self.get().worker->send_item(self.get().task(), item.get());
-           })
+           [](const PyWorkItem& self, std::int64_t ns) { self->task().packing += Duration(ns); })
+      .def("set_fetching", [](const PyWorkItem& self, bool fetches) { self->worker->set_fetching(fetches); })
+      .def("take_extras", &take_extras,
+           "This rank's pieces, and the results of the calls that feed this one.")
+      .def("send_result", [](const PyWorkItem& self,
+                             const PyBlob& value) { self->worker->send_result(self->task(), value.get()); })
+      .def("send_item", [](const PyWorkItem& self,
+                           const PyBlob& item) { self->worker->send_item(self->task(), item.get()); })
       .def("send_error",
            [](const PyWorkItem& self, std::string summary, std::string traceback, const PyBlob& exception) {
-             self.get().worker->send_error(self.get().task(), std::move(summary), std::move(traceback),
-                                           exception.get());
+             self->worker->send_error(self->task(), std::move(summary), std::move(traceback),
+                                      exception.get());
            })
-      .def("free_a_descriptor", [](const PyWorkItem& self) { self.get().worker->free_a_descriptor(); })
-      .def("begin_step", [](const PyWorkItem& self) { self.get().worker->begin_step(self.get().work.task); })
-      .def("end_step", [](const PyWorkItem& self) { self.get().worker->end_step(); });
+      .def("free_a_descriptor", [](const PyWorkItem& self) { self->worker->free_a_descriptor(); })
+      .def("begin_step", [](const PyWorkItem& self) { self->worker->begin_step(self->work.task); })
+      .def("end_step", [](const PyWorkItem& self) { self->worker->end_step(); });
 }
 
 }  // namespace
@@ -182,17 +174,17 @@ void bind_worker(nb::module_& module) {
       .def("__init__",
            [](PyWorker* self, rpc::WorkerId id, rpc::WorkerId origin, std::uint64_t memory_limit,
               const std::vector<int>& fds) {
-             std::shared_ptr<rpc::Node> node =
-                 rpc::Worker::inherit({.id = id, .origin = origin}, memory_limit, fds);
-             new (self) PyWorker{{.node = ProcessLocal(std::move(node))}};
+             new (self)
+                 PyWorker{PyNode(rpc::Worker::inherit({.id = id, .origin = origin}, memory_limit, fds))};
            })
-      .def("serve_simple_calls", &serve_simple_calls, nb::arg("actor").none())
+      .def("serve_simple_calls", &serve_simple_calls, "actor"_a.none(),
+           nb::sig("def serve_simple_calls(self, actor: object) -> tuple[WorkItem, Outcome | None]"))
       .def("wait_for_work",
            [](const PyWorker& self) { return PyWorkItem({self.worker(), wait_for_work(*self.worker())}); })
       .def("take_work",
            [](const PyWorker& self) {
              auto work = self.worker()->take_work();
-             return work ? nb::cast(PyWorkItem({self.worker(), std::move(*work)})) : nb::none();
+             return work ? std::optional(PyWorkItem({self.worker(), std::move(*work)})) : std::nullopt;
            })
       .def("enter", [](const PyWorker& self, recorder::Phase phase) { self.worker()->enter(phase); })
       .def("note_shutdown_hook", [](const PyWorker& self) { self.worker()->note_shutdown_hook(); })

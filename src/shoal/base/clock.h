@@ -14,6 +14,10 @@ inline constexpr Time kNever = Time::max();
 
 inline double seconds_in(Duration span) { return std::chrono::duration<double>(span).count(); }
 
+inline Duration duration_of(double seconds) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
+}
+
 inline long whole_seconds(Duration span) {
   return std::chrono::duration_cast<std::chrono::seconds>(span).count();
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <set>
 #include <string_view>
 #include <unordered_map>

@@ -1,6 +1,5 @@
 #include "shoal/memory/payload.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "shoal/base/error.h"

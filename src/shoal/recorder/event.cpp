@@ -1,7 +1,5 @@
 #include "shoal/recorder/event.h"
 
-#include <algorithm>
-
 namespace shoal::recorder {
 
 void Total::add(const Event& event, Duration busy_for) {

@@ -1,7 +1,6 @@
 // What the driver and its agent say to each other, over a Unix socket.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <variant>
 #include <vector>

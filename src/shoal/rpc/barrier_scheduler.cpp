@@ -1,6 +1,7 @@
 #include "shoal/rpc/barrier_scheduler.h"
 
 #include <span>
+#include <utility>
 
 #include "shoal/base/error.h"
 

@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "shoal/base/limits.h"
 #include "shoal/base/noncopyable.h"
 #include "shoal/recorder/recorder.h"
 #include "shoal/rpc/call.h"

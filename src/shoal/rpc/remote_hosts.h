@@ -1,10 +1,8 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <memory>
 #include <optional>
-#include <variant>
 
 #include "shoal/base/noncopyable.h"
 #include "shoal/rpc/local_workers.h"

@@ -1,5 +1,7 @@
 #include "shoal/rpc/sequencer.h"
 
+#include <utility>
+
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
 

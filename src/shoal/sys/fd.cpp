@@ -56,9 +56,12 @@ Fd& Fd::operator=(Fd&& other) noexcept {
 }
 
 Fd::~Fd() {
-  if (number_ < 0) return;
+  if (number_ >= 0) ::close(release());
+}
+
+int Fd::release() {
   track(number_, false);
-  ::close(number_);
+  return std::exchange(number_, -1);
 }
 
 Fd duplicate(int fd) { return Fd(check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor")); }

@@ -39,6 +39,8 @@ class Fd {
   [[nodiscard]] int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
   [[nodiscard]] Fd duplicate() const;
+  // For a new owner.
+  [[nodiscard]] int release();
 
   // For a forked child, which must not keep its parent's descriptors alive. The Fd objects that the
   // child inherited must then never be destroyed.

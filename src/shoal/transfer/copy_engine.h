@@ -4,7 +4,6 @@
 #include <exception>
 #include <limits>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "shoal/base/noncopyable.h"
