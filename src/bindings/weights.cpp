@@ -137,9 +137,7 @@ void bind_plan(nb::module_& module) {
     return copy_bytes(array.bytes(), [&] { return memory::checksum(array); });
   });
   module.def("shared_file", [](std::uint64_t size) {
-    sys::Fd file = sys::memory_file("shoal-shared", size);
-    without_gil([&] { sys::reserve(file, 0, size); });
-    return file.release();
+    return without_gil([size] { return sys::reserved_file("shoal-shared", size).release(); });
   });
 }
 

@@ -61,7 +61,7 @@ void Console::line(const LineSource& source, std::string_view text, Time now) {
 }
 
 bool Console::show(Mesh& mesh, const LineSource& source, std::string_view text, Time now) {
-  const double earned = std::chrono::duration<double>(now - std::exchange(mesh.refilled, now)).count();
+  const double earned = seconds_in(now - std::exchange(mesh.refilled, now));
   mesh.allowance = std::min(limits::kConsoleBurst, mesh.allowance + (earned * limits::kConsoleRate));
   if ((!fold_ || mesh.allowance >= 1) && write_(source.fd, prefixed(source.mesh, {source.rank}, text))) {
     mesh.allowance -= 1;

@@ -43,8 +43,7 @@ Time Examination::advance(const StackSources& processes, Time now) {
 }
 
 void Examination::ask_for_stacks(const StackSource& process, Entry& entry, Time now) const {
-  entry.finding.cores =
-      std::chrono::duration<double>(sys::cpu_time_of(process.pid()) - entry.cpu) / (now - began_);
+  entry.finding.cores = seconds_in(sys::cpu_time_of(process.pid()) - entry.cpu) / seconds_in(now - began_);
   entry.finding.runnable = entry.finding.runnable && is_runnable(process.pid());
   entry.is_open = process.ask_for_stacks();
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/report.h"
 
@@ -150,9 +151,8 @@ Time HostSupervisor::enforce_grace(Time now) {
 void HostSupervisor::probe(const rpc::Probe& order, Time now) {
   PendingProbe probe{.call = order.about, .dying = order.workers, .asked_at = now};
   std::erase_if(probe.dying, [this](rpc::WorkerId worker) {
-    const auto child = workers_.present().find(worker);
-    return child == workers_.present().end() || child->second.process() == nullptr ||
-           !sys::status_of(child->second.process()->pid()).exiting;
+    const Child* child = find_in(workers_.present(), worker);
+    return !child || !child->process() || !sys::status_of(child->process()->pid()).exiting;
   });
   probes_.push_back(std::move(probe));
 }

@@ -71,14 +71,14 @@ void RunMonitor::serve_clients(Time now) {
       glance_due_ = std::min(glance_due_, now + limits::kHostReport);
     } else {
       if (question == "stop" || question == "kill") host_->stop_driver(question == "kill", now);
-      control_.answer(question, state(Clock::now()));
+      control_.answer(question, snapshot(*host_, remotes_, Clock::now()));
     }
   }
 }
 
 Time RunMonitor::answer_status(Time now) {
   if (status_due_ == kNever || (now < status_due_ && !remotes_.have_answered(false))) return status_due_;
-  control_.answer("status", state(Clock::now()));
+  control_.answer("status", snapshot(*host_, remotes_, Clock::now()));
   return status_due_ = kNever;
 }
 
@@ -88,7 +88,7 @@ Time RunMonitor::answer_glance(Time now) {
       !glanced_calls_ && !host_->ending() && !sys::status_of(host_->driver().pid()).is_stopped();
   if (now < glance_due_ && (may_get_calls || !remotes_.have_answered(false))) return glance_due_;
   drain_records();
-  control_.answer("glance", state(Clock::now(), std::exchange(glanced_calls_, {})));
+  control_.answer("glance", snapshot(*host_, remotes_, Clock::now(), std::exchange(glanced_calls_, {})));
   return glance_due_ = kNever;
 }
 
@@ -133,11 +133,6 @@ std::vector<ProgressNote> RunMonitor::progress_notes() const {
   return notes;
 }
 
-std::string RunMonitor::state(Time now, const std::optional<Survey>& calls,
-                              const Examination* examination) const {
-  return snapshot(host_->driver(), host_->workers(), remotes_, examination, calls, host_->ending(), now);
-}
-
 void RunMonitor::ask_for_survey() {
   rpc::AskSurvey question;
   for (const ProgressNote& note : progress_notes())
@@ -165,7 +160,7 @@ Time RunMonitor::examine(Time now) {
   if (head_) {
     report({.number = examination_asked_, .examine = true}, now);
   } else {
-    control_.answer("examine", state(now, examination_->calls(), &*examination_));
+    control_.answer("examine", snapshot(*host_, remotes_, now, examination_->calls(), &*examination_));
   }
   examination_.reset();
   return kNever;
@@ -220,7 +215,7 @@ void RunMonitor::save_state(Time now) {
   if (head_) {
     report({}, now);
   } else {
-    sys::replace_file(host_->options().folder + "/state.json", state(now));
+    sys::replace_file(host_->options().folder + "/state.json", snapshot(*host_, remotes_, now));
   }
   // With a thousand workers that took megabytes, which would stay among the small things made since.
   sys::give_back_free_memory();

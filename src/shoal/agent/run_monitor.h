@@ -45,8 +45,6 @@ class RunMonitor {
 
   [[nodiscard]] TrackedProcesses processes() const;
   [[nodiscard]] std::vector<ProgressNote> progress_notes() const;
-  [[nodiscard]] std::string state(Time now, const std::optional<Survey>& calls = {},
-                                  const Examination* examination = nullptr) const;
 
   HostSupervisor* host_;
   RemoteAgents remotes_;

@@ -107,21 +107,22 @@ std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examinat
   return workers;
 }
 
-std::string snapshot(const TrackedProcess& driver, const WorkerTable& table, const RemoteAgents& remotes,
-                     const Examination* examination, const std::optional<Survey>& calls,
-                     const std::optional<std::string>& ending, Time now) {
+std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
+                     const std::optional<Survey>& calls, const Examination* examination) {
+  const TrackedProcess& driver = host.driver();
   JsonObject of_driver;
   of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
-  if (!ending) add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
+  if (!host.ending())
+    add_process(of_driver, driver, examination ? examination->finding(rpc::kDriver) : nullptr);
   driver.account(now).add_to(of_driver);
 
   JsonObject json;
   json.add("format", 1)
       .add("time", std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count())
       .add("monotonic_ns", now.time_since_epoch().count())
-      .add("ending", ending)
+      .add("ending", host.ending())
       .add("driver", of_driver)
-      .add("workers", json_of_workers(table, examination, now))
+      .add("workers", json_of_workers(host.workers(), examination, now))
       .add("hosts", remotes.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
   if (calls) json.add("calls", transformed(*calls, json_of_call));

@@ -7,7 +7,7 @@
 
 #include "shoal/agent/agent_links.h"
 #include "shoal/agent/examination.h"
-#include "shoal/agent/worker_table.h"
+#include "shoal/agent/host_supervisor.h"
 
 namespace shoal::agent {
 
@@ -23,9 +23,7 @@ PhaseOfWorker phase_of(const Child& child);
 
 std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now);
 
-// `ending` is how the run ended, if it has.
-std::string snapshot(const TrackedProcess& driver, const WorkerTable& table, const RemoteAgents& remotes,
-                     const Examination* examination, const std::optional<Survey>& calls,
-                     const std::optional<std::string>& ending, Time now);
+std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
+                     const std::optional<Survey>& calls = {}, const Examination* examination = nullptr);
 
 }  // namespace shoal::agent

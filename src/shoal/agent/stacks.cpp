@@ -5,6 +5,7 @@
 #include <charconv>
 #include <filesystem>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/recorder/signals.h"
 
@@ -47,21 +48,14 @@ std::optional<StackFrame> frame_in(std::string_view line, std::string_view packa
   return frame;
 }
 
-std::vector<std::vector<JsonObject>> json_of(const std::vector<Stack>& stacks) {
+JsonObject json_of_frame(const StackFrame& frame) {
   constexpr std::array kOwners{"user", "library", "shoal"};
-  std::vector<std::vector<JsonObject>> json;
-  for (const Stack& stack : stacks) {
-    std::vector<JsonObject>& frames = json.emplace_back();
-    for (const StackFrame& frame : stack) {
-      frames.emplace_back()
-          .add("file", frame.file)
-          .add("line", frame.line)
-          .add("function", frame.function)
-          .add("place", frame.place())
-          .add("owner", kOwners.at(static_cast<std::size_t>(frame.owner)));
-    }
-  }
-  return json;
+  return JsonObject()
+      .add("file", frame.file)
+      .add("line", frame.line)
+      .add("function", frame.function)
+      .add("place", frame.place())
+      .add("owner", kOwners.at(static_cast<std::size_t>(frame.owner)));
 }
 
 }  // namespace
@@ -94,7 +88,8 @@ std::string StackDump::last_line(std::string_view method) const {
 }
 
 void StackDump::add_to(JsonObject& json) const {
-  json.add("threads", json_of(threads)).add("tasks", json_of(tasks));
+  const auto frames = [](const Stack& stack) { return transformed(stack, json_of_frame); };
+  json.add("threads", transformed(threads, frames)).add("tasks", transformed(tasks, frames));
 }
 
 StackDump parse_stacks(std::string_view text, std::string_view package) {

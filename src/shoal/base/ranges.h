@@ -15,4 +15,10 @@ auto transformed(Items&& items, const Convert& convert) {
   return converted;
 }
 
+// Null if the map lacks that key.
+auto* find_in(auto& map, const auto& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
 }  // namespace shoal

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "shoal/base/limits.h"
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 
 namespace shoal::layout {
@@ -73,9 +74,7 @@ Pattern::Pattern(const Holdings& holdings, std::span<const Offer> offers, const 
         replicas_of[box].push_back({.offer = offer, .shard = shard});
     }
   }
-  std::vector<Box> boxes;
-  boxes.reserve(replicas_of.size());
-  for (const auto& [box, replicas] : replicas_of) boxes.push_back(box);
+  const std::vector<Box> boxes = transformed(replicas_of, [](const auto& entry) { return entry.first; });
   if (const auto overlap = find_overlap(boxes)) {
     const auto held = [&](const Box& box) {
       return concat(box.text(), " in ", holdings.sources[replicas_of[box].front().offer.source].label);

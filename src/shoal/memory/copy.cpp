@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shoal/base/error.h"
+#include "shoal/layout/box.h"
 #include "shoal/memory/bulk_copy.h"
 
 namespace shoal::memory {
@@ -90,11 +91,7 @@ struct Copier {
 
 }  // namespace
 
-std::size_t Array::bytes() const {
-  std::size_t total = item_size;
-  for (const std::size_t size : shape) total *= size;
-  return total;
-}
+std::size_t Array::bytes() const { return item_size * layout::volume_of(shape); }
 
 Array Array::packed_at(std::byte* place) const {
   Array packed{.data = place, .item_size = item_size, .shape = shape, .strides = strides};

@@ -10,11 +10,7 @@ namespace shoal::recorder {
 
 static_assert(limits::kShownOpenEvents == 64, "one bit of a word for each");
 
-sys::Fd Recorder::create_memory() {
-  sys::Fd memory = sys::memory_file("shoal-recorder", sizeof(Shared));
-  sys::reserve(memory, 0, sizeof(Shared));
-  return memory;
-}
+sys::Fd Recorder::create_memory() { return sys::reserved_file("shoal-recorder", sizeof(Shared)); }
 
 sys::Fd Recorder::create_stack_file() {
   sys::Fd file = sys::memory_file("shoal-stacks", 0);

@@ -139,11 +139,11 @@ void BarrierScheduler::advance_gates() {
 }
 
 void BarrierScheduler::on_mark(WorkerId from, CallId push) {
-  const auto gate = gates_.find(push);
-  if (gate == gates_.end()) return;
-  const auto marks = gate->second.find(from);
-  if (marks == gate->second.end() || marks->second == 0) throw Error("a mark came back twice");
-  if (--marks->second == 0 && is_clear(gate->second)) has_changed_ = true;
+  Gate* gate = find_in(gates_, push);
+  if (gate == nullptr) return;
+  std::size_t* marks = find_in(*gate, from);
+  if (marks == nullptr || *marks == 0) throw Error("a mark came back twice");
+  if (--*marks == 0 && is_clear(*gate)) has_changed_ = true;
 }
 
 // A call that was let through goes ahead of the push, so its ranks must reach a new mark.

@@ -15,8 +15,7 @@ const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
 
 std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const {
   const auto turn = [this](CallId id) { return calls_->at(id).turn(); };
-  std::vector<CallId> oldest;
-  for (const ActiveCall& call : calls_->all()) oldest.push_back(call.id());
+  std::vector<CallId> oldest = transformed(calls_->all(), &ActiveCall::id);
   const auto end = oldest.begin() + std::min<std::ptrdiff_t>(std::ssize(oldest), limits::kSurveyedCalls);
   std::ranges::nth_element(oldest, end, {}, turn);
   wanted.insert(wanted.end(), oldest.begin(), end);

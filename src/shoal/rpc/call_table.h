@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "shoal/base/ranges.h"
 #include "shoal/rpc/messages.h"
 
 namespace shoal::rpc {
@@ -64,11 +65,8 @@ class CallTable {
   ActiveCall& add(Submit submit);
   void remove(CallId id) { calls_.erase(id); }
 
-  ActiveCall* find(CallId id) { return const_cast<ActiveCall*>(std::as_const(*this).find(id)); }
-  [[nodiscard]] const ActiveCall* find(CallId id) const {
-    const auto found = calls_.find(id);
-    return found == calls_.end() ? nullptr : &found->second;
-  }
+  ActiveCall* find(CallId id) { return find_in(calls_, id); }
+  [[nodiscard]] const ActiveCall* find(CallId id) const { return find_in(calls_, id); }
   ActiveCall& at(CallId id) { return calls_.at(id); }
   [[nodiscard]] const ActiveCall& at(CallId id) const { return calls_.at(id); }
   [[nodiscard]] auto all() const { return std::views::values(calls_); }

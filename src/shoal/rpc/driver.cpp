@@ -9,16 +9,13 @@
 namespace shoal::rpc {
 
 Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options)
-    : Driver(std::move(agent), std::move(stack_file), options, wire::Bell::create_memory(),
-             recorder::Recorder::create_memory()) {}
+    : Driver(std::move(agent), std::move(stack_file), options, recorder::Recorder::create_memory()) {}
 
-Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd bell_memory,
-               sys::Fd recorder_memory)
-    : Node({}, memory::ArenaFile::create(), options.memory_limit, wire::Bell(bell_memory, sys::Event()),
-           recorder_memory),
+Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd recorder_memory)
+    : Node({}, memory::ArenaFile::create(), options.memory_limit, wire::Bell(), recorder_memory),
       host_(options.host),
       sequencer_(*this, options.host),
-      local_(*this, reactor(), std::move(agent), std::move(bell_memory), allocator().file()) {
+      local_(*this, reactor(), std::move(agent), allocator().file()) {
   local_.greet(options.agent, std::move(recorder_memory), std::move(stack_file));
   reactor().start();
 }

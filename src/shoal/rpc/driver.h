@@ -64,8 +64,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Listener 
   void close();
 
  private:
-  Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd bell_memory,
-         sys::Fd recorder_memory);
+  Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::Fd recorder_memory);
 
   void read_links() override;
   bool settle() override;

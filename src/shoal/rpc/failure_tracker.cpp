@@ -97,9 +97,8 @@ void FailureTracker::tell_caller(const ActiveCall& call, const Failure& failure)
   std::string line = failure.text.substr(0, failure.text.find('\n'));
   if (failure.cause != Failure::Cause::kRaised) {
     line = concat(call.title(), ", was lost: ", line);
-  } else if (const auto blame = blames_.find(call.id());
-             blame != blames_.end() && !blame->second.errors.empty()) {
-    line += " " + blame->second.errors.front();
+  } else if (const Blame* blame = find_in(blames_, call.id()); blame && !blame->errors.empty()) {
+    line += " " + blame->errors.front();
   }
   unread_.add({.call = call.id(), .ends_worker = failure.ends_worker, .line = std::move(line)});
 }

@@ -5,12 +5,12 @@
 
 namespace shoal::rpc {
 
-LocalWorkers::LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent, sys::Fd bell_memory,
+LocalWorkers::LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent,
                            std::shared_ptr<memory::ArenaFile> arena)
     : listener_(&listener),
       reactor_(&reactor),
       agent_(std::move(agent)),
-      bell_memory_(std::move(bell_memory)),
+
       arena_(std::move(arena)) {}
 
 void LocalWorkers::greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file,
@@ -34,7 +34,7 @@ void LocalWorkers::start(StartWorker order) {
   fd(WorkerFd::kLink) = wire::SharedMemoryLink::create_memory();
   fd(WorkerFd::kBellMemory) = wire::Bell::create_memory();
   fd(WorkerFd::kBellEvent) = event.fd().duplicate();
-  fd(WorkerFd::kDriverBellMemory) = bell_memory_.duplicate();
+  fd(WorkerFd::kDriverBellMemory) = reactor_->bell().file().duplicate();
   fd(WorkerFd::kDriverBellEvent) = reactor_->bell().event().fd().duplicate();
   links_.emplace(order.worker, std::make_shared<wire::SharedMemoryLink>(
                                    fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, order.worker,

@@ -26,9 +26,8 @@ class LocalWorkers {
     virtual void on_news(const FromAgent& news) = 0;
   };
 
-  // `agent` is a Unix stream socket with a new agent at its other end, and `bell_memory` is the reactor's.
-  LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent, sys::Fd bell_memory,
-               std::shared_ptr<memory::ArenaFile> arena);
+  // `agent` is a Unix stream socket with a new agent at its other end.
+  LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent, std::shared_ptr<memory::ArenaFile> arena);
 
   // With `head`, a connection to the agent of the driver's host.
   void greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file, sys::Fd head = {});
@@ -54,7 +53,6 @@ class LocalWorkers {
   Listener* listener_;
   Reactor* reactor_;
   std::optional<sys::PacketSocket> agent_;
-  sys::Fd bell_memory_;
   std::shared_ptr<memory::ArenaFile> arena_;
   sys::Event agent_event_;  // raised by a worker whose board needs the agent's eye
   std::map<WorkerId, std::shared_ptr<wire::Link>> links_;

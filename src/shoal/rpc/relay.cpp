@@ -23,15 +23,11 @@ void send_for(const Blob& blob) {
 
 Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
              std::uint64_t memory_limit)
-    : Relay(host, std::move(agent), std::move(sockets), options, memory_limit, wire::Bell::create_memory()) {}
-
-Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
-             std::uint64_t memory_limit, sys::Fd bell_memory)
     : allocator_(std::make_shared<memory::Allocator>(memory::ArenaFile::create(), kDriver, memory_limit)),
-      reactor_(*this, wire::Bell(bell_memory, sys::Event())),
+      reactor_(*this, wire::Bell()),
       objects_(
           std::make_shared<wire::ObjectManager>(host, allocator_, [this](HostId other) { want(other); })),
-      workers_(*this, reactor_, std::move(agent), std::move(bell_memory), allocator_->file()),
+      workers_(*this, reactor_, std::move(agent), allocator_->file()),
       lifeline_(std::move(sockets.lifeline)),
       link_(std::make_shared<wire::TcpLink>(std::move(sockets.calls), host, objects_)) {
   objects_->add_peer(kDriversHost, std::move(sockets.bulk));

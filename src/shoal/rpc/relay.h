@@ -29,9 +29,6 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
   std::string close();
 
  private:
-  Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
-        std::uint64_t memory_limit, sys::Fd bell_memory);
-
   void read_links() override { workers_.read_links(); }
   bool settle() override;
   Time do_chores(Time now) override;

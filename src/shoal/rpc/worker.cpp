@@ -91,12 +91,6 @@ void Worker::enter(recorder::Phase phase) {
   reactor().locked([&] { open_calls_.enter(phase, Clock::now()); });
 }
 
-void Worker::note_shutdown_hook() { recorder().board().has_shutdown_hook.store(true); }
-
-void Worker::note_failed_hook() { recorder().board().hook_has_raised.store(true); }
-
-void Worker::set_fetching(bool fetches) { recorder().board().fetches_inputs.store(fetches); }
-
 void Worker::set_at_breakpoint(bool paused) {
   reactor().locked([this] { open_calls_.forget_deadlines(); });
   recorder().board().at_breakpoint.store(paused);

@@ -41,11 +41,11 @@ class Worker final : public Node {
   void end_step();
 
   void enter(recorder::Phase phase);
-  void note_shutdown_hook();
-  void note_failed_hook();
+  void note_shutdown_hook() { recorder().board().has_shutdown_hook.store(true); }
+  void note_failed_hook() { recorder().board().hook_has_raised.store(true); }
   // A stop at a breakpoint lifts the deadlines of the calls that are open.
   void set_at_breakpoint(bool paused);
-  void set_fetching(bool fetches);
+  void set_fetching(bool fetches) { recorder().board().fetches_inputs.store(fetches); }
   // Leaves SIGTERM to the agent, which tells a preemption of the whole run from a kill of this worker.
   void defer_sigterm();
   // Closes one that was kept for this.

@@ -39,6 +39,12 @@ Fd memory_file(const char* name, std::uint64_t size) {
   return file;
 }
 
+Fd reserved_file(const char* name, std::uint64_t size) {
+  Fd file = memory_file(name, size);
+  reserve(file, 0, size);
+  return file;
+}
+
 void reserve(const Fd& file, std::uint64_t offset, std::uint64_t size) {
   // In steps, because a signal undoes the whole of an interrupted call.
   constexpr std::uint64_t kStep = 4 * limits::kMiB;

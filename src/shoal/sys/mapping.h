@@ -17,6 +17,8 @@ constexpr std::size_t round_up(std::size_t value, std::size_t step) {
 
 // An anonymous file in memory. It is sparse: a page costs nothing until it is reserved or touched.
 Fd memory_file(const char* name, std::uint64_t size);
+// With all its pages reserved.
+Fd reserved_file(const char* name, std::uint64_t size);
 
 // Backs a range with memory now, so that a shortage is an Error here and not SIGBUS later.
 void reserve(const Fd& file, std::uint64_t offset, std::uint64_t size);

@@ -63,9 +63,4 @@ void PeerMappings::take(pid_t lender, const SharedTensors& note) {
   }
 }
 
-const Shards* PeerMappings::find(std::uint32_t tensor) const {
-  const auto found = tensors_.find(tensor);
-  return found == tensors_.end() ? nullptr : &found->second;
-}
-
 }  // namespace shoal::transfer

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "shoal/base/ranges.h"
 #include "shoal/memory/copy.h"
 #include "shoal/sys/shared_regions.h"
 
@@ -48,7 +49,7 @@ class PeerMappings {
   // Throws an Error if the memory cannot be mapped.
   void take(pid_t lender, const SharedTensors& note);
   // Null if it is not lent.
-  [[nodiscard]] const Shards* find(std::uint32_t tensor) const;
+  [[nodiscard]] const Shards* find(std::uint32_t tensor) const { return find_in(tensors_, tensor); }
   [[nodiscard]] bool empty() const { return tensors_.empty(); }
 
  private:

@@ -90,10 +90,7 @@ void Receiver::finish() {
   invariant(next_tensor() == kNoTensor, "a push is finished only when all has moved");
   // A lender that stopped waiting may have changed its tensors while they were read.
   for (std::size_t source = 0; source < mapped_.size() && borrows_; ++source) {
-    const Peer& sender = rendezvous().senders()[source];
-    if (const Status status = rendezvous().status_of(sender);
-        !mapped_[source].empty() && status.stage != Stage::kReady)
-      throw PeerFailure(Rendezvous::failure_of(sender, status).what(), false);
+    if (!mapped_[source].empty()) check_peers(source, false);
   }
   baseline_ = rendezvous().round();
   status_.stage = Stage::kDone;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 
 namespace shoal::transfer {
@@ -16,9 +17,7 @@ Rendezvous::Rendezvous(std::shared_ptr<const EndMemory> own, std::vector<Peer> s
       spans_hosts_(spans_hosts) {}
 
 void Rendezvous::start_io(const std::vector<Peer>& peers, std::shared_ptr<IoHandler> handler) {
-  std::vector<std::shared_ptr<Connection>> connections;
-  std::ranges::transform(peers, std::back_inserter(connections), &Peer::connection);
-  io_ = std::make_unique<IoLoop>(own_, round_, std::move(connections), std::move(handler));
+  io_ = std::make_unique<IoLoop>(own_, round_, transformed(peers, &Peer::connection), std::move(handler));
 }
 
 void Rendezvous::wake_io() const {

@@ -17,7 +17,10 @@ namespace shoal::wire {
 class Bell {
  public:
   static sys::Fd create_memory();
+  // A new one, which keeps its file for those who are to ring it.
+  Bell() : file_(create_memory()), memory_(file_, 0, sizeof(State)) {}
   Bell(const sys::Fd& memory, sys::Event event);
+  [[nodiscard]] const sys::Fd& file() const { return file_; }
 
   // For anyone, after writing a frame.
   void ring(Urgency urgency) const;
@@ -56,6 +59,7 @@ class Bell {
   [[nodiscard]] State& state() const { return memory_.as<State>(); }
   bool spin_until(std::uint64_t goal);
 
+  sys::Fd file_;
   sys::Mapping memory_;
   sys::Event event_;
   unsigned spins_to_skip_ = 0;

@@ -25,11 +25,7 @@ class SharedMemoryLink::PeerLease final : public Borrowed {
   memory::PeerRegion* region_;
 };
 
-sys::Fd SharedMemoryLink::create_memory() {
-  sys::Fd memory = sys::memory_file("shoal-link", sizeof(Rings));
-  sys::reserve(memory, 0, sizeof(Rings));
-  return memory;
-}
+sys::Fd SharedMemoryLink::create_memory() { return sys::reserved_file("shoal-link", sizeof(Rings)); }
 
 SharedMemoryLink::SharedMemoryLink(const sys::Fd& memory, End end, std::uint32_t worker, Bell peer,
                                    std::shared_ptr<memory::ArenaFile> arena)
