@@ -63,7 +63,7 @@ inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(
 inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline PyBlob to_blob(memory::Blob blob) { return PyBlob(std::move(blob)); }
 
-// The aggregate that has a tuple's items as its members.
+// The aggregate that has a tuple's items as its fields.
 template <class T>
 constexpr auto from_tuple =
     [](const auto& tuple) { return std::apply([](const auto&... items) { return T{items...}; }, tuple); };

@@ -16,7 +16,7 @@ namespace shoal::bindings {
 namespace {
 
 // The pins that were alive at a fork. The child holds a pipe's other end until it exits or execs.
-struct Child {
+struct Fork {
   sys::Fd pipe;
   std::vector<std::shared_ptr<Pin>> pins;
 };
@@ -24,7 +24,7 @@ struct Child {
 struct State {
   std::unordered_set<Pin*> pins;
   std::size_t pinned_bytes = 0;
-  std::list<Child> children;
+  std::list<Fork> children;
   int childs_end = -1;
 };
 
@@ -33,7 +33,7 @@ unsigned forks_deep = 0;
 State* state = nullptr;
 
 void forget_ended_children() {
-  std::erase_if(state->children, [](const Child& child) {
+  std::erase_if(state->children, [](const Fork& child) {
     pollfd hangup{.fd = child.pipe.get(), .events = 0, .revents = 0};
     return ::poll(&hangup, 1, 0) > 0;
   });
@@ -43,7 +43,7 @@ void before_fork() {
   forget_ended_children();
   if (state->pins.empty()) return;
   // With no pipe to be had, the pins stay for good.
-  Child& child = state->children.emplace_back();
+  Fork& child = state->children.emplace_back();
   for (Pin* pin : state->pins) {
     pin->copy_on_write();
     child.pins.push_back(pin->shared_from_this());

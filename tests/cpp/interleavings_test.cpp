@@ -38,8 +38,8 @@ struct Simulation : Rig {
   }
 
   bool deliver_down(WorkerId to) {
-    if (mail[to].empty()) return false;
-    const FromSequencer& message = mail[to].front();
+    if (sent[to].empty()) return false;
+    const FromSequencer& message = sent[to].front();
     Inbox& inbox = inboxes[to];
     if (const auto* invoke = std::get_if<Invoke>(&message)) inbox.on(*invoke);
     if (const auto* release = std::get_if<Release>(&message)) inbox.on(*release);
@@ -50,7 +50,7 @@ struct Simulation : Rig {
     }
     if (const auto* good = std::get_if<Finished>(&message)) calls.at(good->call).finished.push_back(true);
     if (const auto* bad = std::get_if<Failed>(&message)) calls.at(bad->call).finished.push_back(false);
-    mail[to].pop_front();
+    sent[to].pop_front();
     return true;
   }
 

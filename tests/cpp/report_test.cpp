@@ -42,14 +42,14 @@ TEST_F(ReportTest, LinesThatAFullPipeCannotTakeFollowInOrder) {
   EXPECT_TRUE(read(expected.size()) == expected);
 }
 
-TEST_F(ReportTest, TheAgentsQueueIsBoundedAndItsFlushGivesUp) {
+TEST_F(ReportTest, TheAgentsBufferIsBoundedAndItsFlushGivesUp) {
   keep_stdio_writer();
   const std::string text(2 * limits::kUnshownBytes, 'x');
-  EXPECT_TRUE(queue_stdio(STDERR_FILENO, text));
-  EXPECT_FALSE(queue_stdio(STDERR_FILENO, "dropped"));
+  EXPECT_TRUE(buffer_stdio(STDERR_FILENO, text));
+  EXPECT_FALSE(buffer_stdio(STDERR_FILENO, "dropped"));
   flush_stdio(Clock::now() + std::chrono::milliseconds(1));
   EXPECT_TRUE(read(text.size()) == text);
-  EXPECT_TRUE(queue_stdio(STDERR_FILENO, "kept"));
+  EXPECT_TRUE(buffer_stdio(STDERR_FILENO, "kept"));
   EXPECT_EQ(read(4), "kept");
 }
 

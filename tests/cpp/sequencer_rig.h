@@ -43,7 +43,7 @@ struct Rig : Outbox {
       sequencer.registry().add({.mesh = "mesh", .rank = rank});
   }
 
-  void send(WorkerId to, FromSequencer message) override { mail[to].push_back(std::move(message)); }
+  void send(WorkerId to, FromSequencer message) override { sent[to].push_back(std::move(message)); }
   void probe(CallId /*call*/, Workers workers) override { probed = std::move(workers); }
   void end(WorkerId worker, const std::string& /*reason*/) override { ended.push_back(worker); }
 
@@ -64,18 +64,18 @@ struct Rig : Outbox {
 
   Lines take(WorkerId to) {
     Lines lines;
-    for (const FromSequencer& message : std::exchange(mail[to], {})) lines.push_back(describe(message));
+    for (const FromSequencer& message : std::exchange(sent[to], {})) lines.push_back(describe(message));
     return lines;
   }
   template <class Message>
   Message take_only(WorkerId to) {
-    const auto messages = std::exchange(mail[to], {});
+    const auto messages = std::exchange(sent[to], {});
     EXPECT_EQ(messages.size(), 1U);
     return std::get<Message>(messages.at(0));
   }
   Failure failure() { return take_only<Failed>(kDriver).failure; }
 
-  std::map<WorkerId, std::deque<FromSequencer>> mail;
+  std::map<WorkerId, std::deque<FromSequencer>> sent;
   Workers probed;
   Workers ended;
   Sequencer sequencer{*this, "host"};

@@ -257,7 +257,7 @@ TEST_F(SequencerTest, AFailedConstructorEndsItsMeshAndIsWhyItsCallsFail) {
   EXPECT_EQ(ended, (Workers{1, 2}));
   sequencer.on_exit(2, {.signal = SIGKILL});
   submit(3, Workers{2});
-  for (const FromSequencer& message : mail[kDriver]) {
+  for (const FromSequencer& message : sent[kDriver]) {
     EXPECT_EQ(std::get<Failed>(message).failure.details, "no such model");
   }
   EXPECT_EQ(take(kDriver), (Lines{"Failed 1", "Failed 2", "Failed 3"}));

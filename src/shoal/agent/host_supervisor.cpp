@@ -46,7 +46,7 @@ HostSupervisor::HostSupervisor(sys::PacketSocket socket, pid_t driver, sys::Pack
       driver_(driver, greeting.fds, options_.folder + "/driver.events", options_.package),
       driver_watch_(sys::watch_process(driver)),
       attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),
-      console_(sys::queue_stdio, options_.fold_output),
+      console_(sys::buffer_stdio, options_.fold_output),
       oom_(driver),
       workers_(options_, console_, oom_, [this](rpc::WorkerId worker, rpc::Exit exit) {
         // Workers that end with the run were neither stopped by the driver nor at fault.

@@ -15,7 +15,7 @@ struct Overloaded : Handlers... {
 template <class... Handlers>
 Overloaded(Handlers...) -> Overloaded<Handlers...>;
 
-// A host's supervisor and its monitor. They take turns on one thread, because a worker's death signal follows
+// A host's supervisor and its monitor. They share one thread, because a worker's death signal follows
 // the thread that started it.
 class Agent {
  public:

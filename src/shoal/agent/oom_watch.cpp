@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kKey = "oom_kill ";
 
-bool is_stranger(pid_t pid, pid_t driver) {
+bool is_outside_run(pid_t pid, pid_t driver) {
   while (pid != driver) {
     const auto status = sys::status_of(pid);
     if (status.is_gone()) return false;  // as the one that was killed is
@@ -44,7 +44,7 @@ bool OomWatch::counts_this_run_alone() const {
   const auto listed = sys::read_file(file_.substr(0, file_.rfind('/')) + "/cgroup.procs");
   std::istringstream pids(listed.value_or(""));
   for (pid_t pid = 0; pids >> pid;) {
-    if (is_stranger(pid, driver_)) return false;
+    if (is_outside_run(pid, driver_)) return false;
   }
   return listed.has_value();
 }

@@ -52,7 +52,7 @@ void RunMonitor::finish() {
   if (std::error_code ignored; head_) std::filesystem::remove_all(host_->options().folder, ignored);
 }
 
-void RunMonitor::on_survey(Survey calls) {
+void RunMonitor::on_survey(CallSurveys calls) {
   if (glance_due_ != kNever) glanced_calls_ = calls;
   if (examination_) examination_->set_calls(std::move(calls));
 }

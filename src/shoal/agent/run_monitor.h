@@ -20,7 +20,7 @@ class RunMonitor {
   Time act(Time now);
   void watch(sys::Poller& poller) const;
 
-  void on_survey(Survey calls);
+  void on_survey(CallSurveys calls);
   RemoteAgents& remotes() { return remotes_; }
 
   // Whether the run has ended, and the other hosts have had their time to say their last.
@@ -57,7 +57,7 @@ class RunMonitor {
   std::optional<UsageLog> usage_;
   Time status_due_ = kNever;
   Time glance_due_ = kNever;
-  std::optional<Survey> glanced_calls_;
+  std::optional<CallSurveys> glanced_calls_;
   Time next_housekeeping_;
   std::uint64_t saved_progress_ = 0;
   Time saved_at_;

@@ -108,7 +108,7 @@ std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examinat
 }
 
 std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
-                     const std::optional<Survey>& calls, const Examination* examination) {
+                     const std::optional<CallSurveys>& calls, const Examination* examination) {
   const TrackedProcess& driver = host.driver();
   JsonObject of_driver;
   of_driver.add("id", rpc::kDriver).add("pid", driver.pid());

@@ -11,7 +11,7 @@
 
 namespace shoal::agent {
 
-using Survey = std::vector<rpc::CallSurvey>;
+using CallSurveys = std::vector<rpc::CallSurvey>;
 
 struct PhaseOfWorker {
   const char* name;
@@ -24,6 +24,6 @@ PhaseOfWorker phase_of(const Child& child);
 std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now);
 
 std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
-                     const std::optional<Survey>& calls = {}, const Examination* examination = nullptr);
+                     const std::optional<CallSurveys>& calls = {}, const Examination* examination = nullptr);
 
 }  // namespace shoal::agent

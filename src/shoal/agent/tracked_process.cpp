@@ -55,7 +55,7 @@ TrackedProcess::TrackedProcess(pid_t pid, std::vector<sys::Fd>& fds, std::string
       cpu_before_(sys::cpu_time_of(pid)) {}
 
 pid_t TrackedProcess::pid() const {
-  // From another namespace, the number would name a stranger.
+  // From another namespace, the number would name another process.
   if (const pid_t told = board().pid.load();
       told != 0 && told != python_ && sys::descends_from(told, python_))
     python_ = told;

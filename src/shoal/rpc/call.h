@@ -70,7 +70,7 @@ class Call {
     std::uint64_t token;
   };
 
-  struct Stream {
+  struct Items {
     std::deque<Blob> items;
     std::size_t taken = 0;
     bool closed = false;
@@ -92,7 +92,7 @@ class Call {
   std::size_t inputs_missing_ = 0;
   std::vector<CallId> dependents_;
   std::vector<Watch> watches_;
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Items> stream_;
 };
 
 }  // namespace shoal::rpc

@@ -14,10 +14,10 @@ const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
 }
 
 std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const {
-  const auto turn = [this](CallId id) { return calls_->at(id).turn(); };
+  const auto order = [this](CallId id) { return calls_->at(id).order(); };
   std::vector<CallId> oldest = transformed(calls_->all(), &ActiveCall::id);
   const auto end = oldest.begin() + std::min<std::ptrdiff_t>(std::ssize(oldest), limits::kSurveyedCalls);
-  std::ranges::nth_element(oldest, end, {}, turn);
+  std::ranges::nth_element(oldest, end, {}, order);
   wanted.insert(wanted.end(), oldest.begin(), end);
 
   std::vector<CallSurvey> found;
@@ -36,7 +36,7 @@ std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const 
       (rank.done ? entry.finished : entry.missing).push_back(rank.worker);
     found.push_back(std::move(entry));
   }
-  std::ranges::sort(found, {}, [&](const CallSurvey& entry) { return turn(entry.id); });
+  std::ranges::sort(found, {}, [&](const CallSurvey& entry) { return order(entry.id); });
   return found;
 }
 

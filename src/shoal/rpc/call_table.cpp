@@ -21,7 +21,7 @@ std::vector<CallId> CallTable::calls_on(WorkerId worker) const {
     if (!call.is_held()) return std::ranges::count(call.missing(), worker) > 0;
     return !call.route().one_group && std::ranges::count(call.route().targets, worker, &Target::worker) > 0;
   };
-  return select(is_on_it, &ActiveCall::turn);
+  return select(is_on_it, &ActiveCall::order);
 }
 
 bool CallTable::is_wanted(const ActiveCall& call) const {

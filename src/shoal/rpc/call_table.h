@@ -43,7 +43,7 @@ struct ActiveCall {
   [[nodiscard]] bool is_suspect() const { return state == State::kSuspect; }
   [[nodiscard]] bool has_failed() const { return state == State::kFailed; }
   // Sorts calls as workers take them. Held ones have no place yet, and come last.
-  [[nodiscard]] auto turn() const { return std::tuple(is_held(), place, id()); }
+  [[nodiscard]] auto order() const { return std::tuple(is_held(), place, id()); }
   // The workers that have it queued and have not replied.
   [[nodiscard]] auto missing() const {
     return ranks | std::views::filter(std::not_fn(&Rank::done)) | std::views::transform(&Rank::worker);

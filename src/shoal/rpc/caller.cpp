@@ -121,7 +121,7 @@ Caller::CallPtr Caller::try_submit(Request& request) {
   const auto submit = [&]() -> CallPtr {
     if (!has_room(weight)) return nullptr;
     CallPtr call = open_call();
-    if (request.route->kind == CallKind::kStream) call->stream_ = std::make_unique<Call::Stream>();
+    if (request.route->kind == CallKind::kStream) call->stream_ = std::make_unique<Call::Items>();
     if (call->done()) return call;
     call->weight_ = weight;
     queued_bytes(weight) += weight;
@@ -406,7 +406,7 @@ bool Caller::wait_for_item(const Call& call, Time deadline) {
 
 std::optional<Blob> Caller::take_item(Call& call) {
   return reactor_->locked([&]() -> std::optional<Blob> {
-    Call::Stream& stream = *call.stream_;
+    Call::Items& stream = *call.stream_;
     if (stream.items.empty()) return std::nullopt;
     Blob item = std::move(stream.items.front());
     stream.items.pop_front();

@@ -45,14 +45,14 @@ HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets)
   const HostId host = reactor().locked([&] {
     if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
     if (!remote_)
-      remote_.emplace(static_cast<RemoteHosts::Listener&>(*this), host_, allocator().shared_from_this());
+      remote_.emplace(static_cast<RemoteHosts::Observer&>(*this), host_, allocator().shared_from_this());
     sequencer_.registry().add_host(who.name);
     std::vector<sys::Fd> fds;
     fds.push_back(std::move(sockets.agent));
     local_.tell_agent(AddHost{who.name}, std::move(fds));
     return remote_->add(std::move(who), patience, sockets);
   });
-  reactor().request_chores();
+  reactor().wake_background();
   return host;
 }
 
@@ -278,7 +278,7 @@ void Driver::watch(sys::Poller& poller) {
   if (remote_) remote_->watch(poller);
 }
 
-Time Driver::do_chores(Time now) {
+Time Driver::do_background_work(Time now) {
   local_.read_agent();
   if (!local_.has_agent()) sequencer_.give_up_probes();
   if (remote_) remote_->read();

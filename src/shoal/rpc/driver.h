@@ -16,7 +16,7 @@
 namespace shoal::rpc {
 
 // The driver's side of a run: the sequencer, this host's workers, and the other hosts. Thread-safe.
-class Driver final : public Node, private Outbox, private RemoteHosts::Listener {
+class Driver final : public Node, private Outbox, private RemoteHosts::Observer {
  public:
   struct Options {
     std::string host;
@@ -68,7 +68,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Listener 
 
   void read_links() override;
   bool settle() override;
-  Time do_chores(Time now) override;
+  Time do_background_work(Time now) override;
   void watch(sys::Poller& poller) override;
   void send_up(ToSequencer message) override;
   std::size_t frames_due(CallId call) override;

@@ -5,9 +5,9 @@
 
 namespace shoal::rpc {
 
-LocalWorkers::LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent,
+LocalWorkers::LocalWorkers(Observer& observer, Reactor& reactor, sys::Fd agent,
                            std::shared_ptr<memory::ArenaFile> arena)
-    : listener_(&listener),
+    : observer_(&observer),
       reactor_(&reactor),
       agent_(std::move(agent)),
 
@@ -49,7 +49,7 @@ void LocalWorkers::send(WorkerId to, const wire::Frame& frame, wire::Urgency urg
 void LocalWorkers::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {
   if (!agent_) return;
   agent_->send(to_packet(message, std::move(fds)));
-  if (agent_->has_unsent()) reactor_->request_chores();
+  if (agent_->has_unsent()) reactor_->wake_background();
 }
 
 void LocalWorkers::read_links() {
@@ -59,7 +59,7 @@ void LocalWorkers::read_links() {
 void LocalWorkers::read_link(WorkerId worker, wire::Link& link) {
   if (!garbled_.empty() && garbled_.contains(worker)) return;
   try {
-    while (link.receive(frame_)) listener_->on_frame(worker, frame_);
+    while (link.receive(frame_)) observer_->on_frame(worker, frame_);
   } catch (const Error& error) {
     garbled_.insert(worker);
     tell_agent(EndWorker{.worker = worker, .reason = error.what(), .fault = true});
@@ -78,7 +78,7 @@ void LocalWorkers::read_agent() {
     if (const auto* exited = std::get_if<WorkerExited>(&news)) {
       on_exit(*exited);
     } else {
-      listener_->on_news(news);
+      observer_->on_news(news);
     }
   }
   if (agent_->closed())
@@ -92,7 +92,7 @@ void LocalWorkers::on_exit(const WorkerExited& news) {
   read_link(news.worker, *entry.mapped());
   entry.mapped()->close();
   garbled_.erase(news.worker);
-  listener_->on_news(news);
+  observer_->on_news(news);
 }
 
 void LocalWorkers::close(const Exit& exit) {

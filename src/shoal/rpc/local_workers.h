@@ -18,7 +18,7 @@ namespace shoal::rpc {
 // other. All of it runs under the reactor's lock.
 class LocalWorkers {
  public:
-  class Listener : public Interface {
+  class Observer : public Interface {
    public:
     // Throws an Error if the frame makes no sense, and the worker is then ended.
     virtual void on_frame(WorkerId from, wire::Frame& frame) = 0;
@@ -27,7 +27,7 @@ class LocalWorkers {
   };
 
   // `agent` is a Unix stream socket with a new agent at its other end.
-  LocalWorkers(Listener& listener, Reactor& reactor, sys::Fd agent, std::shared_ptr<memory::ArenaFile> arena);
+  LocalWorkers(Observer& observer, Reactor& reactor, sys::Fd agent, std::shared_ptr<memory::ArenaFile> arena);
 
   // With `head`, a connection to the agent of the driver's host.
   void greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file, sys::Fd head = {});
@@ -37,7 +37,7 @@ class LocalWorkers {
   void tell_agent(const ToAgent& message, std::vector<sys::Fd> fds = {});
 
   void read_links();
-  // A chore.
+  // On the background thread.
   void read_agent();
   // Lets go of the agent, which kills whatever is left, and reports every worker as ended.
   void close(const Exit& exit);
@@ -50,11 +50,11 @@ class LocalWorkers {
   void read_link(WorkerId worker, wire::Link& link);
   void on_exit(const WorkerExited& news);
 
-  Listener* listener_;
+  Observer* observer_;
   Reactor* reactor_;
   std::optional<sys::PacketSocket> agent_;
   std::shared_ptr<memory::ArenaFile> arena_;
-  sys::Event agent_event_;  // raised by a worker whose board needs the agent's eye
+  sys::Event agent_event_;  // raised by a worker whose board the agent should read now
   std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
   std::set<WorkerId> garbled_;  // workers being killed for what they sent
   wire::Frame frame_;

@@ -11,7 +11,7 @@ void Reactor::start() {
 void Reactor::stop() {
   if (!background_.joinable()) return;
   locked([this] { stopping_ = true; });
-  request_chores();
+  wake_background();
   background_.join();
 }
 
@@ -91,7 +91,7 @@ void Reactor::run_background() {
   while (!stopping_) {
     if (was_ready(event)) bell_.clear_event();
     read_news();
-    const Time next = owner_->do_chores(Clock::now());
+    const Time next = owner_->do_background_work(Clock::now());
     settle();
     poller_.watch(event);
     owner_->watch(poller_);

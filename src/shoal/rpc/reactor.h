@@ -27,9 +27,9 @@ class Reactor {
     virtual void read_links() = 0;
     // Finishes what a change of state began. True while every frame must be handled as it comes.
     virtual bool settle() = 0;
-    // The background thread's chores. Returns when to come again at the latest.
-    virtual Time do_chores(Time now) = 0;
-    // Adds descriptors that also bring on the chores.
+    // On the background thread. Returns when to come again at the latest.
+    virtual Time do_background_work(Time now) = 0;
+    // Adds descriptors that also wake the background thread.
     virtual void watch(sys::Poller& /*poller*/) {}
   };
 
@@ -73,9 +73,9 @@ class Reactor {
     return wait([&is_met] { return is_met() ? 0U : 1U; }, deadline);
   }
 
-  // For the chores: whether this descriptor is what brought them on.
+  // For the background thread: whether this descriptor is what woke it.
   [[nodiscard]] bool was_ready(int fd) const { return poller_.was_ready(fd); }
-  void request_chores() const { bell_.event().raise(); }
+  void wake_background() const { bell_.event().raise(); }
   [[nodiscard]] const wire::Bell& bell() const { return bell_; }
 
  private:

@@ -81,7 +81,7 @@ void Relay::watch(sys::Poller& poller) {
   workers_.watch(poller);
 }
 
-Time Relay::do_chores(Time now) {
+Time Relay::do_background_work(Time now) {
   if (is_over_) return kNever;
   read_driver();
   workers_.read_agent();

@@ -15,7 +15,7 @@ namespace shoal::rpc {
 
 // Stands in for the driver on another host. It fans each call out to the workers there, gathers their
 // replies, and holds their results for as long as any process of the run needs them. Thread-safe.
-class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
+class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
  public:
   // `agent` is a Unix stream socket with a new agent at its other end.
   Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
@@ -31,7 +31,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Listener {
  private:
   void read_links() override { workers_.read_links(); }
   bool settle() override;
-  Time do_chores(Time now) override;
+  Time do_background_work(Time now) override;
   void watch(sys::Poller& poller) override;
   void on_frame(WorkerId from, wire::Frame& frame) override;
   void on_news(const FromAgent& news) override;

@@ -27,9 +27,9 @@ std::string why_it_ended(const sys::Fd& lifeline, Duration patience) {
 
 }  // namespace
 
-RemoteHosts::RemoteHosts(Listener& listener, std::string own_name,
+RemoteHosts::RemoteHosts(Observer& observer, std::string own_name,
                          std::shared_ptr<memory::Allocator> allocator)
-    : listener_(&listener),
+    : observer_(&observer),
       own_{.name = std::move(own_name), .address = "the driver's"},
       epoll_(sys::check(::epoll_create1(EPOLL_CLOEXEC), "watch other hosts")),
       objects_(std::make_shared<wire::ObjectManager>(kDriversHost, std::move(allocator), [this](HostId host) {
@@ -130,11 +130,11 @@ void RemoteHosts::read(Host& host) {
     while (host.link->receive(frame_)) {
       auto message = wire::decode<FromRelay>(frame_);
       if (auto* batch = std::get_if<Replies>(&message)) {
-        for (auto& [worker, frame] : batch->replies) listener_->on_frame(worker, frame);
+        for (auto& [worker, frame] : batch->replies) observer_->on_frame(worker, frame);
       } else if (const auto* exited = std::get_if<WorkerExited>(&message)) {
-        listener_->on_news_of(host.who.host, *exited);
+        observer_->on_news_of(host.who.host, *exited);
       } else {
-        listener_->on_news_of(host.who.host, std::get<Probed>(message));
+        observer_->on_news_of(host.who.host, std::get<Probed>(message));
       }
     }
     if (host.link->has_ended()) lose(host, why_it_ended(host.lifeline, host.patience));
@@ -152,7 +152,7 @@ void RemoteHosts::lose(Host& host, std::string why) {
   objects_->give_up_on(host.who.host, "that host was lost");
   for (const Host& other : hosts_)
     tell(other.who.host, HostAddress{.host = host.who.host, .name = host.who.name});
-  listener_->on_lost(host.who.host);
+  observer_->on_lost(host.who.host);
 }
 
 void RemoteHosts::close() {

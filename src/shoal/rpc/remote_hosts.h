@@ -14,14 +14,14 @@ namespace shoal::rpc {
 // The driver's links to the relays of the other hosts. All of it runs under the reactor's lock.
 class RemoteHosts : NonCopyable {
  public:
-  class Listener : public LocalWorkers::Listener {
+  class Observer : public LocalWorkers::Observer {
    public:
     virtual void on_news_of(HostId host, const FromAgent& news) = 0;
     // After its last frame.
     virtual void on_lost(HostId host) = 0;
   };
 
-  RemoteHosts(Listener& listener, std::string own_name, std::shared_ptr<memory::Allocator> allocator);
+  RemoteHosts(Observer& observer, std::string own_name, std::shared_ptr<memory::Allocator> allocator);
   ~RemoteHosts() { close(); }
 
   // Leaves `sockets.agent` alone.
@@ -56,7 +56,7 @@ class RemoteHosts : NonCopyable {
   void read(Host& host);
   void lose(Host& host, std::string why);
 
-  Listener* listener_;
+  Observer* observer_;
   HostAddress own_;
   sys::Fd epoll_;
   std::shared_ptr<wire::ObjectManager> objects_;

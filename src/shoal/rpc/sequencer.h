@@ -23,7 +23,7 @@ class Sequencer : NonCopyable {
   void on_exit(WorkerId worker, const Exit& exit);
   // The worker takes no new calls, and ends after those it has.
   void stop(WorkerId worker);
-  // From here on, a call that finds its mesh stopped is a straggler of the run's end, and no lost work.
+  // From here on, a call that finds its mesh stopped is left over from the run's end, and no lost work.
   void note_closing() { is_closing_ = true; }
 
   // How many replies the call lacks; at least 1.

@@ -146,7 +146,7 @@ bool Worker::settle() {
 const sys::Event& Worker::work_event() {
   const sys::Event* event =
       reactor().locked([&] { return work_event_ ? &*work_event_ : &work_event_.emplace(); });
-  reactor().request_chores();
+  reactor().wake_background();
   return *event;
 }
 
@@ -241,7 +241,7 @@ void Worker::end_step() {
   });
 }
 
-Time Worker::do_chores(Time now) {
+Time Worker::do_background_work(Time now) {
   if (stepping_ && now - step_began_ >= limits::kBlockedLoopWarning) {
     sys::report(concat("async method ", stepping_->invoke.method, "() has blocked the event loop for ",
                        whole_seconds(now - step_began_),

@@ -58,7 +58,7 @@ class Worker final : public Node {
  private:
   void read_links() override;
   bool settle() override;
-  Time do_chores(Time now) override;
+  Time do_background_work(Time now) override;
   void send_up(ToSequencer message) override;
   CallId running() override { return running_; }
 

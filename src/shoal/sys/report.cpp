@@ -17,7 +17,7 @@
 namespace shoal::sys {
 namespace {
 
-struct StdioQueue {
+struct StdioBuffer {
   void add(int fd, std::string_view text) {
     // A pipe takes this much in one piece, so another process's lines cannot land inside one of these.
     if (pieces.empty() || pieces.back().first != fd || pieces.back().second.size() + text.size() > PIPE_BUF)
@@ -58,10 +58,10 @@ struct StdioQueue {
 };
 
 // Never destroyed, since its thread may outlive main(). A fork starts with an empty one.
-std::pair<StdioQueue&, std::unique_lock<std::mutex>> locked_queue() {
-  static StdioQueue* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new StdioQueue; });
-    return new StdioQueue;
+std::pair<StdioBuffer&, std::unique_lock<std::mutex>> locked_buffer() {
+  static StdioBuffer* current = [] {
+    ::pthread_atfork(nullptr, nullptr, [] { current = new StdioBuffer; });
+    return new StdioBuffer;
   }();
   return {*current, std::unique_lock(current->mutex)};
 }
@@ -80,33 +80,33 @@ void write_what_fits(std::string& text) {
 
 void report(std::string_view line) {
   std::string text = concat("shoal: ", printable(line), "\n");
-  const auto [queue, lock] = locked_queue();
-  if (queue.bytes == 0) write_what_fits(text);
-  if (text.empty() || queue.bytes > limits::kUnprintedBytes) return;
-  queue.add(STDERR_FILENO, text);
+  const auto [buffer, lock] = locked_buffer();
+  if (buffer.bytes == 0) write_what_fits(text);
+  if (text.empty() || buffer.bytes > limits::kUnprintedBytes) return;
+  buffer.add(STDERR_FILENO, text);
   try {
-    queue.start_writer();
+    buffer.start_writer();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next report, or the flush, tries again
   }
 }
 
 void keep_stdio_writer() {
-  const auto [queue, lock] = locked_queue();
-  queue.keeps_writer = true;
-  queue.start_writer();
+  const auto [buffer, lock] = locked_buffer();
+  buffer.keeps_writer = true;
+  buffer.start_writer();
 }
 
-bool queue_stdio(int fd, std::string_view text) {
-  const auto [queue, lock] = locked_queue();
-  if (queue.bytes > limits::kUnshownBytes) return false;
-  queue.add(fd, text);
+bool buffer_stdio(int fd, std::string_view text) {
+  const auto [buffer, lock] = locked_buffer();
+  if (buffer.bytes > limits::kUnshownBytes) return false;
+  buffer.add(fd, text);
   return true;
 }
 
 void flush_stdio(Time deadline) {
-  auto [queue, lock] = locked_queue();
-  if (!queue.has_writer) queue.drain(lock);
-  while (queue.bytes > 0 && Clock::now() < deadline) queue.changed.wait_until(lock, deadline);
+  auto [buffer, lock] = locked_buffer();
+  if (!buffer.has_writer) buffer.drain(lock);
+  while (buffer.bytes > 0 && Clock::now() < deadline) buffer.changed.wait_until(lock, deadline);
 }
 
 }  // namespace shoal::sys

@@ -14,7 +14,7 @@ void report(std::string_view line);
 // For the agent, which writes much, and may later be unable to start a thread.
 void keep_stdio_writer();
 // Leaves the text to that thread. False, with the text dropped, if too much is unwritten.
-bool queue_stdio(int fd, std::string_view text);
+bool buffer_stdio(int fd, std::string_view text);
 
 // Waits until all of both has been written.
 void flush_stdio(Time deadline = kNever);

@@ -83,7 +83,7 @@ Stream::Result Stream::receive(std::string& buffer, std::deque<Fd>* fds) const {
   return result;
 }
 
-void Stream::keep_probing(Duration patience) const {
+void Stream::keep_alive(Duration patience) const {
   const auto set = [this](int level, int name, int value) {
     check(::setsockopt(fd(), level, name, &value, sizeof value), "set up a connection");
   };

@@ -36,7 +36,7 @@ class Stream {
 
   // Has the kernel probe a quiet TCP connection, and never give up by itself. Not TCP_USER_TIMEOUT, which
   // also ends a connection whose reader is only stopped.
-  void keep_probing(Duration patience) const;
+  void keep_alive(Duration patience) const;
   // For how long the peer's kernel has ignored this one. Zero while it answers.
   [[nodiscard]] Duration silence() const;
 

@@ -13,7 +13,7 @@ namespace shoal::transfer {
 
 Connection::Connection(sys::Fd socket, std::string address, Duration lost_after)
     : stream_(std::move(socket)), address_(std::move(address)), lost_after_(lost_after) {
-  stream_.keep_probing(lost_after);
+  stream_.keep_alive(lost_after);
 }
 
 void Connection::send(const Message& message, const std::byte* body) {

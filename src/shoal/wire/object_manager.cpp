@@ -14,10 +14,11 @@ constexpr const char* kEnded = "this value was left on another host, and the clu
 
 }  // namespace
 
-ObjectManager::ObjectManager(std::uint32_t host, std::shared_ptr<memory::Allocator> allocator, Dial dial)
+ObjectManager::ObjectManager(std::uint32_t host, std::shared_ptr<memory::Allocator> allocator,
+                             Connect connect)
     : host_(host),
       allocator_(std::move(allocator)),
-      dial_(std::move(dial)),
+      connect_(std::move(connect)),
       thread_(sys::start_thread("shoal-objects", [this] { run(); })) {}
 
 void ObjectManager::stop() {
@@ -45,7 +46,7 @@ void ObjectManager::add_peer(std::uint32_t host, sys::Fd socket, Duration patien
   post([this, host, patience, socket = std::make_shared<sys::Fd>(std::move(socket))] {
     connections_.emplace_back(host, std::move(*socket), patience,
                               [this](std::uint64_t number) { return find(number); });
-    if (const auto waiting = dialling_.extract(host)) {
+    if (const auto waiting = connecting_.extract(host)) {
       for (const Mirror::Order& order : waiting.mapped()) take(order);
     }
   });
@@ -114,9 +115,9 @@ void ObjectManager::take(const Mirror::Order& order) {
     for (const memory::Extent part : order.mirror->take(order)) connection->ask(order.mirror, part);
     return;
   }
-  std::vector<Mirror::Order>& waiting = dialling_[host];
+  std::vector<Mirror::Order>& waiting = connecting_[host];
   waiting.push_back(order);
-  if (waiting.size() == 1) dial_(host);
+  if (waiting.size() == 1) connect_(host);
 }
 
 void ObjectManager::fail(std::uint32_t host, const std::string& why) {
@@ -125,7 +126,7 @@ void ObjectManager::fail(std::uint32_t host, const std::string& why) {
     if (connection.host() == host) connection.fail(trouble);
     return connection.host() == host;
   });
-  if (const auto waiting = dialling_.extract(host)) {
+  if (const auto waiting = connecting_.extract(host)) {
     for (const Mirror::Order& order : waiting.mapped()) order.done(trouble);
   }
 }
@@ -161,7 +162,7 @@ void ObjectManager::run() {
     for (const auto& task : tasks) task();
   }
   for (BulkConnection& connection : std::exchange(connections_, {})) connection.fail(kEnded);
-  for (const auto& [host, orders] : std::exchange(dialling_, {})) {
+  for (const auto& [host, orders] : std::exchange(connecting_, {})) {
     for (const Mirror::Order& order : orders) order.done(kEnded);
   }
 }

@@ -21,9 +21,9 @@ namespace shoal::wire {
 class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCopyable {
  public:
   // Asks for add_peer() or give_up_on() of a host.
-  using Dial = std::function<void(std::uint32_t host)>;
+  using Connect = std::function<void(std::uint32_t host)>;
 
-  ObjectManager(std::uint32_t host, std::shared_ptr<memory::Allocator> allocator, Dial dial);
+  ObjectManager(std::uint32_t host, std::shared_ptr<memory::Allocator> allocator, Connect connect);
   ~ObjectManager() { stop(); }
 
   // Its owner calls this. Later fetches fail.
@@ -50,7 +50,7 @@ class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCop
 
   std::uint32_t host_;
   std::shared_ptr<memory::Allocator> allocator_;
-  Dial dial_;
+  Connect connect_;
   sys::Event wake_;
 
   // No blob is dropped while this is held.
@@ -67,7 +67,7 @@ class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCop
   // The thread's own.
   std::map<std::uint32_t, std::string> names_;
   std::list<BulkConnection> connections_;
-  std::map<std::uint32_t, std::vector<Mirror::Order>> dialling_;
+  std::map<std::uint32_t, std::vector<Mirror::Order>> connecting_;
   std::thread thread_;
 };
 
