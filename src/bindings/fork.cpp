@@ -1,7 +1,6 @@
 #include "bindings/fork.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,6 +10,7 @@
 
 #include "bindings/bindings.h"
 #include "shoal/base/error.h"
+#include "shoal/sys/poller.h"
 
 namespace shoal::bindings {
 namespace {
@@ -33,10 +33,8 @@ unsigned forks_deep = 0;
 State* state = nullptr;
 
 void forget_ended_children() {
-  std::erase_if(state->children, [](const Fork& child) {
-    pollfd hangup{.fd = child.pipe.get(), .events = 0, .revents = 0};
-    return ::poll(&hangup, 1, 0) > 0;
-  });
+  std::erase_if(state->children,
+                [](const Fork& child) { return sys::wait_for(child.pipe.get(), POLLHUP, Time::min()); });
 }
 
 void before_fork() {

@@ -91,8 +91,8 @@ TEST(Reshard, NamesAGapAndRefusesDamagedHoldings) {
 // Each rank's host, sources first.
 using Hosts = std::array<std::uint32_t, 6>;
 
-// Two sources by rows, and two replicas of each of two targets by columns. Ports are shared and not opened,
-// since TSan tells memory apart by address.
+// Two sources by rows, and two replicas of each of two targets by columns. End memories are shared and not
+// opened, since TSan tells memory apart by address.
 struct PushTest : testing::TestWithParam<Hosts> {
   static constexpr std::uint32_t kTensors = 3;
   static constexpr std::size_t kRingBytes = 64 * limits::kKiB;
@@ -178,17 +178,17 @@ struct PushTest : testing::TestWithParam<Hosts> {
     ++round;
     connect_hosts();
     std::vector<std::string> errors(6);
-    const auto move = [quitter](CopyEngine& copier, std::size_t rank) {
-      copier.move(1, 1, test::patience());
+    const auto move = [quitter](CopyEngine& engine, std::size_t rank) {
+      engine.move(1, 1, test::patience());
       if (rank == quitter) throw Error("it quit");
-      copier.move(kNoTensor, 3, test::patience());
+      engine.move(kNoTensor, 3, test::patience());
     };
-    const auto run = [&errors, refuser](CopyEngine& copier, std::size_t rank, const auto& steps) {
+    const auto run = [&errors, refuser](CopyEngine& engine, std::size_t rank, const auto& steps) {
       try {
         if (rank == refuser) throw Error("it refused");
         steps();
       } catch (const Error& error) {
-        copier.rendezvous().give_up(errors[rank] = error.what());
+        engine.rendezvous().give_up(errors[rank] = error.what());
       }
     };
     std::deque<std::jthread> threads;

@@ -115,7 +115,7 @@ struct BellTest : testing::Test, OwnBell {
   Bell peer = open();
 };
 
-TEST_F(BellTest, WithNoListenerOnlyUrgentRingsRaiseTheEvent) {
+TEST_F(BellTest, WithNoWaiterOnlyUrgentRingsRaiseTheEvent) {
   for (int round = 0; round < 2; ++round) {
     const std::uint64_t before = bell.count();
     peer.ring(Urgency::kWhenAwaited);
@@ -133,22 +133,22 @@ TEST_F(BellTest, WhileEagerEveryRingIsUrgent) {
   EXPECT_TRUE(is_raised(bell.event()));
 }
 
-TEST_F(BellTest, AListenerWaitsForItsFramesOrAnUrgentOne) {
-  bell.begin_listening();
+TEST_F(BellTest, AWaiterWaitsForItsFramesOrAnUrgentOne) {
+  bell.begin_waiting();
   const std::uint64_t seen = bell.count();
   peer.ring(Urgency::kWhenAwaited);
-  EXPECT_FALSE(bell.listen(seen, 2, Clock::now()));
+  EXPECT_FALSE(bell.wait(seen, 2, Clock::now()));
   peer.ring(Urgency::kWhenAwaited);
-  EXPECT_TRUE(bell.listen(seen, 2, patience()));
+  EXPECT_TRUE(bell.wait(seen, 2, patience()));
   peer.ring(Urgency::kNow);
-  EXPECT_TRUE(bell.listen(seen, 1000, patience()));
-  EXPECT_FALSE(is_raised(bell.event())) << "the listener takes urgent frames itself";
+  EXPECT_TRUE(bell.wait(seen, 1000, patience()));
+  EXPECT_FALSE(is_raised(bell.event())) << "the waiter takes urgent frames itself";
 }
 
 TEST(Bell, LosesNoWakeUpBetweenTwoThreads) {
   const auto play = [](Bell& own, const Bell& other, std::uint64_t seed) {
     Random random(seed);
-    own.begin_listening();
+    own.begin_waiting();
     for (std::uint64_t heard = 0; heard < 2000; ++heard) {
       // Work of uneven length, so that rings land before, during and after the peer's spinning.
       const Time due =
@@ -156,7 +156,7 @@ TEST(Bell, LosesNoWakeUpBetweenTwoThreads) {
       while (Clock::now() < due) {
       }
       other.ring(Urgency::kWhenAwaited);
-      while (own.count() == heard) ASSERT_TRUE(own.listen(heard, 1, patience()));
+      while (own.count() == heard) ASSERT_TRUE(own.wait(heard, 1, patience()));
     }
   };
   OwnBell left;

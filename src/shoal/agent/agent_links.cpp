@@ -155,12 +155,9 @@ HeadClient::~HeadClient() {
 }
 
 void HeadClient::send_if_room(const ToHead& message) {
-  if (socket_.unsent_bytes() < limits::kUnforwardedBytes) socket_.send(rpc::to_packet(message));
-}
-
-void HeadClient::report(HostReport report) {
-  if (socket_.unsent_bytes() < 2 * limits::kUnforwardedBytes)
-    socket_.send(rpc::to_packet(ToHead(std::move(report))));
+  // Reports still get through a flood of output.
+  const std::size_t room = limits::kUnforwardedBytes * (std::holds_alternative<HostReport>(message) ? 2 : 1);
+  if (socket_.unsent_bytes() < room) socket_.send(rpc::to_packet(message));
 }
 
 std::optional<Ask> HeadClient::next_question() {

@@ -115,13 +115,11 @@ class HeadClient : NonCopyable {
   [[nodiscard]] std::optional<Duration> clock_offset() const { return clock_.offset(); }
   // Known once the offset is.
   [[nodiscard]] rpc::HostId host() const { return host_; }
-  void report(HostReport report);
+  void send_if_room(const ToHead& message);
   [[nodiscard]] bool is_gone() const { return socket_.closed(); }
   void watch(sys::Poller& poller) const { socket_.watch(poller); }
 
  private:
-  void send_if_room(const ToHead& message);
-
   sys::PacketSocket socket_;
   Console* console_;
   ClockSync clock_;

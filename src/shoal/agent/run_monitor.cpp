@@ -118,7 +118,7 @@ void RunMonitor::report(Ask question, Time now) {
     report.newest = std::max(report.newest, child.order().worker);
   for (const auto& [worker, child] : host_->workers().present())
     report.newest = std::max(report.newest, worker);
-  head_->report(std::move(report));
+  head_->send_if_room(std::move(report));
 }
 
 TrackedProcesses RunMonitor::processes() const {

@@ -59,19 +59,19 @@ bool Reactor::wait(const Missing& missing, Time deadline) {
 
 void Reactor::lead(std::unique_lock<std::mutex>& lock, Waiter& self, Time deadline) {
   has_leader_ = true;
-  bell_.begin_listening();
+  bell_.begin_waiting();
   for (std::size_t frames = (*self.missing)(); frames > 0; frames = (*self.missing)()) {
     const std::uint64_t seen = rings_seen_;
     sleeping_leader_ = &self;
     lock.unlock();
-    const bool rang = bell_.listen(seen, frames, deadline);
+    const bool rang = bell_.wait(seen, frames, deadline);
     lock.lock();
     sleeping_leader_ = nullptr;
     if (read_news()) settle();
     // Other calls' frames may keep coming for ever.
     if (!rang || ((*self.missing)() > 0 && Clock::now() >= deadline)) break;
   }
-  bell_.end_listening();
+  bell_.end_waiting();
   has_leader_ = false;
 }
 

@@ -23,12 +23,12 @@ void Bell::ring(Urgency urgency) const {
   const bool urgent = urgency == Urgency::kNow || bell.eager.load();
   if (urgent && weight == 1) count = bell.count.fetch_add(kUrgentWeight) + kUrgentWeight;
 
-  std::uint32_t listener = bell.listener.load();
-  if (listener == kAsleep) {
-    if (count >= bell.wake_at.load() && bell.listener.compare_exchange_strong(listener, kAwake)) {
-      sys::futex_wake(bell.listener);
+  std::uint32_t waiter = bell.waiter.load();
+  if (waiter == kAsleep) {
+    if (count >= bell.wake_at.load() && bell.waiter.compare_exchange_strong(waiter, kAwake)) {
+      sys::futex_wake(bell.waiter);
     }
-  } else if (listener == kAbsent && urgent && !bell.event_raised.exchange(true)) {
+  } else if (waiter == kAbsent && urgent && !bell.event_raised.exchange(true)) {
     event_.raise();
   }
 }
@@ -38,14 +38,14 @@ void Bell::clear_event() const {
   state().event_raised.store(false);
 }
 
-bool Bell::listen(std::uint64_t seen, std::size_t frames, Time deadline) {
+bool Bell::wait(std::uint64_t seen, std::size_t frames, Time deadline) {
   State& bell = state();
   const std::uint64_t goal = seen + std::min<std::uint64_t>(frames, kUrgentWeight);
   if (spin_until(goal)) return true;
   bell.wake_at.store(goal);
-  bell.listener.store(kAsleep);
-  const bool woken = count() >= goal || sys::futex_wait(bell.listener, kAsleep, deadline);
-  bell.listener.store(kAwake);
+  bell.waiter.store(kAsleep);
+  const bool woken = count() >= goal || sys::futex_wait(bell.waiter, kAsleep, deadline);
+  bell.waiter.store(kAwake);
   return woken;
 }
 

@@ -11,8 +11,8 @@ namespace shoal::wire {
 
 // How a process's peers tell it that frames have arrived, with as few system calls as possible.
 //
-// At most one of its threads is the listener, who sleeps on a futex until a chosen number of frames has
-// come. With no listener, urgent frames raise an eventfd for a background thread and the rest just wait.
+// At most one of its threads is the waiter, who sleeps on a futex until a chosen number of frames has
+// come. With no waiter, urgent frames raise an eventfd for a background thread and the rest just wait.
 // Peers only ever add to a counter, so their death leaves nothing half done.
 class Bell {
  public:
@@ -31,11 +31,11 @@ class Bell {
   [[nodiscard]] std::uint64_t count() const { return state().count.load(); }
   // Treats every frame as urgent. Look at count() after turning it on.
   void set_eager(bool eager) const { state().eager.store(eager); }
-  // Look at count() after leaving: urgent frames until then were the listener's to take.
-  void begin_listening() const { state().listener.store(kAwake); }
-  void end_listening() const { state().listener.store(kAbsent); }
+  // Look at count() after leaving: urgent frames until then were the waiter's to take.
+  void begin_waiting() const { state().waiter.store(kAwake); }
+  void end_waiting() const { state().waiter.store(kAbsent); }
   // Waits for `frames` rings since count() was `seen`, or an urgent one. False at the deadline or a signal.
-  bool listen(std::uint64_t seen, std::size_t frames, Time deadline);
+  bool wait(std::uint64_t seen, std::size_t frames, Time deadline);
 
   [[nodiscard]] const sys::Event& event() const { return event_; }
   // Call when the event has fired, before looking at count().
@@ -51,7 +51,7 @@ class Bell {
   struct State {
     std::atomic<std::uint64_t> count;
     std::atomic<std::uint64_t> wake_at;
-    std::atomic<std::uint32_t> listener;
+    std::atomic<std::uint32_t> waiter;
     std::atomic<bool> eager;
     std::atomic<bool> event_raised;
   };
