@@ -65,7 +65,7 @@ inline PyBlob to_blob(memory::Blob blob) { return PyBlob(std::move(blob)); }
 
 // The aggregate that has a tuple's items as its fields.
 template <class T>
-constexpr auto from_tuple =
+constexpr auto kFromTuple =
     [](const auto& tuple) { return std::apply([](const auto&... items) { return T{items...}; }, tuple); };
 
 // A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.

@@ -135,7 +135,7 @@ PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
                    std::uint32_t guest, std::string guest_name) {
   rpc::Route route{.kind = kind,
                    .method = std::move(method),
-                   .targets = transformed(targets, from_tuple<rpc::Target>),
+                   .targets = transformed(targets, kFromTuple<rpc::Target>),
                    .one_group = one_group,
                    .deadline_ns = deadline_ns,
                    .sources = sources,

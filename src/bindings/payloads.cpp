@@ -126,7 +126,7 @@ void fetch(const std::vector<std::pair<const PyBlob*, PyRanges>>& wanted) {
   std::vector<memory::Fetch> fetches;
   fetches.reserve(wanted.size());
   for (const auto& [blob, parts] : wanted)
-    fetches.emplace_back(blob->get(), transformed(parts, from_tuple<memory::Extent>));
+    fetches.emplace_back(blob->get(), transformed(parts, kFromTuple<memory::Extent>));
   for (const memory::Fetch& one : fetches) wait_for(one);
 }
 
@@ -194,7 +194,7 @@ void bind_payloads(nb::module_& module) {
         return std::optional<PyBlob>(dump_plain(node.node.get()->allocator(), value));
       },
       "node"_a, "value"_a.none());
-  module.def("pack", [](const PyNode& node, const nb::bytes& head, std::vector<PyGather> arrays) {
+  module.def("pack", [](const PyNode& node, const nb::bytes& head, std::vector<PyGather>& arrays) {
     return PyBlob(pack(node.node.get()->allocator(), head, transformed(arrays, to_gather)));
   });
   module.def("fetch", &fetch, "Brings these parts, each an offset and a size, to this host.");

@@ -9,7 +9,7 @@ namespace {
 
 using PyShare = std::pair<PyRuns, std::size_t>;
 
-layout::Runs to_runs(const PyRuns& tuples) { return transformed(tuples, from_tuple<layout::Run>); }
+layout::Runs to_runs(const PyRuns& tuples) { return transformed(tuples, kFromTuple<layout::Run>); }
 
 PyRuns to_tuples(const layout::Runs& runs) {
   return transformed(runs,

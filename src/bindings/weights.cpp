@@ -60,7 +60,7 @@ layout::Kind to_kind(const PyKind& kind) {
   return {.dtype = dtype,
           .item_size = item_size,
           .shape = shape,
-          .shards = transformed(boxes, from_tuple<layout::Box>)};
+          .shards = transformed(boxes, kFromTuple<layout::Box>)};
 }
 
 layout::Holding to_holding(const PyHolding& holding) {
@@ -130,8 +130,9 @@ void bind_plan(nb::module_& module) {
       .def("segments", &list_segments, "source"_a, "target"_a, "most_bytes"_a);
   module.def("sample_places", &memory::sample_places);
   module.def("sample", [](PyArray array) { return memory::sample(to_array(array)); });
-  module.def("find_overlap",
-             [](std::vector<PyArray> arrays) { return memory::find_overlap(transformed(arrays, to_array)); });
+  module.def("find_overlap", [](std::vector<PyArray>& arrays) {
+    return memory::find_overlap(transformed(arrays, to_array));
+  });
   module.def("checksum", [](PyArray tuple) {
     const memory::Array array = to_array(tuple);
     return copy_bytes(array.bytes(), [&] { return memory::checksum(array); });
@@ -168,7 +169,7 @@ void bind_copy_engine(nb::module_& module) {
                                   spans_hosts});
            })
       .def("bind",
-           [](const PyCopyEngine& self, std::uint32_t tensor, std::vector<PyArray> shards) {
+           [](const PyCopyEngine& self, std::uint32_t tensor, std::vector<PyArray>& shards) {
              self.engine().bind(tensor, transformed(shards, to_array));
            })
       .def("next_tensor", [](const PyCopyEngine& self) { return self.engine().next_tensor(); })

@@ -236,7 +236,9 @@ void Caller::on(Failed message) {
 }
 
 void Caller::on(FailedAlike message) {
-  if (const auto report = held_report(message.call, kDriver)) report->set_text(std::move(message.text));
+  const auto found = reports_.find(message.call);
+  if (found == reports_.end()) return;
+  if (const auto report = found->second.lock()) report->set_text(std::move(message.text));
 }
 
 std::shared_ptr<Report> Caller::report_of(CallId call, Failure failure) {
