@@ -192,6 +192,7 @@ lint: lint-python lint-format lint-tidy
 lint-python: $(STAMPS)/llm $(STAMPS)/test.txt $(STAMPS)/lint.txt
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/python scripts/stub.py --check
 	$(BIN)/mypy --strict
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,15 +20,16 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypedDict
 '''
 
-# Names for the tuples that cross to the core. Signatures spell them out, so mypy holds the two together.
+# Names for the tuples that cross to the core. One that a signature spells out exactly takes its place there.
 ALIASES = '''
 Runs: TypeAlias = list[tuple[int, int, int]]  # piece, start, count
 Share: TypeAlias = tuple[Runs, int]  # one group's rows, and how many of the last are padding
 Array: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]  # address, element size, shape, byte strides
-Gather: TypeAlias = tuple[list[Array], Runs | None]  # with no runs, the one array whole
+# With no runs, the one array whole.
+Gather: TypeAlias = tuple[Sequence[Array], Sequence[tuple[int, int, int]] | None]
 Outcome: TypeAlias = tuple[Any, BaseException | None]  # a method's value, or its error
 
-Command: TypeAlias = tuple[list[bytes], list[bytes], bytes]  # arguments, environment, directory
+Command: TypeAlias = tuple[Sequence[bytes], Sequence[bytes], bytes]  # arguments, environment, directory
 Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
 # The worker's command; its interpreter, and what builds that if it is missing; its fork server; and its host.
 Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int]
@@ -62,7 +64,10 @@ def generate() -> str:
     generator = StubGen(_core, max_expr_length=0)
     generator.put(_core)
     # stubgen puts a blank line after every member, and ruff puts back those that belong.
-    text = "\n".join([HEAD, generator.get().replace("\n\n    ", "\n    "), ALIASES])
+    body = generator.get().replace("\n\n    ", "\n    ")
+    for name, spelling in re.findall(r"^(\w+): TypeAlias = (tuple\[.*?)(?:  #.*)?$", ALIASES, re.MULTILINE):
+        body = body.replace(spelling, name)
+    text = "\n".join([HEAD, body, ALIASES])
     return ruff(ruff(text, "check", "--fix-only"), "format")
 
 

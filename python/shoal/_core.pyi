@@ -18,13 +18,7 @@ def join(
 def select(
     arg0: Sequence[tuple[int, int, int]], arg1: Sequence[tuple[int, int, int]], /
 ) -> list[tuple[int, int, int]]: ...
-def gather(
-    arg0: tuple[int, int, Sequence[int], Sequence[int]],
-    arg1: tuple[
-        Sequence[tuple[int, int, Sequence[int], Sequence[int]]], Sequence[tuple[int, int, int]] | None
-    ],
-    /,
-) -> None: ...
+def gather(arg0: Array, arg1: Gather, /) -> None: ...
 
 class Buffer:
     pass
@@ -46,14 +40,7 @@ class Blob:
     def load(self, sole_reader: bool = ...) -> Any: ...
 
 def dump_plain(node: Node, value: object | None) -> Blob | None: ...
-def pack(
-    arg0: Node,
-    arg1: bytes,
-    arg2: Sequence[
-        tuple[Sequence[tuple[int, int, Sequence[int], Sequence[int]]], Sequence[tuple[int, int, int]] | None]
-    ],
-    /,
-) -> Blob: ...
+def pack(arg0: Node, arg1: bytes, arg2: Sequence[Gather], /) -> Blob: ...
 def fetch(arg: Sequence[tuple[Blob, Sequence[tuple[int, int]]]], /) -> None:
     """Brings these parts, each an offset and a size, to this host."""
 
@@ -176,35 +163,9 @@ class Driver(Node):
     ) -> None: ...
     def add_host(self, name: str, address: str, port: int, patience_ns: int, fds: dict[str, int]) -> int: ...
     def loss_of(self, arg: int, /) -> str: ...
-    def spawn(
-        self,
-        mesh: str,
-        launches: Sequence[
-            tuple[
-                tuple[Sequence[bytes], Sequence[bytes], bytes],
-                bytes,
-                tuple[tuple[Sequence[bytes], Sequence[bytes], bytes], str] | None,
-                tuple[tuple[Sequence[bytes], Sequence[bytes], bytes], str] | None,
-                int,
-            ]
-        ],
-        gone: Sequence[int],
-        reason: str,
-    ) -> list[int]: ...
+    def spawn(self, mesh: str, launches: Sequence[Launch], gone: Sequence[int], reason: str) -> list[int]: ...
     def respawn(
-        self,
-        old: Sequence[int],
-        launches: Sequence[
-            tuple[
-                tuple[Sequence[bytes], Sequence[bytes], bytes],
-                bytes,
-                tuple[tuple[Sequence[bytes], Sequence[bytes], bytes], str] | None,
-                tuple[tuple[Sequence[bytes], Sequence[bytes], bytes], str] | None,
-                int,
-            ]
-        ],
-        gone: Sequence[int],
-        reason: str,
+        self, old: Sequence[int], launches: Sequence[Launch], gone: Sequence[int], reason: str
     ) -> list[int]: ...
     def publish(self, arg0: str, arg1: Sequence[int], arg2: Blob, /) -> None: ...
     def withdraw(self, arg: str, /) -> None: ...
@@ -335,16 +296,12 @@ class Plan:
     def own_tensors(self) -> list[tuple[int, int]]: ...
     def replicas(self) -> list[tuple[int, int, int]]: ...
     def compare(self, arg: Sequence[bytes], /) -> str: ...
-    def segments(
-        self, source: int, target: int, most_bytes: int
-    ) -> list[tuple[int, int, list[int], int, list[int], list[int], str, int]]: ...
+    def segments(self, source: int, target: int, most_bytes: int) -> list[Segment]: ...
 
 def sample_places(arg: int, /) -> list[int]: ...
-def sample(arg: tuple[int, int, Sequence[int], Sequence[int]], /) -> int: ...
-def find_overlap(
-    arg: Sequence[tuple[int, int, Sequence[int], Sequence[int]]], /
-) -> tuple[int, int] | None: ...
-def checksum(arg: tuple[int, int, Sequence[int], Sequence[int]], /) -> int: ...
+def sample(arg: Array, /) -> int: ...
+def find_overlap(arg: Sequence[Array], /) -> tuple[int, int] | None: ...
+def checksum(arg: Array, /) -> int: ...
 def shared_file(arg: int, /) -> int: ...
 
 class EndMemory:
@@ -357,16 +314,9 @@ class EndMemory:
 
 class CopyEngine:
     def begin(
-        self,
-        arg0: EndMemory,
-        arg1: Sequence[tuple[str, EndMemory | tuple[int, int, str, float], int]],
-        arg2: Sequence[tuple[str, EndMemory | tuple[int, int, str, float], int]],
-        arg3: int,
-        arg4: int,
-        arg5: bool,
-        /,
+        self, arg0: EndMemory, arg1: Sequence[Peer], arg2: Sequence[Peer], arg3: int, arg4: int, arg5: bool, /
     ) -> None: ...
-    def bind(self, arg0: int, arg1: Sequence[tuple[int, int, Sequence[int], Sequence[int]]], /) -> None: ...
+    def bind(self, arg0: int, arg1: Sequence[Array], /) -> None: ...
     def next_tensor(self) -> int: ...
     def move(self, arg0: int, arg1: int, arg2: float, /) -> bool: ...
     def bytes_moved(self) -> int: ...
@@ -426,10 +376,11 @@ class DeathReporter:
 Runs: TypeAlias = list[tuple[int, int, int]]  # piece, start, count
 Share: TypeAlias = tuple[Runs, int]  # one group's rows, and how many of the last are padding
 Array: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]]  # address, element size, shape, byte strides
-Gather: TypeAlias = tuple[list[Array], Runs | None]  # with no runs, the one array whole
+# With no runs, the one array whole.
+Gather: TypeAlias = tuple[Sequence[Array], Sequence[tuple[int, int, int]] | None]
 Outcome: TypeAlias = tuple[Any, BaseException | None]  # a method's value, or its error
 
-Command: TypeAlias = tuple[list[bytes], list[bytes], bytes]  # arguments, environment, directory
+Command: TypeAlias = tuple[Sequence[bytes], Sequence[bytes], bytes]  # arguments, environment, directory
 Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
 # The worker's command; its interpreter, and what builds that if it is missing; its fork server; and its host.
 Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int]

@@ -42,14 +42,14 @@ void SharedTensors::add_shared(const std::vector<Shards>& bound) {
   }
 }
 
-void PeerMappings::take(pid_t lender, const SharedTensors& note) {
+void PeerMappings::take(pid_t owner, const SharedTensors& note) {
   tensors_.clear();
   auto earlier = std::exchange(mappings_, {});
   for (const sys::FileRange& range : note.ranges) {
     if (auto kept = earlier.extract(range)) {
       mappings_.insert(std::move(kept));
     } else {
-      mappings_.try_emplace(range, sys::map_to_read(lender, range));
+      mappings_.try_emplace(range, sys::map_to_read(owner, range));
     }
   }
   for (const SharedTensors::Tensor& tensor : note.tensors) {

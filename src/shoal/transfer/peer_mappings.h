@@ -47,7 +47,7 @@ struct SharedTensors {
 class PeerMappings {
  public:
   // Throws an Error if the memory cannot be mapped.
-  void take(pid_t lender, const SharedTensors& note);
+  void take(pid_t owner, const SharedTensors& note);
   // Null if it is not lent.
   [[nodiscard]] const Shards* find(std::uint32_t tensor) const { return find_in(tensors_, tensor); }
   [[nodiscard]] bool empty() const { return tensors_.empty(); }

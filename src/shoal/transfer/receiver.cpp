@@ -88,7 +88,7 @@ bool Receiver::start(Time deadline) {
 
 void Receiver::finish() {
   invariant(next_tensor() == kNoTensor, "a push is finished only when all has moved");
-  // A lender that stopped waiting may have changed its tensors while they were read.
+  // A sender that stopped waiting may have changed its tensors while they were read.
   for (std::size_t source = 0; source < mapped_.size() && borrows_; ++source) {
     if (!mapped_[source].empty()) check_peers(source, false);
   }

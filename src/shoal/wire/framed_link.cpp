@@ -161,7 +161,7 @@ void FramedLink::ask_for_bytes(std::uint64_t ref, const memory::Ranges& ranges, 
 }
 
 BlobRef FramedLink::lend(const memory::Blob& blob) {
-  // Lending a blob back to its lender would make it depend on this process staying alive.
+  // Lending a blob back to where it came from would make it depend on this process staying alive.
   const auto* borrowed = dynamic_cast<const Borrowed*>(blob.lease().get());
   if (borrowed != nullptr && borrowed->link() == this) return {.id = borrowed->ref().id};
   BlobRef ref = describe(blob);

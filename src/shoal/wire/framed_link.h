@@ -25,7 +25,7 @@ struct BlobRef {
 // Frames and blobs over a stream of bytes, which a subclass provides.
 //
 // Attachments are lent, not copied. The sender keeps each until the receiver's copy is gone and says so; a
-// receiver that passes one on becomes a lender in turn. No count is shared, so when a process dies, closing
+// receiver that passes one on lends it in turn. No count is shared, so when a process dies, closing
 // its links is all it takes to free what it held.
 //
 // Make it with std::make_shared.
@@ -89,7 +89,7 @@ class Borrowed : public memory::Lease {
   ~Borrowed() override;
 
   [[nodiscard]] bool is_here() const override { return ref_.is_here != 0; }
-  // Asks the lender, who shares this host's arena.
+  // Asks the peer that lent it, which shares this host's arena.
   void fetch(memory::Ranges ranges, memory::Fetched done) const override;
 
   [[nodiscard]] const FramedLink* link() const { return link_.get(); }
