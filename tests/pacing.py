@@ -23,6 +23,7 @@ LONGEST_FILES = [
 ]
 SLOW_TEST_SECONDS = 900
 DOCTOR_SECONDS = 9
+SETTINGS = pytest.StashKey()
 
 
 def pytest_collection_modifyitems(items):
@@ -37,17 +38,25 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_timeout_set_timer(item, settings):
     is_set = yield
+    item.stash[SETTINGS] = settings
     fail = signal.getsignal(signal.SIGALRM)
 
     def report_and_fail(*arguments):
         __tracebackhide__ = True
         item.add_report_section("call", "doctor", reports_on_running_runs())
-        signal.setitimer(signal.ITIMER_REAL, settings.timeout)  # the fixtures' ends may hang as well
         fail(*arguments)
 
     if callable(fail):
         signal.signal(signal.SIGALRM, report_and_fail)
     return is_set
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_exception_interact(node):
+    """pytest-timeout stops its timer at any failure, but the fixtures' ends may hang as well."""
+    yield
+    if SETTINGS in node.stash and node.stash[SETTINGS].method == "signal" and not node.config.option.usepdb:
+        node.config.hook.pytest_timeout_set_timer(item=node, settings=node.stash[SETTINGS])
 
 
 def reports_on_running_runs():

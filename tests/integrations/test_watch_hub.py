@@ -77,6 +77,22 @@ def test_looks_that_overlap_each_get_their_own_answer(run):
         assert [one.result().latest[0].cores for one in (examination, status)] == [0.5, None]
 
 
+def test_news_that_comes_while_another_parent_is_awaited_is_kept(run):
+    with parent(run, record("Old")) as quick, ThreadPoolExecutor() as threads:
+        wait_until_saved(run, "Old")
+        with parent(run, record("Slow")) as slow:
+            wait_until_saved(run, "Old", "Slow")
+            looks = []
+            for actor in "Old", "New":
+                status = threads.submit(run.status)
+                serial, _, _ = messages.receive(quick)
+                messages.send(quick, record(actor, serial))
+                looks.append((status, serial))
+            for status, serial in reversed(looks):
+                messages.send(slow, record("Slow", serial))
+                assert [worker.mesh for worker in status.result().latest] == ["New", "Slow"]
+
+
 def test_a_parent_that_ends_in_place_of_an_answer_is_not_waited_for(run):
     with ThreadPoolExecutor() as threads:
         with parent(run, record("Gone")) as peer:

@@ -10,7 +10,7 @@ namespace shoal::rpc {
 // Puts the calls of every process of a run into one order, and gathers the ranks' replies.
 //
 // It queues a call on all its ranks in one step, and links keep order, so ranks that share calls see them
-// in the same order. Neither it nor its parts do I/O or read a clock. One thread at a time.
+// in the same order. It reads no clock, and does no I/O but to print unread errors. One thread at a time.
 class Sequencer : NonCopyable {
  public:
   Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox) { registry_.add_host(std::move(host)); }

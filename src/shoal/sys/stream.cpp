@@ -9,6 +9,7 @@
 #include <climits>
 #include <cstring>
 
+#include "shoal/base/error.h"
 #include "shoal/base/limits.h"
 
 namespace shoal::sys {
@@ -19,7 +20,10 @@ struct alignas(cmsghdr) Control {
 };
 
 msghdr rest_of(std::span<iovec> parts, std::size_t done) {
-  for (; done >= parts.front().iov_len; parts = parts.subspan(1)) done -= parts.front().iov_len;
+  for (; done >= parts.front().iov_len; parts = parts.subspan(1)) {
+    invariant(parts.size() > 1, "some bytes are left to move");
+    done -= parts.front().iov_len;
+  }
   parts.front() = part(static_cast<char*>(parts.front().iov_base) + done, parts.front().iov_len - done);
   msghdr message{};
   message.msg_iov = parts.data();

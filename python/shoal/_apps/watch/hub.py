@@ -174,6 +174,7 @@ class _Hub:
     async def _answer(self, client: socket.socket) -> None:
         question = await asyncio.wait_for(receiving.packet(client, PACKET_HEADER), timeouts.WATCH_MESSAGE)
         if self._is_over():  # the exit closes this, and the command then reads the last record
+            self._may_be_over.set()
             await asyncio.sleep(timeouts.AGENT_ANSWER)
         if question in (b"stop", b"kill"):
             answer = self._begin_stop(at_once=question == b"kill")

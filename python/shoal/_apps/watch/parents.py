@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ class _Connection:
     def __init__(self, peer: socket.socket) -> None:
         self.peer = peer
         self.worker: WatchedWorker | None = None  # from its first record on
+        self.latest: dict[str, Any] = {}
         self.answers: dict[int, asyncio.Future[dict[str, Any]]] = {}  # that are awaited, by serial
 
 
@@ -58,6 +60,8 @@ class Parents:
         for connection, answer in answers.items():
             connection.answers[serial] = answer
             host = connection.worker.record["host"] if connection.worker else ""
+            if not _has_room(connection.peer):  # it is stopped, and half a question would garble the rest
+                continue
             with contextlib.suppress(OSError):  # what it said last is still to be read
                 messages.send(connection.peer, (serial, examine, host not in hosts))
                 hosts.add(host)
@@ -68,12 +72,13 @@ class Parents:
             connection.answers.pop(serial, None)
             if (worker := connection.worker) and not worker.has_ended:
                 worker.is_silent = not answer.done()
-                # An answer to a later question may have come since, without the stacks.
-                worker.record = worker.record if worker.is_silent else answer.result()
+                # Later news may have come since, without the stacks.
+                worker.record = worker.record if worker.is_silent else answer.result() | connection.latest
 
     def _hear(self, connection: _Connection, record: dict[str, Any]) -> None:
         is_new = connection.worker is None
         worker = connection.worker = connection.worker or WatchedWorker(next(self._ids), record, 0)
+        connection.latest = record
         worker.record, worker.heard, worker.is_silent = record, time.monotonic(), False
         if answer := connection.answers.pop(record["serial"], None):
             answer.set_result(record)
@@ -89,6 +94,12 @@ class Parents:
         ended = [worker for worker in self.workers if worker.has_ended]
         if len(ended) > _KEPT_ENDED:
             self.workers.remove(next((one for one in ended if one.record["phase"] == "stopped"), ended[1]))
+
+
+def _has_room(peer: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(peer, select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 def _loss_of(worker: WatchedWorker, error: OSError) -> dict[str, str]:
