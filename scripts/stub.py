@@ -40,8 +40,9 @@ Table: TypeAlias = tuple[list[str], list[int], list[int]]  # names, kinds, ties
 Holding: TypeAlias = tuple[str, int, Sequence[Kind]]  # label, table, kinds
 # Tensor; the source's shard and the offset in it; the same for the target; extent, dtype and bytes.
 Segment: TypeAlias = tuple[int, int, list[int], int, list[int], list[int], str, int]
-Remote: TypeAlias = tuple[int, int, str, float]  # a socket to take over; its host, address and `lost_after`
-Peer: TypeAlias = tuple[str, EndMemory | Remote, int]  # label, the way to it, and a receiver's layout
+Connection: TypeAlias = tuple[str, float]  # the peer's address, and `lost_after`
+# Label, the way to it, a receiver's layout, its host; whether its lane is external, forwarded, and passed on.
+Peer: TypeAlias = tuple[str, EndMemory | Connection, int, int, bool, bool, bool]
 
 class Settings(TypedDict):
     """The same on every host of a run."""

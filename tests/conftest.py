@@ -14,6 +14,8 @@ from scripting import script_of
 
 import shoal
 
+pytest.register_assert_rewrite("transport_suite")
+
 # A shell's background jobs ignore SIGINT, and so would every driver that these tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

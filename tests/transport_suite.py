@@ -44,8 +44,11 @@ class Transport:
 
     sends_deltas = True
 
-    def __init__(self, ranks, device="cpu", group=lambda: None):
-        self.ranks, self.device, self.group = ranks, device, group
+    def __init__(self, ranks, device="cpu", group=lambda: None, forced=None):
+        self.ranks, self.device, self.group, self.forced = ranks, device, group, forced
+
+    def placed(self, descriptions):
+        return descriptions
 
     def before_push(self, ends):
         pass
@@ -75,12 +78,13 @@ class Ends:
         for ranks, side in (self.senders, self.given), (self.receivers, taken):
             for number, rank in enumerate(ranks):
                 on([rank], allocate, side, (number, len(ranks)))
-        self._connect(transport.group, gives, loads_to, **options)
+        self._connect(transport.group, transport.forced, gives, loads_to, **options)
 
-    def _connect(self, group, gives, loads_to, delta=False, in_pieces=False):
+    def _connect(self, group, forced, gives, loads_to, delta=False, in_pieces=False):
         def describe(actor, is_sender):
             if is_sender:
-                actor.end = weights.Sender(lambda: gives(actor), delta=delta, group=group())
+                options = {"delta": delta, "transport": forced, "group": group()}
+                actor.end = weights.Sender(lambda: gives(actor), **options)
                 actor.push = lambda: actor.end.send().bytes_moved
             elif loads_to:
                 actor.end = weights.Receiver(device=loads_to, group=group())
@@ -99,7 +103,9 @@ class Ends:
             ):
                 actor.end.connect(descriptions)
 
-        descriptions = on(self.senders, describe, True) + on(self.receivers, describe, False)
+        descriptions = self.transport.placed(
+            on(self.senders, describe, True) + on(self.receivers, describe, False)
+        )
         for rank in self.transport.ranks:  # in turn, since threads share the patches
             on([rank], connect)
 

@@ -286,11 +286,11 @@ void bind_calls(nb::module_& module) {
                                                      .handle = to_string(handle),
                                                      .version = version});
            })
-      .def("find_version",
+      .def("find_channel",
            [](const PyNode& self, std::string channel) {
              const auto& node = self.node.get();
-             const memory::Blob answer = answer_to(node, node->caller().find_version(std::move(channel)));
-             return std::strtoull(std::string(answer.heap_bytes()).c_str(), nullptr, 10);
+             const memory::Blob answer = answer_to(node, node->caller().find_channel(std::move(channel)));
+             return to_text(answer.heap_bytes());
            })
       .def("memory_usage", [](const PyNode& self) {
         // In use, cached, and ever allocated: this process's bytes of the arena.

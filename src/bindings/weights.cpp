@@ -1,6 +1,7 @@
 // Reshard plans, and the two ends of a push.
 #include "bindings/arrays.h"
 #include "shoal/memory/footprint.h"
+#include "shoal/transfer/proof.h"
 #include "shoal/transfer/receiver.h"
 #include "shoal/transfer/sender.h"
 
@@ -14,12 +15,16 @@ using PyKind = std::tuple<std::string, std::size_t, Sizes, std::vector<std::pair
 using PyHolding = std::tuple<std::string, std::uint32_t, std::vector<PyKind>>;
 using PyEndMemory = ProcessLocal<std::shared_ptr<const transfer::EndMemory>>;
 using PySegment = std::tuple<int, int, Sizes, int, Sizes, Sizes, std::string, int>;
-using PyRemote = std::tuple<int, std::uint32_t, std::string, double>;
-using PyPeers =
-    std::vector<std::tuple<std::string, std::variant<const PyEndMemory*, PyRemote>, std::uint32_t>>;
+using PyConnection = std::pair<std::string, double>;
+using PyPeer = std::tuple<std::string, std::variant<const PyEndMemory*, PyConnection>, std::uint32_t,
+                          std::uint32_t, bool, bool, bool>;
 
 struct PyPlan {
   std::shared_ptr<const Reshard> plan;
+};
+
+struct PyArrays {
+  std::vector<memory::Array> arrays;
 };
 
 struct PyCopyEngine {
@@ -68,6 +73,8 @@ layout::Holding to_holding(const PyHolding& holding) {
   return {.label = label, .table = table, .kinds = transformed(kinds, to_kind)};
 }
 
+Reshard::Side side_of(bool is_source) { return is_source ? Reshard::Side::kSource : Reshard::Side::kTarget; }
+
 void make_plan(PyPlan* self, std::vector<PyTable> tables, std::string source_name,
                const std::vector<PyHolding>& sources, const std::vector<PyHolding>& targets, bool is_source,
                std::uint32_t index) {
@@ -76,8 +83,7 @@ void make_plan(PyPlan* self, std::vector<PyTable> tables, std::string source_nam
                               .sources = transformed(sources, to_holding),
                               .targets = transformed(targets, to_holding)};
     holdings.tables = transformed(tables, to_table);
-    return std::make_shared<const Reshard>(
-        std::move(holdings), is_source ? Reshard::Side::kSource : Reshard::Side::kTarget, index);
+    return std::make_shared<const Reshard>(std::move(holdings), side_of(is_source), index);
   });
   new (self) PyPlan{std::move(plan)};
 }
@@ -95,27 +101,33 @@ nb::typed<nb::list, PySegment> list_segments(const PyPlan& self, std::uint32_t s
   return segments;
 }
 
-std::vector<transfer::Peer> to_peers(const PyPeers& tuples) {
-  std::vector<transfer::Peer> peers;
-  for (const auto& [label, way, target] : tuples) {
-    transfer::Peer& peer = peers.emplace_back(transfer::Peer{.label = label, .target = target});
-    if (const auto* memory = std::get_if<const PyEndMemory*>(&way)) {
-      peer.memory = (*memory)->get();
-      continue;
-    }
-    const auto& [socket, host, address, lost_after] = std::get<PyRemote>(way);
-    peer.host = host;
-    peer.connection = std::make_shared<transfer::Connection>(sys::Fd(socket), address,
-                                                             deadline_in(lost_after) - Clock::now());
-  }
-  return peers;
+std::shared_ptr<transfer::Connection> to_connection(const std::optional<PyConnection>& way) {
+  if (!way) return nullptr;
+  return std::make_shared<transfer::Connection>(way->first, deadline_in(way->second) - Clock::now());
 }
+
+transfer::Peer to_peer(const PyPeer& tuple) {
+  const auto& [label, way, target, host, is_external, is_forwarded, is_passed_on] = tuple;
+  const auto* memory = std::get_if<const PyEndMemory*>(&way);
+  return {.label = label,
+          .memory = memory != nullptr ? (*memory)->get() : nullptr,
+          .connection = memory != nullptr ? nullptr : to_connection(std::get<PyConnection>(way)),
+          .target = target,
+          .host = host,
+          .is_external = is_external,
+          .is_forwarded = is_forwarded,
+          .is_passed_on = is_passed_on};
+}
+
+transfer::Shards to_shards(std::vector<PyArray>& shards) { return transformed(shards, to_array); }
 
 void bind_plan(nb::module_& module) {
   nb::class_<PyPlan>(module, "Plan")
       .def("__init__", &make_plan, "tables"_a, "source_name"_a, "sources"_a, "targets"_a, "is_source"_a,
            "index"_a)
       .def("faults", [](const PyPlan& self) { return self.plan->faults(); })
+      .def("name_of",
+           [](const PyPlan& self, std::uint32_t tensor) { return std::string(self.plan->name_of(tensor)); })
       .def("own_tensors", [](const PyPlan& self) { return self.plan->own_tensors(); })
       .def("replicas",
            [](const PyPlan& self) {
@@ -129,10 +141,8 @@ void bind_plan(nb::module_& module) {
            })
       .def("segments", &list_segments, "source"_a, "target"_a, "most_bytes"_a);
   module.def("sample_places", &memory::sample_places);
-  module.def("sample", [](PyArray array) { return memory::sample(to_array(array)); });
-  module.def("find_overlap", [](std::vector<PyArray>& arrays) {
-    return memory::find_overlap(transformed(arrays, to_array));
-  });
+  module.def("find_overlap",
+             [](std::vector<PyArray> arrays) { return memory::find_overlap(transformed(arrays, to_array)); });
   module.def("checksum", [](PyArray tuple) {
     const memory::Array array = to_array(tuple);
     return copy_bytes(array.bytes(), [&] { return memory::checksum(array); });
@@ -159,19 +169,48 @@ void bind_copy_engine(nb::module_& module) {
       .def("close", [](const PyEndMemory& self) { self.get()->close(); });
 
   nb::class_<PyCopyEngine>(module, "CopyEngine")
-      .def("begin",
-           [](const PyCopyEngine& self, const PyEndMemory& own, const PyPeers& senders,
-              const PyPeers& receivers, std::uint64_t series, std::uint64_t number, bool spans_hosts) {
-             self.engine().begin({own.get(),
-                                  to_peers(senders),
-                                  to_peers(receivers),
-                                  {.series = series, .number = number},
-                                  spans_hosts});
+      .def(
+          "meet",
+          [](const PyCopyEngine& self, const PyEndMemory& own, const std::vector<PyPeer>& senders,
+             const std::vector<PyPeer>& receivers, const std::optional<PyConnection>& upstream,
+             const std::optional<PyConnection>& downstream, bool spans_hosts, std::size_t longest_chain) {
+            self.engine().meet(own.get(), {.senders = transformed(senders, to_peer),
+                                           .receivers = transformed(receivers, to_peer),
+                                           .upstream = to_connection(upstream),
+                                           .downstream = to_connection(downstream),
+                                           .spans_hosts = spans_hosts,
+                                           .longest_chain = longest_chain});
+          },
+          "own"_a, "senders"_a, "receivers"_a, "upstream"_a.none(), "downstream"_a.none(), "spans_hosts"_a,
+          "longest_chain"_a)
+      .def(
+          "open_connection",
+          [](const PyCopyEngine& self, std::size_t peer, int socket) {
+            self.rendezvous().io()->open(peer, sys::Fd(socket));
+          },
+          "peer"_a, "socket"_a, "Peers are the other side's ends, and then upstream and downstream.")
+      .def(
+          "closed_connections",
+          [](const PyCopyEngine& self) {
+            const transfer::Rendezvous& own = self.rendezvous();
+            std::vector<std::pair<std::size_t, bool>> closed;
+            for (std::size_t peer = 0; peer < own.connections().size(); ++peer) {
+              if (const auto& one = own.connections()[peer]; one && !one->is_open())
+                closed.emplace_back(peer, own.status_of(*one).stage != transfer::Stage::kAbsent);
+            }
+            return closed;
+          },
+          "Each one's peer, and whether that was heard in this push.")
+      .def("begin", [](const PyCopyEngine& self, std::uint64_t series,
+                       std::uint64_t number) { self.engine().begin({.series = series, .number = number}); })
+      .def("bind_steady",
+           [](const PyCopyEngine& self, std::vector<std::pair<std::uint32_t, std::vector<PyArray>>> tensors) {
+             std::vector<transfer::Shards> steady(self.engine().steady().size());
+             for (auto& [tensor, shards] : tensors) steady.at(tensor) = to_shards(shards);
+             self.engine().bind_steady(std::move(steady));
            })
-      .def("bind",
-           [](const PyCopyEngine& self, std::uint32_t tensor, std::vector<PyArray>& shards) {
-             self.engine().bind(tensor, transformed(shards, to_array));
-           })
+      .def("bind", [](const PyCopyEngine& self, std::uint32_t tensor,
+                      std::vector<PyArray> shards) { self.engine().bind(tensor, to_shards(shards)); })
       .def("next_tensor", [](const PyCopyEngine& self) { return self.engine().next_tensor(); })
       .def("move",
            [](const PyCopyEngine& self, std::uint32_t end, unsigned threads, double seconds) {
@@ -194,7 +233,8 @@ void bind_copy_engine(nb::module_& module) {
              return samples ? std::optional(transformed(*samples, to_bytes)) : std::nullopt;
            })
       .def("latest_version", [](const PyCopyEngine& self) { return self.rendezvous().latest_version(); })
-      .def("all_borrow", [](const PyCopyEngine& self) { return self.rendezvous().all_borrow(); })
+      .def("named_version", [](const PyCopyEngine& self) { return self.rendezvous().named_version(); })
+      .def("check_external_peers", [](const PyCopyEngine& self) { self.rendezvous().check_external_peers(); })
       .def("laggards", [](const PyCopyEngine& self) { return self.rendezvous().laggards(); });
   module.attr("NO_TENSOR") = transfer::kNoTensor;
 }
@@ -203,11 +243,17 @@ void bind_sender(nb::module_& module) {
   nb::class_<PySender, PyCopyEngine>(module, "Sender")
       .def(nb::init<const PyPlan&, bool, std::size_t>(), "plan"_a, "deltas"_a, "ring_bytes"_a)
       .def("offer",
-           [](const PySender& self, std::uint64_t version, const std::vector<std::uint32_t>& on_devices,
-              const nb::bytes& about) {
-             std::string text = to_string(about);
-             without_gil([&, &end = self.end()] { end.offer(version, on_devices, std::move(text)); });
+           [](const PySender& self, std::uint64_t version, std::uint64_t named,
+              std::vector<std::uint32_t> on_devices, const nb::bytes& about) {
+             transfer::Sender::Offer offer{.version = version,
+                                           .named = named,
+                                           .on_devices = std::move(on_devices),
+                                           .about_devices = to_string(about)};
+             without_gil([&, &end = self.end()] { end.offer(std::move(offer)); });
            })
+      .def("has_borrowers", [](const PySender& self) { return self.end().has_borrowers(); })
+      .def("receivers_hold_last_push",
+           [](const PySender& self) { return self.end().receivers_hold_last_push(); })
       .def("start", &PySender::within<&transfer::Sender::start>, "seconds"_a)
       .def("finish", &PySender::within<&transfer::Sender::finish>, "seconds"_a);
 }
@@ -218,11 +264,59 @@ void bind_receiver(nb::module_& module) {
       .def("wait_for_offers", &PyReceiver::within<&transfer::Receiver::wait_for_offers>, "seconds"_a)
       .def("about_devices",
            [](const PyReceiver& self) { return transformed(self.end().about_devices(), to_bytes); })
-      .def("accept", [](const PyReceiver& self, std::uint64_t version, bool untouched,
-                        bool borrows) { self.end().accept(version, untouched, borrows); })
+      .def(
+          "accept",
+          [](const PyReceiver& self, std::uint64_t version, bool untouched,
+             const std::vector<std::uint32_t>& declined) { self.end().accept(version, untouched, declined); })
       .def("start", &PyReceiver::within<&transfer::Receiver::start>, "seconds"_a)
       .def("reads_in_place", [](const PyReceiver& self) { return self.end().reads_in_place(); })
+      .def("hears_upstream", [](const PyReceiver& self) { return self.end().hears_upstream(); })
       .def("finish", [](const PyReceiver& self) { without_gil([&end = self.end()] { end.finish(); }); });
+}
+
+void bind_proof(nb::module_& module) {
+  using transfer::Checksums;
+  using transfer::SpotCheck;
+  nb::class_<SpotCheck>(module, "SpotCheck")
+      .def("__init__", [](SpotCheck* self, const PyPlan& plan,
+                          bool is_source) { new (self) SpotCheck(plan.plan, side_of(is_source)); })
+      .def(
+          "spots",
+          [](const SpotCheck& self) {
+            return transformed(self.spots(), [](const SpotCheck::Spot& spot) {
+              return std::tuple(spot.tensor, spot.shard, spot.index, spot.slot);
+            });
+          },
+          "Each one's tensor, shard, index and slot.")
+      .def("begin", [](SpotCheck& self, const PyCopyEngine& copier) { self.begin(copier.engine().steady()); })
+      .def("read", [](SpotCheck& self, std::uint32_t tensor,
+                      std::vector<PyArray> shards) { self.read(tensor, to_shards(shards)); })
+      .def("put", [](SpotCheck& self, const std::vector<std::size_t>& spots,
+                     PyArray elements) { self.put(spots, to_array(elements)); })
+      .def("digests", [](const SpotCheck& self) { return to_bytes(self.digests()); })
+      .def("bytes_of_a_source", &SpotCheck::bytes_of_a_source)
+      .def(
+          "compare",
+          [](const SpotCheck& self, const std::vector<nb::bytes>& by_source) {
+            const auto mismatch = self.compare(transformed(by_source, to_string));
+            return mismatch ? std::optional(std::pair(mismatch->tensor, mismatch->source)) : std::nullopt;
+          },
+          "by_source"_a, "A tensor that differs, and its source.");
+
+  nb::class_<Checksums>(module, "Checksums")
+      .def("__init__", [](Checksums* self, const PyPlan& plan,
+                          bool is_source) { new (self) Checksums(plan.plan, side_of(is_source)); })
+      .def("add",
+           [](Checksums& self, std::uint32_t tensor, std::vector<PyArray> shards) {
+             without_gil([&, arrays = to_shards(shards)] { self.add(tensor, arrays); });
+           })
+      .def("sums", &Checksums::sums);
+
+  nb::class_<PyArrays>(module, "Arrays",
+                       "Where some arrays lie, for a caller that samples them again and again.")
+      .def("__init__",
+           [](PyArrays* self, std::vector<PyArray> arrays) { new (self) PyArrays{to_shards(arrays)}; })
+      .def("samples", [](const PyArrays& self) { return transformed(self.arrays, memory::sample); });
 }
 
 }  // namespace
@@ -232,6 +326,7 @@ void bind_weights(nb::module_& module) {
   bind_copy_engine(module);
   bind_sender(module);
   bind_receiver(module);
+  bind_proof(module);
 }
 
 }  // namespace shoal::bindings

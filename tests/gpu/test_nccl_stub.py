@@ -1,6 +1,7 @@
 """What a push does with an NCCL group, against a stub that behaves as torch's ProcessGroupNCCL does."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -9,7 +10,6 @@ import torch
 import torch.distributed as dist
 from tensor_values import poison, values
 
-import shoal
 from shoal import weights
 from shoal.weights._transport import group_backend, process_group
 
@@ -33,10 +33,10 @@ class Work:
 class Group:
     """One of two ranks."""
 
-    def __init__(self, rank=1, backends=(("cuda", "nccl"),), vote="ends", message="ends"):
-        self._rank, self._backends, self._vote, self._message = rank, dict(backends), vote, message
+    def __init__(self, rank=1, backends=(("cuda", "nccl"),), message="ends"):
+        self._rank, self._backends, self._message = rank, dict(backends), message
         self._device_types = list(map(torch.device, self._backends))
-        self.aborted_at = None
+        self.was_aborted = False
 
     def rank(self):
         return self._rank
@@ -49,14 +49,14 @@ class Group:
             name=lambda: self._backends[device.type], options=SimpleNamespace(_timeout=TIMEOUT)
         )
 
-    def allreduce(self, tensors, options):
-        return Work(self._vote)
+    def send(self, tensors, target, tag):
+        return Work("ends")
 
     def recv(self, tensors, source, tag):
         return Work(self._message)
 
     def abort(self):
-        self.aborted_at = time.monotonic()
+        self.was_aborted = True
 
 
 @pytest.mark.parametrize(
@@ -74,27 +74,28 @@ def test_messages_lie_where_the_groups_backends_can_carry_them(monkeypatch, back
 
 
 @pytest.mark.parametrize(
-    ("fates", "error", "text", "is_complete"),
-    [
-        ({"vote": "hangs"}, shoal.WaitTimeout, "form a new group", True),
-        ({"message": "hangs"}, weights.Incomplete, "form a new group", False),
-        ({"message": "fails"}, weights.Incomplete, "remote process exited", False),
-    ],
+    ("fate", "text"), [("hangs", "form a new group"), ("fails", "remote process exited")]
 )
-def test_a_lost_peer_is_an_error_before_the_watchdog_would_end_the_process(
-    monkeypatch, fates, error, text, is_complete
-):
-    group = Group(**fates)
+def test_a_lost_peer_is_an_error_before_the_watchdog_would_end_the_process(monkeypatch, fate, text):
+    groups = Group(rank=0), Group(message=fate)
     monkeypatch.setattr(process_group, "device_of", lambda group: torch.device("cpu"))
-    monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, group, {0: 0, 1: 1})
+    for group in groups:
+        monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, group, {0: 0, 1: 1})
     with (
-        weights.Sender({"w": values([4])}, group=Group(rank=0)) as sender,
-        weights.Receiver({"w": poison([4])}, group=group) as receiver,
+        ThreadPoolExecutor(1) as elsewhere,
+        weights.Sender({"w": values([4])}, group=groups[0]) as sender,
+        weights.Receiver({"w": poison([4])}, group=groups[1]) as receiver,
     ):
-        receiver.connect([sender.describe(), receiver.describe()])
+        descriptions = [sender.describe(), receiver.describe()]
+        sender.connect(descriptions)
+        receiver.connect(descriptions)
         clock = iter(range(10**6))
-        monkeypatch.setattr(time, "monotonic", lambda: next(clock) / 100)
-        with pytest.raises(error, match=text):
+        monkeypatch.setattr(
+            group_backend, "time", SimpleNamespace(monotonic=lambda: next(clock) / 100, sleep=time.sleep)
+        )
+        elsewhere.submit(sender.send)
+        with pytest.raises(weights.Incomplete, match=text):
             receiver.receive()
-        assert (receiver.complete, receiver.version) == (is_complete, 0)
-    assert group.aborted_at < TIMEOUT.total_seconds()
+        assert (receiver.complete, receiver.version) == (False, 0)
+    assert groups[1].was_aborted
+    assert next(clock) / 100 < TIMEOUT.total_seconds()

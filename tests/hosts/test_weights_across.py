@@ -170,6 +170,7 @@ def test_cancelled_pushes_leave_nothing_and_a_restarted_target_copies_a_peer_on_
         on(source, fill, 8)
         target[0].restart()
         assert versions(target) == [7] * 2
+        channel.push().result()
         while (held(source), held(target[1])) != before:
             pass
 

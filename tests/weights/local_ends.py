@@ -1,36 +1,28 @@
 """Senders and receivers in threads of this process."""
 
 import dataclasses
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-
-from shoal._net.run_network import RunNetwork
-from shoal.weights._transport.connections import Acceptor, Connector
-from shoal.weights._transport.round import Round
+from unittest import mock
 
 
-def join(*ends):
-    descriptions = pickle.loads(pickle.dumps([end.describe() for end in ends]))
+def described(end, host=None):
+    """Ends with different hosts use TCP between them, over loopback."""
+    with mock.patch.dict(os.environ, SHOAL_ADDRESS="127.0.0.1"):
+        description = end.describe()
+    return description if host is None else on_host(description, host)
+
+
+def on_host(description, host):
+    return dataclasses.replace(description, site=description.site._replace(host=f"host {host}"))
+
+
+def join(*ends, hosts=None):
+    descriptions = pickle.loads(pickle.dumps(list(map(described, ends, hosts or [None] * len(ends)))))
     for turn, end in enumerate(ends):
         end.connect(descriptions[turn:] + descriptions[:turn])
     return ends
-
-
-def place(ends, hosts):
-    """For their next push, ends with different numbers are on different hosts, and use TCP over loopback."""
-    senders, receivers = list(ends[0]._part.senders), list(ends[0]._part.receivers)
-    connections = {}
-    for end, host in zip(ends, hosts, strict=True):
-        kind, side = (Acceptor, senders) if end._is_sender else (Connector, receivers)
-        connections[end] = kind(RunNetwork(b"secret", host, "127.0.0.1", 60.0, {}))
-        side[end._part.index] = dataclasses.replace(side[end._part.index], site=connections[end].site)
-    for end in sorted(ends, key=lambda end: end._is_sender):
-        if end._is_sender:
-            connections[end].admit(receivers, Round(1, 1))
-            connections[end].stop_listening()
-        else:
-            connections[end].dial(senders, end._part.index, "receiver", Round(1, 1))
-        end._transport.find_peers(senders, receivers, connections[end])
 
 
 def together(*steps):

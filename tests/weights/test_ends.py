@@ -280,7 +280,7 @@ def test_mistakes_in_joining_are_explained():
         ([Sender(model(1)).describe(), theirs], ValueError, "own is not among them"),
         ([[ours], [theirs]], TypeError, "flat list"),
         ([ours, dataclasses.replace(theirs, format=99)], shoal.Error, "another version of Shoal"),
-        ([ours, far], shoal.Error, "on another host .* process group"),
+        ([ours, far], shoal.Error, "It has ended, or .*transport=.tcp."),
     ]:
         with pytest.raises(error, match=message):
             sender.connect(descriptions)

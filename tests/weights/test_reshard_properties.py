@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from local_ends import join, place, push
+from local_ends import join, push
 from tensor_values import poison
 
 from shoal import weights
@@ -90,8 +90,8 @@ def test_a_push_equals_gather_and_slice(seed, hosts, monkeypatch):
             for name, shards in source.items():
                 for shard in shards:
                     shard.tensor.copy_(wholes[name][box_of(shard)])
-        if hosts > 1:
-            place(ends, [rng.randrange(hosts) for _ in ends])
+        if hosts > 1 and version < 3:  # the last push uses the connections that are there
+            join(*ends, hosts=[rng.randrange(hosts) for _ in ends])
         assert {report.version for report in push(*ends)} == {version}
         for target in targets:
             for name, shards in target.items():

@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from local_ends import place
+from local_ends import on_host
 from transport_suite import Transport, TransportSuite, on
 
 from shoal import weights
@@ -30,14 +30,28 @@ class SharedSources(Transport):
         )
 
 
-class Tcp(Transport):
-    """The last receiver is on the first sender's host, so the push uses shared memory as well."""
+class Placed(Transport):
+    """Its ranks are on these hosts, and use TCP over loopback between them."""
 
-    def before_push(self, ends):
-        place(on(self.ranks, lambda actor: actor.end), [0, 1, 2, 0])
+    def __init__(self, hosts, ranks):
+        super().__init__(ranks)
+        self.hosts = hosts
+
+    def placed(self, descriptions):
+        return list(map(on_host, descriptions, self.hosts))
+
+
+TRANSPORTS = {
+    "rings": Transport,
+    "shared sources": SharedSources,
+    "tcp beside rings": partial(Placed, [0, 1, 2, 0]),
+    "tcp by request": partial(Transport, forced="tcp"),
+    "tcp between colocated ranks": partial(Placed, [0, 1, 1, 0]),
+}
 
 
 class TestTheCore(TransportSuite):
-    @pytest.fixture(params=[Transport, SharedSources, Tcp], ids=["rings", "shared sources", "tcp"])
-    def transport(self, request, ranks):
-        return request.param(ranks)
+    @pytest.fixture(params=TRANSPORTS)
+    def transport(self, request, ranks, monkeypatch):
+        monkeypatch.setenv("SHOAL_ADDRESS", "127.0.0.1")
+        return TRANSPORTS[request.param](ranks)

@@ -38,6 +38,10 @@ _PROOF_BYTES = 32
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
+class NotListening(Unreachable):
+    """The host answered, and nothing there takes connections at that port."""
+
+
 def connect(address: str, port: int, source: str | None = None) -> socket.socket:
     """With no handshake."""
     peer = _new_socket(address)
@@ -49,7 +53,8 @@ def connect(address: str, port: int, source: str | None = None) -> socket.socket
     except OSError as error:
         peer.close()
         why = f"no answer in {CONNECT_SECONDS:g} s" if isinstance(error, TimeoutError) else error.strerror
-        raise Unreachable(f"{in_words(address, port)}: {why}") from None
+        kind = NotListening if isinstance(error, ConnectionRefusedError) else Unreachable
+        raise kind(f"{in_words(address, port)}: {why}") from None
     return peer
 
 
@@ -87,11 +92,16 @@ def keep_alive(peer: socket.socket, seconds: float) -> None:
 class Listener:
     """Listens on these addresses, and gives `admit` each proven connection with its purpose.
 
-    One thread does it all, so `admit` must not wait.
+    One thread does it all, so `admit` must not wait. Without `listens`, it only holds its ports for now.
     """
 
     def __init__(
-        self, addresses: Iterable[str], secret: bytes, admit: Callable[[str, socket.socket], None]
+        self,
+        addresses: Iterable[str],
+        secret: bytes,
+        admit: Callable[[str, socket.socket], None],
+        *,
+        listens: bool = True,
     ) -> None:
         self._secret, self._admit = secret, admit
         self._sockets: dict[str, socket.socket] = {}
@@ -100,7 +110,6 @@ class Listener:
             listening = _new_socket(address)
             try:
                 listening.bind((address, 0))
-                listening.listen(socket.SOMAXCONN)
             except OSError as error:
                 trouble = f"{address}: {error.strerror}"
                 listening.close()
@@ -112,14 +121,24 @@ class Listener:
         self.ports = {address: int(one.getsockname()[1]) for address, one in self._sockets.items()}
         self._pending: dict[socket.socket, _Handshake] = {}  # the oldest first
         self._selector = selectors.PollSelector()
-        for listening in self._sockets.values():
-            self._selector.register(listening, selectors.EVENT_READ)
+        self._thread: threading.Thread | None = None
+        if listens:
+            self.listen()
+
+    def listen(self) -> None:
+        if self._thread:
+            return
+        for address in self.ports:
+            self._sockets[address].listen(socket.SOMAXCONN)
+            self._selector.register(self._sockets[address], selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._serve, name="shoal-listener", daemon=True)
         self._thread.start()
 
     def keep_only(self, addresses: Iterable[str]) -> None:
         for address in self.ports.keys() - set(addresses):
             del self.ports[address]
+            if not self._thread:
+                self._sockets[address].close()
             with contextlib.suppress(OSError):
                 self._sockets[address].shutdown(socket.SHUT_RDWR)  # wakes the thread, which closes it
 

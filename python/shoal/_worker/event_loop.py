@@ -15,6 +15,7 @@ from typing import Any
 from shoal import _core
 
 from . import state
+from .readers import ReadingExecutor
 from .request import Request
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
@@ -39,6 +40,7 @@ class EventLoop:
         self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.HostedActor]
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
+        self.loop.set_default_executor(ReadingExecutor(thread_name_prefix="asyncio"))
         self._finishing = False
 
     def run_until_work(self) -> _core.WorkItem:

@@ -57,6 +57,7 @@ class HostedActor:
         # Why each is unusable. Methods are refused while there are any.
         self.unusable_weights: dict[str | Restarted, str] = {}
         self.versions: dict[str, int] = {}  # of its weights, by channel
+        self.version = 0  # from whichever of those pushed last
         self.digests: dict[str, int] = {}  # of weights as they were pushed, if a peer may come to copy them
         # The `after` that is owed for each `before` that has run. It stays paused until it is mended.
         self.paused: dict[bytes, Callable[[int], object] | None] = {}

@@ -10,18 +10,22 @@ from ._endpoint.sender import Sender
 from ._plan.description import Description
 from ._plan.shards import Shard, Weights
 from ._sharing import share
+from ._versions import Reading, reading, version
 
 __all__ = [
     "Channel",
     "Description",
     "Incomplete",
+    "Reading",
     "Receiver",
     "Report",
     "Sender",
     "Shard",
     "Weights",
     "connect",
+    "reading",
     "share",
+    "version",
 ]
 
 if TYPE_CHECKING:

@@ -63,6 +63,8 @@ inline constexpr std::size_t kStagingBytes = 64 * kMiB;
 inline constexpr std::size_t kLargestRing = 4 * kMiB;
 inline constexpr std::size_t kSmallestRing = 64 * kKiB;
 inline constexpr std::size_t kSegmentsPerRing = 8;
+// A host forwards a segment only once it has all of it, so each host of a chain adds one's time on the way.
+inline constexpr std::size_t kForwardedSegment = 256 * kKiB;
 inline constexpr std::size_t kWeightPeers = 4096;
 // What a sender may say about the tensors that it lends.
 inline constexpr std::size_t kNoteBytes = 64 * kMiB;
@@ -70,6 +72,13 @@ inline constexpr std::size_t kNoteBytes = 64 * kMiB;
 // take.
 inline constexpr std::size_t kSampledElements = 32;
 inline constexpr std::size_t kSampleBytes = 16 * kMiB;
+// How many elements a push checks between each pair of ends. The most apply while an end's come to no more
+// than the total.
+inline constexpr std::size_t kFewestChecked = 4;
+inline constexpr std::size_t kMostChecked = 256;
+inline constexpr std::size_t kCheckedInAll = 4096;
+// A full comparison casts this much at a time, which stays in the cache.
+inline constexpr std::size_t kChecksumBytes = 256 * kKiB;
 // Replicas split a piece into shares no smaller than this.
 inline constexpr std::size_t kSmallestShare = kMiB;
 // More threads join a copy once it has moved this much.
@@ -87,8 +96,8 @@ inline constexpr int kProbesPerSilence = 5;
 inline constexpr std::chrono::seconds kSlowestProbe{60};
 inline constexpr int kIgnoredProbes = 2;
 inline constexpr std::chrono::milliseconds kSilenceCheck{250};
-// How long an end that is done, or has failed, waits for other hosts to hear of it.
-inline constexpr std::chrono::seconds kLastStatus{1};
+// How long an end that is done, or is closed, waits for the kernel to take what it still has to send.
+inline constexpr std::chrono::seconds kLastSend{1};
 
 // Unfinished calls
 

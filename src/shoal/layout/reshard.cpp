@@ -180,6 +180,12 @@ std::vector<std::pair<std::uint32_t, std::uint32_t>> Reshard::own_tensors() cons
   return own;
 }
 
+std::string_view Reshard::name_of(std::uint32_t tensor) const {
+  const auto found = std::ranges::find(numbers_, tensor, [](const auto& entry) { return entry.second; });
+  if (found == numbers_.end()) throw BadInput("the plan has no such tensor");
+  return found->first;
+}
+
 std::vector<Reshard::Replica> Reshard::replicas() const {
   std::vector<bool> is_needed(tensors_.size());
   for (const std::vector<Use>& uses : uses_) {

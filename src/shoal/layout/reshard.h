@@ -51,6 +51,8 @@ class Reshard : NonCopyable {
 
   [[nodiscard]] const Holdings& holdings() const { return holdings_; }
   [[nodiscard]] std::uint32_t index() const { return index_; }
+  // By a search, so it is for messages.
+  [[nodiscard]] std::string_view name_of(std::uint32_t tensor) const;
   [[nodiscard]] std::size_t tensors() const { return tensors_.size(); }
 
  private:

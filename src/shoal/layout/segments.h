@@ -22,6 +22,7 @@ struct Segment {
 // All that one source sends to one target, in order, as segments of a bounded size. Both ends walk the same.
 class Segments {
  public:
+  Segments() = default;  // none
   Segments(const Reshard& plan, std::uint32_t source, std::uint32_t target, std::size_t most_bytes);
 
   // Null at the end. Valid until advance().
@@ -35,8 +36,8 @@ class Segments {
   void cut();
 
   std::span<const Reshard::Use> uses_;  // the current one first
-  std::uint32_t source_;
-  std::size_t most_bytes_;
+  std::uint32_t source_ = 0;
+  std::size_t most_bytes_ = 0;
   std::span<const Piece> pieces_;  // of the current use; those still to come
   const Piece* piece_ = nullptr;
   std::optional<Box> box_;

@@ -324,8 +324,8 @@ Caller::CallPtr Caller::ask(Question question) {
 
 Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name = std::move(name)}); }
 
-Caller::CallPtr Caller::find_version(std::string channel) {
-  return ask(FindVersion{.channel = std::move(channel)});
+Caller::CallPtr Caller::find_channel(std::string channel) {
+  return ask(FindChannel{.channel = std::move(channel)});
 }
 
 Caller::CallPtr Caller::explain(const Call& call) { return ask(Explain{.about = call.id()}); }

@@ -66,7 +66,7 @@ class Caller {
   bool wait_for_room(const Request& request, Time deadline);
 
   std::shared_ptr<Call> find_mesh(std::string name);
-  std::shared_ptr<Call> find_version(std::string channel);
+  std::shared_ptr<Call> find_channel(std::string channel);
   // Asks who has not finished the call, and what they are doing.
   std::shared_ptr<Call> explain(const Call& call);
 

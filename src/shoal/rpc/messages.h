@@ -193,8 +193,9 @@ struct FindMesh {
   static auto fields(auto& self) { return std::tie(self.name); }
 };
 
-// The highest that any of a channel's targets has received.
-struct FindVersion {
+// The answer is the highest version that any of a channel's targets has received, a space, and how many of
+// the run's workers have been replaced.
+struct FindChannel {
   CallId call = 0;
   std::string channel{};
   static auto fields(auto& self) { return std::tie(self.channel); }
@@ -310,7 +311,7 @@ struct CancelRefused {
 };
 
 using ToSequencer = std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded,
-                                 Vote, Mark, Abandon, ErrorRead, NoteChannel, FindVersion>;
+                                 Vote, Mark, Abandon, ErrorRead, NoteChannel, FindChannel>;
 using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
                                    CancelRefused, FailedAlike, Mark>;
 

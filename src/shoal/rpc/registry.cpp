@@ -29,7 +29,7 @@ WorkerId Registry::add(WorkerInfo info) {
   if (info.origin == kDriver) {
     info.origin = info.latest = id;
   } else {
-    has_replacements_ = true;
+    ++replacements_;
   }
   workers_.push_back(std::move(info));
   return id;
@@ -37,7 +37,7 @@ WorkerId Registry::add(WorkerInfo info) {
 
 std::shared_ptr<const Route> Registry::resolve(std::shared_ptr<const Route> route) {
   const auto is_latest = [this](const Target& target) { return latest(target.worker) == target.worker; };
-  if (!has_replacements_ || std::ranges::all_of(route->targets, is_latest)) return route;
+  if (replacements_ == 0 || std::ranges::all_of(route->targets, is_latest)) return route;
   auto resolved = std::make_shared<Route>(*route);
   for (Target& target : resolved->targets) target.worker = latest(target.worker);
   return resolved;

@@ -47,6 +47,7 @@ class Registry {
   // Ids count up from 1.
   WorkerId add(WorkerInfo info);
 
+  [[nodiscard]] std::uint64_t replacements() const { return replacements_; }
   // Who is in this worker's place now.
   WorkerId latest(WorkerId worker) { return (*this)[(*this)[worker].origin].latest; }
   // The route, with the latest worker in each place.
@@ -79,7 +80,7 @@ class Registry {
   std::unordered_map<std::string, Mesh> meshes_;
   std::list<OpenChannel> channels_;
   std::uint64_t picks_ = 0;
-  bool has_replacements_ = false;
+  std::uint64_t replacements_ = 0;
 };
 
 }  // namespace shoal::rpc

@@ -230,8 +230,9 @@ void Sequencer::on(WorkerId from, const Explain& message) {
   answer(from, message.call, Blob(call ? inspector().explain(*call) : ""));
 }
 
-void Sequencer::on(WorkerId from, const FindVersion& message) {
-  answer(from, message.call, Blob(std::to_string(registry_.version_of(message.channel))));
+void Sequencer::on(WorkerId from, const FindChannel& message) {
+  answer(from, message.call,
+         Blob(concat(registry_.version_of(message.channel), " ", registry_.replacements())));
 }
 
 void Sequencer::answer(WorkerId to, CallId question, Blob answer) {

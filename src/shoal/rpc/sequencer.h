@@ -47,7 +47,7 @@ class Sequencer : NonCopyable {
   void on(WorkerId from, Yielded message);
   void on(WorkerId from, Vote message);
   void on(WorkerId from, const Explain& message);
-  void on(WorkerId from, const FindVersion& message);
+  void on(WorkerId from, const FindChannel& message);
   void on(WorkerId from, const FindMesh& message) {
     answer(from, message.call, registry_.find(message.name));
   }

@@ -10,41 +10,69 @@
 namespace shoal::transfer {
 namespace {
 
-std::size_t ring_bytes_for(const layout::Holdings& holdings) {
+// A chain's rings must hold all that is on its way along it.
+std::size_t ring_bytes_for(const layout::Holdings& holdings, std::size_t longest_chain) {
   const std::size_t lanes = std::max(holdings.sources.size(), holdings.targets.size());
-  if (lanes > limits::kWeightPeers) {
-    throw BadInput(concat("a channel has at most ", limits::kWeightPeers,
-                          " source ranks and as many layouts of targets, and this one has ",
-                          holdings.sources.size(), " and ", holdings.targets.size()));
-  }
   return std::clamp(std::bit_floor(limits::kStagingBytes / lanes), limits::kSmallestRing,
-                    limits::kLargestRing);
+                    limits::kLargestRing * std::bit_ceil((longest_chain + 1) / 2));
 }
 
 }  // namespace
 
 CopyEngine::CopyEngine(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes)
-    : plan_(std::move(plan)), ring_bytes_(ring_bytes > 0 ? ring_bytes : ring_bytes_for(plan_->holdings())) {
+    : plan_(std::move(plan)), given_ring_bytes_(ring_bytes), steady_(plan_->tensors()) {
   if (!plan_->faults().empty()) throw BadInput("a plan with faults cannot be run");
+  const layout::Holdings& holdings = plan_->holdings();
+  if (std::max(holdings.sources.size(), holdings.targets.size()) > limits::kWeightPeers) {
+    throw BadInput(concat("a channel has at most ", limits::kWeightPeers,
+                          " source ranks and as many layouts of targets, and this one has ",
+                          holdings.sources.size(), " and ", holdings.targets.size()));
+  }
 }
 
-void CopyEngine::begin(Rendezvous rendezvous) {
-  rendezvous_ = std::make_unique<Rendezvous>(std::move(rendezvous));
-  bound_.assign(plan_->tensors(), {});
+void CopyEngine::meet(std::shared_ptr<const EndMemory> own, Peers peers) {
+  ring_bytes_ =
+      given_ring_bytes_ > 0 ? given_ring_bytes_ : ring_bytes_for(plan_->holdings(), peers.longest_chain);
+  segment_bytes_ = ring_bytes_ / limits::kSegmentsPerRing;
+  if (peers.longest_chain > 1) segment_bytes_ = std::min(segment_bytes_, limits::kForwardedSegment);
+  rendezvous_ = std::make_unique<Rendezvous>(std::move(own), std::move(peers));
+  on_new_peers_or_arrays();
+}
+
+void CopyEngine::begin(RoundId round) {
+  passing_.clear();
   lanes_.clear();
   bytes_moved_ = 0;
   failure_ = nullptr;
-  reach_other_hosts();
+  rendezvous().begin(round);
 }
 
-void CopyEngine::bind(std::uint32_t tensor, Shards shards) { bound_.at(tensor) = std::move(shards); }
+void CopyEngine::bind_steady(std::vector<Shards> tensors) {
+  steady_ = std::move(tensors);
+  steady_.resize(plan_->tensors());
+  on_new_peers_or_arrays();
+}
+
+void CopyEngine::bind(std::uint32_t tensor, Shards shards) { passing_[tensor] = std::move(shards); }
+
+const Shards& CopyEngine::shards_of(std::uint32_t tensor) const {
+  const auto passing = passing_.find(tensor);
+  return passing == passing_.end() ? steady_[tensor] : passing->second;
+}
+
+void CopyEngine::reserve_rings(std::size_t count) {
+  if (count * ring_bytes_ <= reserved_bytes_) return;
+  rendezvous().own().reserve_rings(0, count * ring_bytes_);
+  reserved_bytes_ = count * ring_bytes_;
+}
 
 layout::Segments CopyEngine::segments_of(std::uint32_t source, std::uint32_t target) const {
-  return {*plan_, source, target, (ring_bytes_ / limits::kSegmentsPerRing) - SegmentHeader::kBytes};
+  return {*plan_, source, target, segment_bytes_ - SegmentHeader::kBytes};
 }
 
 void CopyEngine::add_lane(std::uint32_t source, std::uint32_t target, std::byte* ring) {
-  lanes_.push_back({.segments = segments_of(source, target), .ring = ring});
+  lanes_.push_back(
+      {.segments = ring != nullptr ? segments_of(source, target) : layout::Segments(), .ring = ring});
   skip_idle_tensors(lanes_.size() - 1);
 }
 
@@ -86,8 +114,9 @@ void CopyEngine::skip_idle_tensors(std::size_t index) {
 // Small segments go together, so that they cost one wake-up.
 void CopyEngine::fill(std::size_t index, std::uint32_t end, Batch& batch) {
   Lane& lane = lanes_[index];
+  if (lane.segments.current() == nullptr) return;
   const std::uint64_t limit = limit_of(index);
-  for (std::size_t bytes = 0; bytes < ring_bytes_ / limits::kSegmentsPerRing / 2;) {
+  for (std::size_t bytes = 0; bytes < segment_bytes_ / 2;) {
     const layout::Segment* segment = lane.segments.current();
     if (segment == nullptr || segment->tensor >= end) return;
     const std::size_t size = SegmentHeader::kBytes + sys::round_up(segment->bytes(), SegmentHeader::kBytes);

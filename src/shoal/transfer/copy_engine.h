@@ -25,23 +25,29 @@ inline constexpr std::uint32_t kNoTensor = std::numeric_limits<std::uint32_t>::m
 // again.
 class CopyEngine : public Interface {
  public:
-  // Forgets the last round's arrays.
-  void begin(Rendezvous rendezvous);
-  // The arrays must stay valid until they have moved; if they are bound before this end is ready, until the
-  // push ends.
+  // Before the first push, and again when a peer has been replaced.
+  void meet(std::shared_ptr<const EndMemory> own, Peers peers);
+  void begin(RoundId round);
+  // By tensor, and empty for those that are bound one by one. It is for before this end is ready, and holds
+  // for every push until the next call. The arrays must be valid from then until each push ends.
+  void bind_steady(std::vector<Shards> tensors);
+  [[nodiscard]] const std::vector<Shards>& steady() const { return steady_; }
+  // For this push. The arrays must stay valid until they have moved.
   void bind(std::uint32_t tensor, Shards shards);
   // The first tensor that has yet to move, or kNoTensor.
   [[nodiscard]] std::uint32_t next_tensor() const;
   // Moves the tensors before `end`.
   bool move(std::uint32_t end, unsigned threads, Time deadline);
 
-  // After begin().
+  // After meet().
   [[nodiscard]] Rendezvous& rendezvous() const { return *rendezvous_; }
   [[nodiscard]] std::uint64_t bytes_moved() const { return bytes_moved_; }
 
   // Throws BadInput if the shards are not as planned.
   [[nodiscard]] static memory::Array part_of(const Shards& shards, const layout::Segment& segment,
                                              bool of_source);
+  [[nodiscard]] static memory::Array packed(const layout::Segment& segment, std::byte* place);
+  [[nodiscard]] static memory::Cast cast_of(const layout::Segment& segment);
 
  protected:
   enum class Way : std::uint8_t { kRing, kMapped, kNone };
@@ -57,15 +63,15 @@ class CopyEngine : public Interface {
   // `ring_bytes` is for tests; every end must give the same.
   CopyEngine(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes);
 
-  // In the order of the lanes.
+  // In the order of the lanes. One with no ring is idle.
   void add_lane(std::uint32_t source, std::uint32_t target, std::byte* ring);
   [[nodiscard]] layout::Segments segments_of(std::uint32_t source, std::uint32_t target) const;
-  [[nodiscard]] static memory::Array packed(const layout::Segment& segment, std::byte* place);
-  [[nodiscard]] static memory::Cast cast_of(const layout::Segment& segment);
 
   [[nodiscard]] const layout::Reshard& plan() const { return *plan_; }
   [[nodiscard]] std::size_t ring_bytes() const { return ring_bytes_; }
-  [[nodiscard]] const std::vector<Shards>& bound() const { return bound_; }
+  [[nodiscard]] const Shards& shards_of(std::uint32_t tensor) const;
+  // Makes sure of the memory for this many of its own rings.
+  void reserve_rings(std::size_t count);
 
  private:
   struct Lane {
@@ -82,8 +88,7 @@ class CopyEngine : public Interface {
     std::pair<std::uint64_t, bool>* entry = nullptr;
   };
 
-  // Starts the I/O loop, if any peer of the other side is on another host.
-  virtual void reach_other_hosts() = 0;
+  virtual void on_new_peers_or_arrays() {}
   [[nodiscard]] virtual Way way_of(std::size_t lane, std::uint32_t tensor) const = 0;
   // The position up to which this end may use the ring.
   [[nodiscard]] virtual std::uint64_t limit_of(std::size_t lane) const = 0;
@@ -102,9 +107,13 @@ class CopyEngine : public Interface {
   void serve_or_throw(std::uint32_t end, Time deadline, std::uint64_t enough);
 
   std::shared_ptr<const layout::Reshard> plan_;
-  std::size_t ring_bytes_;
+  std::size_t given_ring_bytes_;
+  std::size_t ring_bytes_ = 0;
+  std::size_t segment_bytes_ = 0;  // with its header
+  std::size_t reserved_bytes_ = 0;
+  std::vector<Shards> steady_;
+  std::unordered_map<std::uint32_t, Shards> passing_;
   std::unique_ptr<Rendezvous> rendezvous_;
-  std::vector<Shards> bound_;
   std::mutex mutex_;  // over the rest, while threads run
   std::deque<Lane> lanes_;
   std::size_t next_lane_ = 0;

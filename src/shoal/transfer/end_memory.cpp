@@ -52,6 +52,7 @@ std::string_view EndMemory::note(std::size_t bytes) const {
 }
 
 void EndMemory::write_note(std::string_view note) const {
+  if (note.empty()) return;
   if (note.size() > limits::kNoteBytes)
     throw Error(concat("the list of shared tensors takes over ", byte_size(limits::kNoteBytes)));
   sys::reserve(file_, kNoteAt, note.size());

@@ -37,11 +37,12 @@ struct Status {
   RoundId round{};
   RoundId baseline{};         // a receiver's: the push whose weights it still holds, untouched
   std::uint64_t version = 0;  // the last that it completed
+  std::uint64_t named = 0;    // a sender's: the version that its user gave this push, if any
   std::uint32_t note_bytes = 0;
   std::uint32_t sample_bytes = 0;
   Stage stage = Stage::kAbsent;
   bool has_samples = false;        // a sender's: it has sampled all the shards that other senders hold too
-  bool borrows = false;            // a receiver's: it can read all that the senders offer to lend
+  bool hears_upstream = false;     // a receiver's: the host before it in a chain can forward to it
   bool has_started = false;        // a sender's, across hosts: it has seen that every end is ready
   std::array<char, 212> reason{};  // why it gave up; cut to fit, padded with zeros
 };
@@ -80,7 +81,7 @@ class EndMemory : NonCopyable {
   [[nodiscard]] Published<Status>& status(RoundId round) const {
     return header().statuses.at(round.number % 2);
   }
-  // How far a sender has written a ring, by its layout; or a receiver has read one, by its sender.
+  // How far a sender has written a ring, by its lane; or a receiver has read one, by its sender.
   [[nodiscard]] std::atomic<std::uint64_t>& position(std::size_t lane) const {
     return header().positions.at(lane);
   }
@@ -88,6 +89,8 @@ class EndMemory : NonCopyable {
   [[nodiscard]] std::atomic<std::uint64_t>& arrived(std::size_t source) const {
     return header().arrived.at(source);
   }
+  // Whether a receiver reads in place what this sender offers to lend. It is set before it is ready.
+  [[nodiscard]] std::atomic<bool>& borrows(std::size_t source) const { return header().borrows.at(source); }
   [[nodiscard]] std::byte* rings() const { return memory_.data() + kRingsAt; }
   void reserve_rings(std::size_t from, std::size_t bytes) const {
     sys::reserve(file_, kRingsAt + from, bytes);
@@ -103,21 +106,24 @@ class EndMemory : NonCopyable {
   void wait(std::uint32_t rung, Time deadline) const;
 
  private:
+  static constexpr std::size_t kLanes = 2 * limits::kWeightPeers;
+
   struct Header {
     std::uint64_t token;
     std::atomic<bool> closed;
     std::array<Published<Status>, 2> statuses;
     alignas(64) std::atomic<std::uint32_t> bell;
     std::atomic<std::uint32_t> sleepers;
-    alignas(64) std::array<std::atomic<std::uint64_t>, limits::kWeightPeers> positions;
+    alignas(64) std::array<std::atomic<std::uint64_t>, kLanes> positions;
     std::array<std::atomic<std::uint64_t>, limits::kWeightPeers> arrived;
+    std::array<std::atomic<bool>, limits::kWeightPeers> borrows;
   };
 
   static constexpr std::size_t kNoteAt = 128 * limits::kKiB;
   static constexpr std::size_t kSamplesAt = kNoteAt + limits::kNoteBytes;
   static constexpr std::size_t kRingsAt = kSamplesAt + limits::kSampleBytes;
-  static constexpr std::size_t kBytes = kRingsAt + (limits::kWeightPeers * limits::kSmallestRing);
-  static_assert(sizeof(Header) <= kNoteAt && limits::kStagingBytes <= kBytes - kRingsAt);
+  static constexpr std::size_t kBytes = kRingsAt + (kLanes * limits::kSmallestRing);
+  static_assert(sizeof(Header) <= kNoteAt && 2 * limits::kStagingBytes <= kBytes - kRingsAt);
 
   [[nodiscard]] Header& header() const { return memory_.as<Header>(); }
 

@@ -8,28 +8,31 @@
 
 namespace shoal::transfer {
 
-// A receiver's lanes from other hosts. Its *locals* are this host's receivers of its layout, itself included.
-// Whichever gets a lane's flow writes it into a ring in the first one's memory, which all of them read, and
-// which outlives its owner. A receiver that is alone reads from the socket straight into its tensors.
+// A receiver's lanes from other hosts, in one push. Its *locals* are this host's receivers of its layout,
+// itself included. Whichever gets a lane's flow writes it into a ring in the first one's memory, which all of
+// them read, and which outlives its owner. A receiver that is alone reads from the socket straight into its
+// tensors. In a chain, the first of them also forwards each segment as soon as it is whole.
 class Imports final : public IoHandler {
  public:
-  // `walks` has each source's segments.
+  // Before this end says that it is ready. `walks` has each source's segments.
   Imports(const Rendezvous& rendezvous, std::uint32_t target, std::vector<layout::Segments> walks,
           std::size_t ring_bytes);
 
-  // Before this end says that it is ready.
-  void prepare() const;
-  // From now on these tensors may be written, and they stay valid until the push ends.
+  [[nodiscard]] bool owns_rings() const { return &store() == &rendezvous_.own(); }
+  [[nodiscard]] bool hears_upstream() const { return hears_upstream_; }
+  // From now on these tensors may be written. They and the list stay valid until the push ends.
   void open(const std::vector<Shards>& steady);
 
   [[nodiscard]] std::byte* ring(std::size_t source) const;
   [[nodiscard]] std::uint64_t arrived(std::size_t source) const;
   // Whether the sender should hear how far this end has read.
   [[nodiscard]] bool owes_position(std::size_t source) const;
+  // Whether it has segments that the kernel has yet to take. The bell rings when that ends.
+  [[nodiscard]] bool is_forwarding() const { return is_forwarding_; }
 
   void load() override;
-  std::byte* place_for(std::size_t source, const Message& message) override;
-  void take(std::size_t source, const Message& message) override;
+  std::byte* place_for(std::size_t peer, const Message& message) override;
+  void take(std::size_t peer, const Message& message) override;
 
  private:
   struct LocalReceiver {
@@ -37,23 +40,31 @@ class Imports final : public IoHandler {
     bool has_left = false;
   };
 
-  struct Lane {
-    std::atomic<std::uint64_t> told = 0;
-    std::optional<SegmentHeader::Form> arriving;  // nothing, if the host has it already
+  struct Arriving {
+    SegmentHeader::Form form;
+    std::byte* body;
   };
 
   [[nodiscard]] const EndMemory& store() const { return *locals_.front().peer->memory; }
-  void check_that_place_is_free(std::size_t source, const Message& message);
+  [[nodiscard]] bool is_live(const std::shared_ptr<Connection>& neighbour) const;
+  void check_that_it_is_sound(std::size_t peer, const Message& message) const;
+  void check_that_place_is_free(const Message& message);
   // Null if the next segment must go through the ring.
-  std::byte* place_in_tensor(std::size_t source, const Message& message);
+  [[nodiscard]] std::byte* place_in_tensor(const Message& message) const;
+  void ask_senders_for_the_rest();
+  // The position before which this end no longer needs the ring.
+  [[nodiscard]] std::uint64_t freed(std::size_t source) const;
 
   const Rendezvous& rendezvous_;
   std::size_t ring_bytes_;
   std::vector<LocalReceiver> locals_;
   std::vector<layout::Segments> walks_;
-  std::vector<Lane> lanes_;
-  std::vector<Shards> steady_;
-  std::atomic<bool> is_open_ = false;
+  std::vector<std::atomic<std::uint64_t>> told_;   // by source
+  std::vector<std::optional<Arriving>> arriving_;  // by connection; nothing if the host has it already
+  std::atomic<const std::vector<Shards>*> steady_ = nullptr;
+  bool has_news_ = false;
+  bool hears_upstream_;
+  std::atomic<bool> is_forwarding_ = false;
 };
 
 }  // namespace shoal::transfer

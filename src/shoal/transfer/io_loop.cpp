@@ -2,156 +2,137 @@
 
 #include <algorithm>
 
-#include "shoal/base/error.h"
 #include "shoal/sys/poller.h"
 #include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
-namespace {
 
-bool is_open(const std::shared_ptr<Connection>& connection) { return connection && connection->is_open(); }
-
-// Of one that came as bytes, whose flags cannot yet be read as bools.
-bool is_sound(const Status& status) {
-  const auto is_flag = [](const bool& flag) { return *reinterpret_cast<const unsigned char*>(&flag) <= 1; };
-  return status.stage <= Stage::kFailed && is_flag(status.borrows) && is_flag(status.has_started) &&
-         is_flag(status.has_samples);
-}
-
-void expect_samples(Connection& connection) {
-  if (connection.status().has_samples || connection.message().bytes > limits::kSampleBytes)
-    throw Error("it sent damaged samples");
-  connection.samples().resize(connection.message().bytes);
-  connection.put_body_at(reinterpret_cast<std::byte*>(connection.samples().data()));
-}
-
-}  // namespace
-
-IoLoop::IoLoop(std::shared_ptr<const EndMemory> own, RoundId round,
-               std::vector<std::shared_ptr<Connection>> connections, std::shared_ptr<IoHandler> handler)
-    : own_(std::move(own)),
-      round_(round),
-      connections_(std::move(connections)),
-      handler_(std::move(handler)),
-      arriving_(connections_.size()) {
-  thread_ = sys::start_thread("shoal-io", [this] {
-    try {
-      run();
-    } catch (const std::exception& error) {
-      for (const auto& connection : connections_) {
-        if (is_open(connection)) break_off(*connection, error.what());
-      }
-    }
-    for (const auto& connection : connections_) {
-      if (connection) connection->close();
-    }
-    handler_->load();  // so that nothing waits for peers that have gone
-  });
+IoLoop::IoLoop(std::shared_ptr<const EndMemory> own, Connections connections)
+    : own_(std::move(own)), connections_(std::move(connections)) {
+  thread_ = sys::start_thread("shoal-io", [this] { run(); });
 }
 
 IoLoop::~IoLoop() {
-  is_stopping_ = true;
-  wake();
+  end_round();
+  {
+    const std::scoped_lock lock(mutex_);
+    stop_at_ = Clock::now() + limits::kLastSend;
+  }
+  wake_.raise();
   thread_.join();
+}
+
+template <class Work>
+void IoLoop::use(Connection* connection, const Work& work) {
+  if (connection == nullptr || !connection->is_open()) return;
+  try {
+    work(*connection);
+  } catch (const std::exception& error) {
+    connection->break_off(error.what());
+    own_->ring();
+    wake_.raise();  // the handler may have to go round it
+  }
+}
+
+void IoLoop::open(std::size_t peer, sys::Fd socket) {
+  const std::scoped_lock lock(mutex_);
+  Connection& connection = *connections_.at(peer);
+  connection.open(std::move(socket));
+  for (const std::optional<Told>& told : told_) {
+    if (told) connection.send_status(told->status, told->samples);
+  }
+  wake_.raise();
+}
+
+void IoLoop::begin_round(RoundId round) {
+  const std::scoped_lock lock(mutex_);
+  round_ = round;
+  if (!checks_silence_) wake_.raise();
+}
+
+void IoLoop::end_round() {
+  const std::scoped_lock lock(mutex_);
+  round_.reset();
+  handler_.reset();
+  for (const auto& connection : connections_) use(connection.get(), std::mem_fn(&Connection::release_bodies));
+}
+
+// From the caller's thread, which spares a small push the wait for the loop's.
+void IoLoop::tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler) {
+  const std::scoped_lock lock(mutex_);
+  std::optional<Told>& latest = told_.back();
+  if (!latest || latest->status.round != status.round) told_.front() = std::exchange(latest, Told{});
+  const std::string_view news = latest->samples.empty() ? samples : "";
+  latest->status = status;
+  latest->samples += news;
+  for (const auto& connection : connections_) {
+    use(connection.get(), [&](Connection& open) {
+      open.send_status(status, news);
+      open.flush();
+    });
+  }
+  if (handler) (handler_ = std::move(handler))->load();
+  if (has_unsent()) wake_.raise();
+}
+
+void IoLoop::wake() { wake_.raise(); }
+
+bool IoLoop::has_unsent() const {
+  return std::ranges::any_of(connections_, [](const auto& one) { return one && one->has_unsent(); });
 }
 
 void IoLoop::run() {
   sys::Poller poller;
-  Time last_until = kNever;
-  Time next_check = Clock::now() + limits::kSilenceCheck;
-  while (std::ranges::any_of(connections_, is_open) && Clock::now() < last_until) {
-    const bool is_stopping = is_stopping_;  // read first, so that the last status is told
-    tell_status();
-    if (is_stopping && !has_ended_) return;
-    if (is_stopping) last_until = std::min(last_until, Clock::now() + limits::kLastStatus);
-    if (!has_ended_) handler_->load();
-
+  Time next_check = Clock::now();
+  std::unique_lock lock(mutex_);
+  while (stop_at_ == kNever || (has_unsent() && Clock::now() < stop_at_)) {
     for (const auto& connection : connections_) {
-      if (is_open(connection)) poller.watch_stream(connection->fd(), connection->has_unsent());
+      if (connection) poller.watch_stream(connection->fd(), connection->has_unsent());
     }
     poller.watch(wake_.fd().get());
-    poller.wait(std::min(last_until, next_check));
+    const Time until = std::min(stop_at_, checks_silence_ ? next_check : kNever);
+    lock.unlock();
+    poller.wait(until);
+    lock.lock();
     if (poller.was_ready(wake_.fd().get())) wake_.clear();
 
-    const bool look_for_silence = Clock::now() >= next_check;
-    if (look_for_silence) next_check = Clock::now() + limits::kSilenceCheck;
+    const bool is_due = Clock::now() >= next_check;
+    if (is_due) next_check = Clock::now() + limits::kSilenceCheck;
+    // It stays on for a while after a round, so that the next need not wake this thread.
+    checks_silence_ = round_.has_value() || (checks_silence_ && !is_due);
     for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
-      if (is_open(connections_[peer]))
-        serve(peer, poller.events_of(connections_[peer]->fd()), look_for_silence);
+      use(connections_[peer].get(), [&](const Connection& connection) {
+        if ((poller.events_of(connection.fd()) & ~POLLOUT) != 0) receive(peer);
+        if (is_due && round_) connection.check_for_silence();
+      });
     }
+    load();
   }
 }
 
-void IoLoop::tell_status() {
-  const Published<Status>& published = own_->status(round_);
-  if (has_ended_ || published.version() == told_version_) return;
-  told_version_ = published.version();
-  const Status status = published.load();
-  if (status.round != round_) return;
-  has_ended_ = status.has_ended();
-  const auto* body = reinterpret_cast<const std::byte*>(&told_.emplace_back(status));
-  const bool samples_are_new = status.has_samples && !std::exchange(has_told_samples_, true);
-  const std::string_view samples = own_->samples(samples_are_new ? status.sample_bytes : 0);
-  for (const auto& connection : connections_) {
-    if (!is_open(connection)) continue;
-    if (!samples.empty()) {
-      connection->send({.bytes = status.sample_bytes, .kind = Message::Kind::kSamples},
-                       reinterpret_cast<const std::byte*>(samples.data()));
-    }
-    connection->send({.bytes = sizeof(Status), .kind = Message::Kind::kStatus}, body);
-    // Once the sender hears of it, another receiver may write in this one's stead.
-    if (has_ended_ && connection->message().kind != Message::Kind::kStatus) connection->put_body_at(nullptr);
-  }
-}
-
-void IoLoop::serve(std::size_t peer, short events, bool look_for_silence) {
-  Connection& connection = *connections_[peer];
-  try {
-    if ((events & ~POLLOUT) != 0) receive(peer);
-    if (connection.is_open() && (events & POLLOUT) != 0) connection.flush();
-    if (connection.is_open() && look_for_silence) connection.check_for_silence();
-  } catch (const Error& error) {
-    break_off(connection, error.what());
-  }
+// The handler looks again after the flush, since it may have been waiting for the kernel to take something.
+void IoLoop::load() {
+  if (handler_) handler_->load();
+  for (const auto& connection : connections_) use(connection.get(), std::mem_fn(&Connection::flush));
+  if (handler_) handler_->load();
 }
 
 void IoLoop::receive(std::size_t peer) {
   Connection& connection = *connections_[peer];
-  for (std::size_t budget = limits::kIoBudget; connection.is_open();) {
-    const Connection::Got got = connection.receive(budget);
-    if (got == Connection::Got::kNothing) return;
-    const Message& message = connection.message();
-    if (message.kind == Message::Kind::kSamples) {
-      if (got == Connection::Got::kHead) expect_samples(connection);
-    } else if (message.kind != Message::Kind::kStatus) {
-      if (has_ended_) continue;
-      if (got == Connection::Got::kHead) connection.put_body_at(handler_->place_for(peer, message));
-      if (got == Connection::Got::kBody) handler_->take(peer, message);
-    } else {
-      receive_status(peer, got);
+  std::size_t budget = limits::kIoBudget;
+  for (auto got = connection.receive(budget); got != Connection::Got::kNothing;
+       got = connection.receive(budget)) {
+    const bool is_whole = got == Connection::Got::kBody;
+    if (connection.has_status_or_samples()) {
+      if (is_whole) own_->ring();
+    } else if (handler_ && connection.incoming() == round_) {
+      if (is_whole) {
+        handler_->take(peer, connection.message());
+      } else {
+        connection.put_body_at(handler_->place_for(peer, connection.message()));
+      }
     }
   }
-}
-
-void IoLoop::receive_status(std::size_t peer, Connection::Got got) {
-  Connection& connection = *connections_[peer];
-  if (got == Connection::Got::kHead) {
-    if (connection.message().bytes != sizeof(Status)) throw Error("it sent a damaged status");
-    connection.put_body_at(reinterpret_cast<std::byte*>(&arriving_[peer]));
-    return;
-  }
-  if (!is_sound(arriving_[peer])) throw Error("it sent a damaged status");
-  if (arriving_[peer].has_ended()) connection.reset();  // which is what it waits for
-  connection.set_status(arriving_[peer]);
-  own_->ring();
-}
-
-void IoLoop::break_off(Connection& connection, std::string_view reason) const {
-  connection.reset();
-  Status status = connection.status().given_up(reason);
-  status.round = round_;
-  connection.set_status(status);
-  own_->ring();
 }
 
 }  // namespace shoal::transfer

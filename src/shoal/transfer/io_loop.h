@@ -1,7 +1,7 @@
 #pragma once
 
-#include <deque>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -10,8 +10,10 @@
 
 namespace shoal::transfer {
 
-// What an end sends and gets over its connections, other than statuses. These run on the I/O loop's thread.
-// `peer` is a place among the ends of the other side. An Error breaks that peer's connection.
+using Connections = std::vector<std::shared_ptr<Connection>>;
+
+// What an end sends and gets in one push, other than statuses. These run under the I/O loop's lock. `peer` is
+// a place among the loop's connections. An Error breaks that peer's connection.
 class IoHandler : public Interface {
  public:
   // Gives the connections what is due.
@@ -22,37 +24,50 @@ class IoHandler : public Interface {
   virtual void take(std::size_t peer, const Message& message) = 0;
 };
 
-// The thread that serves an end's connections for the length of a push. It tells the peers each status that
-// the end publishes, notes theirs, and rings the end's bell. A peer that is cut off shows as having given up.
+// The thread that serves an end's connections, in pushes and between them. It rings the end's bell when a
+// peer's status changes. Thread-safe.
 class IoLoop : NonCopyable {
  public:
-  // A connection is null where the peer is on this host.
-  IoLoop(std::shared_ptr<const EndMemory> own, RoundId round,
-         std::vector<std::shared_ptr<Connection>> connections, std::shared_ptr<IoHandler> handler);
-  // Gives the peers a moment to hear that this end has ended. No tensor is touched afterwards.
+  // A connection is null where there is no such peer on another host.
+  IoLoop(std::shared_ptr<const EndMemory> own, Connections connections);
   ~IoLoop();
 
-  void wake() const { wake_.raise(); }
+  // The peer is then told what it has missed.
+  void open(std::size_t peer, sys::Fd socket);
+  // Silent peers count as lost from here until end_round().
+  void begin_round(RoundId round);
+  // No tensor or ring is touched afterwards.
+  void end_round();
+
+  // `samples` are sent once in a round. A handler serves the rest of it: what that sends follows this status,
+  // and it misses nothing that answers it.
+  void tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler);
+  // Has the handler load the connections.
+  void wake();
 
  private:
+  struct Told {
+    Status status;
+    std::string samples;
+  };
+
   void run();
-  void tell_status();
-  void serve(std::size_t peer, short events, bool look_for_silence);
+  void load();
   void receive(std::size_t peer);
-  void receive_status(std::size_t peer, Connection::Got got);
-  void break_off(Connection& connection, std::string_view reason) const;
+  // If it is open. An exception breaks it.
+  template <class Work>
+  void use(Connection* connection, const Work& work);
+  [[nodiscard]] bool has_unsent() const;
 
   std::shared_ptr<const EndMemory> own_;
-  RoundId round_;
-  std::vector<std::shared_ptr<Connection>> connections_;
-  std::shared_ptr<IoHandler> handler_;
-  std::vector<Status> arriving_;  // by peer
-  std::deque<Status> told_;       // connections point into it
-  std::uint64_t told_version_ = 0;
-  bool has_told_samples_ = false;
-  bool has_ended_ = false;
+  Connections connections_;
   sys::Event wake_;
-  std::atomic<bool> is_stopping_ = false;
+  std::mutex mutex_;  // over the connections and the rest
+  std::optional<RoundId> round_;
+  std::shared_ptr<IoHandler> handler_;
+  std::array<std::optional<Told>, 2> told_;  // in the last two rounds, the latest last
+  bool checks_silence_ = false;
+  Time stop_at_ = kNever;
   std::thread thread_;
 };
 

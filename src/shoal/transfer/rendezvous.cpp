@@ -8,33 +8,36 @@
 
 namespace shoal::transfer {
 
-Rendezvous::Rendezvous(std::shared_ptr<const EndMemory> own, std::vector<Peer> senders,
-                       std::vector<Peer> receivers, RoundId round, bool spans_hosts)
+Rendezvous::Rendezvous(std::shared_ptr<const EndMemory> own, Peers peers)
     : own_(std::move(own)),
-      senders_(std::move(senders)),
-      receivers_(std::move(receivers)),
-      round_(round),
-      spans_hosts_(spans_hosts) {}
-
-void Rendezvous::start_io(const std::vector<Peer>& peers, std::shared_ptr<IoHandler> handler) {
-  io_ = std::make_unique<IoLoop>(own_, round_, transformed(peers, &Peer::connection), std::move(handler));
+      peers_(std::move(peers)),
+      sends_(std::ranges::count(senders(), own_, &Peer::memory) > 0),
+      connections_(transformed(sends_ ? receivers() : senders(), &Peer::connection)) {
+  connections_.insert(connections_.end(), {peers_.upstream, peers_.downstream});
+  if (std::ranges::any_of(connections_, [](const auto& connection) { return connection != nullptr; }))
+    io_ = std::make_unique<IoLoop>(own_, connections_);
 }
 
-void Rendezvous::wake_io() const {
-  if (io_) io_->wake();
+void Rendezvous::begin(RoundId round) {
+  round_ = round;
+  status_ = {.round = round};
+  if (io_) io_->begin_round(round);
+  if (peers_.downstream) io_->tell(status_, "", nullptr);  // see wait_for_upstream()
 }
 
-void Rendezvous::announce(Status status) {
+void Rendezvous::announce(Status status, std::shared_ptr<IoHandler> handler) {
   status.round = round_;
   status.has_samples = status_.has_samples;
   status.sample_bytes = status_.sample_bytes;
+  // First, since another receiver may write in this one's stead as soon as it hears.
+  if (io_ && status.has_ended()) io_->end_round();
   own_->status(round_).store(status_ = status);
-  for (const auto* side : {&senders_, &receivers_}) {
+  for (const auto* side : {&senders(), &receivers()}) {
     for (const Peer& peer : *side) {
       if (peer.memory) peer.memory->ring();
     }
   }
-  wake_io();
+  if (io_) io_->tell(status, own_->samples(status.sample_bytes), std::move(handler));
 }
 
 void Rendezvous::post_samples(std::string_view samples) {
@@ -49,10 +52,10 @@ std::optional<std::vector<std::string>> Rendezvous::wait_for_samples(Time deadli
     if (status.has_ended()) throw failure_of(peer, status);
     return status.has_samples;
   };
-  if (!wait_for_each(senders_, deadline, has_them)) return std::nullopt;
+  if (!wait_for_each(senders(), deadline, has_them)) return std::nullopt;
   std::vector<std::string> samples;
-  for (const Peer& peer : senders_) {
-    samples.emplace_back(peer.connection ? peer.connection->samples()
+  for (const Peer& peer : senders()) {
+    samples.emplace_back(peer.connection ? peer.connection->samples(round_)
                                          : peer.memory->samples(status_of(peer).sample_bytes));
     has_them(peer, status_of(peer));  // one that has given up may already be writing its next
   }
@@ -61,17 +64,23 @@ std::optional<std::vector<std::string>> Rendezvous::wait_for_samples(Time deadli
 
 void Rendezvous::give_up(std::string_view reason) {
   if (!status_.has_ended()) announce(status_.given_up(reason));
-  stop_io();
+}
+
+Status Rendezvous::in_this_round(const Status& status) const {
+  if (status.round.series == round_.series && status.round.number > round_.number)
+    return Status{}.given_up("it has gone on to a later push");
+  return status.round == round_ ? status : Status{};
+}
+
+Status Rendezvous::status_of(const Connection& connection) const {
+  return in_this_round(connection.status(round_));
 }
 
 Status Rendezvous::status_of(const Peer& peer, bool look_for_death) const {
-  if (peer.connection) return peer.connection->status();
+  if (peer.connection) return status_of(*peer.connection);
   // In this order, so that what a peer said last before it went still counts.
   const bool is_gone = look_for_death && peer.memory->is_abandoned();
-  Status status = peer.memory->status(round_).load();
-  if (status.round.series == round_.series && status.round.number > round_.number)
-    return Status{}.given_up("it has gone on to a later push");
-  if (status.round != round_) status = {};
+  const Status status = in_this_round(peer.memory->status(round_).load());
   return is_gone && !status.has_ended() ? status.given_up("its process ended, or closed its end") : status;
 }
 
@@ -108,7 +117,7 @@ bool Rendezvous::wait_until_ready(std::span<const Peer> peers, Time deadline) co
 }
 
 bool Rendezvous::wait_until_senders_start(Time deadline) const {
-  return wait_for_each(senders_, deadline, [](const Peer& peer, const Status& status) {
+  return wait_for_each(senders(), deadline, [](const Peer& peer, const Status& status) {
     if (status.has_ended() && !status.has_started) throw PeerFailure(failure_of(peer, status).what(), true);
     return status.has_started;
   });
@@ -119,16 +128,27 @@ bool Rendezvous::wait_until_ended(std::span<const Peer> peers, Time deadline) co
                        [](const Peer& /*peer*/, const Status& status) { return status.has_ended(); });
 }
 
+bool Rendezvous::wait_for_upstream(Time deadline) const {
+  if (!peers_.upstream) return true;
+  const Peer upstream{.label = "", .connection = peers_.upstream};
+  return wait_for_each({&upstream, 1}, deadline, [this](const Peer& peer, const Status& status) {
+    return !peer.connection->is_open() || status.round == round_ || status.has_ended();
+  });
+}
+
+void Rendezvous::check_external_peers() const {
+  for (const Peer& peer : sends_ ? receivers() : senders()) {
+    const Status status = peer.is_external ? status_of(peer, true) : Status{};
+    if (status.has_ended() && status.stage != Stage::kDone) throw failure_of(peer, status);
+  }
+}
+
 std::uint64_t Rendezvous::latest_version() const {
   std::uint64_t latest = 0;
-  for (const auto* side : {&senders_, &receivers_}) {
+  for (const auto* side : {&senders(), &receivers()}) {
     for (const Peer& peer : *side) latest = std::max(latest, status_of(peer).version);
   }
   return latest;
-}
-
-bool Rendezvous::all_borrow() const {
-  return std::ranges::all_of(receivers_, [this](const Peer& peer) { return status_of(peer).borrows; });
 }
 
 std::string Rendezvous::names_at(const std::vector<Peer>& peers, Stage stage) const {
@@ -143,12 +163,11 @@ std::string Rendezvous::names_at(const std::vector<Peer>& peers, Stage stage) co
 }
 
 std::string Rendezvous::laggards() const {
-  for (const auto* side : {&senders_, &receivers_}) {
+  for (const auto* side : {&senders(), &receivers()}) {
     if (const std::string absent = names_at(*side, Stage::kAbsent); !absent.empty())
       return absent + " to join the push";
   }
-  const bool sends = std::ranges::count(senders_, own_, &Peer::memory) > 0;
-  const std::string busy = names_at(sends ? receivers_ : senders_, Stage::kReady);
+  const std::string busy = names_at(sends_ ? receivers() : senders(), Stage::kReady);
   return busy.empty() ? "the push to end" : busy + " to go on with the push";
 }
 

@@ -11,39 +11,36 @@ namespace shoal::transfer {
 Sender::Sender(std::shared_ptr<const layout::Reshard> plan, bool deltas, std::size_t ring_bytes)
     : CopyEngine(std::move(plan), ring_bytes),
       deltas_(deltas),
-      layouts_(this->plan().holdings().targets.size()) {}
+      layouts_(static_cast<std::uint32_t>(this->plan().holdings().targets.size())),
+      own_tensors_(this->plan().own_tensors().size()),
+      lanes_(2UL * layouts_) {}
 
-void Sender::reach_other_hosts() {
-  exports_.reset();
-  if (std::ranges::all_of(rendezvous().receivers(), [](const Peer& peer) { return !peer.connection; }))
-    return;
-  exports_ = std::make_shared<Exports>(rendezvous(), plan().index(), layouts_.size(), ring_bytes());
-  rendezvous().start_io(rendezvous().receivers(), exports_);
+void Sender::offer(Offer offer) {
+  const std::uint32_t note_bytes = write_note(offer.on_devices, std::move(offer.about_devices));
+  // Now, while a shortage of memory can still refuse the push.
+  reserve_rings(lent_.empty() || lent_.size() == own_tensors_ ? layouts_ : lanes_.size());
+  for (const Peer& receiver : rendezvous().receivers()) {
+    std::vector<std::byte>& copy = lanes_.at(receiver.target).last_sent;
+    if (deltas_ && !receiver.is_external && copy.empty()) copy.resize(bytes_for(receiver.target));
+  }
+  for (std::size_t lane = 0; lane < lanes_.size(); ++lane) rendezvous().own().position(lane).store(0);
+  rendezvous().announce(
+      {.version = offer.version, .named = offer.named, .note_bytes = note_bytes, .stage = Stage::kReady});
 }
 
-void Sender::offer(std::uint64_t version, const std::vector<std::uint32_t>& on_devices,
-                   std::string about_devices) {
+std::uint32_t Sender::write_note(const std::vector<std::uint32_t>& on_devices, std::string about_devices) {
   SharedTensors note{.about_devices = std::move(about_devices)};
-  if (!deltas_ && !rendezvous().spans_hosts()) note.add_shared(bound());
-  is_steady_.clear();
-  for (const Shards& shards : bound()) is_steady_.push_back(!shards.empty());
+  const auto could_borrow = [](const Peer& peer) { return peer.memory && !peer.is_external; };
+  if (may_have_shared_ && !deltas_ && std::ranges::any_of(rendezvous().receivers(), could_borrow))
+    note.add_shared(steady());
+  may_have_shared_ = !note.tensors.empty();
   for (const std::uint32_t tensor : on_devices) note.tensors.push_back({.number = tensor});
   lent_.clear();
   for (const SharedTensors::Tensor& tensor : note.tensors) lent_.insert(tensor.number);
   wire::Frame frame;
-  wire::Writer(frame).put(note);
-
-  const EndMemory& memory = rendezvous().own();
-  memory.write_note(frame.body);
-  memory.reserve_rings(0, layouts_.size() * ring_bytes());
-  for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
-    memory.position(target).store(0);
-    // Now, while a shortage of memory can still refuse the push.
-    if (deltas_ && layouts_[target].last_sent.empty()) layouts_[target].last_sent.resize(bytes_for(target));
-  }
-  rendezvous().announce({.version = version,
-                         .note_bytes = static_cast<std::uint32_t>(frame.body.size()),
-                         .stage = Stage::kReady});
+  if (!lent_.empty()) wire::Writer(frame).put(note);
+  rendezvous().own().write_note(frame.body);
+  return static_cast<std::uint32_t>(frame.body.size());
 }
 
 std::size_t Sender::bytes_for(std::uint32_t target) const {
@@ -57,52 +54,73 @@ bool Sender::start(Time deadline) {
   if (!rendezvous().wait_until_ready(rendezvous().senders(), deadline) ||
       !rendezvous().wait_until_ready(rendezvous().receivers(), deadline))
     return false;
-  if (!rendezvous().all_borrow()) lent_.clear();
-  for (Layout& layout : layouts_) layout.readers.clear();
-  std::vector<bool> is_held(layouts_.size(), true);  // what was last sent, by all of a layout's receivers
-  for (const Peer& receiver : rendezvous().receivers()) {
-    Layout& layout = layouts_.at(receiver.target);
-    if (receiver.memory) layout.readers.emplace_back(&receiver);
-    if (rendezvous().status_of(receiver).baseline != layout.last_sent_in) is_held[receiver.target] = false;
-  }
-  for (std::uint32_t target = 0; target < layouts_.size(); ++target) {
-    Layout& layout = layouts_[target];
-    layout.keeps_copy = deltas_ && lent_.empty();
-    layout.sends_delta = layout.keeps_copy && layout.last_sent_in != RoundId{} && is_held[target];
-    // No receiver has this round as its baseline unless it got all of it.
-    if (!layout.readers.empty() || is_exported(target))
-      layout.last_sent_in = layout.keeps_copy ? rendezvous().round() : RoundId{};
-    add_lane(plan().index(), target, rendezvous().own().rings() + (target * ring_bytes()));
-  }
-  if (rendezvous().spans_hosts()) {
+  exports_ = rendezvous().io() != nullptr
+                 ? std::make_shared<Exports>(rendezvous(), plan().index(), layouts_, ring_bytes())
+                 : nullptr;
+  open_lanes();
+  if (rendezvous().peers().spans_hosts) {
     Status status = rendezvous().own().status(rendezvous().round()).load();
     status.version = rendezvous().latest_version();
     status.has_started = true;
-    rendezvous().announce(status);
+    rendezvous().announce(status, exports_);
   }
   return true;
+}
+
+void Sender::open_lanes() {
+  for (LaneState& lane : lanes_) lane.readers.clear();
+  std::vector<bool> is_held(lanes_.size(), true);  // what was last sent, by all of a lane's receivers
+  for (const Peer& receiver : rendezvous().receivers()) {
+    if (receiver.is_external) continue;
+    const bool borrows = !lent_.empty() && receiver.memory && receiver.memory->borrows(plan().index());
+    const std::size_t index = receiver.target + (borrows ? layouts_ : 0);
+    if (receiver.memory) lanes_[index].readers.emplace_back(&receiver);
+    if (rendezvous().status_of(receiver).baseline != lanes_[index].last_sent_in) is_held[index] = false;
+  }
+  for (std::uint32_t index = 0; index < (lent_.empty() ? layouts_ : lanes_.size()); ++index) {
+    LaneState& lane = lanes_[index];
+    const bool is_read = !lane.readers.empty() || is_exported(index);
+    lane.keeps_copy = deltas_ && index < layouts_;
+    lane.sends_delta = lane.keeps_copy && lane.last_sent_in != RoundId{} && is_held[index];
+    // No receiver has this round as its baseline unless it got all of it.
+    if (is_read) lane.last_sent_in = rendezvous().round();
+    add_lane(plan().index(), index % layouts_,
+             is_read ? rendezvous().own().rings() + (index * ring_bytes()) : nullptr);
+  }
+}
+
+bool Sender::has_borrowers() const {
+  return std::ranges::any_of(std::span(lanes_).subspan(layouts_),
+                             [](const LaneState& lane) { return !lane.readers.empty(); });
+}
+
+bool Sender::receivers_hold_last_push() const {
+  return last_finished_ != RoundId{} &&
+         std::ranges::all_of(rendezvous().receivers(), [this](const Peer& peer) {
+           return rendezvous().status_of(peer).baseline == last_finished_;
+         });
 }
 
 bool Sender::finish(Time deadline) {
   if (!rendezvous().wait_until_ended(rendezvous().receivers(), deadline)) return false;
-  rendezvous().stop_io();
+  if (IoLoop* io = rendezvous().io()) io->end_round();
   for (const Peer& receiver : rendezvous().receivers()) {
     if (rendezvous().status_of(receiver).stage != Stage::kDone)
       throw Rendezvous::failure_of(receiver, rendezvous().status_of(receiver, true));
   }
+  last_finished_ = rendezvous().round();
   return true;
 }
 
 CopyEngine::Way Sender::way_of(std::size_t lane, std::uint32_t tensor) const {
-  const bool is_read = !layouts_[lane].readers.empty() || is_exported(lane);
-  return is_read && !lent_.contains(tensor) ? Way::kRing : Way::kNone;
+  return lane >= layouts_ && lent_.contains(tensor) ? Way::kNone : Way::kRing;
 }
 
 std::uint64_t Sender::limit_of(std::size_t lane) const {
   // With no reader left, this still keeps its own threads out of each other's places.
   std::uint64_t freed = rendezvous().own().position(lane).load();
   if (is_exported(lane)) freed = std::min(freed, exports_->freed(lane));
-  for (const Reader& reader : layouts_[lane].readers) {
+  for (const Reader& reader : lanes_[lane].readers) {
     if (reader.has_left) continue;
     freed = std::min(freed, reader.peer->memory->position(plan().index()).load(std::memory_order_acquire));
   }
@@ -111,32 +129,33 @@ std::uint64_t Sender::limit_of(std::size_t lane) const {
 
 std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
-  Layout& layout = layouts_[lane];
-  const memory::Array source = part_of(bound()[segment.tensor], segment, true);
-  const bool skips_ring = layout.readers.empty() && !layout.keeps_copy && is_steady_[segment.tensor] &&
+  LaneState& state = lanes_[lane];
+  const memory::Array source = part_of(shards_of(segment.tensor), segment, true);
+  const bool skips_ring = state.readers.empty() && !state.keeps_copy && !steady()[segment.tensor].empty() &&
                           !cast_of(segment).changes() && source.is_packed();
-  const std::optional<std::size_t> delta = skips_ring ? std::nullopt : stage(layout, job, source, scratch);
+  const std::optional<std::size_t> delta = skips_ring ? std::nullopt : stage(state, job, source, scratch);
   const std::size_t bytes = delta.value_or(segment.bytes());
   if (is_exported(lane)) {
     exports_->post(lane,
                    {.start = job.start,
                     .end = job.end,
                     .bytes = static_cast<std::uint32_t>(bytes),
+                    .source = static_cast<std::uint16_t>(plan().index()),
                     .kind = delta ? Message::Kind::kDelta : Message::Kind::kSegment},
                    skips_ring ? source.data : job.place + SegmentHeader::kBytes);
   }
   return bytes;
 }
 
-std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const memory::Array& source,
+std::optional<std::size_t> Sender::stage(LaneState& lane, const Job& job, const memory::Array& source,
                                          std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
   const std::span body(job.place + SegmentHeader::kBytes, segment.bytes());
   const memory::Cast cast = cast_of(segment);
   std::optional<std::size_t> delta;
-  if (!layout.sends_delta) {
+  if (!lane.sends_delta) {
     memory::copy(packed(segment, body.data()), source, {.cast = cast});
-    if (layout.keeps_copy) std::memcpy(&layout.last_sent[job.earlier], body.data(), body.size());
+    if (lane.keeps_copy) std::memcpy(&lane.last_sent[job.earlier], body.data(), body.size());
   } else {
     std::span<const std::byte> now(source.data, body.size());
     if (cast.changes() || !source.is_packed()) {
@@ -144,7 +163,7 @@ std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const m
       memory::copy(packed(segment, scratch.data()), source, {.cast = cast});
       now = scratch;
     }
-    delta = memory::make_delta(body, std::span(layout.last_sent).subspan(job.earlier, body.size()), now,
+    delta = memory::make_delta(body, std::span(lane.last_sent).subspan(job.earlier, body.size()), now,
                                segment.target_kind->item_size);
     if (!delta) std::ranges::copy(now, body.begin());
   }
@@ -155,13 +174,13 @@ std::optional<std::size_t> Sender::stage(Layout& layout, const Job& job, const m
 }
 
 void Sender::wake_readers_of_position(std::size_t lane) const {
-  for (const Reader& reader : layouts_[lane].readers) reader.peer->memory->ring();
-  if (is_exported(lane)) rendezvous().wake_io();
+  for (const Reader& reader : lanes_[lane].readers) reader.peer->memory->ring();
+  if (is_exported(lane)) rendezvous().io()->wake();
 }
 
 // The other receivers still get their weights.
 void Sender::check_peers(std::size_t lane, bool look_for_death) {
-  for (Reader& reader : layouts_[lane].readers) {
+  for (Reader& reader : lanes_[lane].readers) {
     if (reader.has_left || rendezvous().status_of(*reader.peer, look_for_death).stage == Stage::kReady)
       continue;
     reader.has_left = true;

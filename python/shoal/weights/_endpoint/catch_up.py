@@ -16,7 +16,7 @@ from .._plan.description import Description, read_table
 from .._plan.shards import local_tensor, read
 from .._transport.samples import digests_of
 from . import steps
-from .steps import ChannelRanks, EndAddress, Ends, Setup
+from .ends import ChannelRanks, EndAddress, Ends, Setup
 
 _NO_SOURCE = (
     "this worker was restarted, and no peer holds the newest weights, and their source has died, stopped or "
@@ -50,14 +50,19 @@ def report_state(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> Targ
     lacks_weights = ranks.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
     # To its peers, a target is a source with the same weights function.
     as_peer = setup._replace(
-        guests=(setup.guests[1],) * 2, delta=False, only_from={}, source_getter=setup.target_getter
+        guests=(setup.guests[1],) * 2,
+        delta=False,
+        snapshot=False,
+        transport=None,
+        only_from={},
+        source_getter=setup.target_getter,
     )
     among_peers = ChannelRanks(None if lacks_weights else 0, ranks.target)
-    ends = steps.spare_ends[setup.channel] = Ends(as_peer, among_peers)
+    ends = steps.spare_ends[setup.channel] = steps.open_ends(as_peer, among_peers)
     if not (lacks_weights or _is_as_pushed(ends)):
         ends.sender = None
     version = steps.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
-    return TargetState(ranks.target, version, lacks_weights, ends.address(among_peers))
+    return TargetState(ranks.target, version, lacks_weights, ends.address())
 
 
 def copy_from_peers(
@@ -75,7 +80,7 @@ def copy_from_peers(
             elif not has_source and ranks.target in [target.rank for target in lagging]:
                 _refuse_calls(setup, ranks.target, _NO_SOURCE)
     finally:
-        ends.stop_listening()
+        ends.close()
     return all(provider for provider, _ in groups)
 
 
@@ -90,14 +95,14 @@ def wait(_turn: object) -> None:
 
 def locate_source(setup: Setup, ranks: ChannelRanks, _turn: object) -> tuple[EndAddress, bool]:
     ends = steps.ends_of(setup, ranks)
-    return ends.address(ranks), ranks.source is None or ends.may_feed
+    return ends.address(), ranks.source is None or ends.may_feed
 
 
 def push_from_source(
     setup: Setup, ranks: ChannelRanks, located: list[tuple[EndAddress, bool]], series: int
 ) -> None:
     if all(may_feed for _, may_feed in located):
-        steps.ends_of(setup, ranks).push(ranks, [address for address, _ in located], steps.round_of(series))
+        steps.push(setup.channel, [address for address, _ in located], series, 0)
     elif (
         ranks.target is not None
         and state.NOT_CAUGHT_UP in state.hosted_actor(setup.guests[1]).unusable_weights.values()
@@ -126,14 +131,15 @@ def _copy(setup: Setup, ends: Ends, rank: int, states: list[TargetState], series
     """From the first of these to the others."""
     everyone = _receivers_of(setup)
     places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(states) - 1))]
-    giver, *takers = (everyone[target.rank] for target in states)
+    giver, *takers = (dataclasses.replace(everyone[target.rank], transport=None) for target in states)
     own = places[[target.rank for target in states].index(rank)]
     addresses = [target.address._replace(ranks=its) for target, its in zip(states, places, strict=True)]
     ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)
     if ends.receiver:
         ends.receiver._digests = {}
     ends.least_version = states[0].version
-    ends.push(own, addresses, steps.round_of(series, is_new_version=False))
+    ends.meet(addresses)
+    steps.run(ends, steps.round_of(series, is_new_version=False))
 
 
 def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:

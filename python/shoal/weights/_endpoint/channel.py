@@ -16,9 +16,12 @@ from shoal._util import signals
 
 from .._plan.description import refuse, share_tables
 from .._plan.shards import Pairs, Weights
+from .._transport.choice import checked_name
+from .._transport.round import checked_version
 from . import catch_up, steps
 from .end import Report
-from .steps import ChannelRanks, Outcome, Setup
+from .ends import ChannelRanks, Setup
+from .steps import Outcome
 
 S = TypeVar("S")
 D = TypeVar("D")
@@ -42,19 +45,18 @@ class _Ranks:
             target._runtime, target.name, {"rank": len(places)}, list(places), target._actor, 0
         )
 
+    def remote(self, label: str, **options: Any) -> calls.RemoteMethod:
+        return calls.RemoteMethod(self._mesh, label, _core.CallKind.push, **options)
+
     def call(self, label: str, step: Callable[..., Any], *args: Any, sources: int = 0) -> _core.Call:
-        return calls.RemoteMethod(self._mesh, label, _core.CallKind.push, sources=sources).send(
-            (step, *args), {}
-        )
+        return self.remote(label, sources=sources).send((step, *args), {})
 
     def catch_up_step(
         self, step: Callable[..., Any], *args: Any, sources: int = 0, awaits_only_pushes: bool = True
     ) -> After:
         """A step of catching up. If it fails, the targets go on refusing calls."""
-        remote = calls.RemoteMethod(
-            self._mesh, "push", _core.CallKind.push, sources=sources, awaits_only_pushes=awaits_only_pushes
-        )
-        return After(Future(remote.send_and_forget(step, *args), list))
+        remote = self.remote("push", sources=sources, awaits_only_pushes=awaits_only_pushes)
+        return _after(remote.send_and_forget(step, *args))
 
 
 class Channel:
@@ -62,24 +64,52 @@ class Channel:
 
     __module__ = "shoal.weights"
 
-    def __init__(self, source: Mesh[Any], target: Mesh[Any], setup: Setup, is_closed: bool = False) -> None:
-        self._source, self._target, self._setup, self._is_closed = source, target, setup, is_closed
+    def __init__(
+        self, source: Mesh[Any], target: Mesh[Any], setup: Setup, met_at: int, is_closed: bool = False
+    ) -> None:
+        """The ends know each other's addresses for as long as the run's count of restarts is `met_at`."""
+        self._source, self._target, self._setup = source, target, setup
+        self._met_at, self._is_closed = met_at, is_closed
+        self._meeting: tuple[_core.Call, int] | None = None  # a push that brings new ones, and that count
+        self._last_push: _core.Call | None = None
+        self._ranks = _Ranks(source, target)
+        self._push = self._ranks.remote("push", sources=len(source))
 
-    def push(self) -> Future[Report]:
+    def push(self, version: int | None = None) -> Future[Report]:
         """Copies the weights, after this process's earlier calls to both meshes and before its later ones.
 
         Until every source rank has reached the push, other processes' calls to the target still run.
+
+        Args:
+            version: Higher than the last push's. By default, one higher.
         """
-        if self._is_closed:
-            raise Error("the channel is closed")
+        named = checked_version(version)
+        self._refuse_if_closed()
         self._note(_core.ChannelEvent.pushed)
-        ranks = _Ranks(self._source, self._target)
-        # Ranks may have been restarted, so each push begins by asking where they are.
-        addresses = After(
-            Future(ranks.call("prepare_push", steps.locate, self._setup, ranks.by_worker), list)
-        )
-        arguments = self._setup.channel, ranks.by_worker, addresses, _new_series()
-        return Future(ranks.call("push", steps.push, *arguments, sources=len(self._source)), _report_of)
+        restarts, addresses = _restarts_in(self._source), None
+        if self._meeting and self._meeting[0].wait(0) and self._meeting[0].failure() is None:
+            self._met_at, self._meeting = self._meeting[1], None
+        if restarts != self._met_at:
+            addresses = _locate(self._ranks, self._setup)
+        arguments = self._setup.channel, addresses, _new_series()
+        if self._setup.snapshot:
+            call = self._push_snapshot(arguments, named)
+        else:
+            call = self._push.send((steps.push, *arguments, named), {})
+        if addresses:
+            self._meeting = call, restarts
+        return Future(call, _report_of)
+
+    def verify(self) -> Future[None]:
+        """Raises, naming the tensors, unless every element of every target equals its source's.
+
+        It takes its turn as a push does, and each rank reads all of its own weights, but none moves.
+        """
+        self._refuse_if_closed()
+        arguments = steps.checksums, self._setup, self._ranks.by_worker
+        sums = self._ranks.call("verify", *arguments, sources=len(self._source))
+        first = _Ranks(self._source, self._target, self._source._workers[:1])
+        return Future(first.call("verify", steps.compare, self._setup.channel, _after(sums)), lambda _: None)
 
     def close(self) -> None:
         """Frees its memory in the workers. Pushes that were already made still finish."""
@@ -90,7 +120,24 @@ class Channel:
                 self._free_ends()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Channel, (self._source, self._target, self._setup, self._is_closed)
+        return Channel, (self._source, self._target, self._setup, self._met_at, self._is_closed)
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise Error("the channel is closed")
+
+    def _push_snapshot(self, arguments: tuple[Any, ...], version: int) -> _core.Call:
+        """A source that waited in its own queue for the last push could hold up a target that calls it."""
+        last = self._last_push
+        has_ended = last is not None and (last.wait(0) or _after(last))
+        sources, targets = (_Ranks(None, mesh) for mesh in (self._source, self._target))
+        sent = sources.call(
+            "snapshot", steps.send_snapshot, *arguments, version, has_ended, sources=len(self._source)
+        )
+        self._last_push = targets.call(
+            "push", steps.take_snapshot, *arguments, _after(sent), sources=len(self._target)
+        )
+        return self._last_push
 
     def _note(self, event: _core.ChannelEvent, handle: bytes = b"") -> None:
         self._source._runtime.node.note_channel(event, self._setup.channel, handle, 0)
@@ -135,14 +182,12 @@ class Channel:
 
 
 def _report_of(outcomes: list[Outcome]) -> Report:
-    reports = [outcome.report for outcome in outcomes if outcome.report]
-    if len(reports) < len(outcomes):
-        raise Error(f"the push failed: {max(outcome.trouble for outcome in outcomes)}")
-    return Report(
-        max(report.version for report in reports),
-        sum(report.bytes_moved for report in reports),
-        max(report.seconds for report in reports),
-    )
+    if troubles := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+        raise Error(f"the push failed: {max(troubles)}")
+    versions, moved, seconds, transports = zip(*outcomes, strict=True)
+    # The longer of two reasons also says what a rank could not do.
+    reasons = sorted((pair for used in transports for pair in used.items()), key=lambda pair: len(pair[1]))
+    return Report(max(versions), sum(moved), max(seconds), dict(reasons))
 
 
 def connect(
@@ -152,6 +197,8 @@ def connect(
     target_weights: Callable[[D], Weights | Pairs] | str,
     *,
     delta: bool = False,
+    snapshot: bool = False,
+    transport: str | None = None,
     only_from: Mapping[str, int] | None = None,
     before: Callable[[D], object] | str | None = None,
     after: Callable[[D, int], object] | str | None = None,
@@ -163,6 +210,9 @@ def connect(
 
     Args:
         delta: Send only the elements that have changed. Sources then keep a copy of what they sent.
+        snapshot: Free the source as soon as it has copied its shards. Each rank keeps that one copy, on the
+            shards' own devices.
+        transport: To use for every pair of ranks, in place of the best that each pair has.
         only_from: The source rank that counts, for names on which the ranks differ: `{"*.running_mean": 0}`.
         before: Runs on each target rank before a push writes, to pause what is in flight. It may be async.
         after: Runs once the weights are whole again, and is given their version. It may be async.
@@ -180,6 +230,8 @@ def connect(
         source.name,
         (source._guest, target._guest),
         bool(delta),
+        bool(snapshot),
+        checked_name(transport),
         _checked_ranks(only_from or {}, source),
         of_source,
         of_target,
@@ -199,16 +251,30 @@ def connect(
         )
     setup = setup._replace(descriptions=pickle.dumps([share_tables(side) for side in ends]))
 
-    channel = Channel(source, target, setup)
+    channel = Channel(source, target, setup, _restarts_in(source))
     try:
         faults = Future(ranks.call("connect", steps.plan, setup, ranks.by_worker), list).result()
         if any(faults):
             refuse(max(faults, key=len), source.name, target.name)
+        Future(ranks.call("connect", steps.meet, setup.channel, _locate(ranks, setup)), list).result()
         channel._note(_core.ChannelEvent.connected, dumps_in_band(channel))
     except BaseException:
         channel.close()
         raise
     return channel
+
+
+def _after(call: _core.Call) -> After:
+    return After(Future(call, list))
+
+
+def _locate(ranks: _Ranks, setup: Setup) -> After:
+    return _after(ranks.call("prepare_push", steps.locate, setup, ranks.by_worker))
+
+
+def _restarts_in(mesh: Mesh[Any]) -> int:
+    """In its whole run."""
+    return int(mesh._runtime.node.find_channel("").split()[1])
 
 
 def _new_series() -> int:

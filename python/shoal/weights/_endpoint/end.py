@@ -4,15 +4,19 @@ import hashlib
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shoal import _core
 from shoal._errors import Error
+from shoal._net.run_network import RunNetwork
 
-from .._plan.description import FORMAT, Address, Description, Inventory, Part, refuse
-from .._transport.interface import Transport
+from .._plan.description import Address, Description, Inventory, Part, Side, Site, check_format, refuse
+from .._transport.choice import checked_name
+from .._transport.connections import PeerConnections
+from .._transport.native import Receiving, Sending
 from .._transport.round import Round
 
 
@@ -21,28 +25,35 @@ class Report:
     __module__ = "shoal.weights"
 
     version: int
-    """1 after the first push."""
+    """1 after the first push, unless it was given another."""
     bytes_moved: int
     """Into all target ranks together; or for a Sender or Receiver, by that end."""
     seconds: float
     """From when every rank had reached the push until the last target rank had it."""
+    transports: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Each that any pair of ends used, with the reason."""
 
 
 class End:
     _is_sender: bool
 
-    def __init__(self, weights: Any, delta: bool, group: Any) -> None:
+    def __init__(self, weights: Any, delta: bool, group: Any, transport: str | None) -> None:
         if isinstance(weights, Iterator):
             raise TypeError("weights are read at every push: give a function that makes this iterator")
         if not (weights is None or callable(weights) or isinstance(weights, Mapping)):
             raise TypeError(
                 f"weights are a mapping, or a function that gives one; not a {type(weights).__name__}"
             )
+        if group is not None and transport is not None:
+            raise ValueError("an end takes a group or a transport, not both")
         self._weights, self._delta, self._group = weights, delta, group
+        self._forced = checked_name(transport)
+        self._connections = PeerConnections()
+        self._close_connections = weakref.finalize(self, self._connections.close)
         self._memory: _core.EndMemory | None = _core.EndMemory()
         self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
-        self._transport: Transport | None = None
+        self._mover: Sending | Receiving | None = None
         self._series = self._number = 0
         self._version = 0
 
@@ -54,7 +65,9 @@ class End:
     def describe(self) -> Description:
         """Reads the weights' names and layouts. Give the result to every end's `connect`."""
         role = "sender" if self._is_sender else "receiver"
-        return self._describe(f"the {role} on {socket.gethostname()} (pid {os.getpid()})")
+        label = f"the {role} on {socket.gethostname()} (pid {os.getpid()})"
+        self._open_memory()
+        return self._describe(label, self._connections.site_outside_a_run())
 
     def connect(self, descriptions: Iterable[Description]) -> None:
         """Plans this end's part, given the descriptions of all senders and receivers, its own included.
@@ -84,16 +97,16 @@ class End:
             refuse(part.faults, "senders", "receivers")
         self._follow(part)
         self._series = 0
-        assert self._transport
-        self._transport.find_peers(senders, receivers, None)
+        self._meet(senders, receivers)
         self._series, self._number = series, 0
 
     def close(self) -> None:
-        """Frees its memory. Ends that wait for this one fail. Without a group, so does its own wait."""
+        """Frees its memory and connections. Ends that wait for this one fail, and so does its own wait."""
         self._closed.set()
         if self._memory:
             self._memory.close()
-        self._memory = self._part = self._transport = None
+        self._close_connections()
+        self._memory = self._part = self._mover = None
 
     def __enter__(self) -> Self:
         return self
@@ -101,27 +114,40 @@ class End:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _describe(self, label: str) -> Description:
+    def _describe(self, label: str, site: Site) -> Description:
         inventory, is_lazy = self._inventory()
         group_rank = None if self._group is None else self._group.rank()
         address, nonce = self._open_memory().address(), int.from_bytes(os.urandom(8))
         return Description(
-            label, self._is_sender, inventory, is_lazy, self._delta, address, group_rank, nonce
+            label,
+            self._is_sender,
+            inventory,
+            is_lazy,
+            self._delta,
+            address,
+            group_rank,
+            nonce,
+            site=site,
+            transport=self._forced,
         )
+
+    def _place_in_a_run(self, network: RunNetwork | None) -> tuple[Address, Site]:
+        site = self._connections.site_in_a_run(network, needs_tcp=self._forced == "tcp")
+        return self._open_memory().address(), site
 
     def _open_memory(self) -> _core.EndMemory:
         if self._memory is None:
             raise Error("this end of the channel is closed")
         return self._memory
 
-    def _next_round(self, timeout: float | None) -> Round:
+    def _next_round(self, timeout: float | None, **options: Any) -> Round:
         self._open_memory()
         if not self._series:
             raise Error("this end is not connected; call connect() first")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
         self._number += 1
-        return Round(self._series, self._number, timeout, is_closed=self._closed.is_set)
+        return Round(self._series, self._number, timeout, is_closed=self._closed.is_set, **options)
 
     def _inventory(self) -> tuple[Inventory | None, bool]:
         """What it holds, and whether that comes one tensor at a time."""
@@ -130,19 +156,20 @@ class End:
     def _follow(self, part: Part) -> None:
         raise NotImplementedError
 
+    def _meet(self, senders: Side, receivers: Side) -> None:
+        assert self._mover
+        self._mover.meet(senders, receivers)
+
 
 def _checked(descriptions: Iterable[Description]) -> list[Description]:
     """In an order that is the same for every end."""
-    ends: dict[Address, Description] = {}
+    ends: dict[object, Description] = {}
     for end in descriptions:
         if not isinstance(end, Description):
             raise TypeError(
                 f"connect() takes a flat list of what describe() gave, not a {type(end).__name__}"
             )
-        if end.format != FORMAT:
-            raise Error(
-                f"{end.label} has another version of Shoal, with format {end.format} and not {FORMAT}"
-            )
+        check_format(end.label, end.format)
         if ends.setdefault(end.address, end) != end:
             raise ValueError(f"connect() was given two descriptions of {end.label}")
-    return [ends[address] for address in sorted(ends)]
+    return sorted(ends.values(), key=lambda end: (end.site.host, end.address))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from shoal._errors import Error
@@ -11,10 +11,11 @@ from shoal._serde.failures import summary_of
 
 from .._errors import NotATensor
 from .._plan.description import Inventory, Part
-from .._plan.shards import Pairs, Weights, as_planned, copy_of, local_tensor, read
-from .._transport.interface import SendingTransport, Tensors
-from .._transport.native import NativeSending
-from .._transport.round import Round
+from .._plan.shards import Pairs, Weights, as_planned, copy_of, local_tensor, outline_of, read, shards_in
+from .._transport.interface import Tensors
+from .._transport.native import Sending
+from .._transport.proof import Sums, checksums_of
+from .._transport.round import Round, checked_version
 from .._transport.samples import ReplicaSamples
 from .end import End, Report
 
@@ -26,28 +27,47 @@ class Sender(End):
         weights: A mapping, or a function that gives a mapping or yields (name, tensor) pairs. It is read by
             `describe` and at each `send`.
         delta: Send only the elements that have changed, at the cost of keeping a copy of what was sent.
-        group: A torch.distributed group of exactly the senders and receivers, for ends on several hosts.
+        transport: To use for every pair of ends, in place of the best that each pair has.
+        group: A torch.distributed group of exactly the senders and receivers, to carry the weights.
     """
 
     __module__ = "shoal.weights"
     _is_sender = True
-    _transport: SendingTransport | None
+    _mover: Sending | None
 
     def __init__(
-        self, weights: Weights | Callable[[], Weights | Pairs], *, delta: bool = False, group: Any = None
+        self,
+        weights: Weights | Callable[[], Weights | Pairs],
+        *,
+        delta: bool = False,
+        transport: str | None = None,
+        group: Any = None,
     ) -> None:
         if weights is None:
             raise TypeError("a Sender needs weights")
-        super().__init__(weights, delta, group)
+        super().__init__(weights, delta, group, transport)
+        self._outline: object = None  # of the last mapping that was found to be as planned
 
-    def send(self, weights: Weights | Pairs | None = None, *, timeout: float | None = None) -> Report:
+    def send(
+        self,
+        weights: Weights | Pairs | None = None,
+        *,
+        version: int | None = None,
+        timeout: float | None = None,
+        give_up_if: Callable[[], bool] | None = None,
+    ) -> Report:
         """Runs one push, together with every other end's `send` or `receive`.
 
         Args:
             weights: To send in place of the constructor's, which then need only be meta tensors.
+            version: Higher than any end's, and the same on every sender. By default, one higher.
             timeout: Seconds to wait for other ends without progress. A process group has its own.
+            give_up_if: Asked now and then while other ends have yet to join. If it says so, the push fails.
         """
-        return self._push(self._next_round(timeout), self._weights if weights is None else weights)
+        push = self._next_round(
+            timeout, named_version=checked_version(version), is_given_up=give_up_if or bool
+        )
+        return self._push(push, self._weights if weights is None else weights)
 
     def _inventory(self) -> tuple[Inventory, bool]:
         given = read(self._weights)
@@ -70,44 +90,58 @@ class Sender(End):
         return inventory._replace(left_out=tuple(left_out)), has_meta or not isinstance(given, Mapping)
 
     def _follow(self, part: Part) -> None:
-        if self._group is None:
-            self._transport = NativeSending(part, self._open_memory(), self._delta)
-        else:
+        external = None
+        if self._group is not None:
             from .._transport.process_group import GroupSending
 
-            self._transport = GroupSending(part, self._group, self._delta)
-        self._part = part
+            external = GroupSending(part, self._group, self._delta)
+        self._mover = Sending(part, self._open_memory(), self._connections, external, self._delta)
+        self._part, self._outline, self._replicas = part, None, ReplicaSamples(part)
 
     def _push(self, push: Round, weights: Any) -> Report:
-        assert self._transport
-        assert self._part
-        began, transport = time.monotonic(), self._transport
-        transport.begin(push)
+        assert self._mover
+        began, mover = time.monotonic(), self._mover
         try:
-            given = read(weights)
-            if (
-                not isinstance(given, Mapping)
-                and self._group
-                and not self._part.senders[self._part.index].is_lazy
-            ):
-                given = all_at_once(given)  # the others expect this end to have all its tensors at once
-            samples = ReplicaSamples(self._part)
-            if isinstance(given, Mapping):
-                tensors = Tensors(_of_mapping(given, self._part), is_lazy=False, samples=samples)
-                samples.take(given)
-            else:
-                given = samples.in_passing(given)
-                tensors = Tensors(_of_pairs(given, self._part), is_lazy=True, samples=samples)
-            version = push.version_after(transport.start(tensors, max(self._version, push.least_version)))
-            transport.send(tensors)
-            for _ in () if isinstance(given, Mapping) else given:
+            mover.begin(push)
+            tensors, rest = self._tensors_of(weights)
+            version = mover.start(tensors, max(self._version, push.least_version))
+            mover.send(tensors)
+            for _ in rest:
                 pass  # it may run collectives with ranks that need its later tensors
-            transport.finish(tensors)
+            mover.finish(tensors)
         except BaseException as error:
-            transport.give_up(summary_of(error))
+            mover.give_up(summary_of(error))
             raise
         self._version = version
-        return Report(version, transport.bytes_moved(), time.monotonic() - began)
+        return Report(version, mover.bytes_moved(), time.monotonic() - began, mover.transports())
+
+    def _checksums(self, weights: Any) -> Sums:
+        """It shares nothing with a push, since one from a snapshot may be on its way."""
+        assert self._part
+        given = read(weights)
+        if isinstance(given, Mapping):
+            return checksums_of(self._part, _of_mapping(given, self._part))
+        sums = checksums_of(self._part, _of_pairs(given, self._part))
+        for _ in given:
+            pass
+        return sums
+
+    def _tensors_of(self, weights: Any) -> tuple[Tensors, Iterable[object]]:
+        """And what a generator has left once those are taken."""
+        part, given = self._part, read(weights)
+        assert part
+        if not isinstance(given, Mapping):
+            if part.senders[part.index].is_lazy or not self._group:
+                given = self._replicas.in_passing(given)
+                return Tensors(_of_pairs(given, part), is_lazy=True, samples=self._replicas), given
+            given = all_at_once(given)  # the others expect this end to have all its tensors at once
+        given = dict(given)  # a mapping may make its values anew each time that it is asked
+        if (outline := outline_of(given)) == self._outline:
+            shards_of = shards_in(given, part.own)
+        else:
+            shards_of, self._outline = _of_mapping(given, part), outline
+        self._replicas.take(given, self._outline)
+        return Tensors(shards_of, is_lazy=False, outline=self._outline, samples=self._replicas), ()
 
 
 def all_at_once(given: Weights | Iterator[tuple[str, Any]]) -> Weights:

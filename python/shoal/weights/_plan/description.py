@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shoal import _core
 from shoal._errors import Error
@@ -18,7 +19,7 @@ from .shards import LocalTensor
 if TYPE_CHECKING:
     from shoal._core import Kind, Table
 
-FORMAT = 1
+FORMAT = 2
 
 Address = tuple[int, int, int]  # of an end's memory: pid, descriptor and token
 
@@ -27,11 +28,11 @@ _NO_TIE = -1
 
 
 class Site(NamedTuple):
-    """Where an end is, in a run that has several hosts."""
+    """Where an end is, and how the others reach it."""
 
-    host: int
-    address: str
-    port: int  # of a sender's listener
+    host: str  # ends with the same one share memory
+    ports: tuple[tuple[str, int], ...] = ()  # each with its address
+    secret: str = ""  # which a caller must prove that it holds. In a run, the run's own is used.
 
 
 class Inventory(NamedTuple):
@@ -77,7 +78,10 @@ def read_table(table: bytes) -> Table:
 
 @dataclass(frozen=True)
 class Description:
-    """Of one Sender or Receiver. It is small and picklable, and its fields are Shoal's own."""
+    """Of one Sender or Receiver. It is small and picklable, and its fields are Shoal's own.
+
+    Whoever has it can connect to that end, so it should travel only where its weights may.
+    """
 
     __module__ = "shoal.weights"
 
@@ -90,7 +94,41 @@ class Description:
     group_rank: int | None = field(repr=False)
     nonce: int = field(repr=False)
     format: int = field(default=FORMAT, repr=False)
-    site: Site | None = field(default=None, repr=False)
+    site: Site = field(default=Site(""), repr=False)
+    transport: str | None = field(default=None, repr=False)  # that its user asked for
+
+    def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and the whole shape of each that the end holds any of, in its order."""
+        if self.inventory is None:
+            return {}
+        names, kinds, _ = read_table(self.inventory.table)
+        wholes = [(dtype, shape) for dtype, _, shape, _ in self.inventory.kinds]
+        return {name: wholes[kind] for name, kind in zip(names, kinds, strict=True)}
+
+    def to_text(self) -> str:
+        """For a way that should carry no pickle, such as HTTP."""
+        return json.dumps(vars(self), default=lambda data: base64.b64encode(data).decode())
+
+    @classmethod
+    def from_text(cls, text: str) -> Description:
+        try:
+            fields = {name: _as_tuples(value) for name, value in json.loads(text).items()}
+            check_format(fields["label"], fields["format"])
+            if inventory := fields["inventory"]:
+                fields["inventory"] = Inventory(base64.b64decode(inventory[0]), *inventory[1:])
+            fields["site"] = Site(*fields["site"])
+            return cls(**fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"this is not what Description.to_text() gave: {error!r}") from None
+
+
+def check_format(label: str, its_format: int) -> None:
+    if its_format != FORMAT:
+        raise Error(f"{label} has another version of Shoal, with format {its_format} and not {FORMAT}")
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 Side = Sequence[Description | None]
@@ -109,7 +147,7 @@ class Part:
         index: int,
         source_name: str,
     ) -> None:
-        self.senders, self.receivers, self.index = senders, receivers, index
+        self.senders, self.receivers, self.is_sender, self.index = senders, receivers, is_sender, index
         offers = [sender.inventory for sender in senders if sender.inventory]
         self.is_torch = any(offer.is_torch for offer in offers)
         takes_all = any(receiver.inventory is None for receiver in receivers)

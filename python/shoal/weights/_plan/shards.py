@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -87,6 +87,46 @@ def local_tensor(name: str, value: Any, *, may_be_meta: bool = False) -> LocalTe
     array = _as_array(name, value, may_be_meta)
     kind = _kind_of(array.dtype, shape := array.shape, (((0,) * len(shape), shape),))
     return LocalTensor(kind, [array] if kind[3] else [])
+
+
+def outline_of(weights: Mapping[str, Any]) -> object:
+    """Equal for two mappings only if `local_tensor` would find the same in each, at the same addresses.
+
+    It is many times quicker than that, and keeps no tensor alive.
+    """
+    torch = sys.modules.get("torch")
+    plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
+
+    def outline(value: Any) -> object:
+        if type(value) in plain:
+            return value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+        if is_ndarray(value):
+            return type(value), value.dtype, value.__array_interface__
+        if isinstance(value, Shard):
+            return outline(value.tensor), tuple(value.shape), tuple(value.offset)
+        if isinstance(value, list | tuple):
+            return list(map(outline, value))
+        if dtensors.is_dtensor(value):
+            return outline(value._local_tensor), value._spec
+        return object() if hasattr(value, "__dlpack__") else type(value)
+
+    try:
+        return list(weights), list(map(outline, weights.values()))
+    except (RuntimeError, TypeError):  # `local_tensor` will say what is wrong with it
+        return object()
+
+
+def shards_in(weights: Weights, planned: Mapping[int, tuple[str, Kind]]) -> Callable[[int], list[Any]]:
+    """By the plan's numbers, for weights that are known to be as planned."""
+    found: dict[int, list[Any]] = {}
+
+    def shards_of(tensor: int) -> list[Any]:
+        if tensor not in found:
+            name, _ = planned[tensor]
+            found[tensor] = local_tensor(name, weights[name]).arrays
+        return found[tensor]
+
+    return shards_of
 
 
 def copy_of(name: str, value: Any) -> Any:

@@ -1,103 +1,207 @@
-"""The connections of a push whose ends are on several hosts. Receivers dial senders, anew for each push."""
+"""An end's sockets to ends on other hosts. They last from push to push, and one that breaks is dialled again.
+
+Receivers dial: each sender, and the receiver that forwards to them.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import queue
+import os
 import socket
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from shoal import _core
-from shoal._errors import Unreachable
+from shoal._errors import Error, Unreachable
+from shoal._net.run_network import RunNetwork
+from shoal._util import timeouts
 
 from .._errors import Refused
-from .._plan.description import Description, Side, Site
-from .round import Round
+from .._plan.description import Description, Site
 
 if TYPE_CHECKING:
-    from shoal._net.run_network import RunNetwork
+    from shoal._net.handshake import Listener
 
-_SLICE_SECONDS = 0.25
+T = TypeVar("T")
+
+LOOPBACK = "127.0.0.1"
 
 
 class PeerConnections:
-    """One end's connections to the ends of the other side that are on other hosts, by their ranks."""
+    """Peers are numbered as the core's connections are. Each has a purpose, which its handshake names."""
 
-    def __init__(self, network: RunNetwork) -> None:
-        self.site = Site(network.host, network.address, 0)
-        self._network = network
-        self._sockets: dict[int, socket.socket] = {}
+    def __init__(self) -> None:
+        self.lost_after = timeouts.LOST_AFTER
+        self._listener: Listener | None = None
+        self._site = Site("")
+        self._network: RunNetwork | None = None
+        self._pid = os.getpid()
+        self._own = ""  # this end's label
+        self._lock = threading.Lock()  # against the listener's thread
+        self._copier: _core.CopyEngine | None = None
+        self._to_dial: dict[int, tuple[Description, str]] = {}
+        self._to_admit: dict[str, tuple[Description, int]] = {}
+        self._early: dict[str, socket.socket] = {}  # from peers that met before this end did
+        self._known: set[Site] = set()  # that have been seen to listen
 
-    def is_remote(self, end: Description | None) -> bool:
-        return end is not None and end.site is not None and end.site.host != self.site.host
+    def site_outside_a_run(self) -> Site:
+        """Its ports are held, but nothing listens on them unless `meet` finds a peer that needs them."""
+        from shoal._net.addresses import own_addresses
 
-    def hand_over(self, rank: int, end: Description) -> _core.Remote:
-        assert end.site
-        return self._sockets.pop(rank).detach(), end.site.host, end.site.address, self._network.lost_after
+        if not self._site.host:
+            secret = os.urandom(32)
+            ports = self._bind(addresses, secret) if (addresses := own_addresses()) else ()
+            self._site = Site(_host(), ports, secret.hex())
+        return self._site
+
+    def site_in_a_run(self, network: RunNetwork | None, *, needs_tcp: bool) -> Site:
+        """A run's workers listen at once, so a refusal always means that one has gone."""
+        if network and not self._network:
+            self._network, self.lost_after = network, network.lost_after
+            self._site = Site(str(network.host), self._bind([network.address], network.secret))
+        elif needs_tcp and not self._site.ports:
+            secret = os.urandom(32)
+            self._site = Site("0", self._bind([LOOPBACK], secret), secret.hex())
+        if self._listener:
+            self._listener.listen()
+        return self._site if self._site.host else Site("0")
+
+    def meet(
+        self,
+        own: str,
+        make_connections: Callable[[], _core.CopyEngine],
+        to_dial: Mapping[int, tuple[Description, str]],
+        to_admit: Mapping[int, tuple[Description, str]],
+    ) -> None:
+        peers = [end for end, _ in (*to_dial.values(), *to_admit.values())]
+        for end in peers:
+            if not end.site.ports:
+                raise Unreachable(f"{own} cannot reach {end.label}, whose host has no address")
+        if peers and self._listener:
+            if all(end.site.host == self._site.host for end in peers) and LOOPBACK in self._listener.ports:
+                self._listener.keep_only([LOOPBACK])
+            self._listener.listen()
+        with self._lock:
+            self._own, self._copier, self._to_dial = own, make_connections(), dict(to_dial)
+            self._to_admit = {purpose: (end, peer) for peer, (end, purpose) in to_admit.items()}
+            early, self._early = self._early, {}
+        for purpose, connection in early.items():
+            if purpose in self._to_admit:
+                self._admit(purpose, connection)
+            else:
+                connection.close()
+
+    def mend(self, waited: float | None = None) -> None:
+        """As a push begins, and then with each slice of its wait for the other ends to join."""
+        if not (self._copier and (self._to_dial or self._to_admit)):
+            return
+        closed = [
+            peer for peer, was_heard in self._copier.closed_connections() if waited is None or not was_heard
+        ]
+        for peer in filter(self._to_dial.__contains__, closed):
+            self._dial(peer, waited or 0)
+        if waited and closed and not self._to_dial:
+            self._probe(next(end for end, peer in self._to_admit.values() if peer == closed[0]), waited)
 
     def close(self) -> None:
-        while self._sockets:
-            self._sockets.popitem()[1].close()
+        if os.getpid() != self._pid:  # a fork has closed its copies, and its lock may be held
+            return
+        if self._listener:
+            self._listener.close()
+        with self._lock:
+            self._copier, self._to_dial, self._to_admit = None, {}, {}
+            while self._early:
+                self._early.popitem()[1].close()
 
-    def _remote_among(self, ends: Side) -> Mapping[int, Description]:
-        return {rank: end for rank, end in enumerate(ends) if end and self.is_remote(end)}
-
-
-class Connector(PeerConnections):
-    """A receiver's."""
-
-    def dial(self, senders: Side, rank: int, label: str, push: Round) -> None:
-        from shoal._net.handshake import dial
-
-        for source, sender in self._remote_among(senders).items():
-            assert sender.site
-            _, address, port = sender.site
-            try:
-                self._sockets[source] = dial(
-                    address, port, self._network.secret, _purpose(push, rank), self.site.address
-                )
-            except Unreachable as error:
-                raise Unreachable(
-                    f"{label} ({self.site.address}) cannot reach {sender.label} at {error}. "
-                    "No weights were written. If its host is up, look for a firewall."
-                ) from None
-
-
-class Acceptor(PeerConnections):
-    """A sender's. It listens for as long as its channel is open, and holds connections for one push."""
-
-    def __init__(self, network: RunNetwork) -> None:
+    def _bind(self, addresses: list[str], secret: bytes) -> tuple[tuple[str, int], ...]:
         from shoal._net.handshake import Listener
 
-        super().__init__(network)
-        self._admitted: queue.SimpleQueue[tuple[str, socket.socket]] = queue.SimpleQueue()
-        self._listener = Listener([network.address], network.secret, lambda *one: self._admitted.put(one))
-        self.site = self.site._replace(port=self._listener.ports[network.address])
+        if self._listener:
+            self._listener.close()
+        self._listener = Listener(addresses, secret, self._admit, listens=False)
+        return tuple(self._listener.ports.items())
 
-    def admit(self, receivers: Side, push: Round) -> None:
-        """A receiver that cannot come fails the push by itself."""
-        remote = self._remote_among(receivers)
-        missing = {_purpose(push, rank): rank for rank in remote}
-        while missing:
+    def _admit(self, purpose: str, connection: socket.socket) -> None:
+        with self._lock:
+            if self._copier and purpose in self._to_admit:
+                end, peer = self._to_admit[purpose]
+                self._known.add(end.site)
+                self._copier.open_connection(peer, connection.detach())
+                return
+            if stale := self._early.get(purpose):
+                stale.close()
+            self._early[purpose] = connection
+
+    def _dial(self, peer: int, waited: float) -> None:
+        from shoal._net.handshake import NotListening, dial
+
+        end, purpose = self._to_dial[peer]
+        secret = (
+            self._network.secret if self._network and not end.site.secret else bytes.fromhex(end.site.secret)
+        )
+        source = self._network.address if self._network else None
+        try:
+            connection = self._at_any_port(
+                end, lambda address, port: dial(address, port, secret, purpose, source)
+            )
+        except Unreachable as error:
+            is_refused = isinstance(error, NotListening)
+            if not end.is_sender:  # the senders then feed this host themselves
+                if not is_refused:
+                    del self._to_dial[peer]  # or each push would wait for it
+                return
+            if is_refused and self._may_yet_listen(end, waited):
+                return
+            raise self._unreachable(end, error) from None
+        self._known.add(end.site)
+        if self._copier:
+            self._copier.open_connection(peer, connection.detach())
+
+    def _probe(self, receiver: Description, waited: float) -> None:
+        """Whether one that has not dialled is only late."""
+        from shoal._net.handshake import NotListening, connect
+
+        try:
+            self._at_any_port(receiver, connect).close()
+            self._known.add(receiver.site)
+        except NotListening:
+            if not self._may_yet_listen(receiver, waited):
+                why = "its process ended, or closed its end"
+                raise Refused(f"{receiver.label} did not join the push: {why}") from None
+        except Unreachable as error:
+            if waited >= self.lost_after:
+                raise self._unreachable(receiver, error) from None
+
+    def _may_yet_listen(self, end: Description, waited: float) -> bool:
+        return not self._network and end.site not in self._known and waited < timeouts.FIRST_CONTACT
+
+    def _at_any_port(self, end: Description, attempt: Callable[[str, int], T]) -> T:
+        """Loopback is for the same host only, where it comes first."""
+        is_here = end.site.host == self._site.host
+        ports = [port for port in end.site.ports if _is_loopback(port[0]) == is_here] or end.site.ports
+        errors = []
+        for port in ports:
             try:
-                purpose, peer = self._admitted.get(timeout=_SLICE_SECONDS)
-            except queue.Empty:
-                if push.is_given_up():
-                    label = remote[min(missing.values())].label
-                    raise Refused(f"the push failed while waiting for {label} to connect") from None
-                continue
-            if purpose in missing:
-                self._sockets[missing.pop(purpose)] = peer
-            else:
-                peer.close()
+                return attempt(*port)
+            except Unreachable as error:
+                errors.append(error)
+        raise errors[0]
 
-    def stop_listening(self) -> None:
-        self._listener.close()
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._admitted.get_nowait()[1].close()
+    def _unreachable(self, end: Description, error: Error) -> Unreachable:
+        here = f" ({self._network.address})" if self._network else ""
+        return Unreachable(
+            f"{self._own}{here} cannot reach {end.label} at {error}. No weights were written. "
+            "If it has not ended, and its host is up, look for a firewall."
+        )
 
 
-def _purpose(push: Round, rank: int) -> str:
-    return f"push {push.series:x}.{push.number:x} to {rank}"
+def _host() -> str:
+    """Processes share memory by way of /proc, so they need one kernel, PID namespace and user."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return (
+            f"{socket.gethostname()} {boot.read().strip()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+        )
+
+
+def _is_loopback(address: str) -> bool:
+    return address == "::1" or address.startswith("127.")

@@ -46,6 +46,8 @@ class IpcExporter:
 
     def offer(self, tensors: Mapping[int, list[Any]]) -> tuple[list[int], bytes]:
         """Which of them it exports, and what an IpcImporter needs."""
+        if not tensors:
+            return [], b""
         exported = {number: shards for number, shards in tensors.items() if all(map(_can_export, shards))}
         self.why_not = cuda.why_no_ipc()
         if not exported or self.why_not:
@@ -82,33 +84,27 @@ class IpcImporter:
         self.bytes_moved = 0
         self._part = part
         self._notes: list[bytes] = []
+        self._declined: list[int] = []
         self._is_steady = False
         self._storages: dict[cuda.IpcHandle, Any] = {}
         self._sources: dict[int, list[tuple[Any, _core.Segment]]] = {}  # by tensor
 
-    def open(self, notes: list[bytes], is_on_gpu: bool) -> bool:
-        """Whether it can read all that is offered."""
+    def open(self, notes: list[bytes], is_on_gpu: bool) -> list[int]:
+        """Returns the senders whose offers it cannot read."""
         self.bytes_moved = 0
         if notes == self._notes:
-            return True
+            return self._declined
         self.close()
-        if any(notes) and not is_on_gpu:
-            return False
-        self._is_steady = True
-        try:
-            for source, note in enumerate(notes):
-                if note:
-                    self._open_sender(source, *pickle.loads(note))
-        except RuntimeError as error:
-            self.why_not = str(error)
-            self.close()
-            return False
+        self._is_steady, self._declined = True, []
+        for source, note in enumerate(notes):
+            if note and not (is_on_gpu and self._open_sender(source, *pickle.loads(note))):
+                self._declined.append(source)
         self._notes = notes
-        return True
+        return self._declined
 
     def copy(self, tensors: Iterable[int], shards_of: Callable[[int], list[Any]]) -> None:
         targets, sources = [], []
-        for tensor in filter(self._sources.__contains__, tensors):
+        for tensor in filter(self._sources.__contains__, tensors) if self._sources else ():
             shards = shards_of(tensor)
             for source, (_, _, _, shard, offset, extent, _, size) in self._sources[tensor]:
                 targets.append(box_of(shards[shard], offset, extent))
@@ -127,13 +123,20 @@ class IpcImporter:
     def close(self) -> None:
         self._notes, self._storages, self._sources = [], {}, {}
 
-    def _open_sender(self, source: int, is_steady: bool, views: dict[int, list[cuda.View]]) -> None:
-        self._is_steady = self._is_steady and is_steady
+    def _open_sender(self, source: int, is_steady: bool, views: dict[int, list[cuda.View]]) -> bool:
+        found = []
         for segment in self._part.plan.segments(source, self._part.targets[self._part.index], _WHOLE):
             tensor, shard, offset, _, _, extent, _, _ = segment
             if tensor in views:
                 view = views[tensor][shard]
-                if view.storage not in self._storages:
-                    self._storages[view.storage] = cuda.open_storage(view.storage)
-                whole = view.onto(self._storages[view.storage])
-                self._sources.setdefault(tensor, []).append((box_of(whole, offset, extent), segment))
+                try:
+                    if view.storage not in self._storages:
+                        self._storages[view.storage] = cuda.open_storage(view.storage)
+                except RuntimeError as error:
+                    self.why_not, self._is_steady = str(error), False
+                    return False
+                found.append((box_of(view.onto(self._storages[view.storage]), offset, extent), segment))
+        self._is_steady = self._is_steady and is_steady
+        for box, segment in found:
+            self._sources.setdefault(segment[0], []).append((box, segment))
+        return True

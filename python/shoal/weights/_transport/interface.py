@@ -1,15 +1,11 @@
-"""What an end asks of a transport, which carries out a plan and knows no tensor's name."""
+"""What an end gives its transports, which carry out a plan and know no tensor's name."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, SupportsBytes
 
 from shoal._serde import arrays
-
-from .._plan.description import Side
-from .connections import PeerConnections
-from .round import Round
 
 
 @dataclass(frozen=True)
@@ -19,36 +15,26 @@ class Tensors:
     shards_of: Callable[[int], list[Any]]
     is_lazy: bool  # each may then be asked for only once, in order
     is_on_gpu: bool = False
-    samples: SupportsBytes = (
-        b""  # a sender's, of its replicas. If it is lazy, they are whole only at the end.
-    )
+    outline: object = None  # the very same object for as long as the arrays stay where they are
+    # A sender's, of its replicas. If it is lazy, they are whole only at the end.
+    samples: SupportsBytes = b""
 
 
-class Transport(Protocol):
-    def find_peers(self, senders: Side, receivers: Side, connections: PeerConnections | None) -> None:
-        """Finds the other ends."""
+class External(Protocol):
+    """A transport other than the core's, between one end and some of its peers.
 
-    def begin(self, push: Round) -> None: ...
-    def give_up(self, reason: str) -> None: ...
-    def bytes_moved(self) -> int: ...
+    The core still settles readiness, the version and whether deltas will do, and checks what arrived.
+    """
 
+    bytes_moved: int
 
-class SendingTransport(Transport, Protocol):
-    def start(self, tensors: Tensors, version: int) -> int:
-        """Returns when every end is ready, with the latest version that any has."""
+    def begin(self, allows_delta: bool, check_peers: Callable[[], None]) -> None:
+        """Once all are ready. Only a sender knows `allows_delta`. `check_peers` raises if one has failed."""
 
-    def send(self, tensors: Tensors) -> None: ...
-    def finish(self, tensors: Tensors) -> None: ...
+    def move(self, shards: dict[int, list[Any]]) -> None:
+        """Gives or gets all of the end's tensors, or one at a time if any end of the channel is lazy."""
 
-
-class ReceivingTransport(Transport, Protocol):
-    def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
-        """As a sender's. Nothing has been written yet."""
-
-    def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
-        """If they are lazy, yields each when it is whole."""
-
-    def finish(self) -> None: ...
+    def end(self, has_failed: bool) -> None: ...
 
 
 def box_of(array: Any, offset: Sequence[int], extent: Sequence[int]) -> Any:

@@ -7,7 +7,7 @@ end takes the steps in the same order. If an end has one tensor at a time, each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,18 +17,13 @@ import torch.distributed as dist
 from shoal import _core
 from shoal._serde import arrays
 
-from .._errors import Refused
-from .._plan.description import Part, Side
-from .connections import PeerConnections
+from .._plan.description import Part
 from .group_backend import device_of, runner_of
-from .interface import Tensors, box_of
-from .round import Round
-from .samples import refuse_unequal
+from .interface import box_of
 
 _ALIGNMENT = 16
 _DENSE = -1
 _BYTES_PER_CHANGE = 6  # an int32 index and an int16 word
-_NO_SAMPLES, _EARLY_SAMPLES, _LATE_SAMPLES = range(3)  # the ends' vote takes the greatest
 
 staging_bytes = 64 << 20
 
@@ -63,29 +58,23 @@ class _GroupTransport:
         for lane, (source, target, _) in enumerate(lanes):
             self._add_lane(lane, part.plan.segments(source, target, self._bucket_bytes - _ALIGNMENT))
         self._buffers: dict[int, torch.Tensor] = {}
-        self._has_agreed = self._sends_deltas = self._is_in_step = False
-        self._bytes_moved = 0
-        self._sampling = _NO_SAMPLES
+        self._allows_delta = False
+        self.bytes_moved = 0
 
-    def find_peers(self, senders: Side, receivers: Side, connections: PeerConnections | None) -> None:
-        """The group has done that."""
+    def begin(self, allows_delta: bool, check_peers: Callable[[], None]) -> None:
+        self._allows_delta, self.bytes_moved = allows_delta, 0
 
-    def begin(self, push: Round) -> None:
-        self._has_agreed = False
-        self._bytes_moved = 0
+    def move(self, shards: dict[int, list[Any]]) -> None:
+        _synchronize(shards)
+        for step in self._steps.get(next(iter(shards)) if self._is_tensorwise else 0, []):
+            self._move_step(step, shards)
+        _synchronize(shards)
 
-    def give_up(self, reason: str) -> None:
-        if not self._has_agreed:
-            self._vote(refuses=True, version=0, needs_dense=True)
-
-    def bytes_moved(self) -> int:
-        return self._bytes_moved
-
-    def finish(self, tensors: Tensors | None = None) -> None:
+    def end(self, has_failed: bool) -> None:
         self._buffers = {}
-        if self._sampling == _LATE_SAMPLES:
-            self._compare_samples(bytes(tensors.samples) if tensors else b"")
-        self._is_in_step = True
+
+    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
+        raise NotImplementedError
 
     def _add_lane(self, lane: int, segments: list[_core.Segment]) -> None:
         buckets: dict[int, list[_Bucket]] = {}
@@ -101,51 +90,6 @@ class _GroupTransport:
             steps += [[] for _ in of_wave[len(steps) :]]
             for step, bucket in zip(steps, of_wave, strict=False):
                 step.append(bucket)
-
-    def _vote(
-        self, *, refuses: bool, version: int, needs_dense: bool, sampling: int = _NO_SAMPLES
-    ) -> list[int]:
-        self._has_agreed = True
-        return self._greatest([refuses * (self._group.rank() + 1), version, needs_dense, sampling])
-
-    def _greatest(self, values: list[int]) -> list[int]:
-        votes = torch.tensor(values, device=self._device)
-        self._run(lambda: [dist.all_reduce(votes, dist.ReduceOp.MAX, self._group, async_op=True)])
-        return list(votes.tolist())
-
-    def _compare_samples(self, own: bytes) -> None:
-        (size,) = self._greatest([len(own) or 1])
-        padded = torch.frombuffer(bytearray(own.ljust(size, b"\0")), dtype=torch.uint8).to(self._device)
-        gathered = [torch.empty_like(padded) for _ in range(self._group.size())]
-        self._run(lambda: [dist.all_gather(gathered, padded, self._group, async_op=True)])
-        by_source = [gathered[end.group_rank or 0].cpu().numpy().tobytes() for end in self._part.senders]
-        refuse_unequal(self._part, by_source)
-
-    def _agree(self, tensors: Tensors, version: int, allows_delta: bool) -> int:
-        sampling = _NO_SAMPLES
-        if self._part.replicas:
-            sampling = _LATE_SAMPLES if tensors.is_lazy else _EARLY_SAMPLES
-        needs_dense = not (allows_delta and self._is_in_step)
-        refuser, latest, dense, self._sampling = self._vote(
-            refuses=False, version=version, needs_dense=needs_dense, sampling=sampling
-        )
-        if refuser:
-            (end,) = (
-                end for end in (*self._part.senders, *self._part.receivers) if end.group_rank == refuser - 1
-            )
-            raise Refused(f"{end.label} did not join the push; its own error says why")
-        if self._sampling == _EARLY_SAMPLES:
-            self._compare_samples(bytes(tensors.samples))
-        self._sends_deltas, self._is_in_step = not dense, False
-        return latest
-
-    def _waves(self, tensors: Tensors) -> Iterator[tuple[dict[int, list[Any]], list[list[_Bucket]]]]:
-        for numbers in (
-            ([tensor] for tensor in self._part.own) if self._is_tensorwise else [list(self._part.own)]
-        ):
-            shards = {tensor: tensors.shards_of(tensor) for tensor in numbers}
-            _synchronize(shards)
-            yield shards, self._steps.get(numbers[0] if self._is_tensorwise else 0, [])
 
     def _buffer_for(self, bucket: _Bucket) -> torch.Tensor:
         if bucket.lane not in self._buffers:
@@ -178,7 +122,7 @@ class _GroupTransport:
         ]
         if operations:
             self._run(lambda: dist.batch_isend_irecv(operations))
-        self._bytes_moved += sum(message.nbytes for _, message in messages)
+        self.bytes_moved += sum(message.nbytes for _, message in messages)
 
 
 class GroupSending(_GroupTransport):
@@ -189,28 +133,21 @@ class GroupSending(_GroupTransport):
         super().__init__(part, group, [(part.index, target, some) for target, some in ranks.items()])
         self._delta = delta
 
-    def start(self, tensors: Tensors, version: int) -> int:
-        return self._agree(tensors, version, self._delta)
-
-    def send(self, tensors: Tensors) -> None:
-        for shards, steps in self._waves(tensors):
-            for step in steps:
-                for bucket in step:
-                    self._copy(bucket, shards, of_source=True, packs=True)
-                encoded = [(bucket, *self._encode(bucket)) for bucket in step]
-                if self._sends_deltas:
-                    counts = [
-                        (bucket, torch.tensor([count], device=self._device)) for bucket, count, _ in encoded
-                    ]
-                    self._exchange(dist.isend, counts)
-                self._exchange(dist.isend, [(bucket, message) for bucket, _, message in encoded])
+    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
+        for bucket in step:
+            self._copy(bucket, shards, of_source=True, packs=True)
+        encoded = [(bucket, *self._encode(bucket)) for bucket in step]
+        if self._delta:
+            counts = [(bucket, torch.tensor([count], device=self._device)) for bucket, count, _ in encoded]
+            self._exchange(dist.isend, counts)
+        self._exchange(dist.isend, [(bucket, message) for bucket, _, message in encoded])
 
     @torch.inference_mode()
     def _encode(self, bucket: _Bucket) -> tuple[int, torch.Tensor]:
         buffer = self._buffer_for(bucket)
         words, before = buffer.view(torch.int16), bucket.last_sent
         bucket.last_sent = words.clone() if self._delta else None
-        if not self._sends_deltas or before is None:
+        if not self._allows_delta or before is None:
             return _DENSE, buffer
         differs = words != before
         if int(differs.count_nonzero()) * _BYTES_PER_CHANGE >= bucket.size:
@@ -225,24 +162,14 @@ class GroupReceiving(_GroupTransport):
         lanes = [(source, target, [end.group_rank or 0]) for source, end in enumerate(part.senders)]
         super().__init__(part, group, lanes)
 
-    def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
-        return self._agree(tensors, version, is_untouched)
-
-    def receive(self, tensors: Tensors) -> Iterator[tuple[int, list[Any]]]:
-        for shards, steps in self._waves(tensors):
-            for step in steps:
-                self._receive_step(step, shards)
-            _synchronize(shards)
-            if tensors.is_lazy:
-                yield from shards.items()
-
     @torch.inference_mode()
-    def _receive_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
-        counts = [_DENSE] * len(step)
-        if self._sends_deltas:
-            headers = [(bucket, self._empty(1, torch.int64)) for bucket in step]
-            self._exchange(dist.irecv, headers)
-            counts = [int(header) for _, header in headers]
+    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
+        senders = self._part.senders
+        headers = {bucket.lane: self._empty(1, torch.int64) for bucket in step if senders[bucket.lane].delta}
+        self._exchange(
+            dist.irecv, [(bucket, headers[bucket.lane]) for bucket in step if bucket.lane in headers]
+        )
+        counts = [int(headers.get(bucket.lane, _DENSE)) for bucket in step]
         messages = [
             (
                 bucket,

@@ -10,7 +10,7 @@ from shoal._util import timeouts
 
 from .._errors import Refused
 
-_SLICE_SECONDS = 0.25
+SLICE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -19,28 +19,47 @@ class Round:
     number: int
     timeout: float | None = None
     least_version: int = 0
+    named_version: int = 0  # by the sender's user
     is_new_version: bool = True
     is_given_up: Callable[[], bool] = bool
     is_closed: Callable[[], bool] = bool
 
-    def version_after(self, latest: int) -> int:
-        return latest + self.is_new_version
-
     def wait(
-        self, copier: _core.CopyEngine, step: Callable[[float], bool], *, is_before_start: bool = False
+        self,
+        copier: _core.CopyEngine,
+        step: Callable[[float], bool],
+        while_joining: Callable[[float], None] | None = None,
     ) -> None:
+        """`while_joining` marks a wait before the start, and is given the seconds that it has taken."""
         moved, since, has_spoken = copier.bytes_moved(), time.monotonic(), False
-        while not step(min(_SLICE_SECONDS, self.timeout or _SLICE_SECONDS)):
+        while not step(min(SLICE_SECONDS, self.timeout or SLICE_SECONDS)):
             if self.is_closed():
                 raise Error("this end of the channel was closed during the push")
             if moved != copier.bytes_moved():
                 moved, since = copier.bytes_moved(), time.monotonic()
             waited = time.monotonic() - since
-            # A rank whose call failed before it could say so in its memory will never come.
-            if is_before_start and self.is_given_up() and not step(_SLICE_SECONDS):
+            # A rank whose call failed before it could say so to its peers will never come.
+            if while_joining and self.is_given_up():
+                if step(SLICE_SECONDS):
+                    return
                 raise Refused(f"the push failed while waiting for {copier.laggards()}")
             if self.timeout is not None and waited >= self.timeout:
                 raise WaitTimeout(f"waited {self.timeout:g} s for {copier.laggards()}")
             if waited >= timeouts.STILL_WAITING and not has_spoken:
                 _core.report(f"still waiting for {copier.laggards()}")
                 has_spoken = True
+            if while_joining:
+                while_joining(waited)
+
+
+def checked_version(version: int | None) -> int:
+    """As a Round names it."""
+    if version is None:
+        return 0
+    if isinstance(version, bool) or not hasattr(version, "__index__"):
+        raise TypeError(f"a version is a whole number, not {version!r}")
+    if not 0 < version < 1 << 63:
+        raise ValueError(
+            f"a version is at least 1 and fits 63 bits, which {version} does not; 0 means unpushed"
+        )
+    return int(version)

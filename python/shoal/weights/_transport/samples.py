@@ -2,9 +2,10 @@
 
 import array
 import functools
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from shoal import _core
 from shoal._errors import Error
@@ -12,6 +13,8 @@ from shoal._serde.arrays import locate, synchronize
 
 from .._plan.description import Part
 from .._plan.shards import as_planned, is_plain_memory, local_tensor
+
+K = TypeVar("K")
 
 
 def digests_of(shards: Sequence[Any]) -> list[int]:
@@ -25,36 +28,55 @@ def digests_of(shards: Sequence[Any]) -> list[int]:
     for indices in alike.values():  # one wait for the device, not one for each tensor
         joined = sys.modules["torch"].cat([picks[index] for index in indices]).cpu()
         picks |= zip(indices, joined.split([len(picks[index]) for index in indices]), strict=True)
-    return [_core.sample(locate(picks.get(index, shard))) for index, shard in enumerate(shards)]
+    return _core.Arrays([locate(picks.get(index, shard)) for index, shard in enumerate(shards)]).samples()
+
+
+class RepeatedDigests(Generic[K]):
+    """Of some of an end's shards, at every push. While they stay in place, the core reads them alone."""
+
+    def __init__(self) -> None:
+        self._known: tuple[object, list[K], _core.Arrays] | None = None
+
+    def take(self, outline: object, find: Callable[[], dict[K, Any]]) -> Iterable[tuple[K, int]]:
+        if not (self._known and self._known[0] is outline):
+            shards = find()
+            if not all(map(is_plain_memory, shards.values())):
+                return zip(shards, digests_of(list(shards.values())), strict=True)
+            self._known = outline, list(shards), _core.Arrays(list(map(locate, shards.values())))
+        return zip(self._known[1], self._known[2].samples(), strict=True)
 
 
 class ReplicaSamples:
-    """A sender's, of the shards that other senders hold too, for one push."""
+    """A sender's, of the shards that other senders hold too."""
 
     def __init__(self, part: Part) -> None:
         self._part = part
+        self._digests = RepeatedDigests[int]()
         self._words = array.array("Q")
-        self._left = dict(part.replicas)
 
-    def take(self, weights: Mapping[str, Any]) -> None:
-        keys: list[int] = []
-        shards = []
-        for name, value in weights.items():
-            if replicas := self._left.pop(name, None):
-                kind, keys_by_shard = replicas
-                arrays = as_planned(name, local_tensor(name, value), kind)
-                keys += keys_by_shard.values()
-                shards += [arrays[shard] for shard in keys_by_shard]
-        for pair in zip(keys, digests_of(shards), strict=True):
-            self._words.extend(pair)
+    def take(self, weights: Mapping[str, Any], outline: object) -> None:
+        pairs = self._digests.take(outline, lambda: self._shards_in(weights))
+        self._words = array.array("Q", itertools.chain.from_iterable(pairs))
 
     def in_passing(self, pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        self._words = array.array("Q")
         for name, value in pairs:
-            self.take({name: value})
+            if shards := self._shards_in({name: value}):
+                digests = zip(shards, digests_of(list(shards.values())), strict=True)
+                self._words.extend(itertools.chain.from_iterable(digests))
             yield name, value
 
     def __bytes__(self) -> bytes:
         return self._words.tobytes()
+
+    def _shards_in(self, weights: Mapping[str, Any]) -> dict[int, Any]:
+        """By key."""
+        shards: dict[int, Any] = {}
+        for name in filter(self._part.replicas.__contains__, weights):
+            kind, keys = self._part.replicas[name]
+            arrays = as_planned(name, local_tensor(name, weights[name]), kind)
+            shards |= {key: arrays[shard] for shard, key in keys.items()}
+        return shards
 
 
 def refuse_unequal(part: Part, samples_by_source: list[bytes]) -> None:
