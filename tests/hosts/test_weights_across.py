@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import socket
+import sys
 import time
 import zlib
 
@@ -15,6 +17,7 @@ from weight_values import POISON, fill, poison, values, version_of
 import shoal
 from shoal import weights
 from shoal._net import handshake
+from shoal.weights._endpoint import steps
 
 MIB = 2**20
 
@@ -209,7 +212,7 @@ def test_a_refusal_on_one_host_writes_nothing_on_another_and_a_later_failure_tea
     across(bed, program).finish()
 
 
-def test_a_broadcast_crosses_once_for_each_host_and_a_delta_sends_little(bed, across):
+def test_a_broadcast_leaves_its_source_once_and_reaches_each_host_once_and_a_delta_sends_little(bed, across):
     def program():
         n = spawn(3, hosts=3)
         source = holders("source", 1, flat(16), beside=n[0])
@@ -234,7 +237,9 @@ def test_a_broadcast_crosses_once_for_each_host_and_a_delta_sends_little(bed, ac
 
     driver = across(bed, program)
     driver.expect("connected")
+    sent = bed.nodes[0].traffic()[1]
     assert all(16 < size < 20 for size in received_during(driver, "dense", bed.nodes[1:]))
+    assert bed.nodes[0].traffic()[1] - sent < 20 * MIB
     assert all(size < 1 for size in received_during(driver, "delta", bed.nodes[1:]))
     assert 16 < received_during(driver, "mended", bed.nodes[2:])[0] < 20
     driver.send()
@@ -267,11 +272,11 @@ def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, across
     driver.finish()
 
 
-def begin_push():
-    """From n1 to n2, of version 2, once the test lets it."""
-    n = spawn(2, hosts=2)
+def begin_push(hosts=2):
+    """From n1 to n2, or by way of n2 to n3 as well, of version 2, once the test lets it."""
+    n = spawn(hosts, hosts=hosts)
     source = holders("source", 1, flat(64), beside=n[0])
-    target = holders("target", 2, flat(64), beside=n[1])
+    target = holders("target", 2, flat(64), beside=n[1:])
     channel = connect(source, target)
     on(source, fill, 1)
     channel.push().result()
@@ -368,3 +373,95 @@ def test_the_receiver_that_carries_a_hosts_stream_dies_and_its_mate_is_whole(bed
     bed.nodes[0].hurry()
     driver.send()
     driver.finish()
+
+
+def test_the_host_that_forwards_dies_and_the_next_is_whole(bed, mid_push):
+    @mid_push
+    def driver():
+        _, target, channel, push = begin_push(hosts=3)
+        input()
+        os.kill(target.status()[0].pid, signal.SIGKILL)
+        assert "target[0]" in str(raised(shoal.WorkerDied, push.result))
+        step("dead")
+        assert versions(target[1]) == [2]
+        target[0].restart()
+        assert channel.push().result().version == 3
+        channel.verify().result()
+
+    driver.send()
+    driver.expect("dead")
+    bed.nodes[0].hurry()
+    driver.send()
+    driver.finish()
+
+
+def test_hosts_that_cannot_forward_to_each_other_are_fed_by_the_source(bed, mid_push):
+    n1, n2, n3 = bed.nodes
+
+    @mid_push
+    def driver():
+        source, target, channel, push = begin_push(hosts=3)
+        assert push.result().version == 2
+        assert versions(target) == [2, 2]
+        on(target, lambda *_: setattr(handshake, "CONNECT_SECONDS", 0.5))
+        on(source, fill, 3)
+        assert "could not reach the one that was to forward" in channel.push().result().transports["tcp"]
+        assert versions(target) == [3, 3]
+
+    n2.drop(n3)
+    n1.hurry()
+    driver.finish()
+
+
+def test_connections_that_broke_between_pushes_are_made_again(bed, across):
+    def program():
+        n = spawn(3, hosts=3)
+        source, target = (
+            holders("source", 1, flat(1), beside=n[0]),
+            holders("target", 2, flat(1), beside=n[1:]),
+        )
+        channel = connect(source, target)
+
+        def cut(_):
+            ports = {
+                port
+                for ends in steps._channels.values()
+                for end in (ends.sender, ends.receiver)
+                if end
+                for _, port in end._connections._site.ports
+            }
+            for one in psutil.Process().net_connections("tcp"):
+                if one.laddr.port in ports and one.raddr:
+                    with socket.socket(fileno=os.dup(one.fd)) as connection:
+                        connection.shutdown(socket.SHUT_RDWR)
+
+        for version in range(1, 6):
+            on(source, fill, version)
+            assert channel.push().result().transports == {"tcp": "the ends are on different hosts"}
+            assert versions(target) == [version] * 2
+            on(source, cut)
+            on(target, cut)
+
+    across(bed, program).finish()
+
+
+def test_bare_ends_cross_hosts_with_no_group(bed, across):
+    def program():
+        def describe(tensors, is_sender):
+            sys.end = (weights.Sender if is_sender else weights.Receiver)(tensors)
+            return sys.end.describe().to_text()
+
+        n = spawn(3, hosts=3)
+        source, target = holders("source", 1, flat(8), beside=n[0]), holders("target", 3, flat(8), beside=n)
+        texts = on(source, describe, True) + on(target, describe, False)
+        for mesh in source, target:
+            on(mesh, lambda _: sys.end.connect(map(weights.Description.from_text, texts)))
+        for version in 5, 9:
+            on(source, fill, version)
+            sent = source.all("run")(lambda _, version: sys.end.send(version=version), version)
+            reports = on(target, lambda _: sys.end.receive())
+            assert [list(report.transports) for report in reports] == [["shared_memory"], ["tcp"], ["tcp"]]
+            assert {report.version for report in reports + sent.result()} == {version}
+            assert versions(target) == [version] * 3
+
+    across(bed, program).finish()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from weight_values import POISON, VERSIONS, fill, model, poison, values, version_of
@@ -45,6 +46,19 @@ class AsyncStore(Store):
         await self.gate.wait()
         self.gate.clear()
         return function(self)
+
+
+class Reader(AsyncStore):
+    def __init__(self):
+        super().__init__()
+        self.threads = ThreadPoolExecutor(10)
+
+    async def start(self, work):
+        self.task = asyncio.create_task(work(self))
+        await asyncio.sleep(0)
+
+    async def outcome(self):
+        return await self.task
 
 
 class Pausing(AsyncStore):

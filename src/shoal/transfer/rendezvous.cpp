@@ -124,8 +124,9 @@ bool Rendezvous::wait_until_senders_start(Time deadline) const {
 }
 
 bool Rendezvous::wait_until_ended(std::span<const Peer> peers, Time deadline) const {
-  return wait_for_each(peers, deadline,
-                       [](const Peer& /*peer*/, const Status& status) { return status.has_ended(); });
+  return wait_for_each(peers, deadline, [](const Peer& /*peer*/, const Status& status) {
+    return status.stage != Stage::kReady;
+  });
 }
 
 bool Rendezvous::wait_for_upstream(Time deadline) const {

@@ -87,7 +87,7 @@ class Rendezvous : NonCopyable {
   // These return false at the deadline. The first two throw if a peer refuses.
   bool wait_until_ready(std::span<const Peer> peers, Time deadline) const;
   bool wait_until_senders_start(Time deadline) const;
-  bool wait_until_ended(std::span<const Peer> peers, Time deadline) const;
+  bool wait_until_ended(std::span<const Peer> peers, Time deadline) const;  // once they have been ready
   // Until the host upstream has shown that its end of the connection is open, or it is known not to be.
   bool wait_for_upstream(Time deadline) const;
 

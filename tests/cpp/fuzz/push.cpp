@@ -1,5 +1,6 @@
 // What each end of a weight push hears from the other, on another host.
 #include <algorithm>
+#include <thread>
 
 #include "feed.h"
 #include "shoal/transfer/receiver.h"
@@ -49,25 +50,31 @@ struct Push {
       : tensors(count), end(plan_for(side, count), options..., kRing) {
     auto [near, far] = brief_tcp_pair();
     socket = std::move(far);
-    peer.connection = std::make_shared<Connection>(std::move(near), "there", Duration::max());
+    peer.connection = std::make_shared<Connection>("there", Duration::max());
     const Peer own{.label = "end", .memory = memory};
-    end.begin(
-        {memory, {side == Side::kSource ? own : peer}, {side == Side::kSource ? peer : own}, kRound, true});
+    end.meet(memory, {.senders = {side == Side::kSource ? own : peer},
+                      .receivers = {side == Side::kSource ? peer : own},
+                      .spans_hosts = true});
+    end.rendezvous().io()->open(0, std::move(near));
+    end.begin(kRound);
+    std::vector<Shards> steady;
     for (std::uint32_t tensor = 0; tensor < count; ++tensor) {
       const std::size_t stride = kItem * (1 + (tensor % 2));
       tensors[tensor].resize(stride * kItems);
-      end.bind(tensor, {{.data = tensors[tensor].data(),
+      steady.push_back({{.data = tensors[tensor].data(),
                          .item_size = kItem,
                          .shape = {kItems},
                          .strides = {static_cast<std::ptrdiff_t>(stride)}}});
     }
+    end.bind_steady(std::move(steady));
     send_to(socket, status(Stage::kReady));
   }
 
   void hang_up() {
     ::shutdown(socket.get(), SHUT_WR);
-    invariant(end.rendezvous().wait_until_ended({&peer, 1}, patience()), "a peer that hangs up has ended");
-    invariant(peer.connection->status().stage <= Stage::kFailed, "a status has a known stage");
+    for (const Time deadline = patience(); peer.connection->is_open(); std::this_thread::yield())
+      invariant(Clock::now() < deadline, "a peer that hangs up is seen to");
+    invariant(peer.connection->status(kRound).stage <= Stage::kFailed, "a status has a known stage");
   }
 
   std::vector<std::vector<std::byte>> tensors;
@@ -80,7 +87,7 @@ struct Push {
 void receive(std::string_view input) {
   Push<Receiver> push(Side::kTarget, 4);
   invariant(push.end.wait_for_offers(patience()), "the sender is ready");
-  push.end.accept(0, false, false);
+  push.end.accept(0, false, {});
   invariant(push.end.start(patience()), "the sender has started");
   in_pieces(input, [&push](std::string_view piece) { send_to(push.socket, piece); });
   push.hang_up();
@@ -93,7 +100,7 @@ void receive(std::string_view input) {
 
 void send(std::string_view input) {
   Push<Sender> push(Side::kSource, 2 * kRing / kPlace, true);
-  push.end.offer(0, {}, "");
+  push.end.offer({});
   invariant(push.end.start(patience()), "the receiver is ready");
   in_pieces(input, [&push](std::string_view piece) {
     send_to(push.socket, piece);
@@ -122,7 +129,8 @@ Target push_sender() {
   };
   return {"push_sender",
           send,
-          {position(8 * kPlace) + position(kRing) + status(Stage::kReady) + status(Stage::kDone)}};
+          {position(8 * kPlace) + position(kRing) + raw(Message{.kind = Message::Kind::kResend}) +
+           status(Stage::kReady) + status(Stage::kDone)}};
 }
 
 }  // namespace shoal::fuzz
