@@ -8,12 +8,13 @@ DEVICE_VARIABLE = "BENCHMARK_DEVICE"  # tells each trial
 
 CALL_KIB = 4, 1023, 1024, 16 << 10, 256 << 10  # a tensor is exported from 1 MiB
 GRPO_PHASES = "sample", "train", "push"
+COLOCATED_TARGETS: dict[str, float | None] = {"device-copy": 0.8, "ipc-handles": 2}  # times their speed
 
 
 def workloads_on(device: str) -> dict[str, Workload]:
     """Those whose names end in "staged" run with SHOAL_GPU_IPC=0."""
     large, small = (Transformer(2560, 32), GPT2) if device == "cuda" else (Transformer(64, 2),) * 2
-    rivals: dict[str, float | None] = {"device-copy": None, "ipc-handles": None}
+    rivals: dict[str, float | None] = dict.fromkeys(COLOCATED_TARGETS)
 
     def push(how: str, model: Transformer, rivals: dict[str, float | None], targets: int = 1) -> Workload:
         title = f"Push {model.nbytes / 1e9:.2g} GB, {how}"
@@ -23,7 +24,7 @@ def workloads_on(device: str) -> dict[str, Workload]:
         return Workload([Metric(title, unit) for title in titles], Setup(device=device))
 
     return {
-        "push": push("colocated", large, rivals | ({"device-copy": 0.8} if device == "cuda" else {})),
+        "push": push("colocated", large, COLOCATED_TARGETS if device == "cuda" else rivals),
         "push-small": push("colocated", small, rivals),
         "push-reshard": push("to 2 tensor-parallel ranks", small, {}, targets=2),
         "push-staged": push("through host memory", small, {}),

@@ -1,7 +1,9 @@
 """The actor of the GPU tests."""
 
 import os
+import weakref
 
+import pytest
 import torch
 from stand_in import StandIn
 
@@ -16,6 +18,8 @@ NCCL_SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # if the watchdog is to end a process, it does so at once
     "GLOO_SOCKET_IFNAME": "lo",
 }
+
+only_on_the_stand_in = pytest.mark.skipif(IS_REAL, reason="it sets or reads the stand-in")
 
 _BUSY_CYCLES = 100_000_000  # about 50 ms
 
@@ -33,11 +37,14 @@ class Worker:
             torch.ones(1, device="cuda").item()  # starting CUDA is slow, and no part of any test
         self.reset()
         cuda.say_staged = lambda what, why: self.notices.append(str(why))
-        cuda.open_storage = self._counting(cuda.open_storage)
+        self.open_storages = weakref.WeakSet()
+        cuda.open_storage, cuda.export = self._counting(cuda.open_storage, cuda.export)
 
     def reset(self):
-        self.opened, self.notices = 0, []
+        self.opened, self.exported, self.notices = 0, 0, []
         os.environ.pop("SHOAL_GPU_IPC", None)
+        if self.stand_in:
+            self.stand_in.reset()
 
     def forbid_ipc(self):
         os.environ["SHOAL_GPU_IPC"] = "0"
@@ -74,17 +81,25 @@ class Worker:
             torch.cuda._sleep(_BUSY_CYCLES)
             copy()
 
-    def _counting(self, open_storage):
-        def counted(*args):
-            storage = open_storage(*args)
+    def _counting(self, open_storage, export):
+        def counted_open(*args):
+            self.open_storages.add(storage := open_storage(*args))
             self.opened += 1
             return storage
 
-        return counted
+        def counted_export(tensor):
+            self.exported += 1
+            return export(tensor)
+
+        return counted_open, counted_export
 
 
 def run(mesh, function, *args):
     return mesh.all(Worker.run)(function, *args).result(PATIENCE)
+
+
+def set_stand_in(actor, **settings):
+    vars(actor.stand_in).update(settings)
 
 
 def routes(mesh):

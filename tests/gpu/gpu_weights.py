@@ -17,7 +17,11 @@ class Channel:
 
     def push(self):
         """Returns the bytes that it moved."""
-        return self._channel.push().result(PATIENCE).bytes_moved
+        self.report = self._channel.push().result(PATIENCE)
+        return self.report.bytes_moved
+
+    def verify(self):
+        self._channel.verify().result(PATIENCE)
 
     def close(self):
         self._channel.close()

@@ -4,10 +4,11 @@ import contextlib
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
-from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
+from gpu_actors import IS_REAL, PATIENCE, Worker, only_on_the_stand_in, routes, run, set_stand_in
 from stand_in import StandIn
 from tensor_values import check, poison, values
 
@@ -228,7 +229,7 @@ def test_the_driver_sends_and_receives_them_too(meshes, size):
             check(returned, values([size // 4], torch.float32, 0) * 2)
 
 
-@pytest.mark.skipif(IS_REAL, reason="needs the stand-in's four GPUs")
+@only_on_the_stand_in
 def test_a_tensor_of_any_size_arrives_on_its_readers_current_gpu(spawn):
     sender = spawn(arguments=["abcd", 3])
     made = sender.one(Worker.run)(lambda actor: [make(actor, [size]) for size in (1, EXPORTED_FROM)])
@@ -236,6 +237,22 @@ def test_a_tensor_of_any_size_arrives_on_its_readers_current_gpu(spawn):
         reader = spawn(arguments=[uuids, current])
         indices = run(reader, lambda actor, given: [one.device.index for one in given], shoal.after(made))
         assert indices == [[current, current]]
+
+
+@only_on_the_stand_in
+@pytest.mark.parametrize(("has_peer_access", "contexts"), [(True, {1}), (False, {0, 1})])
+def test_a_reader_uses_its_senders_gpu_only_for_want_of_peer_access(spawn, has_peer_access, contexts):
+    sender, reader = spawn(arguments=["a"]), spawn(arguments=["ab", 1])
+    run(reader, partial(set_stand_in, has_peer_access=has_peer_access))
+    run(reader, expect, shoal.after(sender.one(Worker.run)(make, [EXPORTED_FROM])), [EXPORTED_FROM])
+    assert run(reader, lambda actor: actor.stand_in.contexts) == [contexts]
+
+
+def test_memory_from_expandable_segments_is_staged(meshes, spawn):
+    sender, reader = spawn(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}), meshes[1]
+    run(reader, expect, shoal.after(sender.one(Worker.run)(make, [EXPORTED_FROM])), [EXPORTED_FROM])
+    ((_, (notice,)),) = routes(sender)
+    assert ("pidfd_getfd" in notice, routes(reader)) == (True, [(0, [])] * 2)
 
 
 def test_a_reader_that_cannot_reach_the_memory_is_told_what_to_do(meshes, spawn):

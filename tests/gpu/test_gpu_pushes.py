@@ -9,11 +9,13 @@ import pytest
 import torch
 from gpu_actors import IS_REAL, PATIENCE, Worker, routes, run
 from gpu_weights import Channel
-from sharded_model import Side, allocate, one_at_a_time, shards, train, verify
-from transport_suite import MIXED, Transport, TransportSuite, on, ranks_of
+from sharded_model import Side, allocate, one_at_a_time, shards, spoil, train, verify
+from transport_suite import MIXED, Ends, Transport, TransportSuite, on, ranks_of
 
 import shoal
 from shoal import weights
+from shoal.weights._transport import cuda_ipc
+from shoal.weights._transport.staging import Staging
 
 UNUSUAL = {"embed": torch.float8_e4m3fn, "proj": torch.uint16, "norm": torch.bool, "scale": torch.int64}
 LAYOUTS = {
@@ -109,28 +111,6 @@ def test_a_channel_sends_deltas_only_of_what_it_stages(meshes, gives, route):
     assert (route_of(source, target), later < dense / 10) == (route, route == "staged")
 
 
-def test_handles_are_kept_until_the_source_reallocates_and_hold_nothing_back(meshes):
-    def free(actor):
-        before = torch.cuda.memory_allocated()
-        size = actor.shards["embed"].tensor.nbytes
-        actor.copy_slowly([], [])
-        actor.shards = {}
-        torch.cuda.empty_cache()
-        assert torch.cuda.memory_allocated() <= before - size
-
-    (source, target), (given, taken) = meshes, LAYOUTS["mixed targets"]
-    with closing(Channel(source, given, target, taken)) as channel:
-        for version in range(0, 8, 4):
-            for more in range(3):
-                channel.step(version + more)
-            opened = routes(target)
-            channel.step(version + 3)
-            assert routes(target) == opened
-            run(source, free)
-            run(source, allocate, given)
-    assert route_of(source, target) == "ipc"
-
-
 def test_replicas_that_differ_and_targets_that_give_copies_are_refused(meshes):
     source, target = meshes
     with closing(Channel(source, Side(is_transposed=True), target, Side())) as channel:
@@ -143,18 +123,111 @@ def test_replicas_that_differ_and_targets_that_give_copies_are_refused(meshes):
         weights.connect(source, shards, target, lambda actor: {"norm": actor.shards["norm"].tensor.half()})
 
 
-def test_a_worker_may_be_both_source_and_target(spawn):
-    source = spawn()
-    with closing(Channel(source, Side(), spawn(inside=source), Side(dtype=torch.bfloat16))) as channel:
-        for version in range(2):
-            channel.step(version)
+@pytest.mark.parametrize("transport", ["cuda_ipc", "shared_memory"])
+def test_a_transport_may_be_forced(meshes, transport):
+    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
+    with closing(Channel(source, given, target, taken, transport=transport)) as channel:
+        channel.step(0)
+    assert channel.report.transports.keys() == {transport}
+    assert channel.report.transports[transport].startswith("it was asked for")
+    assert [bool(opened) for opened, _ in routes(target)] == [transport == "cuda_ipc"] * 2
 
 
-def test_memory_from_expandable_segments(meshes, spawn):
-    source = spawn(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
-    with closing(Channel(source, Side(), meshes[1], Side(dtype=torch.bfloat16))) as channel:
-        for version in range(2):
-            channel.step(version)
+@pytest.mark.parametrize(
+    ("given", "taken", "gives", "cause"),
+    [
+        ("cuda", "cuda", shards, "SHOAL_GPU_IPC is 0"),
+        ("cuda", "cpu", shards, "a target is on no GPU"),
+        ("cpu", "cuda", shards, "source is on no GPU"),
+        ("cuda", "cuda", one_at_a_time, "a generator gives them"),
+    ],
+)
+def test_forced_ipc_that_cannot_be_had_fails_before_any_write(meshes, given, taken, gives, cause):
+    source, target = meshes
+    if cause.startswith("SHOAL"):
+        source[1].all(Worker.forbid_ipc)()
+    given, taken = Side(given, axis=0), Side(taken)
+    with closing(Channel(source, given, target, taken, gives=gives, transport="cuda_ipc")) as channel:
+        run(target, train, 0)
+        run(source, train, 1)
+        with pytest.raises(shoal.Error, match=f'transport="cuda_ipc" cannot be used: .*{cause}'):
+            channel.push()
+    run(target, verify, taken, 0)
+
+
+def test_the_report_says_why_ipc_was_or_was_not_used(meshes):
+    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
+    with closing(Channel(source, given, target, taken)) as channel:
+        channel.step(0)
+        assert channel.report.transports == {"cuda_ipc": "the tensors are on GPUs of one host"}
+        source.all(Worker.forbid_ipc)()
+        channel.step(1)
+    assert channel.report.transports.keys() == {"shared_memory"}
+    assert channel.report.transports["shared_memory"].endswith("host memory, since SHOAL_GPU_IPC is 0")
+
+
+class Apart(Transport):
+    """The last rank is on another host, reached over loopback."""
+
+    def placed(self, descriptions):
+        *near, last = descriptions
+        return [*near, replace(last, site=last.site._replace(host="another"))]
+
+
+def test_a_remote_rank_leaves_local_pairs_on_ipc(meshes):
+    def push(actor):
+        report = actor.end.send() if isinstance(actor.end, weights.Sender) else actor.end.receive()
+        return sorted(report.transports)
+
+    with closing(Ends(Apart(ranks_of(*meshes), "cuda"), *LAYOUTS["rows to columns"])) as ends:
+        for version in range(3):
+            ends.step(version)
+        used = on(ends.transport.ranks, push)
+    assert used == [["cuda_ipc", "tcp"], ["cuda_ipc", "tcp"], ["cuda_ipc"], ["tcp"]]
+
+
+@pytest.mark.parametrize("uses_ipc", [True, False], ids=["ipc", "staged"])
+def test_a_snapshot_frees_the_source_to_go_on(meshes, uses_ipc):
+    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
+    if not uses_ipc:
+        source.all(Worker.forbid_ipc)()
+    run(source, allocate, given)
+    run(target, allocate, taken)
+    with closing(weights.connect(source, shards, target, shards, snapshot=True)) as channel:
+        for version in range(3):
+            run(source, train, version)
+            pushed = channel.push()
+            run(source, spoil)
+            assert list(pushed.result(PATIENCE).transports) == ["cuda_ipc" if uses_ipc else "shared_memory"]
+            run(target, verify, given, version)
+    assert run(source, lambda actor: actor.exported <= len(actor.shards)) == [True] * 2
+
+
+def test_verify_finds_one_wrong_element(meshes):
+    def nudge(actor):
+        actor.shards["proj"].tensor[5, 7] += 1
+
+    (source, target), (given, taken) = meshes, LAYOUTS["rows to columns"]
+    with closing(Channel(source, given, target, taken)) as channel:
+        channel.step(0)
+        channel.verify()
+        run(target[1], nudge)
+        with pytest.raises(shoal.Error, match="'proj'"):
+            channel.verify()
+
+
+@pytest.mark.parametrize(
+    ("transport", "copier", "method"),
+    [("cuda_ipc", cuda_ipc._Copies, "run"), ("shared_memory", Staging, "copy")],
+)
+def test_a_lost_copy_fails_the_push(spawn, transport, copier, method):
+    source, target = spawn(), spawn()
+    with closing(Channel(source, Side(), target, MIXED, transport=transport)) as channel:
+        channel.step(0)
+        run(target, lambda actor: setattr(copier, method, lambda *arguments: None))
+        run(source, train, 1)
+        with pytest.raises(shoal.Error, match=f"is not what .* sent by {transport}"):
+            channel.push()
 
 
 def test_either_side_may_be_killed_and_restarted(spawn):

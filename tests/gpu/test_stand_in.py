@@ -6,7 +6,7 @@ from gpu_actors import IS_REAL
 from stand_in import StandIn
 from tensor_values import poison, values
 
-from shoal._serde import cuda
+from shoal._serde import allocations, cuda
 
 pytestmark = pytest.mark.skipif(IS_REAL, reason="there is a real GPU")
 
@@ -56,16 +56,31 @@ def test_a_side_stream_is_waited_for_only_by_synchronize(stand_in):
 
 def test_a_freed_address_is_used_again_with_another_handle():
     tensor = torch.empty(4, device="cuda")
-    address, handle, frees = tensor.data_ptr(), cuda.export(tensor), cuda.frees_so_far("cuda")
+    address, handle = tensor.data_ptr(), cuda.export(tensor)
+    assert allocations.are_alive(handle.allocations)
     assert tensor.untyped_storage().data_ptr() == address != torch.empty(4, device="cuda").data_ptr()
     del tensor
     tensor = torch.empty(4, device="cuda")
     assert tensor.data_ptr() == address
     assert cuda.export(tensor) != handle
-    assert cuda.frees_so_far("cuda") > frees
+    assert not allocations.are_alive(handle.allocations)
+
+
+def test_an_alias_keeps_nothing_alive_and_sees_whatever_takes_its_address():
+    alias = cuda.alias_of(torch.zeros(4, device="cuda"))
+    assert torch.cuda.memory_allocated() == 0
+    tensor = torch.ones(4, device="cuda")
+    assert alias.tolist() == tensor.tolist()
+
+
+def test_each_page_of_an_expandable_segment_is_an_allocation(stand_in):
+    stand_in.is_expandable = True
+    tensor = torch.empty(5 << 19, dtype=torch.uint8, device="cuda")
+    handle = cuda.export(tensor)
+    assert (handle.is_expandable, len({one.ids for one in handle.allocations})) == (True, 3)
 
 
 def test_a_process_cannot_open_its_own_handle():
     tensor = torch.empty(4, device="cuda")
     with pytest.raises(RuntimeError, match="invalid device context"):
-        cuda.open_storage(cuda.export(tensor))
+        cuda.open_storage(cuda.export(tensor), 0)

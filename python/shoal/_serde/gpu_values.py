@@ -18,6 +18,7 @@ from . import arrays, cuda
 
 _SMALLEST = 1 << 20  # opening a handle costs more than staging less than this
 _SWEEP_SECONDS = 0.1
+_EXPANDABLE = "with expandable_segments, their readers would need pidfd_getfd, which containers may forbid"
 
 _snapshots: dict[bytes, Any] = {}
 _watched: list[tuple[_core.BlobWatch, list[bytes]]] = []
@@ -53,6 +54,9 @@ class GpuSnapshots:
             view = cuda.View.of(snapshot, cuda.export(snapshot))
         except RuntimeError as error:  # also for want of GPU memory
             cuda.say_staged("GPU tensors in calls", error)
+            return None
+        if view.storage.is_expandable:  # a reader that could not open it would have no other way
+            cuda.say_staged("GPU tensors in calls", _EXPANDABLE)
             return None
         key = os.urandom(12)
         self.snapshots[key] = snapshot
@@ -93,7 +97,7 @@ def receive(reference: SnapshotRef, requires_grad: bool) -> Any:
     snapshot = _snapshots.get(key)  # a process cannot open its own handle
     if snapshot is None:
         try:
-            snapshot = view.onto(cuda.open_storage(view.storage))
+            snapshot = view.onto(_open(view.storage))
         except (RuntimeError, AssertionError) as error:  # the second is torch's for a build without CUDA
             raise Error(
                 f"a GPU tensor could not be read from its sender's memory: {error}\n"
@@ -103,3 +107,15 @@ def receive(reference: SnapshotRef, requires_grad: bool) -> Any:
     own = snapshot.to(arrays.CURRENT_GPU, copy=True)
     arrays.synchronize([own])
     return own.requires_grad_(requires_grad)
+
+
+def _open(handle: cuda.IpcHandle) -> Any:
+    """A context on the sender's GPU takes memory there, so that is only for want of peer access."""
+    current = cuda.gpu_among((), handle.gpu)
+    try:
+        return cuda.open_storage(handle, current)
+    except RuntimeError:
+        senders = cuda.gpu_among([current, *range(sys.modules["torch"].cuda.device_count())], handle.gpu)
+        if senders == current:
+            raise
+        return cuda.open_storage(handle, senders)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from shoal import _core
@@ -18,13 +18,17 @@ from shoal._serde import arrays, cuda
 from .._plan.description import Part, Side
 from .._plan.shards import is_plain_memory
 from .connections import PeerConnections
-from .cuda_ipc import IpcExporter, IpcImporter
+from .cuda_ipc import Aliases, IpcExporter, IpcImporter, aliases_of
 from .interface import External, Tensors
 from .peers import Peers
 from .proof import SpotCheck
 from .round import Round
 from .samples import refuse_unequal
+from .staging import Staging
 
+_NOT_OFFERED = "a generator gives them, or their source is on no GPU"
+_STAGED = "tensors on GPUs went through host memory"
+_NEAR = "shared_memory", "cuda_ipc"
 _MOST_THREADS = 8  # more would find the memory bus full
 
 _usable_cpus = functools.cache(_core.usable_cpus)
@@ -49,7 +53,9 @@ class _Mover:
         self._is_tensorwise = any(end.is_lazy for end in (*part.senders, *part.receivers))
         self._bound_outline: object = None
         self._to_stage: dict[int, None] = {}
-        self._why_staged = ""
+        self._aliases: Aliases = {}  # of those of them that CUDA IPC can take
+        self._staging = Staging(part)
+        self._has_staged = False
         self._has_begun_external = False
 
     def meet(self, senders: Side, receivers: Side) -> None:
@@ -57,7 +63,7 @@ class _Mover:
 
     def begin(self, push: Round) -> None:
         """If this raises, as anything after it, the caller gives up."""
-        self._push, self._why_staged = push, ""
+        self._push, self._has_staged = push, False
         self._core.begin(push.series, push.number)
         self._peers.connections.mend()
 
@@ -68,15 +74,20 @@ class _Mover:
     def bytes_moved(self) -> int:
         return self._core.bytes_moved() + (self._external.bytes_moved if self._external else 0)
 
-    def _transports(self, uses_ipc: bool) -> dict[str, str]:
+    def _transports(self, uses_ipc: bool, uses_memory: bool, why_no_ipc: str) -> dict[str, str]:
         used = dict(set(self._peers.chosen.values()))
-        if uses_ipc and "shared_memory" in used:
-            used["cuda_ipc"] = "the tensors are on GPUs of one host"
-            if not self._core.bytes_moved():
-                del used["shared_memory"]
-        for name in used.keys() & {"shared_memory", "tcp"} if self._why_staged else ():
-            used[name] += f"; tensors on GPUs went through host memory, since {self._why_staged}"
+        if uses_ipc:
+            used.setdefault("cuda_ipc", "the tensors are on GPUs of one host")
+            near = used.pop("shared_memory", "the ends are on one host")
+            used |= {"shared_memory": near} if uses_memory else {}
+        if self._has_staged and "tcp" in used:
+            used["tcp"] += f"; {_STAGED}"
+        if why_no_ipc and "shared_memory" in used:
+            used["shared_memory"] += f"; {_STAGED}, since {why_no_ipc}"
         return used
+
+    def _near_peers(self) -> set[int]:
+        return {rank for rank, choice in self._peers.chosen.items() if choice.name in _NEAR}
 
     def _wait_to_join(self, step: Callable[[float], bool]) -> None:
         self._push.wait(self._core, step, self._peers.connections.mend)
@@ -105,6 +116,7 @@ class _Mover:
             else:
                 steady.append((tensor, list(map(arrays.locate, shards))))
         self._core.bind_steady(steady)
+        self._aliases = aliases_of(tensors, self._to_stage)
         self._bound_outline = tensors.outline
 
     def _threads(self, processes: int) -> int:
@@ -112,14 +124,17 @@ class _Mover:
         given = os.environ.get("OMP_NUM_THREADS", "")
         return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
 
-    def _move(self, tensors: Tensors, threads: int, why_staged: str) -> Iterator[tuple[int, list[Any]]]:
+    def _move(self, tensors: Tensors, threads: int) -> Iterator[tuple[int, list[Any]]]:
         """Yields the tensors that go one at a time, each once it has moved."""
         in_turn = self._external if self._is_tensorwise else None
         for tensor in self._part.own if in_turn else self._to_stage:
+            if not (in_turn or tensors.is_lazy) and self._core.next_tensor() > tensor:
+                continue
             shards = tensors.shards_of(tensor)
             self._move_until(tensor, threads)
             if tensor in self._to_stage and self._core.next_tensor() == tensor:
-                self._move_staged(tensor, shards, threads, why_staged)
+                move = self._move_one if all(map(is_plain_memory, shards)) else self._move_staged
+                move(tensor, shards, threads)
             if in_turn:
                 self._move_until(tensor + 1, threads)
                 in_turn.move({tensor: shards})
@@ -131,31 +146,37 @@ class _Mover:
     def _move_until(self, end: int, threads: int) -> None:
         self._push.wait(self._core, functools.partial(self._core.move, end, threads))
 
-    def _move_staged(self, tensor: int, shards: list[Any], threads: int, why: str) -> None:
-        if any(map(cuda.is_on_gpu, shards)):
-            is_remote = any(choice.name == "tcp" for choice in self._peers.chosen.values())
-            self._why_staged = "the push has ranks on several hosts" if is_remote else why
-            if not self._peers.choices.forced:
-                cuda.say_staged("weights on a GPU", self._why_staged)
-            arrays.synchronize(shards)
-        staged = [arrays.in_host_memory(shard) for shard in shards]
-        self._core.bind(tensor, list(map(arrays.locate, staged)))
+    def _move_one(self, tensor: int, shards: list[Any], threads: int) -> None:
+        self._core.bind(tensor, list(map(arrays.locate, shards)))
         self._move_until(tensor + 1, threads)
-        for shard, copy in () if self._part.is_sender else zip(shards, staged, strict=True):
-            if copy is not shard:
-                with sys.modules["torch"].inference_mode():
-                    shard.copy_(copy)
-                arrays.synchronize([shard])
+
+    def _move_staged(self, tensor: int, shards: list[Any], threads: int) -> None:
+        if not self._has_staged and any(map(cuda.is_on_gpu, shards)):
+            self._has_staged = True
+            if not self._peers.choices.forced:
+                cuda.say_staged("weights on a GPU", self._why_staged())
+        places = self._staging.places_for(shards)
+        with self._staged(tensor, shards, places):
+            self._move_one(tensor, places, threads)
+
+    def _staged(self, tensor: int, shards: list[Any], places: list[Any]) -> AbstractContextManager[None]:
+        """Copies between the shards and their places in host memory, around the core's use of those."""
+        raise NotImplementedError
+
+    def _why_staged(self) -> str:
+        if self._peers.choices.forced == "shared_memory":
+            return "CUDA IPC was ruled out"
+        return self._why_no_ipc() if self._near_peers() else "the other side is on other hosts"
+
+    def _why_no_ipc(self) -> str:
+        raise NotImplementedError
 
     def _read_spots(self, tensors: Tensors) -> None:
         """Those of a lazy end are read as they pass."""
         self._spots.begin(self._core)
         if not tensors.is_lazy:
-            self._spots.read(self._shards_of(tensors, self._to_stage))
-
-    @staticmethod
-    def _shards_of(tensors: Tensors, numbers: Iterable[int]) -> dict[int, list[Any]]:
-        return {tensor: tensors.shards_of(tensor) for tensor in numbers}
+            others = self._to_stage.keys() - self._aliases
+            self._spots.read(self._aliases | {tensor: tensors.shards_of(tensor) for tensor in others})
 
     def _refuse_without_ipc(self, why: str) -> None:
         if self._peers.choices.forced == "cuda_ipc":
@@ -174,19 +195,22 @@ class Sending(_Mover):
         self._copier = _core.Sender(part.plan, delta, ring_bytes)
         super().__init__(part, self._copier, memory, connections, external)
         self._exporter = IpcExporter()
-        self._exports = False
+        self._exports = self._has_other_readers = False
+
+    def meet(self, senders: Side, receivers: Side) -> None:
+        super().meet(senders, receivers)
+        pids = {end.address[0] for rank in self._near_peers() if (end := receivers[rank])}
+        self._has_other_readers = bool(pids - {os.getpid()})
 
     def start(self, tensors: Tensors, version: int) -> int:
         """Returns when every end is ready, with the version that the push is to have."""
         self._bind_plain_memory(tensors)
         self._read_spots(tensors)
-        is_near = any(choice.name in ("shared_memory", "cuda_ipc") for choice in self._peers.chosen.values())
-        may_export = is_near and not tensors.is_lazy and self._peers.choices.forced != "shared_memory"
-        exported, note = self._exporter.offer(self._shards_of(tensors, self._to_stage if may_export else ()))
+        may_export = self._near_peers() and self._peers.choices.forced != "shared_memory"
+        offered = self._aliases if may_export else {}
+        exported, note = self._exporter.offer(tensors, offered, self._has_other_readers)
         if self._part.own and not exported:
-            self._refuse_without_ipc(
-                self._exporter.why_not or "a generator gives them, or they are on no GPU"
-            )
+            self._refuse_without_ipc(_NOT_OFFERED)
         if not tensors.is_lazy:
             self._post_samples(tensors)
         self._copier.offer(version, self._push.named_version, exported, note)
@@ -196,8 +220,7 @@ class Sending(_Mover):
         return self._version()
 
     def send(self, tensors: Tensors) -> None:
-        why = self._exporter.why_not or "a generator gives them, or a receiver cannot reach this GPU"
-        for tensor, shards in self._move(tensors, self._threads(len(self._peers.memories)), why):
+        for tensor, shards in self._move(tensors, self._threads(len(self._peers.memories))):
             if tensors.is_lazy:
                 self._spots.read({tensor: shards})
 
@@ -208,7 +231,20 @@ class Sending(_Mover):
         self._end_external(has_failed=False)
 
     def transports(self) -> dict[str, str]:
-        return self._transports(self._exports)
+        near, is_all_offered = self._near_peers(), len(self._aliases) == len(self._part.own)
+        uses_memory = self._core.bytes_moved() > 0 and not (is_all_offered and len(near) == 1)
+        return self._transports(self._exports, uses_memory, self._why_staged() if self._has_staged else "")
+
+    @contextmanager
+    def _staged(self, tensor: int, shards: list[Any], places: list[Any]) -> Iterator[None]:
+        lanes = {self._part.targets[rank] for rank, way in self._peers.chosen.items() if not way.is_external}
+        self._staging.copy(tensor, places, shards, lanes.__contains__)
+        yield
+
+    def _why_no_ipc(self) -> str:
+        if not self._aliases:
+            return "a generator gives them"
+        return self._exporter.why_not or "a target is on no GPU, on another host, or cannot reach this GPU"
 
     def _post_samples(self, tensors: Tensors) -> None:
         self._copier.post_samples(self._spots.digests() + bytes(tensors.samples))
@@ -222,15 +258,17 @@ class Receiving(_Mover):
         super().__init__(part, self._copier, memory, connections, external)
         self._importer = IpcImporter(part)
         self._samples: list[bytes] | None = None  # by sender
+        self._may_get_deltas = False
 
     def start(self, tensors: Tensors, version: int, is_untouched: bool) -> int:
         """As a sender's. Nothing has been written yet."""
         self._bind_plain_memory(tensors)
         self._wait_to_join(self._copier.wait_for_offers)
         self._compare_replicas(0)
-        declined = self._importer.open(self._copier.about_devices(), tensors.is_on_gpu or not self._part.own)
-        if declined:
-            self._refuse_without_ipc(self._importer.why_not or "the targets are on no GPU")
+        is_on_gpu = tensors.is_on_gpu or not self._part.own
+        if declined := self._importer.open(self._copier.about_devices(), is_on_gpu, self._aliases):
+            self._refuse_without_ipc(self._importer.why_not)
+        self._may_get_deltas = is_untouched
         self._copier.accept(version, is_untouched, declined)
         self._wait_to_join(self._copier.start)
         self._begin_external(False)
@@ -242,16 +280,15 @@ class Receiving(_Mover):
         threads = self._threads(
             peers.receivers_here if self._copier.reads_in_place() else len(peers.memories)
         )
-        why = self._importer.why_not or "they do not come from a GPU, or this rank cannot read them there"
         if tensors.is_lazy:
             self._read_spots(tensors)
-        for tensor, shards in self._move(tensors, threads, why):
+        for tensor, shards in self._move(tensors, threads):
             if tensors.is_lazy:
-                self._importer.copy([tensor], {tensor: shards}.__getitem__)
+                self._importer.copy(tensor, shards)
                 self._spots.read({tensor: shards})
                 yield tensor, shards
         if not tensors.is_lazy:
-            self._importer.copy(self._part.own, tensors.shards_of)
+            self._importer.copy_all(tensors, self._aliases)
             self._read_spots(tensors)
 
     def finish(self) -> None:
@@ -267,7 +304,10 @@ class Receiving(_Mover):
         return super().bytes_moved() + self._importer.bytes_moved
 
     def transports(self) -> dict[str, str]:
-        used = self._transports(self._importer.bytes_moved > 0)
+        importer = self._importer
+        uses_memory = self._core.bytes_moved() > 0 and not importer.whole_sources >= self._near_peers()
+        why_no_ipc = self._why_staged() if self._has_staged else importer.why_not
+        used = self._transports(importer.bytes_moved > 0, uses_memory, why_no_ipc)
         if self._peers.has_upstream and not self._copier.hears_upstream():
             used["tcp"] += "; a host could not reach the one that was to forward to it, so sources fed it"
         return used
@@ -275,6 +315,22 @@ class Receiving(_Mover):
     def give_up(self, reason: str) -> None:
         self._importer.close()
         super().give_up(reason)
+
+    @contextmanager
+    def _staged(self, tensor: int, shards: list[Any], places: list[Any]) -> Iterator[None]:
+        """Boxes that come another way are left alone on the device."""
+
+        def comes_here(source: int) -> bool:
+            return not (self._peers.chosen[source].is_external or self._importer.brings(tensor, source))
+
+        if self._may_get_deltas:
+            self._staging.copy(tensor, places, shards, comes_here)
+        yield
+        self._staging.copy(tensor, shards, places, comes_here)
+
+    def _why_no_ipc(self) -> str:
+        is_all_near = len(self._near_peers()) == len(self._peers.chosen)
+        return self._importer.why_not or _NOT_OFFERED + ("" if is_all_near else " of this host")
 
     def _compare_replicas(self, seconds: float) -> bool:
         self._samples = self._copier.wait_for_samples(seconds)
