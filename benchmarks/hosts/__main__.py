@@ -1,4 +1,4 @@
-"""Runs Shoal beside Ray, a raw TCP stream and gloo on two test hosts, and alone on up to 32. Needs root.
+"""Runs Shoal beside Ray, a raw TCP stream and gloo on test hosts, and alone on up to 32. Needs root.
 
 A workload such as 4x16 is a mesh on 4 hosts with 16 ranks each. Those run once, whatever --trials says.
 """
@@ -17,7 +17,7 @@ from benchmarks.weights.workloads import Workload
 
 
 def main() -> int:
-    arguments = parse_arguments("benchmarks.hosts", __doc__, SYSTEMS, [*CONTESTS, *SIZES], timeout=120)
+    arguments = parse_arguments("benchmarks.hosts", __doc__, SYSTEMS, [*CONTESTS, *SIZES], timeout=240)
     if os.geteuid() != 0:
         sys.exit("This benchmark needs root, to make its test hosts.")
     runner = Runner("benchmarks.hosts.driver", SYSTEMS, arguments.timeout)

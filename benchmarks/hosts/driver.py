@@ -9,7 +9,7 @@ import psutil
 from ray_cluster import RayCluster
 from testbed import Testbed
 
-from benchmarks.hosts.workloads import SIZES
+from benchmarks.hosts.workloads import CONTESTS, MEGABITS, SIZES
 from benchmarks.outcomes import Outcome
 
 PROCESS_BYTES = 32 * 2**20  # a worker or a host daemon takes less
@@ -25,8 +25,10 @@ def under_ray(trial: list[str]) -> int:
         return subprocess.call([*cluster.on(head, **RAY_VARIABLES), *trial])
 
 
-def under_shoal(trial: list[str], other_hosts: int) -> int:
+def under_shoal(trial: list[str], other_hosts: int, *, is_shaped: bool = False) -> int:
     with Testbed(other_hosts) as bed:
+        if is_shaped:
+            bed.shape(MEGABITS)
         hosts = json.dumps({node.name: node.prefix for node in bed.nodes})
         return subprocess.call([*bed.login.prefix, *trial], env=os.environ | {"TEST_HOSTS": hosts})
 
@@ -38,7 +40,12 @@ def main(system: str, name: str, result_file: str) -> int:
     if size and (needed := (size.ranks + size.hosts) * PROCESS_BYTES) > psutil.virtual_memory().available:
         Outcome("skipped", f"it may need {needed / 2**30:.1f} GiB of free memory").save(result_file)
         return 0
-    return under_ray(trial) if system == "ray" else under_shoal(trial, size.hosts if size else 1)
+    if size:
+        return under_shoal(trial, size.hosts)
+    if system == "ray":
+        return under_ray(trial)
+    contest = CONTESTS[name]
+    return under_shoal(trial, contest.setup.sources + contest.setup.targets - 1, is_shaped=contest.is_shaped)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""The weight suite's pushes, with the source on the driver's host and the target on another."""
+"""The weight suite's pushes, with the first source on the driver's host and each other rank on its own."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import plain_engine
 import torch
@@ -12,37 +12,50 @@ import torch
 import shoal
 from benchmarks.actor import Probe
 from benchmarks.hosts.interface import counters
+from benchmarks.hosts.workloads import Contest
 from benchmarks.outcomes import Outcome
-from benchmarks.weights.rounds import time_pushes
+from benchmarks.weights.rounds import time_pushes, time_slow_pushes
 from benchmarks.weights.stores import Store, flat_like
 from benchmarks.weights.systems import Link, Variants, gloo, shoal_channel
 from benchmarks.weights.workloads import Setup
+
+BUCKETS_KIB = 256, 1024, 4096
 
 
 class ShoalLink(shoal_channel.Link):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.bytes_moved = setup, []
         self._cluster = plain_engine.start(with_driver=True)
-        places = self._cluster.spawn(Probe, 2, hosts=2)()
+        hosts = setup.sources + setup.targets
+        places = self._cluster.spawn(Probe, hosts, hosts=hosts)()
         self._source, self._target = (
-            self._cluster.spawn(shoal_channel.Rank, beside=places[host])(setup, host == 0) for host in (0, 1)
+            self._cluster.spawn(shoal_channel.Rank, len(some), beside=some)(setup, is_source)
+            for some, is_source in [(places[: setup.sources], True), (places[setup.sources :], False)]
         )
 
 
 class GlooLink(gloo.Link):
-    actor: Any = gloo.Rank
-
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._cluster = plain_engine.start(with_driver=True)
-        self._mesh = self._cluster.spawn(self.actor, 2, hosts=2)(setup)
+        hosts = setup.sources + setup.targets
+        self._mesh = self._cluster.spawn(gloo.Rank, hosts, hosts=hosts)(setup)
+
+    def variants(self) -> Variants:
+        """Where hosts pass bytes on, buckets let them do so while more arrive."""
+        sizes = BUCKETS_KIB if self._setup.are_replicas else ()
+        return super().variants() | {
+            f"buckets of {size} KiB": self._caller(gloo.Rank.in_buckets, size * 1024) for size in sizes
+        }
 
 
 class Streamer(Store):
-    """Its tensors lie end to end in one buffer, so that nothing but the kernel copies them."""
+    """Both ends have the first target's tensors, end to end in one buffer, so that only the kernel copies."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, shoal.context().rank == 0)
+        super().__init__(setup, is_source=False)
+        if shoal.context().rank == 0:
+            self.is_source, self.tensors = True, self._expected
         self._flat = flat_like(self.tensors)
         self._flat.pack(self.tensors)
         self.tensors = dict(zip(self.tensors, self._flat.views, strict=True))
@@ -67,10 +80,12 @@ class Streamer(Store):
                 part = part[count:]
 
 
-class TcpLink(GlooLink):
+class TcpLink:
     """One connection, which stays open and warm. As for gloo, Shoal only starts the ranks and calls them."""
 
-    actor = Streamer
+    def __init__(self, setup: Setup) -> None:
+        cluster = plain_engine.start(with_driver=True)
+        self._mesh, self.close = cluster.spawn(Streamer, 2, hosts=2)(setup), cluster.stop
 
     def variants(self) -> Variants:
         self._mesh.ready().all(Streamer.connect)().result()
@@ -90,7 +105,7 @@ class TcpLink(GlooLink):
 
 
 class Counted:
-    """A link whose check also finds that all the bytes went through this host's interface."""
+    """A link whose check also finds that a source's share of the bytes went through this host's interface."""
 
     def __init__(self, link: Link, nbytes: int) -> None:
         self._link, self._nbytes = link, nbytes
@@ -106,13 +121,23 @@ class Counted:
         self._link.check()
 
 
-LINKS: dict[str, Callable[[Setup], Link]] = {"shoal": ShoalLink, "tcp": TcpLink, "gloo": GlooLink}
+LINKS: dict[str, Callable[[Setup], Link]] = {
+    "shoal": ShoalLink,
+    "shoal-to-one": lambda setup: ShoalLink(replace(setup, targets=1)),
+    "tcp": TcpLink,
+    "gloo": GlooLink,
+}
+LINKS_ON_ONE_HOST: dict[str, Callable[[Setup], Link]] = {"shoal": shoal_channel.Link, "gloo": gloo.Link}
 
 
-def measure(system: str) -> Outcome:
-    setup = Setup()
-    with contextlib.closing(Counted(LINKS[system](setup), setup.model.nbytes)) as link:
-        return time_pushes(link)
+def measure(system: str, contest: Contest) -> Outcome:
+    setup = contest.setup
+    if contest.is_on_one_host:
+        link = LINKS_ON_ONE_HOST[system](setup)
+    else:
+        link = Counted(LINKS[system](setup), setup.model.nbytes // setup.sources)
+    with contextlib.closing(link):
+        return time_slow_pushes(link) if contest.is_shaped else time_pushes(link)
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -3,18 +3,18 @@
 import sys
 
 from benchmarks.hosts import calls
-from benchmarks.hosts.workloads import SIZES
+from benchmarks.hosts.workloads import CONTESTS, SIZES
 from benchmarks.outcomes import Outcome, saving_failure
 
 
 def run(system: str, name: str) -> Outcome:
-    if name == "push":
-        from benchmarks.hosts import pushes  # here, so that the other workloads' drivers hold no torch
-
-        return pushes.measure(system)
     if name == "call":
         return Outcome("ok", values=[calls.of_ray() if system == "ray" else calls.of_shoal()])
-    return Outcome("ok", values=calls.at_size(SIZES[name]))
+    if name in SIZES:
+        return Outcome("ok", values=calls.at_size(SIZES[name]))
+    from benchmarks.hosts import pushes  # here, so that the other workloads' drivers hold no torch
+
+    return pushes.measure(system, CONTESTS[name])
 
 
 def main(system: str, name: str, result_file: str) -> None:

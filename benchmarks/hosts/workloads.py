@@ -1,15 +1,48 @@
 """The workloads and Shoal's targets."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.outcomes import Metric
-from benchmarks.weights.workloads import Workload
+from benchmarks.weights.models import NARROW, SMALL_TENSORS
+from benchmarks.weights.workloads import Setup, Workload
 
-SYSTEMS = ("shoal", "ray", "tcp", "gloo")
+SYSTEMS = ("shoal", "shoal-to-one", "ray", "tcp", "gloo")
+MEGABITS = 200  # a second: so slow that two cores can fill nine such links
+
+
+@dataclass(frozen=True)
+class Contest(Workload):
+    """Each rank has a host of its own, unless all are on one."""
+
+    is_shaped: bool = False  # to `MEGABITS`
+    is_on_one_host: bool = False
+
 
 CONTESTS = {
-    "call": Workload([Metric("An empty call to another host", "µs")], rivals={"ray": 8}),
-    "push": Workload([Metric("GPT-2, to another host", "ms")], rivals={"tcp": 0.85, "gloo": 1}),
+    "call": Contest([Metric("An empty call to another host", "µs")], rivals={"ray": 8}),
+    "push": Contest([Metric("GPT-2, to another host", "ms")], rivals={"tcp": 0.85, "gloo": 1}),
+    "broadcast": Contest(
+        [Metric(f"24 MB to 8 hosts, at {MEGABITS} Mbit/s", "ms")],
+        Setup(NARROW, targets=8, are_replicas=True),
+        {"shoal-to-one": 1 / 1.25, "tcp": None, "gloo": 2},
+        is_shaped=True,
+    ),
+    "reshard": Contest(
+        [Metric(f"24 MB, 4 FSDP to 4 tensor-parallel hosts, at {MEGABITS} Mbit/s", "ms")],
+        Setup(NARROW, sources=4, targets=4),
+        {"tcp": 0.85, "gloo": 3},
+        is_shaped=True,
+    ),
+    "small": Contest(
+        [Metric("150 small tensors, to another host", "ms")], Setup(SMALL_TENSORS), {"gloo": None}
+    ),
+    "small-local": Contest(
+        [Metric("150 small tensors, on one host", "ms")],
+        Setup(SMALL_TENSORS),
+        {"gloo": None},
+        is_on_one_host=True,
+    ),
 }
 
 

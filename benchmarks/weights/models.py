@@ -1,6 +1,7 @@
 """The names and shapes of the models' tensors, and how ranks cut them."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,12 +34,31 @@ def box_of(shape: Sizes, axis: int | None, rank: int, ranks: int) -> Box:
     return Box(tuple(offset), tuple(extent))
 
 
+class Model(ABC):
+    @abstractmethod
+    def specs(self) -> dict[str, Spec]: ...
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs().values()) * ITEM_SIZE
+
+
 @dataclass(frozen=True)
-class Transformer:
+class EqualTensors(Model):
+    count: int
+    shape: Sizes
+
+    def specs(self) -> dict[str, Spec]:
+        return {f"layers.{index}.weight": Spec(self.shape) for index in range(self.count)}
+
+
+@dataclass(frozen=True)
+class Transformer(Model):
     """GPT-2's architecture, which stores a linear layer as (inputs, outputs)."""
 
     width: int
     layers: int
+    vocabulary: int = 50257
 
     def specs(self) -> dict[str, Spec]:
         width = self.width
@@ -58,20 +78,18 @@ class Transformer:
             "mlp.c_proj.bias": vector,
         }
         return {
-            "wte.weight": Spec((50257, width), 0),
+            "wte.weight": Spec((self.vocabulary, width), 0),
             "wpe.weight": Spec((1024, width)),
             **{f"h.{layer}.{name}": spec for layer in range(self.layers) for name, spec in block.items()},
             "ln_f.weight": vector,
             "ln_f.bias": vector,
         }
 
-    @property
-    def nbytes(self) -> int:
-        return sum(math.prod(spec.shape) for spec in self.specs().values()) * ITEM_SIZE
-
 
 GPT2 = Transformer(width=768, layers=12)  # 148 tensors, 249 MB
 LARGE = Transformer(width=2048, layers=23)  # 280 tensors, 2.5 GB
+NARROW = Transformer(width=256, layers=12, vocabulary=8192)  # 148 tensors, 24 MB
+SMALL_TENSORS = EqualTensors(150, (64, 32))  # of 4 KiB each
 
 
 def expert_model() -> dict[str, Spec]:

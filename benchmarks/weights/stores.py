@@ -17,9 +17,9 @@ class Store:
     def __init__(self, setup: Setup, is_source: bool, rank: int = 0) -> None:
         self.setup, self.is_source, self.rank = setup, is_source, rank
         self.specs = setup.model.specs()
-        ranks = setup.sources if is_source else setup.targets
+        parts = setup.sources if is_source else 1 if setup.are_replicas else setup.targets
         self.boxes = {
-            name: box_of(shape, 0 if is_source else axis, rank, ranks)
+            name: box_of(shape, 0 if is_source else axis, rank % parts, parts)
             for name, (shape, axis) in self.specs.items()
         }
         values = {

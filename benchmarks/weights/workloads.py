@@ -3,16 +3,17 @@
 from dataclasses import dataclass, field
 
 from benchmarks.outcomes import Metric
-from benchmarks.weights.models import GPT2, LARGE, Transformer
+from benchmarks.weights.models import GPT2, LARGE, Model
 
 
 @dataclass(frozen=True)
 class Setup:
     """What is pushed, and between how many ranks."""
 
-    model: Transformer = GPT2
+    model: Model = GPT2
     sources: int = 1  # more than one hold DTensors, as under FSDP
-    targets: int = 1  # more than one are tensor parallel
+    targets: int = 1  # more than one are tensor parallel, or else replicas
+    are_replicas: bool = False
     is_shared: bool = False
     changed: float | None = None  # for a delta, the share of the elements that change in each round
     device: str = "cpu"

@@ -63,6 +63,15 @@ class Machine:
             for other in others
             for chain, side in (("in", "saddr"), ("out", "daddr"))
         ]
+        self._cut(rules)
+
+    def drop_port(self, port):
+        """The same for one of its own TCP ports, whoever is at the other end."""
+        self._cut(
+            [f"add rule inet cut in tcp dport {port} drop", f"add rule inet cut out tcp sport {port} drop"]
+        )
+
+    def _cut(self, rules):
         chains = [
             f"add chain inet cut {chain} {{ type filter hook {chain}put priority 0; }}"
             for chain in ("in", "out")
@@ -114,6 +123,7 @@ class Testbed(contextlib.ExitStack):
     def __init__(self, count, ipv6=False):
         super().__init__()
         self._count, self._ipv6 = count, ipv6
+        self._ports = {}  # of the switch, each with its host
 
     def __enter__(self):
         with contextlib.ExitStack() as undo:
@@ -126,6 +136,14 @@ class Testbed(contextlib.ExitStack):
             undo.pop_all()
         return self
 
+    def shape(self, megabits):
+        """Gives each host's link that many a second in each direction, headers included."""
+        need("tc")
+        bucket = f"root tbf rate {megabits}mbit burst 128kb latency 20ms"
+        for port, machine in self._ports.items():
+            machine.run("tc", *f"qdisc replace dev eth0 {bucket}".split())
+            self._switch.run("tc", *f"qdisc replace dev {port} {bucket}".split())
+
     def _machine(self, name, address):
         machine = Machine(name, address)
         self.callback(machine.close)
@@ -133,6 +151,7 @@ class Testbed(contextlib.ExitStack):
 
     def _plug_in(self, name, number):
         machine = self._machine(name, f"{NETWORK6}{number}" if self._ipv6 else f"{NETWORK}.{number}")
+        self._ports[f"v{number}"] = machine
         self._switch.ip(
             f"link add v{number} type veth peer name eth0 netns {machine.pid}",
             f"link set v{number} master br0 up",

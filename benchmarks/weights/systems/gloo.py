@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
-from benchmarks.weights.models import box_of
+from benchmarks.weights.models import ITEM_SIZE, box_of
 from benchmarks.weights.stores import Flat, Store, copy_all
 from benchmarks.weights.systems import Variants
 from benchmarks.weights.workloads import Setup
@@ -34,10 +34,11 @@ class Rank(Store):
     def each_async(self) -> None:
         _wait([self._broadcast(tensor) for tensor in self.tensors.values()])
 
-    def packed(self) -> None:
-        self._broadcast(self._whole.pack(self.tensors) if self.is_source else self._whole.buffer).wait()
+    def in_buckets(self, nbytes: int) -> None:
+        buffer = self._whole.pack(self.tensors) if self.is_source else self._whole.buffer
+        _wait([self._broadcast(bucket) for bucket in buffer.split(nbytes // ITEM_SIZE)])
         if not self.is_source:
-            self._whole.unpack(self._whole.buffer, self.tensors)
+            self._whole.unpack(buffer, self.tensors)
 
     def full_tensor(self) -> None:
         if not self.is_source:
@@ -95,7 +96,7 @@ class Link:
             return {
                 "per tensor": self._caller(Rank.each),
                 "per tensor, async": self._caller(Rank.each_async),
-                "one buffer": self._caller(Rank.packed),
+                "one buffer": self._caller(Rank.in_buckets, self._setup.model.nbytes),
             }
         return {
             "full_tensor": self._caller(Rank.full_tensor),
@@ -112,9 +113,9 @@ class Link:
     def close(self) -> None:
         self._cluster.stop()
 
-    def _caller(self, method: Callable[[Rank], None]) -> Callable[[], object]:
+    def _caller(self, method: Callable[..., None], *args: object) -> Callable[[], object]:
         call = self._mesh.all(method)
-        return lambda: call().result()
+        return lambda: call(*args).result()
 
 
 def _wait(works: list[Any]) -> None:
