@@ -15,22 +15,27 @@ from .run import Run, Violation
 from .stage import Stage
 
 MOST_IN_A_RUN = 24
+SHARES = {"local": 55, "hosts": 20, "chain": 25}  # of the runs
 
 
 def plan(chance, kinds):
-    """Whether a run is on test hosts, and its faults, of which only the last ends it."""
-    places = {kind.where for kind in kinds.values()}
-    is_on_hosts = "hosts" in places and (places == {"hosts"} or chance.random() < 0.35)
+    """A run's place, and its faults, of which only the last ends it."""
+    shares = {
+        place: share
+        for place, share in SHARES.items()
+        if any(place in kind.places and (place == "local" or kind.needs == "bed") for kind in kinds.values())
+    }
+    (place,) = chance.choices(list(shares), list(shares.values()))
 
     def draw(is_last, count):
         weights = {
             name: kind.weight
             for name, kind in kinds.items()
-            if kind.is_last == is_last and kind.where in ("anywhere", "hosts" if is_on_hosts else "local")
+            if kind.is_last == is_last and place in kind.places
         }
         return chance.choices(list(weights), list(weights.values()), k=count) if weights else []
 
-    return is_on_hosts, draw(False, chance.randint(1, MOST_IN_A_RUN)) + draw(True, chance.random() < 0.9)
+    return place, draw(False, chance.randint(1, MOST_IN_A_RUN)) + draw(True, chance.random() < 0.9)
 
 
 def show(violation, run):
@@ -44,11 +49,12 @@ def inject(stage, kinds, options, counts):
     number = options.first_run
     while (left := options.faults - counts.total()) > 0:
         chance = random.Random(f"{options.seed}/{number}")
-        is_on_hosts, names = plan(chance, kinds)
-        names, moment = names[:left], "the start"
-        with contextlib.closing(Run(stage, chance.random(), is_on_hosts, options.patience)) as run:
+        place, names = plan(chance, kinds)
+        names, moment, title = names[:left], "the start", f"run {number}, {place}"
+        with contextlib.closing(Run(stage, chance.random(), place, options.patience)) as run:
             try:
                 run.check_recovery()
+                title += f", with {run.ask(lambda program: program.options) or 'a plain channel'}"
                 for index, name in enumerate(names, 1):
                     moment = f"fault {index}, {name}"
                     own = random.Random(chance.random())  # so that timing cannot change later faults
@@ -61,11 +67,14 @@ def inject(stage, kinds, options, counts):
                     moment = "the stop"
                     run.stop()
             except Violation as violation:
+                print(title)
                 print(f"VIOLATION with --seed {options.seed} --first-run {number}, at {moment}:")
                 show(violation, run)
                 return False
-        where = "test hosts" if is_on_hosts else "one host"
-        print(f"run {number}, on {where}: {len(names)} faults, {run.rounds} rounds of traffic", flush=True)
+        print(
+            f"{title}: {len(names)} faults, {run.rounds} rounds of traffic",
+            flush=True,
+        )
         number += 1
     return True
 
@@ -86,7 +95,7 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory(prefix="shoal-chaos-") as folder, Stage(Path(folder)) as stage:
         skipped = [name for name in options.kinds if (need := KINDS[name].needs) and not getattr(stage, need)]
         if skipped:
-            print(f"skipped, for want of root, nft or a memory cgroup: {', '.join(skipped)}")
+            print(f"skipped, for want of root, nft, tc or a memory cgroup: {', '.join(skipped)}")
         kinds = {name: KINDS[name] for name in KINDS if name in options.kinds and name not in skipped}
         try:
             is_sound = not kinds or inject(stage, kinds, options, counts)

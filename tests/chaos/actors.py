@@ -1,9 +1,12 @@
 """The workers under test. Every value follows from its place, so that any process can check it."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from shoal import weights
 
 SHAPE = (768, 3072)  # so that a sender's ring to each layout of receivers fills, and wraps
 TENSORS = ("a", "b", "c")
+NAMED = 1000  # a push that names its version calls it this many times the trainers' own
+GRID = np.s_[::37, ::101]  # enough elements to have some from every trainer, and quick to read
+READ_SECONDS = 0.02
 _PLACES = np.arange(SHAPE[0] * SHAPE[1], dtype="float32").reshape(SHAPE)
 
 
@@ -72,11 +78,11 @@ class Actor:
     async def pass_on(self, mesh, batch):
         return await mesh.map("advance")(batch, 0)
 
-    def _hold(self, axis):
-        """Takes this rank's part of each tensor, cut along that axis."""
-        rank, size = shoal.context().rank, SHAPE[axis] // shoal.context().size
-        self.offset = (rank * size, 0) if axis == 0 else (0, rank * size)
-        self.places = _PLACES.take(range(rank * size, (rank + 1) * size), axis)
+    def _hold(self, axis, part, parts):
+        """Takes that part of each tensor, cut along that axis."""
+        size = SHAPE[axis] // parts
+        self.offset = (part * size, 0) if axis == 0 else (0, part * size)
+        self.places = _PLACES.take(range(part * size, (part + 1) * size), axis)
         self.tensors = {name: self.places.copy() for name in TENSORS}
 
     def weights(self):
@@ -86,7 +92,7 @@ class Actor:
 class Trainer(Actor):
     def __init__(self, shares):
         super().__init__()
-        self._hold(0)
+        self._hold(0, shoal.context().rank, shoal.context().size)
         self.version = None
         if shares:
             weights.share(self.tensors)
@@ -97,6 +103,10 @@ class Trainer(Actor):
         self.version = version
         print("at version", version, "." * 100, file=sys.stderr)  # for the log to have something to write
 
+    def step_on(self):
+        if self.version is not None:
+            self.step(self.version + 1)
+
     def weights(self):
         if self.version is None:
             raise NotStepped
@@ -104,14 +114,64 @@ class Trainer(Actor):
 
 
 class Sampler(Actor):
-    def __init__(self):
+    def __init__(self, is_replica):
         super().__init__()
-        self._hold(1)
+        self._hold(1, 0 if is_replica else shoal.context().rank, 2)
+        self._readers = []
+        self._own_thread = ThreadPoolExecutor(1)
 
     def serve(self):
         """The one version that it holds."""
+        return self._version_in(...)
+
+    async def keep_reading(self):
+        """In tasks that outlive the call, since a push would wait for the driver's own."""
+        ways = self._read_in_a_task, self._read_in_a_job, self._read_in_own_thread
+        self._readers = self._readers or [asyncio.create_task(_repeat(way)) for way in ways]
+        for reader in filter(asyncio.Task.done, self._readers):
+            reader.result()
+
+    async def _read_in_a_task(self):
+        async with weights.reading() as number:
+            with self._unchanged(number):
+                await asyncio.sleep(READ_SECONDS)
+
+    async def _read_in_a_job(self):
+        def read_in_a_job():
+            with weights.reading() as number:  # refuses torn weights; from then on the job alone holds them
+                pass
+            with self._unchanged(number):
+                time.sleep(READ_SECONDS)
+
+        await asyncio.to_thread(read_in_a_job)
+
+    async def _read_in_own_thread(self):
+        def read():
+            with weights.reading() as number, self._unchanged(number):
+                time.sleep(READ_SECONDS)
+
+        await asyncio.wrap_future(self._own_thread.submit(read))
+
+    @contextlib.contextmanager
+    def _unchanged(self, number):
+        before = self._version_in(GRID), number
+        yield
+        if (after := (self._version_in(GRID), weights.version())) != before:
+            raise WrongValue(f"weights changed under a reader, from {before} to {after}")
+
+    def _version_in(self, elements):
         version = self.tensors["a"][0, 0] - self.places[0, 0]
-        expected = self.places + version
-        if not all(np.array_equal(tensor, expected) for tensor in self.tensors.values()):
+        expected = self.places[elements] + version
+        if not all(np.array_equal(tensor[elements], expected) for tensor in self.tensors.values()):
             raise WrongValue(f"torn weights: not all are of version {version:g}")
+        named, pushes_since = divmod(weights.version(), NAMED)
+        if version < named or (version > named and not pushes_since):
+            raise WrongValue(f"misnamed weights: version {version:g} is held as {weights.version()}")
         return int(version)
+
+
+async def _repeat(read):
+    while True:
+        with contextlib.suppress(weights.Incomplete):
+            await read()
+        await asyncio.sleep(READ_SECONDS / 4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from hosts.testbed import NETWORK
 
 import shoal
 
+from .program import LOST_AFTER
 from .run import SHARED_MEMORY_MIB, STOPPED, TORN, Violation, is_alive
-from .stage import MIB
+from .stage import MIB, NODES
 
 SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
 AFTER_A_RESTART = TORN, "NotStepped: "
@@ -23,18 +26,19 @@ AFTER_A_RESTART = TORN, "NotStepped: "
 class Kind(NamedTuple):
     inject: Callable
     weight: int  # how often it is drawn, beside others that fit
-    where: str  # "local", "hosts" or "anywhere"
+    places: tuple[str, ...]
     needs: str | None  # of the Stage
     is_last: bool  # in its run
 
 
 KINDS = {}
+PLACES = {"anywhere": tuple(NODES), "local": ("local",), "hosts": ("hosts", "chain"), "chain": ("chain",)}
 
 
 def kind(weight, where="anywhere", needs=None, is_last=False):
     def register(inject):
-        need = "bed" if where == "hosts" else needs
-        KINDS[inject.__name__.replace("_", "-")] = Kind(inject, weight, where, need, is_last)
+        need = "bed" if where in ("hosts", "chain") else needs
+        KINDS[inject.__name__.replace("_", "-")] = Kind(inject, weight, PLACES[where], need, is_last)
         return inject
 
     return register
@@ -65,7 +69,7 @@ def _busy_node(run, chance):
 
 
 def _peers(run, node):
-    return [other for other in (run.stage.bed.login, *run.stage.bed.nodes) if other is not node]
+    return [other for other in (run.stage.bed.login, *run.stage.nodes_of(run.place)) if other is not node]
 
 
 @contextlib.contextmanager
@@ -256,16 +260,18 @@ def kill_agent(run, chance):
     run.stop(".*agent")
 
 
-def _lose(run, chance, node, why, inject):
+def _lose(run, chance, node, why, inject, check=bool):
     """Ranks move to the spare host, and then there is none for another such fault."""
     lost = (
         rf"HostLost\[.*\]: (\w+\[\d\] on {node.name} .*{why}|a value on host {node.name} could not be read)"
     )
     _suffer(run, chance, lost, inject)
     run.check_gone(node.processes)
+    check()
+    names = {worker.mesh for worker in run.workers if worker.host == node.name}
 
     def wait_for_the_news(program):
-        while not all(any(one.phase == "dead" for one in mesh.status()) for mesh in program.meshes.values()):
+        while not all(any(one.phase == "dead" for one in program.meshes[name].status()) for name in names):
             time.sleep(0.01)
 
     run.ask(wait_for_the_news)
@@ -283,20 +289,142 @@ def long_partition(run, chance):
         node.mend()
 
 
+def _kill_at_once(node):
+    for process in list(map(psutil.Process, node.processes())):
+        process.suspend()
+    node.kill_all()
+
+
 @kind(4, "hosts", is_last=True)
 def kill_host(run, chance):
     node = _busy_node(run, chance)
-    processes = list(map(psutil.Process, node.processes()))
-
-    def kill_at_once():
-        for process in processes:
-            process.suspend()
-        node.kill_all()
-
-    _lose(run, chance, node, "has ended", kill_at_once)
+    _lose(run, chance, node, "has ended", lambda: _kill_at_once(node))
 
 
 @kind(4, "hosts", is_last=True)
 def kill_hosts_agent(run, chance):
     worker = chance.choice(run.workers)
     _lose(run, chance, run.stage.node(worker.host), "agent", worker.process.parent().kill)
+
+
+@kind(4, "hosts")
+def firewall(run, chance):
+    """It shuts the port on which one trainer's lasting connections end, until a push has failed."""
+    worker = chance.choice([worker for worker in run.workers if worker.mesh == "trainer"])
+    node, rank = run.stage.node(worker.host), worker.rank
+
+    def port_of(_):
+        (port,) = (one.laddr.port for one in psutil.Process().net_connections() if one.status == "LISTEN")
+        return port
+
+    port = run.ask(lambda program: program.meshes["trainer"][rank].one("run")(port_of).result())
+    cause = rf"\w+: .*(no answer from|cannot reach) .*{re.escape(NETWORK)}"
+    run.excuse(cause, TORN)
+    node.drop_port(port)
+    try:
+        run.expect(cause)
+    finally:
+        node.mend()
+
+
+def _forwarders(run):
+    """The samplers of the two hosts that have no trainer. They are neighbours, and both pass bytes on."""
+    sources = {worker.host for worker in run.workers if worker.mesh == "trainer"}
+    return [worker for worker in run.workers if worker.host not in sources]
+
+
+@contextlib.contextmanager
+def _while_forwarding(run, worker):
+    """Its host's link is slowed, so that the block begins with a push part way through it."""
+
+    def wait_for_a_push(program):
+        program.push_begins.clear()
+        program.push_begins.wait()
+
+    node = run.stage.node(worker.host)
+    node.throttle("100mbit")
+    try:
+        run.ask(wait_for_a_push)
+        enough = node.traffic()[1] + 2 * MIB
+        if not run.until(lambda: node.traffic()[1] > enough):
+            raise Violation(f"hang: {worker.host} passes nothing on")
+        yield node
+    finally:
+        node.hurry()
+
+
+def _check_the_others(run, worker):
+    """The push has gone round it, so that none is torn or left behind."""
+    ranks = [other.rank for other in run.workers if other.mesh == "sampler" and other != worker]
+    versions = run.ask(lambda program: program.meshes["sampler"][ranks].all("serve")().result())
+    if len(set(versions)) > 1:
+        raise Violation(f"stale weights: the other samplers hold versions {versions}")
+
+
+@kind(30, "chain")
+def kill_forwarder(run, chance):
+    worker = chance.choice(_forwarders(run))
+
+    def kill():
+        with _while_forwarding(run, worker):
+            worker.process.kill()
+
+    _suffer(run, chance, _death(worker, worker.process.pid, signal.SIGKILL), kill)
+    _check_the_others(run, worker)
+    _replace_the_dead(run)
+
+
+@kind(12, "chain")
+def freeze_forwarder(run, chance):
+    """Its whole host for a moment, or the worker alone for longer than a host may be silent."""
+    worker = chance.choice(_forwarders(run))
+    with _while_forwarding(run, worker) as node:
+        if chance.random() < 0.7:
+            _freeze(chance, list(map(psutil.Process, node.processes())))
+        else:
+            with _frozen([worker.process]):
+                time.sleep(LOST_AFTER + 1)
+
+
+@kind(12, "chain")
+def short_cut_from_neighbour(run, chance):
+    worker, neighbour = chance.sample(_forwarders(run), 2)
+    with _while_forwarding(run, worker) as node:
+        run.stage.cut_briefly(node, [run.stage.node(neighbour.host)], chance.uniform(0.02, 0.4))
+
+
+@kind(12, "chain", is_last=True)
+def long_cut_from_neighbour(run, chance):
+    """No call fails, since the trainers feed the host behind the cut themselves."""
+    worker, neighbour = chance.sample(_forwarders(run), 2)
+    try:
+        with _while_forwarding(run, worker) as node:
+            node.drop(run.stage.node(neighbour.host))
+        run.go_round()
+    finally:
+        run.stage.node(worker.host).mend()
+    run.check_recovery()
+
+
+def _lose_a_forwarder(run, chance, why, strike):
+    worker = chance.choice(_forwarders(run))
+    node = run.stage.node(worker.host)
+
+    def inject():
+        with _while_forwarding(run, worker):
+            strike(node)
+
+    try:
+        _lose(run, chance, node, why, inject, lambda: _check_the_others(run, worker))
+    finally:
+        node.mend()
+
+
+@kind(12, "chain", is_last=True)
+def kill_forwarders_host(run, chance):
+    _lose_a_forwarder(run, chance, "has ended", _kill_at_once)
+
+
+@kind(12, "chain", is_last=True)
+def cut_off_forwarders_host(run, chance):
+    _lose_a_forwarder(run, chance, "has not answered", lambda node: node.drop(*_peers(run, node)))

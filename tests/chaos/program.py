@@ -18,6 +18,7 @@ from .traffic import LANES
 
 GRACE = 20  # seconds, which only a driver that ignores SIGTERM would use
 LOST_AFTER = 3
+CHANNEL_OPTIONS = {"delta": True, "snapshot": True, "transport": "tcp"}  # a run has some of them
 
 
 def report(**event):
@@ -33,17 +34,23 @@ def describe(error):
 
 
 class Program:
-    def __init__(self, cluster, chance, hosts):
-        options = {"threads": 1, "hosts": hosts}
+    def __init__(self, cluster, chance, place):
+        options = {"threads": 1}
         if chance.random() < 0.9:  # a fork is much the cheaper start
             options["preload"] = ["chaos.actors"]
-        trainer = cluster.spawn(Trainer, 3, **options)(shares=chance.random() < 0.3)
-        sampler = cluster.spawn(Sampler, 2, **options)()
+        hosts = None if place == "local" else 2
+        trainer = cluster.spawn(Trainer, 3, hosts=hosts, **options)(shares=chance.random() < 0.3)
+        if place == "chain":  # each trainer's bytes pass along the three hosts that are not its own
+            sampler = cluster.spawn(Sampler, 5, hosts=4, **options)(is_replica=True)
+        else:
+            sampler = cluster.spawn(Sampler, 2, hosts=hosts, **options)(is_replica=False)
         self.meshes = {"trainer": trainer, "sampler": sampler}
         self.stepped = self.pushed = 1
         trainer.all("step")(self.stepped)
-        self.channel = weights.connect(trainer, "weights", sampler, "weights", delta=chance.random() < 0.3)
+        self.options = {name: value for name, value in CHANNEL_OPTIONS.items() if chance.random() < 0.3}
+        self.channel = weights.connect(trainer, "weights", sampler, "weights", **self.options)
         self.channel.push().result()
+        self.push_begins = threading.Event()
         self.epoch = 0  # errors and rounds are reported under the one in which they began
         self.survives_ctrl_c, self.is_over = True, False
 
@@ -72,12 +79,12 @@ class Program:
         self.is_over = True
 
 
-def main(seed, is_on_hosts):
+def main(seed, place):
     start = shoal.start
-    if is_on_hosts:
+    if place != "local":
         from hosts.plain_engine import start
     with start(grace=GRACE, lost_after=LOST_AFTER) as cluster:
-        program = Program(cluster, chance := random.Random(seed), 2 if is_on_hosts else None)
+        program = Program(cluster, chance := random.Random(seed), place)
         side = "side", random.Random(chance.random())
         threading.Thread(target=program.keep_up, args=side, daemon=True).start()
         threading.Thread(target=program.take_orders, daemon=True).start()
@@ -93,4 +100,4 @@ def main(seed, is_on_hosts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2] == "hosts")
+    main(*sys.argv[1:])

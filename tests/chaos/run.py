@@ -51,8 +51,9 @@ def is_alive(process):
 
 
 class Run:
-    def __init__(self, stage, seed, is_on_hosts, patience):
-        self.stage, self.is_on_hosts, self.patience = stage, is_on_hosts, patience
+    def __init__(self, stage, seed, place, patience):
+        self.stage, self.place, self.patience = stage, place, patience
+        self.is_on_hosts = is_on_hosts = place != "local"
         folder = Path(tempfile.mkdtemp(dir=stage.folder))
         self._runs = tempfile.mkdtemp(dir=stage.disk.path if stage.disk else folder)
         self._variables = {
@@ -60,9 +61,9 @@ class Run:
             "SHOAL_RUNS_DIR": self._runs,
             "SHOAL_SHARED_MEMORY_MIB": str(SHARED_MEMORY_MIB),
             "OPENBLAS_NUM_THREADS": "1",
-            **(stage.host_variables() if is_on_hosts else {}),
+            **(stage.host_variables(place) if is_on_hosts else {}),
         }
-        arguments = "-m", "chaos.program", str(seed), "hosts" if is_on_hosts else "local"
+        arguments = "-m", "chaos.program", str(seed), place
         prepare = stage.bed.login.enter if is_on_hosts else stage.cgroup and stage.cgroup.join
         with mock.patch.dict(os.environ, self._variables):
             self.driver = Driver(folder, arguments, prepare)

@@ -12,6 +12,7 @@ from cgroups import Cgroup
 from hosts.testbed import Testbed
 
 MIB = 1 << 20
+NODES = {"local": 0, "hosts": 3, "chain": 5}  # for each place that a run can be in; the last is a spare
 
 
 def _may_unshare(kind, *programs):
@@ -62,8 +63,8 @@ class Stage(contextlib.ExitStack):
     def __enter__(self):
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
-            if _may_unshare("--net", "ip", "nsenter", "nft", "setsid"):
-                self.bed = self.enter_context(Testbed(3))
+            if _may_unshare("--net", "ip", "nsenter", "nft", "tc", "setsid"):
+                self.bed = self.enter_context(Testbed(max(NODES.values())))
             if _may_unshare("--mount", "mount"):
                 self.disk = self.enter_context(contextlib.closing(Disk(self.folder / "disk")))
             with contextlib.suppress(OSError):
@@ -71,9 +72,13 @@ class Stage(contextlib.ExitStack):
             undo.pop_all()
         return self
 
-    def host_variables(self):
+    def nodes_of(self, place):
+        return self.bed.nodes[: NODES[place]]
+
+    def host_variables(self, place):
         # In sessions of their own, as on real hosts, which the driver's Ctrl-C does not reach.
-        return {"TEST_HOSTS": json.dumps({node.name: [*node.prefix, "setsid"] for node in self.bed.nodes})}
+        prefixes = {node.name: [*node.prefix, "setsid"] for node in self.nodes_of(place)}
+        return {"TEST_HOSTS": json.dumps(prefixes)}
 
     def node(self, name):
         return next(node for node in self.bed.nodes if node.name == name)

@@ -11,14 +11,15 @@ import pytest
 
 from . import faults
 from .__main__ import main
+from .actors import GRID
 from .run import Run, Violation
 from .stage import Stage
 
 
 def test_a_short_run(capsys):
-    assert main(["--seed=17", "--faults=16"]) == 0  # 13 kinds, on one host and on several
+    assert main(["--seed=30113", "--faults=13"]) == 0  # 11 kinds, on one host and along a chain
     shown = capsys.readouterr().out
-    assert "16 faults passed" in shown
+    assert "13 faults passed" in shown
     if skipped := re.search("skipped, .*", shown):
         if os.environ.get("SHOAL_REQUIRE_HOSTS"):  # such a machine may still give no cgroup
             assert skipped[0].endswith(": out-of-memory")
@@ -62,6 +63,26 @@ def tear_the_weights(run):
     tamper("trainer", "step", lose_a_write)(run)
 
 
+def ignore_the_readers(run):
+    def install(_):
+        from shoal._worker.readers import readers
+
+        readers.hold_back = bool
+
+    run.ask(lambda program: program.meshes["sampler"].all("run")(install).result())
+
+
+def spoil_what_only_verify_reads(run):
+    def install(actor):
+        def serve():
+            actor.tensors["c"][1, 1] = -1
+            return actor._version_in(GRID)
+
+        actor.serve = serve
+
+    run.ask(lambda program: program.meshes["sampler"][1].all("run")(install).result())
+
+
 def freeze_for_good(run):
     run.workers[0].process.suspend()
     run.patience = 0.5
@@ -95,6 +116,8 @@ def lose_a_row(_, batch):
         (tamper("sampler", "advance", lambda _, rows: rows | {"tokens": rows["tokens"] + 1}), "wrong rows"),
         (tamper("sampler", "serve", lambda *_: 0), "stale weights"),
         (tear_the_weights, "torn weights"),
+        (ignore_the_readers, "torn weights|weights changed"),
+        (spoil_what_only_verify_reads, "targets do not hold what was pushed"),
         (freeze_for_good, "hang"),
         (leave_a_process, "leftover processes"),
         (blame_another_signal, "(?s)wrong cause.*SIGKILL"),
@@ -107,7 +130,7 @@ def test_each_check_can_fail(tmp_path, sabotage, complaint):
         for _ in range(20):  # a rank may get no rows in a round
             run.check_recovery()
 
-    with contextlib.closing(Run(Stage(tmp_path), seed=0, is_on_hosts=False, patience=60)) as run:
+    with contextlib.closing(Run(Stage(tmp_path), seed=0, place="local", patience=60)) as run:
         run.check_recovery()
         with pytest.raises(Violation, match=complaint):
             go_on(run)

@@ -5,7 +5,7 @@ import contextlib
 
 import shoal
 
-from .actors import WrongValue, batch_of, check_rows
+from .actors import NAMED, WrongValue, batch_of, check_rows
 
 SMALL, LARGE = 4, 4096  # tokens in a row: inside the frame, and in the arena
 
@@ -81,27 +81,40 @@ def push(program, chance):
     """From one thread only, so that the version is known."""
     version = program.stepped = program.stepped + 1
     stepped = program.meshes["trainer"].all("step")(version)
-    pushed = program.channel.push()
+    pending = [program.channel.push(version=chance.choice([None, version * NAMED]))]
+    if "snapshot" in program.options:  # the trainers go on, which the push must not show
+        program.stepped += 1
+        pending.append(program.meshes["trainer"].all("step_on")())
     served = program.meshes["sampler"].all("serve")()
     try:
         stepped.result()
-        pushed.result()
+        program.push_begins.set()
+        for future in pending:
+            future.result()
     except shoal.Error:
         with contextlib.suppress(shoal.Error):
             served.result()  # right behind a failed push, torn weights are likeliest
         raise
     program.pushed = version
-    if set(served.result()) != {version}:
-        raise WrongValue(f"stale weights: versions {served.result()} are served after a push of {version}")
+    _check_served(program, served, version)
+    program.channel.verify().result()
 
 
 def serve(program, chance):
     least = program.pushed
-    versions = program.meshes["sampler"].all("serve")().result()
+    _check_served(program, program.meshes["sampler"].all("serve")(), least)
+
+
+def read(program, chance):
+    program.meshes["sampler"].all("keep_reading")().result()
+
+
+def _check_served(program, served, least):
+    versions = served.result()
     if not all(least <= version <= program.stepped for version in versions):
         raise WrongValue(f"stale weights: versions {versions} are served after a push of {least}")
 
 
 _SHARED = [small_rows, large_rows, shared_rows, mesh_to_mesh, stream, call_from_a_worker]
 # asyncio handles Ctrl-C in its own way, so it stays off the main thread.
-LANES = {"main": [*_SHARED, push], "side": [*_SHARED, async_calls, serve]}
+LANES = {"main": [*_SHARED, push], "side": [*_SHARED, async_calls, serve, read]}
