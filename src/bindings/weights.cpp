@@ -211,6 +211,7 @@ void bind_copy_engine(nb::module_& module) {
            })
       .def("bind", [](const PyCopyEngine& self, std::uint32_t tensor,
                       std::vector<PyArray> shards) { self.engine().bind(tensor, to_shards(shards)); })
+      .def("disconnect", [](const PyCopyEngine& self) { self.engine().disconnect(); })
       .def("next_tensor", [](const PyCopyEngine& self) { return self.engine().next_tensor(); })
       .def("move",
            [](const PyCopyEngine& self, std::uint32_t end, unsigned threads, double seconds) {

@@ -100,6 +100,60 @@ def test_an_end_that_has_gone_is_named_with_no_time_out(monkeypatch, gone, pushe
     assert gone or ends[1].complete
 
 
+def test_close_ends_connections_though_an_error_still_holds_the_end():
+    sender, receiver = join(Sender(model(1)), Receiver(model(POISON)), hosts=[0, 1])
+    errors = together(lambda: sender.send({}), receiver.receive)
+    receiver.close()
+    with pytest.raises(shoal.Error, match="ended, or closed its end"):
+        sender.send()
+    assert all(error.__traceback__ for error in errors)
+
+
+def chain(size):
+    """A sender, a receiver that forwards, the one that it forwards to, and one of another layout."""
+    given = model(1, "abcd", size)
+    taken = [model(POISON, names, size) for names in ("abcd", "abcd", "a")]
+    ends = [Sender(given), *map(Receiver, taken)]
+    return ends, list(map(described, ends, range(4))), taken
+
+
+def after(seconds, function, *args, **options):
+    return lambda: time.sleep(seconds) or function(*args, **options)
+
+
+def test_a_host_that_its_upstream_reaches_late_is_fed_once():
+    ends, descriptions, taken = chain(1 << 20)
+    for end in ends[0], *ends[2:]:
+        end.connect(descriptions)
+
+    def late():
+        ends[1].connect(descriptions)
+        return after(0.3, ends[1].receive)()  # by when it has been dialled
+
+    reports = together(ends[0].send, after(0.1, late), ends[2].receive, ends[3].receive)
+    assert [report.version for report in reports] == [1] * 4
+    assert list(map(version_of, taken)) == [1] * 3
+
+
+def test_the_sender_takes_over_from_a_host_that_left_before_the_start():
+    ends, descriptions, taken = chain(1000)
+    for end in ends:
+        end.connect(descriptions)
+    outcomes = together(
+        ends[0].send, lambda: ends[1].receive(timeout=0.2), ends[2].receive, after(0.5, ends[3].receive)
+    )
+    assert [isinstance(outcome, shoal.Error) for outcome in outcomes] == [True, True, False, False]
+    assert list(map(version_of, taken)) == [POISON, 1, 1]
+
+
+def test_a_host_that_waits_for_its_upstream_sees_the_sender_give_up():
+    ends, descriptions, _ = chain(1000)
+    for end in ends:
+        end.connect(descriptions)
+    errors = together(lambda: ends[0].send(timeout=0.2), ends[2].receive)
+    assert all("waited 0.2 s" in str(error) for error in errors), errors
+
+
 def test_a_refusal_reaches_a_receiver_that_dials_later():
     given = model(1)
     sender, receiver = join(Sender(given), Receiver(model(POISON)), hosts=[0, 1])

@@ -19,6 +19,11 @@ def meshes(cluster):
     return [cluster.spawn(Store, 2, **FORKED)() for _ in range(2)]
 
 
+@pytest.fixture(scope="module")
+def pusher(cluster):
+    return cluster.spawn(Store, 1, **FORKED)()
+
+
 @pytest.fixture
 def source(meshes):
     meshes[0].all(Store.load)(model, 1, "ab", 1 << 20)
@@ -80,26 +85,34 @@ def test_pushes_in_a_row_keep_their_order_though_a_target_calls_the_source(sourc
     assert [read.result() for read in reads] == [[version] * 2 for version in range(1, 11)]
 
 
-def test_one_source_fails_or_the_push_is_cancelled_and_the_next_is_whole(source, target, connect, gate):
+@pytest.mark.parametrize("transport", [None, "tcp"])
+def test_one_source_fails_and_the_next_push_is_whole_whoever_makes_it(
+    source, target, connect, pusher, transport
+):
     def gives(actor):
         if shoal.context().rank == 1 and actor.version() == 2:
             raise KeyError("not now")
         return actor.tensors
 
-    channel = connect(gives)
+    channel = connect(gives, transport=transport)
     source.all(Store.fill)(2)
-    with pytest.raises(KeyError, match="not now"):
+    with pytest.raises(shoal.Error, match=r"\[1\] could not take its snapshot: KeyError: 'not now'"):
         channel.push().result()
-    source.all(Store.fill)(3)
-    target[0].one(Store.run)(lambda _: gate.read_text())
-    push = channel.push()
-    versions(source)
-    assert push.cancel()
-    gate.write_text("")
     assert versions(target) == [POISON] * 2
     source.all(Store.fill)(4)
-    assert channel.push().result().version == 1
+    assert pusher.one(Store.run)(lambda _: channel.push().result().version).result() == 1
     assert versions(target) == [4, 4]
+
+
+def test_two_processes_push_at_once_and_neither_can_cancel(source, target, connect, pusher):
+    def push_often(_):
+        pushes = [channel.push() for _ in range(15)]
+        assert not pushes[-1].cancel()
+        return [push.result().version for push in pushes]
+
+    channel = connect()
+    theirs = pusher.one(Store.run)(push_often)
+    assert sorted(push_often(None) + theirs.result()) == list(range(1, 31))
 
 
 def test_a_push_that_was_made_outlasts_close(source, target, connect, gate):

@@ -72,6 +72,13 @@ def test_versions_may_be_named_and_must_rise(source, target):
             channel.push(version)
 
 
+def test_a_target_that_reads_its_version_never_sees_one_twice(source, target):
+    for version in 1, 2:
+        source.all(Store.load)(model, version)
+        assert weights.connect(source, "weights", target, "weights").push().result().version == version
+        assert held(target) == (version, version)
+
+
 @pytest.mark.parametrize("function", [weights.version, weights.reading])
 def test_outside_a_worker_there_is_no_target(function):
     with pytest.raises(shoal.Error, match="no worker"):
@@ -143,6 +150,36 @@ def test_readers_that_never_pause_each_see_one_version_and_starve_no_push(target
     assert len(set.union(*seen)) > 2
 
 
+def test_a_request_in_a_block_may_wait_for_an_engines_thread(target, push):
+    async def request(actor):
+        from shoal._worker.readers import readers  # the worker's own
+
+        async def engine():
+            while not readers.in_the_way():
+                await asyncio.sleep(0.001)
+            return await in_to_thread(actor)
+
+        step = asyncio.create_task(engine())
+        async with weights.reading() as version:
+            return version, *await step
+
+    push(1).result()
+    outcome = in_background(target, request)
+    push(2).result()
+    assert outcome() == (1, 1, 1)
+
+
+def test_an_async_stream_holds_one_version_and_a_plain_one_cannot(target, push):
+    push(1).result()
+    stream = iter(target.stream(Reader.tokens)(500))
+    assert next(stream) == (1, 1)
+    push(2).result()
+    assert list(stream) == [(1, 1)] * 499
+    with pytest.raises(shoal.Error, match="plain generator cannot yield inside"):
+        list(target.stream(Reader.plain_tokens)())
+    assert push(3).result().version == 3
+
+
 def test_a_block_that_is_cancelled_while_held_back_holds_nothing(target, push):
     async def cancel_one(actor):
         async def enter():
@@ -155,8 +192,7 @@ def test_a_block_that_is_cancelled_while_held_back_holds_nothing(target, push):
             while not readers.in_the_way():
                 await asyncio.sleep(0.001)
             waiting = [
-                asyncio.create_task(work, context=contextvars.Context())
-                for work in (enter(), in_to_thread(actor))
+                asyncio.create_task(work, context=contextvars.Context()) for work in (enter(), enter())
             ]
             await asyncio.sleep(0.01)
             for task in waiting:
@@ -169,7 +205,8 @@ def test_a_block_that_is_cancelled_while_held_back_holds_nothing(target, push):
     assert push(2).result().version == 2
 
 
-def test_half_written_weights_cannot_be_read(source, target, tmp_path):
+@pytest.mark.parametrize("read", [across_awaits, in_to_thread])
+def test_half_written_weights_cannot_be_read(source, target, tmp_path, read):
     path = tmp_path / "refused"
 
     def breaking(actor):
@@ -180,13 +217,13 @@ def test_half_written_weights_cannot_be_read(source, target, tmp_path):
     async def read_until_refused(actor):
         while True:
             try:
-                await across_awaits(actor)
+                assert set(await read(actor)) == {1}
             except weights.Incomplete:
                 path.touch()
                 return weights.version()
 
     source.all(Store.load)(model, 1)
-    channel = weights.connect(source, breaking, target, "weights")
+    channel = weights.connect(source, breaking, target, "weights", before=in_to_thread)
     channel.push().result()
     outcome = in_background(target, read_until_refused)
     source.all(Store.fill)(2)

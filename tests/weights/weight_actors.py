@@ -57,6 +57,15 @@ class Reader(AsyncStore):
         self.task = asyncio.create_task(work(self))
         await asyncio.sleep(0)
 
+    async def tokens(self, count):
+        async with weights.reading() as version:
+            for _ in range(count):
+                yield version, self.version()
+
+    def plain_tokens(self):
+        with weights.reading() as version:
+            yield version
+
     async def outcome(self):
         return await self.task
 

@@ -17,6 +17,7 @@ PY_SPY = 10.0  # for a native stack
 # Between hosts
 LOST_AFTER = 20.0  # of silence between weight ends outside a run, before a host counts as lost
 FIRST_CONTACT = 60.0  # for such an end to call connect(), before it counts as gone
+FORWARDING_AGAIN = 300.0  # before a host that was to forward weights, and did not answer, is dialled again
 HOST_LEAVING = 5.0  # for another host to say that it has ended
 HOST_PROBE = 2.0  # for a lost host to show that it is back
 CHECK_STREAM = 0.5  # for which `shoal check` measures each link

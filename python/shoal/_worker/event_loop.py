@@ -15,7 +15,7 @@ from typing import Any
 from shoal import _core
 
 from . import state
-from .readers import ReadingExecutor
+from .readers import ReadingExecutor, readers
 from .request import Request
 
 # At a stop: how long unfinished methods get, and then how long they get to handle being cancelled.
@@ -158,13 +158,14 @@ class _AsyncStream:
         self.request = request
         self._items = items
         self._on_end = on_end
-        self._credit = asyncio.Semaphore(0)
+        self._credit = 0
+        self._may_go_on = asyncio.Event()
         self._task: asyncio.Task[Any] | None = None
         self._closed = False
 
     def resume(self, items: int) -> None:
-        for _ in range(items):
-            self._credit.release()
+        self._credit += items
+        self._may_go_on.set()
 
     def close(self) -> None:
         if self._task and not self._closed:
@@ -173,15 +174,23 @@ class _AsyncStream:
 
     async def run(self) -> None:
         self._task = asyncio.current_task()
+        readers.on_push.add(self._may_go_on.set)
         try:
-            while not self._closed and await self._credit.acquire():
-                self.request.send_item(await anext(self._items))
+            while not self._closed:
+                # No credit comes during a push, so one that a push waits for runs ahead of its reader.
+                if self._credit > 0 or readers.awaits_this_task():
+                    self._credit -= 1
+                    self.request.send_item(await anext(self._items))
+                else:
+                    self._may_go_on.clear()
+                    await self._may_go_on.wait()
         except StopAsyncIteration:
             pass
         except asyncio.CancelledError:
             if not self._closed:
                 raise
         finally:
+            readers.on_push.discard(self._may_go_on.set)
             self._on_end()
             if close := getattr(self._items, "aclose", None):
                 await close()

@@ -6,8 +6,9 @@ import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from shoal._errors import Incomplete
 
 from . import state
 
@@ -19,6 +20,7 @@ class Block:
 
     def __init__(self, name: str, actor: state.HostedActor | None = None) -> None:
         self.name, self.actor = name, actor
+        self.is_nested = False
 
 
 class Readers:
@@ -28,12 +30,18 @@ class Readers:
         self._held_back: dict[Block, Callable[[], object]] = {}
         self._written: state.HostedActor | None = None  # by the push that waits or runs
         self._wake_push: Callable[[], object] = bool
+        self.on_push: set[Callable[[], object]] = set()  # called on the main thread, as one begins to wait
 
     def open(self, block: Block, then: Callable[[], object], *, may_wait: bool = True) -> None:
         """Calls `then` once it is open, on any thread. One inside another never waits."""
-        outer = {enclosing.get(), getattr(_job, "block", None)}
+        outer = {state.enclosing_block.get(), getattr(_job, "block", None)}
         with self._lock:
-            if may_wait and self._is_in_the_way(block) and self._open.isdisjoint(outer):
+            block.is_nested = not self._open.isdisjoint(outer)
+            if (
+                may_wait
+                and self._is_in_the_way(block)
+                and not (block.is_nested or self._may_be_needed(block))
+            ):
                 self._held_back[block] = then
                 return
             self._open.add(block)
@@ -49,6 +57,12 @@ class Readers:
     def hold_back(self, actor: state.HostedActor) -> None:
         with self._lock:
             self._written = actor
+        for nudge in list(self.on_push):
+            nudge()
+
+    def awaits_this_task(self) -> bool:
+        """Whether a push waits for the block that the caller is in."""
+        return self._written is not None and state.enclosing_block.get() in self._open
 
     def let_through(self) -> None:
         with self._lock:
@@ -76,6 +90,10 @@ class Readers:
             with self._lock:
                 self._wake_push = bool
 
+    def _may_be_needed(self, block: Block) -> bool:
+        """A request that holds a block may be waiting for an engine's task, and so for that one's jobs."""
+        return block.actor is not None and any(one.actor is None and not one.is_nested for one in self._open)
+
     def _is_in_the_way(self, block: Block) -> bool:
         return self._written is not None and block.actor in (None, self._written)
 
@@ -84,13 +102,17 @@ class ReadingExecutor(ThreadPoolExecutor):
     """The loop's default, which `asyncio.to_thread` uses. Each job is a block, and so sees one version."""
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        block, outcome = Block(f"{_name_of(function)}() in asyncio.to_thread", state.acting()), Future[T]()
+        actor, may_mend = state.acting(), state.in_push.get()
+        block, outcome = Block(f"{_name_of(function)}() in asyncio.to_thread", actor), Future[T]()
 
         def run() -> None:
             _job.block = block
             try:
-                if outcome.set_running_or_notify_cancel():
-                    outcome.set_result(function(*args, **kwargs))
+                if not outcome.set_running_or_notify_cancel():
+                    return
+                if not may_mend and state.HALF_WRITTEN in list(actor.unusable_weights.values()):
+                    raise Incomplete(state.HALF_WRITTEN)
+                outcome.set_result(function(*args, **kwargs))
             except BaseException as error:
                 outcome.set_exception(error)
             finally:
@@ -114,5 +136,4 @@ def _name_of(job: Any) -> str:
 
 
 readers = Readers()
-enclosing: ContextVar[Block | None] = ContextVar("reading", default=None)
 _job = threading.local()

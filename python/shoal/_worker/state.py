@@ -13,6 +13,7 @@ ACTOR_SPEC = "<class>"
 # The method whose call removes a guest. As a push, it would wait for every actor's open calls.
 STOP_GUEST = "<stop>"
 SHUTDOWN_HOOK = "__shoal_shutdown__"
+HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 NOT_CAUGHT_UP = "this worker was restarted, and no push has brought its weights up to date yet"
 
 
@@ -31,6 +32,8 @@ padding = 0
 padding_of_task: ContextVar[int] = ContextVar("padding")
 
 enclosing_span: ContextVar[int] = ContextVar("span", default=0)
+enclosing_block: ContextVar[object] = ContextVar("reading", default=None)  # see readers.py
+in_push: ContextVar[bool] = ContextVar("push", default=False)  # in a push's hook
 
 # The work item of a weight push that is running, and how it runs an async hook on the actor's loop.
 work: WorkItem | None = None
@@ -58,6 +61,7 @@ class HostedActor:
         self.unusable_weights: dict[str | Restarted, str] = {}
         self.versions: dict[str, int] = {}  # of its weights, by channel
         self.version = 0  # from whichever of those pushed last
+        self.has_read_version = False
         self.digests: dict[str, int] = {}  # of weights as they were pushed, if a peer may come to copy them
         # The `after` that is owed for each `before` that has run. It stays paused until it is mended.
         self.paused: dict[bytes, Callable[[int], object] | None] = {}

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from shoal._errors import Error
+
 from . import state
 from .request import Request
 
@@ -37,6 +39,8 @@ class PlainStream:
             for _ in range(items):
                 if self.request.work.may_stop_early or (item := next(self._items, _END)) is _END:
                     break
+                if state.enclosing_block.get():
+                    self._refuse_open_block()
                 self.request.send_item(item)
             else:
                 return
@@ -45,6 +49,13 @@ class PlainStream:
             self.request.fail(error)
         else:
             self.close()
+
+    def _refuse_open_block(self) -> None:
+        getattr(self._items, "close", bool)()
+        raise Error(
+            "a plain generator cannot yield inside weights.reading(): a push would wait for it for ever. "
+            "No push lands between two of its yields; to hold one version across them, make it async."
+        )
 
     def close(self) -> None:
         self._on_end()

@@ -11,7 +11,7 @@ from shoal._errors import Error
 from shoal._util import timeouts
 from shoal._util.words import first_few
 from shoal._worker import state
-from shoal._worker.readers import Block, enclosing, readers
+from shoal._worker.readers import Block, readers
 
 from ._errors import Refused
 from ._transport.round import SLICE_SECONDS, Round
@@ -67,7 +67,7 @@ class Reading:
         return self._enter()
 
     def __exit__(self, *error: object) -> None:
-        enclosing.set(self._outer)
+        state.enclosing_block.set(self._outer)
         readers.close(self._block)
 
     async def __aexit__(self, *error: object) -> None:
@@ -82,8 +82,8 @@ class Reading:
         if self._target.unusable_weights:
             readers.close(self._block)
             self._target.refuse_call()
-        self._outer = enclosing.get()
-        enclosing.set(self._block)
+        self._outer = state.enclosing_block.get()
+        state.enclosing_block.set(self._block)
         return self._target.version
 
 
@@ -112,4 +112,6 @@ def _target(function: str) -> state.HostedActor:
         )
     # A plain thread does not know which of a worker's actors started it.
     targets = [hosted for hosted in state.hosted_actors.values() if hosted.versions]
-    return targets[0] if len(targets) == 1 and state.acting_in_task.get(None) is None else acting
+    target = targets[0] if len(targets) == 1 and state.acting_in_task.get(None) is None else acting
+    target.has_read_version = True
+    return target

@@ -36,6 +36,10 @@ void Connection::open(sys::Fd socket) {
 void Connection::break_off(std::string_view reason) {
   const linger at_once{.l_onoff = 1, .l_linger = 0};  // so that neither kernel keeps the port
   if (is_open_) ::setsockopt(fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+  close(reason);
+}
+
+void Connection::close(std::string_view reason) {
   stream_ = {};
   unsent_.clear();
   sent_of_first_ = body_read_ = next_read_ = 0;

@@ -45,6 +45,8 @@ class Connection {
   // The socket has had its handshake.
   void open(sys::Fd socket);
   // What is unsent is dropped, and a peer that was in the middle of a round shows as having given up.
+  void close(std::string_view reason);
+  // The same, and so is what the kernel has taken.
   void break_off(std::string_view reason);
   [[nodiscard]] bool is_open() const { return is_open_; }
   [[nodiscard]] int fd() const { return stream_.fd(); }

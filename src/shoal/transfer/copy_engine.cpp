@@ -39,6 +39,10 @@ void CopyEngine::meet(std::shared_ptr<const EndMemory> own, Peers peers) {
   on_new_peers_or_arrays();
 }
 
+void CopyEngine::disconnect() const {
+  if (rendezvous_ && rendezvous_->io() != nullptr) rendezvous_->io()->stop();
+}
+
 void CopyEngine::begin(RoundId round) {
   passing_.clear();
   lanes_.clear();

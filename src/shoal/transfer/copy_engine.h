@@ -39,6 +39,9 @@ class CopyEngine : public Interface {
   // Moves the tensors before `end`.
   bool move(std::uint32_t end, unsigned threads, Time deadline);
 
+  // Peers on other hosts then see that this end has gone, even if something still holds it.
+  void disconnect() const;
+
   // After meet().
   [[nodiscard]] Rendezvous& rendezvous() const { return *rendezvous_; }
   [[nodiscard]] std::uint64_t bytes_moved() const { return bytes_moved_; }

@@ -27,6 +27,12 @@ bool Imports::is_live(const std::shared_ptr<Connection>& neighbour) const {
   return neighbour && neighbour->is_open() && !rendezvous_.status_of(*neighbour).has_ended();
 }
 
+bool Imports::is_listening(const std::shared_ptr<Connection>& downstream) const {
+  if (!is_live(downstream)) return false;
+  const Status status = rendezvous_.status_of(*downstream);
+  return status.stage == Stage::kAbsent || status.hears_upstream;  // its status may be on its way still
+}
+
 void Imports::open(const std::vector<Shards>& steady) {
   if (locals_.size() == 1) steady_ = &steady;
 }
@@ -52,7 +58,13 @@ void Imports::load() {
   if (std::exchange(has_news_, false)) {
     for (const LocalReceiver& local : locals_) local.peer->memory->ring();
   }
-  if (hears_upstream_ && !is_live(rendezvous_.peers().upstream)) ask_senders_for_the_rest();
+  if (hears_upstream_ && !is_live(rendezvous_.peers().upstream)) {
+    hears_upstream_ = false;
+    for (std::size_t source = 0; source < told_.size(); ++source) {
+      if (rendezvous_.senders()[source].is_forwarded) to_ask_.push_back(source);
+    }
+  }
+  std::erase_if(to_ask_, [this](std::size_t source) { return ask_for_the_rest(source); });
   const auto& downstream = rendezvous_.peers().downstream;
   if (is_forwarding_ && !(downstream->has_unsent() && is_live(downstream))) {
     downstream->release_bodies();
@@ -67,13 +79,11 @@ void Imports::load() {
   }
 }
 
-void Imports::ask_senders_for_the_rest() {
-  hears_upstream_ = false;
-  for (std::size_t source = 0; source < told_.size(); ++source) {
-    const Peer& sender = rendezvous_.senders()[source];
-    if (sender.is_forwarded)
-      sender.connection->send({.end = arrived(source), .kind = Message::Kind::kResend});
-  }
+bool Imports::ask_for_the_rest(std::size_t source) const {
+  const Peer& sender = rendezvous_.senders()[source];
+  if (!rendezvous_.status_of(sender).has_started) return false;
+  sender.connection->send({.end = arrived(source), .kind = Message::Kind::kResend});
+  return true;
 }
 
 void Imports::check_that_it_is_sound(std::size_t peer, const Message& message) const {
@@ -93,7 +103,8 @@ std::byte* Imports::place_for(std::size_t peer, const Message& message) {
   check_that_it_is_sound(peer, message);
   std::optional<Arriving>& arriving = arriving_[peer];
   arriving.reset();
-  if (message.end <= arrived(message.source)) return nullptr;
+  // A connection upstream may have opened only after the senders were told to feed this host themselves.
+  if (message.end <= arrived(message.source) || (peer != message.source && !hears_upstream_)) return nullptr;
   check_that_place_is_free(message);
   if (std::byte* place = place_in_tensor(message)) {
     arriving = {.form = SegmentHeader::Form::kInTensor, .body = place};
@@ -134,10 +145,10 @@ std::byte* Imports::place_in_tensor(const Message& message) const {
 
 void Imports::take(std::size_t peer, const Message& message) {
   const std::optional<Arriving> arriving = std::exchange(arriving_[peer], std::nullopt);
-  if (!arriving) return;
+  if (!arriving || message.end <= arrived(message.source)) return;
   if (locals_.size() == 1) walks_[message.source].advance();
   const auto& downstream = rendezvous_.peers().downstream;
-  if (rendezvous_.senders()[message.source].is_passed_on && is_live(downstream)) {
+  if (rendezvous_.senders()[message.source].is_passed_on && is_listening(downstream)) {
     downstream->send(message, arriving->body);
     is_forwarding_ = true;
   }

@@ -47,11 +47,13 @@ class Imports final : public IoHandler {
 
   [[nodiscard]] const EndMemory& store() const { return *locals_.front().peer->memory; }
   [[nodiscard]] bool is_live(const std::shared_ptr<Connection>& neighbour) const;
+  [[nodiscard]] bool is_listening(const std::shared_ptr<Connection>& downstream) const;
   void check_that_it_is_sound(std::size_t peer, const Message& message) const;
   void check_that_place_is_free(const Message& message);
   // Null if the next segment must go through the ring.
   [[nodiscard]] std::byte* place_in_tensor(const Message& message) const;
-  void ask_senders_for_the_rest();
+  // False until that sender has started, since it would not hear.
+  [[nodiscard]] bool ask_for_the_rest(std::size_t source) const;
   // The position before which this end no longer needs the ring.
   [[nodiscard]] std::uint64_t freed(std::size_t source) const;
 
@@ -64,6 +66,7 @@ class Imports final : public IoHandler {
   std::atomic<const std::vector<Shards>*> steady_ = nullptr;
   bool has_news_ = false;
   bool hears_upstream_;
+  std::vector<std::size_t> to_ask_;  // sources that must take over from the host upstream
   std::atomic<bool> is_forwarding_ = false;
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "shoal/sys/poller.h"
 #include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
@@ -13,13 +12,15 @@ IoLoop::IoLoop(std::shared_ptr<const EndMemory> own, Connections connections)
 }
 
 IoLoop::~IoLoop() {
-  end_round();
-  {
-    const std::scoped_lock lock(mutex_);
-    stop_at_ = Clock::now() + limits::kLastSend;
-  }
-  wake_.raise();
+  stop();
   thread_.join();
+}
+
+void IoLoop::stop() {
+  end_round();
+  const std::scoped_lock lock(mutex_);
+  stop_at_ = std::min(stop_at_, Clock::now() + limits::kLastSend);
+  wake_.raise();
 }
 
 template <class Work>
@@ -36,6 +37,7 @@ void IoLoop::use(Connection* connection, const Work& work) {
 
 void IoLoop::open(std::size_t peer, sys::Fd socket) {
   const std::scoped_lock lock(mutex_);
+  if (stop_at_ != kNever) return;
   Connection& connection = *connections_.at(peer);
   connection.open(std::move(socket));
   for (const std::optional<Told>& told : told_) {
@@ -96,17 +98,25 @@ void IoLoop::run() {
     lock.lock();
     if (poller.was_ready(wake_.fd().get())) wake_.clear();
 
-    const bool is_due = Clock::now() >= next_check;
-    if (is_due) next_check = Clock::now() + limits::kSilenceCheck;
-    // It stays on for a while after a round, so that the next need not wake this thread.
-    checks_silence_ = round_.has_value() || (checks_silence_ && !is_due);
-    for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
-      use(connections_[peer].get(), [&](const Connection& connection) {
-        if ((poller.events_of(connection.fd()) & ~POLLOUT) != 0) receive(peer);
-        if (is_due && round_) connection.check_for_silence();
-      });
-    }
+    serve(poller, next_check);
     load();
+  }
+  for (const auto& connection : connections_) {
+    if (connection) connection->close("this end was closed");
+  }
+  own_->ring();
+}
+
+void IoLoop::serve(const sys::Poller& poller, Time& next_check) {
+  const bool is_due = Clock::now() >= next_check;
+  if (is_due) next_check = Clock::now() + limits::kSilenceCheck;
+  // It stays on for a while after a round, so that the next need not wake this thread.
+  checks_silence_ = round_.has_value() || (checks_silence_ && !is_due);
+  for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+    use(connections_[peer].get(), [&](const Connection& connection) {
+      if ((poller.events_of(connection.fd()) & ~POLLOUT) != 0) receive(peer);
+      if (is_due && round_) connection.check_for_silence();
+    });
   }
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/base/noncopyable.h"
+#include "shoal/sys/poller.h"
 #include "shoal/transfer/connection.h"
 
 namespace shoal::transfer {
@@ -42,6 +43,8 @@ class IoLoop : NonCopyable {
   // `samples` are sent once in a round. A handler serves the rest of it: what that sends follows this status,
   // and it misses nothing that answers it.
   void tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler);
+  // Gives the kernel a moment to take what is unsent, and then closes every connection for good.
+  void stop();
   // Has the handler load the connections.
   void wake();
 
@@ -52,6 +55,7 @@ class IoLoop : NonCopyable {
   };
 
   void run();
+  void serve(const sys::Poller& poller, Time& next_check);
   void load();
   void receive(std::size_t peer);
   // If it is open. An exception breaks it.

@@ -55,7 +55,7 @@ SpotCheck::SpotCheck(std::shared_ptr<const Reshard> plan, Reshard::Side side)
   per_lane_ = std::clamp(std::bit_floor(limits::kCheckedInAll / most_lanes), limits::kFewestChecked,
                          limits::kMostChecked);
   for_each_lane(*plan_, is_source_, [this](auto... lane) { pick(lane...); });
-  std::ranges::stable_sort(spots_, {}, &Spot::tensor);
+  std::ranges::sort(spots_, {}, [](const Spot& spot) { return std::pair(spot.tensor, spot.slot); });
 }
 
 // The spots are spread evenly over the lane's boxes, and lie anywhere in theirs.

@@ -16,13 +16,21 @@ Receiver::Receiver(std::shared_ptr<const layout::Reshard> plan, std::size_t ring
 bool Receiver::wait_for_offers(Time deadline) {
   if (rendezvous().senders().size() != mapped_.size())
     throw BadInput("a push lacks some of its planned senders");
-  if (!rendezvous().wait_until_ready(rendezvous().senders(), deadline) ||
-      !rendezvous().wait_for_upstream(deadline))
+  if (!rendezvous().wait_until_ready(rendezvous().senders(), deadline)) return false;
+  if (!rendezvous().wait_for_upstream(deadline)) {
+    for (const Peer& sender : rendezvous().senders()) refuse_unless_ready(sender, true);
     return false;
+  }
   about_devices_.assign(mapped_.size(), "");
   for (std::size_t source = 0; source < mapped_.size(); ++source)
     rendezvous().own().borrows(source) = read_note(source);
   return true;
+}
+
+// This end is not ready, so nobody has written.
+void Receiver::refuse_unless_ready(const Peer& sender, bool look_for_death) const {
+  if (const Status status = rendezvous().status_of(sender, look_for_death); status.stage != Stage::kReady)
+    throw PeerFailure(Rendezvous::failure_of(sender, status).what(), true);
 }
 
 bool Receiver::read_note(std::size_t source) {
@@ -30,9 +38,7 @@ bool Receiver::read_note(std::size_t source) {
   wire::Frame frame;
   if (sender.memory && !sender.is_external)
     frame.body = sender.memory->note(rendezvous().status_of(sender).note_bytes);
-  // One that has given up may already be writing its next note. This end is not ready, so nobody has written.
-  if (const Status status = rendezvous().status_of(sender); status.stage != Stage::kReady)
-    throw PeerFailure(Rendezvous::failure_of(sender, status).what(), true);
+  refuse_unless_ready(sender, false);  // one that has given up may already be writing its next note
   if (frame.body.empty()) {
     mapped_[source] = {};
     return false;

@@ -33,6 +33,7 @@ class Receiver final : public CopyEngine {
   void check_peers(std::size_t lane, bool look_for_death) override;
 
   [[nodiscard]] bool borrows_from(std::size_t source) const { return rendezvous().own().borrows(source); }
+  void refuse_unless_ready(const Peer& sender, bool look_for_death) const;
   // False if it lends nothing that this end can map.
   bool read_note(std::size_t source);
   void check_named_version(std::uint64_t latest) const;

@@ -51,9 +51,9 @@ std::size_t Sender::bytes_for(std::uint32_t target) const {
 }
 
 bool Sender::start(Time deadline) {
-  if (!rendezvous().wait_until_ready(rendezvous().senders(), deadline) ||
-      !rendezvous().wait_until_ready(rendezvous().receivers(), deadline))
-    return false;
+  // Receivers are looked at in any case, so that one's refusal is not missed behind a sender that is absent.
+  const bool senders_are_ready = rendezvous().wait_until_ready(rendezvous().senders(), deadline);
+  if (!rendezvous().wait_until_ready(rendezvous().receivers(), deadline) || !senders_are_ready) return false;
   exports_ = rendezvous().io() != nullptr
                  ? std::make_shared<Exports>(rendezvous(), plan().index(), layouts_, ring_bytes())
                  : nullptr;

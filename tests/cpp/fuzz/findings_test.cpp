@@ -33,7 +33,7 @@ TEST(Findings, AFramePastTheLimitIsRefusedAtItsHeader) {
 TEST(Findings, AStatusWithAnUnknownStageOrFlagIsRefused) {
   using transfer::Status;
   for (const std::size_t field :
-       {offsetof(Status, stage), offsetof(Status, borrows), offsetof(Status, has_started)})
+       {offsetof(Status, stage), offsetof(Status, hears_upstream), offsetof(Status, has_started)})
     EXPECT_TRUE(test::has(refusal_of(push_receiver(), 0, sizeof(transfer::Message) + field, "x"),
                           "a damaged status"));
 }

@@ -59,6 +59,15 @@ class _Ranks:
         return _after(remote.send_and_forget(step, *args))
 
 
+class _SnapshotPush(Future[Report]):
+    __slots__ = ()
+
+    def cancel(self) -> bool:
+        """The source is sending, or soon will be, and would wait for the targets for ever."""
+        self._call.abandon(forgive=True)
+        return False
+
+
 class Channel:
     """A planned way from one mesh's weights into another's. It can be passed to a worker and pushed there."""
 
@@ -98,7 +107,7 @@ class Channel:
             call = self._push.send((steps.push, *arguments, named), {})
         if addresses:
             self._meeting = call, restarts
-        return Future(call, _report_of)
+        return (_SnapshotPush if self._setup.snapshot else Future)(call, _report_of)
 
     def verify(self) -> Future[None]:
         """Raises, naming the tensors, unless every element of every target equals its source's.
@@ -129,10 +138,10 @@ class Channel:
     def _push_snapshot(self, arguments: tuple[Any, ...], version: int) -> _core.Call:
         """A source that waited in its own queue for the last push could hold up a target that calls it."""
         last = self._last_push
-        has_ended = last is not None and (last.wait(0) or _after(last))
+        turn = _after(last) if last and not last.wait(0) else None
         sources, targets = (_Ranks(None, mesh) for mesh in (self._source, self._target))
         sent = sources.call(
-            "snapshot", steps.send_snapshot, *arguments, version, has_ended, sources=len(self._source)
+            "snapshot", steps.send_snapshot, *arguments, version, turn, sources=len(self._source)
         )
         self._last_push = targets.call(
             "push", steps.take_snapshot, *arguments, _after(sent), sources=len(self._target)

@@ -1,5 +1,6 @@
 """What a Sender and a Receiver have in common."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -134,6 +135,12 @@ class End:
     def _place_in_a_run(self, network: RunNetwork | None) -> tuple[Address, Site]:
         site = self._connections.site_in_a_run(network, needs_tcp=self._forced == "tcp")
         return self._open_memory().address(), site
+
+    def _refuse(self, push: Round, reason: str) -> None:
+        assert self._mover
+        with contextlib.suppress(Error):
+            self._mover.begin(push)
+        self._mover.give_up(reason)
 
     def _open_memory(self) -> _core.EndMemory:
         if self._memory is None:

@@ -29,7 +29,6 @@ from .sender import Sender, all_at_once
 from .snapshot import Snapshot
 
 RESTARTED = "this worker was restarted while the push was on its way. Push again."
-_HALF_WRITTEN = "the last push into this worker failed, so its weights may be half written. Push again."
 
 
 class ChannelRanks(NamedTuple):
@@ -69,6 +68,7 @@ class Ends:
         self.receivers: list[Description] = []
         self.may_feed = False  # whether the source is the one that was connected, or has pushed since
         self.least_version = 0  # that a restarted worker knows of
+        self.last_joint_push = 0  # the series of the last that both sides ran as one call
         self._met: list[EndAddress] = []
         if ranks.source is not None:
             self.source = _hosted(setup, 0)
@@ -126,18 +126,20 @@ class Ends:
                 receivers[target] = _at(self.receivers[target], *receiver)
         self._met = []
         if self.snapshot:
-            self.snapshot.wait()
+            self.snapshot.abandon()
+        self.last_joint_push = 0
         for end, _ in self._in_use():
             end._meet(senders, receivers)
         self._met = addresses
 
     def push(self, this: Round) -> Report:
         """Both sides of it, as far as this worker has them."""
+        self.last_joint_push = this.series
         if self.ranks.source is None:
             return self.take(this)
         assert self.sender
         if self.snapshot:
-            self.snapshot.wait()
+            self.snapshot.abandon()  # its targets are in this call, so they would never come
         this = dataclasses.replace(this, least_version=self.least_version)
         if self.ranks.target is None:
             return dataclasses.replace(self.sender._push(this, self.to_give), bytes_moved=0, transports={})
@@ -167,6 +169,8 @@ class Ends:
         assert receiver._part
         names = receiver._part.names
         least = max(self.least_version, target.versions.get(self.channel, 0))
+        if target.has_read_version and this.is_new_version:  # it must not see one number on two channels
+            least = max(least, target.version)
 
         def prepare() -> None:
             self._pause()
@@ -178,7 +182,7 @@ class Ends:
             except BaseException as error:
                 # One that was interrupted while ready cannot know that the others did not write.
                 if not receiver.complete or not isinstance(error, Exception):
-                    target.unusable_weights |= dict.fromkeys(names, _HALF_WRITTEN)
+                    target.unusable_weights |= dict.fromkeys(names, state.HALF_WRITTEN)
                     receiver._is_complete = True  # it is in those marks now, which another channel may clear
                 raise
             target.version = target.versions[self.channel] = report.version
@@ -255,7 +259,11 @@ def _counting(getter: Callable[[], Any], only_from: dict[str, int], rank: int) -
 
 def _finish(hosted: state.HostedActor, outcome: object) -> None:
     if isinstance(outcome, Coroutine):
-        hosted.run(state.run_to_end, outcome)
+        token = state.in_push.set(True)
+        try:
+            hosted.run(state.run_to_end, outcome)
+        finally:
+            state.in_push.reset(token)
 
 
 def _hosted(setup: Setup, side: int) -> state.HostedActor:

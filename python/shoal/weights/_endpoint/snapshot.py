@@ -61,11 +61,14 @@ class Snapshot:
         )
         self._thread.start()
 
-    def wait(self, *, targets_have_ended: bool = False) -> None:
-        """For the last push. If its targets' call has ended, those that have not joined it never will."""
-        self._is_abandoned = targets_have_ended
+    def wait(self) -> None:
         if self._thread:
             self._thread.join()
+
+    def abandon(self) -> None:
+        """The last push then fails, unless all its ends have joined it."""
+        self._is_abandoned = True
+        self.wait()
 
     def once_sent(self, then: Callable[[], object]) -> None:
         with self._lock:

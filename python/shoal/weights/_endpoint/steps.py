@@ -7,6 +7,7 @@ import pickle
 from typing import NamedTuple
 
 from shoal._errors import Error, Incomplete
+from shoal._serde.failures import summary_of, traceback_of
 from shoal._util.words import first_few
 from shoal._worker import state
 
@@ -26,6 +27,13 @@ _MOST_NAMED = 8
 _channels: dict[str, Ends] = {}
 spare_ends: dict[str, Ends] = {}  # for a copy between targets, from `report_state` until it runs
 _closed: set[str] = set()
+
+
+class Sent(NamedTuple):
+    """What a source tells the targets of a snapshot."""
+
+    last_joint_push: int
+    error: Exception | None
 
 
 class Checksums(NamedTuple):
@@ -88,22 +96,35 @@ def run(ends: Ends, this: Round) -> Outcome:
 
 
 def send_snapshot(
-    channel: str, addresses: list[EndAddress] | None, series: int, version: int, last_push: object
-) -> None:
-    """`last_push` is false if the pusher does not know that the one before has ended."""
+    channel: str, addresses: list[EndAddress] | None, series: int, version: int, _last_push: object
+) -> Sent:
+    """It raises nothing once it has met the others: the targets' call must run, for every thread to end."""
     ends = _planned(channel)
+    assert ends.sender
     assert ends.snapshot
-    ends.snapshot.wait(targets_have_ended=bool(last_push))
     ends.may_feed = True
     ends.meet(addresses)
-    ends.to_give()
-    ends.snapshot.send(Round(series, 1, least_version=ends.least_version, named_version=version))
+    ends.snapshot.wait()
+    this = Round(series, 1, least_version=ends.least_version, named_version=version)
+    try:
+        ends.to_give()
+    except Exception as error:
+        ends.sender._refuse(this, summary_of(error))
+        return Sent(ends.last_joint_push, _portable(error, ends.senders[ends.ranks.source or 0].label))
+    ends.snapshot.send(this)
+    return Sent(ends.last_joint_push, None)
 
 
-def take_snapshot(channel: str, addresses: list[EndAddress] | None, series: int, _sent: object) -> Outcome:
+def take_snapshot(channel: str, addresses: list[EndAddress] | None, series: int, sent: list[Sent]) -> Outcome:
     """No source's call is left to raise its own error, so this one does."""
     ends = _planned(channel)
+    assert ends.receiver
     ends.meet(addresses)
+    if error := next(filter(None, (one.error for one in sent)), None):
+        ends.receiver._refuse(round_of(series), summary_of(error))
+        raise error
+    if sent[0].last_joint_push != ends.last_joint_push:
+        raise Error("a restarted target was brought up to date while this push was on its way. Push again.")
     return _outcome_of(ends.take(round_of(series)))
 
 
@@ -163,6 +184,14 @@ def close(channel: str) -> None:
     for hosted in state.hosted_actors.values():
         hosted.on_stop.pop(channel, None)
     _closed.add(channel)
+
+
+def _portable(error: Exception, label: str) -> Exception:
+    """Targets may lack its class, so it travels as text."""
+    kind = Incomplete if isinstance(error, Incomplete) else Error
+    portable = kind(f"{label} could not take its snapshot: {summary_of(error)}")
+    portable.add_note(traceback_of(error))
+    return portable
 
 
 def _outcome_of(report: Report) -> Outcome:

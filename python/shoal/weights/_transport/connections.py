@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -42,6 +43,7 @@ class PeerConnections:
         self._to_dial: dict[int, tuple[Description, str]] = {}
         self._to_admit: dict[str, tuple[Description, int]] = {}
         self._early: dict[str, socket.socket] = {}  # from peers that met before this end did
+        self._upstream_again_at = 0.0
         self._known: set[Site] = set()  # that have been seen to listen
 
     def site_outside_a_run(self) -> Site:
@@ -84,7 +86,7 @@ class PeerConnections:
         with self._lock:
             self._own, self._copier, self._to_dial = own, make_connections(), dict(to_dial)
             self._to_admit = {purpose: (end, peer) for peer, (end, purpose) in to_admit.items()}
-            early, self._early = self._early, {}
+            early, self._early, self._upstream_again_at = self._early, {}, 0.0
         for purpose, connection in early.items():
             if purpose in self._to_admit:
                 self._admit(purpose, connection)
@@ -109,6 +111,8 @@ class PeerConnections:
         if self._listener:
             self._listener.close()
         with self._lock:
+            if self._copier:
+                self._copier.disconnect()
             self._copier, self._to_dial, self._to_admit = None, {}, {}
             while self._early:
                 self._early.popitem()[1].close()
@@ -136,6 +140,8 @@ class PeerConnections:
         from shoal._net.handshake import NotListening, dial
 
         end, purpose = self._to_dial[peer]
+        if not end.is_sender and time.monotonic() < self._upstream_again_at:
+            return
         secret = (
             self._network.secret if self._network and not end.site.secret else bytes.fromhex(end.site.secret)
         )
@@ -147,8 +153,8 @@ class PeerConnections:
         except Unreachable as error:
             is_refused = isinstance(error, NotListening)
             if not end.is_sender:  # the senders then feed this host themselves
-                if not is_refused:
-                    del self._to_dial[peer]  # or each push would wait for it
+                if not is_refused:  # or each push would wait for it
+                    self._upstream_again_at = time.monotonic() + timeouts.FORWARDING_AGAIN
                 return
             if is_refused and self._may_yet_listen(end, waited):
                 return
