@@ -142,7 +142,7 @@ void bind_plan(nb::module_& module) {
       .def("segments", &list_segments, "source"_a, "target"_a, "most_bytes"_a);
   module.def("sample_places", &memory::sample_places);
   module.def("find_overlap",
-             [](std::vector<PyArray> arrays) { return memory::find_overlap(transformed(arrays, to_array)); });
+             [](std::vector<PyArray> arrays) { return memory::find_overlap(to_shards(arrays)); });
   module.def("checksum", [](PyArray tuple) {
     const memory::Array array = to_array(tuple);
     return copy_bytes(array.bytes(), [&] { return memory::checksum(array); });

@@ -1,8 +1,10 @@
 """A push's place among calls, and what a failed one leaves behind."""
 
 import asyncio
+import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from forking import forked
@@ -436,3 +438,22 @@ def test_freeing_a_channel_does_not_wait_for_async_calls(check, stops_source):
         assert target.one("halt")().result() == 1
         looping.result()
         assert pushed.result().version == 1
+
+
+def test_pushes_that_race_a_restart_leave_the_channel_usable(cluster, source):
+    class Sampler(Store):
+        def __init__(self):
+            self.tensors = model(POISON)
+
+    target = cluster.spawn(Sampler, 1, **FORKED)()
+    channel = connect(source, target)
+    with ThreadPoolExecutor(1) as elsewhere:
+        for _ in range(5):
+            restart = elsewhere.submit(target.restart)
+            while not restart.done():
+                with contextlib.suppress(shoal.Error):
+                    channel.push().result()
+            restart.result()
+            channel.push().result()
+            assert versions(target) == [1]
+    target.stop()

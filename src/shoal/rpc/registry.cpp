@@ -26,13 +26,15 @@ WorkerId Registry::add(WorkerInfo info) {
   const auto id = static_cast<WorkerId>(workers_.size() + 1);
   if (id == memory::ArenaFile::kRegions)
     throw Error(concat("a run can start ", id - 1, " workers, and this one has. Start a new run."));
-  if (info.origin == kDriver) {
-    info.origin = info.latest = id;
-  } else {
-    ++replacements_;
-  }
+  if (info.origin == kDriver) info.origin = info.latest = id;
   workers_.push_back(std::move(info));
   return id;
+}
+
+WorkerId Registry::put_in_place(WorkerId worker) {
+  const WorkerId old = std::exchange((*this)[(*this)[worker].origin].latest, worker);
+  if (old != worker) ++replacements_;
+  return old;
 }
 
 std::shared_ptr<const Route> Registry::resolve(std::shared_ptr<const Route> route) {

@@ -47,6 +47,9 @@ class Registry {
   // Ids count up from 1.
   WorkerId add(WorkerInfo info);
 
+  // Calls go to it from now on. Returns who had its place.
+  WorkerId put_in_place(WorkerId worker);
+  // It rises at that very moment, so whoever sees one count twice has reached the same workers between.
   [[nodiscard]] std::uint64_t replacements() const { return replacements_; }
   // Who is in this worker's place now.
   WorkerId latest(WorkerId worker) { return (*this)[(*this)[worker].origin].latest; }

@@ -305,7 +305,7 @@ void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, co
 // In one step with the constructor, so that no call reaches a new worker ahead of it.
 void Sequencer::replace_workers(const Route& constructor) {
   for (const Target& target : constructor.targets) {
-    const WorkerId old = std::exchange(registry_[registry_[target.worker].origin].latest, target.worker);
+    const WorkerId old = registry_.put_in_place(target.worker);
     if (old != target.worker)
       stop(old, stop_failure(registry_[old], registry_[old].label() + " was restarted"),
            "replaced by a restart");

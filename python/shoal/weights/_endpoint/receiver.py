@@ -130,9 +130,9 @@ class Receiver(End):
             yield last
 
     def _new_tensors(self, part: Part) -> Tensors:
-        return Tensors(
-            lambda tensor: [self._new_tensor(part, tensor)], True, str(self._device).startswith("cuda")
-        )
+        kind, _, index = str(self._device).partition(":")
+        gpu = int(index) if kind == "cuda" and index else None
+        return Tensors(lambda tensor: [self._new_tensor(part, tensor)], True, kind == "cuda", gpu=gpu)
 
     def _new_tensor(self, part: Part, tensor: int) -> Any:
         dtype, _, shape, _ = part.own[tensor][1]

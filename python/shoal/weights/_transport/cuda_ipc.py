@@ -154,7 +154,8 @@ class _Copies:
 class _Source:
     """What this receiver reads of one sender."""
 
-    def __init__(self, segments: list[_core.Segment]) -> None:
+    def __init__(self, segments: list[_core.Segment], gpu: int | None) -> None:
+        self._gpus = set() if gpu is None else {gpu}  # that targets are on, before they exist
         self.boxes: dict[int, list[tuple[Any, _core.Segment]]] = {}  # by tensor
         self.into_aliases: _Copies | None = None
         self.is_whole = False  # whether nothing of this sender's is left for the core
@@ -200,7 +201,7 @@ class _Source:
     def _import(self, offer: _Offer, segments: list[_core.Segment], targets: Aliases) -> list[Any]:
         if segments and not offer.views:
             raise RuntimeError(offer.why_no_views)
-        gpus = {
+        gpus = self._gpus | {
             targets[tensor][shard].device.index for tensor, _, _, shard, *_ in segments if tensor in targets
         }
         # Torch maps an allocation once in a process, so all that comes from one GPU is opened on one.
@@ -227,7 +228,7 @@ class IpcImporter:
         self._sources: dict[int, _Source] = {}  # of this push
         self._in_use: list[Tensors] = []  # of senders in this process, which may give up and free them
 
-    def open(self, notes: list[bytes], is_on_gpu: bool, targets: Aliases) -> list[int]:
+    def open(self, notes: list[bytes], is_on_gpu: bool, targets: Aliases, gpu: int | None) -> list[int]:
         """Returns the senders whose offers it cannot read."""
         self.why_not, self.bytes_moved, self.whole_sources = "", 0, set()
         self._offers = {note: self._offers.get(note) or pickle.loads(note) for note in notes if note}
@@ -239,7 +240,7 @@ class IpcImporter:
                 self._kept.clear()
                 self.why_not = "a target is on no GPU"
                 return list(offers)
-            return [source for source, offer in offers.items() if not self._open(source, offer, targets)]
+            return [source for source, offer in offers.items() if not self._open(source, offer, targets, gpu)]
 
     def brings(self, tensor: int, source: int) -> bool:
         return source in self._sources and tensor in self._sources[source].boxes
@@ -270,7 +271,7 @@ class IpcImporter:
         copies.run()
         self.bytes_moved += copies.bytes
 
-    def _open(self, source: int, offer: _Offer, targets: Aliases) -> bool:
+    def _open(self, source: int, offer: _Offer, targets: Aliases, gpu: int | None) -> bool:
         key, part = (source, offer.lease), self._part
         if source not in self._segments:
             self._segments[source] = part.plan.segments(source, part.targets[part.index], WHOLE_BOXES)
@@ -280,7 +281,7 @@ class IpcImporter:
             if offer.pid == os.getpid() and not in_process:
                 raise RuntimeError("the sender has left the push")
             if key not in self._kept:
-                self._kept[key] = _Source(self._segments[source])
+                self._kept[key] = _Source(self._segments[source], gpu)
                 if offer.lease:
                     release = functools.partial(_release, weakref.ref(self), key)
                     call_at_end(offer.lease, self._kept[key], release)

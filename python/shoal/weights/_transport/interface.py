@@ -18,6 +18,7 @@ class Tensors:
     outline: object = None  # the very same object for as long as the arrays stay where they are
     # A sender's, of its replicas. If it is lazy, they are whole only at the end.
     samples: SupportsBytes = b""
+    gpu: int | None = None  # on which a lazy receiver makes them, if it names one
 
 
 class External(Protocol):

@@ -266,7 +266,9 @@ class Receiving(_Mover):
         self._wait_to_join(self._copier.wait_for_offers)
         self._compare_replicas(0)
         is_on_gpu = tensors.is_on_gpu or not self._part.own
-        if declined := self._importer.open(self._copier.about_devices(), is_on_gpu, self._aliases):
+        if declined := self._importer.open(
+            self._copier.about_devices(), is_on_gpu, self._aliases, tensors.gpu
+        ):
             self._refuse_without_ipc(self._importer.why_not)
         self._may_get_deltas = is_untouched
         self._copier.accept(version, is_untouched, declined)
