@@ -20,13 +20,13 @@ from sharded_model import (
 
 import shoal
 from shoal import weights
-from shoal.weights._transport import native, process_group
+from shoal.weights._transport import buckets, native
 
 PATIENCE = 100  # seconds for one call
 
 # The pieces are then shorter than a row of "embed", and yet not many.
 SMALL_SHAPES = SHAPES | {"embed": (12, 520), "proj": (6, 258)}
-SMALL_RING_BYTES, SMALL_STAGING_BYTES = 2048, 4000
+SMALL_RING_BYTES, SMALL_STAGING_BYTES = 2048, 8000
 
 ROWS = Side(axis=0, dtypes={"scale": torch.int64})
 COLUMNS = Side(
@@ -56,6 +56,27 @@ class Transport:
     def after_push(self, ends):
         pass
 
+    def renew_group(self):
+        """After a failure part way. True if the group is the user's, so that the ends are made anew."""
+        return False
+
+
+class GivenGroup(Transport):
+    """`form` makes a `shoal.torch_group` of the ranks."""
+
+    def __init__(self, ranks, device, form):
+        self._form, self._group = form, form()
+        super().__init__(ranks, device, self._group.get)
+
+    def renew_group(self):
+        self.close()
+        self._group = self._form()
+        self.group = self._group.get
+        return True
+
+    def close(self):
+        self._group.close()
+
 
 def ranks_of(*meshes):
     return [mesh[rank].one("run") for mesh in meshes for rank in range(len(mesh))]
@@ -63,6 +84,15 @@ def ranks_of(*meshes):
 
 def on(ranks, function, *args):
     return [future.result(PATIENCE) for future in [rank(function, *args) for rank in ranks]]
+
+
+def error_of(future):
+    """Its text, or None."""
+    try:
+        future.result(PATIENCE)
+    except shoal.Error as error:
+        return str(error)
+    return None
 
 
 class Ends:
@@ -82,24 +112,23 @@ class Ends:
 
     def _connect(self, group, forced, gives, loads_to, delta=False, in_pieces=False):
         def describe(actor, is_sender):
+            options = {"transport": forced, "group": group()}
             if is_sender:
-                options = {"delta": delta, "transport": forced, "group": group()}
-                actor.end = weights.Sender(lambda: gives(actor), **options)
+                actor.end = weights.Sender(lambda: gives(actor), delta=delta, **options)
                 actor.push = lambda: actor.end.send().bytes_moved
             elif loads_to:
-                actor.end = weights.Receiver(device=loads_to, group=group())
+                actor.end = weights.Receiver(device=loads_to, **options)
                 actor.push = lambda: load(actor, actor.end.tensors())
             else:
-                actor.end = weights.Receiver(lambda: shards(actor), group=group())
+                actor.end = weights.Receiver(lambda: shards(actor), **options)
                 actor.push = lambda: actor.end.receive().bytes_moved
-            return actor.end.describe()
+            actor.label = f"{'sender' if is_sender else 'receiver'} {actor.place[0]}"
+            return replace(actor.end.describe(), label=actor.label)
 
         def connect(actor):
             with (
                 mock.patch.object(native, "ring_bytes", SMALL_RING_BYTES if in_pieces else 0),
-                mock.patch.object(
-                    process_group, "staging_bytes", SMALL_STAGING_BYTES if in_pieces else 64 << 20
-                ),
+                mock.patch.object(buckets, "staging_bytes", SMALL_STAGING_BYTES if in_pieces else 64 << 20),
             ):
                 actor.end.connect(descriptions)
 
@@ -127,11 +156,8 @@ class Ends:
         return moved[len(self.senders) :]
 
     def errors_of_push(self):
-        errors = []
-        for future in self.start_push():
-            with pytest.raises(shoal.Error) as caught:
-                future.result(PATIENCE)
-            errors.append(str(caught.value))
+        errors = list(map(error_of, self.start_push()))
+        assert None not in errors, errors
         return errors
 
     def versions(self):
@@ -222,6 +248,60 @@ class TransportSuite:
         assert (ends.versions(), ends.are_complete()) == ({1}, {True})
         on(ends.receivers, verify, ends.given, 1)
         ends.step(2)
+
+    def test_a_sender_that_fails_part_way_is_named_and_the_next_push_is_whole(self, connect, transport):
+        def failing(actor):
+            for count, pair in enumerate(shards(actor).items()):
+                if count == 2 and vars(actor).pop("fails", False):
+                    raise shoal.Error("out of luck")
+                yield pair
+
+        ends = connect(ROWS, COLUMNS, gives=failing, delta=True)
+        ends.step(1, every=50)
+        on(ends.senders, train, 2, 50)
+        on(ends.senders[-1:], setattr, "fails", True)
+        [label] = on(ends.senders[-1:], lambda actor: actor.label)
+        errors = ends.errors_of_push()
+        assert "out of luck" in errors.pop(len(ends.senders) - 1)
+        assert all(f"{label} failed during the push" in error for error in errors), errors
+        assert (ends.versions(), ends.are_complete()) == ({1}, {False})
+        if transport.renew_group():
+            ends.close()
+            ends = connect(ROWS, COLUMNS)
+        ends.step(2, every=50, spoils=False)
+        assert ends.are_complete() == {True}
+
+    def test_a_receiver_that_fails_part_way_is_named_and_the_next_push_is_whole(self, connect, transport):
+        def fail_once(actor):
+            def failing():
+                actor.push = push
+                next(pairs := actor.end.tensors())
+                pairs.throw(shoal.Error("out of luck"))
+
+            push, actor.push = actor.push, failing
+            return actor.label
+
+        sides = ROWS, replace(ROWS, axis=None)
+        ends = connect(*sides, loads_to=transport.device)
+        ends.step(1)
+        on(ends.senders, train, 2)
+        [label] = on(ends.receivers[:1], fail_once)
+        for rank, future in zip(transport.ranks, ends.start_push(), strict=True):
+            if rank is ends.receivers[0]:
+                with pytest.raises(weights.Incomplete, match="out of luck"):
+                    future.result(PATIENCE)
+            elif error := error_of(future):
+                assert f"{label} failed during the push" in error
+                assert on([rank], lambda actor: actor.end.version) == [1]
+            else:  # the core's transports go on without it
+                assert rank in ends.receivers
+                on([rank], verify, ends.given, 2)
+        assert on(ends.receivers[:1], lambda actor: actor.end.complete) == [False]
+        if transport.renew_group():
+            ends.close()
+            ends = connect(*sides, loads_to=transport.device)
+        ends.step(3)
+        assert ends.are_complete() == {True}
 
     @pytest.mark.parametrize("is_lazy", [False, True], ids=["mapping", "generator"])
     def test_replicas_are_compared_at_every_push(self, connect, transport, is_lazy):

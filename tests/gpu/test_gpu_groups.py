@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,31 +11,31 @@ import torch.distributed as dist
 from gpu_actors import IS_REAL, Worker, run
 from sharded_model import shards
 from tensor_values import check, values
-from transport_suite import COLUMNS, ROWS, Ends, Transport, TransportSuite, ranks_of
+from transport_suite import COLUMNS, ROWS, Ends, GivenGroup, Transport, TransportSuite, on, ranks_of
 
 import shoal
 from shoal import weights
-from shoal.weights._transport import group_backend
+from shoal.weights._transport import group_backend, process_group
 
 NCCL = "nccl" if IS_REAL else "gloo"
 
 
-def nccl_group(pair, timeout):
-    """Of two workers. NCCL lets them share a GPU if it takes them for two hosts."""
+def set_apart(ranks):
+    """NCCL lets workers share a GPU if it takes them for different hosts. It reads this once."""
+    for rank in ranks:
+        on([rank], lambda actor: os.environ.setdefault("NCCL_HOSTID", f"shoal-test-{os.getpid()}"))
+    return ranks
 
-    def choose_gpu(actor, rank):
-        if torch.cuda.device_count() > 1:
-            torch.cuda.set_device(rank)
-        else:
-            os.environ["NCCL_HOSTID"] = f"shoal-test-{rank}"
+
+def nccl_group(pair, timeout):
+    """Of two workers."""
 
     def add_up(actor, group):
         own = torch.full([3], group.get().rank() + 1.0, device="cuda")
         dist.all_reduce(own, group=group.get())
         return own.tolist()
 
-    for rank, mesh in enumerate(pair):
-        run(mesh, choose_gpu, rank)
+    set_apart(ranks_of(*pair))
     group = shoal.torch_group(pair, NCCL, timeout=timeout)
     other = pair[1].all(Worker.run)(add_up, group)
     try:
@@ -50,18 +51,42 @@ def nccl_group(pair, timeout):
 class TestGloo(TransportSuite):
     @pytest.fixture
     def transport(self, meshes):
-        with closing(shoal.torch_group(meshes)) as group:
-            yield Transport(ranks_of(*meshes), "cuda", group.get)
+        return Transport(ranks_of(*meshes), "cuda", forced="gloo")
 
 
-class TestNccl(TransportSuite):
+class TestOwnNcclGroup(TransportSuite):
+    __test__ = IS_REAL  # without NCCL, this would be TestGloo again
+
+    @pytest.fixture
+    def transport(self, meshes):
+        return Transport(set_apart(ranks_of(*meshes)), "cuda", forced="nccl")
+
+
+class TestGivenNcclGroup(TransportSuite):
     test_replicas_are_compared_at_every_push = None  # it needs four ranks
 
     @pytest.fixture
     def transport(self, meshes):
         pair = [mesh[0] for mesh in meshes]
-        with closing(nccl_group(pair, timeout=60)) as group:
-            yield Transport(ranks_of(*pair), "cuda", group.get)
+        with closing(GivenGroup(ranks_of(*pair), "cuda", lambda: nccl_group(pair, timeout=60))) as transport:
+            yield transport
+
+
+def test_nccl_is_chosen_between_hosts_beside_ipc_within_them(meshes):
+    class Colocated(Transport):
+        def placed(self, descriptions):
+            return [
+                replace(end, site=end.site._replace(host=host))
+                for end, host in zip(descriptions, "abab", strict=True)
+            ]
+
+    ranks = set_apart(ranks_of(*meshes))
+    on(ranks, lambda actor: os.environ.update(SHOAL_ADDRESS="127.0.0.1"))
+    with closing(Ends(Colocated(ranks, "cuda"), ROWS, COLUMNS)) as ends:
+        for version in 1, 2:
+            ends.step(version)
+        used = on(ends.receivers, lambda actor: set(actor.end._mover.transports()))
+    assert all(names >= {"cuda_ipc", "nccl" if IS_REAL else "tcp"} for names in used), used
 
 
 def test_a_receiver_outlives_a_sender_that_fails_over_nccl(spawn):
@@ -94,8 +119,8 @@ def test_a_group_whose_backend_torch_chose(spawn):
     def add_up(actor):
         dist.init_process_group(None if IS_REAL else "gloo", store=dist.HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
-        own = torch.ones(3, device=group_backend.device_of(group))
-        group_backend.runner_of(group)(lambda: [dist.all_reduce(own, async_op=True)])
+        own = torch.ones(3, device=process_group.device_for(group_backend.backend_of(group)[0], None))
+        group_backend.wait(group, [group.allreduce([own])], is_own=False)
         dist.destroy_process_group()
         return own.device.type, own.tolist()
 

@@ -1,13 +1,14 @@
 """Real FSDP2 and DTensors, and the route over a process group."""
 
+from contextlib import closing
+
 import cloudpickle
 import pytest
 import torch
-import torch.distributed as dist
 from distributed_actors import PADDING, FusedLlama, LlamaTrainer, Rank, build_mlp
 from forking import forked
 from tensor_values import poison
-from transport_suite import Transport, TransportSuite, ranks_of
+from transport_suite import GivenGroup, TransportSuite, ranks_of
 
 import shoal
 from shoal import weights
@@ -102,4 +103,5 @@ def test_a_strided_shard_is_several_boxes_and_a_partial_sum_is_refused(four):
 class TestAProcessGroup(TransportSuite):
     @pytest.fixture
     def transport(self, four):
-        return Transport(ranks_of(four), group=lambda: dist.group.WORLD)
+        with closing(GivenGroup(ranks_of(four), "cpu", lambda: shoal.torch_group([four]))) as transport:
+            yield transport

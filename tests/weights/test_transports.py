@@ -1,4 +1,4 @@
-"""The suite on the core's transports. test_distributed.py and tests/gpu run it on the others."""
+"""The suite on ends in threads. test_distributed.py and tests/gpu run it on ends in processes."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from local_ends import on_host
+from nixl_package import nixl_folder, ucx_on
 from transport_suite import Transport, TransportSuite, on
 
 from shoal import weights
@@ -31,10 +32,10 @@ class SharedSources(Transport):
 
 
 class Placed(Transport):
-    """Its ranks are on these hosts, and use TCP over loopback between them."""
+    """Its ranks are on these hosts, and use loopback between them."""
 
-    def __init__(self, hosts, ranks):
-        super().__init__(ranks)
+    def __init__(self, hosts, ranks, forced=None):
+        super().__init__(ranks, forced=forced)
         self.hosts = hosts
 
     def placed(self, descriptions):
@@ -47,11 +48,23 @@ TRANSPORTS = {
     "tcp beside rings": partial(Placed, [0, 1, 2, 0]),
     "tcp by request": partial(Transport, forced="tcp"),
     "tcp between colocated ranks": partial(Placed, [0, 1, 1, 0]),
+    "gloo between colocated ranks": partial(Placed, [0, 1, 1, 0], forced="gloo"),
 }
 
 
-class TestTheCore(TransportSuite):
+class TestInThreads(TransportSuite):
     @pytest.fixture(params=TRANSPORTS)
     def transport(self, request, ranks, monkeypatch):
         monkeypatch.setenv("SHOAL_ADDRESS", "127.0.0.1")
         return TRANSPORTS[request.param](ranks)
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(300)
+class TestNixl(TransportSuite):
+    @pytest.fixture
+    def transport(self, ranks, monkeypatch):
+        for name, value in {"SHOAL_ADDRESS": "127.0.0.1", **ucx_on("lo")}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.syspath_prepend(nixl_folder())
+        return Placed([0, 1, 2, 0], ranks, forced="nixl")

@@ -12,7 +12,7 @@ from shoal._errors import Error
 from shoal._serde import cuda
 from shoal._worker import state
 
-from .._plan.description import Description, read_table
+from .._plan.description import Abilities, Description, read_table
 from .._plan.shards import local_tensor, read
 from .._transport.samples import digests_of
 from . import steps
@@ -131,7 +131,9 @@ def _copy(setup: Setup, ends: Ends, rank: int, states: list[TargetState], series
     """From the first of these to the others."""
     everyone = _receivers_of(setup)
     places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(states) - 1))]
-    giver, *takers = (dataclasses.replace(everyone[target.rank], transport=None) for target in states)
+    giver, *takers = (  # one copy is not worth forming a group
+        dataclasses.replace(everyone[target.rank], transport=None, abilities=Abilities()) for target in states
+    )
     own = places[[target.rank for target in states].index(rank)]
     addresses = [target.address._replace(ranks=its) for target, its in zip(states, places, strict=True)]
     ends.plan([dataclasses.replace(giver, is_sender=True)], takers, own, giver.label)

@@ -221,7 +221,7 @@ def connect(
         delta: Send only the elements that have changed. Sources then keep a copy of what they sent.
         snapshot: Free the source as soon as it has copied its shards. Each rank keeps that one copy, on the
             shards' own devices.
-        transport: To use for every pair of ranks, in place of the best that each pair has.
+        transport: To use in place of the best that each pair of ranks has; see docs/transports.md.
         only_from: The source rank that counts, for names on which the ranks differ: `{"*.running_mean": 0}`.
         before: Runs on each target rank before a push writes, to pause what is in flight. It may be async.
         after: Runs once the weights are whole again, and is given their version. It may be async.

@@ -15,7 +15,8 @@ from shoal._errors import Error
 from shoal._net.run_network import RunNetwork
 
 from .._plan.description import Address, Description, Inventory, Part, Side, Site, check_format, refuse
-from .._transport.choice import checked_name
+from .._transport.abilities import abilities_of
+from .._transport.choice import OVER_A_NETWORK, checked_name
 from .._transport.connections import PeerConnections
 from .._transport.native import Receiving, Sending
 from .._transport.round import Round
@@ -117,7 +118,11 @@ class End:
 
     def _describe(self, label: str, site: Site) -> Description:
         inventory, is_lazy = self._inventory()
-        group_rank = None if self._group is None else self._group.rank()
+        group_rank, transport = None, self._forced
+        if self._group is not None:
+            from .._transport.group_backend import backend_of
+
+            group_rank, transport = self._group.rank(), backend_of(self._group)[0]
         address, nonce = self._open_memory().address(), int.from_bytes(os.urandom(8))
         return Description(
             label,
@@ -129,11 +134,15 @@ class End:
             group_rank,
             nonce,
             site=site,
-            transport=self._forced,
+            transport=transport,
+            abilities=abilities_of(inventory.gpu if inventory else self._gpu_of_new_tensors(), self._forced),
         )
 
+    def _gpu_of_new_tensors(self) -> int | None:
+        return None
+
     def _place_in_a_run(self, network: RunNetwork | None) -> tuple[Address, Site]:
-        site = self._connections.site_in_a_run(network, needs_tcp=self._forced == "tcp")
+        site = self._connections.site_in_a_run(network, needs_tcp=self._forced in OVER_A_NETWORK)
         return self._open_memory().address(), site
 
     def _refuse(self, push: Round, reason: str) -> None:

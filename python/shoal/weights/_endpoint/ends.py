@@ -86,10 +86,10 @@ class Ends:
             self.receiver = Receiver(getter, transport=setup.transport)
 
     def describe(self) -> tuple[Description | None, Description | None]:
-        return (
-            self.sender._describe(_label_of(self.source), Site("")) if self.sender else None,
-            self.receiver._describe(_label_of(self.target), Site("")) if self.receiver else None,
-        )
+        sender = self.sender._describe(_label_of(self.source), Site("")) if self.sender else None
+        if sender and self.snapshot:
+            sender = dataclasses.replace(sender, abilities=sender.abilities._replace(is_in_background=True))
+        return sender, self.receiver._describe(_label_of(self.target), Site("")) if self.receiver else None
 
     def plan(
         self, senders: list[Description], receivers: list[Description], ranks: ChannelRanks, source_name: str

@@ -72,13 +72,15 @@ class Receiver(End):
     def _inventory(self) -> tuple[Inventory | None, bool]:
         return (None, True) if self._weights is None else (self._targets.inventory(), False)
 
-    def _follow(self, part: Part) -> None:
-        external = None
-        if self._group is not None:
-            from .._transport.process_group import GroupReceiving
+    def _gpu_of_new_tensors(self) -> int | None:
+        if not str(self._device).startswith("cuda"):
+            return None
+        import torch
 
-            external = GroupReceiving(part, self._group)
-        self._mover = Receiving(part, self._open_memory(), self._connections, external)
+        return torch.empty(0, device=self._device).device.index
+
+    def _follow(self, part: Part) -> None:
+        self._mover = Receiving(part, self._open_memory(), self._connections, self._group)
         self._part, self._fingerprints, self._repeated_digests = part, None, RepeatedDigests()
 
     def _push(self, push: Round, prepare: Callable[[], object] = bool) -> Report:

@@ -27,7 +27,7 @@ class Sender(End):
         weights: A mapping, or a function that gives a mapping or yields (name, tensor) pairs. It is read by
             `describe` and at each `send`.
         delta: Send only the elements that have changed, at the cost of keeping a copy of what was sent.
-        transport: To use for every pair of ends, in place of the best that each pair has.
+        transport: To use in place of the best that each pair of ends has; see docs/transports.md.
         group: A torch.distributed group of exactly the senders and receivers, to carry the weights.
     """
 
@@ -61,7 +61,7 @@ class Sender(End):
         Args:
             weights: To send in place of the constructor's, which then need only be meta tensors.
             version: Higher than any end's, and the same on every sender. By default, one higher.
-            timeout: Seconds to wait for other ends without progress. A process group has its own.
+            timeout: Seconds to wait for other ends without progress.
             give_up_if: Asked now and then while other ends have yet to join. If it says so, the push fails.
         """
         push = self._next_round(
@@ -90,12 +90,7 @@ class Sender(End):
         return inventory._replace(left_out=tuple(left_out)), has_meta or not isinstance(given, Mapping)
 
     def _follow(self, part: Part) -> None:
-        external = None
-        if self._group is not None:
-            from .._transport.process_group import GroupSending
-
-            external = GroupSending(part, self._group, self._delta)
-        self._mover = Sending(part, self._open_memory(), self._connections, external, self._delta)
+        self._mover = Sending(part, self._open_memory(), self._connections, self._group, self._delta)
         self._part, self._outline, self._replicas = part, None, ReplicaSamples(part)
 
     def _push(self, push: Round, weights: Any) -> Report:
@@ -131,7 +126,7 @@ class Sender(End):
         part, given = self._part, read(weights)
         assert part
         if not isinstance(given, Mapping):
-            if part.senders[part.index].is_lazy or not self._group:
+            if part.senders[part.index].is_lazy or not (self._mover and self._mover.has_external):
                 given = self._replicas.in_passing(given)
                 return Tensors(_of_pairs(given, part), is_lazy=True, samples=self._replicas), given
             given = all_at_once(given)  # the others expect this end to have all its tensors at once

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shoal import _core
 from shoal._errors import Error
-from shoal._serde import arrays
+from shoal._serde import arrays, cuda
 from shoal._util.words import first_few
 
 from .shards import LocalTensor
@@ -35,6 +35,15 @@ class Site(NamedTuple):
     secret: str = ""  # which a caller must prove that it holds. In a run, the run's own is used.
 
 
+class Abilities(NamedTuple):
+    """What an end has, beyond the core's own transports."""
+
+    has: tuple[str, ...] = ()  # of "gloo", "nccl", "nixl" and "rdma"
+    gpu: int | None = None  # as its process numbers them
+    gpu_id: str = ""  # as NCCL tells them apart
+    is_in_background: bool = False  # it pushes from a thread, while its process goes on
+
+
 class Inventory(NamedTuple):
     """What one rank holds. src/shoal/layout/holdings.h explains the two parts."""
 
@@ -42,6 +51,7 @@ class Inventory(NamedTuple):
     kinds: tuple[Kind, ...]
     is_torch: bool
     left_out: tuple[tuple[str, str], ...] = ()  # a source's entries that are no tensors, each with the reason
+    gpu: int | None = None  # the first, if all are on GPUs
 
     @classmethod
     def of(cls, weights: Iterable[tuple[str, LocalTensor]], *, find_ties: bool) -> Inventory:
@@ -53,11 +63,13 @@ class Inventory(NamedTuple):
         alive: list[LocalTensor] = []
         first_in_place: dict[object, int] = {}
         is_torch = False
+        gpus: set[int] = set()
         for row, (name, held) in enumerate(weights):
             if rows.setdefault(name, row) != row:
                 raise ValueError(f"weight '{name}' is given twice; list its Shards together")
             kinds_by_row.append(kinds.setdefault(held.kind, len(kinds)))
             is_torch = is_torch or any(map(arrays.is_tensor, held.arrays))
+            gpus.update(array.device.index if cuda.is_on_gpu(array) else -1 for array in held.arrays)
             if find_ties:
                 alive.append(held)
             if not (address := find_ties and held.address()):
@@ -68,7 +80,8 @@ class Inventory(NamedTuple):
                 first_in_place.setdefault(alive[first].place(), first)
                 distances.append(row - first_in_place.setdefault(held.place(), row))
         columns = list(rows), kinds_by_row, distances
-        return cls(zlib.compress(json.dumps(columns).encode(), 1), tuple(kinds), is_torch)
+        gpu = None if -1 in gpus else min(gpus, default=None)
+        return cls(zlib.compress(json.dumps(columns).encode(), 1), tuple(kinds), is_torch, gpu=gpu)
 
 
 def read_table(table: bytes) -> Table:
@@ -96,6 +109,7 @@ class Description:
     format: int = field(default=FORMAT, repr=False)
     site: Site = field(default=Site(""), repr=False)
     transport: str | None = field(default=None, repr=False)  # that its user asked for
+    abilities: Abilities = field(default=Abilities(), repr=False)
 
     def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and the whole shape of each that the end holds any of, in its order."""
@@ -117,6 +131,7 @@ class Description:
             if inventory := fields["inventory"]:
                 fields["inventory"] = Inventory(base64.b64decode(inventory[0]), *inventory[1:])
             fields["site"] = Site(*fields["site"])
+            fields["abilities"] = Abilities(*fields["abilities"])
             return cls(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"this is not what Description.to_text() gave: {error!r}") from None

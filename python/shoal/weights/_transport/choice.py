@@ -8,9 +8,14 @@ from typing import NamedTuple
 from shoal._errors import Error
 
 from .._plan.description import Description, Side
+from .routes import Routes
 
-NAMES = ("shared_memory", "cuda_ipc", "tcp")
 _WITHIN_A_HOST = ("shared_memory", "cuda_ipc")
+_OF_THE_CORE = (*_WITHIN_A_HOST, "tcp")
+_NEEDS = {"nccl": "a GPU, and torch with NCCL", "gloo": "torch", "nixl": "NIXL; install shoal[nixl] there"}
+
+OVER_A_NETWORK = ("tcp", *_NEEDS)
+NAMES = (*_WITHIN_A_HOST, *OVER_A_NETWORK)
 
 
 class Choice(NamedTuple):
@@ -19,7 +24,7 @@ class Choice(NamedTuple):
 
     @property
     def is_external(self) -> bool:
-        return self.name not in NAMES
+        return self.name not in _OF_THE_CORE
 
 
 class Hop(NamedTuple):
@@ -53,9 +58,16 @@ class Choices:
                 f"transport={self.forced!r} cannot join {ends[0].label} and {other.label} on two hosts"
             )
 
+        self._is_given_a_group = ends[0].group_rank is not None
+        self._is_all_alike = self._is_given_a_group or not self.spans_hosts
+        hosts = {number: self.host_of(end) for number, end in enumerate([*senders, *receivers]) if end}
+        self.routes = Routes(senders, receivers, layouts, hosts, self._is_all_alike)
+        self._afar = self._choose_between_hosts()
+        self.external = self._afar if self._afar.is_external else None
+
         firsts: dict[int, dict[int, int]] = {}  # by layout and host, the first receiver
         for rank, receiver in enumerate(receivers):
-            if receiver and not self.between(ends[0], receiver).is_external:
+            if receiver and not self.external:
                 firsts.setdefault(layouts[rank], {}).setdefault(self.host_of(receiver), rank)
         self._chains = {layout: list(by_host.values()) for layout, by_host in firsts.items()}
         self._places = {layout: {host: at for at, host in enumerate(some)} for layout, some in firsts.items()}
@@ -66,13 +78,9 @@ class Choices:
 
     def between(self, sender: Description, receiver: Description) -> Choice:
         """CUDA IPC is settled at each push, so it counts as shared memory here."""
-        if sender.group_rank is not None:
-            return Choice("process_group", "the ends were given one")
-        if self.forced:
-            return Choice(self.forced, "it was asked for")
-        if self.host_of(sender) == self.host_of(receiver):
-            return Choice("shared_memory", "the ends are on one host")
-        return Choice("tcp", "the ends are on different hosts")
+        if self.host_of(sender) != self.host_of(receiver) or (self.forced and self._is_all_alike):
+            return self._afar
+        return Choice("shared_memory", "the ends are on one host")
 
     def hop(self, source: int, target: int) -> Hop:
         """A lane enters its chain after its source's own host, or else where it spreads the work."""
@@ -98,6 +106,33 @@ class Choices:
             chain[at - 1] if any(hop.is_forwarded for hop in hops) else None,
             chain[(at + 1) % len(chain)] if any(hop.is_passed_on for hop in hops) else None,
         )
+
+    def _choose_between_hosts(self) -> Choice:
+        """One for all such pairs, since receivers pass on what they get."""
+        ends = self.routes.ends.values()
+        if self.forced and self._is_given_a_group:
+            return Choice(self.forced, "the ends were given a process group")
+        if self.forced:
+            self._refuse_if_impossible(self.forced)
+            return Choice(self.forced, "it was asked for")
+        why = "the ends are on different hosts"
+        if not (self.spans_hosts and ends):
+            return Choice("tcp", why)
+        shared = set.intersection(*(set(end.abilities.has) for end in ends))
+        if "nccl" in shared:
+            if not (why_not := self.routes.why_not_nccl()):
+                return Choice("nccl", "the tensors are on GPUs of different hosts")
+            why += f", and NCCL cannot be used: {why_not}"
+        if shared >= {"nixl", "rdma"} and all(end.inventory.is_torch for end in ends if end.inventory):
+            return Choice("nixl", "the ends are on different hosts, and have NIXL and RDMA devices")
+        return Choice("tcp", why)
+
+    def _refuse_if_impossible(self, name: str) -> None:
+        for end in self.routes.ends.values() if name in _NEEDS else ():
+            if name not in end.abilities.has:
+                raise Error(f"transport={name!r} cannot be used: {end.label} lacks {_NEEDS[name]}")
+        if name == "nccl" and (why_not := self.routes.why_not_nccl()):
+            raise Error(f"transport='nccl' cannot be used: {why_not}. Leave the choice to Shoal.")
 
     def _place_of(self, end: Description) -> object:
         return (end.site.host, end.address) if self.forced == "tcp" else end.site.host

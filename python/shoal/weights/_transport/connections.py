@@ -75,16 +75,10 @@ class PeerConnections:
         to_dial: Mapping[int, tuple[Description, str]],
         to_admit: Mapping[int, tuple[Description, str]],
     ) -> None:
-        peers = [end for end, _ in (*to_dial.values(), *to_admit.values())]
-        for end in peers:
-            if not end.site.ports:
-                raise Unreachable(f"{own} cannot reach {end.label}, whose host has no address")
-        if peers and self._listener:
-            if all(end.site.host == self._site.host for end in peers) and LOOPBACK in self._listener.ports:
-                self._listener.keep_only([LOOPBACK])
-            self._listener.listen()
+        self._own = own
+        self.listen_for([end for end, _ in (*to_dial.values(), *to_admit.values())])
         with self._lock:
-            self._own, self._copier, self._to_dial = own, make_connections(), dict(to_dial)
+            self._copier, self._to_dial = make_connections(), dict(to_dial)
             self._to_admit = {purpose: (end, peer) for peer, (end, purpose) in to_admit.items()}
             early, self._early, self._upstream_again_at = self._early, {}, 0.0
         for purpose, connection in early.items():
@@ -92,6 +86,26 @@ class PeerConnections:
                 self._admit(purpose, connection)
             else:
                 connection.close()
+
+    def listen_for(self, peers: list[Description]) -> None:
+        for end in peers:
+            if not end.site.ports:
+                raise Unreachable(f"{self._own} cannot reach {end.label}, whose host has no address")
+        if peers and self._listener:
+            if all(end.site.host == self._site.host for end in peers) and LOOPBACK in self._listener.ports:
+                self._listener.keep_only([LOOPBACK])
+            self._listener.listen()
+
+    def call(self, end: Description, purpose: str) -> socket.socket:
+        """A connection that is not for the core. The other end gets it from `answer`."""
+        try:
+            return self._connect(end, purpose)
+        except Unreachable as error:
+            raise self._unreachable(end, error) from None
+
+    def answer(self, purpose: str) -> socket.socket | None:
+        with self._lock:
+            return self._early.pop(purpose, None)
 
     def mend(self, waited: float | None = None) -> None:
         """As a push begins, and then with each slice of its wait for the other ends to join."""
@@ -136,20 +150,23 @@ class PeerConnections:
                 stale.close()
             self._early[purpose] = connection
 
-    def _dial(self, peer: int, waited: float) -> None:
-        from shoal._net.handshake import NotListening, dial
+    def _connect(self, end: Description, purpose: str) -> socket.socket:
+        from shoal._net.handshake import dial
 
-        end, purpose = self._to_dial[peer]
-        if not end.is_sender and time.monotonic() < self._upstream_again_at:
-            return
         secret = (
             self._network.secret if self._network and not end.site.secret else bytes.fromhex(end.site.secret)
         )
         source = self._network.address if self._network else None
+        return self._at_any_port(end, lambda address, port: dial(address, port, secret, purpose, source))
+
+    def _dial(self, peer: int, waited: float) -> None:
+        from shoal._net.handshake import NotListening
+
+        end, purpose = self._to_dial[peer]
+        if not end.is_sender and time.monotonic() < self._upstream_again_at:
+            return
         try:
-            connection = self._at_any_port(
-                end, lambda address, port: dial(address, port, secret, purpose, source)
-            )
+            connection = self._connect(end, purpose)
         except Unreachable as error:
             is_refused = isinstance(error, NotListening)
             if not end.is_sender:  # the senders then feed this host themselves

@@ -1,61 +1,119 @@
-"""Where a process group's messages lie, and how to wait for them."""
+"""Makes, uses and aborts torch's process groups. Any call here but `backend_of` may block."""
 
-import functools
+import contextlib
+import os
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from shoal._errors import WaitTimeout
+from shoal._util import timeouts
 
-Start = Callable[[], list[Any]]  # starts operations, and gives torch's Work for each
+dist: Any = torch.distributed
+
+Operation = tuple[Callable[..., Any], torch.Tensor, int]  # a group's send or recv, a message and a rank
+
+NO_TIMEOUT = timedelta(days=7)  # the core notices a lost end, and a slow one is waited for
 
 _SHARE_OF_TIMEOUT = 0.9  # so as to give up before torch's watchdog does
-_POLL_SECONDS = 50e-6, 0.01  # at first, and at most
+_POLL_SECONDS = 20e-6, 0.01  # at first, and at most
+_UNUSED_TAG = 0x5A0A1
 
 
-def device_of(group: Any) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if _nccl_of(group) else torch.device("cpu")
+def backend_of(group: Any) -> tuple[str, Any]:
+    """With its name. The group's own does not say: it is "undefined" if torch chose the backends."""
+    backends = {device.type: group._get_backend(device) for device in group._device_types}
+    if "cuda" in backends and "nccl" in backends["cuda"].name():
+        return "nccl", backends["cuda"]
+    return backends["cpu"].name(), backends["cpu"]
 
 
-def runner_of(group: Any) -> Callable[[Start], None]:
-    """A function that starts operations, and returns when they have succeeded or raises."""
-    nccl = _nccl_of(group)
-    return functools.partial(_run_on_nccl, group, nccl) if nccl else _run
+def serve_store(address: str) -> Any:
+    """Left to itself, a store would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    return open_store(*listener.getsockname()[:2], is_master=True, master_listen_fd=listener.detach())
 
 
-def _nccl_of(group: Any) -> Any:
-    """The group's own name does not say: it is "undefined" if torch chose the backends."""
-    cuda = torch.device("cuda")
-    backend = group._get_backend(cuda) if cuda in group._device_types else None
-    return backend if backend and "nccl" in backend.name() else None
+def open_store(address: str, port: int, **options: Any) -> Any:
+    timeout = timedelta(seconds=timeouts.GROUP_FORMING)
+    return dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False, **options)
 
 
-def _run(start: Start) -> None:
-    for work in start():
-        work.wait()
+def new_group(name: str, store: Any, key: str, rank: int, size: int, address: str) -> Any:
+    """Torch has no public way to make one that is no part of the default group."""
+    store = dist.PrefixStore(key, store)
+    if name == "gloo":
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeouts.GROUP_FORMING)
+        backend = dist.ProcessGroupGloo(store, rank, size, options)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout, options.group_name = NO_TIMEOUT, key
+        with _no_watchdog():
+            backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    group, kind = dist.ProcessGroup(store, rank, size), getattr(dist.ProcessGroup.BackendType, name.upper())
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu" if name == "gloo" else "cuda"), kind, backend)
+    return group
 
 
-def _run_on_nccl(group: Any, nccl: Any, start: Start) -> None:
-    """NCCL's wait() only orders streams, and leaves a failure to torch's watchdog, which ends the process.
+def start(group: Any, operations: Sequence[Operation]) -> list[Any]:
+    """Gives torch's Work for each, or for all. NCCL runs them side by side only as one batch."""
+    device = operations[0][1].device
+    is_batch = backend_of(group)[0] == "nccl"
+    if is_batch:
+        group._start_coalescing(device)
+    works = [operation([message], rank, 0) for operation, message, rank in operations]
+    return [group._end_coalescing(device)] if is_batch else works
 
-    TORCH_NCCL_ASYNC_ERROR_HANDLING=2 is no cure. The group's other users would then get garbage with no
-    error, and the heartbeat monitor would still end the process minutes later.
+
+def wait(group: Any, works: Sequence[Any], is_own: bool) -> None:
+    """Returns when they have succeeded, or raises.
+
+    NCCL's wait() only orders streams. In a user's group it leaves a failure to torch's watchdog, which ends
+    the process.
     """
-    patience = _SHARE_OF_TIMEOUT * nccl.options._timeout.total_seconds()
+    name, backend = backend_of(group)
     began = time.monotonic()
-    works = start()
+    for work in works:
+        while name == "nccl" and not work.is_completed():
+            patience = _SHARE_OF_TIMEOUT * backend.options._timeout.total_seconds()
+            if (waited := time.monotonic() - began) > patience:
+                raise WaitTimeout(
+                    f"waited {patience:g} s for the other ends of the NCCL group, and aborted it. "
+                    "Look for their errors, and form a new group."
+                )
+            time.sleep(min(_POLL_SECONDS[0] + waited / 50, _POLL_SECONDS[1]))
+        work.wait(*[NO_TIMEOUT] * (is_own and name == "gloo"))  # raises if it completed by failing
+
+
+def abort(group: Any) -> None:
+    """Whatever waits on it then fails."""
+    if backend_of(group)[0] != "gloo":
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+        return
+    # Gloo's abort() does nothing, but a time-out closes all of a group's connections.
+    for rank in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1)], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@contextlib.contextmanager
+def _no_watchdog() -> Iterator[None]:
+    """It would end this process when a peer's connection breaks. A group reads this as it is made."""
+    variable = "TORCH_NCCL_BLOCKING_WAIT"
+    before, os.environ[variable] = os.environ.get(variable), "1"
     try:
-        for work in works:
-            while not work.is_completed():
-                if (waited := time.monotonic() - began) > patience:
-                    raise WaitTimeout(
-                        f"waited {patience:g} s for the other ends of the NCCL group, and aborted it. "
-                        "Look for their errors, and form a new group."
-                    )
-                time.sleep(min(_POLL_SECONDS[0] + waited / 50, _POLL_SECONDS[1]))
-            work.wait()  # raises if it completed by failing
-    except BaseException:
-        group.abort()
-        raise
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = before

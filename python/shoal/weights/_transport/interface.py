@@ -3,9 +3,12 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, SupportsBytes
+from typing import Any, NamedTuple, Protocol, SupportsBytes
 
+from shoal._errors import Error
 from shoal._serde import arrays
+
+from .round import Round
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Tensors:
     gpu: int | None = None  # on which a lazy receiver makes them, if it names one
 
 
+Wait = Callable[[Callable[[float], bool]], None]
+"""Calls a function with seconds to spend until that returns True. It raises if a peer fails meanwhile."""
+
+
 class External(Protocol):
     """A transport other than the core's, between one end and some of its peers.
 
@@ -29,13 +36,40 @@ class External(Protocol):
 
     bytes_moved: int
 
-    def begin(self, allows_delta: bool, check_peers: Callable[[], None]) -> None:
-        """Once all are ready. Only a sender knows `allows_delta`. `check_peers` raises if one has failed."""
+    def begin(self, push: Round, wait: Wait, allows_delta: bool) -> None:
+        """Once all are ready. Only a sender knows `allows_delta`."""
 
     def move(self, shards: dict[int, list[Any]]) -> None:
         """Gives or gets all of the end's tensors, or one at a time if any end of the channel is lazy."""
 
+    def finish(self) -> None: ...
+
+    def end(self, has_failed: bool) -> None:
+        """After every `begin`, and after the other ends have been told of a failure."""
+
+
+class Message(NamedTuple):
+    peer: int  # these two are numbered as in routes.py
+    group: int
+    data: Any  # a tensor, within the staging memory
+
+
+class Carrier(Protocol):
+    """All that differs between external transports."""
+
+    def begin(self, push: Round, wait: Wait, staging_bytes: int) -> Any:
+        """Returns the staging memory, as a tensor."""
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """All at once. Between two ends, they pair up in order."""
+
+    def finish(self) -> None: ...
+
     def end(self, has_failed: bool) -> None: ...
+
+
+class CarrierFailed(Error):
+    """Often only because an end has."""
 
 
 def box_of(array: Any, offset: Sequence[int], extent: Sequence[int]) -> Any:

@@ -14,11 +14,13 @@ from typing import Any
 from shoal import _core
 from shoal._errors import Error
 from shoal._serde import arrays, cuda
+from shoal._util import timeouts
 
 from .._plan.description import Part, Side
 from .._plan.shards import is_plain_memory
 from .connections import PeerConnections
 from .cuda_ipc import Aliases, IpcExporter, IpcImporter, aliases_of
+from .external import external_of
 from .interface import External, Tensors
 from .peers import Peers
 from .proof import SpotCheck
@@ -45,9 +47,10 @@ class _Mover:
         copier: _core.CopyEngine,
         memory: _core.EndMemory,
         connections: PeerConnections,
-        external: External | None,
+        group: Any,
     ) -> None:
-        self._part, self._core, self._external = part, copier, external
+        self._part, self._core, self._group = part, copier, group
+        self._external: External | None = None
         self._peers = Peers(part, copier, memory, connections)
         self._spots = SpotCheck(part)
         self._is_tensorwise = any(end.is_lazy for end in (*part.senders, *part.receivers))
@@ -60,6 +63,11 @@ class _Mover:
 
     def meet(self, senders: Side, receivers: Side) -> None:
         self._peers.meet(senders, receivers)
+        self._external = external_of(self._part, self._peers, self._group)
+
+    @property
+    def has_external(self) -> bool:
+        return self._external is not None
 
     def begin(self, push: Round) -> None:
         """If this raises, as anything after it, the caller gives up."""
@@ -98,7 +106,21 @@ class _Mover:
     def _begin_external(self, allows_delta: bool) -> None:
         if self._external:
             self._has_begun_external = True
-            self._external.begin(allows_delta, self._core.check_external_peers)
+            self._external.begin(self._push, self._wait_watching_peers, allows_delta)
+
+    def _wait_watching_peers(self, step: Callable[[float], bool]) -> None:
+        """Only senders hear of a relay that has failed, and they must then tell those that wait for it."""
+
+        def watching(seconds: float) -> bool:
+            if not (is_over := step(min(seconds, timeouts.PEER_CHECK))):
+                self._core.check_external_peers()
+            return is_over
+
+        self._push.wait(self._core, watching)
+
+    def _finish_external(self) -> None:
+        if self._external:
+            self._external.finish()
 
     def _end_external(self, *, has_failed: bool) -> None:
         if self._external and self._has_begun_external:
@@ -189,11 +211,11 @@ class Sending(_Mover):
         part: Part,
         memory: _core.EndMemory,
         connections: PeerConnections,
-        external: External | None,
+        group: Any,
         delta: bool,
     ) -> None:
         self._copier = _core.Sender(part.plan, delta, ring_bytes)
-        super().__init__(part, self._copier, memory, connections, external)
+        super().__init__(part, self._copier, memory, connections, group)
         self._exporter = IpcExporter()
         self._exports = self._has_other_readers = False
 
@@ -227,7 +249,8 @@ class Sending(_Mover):
     def finish(self, tensors: Tensors) -> None:
         if tensors.is_lazy:
             self._post_samples(tensors)
-        self._push.wait(self._copier, self._copier.finish)
+        self._finish_external()
+        self._wait_watching_peers(self._copier.finish)
         self._end_external(has_failed=False)
 
     def transports(self) -> dict[str, str]:
@@ -251,11 +274,9 @@ class Sending(_Mover):
 
 
 class Receiving(_Mover):
-    def __init__(
-        self, part: Part, memory: _core.EndMemory, connections: PeerConnections, external: External | None
-    ) -> None:
+    def __init__(self, part: Part, memory: _core.EndMemory, connections: PeerConnections, group: Any) -> None:
         self._copier = _core.Receiver(part.plan, ring_bytes)
-        super().__init__(part, self._copier, memory, connections, external)
+        super().__init__(part, self._copier, memory, connections, group)
         self._importer = IpcImporter(part)
         self._samples: list[bytes] | None = None  # by sender
         self._may_get_deltas = False
@@ -299,6 +320,7 @@ class Receiving(_Mover):
             self._push.wait(self._copier, self._compare_replicas)
         assert self._samples is not None
         self._spots.compare(self._samples, self.transports)
+        self._finish_external()
         self._end_external(has_failed=False)
         self._copier.finish()
 

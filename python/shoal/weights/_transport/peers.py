@@ -20,6 +20,7 @@ class Peers:
         self.choices: Choices
         self.chosen: dict[int, Choice] = {}  # by rank of the other side
         self.memories: dict[Address, _core.EndMemory] = {}  # of the ends on this host
+        self.name = ""  # of these very ends
         self.receivers_here = 0
         self.has_upstream = False
         self._part, self._copier, self._memory = part, copier, memory
@@ -32,12 +33,11 @@ class Peers:
         self.choices = choices = Choices(senders, receivers, part.targets)
         self._open_memories(own, [*filter(None, senders), *filter(None, receivers)])
         self.receivers_here = sum(end.address in self.memories for end in receivers if end)
-        name = hashlib.sha256(
-            repr([end and end.address for end in (*senders, *receivers)]).encode()
-        ).hexdigest()
+        addresses = [end and end.address for end in (*senders, *receivers)]
+        self.name = hashlib.sha256(repr(addresses).encode()).hexdigest()[:24]
 
         def purpose(caller: int, called: str) -> str:
-            return f"weights {name[:24]} {caller} to {called}"
+            return f"weights {self.name} {caller} to {called}"
 
         near = [
             self._peer(end, rank, False, Hop(), True)

@@ -1,192 +1,206 @@
-"""A push over a torch.distributed process group: NCCL for tensors on GPUs, gloo for those on CPUs.
-
-Each pair of ends exchanges buckets of segments. Buckets go in steps, of at most one for each pair, and every
-end takes the steps in the same order. If an end has one tensor at a time, each tensor has steps of its own.
-"""
+"""Carries messages over torch's process groups: NCCL between GPUs, and gloo between CPUs."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from shoal import _core
-from shoal._serde import arrays
+from shoal._errors import WaitTimeout
+from shoal._net.handshake import connect
+from shoal._util import timeouts
 
-from .._plan.description import Part
-from .group_backend import device_of, runner_of
-from .interface import box_of
-
-_ALIGNMENT = 16
-_DENSE = -1
-_BYTES_PER_CHANGE = 6  # an int32 index and an int16 word
-
-staging_bytes = 64 << 20
+from . import group_backend
+from .bootstrap import Bootstrap
+from .interface import CarrierFailed, Message, Wait
+from .round import Round
+from .routes import Routes
 
 
-@dataclass
-class _Bucket:
-    lane: int
-    size: int = 0
-    segments: list[tuple[int, _core.Segment]] = field(default_factory=list)  # each with its start
-    last_sent: torch.Tensor | None = None
+class _Job(threading.Thread):
+    """Torch's calls block, and cannot be interrupted. So they run apart from the wait that watches peers."""
+
+    def __init__(self, function: Callable[[], object], device: torch.device) -> None:
+        super().__init__(name="shoal-group", daemon=True)
+        self.error: Exception | None = None
+        self._function: Callable[[], object] = function
+        self._device = device
+        self.start()
+
+    def run(self) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            with torch.inference_mode():
+                self._function()
+        except Exception as error:
+            self.error = error
+        self._function = bool
+
+    def has_ended(self, seconds: float) -> bool:
+        self.join(seconds)
+        return not self.is_alive()
 
 
-def _synchronize(shards: dict[int, list[Any]]) -> None:
-    """With whichever streams the user's code uses. Shards may be on a GPU over gloo too."""
-    arrays.synchronize(itertools.chain.from_iterable(shards.values()))
+class _Groups:
+    """Some groups of one backend, which all ends use in the order of their numbers."""
+
+    _is_own: bool
+    _advice: str
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        self._groups: dict[int, Any] = {}
+        self._ranks: dict[int, dict[int, int]] = {}  # by group and end
+        self._unfinished: _Job | None = None
+        self._wait: Wait | None = None
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        batches: dict[int, list[group_backend.Operation]] = {}
+        for messages, verb in (receives, "recv"), (sends, "send"):
+            for peer, number, data in messages:
+                operation = getattr(self._groups[number], verb), data, self._ranks[number][peer]
+                batches.setdefault(number, []).append(operation)
+        ordered = [(self._groups[number], batches[number]) for number in sorted(batches)]
+
+        def run() -> None:
+            for group, works in [(group, group_backend.start(group, batch)) for group, batch in ordered]:
+                group_backend.wait(group, works, self._is_own)
+
+        self._run(run)
+
+    def _open(self, group: Any) -> None:
+        """NCCL connects at a group's first operation, in which every rank must take part."""
+        if self._name == "nccl":
+            group_backend.wait(group, [group.allreduce([torch.zeros(1, device=self._device)])], self._is_own)
+
+    def _run(self, function: Callable[[], object], check: Callable[[], object] = bool) -> None:
+        assert self._wait
+        self._unfinished = job = _Job(function, self._device)
+        self._wait(lambda seconds: job.has_ended(seconds) or bool(check()))
+        if isinstance(job.error, WaitTimeout):
+            raise job.error
+        if job.error:
+            raise CarrierFailed(f"{self._name} failed: {job.error}\n{self._advice}") from job.error
+        self._unfinished = None
+
+    def _abort(self) -> None:
+        """NCCL's abort can itself block, while the group is still connecting."""
+        aborts = [functools.partial(group_backend.abort, group) for group in self._groups.values()]
+        for job in [*(_Job(abort, self._device) for abort in aborts), *filter(None, [self._unfinished])]:
+            job.join(timeouts.GROUP_ABORT)
+        self._groups.clear()
+        self._unfinished = None
 
 
-class _GroupTransport:
-    def __init__(self, part: Part, group: Any, lanes: list[tuple[int, int, list[int]]]) -> None:
-        """A lane is a source, a target, and the ranks at its other end."""
-        ends = [*part.senders, *part.receivers]
-        if sorted(end.group_rank or 0 for end in ends) != list(range(group.size())):
+class GivenGroup(_Groups):
+    """The user's. It is aborted only if a failure leaves a message under way, which would spoil it anyway."""
+
+    _is_own = False
+    _advice = "Look for the other ends' errors, and form a new group."
+
+    def __init__(self, group: Any, routes: Routes) -> None:
+        ranks = {number: end.group_rank or 0 for number, end in routes.ends.items()}
+        if sorted(ranks.values()) != list(range(group.size())):
             raise ValueError(
                 f"each of the group's {group.size()} ranks must be exactly one sender or receiver"
             )
-        self._part, self._group = part, group
-        self._peers = [[dist.get_global_rank(group, rank) for rank in ranks] for _, _, ranks in lanes]
-        self._device, self._run = device_of(group), runner_of(group)
-        self._bucket_bytes = max(4 * _ALIGNMENT, staging_bytes // max(len(part.senders), len(part.receivers)))
-        self._is_tensorwise = any(end.is_lazy for end in ends)
-        self._steps: dict[int, list[list[_Bucket]]] = {}  # by tensor, or all under 0
-        for lane, (source, target, _) in enumerate(lanes):
-            self._add_lane(lane, part.plan.segments(source, target, self._bucket_bytes - _ALIGNMENT))
-        self._buffers: dict[int, torch.Tensor] = {}
-        self._allows_delta = False
-        self.bytes_moved = 0
+        name = group_backend.backend_of(group)[0]
+        super().__init__(name, device_for(name, None))
+        self._group, self._ranks = group, {0: ranks}
 
-    def begin(self, allows_delta: bool, check_peers: Callable[[], None]) -> None:
-        self._allows_delta, self.bytes_moved = allows_delta, 0
+    def begin(self, push: Round, wait: Wait, staging_bytes: int) -> torch.Tensor:
+        self._wait = wait
+        if not self._groups:
+            self._groups[0] = self._group
+            self._run(functools.partial(self._open, self._group))
+        return torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
 
-    def move(self, shards: dict[int, list[Any]]) -> None:
-        _synchronize(shards)
-        for step in self._steps.get(next(iter(shards)) if self._is_tensorwise else 0, []):
-            self._move_step(step, shards)
-        _synchronize(shards)
+    def finish(self) -> None:
+        pass
 
     def end(self, has_failed: bool) -> None:
-        self._buffers = {}
-
-    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
-        raise NotImplementedError
-
-    def _add_lane(self, lane: int, segments: list[_core.Segment]) -> None:
-        buckets: dict[int, list[_Bucket]] = {}
-        for segment in segments:
-            tensor, *_, size = segment
-            of_wave = buckets.setdefault(tensor if self._is_tensorwise else 0, [_Bucket(lane)])
-            if of_wave[-1].size + size > self._bucket_bytes:
-                of_wave.append(_Bucket(lane))
-            of_wave[-1].segments.append((of_wave[-1].size, segment))
-            of_wave[-1].size += -(-size // _ALIGNMENT) * _ALIGNMENT
-        for wave, of_wave in buckets.items():
-            steps = self._steps.setdefault(wave, [])
-            steps += [[] for _ in of_wave[len(steps) :]]
-            for step, bucket in zip(steps, of_wave, strict=False):
-                step.append(bucket)
-
-    def _buffer_for(self, bucket: _Bucket) -> torch.Tensor:
-        if bucket.lane not in self._buffers:
-            self._buffers[bucket.lane] = self._empty(self._bucket_bytes + _ALIGNMENT, torch.uint8)
-        return self._buffers[bucket.lane][: bucket.size]
-
-    def _empty(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        with torch.inference_mode():
-            return torch.empty(size, dtype=dtype, device=self._device)
-
-    @torch.inference_mode()
-    def _copy(self, bucket: _Bucket, shards: dict[int, list[Any]], *, of_source: bool, packs: bool) -> None:
-        buffer = self._buffer_for(bucket)
-        for start, (tensor, source, origin, target, destination, extent, dtype, size) in bucket.segments:
-            shard = shards[tensor][source if of_source else target]
-            box = box_of(shard, origin if of_source else destination, extent)
-            packed = buffer[start : start + size].view(getattr(torch, dtype)).view(extent)
-            if packs:
-                packed.copy_(box)
-                buffer[start + size : start + size + -size % _ALIGNMENT] = 0
-            else:
-                box.copy_(packed)
-
-    def _exchange(self, operation: Any, messages: list[tuple[_Bucket, torch.Tensor]]) -> None:
-        operations = [
-            dist.P2POp(operation, message, peer, self._group)
-            for bucket, message in messages
-            for peer in self._peers[bucket.lane]
-            if message.numel()
-        ]
-        if operations:
-            self._run(lambda: dist.batch_isend_irecv(operations))
-        self.bytes_moved += sum(message.nbytes for _, message in messages)
+        self._wait = None
+        if self._unfinished:
+            self._abort()
 
 
-class GroupSending(_GroupTransport):
-    def __init__(self, part: Part, group: Any, delta: bool) -> None:
-        ranks: dict[int, list[int]] = {}
-        for target, receiver in zip(part.targets, part.receivers, strict=True):
-            ranks.setdefault(target, []).append(receiver.group_rank or 0)
-        super().__init__(part, group, [(part.index, target, some) for target, some in ranks.items()])
-        self._delta = delta
+class OwnGroups(_Groups):
+    """The ends form them at their first push, and again after one that failed at any of them."""
 
-    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
-        for bucket in step:
-            self._copy(bucket, shards, of_source=True, packs=True)
-        encoded = [(bucket, *self._encode(bucket)) for bucket in step]
-        if self._delta:
-            counts = [(bucket, torch.tensor([count], device=self._device)) for bucket, count, _ in encoded]
-            self._exchange(dist.isend, counts)
-        self._exchange(dist.isend, [(bucket, message) for bucket, _, message in encoded])
+    _is_own = True
+    _advice = 'Look for a firewall between the ends\' hosts, or ask for transport="tcp".'
 
-    @torch.inference_mode()
-    def _encode(self, bucket: _Bucket) -> tuple[int, torch.Tensor]:
-        buffer = self._buffer_for(bucket)
-        words, before = buffer.view(torch.int16), bucket.last_sent
-        bucket.last_sent = words.clone() if self._delta else None
-        if not self._allows_delta or before is None:
-            return _DENSE, buffer
-        differs = words != before
-        if int(differs.count_nonzero()) * _BYTES_PER_CHANGE >= bucket.size:
-            return _DENSE, buffer
-        changed = differs.nonzero().flatten()
-        return len(changed), torch.cat([changed.int().view(torch.uint8), words[changed].view(torch.uint8)])
+    def __init__(self, name: str, routes: Routes, bootstrap: Bootstrap) -> None:
+        super().__init__(name, device_for(name, routes.ends[bootstrap.own].abilities.gpu))
+        self._bootstrap, self._has_relays = bootstrap, routes.has_relays
+        self._ranks = {
+            number: {end: rank for rank, end in enumerate(ends)}
+            for number, ends in enumerate(routes.groups)
+            if bootstrap.own in ends
+        }
+        self._store: Any = None  # in the first end
+        weakref.finalize(self, _close, self._groups, os.getpid())
+
+    def begin(self, push: Round, wait: Wait, staging_bytes: int) -> torch.Tensor:
+        self._wait = wait
+        self._bootstrap.begin(push, wait)
+        if not all(self._bootstrap.gather(bool(self._groups)).values()):
+            self._abort()
+            self._form()
+        return torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
+
+    def finish(self) -> None:
+        """A relay that closed its end now could lose what it has just passed on."""
+        if self._has_relays:
+            self._bootstrap.gather(None)
+
+    def end(self, has_failed: bool) -> None:
+        self._wait = None
+        self._bootstrap.end(has_failed)
+        if has_failed:
+            self._abort()
+
+    def _abort(self) -> None:
+        self._store = None  # which ends any wait for it
+        super()._abort()
+
+    def _form(self) -> None:
+        bootstrap, invitation = self._bootstrap, None
+        address = bootstrap.address()
+        if bootstrap.own == bootstrap.first:
+            self._store = group_backend.serve_store(address)
+            invitation = address, self._store.port, os.urandom(16).hex()
+        host, port, key = bootstrap.gather(invitation)[bootstrap.first]
+        groups: dict[int, Any] = {}  # not yet this end's, since a job that was given up may still go on
+
+        def join() -> None:
+            connect(host, port).close()  # behind a firewall, torch would try again and again
+            store = group_backend.open_store(host, port)
+            for number, ranks in self._ranks.items():
+                place = ranks[bootstrap.own], len(ranks), address
+                groups[number] = group_backend.new_group(self._name, store, f"{key} {number}", *place)
+                self._open(groups[number])
+
+        try:
+            self._run(join, bootstrap.check)
+        finally:
+            self._groups.update(groups)
+        bootstrap.gather(None)
 
 
-class GroupReceiving(_GroupTransport):
-    def __init__(self, part: Part, group: Any) -> None:
-        target = part.targets[part.index]
-        lanes = [(source, target, [end.group_rank or 0]) for source, end in enumerate(part.senders)]
-        super().__init__(part, group, lanes)
+def device_for(name: str, gpu: int | None) -> torch.device:
+    """Where a backend's messages lie."""
+    if name != "nccl":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device() if gpu is None else gpu)
 
-    @torch.inference_mode()
-    def _move_step(self, step: list[_Bucket], shards: dict[int, list[Any]]) -> None:
-        senders = self._part.senders
-        headers = {bucket.lane: self._empty(1, torch.int64) for bucket in step if senders[bucket.lane].delta}
-        self._exchange(
-            dist.irecv, [(bucket, headers[bucket.lane]) for bucket in step if bucket.lane in headers]
-        )
-        counts = [int(headers.get(bucket.lane, _DENSE)) for bucket in step]
-        messages = [
-            (
-                bucket,
-                self._buffer_for(bucket)
-                if count == _DENSE
-                else self._empty(count * _BYTES_PER_CHANGE, torch.uint8),
-            )
-            for bucket, count in zip(step, counts, strict=True)
-        ]
-        self._exchange(dist.irecv, messages)
-        for (bucket, message), count in zip(messages, counts, strict=True):
-            if count > 0:
-                self._copy(bucket, shards, of_source=False, packs=True)
-                changed, values = (
-                    message[: 4 * count].view(torch.int32),
-                    message[4 * count :].view(torch.int16),
-                )
-                self._buffer_for(bucket).view(torch.int16)[changed] = values
-            if count != 0:
-                self._copy(bucket, shards, of_source=False, packs=False)
+
+def _close(groups: dict[int, Any], owner: int) -> None:
+    while groups and os.getpid() == owner:  # a fork has them too, but not their threads
+        group_backend.abort(groups.popitem()[1])

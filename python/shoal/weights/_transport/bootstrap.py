@@ -1,0 +1,159 @@
+"""Small messages among the ends of an external transport, by way of the first, on authenticated sockets."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import select
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shoal._errors import Unreachable
+from shoal._net.handshake import keep_alive
+
+from .._plan.description import Description
+from .connections import PeerConnections
+from .interface import CarrierFailed, Wait
+from .round import Round
+
+_LENGTH = struct.Struct("<I")
+_CALLER_POLL_SECONDS = 0.002
+
+
+class Bootstrap:
+    """Its sockets last until a push fails."""
+
+    def __init__(
+        self, ends: Mapping[int, Description], own: int, connections: PeerConnections, name: str
+    ) -> None:
+        """`name` is the same for all of them, and for no other ends."""
+        self.ends, self.own, self.first = ends, own, min(ends)
+        self._connections, self._name = connections, name
+        self._peers = [end for end in ends if end != own] if own == self.first else [self.first]
+        self._sockets: dict[int, socket.socket] = {}
+        self._push: list[int] = []
+        self._wait: Wait
+        weakref.finalize(self, _close, self._sockets)
+        if own == self.first:
+            connections.listen_for([ends[peer] for peer in self._peers])
+
+    def begin(self, push: Round, wait: Wait) -> None:
+        self._push, self._wait = [push.series, push.number], wait
+        for peer in _hung_up(self._sockets):
+            self._sockets.pop(peer).close()
+        if self.own == self.first:
+            wait(self._admit_callers)
+        elif not self._sockets:
+            try:
+                self._keep(self.first, self._connections.call(self.ends[self.first], self._purpose(self.own)))
+            except Unreachable as error:
+                raise CarrierFailed(str(error)) from None
+
+    def gather(self, value: Any) -> dict[int, Any]:
+        """Every end's, once all have given theirs."""
+        if self.own != self.first:
+            self._send(value)
+            return dict(self._receive()[self.first])
+        values = self._receive() | {self.own: value}
+        self._send(list(values.items()))
+        return values
+
+    def address(self) -> str:
+        """At which the others can reach this end. All must ask together."""
+        addresses = [str(one.getsockname()[0]) for one in self._sockets.values()]
+        own = min(addresses, key=_is_loopback)
+        of_first = str(self.gather(own)[self.first])
+        return of_first if _is_loopback(own) else own
+
+    def check(self) -> None:
+        """Before a `gather`, no end has cause to hang up."""
+        for peer in _hung_up(self._sockets):
+            raise self._lost(peer)
+
+    def end(self, has_failed: bool) -> None:
+        vars(self).pop("_wait", None)  # which refers back to this
+        if has_failed:
+            _close(self._sockets)
+
+    def _purpose(self, caller: int) -> str:
+        return f"weights {self._name} {caller} to first"
+
+    def _admit_callers(self, seconds: float) -> bool:
+        self.check()
+        deadline = time.monotonic() + seconds
+        while len(self._sockets) < len(self._peers) and time.monotonic() < deadline:
+            time.sleep(_CALLER_POLL_SECONDS)
+            for peer in self._peers:
+                if peer not in self._sockets and (caller := self._connections.answer(self._purpose(peer))):
+                    if _hung_up({peer: caller}):  # it called for a push that has failed
+                        caller.close()
+                    else:
+                        self._keep(peer, caller)
+        return len(self._sockets) == len(self._peers)
+
+    def _keep(self, peer: int, connection: socket.socket) -> None:
+        self._sockets[peer] = connection
+        connection.settimeout(self._connections.lost_after)
+        keep_alive(connection, self._connections.lost_after)
+
+    def _send(self, value: Any) -> None:
+        text = json.dumps([self._push, value]).encode()
+        for peer, connection in self._sockets.items():
+            try:
+                connection.sendall(_LENGTH.pack(len(text)) + text, socket.MSG_NOSIGNAL)
+            except OSError:
+                raise self._lost(peer) from None
+
+    def _receive(self) -> dict[int, Any]:
+        """One value from each peer."""
+        values: dict[int, Any] = {}
+
+        def has_all(seconds: float) -> bool:
+            silent = {peer: one for peer, one in self._sockets.items() if peer not in values}
+            for peer in _with_event(silent, select.POLLIN, seconds):
+                (length,) = _LENGTH.unpack(self._read(peer, _LENGTH.size))
+                push, values[peer] = json.loads(self._read(peer, length))
+                if push != self._push:
+                    raise self._lost(peer)
+            return len(values) == len(self._sockets)
+
+        self._wait(has_all)
+        return values
+
+    def _read(self, peer: int, size: int) -> bytes:
+        data = b""
+        try:
+            while len(data) < size and (more := self._sockets[peer].recv(size - len(data))):
+                data += more
+        except OSError:
+            raise self._lost(peer) from None
+        if len(data) < size:
+            raise self._lost(peer)
+        return data
+
+    def _lost(self, peer: int) -> CarrierFailed:
+        return CarrierFailed(f"{self.ends[peer].label} left the push. Look for its error.")
+
+
+def _with_event(sockets: Mapping[int, socket.socket], event: int, seconds: float) -> Iterable[int]:
+    poll, peers = select.poll(), {one.fileno(): peer for peer, one in sockets.items()}
+    for descriptor in peers:
+        poll.register(descriptor, event)
+    return [peers[descriptor] for descriptor, _ in poll.poll(1000 * seconds)]
+
+
+def _hung_up(sockets: Mapping[int, socket.socket]) -> Iterable[int]:
+    return _with_event(sockets, select.POLLRDHUP, 0)
+
+
+def _close(sockets: dict[int, socket.socket]) -> None:
+    while sockets:
+        sockets.popitem()[1].close()
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

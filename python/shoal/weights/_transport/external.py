@@ -1,0 +1,28 @@
+"""Makes an end's external transport. Only this imports them, and with them torch."""
+
+from typing import Any
+
+from .._plan.description import Part
+from .interface import Carrier, External
+from .peers import Peers
+
+
+def external_of(part: Part, peers: Peers, group: Any) -> External | None:
+    """None if the core carries all of this end's pairs."""
+    choices = peers.choices
+    own = part.index + (0 if part.is_sender else len(part.senders))
+    if not choices.external or own not in choices.routes.ends:
+        return None
+    from .bootstrap import Bootstrap
+    from .buckets import Buckets
+    from .nixl_agent import NixlAgent
+    from .process_group import GivenGroup, OwnGroups
+
+    name, routes = choices.external.name, choices.routes
+    carrier: Carrier
+    if group is not None:
+        carrier = GivenGroup(group, routes)
+    else:
+        bootstrap = Bootstrap(routes.ends, own, peers.connections, peers.name)
+        carrier = NixlAgent(bootstrap) if name == "nixl" else OwnGroups(name, routes, bootstrap)
+    return Buckets(part, routes, own, carrier)
