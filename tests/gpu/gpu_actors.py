@@ -102,5 +102,5 @@ def set_stand_in(actor, **settings):
     vars(actor.stand_in).update(settings)
 
 
-def routes(mesh):
+def topology(mesh):
     return mesh.all(Worker.route)().result(PATIENCE)

@@ -23,12 +23,12 @@ from .._plan.description import Part
 from .delta import WORDS, apply_delta, make_delta
 from .interface import Carrier, CarrierFailed, Message, Wait, box_of
 from .round import Round
-from .routes import Routes
+from .topology import Topology
 
 Shards = dict[int, list[Any]]  # by tensor
 
 _ALIGNMENT = 16
-_SLOTS = 2  # of a relay's lane: one fills while the other is passed on
+_SLOTS = 2  # of a forwarding receiver's lane: one fills while the other is passed on
 _LARGEST_BUCKET = 16 << 20
 
 staging_bytes = 64 << 20
@@ -64,7 +64,7 @@ class _Step:
 
 
 class Buckets:
-    def __init__(self, part: Part, routes: Routes, own: int, carrier: Carrier) -> None:
+    def __init__(self, part: Part, topology: Topology, own: int, carrier: Carrier) -> None:
         self.bytes_moved = 0
         self._is_sender, self._carrier = part.is_sender, carrier
         self._is_tensorwise = any(end.is_lazy for end in (*part.senders, *part.receivers))
@@ -76,12 +76,12 @@ class Buckets:
         self._staging = torch.empty(0)
         self._allows_delta = False
         self._wait: Wait | None = None
-        for source in [own] if part.is_sender else routes.group_of:
+        for source in [own] if part.is_sender else topology.group_of:
             for layout in range(layouts) if part.is_sender else [part.targets[part.index]]:
-                chain = routes.chain(source, layout)
+                chain = topology.chain(source, layout)
                 if own in chain and len(chain) > 1:
                     waves = self._pack(part.plan.segments(source, layout, self._bucket_bytes - _ALIGNMENT))
-                    group, delta = routes.group_of[source], part.senders[source].delta
+                    group, delta = topology.group_of[source], part.senders[source].delta
                     self._add_lane(waves, chain, chain.index(own), group, delta)
 
     def begin(self, push: Round, wait: Wait, allows_delta: bool) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal._errors import Error
 
 from .._plan.description import Description, Side
-from .routes import Routes
+from .topology import Topology
 
 _WITHIN_A_HOST = ("shared_memory", "cuda_ipc")
 _OF_THE_CORE = (*_WITHIN_A_HOST, "tcp")
@@ -61,7 +61,7 @@ class Choices:
         self._is_given_a_group = ends[0].group_rank is not None
         self._is_all_alike = self._is_given_a_group or not self.spans_hosts
         hosts = {number: self.host_of(end) for number, end in enumerate([*senders, *receivers]) if end}
-        self.routes = Routes(senders, receivers, layouts, hosts, self._is_all_alike)
+        self.topology = Topology(senders, receivers, layouts, hosts, self._is_all_alike)
         self._afar = self._choose_between_hosts()
         self.external = self._afar if self._afar.is_external else None
 
@@ -109,7 +109,7 @@ class Choices:
 
     def _choose_between_hosts(self) -> Choice:
         """One for all such pairs, since receivers pass on what they get."""
-        ends = self.routes.ends.values()
+        ends = self.topology.ends.values()
         if self.forced and self._is_given_a_group:
             return Choice(self.forced, "the ends were given a process group")
         if self.forced:
@@ -120,7 +120,7 @@ class Choices:
             return Choice("tcp", why)
         shared = set.intersection(*(set(end.abilities.has) for end in ends))
         if "nccl" in shared:
-            if not (why_not := self.routes.why_not_nccl()):
+            if not (why_not := self.topology.why_not_nccl()):
                 return Choice("nccl", "the tensors are on GPUs of different hosts")
             why += f", and NCCL cannot be used: {why_not}"
         if shared >= {"nixl", "rdma"} and all(end.inventory.is_torch for end in ends if end.inventory):
@@ -128,10 +128,10 @@ class Choices:
         return Choice("tcp", why)
 
     def _refuse_if_impossible(self, name: str) -> None:
-        for end in self.routes.ends.values() if name in _NEEDS else ():
+        for end in self.topology.ends.values() if name in _NEEDS else ():
             if name not in end.abilities.has:
                 raise Error(f"transport={name!r} cannot be used: {end.label} lacks {_NEEDS[name]}")
-        if name == "nccl" and (why_not := self.routes.why_not_nccl()):
+        if name == "nccl" and (why_not := self.topology.why_not_nccl()):
             raise Error(f"transport='nccl' cannot be used: {why_not}. Leave the choice to Shoal.")
 
     def _place_of(self, end: Description) -> object:

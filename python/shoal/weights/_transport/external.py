@@ -11,18 +11,18 @@ def external_of(part: Part, peers: Peers, group: Any) -> External | None:
     """None if the core carries all of this end's pairs."""
     choices = peers.choices
     own = part.index + (0 if part.is_sender else len(part.senders))
-    if not choices.external or own not in choices.routes.ends:
+    if not choices.external or own not in choices.topology.ends:
         return None
     from .bootstrap import Bootstrap
     from .buckets import Buckets
     from .nixl_agent import NixlAgent
     from .process_group import GivenGroup, OwnGroups
 
-    name, routes = choices.external.name, choices.routes
+    name, topology = choices.external.name, choices.topology
     carrier: Carrier
     if group is not None:
-        carrier = GivenGroup(group, routes)
+        carrier = GivenGroup(group, topology)
     else:
-        bootstrap = Bootstrap(routes.ends, own, peers.connections, peers.name)
-        carrier = NixlAgent(bootstrap) if name == "nixl" else OwnGroups(name, routes, bootstrap)
-    return Buckets(part, routes, own, carrier)
+        bootstrap = Bootstrap(topology.ends, own, peers.connections, peers.name)
+        carrier = NixlAgent(bootstrap) if name == "nixl" else OwnGroups(name, topology, bootstrap)
+    return Buckets(part, topology, own, carrier)

@@ -49,7 +49,7 @@ class External(Protocol):
 
 
 class Message(NamedTuple):
-    peer: int  # these two are numbered as in routes.py
+    peer: int  # these two are numbered as in topology.py
     group: int
     data: Any  # a tensor, within the staging memory
 

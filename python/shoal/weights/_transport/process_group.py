@@ -19,7 +19,7 @@ from . import group_backend
 from .bootstrap import Bootstrap
 from .interface import CarrierFailed, Message, Wait
 from .round import Round
-from .routes import Routes
+from .topology import Topology
 
 
 class _Job(threading.Thread):
@@ -104,8 +104,8 @@ class GivenGroup(_Groups):
     _is_own = False
     _advice = "Look for the other ends' errors, and form a new group."
 
-    def __init__(self, group: Any, routes: Routes) -> None:
-        ranks = {number: end.group_rank or 0 for number, end in routes.ends.items()}
+    def __init__(self, group: Any, topology: Topology) -> None:
+        ranks = {number: end.group_rank or 0 for number, end in topology.ends.items()}
         if sorted(ranks.values()) != list(range(group.size())):
             raise ValueError(
                 f"each of the group's {group.size()} ranks must be exactly one sender or receiver"
@@ -136,12 +136,12 @@ class OwnGroups(_Groups):
     _is_own = True
     _advice = 'Look for a firewall between the ends\' hosts, or ask for transport="tcp".'
 
-    def __init__(self, name: str, routes: Routes, bootstrap: Bootstrap) -> None:
-        super().__init__(name, device_for(name, routes.ends[bootstrap.own].abilities.gpu))
-        self._bootstrap, self._has_relays = bootstrap, routes.has_relays
+    def __init__(self, name: str, topology: Topology, bootstrap: Bootstrap) -> None:
+        super().__init__(name, device_for(name, topology.ends[bootstrap.own].abilities.gpu))
+        self._bootstrap, self._has_forwarders = bootstrap, topology.has_forwarders
         self._ranks = {
             number: {end: rank for rank, end in enumerate(ends)}
-            for number, ends in enumerate(routes.groups)
+            for number, ends in enumerate(topology.groups)
             if bootstrap.own in ends
         }
         self._store: Any = None  # in the first end
@@ -156,8 +156,8 @@ class OwnGroups(_Groups):
         return torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
 
     def finish(self) -> None:
-        """A relay that closed its end now could lose what it has just passed on."""
-        if self._has_relays:
+        """A forwarding receiver that closed its end now could lose what it has just passed on."""
+        if self._has_forwarders:
             self._bootstrap.gather(None)
 
     def end(self, has_failed: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from .._plan.description import Description, Side
 
 
-class Routes:
+class Topology:
     """A lane goes from its source along a chain of the receivers that have its layout.
 
     NCCL refuses two ranks on one GPU. So where senders and receivers share hosts, each host's senders have a
@@ -42,7 +42,7 @@ class Routes:
                 for taker in elsewhere:
                     self._chains[-1].setdefault(layouts[taker - self.senders], []).append(taker)
         self.ends = {number: self.ends[number] for number in sorted(set().union(*self.groups))}
-        self.has_relays = any(len(chain) > 1 for chains in self._chains for chain in chains.values())
+        self.has_forwarders = any(len(chain) > 1 for chains in self._chains for chain in chains.values())
 
     def chain(self, source: int, layout: int) -> list[int]:
         """The source comes first."""
