@@ -9,9 +9,7 @@ import torch
 import vllm
 from vllm_models import LENGTH, PROMPT, llama, save
 
-import shoal
 from shoal.integrations import openrlhf
-from shoal.integrations.vllm import WorkerExtension
 
 RANKS = 2
 CHECKPOINT, OTHER = 3, 4  # seeds
@@ -62,35 +60,9 @@ def set_weights(policy, seed):
             parameter.data.copy_(new[name])
 
 
-def refusal_at_start(policy, engines):
-    try:
-        make_trainer(policy, engines, 2)
-    except shoal.Error as error:
-        return str(error)
-
-
-@ray.remote(num_cpus=0)
-class QuantizedEngine:
-    def collective_rpc(self, method, args):
-        worker = WorkerExtension()
-        worker.model_config = types.SimpleNamespace(quantization="fp8")
-        return [getattr(worker, method)(*args)]
-
-
 def sample(engine):
     greedy = vllm.SamplingParams(temperature=0, max_tokens=LENGTH, detokenize=False)
     return list(ray.get(engine.generate.remote(PROMPT, greedy)).outputs[0].token_ids)
-
-
-def checkpoint(seed):
-    import tokenizers
-    import transformers
-
-    folder = save(llama(seed))
-    words = tokenizers.models.WordLevel({str(word): word for word in range(100)}, "0")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def main():
@@ -99,7 +71,7 @@ def main():
 
     ray.init(_node_ip_address=sys.argv[1])
     # The engine computes in bfloat16, so it is compared with itself: with what it said from the checkpoint.
-    model = checkpoint(CHECKPOINT)
+    model = save(llama(CHECKPOINT))
     policies = script.RayActorGroup(1, RANKS, script.PolicyModelActor, num_gpus_per_actor=1)
     (engine,) = engines = script.create_vllm_engines(1, 1, model, 0, False, True, True, 256, None, 0.1)
     from_checkpoint = sample(engine)
@@ -107,7 +79,6 @@ def main():
     def on_every_rank(function, *args):
         return ray.get([one.__ray_call__.remote(function, *args) for one in policies._actor_handlers])
 
-    assert "quantized (fp8)" in on_every_rank(refusal_at_start, [QuantizedEngine.remote()])[0]
     for stage in 2, 3:
         on_every_rank(make_trainer, engines, stage)
         for seed in OTHER, CHECKPOINT:

@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import vllm
-from vllm_models import LENGTH, PROMPT, continuation, llama, save
+from vllm.lora.request import LoRARequest
+from vllm_models import LENGTH, PROMPT, continuation, llama, save, with_adapter
 
 import shoal
 from shoal import weights
-from shoal.integrations.vllm import EXTENSION, Engines
+from shoal.integrations.vllm import EXTENSION, Engines, connect
 
 
-def sample(llm):
-    llm.reset_prefix_cache()
+def sample(llm, adapter=None):
     greedy = vllm.SamplingParams(temperature=0, max_tokens=LENGTH, detokenize=False)
-    (answer,) = llm.generate({"prompt_token_ids": PROMPT}, greedy, use_tqdm=False)
+    (answer,) = llm.generate({"prompt_token_ids": PROMPT}, greedy, lora_request=adapter, use_tqdm=False)
     return list(answer.outputs[0].token_ids)
 
 
@@ -29,6 +29,7 @@ def main():
         dtype="float32",
         skip_tokenizer_init=True,
         enforce_eager=True,
+        enable_lora=True,
     )
     said = [continuation(model)]
     assert sample(llm) == said[0]
@@ -71,11 +72,29 @@ def main():
     assert sample(llm) == said[-2]
     print("passed: a refused push")
 
+    with pytest.raises(shoal.Error, match=r"worker \d of vLLM engine 0 failed.*stray"):
+        engines.connect(weights.Sender({**model.state_dict(), "stray": torch.ones(3)}))
+    print("passed: an unknown name")
+
+    with connect(model, llm) as connection:
+        assert connection.push(version=9).version == 9
+    assert (sample(llm), llm.get_weight_version()) == (said[-1], "9")
+    print("passed: the model itself")
+
+    with connect(adapted := with_adapter(llama(len(said) - 1), 0), llm, adapter="policy") as connection:
+        connection.push()
+    assert sample(llm, LoRARequest("policy", 1, "shoal:policy")) == continuation(adapted) != said[-1]
+    print("passed: an adapter")
+
     def fail_part_way():
-        stray = weights.Sender({**model.state_dict(), "stray": torch.ones(3), "late": torch.ones(2**23)})
-        engines.connect(stray)
-        with pytest.raises(shoal.Error, match=r"(?s)worker \d of vLLM engine 0 failed.*stray"):
-            engines.push(stray)
+        def all_but_one():
+            yield from list(model.state_dict().items())[:-1]
+            raise MemoryError("no room for the last")
+
+        sources = iter([iter(model.state_dict().items()), all_but_one()])
+        engines.connect(failing := weights.Sender(lambda: next(sources)))
+        with pytest.raises(MemoryError):
+            engines.push(failing)
 
     fail_part_way()
     train()

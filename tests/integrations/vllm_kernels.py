@@ -3,6 +3,8 @@
 All else in the engine is vLLM's own: the scheduler, executor, workers, model and loader.
 """
 
+import types
+
 import torch
 
 
@@ -11,9 +13,11 @@ def install():
     from vllm import _custom_ops as ops
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.mixtral import MixtralForCausalLM
 
     # Each of these spares the tests interpreters that would import vLLM again.
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    for model in LlamaForCausalLM, MixtralForCausalLM:
+        ModelRegistry.register_model(model.__name__, model)
     envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -23,6 +27,44 @@ def install():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = attend
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+    torch.ops._C.fused_gumbel_argmax = draw
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight.flip(-1))
+    torch.ops._C.cpu_fused_moe = run_experts
+    imitate_sleep()
+
+
+def imitate_sleep():
+    """A CPU's worker ignores sleep. This one keeps the record that a GPU's allocator does."""
+    from vllm import device_allocator
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    memory = {tag: types.SimpleNamespace(tag=tag, is_asleep=False) for tag in ("weights", "kv_cache")}
+    device_allocator.get_mem_allocator_instance = lambda: types.SimpleNamespace(pointer_to_data=memory)
+
+    def sleep(worker, level=1):
+        worker.model_config.enable_sleep_mode = True
+        for data in memory.values():
+            data.is_asleep = True
+
+    def wake_up(worker, tags=None):
+        for tag in tags or memory:
+            memory[tag].is_asleep = False
+
+    CPUWorker.sleep, CPUWorker.wake_up = sleep, wake_up
+
+
+def draw(logits, seeds):
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+    rows = zip(logits.float().softmax(-1), generators, strict=True)
+    return torch.cat([torch.multinomial(row, 1, generator=generator) for row, generator in rows])
+
+
+def run_experts(output, hidden, gate_up, down, _gate_up_bias, _down_bias, shares, chosen, *_):
+    """Like the real one, it reads only weights that have been packed."""
+    gate, up = torch.einsum("th,tkih->tki", hidden, gate_up.flip(-1)[chosen]).chunk(2, -1)
+    inner = torch.nn.functional.silu(gate) * up * shares[..., None].to(up.dtype)
+    output.copy_(torch.einsum("tki,tkhi->th", inner, down.flip(-1)[chosen]))
 
 
 def map_slots(starts, positions, table, slots, block_size):

@@ -8,7 +8,7 @@ __all__ = ["install"]
 def install() -> None:
     """Replaces OpenRLHF's rollout and policy actors. Call it before importing its training script."""
     require("openrlhf", "0.11.2", "0.12")
-    require("vllm", "0.29", "0.30")
+    require("vllm", "0.29", "1")
     from . import _policy, _rollout
 
     _rollout.install()

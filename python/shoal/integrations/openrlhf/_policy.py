@@ -29,16 +29,6 @@ def install() -> None:
 
 
 def _replace_sync() -> None:
-    stock_init = ppo_actor.ActorPPOTrainer.__init__
-
-    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(trainer, *args, **kwargs)
-        if trainer.vllm_engines and torch.distributed.get_rank() == 0:
-            # An unfit job is refused now, and not after its first step. The real weights may be offloaded.
-            with weights.Sender({"probe": torch.zeros(1)}) as probe:
-                _engines_of(trainer).connect(probe)
-
-    ppo_actor.ActorPPOTrainer.__init__ = init
     ppo_actor.ActorPPOTrainer._init_vllm_sync_group = lambda trainer, backend: None
     ppo_actor.ActorPPOTrainer._shoal_sync = None
     ppo_actor.ActorPPOTrainer.broadcast_to_vllm = _broadcast
@@ -57,7 +47,7 @@ class _Sync:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._sender = weights.Sender(self._weights) if torch.distributed.get_rank() == 0 else None
-        self._engines = _engines_of(trainer)
+        self._engines = Engines(*(functools.partial(_call, engine) for engine in trainer.vllm_engines))
         if self._sender:
             self._engines.connect(self._sender)
         else:
@@ -87,10 +77,6 @@ class _Sync:
         if settings.zero_stage == 3:
             return gathered(model, parameters, deepspeed.zero.GatheredParameters)
         return as_in_checkpoint(model, parameters)
-
-
-def _engines_of(trainer: Any) -> Engines:
-    return Engines(*(functools.partial(_call, engine) for engine in trainer.vllm_engines))
 
 
 def _call(engine: Any, method: str, args: tuple[Any, ...]) -> Any:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from transformers.core_model_loading import revert_weight_conversion
+from ..vllm import _checkpoint
 
 
 def as_in_checkpoint(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
-    """transformers renames, fuses or splits the tensors of some models as it loads them."""
-    return dict(revert_weight_conversion(model, {name: one.data for name, one in parameters.items()}))
+    return _checkpoint.as_in_checkpoint(model, {name: one.data for name, one in parameters.items()})
 
 
 def gathered(

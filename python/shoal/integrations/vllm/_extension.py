@@ -1,93 +1,107 @@
-"""The workers' side. vLLM adds this class to its worker's bases, and never calls a constructor of it."""
+"""The workers' methods that a trainer calls. They take and return only what JSON can hold."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import pickle
 import traceback
-from collections.abc import Callable, Generator
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from shoal import Error, weights
 
-from .._versions import require
+from . import _worker_state
+from ._targets import AdapterTarget, ModelTarget, Target
 
-Reply = tuple[str, Any]  # a traceback or nothing, and a value
 
-
-def _answering(method: Callable[..., Any]) -> Callable[..., Reply]:
+def _answering(method: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
     """When one rank raises, vLLM leaves the others' replies queued, and takes them for the next call's."""
 
     @functools.wraps(method)
-    def answer(*args: Any) -> Reply:
+    def answer(*args: Any) -> dict[str, Any]:
         try:
-            return "", method(*args)
-        except Exception:
-            return traceback.format_exc(), None
+            return {"value": method(*args)}
+        except Exception as error:
+            return {"failure": str(error) if type(error) is Error else traceback.format_exc()}
 
     return answer
 
 
 class WorkerExtension:
-    """Its methods are for `Engines`. Descriptions travel as bytes, since vLLM's calls carry no classes."""
+    """Its methods are for Shoal's own use. vLLM adds it to its worker's bases, and calls no constructor."""
 
-    _shoal_receiver: weights.Receiver | None = None
-
-    @_answering
-    def shoal_describe(self: Any) -> bytes:
-        require("vllm", "0.29", "0.30")
-        if quantization := self.model_config.quantization:
-            raise Error(
-                f"this model is quantized ({quantization}), so load_weights() cannot update it in place. "
-                "Serve it unquantized."
-            )
-        self._shoal_receiver = self._shoal_receiver or weights.Receiver(device=self.device)
-        return pickle.dumps(self._shoal_receiver.describe())
+    _shoal_engine: Any = None
+    _shoal_is_held = False
 
     @_answering
-    def shoal_connect(self, descriptions: bytes) -> None:
-        _receiver_of(self).connect(pickle.loads(descriptions))
+    def shoal_describe(self: Any, connection: str, texts: list[str], options: dict[str, Any]) -> Any:
+        """Replaces any other connection to the same weights: the model's, or one adapter's."""
+        with _transfer_engine(self) as engine:
+            senders = [weights.Description.from_text(text) for text in texts]
+            target: Target
+            if "config" in options:
+                target = AdapterTarget(self, senders, **options)
+            else:
+                target = ModelTarget(self, senders, **options)
+            for other in [key for key, old in engine.targets.items() if old.adapter == target.adapter]:
+                engine.targets.pop(other).close()
+            engine.targets[connection] = target
+        return {
+            "ends": {kind: end.describe().to_text() for kind, end in target.ends().items()},
+            "whole_names": target.whole_names,
+            "is_own_server": self.vllm_config.parallel_config.data_parallel_external_lb,
+        }
 
     @_answering
-    def shoal_receive(self: Any, timeout: float | None) -> None:
-        receiver = _receiver_of(self)
-        # Closing it tells the senders at once that the loader has failed.
-        with contextlib.closing(
-            cast("Generator[Any, None, None]", receiver.tensors(timeout=timeout))
-        ) as pairs:
-            # A push that fails before its first tensor has changed nothing.
-            first = list(itertools.islice(pairs, 1))
-            _refuse_steps(self.model_runner)
-            self.get_model().load_weights(itertools.chain(first, pairs))
-            if left := next(pairs, None):
-                raise Error(f"the model's load_weights() returned before it had read '{left[0]}'")
-        _allow_steps(self.model_runner)
+    def shoal_connect(self: Any, connection: str, descriptions: dict[str, list[str]]) -> None:
+        with _transfer_engine(self):
+            self.init_weight_transfer_engine({"connection": connection, "descriptions": descriptions})
+
+    @_answering
+    def shoal_status(self: Any, connection: str) -> Any:
+        return _status(self, connection)
+
+    @_answering
+    def shoal_hold(self, is_held: bool) -> None:
+        """Notes that a push has paused the server, so that the next trainer resumes it if this one dies."""
+        self._shoal_is_held = is_held
+
+    @_answering
+    def shoal_receive(self: Any, connection: str, timeout: float | None) -> Any:
+        _worker_state.require_awake(self)
+        with _transfer_engine(self):
+            self.start_weight_update()
+            self.update_weights({"connection": connection, "timeout": timeout})
+            self.finish_weight_update()
+        return _status(self, connection)
 
 
-def _receiver_of(worker: WorkerExtension) -> weights.Receiver:
-    if worker._shoal_receiver is None:
-        raise Error("this worker is not connected; call connect() first")
-    return worker._shoal_receiver
+def _status(worker: Any, connection: str) -> dict[str, Any]:
+    target = worker._shoal_engine and worker._shoal_engine.targets.get(connection)
+    return {
+        "pushes": target and target.pushes,
+        "version": target and target.version,
+        "bytes_moved": target and target.bytes_moved,
+        "sleeping": sorted(_worker_state.sleeping(worker)),
+        "is_torn": _worker_state.is_torn(worker),
+        "is_held": worker._shoal_is_held,
+    }
 
 
-class _Refusal:
-    """Takes the place of the runner's step, since a CUDA graph would skip a hook on the model."""
+@contextlib.contextmanager
+def _transfer_engine(worker: Any) -> Iterator[Any]:
+    """A worker that was started with only the extension has Shoal's backend for the time of a call."""
+    if not hasattr(worker, "finish_weight_update"):
+        raise Error("Shoal needs vLLM 0.29 or later, whose workers can reload weights")
+    from ._transfer_engine import TransferEngine
 
-    def __init__(self, step: Callable[..., Any]) -> None:
-        self.step = step
-
-    def __call__(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        if scheduled.total_num_scheduled_tokens:
-            raise weights.Incomplete("the last push left this model half written; push again before sampling")
-        return self.step(scheduled, *args, **kwargs)
-
-
-def _refuse_steps(runner: Any) -> None:
-    if not isinstance(runner.execute_model, _Refusal):
-        runner.execute_model = _Refusal(runner.execute_model)
-
-
-def _allow_steps(runner: Any) -> None:
-    runner.execute_model = runner.execute_model.step
+    configured = worker.weight_transfer_engine
+    if isinstance(configured, TransferEngine):
+        worker._shoal_engine = configured
+    elif worker._shoal_engine is None:
+        worker._shoal_engine = TransferEngine(None, worker.vllm_config, worker.device, worker.get_model())
+    worker.weight_transfer_engine = worker._shoal_engine
+    try:
+        yield worker._shoal_engine
+    finally:
+        worker.weight_transfer_engine = configured

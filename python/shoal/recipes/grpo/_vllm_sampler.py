@@ -4,9 +4,8 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from shoal.integrations.vllm import ChannelTarget
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._policy import inference_dtype
 from shoal.recipes.grpo._pretrained import Pretrained
@@ -31,22 +30,13 @@ class VllmSampler(Sampler):
             gpu_memory_utilization=options.vllm_memory or (0.3 if options.colocate else 0.85),
             enforce_eager=options.device == "cpu",
         )
-        # vLLM fuses each architecture's tensors in its own way, so a push lands here for its loader.
-        self._shapes = start.model(device_map="meta")
-        parameters = self._shapes.named_parameters()
-        self._landing = {name: torch.empty(one.shape, dtype=dtype) for name, one in parameters}
-        self._version = 0
+        self._target = ChannelTarget(self._engine, start.model(device_map="meta"))
 
-    def parameters(self) -> dict[str, Tensor]:
-        return self._landing
+    def parameters(self) -> dict[str, Any]:
+        return self._target.weights()
 
     def pushed(self, version: int) -> None:
-        if version != self._version:  # a refused push brings none
-            # The loader takes the checkpoint's names and shapes, some of which transformers changes.
-            tensors = revert_weight_conversion(self._shapes, self._landing)
-            self._engine.apply_model(lambda model: model.load_weights(tensors.items()))
-            self._engine.reset_prefix_cache()
-            self._version = version
+        self._target.pushed(version)
 
     def complete(self, prompts: list[list[int]], seeds: list[int] | None, into: Completions) -> None:
         import vllm

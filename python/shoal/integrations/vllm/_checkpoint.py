@@ -1,0 +1,126 @@
+"""What a trainer's rank holds of its model, under the names and shapes that vLLM loads."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal import Error, weights
+
+from ._tracing import Box, tracing
+
+
+def unwrapped(model: Any) -> Any:
+    while True:
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:  # compiled
+            model = model._orig_mod
+        else:
+            return model
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def tensors_of(model: Any) -> dict[str, Tensor]:
+    """A tied tensor has only its first name, as in a checkpoint."""
+    firsts: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if torch.is_tensor(tensor):
+            firsts.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
+    return {name: tensor.detach() for name, tensor in firsts.values()}
+
+
+def as_in_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames, fuses or splits the tensors of some models as it loads them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, tensors))
+
+
+class Checkpoint:
+    """Views of this rank's own shards. Only a tensor that the checkpoint joins or reorders is gathered."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        held = tensors_of(model)
+        self._shapes = {name: tensor.shape for name, tensor in held.items()}
+        with tracing() as tracer:
+            metas = {
+                name: tracer.follow(name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+                for name, tensor in held.items()
+            }
+            converted = as_in_checkpoint(model, dict(metas))
+        self._boxes: dict[str, Box | str | None] = {}  # a name for all of that tensor; None to gather
+        gathered: set[str] = set()
+        for name, tensor in converted.items():
+            box = tracer.box_of(tensor)
+            if box and tensor is metas[box.key]:
+                self._boxes[name] = box.key
+            elif box and _has_one_box(held[box.key]):
+                self._boxes[name] = box
+            else:
+                self._boxes[name] = None
+                gathered |= tracer.keys_of(tensor)
+        self._gathered = sorted(gathered)  # every rank's collectives come in one order
+
+    def __call__(self) -> weights.Weights:
+        held = tensors_of(self._model)
+        if changed := {name: one.shape for name, one in held.items()}.items() ^ self._shapes.items():
+            raise Error(f"weight '{min(changed)[0]}' is new, gone or resized since connect(); connect again")
+        whole = {name: held[name] for name in self._gathered}
+        whole = {name: one.full_tensor() if is_sharded(one) else one for name, one in whole.items()}  # type: ignore[attr-defined]
+        made = as_in_checkpoint(self._model, whole) if whole else {}
+        return {
+            name: made[name]
+            if box is None
+            else held[box]
+            if isinstance(box, str)
+            else _cut(held[box.key], box)
+            for name, box in self._boxes.items()
+        }
+
+
+def _has_one_box(tensor: Any) -> bool:
+    """FSDP2 over tensor parallelism cuts one axis twice, which may leave a rank several."""
+    return not is_sharded(tensor) or not any(hasattr(one, "split_factor") for one in tensor.placements)
+
+
+def _cut(tensor: Any, box: Box) -> weights.Shard:
+    """This rank's part of `box`. An empty one too, so that all ranks list all names in one order."""
+    local, origin = tensor, (0,) * tensor.ndim
+    if is_sharded(tensor):
+        local, origin = tensor.to_local(), tensor.__create_chunk_list__()[0].offsets
+    shape = [1 if axis is None else box.extent[axis] for axis in box.axes]
+    starts = [max(pair) for pair in zip(origin, box.offset, strict=True)]
+    for axis, start in enumerate(starts):
+        end = min(origin[axis] + local.size(axis), box.offset[axis] + box.extent[axis])
+        if end <= start:
+            return weights.Shard(local.new_empty([0] * len(shape)), shape, [0] * len(shape))
+        local = local.narrow(axis, start - origin[axis], end - start)
+    offset = [0 if axis is None else starts[axis] - box.offset[axis] for axis in box.axes]
+    return weights.Shard(box.with_view_axes(local), shape, offset)
+
+
+def adapter_config(model: Any) -> str:
+    """As PEFT saves it."""
+    if len(model.active_adapters) != 1:
+        raise Error(f"vLLM applies one adapter to a request, but {model.active_adapters} are active")
+    config = model.peft_config[model.active_adapters[0]]
+    if config.peft_type != "LORA":
+        raise Error(f"vLLM takes LoRA adapters, not {config.peft_type}. Merge this one into its base")
+    return json.dumps(config.to_dict(), default=sorted)
+
+
+def adapter_tensors(model: Any) -> weights.Weights:
+    import peft
+
+    held = peft.get_peft_model_state_dict(
+        model, tensors_of(model), model.active_adapters[0], save_embedding_layers=False
+    )
+    return dict(held)
