@@ -14,6 +14,7 @@
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-verl  the same verl workers on Shoal and on Ray
+#   make bench-vllm  a sharded trainer's push into a real vLLM, between test hosts; needs root
 #   make bench-watch what `shoal watch` adds to a Ray call
 #   make bench-dashboard   what an open page costs
 #   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside RLlib
@@ -56,7 +57,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-watch bench-grpo bench-offline install develop clean always
+.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
 .PHONY: gpu-wheels chaos soak bench-growth lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
@@ -84,6 +85,9 @@ bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 
 bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.verl $(ARGS)
+
+bench-vllm: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.vllm $(ARGS)
 
 bench-watch: $(STAMPS)/bench
 	$(BIN)/python -m benchmarks.watch $(ARGS)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import frameworks
 import pytest
@@ -12,9 +11,7 @@ from ray_cluster import RayCluster
 from recipes.conftest import prompt_file, save_tiny_model  # noqa: F401
 from vllm_hosts import HERE, PLUGIN, VERSIONS, serve, variables
 
-import shoal
-
-pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(200)]
 
 # OpenRLHF imports these names for ring attention. Their package needs CUDA to install.
 FLASH_ATTN = {
@@ -30,10 +27,10 @@ def hosts(request):
         yield cluster
 
 
-def run(hosts, script, *arguments, python=None, **settings):
+def run(hosts, *arguments, python=None):
     machine = hosts.nodes[0]
-    settings = variables(hosts.home, machine) | settings
-    command = [*hosts.on(machine, **settings), python or hosts.python, "-u", HERE / script, *arguments]
+    settings = variables(hosts.home, machine)
+    command = [*hosts.on(machine, **settings), python or hosts.python, "-u", *arguments]
     with (hosts.home / "output").open("w") as log:  # not a pipe, which a stray worker would keep open
         code = subprocess.call(command, cwd=hosts.home, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     output = (hosts.home / "output").read_text()
@@ -42,23 +39,24 @@ def run(hosts, script, *arguments, python=None, **settings):
 
 
 def test_an_llm_samples_from_pushed_weights(hosts):
-    assert "the last push left this model half written" in run(hosts, "vllm_driver.py")
+    assert "the last push left this model half written" in run(hosts, HERE / "vllm_driver.py")
 
 
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_a_server_on_another_host(hosts, kind):
     from vllm_models import mixtral, save, tied_llama
 
-    model, options = (tied_llama(0), ["--enable-lora"]) if kind == "dense" else (mixtral(0), [])
-    url, _ = serve(hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", *options)
-    run(hosts, "vllm_trainer.py", kind, url, python=sys.executable)
+    model, option = (
+        (tied_llama(0), "--enable-lora") if kind == "dense" else (mixtral(0), "--quantization=int16")
+    )
+    url, _ = serve(hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", option)
+    run(hosts, HERE / "vllm_trainer.py", kind, url, python=sys.executable)
 
 
 def test_grpo_samples_through_vllm(hosts, prompt_file):  # noqa: F811
     model = save_tiny_model(hosts.home / "model", width=64)  # the narrowest heads that vLLM takes
     flags = "--sampler=vllm --steps=12 --group=8 --lr=0.003 --temperature=1.3 --max-new-tokens=1 --out=out"
-    script = Path(shoal.__file__).with_name("__main__.py")
-    run(hosts, script, "grpo", f"--model={model}", f"--data={prompt_file}", *flags.split(), PYTHONSAFEPATH=1)
+    run(hosts, "-m", "shoal", "grpo", f"--model={model}", f"--data={prompt_file}", *flags.split())
     lines = list(map(json.loads, (hosts.home / "out/metrics.jsonl").read_text().splitlines()))
     assert [line["held_out"] for line in lines if "held_out" in line] == [0, 1]
     # At every step, vLLM gave its samples the probabilities that the trainer gives them.
@@ -69,4 +67,4 @@ def test_grpo_samples_through_vllm(hosts, prompt_file):  # noqa: F811
 def test_openrlhf_syncs_through_shoal(hosts):
     settings = variables(hosts.home, hosts.nodes[0], PLUGIN | FLASH_ATTN)
     hosts.start(hosts.nodes[0], gpus=3, **settings)  # OpenRLHF asks for them, and Ray only counts
-    run(hosts, "openrlhf_driver.py", hosts.nodes[0].address)
+    run(hosts, HERE / "openrlhf_driver.py", hosts.nodes[0].address)

@@ -1,8 +1,7 @@
 """vLLM is given a checkpoint's names and shapes, also where transformers changes them as it loads."""
 
 import contextlib
-import sys
-import types
+import random
 
 import pytest
 import safetensors.torch
@@ -10,10 +9,11 @@ import torch
 import transformers
 from recipes.conftest import save_tiny_model
 
+from shoal import weights
 from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered
-from shoal.recipes.grpo import Options
+from shoal.integrations.vllm._checkpoint import Checkpoint
+from shoal.integrations.vllm._tracing import tracing
 from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._vllm_sampler import VllmSampler
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16}
 TEXT = SIZES | {"vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -33,34 +33,77 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def saved(request, tmp_path_factory):
-    """The checkpoint, its model as a trainer holds it, and its language model's tensors."""
+    """A model as a trainer holds it, and its checkpoint: the language model's tensors."""
     folder = save_tiny_model(tmp_path_factory.mktemp("model"))
     MODELS[request.param]().save_pretrained(folder)
-    start = Pretrained(request.param, folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    model = start.model()
+    model = Pretrained(request.param, folder).model()
     assert dict(model.named_parameters()).keys() - tensors.keys()
-    return start, model, {name: one for name, one in tensors.items() if "visual" not in name}
+    return model, {name: one for name, one in tensors.items() if "visual" not in name}
 
 
-def test_the_recipes_sampler(saved, monkeypatch):
-    start, model, expected = saved
-    loaded = {}
-    engine = types.SimpleNamespace(
-        apply_model=lambda function: function(types.SimpleNamespace(load_weights=loaded.update)),
-        reset_prefix_cache=lambda: None,
-    )
-    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(LLM=lambda *_, **__: engine))
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # only so that it is put back
-    sampler = VllmSampler(start, Options())
-    for name, weight in model.named_parameters():
-        sampler.parameters()[name].copy_(weight.detach())
-    sampler.pushed(1)
-    torch.testing.assert_close(loaded, expected)
+def test_a_models_own_memory_is_sent(saved):
+    model, expected = saved
+    sent = {
+        name: one.tensor if isinstance(one, weights.Shard) else one
+        for name, one in Checkpoint(model)().items()
+    }
+    torch.testing.assert_close(sent, expected)
+    own = {one.untyped_storage().data_ptr() for one in model.parameters()}
+    assert {one.untyped_storage().data_ptr() for one in sent.values()} == own
+
+
+def test_tensors_that_the_checkpoint_joins_are_made_at_each_push():
+    from transformers.core_model_loading import Chunk, WeightConverter
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT))
+    model._weight_conversions = [WeightConverter("gate_up_proj", ["gate_proj", "up_proj"], [Chunk()])]
+    checkpoint, mlp = Checkpoint(model), model.model.layers[0].mlp
+    mlp.up_proj.weight.data += 1
+    joined = checkpoint()["model.layers.0.mlp.gate_up_proj.weight"]
+    assert torch.equal(joined, torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_view_is_traced_to_its_own_elements_or_not_at_all(seed):
+    rng, found = random.Random(seed), 0
+
+    def step(tensor):
+        axis, other = rng.randrange(tensor.ndim), rng.randrange(tensor.ndim)
+        start = rng.randrange(size := tensor.size(axis))
+        length = rng.randint(1, size - start)
+        return rng.choice(
+            [
+                lambda one: one.narrow(axis, start, length),
+                lambda one: one.select(axis, start).unsqueeze(other),
+                lambda one: one.transpose(axis, other),
+                lambda one: one.contiguous(),
+                lambda one: one.clone(),
+                lambda one: one.flatten(min(axis, other), max(axis, other)),
+                lambda one: one[::2],
+                lambda one: one.flip(axis),
+            ]
+        )
+
+    for _ in range(100):
+        shape = [rng.randint(1, 4) for _ in range(3)]
+        whole = real = torch.arange(float(torch.Size(shape).numel())).view(shape)
+        with tracing() as tracer:
+            view = tracer.follow("w", whole.to("meta"))
+            for _ in range(4):
+                change = step(view)
+                view, real = change(view), change(real)
+        assert tracer.keys_of(view) == {"w"}
+        if box := tracer.box_of(view):
+            part = whole[tuple(slice(at, at + size) for at, size in zip(box.offset, box.extent, strict=True))]
+            assert torch.equal(box.with_view_axes(part), real)
+            assert torch.equal(box.with_input_axes(real), part)
+            found += 1
+    assert 20 < found < 100
 
 
 def test_openrlhfs_trainer(saved):
-    _, model, expected = saved
+    model, expected = saved
     whole = dict(model.named_parameters())
     torch.testing.assert_close(as_in_checkpoint(model, whole), expected)
 

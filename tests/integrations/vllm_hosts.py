@@ -1,4 +1,4 @@
-"""vLLM on test hosts. It reports usage unless it is told not to, so it runs only where there is no way out."""
+"""vLLM on test hosts. It reports usage unless told not to, so it runs only where there is no way out."""
 
 import os
 import subprocess
@@ -13,12 +13,12 @@ PLUGIN = {
 }
 
 
-def variables(home, machine, files=PLUGIN):
+def variables(home, machine, files=PLUGIN, paths=()):
     for name, text in files.items():
         (file := home / "extra" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
     return {
-        "PYTHONPATH": os.pathsep.join([str(home / "extra"), str(HERE)]),
+        "PYTHONPATH": os.pathsep.join(map(str, [home / "extra", HERE, *paths])),
         "VLLM_NO_USAGE_STATS": 1,
         "DO_NOT_TRACK": 1,
         "VLLM_HOST_IP": machine.address,  # or it looks for a route to a public address
@@ -33,10 +33,10 @@ def variables(home, machine, files=PLUGIN):
     }
 
 
-def serve(hosts, machine, model, *options, **settings):
+def serve(hosts, machine, model, *options, paths=()):
     """Starts a server with two workers, which ends with `hosts`. Returns its URL and its log."""
     command = [
-        *hosts.on(machine, **variables(hosts.home, machine), **settings),
+        *hosts.on(machine, **variables(hosts.home, machine, paths=paths)),
         *[hosts.python, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--host={machine.address}"],
         *["--served-model-name=base", "--tensor-parallel-size=2", "--enforce-eager", "--max-model-len=512"],
         *['--weight-transfer-config={"backend": "shoal"}', *options],

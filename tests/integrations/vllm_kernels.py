@@ -12,8 +12,10 @@ def install():
     from vllm import ModelRegistry, envs
     from vllm import _custom_ops as ops
     from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.model_executor.models.mixtral import MixtralForCausalLM
+    from vllm_int16 import Int16
 
     # Each of these spares the tests interpreters that would import vLLM again.
     for model in LlamaForCausalLM, MixtralForCausalLM:
@@ -32,6 +34,7 @@ def install():
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight.flip(-1))
     torch.ops._C.cpu_fused_moe = run_experts
     imitate_sleep()
+    register_quantization_config("int16")(Int16)
 
 
 def imitate_sleep():

@@ -19,7 +19,7 @@ class ChannelTarget:
 
     Args:
         llm: With one worker, in this process, as VLLM_ENABLE_V1_MULTIPROCESSING=0 makes it.
-        model: Like the trainer's. Only its parameters' names and shapes count, so it may be on the meta device.
+        model: Like the trainer's. Only names and shapes count, so it may be on the meta device.
     """
 
     __module__ = "shoal.integrations.vllm"

@@ -76,7 +76,7 @@ class ServerClient(Client):
         workers = json.loads(self._request("/get_world_size"))["world_size"]
         if workers > len(offers) and not offers[0]["is_own_server"]:
             raise Error(
-                f"it balances load over replicas, and lets only {len(offers)} of its {workers} workers answer. "
+                f"it balances load over replicas, so only {len(offers)} of its {workers} workers answer. "
                 "Run a server for each replica, and give all their URLs."
             )
         self._unlisted = adapter

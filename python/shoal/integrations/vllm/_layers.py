@@ -46,13 +46,15 @@ def needing_weights(model: Any) -> set[torch.nn.Module]:
 def reload(
     model: Any,
     model_config: Any,
-    layers: Iterable[torch.nn.Module],
+    layers: list[torch.nn.Module],
     tensors: Iterable[tuple[str, Tensor]] | None,
 ) -> None:
     """Loads `layers`, and then makes again all that vLLM derives from any layer's weights."""
     from vllm.model_executor.layers.attention import is_deferred_attention_layer
     from vllm.model_executor.model_loader.reload import layerwise
 
+    for layer in layers:
+        _forget_cpu_kernel(layer)
     for layer in *layers, *filter(is_deferred_attention_layer, model.modules()):
         layerwise.initialize_layerwise_reload(layer)
     try:
@@ -69,6 +71,13 @@ def reload(
     for layer in model.modules():
         if _method_of(layer) == _EMBEDDING:  # the CPU's kernels keep a packed copy of the head
             layer.quant_method.process_weights_after_loading(layer)
+
+
+def _forget_cpu_kernel(layer: Any) -> None:
+    """The CPU's expert kernel packs the weights as it is made, and vLLM's reload would keep the old one."""
+    for method in (getattr(part, "quant_method", None) for part in layer.modules()):
+        if getattr(getattr(method, "unquantized_backend", None), "name", None) == "CPU":
+            method.moe_kernel = None  # type: ignore[union-attr]
 
 
 def _method_of(layer: Any) -> str | None:

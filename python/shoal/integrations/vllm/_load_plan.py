@@ -79,7 +79,7 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
         dtype = specs[box.key][0]
         if dtype in _CAST and into.dtype.itemsize == 1:
             raise Error(
-                f"'{box.key}' is {dtype}, but the engine's checkpoint is quantized, and has it as {into.dtype}. "
+                f"'{box.key}' is {dtype}, but the engine's quantized checkpoint has it as {into.dtype}. "
                 "Serve the unquantized checkpoint with --quantization, or send quantized tensors."
             )
         if slot.live is None or not (dtype == into.dtype or (dtype in _CAST and into.dtype in _CAST)):

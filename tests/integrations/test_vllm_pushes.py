@@ -1,0 +1,248 @@
+"""The trainer's side and the workers', with small models in place of vLLM's."""
+
+import subprocess
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from scripting import script_of
+
+import shoal
+from shoal import weights
+from shoal.integrations.vllm import Engines, WorkerExtension, _layers, connect
+from shoal.integrations.vllm._load_plan import plan_loads
+
+
+class Model(torch.nn.Module):
+    """A layer for each loader, which is given that layer's weight and the checkpoint's."""
+
+    def __init__(self, **loaders):
+        super().__init__()
+        self.loaders = loaders
+        for name in loaders:
+            self.add_module(name, torch.nn.Linear(2, 2, bias=False).requires_grad_(False))
+
+    def load_weights(self, pairs):
+        for name, tensor in pairs:
+            self.loaders[name](getattr(self, name).weight, tensor)
+
+
+def lower_rows_transposed(weight, tensor):
+    weight.data.copy_(tensor[2:].T.contiguous())
+
+
+def negated(weight, tensor):
+    weight.data.copy_(-tensor[:2])
+
+
+def specs(*names, dtype=torch.float32):
+    return dict.fromkeys(names, (dtype, (4, 2)))
+
+
+class Engine(WorkerExtension):
+    """Has one worker, whose calls to its backend are as vLLM's."""
+
+    device, weight_transfer_engine = torch.device("cpu"), None
+
+    def __init__(self):
+        self.model, self.before_call = Model(plain=lower_rows_transposed, odd=negated), lambda method: None
+        self.model_runner = types.SimpleNamespace(execute_model=None)
+        self.model_config = types.SimpleNamespace(enable_sleep_mode=False)
+        parallel = {"enable_expert_parallel": False, "data_parallel_external_lb": False, "worker_cls": ""}
+        self.vllm_config = types.SimpleNamespace(parallel_config=types.SimpleNamespace(**parallel))
+
+    def __call__(self, method, args):
+        self.before_call(method)
+        return [getattr(self, method)(*args)]
+
+    def get_model(self):
+        return self.model
+
+    def init_weight_transfer_engine(self, info):
+        self.weight_transfer_engine.init_transfer_engine(types.SimpleNamespace(**info))
+
+    def update_weights(self, info):
+        self.weight_transfer_engine.receive_weights(types.SimpleNamespace(**info))
+
+    start_weight_update = finish_weight_update = lambda self: None
+
+    def has(self, tensors):
+        plain, odd = (torch.as_tensor(tensors[name]) for name in ("plain", "odd"))
+        return torch.equal(self.model.plain.weight, plain[2:].T) and torch.equal(
+            self.model.odd.weight, -odd[:2]
+        )
+
+
+@pytest.fixture(autouse=True)
+def _without_vllm(monkeypatch):
+    class Backend:
+        def __init__(self, *_):
+            pass
+
+    def as_loaded(layer):
+        for name, one in layer._parameters.items():
+            if one is not None:
+                yield layer._parameters, name, torch.nn.Parameter(one.to("meta"), requires_grad=False), True
+
+    for name, members in {
+        "vllm.distributed.weight_transfer.base": {"WeightTransferEngine": Backend},
+        "vllm.utils.import_utils": {"resolve_obj_by_qualname": lambda _: WorkerExtension},
+    }.items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
+    monkeypatch.setattr(_layers, "as_loaded", as_loaded)
+    monkeypatch.setattr(_layers, "needing_weights", lambda model: set(model.modules()))
+    monkeypatch.setattr(_layers, "reload", lambda model, _, __, tensors: model.load_weights(tensors or ()))
+
+
+def test_only_plain_copies_are_written_in_place():
+    def changed_afterwards(weight, tensor):
+        weight.data.copy_(tensor[:2])
+        weight.data.copy_(weight.exp())
+
+    def through_a_buffer(weight, tensor):
+        weight.data.copy_(torch.empty(4, 2).copy_(tensor)[:2])
+
+    def kept(weight, tensor):
+        model.cached = tensor
+
+    def padded(weight, tensor):
+        weight[:1].data.copy_(tensor[3:])
+        weight[1:].data.fill_(0)
+
+    odd = {"a": negated, "b": changed_afterwards, "c": through_a_buffer, "d": kept}
+    model = Model(plain=lower_rows_transposed, padded=padded, unused=lambda *_: None, **odd)
+    before = {name: (one, one.clone()) for name, one in model.named_parameters()}
+    plan = plan_loads(model, specs(*model.loaders))
+
+    boxes = {name: [(one.offset, one.tensor.shape) for one in some] for name, some in plan.in_place.items()}
+    assert boxes == {"plain": [((2, 0), (2, 2))], "padded": [((3, 0), (1, 2))]}
+    assert (plan.reloaded, plan.layers) == (list(odd), [model.a, model.b, model.c])
+    assert plan.missing == ["unused.weight", "d.weight"]
+    assert not hasattr(model, "cached")
+    for name, one in model.named_parameters():
+        assert one is before[name][0]
+        assert torch.equal(one, before[name][1])
+
+
+def test_a_loader_that_reads_elements_gets_every_tensor_whole():
+    model = Model(plain=lower_rows_transposed, read=lambda weight, tensor: weight.fill_(tensor.sum().item()))
+    plan = plan_loads(model, specs("plain", "read"))
+    assert (plan.in_place, plan.reloaded, plan.layers) == ({}, ["plain", "read"], [model])
+
+
+def test_floats_are_not_cast_into_a_quantized_checkpoints_layer():
+    model = Model(plain=lower_rows_transposed).to(torch.float8_e4m3fn)
+    with pytest.raises(shoal.Error, match=r"'plain' is torch\.float32.*quantized"):
+        plan_loads(model, specs("plain"))
+    assert plan_loads(model, specs("plain", dtype=torch.float8_e4m3fn)).in_place
+
+
+@pytest.fixture
+def trainer():
+    model = torch.nn.ParameterDict({name: torch.randn(4, 2) for name in ("plain", "odd")})
+    model._weight_conversions = []
+    model.config = None
+    return model.requires_grad_(False)
+
+
+def test_a_push_reaches_an_engine_that_has_restarted(trainer):
+    running = [Engine(), Engine()]
+    with connect(trainer, running[0], lambda method, args: running[1](method, args)) as engines:
+        assert engines.push().bytes_moved == 2 * (16 + 32)  # half of one tensor, and all of the other
+        running[1] = Engine()
+        trainer["plain"].add_(1)
+        assert engines.push().version == 2
+        with pytest.raises(ValueError, match="versions must rise"):
+            engines.push(version=2)
+    assert all(engine.has(trainer) for engine in running)
+
+
+def test_a_loader_that_fails_is_named_and_its_engine_refuses_steps(trainer):
+    def fail(weight, tensor):
+        raise MemoryError("no room")
+
+    good, bad = Engine(), Engine()
+    with connect(trainer, good, bad) as engines:
+        bad.model.loaders["odd"] = fail
+        with pytest.raises(shoal.Error, match=r"(?s)worker 0 of vLLM engine 1 failed.*no room"):
+            engines.push()
+        with pytest.raises(weights.Incomplete):
+            bad.model_runner.execute_model(types.SimpleNamespace(total_num_scheduled_tokens=1))
+        bad.model.loaders["odd"] = negated
+        assert engines.push().version == 2
+    assert bad.has(trainer)
+    assert bad.model_runner.execute_model is None
+
+
+def test_bad_arguments_are_named(trainer):
+    for engines, options, message in [
+        ([], {}, "at least one engine"),
+        (["host:8000"], {}, "like http://host:8000"),
+        ([["http://host:8000"]], {}, "not a list"),
+        ([Engine()], {"adapter": "policy"}, "needs a PEFT model"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            connect(trainer, *engines, **options)
+    with pytest.raises(shoal.Error, match=r"needs vLLM 0\.29"):
+        connect(trainer, lambda method, args: [getattr(WorkerExtension(), method)(*args)])
+    trainer.peft_config = {"default": object()}
+    with pytest.raises(ValueError, match="give adapter="):
+        connect(trainer, Engine())
+
+
+TENSORS = {name: np.arange(8, dtype="float32").reshape(4, 2) for name in ("plain", "odd")}
+
+
+@pytest.fixture
+def connected():
+    first, second = Engine(), Engine()
+    with weights.Sender(TENSORS) as sender:
+        engines = Engines(first, second)
+        engines.connect(sender)
+        yield engines, sender, second
+
+
+def test_a_call_that_raises_ends_the_push_and_asks_for_a_new_connection(connected):
+    def fail(method):
+        if method == "shoal_receive":
+            raise ConnectionError("no way there")
+
+    engines, sender, engine = connected
+    engine.before_call = fail
+    with pytest.raises(shoal.Error, match=r"engine 1 failed.*no way there"):
+        engines.push(sender, timeout=None)
+    engine.before_call = lambda method: None
+    with pytest.raises(shoal.Error, match=r"call connect\(\)"):
+        engines.push(sender, timeout=None)
+    engines.connect(sender)
+    engines.push(sender)
+    assert engine.has(TENSORS)
+
+
+@pytest.mark.parametrize("hanging", ["shoal_status", "shoal_receive"])
+def test_a_call_that_hangs_does_not_keep_the_trainer_from_exiting(connected, hanging):
+    engines, sender, engine = connected
+    before, released = set(threading.enumerate()), threading.Event()
+    engine.before_call = lambda method: method == hanging and released.wait()
+    try:
+        with pytest.raises(shoal.Error, match="waited"):
+            engines.push(sender, timeout=0.3)
+        assert {thread.daemon for thread in set(threading.enumerate()) - before} == {True}
+        with pytest.raises(shoal.Error, match=r"call connect\(\)"):
+            engines.push(sender, timeout=None)
+    finally:
+        released.set()
+
+
+def test_the_plugin_imports_nothing_and_passes_over_an_old_vllm():
+    def program():
+        from shoal.integrations._vllm_plugin import register
+
+        sys.modules["vllm"] = types.ModuleType("vllm")
+        register()
+        assert not {"torch", "shoal._core", "shoal.weights"} & sys.modules.keys()
+
+    subprocess.run([sys.executable, "-c", script_of(program)], check=True)
