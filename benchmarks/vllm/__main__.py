@@ -60,7 +60,7 @@ def measure(arguments: argparse.Namespace) -> dict:
         shape(hosts.bed, arguments.mbits)
         *trainers, server = hosts.nodes
         peer = "--worker-extension-cls=benchmarks.vllm.peer.Worker"
-        url, log = vllm_hosts.serve(hosts, server, model, "--dtype=bfloat16", peer, paths=[root])
+        url, _, log = vllm_hosts.serve(hosts, server, model, "--dtype=bfloat16", peer, paths=[root])
         ranks = []
         for rank in range(RANKS):
             place = {

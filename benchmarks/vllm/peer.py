@@ -1,4 +1,4 @@
-"""Gather and broadcast, as frameworks do it. Each byte crosses to the server's host once, a layer at a time."""
+"""Gather and broadcast, as frameworks do it. Each byte crosses to the server's host once."""
 
 import itertools
 import os

@@ -42,6 +42,10 @@ def test_an_llm_samples_from_pushed_weights(hosts):
     assert "the last push left this model half written" in run(hosts, HERE / "vllm_driver.py")
 
 
+def test_each_rank_has_an_llm_of_its_own(hosts):
+    run(hosts, HERE / "vllm_colocated.py")
+
+
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_a_server_on_another_host(hosts, kind):
     from vllm_models import mixtral, save, tied_llama
@@ -49,8 +53,8 @@ def test_a_server_on_another_host(hosts, kind):
     model, option = (
         (tied_llama(0), "--enable-lora") if kind == "dense" else (mixtral(0), "--quantization=int16")
     )
-    url, _ = serve(hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", option)
-    run(hosts, HERE / "vllm_trainer.py", kind, url, python=sys.executable)
+    url, pid, _ = serve(hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", option)
+    run(hosts, HERE / "vllm_trainer.py", kind, url, str(pid), python=sys.executable)
 
 
 def test_grpo_samples_through_vllm(hosts, prompt_file):  # noqa: F811

@@ -112,14 +112,21 @@ def test_only_plain_copies_are_written_in_place():
         weight[:1].data.copy_(tensor[3:])
         weight[1:].data.fill_(0)
 
-    odd = {"a": negated, "b": changed_afterwards, "c": through_a_buffer, "d": kept}
+    def masked(weight, tensor):
+        weight.data.copy_(tensor[:2])
+        weight[1:].data.zero_()
+
+    odd = {"a": negated, "b": changed_afterwards, "c": through_a_buffer, "d": kept, "e": masked}
     model = Model(plain=lower_rows_transposed, padded=padded, unused=lambda *_: None, **odd)
     before = {name: (one, one.clone()) for name, one in model.named_parameters()}
     plan = plan_loads(model, specs(*model.loaders))
 
     boxes = {name: [(one.offset, one.tensor.shape) for one in some] for name, some in plan.in_place.items()}
     assert boxes == {"plain": [((2, 0), (2, 2))], "padded": [((3, 0), (1, 2))]}
-    assert (plan.reloaded, plan.layers) == (list(odd), [model.a, model.b, model.c])
+    assert (plan.reloaded, plan.layers) == (list(odd), [model.a, model.b, model.c, model.e])
+    assert [(part.data_ptr(), value) for part, value in plan.padding] == [
+        (model.padded.weight[1].data_ptr(), 0)
+    ]
     assert plan.missing == ["unused.weight", "d.weight"]
     assert not hasattr(model, "cached")
     for name, one in model.named_parameters():

@@ -34,7 +34,7 @@ def variables(home, machine, files=PLUGIN, paths=()):
 
 
 def serve(hosts, machine, model, *options, paths=()):
-    """Starts a server with two workers, which ends with `hosts`. Returns its URL and its log."""
+    """Starts a server with two workers, which ends with `hosts`. Returns its URL, its pid and its log."""
     command = [
         *hosts.on(machine, **variables(hosts.home, machine, paths=paths)),
         *[hosts.python, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--host={machine.address}"],
@@ -46,4 +46,4 @@ def serve(hosts, machine, model, *options, paths=()):
         server = subprocess.Popen(command, cwd=hosts.home, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     hosts.callback(server.wait)
     hosts.callback(server.kill)
-    return f"http://{machine.address}:8000", path
+    return f"http://{machine.address}:8000", server.pid, path

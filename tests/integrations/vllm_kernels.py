@@ -47,6 +47,8 @@ def imitate_sleep():
 
     def sleep(worker, level=1):
         worker.model_config.enable_sleep_mode = True
+        for parameter in worker.get_model().parameters() if level == 2 else ():
+            parameter.data.fill_(torch.nan)
         for data in memory.values():
             data.is_asleep = True
 

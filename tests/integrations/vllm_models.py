@@ -85,13 +85,14 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
-def on_ranks(count, task):
-    """Runs task(rank) in forks that share a process group, and returns their exit codes."""
+def on_ranks(count, task, prepare=tuple):
+    """Runs task(rank, *prepare()) in forks that share a process group, and returns their exit codes."""
 
     def run(rank, store):
         torch.set_num_threads(1)
+        prepared = prepare()
         dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=count)
-        task(rank)
+        task(rank, *prepared)
 
     with tempfile.TemporaryDirectory() as store:
         ranks = [

@@ -8,6 +8,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 import vllm_requests
@@ -86,7 +87,7 @@ def a_model_that_does_not_fit_is_named(url):
 
 def sleep_and_pauses_are_respected(url):
     with vllm.connect(model := tied_llama(4), url) as engines:
-        ask(url, "/sleep", {})
+        ask(url, "/sleep?level=2", {})
         with pytest.raises(shoal.Error, match=r"asleep.*wake_up"):
             engines.push()
         ask(url, "/wake_up?tags=weights", {})
@@ -122,6 +123,22 @@ def requests_wait_for_a_whole_push(url, make):
         engines.push()  # which connects again, since the other trainer took its place
         assert waiting.result() == expected(model)
     assert any(worker["value"]["is_torn"] for worker in status)
+
+
+def a_worker_that_dies_is_named(url, worker):
+    def killing(pairs):
+        yield from pairs[:-2]
+        worker.kill()
+        yield from pairs[-2:]
+
+    pairs = list(vllm._checkpoint.Checkpoint(model := mixtral(7))().items())
+    sources = iter([iter(pairs), killing(pairs)])
+    engines, sender = vllm.Engines(url), weights.Sender(lambda: next(sources))
+    engines.connect(sender)
+    with pytest.raises(shoal.Error, match=rf"(?s){url}.*pid {worker.pid}"):
+        engines.push(sender)
+    with pytest.raises(shoal.Error, match=url):
+        vllm.connect(model, url)
 
 
 def an_adapter_goes_alone(url):
@@ -161,6 +178,7 @@ def dense(url):
 def experts(url):
     from_sharded_ranks(url, mixtral, 3)
     requests_wait_for_a_whole_push(url, mixtral)
+    a_worker_that_dies_is_named(url, psutil.Process(int(sys.argv[3])).children(recursive=True)[-1])
 
 
 if __name__ == "__main__":

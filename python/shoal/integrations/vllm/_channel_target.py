@@ -9,7 +9,7 @@ import torch
 
 from shoal import Error
 
-from . import _checkpoint, _layers, _worker_state
+from . import _checkpoint, _worker_state
 from ._clients import LlmClient
 from ._load_plan import plan_loads
 
@@ -57,7 +57,7 @@ class ChannelTarget:
         tensors = self._convert(self._whole).items() if self._whole else None
         _worker_state.refuse_steps(worker)
         with set_current_vllm_config(worker.vllm_config):
-            _layers.reload(worker.get_model(), worker.model_config, self._plan.layers, tensors)
+            self._plan.finish(worker.get_model(), worker.model_config, tensors)
         _worker_state.allow_steps(worker)
         self._client.pushed(version)
         self._version = version

@@ -109,9 +109,7 @@ def _cut(tensor: Any, box: Box) -> weights.Shard:
 
 def adapter_config(model: Any) -> str:
     """As PEFT saves it."""
-    if len(model.active_adapters) != 1:
-        raise Error(f"vLLM applies one adapter to a request, but {model.active_adapters} are active")
-    config = model.peft_config[model.active_adapters[0]]
+    config = model.peft_config[_active_adapter(model)]
     if config.peft_type != "LORA":
         raise Error(f"vLLM takes LoRA adapters, not {config.peft_type}. Merge this one into its base")
     return json.dumps(config.to_dict(), default=sorted)
@@ -120,7 +118,13 @@ def adapter_config(model: Any) -> str:
 def adapter_tensors(model: Any) -> weights.Weights:
     import peft
 
-    held = peft.get_peft_model_state_dict(
-        model, tensors_of(model), model.active_adapters[0], save_embedding_layers=False
-    )
-    return dict(held)
+    name = _active_adapter(model)
+    return dict(peft.get_peft_model_state_dict(model, tensors_of(model), name, save_embedding_layers=False))
+
+
+def _active_adapter(model: Any) -> str:
+    active = model.active_adapters
+    names = active() if callable(active) else active  # transformers' own add_adapter makes it a method
+    if len(names) != 1:
+        raise Error(f"vLLM applies one adapter to a request, but {names} are active")
+    return str(names[0])

@@ -14,6 +14,7 @@ from shoal import Error
 
 from ._adapters import SCHEME
 
+Offer = dict[str, Any]  # what a worker says of itself and its ends
 Status = list[dict[str, Any]]  # by worker
 
 
@@ -34,8 +35,8 @@ class Client:
     def call(self, method: str, *args: Any) -> list[dict[str, Any]]:
         return list(self._call(method, args=args))
 
-    def connected(self, offers: list[dict[str, Any]], adapter: str | None) -> None:
-        """Given what its workers said of themselves."""
+    def connected(self, offers: list[Offer], adapter: str | None) -> None:
+        """Before the first push."""
 
     def pause(self, status: Status) -> None:
         """Before a push."""
@@ -63,16 +64,14 @@ class LlmClient(Client):
 
 class ServerClient(Client):
     def __init__(self, url: str) -> None:
-        if urllib.parse.urlsplit(url).scheme not in ("http", "https"):
-            raise ValueError(f"a vLLM server's URL is like http://host:8000, not {url!r}")
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self._url = root_of(url)
         super().__init__(f"the vLLM server at {self._url}", self._collective_rpc)
         # Descriptions hold secrets, which are not for a proxy.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._unlisted: str | None = None  # an adapter's name
         self._is_held = False
 
-    def connected(self, offers: list[dict[str, Any]], adapter: str | None) -> None:
+    def connected(self, offers: list[Offer], adapter: str | None) -> None:
         workers = json.loads(self._request("/get_world_size"))["world_size"]
         if workers > len(offers) and not offers[0]["is_own_server"]:
             raise Error(
@@ -118,10 +117,18 @@ class ServerClient(Client):
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
             problem = f"{route} gave {error.code}: {error.read().decode(errors='replace')}"
+            if error.code == 500 and route == "/collective_rpc":
+                problem = f"{body['method']} through {problem}"
             if error.code in (403, 404):
                 variable = "ALLOW_RUNTIME_LORA_UPDATING" if "lora" in route else "SERVER_DEV_MODE"
                 problem += f"\nStart it with VLLM_{variable}=1."
             raise Error(problem) from None
+
+
+def root_of(url: str) -> str:
+    if urllib.parse.urlsplit(url).scheme not in ("http", "https"):
+        raise ValueError(f"a vLLM server's URL is like http://host:8000, not {url!r}")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def client_for(engine: Engine, number: int) -> Client:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import time
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -14,11 +14,9 @@ import torch.distributed as dist
 from shoal import Error, weights
 
 from . import _checkpoint
-from ._clients import Engine, Status
-from ._engine_group import TIMEOUT, EngineGroup, NotConnected
+from ._clients import Engine, Status, root_of
+from ._engine_group import TIMEOUT, EngineGroup, NotConnected, ends_in
 from ._ranks import Ranks
-
-T = TypeVar("T")
 
 
 def connect(
@@ -31,7 +29,7 @@ def connect(
 
     Args:
         model: From transformers or PEFT. If FSDP2 has sharded it, all its ranks call this, and `push`.
-        engines: Each a `vllm.LLM` or a server's URL. Only the first rank's are used.
+        engines: Each a `vllm.LLM` or a server's URL. Every engine that any rank gives gets the pushes.
         adapter: For a PEFT model, the name under which the engines serve its LoRA adapter.
         group: The ranks that call together. By default all if the model is sharded, or else only this one.
     """
@@ -57,13 +55,13 @@ class Connection:
             group = dist.group.WORLD
         self._ranks = Ranks(group)
         self._read, self._options = _source(model, adapter)
-        self._engines: EngineGroup
-        self._ranks.on_first(lambda: setattr(self, "_engines", EngineGroup(engines)))
+        self._engines = EngineGroup(_own_engines(engines, self._ranks))
         self._senders: list[weights.Sender] = []
-        self._held: weights.Weights = {}  # only during a call, so that the trainer can free its weights
+        self._held: weights.Weights = {}
         self._version = self._tried = 0  # some engines may have a version whose push failed
         self._is_closed = False
-        self._with_weights(self._connect)
+        with self._holding_weights():
+            self._connect()
 
     def push(self, *, version: int | None = None, timeout: float | None = TIMEOUT) -> weights.Report:
         """Returns once every engine serves the model's present weights.
@@ -76,7 +74,14 @@ class Connection:
             raise Error("this connection is closed")
         if version is not None and version <= self._version:
             raise ValueError(f"versions must rise, but {version} follows {self._version}")
-        return self._with_weights(functools.partial(self._push, version or self._tried + 1, timeout))
+        began, version = time.monotonic(), version or self._tried + 1
+        with self._holding_weights():
+            statuses, send = self._check(timeout), functools.partial(self._send, version, timeout)
+            self._tried = max(self._tried, version)
+            by_rank = self._ranks.on_each(lambda: self._engines.push(statuses, send, timeout))
+        self._version = version
+        transports = {name: why for report, _ in by_rank for name, why in report.transports.items()}
+        return weights.Report(version, sum(size for _, size in by_rank), time.monotonic() - began, transports)
 
     def close(self) -> None:
         """Frees its memory and ports. The engines keep the weights that they have."""
@@ -89,10 +94,16 @@ class Connection:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _with_weights(self, task: Callable[[], T]) -> T:
+    @contextlib.contextmanager
+    def _holding_weights(self) -> Iterator[None]:
+        """Only for the time of a call, so that the trainer can free them."""
+
+        def read() -> None:
+            self._held = self._read()
+
         try:
-            self._ranks.on_each(lambda: setattr(self, "_held", self._read()))
-            return task()
+            self._ranks.on_each(read)
+            yield
         except BaseException:
             self._disconnect()  # the next push starts afresh
             raise
@@ -113,54 +124,59 @@ class Connection:
     def _connect(self) -> None:
         """Slices go through one sender. What some worker needs whole goes through a second."""
         self._disconnect()
-        ranks = self._ranks
-        senders = ranks.on_each(self._add_sender)
-        receivers = ranks.on_first(lambda: self._engines.describe(senders, **self._options))
+        senders = self._ranks.on_each(self._add_sender)
+        by_rank = self._ranks.on_each(lambda: self._engines.describe(senders, **self._options))
+        offers = [offer for some in by_rank for offer in some]
         ends = {}
-        if receivers.ends["sliced"]:
-            ends["sliced"] = senders + receivers.ends["sliced"]
-        if receivers.ends["whole"]:
-            if ends:
-                senders = ranks.on_each(lambda: self._add_sender(receivers.whole_names))
-            ends["whole"] = senders + receivers.ends["whole"]
+        if sliced := ends_in(offers, "sliced"):
+            ends["sliced"] = senders + sliced
+        if whole := ends_in(offers, "whole"):
+            if sliced:
+                names = {name for offer in offers for name in offer["whole_names"]}
+                senders = self._ranks.on_each(lambda: self._add_sender(names))
+            ends["whole"] = senders + whole
 
         def connect() -> None:
             for sender, descriptions in zip(self._senders, ends.values(), strict=True):
                 sender.connect(descriptions)
-            if ranks.is_first:
-                self._engines.connect(ends)
+            self._engines.connect(ends)
 
-        ranks.on_each(connect)
+        self._ranks.on_each(connect)
 
-    def _push(self, version: int, timeout: float | None) -> weights.Report:
-        began, ranks = time.monotonic(), self._ranks
+    def _check(self, timeout: float | None) -> list[Status]:
+        """Connects again where that is needed."""
 
         def check() -> list[Status] | None:
-            try:
-                return self._engines.check(timeout)
-            except NotConnected:
-                return None
+            with contextlib.suppress(NotConnected):
+                statuses = self._engines.check(timeout)
+                return statuses if self._senders else None
+            return None
 
-        statuses = ranks.on_first(check)
-        if statuses is None or not self._senders:
+        by_rank = self._ranks.on_each(check)
+        if None in by_rank:
             self._connect()
-            statuses = ranks.on_first(lambda: self._engines.check(timeout))
+            by_rank = self._ranks.on_each(lambda: self._engines.check(timeout))
+        return by_rank[self._ranks.own] or []
 
-        def send(give_up_if: Callable[[], bool] | None = None) -> weights.Report:
-            try:
-                for sender in self._senders:
-                    report = sender.send(version=version, timeout=timeout, give_up_if=give_up_if)
-            except BaseException:
-                self._disconnect()  # at once, since a worker may be waiting for the second sender
-                raise
-            return report
+    def _send(self, version: int, timeout: float | None, give_up_if: Callable[[], bool]) -> weights.Report:
+        try:
+            reports = [
+                one.send(version=version, timeout=timeout, give_up_if=give_up_if) for one in self._senders
+            ]
+        except BaseException:
+            self._disconnect()  # at once, since a worker may be waiting for the second sender
+            raise
+        return reports[0]
 
-        self._tried = max(self._tried, version)
-        outcomes = ranks.on_each(
-            lambda: self._engines.push(statuses, send, timeout) if ranks.is_first else (send(), 0)
-        )
-        self._version, (report, received) = version, outcomes[0]
-        return dataclasses.replace(report, bytes_moved=received, seconds=time.monotonic() - began)
+
+def _own_engines(engines: Sequence[Engine], ranks: Ranks) -> list[Engine]:
+    """A server that several ranks name is left to the first of them."""
+    by_rank = ranks.on_each(lambda: [root_of(one) if isinstance(one, str) else None for one in engines])
+    if not any(by_rank):
+        raise TypeError("connect() takes at least one engine: a vllm.LLM or a server's URL")
+    taken = {url for urls in by_rank[: ranks.own] for url in urls}
+    urls = [url for url in dict.fromkeys(by_rank[ranks.own]) if url and url not in taken]
+    return [*(engine for engine in engines if not isinstance(engine, str)), *urls]
 
 
 def _source(model: Any, adapter: str | None) -> tuple[Callable[[], weights.Weights], dict[str, Any]]:

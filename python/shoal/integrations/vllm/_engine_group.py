@@ -8,12 +8,11 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from typing import Any
 
 from shoal import Error, WaitTimeout, weights
 
-from ._clients import Client, Engine, Status, client_for
+from ._clients import Client, Engine, Offer, Status, client_for
 from ._worker_state import ASLEEP
 
 TIMEOUT = 600.0
@@ -22,10 +21,9 @@ Send = Callable[[Callable[[], bool]], weights.Report]
 """Runs the senders' part of a push, given a function that says whether to give up."""
 
 
-@dataclass(frozen=True)
-class Receivers:
-    ends: dict[str, list[weights.Description]]  # "sliced" and "whole"
-    whole_names: set[str]
+def ends_in(offers: Iterable[Offer], kind: str) -> list[weights.Description]:
+    """The receivers that are "sliced", or "whole"."""
+    return [weights.Description.from_text(offer["ends"][kind]) for offer in offers if kind in offer["ends"]]
 
 
 class NotConnected(Error):
@@ -42,13 +40,11 @@ class _Consequence(WorkerFailed):
 
 class EngineGroup:
     def __init__(self, engines: Sequence[Engine]) -> None:
-        if not engines:
-            raise TypeError("give at least one engine: a vllm.LLM or a server's URL")
         self._clients = [client_for(engine, number) for number, engine in enumerate(engines)]
         self._connection, self._pushes = "", 0
         self._calls: list[Future[Any]] = []  # the last
 
-    def describe(self, senders: Iterable[weights.Description], **options: Any) -> Receivers:
+    def describe(self, senders: Iterable[weights.Description], **options: Any) -> list[Offer]:
         self._connection, self._pushes = secrets.token_hex(8), 0
         texts = [sender.to_text() for sender in senders]
 
@@ -57,13 +53,7 @@ class EngineGroup:
             client.connected(offers, options.get("name"))
             return offers
 
-        found = Receivers({"sliced": [], "whole": []}, set())
-        for offers in self._run(describe, TIMEOUT):
-            for offer in offers:
-                found.whole_names.update(offer["whole_names"])
-                for kind, text in offer["ends"].items():
-                    found.ends[kind].append(weights.Description.from_text(text))
-        return found
+        return [offer for offers in self._run(describe, TIMEOUT) for offer in offers]
 
     def connect(self, ends: dict[str, list[weights.Description]]) -> None:
         texts = {kind: [end.to_text() for end in some] for kind, some in ends.items()}
@@ -98,6 +88,8 @@ class EngineGroup:
             failures = [load.exception() for load in loads if load.done()]
             for failure in failures:
                 if failure and not isinstance(failure, _Consequence):
+                    if not isinstance(failure, WorkerFailed):  # its call says only that it is gone
+                        raise Error(f"{failure}\nThe sender saw: {error}") from error
                     raise failure from error
             raise
         return report, sum(worker["bytes_moved"] for status in self._results(timeout) for worker in status)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from shoal import weights
 
 from ._clients import Engine
-from ._engine_group import TIMEOUT, EngineGroup
+from ._engine_group import TIMEOUT, EngineGroup, ends_in
 
 
 class Engines:
@@ -20,6 +20,8 @@ class Engines:
     __module__ = "shoal.integrations.vllm"
 
     def __init__(self, *calls: Engine) -> None:
+        if not calls:
+            raise TypeError("Engines takes at least one engine, such as llm.collective_rpc")
         self._group = EngineGroup(calls)
 
     def connect(
@@ -31,10 +33,10 @@ class Engines:
             others: The descriptions of those ranks' Senders.
         """
         senders = [sender.describe(), *others]
-        ends = self._group.describe(senders, is_own_sender=True).ends
-        descriptions = [*senders, *ends["sliced"], *ends["whole"]]
+        offers = self._group.describe(senders, is_own_sender=True)
+        descriptions = [*senders, *ends_in(offers, "sliced"), *ends_in(offers, "whole")]
         sender.connect(descriptions)
-        self._group.connect(dict.fromkeys(ends, descriptions))
+        self._group.connect({"sliced": descriptions, "whole": descriptions})
         return descriptions
 
     def push(self, sender: weights.Sender, *, timeout: float | None = TIMEOUT) -> weights.Report:

@@ -27,11 +27,19 @@ class LoadPlan:
 
     in_place: dict[str, list[weights.Shard]] = field(default_factory=dict)
     """Views of the live parameters."""
+    padding: list[tuple[Tensor, float]] = field(default_factory=list)
+    """More views, each with its constant. A deep sleep loses those."""
     reloaded: list[str] = field(default_factory=list)
     """These come whole, for vLLM's reload of `layers`."""
     layers: list[torch.nn.Module] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     """The language model's parameters that nothing writes."""
+
+    def finish(self, model: Any, model_config: Any, whole: Iterable[tuple[str, Tensor]] | None) -> None:
+        """Does all but the writes in place, which come before it or as `whole` is read."""
+        for part, value in self.padding:
+            part.fill_(value)
+        _layers.reload(model, model_config, self.layers, whole)
 
     def require_whole(self) -> None:
         if self.missing:
@@ -50,6 +58,13 @@ class _Slot:
     meta: Tensor
     live: Tensor | None  # None unless the kernels read it just as it is loaded
     layers: list[torch.nn.Module]  # several if it is tied
+
+    def view(self, like: Tensor) -> Tensor:
+        """The part of `live` that `like` is of `meta`."""
+        assert self.live is not None
+        return self.live.as_strided(
+            like.shape, like.stride(), self.live.storage_offset() + like.storage_offset()
+        )
 
 
 def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
@@ -74,46 +89,54 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
             reason = str(error).partition(" The available parameters")[0] or repr(error)
             raise Error(f"the engine's {type(model).__name__} cannot load '{last}': {reason}") from error
 
-    reloaded = set().union(*tracer.computed)
-    for box, slot, into in tracer.copies:
+    slots_of: dict[torch.nn.Module, set[Any]] = {}
+    for slot in slots:
+        for layer in slot.layers:
+            slots_of.setdefault(layer, set()).add(slot)
+    links = [{box.key, place.key} for box, place, _ in tracer.copies]
+    reloaded = _not_plain(tracer, specs)
+    _spread(reloaded, [*links, *slots_of.values()])  # vLLM reloads a layer as a whole
+    written, needed = reloaded.union(*links), _layers.needing_weights(model)
+    return LoadPlan(
+        in_place=_shards(tracer, specs, reloaded),
+        padding=[(at.key.view(part), value) for at, part, value in tracer.fills if at.key not in reloaded],
+        reloaded=[name for name in specs if name in reloaded],
+        layers=[layer for layer, own in slots_of.items() if own & reloaded],
+        missing=[
+            slot.name
+            for slot in slots
+            if isinstance(slot.meta, torch.nn.Parameter) and slot.layers[0] in needed
+            if slot not in written and slot.name not in loaded
+        ],
+    )
+
+
+def _not_plain(tracer: Tracer, specs: Specs) -> set[Any]:
+    """The names and slots for which a copy into the live tensor is not all that loading does."""
+    found = set().union(*tracer.computed)
+    for box, place, into in tracer.copies:
         dtype = specs[box.key][0]
         if dtype in _CAST and into.dtype.itemsize == 1:
             raise Error(
                 f"'{box.key}' is {dtype}, but the engine's quantized checkpoint has it as {into.dtype}. "
                 "Serve the unquantized checkpoint with --quantization, or send quantized tensors."
             )
-        if slot.live is None or not (dtype == into.dtype or (dtype in _CAST and into.dtype in _CAST)):
-            reloaded.add(slot)
-    links = [{box.key, slot} for box, slot, _ in tracer.copies]
-    written = reloaded.union(*links)
-    by_layer: dict[torch.nn.Module, set[Any]] = {}
-    for slot in slots:
-        for layer in slot.layers:
-            by_layer.setdefault(layer, set()).add(slot)
-    _spread(reloaded, [*links, *by_layer.values()])  # vLLM reloads a layer as a whole
+        if place.key.live is None or not (dtype == into.dtype or (dtype in _CAST and into.dtype in _CAST)):
+            found.add(place.key)
+    for filled, _, _ in tracer.fills:
+        if filled.key.live is None or any(filled.overlaps(place) for _, place, _ in tracer.copies):
+            found.add(filled.key)
+    return found
 
-    in_place: dict[str, list[weights.Shard]] = {}
-    places = set()
-    for box, slot, into in tracer.copies:
-        place = slot, into.storage_offset(), into.shape, into.stride()
-        if box.key not in reloaded and place not in places:  # a tied tensor is written once
-            places.add(place)
-            view = slot.live.as_strided(into.shape, into.stride(), slot.live.storage_offset() + place[1])
-            shard = weights.Shard(box.with_input_axes(view), tuple(specs[box.key][1]), box.offset)
-            in_place.setdefault(box.key, []).append(shard)
 
-    needed = _layers.needing_weights(model)
-    return LoadPlan(
-        in_place,
-        [name for name in specs if name in reloaded],
-        [layer for layer, own in by_layer.items() if own & reloaded],
-        [
-            slot.name
-            for slot in slots
-            if isinstance(slot.meta, torch.nn.Parameter) and slot.layers[0] in needed
-            if slot not in written and slot not in reloaded and slot.name not in loaded
-        ],
-    )
+def _shards(tracer: Tracer, specs: Specs, reloaded: set[Any]) -> dict[str, list[weights.Shard]]:
+    shards: dict[str, list[weights.Shard]] = {}
+    lasts = {place: (box, into) for box, place, into in tracer.copies}  # a tied tensor is written once
+    for place, (box, into) in lasts.items():
+        if box.key not in reloaded:
+            view = box.with_input_axes(place.key.view(into))
+            shards.setdefault(box.key, []).append(weights.Shard(view, tuple(specs[box.key][1]), box.offset))
+    return shards
 
 
 def _spread(marked: set[Any], groups: list[set[Any]]) -> None:

@@ -17,7 +17,7 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
-        self.is_first = group is None or group.rank() == 0
+        self.own = 0 if group is None else group.rank()
 
     def on_each(self, task: Callable[[], T]) -> list[T]:
         """Every rank's result. If any fails, all raise the same cause."""
@@ -38,10 +38,7 @@ class Ranks:
         failed = [(told[0], rank, told[1]) for rank, (_, told) in enumerate(outcomes) if told]
         if failed:
             _, rank, text = min(failed)
-            if failure and rank == self._group.rank():
+            if failure and rank == self.own:
                 raise failure
             raise Error(f"on the trainer's rank {rank}: {text}")
         return [value for value, _ in outcomes]
-
-    def on_first(self, task: Callable[[], T]) -> T:
-        return self.on_each(lambda: task() if self.is_first else None)[0]  # type: ignore[return-value]

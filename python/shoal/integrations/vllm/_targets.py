@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal import Error, weights
 
-from . import _adapters, _layers, _worker_state
+from . import _adapters, _worker_state
 from ._load_plan import plan_loads
 
 
@@ -85,11 +85,11 @@ class ModelTarget(Target):
                 first = list(itertools.islice(pairs, 1))  # a push that fails before it has changed nothing
                 _worker_state.refuse_steps(worker)
                 rest = self._for_loader(itertools.chain(first, pairs))
-                _layers.reload(worker.get_model(), worker.model_config, plan.layers, rest)
+                plan.finish(worker.get_model(), worker.model_config, rest)
                 if left := next(rest, None):
                     raise Error(f"the model's load_weights() returned before it had read '{left[0]}'")
         else:
-            _layers.reload(worker.get_model(), worker.model_config, plan.layers, None)
+            plan.finish(worker.get_model(), worker.model_config, None)
         _worker_state.allow_steps(worker)
 
     def _for_loader(self, pairs: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -25,6 +25,12 @@ class Box:
     axes: tuple[int | None, ...]
     """The input's axis for each of the view's, or None where that has length 1."""
 
+    def overlaps(self, other: Box) -> bool:
+        spans = zip(self.offset, self.extent, other.offset, other.extent, strict=True)
+        return self.key == other.key and all(
+            a < b + b_size and b < a + a_size for a, a_size, b, b_size in spans
+        )
+
     def with_input_axes(self, view: Tensor) -> Tensor:
         strides = dict(zip(self.axes, view.stride(), strict=True))
         return view.as_strided(self.extent, [strides.get(axis, 1) for axis in range(len(self.extent))])
@@ -46,8 +52,10 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.copies: list[tuple[Box, Any, Tensor]] = []
-        """What was copied, into which destination, and into which view of that."""
+        self.copies: list[tuple[Box, Box, Tensor]] = []
+        """What was copied, and where to: as a box, and as a view of the destination."""
+        self.fills: list[tuple[Box, Tensor, float]] = []
+        """The parts of destinations that were set to a constant, as padding is."""
         self.computed: list[frozenset[Hashable]] = []
         """The inputs of each other operation."""
         self._storages: dict[int, _Storage] = {}
@@ -94,8 +102,8 @@ class Tracer(TorchDispatchMode):
         keys = frozenset().union(*map(self.keys_of, tensors))
         if not keys:
             return func(*args, **kwargs)
-        if func in (_aten.fill_.Scalar, _aten.zero_.default) and keys <= self._destinations:
-            return args[0]  # padding
+        if func in (_aten.fill_.Scalar, _aten.zero_.default) and self._note_fill(*args):
+            return args[0]
         if func is _aten.copy_.default and self._note_copy(*args[:2]):
             return args[0]
         box = None
@@ -121,7 +129,16 @@ class Tracer(TorchDispatchMode):
             return False
         if box.key in self._destinations or place.key not in self._destinations:
             return False
-        self.copies.append((box, place.key, into.data))
+        self.copies.append((box, place, into.data))
+        return True
+
+    def _note_fill(self, part: Tensor, value: float = 0) -> bool:
+        if not part.numel():
+            return True
+        place = self.box_of(part)
+        if not (place and place.key in self._destinations):
+            return False
+        self.fills.append((place, part.data, value))
         return True
 
     def _storage_of(self, tensor: Tensor) -> _Storage | None:
