@@ -1,4 +1,4 @@
-"""Gather and broadcast, as frameworks do it. Each byte crosses to the server's host once."""
+"""Gather and broadcast, tuned: each byte crosses to the server's host once."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ def _pair(trainer: str, own: str, rank: int) -> dist.ProcessGroupGloo:
 
 
 class Worker:
-    """The first worker receives, and passes on to the other."""
+    """The first worker receives, and passes on to the others."""
 
     def received(self) -> int:
         """The bytes of Shoal's last push."""
@@ -29,7 +29,7 @@ class Worker:
         self.peer = _pair(trainer, os.environ["VLLM_HOST_IP"], 1) if self.rank == 0 else None
 
     def peer_load(self, buckets: list[dict[str, list[int]]]) -> None:
-        from vllm.distributed import get_tp_group
+        from vllm.distributed import get_world_group
 
         def tensors():
             for bucket in buckets:
@@ -37,7 +37,7 @@ class Worker:
                 flat = torch.empty(sum(sizes), dtype=torch.bfloat16)
                 if self.peer:
                     self.peer.broadcast(flat, 0).wait()
-                dist.broadcast(flat, 0, get_tp_group().cpu_group)
+                dist.broadcast(flat, 0, get_world_group().cpu_group)
                 for (name, shape), part in zip(bucket.items(), flat.split(sizes), strict=True):
                     yield name, part.view(shape)
 
@@ -57,16 +57,19 @@ class Trainer:
 
     @torch.no_grad()
     def push(self) -> None:
-        """The next layer is gathered while the last is on its way."""
+        """The next layer is gathered, on the first rank only, while the last is on its way."""
         is_first, sent = dist.get_rank() == 0, None
         if is_first:
             ask(self._url, "/pause?mode=keep", {})
             shapes = [{name: list(one.shape) for name, one in bucket.items()} for bucket in self._buckets]
             loaded = self._elsewhere.submit(self._call, "peer_load", shapes)
         for bucket in self._buckets:
-            whole = [one.bfloat16().full_tensor() for one in bucket.values()]
+            shards = [one.to_local().bfloat16().flatten() for one in bucket.values()]
+            own = torch.cat(shards)
+            by_rank = own.new_empty(dist.get_world_size(), len(own)) if is_first else None
+            dist.gather(own, list(by_rank) if is_first else None)
             if is_first:
-                flat = torch.cat([one.flatten() for one in whole])
+                flat = torch.cat([one.flatten() for one in by_rank.split(list(map(len, shards)), 1)])
                 if sent:
                     sent.wait()
                 sent = self._group.broadcast(flat, 0)

@@ -26,11 +26,12 @@ def scale(model: torch.nn.Module, factor: float) -> None:
         parameter.mul_(factor)
 
 
-def main(folder: str, url: str, pushes: int) -> None:
+def main(folder: str, url: str, pid: int, pushes: int) -> None:
     dist.init_process_group("gloo")
     is_first = dist.get_rank() == 0
+    transformers.logging.disable_progress_bar()
     model = sharded(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-    vllm_requests.wait_until_up(url)
+    vllm_requests.wait_until_up(url, pid)
 
     def said() -> list[float] | None:
         return vllm_requests.log_probs(url, PROMPT, 16) if is_first else None
@@ -50,6 +51,7 @@ def main(folder: str, url: str, pushes: int) -> None:
 
     fresh = said()
     measured = {"size": 2 * sum(parameter.numel() for parameter in model.parameters())}
+    measured["embedding"] = 2 * model.get_input_embeddings().weight.numel()
     with vllm.connect(model, url) as engines:
         measured["shoal"], measured["is_equal"] = timed(engines.push)
         stream = vllm_requests.stream(url, PROMPT, STREAMED) if is_first else iter(())
@@ -67,4 +69,4 @@ def main(folder: str, url: str, pushes: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:]))

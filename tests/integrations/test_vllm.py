@@ -53,7 +53,9 @@ def test_a_server_on_another_host(hosts, kind):
     model, option = (
         (tied_llama(0), "--enable-lora") if kind == "dense" else (mixtral(0), "--quantization=int16")
     )
-    url, pid, _ = serve(hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", option)
+    url, pid, _ = serve(
+        hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", "-tp=2", option
+    )
     run(hosts, HERE / "vllm_trainer.py", kind, url, str(pid), python=sys.executable)
 
 

@@ -34,11 +34,11 @@ def variables(home, machine, files=PLUGIN, paths=()):
 
 
 def serve(hosts, machine, model, *options, paths=()):
-    """Starts a server with two workers, which ends with `hosts`. Returns its URL, its pid and its log."""
+    """Starts a server, which ends with `hosts`. Returns its URL, its pid and its log."""
     command = [
         *hosts.on(machine, **variables(hosts.home, machine, paths=paths)),
         *[hosts.python, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--host={machine.address}"],
-        *["--served-model-name=base", "--tensor-parallel-size=2", "--enforce-eager", "--max-model-len=512"],
+        *["--served-model-name=base", "--enforce-eager", "--max-model-len=512"],
         *['--weight-transfer-config={"backend": "shoal"}', *options],
     ]
     path = hosts.home / f"{machine.name}.log"

@@ -5,6 +5,8 @@ import time
 import urllib.error
 import urllib.request
 
+import psutil
+
 
 def open_route(url, route, body=None):
     data = None if body is None else json.dumps(body).encode()
@@ -19,15 +21,13 @@ def ask(url, route, body=None):
     return json.loads(text) if text.startswith(b"{") else text
 
 
-def wait_until_up(url, seconds=600):
-    deadline = time.monotonic() + seconds
-    while True:
+def wait_until_up(url, pid):
+    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
         try:
             return ask(url, "/health")
         except urllib.error.URLError:
-            if time.monotonic() > deadline:
-                raise
             time.sleep(0.5)
+    raise RuntimeError("the server has ended")
 
 
 def completion(prompt, length, model="base"):

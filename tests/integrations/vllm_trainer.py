@@ -182,5 +182,5 @@ def experts(url):
 
 
 if __name__ == "__main__":
-    vllm_requests.wait_until_up(sys.argv[2])
+    vllm_requests.wait_until_up(sys.argv[2], int(sys.argv[3]))
     {"dense": dense, "experts": experts}[sys.argv[1]](sys.argv[2])
