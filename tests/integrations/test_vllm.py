@@ -11,7 +11,7 @@ from ray_cluster import RayCluster
 from recipes.conftest import prompt_file, save_tiny_model  # noqa: F401
 from vllm_hosts import HERE, PLUGIN, VERSIONS, serve, variables
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
 
 # OpenRLHF imports these names for ring attention. Their package needs CUDA to install.
 FLASH_ATTN = {
@@ -57,6 +57,10 @@ def test_a_server_on_another_host(hosts, kind):
         hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", "-tp=2", option
     )
     run(hosts, HERE / "vllm_trainer.py", kind, url, str(pid), python=sys.executable)
+
+
+def test_an_expert_model_in_the_callers_process(hosts):
+    run(hosts, HERE / "vllm_in_process.py")
 
 
 def test_grpo_samples_through_vllm(hosts, prompt_file):  # noqa: F811

@@ -54,4 +54,4 @@ class Adapters:
 def of(manager: Any) -> Adapters:
     if not isinstance(manager._load_adapter, Adapters):
         manager._load_adapter = Adapters(manager._load_adapter)
-    return manager._load_adapter  # type: ignore[no-any-return]
+    return manager._load_adapter
