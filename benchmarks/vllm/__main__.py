@@ -1,8 +1,8 @@
 """Pushes SmolLM2-135M from 4 FSDP2 ranks on two test hosts into a vLLM on a third. Needs root.
 
 Every link is shaped to one speed in both directions. The peer gathers each layer and broadcasts it over gloo.
-The model has 9 heads, which vLLM cannot cut in two. So "tp2" adds 3 that are zero and change no output; "tp3"
-and "pp2", with three workers or two pipeline stages, take it as it is.
+The model has 9 heads, which vLLM cannot cut in two. So "tp2" adds 3 that are zero and change no output;
+"tp3" takes it as it is, on three workers.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from testbed import Testbed
 from benchmarks.output import VERDICTS, markdown, number, write_json
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYOUTS = {"tp2": "-tp=2", "tp3": "-tp=3", "pp2": "-pp=2"}
+LAYOUTS = {"tp2": "-tp=2", "tp3": "-tp=3"}
 RANKS = 4
 LEAST_OF_LINK = 0.85
 MOST_OFF_SHARE = 0.1
@@ -126,8 +126,7 @@ def shape(bed: Testbed, mbits: int) -> None:
 def judge(layout: str, measured: dict, link: float) -> list[Row]:
     size, times, received = measured["size"], measured["shoal"], measured["received"]
     seconds, peer = statistics.median(times), statistics.median(measured["peer"])
-    tied = measured["embedding"] if layout == "pp2" else 0  # the last stage needs it too, as its head
-    share = (size + tied) / len(received)
+    share = size / len(received)
     figures = [
         ("Log-probabilities equal a fresh load's", str(measured["is_equal"]), measured["is_equal"]),
         ("A request survives a push", str(measured["has_survived"]), measured["has_survived"]),

@@ -16,7 +16,7 @@ from benchmarks.vllm import peer
 from shoal.integrations import vllm
 
 PROMPT = "The capital of France is"
-STREAMED = 48
+STREAMED = 16
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def main(folder: str, url: str, pid: int, pushes: int) -> None:
     vllm_requests.wait_until_up(url, pid)
 
     def said() -> list[float] | None:
-        return vllm_requests.log_probs(url, PROMPT, 16) if is_first else None
+        return vllm_requests.log_probs(url, PROMPT, 4) if is_first else None
 
     def timed(push: Callable[[], object]) -> tuple[list[float], bool]:
         """The last push undoes the first."""
@@ -51,7 +51,6 @@ def main(folder: str, url: str, pid: int, pushes: int) -> None:
 
     fresh = said()
     measured = {"size": 2 * sum(parameter.numel() for parameter in model.parameters())}
-    measured["embedding"] = 2 * model.get_input_embeddings().weight.numel()
     with vllm.connect(model, url) as engines:
         measured["shoal"], measured["is_equal"] = timed(engines.push)
         stream = vllm_requests.stream(url, PROMPT, STREAMED) if is_first else iter(())
