@@ -1,5 +1,6 @@
 """The trainer's side and the workers', with small models in place of vLLM's."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -89,6 +90,7 @@ def _without_vllm(monkeypatch):
 
     for name, members in {
         "vllm.distributed.weight_transfer.base": {"WeightTransferEngine": Backend},
+        "vllm.config": {"set_current_vllm_config": contextlib.nullcontext},
         "vllm.utils.import_utils": {"resolve_obj_by_qualname": lambda _: WorkerExtension},
     }.items():
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
@@ -134,12 +136,6 @@ def test_only_plain_copies_are_written_in_place():
         assert torch.equal(one, before[name][1])
 
 
-def test_a_loader_that_reads_elements_gets_every_tensor_whole():
-    model = Model(plain=lower_rows_transposed, read=lambda weight, tensor: weight.fill_(tensor.sum().item()))
-    plan = plan_loads(model, specs("plain", "read"))
-    assert (plan.in_place, plan.reloaded, plan.layers) == ({}, ["plain", "read"], [model])
-
-
 def test_floats_are_not_cast_into_a_quantized_checkpoints_layer():
     model = Model(plain=lower_rows_transposed).to(torch.float8_e4m3fn)
     with pytest.raises(shoal.Error, match=r"'plain' is torch\.float32.*quantized"):
@@ -165,6 +161,14 @@ def test_a_push_reaches_an_engine_that_has_restarted(trainer):
         with pytest.raises(ValueError, match="versions must rise"):
             engines.push(version=2)
     assert all(engine.has(trainer) for engine in running)
+
+
+def test_a_loader_that_reads_elements_gets_every_tensor_whole(trainer):
+    engine = Engine()
+    engine.model.loaders["odd"] = lambda weight, tensor: tensor.isfinite().all() and negated(weight, tensor)
+    with connect(trainer, engine) as engines:
+        assert engines.push().bytes_moved == 32 + 32
+    assert engine.has(trainer)
 
 
 def test_a_loader_that_fails_is_named_and_its_engine_refuses_steps(trainer):

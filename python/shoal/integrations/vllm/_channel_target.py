@@ -25,6 +25,8 @@ class ChannelTarget:
     __module__ = "shoal.integrations.vllm"
 
     def __init__(self, llm: Any, model: torch.nn.Module) -> None:
+        from vllm.config import set_current_vllm_config
+
         executor = getattr(llm.llm_engine, "model_executor", None)
         if not hasattr(executor, "driver_worker"):
             raise Error(
@@ -35,7 +37,9 @@ class ChannelTarget:
         self._client = LlmClient("the vLLM engine", llm)
         self._convert = functools.partial(_checkpoint.as_in_checkpoint, model)
         specs = {name: (worker.model_config.dtype, one.shape) for name, one in model.named_parameters()}
-        self._plan = plan_loads(worker.get_model(), specs, self._convert)
+        self._configured = functools.partial(set_current_vllm_config, worker.vllm_config)
+        with self._configured():
+            self._plan = plan_loads(worker.get_model(), specs, self._convert)
         self._plan.require_whole()
         self._whole = {
             name: torch.empty(specs[name][1], dtype=specs[name][0], device=worker.device)
@@ -49,14 +53,12 @@ class ChannelTarget:
         return self._plan.in_place | self._whole
 
     def pushed(self, version: int) -> None:
-        from vllm.config import set_current_vllm_config
-
         if version == self._version:  # a refused push brings none
             return
         worker = self._worker
         tensors = self._convert(self._whole).items() if self._whole else None
         _worker_state.refuse_steps(worker)
-        with set_current_vllm_config(worker.vllm_config):
+        with self._configured():
             self._plan.finish(worker.get_model(), worker.model_config, tensors)
         _worker_state.allow_steps(worker)
         self._client.pushed(version)

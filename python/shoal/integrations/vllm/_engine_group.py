@@ -16,6 +16,7 @@ from ._clients import Client, Engine, Offer, Status, client_for
 from ._worker_state import ASLEEP
 
 TIMEOUT = 600.0
+_GRACE = 30.0  # for the engines to say why a push failed. One whose host is lost never does.
 
 Send = Callable[[Callable[[], bool]], weights.Report]
 """Runs the senders' part of a push, given a function that says whether to give up."""
@@ -84,7 +85,7 @@ class EngineGroup:
         try:
             report = send(lambda: any(load.done() and load.exception() for load in loads))
         except Exception as error:
-            wait(loads, 0 if isinstance(error, TimeoutError) else timeout)
+            wait(loads, 0 if isinstance(error, TimeoutError) else min(timeout or _GRACE, _GRACE))
             failures = [load.exception() for load in loads if load.done()]
             for failure in failures:
                 if failure and not isinstance(failure, _Consequence):

@@ -93,6 +93,8 @@ def _transfer_engine(worker: Any) -> Iterator[Any]:
     """A worker that was started with only the extension has Shoal's backend for the time of a call."""
     if not hasattr(worker, "finish_weight_update"):
         raise Error("Shoal needs vLLM 0.29 or later, whose workers can reload weights")
+    from vllm.config import set_current_vllm_config
+
     from ._transfer_engine import TransferEngine
 
     configured = worker.weight_transfer_engine
@@ -102,6 +104,7 @@ def _transfer_engine(worker: Any) -> Iterator[Any]:
         worker._shoal_engine = TransferEngine(None, worker.vllm_config, worker.device, worker.get_model())
     worker.weight_transfer_engine = worker._shoal_engine
     try:
-        yield worker._shoal_engine
+        with set_current_vllm_config(worker.vllm_config):  # which loaders read
+            yield worker._shoal_engine
     finally:
         worker.weight_transfer_engine = configured
