@@ -102,5 +102,5 @@ def set_stand_in(actor, **settings):
     vars(actor.stand_in).update(settings)
 
 
-def topology(mesh):
+def ipc_use(mesh):
     return mesh.all(Worker.route)().result(PATIENCE)

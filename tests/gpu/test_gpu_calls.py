@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_actors import IS_REAL, PATIENCE, Worker, only_on_the_stand_in, run, set_stand_in, topology
+from gpu_actors import IS_REAL, PATIENCE, Worker, ipc_use, only_on_the_stand_in, run, set_stand_in
 from stand_in import StandIn
 from tensor_values import check, poison, values
 
@@ -63,8 +63,8 @@ def test_a_tensor_of_any_size_is_a_value(meshes, size, uses_ipc):
         source.all(Worker.forbid_ipc)()
     both_as_argument_and_as_result(source, target, [size], torch.uint8)
     is_large = size >= EXPORTED_FROM
-    assert topology(source[0]) == [(0, ["SHOAL_GPU_IPC is 0"] * 2 * (is_large and not uses_ipc))]
-    assert topology(target) == [(2 * (is_large and uses_ipc), [])] * 2
+    assert ipc_use(source[0]) == [(0, ["SHOAL_GPU_IPC is 0"] * 2 * (is_large and not uses_ipc))]
+    assert ipc_use(target) == [(2 * (is_large and uses_ipc), [])] * 2
 
 
 @both_ways
@@ -251,8 +251,8 @@ def test_a_reader_uses_its_senders_gpu_only_for_want_of_peer_access(spawn, has_p
 def test_memory_from_expandable_segments_is_staged(meshes, spawn):
     sender, reader = spawn(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}), meshes[1]
     run(reader, expect, shoal.after(sender.one(Worker.run)(make, [EXPORTED_FROM])), [EXPORTED_FROM])
-    ((_, (notice,)),) = topology(sender)
-    assert ("pidfd_getfd" in notice, topology(reader)) == (True, [(0, [])] * 2)
+    ((_, (notice,)),) = ipc_use(sender)
+    assert ("pidfd_getfd" in notice, ipc_use(reader)) == (True, [(0, [])] * 2)
 
 
 def test_a_reader_that_cannot_reach_the_memory_is_told_what_to_do(meshes, spawn):
@@ -276,4 +276,4 @@ def test_a_role_is_given_a_gpu_and_shares_it_with_a_preloaded_one(monkeypatch):
         second = cluster.spawn(Worker, beside=first, preload=["torch"])()
         both_as_argument_and_as_result(first, second, [EXPORTED_FROM])
         (own,), (shared,) = (run(mesh, lambda actor: shoal.context().gpus) for mesh in (first, second))
-        assert (len(own), shared, topology(second)) == (1, own, [(2, [])])
+        assert (len(own), shared, ipc_use(second)) == (1, own, [(2, [])])

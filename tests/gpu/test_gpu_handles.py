@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu_actors import IS_REAL, PATIENCE, only_on_the_stand_in, run, set_stand_in, topology
+from gpu_actors import IS_REAL, PATIENCE, ipc_use, only_on_the_stand_in, run, set_stand_in
 from gpu_weights import Channel
 from sharded_model import Side, allocate, shards, synchronize
 from transport_suite import MIXED
@@ -150,7 +150,7 @@ def test_handles_close_when_the_source_dies(pair, spawn):
             channel.step(version)
         os.kill(source.status()[0].pid, signal.SIGKILL)
         with pytest.raises(shoal.WorkerDied):
-            topology(source)
+            ipc_use(source)
         run(target, wait_until_all_are_closed)
 
 
@@ -222,7 +222,7 @@ def test_handles_are_opened_on_the_targets_gpu_and_never_the_sources(spawn):
             channel.step(transport)
             assert list(channel.report.transports) == [transport]
     assert run(target, lambda actor: actor.stand_in.contexts) == [{1}]
-    assert topology(target)[0][1] == ["CUDA error: peer access is not supported between these two devices"]
+    assert ipc_use(target)[0][1] == ["CUDA error: peer access is not supported between these two devices"]
 
 
 def test_memory_from_expandable_segments(pair, spawn):
@@ -242,7 +242,7 @@ def test_a_receiver_that_cannot_open_handles_leaves_the_others_on_ipc(meshes):
     with closing(Channel(source, ROWS, target, MIXED)) as channel:
         for version in range(3):
             channel.step(version)
-    able, unable = topology(target)
+    able, unable = ipc_use(target)
     assert (able[0] > 0, able[1], unable[0]) == (True, [], 0)
     assert channel.report.transports.keys() == {"cuda_ipc", "shared_memory"}
     assert channel.report.transports["shared_memory"].endswith("since pidfd_getfd: Operation not permitted")

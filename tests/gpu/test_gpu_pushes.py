@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpu_actors import IS_REAL, PATIENCE, Worker, run, topology
+from gpu_actors import IS_REAL, PATIENCE, Worker, ipc_use, run
 from gpu_weights import Channel
 from sharded_model import Side, allocate, one_at_a_time, shards, spoil, train, verify
 from transport_suite import MIXED, Ends, Transport, TransportSuite, on, ranks_of
@@ -130,7 +130,7 @@ def test_a_transport_may_be_forced(meshes, transport):
         channel.step(0)
     assert channel.report.transports.keys() == {transport}
     assert channel.report.transports[transport].startswith("it was asked for")
-    assert [bool(opened) for opened, _ in topology(target)] == [transport == "cuda_ipc"] * 2
+    assert [bool(opened) for opened, _ in ipc_use(target)] == [transport == "cuda_ipc"] * 2
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_either_side_may_be_killed_and_restarted(spawn):
     def kill_and_restart(mesh):
         os.kill(mesh.status()[0].pid, signal.SIGKILL)
         with pytest.raises(shoal.WorkerDied):
-            topology(mesh)
+            ipc_use(mesh)
         mesh.restart(only_dead=True)
         mesh.ready()
 

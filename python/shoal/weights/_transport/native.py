@@ -109,7 +109,7 @@ class _Mover:
             self._external.begin(self._push, self._wait_watching_peers, allows_delta)
 
     def _wait_watching_peers(self, step: Callable[[float], bool]) -> None:
-        """Only senders hear of a forwarding receiver that has failed, and they must then tell those that wait for it."""
+        """Only senders hear that a receiver has failed, so they must tell those that it forwards to."""
 
         def watching(seconds: float) -> bool:
             if not (is_over := step(min(seconds, timeouts.PEER_CHECK))):
