@@ -18,7 +18,7 @@ import shoal
 from shoal import weights
 from shoal._serde import allocations
 from shoal.weights._plan import shards as planned_shards
-from shoal.weights._transport import cuda_ipc
+from shoal.weights._transport import cuda_ipc, samples
 
 ROWS = Side(axis=0)
 STORAGES = 4  # the model has a tie and an empty tensor besides
@@ -165,12 +165,15 @@ def test_a_channel_keeps_neither_sides_tensors_alive(settled, side):
     assert run(getattr(settled, side), frees_its_largest) == [True]
 
 
-def test_tensors_that_have_not_moved_are_not_planned_again(pair):
-    def hold(actor):
-        actor.many = {str(name): torch.full([3], float(os.getpid()), device="cuda") for name in range(150)}
+def test_tensors_that_have_not_moved_are_not_planned_again(meshes):
+    """Both sides are replicas, whose samples are taken at every push."""
+
+    def hold(actor, value):
+        actor.many = {str(name): torch.full([3], value, device="cuda") for name in range(50)}
 
     def spy(actor):
-        places = (planned_shards, "local_tensor"), (cuda_ipc, "box_of"), (cuda_ipc.cuda.View, "of")
+        places = [(planned_shards, "local_tensor"), (samples, "local_tensor")]
+        places += (cuda_ipc, "box_of"), (cuda_ipc.cuda.View, "of")
         actor.patches = [mock.patch.object(*place, wraps=getattr(*place)) for place in places]
         actor.spies = [patch.start() for patch in actor.patches]
 
@@ -180,18 +183,18 @@ def test_tensors_that_have_not_moved_are_not_planned_again(pair):
         return sum(spy.call_count for spy in actor.spies)
 
     def calls_in_a_push():
-        for mesh in pair:
+        for mesh in meshes:
             run(mesh, spy)
         channel.push().result(PATIENCE)
-        return [count for mesh in pair for count in run(mesh, calls)]
+        return [count for mesh in meshes for count in run(mesh, calls)]
 
-    for mesh in pair:
-        run(mesh, hold)
+    for value, mesh in enumerate(meshes):
+        run(mesh, hold, float(value))
     many = lambda actor: actor.many  # noqa: E731
-    with closing(weights.connect(pair[0], many, pair[1], many)) as channel:
+    with closing(weights.connect(meshes[0], many, meshes[1], many)) as channel:
         first, _, third = (calls_in_a_push() for _ in range(3))
         channel.verify().result(PATIENCE)
-    assert (min(first) >= 150, third) == (True, [0, 0])
+    assert (min(first) >= 50, third) == (True, [0] * 4)
 
 
 def test_a_receiver_in_the_senders_process_uses_the_tensors_themselves(spawn):

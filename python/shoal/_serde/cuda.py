@@ -66,6 +66,10 @@ def say_staged(what: str, why: object) -> None:
         _core.report(f"{what} go through host memory, which is slower: {cause_of(why)}.")
 
 
+def can_be_aliased(array: Any) -> bool:
+    return is_on_gpu(array) and not arrays.has_pending_operation(array)
+
+
 def alias_of(tensor: Any) -> Any:
     """The same memory, which it does not keep alive. Use it only while a tensor is known to lie there."""
     storage = _unowned_storage_of(tensor)

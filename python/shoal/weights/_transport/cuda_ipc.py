@@ -31,12 +31,11 @@ _closing = threading.Lock()  # torch would take a new handle for an equal one th
 
 
 def aliases_of(tensors: Tensors, numbers: Iterable[int]) -> Aliases:
-    def is_direct(shard: Any) -> bool:
-        return cuda.is_on_gpu(shard) and not arrays.has_pending_operation(shard)
-
     found = {} if tensors.is_lazy else {number: tensors.shards_of(number) for number in numbers}
     return {
-        number: [*map(cuda.alias_of, some)] for number, some in found.items() if all(map(is_direct, some))
+        number: [*map(cuda.alias_of, some)]
+        for number, some in found.items()
+        if all(map(cuda.can_be_aliased, some))
     }
 
 

@@ -197,8 +197,8 @@ class _Mover:
         """Those of a lazy end are read as they pass."""
         self._spots.begin(self._core)
         if not tensors.is_lazy:
-            others = self._to_stage.keys() - self._aliases
-            self._spots.read(self._aliases | {tensor: tensors.shards_of(tensor) for tensor in others})
+            some = self._spots.worth_reading(self._to_stage)
+            self._spots.read({one: self._aliases.get(one) or tensors.shards_of(one) for one in some})
 
     def _refuse_without_ipc(self, why: str) -> None:
         if self._peers.choices.forced == "cuda_ipc":

@@ -42,6 +42,10 @@ class SpotCheck:
             fetched = arrays.in_host_memory(sys.modules["torch"].stack(list(elements.values())))
             self._check.put(list(elements), arrays.locate(fetched))
 
+    def worth_reading(self, tensors: Iterable[int]) -> list[int]:
+        """Among those that are not in plain memory."""
+        return [tensor for tensor in tensors if tensor in self._sparse_spots]
+
     def compare(self, by_source: list[bytes], transports: Callable[[], Iterable[str]]) -> None:
         if mismatch := self._check.compare(by_source):
             tensor, source = mismatch

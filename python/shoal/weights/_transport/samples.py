@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from shoal import _core
 from shoal._errors import Error
+from shoal._serde import cuda
 from shoal._serde.arrays import locate, synchronize
 
 from .._plan.description import Part
@@ -32,18 +33,22 @@ def digests_of(shards: Sequence[Any]) -> list[int]:
 
 
 class RepeatedDigests(Generic[K]):
-    """Of some of an end's shards, at every push. While they stay in place, the core reads them alone."""
+    """Of some of an end's shards, at every push. While they stay in place, they are not looked for again."""
 
     def __init__(self) -> None:
-        self._known: tuple[object, list[K], _core.Arrays] | None = None
+        self._known: tuple[object, list[K], Callable[[], list[int]]] | None = None
 
     def take(self, outline: object, find: Callable[[], dict[K, Any]]) -> Iterable[tuple[K, int]]:
         if not (self._known and self._known[0] is outline):
             shards = find()
-            if not all(map(is_plain_memory, shards.values())):
-                return zip(shards, digests_of(list(shards.values())), strict=True)
-            self._known = outline, list(shards), _core.Arrays(list(map(locate, shards.values())))
-        return zip(self._known[1], self._known[2].samples(), strict=True)
+            if all(map(is_plain_memory, found := list(shards.values()))):
+                self._known = outline, list(shards), _core.Arrays(list(map(locate, found))).samples
+            elif all(map(cuda.can_be_aliased, found)):
+                aliases = list(map(cuda.alias_of, found))
+                self._known = outline, list(shards), functools.partial(digests_of, aliases)
+            else:
+                return zip(shards, digests_of(found), strict=True)
+        return zip(self._known[1], self._known[2](), strict=True)
 
 
 class ReplicaSamples:
