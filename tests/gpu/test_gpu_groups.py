@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_actors import IS_REAL, Worker, run
-from sharded_model import shards
+from gpu_weights import Channel
+from sharded_model import Side, allocate, shards
 from tensor_values import check, values
 from transport_suite import COLUMNS, ROWS, Ends, GivenGroup, Transport, TransportSuite, on, ranks_of
 
@@ -87,6 +88,17 @@ def test_nccl_is_chosen_between_hosts_beside_ipc_within_them(meshes):
             ends.step(version)
         used = on(ends.receivers, lambda actor: set(actor.end._mover.transports()))
     assert all(names >= {"cuda_ipc", "nccl" if IS_REAL else "tcp"} for names in used), used
+
+
+def test_weights_may_leave_the_gpu_after_their_group_has_formed(meshes):
+    source, target = (mesh[0] for mesh in meshes)
+    set_apart(ranks_of(source, target))
+    with closing(Channel(source, Side(), target, Side(), transport=NCCL)) as channel:
+        channel.step(0)
+        for version, mesh in enumerate([source, target], 1):
+            run(mesh, allocate, Side(device="cpu"))
+            channel.step(version)
+        assert channel.report.transports.keys() == {NCCL}
 
 
 def test_a_receiver_outlives_a_sender_that_fails_over_nccl(spawn):

@@ -2,21 +2,24 @@
 
 import os
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from local_ends import described, join, push
+from local_ends import described, join, push, together
 from tensor_values import check, poison, values
 
 import shoal
 from shoal import weights
+from shoal._util import timeouts
 from shoal.weights._plan.description import Abilities, Description, Site
-from shoal.weights._transport import buckets, group_backend
+from shoal.weights._transport import abilities, buckets, group_backend, process_group
 from shoal.weights._transport.choice import Choices
 from shoal.weights._transport.delta import WORDS, apply_delta, make_delta
 
@@ -29,7 +32,7 @@ def keep():
         yield stack.enter_context
 
 
-def choices_of(senders, receivers, transport=None, **abilities):
+def choices_of(senders, receivers, transport=None, **more):
     """Each end is its host, its GPU or None, what it has, and perhaps its process."""
     with weights.Sender({"w": torch.ones(2)}) as model:
         alike = described(model)
@@ -41,7 +44,7 @@ def choices_of(senders, receivers, transport=None, **abilities):
             address=(pid or 100 + number, number, 0),
             site=Site(host),
             transport=transport,
-            abilities=Abilities(has, gpu, f"{host} {gpu}", **abilities),
+            abilities=Abilities(has, gpu, f"{host} {gpu}", **more),
         )
 
     ends = [describe(number, *end) for number, end in enumerate([*senders, *receivers])]
@@ -87,6 +90,43 @@ def test_where_nccl_cannot_serve_the_reason_is_given():
         choices_of([("a", 0, NCCL)], [("b", 0, NCCL)], "nccl", is_in_background=True)
     with pytest.raises(shoal.Error, match="end 1 lacks a GPU"):
         choices_of([("a", 0, NCCL)], [("b", None, ("gloo",))], "nccl")
+
+
+def test_ends_with_different_releases_of_nccl_do_without_it(keep, monkeypatch):
+    def on_a_gpu(end, host, release):
+        monkeypatch.setattr("torch.cuda.nccl.version", lambda: release)
+        return replace(described(end, host), abilities=abilities.abilities_of(ord(host), None))
+
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu))
+    ends = keep(weights.Sender({"w": values([4])})), keep(weights.Receiver({"w": poison([4])}))
+    descriptions = [on_a_gpu(ends[0], "a", (2, 27, 3)), on_a_gpu(ends[1], "b", (2, 27, 5))]
+    for end in ends:
+        end.connect(descriptions)
+    why = push(*ends)[1].transports["tcp"]
+    assert "has NCCL 2.27.3 and the receiver" in why
+    assert why.endswith("has NCCL 2.27.5")
+
+
+@pytest.mark.parametrize("fate", ["hangs", "fails"])
+def test_a_group_that_cannot_form_writes_nothing_and_the_next_push_is_whole(keep, monkeypatch, fate):
+    def open_as_nccl_might(groups, group):
+        if fate == "hangs":
+            is_over.wait()
+        raise torch.distributed.DistBackendError("NCCL error, at length. " * 100)
+
+    source, target, is_over = {"w": values([8])}, {"w": torch.zeros(8)}, threading.Event()
+    sender, receiver = join(keep(weights.Sender(source, transport="gloo")), keep(weights.Receiver(target)))
+    with monkeypatch.context() as patch:
+        patch.setattr(process_group.OwnGroups, "_open", open_as_nccl_might)
+        patch.setattr(process_group, "timeouts", SimpleNamespace(GROUP_FORMING=0.1, GROUP_ABORT=0))
+        patch.setattr(timeouts, "CAUSE_OF_BREAK", 0.1)
+        errors = together(sender.send, receiver.receive)
+    is_over.set()
+    assert all('transport="tcp"' in str(error) for error in errors), errors
+    assert (receiver.complete, receiver.version, target["w"].any()) == (True, 0, False)
+    push(sender, receiver)
+    check(target["w"], source["w"], "cpu")
 
 
 def test_a_missing_nixl_is_named_at_once(keep, monkeypatch):

@@ -42,6 +42,7 @@ class Abilities(NamedTuple):
     gpu: int | None = None  # as its process numbers them
     gpu_id: str = ""  # as NCCL tells them apart
     is_in_background: bool = False  # it pushes from a thread, while its process goes on
+    nccl_version: str = ""
 
 
 class Inventory(NamedTuple):

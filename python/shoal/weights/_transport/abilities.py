@@ -18,11 +18,13 @@ def abilities_of(gpu: int | None, forced: str | None) -> Abilities:
         gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
     if gpu is None:
         return Abilities(tuple(sorted(has)))
-    module = sys.modules["torch"]
+    module, version = sys.modules["torch"], ""
     if module.distributed.is_available() and module.distributed.is_nccl_available():
         has.add("nccl")
+        version = ".".join(map(str, importlib.import_module("torch.cuda.nccl").version()[:3]))
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-    return Abilities(tuple(sorted(has)), gpu, f"{host} {module.cuda.get_device_properties(gpu).uuid}")
+    gpu_id = f"{host} {module.cuda.get_device_properties(gpu).uuid}"
+    return Abilities(tuple(sorted(has)), gpu, gpu_id, nccl_version=version)
 
 
 def _installed() -> tuple[str, ...]:

@@ -102,7 +102,7 @@ def abort(group: Any) -> None:
     # Gloo's abort() does nothing, but a time-out closes all of a group's connections.
     for rank in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
-            group.recv([torch.empty(1)], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,8 +87,12 @@ class _Groups:
         if isinstance(job.error, WaitTimeout):
             raise job.error
         if job.error:
-            raise CarrierFailed(f"{self._name} failed: {job.error}\n{self._advice}") from job.error
+            raise self._failure(job.error) from job.error
         self._unfinished = None
+
+    def _failure(self, cause: object) -> CarrierFailed:
+        """The advice comes first, since the other ends hear only the start, and NCCL's errors are long."""
+        return CarrierFailed(f"{self._name} failed. {self._advice} The cause: {cause}")
 
     def _abort(self) -> None:
         """NCCL's abort can itself block, while the group is still connecting."""
@@ -149,11 +154,13 @@ class OwnGroups(_Groups):
 
     def begin(self, push: Round, wait: Wait, staging_bytes: int) -> torch.Tensor:
         self._wait = wait
+        # Before the others hear from this end, so that a full GPU stops the push with nothing written.
+        staging = torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
         self._bootstrap.begin(push, wait)
         if not all(self._bootstrap.gather(bool(self._groups)).values()):
             self._abort()
             self._form()
-        return torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
+        return staging
 
     def finish(self) -> None:
         """A forwarding receiver that closed its end now could lose what it has just passed on."""
@@ -178,6 +185,7 @@ class OwnGroups(_Groups):
             invitation = address, self._store.port, os.urandom(16).hex()
         host, port, key = bootstrap.gather(invitation)[bootstrap.first]
         groups: dict[int, Any] = {}  # not yet this end's, since a job that was given up may still go on
+        began = time.monotonic()
 
         def join() -> None:
             connect(host, port).close()  # behind a firewall, torch would try again and again
@@ -187,8 +195,15 @@ class OwnGroups(_Groups):
                 groups[number] = group_backend.new_group(self._name, store, f"{key} {number}", *place)
                 self._open(groups[number])
 
+        def check() -> None:
+            """NCCL sets itself no limit. Groups form in turn, so a later one has longer."""
+            bootstrap.check()
+            patience = timeouts.GROUP_FORMING * (1 + max([*groups], default=min(self._ranks)))
+            if time.monotonic() - began > patience:
+                raise self._failure(f"its group did not form in {patience:g} s")
+
         try:
-            self._run(join, bootstrap.check)
+            self._run(join, check)
         finally:
             self._groups.update(groups)
         bootstrap.gather(None)

@@ -50,6 +50,9 @@ class Topology:
 
     def why_not_nccl(self) -> str:
         """Empty if NCCL can serve them."""
+        holders = {end.abilities.nccl_version: end.label for end in self.ends.values()}
+        if len(holders) > 1:  # it refuses even another patch release
+            return " and ".join(f"{label} has NCCL {version}" for version, label in holders.items())
         for group in self.groups:
             if pair := self._two_with_one({end: self.ends[end].abilities.gpu_id for end in group}):
                 return f"{pair} share a GPU"
