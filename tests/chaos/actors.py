@@ -138,9 +138,7 @@ class Sampler(Actor):
 
     async def _read_in_a_job(self):
         def read_in_a_job():
-            with weights.reading() as number:  # refuses torn weights; from then on the job alone holds them
-                pass
-            with self._unchanged(number):
+            with self._unchanged(weights.version()):
                 time.sleep(READ_SECONDS)
 
         await asyncio.to_thread(read_in_a_job)

@@ -20,7 +20,12 @@ from .run import SHARED_MEMORY_MIB, STOPPED, TORN, Violation, is_alive
 from .stage import MIB, NODES
 
 SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
-AFTER_A_RESTART = TORN, "NotStepped: "
+AFTER_A_RESTART = (
+    TORN,
+    "NotStepped: ",
+    r"\w+: .*could not take its snapshot: .*(NotStepped|was restarted)",
+    r"\w+: .*a restarted target was brought up to date while this push was on its way",
+)
 
 
 class Kind(NamedTuple):

@@ -5,7 +5,7 @@ import contextlib
 
 import shoal
 
-from .actors import NAMED, WrongValue, batch_of, check_rows
+from .actors import NAMED, NotStepped, WrongValue, batch_of, check_rows
 
 SMALL, LARGE = 4, 4096  # tokens in a row: inside the frame, and in the arena
 
@@ -16,12 +16,25 @@ def _draw(chance, width):
     return ids, batch_of(ids, width, 0)
 
 
+@contextlib.contextmanager
+def _all_read(futures):
+    """After one has failed, the others are still read, since an error that nobody reads fails the run."""
+    try:
+        yield
+    except (shoal.Error, NotStepped):
+        for future in futures:
+            with contextlib.suppress(shoal.Error, NotStepped):
+                future.result()
+        raise
+
+
 def small_rows(program, chance):
     meshes = list(program.meshes.values())
     drawn = [_draw(chance, SMALL) for _ in range(4)]
     futures = [meshes[index % 2].map("advance")(batch, 0) for index, (_, batch) in enumerate(drawn)]
-    for (ids, _), future in zip(drawn, futures, strict=True):
-        check_rows(future.result(), ids, SMALL, 1)
+    with _all_read(futures):
+        for (ids, _), future in zip(drawn, futures, strict=True):
+            check_rows(future.result(), ids, SMALL, 1)
 
 
 def large_rows(program, chance):
@@ -86,15 +99,11 @@ def push(program, chance):
         program.stepped += 1
         pending.append(program.meshes["trainer"].all("step_on")())
     served = program.meshes["sampler"].all("serve")()
-    try:
+    with _all_read([*pending, served]):  # right behind a failed push, torn weights are likeliest
         stepped.result()
         program.push_begins.set()
         for future in pending:
             future.result()
-    except shoal.Error:
-        with contextlib.suppress(shoal.Error):
-            served.result()  # right behind a failed push, torn weights are likeliest
-        raise
     program.pushed = version
     _check_served(program, served, version)
     program.channel.verify().result()
