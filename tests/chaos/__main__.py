@@ -54,7 +54,7 @@ def inject(stage, kinds, options, counts):
         with contextlib.closing(Run(stage, chance.random(), place, options.patience)) as run:
             try:
                 run.check_recovery()
-                title += f", with {run.ask(lambda program: program.options) or 'a plain channel'}"
+                title += f", with {run.options or 'a plain channel'}"
                 for index, name in enumerate(names, 1):
                     moment = f"fault {index}, {name}"
                     own = random.Random(chance.random())  # so that timing cannot change later faults

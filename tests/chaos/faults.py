@@ -20,11 +20,12 @@ from .run import SHARED_MEMORY_MIB, STOPPED, TORN, Violation, is_alive
 from .stage import MIB, NODES
 
 SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
-AFTER_A_RESTART = (
-    TORN,
-    "NotStepped: ",
-    r"\w+: .*could not take its snapshot: .*(NotStepped|was restarted)",
-    r"\w+: .*a restarted target was brought up to date while this push was on its way",
+AFTER_A_RESTART = TORN, "NotStepped: "
+# No trainer is in the call that takes a snapshot, so it fails with what the samplers saw of the trainer.
+WITH_A_SNAPSHOT = (
+    r"\w+: .*(trainer\[\d\] (did not join|failed during) the push|cannot reach trainer\[\d\])",
+    r"Error: trainer\[\d\] could not take its snapshot: .*NotStepped",
+    "Error: a restarted target was brought up to date while this push was on its way",
 )
 
 
@@ -56,9 +57,13 @@ def _death(worker, pid, number, how=None):
     )
 
 
+def _aftermath(run):
+    return AFTER_A_RESTART + (WITH_A_SNAPSHOT if "snapshot" in run.options else ())
+
+
 def _suffer(run, chance, cause, inject):
     """Something that kills workers, which are replaced at once or after more traffic."""
-    run.excuse(cause, *AFTER_A_RESTART)
+    run.excuse(cause, *_aftermath(run))
     inject()
     run.expect(cause)
     if chance.random() < 0.5:
@@ -139,7 +144,7 @@ def restart(run, chance):
     name, rank, *_ = chance.choice(run.workers)
     workers = [worker for worker in run.workers if worker.mesh == name]
     ranks = chance.choice([[rank], list(range(len(workers)))])
-    run.excuse(*(_replaced(workers[rank]) for rank in ranks), *AFTER_A_RESTART)
+    run.excuse(*(_replaced(workers[rank]) for rank in ranks), *_aftermath(run))
     run.ask(lambda program: program.meshes[name][ranks].restart())
 
 
@@ -234,6 +239,11 @@ def out_of_shared_memory(run, chance):
     run.go_round_again()  # a release is a message, so it takes a moment
 
 
+def _cut_short(run):
+    """A trainer that is only sending its snapshot is idle, and so is stopped at once."""
+    return STOPPED, *(_aftermath(run) if "snapshot" in run.options else ())
+
+
 @kind(3, is_last=True)
 def kill_driver(run, chance):
     run.driver.process.kill()
@@ -242,7 +252,7 @@ def kill_driver(run, chance):
 
 @kind(2, is_last=True)
 def terminate_driver(run, chance):
-    run.excuse(STOPPED)
+    run.excuse(*_cut_short(run))
     run.driver.process.terminate()
     run.check_end(128 + signal.SIGTERM, ".*SIGTERM")
 
@@ -250,7 +260,7 @@ def terminate_driver(run, chance):
 @kind(2, is_last=True)
 def fatal_ctrl_c(run, chance):
     run.ask(lambda program: setattr(program, "survives_ctrl_c", False))
-    run.excuse(STOPPED)
+    run.excuse(*_cut_short(run))
     os.killpg(run.driver.process.pid, signal.SIGINT)
     run.check_end(-signal.SIGINT, ".*KeyboardInterrupt")
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import os
 import queue
@@ -75,6 +76,11 @@ class Run:
         self._events = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    @functools.cached_property
+    def options(self):
+        """Of its channel."""
+        return self.ask(lambda program: program.options)
 
     def ask(self, order):
         """Runs `order(program)` in the driver, beside the traffic."""

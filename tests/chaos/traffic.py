@@ -56,9 +56,11 @@ def shared_rows(program, chance):
 def mesh_to_mesh(program, chance):
     ids, batch = _draw(chance, width := chance.choice([SMALL, LARGE]))
     first, second = chance.sample(list(program.meshes.values()), 2)
+    futures = []
     for stage, mesh in enumerate([first, second, first]):
-        batch = mesh.map("advance")(batch, stage)
-    check_rows(batch.result(), ids, width, 3)
+        futures.append(batch := mesh.map("advance")(batch, stage))
+    with _all_read(futures):
+        check_rows(batch.result(), ids, width, 3)
 
 
 def stream(program, chance):
