@@ -1,19 +1,28 @@
 """The trainer's side and the workers', with small models in place of vLLM's."""
 
 import contextlib
+import http.server
+import json
+import socket
 import subprocess
 import sys
 import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from scripting import script_of
+from vllm_models import on_ranks
 
 import shoal
 from shoal import weights
-from shoal.integrations.vllm import Engines, WorkerExtension, _layers, connect
+from shoal.integrations import _vllm_plugin
+from shoal.integrations.vllm import ChannelTarget, Engines, WorkerExtension, _layers, connect
+from shoal.integrations.vllm._clients import client_for
 from shoal.integrations.vllm._load_plan import plan_loads
 
 
@@ -246,6 +255,175 @@ def test_a_call_that_hangs_does_not_keep_the_trainer_from_exiting(connected, han
             engines.push(sender, timeout=None)
     finally:
         released.set()
+
+
+def test_a_push_that_leaves_out_a_torn_layer_does_not_mend_it():
+    engines = Engines(engine := Engine())
+    with weights.Sender(TENSORS) as sender, weights.Sender({"plain": TENSORS["plain"]}) as partial:
+        engines.connect(sender)
+        engine.model.loaders["odd"] = lambda *_: 1 / 0
+        with pytest.raises(shoal.Error, match="ZeroDivisionError"):
+            engines.push(sender)
+        engines.connect(partial)
+        with pytest.raises(shoal.Error, match=r"left 'odd\.weight' half written"):
+            engines.push(partial)
+    with pytest.raises(weights.Incomplete):
+        engine.model_runner.execute_model(types.SimpleNamespace(total_num_scheduled_tokens=1))
+
+
+def test_a_channels_target_loads_a_second_channels_first_version(trainer):
+    engine, llm = Engine(), mock.Mock()
+    engine.model_config.dtype = torch.float32
+    llm.llm_engine.model_executor.driver_worker = engine
+    target = ChannelTarget(llm, trainer)
+    for value in 1, 2:
+        target.weights()["odd"].fill_(value)
+        target.pushed(1)
+        assert engine.model.odd.weight.eq(-value).all()
+        assert llm.reset_prefix_cache.call_count == value
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """vLLM's development routes, in front of `workers`. Only those under /v1 ask for the key."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.workers, self.replicas, self.is_paused = [Engine()], 1, False
+        self.routes, self.before = [], lambda route: None
+
+    def answer(self, route, body, key):
+        self.routes.append(route)
+        if refusal := self.before(route):
+            return refusal, {}
+        if route.startswith("/v1") and key != "Bearer sesame":
+            return 401, {}
+        self.is_paused = {"/pause": True, "/resume": False}.get(route, self.is_paused)
+        if route == "/collective_rpc":
+            with ThreadPoolExecutor() as each:
+                return 200, {"results": list(each.map(lambda worker: worker(**body)[0], self.workers))}
+        size = self.replicas * len(self.workers)
+        return 200, {"world_size": size, "is_paused": self.is_paused, "success": True, "data": []}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+        status, answer = self.server.answer(self.path.partition("?")[0], body, self.headers["Authorization"])
+        self.send_response(status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_servers_cache_is_emptied_between_the_load_and_the_resume(server, trainer):
+    with connect(trainer, server.url + "/v1/") as engines:
+        engines.push()
+        with pytest.raises(ValueError, match="start at 1"):
+            engines.push(version=0)
+    after = server.routes[server.routes.index("/pause") + 1 :]
+    assert after[:4] == ["/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/resume"]
+    assert server.workers[0].has(trainer)
+
+
+def test_servers_that_cannot_take_a_push_are_named(server, trainer):
+    server.replicas = 2
+    with pytest.raises(shoal.Error, match=f"{server.url}.*only 1 of its 2 workers"):
+        connect(trainer, server.url)
+    server.before = lambda route: 302
+    with pytest.raises(shoal.Error, match="gave 302"):
+        connect(trainer, server.url)
+    assert "/elsewhere" not in server.routes
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(shoal.Error, match="cannot reach it"):
+            connect(trainer, f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_key_is_tried_before_a_push_and_is_never_quoted(server, trainer, monkeypatch):
+    client, offers = client_for(server.url, 0), [{"is_own_server": False}]
+    monkeypatch.setenv("VLLM_API_KEY", "sesame\n")
+    client.connected(offers, "policy")
+    for key in "wrong-secret", "two-line\nsecret":
+        monkeypatch.setenv("VLLM_API_KEY", key)
+        with pytest.raises(shoal.Error, match="VLLM_API_KEY") as caught:
+            client.connected(offers, "policy")
+        assert "secret" not in str(caught.value)
+    with pytest.raises(ValueError, match="no user or password") as caught:
+        connect(trainer, server.url.replace("//", "//me:secret@"))
+    assert "secret" not in str(caught.value)
+
+
+def test_a_server_has_resumed_when_a_push_times_out(server, trainer):
+    hanging, released = Engine(), threading.Event()
+    with connect(trainer, server.url, hanging) as engines:
+        hanging.before_call = lambda method: method == "shoal_receive" and released.wait()
+        server.before = lambda route: time.sleep(0.1) if route == "/resume" else None
+        try:
+            with pytest.raises(shoal.Error, match="waited"):
+                engines.push(timeout=0.6)
+            assert "/pause" in server.routes
+            assert not server.is_paused
+        finally:
+            released.set()
+
+
+def test_workers_with_different_versions_do_not_serve(server):
+    def drop(timeout):
+        list(target.whole.tensors(timeout=timeout))
+        raise MemoryError("no room")
+
+    server.workers.append(Engine())
+    with weights.Sender(TENSORS) as sender:
+        engines = Engines(server.url)
+        engines.connect(sender)
+        (target,) = server.workers[1]._shoal_engine.targets.values()
+        target._whole_tensors = lambda timeout: (pair for _ in [0] for pair in drop(timeout))
+        with pytest.raises(shoal.Error, match=r"(?s)worker 1.*no room"):
+            engines.push(sender)
+        assert [worker.has(TENSORS) for worker in server.workers] == [True, False]
+        assert server.is_paused
+        del target._whole_tensors
+        engines.push(sender)
+    assert all(worker.has(TENSORS) for worker in server.workers)
+    assert not server.is_paused
+
+
+def test_ddps_ranks_push_together_and_fail_together(server, trainer):
+    def train(rank):
+        model = torch.nn.parallel.DistributedDataParallel(trainer.requires_grad_())
+        group = torch.distributed.group.WORLD
+        with pytest.raises((TypeError, shoal.Error), match="not a list"):
+            connect(model, [server.url] if rank else server.url, group=group)
+        with connect(model, *[server.url][:rank], group=group) as engines:
+            with pytest.raises(shoal.Error, match=r"/pause.* gave 503"):
+                engines.push()
+            assert engines.push().bytes_moved == 16 + 32
+
+    server.before = lambda route: route == "/pause" and server.routes.count(route) == 1 and 503
+    assert on_ranks(2, train) == [0, 0]
+    assert server.workers[0].has(trainer)
+    assert not server.is_paused
+
+
+def test_the_plugin_may_be_loaded_twice(monkeypatch):
+    factory = mock.Mock()
+    register_engine = factory.WeightTransferEngineFactory.register_engine
+    register_engine.side_effect = [None, ValueError("already registered")]
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.factory", factory)
+    _vllm_plugin.register()
+    _vllm_plugin.register()
+    assert register_engine.call_count == 2
 
 
 def test_the_plugin_imports_nothing_and_passes_over_an_old_vllm():

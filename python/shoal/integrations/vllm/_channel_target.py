@@ -45,7 +45,6 @@ class ChannelTarget:
             name: torch.empty(specs[name][1], dtype=specs[name][0], device=worker.device)
             for name in self._plan.reloaded
         }
-        self._version = 0
 
     def weights(self) -> dict[str, Any]:
         """Views of the live parameters, and on the same device a copy of each that vLLM has to reload."""
@@ -53,13 +52,13 @@ class ChannelTarget:
         return self._plan.in_place | self._whole
 
     def pushed(self, version: int) -> None:
-        if version == self._version:  # a refused push brings none
-            return
         worker = self._worker
+        # A refused push ends here too. An equal version does not show one: a new channel starts at 1 again.
+        if not version or "weights" in _worker_state.sleeping(worker):
+            return
         tensors = self._convert(self._whole).items() if self._whole else None
-        _worker_state.refuse_steps(worker)
+        _worker_state.refuse_steps(worker, self._plan.written)
         with self._configured():
             self._plan.finish(worker.get_model(), worker.model_config, tensors)
-        _worker_state.allow_steps(worker)
+        _worker_state.allow_steps(worker, self._plan.written)
         self._client.pushed(version)
-        self._version = version

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-import os
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, Protocol, TypeAlias
 
 from shoal import Error
 
+from . import _http
 from ._adapters import SCHEME
 
 Offer = dict[str, Any]  # what a worker says of itself and its ends
 Status = list[dict[str, Any]]  # by worker
+
+_STALE_CACHE = "it could not empty its prefix cache, which holds what older weights computed"
 
 
 class LLM(Protocol):
@@ -57,17 +57,15 @@ class LlmClient(Client):
 
     def pushed(self, version: int) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise Error("it could not empty its prefix cache, which holds what older weights computed")
+            raise Error(_STALE_CACHE)
         self._llm.llm_engine.reset_encoder_cache()
         self._llm.update_weight_version(str(version))
 
 
 class ServerClient(Client):
     def __init__(self, url: str) -> None:
-        self._url = root_of(url)
+        self._url = _http.root_of(url)
         super().__init__(f"the vLLM server at {self._url}", self._collective_rpc)
-        # Descriptions hold secrets, which are not for a proxy.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._unlisted: str | None = None  # an adapter's name
         self._is_held = False
 
@@ -78,7 +76,7 @@ class ServerClient(Client):
                 f"it balances load over replicas, so only {len(offers)} of its {workers} workers answer. "
                 "Run a server for each replica, and give all their URLs."
             )
-        self._unlisted = adapter
+        self._unlisted = adapter if adapter and not self._lists(adapter) else None
 
     def pause(self, status: Status) -> None:
         """One that its owner has paused, or put to sleep, stays so."""
@@ -89,12 +87,13 @@ class ServerClient(Client):
         self._request("/pause?mode=keep&clear_cache=true", {})
 
     def pushed(self, version: int) -> None:
+        # Its owner, or another adapter's trainer, may have resumed it between the pause and the load.
+        reset = self._request("/reset_prefix_cache?reset_running_requests=true&reset_external=true", {})
+        if not json.loads(reset)["success"]:
+            raise Error(_STALE_CACHE)
         self._request("/update_weight_version", {"new_version": str(version)})
         if name := self._unlisted:
-            models = json.loads(self._request("/v1/models"))["data"]
-            listed = {model["id"]: model["root"] for model in models}
-            if listed.get(name) != SCHEME + name:
-                self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": SCHEME + name})
+            self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": SCHEME + name})
             self._unlisted = None
 
     def resume(self, status: Status) -> None:
@@ -104,31 +103,26 @@ class ServerClient(Client):
             self.call("shoal_hold", False)
         self._is_held = False
 
+    def _lists(self, adapter: str) -> bool:
+        models = json.loads(self._request("/v1/models"))["data"]
+        return any((model["id"], model["root"]) == (adapter, SCHEME + adapter) for model in models)
+
     def _collective_rpc(self, method: str, args: tuple[Any, ...]) -> Any:
         return json.loads(self._request("/collective_rpc", {"method": method, "args": args}))["results"]
 
     def _request(self, route: str, body: Any = None) -> bytes:
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
-        data = None if body is None else json.dumps(body).encode()
-        try:
-            with self._opener.open(urllib.request.Request(self._url + route, data, headers)) as response:
-                return bytes(response.read())
-        except urllib.error.HTTPError as error:
-            problem = f"{route} gave {error.code}: {error.read().decode(errors='replace')}"
-            if error.code == 500 and route == "/collective_rpc":
-                problem = f"{body['method']} through {problem}"
-            if error.code in (403, 404):
-                variable = "ALLOW_RUNTIME_LORA_UPDATING" if "lora" in route else "SERVER_DEV_MODE"
-                problem += f"\nStart it with VLLM_{variable}=1."
-            raise Error(problem) from None
-
-
-def root_of(url: str) -> str:
-    if urllib.parse.urlsplit(url).scheme not in ("http", "https"):
-        raise ValueError(f"a vLLM server's URL is like http://host:8000, not {url!r}")
-    return url.rstrip("/").removesuffix("/v1")
+        status, answer = _http.request(self._url, route, body)
+        if status == HTTPStatus.OK:
+            return answer
+        problem = f"{route} gave {status}: {answer.decode(errors='replace')}"
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR and route == "/collective_rpc":
+            problem = f"{body['method']} through {problem}"
+        elif status == HTTPStatus.UNAUTHORIZED:
+            problem += "\nSet VLLM_API_KEY to its key, for the trainer."
+        elif status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            variable = "ALLOW_RUNTIME_LORA_UPDATING" if "lora" in route else "SERVER_DEV_MODE"
+            problem += f"\nStart it with VLLM_{variable}=1."
+        raise Error(problem)
 
 
 def client_for(engine: Engine, number: int) -> Client:

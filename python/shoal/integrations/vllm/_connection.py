@@ -14,8 +14,9 @@ import torch.distributed as dist
 from shoal import Error, weights
 
 from . import _checkpoint
-from ._clients import Engine, Status, root_of
+from ._clients import Engine, Status
 from ._engine_group import TIMEOUT, EngineGroup, NotConnected, ends_in
+from ._http import root_of
 from ._ranks import Ranks
 
 
@@ -54,8 +55,13 @@ class Connection:
         if group is None and any(map(_checkpoint.is_sharded, _checkpoint.tensors_of(model).values())):
             group = dist.group.WORLD
         self._ranks = Ranks(group)
-        self._read, self._options = _source(model, adapter)
-        self._engines = EngineGroup(_own_engines(engines, self._ranks))
+        own = _own_engines(engines, self._ranks)
+
+        def prepare() -> None:
+            self._read, self._options = _source(model, adapter)
+            self._engines = EngineGroup(own)
+
+        self._ranks.on_each(prepare)
         self._senders: list[weights.Sender] = []
         self._held: weights.Weights = {}
         self._version = self._tried = 0  # some engines may have a version whose push failed
@@ -67,11 +73,13 @@ class Connection:
         """Returns once every engine serves the model's present weights.
 
         Args:
-            version: Higher than the last; by default by 1. vLLM reports it as its weight version.
+            version: From 1, and higher than the last; by default by 1. vLLM reports it as its weight version.
             timeout: Seconds that any end waits for the others without progress.
         """
         if self._is_closed:
             raise Error("this connection is closed")
+        if version is not None and version < 1:
+            raise ValueError(f"versions start at 1, not {version}. For a step from 0, give step + 1.")
         if version is not None and version <= self._version:
             raise ValueError(f"versions must rise, but {version} follows {self._version}")
         began, version = time.monotonic(), version or self._tried + 1
@@ -160,9 +168,14 @@ class Connection:
 
     def _send(self, version: int, timeout: float | None, give_up_if: Callable[[], bool]) -> weights.Report:
         try:
-            reports = [
-                one.send(version=version, timeout=timeout, give_up_if=give_up_if) for one in self._senders
-            ]
+            # Only the rank that calls an engine learns that its workers will not come.
+            with self._ranks.watching() as has_failed:
+                reports = [
+                    one.send(
+                        version=version, timeout=timeout, give_up_if=lambda: give_up_if() or has_failed()
+                    )
+                    for one in self._senders
+                ]
         except BaseException:
             self._disconnect()  # at once, since a worker may be waiting for the second sender
             raise

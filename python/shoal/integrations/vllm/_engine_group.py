@@ -84,8 +84,11 @@ class EngineGroup:
         self._pushes += 1
         try:
             report = send(lambda: any(load.done() and load.exception() for load in loads))
-        except Exception as error:
-            wait(loads, 0 if isinstance(error, TimeoutError) else min(timeout or _GRACE, _GRACE))
+        except BaseException as error:
+            # The program may end on this error, and the servers that are whole must have resumed by then.
+            wait(loads, min(timeout or _GRACE, _GRACE))
+            if isinstance(error, TimeoutError) or not isinstance(error, Exception):
+                raise
             failures = [load.exception() for load in loads if load.done()]
             for failure in failures:
                 if failure and not isinstance(failure, _Consequence):
@@ -105,7 +108,10 @@ class EngineGroup:
             client.pushed(status[0]["version"])
         except Exception:
             with contextlib.suppress(Exception):  # it may be gone
-                client.resume(self._status(client))
+                status = self._status(client)
+                if len({worker["version"] for worker in status}) > 1:  # each is whole, but not the engine
+                    status = _call(client, "shoal_mark_torn", self._connection)
+                client.resume(status)
             raise
         client.resume(status)
         return status

@@ -67,6 +67,11 @@ class WorkerExtension:
         self._shoal_is_held = is_held
 
     @_answering
+    def shoal_mark_torn(self: Any, connection: str) -> Any:
+        _worker_state.refuse_steps(self, self._shoal_engine.targets[connection].parts)
+        return _status(self, connection)
+
+    @_answering
     def shoal_receive(self: Any, connection: str, timeout: float | None) -> Any:
         _worker_state.require_awake(self)
         with _transfer_engine(self):
@@ -83,7 +88,7 @@ def _status(worker: Any, connection: str) -> dict[str, Any]:
         "version": target and target.version,
         "bytes_moved": target and target.bytes_moved,
         "sleeping": sorted(_worker_state.sleeping(worker)),
-        "is_torn": _worker_state.is_torn(worker),
+        "is_torn": bool(_worker_state.torn(worker)),
         "is_held": worker._shoal_is_held,
     }
 

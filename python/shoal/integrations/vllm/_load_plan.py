@@ -32,6 +32,8 @@ class LoadPlan:
     reloaded: list[str] = field(default_factory=list)
     """These come whole, for vLLM's reload of `layers`."""
     layers: list[torch.nn.Module] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    """The engine's names for the tensors that change, in either way."""
     missing: list[str] = field(default_factory=list)
     """The language model's parameters that nothing writes."""
 
@@ -85,7 +87,7 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
             loaded = set(model.load_weights(noting(convert(metas))) or ())
         except Exception as error:
             if isinstance(error, NotImplementedError) or "meta tensor" in str(error):  # it reads elements
-                return LoadPlan(reloaded=list(specs), layers=[model])
+                return LoadPlan(reloaded=list(specs), layers=[model], written=[slot.name for slot in slots])
             reason = str(error).partition(" The available parameters")[0] or repr(error)
             raise Error(f"the engine's {type(model).__name__} cannot load '{last}': {reason}") from error
 
@@ -102,6 +104,7 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
         padding=[(at.key.view(part), value) for at, part, value in tracer.fills if at.key not in reloaded],
         reloaded=[name for name in specs if name in reloaded],
         layers=[layer for layer, own in slots_of.items() if own & reloaded],
+        written=[slot.name for slot in slots if slot in written],
         missing=[
             slot.name
             for slot in slots

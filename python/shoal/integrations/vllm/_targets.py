@@ -24,6 +24,7 @@ class Target:
         self.sliced: weights.Receiver | None = None
         self.whole: weights.Receiver | None = None
         self.whole_names: list[str] = []
+        self.parts: list[str] = []  # what a push writes
         self.pushes = 0  # that it has joined
         self.version = self.bytes_moved = 0  # of the last
 
@@ -34,6 +35,7 @@ class Target:
         self.pushes, self.bytes_moved = self.pushes + 1, 0
         self._receive(timeout)
         self.version = max(end.version for end in self.ends().values())
+        _worker_state.allow_steps(self._worker, self.parts)
 
     def close(self) -> None:
         for end in self.ends().values():
@@ -63,6 +65,7 @@ class ModelTarget(Target):
             for name, (dtype, shape) in sender.tensors().items()
         }
         self._plan = plan = plan_loads(worker.get_model(), specs)
+        self.parts = plan.written
         if not is_own_sender:
             plan.require_whole()
         if not (is_own_sender and plan.reloaded):
@@ -77,20 +80,19 @@ class ModelTarget(Target):
                 self.bytes_moved += self.sliced.receive(timeout=timeout).bytes_moved
             except BaseException:
                 if not self.sliced.complete:
-                    _worker_state.refuse_steps(worker)
+                    _worker_state.refuse_steps(worker, self.parts)
                 raise
-            _worker_state.refuse_steps(worker)
+            _worker_state.refuse_steps(worker, self.parts)
         if self.whole:
             with contextlib.closing(self._whole_tensors(timeout)) as pairs:
                 first = list(itertools.islice(pairs, 1))  # a push that fails before it has changed nothing
-                _worker_state.refuse_steps(worker)
+                _worker_state.refuse_steps(worker, self.parts)
                 rest = self._for_loader(itertools.chain(first, pairs))
                 plan.finish(worker.get_model(), worker.model_config, rest)
                 if left := next(rest, None):
                     raise Error(f"the model's load_weights() returned before it had read '{left[0]}'")
         else:
             plan.finish(worker.get_model(), worker.model_config, None)
-        _worker_state.allow_steps(worker)
 
     def _for_loader(self, pairs: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         wanted = set(self.whole_names)
@@ -108,7 +110,7 @@ class AdapterTarget(Target):
         super().__init__(worker, name)
         if not worker.vllm_config.lora_config:
             raise Error("this engine takes no adapters. Start it with --enable-lora, or enable_lora=True.")
-        self._name, self._config = name, config
+        self._name, self._config, self.parts = name, config, [_adapters.SCHEME + name]
         self.whole, self.whole_names = weights.Receiver(), list(senders[0].tensors())
 
     def _receive(self, timeout: float | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shoal import Error, weights
@@ -29,6 +29,7 @@ class _Refusal:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.step = step
+        self.parts: set[str] = set()
 
     def __call__(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         if scheduled.total_num_scheduled_tokens:
@@ -36,14 +37,27 @@ class _Refusal:
         return self.step(scheduled, *args, **kwargs)
 
 
-def is_torn(worker: Any) -> bool:
-    return isinstance(worker.model_runner.execute_model, _Refusal)
+def torn(worker: Any) -> set[str]:
+    """The parameters and adapters that a push has left half written."""
+    step = worker.model_runner.execute_model
+    return step.parts if isinstance(step, _Refusal) else set()
 
 
-def refuse_steps(worker: Any) -> None:
-    if not is_torn(worker):
-        worker.model_runner.execute_model = _Refusal(worker.model_runner.execute_model)
+def refuse_steps(worker: Any, parts: Iterable[str]) -> None:
+    runner = worker.model_runner
+    if not isinstance(runner.execute_model, _Refusal):
+        runner.execute_model = _Refusal(runner.execute_model)
+    runner.execute_model.parts.update(parts)
 
 
-def allow_steps(worker: Any) -> None:
-    worker.model_runner.execute_model = worker.model_runner.execute_model.step
+def allow_steps(worker: Any, parts: Iterable[str]) -> None:
+    """Now that `parts` are whole. Raises if others are not."""
+    refusal = worker.model_runner.execute_model
+    if isinstance(refusal, _Refusal):
+        refusal.parts.difference_update(parts)
+        if refusal.parts:
+            raise Error(
+                f"an earlier push left '{min(refusal.parts)}' half written, and this one leaves it out. "
+                "The engine serves nothing until a push has written it."
+            )
+        worker.model_runner.execute_model = refusal.step
