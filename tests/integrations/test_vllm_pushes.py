@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import testbed
 import torch
 from scripting import script_of
 from vllm_models import on_ranks
@@ -21,7 +22,7 @@ from vllm_models import on_ranks
 import shoal
 from shoal import weights
 from shoal.integrations import _vllm_plugin
-from shoal.integrations.vllm import ChannelTarget, Engines, WorkerExtension, _layers, connect
+from shoal.integrations.vllm import ChannelTarget, Engines, WorkerExtension, _http, _layers, connect
 from shoal.integrations.vllm._clients import client_for
 from shoal.integrations.vllm._load_plan import plan_loads
 
@@ -348,6 +349,39 @@ def test_servers_that_cannot_take_a_push_are_named(server, trainer):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(shoal.Error, match="cannot reach it"):
             connect(trainer, f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_port_that_drops_packets_is_named(trainer, monkeypatch):
+    monkeypatch.setattr(_http, "_CONNECT_TIMEOUT", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        url = f"http://127.0.0.1:{full.getsockname()[1]}"
+        with pytest.raises(shoal.Error, match=rf"{url}.*cannot reach it \(timed out"):
+            connect(trainer, url)
+
+
+@pytest.mark.slow
+def test_a_call_ends_when_the_servers_host_is_lost():
+    def program():
+        from shoal.integrations.vllm import _http
+
+        def lose_host():
+            with listener.accept()[0] as client:
+                client.recv(4096)
+                subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+                threading.Event().wait()
+
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        _http._KEEPALIVE = dict.fromkeys(_http._KEEPALIVE, 1)
+        listener = socket.create_server(("127.0.0.1", 8000))
+        threading.Thread(target=lose_host, daemon=True).start()
+        with pytest.raises(OSError, match=r"timed out|unreachable"):
+            _http.request("http://127.0.0.1:8000", "/is_paused")
+
+    testbed.need()
+    subprocess.run(["unshare", "--net", sys.executable, "-c", script_of(program)], check=True, timeout=60)
 
 
 def test_a_key_is_tried_before_a_push_and_is_never_quoted(server, trainer, monkeypatch):
