@@ -192,7 +192,7 @@ void CopyEngine::serve_or_throw(std::uint32_t end, Time deadline, std::uint64_t 
     }
     const Time until = std::min(deadline, next_check_);
     lock.unlock();
-    rendezvous().own().wait(rung, until);
+    rendezvous().wait(rung, until);
   }
 }
 

@@ -76,10 +76,9 @@ void EndMemory::ring() const {
   if (header().sleepers.load() > 0) sys::futex_wake(header().bell, INT_MAX);
 }
 
-void EndMemory::wait(std::uint32_t rung, Time deadline) const {
+void EndMemory::wait(std::uint32_t rung, Time deadline, Duration spin) const {
   // The peer is usually within one segment of ringing. Yielding lets it run if it shares this core.
-  for (const Time end = std::min(deadline, Clock::now() + limits::kSpin); Clock::now() < end;
-       ::sched_yield()) {
+  for (const Time end = std::min(deadline, Clock::now() + spin); Clock::now() < end; ::sched_yield()) {
     if (header().bell.load() != rung) return;
   }
   header().sleepers.fetch_add(1);

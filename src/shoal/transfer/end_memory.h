@@ -103,7 +103,7 @@ class EndMemory : NonCopyable {
   void ring() const;
   // How often it has rung. Read this before looking at what a wait is for.
   [[nodiscard]] std::uint32_t rung() const { return header().bell.load(); }
-  void wait(std::uint32_t rung, Time deadline) const;
+  void wait(std::uint32_t rung, Time deadline, Duration spin) const;
 
  private:
   static constexpr std::size_t kLanes = 2 * limits::kWeightPeers;

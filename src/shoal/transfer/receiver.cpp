@@ -130,7 +130,7 @@ void Receiver::finish() {
   const Time deadline = Clock::now() + limits::kLastSend;
   for (auto rung = own.rung(); imports_ && imports_->is_forwarding() && Clock::now() < deadline;
        rung = own.rung())
-    own.wait(rung, deadline);
+    rendezvous().wait(rung, deadline);
   baseline_ = rendezvous().round();
   status_.stage = Stage::kDone;
   rendezvous().announce(status_);

@@ -105,7 +105,7 @@ bool Rendezvous::wait_for_each(std::span<const Peer> peers, Time deadline, const
     };
     if (std::ranges::count_if(peers, is_waited_for) == 0) return true;
     if (now >= deadline) return false;
-    own_->wait(rung, std::min(next_check, deadline));
+    wait(rung, std::min(next_check, deadline));
   }
 }
 

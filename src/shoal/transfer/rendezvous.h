@@ -69,6 +69,11 @@ class Rendezvous : NonCopyable {
   // Null if there is no connection.
   [[nodiscard]] IoLoop* io() const { return io_.get(); }
 
+  // For the bell. It does not spin where the I/O thread, which has the news, may need this core.
+  void wait(std::uint32_t rung, Time deadline) const {
+    own_->wait(rung, deadline, io_ ? Duration{} : limits::kSpin);
+  }
+
   void begin(RoundId round);
   // The handler takes over the connections at the same moment.
   void announce(Status status, std::shared_ptr<IoHandler> handler = nullptr);
