@@ -1,6 +1,7 @@
 """Pushes that free their source as soon as it has copied its shards."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -160,3 +161,17 @@ def test_a_restarted_target_catches_up(source, cluster):
     channel.push().result()
     assert versions(target) == [5]
     target.stop()
+
+
+def test_stopping_the_source_waits_for_its_snapshot(cluster, target, gate):
+    source = cluster.spawn(Store, 2, **FORKED)()
+    source.all(Store.load)(model, 6, "ab", 1 << 20)
+    channel = weights.connect(source, "weights", target, "weights", snapshot=True)
+    target[0].one(Store.run)(lambda _: gate.read_text())
+    push = channel.push()
+    opener = threading.Timer(0.3, gate.write_text, [""])
+    opener.start()
+    source.stop()
+    opener.join()
+    assert push.result().version == 1
+    assert versions(target) == [6, 6]

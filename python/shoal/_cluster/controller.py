@@ -104,7 +104,8 @@ class MeshController:
         try:
             if self.should_wait(wait):
                 workers, stopping = [*group.processes, *group.workers], f"mesh '{mesh.name}'"
-                wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
+                with self._channels.finishing_snapshots(group.origins, mesh._guest):
+                    wait_for_calls(self._driver, workers, mesh._guest, stopping, self._stall_after)
         finally:
             if mesh._guest:
                 self._stop_guest(group, mesh._guest)

@@ -1,7 +1,8 @@
 """What restarts and stops mean for a run's weight channels, whichever process connected them."""
 
+import contextlib
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 from shoal import _core
@@ -14,6 +15,7 @@ class OpenChannel(Protocol):
 
     def close(self) -> None: ...
     def _free_ends(self) -> None: ...
+    def _wait_for_snapshots(self) -> list[_core.Call]: ...
     def _note_restart(self, restarted: Collection[int]) -> None: ...
     def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
         """`living` has each actor's worker and guest."""
@@ -34,22 +36,35 @@ class OpenChannels:
             if not fed_by(channel).isdisjoint(workers)
         }
 
+    @contextlib.contextmanager
+    def finishing_snapshots(self, workers: Collection[int], guest: int) -> Iterator[None]:
+        """A source that is sending a snapshot is in no call, so this gives it one for a stop to wait for."""
+        feeding = [
+            one for one in self._list(only_pushed=True).values() if _is_among(one._source, workers, guest)
+        ]
+        calls = [call for channel in feeding for call in channel._wait_for_snapshots()]
+        try:
+            yield
+        finally:
+            for call in calls:
+                call.abandon(forgive=True)
+
     def note_stop(self, workers: Collection[int], guest: int) -> None:
         """Of a guest in these workers, or with 0, of all their actors."""
-
-        def is_stopped(mesh: Mesh[Any]) -> bool:
-            return guest in (0, mesh._guest) and not set(mesh._workers).isdisjoint(workers)
-
         for channel in self._list(only_pushed=False).values():
-            if is_stopped(channel._target):
+            if _is_among(channel._target, workers, guest):
                 channel.close()
-            elif is_stopped(channel._source):
+            elif _is_among(channel._source, workers, guest):
                 channel._free_ends()  # it stays listed, so that a restarted target knows what it lacks
 
     def _list(self, *, only_pushed: bool) -> dict[str, OpenChannel]:
         listed = self._driver.channels()
         self._loaded = {name: self._loaded.get(name) or pickle.loads(handle) for name, handle, _ in listed}
         return {name: self._loaded[name] for name, _, was_pushed in listed if was_pushed or not only_pushed}
+
+
+def _is_among(mesh: Mesh[Any], workers: Collection[int], guest: int) -> bool:
+    return guest in (0, mesh._guest) and not set(mesh._workers).isdisjoint(workers)
 
 
 def fed_by(channel: OpenChannel) -> set[int]:

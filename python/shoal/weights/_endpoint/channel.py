@@ -159,6 +159,15 @@ class Channel:
                 remote = calls.RemoteMethod(mesh[rank], "close", _core.CallKind.push, awaits_only_pushes=True)
                 remote.send_and_forget(steps.close, self._setup.channel)
 
+    def _wait_for_snapshots(self) -> list[_core.Call]:
+        ranks = [self._source[rank] for rank in range(len(self._source))] if self._setup.snapshot else []
+        waits = [
+            _Ranks(None, rank).call("push", steps.wait_for_snapshot, self._setup.channel) for rank in ranks
+        ]
+        for wait in waits:
+            wait.hush()  # some may be dead
+        return waits
+
     def _note_restart(self, restarted: Collection[int]) -> None:
         for rank in self._ranks_of(restarted):
             remote = calls.RemoteMethod(self._target[rank], "push", _core.CallKind.push)

@@ -128,6 +128,11 @@ def take_snapshot(channel: str, addresses: list[EndAddress] | None, series: int,
     return _outcome_of(ends.take(round_of(series)))
 
 
+def wait_for_snapshot(channel: str) -> None:
+    if (ends := _channels.get(channel)) and ends.snapshot:
+        ends.snapshot.wait()
+
+
 def checksums(setup: Setup, ranks: ChannelRanks) -> Checksums:
     ends, of_source, of_target = ends_of(setup, ranks), [], []
     if ends.sender:
