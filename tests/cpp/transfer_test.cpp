@@ -159,7 +159,8 @@ struct PushTest : testing::TestWithParam<Hosts> {
 
   static bool is_first_on_host(std::size_t rank) { return rank >= 2 && host_of(rank - 1) != host_of(rank); }
 
-  std::vector<Peer> as_seen_by(std::size_t rank, const std::vector<Peer>& side, std::size_t first) {
+  [[nodiscard]] std::vector<Peer> as_seen_by(std::size_t rank, const std::vector<Peer>& side,
+                                             std::size_t first) const {
     std::vector<Peer> seen;
     for (std::size_t other = first; other < first + side.size(); ++other) {
       Peer peer = side[other - first];
