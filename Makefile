@@ -51,7 +51,7 @@ PIP_BUILD := $(PIP) --no-build-isolation --config-settings build-dir=$(abspath $
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DSHOAL_TESTS=ON
 
 # Many tests mostly wait. A file's tests share fixtures, and tests/pacing.py puts the long files first.
-PYTEST_FILES_AT_ONCE = $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder
+PYTEST_FILES_AT_ONCE = $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile --no-loadscope-reorder --durations 20
 
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))

@@ -88,10 +88,9 @@ def test_a_tensor_that_did_not_arrive_fails_the_push(monkeypatch, hosts, is_lazy
         Sender((lambda: iter(given.items())) if is_lazy else given), Receiver(taken), hosts=hosts
     )
     push(sender, receiver)
-    move = native.Receiving._move
+    move, old = native.Receiving._move, taken["w77"].copy()
 
     def lose_one(self, *arguments):
-        old = taken["w77"].copy()
         yield from move(self, *arguments)
         taken["w77"][...] = old
 
