@@ -30,33 +30,35 @@ class Targets:
         self._planned: tuple[object, Part, bool] | None = None  # an outline that fits a plan; is it on a GPU
 
     def inventory(self) -> Inventory:
-        held = _writable(self._read())
+        given, held = self._read()
+        held = held or _writable(given)
         inventory = Inventory.of(held.items(), find_ties=True)
         names, _, ties = read_table(inventory.table)
         _refuse_overlaps({name: held[name] for row, name in enumerate(names) if ties[row] == row})
         return inventory
 
     def tensors(self, part: Part) -> Tensors:
-        given = self._read()
+        given, held = self._read()
         if not (self._planned and self._planned[0] is self._outline and self._planned[1] is part):
-            self._planned = self._outline, part, _check_against_plan(_writable(given), part)
+            self._planned = self._outline, part, _check_against_plan(held or _writable(given), part)
         return Tensors(shards_in(given, part.own), False, self._planned[2], self._outline)
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> tuple[dict[str, Any], dict[str, LocalTensor] | None]:
+        """With what it found in them, if it had to look."""
         given = dict(read(self._weights))
         outline = outline_of(given)
         has_lost_one = any(map(operator.is_, map(operator.call, self._owners), itertools.repeat(None)))
         if outline == self._outline and not has_lost_one:
-            return given
-        self._outline, self._owners = None, []
+            return given, None
+        self._outline, self._owners, again = None, [], None
         if not isinstance(self._weights, Mapping):
             held, given = _writable(given), dict(read(self._weights))
-            _refuse_copies(held, _writable(given))
+            _refuse_copies(held, again := _writable(given))
             owners = [_owner_of(array) for one in held.values() for array in one.arrays]
             del held  # and with it what was only a view of the memory
             self._owners = [owner for owner in owners if owner() is not None]
         self._outline = outline
-        return given
+        return given, again
 
 
 def _writable(weights: Mapping[str, Any]) -> dict[str, LocalTensor]:
