@@ -6,6 +6,7 @@ Each server starts from the model of seed 0, so what it says at first is what a 
 import itertools
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -103,10 +104,15 @@ def sleep_and_pauses_are_respected(url):
 
 def requests_wait_for_a_whole_push(url, make):
     def die_part_way(rank):
-        pairs = vllm._checkpoint.Checkpoint(make(5))()
+        pairs = vllm._checkpoint.Checkpoint(doomed := make(5))()
+        size = sum(parameter.nbytes for parameter in doomed.parameters())
 
         def until_death():
+            before = psutil.net_io_counters().bytes_sent
             yield from itertools.islice(pairs.items(), len(pairs) - 2)
+            # They may all still be in its ring, and a push that has brought nothing tears nothing.
+            while psutil.net_io_counters().bytes_sent - before < size / 4:
+                time.sleep(0.01)
             os._exit(3)
 
         sources = iter([pairs.items(), until_death()])

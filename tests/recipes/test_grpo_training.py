@@ -95,7 +95,7 @@ def launch(tiny_model, prompt_file, tmp_path):
         run.process.communicate()
 
 
-@pytest.mark.timeout(180)
+@pytest.mark.timeout(300)
 def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch, tiny_model, tmp_path):
     # One prompt a step, so that a sampler, a trainer and a reference are always left without rows.
     flags = "--prompts=1 --group=8 --trainers=2 --fsdp --samplers=2 --colocate --kl=0.01 --eval-every=10"

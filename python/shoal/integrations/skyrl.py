@@ -192,7 +192,7 @@ class _CardReader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         is_shoals = module.startswith("shoal.") and module in sys.modules
-        if not (is_shoals and name in ("Card", "Description", "Inventory")):
+        if not (is_shoals and name in ("Card", "Description", "Inventory", "Site", "Abilities")):
             raise Error(f"{module}.{name} is no part of the description of a weight channel's end")
         return super().find_class(module, name)
 

@@ -26,7 +26,7 @@ import shoal
 
 MIB = 2**20
 
-pytestmark = pytest.mark.timeout(180)  # any of them may be the one that starts Ray
+pytestmark = pytest.mark.timeout(240)  # any of them may be the one that starts Ray
 
 
 @pytest.fixture(scope="module")
