@@ -358,6 +358,15 @@ def test_the_targets_host_is_cut_off_and_a_restart_on_a_spare_one_catches_up(bed
     driver.finish()
 
 
+def finish_after_a_death(bed, driver):
+    """The link stays slow until the program has killed a receiver."""
+    driver.send()
+    driver.expect("dead")
+    bed.nodes[0].hurry()
+    driver.send()
+    driver.finish()
+
+
 def test_the_receiver_that_carries_a_hosts_stream_dies_and_its_mate_is_whole(bed, mid_push):
     @mid_push
     def driver():
@@ -368,11 +377,7 @@ def test_the_receiver_that_carries_a_hosts_stream_dies_and_its_mate_is_whole(bed
         step("dead")
         assert versions(target[1]) == [2]
 
-    driver.send()
-    driver.expect("dead")
-    bed.nodes[0].hurry()
-    driver.send()
-    driver.finish()
+    finish_after_a_death(bed, driver)
 
 
 def test_the_host_that_forwards_dies_and_the_next_is_whole(bed, mid_push):
@@ -388,11 +393,7 @@ def test_the_host_that_forwards_dies_and_the_next_is_whole(bed, mid_push):
         assert channel.push().result().version == 3
         channel.verify().result()
 
-    driver.send()
-    driver.expect("dead")
-    bed.nodes[0].hurry()
-    driver.send()
-    driver.finish()
+    finish_after_a_death(bed, driver)
 
 
 def test_hosts_that_cannot_forward_to_each_other_are_fed_by_the_source(bed, mid_push):

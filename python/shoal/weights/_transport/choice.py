@@ -10,12 +10,12 @@ from shoal._errors import Error
 from .._plan.description import Description, Side
 from .topology import Topology
 
-_WITHIN_A_HOST = ("shared_memory", "cuda_ipc")
-_OF_THE_CORE = (*_WITHIN_A_HOST, "tcp")
+WITHIN_A_HOST = ("shared_memory", "cuda_ipc")
+_OF_THE_CORE = (*WITHIN_A_HOST, "tcp")
 _NEEDS = {"nccl": "a GPU, and torch with NCCL", "gloo": "torch", "nixl": "NIXL; install shoal[nixl] there"}
 
 OVER_A_NETWORK = ("tcp", *_NEEDS)
-NAMES = (*_WITHIN_A_HOST, *OVER_A_NETWORK)
+NAMES = (*WITHIN_A_HOST, *OVER_A_NETWORK)
 
 
 class Choice(NamedTuple):
@@ -52,7 +52,7 @@ class Choices:
         for end in ends:
             self._hosts.setdefault(self._place_of(end), len(self._hosts))
         self.spans_hosts = len(self._hosts) > 1
-        if self.spans_hosts and self.forced in _WITHIN_A_HOST:
+        if self.spans_hosts and self.forced in WITHIN_A_HOST:
             other = next(end for end in ends if self.host_of(end) != 0)
             raise Error(
                 f"transport={self.forced!r} cannot join {ends[0].label} and {other.label} on two hosts"

@@ -18,6 +18,7 @@ from shoal._util import timeouts
 
 from .._plan.description import Part, Side
 from .._plan.shards import is_plain_memory
+from .choice import WITHIN_A_HOST
 from .connections import PeerConnections
 from .cuda_ipc import Aliases, IpcExporter, IpcImporter, aliases_of
 from .external import external_of
@@ -30,7 +31,6 @@ from .staging import Staging
 
 _NOT_OFFERED = "a generator gives them, or their source is on no GPU"
 _STAGED = "tensors on GPUs went through host memory"
-_NEAR = "shared_memory", "cuda_ipc"
 _MOST_THREADS = 8  # more would find the memory bus full
 
 _usable_cpus = functools.cache(_core.usable_cpus)
@@ -95,7 +95,7 @@ class _Mover:
         return used
 
     def _near_peers(self) -> set[int]:
-        return {rank for rank, choice in self._peers.chosen.items() if choice.name in _NEAR}
+        return {rank for rank, choice in self._peers.chosen.items() if choice.name in WITHIN_A_HOST}
 
     def _wait_to_join(self, step: Callable[[float], bool]) -> None:
         self._push.wait(self._core, step, self._peers.connections.mend)

@@ -51,10 +51,11 @@ class Peers:
             if end:
                 source, target = (part.index, rank) if part.is_sender else (rank, part.index)
                 self.chosen[rank] = choice = choices.between(*((own, end) if part.is_sender else (end, own)))
-                if not self._is_near(end, own):
+                is_near = self._is_near(end, own)
+                if not is_near:
                     remote[len(far)] = end, purpose(target, "sender")
                 hop = Hop() if choice.is_external else choices.hop(source, target)
-                far.append(self._peer(end, rank, choice.is_external, hop, self._is_near(end, own)))
+                far.append(self._peer(end, rank, choice.is_external, hop, is_near))
 
         to_dial, to_admit = ({}, remote) if part.is_sender else (remote, {})
         before, after = (None, None) if part.is_sender else choices.neighbours(part.index)
