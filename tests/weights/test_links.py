@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import socket
 import threading
 import time
 
@@ -12,6 +13,7 @@ from local_ends import described, join, push, together
 from weight_values import POISON, fill, model, version_of
 
 import shoal
+from shoal._net import handshake
 from shoal._util import timeouts
 from shoal.weights import Description, Receiver, Sender
 from shoal.weights._plan.description import Site
@@ -54,6 +56,27 @@ def test_each_pair_has_its_own_transport_and_connections_last_until_close():
         end.close()
     while (sockets("ESTABLISHED") | sockets("LISTEN")) - before or set(threading.enumerate()) - threads:
         time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("default", "used"), [(b"bbr", {b"cubic", b"reno"}), (b"reno", {b"reno"})])
+def test_connections_replace_bbr_and_no_other_congestion_control(monkeypatch, default, used):
+    option, ready, copies = (socket.IPPROTO_TCP, socket.TCP_CONGESTION), handshake._ready, []
+    with socket.socket() as probe:
+        try:
+            probe.setsockopt(*option, default)
+        except OSError:
+            pytest.skip(f"this user cannot choose {default.decode()}")
+
+    def with_default(peer):
+        peer.setsockopt(*option, default)
+        copies.append(peer.dup())
+        return ready(peer)
+
+    monkeypatch.setattr(handshake, "_ready", with_default)
+    with Sender(model(1)) as sender, Receiver(model(POISON)) as receiver:
+        push(*join(sender, receiver, hosts=[0, 1]))
+        with copies[0] as one, copies[1] as other:
+            assert {end.getsockopt(*option, 16).rstrip(b"\0") for end in (one, other)} <= used
 
 
 def test_a_description_travels_as_text():

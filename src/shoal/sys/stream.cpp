@@ -1,19 +1,23 @@
 #include "shoal/sys/stream.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
 #include <cstring>
+#include <string_view>
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
 
 namespace shoal::sys {
 namespace {
+
+// A round trip beyond a data centre, where BBR copes with loss better than the others.
+constexpr std::chrono::milliseconds kLongPath{10};
 
 struct alignas(cmsghdr) Control {
   std::array<char, CMSG_SPACE(Stream::kMostFds * sizeof(int))> space{};
@@ -29,6 +33,13 @@ msghdr rest_of(std::span<iovec> parts, std::size_t done) {
   message.msg_iov = parts.data();
   message.msg_iovlen = std::min<std::size_t>(parts.size(), IOV_MAX);
   return message;
+}
+
+tcp_info info_of(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  check(::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size), "look at a connection");
+  return info;
 }
 
 template <class Call>
@@ -100,10 +111,21 @@ void Stream::keep_alive(Duration patience) const {
   set(IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
+void Stream::suit_bursts() const {
+  std::array<char, 16> name{};
+  socklen_t size = name.size() - 1;
+  if (::getsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &size) != 0) return;
+  if (!std::string_view(name.data()).starts_with("bbr")) return;
+  if (std::chrono::microseconds(info_of(fd()).tcpi_min_rtt) > kLongPath) return;
+  const auto choose = [this](std::string_view other) {
+    return ::setsockopt(fd(), IPPROTO_TCP, TCP_CONGESTION, other.data(),
+                        static_cast<socklen_t>(other.size())) == 0;
+  };
+  if (!choose("cubic")) choose("reno");  // which every user may choose
+}
+
 Duration Stream::silence() const {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  check(::getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size), "look at a connection");
+  const tcp_info info = info_of(fd());
   // Probes of a full buffer grow rare, so silence alone proves nothing.
   if (std::max(info.tcpi_probes, info.tcpi_retransmits) < limits::kIgnoredProbes) return {};
   return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));

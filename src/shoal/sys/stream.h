@@ -37,6 +37,9 @@ class Stream {
   // Has the kernel probe a quiet TCP connection, and never give up by itself. Not TCP_USER_TIMEOUT, which
   // also ends a connection whose reader is only stopped.
   void keep_alive(Duration patience) const;
+  // Replaces BBR, and no other congestion control, unless the path is long. BBR sends no faster than the rate
+  // that it last saw, which is a poor guide on a connection that is mostly idle.
+  void suit_bursts() const;
   // For how long the peer's kernel has ignored this one. Zero while it answers.
   [[nodiscard]] Duration silence() const;
 

@@ -28,6 +28,7 @@ void Connection::open(sys::Fd socket) {
   break_off("");
   stream_ = sys::Stream(std::move(socket));
   stream_.keep_alive(lost_after_);
+  stream_.suit_bursts();
   const std::scoped_lock lock(mutex_);
   break_reason_.reset();
   is_open_ = true;
