@@ -24,7 +24,7 @@ Status Status::given_up(std::string_view why) const {
 }
 
 EndMemory::EndMemory() : file_(sys::memory_file("shoal-weights", kBytes)), memory_(file_, 0, kBytes) {
-  sys::reserve(file_, 0, kNoteAt);
+  sys::reserve(file_, 0, kNote.at);
   std::random_device random;
   address_ = {.pid = ::getpid(), .fd = file_.get(), .token = (std::uint64_t{random()} << 32U) | random()};
   header().token = address_.token;
@@ -47,28 +47,16 @@ bool EndMemory::is_abandoned() const {
   return header().closed.load() || owner.is_gone() || owner.exiting;
 }
 
-std::string_view EndMemory::note(std::size_t bytes) const {
-  return {reinterpret_cast<const char*>(memory_.data() + kNoteAt), std::min(bytes, limits::kNoteBytes)};
+std::string_view EndMemory::read(const Area& area, std::size_t bytes) const {
+  return {reinterpret_cast<const char*>(memory_.data() + area.at), std::min(bytes, area.bytes)};
 }
 
-void EndMemory::write_note(std::string_view note) const {
-  if (note.empty()) return;
-  if (note.size() > limits::kNoteBytes)
-    throw Error(concat("the list of shared tensors takes over ", byte_size(limits::kNoteBytes)));
-  sys::reserve(file_, kNoteAt, note.size());
-  std::memcpy(memory_.data() + kNoteAt, note.data(), note.size());
-}
-
-std::string_view EndMemory::samples(std::size_t bytes) const {
-  return {reinterpret_cast<const char*>(memory_.data() + kSamplesAt), std::min(bytes, limits::kSampleBytes)};
-}
-
-void EndMemory::write_samples(std::string_view samples) const {
-  if (samples.empty()) return;
-  if (samples.size() > limits::kSampleBytes)
-    throw Error(concat("the samples of replicated tensors take over ", byte_size(limits::kSampleBytes)));
-  sys::reserve(file_, kSamplesAt, samples.size());
-  std::memcpy(memory_.data() + kSamplesAt, samples.data(), samples.size());
+void EndMemory::write(const Area& area, std::string_view bytes) const {
+  if (bytes.empty()) return;
+  if (bytes.size() > area.bytes)
+    throw Error(concat(area.contents, " would take over ", byte_size(area.bytes)));
+  sys::reserve(file_, area.at, bytes.size());
+  std::memcpy(memory_.data() + area.at, bytes.data(), bytes.size());
 }
 
 void EndMemory::ring() const {

@@ -95,10 +95,10 @@ class EndMemory : NonCopyable {
   void reserve_rings(std::size_t from, std::size_t bytes) const {
     sys::reserve(file_, kRingsAt + from, bytes);
   }
-  [[nodiscard]] std::string_view note(std::size_t bytes) const;
-  void write_note(std::string_view note) const;
-  [[nodiscard]] std::string_view samples(std::size_t bytes) const;
-  void write_samples(std::string_view samples) const;
+  [[nodiscard]] std::string_view note(std::size_t bytes) const { return read(kNote, bytes); }
+  void write_note(std::string_view note) const { write(kNote, note); }
+  [[nodiscard]] std::string_view samples(std::size_t bytes) const { return read(kSamples, bytes); }
+  void write_samples(std::string_view samples) const { write(kSamples, samples); }
 
   void ring() const;
   // How often it has rung. Read this before looking at what a wait is for.
@@ -119,13 +119,24 @@ class EndMemory : NonCopyable {
     std::array<std::atomic<bool>, limits::kWeightPeers> borrows;
   };
 
-  static constexpr std::size_t kNoteAt = 128 * limits::kKiB;
-  static constexpr std::size_t kSamplesAt = kNoteAt + limits::kNoteBytes;
-  static constexpr std::size_t kRingsAt = kSamplesAt + limits::kSampleBytes;
+  struct Area {
+    std::size_t at;
+    std::size_t bytes;
+    std::string_view contents;  // for a message
+  };
+
+  static constexpr Area kNote{
+      .at = 128 * limits::kKiB, .bytes = limits::kNoteBytes, .contents = "the list of shared tensors"};
+  static constexpr Area kSamples{.at = kNote.at + kNote.bytes,
+                                 .bytes = limits::kSampleBytes,
+                                 .contents = "the samples of replicated tensors"};
+  static constexpr std::size_t kRingsAt = kSamples.at + kSamples.bytes;
   static constexpr std::size_t kBytes = kRingsAt + (kLanes * limits::kSmallestRing);
-  static_assert(sizeof(Header) <= kNoteAt && 2 * limits::kStagingBytes <= kBytes - kRingsAt);
+  static_assert(sizeof(Header) <= kNote.at && 2 * limits::kStagingBytes <= kBytes - kRingsAt);
 
   [[nodiscard]] Header& header() const { return memory_.as<Header>(); }
+  [[nodiscard]] std::string_view read(const Area& area, std::size_t bytes) const;
+  void write(const Area& area, std::string_view bytes) const;
 
   sys::Fd file_;  // only the owner keeps it
   sys::Mapping memory_;
