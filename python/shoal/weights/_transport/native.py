@@ -18,7 +18,7 @@ from shoal._util import timeouts
 
 from .._plan.description import Part, Side
 from .._plan.shards import is_plain_memory
-from .choice import WITHIN_A_HOST
+from . import reasons
 from .connections import PeerConnections
 from .cuda_ipc import Aliases, IpcExporter, IpcImporter, aliases_of
 from .external import external_of
@@ -29,8 +29,6 @@ from .round import Round
 from .samples import refuse_unequal
 from .staging import Staging
 
-_NOT_OFFERED = "a generator gives them, or their source is on no GPU"
-_STAGED = "tensors on GPUs went through host memory"
 _MOST_THREADS = 8  # more would find the memory bus full
 
 _usable_cpus = functools.cache(_core.usable_cpus)
@@ -81,21 +79,6 @@ class _Mover:
 
     def bytes_moved(self) -> int:
         return self._core.bytes_moved() + (self._external.bytes_moved if self._external else 0)
-
-    def _transports(self, uses_ipc: bool, uses_memory: bool, why_no_ipc: str) -> dict[str, str]:
-        used = dict(set(self._peers.chosen.values()))
-        if uses_ipc:
-            used.setdefault("cuda_ipc", "the tensors are on GPUs of one host")
-            near = used.pop("shared_memory", "the ends are on one host")
-            used |= {"shared_memory": near} if uses_memory else {}
-        if self._has_staged and "tcp" in used:
-            used["tcp"] += f"; {_STAGED}"
-        if why_no_ipc and "shared_memory" in used:
-            used["shared_memory"] += f"; {_STAGED}, since {why_no_ipc}"
-        return used
-
-    def _near_peers(self) -> set[int]:
-        return {rank for rank, choice in self._peers.chosen.items() if choice.name in WITHIN_A_HOST}
 
     def _wait_to_join(self, step: Callable[[float], bool]) -> None:
         self._push.wait(self._core, step, self._peers.connections.mend)
@@ -186,11 +169,6 @@ class _Mover:
         raise NotImplementedError
 
     def _why_staged(self) -> str:
-        if self._peers.choices.forced == "shared_memory":
-            return "CUDA IPC was ruled out"
-        return self._why_no_ipc() if self._near_peers() else "the other side is on other hosts"
-
-    def _why_no_ipc(self) -> str:
         raise NotImplementedError
 
     def _read_spots(self, tensors: Tensors) -> None:
@@ -221,18 +199,18 @@ class Sending(_Mover):
 
     def meet(self, senders: Side, receivers: Side) -> None:
         super().meet(senders, receivers)
-        pids = {end.address[0] for rank in self._near_peers() if (end := receivers[rank])}
+        pids = {end.address[0] for rank in self._peers.near if (end := receivers[rank])}
         self._has_other_readers = bool(pids - {os.getpid()})
 
     def start(self, tensors: Tensors, version: int) -> int:
         """Returns when every end is ready, with the version that the push is to have."""
         self._bind_plain_memory(tensors)
         self._read_spots(tensors)
-        may_export = self._near_peers() and self._peers.choices.forced != "shared_memory"
+        may_export = self._peers.near and self._peers.choices.forced != "shared_memory"
         offered = self._aliases if may_export else {}
         exported, note = self._exporter.offer(tensors, offered, self._has_other_readers)
         if self._part.own and not exported:
-            self._refuse_without_ipc(_NOT_OFFERED)
+            self._refuse_without_ipc(reasons.NOT_OFFERED)
         if not tensors.is_lazy:
             self._post_samples(tensors)
         self._copier.offer(version, self._push.named_version, exported, note)
@@ -254,9 +232,15 @@ class Sending(_Mover):
         self._end_external(has_failed=False)
 
     def transports(self) -> dict[str, str]:
-        near, is_all_offered = self._near_peers(), len(self._aliases) == len(self._part.own)
+        near, is_all_offered = self._peers.near, len(self._aliases) == len(self._part.own)
         uses_memory = self._core.bytes_moved() > 0 and not (is_all_offered and len(near) == 1)
-        return self._transports(self._exports, uses_memory, self._why_staged() if self._has_staged else "")
+        return reasons.by_transport(
+            self._peers,
+            uses_ipc=self._exports,
+            uses_memory=uses_memory,
+            has_staged=self._has_staged,
+            why_no_ipc=self._why_staged() if self._has_staged else "",
+        )
 
     @contextmanager
     def _staged(self, tensor: int, shards: list[Any], places: list[Any]) -> Iterator[None]:
@@ -264,10 +248,9 @@ class Sending(_Mover):
         self._staging.copy(tensor, places, shards, lanes.__contains__)
         yield
 
-    def _why_no_ipc(self) -> str:
-        if not self._aliases:
-            return "a generator gives them"
-        return self._exporter.why_not or "a target is on no GPU, on another host, or cannot reach this GPU"
+    def _why_staged(self) -> str:
+        why_no_ipc = reasons.why_not_exported(self._exporter.why_not, has_offered=bool(self._aliases))
+        return reasons.why_staged(self._peers, why_no_ipc)
 
     def _post_samples(self, tensors: Tensors) -> None:
         self._copier.post_samples(self._spots.digests() + bytes(tensors.samples))
@@ -329,11 +312,16 @@ class Receiving(_Mover):
 
     def transports(self) -> dict[str, str]:
         importer = self._importer
-        uses_memory = self._core.bytes_moved() > 0 and not importer.whole_sources >= self._near_peers()
-        why_no_ipc = self._why_staged() if self._has_staged else importer.why_not
-        used = self._transports(importer.bytes_moved > 0, uses_memory, why_no_ipc)
+        uses_memory = self._core.bytes_moved() > 0 and not importer.whole_sources >= self._peers.near
+        used = reasons.by_transport(
+            self._peers,
+            uses_ipc=importer.bytes_moved > 0,
+            uses_memory=uses_memory,
+            has_staged=self._has_staged,
+            why_no_ipc=self._why_staged() if self._has_staged else importer.why_not,
+        )
         if self._peers.has_upstream and not self._copier.hears_upstream():
-            used["tcp"] += "; a host could not reach the one that was to forward to it, so sources fed it"
+            used["tcp"] += f"; {reasons.NOT_FORWARDED}"
         return used
 
     def give_up(self, reason: str) -> None:
@@ -352,9 +340,8 @@ class Receiving(_Mover):
         yield
         self._staging.copy(tensor, shards, places, comes_here)
 
-    def _why_no_ipc(self) -> str:
-        is_all_near = len(self._near_peers()) == len(self._peers.chosen)
-        return self._importer.why_not or _NOT_OFFERED + ("" if is_all_near else " of this host")
+    def _why_staged(self) -> str:
+        return reasons.why_staged(self._peers, reasons.why_not_imported(self._importer.why_not, self._peers))
 
     def _compare_replicas(self, seconds: float) -> bool:
         self._samples = self._copier.wait_for_samples(seconds)

@@ -8,7 +8,7 @@ from shoal import _core
 from shoal._errors import Error
 
 from .._plan.description import Address, Description, Part, Side
-from .choice import Choice, Choices, Hop
+from .choice import WITHIN_A_HOST, Choice, Choices, Hop
 from .connections import PeerConnections
 
 
@@ -19,6 +19,7 @@ class Peers:
         self.connections = connections
         self.choices: Choices
         self.chosen: dict[int, Choice] = {}  # by rank of the other side
+        self.near: set[int] = set()  # those of them that share memory with this end
         self.memories: dict[Address, _core.EndMemory] = {}  # of the ends on this host
         self.name = ""  # of these very ends
         self.receivers_here = 0
@@ -56,6 +57,7 @@ class Peers:
                     remote[len(far)] = end, purpose(target, "sender")
                 hop = Hop() if choice.is_external else choices.hop(source, target)
                 far.append(self._peer(end, rank, choice.is_external, hop, is_near))
+        self.near = {rank for rank, choice in self.chosen.items() if choice.name in WITHIN_A_HOST}
 
         to_dial, to_admit = ({}, remote) if part.is_sender else (remote, {})
         before, after = (None, None) if part.is_sender else choices.neighbours(part.index)
