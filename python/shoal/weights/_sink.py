@@ -30,7 +30,8 @@ class Targets:
         self._planned: tuple[object, Part, bool] | None = None  # an outline that fits a plan; is it on a GPU
 
     def inventory(self) -> Inventory:
-        given, held = self._read()
+        # A mapping gives no copies, so its outline can wait for the first push.
+        given, held = (self._weights, None) if isinstance(self._weights, Mapping) else self._read()
         held = held or _writable(given)
         inventory = Inventory.of(held.items(), find_ties=True)
         names, _, ties = read_table(inventory.table)

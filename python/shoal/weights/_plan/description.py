@@ -70,7 +70,8 @@ class Inventory(NamedTuple):
                 raise ValueError(f"weight '{name}' is given twice; list its Shards together")
             kinds_by_row.append(kinds.setdefault(held.kind, len(kinds)))
             is_torch = is_torch or any(map(arrays.is_tensor, held.arrays))
-            gpus.update(array.device.index if cuda.is_on_gpu(array) else -1 for array in held.arrays)
+            if -1 not in gpus:
+                gpus.update(array.device.index if cuda.is_on_gpu(array) else -1 for array in held.arrays)
             if find_ties:
                 alive.append(held)
             if not (address := find_ties and held.address()):
