@@ -165,7 +165,7 @@ class Server:
         if kind is _core.CallKind.push:
             state.work = request.work
             try:
-                return args[0](*args[1:])
+                return (_load(args[0]) if isinstance(args[0], str) else args[0])(*args[1:])
             finally:
                 state.work = None
         if request.work.method == state.STOP_GUEST:
@@ -196,7 +196,7 @@ class Server:
             assert state.own.place
             coords = coordinates(spec.shape)[state.own.place["rank"]]
             hosted.place = state.own.place | {"mesh": spec.mesh, "shape": spec.shape, "coords": coords}
-        actor_class = _load_class(spec.source)
+        actor_class = _load(spec.source)
         if _has_async_methods(actor_class):
             self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
         self._worker.enter(_core.Phase.constructing)
@@ -241,7 +241,7 @@ class Server:
         return self._loop
 
 
-def _load_class(source: str | bytes) -> Any:
+def _load(source: str | bytes) -> Any:
     if isinstance(source, bytes):
         return pickle.loads(source)
     module, _, name = source.partition(":")

@@ -59,7 +59,7 @@ void IoLoop::end_round() {
   for (const auto& connection : connections_) use(connection.get(), std::mem_fn(&Connection::release_bodies));
 }
 
-// From the caller's thread, which spares a small push the wait for the loop's.
+// From the caller's thread, as send_now() is.
 void IoLoop::tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler) {
   const std::scoped_lock lock(mutex_);
   std::optional<Told>& latest = told_.back();
@@ -78,6 +78,12 @@ void IoLoop::tell(const Status& status, std::string_view samples, std::shared_pt
 }
 
 void IoLoop::wake() { wake_.raise(); }
+
+void IoLoop::send_now() {
+  const std::scoped_lock lock(mutex_);
+  load();
+  if (has_unsent()) wake_.raise();
+}
 
 bool IoLoop::has_unsent() const {
   return std::ranges::any_of(connections_, [](const auto& one) { return one && one->has_unsent(); });

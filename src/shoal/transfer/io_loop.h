@@ -47,6 +47,8 @@ class IoLoop : NonCopyable {
   void stop();
   // Has the handler load the connections.
   void wake();
+  // The same from the caller's thread, which spares a small push the wait for the loop's.
+  void send_now();
 
  private:
   struct Told {

@@ -158,9 +158,9 @@ std::uint64_t Receiver::limit_of(std::size_t lane) const {
 
 std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
-  const memory::Array target = part_of(shards_of(segment.tensor), segment, false);
+  const Shards& shards = shards_of(segment.tensor);
   if (job.place == nullptr) {
-    memory::copy(target, part_of(*mapped_[lane].find(segment.tensor), segment, true),
+    memory::copy(part_of(shards, segment, false), part_of(*mapped_[lane].find(segment.tensor), segment, true),
                  {.cast = cast_of(segment), .cold_target = true});
     return segment.bytes();
   }
@@ -171,6 +171,7 @@ std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::by
   if (is_imported && header.form != SegmentHeader::Form::kDelta && header.delta_bytes != segment.bytes())
     throw Error(concat(rendezvous().senders()[lane].label, " sent a segment that is not as it was planned"));
   if (header.form == SegmentHeader::Form::kInTensor) return segment.bytes();
+  const memory::Array target = part_of(shards, segment, false);
   if (header.form == SegmentHeader::Form::kWhole) {
     memory::copy(target, packed(segment, body), {.cold_target = true});
     return segment.bytes();

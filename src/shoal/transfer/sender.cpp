@@ -175,7 +175,13 @@ std::optional<std::size_t> Sender::stage(LaneState& lane, const Job& job, const 
 
 void Sender::wake_readers_of_position(std::size_t lane) const {
   for (const Reader& reader : lanes_[lane].readers) reader.peer->memory->ring();
-  if (is_exported(lane)) rendezvous().io()->wake();
+  if (!is_exported(lane)) return;
+  // Beyond that, the I/O thread sends while this one casts or packs what follows.
+  if (rendezvous().own().position(lane).load() <= limits::kIoBudget) {
+    rendezvous().io()->send_now();
+  } else {
+    rendezvous().io()->wake();
+  }
 }
 
 // The other receivers still get their weights.

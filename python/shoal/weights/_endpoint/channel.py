@@ -26,6 +26,8 @@ from .steps import Outcome
 S = TypeVar("S")
 D = TypeVar("D")
 
+_PUSH_STEP = f"{steps.__name__}:{steps.push.__name__}"  # by name, so that the call needs no pickler
+
 
 class _Ranks:
     """The workers of both sides, sources first, as the ranks of one call."""
@@ -104,7 +106,8 @@ class Channel:
         if self._setup.snapshot:
             call = self._push_snapshot(arguments, named)
         else:
-            call = self._push.send((steps.push, *arguments, named), {})
+            step = _PUSH_STEP, *arguments, named
+            call = self._push.route.submit_plain(step, {}) or self._push.send(step, {})
         if addresses:
             self._meeting = call, restarts
         return (_SnapshotPush if self._setup.snapshot else Future)(call, _report_of)

@@ -142,7 +142,8 @@ class Ends:
             self.snapshot.abandon()  # its targets are in this call, so they would never come
         this = dataclasses.replace(this, least_version=self.least_version)
         if self.ranks.target is None:
-            return dataclasses.replace(self.sender._push(this, self.to_give), bytes_moved=0, transports={})
+            sent = self.sender._push(this, self.to_give)
+            return Report(sent.version, 0, sent.seconds)  # the targets tell of the bytes
         # Both halves must move at once. The user's function still runs on the main thread.
         weights = all_at_once(self.to_give(also_takes=True))
         with ThreadPoolExecutor(1) as thread:

@@ -95,11 +95,13 @@ def outline_of(weights: Mapping[str, Any]) -> object:
     It is many times quicker than that, and keeps no tensor alive.
     """
     torch = sys.modules.get("torch")
-    plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
+    plain = {torch.Tensor, torch.nn.Parameter} if torch else set()
+    tensors: list[Any] = []
 
     def outline(value: Any) -> object:
         if type(value) in plain:
-            return value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+            tensors.append(value)
+            return None
         if is_ndarray(value):
             return type(value), value.dtype, value.__array_interface__
         if isinstance(value, Shard):
@@ -111,9 +113,22 @@ def outline_of(weights: Mapping[str, Any]) -> object:
         return object() if hasattr(value, "__dlpack__") else type(value)
 
     try:
-        return list(weights), list(map(outline, weights.values()))
+        if plain.issuperset(map(type, values := list(weights.values()))):
+            return list(weights), _outline_of_tensors(values)
+        return list(weights), list(map(outline, values)), _outline_of_tensors(tensors)
     except (RuntimeError, TypeError):  # `local_tensor` will say what is wrong with it
         return object()
+
+
+def _outline_of_tensors(tensors: list[Any]) -> object:
+    """By columns, so that no Python runs for each tensor."""
+    if not tensors:
+        return None
+    tensor, dtypes = sys.modules["torch"].Tensor, list(map(operator.attrgetter("dtype"), tensors))
+    columns = [tensor.data_ptr, tensor.size, tensor.stride, tensor.is_neg]
+    if any(dtype.is_complex for dtype in set(dtypes)):
+        columns.append(tensor.is_conj)
+    return dtypes, [list(map(column, tensors)) for column in columns]
 
 
 def shards_in(weights: Weights, planned: Mapping[int, tuple[str, Kind]]) -> Callable[[int], list[Any]]:
