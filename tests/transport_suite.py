@@ -271,7 +271,10 @@ class TransportSuite:
         ends.step(2, every=50, spoils=False)
         assert ends.are_complete() == {True}
 
-    def test_a_receiver_that_fails_part_way_is_named_and_the_next_push_is_whole(self, connect, transport):
+    @pytest.mark.parametrize(
+        ("senders", "gives"), [(2, shards), (1, one_at_a_time)], ids=["two", "generator"]
+    )
+    def test_a_push_goes_round_a_receiver_that_fails_part_way(self, connect, transport, senders, gives):
         def fail_once(actor):
             def failing():
                 actor.push = push
@@ -282,24 +285,27 @@ class TransportSuite:
             return actor.label
 
         sides = ROWS, replace(ROWS, axis=None)
-        ends = connect(*sides, loads_to=transport.device)
+        options = {"senders": senders, "gives": gives, "loads_to": transport.device, "in_pieces": True}
+        ends = connect(*sides, **options)
         ends.step(1)
         on(ends.senders, train, 2)
-        [label] = on(ends.receivers[:1], fail_once)
+        [label] = on([victim := ends.receivers[-2]], fail_once)
+        others = [rank for rank in ends.receivers if rank is not victim]
         for rank, future in zip(transport.ranks, ends.start_push(), strict=True):
-            if rank is ends.receivers[0]:
+            if rank is victim:
                 with pytest.raises(weights.Incomplete, match="out of luck"):
                     future.result(PATIENCE)
-            elif error := error_of(future):
-                assert f"{label} failed during the push" in error
-                assert on([rank], lambda actor: actor.end.version) == [1]
-            else:  # the core's transports go on without it
-                assert rank in ends.receivers
-                on([rank], verify, ends.given, 2)
-        assert on(ends.receivers[:1], lambda actor: actor.end.complete) == [False]
+            elif rank in others:
+                future.result(PATIENCE)
+            else:
+                assert f"{label} failed during the push" in error_of(future)
+        on(others, verify, ends.given, 2)
+        assert set(on(others, lambda actor: actor.end.version)) == {2}
+        assert set(on(ends.senders, lambda actor: actor.end.version)) == {1}
+        assert on([victim], lambda actor: actor.end.complete) == [False]
         if transport.renew_group():
             ends.close()
-            ends = connect(*sides, loads_to=transport.device)
+            ends = connect(*sides, **options)
         ends.step(3)
         assert ends.are_complete() == {True}
 

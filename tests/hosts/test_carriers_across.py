@@ -44,7 +44,9 @@ def listening(_):
 @pytest.mark.parametrize(
     "transport", ["gloo", pytest.param("nixl", marks=[pytest.mark.frameworks, pytest.mark.timeout(300)])]
 )
-def test_hosts_relay_and_the_push_after_a_death_is_whole(bed, across, monkeypatch, transport):
+def test_hosts_relay_and_go_round_the_dead_and_the_push_after_a_death_is_whole(
+    bed, across, monkeypatch, transport
+):
     if transport == "nixl":
         monkeypatch.setenv("PYTHONPATH", nixl_folder(), prepend=":")
     forked = {"preload": ["torch"], "threads": 1, "env": ucx_on("eth0")}
@@ -67,9 +69,13 @@ def test_hosts_relay_and_the_push_after_a_death_is_whole(bed, across, monkeypatc
         push(2)
         step("pushed")
         for version, victim, label in (3, target[1], "target[1]"), (4, source, "source[0]"):
+            on(source, lambda holder, version: fill(holder.arrays, version), version)
             on(source, setattr, "victim", victim.status()[0].pid)
             assert label in str(raised(shoal.WorkerDied, channel.push().result))
-            assert type(raised(shoal.Error, on, target[2], bool)) is weights.Incomplete
+            if victim is source:
+                assert type(raised(shoal.Error, on, target[2], bool)) is weights.Incomplete
+            else:
+                assert on(target[::2], lambda holder: version_of(holder.arrays)) == [version] * 2
             victim.restart()
             push(version)
 

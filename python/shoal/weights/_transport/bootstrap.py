@@ -9,19 +9,18 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shoal._errors import Unreachable
-from shoal._net.handshake import keep_alive
 
 from .._plan.description import Description
 from .connections import PeerConnections
-from .interface import CarrierFailed, Wait
+from .interface import CarrierFailed, Wait, left_the_push
 from .round import Round
+from .sockets import CALLER_POLL_SECONDS, close_all, hung_up, read_exactly, watched, with_event
 
 _LENGTH = struct.Struct("<I")
-_CALLER_POLL_SECONDS = 0.002
 
 
 class Bootstrap:
@@ -37,13 +36,13 @@ class Bootstrap:
         self._sockets: dict[int, socket.socket] = {}
         self._push: list[int] = []
         self._wait: Wait
-        weakref.finalize(self, _close, self._sockets)
+        weakref.finalize(self, close_all, self._sockets)
         if own == self.first:
             connections.listen_for([ends[peer] for peer in self._peers])
 
     def begin(self, push: Round, wait: Wait) -> None:
         self._push, self._wait = [push.series, push.number], wait
-        for peer in _hung_up(self._sockets):
+        for peer in hung_up(self._sockets):
             self._sockets.pop(peer).close()
         if self.own == self.first:
             wait(self._admit_callers)
@@ -71,13 +70,13 @@ class Bootstrap:
 
     def check(self) -> None:
         """Before a `gather`, no end has cause to hang up."""
-        for peer in _hung_up(self._sockets):
+        for peer in hung_up(self._sockets):
             raise self._lost(peer)
 
     def end(self, has_failed: bool) -> None:
         vars(self).pop("_wait", None)  # which refers back to this
         if has_failed:
-            _close(self._sockets)
+            close_all(self._sockets)
 
     def _purpose(self, caller: int) -> str:
         return f"weights {self._name} {caller} to first"
@@ -86,19 +85,17 @@ class Bootstrap:
         self.check()
         deadline = time.monotonic() + seconds
         while len(self._sockets) < len(self._peers) and time.monotonic() < deadline:
-            time.sleep(_CALLER_POLL_SECONDS)
+            time.sleep(CALLER_POLL_SECONDS)
             for peer in self._peers:
                 if peer not in self._sockets and (caller := self._connections.answer(self._purpose(peer))):
-                    if _hung_up({peer: caller}):  # it called for a push that has failed
+                    if hung_up({peer: caller}):  # it called for a push that has failed
                         caller.close()
                     else:
                         self._keep(peer, caller)
         return len(self._sockets) == len(self._peers)
 
     def _keep(self, peer: int, connection: socket.socket) -> None:
-        self._sockets[peer] = connection
-        connection.settimeout(self._connections.lost_after)
-        keep_alive(connection, self._connections.lost_after)
+        self._sockets[peer] = watched(connection, self._connections.lost_after)
 
     def _send(self, value: Any) -> None:
         text = json.dumps([self._push, value]).encode()
@@ -114,7 +111,7 @@ class Bootstrap:
 
         def has_all(seconds: float) -> bool:
             silent = {peer: one for peer, one in self._sockets.items() if peer not in values}
-            for peer in _with_event(silent, select.POLLIN, seconds):
+            for peer in with_event(silent, select.POLLIN, seconds):
                 (length,) = _LENGTH.unpack(self._read(peer, _LENGTH.size))
                 push, values[peer] = json.loads(self._read(peer, length))
                 if push != self._push:
@@ -125,34 +122,13 @@ class Bootstrap:
         return values
 
     def _read(self, peer: int, size: int) -> bytes:
-        data = b""
         try:
-            while len(data) < size and (more := self._sockets[peer].recv(size - len(data))):
-                data += more
+            return read_exactly(self._sockets[peer], size)
         except OSError:
             raise self._lost(peer) from None
-        if len(data) < size:
-            raise self._lost(peer)
-        return data
 
     def _lost(self, peer: int) -> CarrierFailed:
-        return CarrierFailed(f"{self.ends[peer].label} left the push. Look for its error.")
-
-
-def _with_event(sockets: Mapping[int, socket.socket], event: int, seconds: float) -> Iterable[int]:
-    poll, peers = select.poll(), {one.fileno(): peer for peer, one in sockets.items()}
-    for descriptor in peers:
-        poll.register(descriptor, event)
-    return [peers[descriptor] for descriptor, _ in poll.poll(1000 * seconds)]
-
-
-def _hung_up(sockets: Mapping[int, socket.socket]) -> Iterable[int]:
-    return _with_event(sockets, select.POLLRDHUP, 0)
-
-
-def _close(sockets: dict[int, socket.socket]) -> None:
-    while sockets:
-        sockets.popitem()[1].close()
+        return left_the_push(self.ends[peer].label)
 
 
 def _is_loopback(address: str) -> bool:

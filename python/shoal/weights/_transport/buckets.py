@@ -2,6 +2,7 @@
 
 Buckets go in steps, which every end takes in the same order. A lane's bucket n makes hop h of its chain in
 step n + h, so a source sends each byte once. If an end has one tensor at a time, each has steps of its own.
+Once a receiver has failed, the others get the rest by the detour, in the same steps.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from shoal._util import timeouts
 
 from .._plan.description import Part
 from .delta import WORDS, apply_delta, make_delta
+from .detour import ReceiverDetour, SourceDetour
 from .interface import Carrier, CarrierFailed, Message, Wait, box_of
 from .round import Round
 from .topology import Topology
@@ -30,6 +32,7 @@ Shards = dict[int, list[Any]]  # by tensor
 _ALIGNMENT = 16
 _SLOTS = 2  # of a forwarding receiver's lane: one fills while the other is passed on
 _LARGEST_BUCKET = 16 << 20
+_MOST_SHARES = 32  # of the staging memory, so that a long chain's buckets are not tiny
 
 staging_bytes = 64 << 20
 
@@ -47,14 +50,24 @@ class _Bucket:
 
 
 @dataclass
+class _Lane:
+    chain: list[int]  # the source comes first
+    layout: int
+    group: int
+    may_be_delta: bool
+    buckets: int = 0
+    slots: int = 0
+
+
+@dataclass
 class _Transfer:
     """A bucket on one hop. Its slot in the staging memory has the message's size, and then the message."""
 
     bucket: _Bucket
+    lane: _Lane
+    number: int  # in the whole lane
     slot: int
     peer: int
-    group: int
-    may_be_delta: bool
 
 
 @dataclass
@@ -64,46 +77,68 @@ class _Step:
 
 
 class Buckets:
-    def __init__(self, part: Part, topology: Topology, own: int, carrier: Carrier) -> None:
+    def __init__(
+        self,
+        part: Part,
+        topology: Topology,
+        own: int,
+        carrier: Carrier,
+        detour: SourceDetour | ReceiverDetour,
+    ) -> None:
         self.bytes_moved = 0
-        self._is_sender, self._carrier = part.is_sender, carrier
+        self._is_sender, self._carrier, self._detour = part.is_sender, carrier, detour
         self._is_tensorwise = any(end.is_lazy for end in (*part.senders, *part.receivers))
         layouts = max(part.targets) + 1
-        share = staging_bytes // _SLOTS // max(len(part.senders), layouts)
-        self._bucket_bytes = max(4 * _ALIGNMENT, min(share, _LARGEST_BUCKET))
+        shares = max(_SLOTS * max(len(part.senders), layouts), min(len(part.targets) + layouts, _MOST_SHARES))
+        self._bucket_bytes = max(4 * _ALIGNMENT, min(staging_bytes // shares, _LARGEST_BUCKET))
         self._steps: dict[int, list[_Step]] = {}  # by tensor, or all under 0
+        self._lanes: list[_Lane] = []
         self._staging_bytes = 0
         self._staging = torch.empty(0)
-        self._allows_delta = False
+        self._allows_delta = self._is_carried = False
         self._wait: Wait | None = None
         for source in [own] if part.is_sender else topology.group_of:
             for layout in range(layouts) if part.is_sender else [part.targets[part.index]]:
                 chain = topology.chain(source, layout)
                 if own in chain and len(chain) > 1:
+                    lane = _Lane(chain, layout, topology.group_of[source], part.senders[source].delta)
                     waves = self._pack(part.plan.segments(source, layout, self._bucket_bytes - _ALIGNMENT))
-                    group, delta = topology.group_of[source], part.senders[source].delta
-                    self._add_lane(waves, chain, chain.index(own), group, delta)
+                    self._add_lane(lane, waves, chain.index(own))
+
+    def join(self, push: Round) -> None:
+        self._detour.begin(push)
 
     def begin(self, push: Round, wait: Wait, allows_delta: bool) -> None:
-        self._wait, self._allows_delta, self.bytes_moved = wait, allows_delta, 0
-        with self._looking_for_the_cause(), torch.inference_mode():
-            self._staging = self._carrier.begin(push, wait, max(self._staging_bytes, _ALIGNMENT))
+        self._wait, self._allows_delta, self._is_carried, self.bytes_moved = wait, allows_delta, True, 0
+        if self._is_sender:
+            self._detour.begin(push)
+        with self._or_the_detour(), torch.inference_mode():
+            self._staging = self._carrier.begin(
+                push, self._carriers_wait, max(self._staging_bytes, _ALIGNMENT)
+            )
+        if self._is_sender and not self._is_carried:
+            self._staging = torch.empty(self._staging_bytes, dtype=torch.uint8, device="cpu")
+            self._allows_delta = False  # what was last sent may be on a GPU
 
     def move(self, shards: Shards) -> None:
         if not (steps := shards and self._steps.get(next(iter(shards)) if self._is_tensorwise else 0)):
             return
         _synchronize(shards)
-        with self._looking_for_the_cause(), torch.inference_mode():
+        with torch.inference_mode():
             for step in steps:
                 self._take_step(step, shards)
         _synchronize(shards)
 
     def finish(self) -> None:
-        with self._looking_for_the_cause():
-            self._carrier.finish()
+        for lane in self._lanes:
+            self._wait_until_all_have(lane, lane.buckets)
+        if self._is_carried:
+            with self._or_the_detour():
+                self._carrier.finish()
 
     def end(self, has_failed: bool) -> None:
-        self._carrier.end(has_failed)
+        self._detour.end(has_failed)
+        self._end_carrier(has_failed)
         self._wait, self._staging = None, torch.empty(0)
 
     def _pack(self, segments: list[_core.Segment]) -> dict[int, list[_Bucket]]:
@@ -117,62 +152,98 @@ class Buckets:
             buckets[-1].size += size + -size % _ALIGNMENT
         return waves
 
-    def _add_lane(
-        self, waves: dict[int, list[_Bucket]], chain: list[int], place: int, group: int, delta: bool
-    ) -> None:
+    def _add_lane(self, lane: _Lane, waves: dict[int, list[_Bucket]], place: int) -> None:
+        """A source has a slot for each hop, and one to fill, since it keeps a bucket until all have it."""
+        chain, sizes = lane.chain, [bucket.size for buckets in waves.values() for bucket in buckets]
         receives, sends = place > 0, place < len(chain) - 1
-        slots = receives + sends
-        slot_bytes = _ALIGNMENT + max((one.size for some in waves.values() for one in some), default=0)
+        lane.slots = min(receives + sends if receives else len(chain), len(sizes))
+        slot_bytes = _ALIGNMENT + max(sizes, default=0)
         for wave, buckets in waves.items():
             steps = self._steps.setdefault(wave, [])
             steps += [_Step() for _ in range(place + len(buckets) - len(steps))]
-            for number, bucket in enumerate(buckets):
-                slot, step = self._staging_bytes + number % slots * slot_bytes, number + place
+            for step, bucket in enumerate(buckets, place):
+                what = (
+                    bucket,
+                    lane,
+                    lane.buckets,
+                    self._staging_bytes + lane.buckets % lane.slots * slot_bytes,
+                )
                 if receives:
-                    steps[step - 1].receives.append(_Transfer(bucket, slot, chain[place - 1], group, delta))
+                    steps[step - 1].receives.append(_Transfer(*what, chain[place - 1]))
                 if sends:
-                    steps[step].sends.append(_Transfer(bucket, slot, chain[place + 1], group, delta))
-        self._staging_bytes += slots * slot_bytes
+                    steps[step].sends.append(_Transfer(*what, chain[place + 1]))
+                lane.buckets += 1
+        self._staging_bytes += lane.slots * slot_bytes
+        self._lanes.append(lane)
 
     def _take_step(self, step: _Step, shards: Shards) -> None:
-        for transfer in step.sends if self._is_sender else ():
-            self._write(transfer, shards)
-        both = step.sends, step.receives
-        self._exchange(*([(one, self._size_of(one)) for one in some if one.may_be_delta] for some in both))
-        sent, received = ([(one, self._message_of(one)) for one in some] for some in both)
-        self._exchange(sent, received)
-        for transfer, message in received:
-            self._read(transfer.bucket, message, shards)
+        if isinstance(self._detour, SourceDetour):
+            for transfer in step.sends:
+                lane = transfer.lane
+                self._wait_until_all_have(lane, transfer.number + 1 - lane.slots)
+                self._write(transfer, shards)
+                self._wait_for_stream()
+                self._detour.keep(lane.layout, transfer.number, message := self._message_of(transfer))
+                self.bytes_moved += len(message)
+        if self._is_carried:
+            with self._or_the_detour():
+                self._exchange(step, self._size_of)
+                self._exchange(step, self._message_of)
+        if isinstance(self._detour, ReceiverDetour):
+            for transfer in step.receives:
+                message = self._message_of(transfer) if self._is_carried else self._fetch(transfer)
+                self._detour.count(transfer.lane.chain[0], transfer.number + 1)
+                self._read(transfer.bucket, message, shards)
+                self.bytes_moved += len(message)
 
-    def _exchange(self, *both: list[tuple[_Transfer, torch.Tensor]]) -> None:
+    def _exchange(self, step: _Step, part_of: Callable[[_Transfer], torch.Tensor]) -> None:
         sends, receives = (
-            [Message(transfer.peer, transfer.group, data) for transfer, data in some if len(data)]
-            for some in both
+            [Message(one.peer, one.lane.group, data) for one in some if len(data := part_of(one))]
+            for some in (step.sends, step.receives)
         )
         if sends or receives:
-            if self._staging.is_cuda:  # a carrier is on no stream, or on another
-                torch.cuda.current_stream(self._staging.device).synchronize()
+            self._wait_for_stream()
             self._carrier.exchange(sends, receives)
-        self.bytes_moved += sum(message.data.nbytes for message in (sends if self._is_sender else receives))
+
+    def _wait_for_stream(self) -> None:
+        """A carrier is on no stream, or on another, and so is the detour."""
+        if self._staging.is_cuda:
+            torch.cuda.current_stream(self._staging.device).synchronize()
+
+    def _wait_until_all_have(self, lane: _Lane, count: int) -> None:
+        if isinstance(self._detour, SourceDetour) and self._wait:
+            self._detour.wait_until_all_have(lane.chain[1:], count, self._wait)
+
+    def _fetch(self, transfer: _Transfer) -> torch.Tensor:
+        assert isinstance(self._detour, ReceiverDetour)
+        assert self._wait
+        try:
+            return self._detour.fetch(
+                transfer.lane.chain[0], transfer.number, transfer.bucket.size, self._wait
+            )
+        except CarrierFailed:
+            self._wait_for_the_cause(bool)
+            raise
 
     def _size_of(self, transfer: _Transfer) -> torch.Tensor:
-        return self._staging[transfer.slot : transfer.slot + 8].view(torch.int64)
+        """Empty where the plan gives it."""
+        return self._staging[transfer.slot :][: 8 if transfer.lane.may_be_delta else 0].view(torch.int64)
 
     def _message_of(self, transfer: _Transfer) -> torch.Tensor:
         """One that is shorter than its bucket is a delta."""
         body = self._body_of(transfer)
-        return body[: int(self._size_of(transfer))] if transfer.may_be_delta else body
+        return body[: int(self._size_of(transfer))] if transfer.lane.may_be_delta else body
 
     def _body_of(self, transfer: _Transfer) -> torch.Tensor:
         return self._staging[transfer.slot + _ALIGNMENT :][: transfer.bucket.size]
 
     def _write(self, transfer: _Transfer, shards: Shards) -> None:
         bucket, body = transfer.bucket, self._body_of(transfer)
-        if transfer.may_be_delta:
+        if transfer.lane.may_be_delta:
             body.zero_()  # or the padding would count as changes
         for box, packed in self._boxes(bucket, body, shards):
             packed.copy_(box)
-        if transfer.may_be_delta:
+        if transfer.lane.may_be_delta:
             before, bucket.last_sent = bucket.last_sent, body.clone()
             delta = None
             if self._allows_delta and before is not None:
@@ -200,21 +271,41 @@ class Buckets:
             packed = body[start : start + size].view(getattr(torch, dtype)).view(extent)
             yield box_of(shards[tensor][shard], offset, extent), packed
 
+    def _carriers_wait(self, step: Callable[[float], bool]) -> None:
+        def watching(seconds: float) -> bool:
+            if not (is_over := step(seconds)):
+                self._detour.check()
+            return is_over
+
+        assert self._wait
+        self._wait(watching)
+
     @contextlib.contextmanager
-    def _looking_for_the_cause(self) -> Iterator[None]:
-        """A carrier sees a broken connection a moment before the core can say which end failed, and why."""
+    def _or_the_detour(self) -> Iterator[None]:
+        """Leaves the carrier for the rest of the push, if it has failed because a receiver did."""
         try:
             yield
         except CarrierFailed:
-            deadline = time.monotonic() + timeouts.CAUSE_OF_BREAK
+            self._wait_for_the_cause(self._detour.is_taken)
+            if not self._detour.is_taken():
+                raise
+            self._end_carrier(has_failed=True)
 
-            def has_waited(seconds: float) -> bool:
-                time.sleep(seconds)
-                return time.monotonic() > deadline
+    def _wait_for_the_cause(self, is_known: Callable[[], bool]) -> None:
+        """A broken connection shows a moment before the word of which end failed, and why."""
+        deadline = time.monotonic() + timeouts.CAUSE_OF_BREAK
 
-            assert self._wait
-            self._wait(has_waited)
-            raise
+        def has_waited(seconds: float) -> bool:
+            time.sleep(0 if is_known() else seconds)
+            return is_known() or time.monotonic() > deadline
+
+        assert self._wait
+        self._wait(has_waited)
+
+    def _end_carrier(self, has_failed: bool) -> None:
+        if self._is_carried:
+            self._is_carried = False
+            self._carrier.end(has_failed)
 
 
 def _synchronize(shards: Shards) -> None:

@@ -15,6 +15,7 @@ def external_of(part: Part, peers: Peers, group: Any) -> External | None:
         return None
     from .bootstrap import Bootstrap
     from .buckets import Buckets
+    from .detour import ReceiverDetour, SourceDetour
     from .nixl_agent import NixlAgent
     from .process_group import GivenGroup, OwnGroups
 
@@ -25,4 +26,6 @@ def external_of(part: Part, peers: Peers, group: Any) -> External | None:
     else:
         bootstrap = Bootstrap(topology.ends, own, peers.connections, peers.name)
         carrier = NixlAgent(bootstrap) if name == "nixl" else OwnGroups(name, topology, bootstrap)
-    return Buckets(part, topology, own, carrier)
+    place, layouts = (topology, own, peers.connections, peers.name), enumerate(part.targets, topology.senders)
+    detour = SourceDetour(*place, dict(layouts)) if part.is_sender else ReceiverDetour(*place)
+    return Buckets(part, topology, own, carrier, detour)

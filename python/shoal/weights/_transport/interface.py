@@ -25,7 +25,7 @@ class Tensors:
 
 
 Wait = Callable[[Callable[[float], bool]], None]
-"""Calls a function with seconds to spend until that returns True. It raises if a peer fails meanwhile."""
+"""Calls a function with seconds to spend until that returns True. It raises if the push fails meanwhile."""
 
 
 class External(Protocol):
@@ -36,6 +36,9 @@ class External(Protocol):
 
     bytes_moved: int
 
+    def join(self, push: Round) -> None:
+        """A receiver's, once its senders are ready and before it is."""
+
     def begin(self, push: Round, wait: Wait, allows_delta: bool) -> None:
         """Once all are ready. Only a sender knows `allows_delta`."""
 
@@ -45,7 +48,7 @@ class External(Protocol):
     def finish(self) -> None: ...
 
     def end(self, has_failed: bool) -> None:
-        """After every `begin`, and after the other ends have been told of a failure."""
+        """After every `join` or `begin`, and after the other ends have been told of a failure."""
 
 
 class Message(NamedTuple):
@@ -70,6 +73,10 @@ class Carrier(Protocol):
 
 class CarrierFailed(Error):
     """Often only because an end has."""
+
+
+def left_the_push(label: str) -> CarrierFailed:
+    return CarrierFailed(f"{label} left the push. Look for its error.")
 
 
 def box_of(array: Any, offset: Sequence[int], extent: Sequence[int]) -> Any:

@@ -92,10 +92,10 @@ class _Mover:
             self._external.begin(self._push, self._wait_watching_peers, allows_delta)
 
     def _wait_watching_peers(self, step: Callable[[float], bool]) -> None:
-        """Only senders hear that a receiver has failed, so they must tell those that it forwards to."""
+        """A receiver fails with any of its senders, but a sender goes on for the other receivers."""
 
         def watching(seconds: float) -> bool:
-            if not (is_over := step(min(seconds, timeouts.PEER_CHECK))):
+            if not (is_over := step(min(seconds, timeouts.PEER_CHECK))) and not self._part.is_sender:
                 self._core.check_external_peers()
             return is_over
 
@@ -228,8 +228,8 @@ class Sending(_Mover):
         if tensors.is_lazy:
             self._post_samples(tensors)
         self._finish_external()
-        self._wait_watching_peers(self._copier.finish)
         self._end_external(has_failed=False)
+        self._push.wait(self._core, self._copier.finish)
 
     def transports(self) -> dict[str, str]:
         near, is_all_offered = self._peers.near, len(self._aliases) == len(self._part.own)
@@ -275,6 +275,9 @@ class Receiving(_Mover):
         ):
             self._refuse_without_ipc(self._importer.why_not)
         self._may_get_deltas = is_untouched
+        if self._external:
+            self._has_begun_external = True
+            self._external.join(self._push)
         self._copier.accept(version, is_untouched, declined)
         self._wait_to_join(self._copier.start)
         self._begin_external(False)

@@ -1,0 +1,45 @@
+"""What the small sockets beside a carrier have in common. Each is known by its peer's number."""
+
+import select
+import socket
+from collections.abc import Iterable, Mapping
+
+from shoal._net.handshake import keep_alive
+
+CALLER_POLL_SECONDS = 0.002
+
+
+def watched(connection: socket.socket, lost_after: float) -> socket.socket:
+    connection.settimeout(lost_after)
+    keep_alive(connection, lost_after)
+    return connection
+
+
+def with_event(
+    sockets: Mapping[int, socket.socket], event: int, seconds: float | None, bell: int | None = None
+) -> list[int]:
+    """A `bell` is a descriptor that also ends the wait."""
+    poll, peers = select.poll(), {one.fileno(): peer for peer, one in sockets.items()}
+    for descriptor in [*peers] if bell is None else [*peers, bell]:
+        poll.register(descriptor, event)
+    return [
+        peers[descriptor] for descriptor, _ in poll.poll(seconds and 1000 * seconds) if descriptor != bell
+    ]
+
+
+def hung_up(sockets: Mapping[int, socket.socket]) -> Iterable[int]:
+    return with_event(sockets, select.POLLRDHUP, 0)
+
+
+def read_exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionResetError
+        data += more
+    return data
+
+
+def close_all(sockets: dict[int, socket.socket]) -> None:
+    while sockets:
+        sockets.popitem()[1].close()
