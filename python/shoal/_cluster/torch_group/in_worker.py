@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoal._errors import Error, Unreachable
 from shoal._net.addresses import in_words
+from shoal._net.torch_groups import gloo_backend, group_around, nccl_backend, open_store, serve_store
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import ProcessGroup, Store
@@ -62,11 +62,8 @@ def prepare(rendezvous: Rendezvous, rank: int) -> None:
     if not (dist.is_available() and dist.is_backend_available(rendezvous.backend)):
         raise Error(f"the torch of {rendezvous.peers[rank]} was built without {rendezvous.backend}")
     if rank == 0:
-        # Left to itself, the store would listen on every interface.
         address = rendezvous.peers[0].address
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, rendezvous.port), family=family, backlog=socket.SOMAXCONN)
-        _stores[rendezvous.key] = _store_of(rendezvous, is_master=True, master_listen_fd=listener.detach())
+        _stores[rendezvous.key] = serve_store(address, rendezvous.port, rendezvous.join_timeout)
 
 
 def join(rendezvous: Rendezvous, rank: int) -> None:
@@ -81,7 +78,9 @@ def join(rendezvous: Rendezvous, rank: int) -> None:
             f"{own} cannot reach the torch group's store, in {first.label}, at {error}. Look for a firewall."
         ) from None
     try:
-        store = _store_of(rendezvous) if rank else _stores[rendezvous.key]
+        store = _stores.get(rendezvous.key) or open_store(
+            first.address, rendezvous.port, rendezvous.join_timeout
+        )
         _groups[rendezvous.key], _owner = _group_of(store, rendezvous, rank), os.getpid()
     except RuntimeError as error:
         where = in_words(first.address, rendezvous.port)
@@ -103,46 +102,18 @@ def _global_ranks() -> dict[ProcessGroup, dict[int, int]]:
     return _world.pg_group_ranks
 
 
-def _store_of(rendezvous: Rendezvous, **options: Any) -> Store:
-    from torch._C._distributed_c10d import TCPStore
-
-    timeout = timedelta(seconds=rendezvous.join_timeout)
-    return TCPStore(
-        rendezvous.peers[0].address, rendezvous.port, timeout=timeout, wait_for_workers=False, **options
-    )
-
-
-def _gloo(store: Store, rendezvous: Rendezvous, rank: int, seconds: float) -> Any:
-    import torch
-
-    gloo: Any = torch.distributed.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=rendezvous.peers[rank].address)]
-    options._timeout = timedelta(seconds=seconds)
-    return gloo(store, rank, len(rendezvous.peers), options)
-
-
 def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
-    """Torch has no public way to make one that is no part of the default group."""
-    import torch
+    from torch._C._distributed_c10d import PrefixStore
 
-    dist: Any = torch.distributed
-    size, timeout = len(rendezvous.peers), timedelta(seconds=rendezvous.timeout)
-    own_store = dist.PrefixStore("backend", store)
+    own_store, size = PrefixStore("backend", store), len(rendezvous.peers)
     if rendezvous.backend == "gloo":
         # Gloo keeps the time-out with which it connected for every send and recv. So a first backend shows,
         # within the shorter one, that all can connect. It lives until every rank is past that.
-        _trial = _gloo(dist.PrefixStore("trial", store), rendezvous, rank, rendezvous.join_timeout)
-        backend = _gloo(own_store, rendezvous, rank, rendezvous.timeout)
-        kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+        place = rank, size, rendezvous.peers[rank].address
+        _trial = gloo_backend(PrefixStore("trial", store), *place, rendezvous.join_timeout)
+        backend, devices = gloo_backend(own_store, *place, rendezvous.timeout), ["cpu", "cuda"]
     else:
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout, options.group_name = timeout, rendezvous.key
-        backend = dist.ProcessGroupNCCL(own_store, rank, size, options)
-        kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
-    store.set_timeout(timeout)  # NCCL meets there at its first collective
-    group: ProcessGroup = dist.ProcessGroup(store, rank, size)
-    group._set_default_backend(kind)
-    for device in devices:
-        group._register_backend(torch.device(device), kind, backend)
+        backend, devices = nccl_backend(own_store, rank, size, rendezvous.key, rendezvous.timeout), ["cuda"]
+    store.set_timeout(timedelta(seconds=rendezvous.timeout))  # NCCL meets there at its first collective
+    group: ProcessGroup = group_around(backend, rendezvous.backend, store, devices)
     return group

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from shoal._errors import WaitTimeout
+from shoal._net import torch_groups
 from shoal._util import timeouts
 
 dist: Any = torch.distributed
@@ -32,35 +32,14 @@ def backend_of(group: Any) -> tuple[str, Any]:
     return backends["cpu"].name(), backends["cpu"]
 
 
-def serve_store(address: str) -> Any:
-    """Left to itself, a store would listen on every interface."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-    return open_store(*listener.getsockname()[:2], is_master=True, master_listen_fd=listener.detach())
-
-
-def open_store(address: str, port: int, **options: Any) -> Any:
-    timeout = timedelta(seconds=timeouts.GROUP_FORMING)
-    return dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False, **options)
-
-
 def new_group(name: str, store: Any, key: str, rank: int, size: int, address: str) -> Any:
-    """Torch has no public way to make one that is no part of the default group."""
     store = dist.PrefixStore(key, store)
     if name == "gloo":
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout = timedelta(seconds=timeouts.GROUP_FORMING)
-        backend = dist.ProcessGroupGloo(store, rank, size, options)
+        backend = torch_groups.gloo_backend(store, rank, size, address, timeouts.GROUP_FORMING)
     else:
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout, options.group_name = NO_TIMEOUT, key
         with _no_watchdog():
-            backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    group, kind = dist.ProcessGroup(store, rank, size), getattr(dist.ProcessGroup.BackendType, name.upper())
-    group._set_default_backend(kind)
-    group._register_backend(torch.device("cpu" if name == "gloo" else "cuda"), kind, backend)
-    return group
+            backend = torch_groups.nccl_backend(store, rank, size, key, NO_TIMEOUT.total_seconds())
+    return torch_groups.group_around(backend, name, store, ["cpu" if name == "gloo" else "cuda"])
 
 
 def start(group: Any, operations: Sequence[Operation]) -> list[Any]:

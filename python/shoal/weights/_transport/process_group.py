@@ -14,6 +14,7 @@ import torch
 
 from shoal._errors import WaitTimeout
 from shoal._net.handshake import connect
+from shoal._net.torch_groups import open_store, serve_store
 from shoal._util import timeouts
 
 from . import group_backend
@@ -181,7 +182,7 @@ class OwnGroups(_Groups):
         bootstrap, invitation = self._bootstrap, None
         address = bootstrap.address()
         if bootstrap.own == bootstrap.first:
-            self._store = group_backend.serve_store(address)
+            self._store = serve_store(address, 0, timeouts.GROUP_FORMING)
             invitation = address, self._store.port, os.urandom(16).hex()
         host, port, key = bootstrap.gather(invitation)[bootstrap.first]
         groups: dict[int, Any] = {}  # not yet this end's, since a job that was given up may still go on
@@ -189,7 +190,7 @@ class OwnGroups(_Groups):
 
         def join() -> None:
             connect(host, port).close()  # behind a firewall, torch would try again and again
-            store = group_backend.open_store(host, port)
+            store = open_store(host, port, timeouts.GROUP_FORMING)
             for number, ranks in self._ranks.items():
                 place = ranks[bootstrap.own], len(ranks), address
                 groups[number] = group_backend.new_group(self._name, store, f"{key} {number}", *place)
