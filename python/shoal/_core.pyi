@@ -134,6 +134,7 @@ class Node:
         deadline_ns: int,
         sources: int,
         awaits_only_pushes: bool,
+        needs: Sequence[int],
         guest: int,
         guest_name: str,
     ) -> Route:

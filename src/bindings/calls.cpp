@@ -132,7 +132,7 @@ std::vector<std::uint64_t> take_ready(const PyWatcher& self, std::optional<doubl
 PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
                    const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
                    std::int64_t deadline_ns, std::uint32_t sources, bool awaits_only_pushes,
-                   std::uint32_t guest, std::string guest_name) {
+                   std::vector<rpc::WorkerId> needs, std::uint32_t guest, std::string guest_name) {
   rpc::Route route{.kind = kind,
                    .method = std::move(method),
                    .targets = transformed(targets, kFromTuple<rpc::Target>),
@@ -140,6 +140,7 @@ PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
                    .deadline_ns = deadline_ns,
                    .sources = sources,
                    .awaits_only_pushes = awaits_only_pushes,
+                   .needs = std::move(needs),
                    .guest = guest,
                    .guest_name = std::move(guest_name)};
   for (const rpc::Target& target : route.targets) route.groups = std::max(route.groups, target.group + 1);
@@ -271,7 +272,7 @@ void bind_calls(nb::module_& module) {
       .def("end_span", [](const PyNode& self, const rpc::Span& span,
                           bool raised) { self.node.get()->caller().end_span(span, raised); })
       .def("route", &make_route, "kind"_a, "method"_a, "targets"_a, "one_group"_a, "deadline_ns"_a,
-           "sources"_a, "awaits_only_pushes"_a, "guest"_a, "guest_name"_a,
+           "sources"_a, "awaits_only_pushes"_a, "needs"_a, "guest"_a, "guest_name"_a,
            "A target is a worker, its group, and whether it answers.")
       .def("find_mesh",
            [](const PyNode& self, std::string name) {

@@ -1,6 +1,7 @@
 """Pushes that free their source as soon as it has copied its shards."""
 
 import os
+import signal
 import threading
 
 import numpy as np
@@ -163,7 +164,26 @@ def test_a_restarted_target_catches_up(source, cluster):
     target.stop()
 
 
-def test_stopping_the_source_waits_for_its_snapshot(cluster, target, gate):
+def test_a_source_that_dies_while_it_sends_is_named_with_its_signal(cluster, target, gate):
+    source = cluster.spawn(Store, 2, **FORKED)()
+    source.all(Store.load)(model, 6, "ab", 1 << 20)
+    channel = weights.connect(source, "weights", target, "weights", snapshot=True)
+    target[0].one(Store.run)(lambda _: gate.read_text())
+    push = channel.push()
+    os.kill(source[1].one(Store.run)(lambda _: os.getpid()).result(), signal.SIGKILL)
+    gate.write_text("")
+    with pytest.raises(shoal.WorkerDied) as death:
+        push.result()
+    assert (death.value.rank, death.value.signal) == (1, signal.SIGKILL)
+    source.restart()
+    source.all(Store.load)(model, 7, "ab", 1 << 20)
+    channel.push().result()
+    assert versions(target) == [7, 7]
+    source.stop()
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_stopping_the_source_waits_for_its_snapshot(cluster, target, gate, wait):
     source = cluster.spawn(Store, 2, **FORKED)()
     source.all(Store.load)(model, 6, "ab", 1 << 20)
     channel = weights.connect(source, "weights", target, "weights", snapshot=True)
@@ -171,7 +191,7 @@ def test_stopping_the_source_waits_for_its_snapshot(cluster, target, gate):
     push = channel.push()
     opener = threading.Timer(0.3, gate.write_text, [""])
     opener.start()
-    source.stop()
+    source.stop(wait=wait)
     opener.join()
     assert push.result().version == 1
     assert versions(target) == [6, 6]

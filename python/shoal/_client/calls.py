@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from shoal import _core
@@ -35,6 +35,7 @@ class RemoteMethod:
         one_group: bool = False,
         sources: int = 0,
         awaits_only_pushes: bool = False,
+        needs: Sequence[int] = (),
     ) -> None:
         """With no layout, every rank answers. A push's `sources` are the first ranks."""
         layout = layout or Layout(range(mesh._size), [True] * mesh._size)
@@ -42,7 +43,7 @@ class RemoteMethod:
         deadline = round((mesh._deadline or 0) * 1e9)
         guest = mesh._guest, mesh.name if mesh._guest else ""
         self.route = mesh._runtime.node.route(
-            kind, method, targets, one_group, deadline, sources, awaits_only_pushes, *guest
+            kind, method, targets, one_group, deadline, sources, awaits_only_pushes, needs, *guest
         )
         self._mesh = mesh
         self._method = method

@@ -151,7 +151,8 @@ class MeshController:
             ending.callback(self.runtime.leave)
             ending.callback(self._agent.close)
             self._driver.note_closing()
-            self._stop_workers(self._driver.workers(), self.engine.registry.exit_timeout)
+            with self._channels.finishing_snapshots(self._groups, 0):
+                self._stop_workers(self._driver.workers(), self.engine.registry.exit_timeout)
 
     def _changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
@@ -282,7 +283,8 @@ class MeshController:
             with self._lock:
                 group.actor_groups.clear()
             try:
-                self._stop_workers([*group.processes, *group.workers])
+                with self._channels.finishing_snapshots(group.origins, 0):
+                    self._stop_workers([*group.processes, *group.workers])
             finally:
                 with self._lock:
                     self._forget(group)

@@ -40,7 +40,12 @@ void FailureTracker::on_error(ActiveCall& call, WorkerId from, Raised error) {
                        " was stopped: ", error.summary));
     blame.first_error.printed = blame.is_hushed = call.forgiven = true;
   }
-  if (auto peers = call.missing(); !peers.empty()) outbox_->probe(call.id(), {peers.begin(), peers.end()});
+  std::vector<WorkerId> peers;
+  std::ranges::copy(call.missing(), std::back_inserter(peers));
+  if (!call.route().needs.empty()) peers.push_back(from);  // so that some agent answers
+  std::ranges::copy_if(call.route().needs, std::back_inserter(peers),
+                       [this](WorkerId worker) { return !(*registry_)[worker].refusal; });
+  if (!peers.empty()) outbox_->probe(call.id(), std::move(peers));
 }
 
 // One of the call's other ranks that was stopped and has no calls left, and so has gone or is going.
@@ -75,6 +80,12 @@ std::string FailureTracker::who_raised(const ActiveCall& call) const {
 }
 
 Failure FailureTracker::blame_first_error(const ActiveCall& call) {
+  for (const WorkerId worker : call.route().needs) {
+    const WorkerInfo& info = (*registry_)[worker];
+    if (!info.refusal || (info.was_stopped() && registry_->latest(worker) == worker)) continue;
+    blame_worker(call, worker);
+    return *info.refusal;
+  }
   Failure& kept = blames_.at(call.id()).first_error;
   Failure failure = kept;
   failure.text = who_raised(call);

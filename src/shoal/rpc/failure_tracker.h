@@ -20,7 +20,7 @@ class FailureTracker {
   // Sets the worker's refusal if its end is a death, and prints what no caller will hear of.
   void on_exit(WorkerId worker, const Exit& exit);
 
-  // The failure of a suspect call whose first error stands.
+  // The failure of a suspect call whose first error stands, unless a worker that it needs is gone.
   Failure blame_first_error(const ActiveCall& call);
   // For a call that fails because this worker takes no more calls.
   void blame_worker(const ActiveCall& call, WorkerId worker);

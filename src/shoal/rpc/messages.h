@@ -64,12 +64,15 @@ struct Route {
   // BarrierScheduler.
   std::uint32_t sources = 0;
   bool awaits_only_pushes = false;  // a step that touches no actor need not wait for async methods
+  // Workers that serve the call without being its ranks, as the sources of a snapshot do. If it raises and
+  // one of them has died or was restarted, that is the cause.
+  std::vector<WorkerId> needs{};
   // Which actor, for a mesh that lives inside another's workers. Zero is a worker's own.
   std::uint32_t guest = 0;
   std::string guest_name{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
-                    self.sources, self.awaits_only_pushes, self.guest, self.guest_name);
+                    self.sources, self.awaits_only_pushes, self.needs, self.guest, self.guest_name);
   }
 };
 

@@ -38,10 +38,13 @@ WorkerId Registry::put_in_place(WorkerId worker) {
 }
 
 std::shared_ptr<const Route> Registry::resolve(std::shared_ptr<const Route> route) {
-  const auto is_latest = [this](const Target& target) { return latest(target.worker) == target.worker; };
-  if (replacements_ == 0 || std::ranges::all_of(route->targets, is_latest)) return route;
+  const auto is_latest = [this](WorkerId worker) { return latest(worker) == worker; };
+  if (replacements_ == 0 || (std::ranges::all_of(route->targets, is_latest, &Target::worker) &&
+                             std::ranges::all_of(route->needs, is_latest)))
+    return route;
   auto resolved = std::make_shared<Route>(*route);
   for (Target& target : resolved->targets) target.worker = latest(target.worker);
+  for (WorkerId& worker : resolved->needs) worker = latest(worker);
   return resolved;
 }
 

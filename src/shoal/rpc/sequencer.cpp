@@ -44,6 +44,7 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
   };
   if (caller_of(submit.call) != from || route.targets.empty() || route.groups > route.targets.size() ||
       route.sources > route.targets.size() || !std::ranges::all_of(route.targets, is_sound) ||
+      !std::ranges::all_of(route.needs, [this](WorkerId worker) { return registry_.knows(worker); }) ||
       (!submit.pieces.empty() && submit.pieces.size() != route.targets.size())) {
     throw Error("a call names workers that this run does not have");
   }
@@ -164,7 +165,7 @@ void Sequencer::on(WorkerId from, Raised message) {
 }
 
 void Sequencer::retire_if_over(ActiveCall& call) {
-  if (call.remaining > 0) return;
+  if (call.remaining > 0 || (call.is_suspect() && !call.route().needs.empty())) return;  // until it is probed
   if (call.is_suspect()) fail(call, failures_.blame_first_error(call));
   if (call.is_sound())
     outbox_->send(call.caller(), Finished{.call = call.id(), .results = std::move(call.results)});
@@ -243,6 +244,7 @@ void Sequencer::on_probed(CallId call) {
   ActiveCall* active = calls_.find(call);
   if (active == nullptr || !active->is_suspect()) return;
   fail(*active, failures_.blame_first_error(*active));
+  retire_if_over(*active);
   follow_up();
 }
 

@@ -85,6 +85,8 @@ class Channel:
         self._last_push: _core.Call | None = None
         self._ranks = _Ranks(source, target)
         self._push = self._ranks.remote("push", sources=len(source))
+        self._send_snapshot = _Ranks(None, source).remote("snapshot", sources=len(source))
+        self._take_snapshot = _Ranks(None, target).remote("push", sources=len(target), needs=source._workers)
 
     def push(self, version: int | None = None) -> Future[Report]:
         """Copies the weights, after this process's earlier calls to both meshes and before its later ones.
@@ -142,13 +144,8 @@ class Channel:
         """A source that waited in its own queue for the last push could hold up a target that calls it."""
         last = self._last_push
         turn = _after(last) if last and not last.wait(0) else None
-        sources, targets = (_Ranks(None, mesh) for mesh in (self._source, self._target))
-        sent = sources.call(
-            "snapshot", steps.send_snapshot, *arguments, version, turn, sources=len(self._source)
-        )
-        self._last_push = targets.call(
-            "push", steps.take_snapshot, *arguments, _after(sent), sources=len(self._target)
-        )
+        sent = self._send_snapshot.send((steps.send_snapshot, *arguments, version, turn), {})
+        self._last_push = self._take_snapshot.send((steps.take_snapshot, *arguments, _after(sent)), {})
         return self._last_push
 
     def _note(self, event: _core.ChannelEvent, handle: bytes = b"") -> None:
