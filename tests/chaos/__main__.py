@@ -10,15 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from .faults import KINDS
+from .faults import KINDS, OWN_ROUTES_ONLY
 from .run import Run, Violation
 from .stage import Stage
 
 MOST_IN_A_RUN = 24
 SHARES = {"local": 55, "hosts": 20, "chain": 25}  # of the runs
+ROUTES = {"own": 3, "gloo": 1, "nixl": 1}  # the same, for what carries the weights
 
 
-def plan(chance, kinds):
+def plan(chance, kinds, carrier):
     """A run's place, and its faults, of which only the last ends it."""
     shares = {
         place: share
@@ -31,7 +32,7 @@ def plan(chance, kinds):
         weights = {
             name: kind.weight
             for name, kind in kinds.items()
-            if kind.is_last == is_last and place in kind.places
+            if kind.is_last == is_last and place in kind.places and not (carrier and name in OWN_ROUTES_ONLY)
         }
         return chance.choices(list(weights), list(weights.values()), k=count) if weights else []
 
@@ -49,9 +50,12 @@ def inject(stage, kinds, options, counts):
     number = options.first_run
     while (left := options.faults - counts.total()) > 0:
         chance = random.Random(f"{options.seed}/{number}")
-        place, names = plan(chance, kinds)
+        shares = [ROUTES[route] for route in options.routes]
+        (route,) = random.Random(f"{options.seed}/{number}/route").choices(options.routes, shares)
+        carrier = "" if route == "own" else route
+        place, names = plan(chance, kinds, carrier)
         names, moment, title = names[:left], "the start", f"run {number}, {place}"
-        with contextlib.closing(Run(stage, chance.random(), place, options.patience)) as run:
+        with contextlib.closing(Run(stage, chance.random(), place, options.patience, carrier)) as run:
             try:
                 run.check_recovery()
                 title += f", with {run.options or 'a plain channel'}"
@@ -85,6 +89,13 @@ def main(arguments=None):
     parser.add_argument("--faults", type=int, default=100, help="how many to inject")
     parser.add_argument(
         "--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND", help="%(choices)s"
+    )
+    parser.add_argument(
+        "--routes",
+        nargs="+",
+        choices=ROUTES,
+        default=["own", "gloo"],
+        help="nixl needs its download",
     )
     parser.add_argument("--first-run", type=int, default=1, help="start at this run of the seed's")
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a wait is a hang")

@@ -21,9 +21,7 @@ from .stage import MIB, NODES
 
 SIGNALS = [signal.Signals[f"SIG{name}"] for name in ("KILL", "SEGV", "ABRT", "BUS", "TERM", "ALRM", "HUP")]
 AFTER_A_RESTART = TORN, "NotStepped: "
-# No trainer is in the call that takes a snapshot, so it fails with what the samplers saw of the trainer.
 WITH_A_SNAPSHOT = (
-    r"\w+: .*(trainer\[\d\] (did not join|failed during) the push|cannot reach trainer\[\d\])",
     r"Error: trainer\[\d\] could not take its snapshot: .*NotStepped",
     "Error: a restarted target was brought up to date while this push was on its way",
 )
@@ -38,6 +36,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {}
+OWN_ROUTES_ONLY = ("long-cut-from-neighbour",)  # gloo and NIXL need a way between all their hosts
 PLACES = {"anywhere": tuple(NODES), "local": ("local",), "hosts": ("hosts", "chain"), "chain": ("chain",)}
 
 
@@ -239,11 +238,6 @@ def out_of_shared_memory(run, chance):
     run.go_round_again()  # a release is a message, so it takes a moment
 
 
-def _cut_short(run):
-    """A trainer that is only sending its snapshot is idle, and so is stopped at once."""
-    return STOPPED, *(_aftermath(run) if "snapshot" in run.options else ())
-
-
 @kind(3, is_last=True)
 def kill_driver(run, chance):
     run.driver.process.kill()
@@ -252,7 +246,7 @@ def kill_driver(run, chance):
 
 @kind(2, is_last=True)
 def terminate_driver(run, chance):
-    run.excuse(*_cut_short(run))
+    run.excuse(STOPPED)
     run.driver.process.terminate()
     run.check_end(128 + signal.SIGTERM, ".*SIGTERM")
 
@@ -260,7 +254,7 @@ def terminate_driver(run, chance):
 @kind(2, is_last=True)
 def fatal_ctrl_c(run, chance):
     run.ask(lambda program: setattr(program, "survives_ctrl_c", False))
-    run.excuse(*_cut_short(run))
+    run.excuse(STOPPED)
     os.killpg(run.driver.process.pid, signal.SIGINT)
     run.check_end(-signal.SIGINT, ".*KeyboardInterrupt")
 
@@ -329,7 +323,10 @@ def firewall(run, chance):
     node, rank = run.stage.node(worker.host), worker.rank
 
     def port_of(_):
-        (port,) = (one.laddr.port for one in psutil.Process().net_connections() if one.status == "LISTEN")
+        from shoal.weights._endpoint import steps
+
+        (ends,) = steps._channels.values()
+        ((_, port),) = ends.sender._connections._site.ports
         return port
 
     port = run.ask(lambda program: program.meshes["trainer"][rank].one("run")(port_of).result())
@@ -342,10 +339,11 @@ def firewall(run, chance):
         node.mend()
 
 
-def _forwarders(run):
-    """The samplers of the two hosts that have no trainer. They are neighbours, and both pass bytes on."""
+def _forwarder_and_neighbour(run, chance):
+    """Samplers of the two hosts with no trainer. Over gloo or NIXL only the first passes bytes on."""
     sources = {worker.host for worker in run.workers if worker.mesh == "trainer"}
-    return [worker for worker in run.workers if worker.host not in sources]
+    both = [worker for worker in run.workers if worker.host not in sources]
+    return both if run.carrier else chance.sample(both, 2)
 
 
 @contextlib.contextmanager
@@ -378,7 +376,7 @@ def _check_the_others(run, worker):
 
 @kind(30, "chain")
 def kill_forwarder(run, chance):
-    worker = chance.choice(_forwarders(run))
+    worker, _ = _forwarder_and_neighbour(run, chance)
 
     def kill():
         with _while_forwarding(run, worker):
@@ -392,7 +390,7 @@ def kill_forwarder(run, chance):
 @kind(12, "chain")
 def freeze_forwarder(run, chance):
     """Its whole host for a moment, or the worker alone for longer than a host may be silent."""
-    worker = chance.choice(_forwarders(run))
+    worker, _ = _forwarder_and_neighbour(run, chance)
     with _while_forwarding(run, worker) as node:
         if chance.random() < 0.7:
             _freeze(chance, list(map(psutil.Process, node.processes())))
@@ -403,7 +401,7 @@ def freeze_forwarder(run, chance):
 
 @kind(12, "chain")
 def short_cut_from_neighbour(run, chance):
-    worker, neighbour = chance.sample(_forwarders(run), 2)
+    worker, neighbour = _forwarder_and_neighbour(run, chance)
     with _while_forwarding(run, worker) as node:
         run.stage.cut_briefly(node, [run.stage.node(neighbour.host)], chance.uniform(0.02, 0.4))
 
@@ -411,7 +409,7 @@ def short_cut_from_neighbour(run, chance):
 @kind(12, "chain", is_last=True)
 def long_cut_from_neighbour(run, chance):
     """No call fails, since the trainers feed the host behind the cut themselves."""
-    worker, neighbour = chance.sample(_forwarders(run), 2)
+    worker, neighbour = _forwarder_and_neighbour(run, chance)
     try:
         with _while_forwarding(run, worker) as node:
             node.drop(run.stage.node(neighbour.host))
@@ -422,7 +420,7 @@ def long_cut_from_neighbour(run, chance):
 
 
 def _lose_a_forwarder(run, chance, why, strike):
-    worker = chance.choice(_forwarders(run))
+    worker, _ = _forwarder_and_neighbour(run, chance)
     node = run.stage.node(worker.host)
 
     def inject():

@@ -34,10 +34,10 @@ def describe(error):
 
 
 class Program:
-    def __init__(self, cluster, chance, place):
+    def __init__(self, cluster, chance, place, carrier):
         options = {"threads": 1}
-        if chance.random() < 0.9:  # a fork is much the cheaper start
-            options["preload"] = ["chaos.actors"]
+        if chance.random() < 0.9 or carrier:  # a fork is much the cheaper start
+            options["preload"] = ["chaos.actors", "torch"] if carrier else ["chaos.actors"]
         hosts = None if place == "local" else 2
         trainer = cluster.spawn(Trainer, 3, hosts=hosts, **options)(shares=chance.random() < 0.3)
         if place == "chain":  # each trainer's bytes pass along the three hosts that are not its own
@@ -48,6 +48,7 @@ class Program:
         self.stepped = self.pushed = 1
         trainer.all("step")(self.stepped)
         self.options = {name: value for name, value in CHANNEL_OPTIONS.items() if chance.random() < 0.3}
+        self.options |= {"transport": carrier} if carrier else {}
         self.channel = weights.connect(trainer, "weights", sampler, "weights", **self.options)
         self.channel.push().result()
         self.push_begins = threading.Event()
@@ -79,12 +80,12 @@ class Program:
         self.is_over = True
 
 
-def main(seed, place):
+def main(seed, place, carrier):
     start = shoal.start
     if place != "local":
         from hosts.plain_engine import start
     with start(grace=GRACE, lost_after=LOST_AFTER) as cluster:
-        program = Program(cluster, chance := random.Random(seed), place)
+        program = Program(cluster, chance := random.Random(seed), place, carrier)
         side = "side", random.Random(chance.random())
         threading.Thread(target=program.keep_up, args=side, daemon=True).start()
         threading.Thread(target=program.take_orders, daemon=True).start()

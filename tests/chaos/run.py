@@ -20,6 +20,7 @@ from unittest import mock
 import cloudpickle
 import psutil
 from drivers import Driver
+from nixl_package import nixl_folder, ucx_on
 
 from .traffic import LANES
 
@@ -52,8 +53,8 @@ def is_alive(process):
 
 
 class Run:
-    def __init__(self, stage, seed, place, patience):
-        self.stage, self.place, self.patience = stage, place, patience
+    def __init__(self, stage, seed, place, patience, carrier=""):
+        self.stage, self.place, self.patience, self.carrier = stage, place, patience, carrier
         self.is_on_hosts = is_on_hosts = place != "local"
         folder = Path(tempfile.mkdtemp(dir=stage.folder))
         self._runs = tempfile.mkdtemp(dir=stage.disk.path if stage.disk else folder)
@@ -64,7 +65,10 @@ class Run:
             "OPENBLAS_NUM_THREADS": "1",
             **(stage.host_variables(place) if is_on_hosts else {}),
         }
-        arguments = "-m", "chaos.program", str(seed), place
+        if carrier == "nixl":
+            self._variables["PYTHONPATH"] += os.pathsep + nixl_folder()
+            self._variables |= ucx_on("eth0" if is_on_hosts else "lo")
+        arguments = "-m", "chaos.program", str(seed), place, carrier
         prepare = stage.bed.login.enter if is_on_hosts else stage.cgroup and stage.cgroup.join
         with mock.patch.dict(os.environ, self._variables):
             self.driver = Driver(folder, arguments, prepare)

@@ -17,7 +17,9 @@ from .stage import Stage
 
 
 def test_a_short_run(capsys):
-    assert main(["--seed=30113", "--faults=13"]) == 0  # 11 kinds, on one host and along a chain
+    assert (
+        main(["--seed=30113", "--faults=13", "--routes=own"]) == 0
+    )  # 11 kinds, on one host and along a chain
     shown = capsys.readouterr().out
     assert "13 faults passed" in shown
     if skipped := re.search("skipped, .*", shown):
@@ -32,9 +34,15 @@ def test_a_thousand_faults():
     assert main(["--faults=1000"]) == 0
 
 
+@pytest.mark.frameworks
+@pytest.mark.timeout(1200)
+def test_a_hundred_faults_over_nixl():
+    assert main(["--faults=100", "--routes=nixl"]) == 0
+
+
 def test_a_violation_is_shown_with_its_seed_its_fault_and_the_doctors_report(monkeypatch, capsys):
     monkeypatch.setattr(faults, "_death", lambda *_: "another cause")
-    assert main(["--seed=5", "--faults=3", "--kinds=kill-worker"]) == 1
+    assert main(["--seed=5", "--faults=3", "--kinds=kill-worker", "--routes=own"]) == 1
     shown = capsys.readouterr().out
     assert "VIOLATION with --seed 5 --first-run 1, at fault 1, kill-worker:\nwrong cause" in shown
     assert "Verdict: " in shown
