@@ -128,7 +128,7 @@ test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
 
 chaos: $(STAMPS)/llm $(STAMPS)/test.txt
-	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos $(ARGS)
 
 soak: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow -s tests/slow/test_soak.py $(ARGS)
