@@ -80,8 +80,8 @@ def test_a_server_that_dies_fails_every_trainer_rank(seen):
 
 
 @pytest.mark.frameworks
-def test_a_server_unpickles_nothing_but_cards(seen):
-    assert "PosixPath is no part of" in seen["no card"]
+def test_a_server_takes_nothing_but_cards(seen):
+    assert "not the description of" in seen["no card"]
 
 
 def test_another_version_gets_one_error(tmp_path):

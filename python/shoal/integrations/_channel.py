@@ -40,6 +40,18 @@ class Card:
     processes: str  # equal where processes can see each other, which a host's name does not prove
     description: weights.Description
 
+    def to_text(self) -> str:
+        """For a way that should carry no pickle, such as HTTP."""
+        return json.dumps([self.sends, self.host, self.processes, self.description.to_text()])
+
+    @classmethod
+    def from_text(cls, text: str) -> Card:
+        try:
+            sends, host, processes, description = json.loads(text)
+        except (TypeError, ValueError):
+            raise ValueError("this is not the description of a weight channel's end") from None
+        return cls(sends, host, processes, weights.Description.from_text(description))
+
 
 def check(cards: Sequence[Card]) -> None:
     """Raises unless these ends make a channel. A driver can call it, to fail once and not in every end."""

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
-import io
-import pickle
-import sys
 from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -116,13 +112,13 @@ class Sender(weight_sync.WeightTransferSender):  # type: ignore[misc]
             " Is generator.inference_engine.engine_init_kwargs.worker_extension_cls set to "
             f"{__name__}.{InferenceWorker.__name__}?"
         )
-        cards = [_card_of(text) for text in await self._call("shoal_open", advice=advice)]
+        cards = [Card.from_text(text) for text in await self._call("shoal_open", advice=advice)]
         if len(cards) != self._workers:
             raise Error(f"SkyRL counts {self._workers} inference workers, but {len(cards)} answered.")
         self._end = End(sends=True, bucket_bytes=_BUCKET_BYTES, timeout=SKYRL_WORKER_NCCL_TIMEOUT_IN_S)
         cards.append(self._end.card)
         self._end.connect(cards)
-        await self._call("shoal_connect", cards=[_text_of(card) for card in cards])
+        await self._call("shoal_connect", cards=[card.to_text() for card in cards])
 
     async def _send(self, pairs: Iterator[Pair]) -> None:
         if self._end is None:
@@ -156,10 +152,10 @@ class InferenceWorker(new_inference_worker_wrap.NewInferenceWorkerWrap):  # type
             device=self.device,
             timeout=SKYRL_WORKER_NCCL_TIMEOUT_IN_S,
         )
-        return _text_of(self._shoal_end.card)
+        return self._shoal_end.card.to_text()
 
     def shoal_connect(self, cards: list[str]) -> None:
-        self._shoal_end.connect([_card_of(text) for text in cards])
+        self._shoal_end.connect([Card.from_text(text) for text in cards])
 
     def shoal_receive(self) -> None:
         try:
@@ -185,22 +181,3 @@ async def _from_servers(request: Awaitable[Any], advice: str = "") -> Any:
         return await request
     except Exception as error:
         raise Error(f"an inference server failed during Shoal's weight sync: {error}.{advice}") from error
-
-
-class _CardReader(pickle.Unpickler):
-    """Cards come over plain HTTP, so they must not be able to name code to run."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_shoals = module.startswith("shoal.") and module in sys.modules
-        if not (is_shoals and name in ("Card", "Description", "Inventory", "Site", "Abilities")):
-            raise Error(f"{module}.{name} is no part of the description of a weight channel's end")
-        return super().find_class(module, name)
-
-
-def _text_of(card: Card) -> str:
-    return base64.b64encode(pickle.dumps(card)).decode()
-
-
-def _card_of(text: str) -> Card:
-    card: Card = _CardReader(io.BytesIO(base64.b64decode(text))).load()
-    return card

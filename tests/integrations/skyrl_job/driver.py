@@ -1,9 +1,7 @@
 """Syncs as SkyRL's trainer does, to the servers given, and writes what came of each case."""
 
 import asyncio
-import base64
 import json
-import pickle
 import sys
 from pathlib import Path
 
@@ -59,7 +57,7 @@ async def syncs(client):
 
 async def error_of_connecting(client, card):
     await client._call_all_servers("/collective_rpc", {"method": "shoal_open"})
-    call = {"method": "shoal_connect", "kwargs": {"cards": [base64.b64encode(pickle.dumps(card)).decode()]}}
+    call = {"method": "shoal_connect", "kwargs": {"cards": [card]}}
     try:
         await client._call_all_servers("/collective_rpc", call)
     except aiohttp.ClientResponseError as error:
@@ -69,7 +67,7 @@ async def error_of_connecting(client, card):
 
 
 seen = {"syncs": asyncio.run(syncs(client_of(f"{first}/good", f"{second}/good")))}
-seen["no card"] = asyncio.run(error_of_connecting(client_of(f"{first}/other"), Path()))
+seen["no card"] = asyncio.run(error_of_connecting(client_of(f"{first}/other"), "no card"))
 seen["stock"] = errors_of("init_weight_sync_state", client_of(f"{first}/stock"))
 seen["far"] = errors_of("init_weight_sync_state", client_of(f"{first}/near", f"{far}/far"))
 client = client_of(f"{first}/beside-full")
