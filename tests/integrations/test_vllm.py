@@ -46,16 +46,20 @@ def test_each_rank_has_an_llm_of_its_own(hosts):
     run(hosts, HERE / "vllm_colocated.py")
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
+SERVERS = {
+    "dense": ["-tp=2", "--enable-lora"],
+    "experts": ["-tp=2", "--quantization=int16"],
+    "replicas": ["--data-parallel-size=2"],
+    "shared_experts": ["--data-parallel-size=2"],
+}
+
+
+@pytest.mark.parametrize("kind", SERVERS)
 def test_a_server_on_another_host(hosts, kind):
     from vllm_models import mixtral, save, tied_llama
 
-    model, option = (
-        (tied_llama(0), "--enable-lora") if kind == "dense" else (mixtral(0), "--quantization=int16")
-    )
-    url, pid, _ = serve(
-        hosts, hosts.nodes[1], save(model, hosts.home / "model"), "--dtype=float32", "-tp=2", option
-    )
+    model = save(mixtral(0) if "experts" in kind else tied_llama(0), hosts.home / "model")
+    url, pid, _ = serve(hosts, hosts.nodes[1], model, "--dtype=float32", *SERVERS[kind])
     run(hosts, HERE / "vllm_trainer.py", kind, url, str(pid), python=sys.executable)
 
 

@@ -1,15 +1,17 @@
 """The trainer's side and the workers', with small models in place of vLLM's."""
 
+import asyncio
 import contextlib
 import http.server
 import json
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
 import threading
 import time
 import types
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -62,7 +64,7 @@ class Engine(WorkerExtension):
         self.model, self.before_call = Model(plain=lower_rows_transposed, odd=negated), lambda method: None
         self.model_runner = types.SimpleNamespace(execute_model=None)
         self.model_config = types.SimpleNamespace(enable_sleep_mode=False)
-        parallel = {"enable_expert_parallel": False, "data_parallel_external_lb": False, "worker_cls": ""}
+        parallel = {"enable_expert_parallel": False, "worker_cls": ""}
         self.vllm_config = types.SimpleNamespace(parallel_config=types.SimpleNamespace(**parallel))
 
     def __call__(self, method, args):
@@ -100,6 +102,7 @@ def _without_vllm(monkeypatch):
 
     for name, members in {
         "vllm.distributed.weight_transfer.base": {"WeightTransferEngine": Backend},
+        "vllm.exceptions": {"GracefulHTTPError": LookupError},
         "vllm.config": {"set_current_vllm_config": contextlib.nullcontext},
         "vllm.utils.import_utils": {"resolve_obj_by_qualname": lambda _: WorkerExtension},
     }.items():
@@ -266,10 +269,65 @@ def test_a_push_that_leaves_out_a_torn_layer_does_not_mend_it():
         with pytest.raises(shoal.Error, match="ZeroDivisionError"):
             engines.push(sender)
         engines.connect(partial)
-        with pytest.raises(shoal.Error, match=r"left 'odd\.weight' half written"):
+        with pytest.raises(shoal.Error, match=r"left 'odd' half written"):
             engines.push(partial)
     with pytest.raises(weights.Incomplete):
         engine.model_runner.execute_model(types.SimpleNamespace(total_num_scheduled_tokens=1))
+
+
+def fused(engine, **rows):
+    """Gives it one layer, of which each name fills a row."""
+
+    def load_weights(pairs):
+        for name, tensor in pairs:
+            engine.model.qk.weight.data[rows[name]].copy_(tensor[0])
+
+    engine.model = Model(qk=None)
+    engine.model.load_weights = load_weights
+    return engine
+
+
+def push_of(engines, *names):
+    with weights.Sender(dict.fromkeys(names, TENSORS["plain"])) as sender:
+        engines.connect(sender)
+        engines.push(sender)
+
+
+@pytest.mark.parametrize("rest", [["k"], ["q", "k"], ["q", "key"]])
+def test_a_part_of_a_fused_parameter_does_not_mend_the_rest(rest):
+    engines = Engines(engine := fused(Engine(), q=0, k=1, key=1))
+    with mock.patch.object(_layers, "reload", side_effect=MemoryError), pytest.raises(shoal.Error):
+        push_of(engines, "q", "k")
+    with pytest.raises(shoal.Error, match="left 'k' half written"):
+        push_of(engines, "q")
+    with pytest.raises(weights.Incomplete):
+        engine.model_runner.execute_model(types.SimpleNamespace(total_num_scheduled_tokens=1))
+    push_of(engines, *rest)
+    assert engine.model_runner.execute_model is None
+
+
+def test_a_part_of_a_reloaded_layer_is_refused():
+    engines = Engines(engine := fused(Engine(), q=0, k=1))
+    push_of(engines, "q")
+    engine.model.double()  # which no push casts to, so it is reloaded
+    with pytest.raises(shoal.Error, match=r"lacks some or all of the engine's 'qk\.weight'"):
+        push_of(engines, "q")
+    push_of(engines, "q", "k")
+
+
+def test_an_expert_may_be_padded_but_not_lack_a_tensor():
+    places = {f"{kind}{one}": (one, at) for one in (0, 1) for kind, at in [("gate", 0), ("up", 5)]}
+
+    def load_weights(pairs):
+        for name, tensor in pairs:
+            expert, start = places[name]
+            model.weight.data[expert, start : start + 4].copy_(tensor)
+
+    model = torch.nn.ParameterDict({"weight": torch.zeros(2, 10, 2).double()})
+    model.load_weights = load_weights
+    assert plan_loads(model, specs(*places)).partial == []
+    for names in ["gate0", "up0"], ["gate0", "gate1"], ["gate0", "up0", "up1"]:
+        assert plan_loads(model, specs(*names)).partial == ["weight"]
 
 
 def test_a_channels_target_loads_a_second_channels_first_version(trainer):
@@ -284,27 +342,69 @@ def test_a_channels_target_loads_a_second_channels_first_version(trainer):
         assert llm.reset_prefix_cache.call_count == value
 
 
+class AsyncLLM:
+    """Notes its steps. Each of its replicas' cores has a list of workers."""
+
+    def __init__(self):
+        self.engine_core, self.core_engines = self, [[Engine()]]
+        self.paused = self.refuses = False
+        self.output_processor = mock.Mock()
+        self.steps, self.before = [], lambda step: None
+
+    def note(self, step):
+        self.steps.append(step)
+        self.before(step)
+
+    async def _call_utility_async(self, method, *args, engine):
+        if method == "shoal_refuse_requests":
+            (self.refuses,) = args
+            return None
+        method, _, args, _ = args
+        self.note(method)
+        replies = await asyncio.gather(*(asyncio.to_thread(worker, method, args) for worker in engine))
+        return [reply for (reply,) in replies]
+
+    async def is_paused(self):
+        return self.paused
+
+    async def pause_generation(self, **_):
+        self.note("pause")
+        self.paused = True
+
+    async def resume_generation(self):
+        self.note("resume")
+        self.paused = False
+
+    async def reset_prefix_cache(self, **_):
+        self.note("reset")
+        return True
+
+    async def update_weight_version(self, version):
+        self.note(f"version {version}")
+
+
 class Server(http.server.ThreadingHTTPServer):
-    """vLLM's development routes, in front of `workers`. Only those under /v1 ask for the key."""
+    """vLLM's development routes, in front of an engine. Only those under /v1 ask for the key."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.workers, self.replicas, self.is_paused = [Engine()], 1, False
+        self.engine, self.has_plugin = AsyncLLM(), True
+        self.workers = self.engine.core_engines[0]
         self.routes, self.before = [], lambda route: None
 
     def answer(self, route, body, key):
         self.routes.append(route)
         if refusal := self.before(route):
             return refusal, {}
-        if route.startswith("/v1") and key != "Bearer sesame":
-            return 401, {}
-        self.is_paused = {"/pause": True, "/resume": False}.get(route, self.is_paused)
-        if route == "/collective_rpc":
-            with ThreadPoolExecutor() as each:
-                return 200, {"results": list(each.map(lambda worker: worker(**body)[0], self.workers))}
-        size = self.replicas * len(self.workers)
-        return 200, {"world_size": size, "is_paused": self.is_paused, "success": True, "data": []}
+        if route.startswith("/v1"):
+            return (200, {"data": []}) if key == "Bearer sesame" else (401, {})
+        if not self.has_plugin:
+            return 200, {"results": self.workers[0](**body)}
+        try:
+            return 200, {"results": asyncio.run(_vllm_plugin._with_shoals_calls(None)(self.engine, **body))}
+        except RuntimeError as error:
+            return 500, str(error)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -332,14 +432,22 @@ def test_a_servers_cache_is_emptied_between_the_load_and_the_resume(server, trai
         engines.push()
         with pytest.raises(ValueError, match="start at 1"):
             engines.push(version=0)
-    after = server.routes[server.routes.index("/pause") + 1 :]
-    assert after[:4] == ["/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/resume"]
+    steps = [step for step in server.engine.steps if step not in ("shoal_status", "shoal_hold")]
+    assert steps[-5:] == ["pause", "shoal_receive", "reset", "version 1", "resume"]
     assert server.workers[0].has(trainer)
 
 
+def test_every_replica_of_a_server_gets_a_push(server, trainer):
+    server.engine.core_engines.append([other := Engine()])
+    with connect(trainer, server.url) as engines:
+        assert engines.push().bytes_moved == 2 * (16 + 32)
+    assert server.workers[0].has(trainer)
+    assert other.has(trainer)
+
+
 def test_servers_that_cannot_take_a_push_are_named(server, trainer):
-    server.replicas = 2
-    with pytest.raises(shoal.Error, match=f"{server.url}.*only 1 of its 2 workers"):
+    server.has_plugin = False
+    with pytest.raises(shoal.Error, match=f"{server.url}.*has not loaded Shoal's plugin"):
         connect(trainer, server.url)
     server.before = lambda route: 302
     with pytest.raises(shoal.Error, match="gave 302"):
@@ -385,13 +493,13 @@ def test_a_call_ends_when_the_servers_host_is_lost():
 
 
 def test_a_key_is_tried_before_a_push_and_is_never_quoted(server, trainer, monkeypatch):
-    client, offers = client_for(server.url, 0), [{"is_own_server": False}]
+    client = client_for(server.url, 0)
     monkeypatch.setenv("VLLM_API_KEY", "sesame\n")
-    client.connected(offers, "policy")
+    client.connected("policy")
     for key in "wrong-secret", "two-line\nsecret":
         monkeypatch.setenv("VLLM_API_KEY", key)
         with pytest.raises(shoal.Error, match="VLLM_API_KEY") as caught:
-            client.connected(offers, "policy")
+            client.connected("policy")
         assert "secret" not in str(caught.value)
     with pytest.raises(ValueError, match="no user or password") as caught:
         connect(trainer, server.url.replace("//", "//me:secret@"))
@@ -402,14 +510,28 @@ def test_a_server_has_resumed_when_a_push_times_out(server, trainer):
     hanging, released = Engine(), threading.Event()
     with connect(trainer, server.url, hanging) as engines:
         hanging.before_call = lambda method: method == "shoal_receive" and released.wait()
-        server.before = lambda route: time.sleep(0.1) if route == "/resume" else None
+        server.engine.before = lambda step: time.sleep(0.1) if step == "resume" else None
         try:
             with pytest.raises(shoal.Error, match="waited"):
                 engines.push(timeout=0.6)
-            assert "/pause" in server.routes
-            assert not server.is_paused
+            assert "pause" in server.engine.steps
+            assert not server.engine.paused
         finally:
             released.set()
+
+
+def test_a_server_resumes_when_a_trainer_on_its_host_dies_before_it_sends(server):
+    def train(rank):
+        engines, sender = Engines(server.url), weights.Sender(TENSORS)
+        engines.connect(sender)
+        sender.send = lambda **_: paused.wait() and os._exit(3)
+        engines.push(sender)
+
+    paused, resumed = (multiprocessing.Event() for _ in range(2))
+    server.engine.before = lambda step: {"pause": paused.set, "resume": resumed.set}.get(step, bool)()
+    assert on_ranks(1, train) == [3]
+    assert resumed.wait(20)
+    assert not server.engine.refuses
 
 
 def test_workers_with_different_versions_do_not_serve(server):
@@ -426,11 +548,11 @@ def test_workers_with_different_versions_do_not_serve(server):
         with pytest.raises(shoal.Error, match=r"(?s)worker 1.*no room"):
             engines.push(sender)
         assert [worker.has(TENSORS) for worker in server.workers] == [True, False]
-        assert server.is_paused
+        assert (server.engine.paused, server.engine.refuses) == (True, True)
         del target._whole_tensors
         engines.push(sender)
     assert all(worker.has(TENSORS) for worker in server.workers)
-    assert not server.is_paused
+    assert (server.engine.paused, server.engine.refuses) == (False, False)
 
 
 def test_ddps_ranks_push_together_and_fail_together(server, trainer):
@@ -440,14 +562,18 @@ def test_ddps_ranks_push_together_and_fail_together(server, trainer):
         with pytest.raises((TypeError, shoal.Error), match="not a list"):
             connect(model, [server.url] if rank else server.url, group=group)
         with connect(model, *[server.url][:rank], group=group) as engines:
-            with pytest.raises(shoal.Error, match=r"/pause.* gave 503"):
+            with pytest.raises(shoal.Error, match=r"gave 500.*cannot pause"):
                 engines.push()
             assert engines.push().bytes_moved == 16 + 32
 
-    server.before = lambda route: route == "/pause" and server.routes.count(route) == 1 and 503
+    def fail_once(step):
+        if step == "pause" and server.engine.steps.count(step) == 1:
+            raise RuntimeError("cannot pause")
+
+    server.engine.before = fail_once
     assert on_ranks(2, train) == [0, 0]
     assert server.workers[0].has(trainer)
-    assert not server.is_paused
+    assert not server.engine.paused
 
 
 def test_the_plugin_may_be_loaded_twice(monkeypatch):
@@ -455,8 +581,14 @@ def test_the_plugin_may_be_loaded_twice(monkeypatch):
     register_engine = factory.WeightTransferEngineFactory.register_engine
     register_engine.side_effect = [None, ValueError("already registered")]
     monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.factory", factory)
+    monkeypatch.setitem(sys.modules, "vllm.v1.engine.core", factory)
+    monkeypatch.setitem(sys.modules, "vllm.v1.engine.async_llm", factory)
+    factory.AsyncLLM.collective_rpc = stock = mock.AsyncMock()
     _vllm_plugin.register()
     _vllm_plugin.register()
+    assert factory.AsyncLLM.collective_rpc.__wrapped__ is stock
+    asyncio.run(factory.AsyncLLM.collective_rpc("engine", method="other", args=(1,)))
+    stock.assert_awaited_once_with("engine", "other", None, (1,), None)
     assert register_engine.call_count == 2
 
 

@@ -25,8 +25,8 @@ def variables(home, machine, files=PLUGIN, paths=()):
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_KVCACHE_SPACE": 1,
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": 0,  # at any value, replicas may share a memory node
         "VLLM_SERVER_DEV_MODE": 1,
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": 1,
         "TORCH_COMPILE_DISABLE": 1,
@@ -35,8 +35,10 @@ def variables(home, machine, files=PLUGIN, paths=()):
 
 def serve(hosts, machine, model, *options, paths=()):
     """Starts a server, which ends with `hosts`. Returns its URL, its pid and its log."""
+    settings = variables(hosts.home, machine, paths=paths)
+    settings["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = int("--enable-lora" in options)
     command = [
-        *hosts.on(machine, **variables(hosts.home, machine, paths=paths)),
+        *hosts.on(machine, **settings),
         *[hosts.python, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--host={machine.address}"],
         *["--served-model-name=base", "--enforce-eager", "--max-model-len=512"],
         *['--weight-transfer-config={"backend": "shoal"}', *options],

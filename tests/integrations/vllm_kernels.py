@@ -11,6 +11,7 @@ import torch
 def install():
     from vllm import ModelRegistry, envs
     from vllm import _custom_ops as ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -33,6 +34,8 @@ def install():
     torch.ops._C.fused_gumbel_argmax = draw
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight.flip(-1))
     torch.ops._C.cpu_fused_moe = run_experts
+    # Replicas that share experts need these two, which vLLM has only for GPUs.
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_rows, reduce_rows
     imitate_sleep()
     register_quantization_config("int16")(Int16)
 
@@ -57,6 +60,17 @@ def imitate_sleep():
             memory[tag].is_asleep = False
 
     CPUWorker.sleep, CPUWorker.wake_up = sleep, wake_up
+
+
+def gather_rows(group, tensors, dim=0, sizes=None):
+    by_rank = [None] * group.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, group.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def reduce_rows(group, tensor, dim=0, sizes=None):
+    torch.distributed.all_reduce(total := tensor.clone(), group=group.cpu_group)
+    return total.split(sizes or total.size(dim) // group.world_size, dim)[group.rank_in_group]
 
 
 def draw(logits, seeds):

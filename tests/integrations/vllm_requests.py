@@ -8,15 +8,16 @@ import urllib.request
 import psutil
 
 
-def open_route(url, route, body=None):
+def open_route(url, route, body=None, replica=None):
     data = None if body is None else json.dumps(body).encode()
-    return urllib.request.urlopen(
-        urllib.request.Request(url + route, data, {"Content-Type": "application/json"})
-    )
+    headers = {"Content-Type": "application/json"}
+    if replica is not None:
+        headers["X-data-parallel-rank"] = str(replica)
+    return urllib.request.urlopen(urllib.request.Request(url + route, data, headers))
 
 
-def ask(url, route, body=None):
-    with open_route(url, route, body) as response:
+def ask(url, route, body=None, replica=None):
+    with open_route(url, route, body, replica) as response:
         text = response.read()
     return json.loads(text) if text.startswith(b"{") else text
 
@@ -34,9 +35,9 @@ def completion(prompt, length, model="base"):
     return {"model": model, "prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
 
 
-def log_probs(url, prompt, length, model="base"):
+def log_probs(url, prompt, length, model="base", replica=None):
     """Of each token of the greedy continuation."""
-    answer = ask(url, "/v1/completions", completion(prompt, length, model) | {"logprobs": 0})
+    answer = ask(url, "/v1/completions", completion(prompt, length, model) | {"logprobs": 0}, replica)
     return answer["choices"][0]["logprobs"]["token_logprobs"]
 
 

@@ -3,10 +3,14 @@
 Each server starts from the model of seed 0, so what it says at first is what a fresh load says.
 """
 
+import functools
 import itertools
 import os
+import signal
 import sys
 import time
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -102,7 +106,33 @@ def sleep_and_pauses_are_respected(url):
         ask(url, "/resume", {})
 
 
-def requests_wait_for_a_whole_push(url, make):
+def refusal(url):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        said(url)
+    return caught.value.code, caught.value.read().decode()
+
+
+def a_trainer_dies_before_it_sends(url, make):
+    def die_once_paused(rank):
+        def die(**_):
+            # The workers then wait for the push, and keep the server from answering even this.
+            with pytest.raises(TimeoutError):  # noqa: PT012
+                while True:
+                    urllib.request.urlopen(url + "/is_paused", timeout=1).close()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        engines, sender = vllm.Engines(url), weights.Sender(vllm._checkpoint.Checkpoint(make(0)))
+        engines.connect(sender)
+        engines.push(sender)
+        sender.send = die
+        engines.push(sender)
+
+    assert on_ranks(1, die_once_paused) == [-signal.SIGKILL]
+    assert said(url) == expected(make(0))
+    assert not is_paused(url)
+
+
+def requests_fail_until_a_whole_push(url, make, may_lack_text=False):
     def die_part_way(rank):
         pairs = vllm._checkpoint.Checkpoint(doomed := make(5))()
         size = sum(parameter.nbytes for parameter in doomed.parameters())
@@ -122,13 +152,29 @@ def requests_wait_for_a_whole_push(url, make):
 
     model = make(6)
     with vllm.connect(model, url) as engines, ThreadPoolExecutor() as elsewhere:
+        ask(url, "/pause?mode=keep", {})
+        waiting = elsewhere.submit(refusal, url)
         assert on_ranks(1, die_part_way) == [3]
-        status = ask(url, "/collective_rpc", {"method": "shoal_status", "args": [""]})["results"]
-        assert is_paused(url)
-        waiting = elsewhere.submit(said, url)
+        answers = [waiting.result(60), *(refusal(url) for _ in range(4))]
+        ask(url, "/resume", {})
+        for code, text in [*answers, refusal(url)]:
+            assert (code == 503 and "half written" in text) or (code == 500 and may_lack_text), text
+        partial = vllm.Engines(url)
+        sender = weights.Sender({name: one for name, one in model.state_dict().items() if "norm" in name})
+        partial.connect(sender)
+        with pytest.raises(shoal.Error, match="half written, and this one leaves it out"):
+            partial.push(sender)
+        assert refusal(url)[0] >= 500
         engines.push()  # which connects again, since the other trainer took its place
-        assert waiting.result() == expected(model)
-    assert any(worker["value"]["is_torn"] for worker in status)
+        assert said(url) == expected(model)
+
+
+def a_part_of_the_experts_is_refused(url):
+    tensors = vllm._checkpoint.Checkpoint(mixtral(1))()
+    for left_out in "experts.3.w3", "w2", "k_proj":
+        sender = weights.Sender({name: one for name, one in tensors.items() if left_out not in name})
+        with pytest.raises(shoal.Error, match="lacks some or all"):
+            vllm.Engines(url).connect(sender)
 
 
 def a_worker_that_dies_is_named(url, worker):
@@ -177,16 +223,30 @@ def dense(url):
     a_request_survives(url)
     a_model_that_does_not_fit_is_named(url)
     sleep_and_pauses_are_respected(url)
-    requests_wait_for_a_whole_push(url, tied_llama)
+    a_trainer_dies_before_it_sends(url, tied_llama)
+    requests_fail_until_a_whole_push(url, tied_llama)
     an_adapter_goes_alone(url)
+
+
+def replicas(url, make=tied_llama):
+    vllm.connect(model := make(1), url).push()
+    for replica in range(2):
+        assert vllm_requests.log_probs(url, PROMPT, LENGTH, replica=replica) == expected(model)
+    a_trainer_dies_before_it_sends(url, make)
+    # It has two API processes, and only one of them takes the push.
+    requests_fail_until_a_whole_push(url, make, ask(url, "/version")["version"] == "0.29.0")
 
 
 def experts(url):
     from_sharded_ranks(url, mixtral, 3)
-    requests_wait_for_a_whole_push(url, mixtral)
+    a_part_of_the_experts_is_refused(url)
+    requests_fail_until_a_whole_push(url, mixtral)
     a_worker_that_dies_is_named(url, psutil.Process(int(sys.argv[3])).children(recursive=True)[-1])
 
 
 if __name__ == "__main__":
     vllm_requests.wait_until_up(sys.argv[2], int(sys.argv[3]))
-    {"dense": dense, "experts": experts}[sys.argv[1]](sys.argv[2])
+    shared = functools.partial(replicas, make=mixtral)
+    {"dense": dense, "experts": experts, "replicas": replicas, "shared_experts": shared}[sys.argv[1]](
+        sys.argv[2]
+    )

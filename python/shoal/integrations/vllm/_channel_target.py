@@ -57,8 +57,8 @@ class ChannelTarget:
         if not version or "weights" in _worker_state.sleeping(worker):
             return
         tensors = self._convert(self._whole).items() if self._whole else None
-        _worker_state.refuse_steps(worker, self._plan.written)
+        _worker_state.refuse_steps(worker, self._plan.writes)
         with self._configured():
             self._plan.finish(worker.get_model(), worker.model_config, tensors)
-        _worker_state.allow_steps(worker, self._plan.written)
+        _worker_state.allow_steps(worker, self._plan.writes)
         self._client.pushed(version)

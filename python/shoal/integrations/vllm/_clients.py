@@ -15,7 +15,7 @@ from ._adapters import SCHEME
 Offer = dict[str, Any]  # what a worker says of itself and its ends
 Status = list[dict[str, Any]]  # by worker
 
-_STALE_CACHE = "it could not empty its prefix cache, which holds what older weights computed"
+STALE_CACHE = "it could not empty its prefix cache, which holds what older weights computed"
 
 
 class LLM(Protocol):
@@ -26,8 +26,16 @@ Engine: TypeAlias = LLM | str | Callable[..., Any]
 """A `vllm.LLM`, a server's URL, or a function `call(method, args)` that runs an engine's `collective_rpc`."""
 
 
+def has_mixed_versions(status: Status) -> bool:
+    """Then each worker may be whole, but not the engine."""
+    return len({worker["version"] for worker in status}) > 1
+
+
 class Client:
     """Reaches only the workers."""
+
+    load = "shoal_receive"
+    """The call that takes a push."""
 
     def __init__(self, name: str, call: Callable[..., Any]) -> None:
         self.name, self._call = name, call
@@ -35,17 +43,11 @@ class Client:
     def call(self, method: str, *args: Any) -> list[dict[str, Any]]:
         return list(self._call(method, args=args))
 
-    def connected(self, offers: list[Offer], adapter: str | None) -> None:
+    def connected(self, adapter: str | None) -> None:
         """Before the first push."""
-
-    def pause(self, status: Status) -> None:
-        """Before a push."""
 
     def pushed(self, version: int) -> None:
         """Once all its workers have the push."""
-
-    def resume(self, status: Status) -> None:
-        """After a push, even one that failed."""
 
 
 class LlmClient(Client):
@@ -57,51 +59,33 @@ class LlmClient(Client):
 
     def pushed(self, version: int) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise Error(_STALE_CACHE)
+            raise Error(STALE_CACHE)
         self._llm.llm_engine.reset_encoder_cache()
         self._llm.update_weight_version(str(version))
 
 
 class ServerClient(Client):
+    """The server itself pauses, empties its caches and resumes; see _server.py."""
+
+    load = "shoal_push"
+
     def __init__(self, url: str) -> None:
         self._url = _http.root_of(url)
         super().__init__(f"the vLLM server at {self._url}", self._collective_rpc)
         self._unlisted: str | None = None  # an adapter's name
-        self._is_held = False
 
-    def connected(self, offers: list[Offer], adapter: str | None) -> None:
-        workers = json.loads(self._request("/get_world_size"))["world_size"]
-        if workers > len(offers) and not offers[0]["is_own_server"]:
+    def connected(self, adapter: str | None) -> None:
+        if not self.call("shoal_can_push")[0]["value"]:
             raise Error(
-                f"it balances load over replicas, so only {len(offers)} of its {workers} workers answer. "
-                "Run a server for each replica, and give all their URLs."
+                "its API process has not loaded Shoal's plugin. Install Shoal beside it, use vLLM's Python "
+                "front end, and if VLLM_PLUGINS is set, add shoal to it."
             )
         self._unlisted = adapter if adapter and not self._lists(adapter) else None
 
-    def pause(self, status: Status) -> None:
-        """One that its owner has paused, or put to sleep, stays so."""
-        is_paused = json.loads(self._request("/is_paused"))["is_paused"]
-        self._is_held = not is_paused or any(worker["is_held"] for worker in status)
-        if not is_paused:
-            self.call("shoal_hold", True)
-        self._request("/pause?mode=keep&clear_cache=true", {})
-
     def pushed(self, version: int) -> None:
-        # Its owner, or another adapter's trainer, may have resumed it between the pause and the load.
-        reset = self._request("/reset_prefix_cache?reset_running_requests=true&reset_external=true", {})
-        if not json.loads(reset)["success"]:
-            raise Error(_STALE_CACHE)
-        self._request("/update_weight_version", {"new_version": str(version)})
         if name := self._unlisted:
             self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": SCHEME + name})
             self._unlisted = None
-
-    def resume(self, status: Status) -> None:
-        """Requests to a half-written model wait for the next push."""
-        if self._is_held and not any(worker["is_torn"] or worker["sleeping"] for worker in status):
-            self._request("/resume", {})
-            self.call("shoal_hold", False)
-        self._is_held = False
 
     def _lists(self, adapter: str) -> bool:
         models = json.loads(self._request("/v1/models"))["data"]

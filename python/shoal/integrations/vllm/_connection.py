@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shoal import Error, weights
 
 from . import _checkpoint
-from ._clients import Engine, Status
+from ._clients import Engine
 from ._engine_group import TIMEOUT, EngineGroup, NotConnected, ends_in
 from ._http import root_of
 from ._ranks import Ranks
@@ -84,9 +84,10 @@ class Connection:
             raise ValueError(f"versions must rise, but {version} follows {self._version}")
         began, version = time.monotonic(), version or self._tried + 1
         with self._holding_weights():
-            statuses, send = self._check(timeout), functools.partial(self._send, version, timeout)
+            self._check(timeout)
+            send = functools.partial(self._send, version, timeout)
             self._tried = max(self._tried, version)
-            by_rank = self._ranks.on_each(lambda: self._engines.push(statuses, send, timeout))
+            by_rank = self._ranks.on_each(lambda: self._engines.push(send, timeout))
         self._version = version
         transports = {name: why for report, _ in by_rank for name, why in report.transports.items()}
         return weights.Report(version, sum(size for _, size in by_rank), time.monotonic() - began, transports)
@@ -151,20 +152,18 @@ class Connection:
 
         self._ranks.on_each(connect)
 
-    def _check(self, timeout: float | None) -> list[Status]:
+    def _check(self, timeout: float | None) -> None:
         """Connects again where that is needed."""
 
-        def check() -> list[Status] | None:
+        def is_connected() -> bool:
             with contextlib.suppress(NotConnected):
-                statuses = self._engines.check(timeout)
-                return statuses if self._senders else None
-            return None
+                self._engines.check(timeout)
+                return bool(self._senders)
+            return False
 
-        by_rank = self._ranks.on_each(check)
-        if None in by_rank:
+        if not all(self._ranks.on_each(is_connected)):
             self._connect()
-            by_rank = self._ranks.on_each(lambda: self._engines.check(timeout))
-        return by_rank[self._ranks.own] or []
+            self._ranks.on_each(lambda: self._engines.check(timeout))
 
     def _send(self, version: int, timeout: float | None, give_up_if: Callable[[], bool]) -> weights.Report:
         try:

@@ -12,7 +12,7 @@ from typing import Any
 
 from shoal import Error, WaitTimeout, weights
 
-from ._clients import Client, Engine, Offer, Status, client_for
+from ._clients import Client, Engine, Offer, Status, client_for, has_mixed_versions
 from ._worker_state import ASLEEP
 
 TIMEOUT = 600.0
@@ -51,7 +51,7 @@ class EngineGroup:
 
         def describe(client: Client) -> list[Any]:
             offers = _call(client, "shoal_describe", self._connection, texts, options)
-            client.connected(offers, options.get("name"))
+            client.connected(options.get("name"))
             return offers
 
         return [offer for offers in self._run(describe, TIMEOUT) for offer in offers]
@@ -60,7 +60,7 @@ class EngineGroup:
         texts = {kind: [end.to_text() for end in some] for kind, some in ends.items()}
         self._run(lambda client: _call(client, "shoal_connect", self._connection, texts), TIMEOUT)
 
-    def check(self, timeout: float | None) -> list[Status]:
+    def check(self, timeout: float | None) -> None:
         """Raises unless every engine can take a push. It changes nothing."""
         # An engine's client cannot be shared with a call that is still out.
         for client, call in zip(self._clients, self._calls, strict=False):
@@ -75,12 +75,10 @@ class EngineGroup:
                 raise NotConnected(
                     f"{client.name} has restarted, missed a push, or has another trainer now; call connect()"
                 )
-        return statuses
 
-    def push(self, statuses: list[Status], send: Send, timeout: float | None) -> tuple[weights.Report, int]:
+    def push(self, send: Send, timeout: float | None) -> tuple[weights.Report, int]:
         """Returns what `send` did, and the bytes that all workers received."""
-        before = dict(zip(self._clients, statuses, strict=True))
-        loads = self._start(lambda client: self._load(client, before[client], timeout))
+        loads = self._start(lambda client: self._load(client, timeout))
         self._pushes += 1
         try:
             report = send(lambda: any(load.done() and load.exception() for load in loads))
@@ -101,19 +99,15 @@ class EngineGroup:
     def _status(self, client: Client) -> Status:
         return _call(client, "shoal_status", self._connection)
 
-    def _load(self, client: Client, status: Status, timeout: float | None) -> Status:
+    def _load(self, client: Client, timeout: float | None) -> Status:
         try:
-            client.pause(status)
-            status = _call(client, "shoal_receive", self._connection, timeout)
-            client.pushed(status[0]["version"])
+            status = _call(client, client.load, self._connection, timeout)
         except Exception:
             with contextlib.suppress(Exception):  # it may be gone
-                status = self._status(client)
-                if len({worker["version"] for worker in status}) > 1:  # each is whole, but not the engine
-                    status = _call(client, "shoal_mark_torn", self._connection)
-                client.resume(status)
+                if has_mixed_versions(self._status(client)):
+                    _call(client, "shoal_mark_torn", self._connection)
             raise
-        client.resume(status)
+        client.pushed(status[0]["version"])
         return status
 
     def _run(self, task: Callable[[Client], Any], timeout: float | None) -> list[Any]:

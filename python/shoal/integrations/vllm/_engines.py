@@ -49,4 +49,5 @@ class Engines:
         def send(give_up_if: Callable[[], bool]) -> weights.Report:
             return sender.send(timeout=timeout, give_up_if=give_up_if)
 
-        return self._group.push(self._group.check(timeout), send, timeout)[0]
+        self._group.check(timeout)
+        return self._group.push(send, timeout)[0]

@@ -49,7 +49,6 @@ class WorkerExtension:
         return {
             "ends": {kind: end.describe().to_text() for kind, end in target.ends().items()},
             "whole_names": target.whole_names,
-            "is_own_server": self.vllm_config.parallel_config.data_parallel_external_lb,
         }
 
     @_answering
@@ -62,13 +61,18 @@ class WorkerExtension:
         return _status(self, connection)
 
     @_answering
+    def shoal_can_push(self) -> bool:
+        """A server that has loaded Shoal's plugin answers this itself."""
+        return False
+
+    @_answering
     def shoal_hold(self, is_held: bool) -> None:
-        """Notes that a push has paused the server, so that the next trainer resumes it if this one dies."""
+        """Notes that a push has paused the server, and not its owner, so that a later push may resume it."""
         self._shoal_is_held = is_held
 
     @_answering
     def shoal_mark_torn(self: Any, connection: str) -> Any:
-        _worker_state.refuse_steps(self, self._shoal_engine.targets[connection].parts)
+        _worker_state.refuse_steps(self, self._shoal_engine.targets[connection].writes)
         return _status(self, connection)
 
     @_answering
@@ -88,7 +92,7 @@ def _status(worker: Any, connection: str) -> dict[str, Any]:
         "version": target and target.version,
         "bytes_moved": target and target.bytes_moved,
         "sleeping": sorted(_worker_state.sleeping(worker)),
-        "is_torn": bool(_worker_state.torn(worker)),
+        "is_torn": _worker_state.is_torn(worker),
         "is_held": worker._shoal_is_held,
     }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from shoal import Error, weights
 
 from . import _layers
-from ._tracing import Tracer, tracing
+from ._tracing import Box, Tracer, coverage, tracing
+from ._worker_state import Writes
 
 Specs = Mapping[str, tuple[torch.dtype, Iterable[int]]]
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 _CAST = (torch.float32, torch.bfloat16, torch.float16)  # by a push
+_ALWAYS_LOADED = ("weight", "weight_packed", "bias")  # unlike scales, which a layer may compute
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class LoadPlan:
     reloaded: list[str] = field(default_factory=list)
     """These come whole, for vLLM's reload of `layers`."""
     layers: list[torch.nn.Module] = field(default_factory=list)
-    written: list[str] = field(default_factory=list)
-    """The engine's names for the tensors that change, in either way."""
+    writes: Writes = field(default_factory=Writes)
+    """In either way."""
+    partial: list[str] = field(default_factory=list)
+    """The parameters of `layers` that get only some of their elements, or none."""
     missing: list[str] = field(default_factory=list)
     """The language model's parameters that nothing writes."""
 
@@ -42,6 +46,14 @@ class LoadPlan:
         for part, value in self.padding:
             part.fill_(value)
         _layers.reload(model, model_config, self.layers, whole)
+
+    def require_whole_reloads(self) -> None:
+        """vLLM reloads a layer into new memory, so what a push leaves out of one would be lost."""
+        if self.partial:
+            raise Error(
+                f"the sender lacks some or all of the engine's '{self.partial[0]}', but has another part of "
+                "that layer, which vLLM reloads as a whole. Send all of the layer's tensors, or none."
+            )
 
     def require_whole(self) -> None:
         if self.missing:
@@ -87,7 +99,8 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
             loaded = set(model.load_weights(noting(convert(metas))) or ())
         except Exception as error:
             if isinstance(error, NotImplementedError) or "meta tensor" in str(error):  # it reads elements
-                return LoadPlan(reloaded=list(specs), layers=[model], written=[slot.name for slot in slots])
+                writes = Writes(dict.fromkeys(specs, frozenset(slot.name for slot in slots)))
+                return LoadPlan(reloaded=list(specs), layers=[model], writes=writes)
             reason = str(error).partition(" The available parameters")[0] or repr(error)
             raise Error(f"the engine's {type(model).__name__} cannot load '{last}': {reason}") from error
 
@@ -99,12 +112,17 @@ def plan_loads(model: Any, specs: Specs, convert: Convert = dict) -> LoadPlan:
     reloaded = _not_plain(tracer, specs)
     _spread(reloaded, [*links, *slots_of.values()])  # vLLM reloads a layer as a whole
     written, needed = reloaded.union(*links), _layers.needing_weights(model)
+    layers, shares = [layer for layer, own in slots_of.items() if own & reloaded], _shares(tracer, slots)
     return LoadPlan(
         in_place=_shards(tracer, specs, reloaded),
         padding=[(at.key.view(part), value) for at, part, value in tracer.fills if at.key not in reloaded],
         reloaded=[name for name in specs if name in reloaded],
-        layers=[layer for layer, own in slots_of.items() if own & reloaded],
-        written=[slot.name for slot in slots if slot in written],
+        layers=layers,
+        writes=Writes(
+            _destinations([*links, *tracer.computed], specs),
+            frozenset(slot.name for slot, share in shares.items() if share == 1),
+        ),
+        partial=sorted(name for one in layers if one in needed for name in _partial(slots_of[one], shares)),
         missing=[
             slot.name
             for slot in slots
@@ -130,6 +148,37 @@ def _not_plain(tracer: Tracer, specs: Specs) -> set[Any]:
         if filled.key.live is None or any(filled.overlaps(place) for _, place, _ in tracer.copies):
             found.add(filled.key)
     return found
+
+
+def _destinations(groups: Iterable[Set[Any]], specs: Specs) -> dict[str, frozenset[str]]:
+    """The slots that each name shares an operation with."""
+    found: dict[str, frozenset[str]] = {}
+    for group in groups:
+        into = {key.name for key in group if isinstance(key, _Slot)}
+        for name in filter(specs.__contains__, group):
+            found[name] = found.get(name, frozenset()) | into
+    return found
+
+
+def _shares(tracer: Tracer, slots: list[_Slot]) -> dict[_Slot, float]:
+    """How much is loaded of each slot, as `coverage` counts. That is not known of those that are computed."""
+    computed = set().union(*tracer.computed)
+    places: dict[_Slot, list[Box]] = {slot: [] for slot in slots}
+    for _, place, _ in tracer.copies:
+        places[place.key].append(place)
+    for filled, _, _ in tracer.fills:
+        if not any(map(filled.overlaps, places[filled.key])):
+            places[filled.key].append(filled)
+    return {slot: coverage(slot.meta.shape, places[slot]) for slot in slots if slot not in computed}
+
+
+def _partial(layer: set[_Slot], shares: dict[_Slot, float]) -> Iterator[str]:
+    """Experts may have padding that nothing loads, but one that lacks its gate or up has half at most."""
+    has_experts = any(slot.meta.ndim == 3 for slot in layer)
+    for slot in layer:
+        share = shares.get(slot, 1)
+        if slot.name.endswith(_ALWAYS_LOADED) and (share <= 0.5 if has_experts else share < 1):
+            yield slot.name
 
 
 def _shards(tracer: Tracer, specs: Specs, reloaded: set[Any]) -> dict[str, list[weights.Shard]]:

@@ -24,7 +24,7 @@ class Target:
         self.sliced: weights.Receiver | None = None
         self.whole: weights.Receiver | None = None
         self.whole_names: list[str] = []
-        self.parts: list[str] = []  # what a push writes
+        self.writes = _worker_state.Writes()
         self.pushes = 0  # that it has joined
         self.version = self.bytes_moved = 0  # of the last
 
@@ -35,7 +35,7 @@ class Target:
         self.pushes, self.bytes_moved = self.pushes + 1, 0
         self._receive(timeout)
         self.version = max(end.version for end in self.ends().values())
-        _worker_state.allow_steps(self._worker, self.parts)
+        _worker_state.allow_steps(self._worker, self.writes)
 
     def close(self) -> None:
         for end in self.ends().values():
@@ -65,8 +65,10 @@ class ModelTarget(Target):
             for name, (dtype, shape) in sender.tensors().items()
         }
         self._plan = plan = plan_loads(worker.get_model(), specs)
-        self.parts = plan.written
-        if not is_own_sender:
+        self.writes = plan.writes
+        if is_own_sender:
+            plan.require_whole_reloads()
+        else:
             plan.require_whole()
         if not (is_own_sender and plan.reloaded):
             self.sliced = weights.Receiver(plan.in_place)
@@ -80,13 +82,13 @@ class ModelTarget(Target):
                 self.bytes_moved += self.sliced.receive(timeout=timeout).bytes_moved
             except BaseException:
                 if not self.sliced.complete:
-                    _worker_state.refuse_steps(worker, self.parts)
+                    _worker_state.refuse_steps(worker, self.writes)
                 raise
-            _worker_state.refuse_steps(worker, self.parts)
+            _worker_state.refuse_steps(worker, self.writes)
         if self.whole:
             with contextlib.closing(self._whole_tensors(timeout)) as pairs:
                 first = list(itertools.islice(pairs, 1))  # a push that fails before it has changed nothing
-                _worker_state.refuse_steps(worker, self.parts)
+                _worker_state.refuse_steps(worker, self.writes)
                 rest = self._for_loader(itertools.chain(first, pairs))
                 plan.finish(worker.get_model(), worker.model_config, rest)
                 if left := next(rest, None):
@@ -110,7 +112,8 @@ class AdapterTarget(Target):
         super().__init__(worker, name)
         if not worker.vllm_config.lora_config:
             raise Error("this engine takes no adapters. Start it with --enable-lora, or enable_lora=True.")
-        self._name, self._config, self.parts = name, config, [_adapters.SCHEME + name]
+        self._name, self._config = name, config
+        self.writes = _worker_state.Writes({_adapters.SCHEME + name: frozenset()})
         self.whole, self.whole_names = weights.Receiver(), list(senders[0].tensors())
 
     def _receive(self, timeout: float | None) -> None:

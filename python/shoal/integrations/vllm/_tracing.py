@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,6 +40,23 @@ class Box:
     def with_view_axes(self, part: Tensor) -> Tensor:
         sizes = [1 if axis is None else part.size(axis) for axis in self.axes]
         return part.as_strided(sizes, [1 if axis is None else part.stride(axis) for axis in self.axes])
+
+
+def coverage(shape: Sequence[int], boxes: Sequence[Box]) -> float:
+    """The least share of any index along the first axis that the boxes cover. They may overlap."""
+    if 0 in shape:
+        return 1
+    edges = [
+        sorted({0, size}.union(*((box.offset[axis], box.offset[axis] + box.extent[axis]) for box in boxes)))
+        for axis, size in enumerate(shape)
+    ]
+    cells = np.zeros([len(along) - 1 for along in edges], dtype=np.int64)
+    for box in boxes:
+        spans = zip(edges, box.offset, box.extent, strict=True)
+        cells[tuple(slice(along.index(start), along.index(start + size)) for along, start, size in spans)] = 1
+    for along in reversed(edges[1:]):
+        cells = cells @ np.diff(along)
+    return int(cells.min()) / math.prod(shape[1:])
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from shoal import Error, weights
 
 ASLEEP = 'its weights are asleep. First call wake_up(tags=["weights"]), or POST /wake_up?tags=weights.'
+TORN = "the last push left this model half written; push again before sampling"
+
+
+@dataclass(frozen=True)
+class Writes:
+    """What a push changes in one worker. Several tensors may share a parameter, as q, k and v do."""
+
+    parameters: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """Those that each pushed tensor goes into, by its name."""
+    covered: frozenset[str] = frozenset()
+    """The parameters of which it is known to write every element."""
+
+    def mends(self, tensor: str, parameters: frozenset[str]) -> bool:
+        """An earlier sender may have had another name for the same elements."""
+        return tensor in self.parameters or (bool(parameters) and parameters <= self.covered)
 
 
 def sleeping(worker: Any) -> set[str]:
@@ -29,35 +45,34 @@ class _Refusal:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.step = step
-        self.parts: set[str] = set()
+        self.torn: dict[str, frozenset[str]] = {}  # as in `Writes.parameters`
 
     def __call__(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        if scheduled.total_num_scheduled_tokens:
-            raise weights.Incomplete("the last push left this model half written; push again before sampling")
+        # Replicas that share experts run dummy steps to agree on a pause, and those answer nobody.
+        if scheduled.total_num_scheduled_tokens and not kwargs.get("dummy_run"):
+            raise weights.Incomplete(TORN)
         return self.step(scheduled, *args, **kwargs)
 
 
-def torn(worker: Any) -> set[str]:
-    """The parameters and adapters that a push has left half written."""
-    step = worker.model_runner.execute_model
-    return step.parts if isinstance(step, _Refusal) else set()
+def is_torn(worker: Any) -> bool:
+    return isinstance(worker.model_runner.execute_model, _Refusal)
 
 
-def refuse_steps(worker: Any, parts: Iterable[str]) -> None:
+def refuse_steps(worker: Any, writes: Writes) -> None:
     runner = worker.model_runner
-    if not isinstance(runner.execute_model, _Refusal):
+    if not is_torn(worker):
         runner.execute_model = _Refusal(runner.execute_model)
-    runner.execute_model.parts.update(parts)
+    runner.execute_model.torn.update(writes.parameters)
 
 
-def allow_steps(worker: Any, parts: Iterable[str]) -> None:
-    """Now that `parts` are whole. Raises if others are not."""
-    refusal = worker.model_runner.execute_model
-    if isinstance(refusal, _Refusal):
-        refusal.parts.difference_update(parts)
-        if refusal.parts:
+def allow_steps(worker: Any, writes: Writes) -> None:
+    """Now that `writes` are complete. Raises if earlier ones are not."""
+    if is_torn(worker):
+        refusal = worker.model_runner.execute_model
+        refusal.torn = {name: into for name, into in refusal.torn.items() if not writes.mends(name, into)}
+        if refusal.torn:
             raise Error(
-                f"an earlier push left '{min(refusal.parts)}' half written, and this one leaves it out. "
+                f"an earlier push left '{min(refusal.torn)}' half written, and this one leaves it out. "
                 "The engine serves nothing until a push has written it."
             )
         worker.model_runner.execute_model = refusal.step
