@@ -138,7 +138,7 @@ bool Rendezvous::wait_for_upstream(Time deadline) const {
 }
 
 void Rendezvous::check_external_peers() const {
-  for (const Peer& peer : sends_ ? receivers() : senders()) {
+  for (const Peer& peer : senders()) {
     const Status status = peer.is_external ? status_of(peer, true) : Status{};
     if (status.has_ended() && status.stage != Stage::kDone) throw failure_of(peer, status);
   }
