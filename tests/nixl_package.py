@@ -11,5 +11,10 @@ def nixl_folder():
 
 
 def ucx_on(interface):
-    """Variables that keep UCX to TCP on this one, and NIXL quiet."""
-    return {"UCX_TLS": "tcp", "UCX_NET_DEVICES": interface, "NIXL_LOG_LEVEL": "ERROR"}
+    """Variables that keep UCX to TCP on this one and off stdout, and NIXL quiet."""
+    return {
+        "UCX_TLS": "tcp",
+        "UCX_NET_DEVICES": interface,
+        "UCX_LOG_FILE": "stderr",
+        "NIXL_LOG_LEVEL": "ERROR",
+    }
