@@ -110,6 +110,7 @@ class ChannelEvent(enum.Enum):
     pushed = 1
     received = 2
     closed = 3
+    failed = 4
 
 class Route:
     def submit_plain(self, arg0: tuple[Any, ...], arg1: dict[str, Any], /) -> Call | None:

@@ -254,7 +254,8 @@ void bind_calls(nb::module_& module) {
       .value("connected", rpc::NoteChannel::Event::kConnected)
       .value("pushed", rpc::NoteChannel::Event::kPushed)
       .value("received", rpc::NoteChannel::Event::kReceived)
-      .value("closed", rpc::NoteChannel::Event::kClosed);
+      .value("closed", rpc::NoteChannel::Event::kClosed)
+      .value("failed", rpc::NoteChannel::Event::kFailed);
 
   nb::class_<PyRoute>(module, "Route")
       .def("submit_plain", &submit_plain, "None, with nothing sent, unless the arguments are plain.")

@@ -246,12 +246,13 @@ def test_a_broadcast_leaves_its_source_once_and_reaches_each_host_once_and_a_del
     driver.finish()
 
 
-def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, across):
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_a_firewall_between_one_pair_is_named_and_nothing_is_written(bed, across, snapshot):
     def program():
         n = spawn(3, hosts=3)
         source = holders("source", 1, flat(1), beside=n[0])
         target = holders("target", 2, flat(1), beside=n[1:])
-        channel = connect(source, target)
+        channel = connect(source, target, snapshot=snapshot)
         on(source, fill, 1)
         on(target, lambda *_: setattr(handshake, "CONNECT_SECONDS", 1))
         step("connected")

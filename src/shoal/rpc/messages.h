@@ -172,12 +172,12 @@ struct ErrorRead {
 
 // Keeps the driver's list of weight channels, whichever process connects, pushes or closes them.
 struct NoteChannel {
-  enum class Event : std::uint8_t { kConnected, kPushed, kReceived, kClosed };
+  enum class Event : std::uint8_t { kConnected, kPushed, kReceived, kClosed, kFailed };
 
   Event event = Event::kConnected;
   std::string channel{};
   std::string handle{};       // of one that was connected
-  std::uint64_t version = 0;  // that a target has received
+  std::uint64_t version = 0;  // that a target has received, or the series of a push that has failed
   static auto fields(auto& self) { return std::tie(self.event, self.channel, self.handle, self.version); }
 };
 
@@ -196,8 +196,8 @@ struct FindMesh {
   static auto fields(auto& self) { return std::tie(self.name); }
 };
 
-// The answer is the highest version that any of a channel's targets has received, a space, and how many of
-// the run's workers have been replaced.
+// The answer is the highest version that any of a channel's targets has received, how many of the run's
+// workers have been replaced, and the series of its last snapshot push to fail, with spaces between.
 struct FindChannel {
   CallId call = 0;
   std::string channel{};

@@ -75,15 +75,18 @@ void Registry::on(NoteChannel message) {
     channels_.erase(known);
   } else if (message.event == NoteChannel::Event::kReceived) {
     known->version = std::max(known->version, message.version);
+  } else if (message.event == NoteChannel::Event::kFailed) {
+    known->failed_series = message.version;
   } else {
     known->was_pushed = true;
     channels_.splice(channels_.end(), channels_, known);
   }
 }
 
-std::uint64_t Registry::version_of(const std::string& channel) const {
-  const auto known = std::ranges::find(channels_, channel, &OpenChannel::name);
-  return known == channels_.end() ? 0 : known->version;
+const OpenChannel& Registry::channel(const std::string& name) const {
+  static const OpenChannel kBlank{};
+  const auto known = std::ranges::find(channels_, name, &OpenChannel::name);
+  return known == channels_.end() ? kBlank : *known;
 }
 
 std::uint32_t Registry::pick_group(const Route& route, WorkerId caller) {

@@ -32,6 +32,7 @@ struct OpenChannel {
   std::string handle;
   bool was_pushed = false;
   std::uint64_t version = 0;
+  std::uint64_t failed_series = 0;
 };
 
 // A run's hosts, workers, meshes and weight channels, as the sequencer knows them.
@@ -64,7 +65,8 @@ class Registry {
   Blob find(const std::string& name);
 
   void on(NoteChannel message);
-  [[nodiscard]] std::uint64_t version_of(const std::string& channel) const;
+  // A blank one if it is not open.
+  [[nodiscard]] const OpenChannel& channel(const std::string& name) const;
   // The latest to be pushed comes last.
   [[nodiscard]] const std::list<OpenChannel>& channels() const { return channels_; }
 

@@ -232,8 +232,9 @@ void Sequencer::on(WorkerId from, const Explain& message) {
 }
 
 void Sequencer::on(WorkerId from, const FindChannel& message) {
+  const OpenChannel& channel = registry_.channel(message.channel);
   answer(from, message.call,
-         Blob(concat(registry_.version_of(message.channel), " ", registry_.replacements())));
+         Blob(concat(channel.version, " ", registry_.replacements(), " ", channel.failed_series)));
 }
 
 void Sequencer::answer(WorkerId to, CallId question, Blob answer) {

@@ -55,7 +55,8 @@ class Snapshot:
     def send(self, push: Round) -> None:
         """Returns at once. The targets' call reports how it went."""
         self._is_abandoned, self._when_sent = False, bool
-        push = dataclasses.replace(push, is_given_up=lambda: self._is_abandoned)
+        has_failed = push.is_given_up
+        push = dataclasses.replace(push, is_given_up=lambda: self._is_abandoned or has_failed())
         self._thread = threading.Thread(
             target=self._run, args=(push, self.weights), name="shoal-snapshot", daemon=True
         )

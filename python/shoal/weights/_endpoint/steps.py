@@ -6,6 +6,7 @@ import functools
 import pickle
 from typing import NamedTuple
 
+from shoal import _core
 from shoal._errors import Error, Incomplete
 from shoal._serde.failures import summary_of, traceback_of
 from shoal._util.words import first_few
@@ -105,7 +106,11 @@ def send_snapshot(
     ends.may_feed = True
     ends.meet(addresses)
     ends.snapshot.wait()
-    this = Round(series, 1, least_version=ends.least_version, named_version=version)
+
+    def has_failed() -> bool:
+        return int(own_run().node.find_channel(channel).split()[2]) == series
+
+    this = Round(series, 1, least_version=ends.least_version, named_version=version, is_given_up=has_failed)
     try:
         ends.to_give()
     except Exception as error:
@@ -116,8 +121,16 @@ def send_snapshot(
 
 
 def take_snapshot(channel: str, addresses: list[EndAddress] | None, series: int, sent: list[Sent]) -> Outcome:
+    """The sources hear of a failure by way of the run too, since this target may be unable to reach them."""
+    try:
+        return _take_snapshot(_planned(channel), addresses, series, sent)
+    except BaseException:
+        own_run().node.note_channel(_core.ChannelEvent.failed, channel, b"", series)
+        raise
+
+
+def _take_snapshot(ends: Ends, addresses: list[EndAddress] | None, series: int, sent: list[Sent]) -> Outcome:
     """No source's call is left to raise its own error, so this one does."""
-    ends = _planned(channel)
     assert ends.receiver
     ends.meet(addresses)
     if error := next(filter(None, (one.error for one in sent)), None):
