@@ -90,6 +90,7 @@ class NixlAgent:
             self._drop()
 
     def _make(self, staging_bytes: int) -> None:
+        os.environ.setdefault("UCX_DEBUG_SIGNO", "0")  # or SIGHUP would only make it log more
         try:
             import nixl
         except ImportError as error:
