@@ -102,20 +102,26 @@ Array Array::packed_at(std::byte* place) const {
   return packed;
 }
 
-bool Array::is_packed() const {
+bool Array::is_packed(std::span<const std::size_t> extent) const {
   std::size_t stride = item_size;
-  for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
-    if (shape[axis] > 1 && std::cmp_not_equal(strides[axis], stride)) return false;
+  for (std::size_t axis = extent.size(); axis-- > 0; stride *= extent[axis]) {
+    if (extent[axis] > 1 && std::cmp_not_equal(strides[axis], stride)) return false;
   }
   return true;
 }
 
+std::byte* Array::at(std::span<const std::size_t> index) const {
+  std::byte* element = data;
+  for (std::size_t axis = 0; axis < index.size(); ++axis)
+    element += static_cast<std::ptrdiff_t>(index[axis]) * strides[axis];
+  return element;
+}
+
 Array Array::part(std::span<const std::size_t> offset, std::span<const std::size_t> extent) const {
-  Array view{
-      .data = data, .item_size = item_size, .shape = {extent.begin(), extent.end()}, .strides = strides};
-  for (std::size_t axis = 0; axis < offset.size(); ++axis)
-    view.data += static_cast<std::ptrdiff_t>(offset[axis]) * strides[axis];
-  return view;
+  return {.data = at(offset),
+          .item_size = item_size,
+          .shape = {extent.begin(), extent.end()},
+          .strides = strides};
 }
 
 void copy(const Array& to, const Array& from, CopyOptions options) {

@@ -19,7 +19,10 @@ struct Array {
   [[nodiscard]] std::size_t bytes() const;
   // The same shape and element size, laid out in row-major order at `place`.
   [[nodiscard]] Array packed_at(std::byte* place) const;
-  [[nodiscard]] bool is_packed() const;
+  [[nodiscard]] bool is_packed() const { return is_packed(shape); }
+  // Whether a box of this extent is.
+  [[nodiscard]] bool is_packed(std::span<const std::size_t> extent) const;
+  [[nodiscard]] std::byte* at(std::span<const std::size_t> index) const;
   // A view of a box of it.
   [[nodiscard]] Array part(std::span<const std::size_t> offset, std::span<const std::size_t> extent) const;
 };

@@ -17,6 +17,15 @@ std::size_t ring_bytes_for(const layout::Holdings& holdings, std::size_t longest
                     limits::kLargestRing * std::bit_ceil((longest_chain + 1) / 2));
 }
 
+const memory::Array& shard_of(const Shards& shards, const layout::Segment& segment, bool of_source) {
+  const layout::Kind& kind = *(of_source ? segment.source_kind : segment.target_kind);
+  const std::uint32_t shard = of_source ? segment.source_shard : segment.target_shard;
+  if (shard >= shards.size() || shards[shard].shape != kind.shards[shard].extent ||
+      shards[shard].strides.size() != kind.shape.size() || shards[shard].item_size != kind.item_size)
+    throw BadInput("a tensor is not as it was planned");
+  return shards[shard];
+}
+
 }  // namespace
 
 CopyEngine::CopyEngine(std::shared_ptr<const layout::Reshard> plan, std::size_t ring_bytes)
@@ -81,12 +90,12 @@ void CopyEngine::add_lane(std::uint32_t source, std::uint32_t target, std::byte*
 }
 
 memory::Array CopyEngine::part_of(const Shards& shards, const layout::Segment& segment, bool of_source) {
-  const layout::Kind& kind = *(of_source ? segment.source_kind : segment.target_kind);
-  const std::uint32_t shard = of_source ? segment.source_shard : segment.target_shard;
-  if (shard >= shards.size() || shards[shard].shape != kind.shards[shard].extent ||
-      shards[shard].strides.size() != kind.shape.size() || shards[shard].item_size != kind.item_size)
-    throw BadInput("a tensor is not as it was planned");
-  return shards[shard].part(of_source ? segment.from : segment.to, segment.extent);
+  return shard_of(shards, segment, of_source).part(of_source ? segment.from : segment.to, segment.extent);
+}
+
+std::byte* CopyEngine::run_of(const Shards& shards, const layout::Segment& segment, bool of_source) {
+  const memory::Array& shard = shard_of(shards, segment, of_source);
+  return shard.is_packed(segment.extent) ? shard.at(of_source ? segment.from : segment.to) : nullptr;
 }
 
 memory::Array CopyEngine::packed(const layout::Segment& segment, std::byte* place) {

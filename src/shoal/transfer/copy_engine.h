@@ -49,6 +49,9 @@ class CopyEngine : public Interface {
   // Throws BadInput if the shards are not as planned.
   [[nodiscard]] static memory::Array part_of(const Shards& shards, const layout::Segment& segment,
                                              bool of_source);
+  // Where that part starts, if it is one run of bytes, and otherwise null. This allocates nothing.
+  [[nodiscard]] static std::byte* run_of(const Shards& shards, const layout::Segment& segment,
+                                         bool of_source);
   [[nodiscard]] static memory::Array packed(const layout::Segment& segment, std::byte* place);
   [[nodiscard]] static memory::Cast cast_of(const layout::Segment& segment);
 

@@ -138,9 +138,8 @@ std::byte* Imports::place_in_tensor(const Message& message) const {
   const layout::Segment* segment = walks_[message.source].current();
   if (steady == nullptr || segment == nullptr || message.kind != Message::Kind::kSegment) return nullptr;
   const Shards& shards = (*steady)[segment->tensor];
-  if (shards.empty()) return nullptr;
-  const memory::Array target = CopyEngine::part_of(shards, *segment, false);
-  return target.is_packed() && target.bytes() == message.bytes ? target.data : nullptr;
+  if (shards.empty() || segment->bytes() != message.bytes) return nullptr;
+  return CopyEngine::run_of(shards, *segment, false);
 }
 
 void Imports::take(std::size_t peer, const Message& message) {

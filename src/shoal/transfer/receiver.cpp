@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "shoal/base/text.h"
+#include "shoal/memory/bulk_copy.h"
 #include "shoal/memory/delta.h"
 #include "shoal/wire/codec.h"
 
@@ -171,15 +172,20 @@ std::size_t Receiver::work(std::size_t lane, const Job& job, std::vector<std::by
   if (is_imported && header.form != SegmentHeader::Form::kDelta && header.delta_bytes != segment.bytes())
     throw Error(concat(rendezvous().senders()[lane].label, " sent a segment that is not as it was planned"));
   if (header.form == SegmentHeader::Form::kInTensor) return segment.bytes();
-  const memory::Array target = part_of(shards, segment, false);
+  std::byte* run = run_of(shards, segment, false);
   if (header.form == SegmentHeader::Form::kWhole) {
-    memory::copy(target, packed(segment, body), {.cold_target = true});
+    if (run != nullptr) {
+      memory::stream_copy(run, body, segment.bytes());
+    } else {
+      memory::copy(part_of(shards, segment, false), packed(segment, body), {.cold_target = true});
+    }
     return segment.bytes();
   }
   const std::span delta(body, std::min<std::size_t>(header.delta_bytes, segment.bytes()));
-  if (target.is_packed()) {
-    memory::apply_delta({target.data, segment.bytes()}, delta, target.item_size);
+  if (run != nullptr) {
+    memory::apply_delta({run, segment.bytes()}, delta, segment.target_kind->item_size);
   } else if (!delta.empty()) {
+    const memory::Array target = part_of(shards, segment, false);
     scratch.resize(segment.bytes());
     memory::copy(packed(segment, scratch.data()), target);
     memory::apply_delta(scratch, delta, target.item_size);

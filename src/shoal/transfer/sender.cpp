@@ -130,10 +130,11 @@ std::uint64_t Sender::limit_of(std::size_t lane) const {
 std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte>& scratch) {
   const layout::Segment& segment = job.segment;
   LaneState& state = lanes_[lane];
-  const memory::Array source = part_of(shards_of(segment.tensor), segment, true);
-  const bool skips_ring = state.readers.empty() && !state.keeps_copy && !steady()[segment.tensor].empty() &&
-                          !cast_of(segment).changes() && source.is_packed();
-  const std::optional<std::size_t> delta = skips_ring ? std::nullopt : stage(state, job, source, scratch);
+  const std::byte* run =
+      cast_of(segment).changes() ? nullptr : run_of(shards_of(segment.tensor), segment, true);
+  const bool skips_ring =
+      state.readers.empty() && !state.keeps_copy && !steady()[segment.tensor].empty() && run != nullptr;
+  const std::optional<std::size_t> delta = skips_ring ? std::nullopt : stage(state, job, run, scratch);
   const std::size_t bytes = delta.value_or(segment.bytes());
   if (is_exported(lane)) {
     exports_->post(lane,
@@ -142,31 +143,30 @@ std::size_t Sender::work(std::size_t lane, const Job& job, std::vector<std::byte
                     .bytes = static_cast<std::uint32_t>(bytes),
                     .source = static_cast<std::uint16_t>(plan().index()),
                     .kind = delta ? Message::Kind::kDelta : Message::Kind::kSegment},
-                   skips_ring ? source.data : job.place + SegmentHeader::kBytes);
+                   skips_ring ? run : job.place + SegmentHeader::kBytes);
   }
   return bytes;
 }
 
-std::optional<std::size_t> Sender::stage(LaneState& lane, const Job& job, const memory::Array& source,
-                                         std::vector<std::byte>& scratch) {
+std::optional<std::size_t> Sender::stage(LaneState& lane, const Job& job, const std::byte* run,
+                                         std::vector<std::byte>& scratch) const {
   const layout::Segment& segment = job.segment;
   const std::span body(job.place + SegmentHeader::kBytes, segment.bytes());
-  const memory::Cast cast = cast_of(segment);
-  std::optional<std::size_t> delta;
-  if (!lane.sends_delta) {
-    memory::copy(packed(segment, body.data()), source, {.cast = cast});
-    if (lane.keeps_copy) std::memcpy(&lane.last_sent[job.earlier], body.data(), body.size());
-  } else {
-    std::span<const std::byte> now(source.data, body.size());
-    if (cast.changes() || !source.is_packed()) {
-      scratch.resize(body.size());
-      memory::copy(packed(segment, scratch.data()), source, {.cast = cast});
-      now = scratch;
-    }
-    delta = memory::make_delta(body, std::span(lane.last_sent).subspan(job.earlier, body.size()), now,
-                               segment.target_kind->item_size);
-    if (!delta) std::ranges::copy(now, body.begin());
+  if (run == nullptr) {
+    if (lane.sends_delta) scratch.resize(body.size());
+    std::byte* place = lane.sends_delta ? scratch.data() : body.data();
+    memory::copy(packed(segment, place), part_of(shards_of(segment.tensor), segment, true),
+                 {.cast = cast_of(segment)});
+    run = place;
   }
+  std::optional<std::size_t> delta;
+  if (lane.sends_delta) {
+    delta = memory::make_delta(body, std::span(lane.last_sent).subspan(job.earlier, body.size()),
+                               {run, body.size()}, segment.target_kind->item_size);
+  }
+  if (!delta && run != body.data()) std::memcpy(body.data(), run, body.size());
+  if (lane.keeps_copy && !lane.sends_delta)
+    std::memcpy(&lane.last_sent[job.earlier], body.data(), body.size());
   const SegmentHeader header{.delta_bytes = delta.value_or(0),
                              .form = delta ? SegmentHeader::Form::kDelta : SegmentHeader::Form::kWhole};
   std::memcpy(job.place, &header, sizeof header);

@@ -63,9 +63,10 @@ class Sender final : public CopyEngine {
   [[nodiscard]] bool is_exported(std::size_t lane) const {
     return exports_ && lane < layouts_ && exports_->has_readers(lane);
   }
-  // Returns the size of the delta, if that is what it wrote.
-  static std::optional<std::size_t> stage(LaneState& lane, const Job& job, const memory::Array& source,
-                                          std::vector<std::byte>& scratch);
+  // Returns the size of the delta, if that is what it wrote. `run` is null if the source needs packing or a
+  // cast.
+  std::optional<std::size_t> stage(LaneState& lane, const Job& job, const std::byte* run,
+                                   std::vector<std::byte>& scratch) const;
   [[nodiscard]] std::size_t bytes_for(std::uint32_t target) const;
 
   bool deltas_;
