@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -24,29 +25,41 @@ from .round import Round
 from .topology import Topology
 
 
-class _Job(threading.Thread):
-    """Torch's calls block, and cannot be interrupted. So they run apart from the wait that watches peers."""
+class _Runner(threading.Thread):
+    """Torch's calls block, and cannot be interrupted. So they run apart from the wait that watches peers.
 
-    def __init__(self, function: Callable[[], object], device: torch.device) -> None:
+    One serves a whole push: a dump of a process's stacks can crash it while threads come and go.
+    """
+
+    def __init__(self, device: torch.device) -> None:
         super().__init__(name="shoal-group", daemon=True)
         self.error: Exception | None = None
-        self._function: Callable[[], object] = function
+        self.is_idle = threading.Event()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._device = device
         self.start()
 
-    def run(self) -> None:
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-            with torch.inference_mode():
-                self._function()
-        except Exception as error:
-            self.error = error
-        self._function = bool
+    def submit(self, job: Callable[[], object]) -> Self:
+        self.error = None
+        self.is_idle.clear()
+        self._jobs.put(job)
+        return self
 
-    def has_ended(self, seconds: float) -> bool:
-        self.join(seconds)
-        return not self.is_alive()
+    def close(self) -> None:
+        self._jobs.put(None)
+        self.join(timeouts.GROUP_ABORT)
+
+    def run(self) -> None:
+        while job := self._jobs.get():
+            try:
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)
+                with torch.inference_mode():
+                    job()
+            except Exception as error:
+                self.error = error
+            del job
+            self.is_idle.set()
 
 
 class _Groups:
@@ -59,7 +72,8 @@ class _Groups:
         self._name, self._device = name, device
         self._groups: dict[int, Any] = {}
         self._ranks: dict[int, dict[int, int]] = {}  # by group and end
-        self._unfinished: _Job | None = None
+        self._runner: _Runner | None = None
+        self._is_unfinished = False
         self._wait: Wait | None = None
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
@@ -83,13 +97,19 @@ class _Groups:
 
     def _run(self, function: Callable[[], object], check: Callable[[], object] = bool) -> None:
         assert self._wait
-        self._unfinished = job = _Job(function, self._device)
-        self._wait(lambda seconds: job.has_ended(seconds) or bool(check()))
-        if isinstance(job.error, WaitTimeout):
-            raise job.error
-        if job.error:
-            raise self._failure(job.error) from job.error
-        self._unfinished = None
+        self._runner = runner = (self._runner or _Runner(self._device)).submit(function)
+        self._is_unfinished = True
+        self._wait(lambda seconds: runner.is_idle.wait(seconds) or bool(check()))
+        if isinstance(runner.error, WaitTimeout):
+            raise runner.error
+        if runner.error:
+            raise self._failure(runner.error) from runner.error
+        self._is_unfinished = False
+
+    def _rest(self) -> None:
+        if runner := self._runner:
+            self._runner = None
+            runner.close()
 
     def _failure(self, cause: object) -> CarrierFailed:
         """The advice comes first, since the other ends hear only the start, and NCCL's errors are long."""
@@ -98,10 +118,11 @@ class _Groups:
     def _abort(self) -> None:
         """NCCL's abort can itself block, while the group is still connecting."""
         aborts = [functools.partial(group_backend.abort, group) for group in self._groups.values()]
-        for job in [*(_Job(abort, self._device) for abort in aborts), *filter(None, [self._unfinished])]:
-            job.join(timeouts.GROUP_ABORT)
+        for runner in [_Runner(self._device).submit(abort) for abort in aborts]:
+            runner.close()
+        self._rest()
         self._groups.clear()
-        self._unfinished = None
+        self._is_unfinished = False
 
 
 class GivenGroup(_Groups):
@@ -132,8 +153,9 @@ class GivenGroup(_Groups):
 
     def end(self, has_failed: bool) -> None:
         self._wait = None
-        if self._unfinished:
+        if self._is_unfinished:
             self._abort()
+        self._rest()
 
 
 class OwnGroups(_Groups):
@@ -173,6 +195,7 @@ class OwnGroups(_Groups):
         self._bootstrap.end(has_failed)
         if has_failed:
             self._abort()
+        self._rest()
 
     def _abort(self) -> None:
         self._store = None  # which ends any wait for it
