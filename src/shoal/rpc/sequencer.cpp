@@ -250,7 +250,13 @@ void Sequencer::on_probed(CallId call) {
 }
 
 void Sequencer::give_up_probes() {
-  for (const CallId id : calls_.select(&ActiveCall::is_suspect, &ActiveCall::number)) on_probed(id);
+  // With the agent gone, a worker that a call needs is about to be known for dead too.
+  const auto has_ended = [this](WorkerId worker) { return registry_[worker].refusal != nullptr; };
+  const auto is_due = [&](const ActiveCall& call) {
+    const std::vector<WorkerId>& needs = call.route().needs;
+    return call.is_suspect() && (needs.empty() || std::ranges::any_of(needs, has_ended));
+  };
+  for (const CallId id : calls_.select(is_due, &ActiveCall::number)) on_probed(id);
 }
 
 void Sequencer::fail(ActiveCall& call, const Failure& failure) {
