@@ -35,7 +35,9 @@ CONTESTS = {
         is_shaped=True,
     ),
     "small": Contest(
-        [Metric("150 small tensors, to another host", "ms")], Setup(SMALL_TENSORS), {"gloo": None}
+        [Metric("150 small tensors, to another host", "ms")],
+        Setup(SMALL_TENSORS),
+        {"tcp": None, "gloo": None},
     ),
     "small-local": Contest(
         [Metric("150 small tensors, on one host", "ms")],
