@@ -12,28 +12,37 @@ from typing import TYPE_CHECKING
 
 from ._errors import (
     Cancelled,
+    DeadlineExceeded,
     Error,
     HostLost,
+    KeyMoved,
     PlacementError,
+    QueueClosed,
     RemoteError,
     Terminated,
     Unreachable,
     WaitTimeout,
     WorkerDied,
+    WorkerOverran,
 )
 
 __all__ = [
     "Cancelled",
     "Cluster",
     "Context",
+    "DeadlineExceeded",
     "Environment",
     "Error",
     "Future",
     "HostLost",
+    "KeyMoved",
     "Layout",
     "Mesh",
     "PerRank",
     "PlacementError",
+    "Pool",
+    "Queue",
+    "QueueClosed",
     "RemoteError",
     "Shape",
     "Stream",
@@ -42,6 +51,7 @@ __all__ = [
     "Unreachable",
     "WaitTimeout",
     "WorkerDied",
+    "WorkerOverran",
     "WorkerStatus",
     "after",
     "as_completed",
@@ -64,6 +74,8 @@ if TYPE_CHECKING:
     from ._client.layout import Layout
     from ._client.markers import after, each, rows, whole
     from ._client.mesh import Mesh, find
+    from ._client.pool import Pool
+    from ._client.queue import Queue
     from ._cluster.cluster import Cluster, start
     from ._cluster.torch_group.forming import TorchGroup, torch_group
     from ._observe.records.status import WorkerStatus
@@ -82,6 +94,8 @@ else:
         "._client.layout": ["Layout"],
         "._client.markers": ["after", "each", "rows", "whole"],
         "._client.mesh": ["Mesh", "find"],
+        "._client.pool": ["Pool"],
+        "._client.queue": ["Queue"],
         "._cluster.cluster": ["Cluster", "start"],
         "._cluster.torch_group.forming": ["TorchGroup", "torch_group"],
         "._observe.records.status": ["WorkerStatus"],

@@ -6,6 +6,9 @@ from collections.abc import Callable
 class Error(Exception):
     """The base of all that Shoal raises, other than ValueError and the like for a bad argument."""
 
+    started: bool | None = None
+    """Of a call that failed with this: False if no worker began it, so that it is safe to make again."""
+
 
 class WaitTimeout(Error, TimeoutError):
     """A wait ran out of time. The call goes on, and the text is the doctor's report on it."""
@@ -33,7 +36,19 @@ class Terminated(SystemExit):
 
 
 class Cancelled(Error):
-    """The call, or one that fed it, was cancelled before it started."""
+    """The call, or one that fed it, was cancelled."""
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """A pool's call ran past its deadline, and was ended."""
+
+
+class KeyMoved(Error):
+    """The member that had this key is gone, and its state with it. Calling again binds the key anew."""
+
+
+class QueueClosed(Error):
+    """A put came after the queue was closed."""
 
 
 class RemoteError(Error):
@@ -58,6 +73,10 @@ class HostLost(WorkerDied):
     signal = exit_code = None
 
 
+class WorkerOverran(DeadlineExceeded, WorkerDied):
+    """To end a pool's call at its deadline took killing its member."""
+
+
 class Unreachable(Error):
     """One host cannot connect to another, or is refused."""
 
@@ -75,5 +94,5 @@ def _incomplete(*args: object) -> Incomplete:
 
 
 # Tracebacks and pickles name them as users do.
-for _kind in Error, Terminated, HostLost, *Error.__subclasses__():
+for _kind in Error, Terminated, HostLost, WorkerOverran, *Error.__subclasses__():
     _kind.__module__ = "shoal.weights" if _kind is Incomplete else "shoal"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from shoal import _core
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     import asyncio
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+# In a worker: the async method's call that the present task is part of.
+serving: ContextVar[_core.WorkItem | None] = ContextVar("serving", default=None)
 
 _joined: dict[str, Runtime] = {}
 os.register_at_fork(after_in_child=_joined.clear)
@@ -44,5 +48,5 @@ def runtimes() -> list[Runtime]:
 
 def runtime_of(run: str) -> Runtime:
     if run not in _joined:
-        raise Error("this mesh belongs to a cluster that has stopped, or that this process is no part of")
+        raise Error("this handle belongs to a cluster that has stopped, or that this process is no part of")
     return _joined[run]

@@ -54,6 +54,7 @@ struct OnNode {
   [[nodiscard]] rpc::Caller& caller() const { return node->caller(); }
 };
 
+using PyCall = ProcessLocal<OnNode<rpc::Call>>;
 using PyReport = ProcessLocal<OnNode<rpc::Report>>;
 
 std::optional<PyReport> to_failure(std::shared_ptr<rpc::Node> node, std::shared_ptr<rpc::Report> report);

@@ -10,8 +10,11 @@
 namespace shoal::bindings {
 namespace {
 
-using PyCall = ProcessLocal<OnNode<rpc::Call>>;
-using PyRoute = ProcessLocal<OnNode<const rpc::Route>>;
+struct KeyedRoute : OnNode<const rpc::Route> {
+  std::string key{};
+};
+
+using PyRoute = ProcessLocal<KeyedRoute>;
 using PyWatcher = ProcessLocal<std::shared_ptr<rpc::Watcher>>;
 
 rpc::Failure read(const PyReport& report) { return report->caller().read(*report->object); }
@@ -30,7 +33,7 @@ std::optional<PyCall> submit_plain(const PyRoute& self,
                                    const nb::typed<nb::tuple, nb::any, nb::ellipsis>& args,
                                    const nb::typed<nb::dict, nb::str, nb::any>& kwargs) {
   const auto& route = self.get();
-  rpc::Request request{.route = route.object};
+  rpc::Request request{.route = route.object, .key = self->key};
   if (args.size() + kwargs.size() > 0) {
     const Time began = Clock::now();
     auto arguments = dump_plain(route.node->allocator(), nb::make_tuple(args, kwargs));
@@ -45,13 +48,21 @@ PyCall submit_packed(const PyRoute& self, const PyBlob& arguments,
                      const std::vector<std::vector<const PyBlob*>>& pieces,
                      const std::vector<const PyCall*>& inputs, std::int64_t packing_ns) {
   const auto& route = self.get();
-  rpc::Request request{.route = route.object, .arguments = arguments.get(), .packing = Duration(packing_ns)};
+  rpc::Request request{
+      .route = route.object, .arguments = arguments.get(), .packing = Duration(packing_ns), .key = route.key};
   for (const auto& of_rank : pieces) request.pieces.push_back(transformed(of_rank, &PyBlob::get));
   for (const PyCall* input : inputs) {
     if (input->get().node != route.node) throw BadInput("a future cannot feed a call on another cluster");
     request.inputs.push_back(input->get().object);
   }
   return submit(route, std::move(request));
+}
+
+PyCall put(const PyRoute& self, const PyBlob& item, std::int64_t packing_ns) {
+  const auto& route = self.get();
+  return submit(route, {.route = route.object,
+                        .arguments = route.node->allocator().share(item.get()),
+                        .packing = Duration(packing_ns)});
 }
 
 void refuse_waiting_on_self(const PyCall& self) {
@@ -129,6 +140,10 @@ std::vector<std::uint64_t> take_ready(const PyWatcher& self, std::optional<doubl
   return ready;
 }
 
+PyRoute to_route(const PyNode& node, rpc::Route route) {
+  return PyRoute({{.node = node.node.get(), .object = std::make_shared<const rpc::Route>(std::move(route))}});
+}
+
 PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
                    const std::vector<std::tuple<rpc::WorkerId, std::uint32_t, bool>>& targets, bool one_group,
                    std::int64_t deadline_ns, std::uint32_t sources, bool awaits_only_pushes,
@@ -144,16 +159,15 @@ PyRoute make_route(const PyNode& self, rpc::CallKind kind, std::string method,
                    .guest = guest,
                    .guest_name = std::move(guest_name)};
   for (const rpc::Target& target : route.targets) route.groups = std::max(route.groups, target.group + 1);
-  return PyRoute({.node = self.node.get(), .object = std::make_shared<const rpc::Route>(std::move(route))});
+  return to_route(self, std::move(route));
 }
 
-bool cancel(const PyCall& self) {
+bool cancel(const PyCall& self, bool running) {
   const auto& call = self.get();
-  call.caller().begin_cancel(*call.object);
+  call.caller().begin_cancel(*call.object, running);
   wait_aloud([&](Time until) { return call.caller().wait_for_cancel(*call.object, until); },
              concat("every rank to say whether ", rpc::call_name(call.object->id()), " can be cancelled"));
-  return call.object->done() && call.object->report() &&
-         call.object->report()->cause() == rpc::Failure::Cause::kCancelled;
+  return call.caller().was_cancelled(*call.object);
 }
 
 // Empty if the cluster has stopped.
@@ -170,7 +184,10 @@ void bind_failure(nb::module_& module) {
       .value("raised", Cause::kRaised)
       .value("died", Cause::kDied)
       .value("cancelled", Cause::kCancelled)
-      .value("stopped", Cause::kStopped);
+      .value("stopped", Cause::kStopped)
+      .value("overran", Cause::kOverran)
+      .value("key_moved", Cause::kKeyMoved)
+      .value("closed", Cause::kClosed);
   nb::class_<PyReport>(module, "Failure", "Any field but `is_handled` counts as reading it.")
       .def_prop_ro("is_handled", [](const PyReport& self) { return self->object->is_handled(); })
       .def_prop_ro("cause", [](const PyReport& self) { return read(self).cause; })
@@ -204,7 +221,16 @@ void bind_call(nb::module_& module) {
            "One for each group; None if it failed or the time ran out.")
       .def("results_elsewhere", &results_elsewhere)
       .def("refuse_waiting_on_self", &refuse_waiting_on_self)
-      .def("cancel", &cancel)
+      .def("cancel", &cancel, "running"_a = false)
+      .def(
+          "begin_cancel", [](const PyCall& self) { self->caller().begin_cancel(*self->object, false); },
+          "As cancel(), with no wait for the outcome.")
+      .def_prop_ro("started", [](const PyCall& self) { return self->object->started(); })
+      .def("keep_items", [](const PyCall& self) { return self->caller().keep_items(*self->object); })
+      .def("let_go",
+           [](const PyCall& self) {
+             if (self.is_ours()) self->caller().let_go(*self->object);
+           })
       .def("hush", [](const PyCall& self) { self->caller().hush(*self->object); })
       .def(
           "abandon", [](const PyCall& self, bool forgive) { self->caller().abandon(*self->object, forgive); },
@@ -248,7 +274,15 @@ void bind_calls(nb::module_& module) {
       .value("stream", rpc::CallKind::kStream)
       .value("constructor", rpc::CallKind::kConstructor)
       .value("guest_constructor", rpc::CallKind::kGuestConstructor)
-      .value("push", rpc::CallKind::kPush);
+      .value("push", rpc::CallKind::kPush)
+      .value("put", rpc::CallKind::kPut)
+      .value("take", rpc::CallKind::kTake)
+      .value("request", rpc::CallKind::kRequest);
+
+  nb::enum_<rpc::Count::What>(module, "Counted")
+      .value("members", rpc::Count::What::kMembers)
+      .value("items", rpc::Count::What::kItems)
+      .value("lost_items", rpc::Count::What::kLostItems);
 
   nb::enum_<rpc::NoteChannel::Event>(module, "ChannelEvent")
       .value("connected", rpc::NoteChannel::Event::kConnected)
@@ -259,7 +293,13 @@ void bind_calls(nb::module_& module) {
 
   nb::class_<PyRoute>(module, "Route")
       .def("submit_plain", &submit_plain, "None, with nothing sent, unless the arguments are plain.")
-      .def("submit", &submit_packed);
+      .def("submit", &submit_packed)
+      .def("with_key",
+           [](const PyRoute& self, std::string key) { return PyRoute({self.get(), std::move(key)}); })
+      .def("put", &put)
+      .def("take", [](const PyRoute& self, std::uint32_t count) {
+        return submit(self.get(), {.route = self->object, .count = count});
+      });
 
   nb::class_<rpc::Span>(module, "Span").def_prop_ro("id", [](const rpc::Span& self) {
     return self.event.id;
@@ -275,6 +315,37 @@ void bind_calls(nb::module_& module) {
       .def("route", &make_route, "kind"_a, "method"_a, "targets"_a, "one_group"_a, "deadline_ns"_a,
            "sources"_a, "awaits_only_pushes"_a, "needs"_a, "guest"_a, "guest_name"_a,
            "A target is a worker, its group, and whether it answers.")
+      .def(
+          "pool_route",
+          [](const PyNode& self, rpc::PoolId pool, rpc::CallKind kind, std::string method, bool one_member,
+             std::int64_t deadline_ns) {
+            return to_route(self, {.kind = kind,
+                                   .method = std::move(method),
+                                   .targets = {},
+                                   .one_group = one_member,
+                                   .deadline_ns = deadline_ns,
+                                   .pool = pool});
+          },
+          "pool"_a, "kind"_a, "method"_a, "one_member"_a, "deadline_ns"_a)
+      .def("queue_route",
+           [](const PyNode& self, rpc::QueueId queue, rpc::CallKind kind) {
+             const char* method = kind == rpc::CallKind::kPut ? "put" : "take";
+             return to_route(self, {.kind = kind, .method = method, .targets = {}, .queue = queue});
+           })
+      .def("release_key",
+           [](const PyNode& self, rpc::PoolId pool, std::string key) {
+             self.node.get()->caller().tell(rpc::ReleaseKey{.pool = pool, .key = std::move(key)});
+           })
+      .def("close_queue", [](const PyNode& self,
+                             rpc::QueueId queue) { self.node.get()->caller().tell(rpc::CloseQueue{queue}); })
+      .def(
+          "count",
+          [](const PyNode& self, rpc::Count::What what, std::uint32_t of) {
+            const auto& node = self.node.get();
+            const memory::Blob answer = answer_to(node, node->caller().count(what, of));
+            return answer.empty() ? 0 : std::stoull(std::string(answer.heap_bytes()));
+          },
+          "Zero once the cluster has stopped.")
       .def("find_mesh",
            [](const PyNode& self, std::string name) {
              const auto& node = self.node.get();
@@ -283,10 +354,10 @@ void bind_calls(nb::module_& module) {
       .def("note_channel",
            [](const PyNode& self, rpc::NoteChannel::Event event, std::string channel, const nb::bytes& handle,
               std::uint64_t version) {
-             self.node.get()->caller().note_channel({.event = event,
-                                                     .channel = std::move(channel),
-                                                     .handle = to_string(handle),
-                                                     .version = version});
+             self.node.get()->caller().tell(rpc::NoteChannel{.event = event,
+                                                             .channel = std::move(channel),
+                                                             .handle = to_string(handle),
+                                                             .version = version});
            })
       .def("find_channel",
            [](const PyNode& self, std::string channel) {

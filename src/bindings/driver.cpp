@@ -92,7 +92,7 @@ void bind_relay(nb::module_& module) {
       .def("close", &Relay::close);
 }
 
-// `place` is a new mesh's name, or the workers to replace.
+// `place` is a new mesh's name, the workers to replace, or a mesh and its new ranks.
 template <class Place, auto Start>
 Workers start(const PyDriver& self, const Place& place, const std::vector<PyLaunch>& tuples, Workers gone,
               std::string reason) {
@@ -132,19 +132,104 @@ auto channels(const PyDriver& self) {
   });
 }
 
+template <class Change>
+void change_pools(const PyDriver& self, const Change& change) {
+  self.driver().with_sequencer([&](rpc::Sequencer& sequencer) { sequencer.change_pools(change); });
+}
+
+void add_member(const PyDriver& self, rpc::PoolId pool, std::uint32_t index, const Workers& workers,
+                std::size_t answering, bool is_admitted) {
+  std::vector<rpc::Target> ranks;
+  for (const rpc::WorkerId worker : workers)
+    ranks.push_back({.worker = worker, .answers = ranks.size() == answering});
+  change_pools(self, [&](auto& pools) { pools.add_member(pool, index, std::move(ranks), is_admitted); });
+}
+
+void close_pool(const PyDriver& self, rpc::PoolId pool, std::string text, bool has_failed) {
+  using Cause = rpc::Failure::Cause;
+  const rpc::Failure refusal{.cause = has_failed ? Cause::kRaised : Cause::kCancelled,
+                             .text = std::move(text)};
+  self.driver().with_sequencer([&](rpc::Sequencer& sequencer) { sequencer.close_pool(pool, refusal); });
+}
+
+void give(const PyDriver& self, rpc::Answer answer) {
+  self.driver().with_sequencer([&](rpc::Sequencer& sequencer) { sequencer.give(std::move(answer)); });
+}
+
+void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
+  using Event = rpc::PoolEvent;
+  nb::enum_<Event::Kind>(module, "PoolEventKind")
+      .value("ready", Event::Kind::kReady)
+      .value("gone", Event::Kind::kGone)
+      .value("request", Event::Kind::kRequest);
+  nb::class_<Event>(module, "PoolEvent")
+      .def_ro("kind", &Event::kind)
+      .def_ro("pool", &Event::pool)
+      .def_ro("member", &Event::member)
+      .def_ro("call", &Event::call)
+      .def_prop_ro("cause", [](const Event& self) { return to_text(self.cause); })
+      .def_prop_ro("arguments", [](const Event& self) { return to_blob(self.arguments); });
+  driver
+      .def("open_pool",
+           [](const PyDriver& self, std::string name, std::size_t limit) {
+             rpc::PoolId pool = 0;
+             change_pools(self, [&](auto& pools) { pool = pools.open(std::move(name), limit); });
+             return pool;
+           })
+      .def("set_pool_size",
+           [](const PyDriver& self, rpc::PoolId pool, std::size_t size) {
+             change_pools(self, [&](auto& pools) { pools.set_size(pool, size); });
+           })
+      .def("add_member", &add_member, "pool"_a, "index"_a, "workers"_a, "answering"_a, "is_admitted"_a)
+      .def("set_admitted",
+           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index, bool is_admitted) {
+             change_pools(self, [&](auto& pools) { pools.set_admitted(pool, index, is_admitted); });
+           })
+      .def("remove_member",
+           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index) {
+             change_pools(self, [&](auto& pools) { pools.remove_member(pool, index); });
+           })
+      .def("close_pool", &close_pool, "pool"_a, "text"_a, "has_failed"_a)
+      .def("next_pool_event",
+           [](const PyDriver& self) {
+             return without_gil([&core = self.driver()] { return core.next_pool_event(); });
+           })
+      .def("answer", [](const PyDriver& self,
+                        rpc::CallId request) { give(self, {.call = request, .results = {rpc::Blob()}}); })
+      .def("refuse",
+           [](const PyDriver& self, rpc::CallId request, std::string text, const PyBlob& exception) {
+             give(self, {.call = request,
+                         .failure = rpc::Failure{.text = std::move(text), .exception = exception.get()}});
+           })
+      .def("open_queue",
+           [](const PyDriver& self, std::string name, std::uint64_t items, std::uint64_t bytes) {
+             return self.driver().with_sequencer([&](rpc::Sequencer& sequencer) {
+               return sequencer.open_queue(std::move(name), items, bytes);
+             });
+           })
+      .def("close_queues", [](const PyDriver& self) {
+        self.driver().with_sequencer([](rpc::Sequencer& sequencer) { sequencer.close_queues(); });
+      });
+}
+
 }  // namespace
 
 void bind_driver(nb::module_& module) {
   bind_relay(module);
   module.attr("PROTOCOL") = wire::kVersion;
   nb::class_<rpc::StopScope>(module, "StopScope");  // NOLINT(bugprone-unused-raii): it registers the type
-  nb::class_<PyDriver, PyNode>(module, "Driver")
+  module.attr("QUEUE_ITEMS") = limits::kQueueItems;
+  nb::class_<PyDriver, PyNode> driver(module, "Driver");
+  bind_serving(module, driver);
+  driver
       .def("__init__", &construct, "agent_socket"_a, "stack_file"_a, "host"_a, "folder"_a, "package"_a,
            "settings"_a)
       .def("add_host", &add_host, "name"_a, "address"_a, "port"_a, "patience_ns"_a, "fds"_a)
       .def("loss_of", [](const PyDriver& self, rpc::HostId host) { return self.driver().loss_of(host); })
       .def("spawn", &start<std::string, &rpc::Driver::spawn>, "mesh"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("respawn", &start<Workers, &rpc::Driver::respawn>, "old"_a, "launches"_a, "gone"_a, "reason"_a)
+      .def("extend", &start<std::pair<std::string, std::vector<std::uint32_t>>, &rpc::Driver::extend>,
+           "mesh_and_ranks"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("publish",
            [](const PyDriver& self, const std::string& mesh, std::vector<rpc::WorkerId> workers,
               const PyBlob& handle) { self.driver().publish(mesh, std::move(workers), handle.get()); })
@@ -163,7 +248,7 @@ void bind_driver(nb::module_& module) {
       .def("note_closing", [](const PyDriver& self) { self.driver().note_closing(); })
       .def("stop", [](const PyDriver& self, const Workers& workers) { self.driver().stop(workers); })
       .def("wait_until_gone", &wait_until_gone, "workers"_a, "timeout"_a = nb::none())
-      .def("close", [](const PyDriver& self) { without_gil([&driver = self.driver()] { driver.close(); }); });
+      .def("close", [](const PyDriver& self) { without_gil([&core = self.driver()] { core.close(); }); });
 }
 
 }  // namespace shoal::bindings

@@ -158,6 +158,24 @@ void bind_work(nb::module_& module) {
                                       exception.get());
            })
       .def("free_a_descriptor", [](const PyWorkItem& self) { self->worker->free_a_descriptor(); })
+      .def(
+          "note_async",
+          [](const PyWorkItem& self) {
+            const Time due = self->worker->note_async(self->task());
+            return due == kNever ? std::nullopt : std::optional(seconds_in(due - Clock::now()));
+          },
+          "Returns the seconds after which the method is to be cancelled, if any.")
+      .def("note_suspended", [](const PyWorkItem& self) { self->worker->note_suspended(self->task()); })
+      .def("give_up", [](const PyWorkItem& self) { self->task().closing.store(true); })
+      .def(
+          "pass_on_cancel",
+          [](const PyWorkItem& self, const PyCall& awaited) {
+            const rpc::Task& task = self->task();
+            if (task.closing.load() && task.invoke.kind == rpc::CallKind::kMethod &&
+                awaited->node == self->worker)
+              awaited->caller().cancel_if_made_by(*awaited->object, task.invoke.call, task.calls_before);
+          },
+          "If this call is being cancelled, and made that one.")
       .def("begin_step", [](const PyWorkItem& self) { self->worker->begin_step(self->work.task); })
       .def("end_step", [](const PyWorkItem& self) { self->worker->end_step(); });
 }

@@ -122,7 +122,7 @@ struct RunTest : testing::Test {
   }
 
   bool cancel(const CallPtr& call) const {
-    caller().begin_cancel(*call);
+    caller().begin_cancel(*call, false);
     until([&](Time deadline) { return caller().wait_for_cancel(*call, deadline); });
     return call->done() && call->report() && call->report()->cause() == Cause::kCancelled;
   }

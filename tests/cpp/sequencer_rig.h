@@ -46,6 +46,8 @@ struct Rig : Outbox {
   void send(WorkerId to, FromSequencer message) override { sent[to].push_back(std::move(message)); }
   void probe(CallId /*call*/, Workers workers) override { probed = std::move(workers); }
   void end(WorkerId worker, const std::string& /*reason*/) override { ended.push_back(worker); }
+  void kill(WorkerId worker, const std::string& /*reason*/) override { killed.push_back(worker); }
+  void tell_supervisor(PoolEvent event) override { events.push_back(std::move(event)); }
 
   void submit(CallId call, Route route, bool fed = true) {
     sequencer.handle(caller_of(call),
@@ -78,6 +80,8 @@ struct Rig : Outbox {
   std::map<WorkerId, std::deque<FromSequencer>> sent;
   Workers probed;
   Workers ended;
+  Workers killed;
+  std::vector<PoolEvent> events;
   Sequencer sequencer{*this, "host"};
 };
 

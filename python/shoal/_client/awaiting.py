@@ -2,10 +2,16 @@
 
 import asyncio
 import itertools
+import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from shoal import _core
-from shoal._runtime import runtimes
+from shoal._runtime import runtimes, serving
+
+T = TypeVar("T")
 
 
 class _LoopWatcher:
@@ -27,7 +33,10 @@ _watchers: weakref.WeakValueDictionary[int, _LoopWatcher] = weakref.WeakValueDic
 
 
 async def ready(call: _core.Call) -> None:
-    """Returns when the call is done, or its stream has an item. Cancelling this leaves the call alone."""
+    """Returns when the call is done, or its stream has an item.
+
+    Cancelling this leaves the call alone, unless it is part of a method that was itself cancelled.
+    """
     loop = asyncio.get_running_loop()
     # While the actor's own loop runs, the worker still takes calls.
     if not any(runtime.actor_loop is loop for runtime in runtimes()):
@@ -42,6 +51,8 @@ async def ready(call: _core.Call) -> None:
         await own.waiting[token]
     except asyncio.CancelledError:  # which is how asyncio times out
         call.abandon()
+        if work := serving.get():
+            work.pass_on_cancel(call)
         raise
     finally:
         del own.waiting[token]
@@ -50,3 +61,18 @@ async def ready(call: _core.Call) -> None:
 async def fetched(blobs: list[_core.Blob]) -> None:
     """Returns when they have come from their hosts."""
     await asyncio.to_thread(_core.fetch, [(blob, [(0, len(blob))]) for blob in blobs])
+
+
+async def in_a_thread(function: Callable[[], T]) -> T:
+    """Not the loop's own threads, which a long wait would use up, and which pushes wait for."""
+    outcome = Future[T]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="shoal-wait").start()
+    return await asyncio.wrap_future(outcome)

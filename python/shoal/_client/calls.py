@@ -36,18 +36,24 @@ class RemoteMethod:
         sources: int = 0,
         awaits_only_pushes: bool = False,
         needs: Sequence[int] = (),
+        route: _core.Route | None = None,
     ) -> None:
-        """With no layout, every rank answers. A push's `sources` are the first ranks."""
-        layout = layout or Layout(range(mesh._size), [True] * mesh._size)
-        targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
-        deadline = round((mesh._deadline or 0) * 1e9)
-        guest = mesh._guest, mesh.name if mesh._guest else ""
-        self.route = mesh._runtime.node.route(
-            kind, method, targets, one_group, deadline, sources, awaits_only_pushes, needs, *guest
-        )
+        """With no layout, every rank answers. A push's `sources` come first. A pool has its own route."""
+        if route is None:
+            layout = layout or Layout(range(mesh._size), [True] * mesh._size)
+            targets = list(zip(mesh._workers, layout.group, layout.answers, strict=True))
+            deadline = round((mesh._deadline or 0) * 1e9)
+            guest = mesh._guest, mesh.name if mesh._guest else ""
+            route = mesh._runtime.node.route(
+                kind, method, targets, one_group, deadline, sources, awaits_only_pushes, needs, *guest
+            )
+        self.route = route
         self._mesh = mesh
         self._method = method
         self._one_group = one_group
+
+    def with_key(self, key: str) -> RemoteMethod:
+        return RemoteMethod(self._mesh, self._method, one_group=True, route=self.route.with_key(key))
 
     def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any], leading: Rows | None = None) -> Packed:
         from shoal._client.packing import Packer
@@ -83,8 +89,8 @@ def awaiting_arguments(function: F, mistakes: tuple[str, ...], example: str) -> 
     return function
 
 
-def _returning_future(
-    remote: RemoteMethod, combine: Callable[[list[Any]], Any]
+def returning_future(
+    remote: RemoteMethod, combine: Callable[[list[Any]], Any] = _first
 ) -> Callable[..., Future[Any]]:
     submit_plain = remote.route.submit_plain
 
@@ -95,7 +101,7 @@ def _returning_future(
 
 
 def call_all(mesh: MeshRef, method: str, along: None) -> Callable[..., Future[Any]]:
-    return _returning_future(RemoteMethod(mesh, method), list)
+    return returning_future(RemoteMethod(mesh, method), list)
 
 
 def call_nothing(mesh: MeshRef) -> Future[Any]:
@@ -104,12 +110,16 @@ def call_nothing(mesh: MeshRef) -> Future[Any]:
 
 
 def call_one(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Future[Any]]:
-    return _returning_future(RemoteMethod(mesh, method, layout=resolve(mesh, along), one_group=True), _first)
+    return returning_future(RemoteMethod(mesh, method, layout=resolve(mesh, along), one_group=True))
 
 
 def call_stream(mesh: MeshRef, method: str, along: str | Layout | None) -> Callable[..., Stream[Any]]:
-    remote = RemoteMethod(mesh, method, _core.CallKind.stream, resolve(mesh, along), one_group=True)
+    return returning_stream(
+        RemoteMethod(mesh, method, _core.CallKind.stream, resolve(mesh, along), one_group=True)
+    )
 
+
+def returning_stream(remote: RemoteMethod) -> Callable[..., Stream[Any]]:
     def call(*args: Any, **kwargs: Any) -> Stream[Any]:
         return Stream(remote.route.submit_plain(args, kwargs) or remote.send(args, kwargs))
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from shoal import _core
 from shoal._client.wait_timeouts import timeout_of
-from shoal._errors import WaitTimeout
+from shoal._errors import Error, WaitTimeout
 
 R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
@@ -48,12 +48,16 @@ class Future(Generic[T_co]):
     def done(self) -> bool:
         return self._call.wait(0)
 
-    def cancel(self) -> bool:
+    def cancel(self, *, running: bool = False) -> bool:
         """Cancels the call on all its ranks, if none has started it. Returns whether it is now cancelled.
 
         Either way, a stop will not wait for it, and its error will not fail the program.
+
+        Args:
+            running: Also end an async method that has started, and the calls that it made and awaits, but
+                never a push. In a pool this ends a plain method too, by replacing its member.
         """
-        return self._call.cancel()
+        return self._call.cancel(running)
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if not self.done():
@@ -157,7 +161,9 @@ def _error_of(call: _core.Call, timeout: float | None = None) -> Exception | Non
     if (failure := call.failure()) is not None:
         from shoal._serde.failures import exception_for
 
-        return exception_for(failure)
+        if isinstance(error := exception_for(failure), Error):
+            error.started = call.started
+        return error
     if timeout is not None and (explanation := call.explain()):
         call.abandon()
         return timeout_of(call, f"no result after {timeout:g} s: {explanation}")

@@ -13,8 +13,10 @@ from shoal._client.driver_runtime import Controller, DriverRuntime
 from shoal._client.future import Future, Stream
 from shoal._client.layout import Layout
 from shoal._client.mesh_ref import MeshRef
+from shoal._client.pool import Pool
 from shoal._errors import Error
 from shoal._runtime import runtime_of, runtimes
+from shoal._util.checks import checked_count, checked_seconds
 from shoal._util.shapes import FLAT_AXIS
 
 if TYPE_CHECKING:
@@ -26,7 +28,6 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 _MOST_REMEMBERED = 256
-_AS_GOOD_AS_NEVER = 1e9  # seconds
 
 
 class Mesh(MeshRef, Generic[T_co]):
@@ -102,6 +103,19 @@ class Mesh(MeshRef, Generic[T_co]):
         """As `one`, for a generator. Items arrive as they are made. If the reader lags, other calls run."""
         return self._prepare(calls.call_stream, method, along)
 
+    def pool(self, along: str | Layout | None = None, *, limit: int | None = None) -> Pool[T_co]:
+        """These workers, as a pool whose members stand in for each other and are replaced if they die.
+
+        Args:
+            along: Each group is one member, such as an engine's tensor-parallel ranks. It may be left out
+                on a mesh with one axis.
+            limit: How many async calls a member runs at once. By default any number. Plain methods run one
+                at a time.
+        """
+        most = 0 if limit is None else checked_count("limit", limit)
+        number = self._controller("make a pool of").open_pool(self, layout.resolve(self, along), along, most)
+        return Pool(self, number)
+
     def with_deadline(self, seconds: float) -> Mesh[T_co]:
         """The same mesh, but a worker that spends longer than this in a call made through it is ended.
 
@@ -155,12 +169,17 @@ class Mesh(MeshRef, Generic[T_co]):
 
         Calls need not wait for this: they queue behind the constructor.
         """
-        known = self._controller("wait for").constructions_of(self) if self._runtime.is_driver else []
-        for construction in known or [calls.call_nothing(self)]:
+        for construction in self._constructions():
             started = time.monotonic()
             construction.result(timeout)
             if timeout is not None:
                 timeout = max(0, timeout - (time.monotonic() - started))
+        return self
+
+    async def ready_async(self) -> Self:
+        """As `ready`, without blocking the event loop."""
+        for construction in self._constructions():
+            await construction
         return self
 
     def status(self) -> list[WorkerStatus]:
@@ -188,7 +207,8 @@ class Mesh(MeshRef, Generic[T_co]):
         """Waits for the calls already made to this mesh, runs shutdown hooks, and ends the workers.
 
         Of a mesh `inside` another, it removes only the actors, once the driver's earlier calls there have
-        started. Its async calls and streams that are still open then fail.
+        started. Its async calls and streams that are still open then fail. If the mesh is a pool, the
+        pool's calls are cancelled, and members that were added end too.
 
         Args:
             wait: As for `Cluster.stop`.
@@ -197,6 +217,13 @@ class Mesh(MeshRef, Generic[T_co]):
             raise ValueError(f"this is a slice of mesh '{self.name}'; only the whole mesh can be stopped")
         self._controller("stop").stop(self, wait)
 
+    async def stop_async(self, *, wait: bool | None = None) -> None:
+        """As `stop`, without blocking the event loop."""
+        from shoal._client.awaiting import in_a_thread
+
+        should_wait = self._controller("stop").should_wait(wait)
+        await in_a_thread(lambda: self.stop(wait=should_wait))
+
     def __repr__(self) -> str:
         part = f", {len(self)} of its {self._whole} ranks" if len(self) < self._whole else ""
         return f"<shoal.Mesh '{self.name}' of {self._actor.name} {dict(self.shape)}{part}>"
@@ -204,6 +231,10 @@ class Mesh(MeshRef, Generic[T_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline, self._guest
         return _rejoin, (self._runtime.run, *fields)
+
+    def _constructions(self) -> list[Future[Any]]:
+        known = self._controller("wait for").constructions_of(self) if self._runtime.is_driver else []
+        return known or [calls.call_nothing(self)]
 
     def _controller(self, verb: str) -> Controller:
         if not isinstance(self._runtime, DriverRuntime):
@@ -242,12 +273,6 @@ class Mesh(MeshRef, Generic[T_co]):
             self._remembered = {}
         self._remembered[key] = value
         return value
-
-
-def checked_seconds(what: str, seconds: Any) -> float:
-    if isinstance(seconds, bool) or not hasattr(seconds, "__float__") or not seconds > 0:
-        raise ValueError(f"{what} is a positive number of seconds, not {seconds!r}")
-    return min(max(float(seconds), 1e-9), _AS_GOOD_AS_NEVER)
 
 
 def _as_rank(rank: Any) -> int:

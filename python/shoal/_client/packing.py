@@ -58,7 +58,7 @@ class Packer:
             return unpacking.result_of, (*self._add_input(marker.future), hooks.registry)
         name = f"shoal.{type(marker).__name__.lower()}()"
         if not self._whole_mesh:
-            raise ValueError(f"{name} needs every rank, and `one` and `stream` call a single group")
+            raise ValueError(f"{name} needs every rank, and `one`, `stream` and a pool choose theirs later")
         if self._inside_piece:
             raise ValueError(f"{name} cannot be used inside each() or rows()")
         if isinstance(marker, Each):

@@ -13,7 +13,8 @@ from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, ove
 from shoal import _core
 from shoal._client import calls, wait_timeouts
 from shoal._client.actor_class import ActorClass
-from shoal._client.mesh import Mesh, checked_seconds
+from shoal._client.mesh import Mesh
+from shoal._client.queue import Queue
 from shoal._engines import choice
 from shoal._engines.hosts.agent import OwnAgent
 from shoal._engines.hosts.registry import HostRegistry
@@ -22,6 +23,7 @@ from shoal._errors import Error, Terminated
 from shoal._observe.records.run_folder import RunFolder
 from shoal._serde.failures import summary_of
 from shoal._util import signals, termination
+from shoal._util.checks import checked_count, checked_seconds
 from shoal._util.shapes import Shape
 
 from . import ending
@@ -142,11 +144,30 @@ class Cluster:
         def launch(*args: Any, **kwargs: Any) -> Mesh[Any]:
             return self._controller.spawn(known, role, (args, kwargs))
 
-        mistakes = ("all", "one", "map", "stream", "slice", "ready")
+        mistakes = ("all", "one", "map", "stream", "slice", "ready", "pool")
         return calls.awaiting_arguments(launch, mistakes, f"cluster.spawn({known.name})(...)")
 
+    def queue(self, name: str, *, items: int | None = None, bytes: int = 4 << 30) -> Queue[Any]:
+        """A new queue, which can be passed to any worker. A put waits while it is full.
+
+        Args:
+            name: For messages, the doctor and the dashboard.
+            items: The most that it holds. By default about a million.
+            bytes: The most that its items take together, on all hosts.
+        """
+        if name is None:
+            raise ValueError("a queue needs a name")
+        name = checked_name(name) or ""
+        limits = (
+            _core.QUEUE_ITEMS if items is None else checked_count("items", items),
+            checked_count("bytes", bytes),
+        )
+        return Queue(self._controller.runtime, name, self._controller.open_queue(name, *limits), *limits)
+
     def stop(self, *, wait: bool | None = None) -> None:
-        """Waits for the calls already made, runs shutdown hooks, and ends every process of the run.
+        """Waits for the calls already made to meshes, runs shutdown hooks, and ends every process of the run.
+
+        Queues are closed first, and pools' calls are cancelled after that wait.
 
         Raises `shoal.Error` if those calls stall, or if a call has failed and nobody can read its error.
 
@@ -154,6 +175,16 @@ class Cluster:
             wait: By default it waits unless an exception is being handled. Otherwise calls get three seconds.
         """
         self._stop(self._controller.present_failure(), wait=self._controller.should_wait(wait))
+
+    async def stop_async(self, *, wait: bool | None = None) -> None:
+        """As `stop`, without blocking the event loop."""
+        from shoal._client.awaiting import in_a_thread
+
+        error, should_wait = self._controller.present_failure(), self._controller.should_wait(wait)
+        try:
+            await in_a_thread(lambda: self._stop(error, wait=should_wait))
+        finally:
+            termination.restore_if_unused()  # which only the main thread can
 
     def _stop_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
@@ -207,6 +238,12 @@ class Cluster:
 
     def __exit__(self, *error: object) -> None:
         self.stop()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.stop_async()
 
     def __repr__(self) -> str:
         return f"<shoal.Cluster '{self.name}'{', stopped' if self._controller.closed else ''}>"

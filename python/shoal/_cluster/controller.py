@@ -1,18 +1,21 @@
 """A run's meshes, in the driver: starting, restarting and stopping their workers."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal import _core
 from shoal._client import calls
 from shoal._client.actor_class import ActorClass
 from shoal._client.driver_runtime import DriverRuntime
 from shoal._client.future import Future
+from shoal._client.layout import Layout
 from shoal._client.mesh import Mesh
 from shoal._client.mesh_ref import MeshRef
 from shoal._engines.engine import Engine
@@ -27,9 +30,12 @@ from shoal._worker import state
 
 from .allocation import Allocation
 from .ending import is_failure, wait_for_calls
-from .launcher import RunSettings, WorkerLauncher
+from .launcher import Position, RunSettings, WorkerLauncher
 from .open_channels import OpenChannel, OpenChannels, fed_by
 from .worker_group import ActorGroup, WorkerGroup
+
+if TYPE_CHECKING:
+    from .pools.supervisor import PoolSupervisor
 
 
 class MeshController:
@@ -51,12 +57,13 @@ class MeshController:
         self._allocator = GpuAllocator()
         self._guests = itertools.count(1)
         self._channels = OpenChannels(self._driver)
+        self.pools: PoolSupervisor | None = None  # from the first of them on
         self.closed = False
 
     def spawn(
         self, actor: ActorClass, role: Role, arguments: tuple[tuple[Any, ...], dict[str, Any]]
     ) -> Mesh[Any]:
-        with self._changing():
+        with self.changing():
             name = role.name or self._free_name(actor.name.lower())
             guest = next(self._guests) if role.inside is not None else 0
             # Packed first, so that a bad argument starts no process.
@@ -79,7 +86,7 @@ class MeshController:
             return actors.mesh
 
     def restart(self, mesh: MeshRef, only_dead: bool) -> None:
-        with self._changing():
+        with self.changing():
             group = self._group_of(mesh, "be restarted; spawn it again")
             if self._named.get(group.launcher.mesh, (None,))[0] is not group:
                 raise Error(f"mesh '{mesh.name}' cannot be restarted, since a later mesh has taken its name")
@@ -87,16 +94,66 @@ class MeshController:
             ranks = [
                 rank for rank in group.ranks_of(mesh) if not (only_dead and group.workers[rank] in present)
             ]
-            if not ranks:
-                return
-            group.allocation.leave_lost_hosts(ranks)
-            group.allocation.check_reach()
-            with signals.held():
-                restarted = {group.origins[rank] for rank in ranks}
-                channels = self._channels.feeding(restarted)
-                self._replace(group, ranks, present, channels)
-                # Another thread or process may have closed one meanwhile, or pushed one for the first time.
-                self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
+            if ranks:
+                self.restart_ranks(group, ranks)
+
+    def restart_ranks(self, group: WorkerGroup, ranks: list[int]) -> None:
+        group.allocation.leave_lost_hosts(ranks)
+        group.allocation.check_reach()
+        with signals.held():
+            restarted = {group.origins[rank] for rank in ranks}
+            channels = self._channels.feeding(restarted)
+            self._replace(group, ranks, set(self._driver.workers()), channels)
+            # Another thread or process may have closed one meanwhile, or pushed one for the first time.
+            self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
+
+    def open_pool(self, mesh: MeshRef, layout: Layout, along: object, limit: int) -> int:
+        from .pools.supervisor import PoolSupervisor
+
+        with self.changing(), signals.held():
+            group = self._group_of(mesh, "become a pool")
+            self.pools = self.pools or PoolSupervisor(self, self._driver, self.runtime)
+            return self.pools.open(mesh, group, layout, along, limit)
+
+    def open_queue(self, name: str, items: int, size: int) -> int:
+        with self.changing():
+            return self._driver.open_queue(name, items, size)
+
+    def extend(
+        self, first: WorkerGroup, role: Role, actors: ActorGroup, positions: list[Position]
+    ) -> WorkerGroup:
+        """Starts more workers of a mesh, which are placed, and later ended, on their own."""
+        name = first.launcher.mesh
+        allocation = Allocation(self.engine, self._allocator, name, role, None)
+        try:
+            allocation.check_reach()
+            group = WorkerGroup(
+                first.launcher.for_more(role, allocation.slots, positions), allocation, actors
+            )
+        except BaseException:
+            allocation.release()
+            raise
+        try:
+            if role.size > 1:
+                group.launcher.set_apart(range(role.size))
+            launches = group.launcher.launches(range(role.size), {})
+            turn = self._allocator.wait_for(allocation.slots, group.lease)
+            group.begin(
+                self._driver.extend((name, [position.rank for position in positions]), launches, *turn)
+            )
+            self._allocator.record(allocation.slots, group.lease)
+        except BaseException:
+            self.end(group)
+            raise
+        self._groups.update(dict.fromkeys(group.origins, group))
+        return group
+
+    def vacate(self, group: WorkerGroup, ranks: Collection[int]) -> None:
+        """Their workers have exited, and are not to be replaced."""
+        group.vacant.update(ranks)
+        self._allocator.vacate(
+            [group.launcher.slots[rank] for rank in ranks], group.occupied_slots(), group.lease
+        )
 
     def stop(self, mesh: MeshRef, wait: bool | None) -> None:
         if (group := self._groups.get(mesh._workers[0])) is None:
@@ -110,7 +167,9 @@ class MeshController:
             if mesh._guest:
                 self._stop_guest(group, mesh._guest)
             else:
-                self._end(group)
+                with self._lock:
+                    added = self.pools.close_on(group) if self.pools else []
+                self.end(group, *added)
 
     def present_failure(self) -> BaseException | None:
         """What is being raised or handled, unless the whole run lies inside its handler."""
@@ -121,6 +180,7 @@ class MeshController:
         return self.present_failure() is None if wait is None else wait
 
     def wait_for_calls(self) -> None:
+        self._driver.close_queues()
         wait_for_calls(self._driver, self._driver.workers(), 0, "the run", self._stall_after)
 
     def unread_errors(self) -> list[tuple[str, _core.Failure | None]]:
@@ -154,7 +214,7 @@ class MeshController:
             with self._channels.finishing_snapshots(self._groups, 0):
                 self._stop_workers(self._driver.workers(), self.engine.registry.exit_timeout)
 
-    def _changing(self) -> threading.RLock:
+    def changing(self) -> threading.RLock:
         if os.getpid() != self._owner:  # before the lock, which a fork may have copied while held
             raise Error("this process is a fork, and only its parent can spawn on the parent's cluster")
         if self.closed:
@@ -179,7 +239,7 @@ class MeshController:
             and namesake[0].is_over()
             and namesake[0].allocation.colocation.releases
         ):
-            self._end(namesake[0])  # the engine cannot grant what it still holds
+            self.end(namesake[0])  # the engine cannot grant what it still holds
         allocation = None
         try:
             with signals.interruptible():  # the engine may queue
@@ -199,7 +259,7 @@ class MeshController:
             self._allocator.record(slots, group.lease)
             self._driver.publish(name, group.origins, Pickler(self.runtime).pack(actors.mesh))
         except BaseException:
-            self._end(group)  # nobody would have a handle on its workers
+            self.end(group)  # nobody would have a handle on its workers
             raise
         if (namesake := self._named.get(name)) and namesake[0].is_over():
             self._forget(namesake[0])
@@ -211,7 +271,8 @@ class MeshController:
     ) -> None:
         group.launcher.place(group.allocation.slots)
         old = [group.workers[rank] for rank in ranks]
-        previous, reason = self._allocator.wait_for(group.launcher.slots, group.lease)
+        slots = group.occupied_slots(also=ranks)
+        previous, reason = self._allocator.wait_for(slots, group.lease)
         group.processes[:] = [worker for worker in group.processes if worker in present]
         # Every old one first, or a new rank could meet the old rank 0's store.
         gone = {*old, *previous} | (set(group.processes) - set(group.workers))
@@ -224,7 +285,8 @@ class MeshController:
         except BaseException:
             self._stop_workers(new)
             raise
-        self._allocator.record(group.launcher.slots, group.lease)
+        group.vacant.difference_update(ranks)
+        self._allocator.record(slots, group.lease)
 
     def _catch_up(self, restarted: set[int], channels: Collection[OpenChannel]) -> None:
         if not channels:
@@ -253,7 +315,7 @@ class MeshController:
         return group
 
     def _stop_guest(self, group: WorkerGroup, guest: int) -> None:
-        with self._changing(), signals.held():
+        with self.changing(), signals.held():
             stops = self._remove_guest(group, guest)
         for stop in stops:
             stop.wait(None)
@@ -277,17 +339,23 @@ class MeshController:
         if group and actors and actors.mesh._guest and actors.has_failed(any):
             self._remove_guest(group, actors.mesh._guest)
 
-    def _end(self, group: WorkerGroup) -> None:
+    def end(self, *groups: WorkerGroup) -> None:
         self._driver.workers()  # refuses in a fork, before anything has changed
         with signals.held():
             with self._lock:
-                group.actor_groups.clear()
+                for group in groups:
+                    group.actor_groups.clear()
             try:
-                with self._channels.finishing_snapshots(group.origins, 0):
-                    self._stop_workers([*group.processes, *group.workers])
+                with self._channels.finishing_snapshots(
+                    [origin for group in groups for origin in group.origins], 0
+                ):
+                    self._stop_workers(
+                        [worker for group in groups for worker in (*group.processes, *group.workers)]
+                    )
             finally:
                 with self._lock:
-                    self._forget(group)
+                    for group in groups:
+                        self._forget(group)
 
     def _stop_workers(self, workers: list[int], timeout: float | None = None) -> None:
         self._driver.stop(workers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import marshal
@@ -31,6 +32,15 @@ class RunSettings(NamedTuple):
     memory_limit: int
 
 
+class Position(NamedTuple):
+    """A worker's in its mesh, as `context()` gives it."""
+
+    rank: int
+    size: int
+    coords: dict[str, int]
+    shape: dict[str, int]
+
+
 class _HostSetup(NamedTuple):
     """What a mesh's workers on one host have in common."""
 
@@ -52,14 +62,18 @@ class WorkerLauncher:
         self.mesh, self.shape = mesh, role.shape
         self.role = role._replace(beside=None)
         self._settings = settings
-        self._coordinates = coordinates(role.shape)
+        self.positions = [
+            Position(rank, role.size, coords, role.shape)
+            for rank, coords in enumerate(coordinates(role.shape))
+        ]
         self._inherited = inherited()
         self._code = Code.of_this_process()
         self._specification: dict[str, Any] | None = None
         if role.python is not None and not isinstance(role.python, str):
             self._specification = role.python._specification()
         self._hosts: dict[Host, _HostSetup] = {}
-        self._port: tuple[Host, int] | None = None
+        self._worlds: dict[int, Sequence[int]] = {}  # of ranks that are to meet only each other
+        self._ports: dict[int | None, tuple[Host, int]] = {}  # by a world's first rank; None is the mesh's
         self.slots: Sequence[Slot] = ()
         self.place(slots)
 
@@ -69,14 +83,30 @@ class WorkerLauncher:
         shares = {slot.host: slot.cpus for slot in slots}
         new = [host for host in counts if host not in self._hosts]
         self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
-        if self._port is None or self._port[0] is not slots[0].host:
-            self._port = slots[0].host, slots[0].host.run(ThisHost.reserve_port)
+        self._reserve_port(None, slots[0].host)
         self.slots, self._local_ranks = slots, _local_ranks(slots)
 
+    def for_more(self, role: Role, slots: Sequence[Slot], positions: list[Position]) -> WorkerLauncher:
+        """For workers that join the mesh later, with the variables and code that its first ones had."""
+        more = copy.copy(self)
+        more.role, more.positions = role, positions
+        more._hosts, more._worlds, more._ports = dict(self._hosts), {}, {}
+        more.place(slots)
+        return more
+
+    def set_apart(self, ranks: Sequence[int]) -> None:
+        """These start without the others from now on, so their RANK, WORLD_SIZE and port are their own."""
+        self._reserve_port(ranks[0], self.slots[ranks[0]].host)
+        self._worlds |= dict.fromkeys(ranks, ranks)
+
     def release(self) -> None:
-        if self._port:
-            self._port[0].tell(ThisHost.release_port, self._port[1])
-        self._port = None
+        while self._ports:
+            _, (host, port) = self._ports.popitem()
+            host.tell(ThisHost.release_port, port)
+
+    def _reserve_port(self, world: int | None, host: Host) -> None:
+        if world not in self._ports or self._ports[world][0] is not host:
+            self._ports[world] = host, host.run(ThisHost.reserve_port)
 
     def variables(self, rank: int) -> Variables:
         variables = self._shared_variables(rank)
@@ -131,13 +161,15 @@ class WorkerLauncher:
             shown = visible.names if self.role.sees_all_gpus else own
             masks = visible.showing(shown)
             local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
+        world, position = self._worlds.get(rank), self.positions[rank]
+        master, port = self._ports.get(world[0] if world else None, (self.slots[0].host, 0))
         numbers = {
-            "RANK": rank,
-            "WORLD_SIZE": len(self.slots),
+            "RANK": world.index(rank) if world else position.rank,
+            "WORLD_SIZE": len(world) if world else position.size,
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": self._hosts[host].workers,
-            "MASTER_ADDR": self.slots[0].host.listen_address[0],
-            "MASTER_PORT": self._port[1] if self._port else 0,
+            "MASTER_ADDR": master.listen_address[0],
+            "MASTER_PORT": port,
         }
         return {name: str(value) for name, value in numbers.items()} | masks
 
@@ -145,17 +177,19 @@ class WorkerLauncher:
         host, gpus, *_ = self.slots[rank]
         there = self._hosts[host]
         boot = [there.interpreter, os.path.join(there.facts.package, "_worker", "boot.py")]
-        place = {"mesh": self.mesh, "rank": rank, "size": len(self.slots), "coords": self._coordinates[rank]}
+        position = self.positions[rank]
         setup = {
             "folder": there.facts.folder,
-            "place": place | {"shape": self.shape, "host": host.name, "gpus": gpus},
+            "place": position._asdict() | {"mesh": self.mesh, "host": host.name, "gpus": gpus},
             "memory_limit": self._settings.memory_limit,
             **extras,
         }
         python = self._python_setup(rank, there)
         variables = self.variables(rank)
         variables.apply("", {"SHOAL_PYTHON_SETUP": python, "SHOAL_WORKER_SETUP": _as_text(setup)})
-        command = there.command([*self.role.wrappers[rank], *boot, f"{self.mesh}[{rank}]"], variables)
+        command = there.command(
+            [*self.role.wrappers[rank], *boot, f"{self.mesh}[{position.rank}]"], variables
+        )
 
         fork_server = None
         if modules := self.role.preload:

@@ -8,7 +8,7 @@ from shoal._client import calls
 from shoal._client.future import Future
 from shoal._client.mesh import Mesh
 from shoal._client.mesh_ref import MeshRef
-from shoal._engines.placement.slots import GpuLease
+from shoal._engines.placement.slots import GpuLease, Slot
 
 from .allocation import Allocation
 from .launcher import WorkerLauncher
@@ -21,6 +21,15 @@ class ActorGroup:
         self.mesh = mesh
         self.constructions: dict[int, Future[Any]] = {}  # by rank
         self._arguments = arguments
+
+    def copy_for(self, ranks: Sequence[int]) -> "ActorGroup":
+        """For other workers, which get the arguments of these ranks."""
+        arguments, pieces, inputs = self._arguments
+        return ActorGroup(self.mesh, (arguments, [pieces[rank] for rank in ranks] if pieces else [], inputs))
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return bool(self._arguments[1])
 
     def has_failed(self, on: Callable[[Iterable[object]], bool]) -> bool:
         return on(made._call.failure() for made in self.constructions.values())
@@ -44,12 +53,18 @@ class WorkerGroup:
         self.origins: list[int] = []  # by rank: the first workers, by which handles know their places
         self.workers: list[int] = []  # by rank: the latest
         self.processes: list[int] = []  # those too, and earlier ones that may still be exiting
+        self.vacant: set[int] = set()  # ranks that have left their pool
         self.lease: GpuLease = GpuLease(launcher.mesh, self.processes, self.is_over, allocation.colocation)
 
     def is_over(self) -> bool:
         """Whether it was stopped, or every rank has ended with a failed constructor."""
         own = self.actor_groups.get(0)
         return own is None or own.has_failed(all)
+
+    def occupied_slots(self, also: Sequence[int] = ()) -> list[Slot]:
+        return [
+            slot for rank, slot in enumerate(self.launcher.slots) if rank not in self.vacant or rank in also
+        ]
 
     def ranks_of(self, mesh: MeshRef) -> list[int]:
         return [worker - self.origins[0] for worker in mesh._workers]

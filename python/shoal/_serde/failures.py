@@ -5,7 +5,17 @@ import os
 import traceback
 
 from shoal import _core
-from shoal._errors import Cancelled, Error, HostLost, RemoteError, WaitTimeout, WorkerDied
+from shoal._errors import (
+    Cancelled,
+    Error,
+    HostLost,
+    KeyMoved,
+    QueueClosed,
+    RemoteError,
+    WaitTimeout,
+    WorkerDied,
+    WorkerOverran,
+)
 from shoal._runtime import PACKAGE, Runtime
 
 _OWN_FILES = os.path.join(PACKAGE, "_"), os.path.join(PACKAGE, "weights"), "<frozen importlib"
@@ -13,9 +23,16 @@ _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 100_000
 # As SystemExit and its kin would end the caller, these would end its loop or pass for its own time-out.
 _MISLEADING = (StopIteration, StopAsyncIteration, WaitTimeout)
+_KINDS = {_core.Cause.cancelled: Cancelled, _core.Cause.key_moved: KeyMoved, _core.Cause.closed: QueueClosed}
 
 
 def send_error(runtime: Runtime, work: _core.WorkItem, error: BaseException) -> None:
+    exception, summary = packed(runtime, error), summary_of(error)
+    details = "\n".join(filter(None, [traceback_of(error), _core.shortage_behind(summary)]))
+    work.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
+
+
+def packed(runtime: Runtime, error: BaseException) -> _core.Blob:
     from .pickling import Pickler, dumps_in_band
 
     message = _message_of(error)
@@ -25,12 +42,9 @@ def send_error(runtime: Runtime, work: _core.WorkItem, error: BaseException) -> 
             pickled = dumps_in_band(error)
     type_name = _name_of(type(error))
     try:
-        exception = Pickler(runtime).pack((type_name, message, pickled))
+        return Pickler(runtime).pack((type_name, message, pickled))
     except Error:  # too large to send
-        exception = Pickler(runtime).pack((type_name, _shortened(message, _LONGEST_SUMMARY), None))
-    summary = summary_of(error)
-    details = "\n".join(filter(None, [traceback_of(error), _core.shortage_behind(summary)]))
-    work.send_error(summary, _core.printable(_shortened(details, _LONGEST_TRACEBACK).encode()), exception)
+        return Pickler(runtime).pack((type_name, _shortened(message, _LONGEST_SUMMARY), None))
 
 
 def summary_of(error: BaseException) -> str:
@@ -45,20 +59,20 @@ def summary_of(error: BaseException) -> str:
 def exception_for(failure: _core.Failure) -> Exception:
     if failure.cause is _core.Cause.raised:
         return _rebuild(failure)
-    if failure.cause is _core.Cause.died:
-        died = (HostLost if failure.host_lost else WorkerDied)(failure.text)
+    if (has_overrun := failure.cause is _core.Cause.overran) or failure.cause is _core.Cause.died:
+        died = (WorkerOverran if has_overrun else HostLost if failure.host_lost else WorkerDied)(failure.text)
         died.rank = failure.rank
         died.signal = failure.signal or None
         died.exit_code = None if failure.signal or failure.host_lost else failure.exit_code
         return died
-    return Cancelled(failure.text) if failure.cause is _core.Cause.cancelled else Error(failure.text)
+    return _KINDS.get(failure.cause, Error)(failure.text)
 
 
 def _rebuild(failure: _core.Failure) -> Exception:
     import pickle
 
     if not failure.exception:  # it came from the core
-        return Error(f"{failure.text}\n{failure.details}")
+        return Error(_in_full(failure))
     type_name, message, pickled = failure.exception.load()
     error = None
     if pickled is not None:
@@ -69,8 +83,12 @@ def _rebuild(failure: _core.Failure) -> Exception:
         error.rank = failure.rank
         error.type_name = type_name
     # Not add_note(), which a frozen dataclass refuses.
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"{failure.text}\n{failure.details}"]
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), _in_full(failure)]
     return error
+
+
+def _in_full(failure: _core.Failure) -> str:
+    return "\n".join(filter(None, [failure.text, failure.details]))
 
 
 def traceback_of(error: BaseException) -> str:

@@ -10,7 +10,7 @@ Shape: TypeAlias = int | Mapping[str, int]
 """4, or {"dp": 2, "tp": 2}. The last axis varies fastest."""
 
 FLAT_AXIS = "rank"
-_MOST_RANKS = 65_536
+MOST_RANKS = 65_536
 
 
 def axes_of(shape: Shape) -> dict[str, int]:
@@ -23,8 +23,8 @@ def axes_of(shape: Shape) -> dict[str, int]:
     if not axes or min(axes.values()) < 1:
         raise ValueError(f"a shape needs an axis, and a size of 1 or more on each; not {shape!r}")
     axes = {axis: operator.index(size) for axis, size in axes.items()}
-    if (ranks := math.prod(axes.values())) > _MOST_RANKS:
-        raise ValueError(f"a mesh has at most {_MOST_RANKS:,} ranks, and the shape {shape!r} has {ranks:,}")
+    if (ranks := math.prod(axes.values())) > MOST_RANKS:
+        raise ValueError(f"a mesh has at most {MOST_RANKS:,} ranks, and the shape {shape!r} has {ranks:,}")
     return axes
 
 

@@ -29,7 +29,7 @@ def watch(grace: float) -> None:
 
 def unwatch(grace: float) -> None:
     _graces.remove(grace)
-    _restore_if_unused()
+    restore_if_unused()
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def _handler() -> object:
     return handler.handlers[signal.SIGTERM] if isinstance(handler, signals._Hold) else handler
 
 
-def _restore_if_unused() -> None:
+def restore_if_unused() -> None:
     if not _graces and on_main_thread() and signal.getsignal(signal.SIGTERM) is _give_notice:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -71,7 +71,7 @@ def _give_notice(number: int, frame: FrameType | None) -> None:
 
 def _forget_in_fork() -> None:
     _graces.clear()
-    _restore_if_unused()
+    restore_if_unused()
 
 
 os.register_at_fork(after_in_child=_forget_in_fork)

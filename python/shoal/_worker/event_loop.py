@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any
 
 from shoal import _core
+from shoal._errors import DeadlineExceeded
+from shoal._runtime import serving
 
 from . import state
 from .readers import ReadingExecutor, readers
@@ -36,7 +38,7 @@ class EventLoop:
         self.loop.close = lambda: None  # type: ignore[method-assign]
         self._worker = worker
         self._work_fd = worker.work_fd()
-        self._requests: dict[asyncio.Task[None], Request] = {}
+        self._requests: dict[int, tuple[asyncio.Task[None], Request]] = {}  # by call
         self._guests_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], state.HostedActor]
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
@@ -57,9 +59,17 @@ class EventLoop:
         return work
 
     def start(self, request: Request, method: Coroutine[Any, Any, object]) -> None:
-        task = self.loop.create_task(self._run(request, method))
-        self._requests[task] = request
-        task.add_done_callback(self._requests.pop)
+        seconds = request.work.note_async()
+        self._requests[request.work.call] = (
+            self.loop.create_task(self._run(request, method, seconds)),
+            request,
+        )
+
+    def cancel(self, call: int) -> None:
+        if open_call := self._requests.get(call):
+            task, request = open_call
+            request.work.give_up()
+            task.cancel()
 
     def stream(
         self, request: Request, items: AsyncIterator[object], on_end: Callable[[], object]
@@ -70,7 +80,7 @@ class EventLoop:
 
     def cancel_guest(self, guest: state.HostedActor) -> None:
         """Fails its open calls and cancels its tasks. Other actors' tasks go on meanwhile."""
-        for task, request in self._requests.items():
+        for task, request in self._requests.values():
             if request.hosted is guest and not task.done():
                 request.cut_off()
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
@@ -83,7 +93,7 @@ class EventLoop:
             self.loop.run_until_complete(asyncio.wait(left, timeout=seconds))
 
     def finish(self) -> None:
-        if calls := list(self._requests):  # a copy, since the loop may empty it before the wait begins
+        if calls := [task for task, _ in self._requests.values()]:
             self.loop.run_until_complete(asyncio.wait(calls, timeout=_SECONDS_TO_FINISH))
         self._finishing = True
         if left := asyncio.all_tasks(self.loop):
@@ -121,16 +131,27 @@ class EventLoop:
             self._guests_tasks[task] = hosted
         return task
 
-    async def _run(self, request: Request, method: Awaitable[object]) -> None:
+    async def _run(self, request: Request, method: Awaitable[object], seconds: float | None) -> None:
         state.padding_of_task.set(request.padding)
+        serving.set(request.work)
+        call = request.work.call
+        timer = None if seconds is None else self.loop.call_later(seconds, self.cancel, call)
         try:
             value = await _in_steps(request.work, method)
             request.refuse_if_torn()  # a push may have failed while it was waiting
             request.succeed(value)
-        except BaseException as error:
-            # The driver reports a call that the stop cancelled.
-            if not (self._finishing and isinstance(error, asyncio.CancelledError)):
+        except asyncio.CancelledError as error:
+            if timer and request.work.is_given_up:
+                late = DeadlineExceeded(f"{request.work.method}() was cancelled at its deadline")
+                request.fail(late.with_traceback(error.__traceback__))
+            elif not self._finishing:  # the driver reports a call that the stop cancelled
                 request.fail(error)
+        except BaseException as error:
+            request.fail(error)
+        finally:
+            del self._requests[call]
+            if timer:
+                timer.cancel()
 
 
 @types.coroutine
@@ -138,7 +159,7 @@ def _in_steps(work: _core.WorkItem, method: Awaitable[object]) -> Generator[Any,
     """Awaits the method, and tells the core whenever it has the loop to itself."""
     steps = method.__await__()
     resume: Callable[[Any], Any] = steps.send
-    sent = None
+    sent, has_waited = None, False
     while True:
         work.begin_step()
         try:
@@ -147,6 +168,9 @@ def _in_steps(work: _core.WorkItem, method: Awaitable[object]) -> Generator[Any,
             return end.value
         finally:
             work.end_step()
+        if not has_waited:
+            work.note_suspended()
+            has_waited = True
         try:
             resume, sent = steps.send, (yield awaited)
         except BaseException as error:

@@ -120,6 +120,8 @@ class Server:
                 stream.request.hosted.run(stream.resume, work.items)
             else:
                 stream.request.hosted.run(stream.close)
+        elif self._loop and work.kind is _core.WorkKind.close:
+            self._loop.cancel(work.call)
 
     def _start(self, request: Request, outcome: tuple[Any, BaseException | None] | None) -> None:
         if outcome and outcome[1] is not None:

@@ -196,12 +196,13 @@ rpc::Exit Child::reap(const siginfo_t& ended, OomWatch& oom, Console& console, T
   }
 
   facts.last_line = stacks.last_line(facts.activity.call.method());
-  rpc::Exit exit{.signal = facts.signal,
-                 .code = facts.code,
-                 .crashed = ended_here ? !facts.how.empty() : facts.signal != 0 || facts.code != 0,
-                 .description = death_cause(facts),
-                 .hook_failed = facts.activity.phase == Phase::kShuttingDown ||
-                                process_->board().hook_has_raised.load()};
+  rpc::Exit exit{
+      .signal = facts.signal,
+      .code = facts.code,
+      .crashed = ended_here ? !facts.how.empty() : facts.signal != 0 || facts.code != 0,
+      .description = death_cause(facts),
+      .hook_failed = facts.activity.phase == Phase::kShuttingDown || process_->board().hook_has_raised.load(),
+      .overran = ended_here && kill_->overrun ? kill_->overrun->id : 0};
   // The stop itself goes straight to the worker, and may overtake the driver's word of it.
   const bool was_stopped = is_stopping() || facts.activity.phase >= Phase::kShuttingDown;
   const bool in_hook = exit.crashed && facts.activity.phase == Phase::kShuttingDown;

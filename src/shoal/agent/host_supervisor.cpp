@@ -102,7 +102,10 @@ void HostSupervisor::read_signals(Time now) {
   signalfd_siginfo caught{};
   while (::read(signals_.get(), &caught, sizeof caught) > 0) {
     const auto signal = static_cast<int>(caught.ssi_signo);
-    if (signal == SIGTERM) preempted_until_ = std::min(preempted_until_, now + Duration(options_.grace_ns));
+    if (signal == SIGTERM && preempted_until_ == kNever) {
+      preempted_until_ = now + Duration(options_.grace_ns);
+      tell_driver(rpc::Leaving{});
+    }
     if (signal == SIGINT || signal == SIGHUP)
       end_run(concat("ended when its agent got ", sys::signal_name(signal)), now);
   }

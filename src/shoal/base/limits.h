@@ -108,6 +108,17 @@ inline constexpr std::size_t kBookkeepingPerRank = 512;
 // How many items a generator may be ahead of its reader.
 inline constexpr std::size_t kStreamWindow = 16;
 
+// Pools and queues
+
+// How often the sequencer looks at calls that wait. A pool takes back a call that its member has not started
+// after two looks, and ends a member that still runs a cancelled plain method after as many.
+inline constexpr std::chrono::milliseconds kTick{100};
+inline constexpr std::uint64_t kPatientTicks = 2;
+// How long an async method has to end, once its deadline has cancelled it.
+inline constexpr std::chrono::seconds kCancelGrace{3};
+// For a queue with no such limit of its own, since each item takes a page at the least.
+inline constexpr std::uint64_t kQueueItems = 1U << 20U;
+
 // Waiting
 
 inline constexpr std::chrono::microseconds kSpin{50};

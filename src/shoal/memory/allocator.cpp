@@ -1,6 +1,7 @@
 #include "shoal/memory/allocator.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
@@ -55,7 +56,17 @@ Allocator::Allocator(std::shared_ptr<ArenaFile> file, std::uint32_t region, std:
 }
 
 Blob Allocator::allocate(std::size_t size) {
-  if (size <= limits::kInlineBytes) return Blob(std::string(size, '\0'));
+  return size <= limits::kInlineBytes ? Blob(std::string(size, '\0')) : lease(size);
+}
+
+Blob Allocator::share(Blob blob) {
+  if (blob.lease() || blob.empty()) return blob;
+  Blob shared = lease(blob.size());
+  std::memcpy(shared.view().bytes.data(), blob.heap_bytes().data(), blob.size());
+  return shared;
+}
+
+Blob Allocator::lease(std::size_t size) {
   const Extent pages = take(sys::round_up(size, sys::page_size()));
   return Blob(std::make_shared<OwnLease>(shared_from_this(), pages, size, usage().leased > limit_ / 2));
 }

@@ -47,6 +47,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
 
   // Small blobs come from the heap. Throws an Error with the size and the limit if there is no room.
   Blob allocate(std::size_t size);
+  // The same bytes in the arena, however few, so that a frame carries only their address.
+  Blob share(Blob blob);
   // This is not counted against the limit, since it may never take any memory.
   std::shared_ptr<SparseExtent> set_aside(std::size_t size);
   // Once in limits::kCacheLifetime, gives back as much cached memory as has sat unused since the last trim.
@@ -61,6 +63,7 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   friend class SparseExtent;
   class OwnLease;
 
+  Blob lease(std::size_t size);
   Extent take(std::uint64_t size);
   void give_back(Extent extent, FreeList& list);
   void keep_cached(std::uint64_t bytes);

@@ -159,9 +159,12 @@ struct Probed {
   static auto fields(auto& self) { return std::tie(self.about); }
 };
 
+// The agent has had SIGTERM, so its host will go within the grace period.
+struct Leaving {};
+
 using ToAgent =
     std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed, LoseHost>;
-using FromAgent = std::variant<WorkerExited, Probed, AskSurvey>;
+using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving>;
 
 // A packet is a frame's body with its type as the last byte.
 template <class Variant>

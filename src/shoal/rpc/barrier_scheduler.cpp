@@ -70,6 +70,10 @@ std::optional<CallId> BarrierScheduler::gate_before(const ActiveCall& call) cons
   return std::nullopt;
 }
 
+bool BarrierScheduler::is_gated(WorkerId worker) const {
+  return std::ranges::any_of(gates_, [worker](const auto& gate) { return gate.second.contains(worker); });
+}
+
 void BarrierScheduler::release(const std::function<void(CallId)>& dispatch) {
   while (std::exchange(has_changed_, false)) {
     advance_gates();
@@ -158,7 +162,7 @@ void BarrierScheduler::on_dispatched(const ActiveCall& call) {
 }
 
 void BarrierScheduler::on_retired(const ActiveCall& call) {
-  if (call.is_held()) {
+  if (call.is_held() && holds_any()) {
     gates_.erase(call.id());
     has_changed_ = true;
   }

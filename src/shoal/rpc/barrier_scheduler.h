@@ -25,6 +25,8 @@ class BarrierScheduler {
   [[nodiscard]] bool must_hold(const ActiveCall& call) const {
     return call.kind() == CallKind::kPush || (holds_any() && (gate_before(call) || is_behind_held(call)));
   }
+  // Whether a push waits for the worker to be between calls.
+  [[nodiscard]] bool is_gated(WorkerId worker) const;
   void hold(const ActiveCall& call);
   // Has the calls dispatched that need be held no longer, in order.
   void release(const std::function<void(CallId)>& dispatch);
@@ -39,6 +41,8 @@ class BarrierScheduler {
   [[nodiscard]] bool is_draining(WorkerId worker) const { return draining_.contains(worker); }
   void on_exit(WorkerId worker) { draining_.erase(worker); }
 
+  // The pushes that wait for their callers' earlier calls.
+  [[nodiscard]] auto early_pushes() const { return std::views::keys(earlier_calls_); }
   // Of a held call: the pushes that it is behind, and the calls that those, or it, wait for.
   [[nodiscard]] std::vector<CallId> calls_ahead_of(const ActiveCall& call) const;
   // The workers that have not reached the push's marks.

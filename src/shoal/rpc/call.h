@@ -61,9 +61,14 @@ class Call {
   [[nodiscard]] const Blobs& results() const { return results_; }
   // Null unless it failed.
   [[nodiscard]] const std::shared_ptr<Report>& report() const { return report_; }
+  // Of one that has failed: false if it is sure that no rank began it.
+  [[nodiscard]] bool started() const { return started_; }
 
  private:
   friend class Caller;
+
+  // What has become of a take's items.
+  enum class Loan : std::uint8_t { kNone, kOpen, kKept, kGivenBack };
 
   struct Watch {
     std::shared_ptr<Watcher> watcher;
@@ -81,9 +86,13 @@ class Call {
   std::atomic<bool> done_ = false;
   Blobs results_;
   std::shared_ptr<Report> report_;
+  bool started_ = false;
 
   // The rest is under the reactor's lock.
+  CallId parent_ = 0;
   std::size_t weight_ = 0;
+  Loan loan_ = Loan::kNone;
+  std::size_t users_ = 1;  // of a take: its future, and the calls that it has yet to feed
   bool cancelling_ = false;
   bool is_hushed_ = false;
   bool needs_own_worker_ = false;

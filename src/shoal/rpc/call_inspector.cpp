@@ -6,7 +6,7 @@
 namespace shoal::rpc {
 
 const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
-  if (call.submit.fed && !call.is_held()) return nullptr;
+  if (call.submit.fed && (!call.is_held() || call.route().targets.empty())) return nullptr;
   for (const CallId id : call.submit.fed ? barriers_->calls_ahead_of(call) : call.submit.sources) {
     if (const ActiveCall* ahead = calls_->find(id)) return ahead;
   }
@@ -51,16 +51,35 @@ Backlog CallInspector::backlog(const StopScope& scope) const {
 }
 
 std::string CallInspector::explain(const ActiveCall& call) const {
-  if (call.submit.fed && !call.is_held()) return explain_ranks(call);
   const ActiveCall* root = &call;
   while (const ActiveCall* ahead = first_ahead_of(*root)) root = ahead;
-  const bool is_known = root != &call && !root->is_held();
-  if (!call.submit.fed) {
-    return concat(call.title(), ", is waiting for the result of another call",
-                  is_known ? concat(": ", explain_ranks(*root)) : "");
-  }
+  std::string cause = explain_own_wait(*root);
+  if (root == &call && call.submit.fed && !cause.empty()) return cause;
+  const bool is_known = root != &call && !cause.empty();
+  if (!call.submit.fed)
+    return concat(call.title(), ", is waiting for the result of another call", is_known ? ": " + cause : "");
   return concat(call.title(), ", waits for a weight push to have its turn",
-                is_known ? concat(", after an earlier call: ", explain_ranks(*root)) : "");
+                is_known ? ", after an earlier call: " + cause : "");
+}
+
+std::string CallInspector::explain_own_wait(const ActiveCall& call) const {
+  if (!call.is_held()) return explain_ranks(call);
+  if (call.is_pools()) return pools_->explain(call);
+  if (call.is_at_queue()) return queues_->explain(call);
+  if (call.kind() != CallKind::kRequest) return "";
+  return concat(call.title(), ", waits for members of pool '", (*pools_)[call.route().pool].name,
+                "' to start or to finish their calls");
+}
+
+std::string CallInspector::explain_wait_for_async_calls(const ActiveCall& push) const {
+  const std::vector<CallId> ahead = barriers_->calls_ahead_of(push);
+  const auto is_async = [this](CallId id) { return calls_->at(id).is_async; };
+  if (ahead.empty() || !std::ranges::all_of(ahead, is_async)) return "";
+  return concat(push.title(), ", has waited ", time_span(limits::kQuietWait), " for ", ahead.size(),
+                " open async call", ahead.size() > 1 ? "s" : "", ", such as ",
+                calls_->at(ahead.front()).title(),
+                ". A push into a mesh comes after its caller's earlier calls. To push while they run, "
+                "make the target a pool with mesh.pool().");
 }
 
 std::string CallInspector::explain_ranks(const ActiveCall& call) const {

@@ -11,8 +11,8 @@ ActiveCall& CallTable::add(Submit submit) {
   ActiveCall& call = calls_[submit.call];
   call.submit = std::move(submit);
   call.root = call.number = ++submitted_;
-  if (const ActiveCall* parent = call.caller() == kDriver ? nullptr : find(call.submit.parent))
-    call.root = parent->root;
+  const ActiveCall* parent = call.caller() == kDriver ? nullptr : find(call.submit.parent);
+  if (parent != nullptr && parent->route().pool == 0) call.root = parent->root;
   return call;
 }
 
@@ -38,6 +38,7 @@ bool CallTable::is_awaited(CallId id, const StopScope& scope) const {
   // A constructor leaves nothing but the actor, which the stop discards.
   if (call == nullptr || call->root > scope.horizon || constructs(call->kind()) || !is_wanted(*call))
     return false;
+  if (call->route().pool != 0) return false;  // a stop cancels these
   if (scope.guest != 0 && call->route().guest != scope.guest) return false;
   // Only its caller can pass on its inputs.
   return (!call->submit.fed && scope.workers.contains(call->caller())) || call->involves(scope.workers);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
@@ -16,20 +17,29 @@ struct ActiveCall {
   // A call is suspect from a rank's error until the other ranks have been probed.
   enum class State : std::uint8_t { kSound, kSuspect, kFailed };
 
+  // Why its ranks are asked to hold it. A recall is a pool's, to give it to another member.
+  enum class Ballot : std::uint8_t { kNone, kRecall, kCancel, kCancelRunning };
+
   struct Rank : Target {
     bool done = false;
+    bool blocks = true;  // until it is done, or an async method has reached its first wait
   };
 
   Submit submit{};
-  std::vector<Rank> ranks{};  // empty while it is held
+  std::vector<Rank> ranks{};  // empty while it is held, or waits in a pool or at a queue
   std::uint64_t place = 0;    // in the one order
   std::uint64_t number = 0;   // in the order of submission
-  std::uint64_t root = 0;     // the number of the call that it is part of, or its own
+  std::uint64_t root = 0;     // the number of the mesh's call that it is part of, or its own
   std::size_t remaining = 0;
   Blobs results{};
-  std::size_t votes_missing = 0;  // of a cancel
+  std::size_t votes_missing = 0;
+  std::uint64_t tick = 0;        // at its submission
+  WorkerId lost_rank = kDriver;  // of a pool's call: one that died before it started it
+  Ballot ballot = Ballot::kNone;
   State state = State::kSound;
-  bool started = false;  // as far as is known
+  bool started = false;     // as far as is known
+  bool is_async = false;    // the same
+  bool is_closing = false;  // a stream that was closed, or a method to cancel if it turns out to be async
   bool abandoned = false;
   bool forgiven = false;  // its failure does not fail the program
 
@@ -39,6 +49,8 @@ struct ActiveCall {
   [[nodiscard]] CallKind kind() const { return submit.route->kind; }
   [[nodiscard]] std::string title() const { return call_title(submit.route->method, submit.call); }
   [[nodiscard]] bool is_held() const { return ranks.empty(); }
+  [[nodiscard]] bool is_pools() const { return submit.route->is_for_one_member(); }
+  [[nodiscard]] bool is_at_queue() const { return submit.route->queue != 0; }
   [[nodiscard]] bool is_sound() const { return state == State::kSound; }
   [[nodiscard]] bool is_suspect() const { return state == State::kSuspect; }
   [[nodiscard]] bool has_failed() const { return state == State::kFailed; }
@@ -57,6 +69,13 @@ struct StopScope {
   std::uint64_t horizon = 0;  // what submitted() was at that moment
   std::unordered_set<WorkerId> workers{};
   std::uint32_t guest = 0;  // if not zero, only that actor's calls
+};
+
+// How a call ends that no worker runs.
+struct Answer {
+  CallId call = 0;
+  Blobs results{};
+  std::optional<Failure> failure{};
 };
 
 // A run's unfinished calls. The sequencer adds and removes them, and its parts look them up.

@@ -16,8 +16,9 @@ using recorder::Topic;
 constexpr std::size_t kItemsPerResume = limits::kStreamWindow / 2;
 
 std::size_t weight_of(const Request& request) {
-  std::size_t weight =
-      request.arguments.size() + (request.route->targets.size() * limits::kBookkeepingPerRank);
+  if (request.route->kind == CallKind::kTake) return 0;  // it may be what makes room
+  const std::size_t ranks = std::max<std::size_t>(1, request.route->targets.size());
+  std::size_t weight = request.arguments.size() + (ranks * limits::kBookkeepingPerRank);
   std::unordered_set<const memory::Lease*> counted;
   for (const Blobs& pieces : request.pieces) {
     for (const Blob& piece : pieces) {
@@ -123,13 +124,14 @@ Caller::CallPtr Caller::try_submit(Request& request) {
     CallPtr call = open_call();
     if (request.route->kind == CallKind::kStream) call->stream_ = std::make_unique<Call::Items>();
     if (call->done()) return call;
+    if (request.route->kind == CallKind::kTake) call->loan_ = Call::Loan::kOpen;
     call->weight_ = weight;
     queued_bytes(weight) += weight;
     start(call, request);
     return call;
   };
   // To pick the least busy group, the sequencer needs the latest replies.
-  const bool picks_a_group = request.route->one_group && request.route->groups > 1;
+  const bool picks_a_group = request.route->one_group && request.route->groups != 1;
   return picks_a_group ? reactor_->updated(submit) : reactor_->locked(submit);
 }
 
@@ -137,6 +139,7 @@ void Caller::start(const CallPtr& call, Request& request) {
   const CallId parent = uplink_->running();
   const Duration sent = recorder_->on_runs_clock(Clock::now());
   call->route_ = request.route;
+  call->parent_ = parent;
   recorder_->record({.start = sent - request.packing,
                      .length = request.packing,
                      .id = call->id_,
@@ -162,11 +165,16 @@ void Caller::start(const CallPtr& call, Request& request) {
                 .arguments = std::move(request.arguments),
                 .pieces = std::move(request.pieces),
                 .fed = call->inputs_missing_ == 0,
-                .sent_ns = sent.count()};
+                .sent_ns = sent.count(),
+                .key = std::move(request.key),
+                .count = request.count};
   if (submit.fed) {
-    submit.inputs = transformed(request.inputs, &Call::results);
+    submit.inputs = hand_over(request.inputs);
   } else {
-    for (const CallPtr& input : request.inputs) submit.sources.push_back(input->id_);
+    for (const CallPtr& input : request.inputs) {
+      submit.sources.push_back(input->id_);
+      ++input->users_;
+    }
     call->inputs_ = std::move(request.inputs);
     ++unfed_;
   }
@@ -176,6 +184,7 @@ void Caller::start(const CallPtr& call, Request& request) {
 std::shared_ptr<Report> Caller::refusal_of(const Call& call, const std::vector<CallPtr>& inputs) {
   for (const CallPtr& input : inputs) {
     if (input->report_) return input->report_;
+    if (input->loan_ == Call::Loan::kGivenBack) return cancelled_take_;
   }
   return fit_in_a_frame(inputs) ? nullptr : report_of(call.id_, too_many_inputs(*call.route_));
 }
@@ -191,9 +200,13 @@ void Caller::note_what_holds_up(Call& call, const Route& route) {
 }
 
 void Caller::feed(Call& call) {
-  uplink_->send_up(
-      Feed{.call = call.id_, .inputs = transformed(std::exchange(call.inputs_, {}), &Call::results)});
+  uplink_->send_up(Feed{.call = call.id_, .inputs = hand_over(std::exchange(call.inputs_, {}))});
   --unfed_;
+}
+
+std::vector<Blobs> Caller::hand_over(const std::vector<CallPtr>& inputs) {
+  for (const CallPtr& input : inputs) keep(*input);
+  return transformed(inputs, &Call::results);
 }
 
 void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
@@ -208,7 +221,9 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
       call.done_.store(true, std::memory_order_release);
       queued_bytes(call.weight_) -= call.weight_;
       if (!call.inputs_.empty()) --unfed_;
-      call.inputs_.clear();
+      for (const CallPtr& input : std::exchange(call.inputs_, {})) {
+        if (--input->users_ == 0 && give_back(*input)) failing.emplace_back(input->id_, cancelled_take_);
+      }
       notify_watchers(call);
       for (const CallId next : std::exchange(call.dependents_, {})) {
         Call* dependent = unfinished(next);
@@ -231,8 +246,11 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
 void Caller::on(Finished message) { finish(message.call, std::move(message.results), nullptr); }
 
 void Caller::on(Failed message) {
-  if (unfinished(message.call) != nullptr)
-    finish(message.call, {}, report_of(message.call, std::move(message.failure)));
+  Call* call = unfinished(message.call);
+  if (call == nullptr) return;
+  call->started_ = message.started;
+  call->loan_ = Call::Loan::kNone;
+  finish(message.call, {}, report_of(message.call, std::move(message.failure)));
 }
 
 void Caller::on(FailedAlike message) {
@@ -259,7 +277,10 @@ std::shared_ptr<Report> Caller::report_of(CallId call, Failure failure) {
 
 void Caller::shut_down(const Failure& reason) {
   if (!shutdown_) shutdown_ = report_of(0, reason);
-  while (!unfinished_.empty()) finish(unfinished_.begin()->first, {}, shutdown_);
+  while (!unfinished_.empty()) {
+    unfinished_.begin()->second->started_ = true;  // for all that is known here
+    finish(unfinished_.begin()->first, {}, shutdown_);
+  }
   for (const auto& [call, weak] : reports_) {
     if (const auto report = weak.lock()) report->print_if_unread();
   }
@@ -308,8 +329,38 @@ void Caller::keep_quiet(const Call& call) {
     report->seen_.store(true);
 }
 
-void Caller::note_channel(NoteChannel note) {
-  reactor_->locked([&] { uplink_->send_up(std::move(note)); });
+void Caller::tell(ToSequencer message) {
+  reactor_->locked([&] { uplink_->send_up(std::move(message)); });
+}
+
+void Caller::keep(Call& take) {
+  if (take.loan_ != Call::Loan::kOpen) return;
+  take.loan_ = Call::Loan::kKept;
+  uplink_->send_up(KeepItems{take.id_});
+}
+
+bool Caller::keep_items(Call& take) {
+  const bool is_kept = reactor_->locked([&] {
+    keep(take);
+    return take.loan_ != Call::Loan::kGivenBack;
+  });
+  // Or they would be taken again if this process died while it used them.
+  while (uplink_->has_unsent() && !reactor_->wait_until([this] { return !uplink_->has_unsent(); }, kNever)) {
+  }
+  return is_kept;
+}
+
+bool Caller::give_back(Call& take) {
+  if (take.loan_ != Call::Loan::kOpen) return false;
+  take.loan_ = Call::Loan::kGivenBack;
+  uplink_->send_up(Cancel{take.id_});
+  return true;
+}
+
+void Caller::let_go(Call& take) {
+  reactor_->locked([&] {
+    if (--take.users_ == 0 && give_back(take)) finish(take.id_, {}, cancelled_take_);
+  });
 }
 
 template <class Question>
@@ -326,6 +377,10 @@ Caller::CallPtr Caller::find_mesh(std::string name) { return ask(FindMesh{.name 
 
 Caller::CallPtr Caller::find_channel(std::string channel) {
   return ask(FindChannel{.channel = std::move(channel)});
+}
+
+Caller::CallPtr Caller::count(Count::What what, std::uint32_t of) {
+  return ask(Count{.what = what, .of = of});
 }
 
 Caller::CallPtr Caller::explain(const Call& call) { return ask(Explain{.about = call.id()}); }
@@ -380,10 +435,28 @@ void Caller::notify_watchers(Call& call) {
   call.watches_.clear();
 }
 
-void Caller::begin_cancel(Call& call) {
-  reactor_->updated([&] {
-    send_abandon(call, true);
-    if (!call.done() && !std::exchange(call.cancelling_, true)) uplink_->send_up(Cancel{call.id_});
+void Caller::begin_cancel(Call& call, bool running) {
+  reactor_->updated([&] { send_cancel(call, running); });
+}
+
+void Caller::cancel_if_made_by(Call& call, CallId parent, CallId after) {
+  reactor_->locked([&] {
+    const bool is_its = call.parent_ == parent || (call.parent_ == 0 && call.id_ > after);
+    if (is_its && call.route_ && call.route_->kind == CallKind::kMethod) send_cancel(call, true);
+  });
+}
+
+void Caller::send_cancel(Call& call, bool running) {
+  send_abandon(call, true);
+  if (give_back(call)) finish(call.id_, {}, cancelled_take_);
+  if (!call.done() && (!std::exchange(call.cancelling_, true) || running))
+    uplink_->send_up(Cancel{.call = call.id_, .running = running});
+}
+
+bool Caller::was_cancelled(const Call& call) {
+  return reactor_->locked([&] {
+    return call.loan_ == Call::Loan::kGivenBack ||
+           (call.done() && call.report_ && call.report_->cause() == Failure::Cause::kCancelled);
   });
 }
 

@@ -24,6 +24,8 @@ struct Request {
   std::vector<Blobs> pieces{};
   std::vector<std::shared_ptr<Call>> inputs{};
   Duration packing{};  // how long these took to make
+  std::string key{};
+  std::uint32_t count = 0;
 };
 
 struct Span {
@@ -43,6 +45,8 @@ class Caller {
     virtual std::size_t frames_due(CallId /*call*/) { return 1; }
     // The call that this process is running.
     virtual CallId running() { return 0; }
+    // True while the sequencer would miss some of what was sent, if this process died.
+    virtual bool has_unsent() { return false; }
   };
 
   // While it lives, the process's board shows that its main thread is blocked on the call, or with none, on
@@ -67,6 +71,7 @@ class Caller {
 
   std::shared_ptr<Call> find_mesh(std::string name);
   std::shared_ptr<Call> find_channel(std::string channel);
+  std::shared_ptr<Call> count(Count::What what, std::uint32_t of);
   // Asks who has not finished the call, and what they are doing.
   std::shared_ptr<Call> explain(const Call& call);
 
@@ -82,9 +87,19 @@ class Caller {
   void abandon(const Call& call, bool forgives);
   // For a call that raises only to cancel those that it feeds.
   void hush(Call& call);
-  void note_channel(NoteChannel note);
+  // For a message that has no answer.
+  void tell(ToSequencer message);
 
-  void begin_cancel(Call& call);
+  // A take's items are about to be used. False if it was cancelled, and they are back in their queue.
+  bool keep_items(Call& take);
+  // Its future is gone. Unless it has yet to feed a call, items that were not kept go back.
+  void let_go(Call& take);
+
+  void begin_cancel(Call& call, bool running);
+  // For a call that a cancelled method was waiting for, if that made it: it is the `parent`, or there is none
+  // and the call came `after` its start.
+  void cancel_if_made_by(Call& call, CallId parent, CallId after);
+  [[nodiscard]] bool was_cancelled(const Call& call);
   // After this, the call has either failed as cancelled or will not.
   bool wait_for_cancel(const Call& call, Time deadline);
 
@@ -105,6 +120,7 @@ class Caller {
   void on(Yielded message);
   void on(CancelRefused message);
   void ran_here(CallId id);
+  [[nodiscard]] CallId last_call() const { return last_call_; }
   // Fails what is unfinished and all that comes later, and prints the errors that nobody has read.
   void shut_down(const Failure& reason);
   // Null if this process can no longer read it.
@@ -128,6 +144,11 @@ class Caller {
   void note_what_holds_up(Call& call, const Route& route);
   static void keep_quiet(const Call& call);
   void feed(Call& call);
+  std::vector<Blobs> hand_over(const std::vector<CallPtr>& inputs);
+  void keep(Call& take);
+  // False if they were kept. It leaves the call unfinished.
+  bool give_back(Call& take);
+  void send_cancel(Call& call, bool running);
   void send_abandon(const Call& call, bool forgives);
   static bool has_news(const Call& call);
   void notify_watchers(Call& call);
@@ -151,6 +172,9 @@ class Caller {
   std::map<CallId, std::weak_ptr<Report>> reports_;
   std::size_t reports_to_sweep_at_ = 0;
   std::shared_ptr<Report> shutdown_;
+  std::shared_ptr<Report> cancelled_take_ = std::make_shared<Report>(
+      0, Failure{.cause = Failure::Cause::kCancelled,
+                 .text = "the take was cancelled, and its items are still in their queue"});
 };
 
 }  // namespace shoal::rpc

@@ -37,6 +37,11 @@ void Driver::close() {
     // Whatever the user still holds of the arena stays valid; the rest need not.
     allocator().trim();
   });
+  {
+    const std::scoped_lock lock(events_mutex_);
+    is_closed_ = true;
+    has_event_.notify_all();
+  }
   sys::flush_stdio();
 }
 
@@ -80,6 +85,15 @@ std::vector<WorkerId> Driver::respawn(const std::vector<WorkerId>& workers, std:
   };
   return start_workers(reactor().locked([&] { return transformed(workers, successor_of); }),
                        std::move(launches), precondition);
+}
+
+std::vector<WorkerId> Driver::extend(const std::pair<std::string, std::vector<std::uint32_t>>& mesh_and_ranks,
+                                     std::vector<Launch> launches, const Precondition& precondition) {
+  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
+  const auto info_of = [&](std::uint32_t rank) {
+    return WorkerInfo{.mesh = mesh_and_ranks.first, .rank = rank};
+  };
+  return start_workers(transformed(mesh_and_ranks.second, info_of), std::move(launches), precondition);
 }
 
 std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
@@ -150,6 +164,21 @@ bool Driver::is_taken(const std::string& mesh) {
 
 std::list<OpenChannel> Driver::channels() {
   return reactor().updated([this] { return sequencer_.registry().channels(); });
+}
+
+void Driver::tell_supervisor(PoolEvent event) {
+  const std::scoped_lock lock(events_mutex_);
+  pool_events_.push_back(std::move(event));
+  has_event_.notify_one();
+}
+
+std::optional<PoolEvent> Driver::next_pool_event() {
+  std::unique_lock lock(events_mutex_);
+  has_event_.wait(lock, [this] { return is_closed_ || !pool_events_.empty(); });
+  if (is_closed_) return std::nullopt;
+  PoolEvent event = std::move(pool_events_.front());
+  pool_events_.pop_front();
+  return event;
 }
 
 StopScope Driver::scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest) {
@@ -241,6 +270,10 @@ bool Driver::settle() {
   }
   own_messages_.clear();
   if (remote_) remote_->flush();
+  if (next_tick_ == kNever && sequencer_.wants_ticks()) {
+    next_tick_ = Clock::now() + limits::kTick;
+    reactor().wake_background();
+  }
   return caller().eager() || sequencer_.eager();
 }
 
@@ -273,6 +306,11 @@ void Driver::end(WorkerId worker, const std::string& reason) {
   tell_agent_of(sequencer_.registry()[worker].host, EndWorker{.worker = worker, .reason = reason});
 }
 
+void Driver::kill(WorkerId worker, const std::string& reason) {
+  tell_agent_of(sequencer_.registry()[worker].host,
+                EndWorker{.worker = worker, .reason = reason, .fault = true});
+}
+
 void Driver::watch(sys::Poller& poller) {
   local_.watch(poller);
   if (remote_) remote_->watch(poller);
@@ -282,7 +320,11 @@ Time Driver::do_background_work(Time now) {
   local_.read_agent();
   if (!local_.has_agent()) sequencer_.give_up_probes();
   if (remote_) remote_->read();
-  return allocator().trim_if_due(now);
+  if (now >= next_tick_) {
+    sequencer_.tick();
+    next_tick_ = sequencer_.wants_ticks() ? now + limits::kTick : kNever;
+  }
+  return std::min(next_tick_, allocator().trim_if_due(now));
 }
 
 void Driver::on_news_of(HostId host, const FromAgent& news) {
@@ -290,6 +332,8 @@ void Driver::on_news_of(HostId host, const FromAgent& news) {
     on_exit(exited->worker, exited->exit);
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
     note_probed(host, probed->about);
+  } else if (std::holds_alternative<Leaving>(news)) {
+    sequencer_.on_host_leaving(host);
   } else {
     local_.tell_agent(Survey{sequencer_.inspector().survey(std::get<AskSurvey>(news).wanted)});
   }
@@ -313,6 +357,7 @@ void Driver::on_lost(HostId host) {
       .crashed = true, .description = concat("was lost with its host: ", why, "."), .host_lost = true};
   sys::report(concat("host ", remote_->name_of(host), " was lost: ", why, "."));
   local_.tell_agent(LoseHost{.host = host, .description = exit.description});
+  sequencer_.on_host_lost(host);
   for (const WorkerId worker : std::set(present_)) {
     if (sequencer_.registry()[worker].host == host) on_exit(worker, exit);
   }

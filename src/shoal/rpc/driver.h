@@ -1,5 +1,7 @@
 #pragma once
 
+#include <condition_variable>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -40,12 +42,23 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   // As spawn(), for workers that take the places of these when their constructor is submitted.
   std::vector<WorkerId> respawn(const std::vector<WorkerId>& workers, std::vector<Launch> launches,
                                 const Precondition& precondition);
+  // As spawn(), for more workers of a mesh that runs. They have these ranks.
+  std::vector<WorkerId> extend(const std::pair<std::string, std::vector<std::uint32_t>>& mesh_and_ranks,
+                               std::vector<Launch> launches, const Precondition& precondition);
   // Sets what Caller::find_mesh gives.
   void publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle);
   void withdraw(const std::string& mesh);
   bool is_taken(const std::string& mesh);
 
   std::list<OpenChannel> channels();
+
+  // Runs `change` on the Sequencer, with the latest replies read.
+  template <class Change>
+  auto with_sequencer(const Change& change) {
+    return reactor().updated([&] { return change(sequencer_); });
+  }
+  // For the supervisor of the run's pools. Nothing once the run has ended.
+  std::optional<PoolEvent> next_pool_event();
 
   // For a stop that begins now.
   StopScope scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest);
@@ -75,6 +88,8 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   void send(WorkerId to, FromSequencer message) override;
   void probe(CallId call, std::vector<WorkerId> workers) override;
   void end(WorkerId worker, const std::string& reason) override;
+  void kill(WorkerId worker, const std::string& reason) override;
+  void tell_supervisor(PoolEvent event) override;
 
   std::vector<WorkerId> start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                       const Precondition& precondition);
@@ -99,6 +114,13 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   std::set<std::pair<CallId, HostId>> probes_;   // unanswered
   // The sequencer's messages to this process's own caller, who may answer them.
   std::vector<FromSequencer> own_messages_;
+  Time next_tick_ = kNever;
+
+  // The supervisor waits here and not in the reactor, where it would be the one to read the links.
+  std::mutex events_mutex_;
+  std::condition_variable has_event_;
+  std::deque<PoolEvent> pool_events_;
+  bool is_closed_ = false;
 };
 
 }  // namespace shoal::rpc

@@ -40,6 +40,8 @@ void FailureTracker::on_error(ActiveCall& call, WorkerId from, Raised error) {
                        " was stopped: ", error.summary));
     blame.first_error.printed = blame.is_hushed = call.forgiven = true;
   }
+  if (are_queues_closed_ && error.summary.starts_with("shoal.QueueClosed:"))
+    blame.first_error.printed = blame.is_hushed = call.forgiven = true;
   std::vector<WorkerId> peers;
   std::ranges::copy(call.missing(), std::back_inserter(peers));
   if (!call.route().needs.empty()) peers.push_back(from);  // so that some agent answers
@@ -102,11 +104,14 @@ void FailureTracker::blame_worker(const ActiveCall& call, WorkerId worker) {
   blame = {.first_to_fail = info.label(), .errors = std::move(blame.errors), .is_hushed = blame.is_hushed};
 }
 
-void FailureTracker::tell_caller(const ActiveCall& call, const Failure& failure) {
-  outbox_->send(call.caller(), Failed{.call = call.id(), .failure = failure});
-  if (call.forgiven || failure.cause == Failure::Cause::kCancelled) return;
+void FailureTracker::tell_caller(const ActiveCall& call, const Failure& failure, bool started) {
+  Failed message{.call = call.id(), .failure = failure, .started = started};
+  const bool follows_from_end = are_queues_closed_ && failure.cause == Failure::Cause::kClosed;
+  message.failure.printed = failure.printed || follows_from_end;
+  outbox_->send(call.caller(), std::move(message));
+  if (call.forgiven || follows_from_end || failure.cause == Failure::Cause::kCancelled) return;
   std::string line = failure.text.substr(0, failure.text.find('\n'));
-  if (failure.cause != Failure::Cause::kRaised) {
+  if (failure.cause != Failure::Cause::kRaised && failure.cause != Failure::Cause::kKeyMoved) {
     line = concat(call.title(), ", was lost: ", line);
   } else if (const Blame* blame = find_in(blames_, call.id()); blame && !blame->errors.empty()) {
     line += " " + blame->errors.front();

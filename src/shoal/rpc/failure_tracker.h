@@ -25,8 +25,13 @@ class FailureTracker {
   // For a call that fails because this worker takes no more calls.
   void blame_worker(const ActiveCall& call, WorkerId worker);
 
+  // For one that is cancelled as it runs, whose ranks' errors are then no news.
+  void hush(const ActiveCall& call) { blames_[call.id()].is_hushed = true; }
+  // From here on a closed queue is how the run's end shows, and no fault.
+  void note_queues_closed() { are_queues_closed_ = true; }
+
   // Tells the caller, and keeps the failure until somebody has read it.
-  void tell_caller(const ActiveCall& call, const Failure& failure);
+  void tell_caller(const ActiveCall& call, const Failure& failure, bool started);
   void forget(CallId call) { blames_.erase(call); }
   UnreadErrors& unread() { return unread_; }
 
@@ -52,6 +57,7 @@ class FailureTracker {
   Outbox* outbox_;
   std::unordered_map<CallId, Blame> blames_;  // of the calls that are not sound
   UnreadErrors unread_;
+  bool are_queues_closed_ = false;
 };
 
 }  // namespace shoal::rpc

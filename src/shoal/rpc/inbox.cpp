@@ -43,9 +43,11 @@ void Inbox::on(Resume message) {
   if (!task) return;
   if (message.items == 0) task->closing.store(true);
   if (task->invoke.kind == CallKind::kPush) return;
-  items_.push_back({.kind = message.items == 0 ? WorkItem::Kind::kClose : WorkItem::Kind::kResume,
-                    .task = std::move(task),
-                    .items = message.items});
+  const bool overtakes = task->invoke.kind == CallKind::kMethod && task->state == Task::State::kStarted;
+  items_.insert(overtakes ? items_.begin() : items_.end(),
+                {.kind = message.items == 0 ? WorkItem::Kind::kClose : WorkItem::Kind::kResume,
+                 .task = std::move(task),
+                 .items = message.items});
 }
 
 void Inbox::on(Stop /*message*/) { items_.push_back({.kind = WorkItem::Kind::kStop}); }

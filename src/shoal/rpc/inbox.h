@@ -17,11 +17,12 @@ struct Task {
 
   Invoke invoke;
   State state = State::kQueued;
-  // Its reader has closed the stream, though that work item may still be queued. Or the push has failed
-  // elsewhere.
+  // The stream was closed or the method cancelled, though that work item may still be queued. Or the push has
+  // failed elsewhere.
   std::atomic<bool> closing = false;
   mutable std::atomic<bool> answered = false;
   std::atomic<std::uint32_t> on_their_way = 0;  // arguments, from another host
+  CallId calls_before = 0;                      // the worker's last, when it started this one
   Time sent_for{};                              // when those were
   std::atomic<Time> arrived{};
   // Since its last event. The thread that runs it adds to them.
@@ -39,8 +40,8 @@ struct WorkItem {
   CallId marked_for = 0;
 };
 
-// A worker's queue. Nothing overtakes: a call that is held, or lacks its arguments or inputs, keeps its
-// place. One thread at a time.
+// A worker's queue. Nothing overtakes but the cancel of a running method: a call that is held, or lacks its
+// arguments or inputs, keeps its place. One thread at a time.
 class Inbox {
  public:
   void on(Invoke message);

@@ -23,6 +23,10 @@ inline constexpr WorkerId kDriver = 0;
 using HostId = std::uint32_t;
 inline constexpr HostId kDriversHost = 0;
 
+// Each counts up from 1 in its run.
+using PoolId = std::uint32_t;
+using QueueId = std::uint32_t;
+
 // The caller's WorkerId, then that caller's own count.
 using CallId = std::uint64_t;
 inline constexpr unsigned kCallCountBits = 42;
@@ -39,6 +43,11 @@ enum class CallKind : std::uint8_t {
   // A step of a weight channel. It stays in the sequencer until its inputs have come and its caller's earlier
   // calls on its workers have finished. Meanwhile it holds up that caller's later calls, and nobody else's.
   kPush,
+  // No worker runs the rest. The last is for the supervisor of the run's pools, which is Python in the
+  // driver.
+  kPut,
+  kTake,
+  kRequest,
 };
 
 constexpr bool constructs(CallKind kind) {
@@ -70,14 +79,20 @@ struct Route {
   // Which actor, for a mesh that lives inside another's workers. Zero is a worker's own.
   std::uint32_t guest = 0;
   std::string guest_name{};
+  // Either stands in place of targets. With `one_group`, one of the pool's members runs the call, else each.
+  PoolId pool = 0;
+  QueueId queue = 0;
+
+  [[nodiscard]] bool is_for_one_member() const { return pool != 0 && one_group; }
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
-                    self.sources, self.awaits_only_pushes, self.needs, self.guest, self.guest_name);
+                    self.sources, self.awaits_only_pushes, self.needs, self.guest, self.guest_name, self.pool,
+                    self.queue);
   }
 };
 
 struct Failure {
-  enum class Cause : std::uint8_t { kRaised, kDied, kCancelled, kStopped };
+  enum class Cause : std::uint8_t { kRaised, kDied, kCancelled, kStopped, kOverran, kKeyMoved, kClosed };
 
   Cause cause = Cause::kRaised;
   std::string text{};     // what happened and where, in a line or two
@@ -104,8 +119,10 @@ struct Exit {
   std::string description{};  // what follows the worker's name in the report of its death
   bool host_lost = false;
   bool hook_failed = false;  // a shutdown hook raised, or did not get to its end
+  CallId overran = 0;        // the call for whose deadline it was ended
   static auto fields(auto& self) {
-    return std::tie(self.signal, self.code, self.crashed, self.description, self.host_lost, self.hook_failed);
+    return std::tie(self.signal, self.code, self.crashed, self.description, self.host_lost, self.hook_failed,
+                    self.overran);
   }
 };
 
@@ -135,9 +152,11 @@ struct Submit {
   bool fed = true;                // otherwise the inputs follow in a Feed
   std::vector<CallId> sources{};  // the calls that they wait for
   std::int64_t sent_ns = 0;       // on the run's clock
+  std::string key{};              // of a pool's call, or empty
+  std::uint32_t count = 0;        // of a take
   static auto fields(auto& self) {
     return std::tie(self.route, self.arguments, self.pieces, self.inputs, self.fed, self.sources,
-                    self.sent_ns);
+                    self.sent_ns, self.key, self.count);
   }
 };
 
@@ -151,9 +170,28 @@ struct Feed {
   static auto fields(auto& self) { return std::tie(self.inputs); }
 };
 
-// Answered by Failed if it worked, else by CancelRefused.
+// Answered by Failed if it worked, else by CancelRefused. Of a take that was served, it gives the items back.
 struct Cancel {
   CallId call = 0;
+  bool running = false;  // even if it has started
+  static auto fields(auto& self) { return std::tie(self.running); }
+};
+
+// A take's items are about to be used. Until then they go back to their queue if the taker dies.
+struct KeepItems {
+  CallId call = 0;
+};
+
+struct CloseQueue {
+  QueueId queue = 0;
+  static auto fields(auto& self) { return std::tie(self.queue); }
+};
+
+// Later calls bind it anew.
+struct ReleaseKey {
+  PoolId pool = 0;
+  std::string key{};
+  static auto fields(auto& self) { return std::tie(self.pool, self.key); }
 };
 
 // Its caller has given up waiting, so the run's end need not wait either.
@@ -181,15 +219,15 @@ struct NoteChannel {
   static auto fields(auto& self) { return std::tie(self.event, self.channel, self.handle, self.version); }
 };
 
-// Lets a stream make more items; none closes it. Passed on to workers, where it queues like a call, so
-// that ranks which run a generator together resume it in the same order.
+// Lets a stream make more items; none closes it, or cancels an async method. Passed on to workers, where it
+// queues like a call, so that ranks which run a generator together resume it in the same order.
 struct Resume {
   CallId call = 0;
   std::uint32_t items = 0;
   static auto fields(auto& self) { return std::tie(self.items); }
 };
 
-// These three are answered by Finished with one blob, which is empty if there is nothing to tell.
+// These four are answered by Finished with one blob, which is empty if there is nothing to tell.
 struct FindMesh {
   CallId call = 0;
   std::string name{};
@@ -210,6 +248,16 @@ struct Explain {
   static auto fields(auto& self) { return std::tie(self.about); }
 };
 
+// The answer is a number.
+struct Count {
+  enum class What : std::uint8_t { kMembers, kItems, kLostItems };
+
+  CallId call = 0;
+  What what = What::kMembers;
+  std::uint32_t of = 0;  // which pool or queue
+  static auto fields(auto& self) { return std::tie(self.what, self.of); }
+};
+
 // From a worker to the sequencer. A call rank is the worker's place among those who run the call.
 
 struct Returned {
@@ -217,6 +265,20 @@ struct Returned {
   std::uint32_t call_rank = 0;
   Blob value{};
   static auto fields(auto& self) { return std::tie(self.call_rank, self.value); }
+};
+
+// Of a pool's call: before it is unpacked, and again if the method turns out to be async.
+struct Started {
+  CallId call = 0;
+  bool is_async = false;
+  static auto fields(auto& self) { return std::tie(self.is_async); }
+};
+
+// An async method has reached its first wait, so the worker can take another call.
+struct Suspended {
+  CallId call = 0;
+  std::uint32_t call_rank = 0;
+  static auto fields(auto& self) { return std::tie(self.call_rank); }
 };
 
 struct Raised {
@@ -258,12 +320,15 @@ struct Invoke {
   std::int64_t deadline_ns = 0;
   std::int64_t sent_ns = 0;
   std::uint32_t guest = 0;
+  bool is_pools = false;       // a pool has chosen this worker for it
+  bool holds_up_pool = false;  // one of its workers is a member, and gets no pool's call while it blocks
   Blob arguments{};
   Blobs pieces{};
   std::vector<Blobs> inputs{};
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.call_rank, self.answers, self.alone, self.fed,
-                    self.deadline_ns, self.sent_ns, self.guest, self.arguments, self.pieces, self.inputs);
+                    self.deadline_ns, self.sent_ns, self.guest, self.is_pools, self.holds_up_pool,
+                    self.arguments, self.pieces, self.inputs);
   }
 };
 
@@ -282,7 +347,7 @@ struct Release {
 
 // Queues like a call, and the worker sends it back when it gets to it.
 struct Mark {
-  CallId call = 0;  // the push that waits for that
+  CallId call = 0;  // the push that waits for that, or zero if a pool does
 };
 
 // Queues behind the calls.
@@ -299,7 +364,8 @@ struct Finished {
 struct Failed {
   CallId call = 0;
   Failure failure{};
-  static auto fields(auto& self) { return std::tie(self.failure); }
+  bool started = false;  // or may have
+  static auto fields(auto& self) { return std::tie(self.failure, self.started); }
 };
 
 // More ranks have failed in the same way, so the failure has a new text.
@@ -314,7 +380,8 @@ struct CancelRefused {
 };
 
 using ToSequencer = std::variant<Returned, Submit, Feed, Cancel, Resume, FindMesh, Explain, Raised, Yielded,
-                                 Vote, Mark, Abandon, ErrorRead, NoteChannel, FindChannel>;
+                                 Vote, Mark, Abandon, ErrorRead, NoteChannel, FindChannel, Started, Suspended,
+                                 KeepItems, CloseQueue, ReleaseKey, Count>;
 using FromSequencer = std::variant<Invoke, Feed, Resume, Hold, Drop, Release, Stop, Finished, Failed, Yielded,
                                    CancelRefused, FailedAlike, Mark>;
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shoal/base/limits.h"
+
 namespace shoal::rpc {
 namespace {
 
@@ -27,6 +29,7 @@ void OpenCalls::open(const WorkItem& work, Time now) {
     entry.since = now;
     begin_event(entry, work.kind == WorkItem::Kind::kStart);
     restart_clock(entry, now);
+    if (entry.task->invoke.kind == CallKind::kPush) set_pushing(true, now);
     if (Actor& actor = actors_[entry.event.topic.guest]; actor.open_calls++ == 0) actor.counted_until = now;
   }
   show(entry);
@@ -60,6 +63,23 @@ void OpenCalls::note_item(CallId call, Time now) {
   }
 }
 
+Time OpenCalls::soften_deadline(CallId call) {
+  const auto found = entries_.find(call);
+  if (found == entries_.end() || found->second.due == kNever) return kNever;
+  Entry& entry = found->second;
+  const Time due = entry.due;
+  set_due(entry, entry.soft_due = due + limits::kCancelGrace);
+  return due;
+}
+
+// A push may keep the loop from running for longer than the grace, and that is no fault of the methods'.
+void OpenCalls::set_pushing(bool is_pushing, Time now) {
+  for (auto& [call, entry] : entries_) {
+    if (entry.soft_due != kNever)
+      set_due(entry, is_pushing ? kNever : std::max<Time>(entry.soft_due, now + limits::kCancelGrace));
+  }
+}
+
 void OpenCalls::close(CallId call, Outcome outcome, Time now) {
   const auto found = entries_.find(call);
   if (found == entries_.end()) return;
@@ -72,7 +92,9 @@ void OpenCalls::close(CallId call, Outcome outcome, Time now) {
   recorder_->end(entry.shown, entry.event, now - std::exchange(actor->second.counted_until, now));
   if (--actor->second.open_calls == 0 && actor->first != 0) actors_.erase(actor);
   set_due(entry, kNever);
+  const bool was_push = entry.task->invoke.kind == CallKind::kPush;
   entries_.erase(found);
+  if (was_push) set_pushing(false, now);
   if (entries_.empty()) {
     enter(Phase::kIdle, now);
   } else {
@@ -95,7 +117,7 @@ void OpenCalls::enter(Phase phase, Time now) {
 }
 
 void OpenCalls::forget_deadlines() {
-  for (auto& [call, entry] : entries_) set_due(entry, kNever);
+  for (auto& [call, entry] : entries_) set_due(entry, entry.soft_due = kNever);
 }
 
 void OpenCalls::show(const Entry& entry) {

@@ -19,6 +19,8 @@ class OpenCalls {
   void open(const WorkItem& work, Time now);
   // Each item starts the deadline afresh.
   void note_item(CallId call, Time now);
+  // The method will cancel itself at its deadline, and has limits::kCancelGrace more. Returns that deadline.
+  Time soften_deadline(CallId call);
   void close(CallId call, recorder::Outcome outcome, Time now);
   // Of several open calls, the board shows this one.
   void focus(CallId call);
@@ -34,6 +36,7 @@ class OpenCalls {
     recorder::Event event{};
     std::size_t shown = 0;
     Time due = kNever;
+    Time soft_due = kNever;  // with its grace
     std::uint32_t items = 0;
   };
 
@@ -45,6 +48,7 @@ class OpenCalls {
   void begin_event(Entry& entry, bool is_first);
   void show(const Entry& entry);
   void set_due(Entry& entry, Time due);
+  void set_pushing(bool is_pushing, Time now);
   void restart_clock(Entry& entry, Time now);
 
   recorder::Recorder* recorder_;

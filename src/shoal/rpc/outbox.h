@@ -5,6 +5,18 @@
 
 namespace shoal::rpc {
 
+// For the supervisor of the run's pools, which starts and replaces their members.
+struct PoolEvent {
+  enum class Kind : std::uint8_t { kReady, kGone, kRequest };
+
+  Kind kind = Kind::kReady;
+  PoolId pool = 0;
+  std::uint32_t member = 0;
+  std::string cause{};  // why it has gone
+  CallId call = 0;      // of a request
+  Blob arguments{};
+};
+
 // How the sequencer and its parts act on the run, since they do no I/O. None of these may call back.
 class Outbox : public Interface {
  public:
@@ -14,6 +26,9 @@ class Outbox : public Interface {
   virtual void probe(CallId call, std::vector<WorkerId> workers) = 0;
   // Ends the worker's process if it has not ended itself after a grace period.
   virtual void end(WorkerId worker, const std::string& reason) = 0;
+  // As end(), at once.
+  virtual void kill(WorkerId worker, const std::string& reason) = 0;
+  virtual void tell_supervisor(PoolEvent event) = 0;
 };
 
 }  // namespace shoal::rpc

@@ -18,10 +18,13 @@ struct WorkerInfo {
   WorkerId origin = kDriver;  // the first worker in its place; add() fills it in for that one
   WorkerId latest = kDriver;  // of an origin: who is in its place now
   std::size_t load = 0;       // unfinished calls
+  std::size_t blocking = 0;   // those of them that keep it from starting another
   std::uint64_t last_picked = 0;
   // Why it takes no more calls. Null while it does.
   std::shared_ptr<const Failure> refusal{};
   HostId host = kDriversHost;
+  bool is_built = false;  // its constructor has returned
+  bool has_exited = false;
 
   [[nodiscard]] std::string label() const;
   [[nodiscard]] bool was_stopped() const { return refusal && refusal->cause == Failure::Cause::kStopped; }

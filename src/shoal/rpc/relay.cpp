@@ -190,6 +190,8 @@ void Relay::on_news(const FromAgent& news) {
     link_->send_later(wire::encode(FromRelay(std::move(passed_on))));
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
     link_->send_later(wire::encode(FromRelay(*probed)));
+  } else if (std::holds_alternative<Leaving>(news)) {
+    link_->send_later(wire::encode(FromRelay(Leaving{})));
   }
 }
 

@@ -55,7 +55,7 @@ struct Replies {
 };
 
 using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, HostAddress, Goodbye>;
-using FromRelay = std::variant<Replies, WorkerExited, Probed>;
+using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving>;
 
 // A host daemon's connections to the driver, each past its handshake.
 struct HostSockets {

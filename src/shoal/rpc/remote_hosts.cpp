@@ -133,8 +133,10 @@ void RemoteHosts::read(Host& host) {
         for (auto& [worker, frame] : batch->replies) observer_->on_frame(worker, frame);
       } else if (const auto* exited = std::get_if<WorkerExited>(&message)) {
         observer_->on_news_of(host.who.host, *exited);
+      } else if (const auto* probed = std::get_if<Probed>(&message)) {
+        observer_->on_news_of(host.who.host, *probed);
       } else {
-        observer_->on_news_of(host.who.host, std::get<Probed>(message));
+        observer_->on_news_of(host.who.host, Leaving{});
       }
     }
     if (host.link->has_ended()) lose(host, why_it_ended(host.lifeline, host.patience));

@@ -8,16 +8,16 @@
 namespace shoal::rpc {
 namespace {
 
-Failure cancellation(const ActiveCall& call) {
-  return {.cause = Failure::Cause::kCancelled, .text = call.title() + ", was cancelled"};
-}
-
 std::shared_ptr<const Failure> stop_failure(const WorkerInfo& info, std::string text) {
   return std::make_shared<const Failure>(
       Failure{.cause = Failure::Cause::kStopped, .text = std::move(text), .rank = info.rank});
 }
 
 }  // namespace
+
+Failure cancellation(const ActiveCall& call) {
+  return {.cause = Failure::Cause::kCancelled, .text = call.title() + ", was cancelled"};
+}
 
 void Sequencer::handle(WorkerId from, ToSequencer message) {
   std::visit([&](auto& alternative) { on(from, std::move(alternative)); }, message);
@@ -29,7 +29,10 @@ void Sequencer::follow_up() {
   do {
     if (!unbuilt_.empty()) end_unbuilt_meshes();
     barriers_.release([this](CallId id) { dispatch(calls_.at(id), true); });
-  } while (!unbuilt_.empty());
+    if (!pools_.has_news() && queues_.answers().empty()) continue;
+    serve();
+    barriers_.release([this](CallId id) { dispatch(calls_.at(id), true); });
+  } while (!unbuilt_.empty() || pools_.has_news() || !queues_.answers().empty());
 }
 
 std::size_t Sequencer::replies_due(CallId call) const {
@@ -42,6 +45,18 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
   const auto is_sound = [&](const Target& target) {
     return registry_.knows(target.worker) && target.group < route.groups;
   };
+  const bool is_for_queue = route.kind == CallKind::kPut || route.kind == CallKind::kTake;
+  const bool is_for_pool = route.pool != 0 || route.kind == CallKind::kRequest;
+  if (is_for_queue || is_for_pool || route.queue != 0) {
+    const bool fits_pool =
+        route.kind <= CallKind::kStream || (route.kind == CallKind::kRequest && !route.one_group);
+    const bool is_known = is_for_queue ? queues_.knows(route.queue) && route.pool == 0 && submit.fed
+                                       : pools_.knows(route.pool) && route.queue == 0 && fits_pool;
+    if (caller_of(submit.call) != from || !is_known || !route.targets.empty() ||
+        route.groups + route.sources > 0 || !submit.pieces.empty())
+      throw Error("a call names a pool or a queue that this run does not have");
+    return;
+  }
   if (caller_of(submit.call) != from || route.targets.empty() || route.groups > route.targets.size() ||
       route.sources > route.targets.size() || !std::ranges::all_of(route.targets, is_sound) ||
       !std::ranges::all_of(route.needs, [this](WorkerId worker) { return registry_.knows(worker); }) ||
@@ -63,6 +78,11 @@ const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::u
 void Sequencer::on(WorkerId from, Submit message) {
   validate(from, message);
   ActiveCall& call = calls_.add(std::move(message));
+  call.tick = ticks_;
+  if (call.route().targets.empty()) {
+    submit_for_serving(call);
+    return;
+  }
   if (call.kind() == CallKind::kConstructor) replace_workers(call.route());
   call.submit.route = registry_.resolve(std::move(call.submit.route));
   // A call that is sure to be refused need not wait for that.
@@ -75,8 +95,7 @@ void Sequencer::on(WorkerId from, Submit message) {
 }
 
 void Sequencer::dispatch(ActiveCall& call, bool was_held) {
-  Submit& submit = call.submit;
-  const Route& route = *submit.route;
+  const Route& route = call.route();
   std::optional<std::uint32_t> group;
   if (route.one_group) group = registry_.pick_group(route, call.caller());
   if (const Failure* refusal = refusal_among(route, group, was_held)) {
@@ -88,15 +107,26 @@ void Sequencer::dispatch(ActiveCall& call, bool was_held) {
     drop(call, *refusal);
     return;
   }
+  invoke(call, route.targets, group);
+}
+
+void Sequencer::invoke(ActiveCall& call, const std::vector<Target>& targets,
+                       std::optional<std::uint32_t> group) {
+  Submit& submit = call.submit;
+  const Route& route = *submit.route;
   const auto takes_part = [&](const Target& target) { return group.value_or(target.group) == target.group; };
+  const bool holds_up_pool =
+      std::ranges::any_of(targets, [this](const Target& target) { return pools_.member_of(target.worker); });
   call.place = ++dispatched_;
-  call.remaining = static_cast<std::size_t>(std::ranges::count_if(route.targets, takes_part));
+  call.remaining = static_cast<std::size_t>(std::ranges::count_if(targets, takes_part));
   call.results.resize(group ? 1 : route.groups);
   call.ranks.reserve(call.remaining);
-  for (std::size_t index = 0; index < route.targets.size(); ++index) {
-    const Target& target = route.targets[index];
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    const Target& target = targets[index];
     if (!takes_part(target)) continue;
-    ++registry_[target.worker].load;
+    WorkerInfo& info = registry_[target.worker];
+    ++info.load;
+    ++info.blocking;
     outbox_->send(target.worker,
                   Invoke{.call = submit.call,
                          .parent = submit.parent,
@@ -109,14 +139,19 @@ void Sequencer::dispatch(ActiveCall& call, bool was_held) {
                          .deadline_ns = route.deadline_ns,
                          .sent_ns = submit.sent_ns,
                          .guest = route.guest,
+                         .is_pools = call.is_pools(),
+                         .holds_up_pool = holds_up_pool,
                          .arguments = submit.arguments,
                          .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
                          .inputs = submit.inputs});
     call.ranks.push_back({target});
   }
-  submit.arguments = {};
-  submit.pieces.clear();
-  submit.inputs.clear();
+  // Until a pool's call has started, another member may come to need them.
+  if (!call.is_pools()) {
+    submit.arguments = {};
+    submit.pieces.clear();
+    submit.inputs.clear();
+  }
   barriers_.on_dispatched(call);
 }
 
@@ -130,6 +165,7 @@ void Sequencer::on(WorkerId /*from*/, Feed message) {
   call->submit.fed = true;
   if (call->is_held()) {
     call->submit.inputs = std::move(message.inputs);
+    if (call->is_pools()) pools_.on_fed(*call);
     barriers_.on_fed(*call);
   } else {
     send_to_ranks(*call, std::move(message));
@@ -144,13 +180,41 @@ ActiveCall* Sequencer::finish_rank(WorkerId from, CallId id, std::uint32_t call_
   if (std::exchange(call->ranks[call_rank].done, true)) return nullptr;
   --call->remaining;
   --registry_[from].load;
+  unblock(call->ranks[call_rank]);
   return call;
+}
+
+void Sequencer::unblock(ActiveCall::Rank& rank) {
+  if (std::exchange(rank.blocks, false) && --registry_[rank.worker].blocking == 0)
+    pools_.on_change(rank.worker);
+}
+
+void Sequencer::on(WorkerId from, Suspended message) {
+  ActiveCall* call = calls_.find(message.call);
+  if (call == nullptr) return;
+  if (message.call_rank >= call->ranks.size() || call->ranks[message.call_rank].worker != from)
+    throw Error("a reply has the wrong rank");
+  call->started = call->is_async = true;
+  unblock(call->ranks[message.call_rank]);
+  if (call->is_closing && call->kind() == CallKind::kMethod) cancel_running(*call);
+}
+
+void Sequencer::on(WorkerId from, Mark message) {
+  if (message.call != 0) {
+    barriers_.on_mark(from, message.call);
+  } else if (std::size_t& blocking = registry_[from].blocking; blocking > 0 && --blocking == 0) {
+    pools_.on_change(from);
+  }
 }
 
 void Sequencer::on(WorkerId from, Returned message) {
   ActiveCall* call = finish_rank(from, message.call, message.call_rank);
   if (call == nullptr) return;
   call->started = true;
+  if (call->kind() == CallKind::kConstructor) {
+    registry_[from].is_built = true;
+    pools_.on_change(from);
+  }
   if (const Target& target = call->ranks[message.call_rank]; target.answers && !call->has_failed())
     call->results[call->route().one_group ? 0 : target.group] = std::move(message.value);
   retire_if_over(*call);
@@ -174,33 +238,67 @@ void Sequencer::retire_if_over(ActiveCall& call) {
 
 void Sequencer::retire(ActiveCall& call) {
   barriers_.on_retired(call);
+  if (call.is_pools()) pools_.on_retired(call);
+  if (call.is_at_queue()) queues_.on_retired(call);
   if (!call.is_sound()) failures_.forget(call.id());
   calls_.remove(call.id());
 }
 
 void Sequencer::on(WorkerId from, Cancel message) {
+  using Ballot = ActiveCall::Ballot;
   ActiveCall* call = calls_.find(message.call);
-  if (call == nullptr || call->has_failed() || call->started) {
+  if (call == nullptr && caller_of(message.call) == from) queues_.give_back(message.call);
+  if (call == nullptr || call->has_failed() || call->kind() == CallKind::kRequest) {
     outbox_->send(from, CancelRefused{message.call});
+  } else if (call->started) {
+    if (!message.running || !cancel_running(*call)) outbox_->send(from, CancelRefused{message.call});
   } else if (call->is_held() || !call->submit.fed) {
     drop(*call, cancellation(*call));
-  } else if (call->votes_missing == 0) {
-    call->votes_missing = call->ranks.size();
-    send_to_ranks(*call, Hold{message.call});
+  } else {
+    open_ballot(*call, message.running ? Ballot::kCancelRunning : Ballot::kCancel);
   }
 }
 
+// One that is open already serves the stronger purpose of the two.
+void Sequencer::open_ballot(ActiveCall& call, ActiveCall::Ballot ballot) {
+  call.ballot = std::max(call.ballot, ballot);
+  if (call.votes_missing > 0) return;
+  call.votes_missing = call.ranks.size();
+  send_to_ranks(call, Hold{call.id()});
+}
+
 void Sequencer::on(WorkerId /*from*/, Vote message) {
+  using Ballot = ActiveCall::Ballot;
   ActiveCall* call = calls_.find(message.call);
   if (call == nullptr || call->votes_missing == 0) return;
   if (!message.held) {
-    call->started = true;
+    const Ballot ballot = std::exchange(call->ballot, Ballot::kNone);
     call->votes_missing = 0;
     send_to_ranks(*call, Release{message.call});
-    outbox_->send(caller_of(message.call), CancelRefused{message.call});
-  } else if (--call->votes_missing == 0) {
+    note_started(*call);
+    if (ballot == Ballot::kCancel || (ballot == Ballot::kCancelRunning && !cancel_running(*call)))
+      outbox_->send(call->caller(), CancelRefused{message.call});
+  } else if (--call->votes_missing > 0) {
+    return;
+  } else if (call->ballot == Ballot::kRecall) {
+    // Whatever keeps these workers from starting calls has ended when they reach the mark.
+    send_to_ranks(*call, Mark{});
+    for (const WorkerId worker : call->missing()) ++registry_[worker].blocking;
+    give_back_to_pool(*call);
+  } else {
     drop(*call, cancellation(*call));
   }
+}
+
+bool Sequencer::cancel_running(ActiveCall& call) {
+  if (call.kind() != CallKind::kMethod || !call.is_sound()) return false;
+  call.is_closing = true;
+  if (!call.is_async && !call.is_pools()) return false;
+  failures_.hush(call);
+  fail(call, {.cause = Failure::Cause::kCancelled, .text = call.title() + ", was cancelled as it ran"});
+  send_to_ranks(call, Resume{.call = call.id(), .items = 0});
+  if (call.is_pools()) pools_.on_cancelled(call);
+  return true;
 }
 
 void Sequencer::on(WorkerId /*from*/, Yielded message) {
@@ -214,6 +312,7 @@ void Sequencer::on(WorkerId /*from*/, Resume message) {
   if (call->is_held() || !call->submit.fed) {
     drop(*call, cancellation(*call));
   } else {
+    call->is_closing = call->is_closing || message.items == 0;
     send_to_ranks(*call, message);
   }
 }
@@ -266,18 +365,25 @@ void Sequencer::fail(ActiveCall& call, const Failure& failure) {
   if (std::exchange(call.votes_missing, 0) > 0) send_to_ranks(call, Release{call.id()});
   if (call.kind() == CallKind::kStream || call.route().sources > 0)
     send_to_ranks(call, Resume{.call = call.id(), .items = 0});
-  tell_failure(call, failure);
+  tell_failure(call, failure, true);
 }
 
 void Sequencer::drop(ActiveCall& call, const Failure& failure) {
-  send_to_ranks(call, Drop{call.id()});
-  for (const WorkerId worker : call.missing()) --registry_[worker].load;
-  if (!call.has_failed()) tell_failure(call, failure);
+  withdraw(call);
+  if (!call.has_failed()) tell_failure(call, failure, false);
   retire(call);
 }
 
-void Sequencer::tell_failure(const ActiveCall& call, const Failure& failure) {
-  failures_.tell_caller(call, failure);
+void Sequencer::withdraw(ActiveCall& call) {
+  send_to_ranks(call, Drop{call.id()});
+  for (ActiveCall::Rank& rank : call.ranks) {
+    if (!rank.done) --registry_[rank.worker].load;
+    unblock(rank);
+  }
+}
+
+void Sequencer::tell_failure(const ActiveCall& call, const Failure& failure, bool started) {
+  failures_.tell_caller(call, failure, started);
   if (call.kind() != CallKind::kConstructor) return;
   const std::string& mesh = registry_[call.route().targets.front().worker].mesh;
   const Failure never_ran{.cause = Failure::Cause::kStopped,
@@ -287,20 +393,24 @@ void Sequencer::tell_failure(const ActiveCall& call, const Failure& failure) {
                         std::make_shared<const Failure>(was_cancelled ? never_ran : failure));
 }
 
-// A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous.
+// A mesh that lacks an actor is of no use, and its other ranks may be stuck in a rendezvous. A pool's members
+// do without each other.
 void Sequencer::end_unbuilt_meshes() {
   for (const auto& [route, refusal] : std::exchange(unbuilt_, {})) {
-    for (const Target& target : route->targets) {
-      stop(target.worker, refusal, refusal->text);
-      registry_[target.worker].refusal = refusal;
+    std::vector<WorkerId> workers = transformed(route->targets, &Target::worker);
+    std::erase_if(workers, [this](WorkerId id) { return registry_[id].is_built && pools_.member_of(id); });
+    for (const WorkerId worker : workers) {
+      stop(worker, refusal, refusal->text);
+      registry_[worker].refusal = refusal;
     }
-    for (const Target& target : route->targets) fail_calls_on(target.worker);
+    for (const WorkerId worker : workers) fail_calls_on(worker);
   }
 }
 
 void Sequencer::stop(WorkerId worker) {
   const WorkerInfo& info = registry_[worker];
   stop(worker, stop_failure(info, concat("mesh '", info.mesh, "' was stopped")), "");
+  follow_up();
 }
 
 void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason) {
@@ -309,6 +419,7 @@ void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, co
   info.refusal = std::move(refusal);
   outbox_->end(worker, reason);
   barriers_.stop_after_held(worker);
+  pools_.on_change(worker);
 }
 
 // In one step with the constructor, so that no call reaches a new worker ahead of it.
@@ -328,19 +439,28 @@ bool Sequencer::is_replaced_in(const ActiveCall& call, WorkerId worker) {
 
 void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   barriers_.on_exit(worker);
+  // Until the calls on it are dealt with, its pool must not see it as free.
+  ++registry_[worker].blocking;
+  if (const PoolScheduler::Member* member = pools_.member_of(worker))
+    on_exit_of_member(worker, *member, exit);
   failures_.on_exit(worker, exit);
-  fail_calls_on(worker);
+  fail_calls_on(worker, exit.overran);
   // Its own calls go on, but for those that only it could feed or read.
   const auto needs_it = [worker](const ActiveCall& call) {
-    return call.caller() == worker && (!call.submit.fed || call.kind() == CallKind::kStream);
+    return call.caller() == worker &&
+           (!call.submit.fed || call.kind() == CallKind::kStream || call.kind() == CallKind::kTake);
   };
-  for (const CallId id : calls_.select(needs_it, &ActiveCall::number))
-    on(worker, Resume{.call = id, .items = 0});
+  // The newest first, since dropping a take may let the one behind it be served.
+  const std::vector<CallId> orphans = calls_.select(needs_it, &ActiveCall::number);
+  for (const CallId id : std::views::reverse(orphans)) on(worker, Resume{.call = id, .items = 0});
+  queues_.on_exit(worker, exit.host_lost);
+  registry_[worker].has_exited = true;
+  pools_.on_change(worker);
   follow_up();
 }
 
 // The other ranks still run what is queued on them: some may have begun, and wait for the rest.
-void Sequencer::fail_calls_on(WorkerId worker) {
+void Sequencer::fail_calls_on(WorkerId worker, CallId overran) {
   const WorkerInfo& info = registry_[worker];
   const bool was_restarted = registry_.latest(worker) != worker;
   for (const CallId id : calls_.calls_on(worker)) {
@@ -358,7 +478,12 @@ void Sequencer::fail_calls_on(WorkerId worker) {
     finish_rank(worker, id, static_cast<std::uint32_t>(rank - call.ranks.begin()));
     if (!is_replaced && !(call.is_suspect() && info.was_stopped())) {
       failures_.blame_worker(call, worker);
-      fail(call, *info.refusal);
+      Failure failure = *info.refusal;
+      if (id == overran && call.is_pools()) {
+        failure.cause = Failure::Cause::kOverran;
+        failure.ends_worker = kDriver;  // the member's other calls have another error
+      }
+      fail(call, failure);
     }
     retire_if_over(call);
   }

@@ -17,6 +17,12 @@ void UnreadErrors::on(const ErrorRead& message) {
   std::erase_if(entries_, [&](const auto& entry) { return entry.second.ends_worker == message.ends_worker; });
 }
 
+void UnreadErrors::forgive_calls_of(WorkerId caller) {
+  // The first number is no call's: it stands for the worker's shutdown hook.
+  entries_.erase(entries_.upper_bound(CallId{caller} << kCallCountBits),
+                 entries_.lower_bound(CallId{caller + 1} << kCallCountBits));
+}
+
 std::vector<UnreadErrors::Entry> UnreadErrors::list() const {
   std::vector<Entry> causes;
   std::set<WorkerId> ends;

@@ -22,6 +22,7 @@ class UnreadErrors {
   void add(Entry entry);
   void on(const ErrorRead& message);
   void forgive(CallId call) { entries_.erase(call); }
+  void forgive_calls_of(WorkerId caller);
   // One for each cause.
   [[nodiscard]] std::vector<Entry> list() const;
 

@@ -99,9 +99,13 @@ void Worker::set_at_breakpoint(bool paused) {
 void Worker::close() {
   reactor().updated(
       [this] { caller().shut_down({.cause = Failure::Cause::kStopped, .text = "this worker was stopped"}); });
+  wait_until_sent();
+  sys::flush_stdio();
+}
+
+void Worker::wait_until_sent() {
   while (!reactor().wait_until([this] { return !link_->has_unsent(); }, kNever)) {
   }
-  sys::flush_stdio();
 }
 
 template <class Message>
@@ -164,13 +168,35 @@ std::optional<WorkItem> Worker::take_work() {
     running_ = invoke.call;
     if (work->task->answered.load(std::memory_order_acquire)) return;  // a stream resumed after its end
     open_calls_.open(*work, Clock::now());
+    if (work->kind == WorkItem::Kind::kStart) {
+      work->task->calls_before = caller().last_call();
+      if (invoke.is_pools)
+        link_->send(wire::encode(ToSequencer(Started{invoke.call})), wire::Urgency::kNever);
+    }
     // The agent finds a longer deadline in time during its housekeeping.
     if (invoke.deadline_ns > 0 && Duration(invoke.deadline_ns) < limits::kHousekeeping) agent_event_.raise();
   };
   // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
   reactor().locked(take);
   if (!work) reactor().updated(take);
+  // If this worker died with that word unsent, its pool would run the call again.
+  if (work && work->task && work->task->invoke.is_pools && link_->has_unsent()) wait_until_sent();
   return work;
+}
+
+Time Worker::note_async(const Task& task) {
+  const Invoke& invoke = task.invoke;
+  if (!invoke.is_pools) return kNever;
+  link_->send(wire::encode(ToSequencer(Started{.call = invoke.call, .is_async = true})),
+              wire::Urgency::kNever);
+  if (invoke.deadline_ns == 0 || invoke.kind != CallKind::kMethod) return kNever;
+  return reactor().locked([&] { return open_calls_.soften_deadline(invoke.call); });
+}
+
+void Worker::note_suspended(const Task& task) {
+  const Invoke& invoke = task.invoke;
+  link_->send(wire::encode(ToSequencer(Suspended{.call = invoke.call, .call_rank = invoke.call_rank})),
+              invoke.holds_up_pool ? wire::Urgency::kWhenAwaited : wire::Urgency::kNever);
 }
 
 bool Worker::wait_for_work(Time deadline) {

@@ -36,6 +36,10 @@ class Worker final : public Node {
   // For a call that was taken and can no longer be run. Does nothing after its reply, or after the stop.
   void abandon(const Task& task);
 
+  // For a method that has turned out to be async. Returns when it is to cancel itself, if ever.
+  Time note_async(const Task& task);
+  // At its first wait.
+  void note_suspended(const Task& task);
   // Marks the stretch between two awaits of an async method, to name it if it blocks the loop.
   void begin_step(std::shared_ptr<Task> task);
   void end_step();
@@ -61,6 +65,8 @@ class Worker final : public Node {
   Time do_background_work(Time now) override;
   void send_up(ToSequencer message) override;
   CallId running() override { return running_; }
+  bool has_unsent() override { return link_->has_unsent(); }
+  void wait_until_sent();
 
   template <class Message>
   void on(Message message);

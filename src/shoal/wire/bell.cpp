@@ -20,6 +20,7 @@ void Bell::ring(Urgency urgency) const {
   State& bell = state();
   const std::uint64_t weight = urgency == Urgency::kNow ? kUrgentWeight : 1;
   std::uint64_t count = bell.count.fetch_add(weight) + weight;
+  if (urgency == Urgency::kNever) return;
   const bool urgent = urgency == Urgency::kNow || bell.eager.load();
   if (urgent && weight == 1) count = bell.count.fetch_add(kUrgentWeight) + kUrgentWeight;
 

@@ -10,6 +10,7 @@ namespace shoal::wire {
 enum class Urgency : std::uint8_t {
   kWhenAwaited,  // wakes the peer only if one of its threads is waiting for frames
   kNow,
+  kNever,  // it is read with the next frame that wakes the peer, or when this process has died
 };
 
 // An ordered, reliable stream of frames in each direction between two processes.

@@ -12,11 +12,12 @@ from shoal import _core
 from shoal._client.calls import RemoteMethod
 from shoal._client.future import Future, as_completed
 from shoal._client.markers import each
-from shoal._client.mesh import Mesh, checked_seconds
+from shoal._client.mesh import Mesh
 from shoal._engines.hosts.host import Host, ThisHost
 from shoal._errors import Error, WaitTimeout
 from shoal._net.addresses import in_words
 from shoal._util import timeouts
+from shoal._util.checks import checked_seconds
 from shoal._util.words import first_few
 
 from ..controller import MeshController

@@ -60,6 +60,7 @@ class Role(NamedTuple):
     preload: tuple[str, ...]
     beside: Mesh[Any] | None
     inside: Mesh[Any] | None
+    peers: Mapping[str, int] = {}  # of workers that join a mesh: how many it has already, by host
 
     @property
     def size(self) -> int:

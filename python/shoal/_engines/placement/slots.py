@@ -85,6 +85,11 @@ class GpuAllocator:
             stay = [one for one in self._leases.get(key, ()) if one is not lease and not one.is_released()]
             self._leases[key] = [*stay, lease]
 
+    def vacate(self, slots: Sequence[Slot], staying: Sequence[Slot], lease: GpuLease) -> None:
+        """Some of a mesh's workers have exited for good, so other meshes may have their GPUs."""
+        for key in set(_gpus_of(slots)).difference(_gpus_of(staying)):
+            self._leases[key] = [one for one in self._leases.get(key, ()) if one is not lease]
+
     def describe(self, host: Host) -> str:
         gpus = host.gpus()
         text = f"{host.name} has {len(gpus.names)}{gpus.source}"
@@ -98,6 +103,7 @@ class GpuAllocator:
 
 
 def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator) -> list[Slot]:
+    hosts = sorted(hosts, key=lambda host: role.peers.get(host.name, 0))
     visible_on = on_each(hosts, lambda host: host.gpus()) if role.gpus else {}
     free = {host: allocator.free(host, visible.names) for host, visible in visible_on.items()}
     each = role.gpus if isinstance(role.gpus, int) else 0

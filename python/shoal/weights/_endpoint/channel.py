@@ -64,7 +64,7 @@ class _Ranks:
 class _SnapshotPush(Future[Report]):
     __slots__ = ()
 
-    def cancel(self) -> bool:
+    def cancel(self, *, running: bool = False) -> bool:
         """The source is sending, or soon will be, and would wait for the targets for ever."""
         self._call.abandon(forgive=True)
         return False
