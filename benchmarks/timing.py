@@ -53,6 +53,12 @@ def fastest(variants: Mapping[str, Callable[[], float]]) -> str:
     return min(times)[1]
 
 
+def briefly(variants: Mapping[str, Callable[[], float]]) -> tuple[str, float]:
+    """For rounds that may take a second each: the fastest variant of two rounds, and its median seconds."""
+    _, best = min((one_round(), name) for _ in range(2) for name, one_round in variants.items())
+    return best, median(_sample(variants[best], MEASURE_SECONDS, WARM_UP_ROUNDS))
+
+
 def _sample(one_round: Callable[[], float], seconds: float, rounds: int) -> list[float]:
     samples: list[float] = []
     end = perf_counter() + seconds

@@ -17,11 +17,13 @@ RAY_SETTINGS = {"enable_metrics_collection": False, "task_events_report_interval
 RAY_VARIABLES = {"RAY_AUTH_MODE": "disabled"}  # spares each call the check of a token
 
 
-def under_ray(trial: list[str]) -> int:
+def under_ray(trial: list[str], *options: str, cpus: tuple[int, int] = (0, 1)) -> int:
     with RayCluster(2) as cluster:
         head, other = cluster.nodes
-        cluster.start(head, f"--system-config={json.dumps(RAY_SETTINGS)}", cpus=0, **RAY_VARIABLES)
-        cluster.start(other, cpus=1, **RAY_VARIABLES)
+        cluster.start(
+            head, f"--system-config={json.dumps(RAY_SETTINGS)}", *options, cpus=cpus[0], **RAY_VARIABLES
+        )
+        cluster.start(other, *options, cpus=cpus[1], **RAY_VARIABLES)
         return subprocess.call([*cluster.on(head, **RAY_VARIABLES), *trial])
 
 
