@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from prelude import error_of, spawn, touch, wait_for
-from serving_actors import Member, mark, pids_in, rank, until
+from serving_actors import Member, hang, mark, pids_in, rank, until
 
 import shoal
 
@@ -109,6 +109,22 @@ def test_a_restart_of_the_mesh_gives_the_pool_the_new_workers(spawn):
     after = mesh.all(Member.note)("").result()
     until(lambda: pool.all(Member.note)("").result() == after)
     assert not set(before) & set(after)
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_restart_of_the_mesh_does_not_bring_back_a_leaver(spawn, tmp_path, has_left):
+    mesh = spawn(2).ready()
+    pool = mesh.pool()
+    hangs = [] if has_left else [pool.call(Member.run)(hang, tmp_path / "pids") for _ in range(2)]
+    if hangs:
+        pids_in(tmp_path / "pids", 2)
+    shrunk = pool.resize(1)
+    until(shrunk.done if has_left else lambda: len(pool) == 1)
+    mesh.restart()
+    shrunk.result()
+    assert all(map(error_of, hangs))
+    assert error_of(mesh[1].one(Member.note)(""))
+    assert pool.call(Member.run)(rank).result() == 0
 
 
 def test_stopping_the_mesh_ends_the_pool_and_its_added_members(spawn):

@@ -92,7 +92,9 @@ class MeshController:
                 raise Error(f"mesh '{mesh.name}' cannot be restarted, since a later mesh has taken its name")
             present = set(self._driver.workers())
             ranks = [
-                rank for rank in group.ranks_of(mesh) if not (only_dead and group.workers[rank] in present)
+                rank
+                for rank in group.ranks_of(mesh)
+                if rank not in group.vacant and not (only_dead and group.workers[rank] in present)
             ]
             if ranks:
                 self.restart_ranks(group, ranks)
@@ -149,7 +151,8 @@ class MeshController:
         return group
 
     def vacate(self, group: WorkerGroup, ranks: Collection[int]) -> None:
-        """Their workers have exited, and are not to be replaced."""
+        """They have left their pool, and are not to be replaced."""
+        self._stop_workers([group.workers[rank] for rank in ranks])  # a restart may have come as they left
         group.vacant.update(ranks)
         self._allocator.vacate(
             [group.launcher.slots[rank] for rank in ranks], group.occupied_slots(), group.lease
