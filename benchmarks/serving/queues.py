@@ -30,8 +30,10 @@ class Load:
     is_grouped: bool = False  # a whole group is ready at once, and may be put in one step
 
     def items(self) -> Iterator[Item]:
-        tokens = {"tokens": np.ones(self.size // 8, np.int64)} if self.size else {}
-        return ({"number": number, "reward": 0.5, **tokens} for number in range(self.count))
+        tokens = np.ones(self.size // 8, np.int64)
+        for number in range(self.count):
+            # A view for each, since a group's pickle would hold one array once.
+            yield {"number": number, "reward": 0.5} | ({"tokens": tokens.view()} if self.size else {})
 
     def groups(self) -> Iterator[list[Item]]:
         return map(list, zip(*[self.items()] * (GROUP if self.is_grouped else 1), strict=True))
