@@ -44,6 +44,12 @@ class Probe:
             if not spin:
                 time.sleep(1000)
 
+    def count(self, items: list[object]) -> int:
+        return len(items)
+
+    def echo(self, items: list[object]) -> list[object]:
+        return items
+
     def total(self, rows: "Rows") -> int:
         return int(rows.sum())
 

@@ -16,6 +16,8 @@ from benchmarks.timing import median_of, median_seconds, samples_of, seconds_of
 
 PIPELINE_DEPTH = 1000
 BATCH_SHAPE = (8192, 1024)  # of int64: 64 MiB
+CHATS = 100_000
+RAGGED_ARRAYS = 20_000
 BUSY_SECONDS = 0.0005
 SETTLE_SECONDS = 3.0
 IDLE_SECONDS = 5.0
@@ -113,6 +115,39 @@ def relay(trial: Trial) -> list[float]:
     return [median_of(one_round) * 1e3]
 
 
+def _objects(trial: Trial, items: list[object]) -> list[float]:
+    count, echo = trial.group.send("count"), trial.group.send("echo")
+    tenth = items[: len(items) // 10]
+    if (counted := count(items)) != len(items):
+        raise ValueError(f"{counted} of {len(items)} items arrived")
+    whole, part = median_seconds(lambda: count(items)), median_seconds(lambda: count(tenth))
+    return [whole * 1e3, whole / part, median_seconds(lambda: echo(items)) * 1e3]
+
+
+def chats(trial: Trial) -> list[float]:
+    def chat(row: int) -> object:
+        question, answer = f"What is {row} times {row + 1}? Think step by step.", f"It is {row * (row + 1)}."
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    return _objects(trial, [chat(row) for row in range(CHATS)])
+
+
+def ragged(trial: Trial) -> list[float]:
+    import numpy as np
+
+    lengths = np.random.default_rng(0).integers(16, 512, RAGGED_ARRAYS)
+    return _objects(trial, [np.arange(length, dtype=np.int32) for length in lengths])
+
+
+def _of_objects(measure: Callable[[Trial], list[float]], title: str) -> Workload:
+    metrics = [
+        Metric(f"{title}, as an argument", "ms", {"ray": 1.5}),
+        Metric("The same, against a tenth as many", "times", at_most=12),
+        Metric(f"{title}, there and back", "ms", {"ray": 1.5}),
+    ]
+    return Workload(1, measure, metrics, without=("ray-graph", "monarch", "limit"))
+
+
 def idle(trial: Trial) -> list[float]:
     time.sleep(SETTLE_SECONDS)
     # The harness adopts orphans, so its descendants are the whole run, daemons included.
@@ -197,6 +232,8 @@ WORKLOADS = {
     "relay": Workload(
         16, relay, [Metric("64 MiB from 8 ranks to 8 others", "ms", _ROWS)], without=("ray-graph", "monarch")
     ),
+    "chats": _of_objects(chats, "100,000 chats"),
+    "ragged": _of_objects(ragged, "20,000 ragged arrays"),
     "idle": Workload(
         8,
         idle,

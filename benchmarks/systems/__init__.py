@@ -42,6 +42,9 @@ class Group(Protocol):
     def scatter(self, like: Rows) -> Callable[[Rows], list[int]]:
         """Cuts a batch evenly by rows, and returns each rank's `Probe.total`."""
 
+    def send(self, method: str) -> Callable[[object], object]:
+        """A call to that method of the only worker, with one argument, and the wait for its result."""
+
     def compute_all(self, seconds: float) -> Callable[[], object]:
         """Has every worker use that much CPU time, and waits for all."""
 

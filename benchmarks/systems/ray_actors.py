@@ -58,6 +58,10 @@ class Group:
 
         return run
 
+    def send(self, method: str) -> Callable[[object], object]:
+        call = getattr(self._actors[0], method).remote
+        return lambda value: ray.get(call(value))
+
     def compute_all(self, seconds: float) -> Callable[[], object]:
         computes = [actor.compute.remote for actor in self._actors]
         return lambda: ray.get([compute(seconds) for compute in computes])

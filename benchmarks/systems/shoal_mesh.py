@@ -39,6 +39,10 @@ class Group:
         total = self._mesh.all(Probe.total)
         return lambda batch: total(shoal.rows(batch)).result()
 
+    def send(self, method: str) -> Callable[[object], object]:
+        call = self._mesh.one(getattr(Probe, method))
+        return lambda value: call(value).result()
+
     def compute_all(self, seconds: float) -> Callable[[], object]:
         compute = self._mesh.all(Probe.compute)
         return lambda: compute(seconds).result()

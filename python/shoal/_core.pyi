@@ -1,7 +1,7 @@
 """The native core. scripts/stub.py writes this file from src/bindings: do not edit it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict, overload
 
 class Uneven(enum.Enum):
@@ -19,6 +19,8 @@ def select(
     arg0: Sequence[tuple[int, int, int]], arg1: Sequence[tuple[int, int, int]], /
 ) -> list[tuple[int, int, int]]: ...
 def gather(arg0: Array, arg1: Gather, /) -> None: ...
+def without_collecting(work: Callable[[], Any]) -> Any:
+    """Calls it with garbage collection put off."""
 
 class Buffer:
     pass
@@ -40,7 +42,10 @@ class Blob:
     def load(self, sole_reader: bool = ...) -> Any: ...
 
 def dump_plain(node: Node, value: object | None) -> Blob | None: ...
-def pack(arg0: Node, arg1: bytes, arg2: Sequence[Gather], /) -> Blob: ...
+def pack(arg0: Node, arg1: bytes, arg2: list[Any], /) -> Blob:
+    """Each array is a Gather, or a NumPy array that has a plain_dtype()."""
+
+def plain_dtype(value: object | None) -> str | None: ...
 def fetch(arg: Sequence[tuple[Blob, Sequence[tuple[int, int]]]], /) -> None:
     """Brings these parts, each an offset and a size, to this host."""
 

@@ -69,8 +69,7 @@ template <class T>
 constexpr auto kFromTuple =
     [](const auto& tuple) { return std::apply([](const auto&... items) { return T{items...}; }, tuple); };
 
-// A plain value is made of built-in types alone, so pickling it needs none of Shoal's Python.
-bool is_plain(nb::handle value);
+// A plain value is made of built-in types and NumPy arrays, so pickling it needs none of Shoal's Python.
 std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle value);
 
 // Arrays in the value are the reader's to write. With `sole_reader` they may be the blob's own bytes.

@@ -1,9 +1,12 @@
 // Python values to blobs and back.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "bindings/arrays.h"
+#include "bindings/collector.h"
+#include "bindings/plain_pickler.h"
 #include "shoal/memory/fetch.h"
 #include "shoal/memory/payload.h"
 
@@ -11,7 +14,6 @@ namespace shoal::bindings {
 namespace {
 
 // Looked up once and never released.
-nb::handle pickle_dumps;
 nb::handle pickle_loads;
 nb::handle buffers_keyword;
 
@@ -26,38 +28,56 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
   return PyBuffer_FillInfo(view, self, bytes.data(), static_cast<Py_ssize_t>(bytes.size()), 0, flags);
 }
 
-// `budget` bounds the time spent on a huge value, and `depth` ends cycles.
-bool is_plain_within(PyObject* value, std::size_t& budget, int depth) {
-  if (value == Py_None || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
-      PyFloat_CheckExact(value) || PyBool_Check(value) || PyBytes_CheckExact(value)) {
-    return true;
-  }
-  const auto is_plain_child = [&](PyObject* child) {
-    if (depth == 0 || budget == 0) return false;
-    --budget;
-    return is_plain_within(child, budget, depth - 1);
-  };
-  if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
-    const std::span items(PySequence_Fast_ITEMS(value),
-                          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(value)));
-    return std::ranges::all_of(items, is_plain_child);
-  }
-  if (!PyDict_CheckExact(value)) return false;
-  PyObject* key = nullptr;
-  PyObject* item = nullptr;
-  for (Py_ssize_t position = 0; PyDict_Next(value, &position, &key, &item) != 0;) {
-    if (!is_plain_child(key) || !is_plain_child(item)) return false;
-  }
-  return true;
+memory::Blob pack(memory::Allocator& allocator, std::span<const std::byte> head,
+                  std::span<const memory::Gather> arrays) {
+  std::size_t size = head.size();
+  for (const memory::Gather& array : arrays) size += array.bytes();
+  return copy_bytes(size, [&] { return memory::pack_payload(allocator, head, arrays); });
 }
 
-memory::Blob pack(memory::Allocator& allocator, const nb::bytes& head,
-                  std::span<const memory::Gather> arrays) {
-  const std::span head_bytes(static_cast<const std::byte*>(head.data()), head.size());
-  std::size_t size = head_bytes.size();
-  for (const memory::Gather& array : arrays) size += array.bytes();
-  return copy_bytes(size, [&] { return memory::pack_payload(allocator, head_bytes, arrays); });
+PyBlob pack_pickle(const PyNode& node, const nb::bytes& head, const nb::typed<nb::list, nb::any>& arrays) {
+  std::vector<memory::Gather> gathers;
+  for (const nb::handle array : arrays) {
+    if (nb::isinstance<nb::tuple>(array)) {
+      auto gather = nb::cast<PyGather>(array);
+      gathers.push_back(to_gather(gather));
+    } else {
+      gathers.push_back(elements_of(array));
+    }
+  }
+  const std::span bytes(static_cast<const std::byte*>(head.data()), head.size());
+  return PyBlob(pack(node.node.get()->allocator(), bytes, gathers));
 }
+
+// While this lives, the memory that Python takes for small objects comes with its pages in place. Faulting
+// them in one by one takes as long as the rest of reading a pickle. Python's own allocator still does the
+// work.
+class Prefault : NonCopyable {
+ public:
+  explicit Prefault(bool is_worth_it) {
+    PyObjectArenaAllocator found{};
+    PyObject_GetArenaAllocator(&found);
+    is_first_ = is_worth_it && found.alloc != &allocate;
+    if (!is_first_) return;
+    pythons = found;
+    found.alloc = &allocate;
+    PyObject_SetArenaAllocator(&found);
+  }
+  ~Prefault() {
+    if (is_first_) PyObject_SetArenaAllocator(&pythons);
+  }
+
+ private:
+  static void* allocate(void* context, std::size_t size) {
+    constexpr int kPopulateWrite = 23;  // older headers lack it, and older kernels refuse it harmlessly
+    void* arena = pythons.alloc(context, size);
+    if (arena != nullptr) ::madvise(arena, size, kPopulateWrite);
+    return arena;
+  }
+
+  static inline PyObjectArenaAllocator pythons{};
+  bool is_first_;
+};
 
 void wait_for(const memory::Fetch& fetch) {
   wait_aloud([&](Time until) { return fetch.wait(until); }, "a value from another host");
@@ -132,17 +152,11 @@ void fetch(const std::vector<std::pair<const PyBlob*, PyRanges>>& wanted) {
 
 }  // namespace
 
-bool is_plain(nb::handle value) {
-  constexpr int kDepth = 8;
-  std::size_t budget = 1U << 22U;
-  return is_plain_within(value.ptr(), budget, kDepth);
-}
-
 std::optional<memory::Blob> dump_plain(memory::Allocator& allocator, nb::handle value) {
-  constexpr int kProtocol = 5;
   if (value.is_none()) return memory::Blob();
-  if (!is_plain(value)) return std::nullopt;
-  return pack(allocator, nb::borrow<nb::bytes>(pickle_dumps(value, kProtocol)), {});
+  PlainPickler pickler;
+  if (!pickler.dump(value)) return std::nullopt;
+  return pack(allocator, pickler.head(), pickler.arrays());
 }
 
 Any load(const memory::Blob& blob, bool sole_reader) {
@@ -154,6 +168,8 @@ Any load(const memory::Blob& blob, bool sole_reader) {
       nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(payload.head.data()),
                                         static_cast<Py_ssize_t>(payload.head.size()), PyBUF_READ));
   if (!head) throw nb::python_error();
+  const CollectorPause pause(payload.head.size() > limits::kManyObjectsBytes);
+  const Prefault prefault(payload.head.size() > limits::kMiB);
   nb::object buffers = nb::none();
   if (!payload.arrays.empty())
     buffers = buffers_of(view, payload, pin_if_worth_it(blob, payload, sole_reader));
@@ -165,8 +181,8 @@ Any load(const memory::Blob& blob, bool sole_reader) {
 }
 
 void bind_payloads(nb::module_& module) {
+  bind_collector(module);
   const nb::module_ pickle = nb::module_::import_("_pickle");
-  pickle_dumps = nb::getattr(pickle, "dumps").release();
   pickle_loads = nb::getattr(pickle, "loads").release();
   buffers_keyword = nb::make_tuple(nb::steal(PyUnicode_InternFromString("buffers"))).release();
 
@@ -194,9 +210,8 @@ void bind_payloads(nb::module_& module) {
         return std::optional<PyBlob>(dump_plain(node.node.get()->allocator(), value));
       },
       "node"_a, "value"_a.none());
-  module.def("pack", [](const PyNode& node, const nb::bytes& head, std::vector<PyGather>& arrays) {
-    return PyBlob(pack(node.node.get()->allocator(), head, transformed(arrays, to_gather)));
-  });
+  module.def("pack", &pack_pickle, "Each array is a Gather, or a NumPy array that has a plain_dtype().");
+  module.def("plain_dtype", &plain_dtype, "value"_a.none());
   module.def("fetch", &fetch, "Brings these parts, each an offset and a size, to this host.");
   module.def("address_of", [](nb::handle contiguous) {
     Py_buffer view{};

@@ -58,9 +58,18 @@ std::optional<std::pair<std::vector<PyBlob>, std::vector<std::vector<PyBlob>>>> 
   return std::pair(take(invoke.pieces), transformed(std::exchange(invoke.inputs, {}), take));
 }
 
+// And so not a coroutine or a generator, which Python must see even where the result is dropped.
+bool is_surely_data(nb::handle value) {
+  PyObject* object = value.ptr();
+  return value.is_none() || PyDict_CheckExact(object) || PyList_CheckExact(object) ||
+         PyTuple_CheckExact(object) || PyUnicode_CheckExact(object) || PyLong_CheckExact(object) ||
+         PyFloat_CheckExact(object) || PyBool_Check(object);
+}
+
 bool send_plain_result(rpc::Worker& worker, const rpc::Task& task, nb::handle value) {
   const Time began = value.is_none() ? Time{} : Clock::now();
-  auto blob = dump_plain(worker.allocator(), task.invoke.answers || !is_plain(value) ? value : nb::none());
+  if (!task.invoke.answers && !is_surely_data(value)) return false;
+  auto blob = dump_plain(worker.allocator(), task.invoke.answers ? value : nb::none());
   if (!value.is_none()) task.packing += Clock::now() - began;
   if (blob) worker.send_result(task, std::move(*blob));
   return blob.has_value();

@@ -153,5 +153,6 @@ class _DenseRows(Deferred):
 
 
 def _to_send(column: Column, offsets: SharedOffsets) -> object:
-    spec = column.dense_spec()
+    is_one_view = len(column.runs) == 1 and _core.plain_dtype(column.pieces[0])  # so the piece may be plain
+    spec = None if is_one_view else column.dense_spec()
     return _DenseRows(column, spec) if spec else column.gather(offsets)

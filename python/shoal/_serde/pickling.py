@@ -194,7 +194,7 @@ class Pickler(_InBandPickler):
     """Packs one value."""
 
     def __init__(self, runtime: Runtime) -> None:
-        arrays: list[_core.Gather] = []
+        arrays: list[Any] = []  # as _core.pack() takes them
         alive: list[object] = []
 
         # Not a method: a cycle through the pickler would keep the user's arrays until the next collection.
@@ -216,7 +216,7 @@ class Pickler(_InBandPickler):
         self._on_gpu = gpu_values.GpuSnapshots()
 
     def pack(self, value: object) -> _core.Blob:
-        node, head = self._runtime.node, self.to_bytes(value)
+        node, head = self._runtime.node, _core.without_collecting(lambda: self.to_bytes(value))
         if not self._on_gpu.snapshots:
             return _core.pack(node, head, self.arrays)
         # Pickle ignores what follows its end. This puts the blob in the arena, where its end can be seen.
@@ -225,6 +225,9 @@ class Pickler(_InBandPickler):
         return blob
 
     def reducer_override(self, value: Any) -> Any:
+        if dtype := _core.plain_dtype(value):
+            self.arrays.append(value)
+            return type(value), (value.shape, dtype, _PLACEHOLDER)
         if isinstance(value, _DEFINITIONS):
             return self._reduce_definition(value)
         if isinstance(value, Deferred):

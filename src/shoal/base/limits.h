@@ -16,6 +16,8 @@ inline constexpr std::size_t kGiB = 1024 * kMiB;
 inline constexpr std::size_t kInlineBytes = 32 * kKiB;
 // A smaller array is copied out of its payload, so that keeping it does not pin the rest.
 inline constexpr std::size_t kSmallestView = 64 * kKiB;
+// Garbage collection is put off while a longer pickle is read.
+inline constexpr std::size_t kManyObjectsBytes = 16 * kKiB;
 // Once a process's arrays pin this much, or this many payloads, it gets copies instead of views.
 inline constexpr std::size_t kPinnedBytes = 2 * kGiB;
 inline constexpr std::size_t kPinnedPayloads = 8192;

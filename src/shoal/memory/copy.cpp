@@ -146,7 +146,12 @@ void copy(const Array& to, const Array& from, CopyOptions options) {
   copier.over(to.data, from.data, axes);
 }
 
-Gather::Gather(Array whole) : runs_{{.count = 1}}, bytes_(whole.bytes()) {
+Gather::Gather(Array whole) : bytes_(whole.bytes()) {
+  if (whole.is_packed()) {
+    packed_ = whole.data;
+    return;
+  }
+  runs_.push_back({.count = 1});
   // As the only row of an array with one more axis, which also covers arrays with no axes.
   whole.shape.insert(whole.shape.begin(), 1);
   whole.strides.insert(whole.strides.begin(), 0);
@@ -172,6 +177,7 @@ Gather::Gather(std::vector<Array> pieces, layout::Runs runs)
 
 void Gather::write(std::byte* place) const {
   if (bytes_ == 0) return;
+  if (packed_ != nullptr) bulk_copy(place, packed_, bytes_);
   Array rows;
   for (const layout::Run& run : runs_) {
     rows = pieces_[run.piece];

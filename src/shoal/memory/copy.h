@@ -47,6 +47,7 @@ class Gather {
   void write(std::byte* place) const;
 
  private:
+  const std::byte* packed_ = nullptr;  // in place of pieces and runs, for one array that lies in order
   std::vector<Array> pieces_;
   layout::Runs runs_;
   std::size_t bytes_ = 0;

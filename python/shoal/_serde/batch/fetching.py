@@ -30,7 +30,8 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if found is arrays.from_buffer:
             return functools.partial(_array, self._fetch_all)
-        if not any(found is harmless for harmless in (unpickling.identity, unpickling.unmarked, Answer)):
+        is_harmless = any(found is known for known in (unpickling.identity, unpickling.unmarked, Answer))
+        if not is_harmless and (module, name) not in (("numpy", "ndarray"), ("numpy", "dtype")):
             self._fetch_all()
         return found
 
@@ -66,7 +67,7 @@ class RemoteResults:
         for buffer, offset in zip(buffers, offsets, strict=True):
             self._arrays.append((_core.address_of(buffer), memoryview(buffer).nbytes, index, offset))
         fetch_all = functools.cache(lambda: _core.fetch([(blob, [(0, len(blob))])]))
-        return _Unpickler(head, buffers, fetch_all).load()
+        return _core.without_collecting(_Unpickler(head, buffers, fetch_all).load)
 
 
 def _memory_of(columns: Iterable[Column], skeleton: Skeleton) -> Iterator[tuple[int, int]]:
