@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "bindings/bindings.h"
+#include "bindings/collector.h"
 #include "shoal/base/error.h"
 #include "shoal/memory/fetch.h"
 #include "shoal/sys/poller.h"
@@ -102,6 +103,7 @@ std::optional<nb::typed<nb::list, nb::any>> values(const PyCall& self, std::opti
     if (deadline != kNever && !wait_interruptibly([&](Time until) { return fetch.wait(until); }, deadline))
       return std::nullopt;
   }
+  const CollectorPause pause(call.results().size() > limits::kManyResults);
   // The call keeps its results for others, so this is not their sole reader.
   for (const memory::Blob& result : call.results()) values.append(load(result, false));
   return values;

@@ -115,29 +115,53 @@ nb::typed<nb::list, nb::any> buffers_of(const memory::View& view, const memory::
   return buffers;
 }
 
+memory::Extent extent_in(const memory::View& view, std::span<std::byte> part) {
+  return {.offset = static_cast<std::uint64_t>(part.data() - view.bytes.data()), .size = part.size()};
+}
+
+// An outline is a payload's table, its pickle, and its arrays of at most `largest` bytes.
+void fetch_outlines(std::vector<const PyBlob*> blobs, std::size_t largest) {
+  std::erase_if(blobs, [](const PyBlob* blob) { return blob->get().is_here(); });
+  for (const PyBlob* blob : blobs) wait_for(memory::Fetch::start_of(blob->get()));
+  const auto fetch_of_each = [&blobs](const auto& ranges_in) {
+    const auto fetch = [&](const PyBlob* blob) {
+      return memory::Fetch(blob->get(), ranges_in(blob->get().view()));
+    };
+    for (const memory::Fetch& one : transformed(blobs, fetch)) wait_for(one);
+  };
+  fetch_of_each(
+      [](const memory::View& view) { return memory::Ranges{{.size = memory::table_bytes(view.bytes)}}; });
+  fetch_of_each([largest](const memory::View& view) {
+    const memory::Payload payload = memory::parse_payload(view.bytes);
+    memory::Ranges ranges{extent_in(view, payload.head)};
+    for (const std::span<std::byte> array : payload.arrays) {
+      if (array.size() <= largest) ranges.push_back(extent_in(view, array));
+    }
+    return ranges;
+  });
+}
+
+std::pair<nb::bytearray, std::vector<std::optional<nb::bytearray>>> outline(const PyBlob& self,
+                                                                            std::size_t largest) {
+  const memory::View view = self.get().view();
+  const memory::Payload payload = memory::parse_payload(view.bytes);
+  return {copy_out(payload.head), transformed(payload.arrays, [largest](std::span<std::byte> array) {
+            return array.size() <= largest ? std::optional(copy_out(array)) : std::nullopt;
+          })};
+}
+
 using Unfetched = std::tuple<nb::bytearray, nb::typed<nb::list, nb::any>, std::vector<std::uint64_t>>;
 
 std::optional<Unfetched> open_unfetched(const PyBlob& self) {
   const memory::Blob& blob = self.get();
-  if (blob.is_here() || blob.size() <= limits::kFetchBlock || blob.lease()->scarce()) return std::nullopt;
-  wait_for(memory::Fetch(blob, {{.size = limits::kFetchBlock}}));
+  if (blob.is_here()) return std::nullopt;
+  fetch_outlines({&self}, limits::kSmallestView - 1);
+  if (blob.size() <= limits::kFetchBlock || blob.lease()->scarce() || !Pin::has_room()) return std::nullopt;
   const memory::View view = blob.view();
-  wait_for(memory::Fetch(blob, {{.size = memory::table_bytes(view.bytes)}}));
   const memory::Payload payload = memory::parse_payload(view.bytes);
-  const auto extent_of = [&view](std::span<std::byte> part) {
-    return memory::Extent{.offset = static_cast<std::uint64_t>(part.data() - view.bytes.data()),
-                          .size = part.size()};
-  };
-  memory::Ranges copied{extent_of(payload.head)};
-  std::vector<std::uint64_t> offsets;
-  for (const std::span<std::byte> array : payload.arrays) {
-    offsets.push_back(extent_of(array).offset);
-    if (!is_large(array)) copied.push_back(extent_of(array));
-  }
-  wait_for(memory::Fetch(blob, std::move(copied)));
-  if (!Pin::has_room()) return std::nullopt;
+  const auto offset_of = [&view](std::span<std::byte> array) { return extent_in(view, array).offset; };
   return Unfetched(copy_out(payload.head), buffers_of(view, payload, std::make_shared<Pin>(blob, false)),
-                   offsets);
+                   transformed(payload.arrays, offset_of));
 }
 
 using PyRanges = std::vector<std::pair<std::uint64_t, std::uint64_t>>;
@@ -198,6 +222,8 @@ void bind_payloads(nb::module_& module) {
       .def("watch", [](const PyBlob& self) { return Watch(self.get().lease()); })
       .def("open_unfetched", &open_unfetched,
            "Its pickle, its arrays and their offsets, if worth it. Read no array before fetch().")
+      .def("outline", &outline, "largest"_a,
+           "Its pickle and its arrays, with None for each larger one. See fetch_outlines().")
       .def_prop_ro("is_here", [](const PyBlob& self) { return self.get().is_here(); })
       .def("__len__", [](const PyBlob& self) { return self.get().size(); })
       .def(
@@ -213,6 +239,7 @@ void bind_payloads(nb::module_& module) {
   module.def("pack", &pack_pickle, "Each array is a Gather, or a NumPy array that has a plain_dtype().");
   module.def("plain_dtype", &plain_dtype, "value"_a.none());
   module.def("fetch", &fetch, "Brings these parts, each an offset and a size, to this host.");
+  module.def("fetch_outlines", &fetch_outlines, "blobs"_a, "largest"_a);
   module.def("address_of", [](nb::handle contiguous) {
     Py_buffer view{};
     if (PyObject_GetBuffer(contiguous.ptr(), &view, PyBUF_SIMPLE) < 0) throw nb::python_error();

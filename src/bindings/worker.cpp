@@ -1,6 +1,7 @@
 #include "shoal/rpc/worker.h"
 
 #include "bindings/bindings.h"
+#include "shoal/wire/manifest.h"
 
 namespace shoal::bindings {
 namespace {
@@ -50,12 +51,15 @@ Typed<Arguments> take_arguments(rpc::Task& task) {
   return arguments;
 }
 
-std::optional<std::pair<std::vector<PyBlob>, std::vector<std::vector<PyBlob>>>> take_extras(
-    const PyWorkItem& self) {
+using PyBlobs = std::vector<PyBlob>;
+
+std::optional<std::tuple<PyBlobs, std::vector<PyBlobs>, PyBlobs>> take_extras(const PyWorkItem& self) {
   rpc::Invoke& invoke = invoke_of(self);
   if (invoke.pieces.empty() && invoke.inputs.empty()) return std::nullopt;
   const auto take = [](rpc::Blobs& blobs) { return transformed(std::exchange(blobs, {}), to_blob); };
-  return std::pair(take(invoke.pieces), transformed(std::exchange(invoke.inputs, {}), take));
+  rpc::Blobs manifests = wire::open_manifests(invoke.inputs);
+  return std::tuple(take(invoke.pieces), transformed(std::exchange(invoke.inputs, {}), take),
+                    take(manifests));
 }
 
 // And so not a coroutine or a generator, which Python must see even where the result is dropped.
@@ -156,7 +160,7 @@ void bind_work(nb::module_& module) {
            [](const PyWorkItem& self, std::int64_t ns) { self->task().packing += Duration(ns); })
       .def("set_fetching", [](const PyWorkItem& self, bool fetches) { self->worker->set_fetching(fetches); })
       .def("take_extras", &take_extras,
-           "This rank's pieces, and the results of the calls that feed this one.")
+           "This rank's pieces, the results of the calls that feed this one, and their manifests.")
       .def("send_result", [](const PyWorkItem& self,
                              const PyBlob& value) { self->worker->send_result(self->task(), value.get()); })
       .def("send_item", [](const PyWorkItem& self,

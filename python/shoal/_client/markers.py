@@ -99,7 +99,7 @@ def rows(
         along: An axis or a Layout. May be left out on a mesh with one axis, and as `map`'s first argument.
         uneven: What to do if the rows do not divide evenly. Padding repeats real rows, at the end of a
             rank's piece; `context().padding` counts them.
-        cost: Balances the pieces by this: a column's name, or one number for each row.
+        cost: Balances the pieces by this: the name of a column or of the rows' field, or a number for each.
         together: This many consecutive rows stay on one rank.
     """
     if uneven not in ("allow", "pad", "error"):

@@ -14,6 +14,7 @@ from .batch.columns import SharedOffsets, unshare_padding
 from .batch.cutting import Cut
 from .batch.fetching import RemoteResults
 from .batch.flat import FlatBatch, join_results
+from .batch.items import costs_of, load_all
 from .batch.joining import Answer
 from .batch.not_rows import whole_names
 from .batch.structure import Skeleton, fill
@@ -25,9 +26,12 @@ Registry = dict[tuple[str, str], bytes]
 class CallInputs:
     """What came with one call beside its arguments, and what unpacking them has shown."""
 
-    def __init__(self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]]) -> None:
+    def __init__(
+        self, pieces: list[_core.Blob], inputs: list[list[_core.Blob]], manifests: list[_core.Blob]
+    ) -> None:
         self.pieces = pieces
         self.inputs = inputs
+        self._manifests = manifests
         self.is_kept = False  # by the driver for a restart, so it must not be written
         self.padding = 0
         self.is_joined = False  # as the result of `map` is
@@ -44,7 +48,9 @@ class CallInputs:
             work.set_fetching(False)
             _current.reset(token)
             unpickling.on_whole.reset(marks)
-            self.pieces, self.inputs = [], []
+            self.pieces.clear()
+            self.inputs.clear()
+            self._manifests.clear()  # last, so that only the inputs that are in use need be borrowed singly
 
     def wrap(self, result: object) -> object:
         may_hold_marks = self.is_joined and (self.whole or unpickling.Whole.is_in_use)
@@ -67,7 +73,7 @@ def piece(slot: int, sole_reader: bool) -> Any:
 
 def result_of(index: int, combine: Combine, registry: Registry) -> Any:
     hooks.registry.update(registry)
-    return combine(_values_of(index))
+    return combine(load_all(_current.get().inputs[index]))
 
 
 def rows_of_batch(
@@ -85,6 +91,13 @@ def rows_of_result(
     hooks.registry.update(registry)
     group, fed = piece(slot, False)
     received = _current.get()
+    if combine is list:
+        blobs = received.inputs[index]
+        plan = cut._replace(cost=costs_of(blobs, cut.cost)) if isinstance(cut.cost, str) else cut
+        flat = FlatBatch.of_batch(blobs)
+        share = plan.shares(flat, groups)[group]
+        items = [load_all(flat.columns[0].select(share[0]).gather({}))] if fed else None
+        return _deliver(flat.skeleton, items, share, leading, cut)
     marks = len(received.whole)
     results = RemoteResults(received.inputs[index])
     if combine is join_results:
@@ -108,12 +121,6 @@ def _whole_names_in(blobs: list[_core.Blob], combine: Combine) -> tuple[str, ...
         return whole_names(combine(RemoteResults(blobs).values))
     finally:
         unpickling.on_whole.reset(token)
-
-
-def _values_of(index: int) -> list[Any]:
-    blobs = _current.get().inputs[index]
-    _core.fetch([(blob, [(0, len(blob))]) for blob in blobs if not blob.is_here])  # from all hosts at once
-    return [blob.load() for blob in blobs]
 
 
 def _deliver(

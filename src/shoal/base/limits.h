@@ -16,8 +16,9 @@ inline constexpr std::size_t kGiB = 1024 * kMiB;
 inline constexpr std::size_t kInlineBytes = 32 * kKiB;
 // A smaller array is copied out of its payload, so that keeping it does not pin the rest.
 inline constexpr std::size_t kSmallestView = 64 * kKiB;
-// Garbage collection is put off while a longer pickle is read.
+// Garbage collection is put off while a longer pickle is read, or more results.
 inline constexpr std::size_t kManyObjectsBytes = 16 * kKiB;
+inline constexpr std::size_t kManyResults = 16;
 // Once a process's arrays pin this much, or this many payloads, it gets copies instead of views.
 inline constexpr std::size_t kPinnedBytes = 2 * kGiB;
 inline constexpr std::size_t kPinnedPayloads = 8192;
@@ -42,6 +43,8 @@ inline constexpr std::size_t kBulkCopy = 4 * kMiB;
 
 inline constexpr std::size_t kRingBytes = 128 * kKiB;
 inline constexpr std::size_t kFrameBytes = 2 * kGiB;
+// A call's input with this many results reaches a host's workers as one manifest.
+inline constexpr std::size_t kManifestParts = 4;
 // The share of a frame that other calls' results may take.
 inline constexpr std::size_t kInputBytes = 512 * kMiB;
 

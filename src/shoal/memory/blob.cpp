@@ -1,5 +1,6 @@
 #include "shoal/memory/blob.h"
 
+#include "shoal/base/limits.h"
 #include "shoal/memory/arena_file.h"
 
 namespace shoal::memory {
@@ -12,6 +13,8 @@ View leased_view(std::shared_ptr<const Lease> lease, View mapped) {
 }
 
 }  // namespace
+
+void Lease::fetch_start(Fetched done) const { fetch({{.size = limits::kFetchBlock}}, std::move(done)); }
 
 Blob::Blob(std::string bytes)
     : heap_(bytes.empty() ? nullptr : std::make_shared<std::string>(std::move(bytes))) {}

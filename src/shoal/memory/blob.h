@@ -33,6 +33,7 @@ class Lease : public Interface {
       : file_(std::move(file)), extent_(extent), scarce_(scarce) {}
 
   [[nodiscard]] ArenaFile& file() const { return *file_; }
+  [[nodiscard]] const std::shared_ptr<ArenaFile>& shared_file() const { return file_; }
   [[nodiscard]] Extent extent() const { return extent_; }
   // Its maker was running out of room, so a reader should copy it and let go.
   [[nodiscard]] bool scarce() const { return scarce_; }
@@ -40,6 +41,8 @@ class Lease : public Interface {
   [[nodiscard]] virtual bool is_here() const { return true; }
   // NOLINTNEXTLINE(performance-unnecessary-value-param): subclasses keep them
   virtual void fetch(Ranges /*ranges*/, Fetched done) const { done(""); }
+  // Its first block, for a reader that will want the same of the blobs that came with it.
+  virtual void fetch_start(Fetched done) const;
 
  private:
   std::shared_ptr<ArenaFile> file_;

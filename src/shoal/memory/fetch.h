@@ -16,11 +16,16 @@ class Fetch {
  public:
   Fetch(const Blob& blob, Ranges ranges);
   explicit Fetch(const Blob& blob) : Fetch(blob, {{.size = blob.size()}}) {}
+  // See Lease::fetch_start().
+  static Fetch start_of(const Blob& blob);
 
   // False at the deadline. Throws an Error if they cannot be had.
   bool wait(Time deadline) const;
 
  private:
+  Fetch() = default;
+  Fetched expect();
+
   std::shared_future<std::string> trouble_;
 };
 

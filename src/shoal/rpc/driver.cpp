@@ -5,8 +5,18 @@
 #include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/sys/report.h"
+#include "shoal/wire/manifest.h"
 
 namespace shoal::rpc {
+namespace {
+
+ToSequencer&& with_manifests(memory::Allocator& allocator, ToSequencer&& message) {
+  if (auto* submit = std::get_if<Submit>(&message)) wire::make_manifests(allocator, submit->inputs);
+  if (auto* feed = std::get_if<Feed>(&message)) wire::make_manifests(allocator, feed->inputs);
+  return std::move(message);
+}
+
+}  // namespace
 
 Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options)
     : Driver(std::move(agent), std::move(stack_file), options, recorder::Recorder::create_memory()) {}
@@ -230,13 +240,15 @@ std::vector<WorkerId> Driver::workers() {
 void Driver::read_links() { local_.read_links(); }
 
 void Driver::on_frame(WorkerId from, wire::Frame& frame) {
-  sequencer_.handle(from, wire::decode<ToSequencer>(frame));
+  sequencer_.handle(from, with_manifests(allocator(), wire::decode<ToSequencer>(frame)));
 }
 
 // Replies from other hosts do not ring the bell, so a waiter cannot sleep through a count of them.
 std::size_t Driver::frames_due(CallId call) { return remote_ ? 1 : sequencer_.replies_due(call); }
 
-void Driver::send_up(ToSequencer message) { sequencer_.handle(kDriver, std::move(message)); }
+void Driver::send_up(ToSequencer message) {
+  sequencer_.handle(kDriver, with_manifests(allocator(), std::move(message)));
+}
 
 void Driver::send(WorkerId to, FromSequencer message) {
   if (to == kDriver) {

@@ -4,6 +4,7 @@
 
 #include "shoal/base/text.h"
 #include "shoal/recorder/recorder.h"
+#include "shoal/wire/manifest.h"
 
 namespace shoal::rpc {
 namespace {
@@ -124,6 +125,7 @@ void Relay::read_driver() {
 void Relay::on(Fanout message) {
   if (message.ranks.size() > 1) unanswered_[message.invoke.call] = message.ranks.size();
   send_for(message.invoke.arguments);
+  wire::make_manifests(*allocator_, message.invoke.inputs);
   FromSequencer each(std::move(message.invoke));
   auto& invoke = std::get<Invoke>(each);
   for (Fanout::CallRank& rank : message.ranks) {
@@ -133,6 +135,12 @@ void Relay::on(Fanout message) {
     for (const Blob& piece : invoke.pieces) send_for(piece);
     workers_.send(rank.worker, wire::encode(each), wire::Urgency::kWhenAwaited);
   }
+}
+
+void Relay::on(FeedFanout message) {
+  wire::make_manifests(*allocator_, message.feed.inputs);
+  const wire::Frame frame = wire::encode(FromSequencer(std::move(message.feed)));
+  for (const WorkerId worker : message.workers) workers_.send(worker, frame, wire::Urgency::kNow);
 }
 
 void Relay::on(const Multicast& message) {

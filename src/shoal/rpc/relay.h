@@ -38,6 +38,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
 
   void read_driver();
   void on(Fanout message);
+  void on(FeedFanout message);
   void on(const Multicast& message);
   void on(StartWorker message);
   void on(const HostAddress& message);

@@ -25,6 +25,13 @@ struct Fanout {
   }
 };
 
+// Its inputs, if they come later.
+struct FeedFanout {
+  Feed feed{};
+  std::vector<WorkerId> workers{};
+  static auto fields(auto& self) { return std::tie(self.feed.call, self.feed, self.workers); }
+};
+
 // Any other frame for some of them.
 struct Multicast {
   std::vector<WorkerId> workers{};
@@ -54,7 +61,8 @@ struct Replies {
   static auto fields(auto& self) { return std::tie(self.replies); }
 };
 
-using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, HostAddress, Goodbye>;
+using ToRelay =
+    std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, HostAddress, Goodbye, FeedFanout>;
 using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving>;
 
 // A host daemon's connections to the driver, each past its handshake.

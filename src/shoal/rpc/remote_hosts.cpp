@@ -7,6 +7,7 @@
 #include <array>
 
 #include "shoal/base/text.h"
+#include "shoal/wire/manifest.h"
 
 namespace shoal::rpc {
 namespace {
@@ -83,9 +84,20 @@ void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Ur
     auto* fanout = std::get_if<Fanout>(open);
     if (fanout == nullptr || fanout->invoke.call != invoke->call) {
       seal(*there);
+      wire::expand_manifests(invoke->inputs);
       fanout = &std::get<Fanout>(there->open.emplace(Fanout{.invoke = std::move(*invoke)}));
     }
     fanout->ranks.push_back(std::move(rank));
+    return;
+  }
+  if (auto* feed = std::get_if<Feed>(&message)) {
+    auto* fanout = std::get_if<FeedFanout>(open);
+    if (fanout == nullptr || fanout->feed.call != feed->call) {
+      seal(*there);
+      wire::expand_manifests(feed->inputs);
+      fanout = &std::get<FeedFanout>(there->open.emplace(FeedFanout{.feed = std::move(*feed)}));
+    }
+    fanout->workers.push_back(to);
     return;
   }
   wire::Frame frame = wire::encode(message);

@@ -7,6 +7,7 @@
 #include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 #include "shoal/memory/arena_file.h"
+#include "shoal/wire/manifest.h"
 
 namespace shoal::wire {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr std::uint16_t kRefDropped = 0xffff;  // the one numbered `call`
 constexpr std::uint16_t kFetch = 0xfffe;       // question `call`: bring these ranges of blob `parent` here
 constexpr std::uint16_t kFetched = 0xfffd;     // its answer: what went wrong, if anything
+constexpr std::uint16_t kBorrowPart = 0xfffc;  // number `call` of manifest `parent`
 
 template <class T>
 void append_raw(std::string& bytes, const T& value) {
@@ -130,7 +132,11 @@ bool FramedLink::receive(Frame& frame) {
 }
 
 bool FramedLink::handle_own(const Frame& frame) {
-  if (frame.type < kFetched) return false;
+  if (frame.type < kBorrowPart) return false;
+  if (frame.type == kBorrowPart) {
+    lend_part(frame.parent, frame.call);
+    return true;
+  }
   if (frame.type == kFetch) {
     memory::Ranges ranges;
     for (std::size_t at = 0; at + sizeof(memory::Extent) <= frame.body.size(); at += sizeof(memory::Extent))
@@ -163,12 +169,30 @@ void FramedLink::ask_for_bytes(std::uint64_t ref, const memory::Ranges& ranges, 
 BlobRef FramedLink::lend(const memory::Blob& blob) {
   // Lending a blob back to where it came from would make it depend on this process staying alive.
   const auto* borrowed = dynamic_cast<const Borrowed*>(blob.lease().get());
-  if (borrowed != nullptr && borrowed->link() == this) return {.id = borrowed->ref().id};
+  if (borrowed != nullptr && borrowed->link().get() == this) return {.id = borrowed->ref().id};
   BlobRef ref = describe(blob);
   ref.id = ++last_id_;
   ref.scarce = blob.lease()->scarce() ? 1 : 0;
+  if (const auto* manifest = dynamic_cast<const Manifest*>(blob.lease().get())) {
+    ref.is_manifest = 1;
+    last_id_ += manifest->parts().size();
+  }
   lent_.emplace(ref.id, blob);
   return ref;
+}
+
+std::uint64_t FramedLink::borrow_part(std::uint64_t manifest, std::size_t index) {
+  send_later({.type = kBorrowPart, .call = index, .parent = manifest});  // a fetch or a drop follows
+  return manifest + 1 + index;
+}
+
+void FramedLink::lend_part(std::uint64_t manifest, std::uint64_t index) {
+  const memory::Blob whole = lent(manifest);
+  const auto* listed = dynamic_cast<const Manifest*>(whole.lease().get());
+  if (listed == nullptr || index >= listed->parts().size() || !listed->parts()[index].lease())
+    throw Error("a frame names a part that no manifest lists");
+  const std::scoped_lock lock(mutex_);
+  lent_.try_emplace(manifest + 1 + index, listed->parts()[index]);
 }
 
 memory::Blob FramedLink::lent(std::uint64_t id) {

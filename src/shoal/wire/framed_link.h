@@ -19,7 +19,8 @@ struct BlobRef {
   memory::Extent extent{};  // between hosts, its offset is the blob's number in the object manager of `host`
   std::uint32_t host = 0;
   std::uint16_t scarce = 0;
-  std::uint16_t is_here = 0;
+  std::uint8_t is_here = 0;
+  std::uint8_t is_manifest = 0;  // its parts have the ids that follow its own
 };
 
 // Frames and blobs over a stream of bytes, which a subclass provides.
@@ -39,6 +40,8 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   // As send(), but it waits here until the next send() or flush().
   void send_later(const Frame& frame);
   void flush(Urgency urgency = Urgency::kNow);
+  // Has the peer lend one part of a manifest that it has lent, and returns the part's id.
+  std::uint64_t borrow_part(std::uint64_t manifest, std::size_t index);
 
  protected:
   explicit FramedLink(std::uint32_t incarnation) : incarnation_(incarnation) {}
@@ -61,6 +64,7 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   [[nodiscard]] std::optional<Header> whole_frame() const;
   BlobRef lend(const memory::Blob& blob);
   memory::Blob lent(std::uint64_t id);
+  void lend_part(std::uint64_t manifest, std::uint64_t index);
   // False if the frame is not the link's own.
   bool handle_own(const Frame& frame);
   void ask_for_bytes(std::uint64_t ref, const memory::Ranges& ranges, memory::Fetched done);
@@ -92,7 +96,7 @@ class Borrowed : public memory::Lease {
   // Asks the peer that lent it, which shares this host's arena.
   void fetch(memory::Ranges ranges, memory::Fetched done) const override;
 
-  [[nodiscard]] const FramedLink* link() const { return link_.get(); }
+  [[nodiscard]] const std::shared_ptr<FramedLink>& link() const { return link_; }
   [[nodiscard]] const BlobRef& ref() const { return ref_; }
 
  private:

@@ -61,7 +61,7 @@ bool SharedMemoryLink::read_into(std::string& buffer) {
 
 BlobRef SharedMemoryLink::describe(const memory::Blob& blob) {
   invariant(blob.lease() && &blob.lease()->file() == arena_.get(), "attachments are in this host's arena");
-  return {.extent = blob.lease()->extent(), .is_here = static_cast<std::uint16_t>(blob.is_here())};
+  return {.extent = blob.lease()->extent(), .is_here = static_cast<std::uint8_t>(blob.is_here())};
 }
 
 memory::Blob SharedMemoryLink::borrow(const BlobRef& ref) {

@@ -64,7 +64,7 @@ class FlatBatch:
         return rows
 
     def column(self, name: str) -> Any:
-        """It may be one inside a table."""
+        """It may be one inside a table, or a field of the rows of a list."""
         names = []
         for column in self.columns:
             if column.name == name:
@@ -75,11 +75,29 @@ class FlatBatch:
             if name in inside:
                 return Column(name, [piece[inside[name]] for piece in column.pieces], column.runs).gather({})
             names += list(inside) or [column.name]
+        for column in self.columns:
+            prefix = column.name and f"{column.name}."
+            if isinstance(column.pieces[0], list) and name.startswith(prefix):
+                path = name.removeprefix(prefix)
+                return [field_of(item, path, row) for row, item in enumerate(column.gather({}))]
         raise ValueError(f"there is no column {name!r}; the columns are {names}")
 
     def gather(self) -> Any:
         offsets: SharedOffsets = {}
         return fill(self.skeleton, (column.gather(offsets) for column in self.columns))
+
+
+def field_of(item: Any, path: str, row: int) -> Any:
+    """What a dotted path of keys and attributes leads to."""
+    rest = path
+    while rest:
+        is_mapping = isinstance(item, Mapping)
+        key, _, rest = (rest, "", "") if is_mapping and rest in item else rest.partition(".")
+        if not (key in item if is_mapping else hasattr(item, key)):
+            has = f"the keys {list(item)}" if is_mapping else f"a {type(item).__name__}"
+            raise ValueError(f"there is no column {path!r}: for {key!r}, row {row} has only {has}")
+        item = item[key] if is_mapping else getattr(item, key)
+    return item
 
 
 def join_results(results: list[Any]) -> Any:
