@@ -75,3 +75,13 @@ class CountsPicklings:
     def __reduce__(self):
         CountsPicklings.picklings += 1
         return CountsPicklings, ()
+
+
+class CountsUnpicklings:
+    unpicklings = 0
+
+    def __reduce__(self):
+        return CountsUnpicklings, (), True
+
+    def __setstate__(self, _):
+        CountsUnpicklings.unpicklings += 1

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from prelude import forever, spawn, wait_for
+from prelude import cluster, forever, spawn, wait_for
 from testbed import Testbed, need
 
 import shoal
@@ -80,6 +80,47 @@ def test_bytes_reach_a_host_once_and_only_where_they_are_read(bed, across):
         assert mib_received(hosts, lambda: feed(shoal.after)) == [0, 0, 24, 24]
         assert mib_received(hosts, lambda: feed(shoal.rows)) == [0, 0, 12, 12]
         assert sum(mib_received(hosts, lambda: feed(lambda made: shoal.rows(made, cost="cost")))) < 28
+
+    check(across(bed, program))
+
+
+def test_a_rank_fetches_only_its_own_items_of_a_take(bed, across):
+    def program():
+        @dataclasses.dataclass
+        class Item:
+            tokens: object
+            cost: int
+
+        def fill(queue, kind):
+            for row in range(24):
+                queue.put(kind(tokens=np.full(2**20, row, np.uint8), cost=1)).result()
+
+        def total(items):
+            return sum(int((item if type(item) is dict else vars(item))["tokens"].sum()) for item in items)
+
+        mesh, queue = spawn(6, hosts="all"), cluster.queue("items")
+
+        def feed(kind, **options):
+            totals = mesh[2:].all("run")(total, shoal.rows(queue.take(24), **options))
+            mesh[0].one("run")(fill, queue, kind).result()
+            assert sum(totals.result()) == sum(range(24)) * 2**20
+
+        hosts = [mesh[0], mesh[2], mesh[4]]
+        assert mib_received(hosts, lambda: feed(dict)) == [0, 0, 12, 12]
+        assert mib_received(hosts, lambda: feed(dict, cost="cost")) == [0, 0, 12, 12]
+        assert mib_received(hosts, lambda: feed(Item, cost="cost")) == [0, 0, 12, 12]
+
+        class Echo:
+            def echo(self, value):
+                return value
+
+        # Results from every host: in frames, of one block, and of many.
+        echoes = spawn(6, Echo, inside=mesh)
+        for length in 10, 3000, 100_000:
+            batch = np.arange(12 * length).reshape(12, length)
+            made = echoes.map(Echo.echo)(batch)
+            assert (echoes[1:5].map(Echo.echo)(made).result() == batch).all()
+            assert (echoes[3].one(Echo.echo)(shoal.after(made)).result() == batch).all()
 
     check(across(bed, program))
 
