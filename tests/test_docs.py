@@ -58,6 +58,7 @@ def test_the_readme_runs(tmp_path):
     [
         "docs/tutorial.md",
         "docs/calls.md",
+        "docs/pools.md",
         "docs/recovery.md",
         "docs/weights.md",
         "docs/roles.md",

@@ -180,3 +180,21 @@ def test_logs_and_the_doctor_see_every_host(cluster, mesh, tmp_path):
         pass
     (tmp_path / "go").touch()
     call.result()
+
+
+def test_a_pool_replaces_and_resizes_and_fills_a_queue(cluster):
+    class Tool:
+        def run(self, function, *args):
+            return function(*args)
+
+    tools, queue = cluster.spawn(Tool, 2, hosts=HOSTS)(), cluster.queue("ranks")
+    pool = tools.pool()
+    with pytest.raises(shoal.WorkerDied):
+        pool.call("run")(os._exit, 1).result()
+    for size in 4, 1, 3:
+        pool.resize(size).result()
+        while len(pool.all("run")(int).result()) < size:
+            time.sleep(0.01)
+        pool.all("run")(lambda: queue.put(bytes([shoal.context().rank]) * MIB).result())
+        assert len({item[0] for item in queue.take(size).result()}) == size
+    tools.stop()

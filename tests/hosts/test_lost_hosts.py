@@ -241,3 +241,16 @@ def test_a_frozen_host_holds_up_neither_other_spawns_nor_ctrl_c(bed, across):
     driver.wait_until_asleep()
     driver.process.send_signal(signal.SIGINT)
     assert driver.process.wait() == -signal.SIGINT
+
+
+def test_errors_that_only_a_lost_host_could_have_read_do_not_fail_the_program(bed, across):
+    def program():
+        mesh = spawn(4, hosts=2)
+        callee, caller = (mesh[rank] for rank, one in enumerate(mesh.ready().status()) if one.host == "n2")
+        calling = caller.one("run")(lambda: callee.one("run")(forever, "running").result())
+        raised(shoal.HostLost, calling.result)
+
+    driver = across(bed, program)
+    driver.expect("running")
+    bed.nodes[1].kill_all()
+    driver.finish()

@@ -110,3 +110,17 @@ async def awaiting(sampler: Mesh[Sampler]) -> None:
         assert_type(token, int)
     async for word in sampler.stream(Sampler.words)("a"):
         assert_type(word, str)
+
+
+async def pools_and_queues(cluster: shoal.Cluster, sampler: Mesh[Sampler]) -> None:
+    pool = (await sampler.ready_async()).pool(limit=8)
+    assert_type(pool, shoal.Pool[Sampler])
+    assert_type(await pool.call(Sampler.sample, key=7, deadline=1)(["a"]), Batch)
+    assert_type(await pool.call(Sampler.load)(), int)
+    assert_type(await pool.all(Sampler.load)(), list[int])
+    assert_type(list(pool.stream(Sampler.tokens)("a")), list[int])
+    queue: shoal.Queue[Batch] = cluster.queue("batches")
+    assert_type(await queue.take(2), list[Batch])
+
+    pool.call(Sampler.sample)(7)  # type: ignore[arg-type]
+    queue.put("a")  # type: ignore[arg-type]

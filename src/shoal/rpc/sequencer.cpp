@@ -441,8 +441,10 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   barriers_.on_exit(worker);
   // Until the calls on it are dealt with, its pool must not see it as free.
   ++registry_[worker].blocking;
-  if (const PoolScheduler::Member* member = pools_.member_of(worker))
-    on_exit_of_member(worker, *member, exit);
+  const PoolScheduler::Member* member = pools_.member_of(worker);
+  // Such deaths are expected, and its word that it has read an error may never have come.
+  if (exit.host_lost || (member != nullptr && !registry_[worker].was_stopped())) forgive_calls_of(worker);
+  if (member != nullptr && !exit.host_lost) take_back_unstarted(worker, *member);
   failures_.on_exit(worker, exit);
   fail_calls_on(worker, exit.overran);
   // Its own calls go on, but for those that only it could feed or read.
@@ -457,6 +459,12 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   registry_[worker].has_exited = true;
   pools_.on_change(worker);
   follow_up();
+}
+
+void Sequencer::forgive_calls_of(WorkerId caller) {
+  failures_.unread().forgive_calls_of(caller);
+  const auto is_its_own = [caller](const ActiveCall& call) { return call.caller() == caller; };
+  for (const CallId id : calls_.select(is_its_own, &ActiveCall::number)) calls_.at(id).forgiven = true;
 }
 
 // The other ranks still run what is queued on them: some may have begun, and wait for the rest.

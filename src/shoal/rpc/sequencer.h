@@ -117,13 +117,14 @@ class Sequencer : NonCopyable {
   void carry_out(const PoolScheduler::Order& order);
   void finish(Answer answer);
   void give_back_to_pool(ActiveCall& call);
-  void on_exit_of_member(WorkerId worker, const PoolScheduler::Member& member, const Exit& exit);
+  void take_back_unstarted(WorkerId worker, const PoolScheduler::Member& member);
   void report_long_pushes();
 
   void stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason);
   void replace_workers(const Route& constructor);
   bool is_replaced_in(const ActiveCall& call, WorkerId worker);
   void end_unbuilt_meshes();
+  void forgive_calls_of(WorkerId caller);
   void fail_calls_on(WorkerId worker, CallId overran = 0);
 
   Outbox* outbox_;

@@ -117,16 +117,10 @@ void Sequencer::give_back_to_pool(ActiveCall& call) {
   pools_.take_back(call);
 }
 
-void Sequencer::on_exit_of_member(WorkerId worker, const PoolScheduler::Member& member, const Exit& exit) {
-  // It was to read these, and its own calls' errors say that it died.
-  if (!registry_[worker].was_stopped()) {
-    failures_.unread().forgive_calls_of(worker);
-    const auto is_its_own = [worker](const ActiveCall& call) { return call.caller() == worker; };
-    for (const CallId id : calls_.select(is_its_own, &ActiveCall::number)) calls_.at(id).forgiven = true;
-  }
-  // Its frames come before its exit, unless its host was lost with some on their way.
+// A worker's frames come before its exit, unless its host was lost with some on their way.
+void Sequencer::take_back_unstarted(WorkerId worker, const PoolScheduler::Member& member) {
   ActiveCall* call = calls_.find(member.last_call);
-  if (call == nullptr || call->started || !call->is_sound() || exit.host_lost) return;
+  if (call == nullptr || call->started || !call->is_sound()) return;
   const auto rank = std::ranges::find(call->ranks, worker, &Target::worker);
   if (rank == call->ranks.end()) return;
   finish_rank(worker, call->id(), static_cast<std::uint32_t>(rank - call->ranks.begin()));
