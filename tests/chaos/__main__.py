@@ -1,18 +1,12 @@
 """Injects seeded faults into runs under checked traffic, and exits with 1 at the first violation."""
 
-import argparse
-import collections
 import contextlib
 import random
-import signal
-import sys
-import tempfile
 import time
-from pathlib import Path
 
+from .command import command_line, run_as_program, show, staged
 from .faults import KINDS, OWN_ROUTES_ONLY
 from .run import Run, Violation
-from .stage import Stage
 
 MOST_IN_A_RUN = 24
 SHARES = {"local": 55, "hosts": 20, "chain": 25}  # of the runs
@@ -37,12 +31,6 @@ def plan(chance, kinds, carrier):
         return chance.choices(list(weights), list(weights.values()), k=count) if weights else []
 
     return place, draw(False, chance.randint(1, MOST_IN_A_RUN)) + draw(True, chance.random() < 0.9)
-
-
-def show(violation, run):
-    print(f"{violation}\n\nThe doctor's report:\n{run.doctor()}\nThe end of the driver's stderr:")
-    lines = [line for line in run.driver.raw_stderr.splitlines() if "| at version" not in line]
-    print(*lines[-40:], sep="\n")
 
 
 def inject(stage, kinds, options, counts):
@@ -84,12 +72,7 @@ def inject(stage, kinds, options, counts):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser("python -m chaos", description=__doc__)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="by default a new one")
-    parser.add_argument("--faults", type=int, default=100, help="how many to inject")
-    parser.add_argument(
-        "--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND", help="%(choices)s"
-    )
+    parser = command_line(__package__, __doc__, KINDS)
     parser.add_argument(
         "--routes",
         nargs="+",
@@ -97,28 +80,14 @@ def main(arguments=None):
         default=["own", "gloo"],
         help="nixl needs its download",
     )
-    parser.add_argument("--first-run", type=int, default=1, help="start at this run of the seed's")
-    parser.add_argument("--patience", type=float, default=60, help="seconds after which a wait is a hang")
     options = parser.parse_args(arguments)
-
-    print(f"seed {options.seed}", flush=True)
-    began, counts = time.monotonic(), collections.Counter()
-    with tempfile.TemporaryDirectory(prefix="shoal-chaos-") as folder, Stage(Path(folder)) as stage:
+    with staged(options.seed) as (stage, counts):
         skipped = [name for name in options.kinds if (need := KINDS[name].needs) and not getattr(stage, need)]
         if skipped:
             print(f"skipped, for want of root, nft, tc or a memory cgroup: {', '.join(skipped)}")
         kinds = {name: KINDS[name] for name in KINDS if name in options.kinds and name not in skipped}
-        try:
-            is_sound = not kinds or inject(stage, kinds, options, counts)
-        finally:
-            for name, count in counts.most_common():
-                print(f"{count:6} {name}")
-            print(f"{counts.total():6} faults passed in {time.monotonic() - began:.0f} s")
-    return 0 if is_sound else 1
+        return 0 if not kinds or inject(stage, kinds, options, counts) else 1
 
 
 if __name__ == "__main__":
-    # A background job ignores SIGINT, and so would its drivers. SIGTERM must clean up too.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.default_int_handler)
-    sys.exit(main())
+    run_as_program(main)

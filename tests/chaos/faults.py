@@ -77,7 +77,7 @@ def _busy_node(run, chance):
     return run.stage.node(chance.choice(run.workers).host)
 
 
-def _peers(run, node):
+def peers_of(run, node):
     return [other for other in (run.stage.bed.login, *run.stage.nodes_of(run.place)) if other is not node]
 
 
@@ -178,7 +178,7 @@ def ctrl_c(run, chance):
 
 @kind(20, "hosts")
 def short_partition(run, chance):
-    peers = _peers(run, node := _busy_node(run, chance))
+    peers = peers_of(run, node := _busy_node(run, chance))
     run.stage.cut_briefly(node, chance.sample(peers, chance.randint(1, 3)), chance.uniform(0.02, 0.4))
 
 
@@ -293,12 +293,12 @@ def _lose(run, chance, node, why, inject, check=bool):
 def long_partition(run, chance):
     node = _busy_node(run, chance)
     try:
-        _lose(run, chance, node, "has not answered", lambda: node.drop(*_peers(run, node)))
+        _lose(run, chance, node, "has not answered", lambda: node.drop(*peers_of(run, node)))
     finally:
         node.mend()
 
 
-def _kill_at_once(node):
+def kill_at_once(node):
     for process in list(map(psutil.Process, node.processes())):
         process.suspend()
     node.kill_all()
@@ -307,7 +307,7 @@ def _kill_at_once(node):
 @kind(4, "hosts", is_last=True)
 def kill_host(run, chance):
     node = _busy_node(run, chance)
-    _lose(run, chance, node, "has ended", lambda: _kill_at_once(node))
+    _lose(run, chance, node, "has ended", lambda: kill_at_once(node))
 
 
 @kind(4, "hosts", is_last=True)
@@ -435,9 +435,9 @@ def _lose_a_forwarder(run, chance, why, strike):
 
 @kind(12, "chain", is_last=True)
 def kill_forwarders_host(run, chance):
-    _lose_a_forwarder(run, chance, "has ended", _kill_at_once)
+    _lose_a_forwarder(run, chance, "has ended", kill_at_once)
 
 
 @kind(12, "chain", is_last=True)
 def cut_off_forwarders_host(run, chance):
-    _lose_a_forwarder(run, chance, "has not answered", lambda node: node.drop(*_peers(run, node)))
+    _lose_a_forwarder(run, chance, "has not answered", lambda node: node.drop(*peers_of(run, node)))

@@ -33,32 +33,22 @@ def describe(error):
     return text[:1500]
 
 
-class Program:
-    def __init__(self, cluster, chance, place, carrier):
-        options = {"threads": 1}
-        if chance.random() < 0.9 or carrier:  # a fork is much the cheaper start
-            options["preload"] = ["chaos.actors", "torch"] if carrier else ["chaos.actors"]
-        hosts = None if place == "local" else 2
-        trainer = cluster.spawn(Trainer, 3, hosts=hosts, **options)(shares=chance.random() < 0.3)
-        if place == "chain":  # each trainer's bytes pass along the three hosts that are not its own
-            sampler = cluster.spawn(Sampler, 5, hosts=4, **options)(is_replica=True)
-        else:
-            sampler = cluster.spawn(Sampler, 2, hosts=hosts, **options)(is_replica=False)
-        self.meshes = {"trainer": trainer, "sampler": sampler}
-        self.stepped = self.pushed = 1
-        trainer.all("step")(self.stepped)
-        self.options = {name: value for name, value in CHANNEL_OPTIONS.items() if chance.random() < 0.3}
-        self.options |= {"transport": carrier} if carrier else {}
-        self.channel = weights.connect(trainer, "weights", sampler, "weights", **self.options)
-        self.channel.push().result()
-        self.push_begins = threading.Event()
+def start_in(place, grace):
+    start = shoal.start
+    if place != "local":
+        from hosts.plain_engine import start
+    return start(grace=grace, lost_after=LOST_AFTER)
+
+
+class BaseProgram:
+    def __init__(self, lanes):
+        self.lanes, self.is_over = lanes, False
         self.epoch = 0  # errors and rounds are reported under the one in which they began
-        self.survives_ctrl_c, self.is_over = True, False
 
     def keep_up(self, lane, chance):
         while not self.is_over:
             epoch = self.epoch
-            for exchange in chance.sample(LANES[lane], len(LANES[lane])):
+            for exchange in chance.sample(self.lanes[lane], len(self.lanes[lane])):
                 if epoch != self.epoch:
                     break
                 try:
@@ -80,11 +70,31 @@ class Program:
         self.is_over = True
 
 
+class Program(BaseProgram):
+    def __init__(self, cluster, chance, place, carrier):
+        super().__init__(LANES)
+        options = {"threads": 1}
+        if chance.random() < 0.9 or carrier:  # a fork is much the cheaper start
+            options["preload"] = ["chaos.actors", "torch"] if carrier else ["chaos.actors"]
+        hosts = None if place == "local" else 2
+        trainer = cluster.spawn(Trainer, 3, hosts=hosts, **options)(shares=chance.random() < 0.3)
+        if place == "chain":  # each trainer's bytes pass along the three hosts that are not its own
+            sampler = cluster.spawn(Sampler, 5, hosts=4, **options)(is_replica=True)
+        else:
+            sampler = cluster.spawn(Sampler, 2, hosts=hosts, **options)(is_replica=False)
+        self.meshes = {"trainer": trainer, "sampler": sampler}
+        self.stepped = self.pushed = 1
+        trainer.all("step")(self.stepped)
+        self.options = {name: value for name, value in CHANNEL_OPTIONS.items() if chance.random() < 0.3}
+        self.options |= {"transport": carrier} if carrier else {}
+        self.channel = weights.connect(trainer, "weights", sampler, "weights", **self.options)
+        self.channel.push().result()
+        self.push_begins = threading.Event()
+        self.survives_ctrl_c = True
+
+
 def main(seed, place, carrier):
-    start = shoal.start
-    if place != "local":
-        from hosts.plain_engine import start
-    with start(grace=GRACE, lost_after=LOST_AFTER) as cluster:
+    with start_in(place, GRACE) as cluster:
         program = Program(cluster, chance := random.Random(seed), place, carrier)
         side = "side", random.Random(chance.random())
         threading.Thread(target=program.keep_up, args=side, daemon=True).start()

@@ -53,6 +53,8 @@ def is_alive(process):
 
 
 class Run:
+    program, lanes = "chaos.program", LANES
+
     def __init__(self, stage, seed, place, patience, carrier=""):
         self.stage, self.place, self.patience, self.carrier = stage, place, patience, carrier
         self.is_on_hosts = is_on_hosts = place != "local"
@@ -68,7 +70,7 @@ class Run:
         if carrier == "nixl":
             self._variables["PYTHONPATH"] += os.pathsep + nixl_folder()
             self._variables |= ucx_on("eth0" if is_on_hosts else "lo")
-        arguments = "-m", "chaos.program", str(seed), place, carrier
+        arguments = "-m", self.program, str(seed), place, carrier
         prepare = stage.bed.login.enter if is_on_hosts else stage.cgroup and stage.cgroup.join
         with mock.patch.dict(os.environ, self._variables):
             self.driver = Driver(folder, arguments, prepare)
@@ -108,7 +110,7 @@ class Run:
         """Begins an epoch, and waits for every exchange to be made in it."""
         epoch = self._epoch = self._epoch + 1
         self._excuses[epoch] = list(excuses)
-        lanes = set(LANES)
+        lanes = set(self.lanes)
 
         def is_last(event):
             if event.get("epoch") == epoch:

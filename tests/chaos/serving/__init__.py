@@ -1,0 +1,1 @@
+"""Chaos over pools and queues."""
