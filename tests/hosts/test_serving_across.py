@@ -42,6 +42,28 @@ def test_a_pool_grows_onto_other_hosts_and_outlives_their_loss(bed, across):
     assert "pool 'actor' goes on with 1 member" in driver.stderr
 
 
+def test_a_replacement_goes_elsewhere_if_its_host_is_lost_as_it_is_placed(bed, across):
+    def program():
+        from shoal._cluster.allocation import Allocation
+
+        def lose_the_host(allocation):
+            if (chosen := allocation.slots[0].host).name != "n3":
+                print(chosen.name, flush=True)
+                while not chosen.loss:
+                    time.sleep(0.01)
+
+        pool = spawn(1).ready().pool()
+        Allocation.check_reach = lose_the_host
+        error_of(pool.call("run")(os._exit, 1))
+        assert pool.call("run")(host).result() == "n3"
+
+    driver = across(bed, program)
+    for node in bed.nodes[:2]:
+        driver.expect(node.name)
+        node.kill_all()
+    driver.finish()
+
+
 def with_items_on_two_hosts():
     """Returns the queue, and the workers on n1, n2 and n3."""
     queue, mesh = cluster.queue("items"), spawn(3, hosts=3)

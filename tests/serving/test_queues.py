@@ -1,11 +1,12 @@
 import asyncio
+import gc
 import os
 import signal
 
 import numpy as np
 import pytest
 from prelude import cluster, error_of, spawn
-from serving_actors import Member, hang, pids_in, until
+from serving_actors import Member, hang, hang_async, pids_in, until
 
 import shoal
 
@@ -79,6 +80,23 @@ def test_a_take_that_is_given_up_consumes_nothing(queue, how, is_served):
     for index in range(1 + is_served, 3):
         queue.put(index)
     assert queue.take(3).result() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("deadline", [None, 0.05])
+def test_a_cancelled_method_lets_go_of_its_unread_take(queue, spawn, tmp_path, deadline):
+    async def take_and_hang():
+        gc.disable()
+        _unread = queue.take(1)
+        await hang_async(tmp_path / "pid")
+
+    queue = queue()
+    queue.put("item")
+    call = spawn().pool().call(Member.run_async, deadline=deadline)(take_and_hang)
+    pids_in(tmp_path / "pid")
+    if deadline is None:
+        call.cancel(running=True)
+    assert error_of(call)
+    assert queue.take(1).result(10) == ["item"]
 
 
 def test_a_take_that_was_read_cannot_be_cancelled(queue):

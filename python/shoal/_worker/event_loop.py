@@ -142,8 +142,8 @@ class EventLoop:
             request.succeed(value)
         except asyncio.CancelledError as error:
             if timer and request.work.is_given_up:
-                late = DeadlineExceeded(f"{request.work.method}() was cancelled at its deadline")
-                request.fail(late.with_traceback(error.__traceback__))
+                text = f"{request.work.method}() was cancelled at its deadline"
+                request.fail(DeadlineExceeded(text).with_traceback(error.__traceback__))
             elif not self._finishing:  # the driver reports a call that the stop cancelled
                 request.fail(error)
         except BaseException as error:
@@ -168,6 +168,7 @@ def _in_steps(work: _core.WorkItem, method: Awaitable[object]) -> Generator[Any,
             return end.value
         finally:
             work.end_step()
+            sent = None  # an error's traceback has this frame, and the cycle would keep the method's locals
         if not has_waited:
             work.note_suspended()
             has_waited = True

@@ -117,7 +117,7 @@ std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::
       reactor().locked([&] {
         if (!local_.has_agent()) throw Error("this run's agent is gone, so it can start no more workers");
         if (launch.host != kDriversHost && !remote_.value().loss_of(launch.host).empty())
-          throw Error(
+          throw HostLost(
               concat("host ", remote_->name_of(launch.host), " was lost: ", remote_->loss_of(launch.host)));
         infos.at(workers.size()).host = launch.host;
         const WorkerId worker = sequencer_.registry().add(std::move(infos.at(workers.size())));

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from shoal import _core
 from shoal._engines.placement.role import Role
-from shoal._errors import Error, PlacementError
+from shoal._errors import Error, HostLost, PlacementError
 from shoal._util.shapes import MOST_RANKS
 
 from ..launcher import Position
@@ -130,13 +130,15 @@ class Members:
         others = (one.group.launcher.slots[rank] for one in self._members.values() for rank in one.ranks)
         role = template.role_for(index, others)
         positions = template.positions_for(index)
-        group = self._controller.extend(template.group, role, template.actors_for(index), positions)
-        return group, list(range(role.size))
+        while True:
+            with contextlib.suppress(HostLost):  # just after it was chosen, and it will not be again
+                group = self._controller.extend(template.group, role, template.actors_for(index), positions)
+                return group, list(range(role.size))
 
     def _restart(self, group: WorkerGroup, ranks: list[int]) -> bool:
         if any(group.launcher.slots[rank].host.loss for rank in ranks):
             return False
-        with contextlib.suppress(PlacementError):
+        with contextlib.suppress(PlacementError, HostLost):
             if len(ranks) > 1:
                 group.launcher.set_apart(ranks)
             self._controller.restart_ranks(group, ranks)
