@@ -23,9 +23,6 @@ class Store:
     def lengths(self, texts: list[str]) -> list[int]:
         return list(map(len, texts))
 
-    def count(self, tensors: list[Any]) -> int:
-        return len(tensors)
-
 
 def start(cluster: shoal.Cluster, ranks: int) -> Operation:
     def spawn_and_stop() -> None:
@@ -51,11 +48,6 @@ def texts(cluster: shoal.Cluster, rows: int) -> Operation:
     return lambda: lengths(batch).result()
 
 
-def arrays(cluster: shoal.Cluster, count: int) -> Operation:
-    send, tensors = cluster.spawn(Store)().one(Store.count), [np.ones(128) for _ in range(count)]
-    return lambda: send(tensors).result()
-
-
 def row_bytes(cluster: shoal.Cluster, mib: int) -> Operation:
     total, batch = cluster.spawn(Probe, RANKS)().all(Probe.total), np.ones((mib * 128, 1024), np.int64)
     return lambda: total(shoal.rows(batch)).result()
@@ -72,7 +64,6 @@ CASES: dict[str, tuple[str, int, Callable[[shoal.Cluster, int], Operation]]] = {
     "fanout": ("Ranks in an empty call", RANKS, fanout),
     "pipeline": ("Pipelined calls", 1000, pipeline),
     "texts": ("Rows of 100 characters, mapped over 8 ranks", 8192, texts),
-    "arrays": ("Arrays of 1 KiB in a call", 150, arrays),
     "bytes": ("MiB of rows over 8 ranks", 64, row_bytes),
     "push-tensors": ("Tensors of 4 KiB in a push", 150, lambda cluster, count: _push(cluster, count, 1024)),
     "push-bytes": ("MiB in a push of 128 tensors", 256, lambda cluster, mib: _push(cluster, 128, mib * 2048)),

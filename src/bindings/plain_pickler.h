@@ -20,7 +20,7 @@ memory::Gather elements_of(nb::handle array);
 // Pickles a value made of None, bools, 64-bit ints, floats, strings, bytes, lists, tuples, dicts and plain
 // arrays. The result is an ordinary pickle of protocol 5, which every Python reads.
 //
-// It is several times faster than Python's pickler, and its pickles load faster, since it remembers only
+// It is faster than Python's pickler, and its pickles load faster, since it remembers only
 // objects with more than one reference: no other can be met twice. It runs no Python code, so the value
 // cannot change under it.
 class PlainPickler : NonCopyable {

@@ -4,6 +4,7 @@
 
 #include "link_suite.h"
 #include "shoal/wire/codec.h"
+#include "shoal/wire/manifest.h"
 #include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::test {
@@ -44,6 +45,29 @@ using SharedMemoryLinkTest = LinkSuite<SharedMemory>;
 TEST_F(SharedMemoryLinkTest, LendsAttachmentsWithoutCopying) {
   const memory::Blob sent = blob_of(*driver.allocator, large);
   EXPECT_EQ(pass(down, up, sent).lease()->extent().offset, sent.lease()->extent().offset);
+}
+
+TEST_F(SharedMemoryLinkTest, LendsManyBlobsAsOneAndKeepsOnlyThoseInUse) {
+  std::vector<wire::Blobs> lists{{memory::Blob("small"), memory::Blob()}};
+  for (char letter = 'a'; letter <= 'z'; ++letter)
+    lists[0].push_back(blob_of(*driver.allocator, std::string(kLarge, letter)));
+  wire::make_manifests(*driver.allocator, lists);
+  ASSERT_EQ(lists[0].size(), 1U);
+  lists = {{pass(down, up, lists[0][0])}};
+
+  wire::Blobs manifests = wire::open_manifests(lists);
+  ASSERT_EQ(lists[0].size(), 28U);
+  EXPECT_EQ(text_of(lists[0][0]), "small");
+  EXPECT_TRUE(lists[0][1].empty());
+  memory::Blob kept = lists[0][3];
+  lists.clear();
+  manifests.clear();
+  flush(up, down);
+  EXPECT_EQ(driver.allocator->usage().leased, kLarge);
+  EXPECT_TRUE(text_of(kept) == std::string(kLarge, 'b'));
+  kept = {};
+  flush(up, down);
+  EXPECT_EQ(driver.allocator->usage().leased, 0U);
 }
 
 TEST_F(SharedMemoryLinkTest, GivesADeadWorkersMemoryBack) {
