@@ -11,12 +11,13 @@ def parse_arguments(
     systems: Collection[str],
     workloads: Collection[str],
     timeout: float,
+    trials: int = 3,
 ) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=f"python -m {package}", description=description)
     add = parser.add_argument
     add("--systems", nargs="+", choices=systems, default=list(systems), help="default: all")
     add("--workloads", nargs="+", choices=workloads, default=list(workloads), help="default: all")
-    add("--trials", type=int, default=3, help="fresh processes for each figure (default: %(default)s)")
+    add("--trials", type=int, default=trials, help="fresh processes for each figure (default: %(default)s)")
     add("--timeout", type=float, default=timeout, help="seconds for each trial (default: %(default)s)")
     add("--json", type=Path, default=Path(f"build/{package}.json"), help="default: %(default)s")
     arguments = parser.parse_args()

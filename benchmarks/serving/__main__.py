@@ -12,7 +12,7 @@ from benchmarks.serving.workloads import SYSTEMS, WORKLOADS
 
 
 def main() -> int:
-    arguments = parse_arguments("benchmarks.serving", __doc__, SYSTEMS, WORKLOADS, timeout=240)
+    arguments = parse_arguments("benchmarks.serving", __doc__, SYSTEMS, WORKLOADS, timeout=240, trials=1)
     runner = Runner("benchmarks.serving.driver", SYSTEMS.keys() - {"shoal"}, arguments.timeout)
 
     def run(system: str, name: str) -> Outcome:
