@@ -47,6 +47,15 @@ def test_a_leaver_finishes_its_calls_first(spawn, tmp_path):
     assert [type(error) for error in errors if error] == [shoal.KeyMoved]
 
 
+def test_a_leaver_that_is_still_starting_finishes_a_call_to_all(spawn, tmp_path):
+    pool = spawn(2, lambda: rank() == 1 and wait_for(tmp_path / "go")).pool()
+    ranks, shrunk = pool.all(Member.run)(rank), pool.resize(1)
+    until(lambda: len(pool) == 1)
+    touch(tmp_path / "go")
+    assert ranks.result() == [0, 1]
+    shrunk.result()
+
+
 def test_a_member_that_dies_at_every_start_fails_the_pool(spawn, tmp_path):
     def start():
         mark(tmp_path / "starts")

@@ -76,6 +76,10 @@ std::shared_ptr<const Route> PoolScheduler::to_each_member(const Route& route) c
 
 // Members
 
+void PoolScheduler::forget_finished(std::vector<CallId>& calls) const {
+  std::erase_if(calls, [this](CallId call) { return calls_->find(call) == nullptr; });
+}
+
 bool PoolScheduler::is_free(const Member& member) const {
   return std::ranges::all_of(member.ranks, [this](const Target& rank) {
     return (*registry_)[rank.worker].blocking == 0 && !barriers_->is_gated(rank.worker);
@@ -122,7 +126,8 @@ void PoolScheduler::follow_workers(Member& member) {
   if (is_built && !std::exchange(member.is_ready, true))
     outbox_->tell_supervisor({.kind = PoolEvent::Kind::kReady, .pool = member.pool, .member = member.index});
   const bool can_serve = member.is_ready && member.is_admitted;
-  if (member.is_leaving && member.running == 0 &&
+  if (member.is_leaving) forget_finished(member.calls_to_all);
+  if (member.is_leaving && member.running == 0 && member.calls_to_all.empty() &&
       (!can_serve || (member.waiting.empty() && is_free(member)))) {
     member.refusal = std::make_shared<const Failure>(
         Failure{.cause = Failure::Cause::kStopped, .text = label_of(member) + " has left its pool"});
@@ -161,6 +166,14 @@ void PoolScheduler::add(const ActiveCall& call) {
     ticket.key = key;
   }
   if (call.submit.fed) line_up(call, ticket);
+}
+
+void PoolScheduler::add_call_to_all(const ActiveCall& call) {
+  for (const auto& [index, member] : at(call.route().pool).members) {
+    if (member->refusal || member->is_leaving) continue;
+    if (member->calls_to_all.size() == member->calls_to_all.capacity()) forget_finished(member->calls_to_all);
+    member->calls_to_all.push_back(call.id());
+  }
 }
 
 void PoolScheduler::on_fed(const ActiveCall& call) { line_up(call, tickets_.at(call.id())); }

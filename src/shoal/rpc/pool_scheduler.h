@@ -24,7 +24,8 @@ class PoolScheduler {
     PoolId pool = 0;
     std::uint32_t index = 0;
     std::vector<Target> ranks{};
-    Line waiting{};  // for it alone, because of their keys
+    Line waiting{};                      // for it alone, because of their keys
+    std::vector<CallId> calls_to_all{};  // some of which may be over
     std::size_t running = 0;
     CallId last_call = 0;
     std::uint64_t last_picked = 0;
@@ -95,6 +96,8 @@ class PoolScheduler {
   [[nodiscard]] std::shared_ptr<const Route> to_each_member(const Route& route) const;
 
   void add(const ActiveCall& call);
+  // A member that leaves finishes this first, even if it has yet to start.
+  void add_call_to_all(const ActiveCall& call);
   void on_fed(const ActiveCall& call);
   // Its member never started it.
   void take_back(const ActiveCall& call);
@@ -127,6 +130,7 @@ class PoolScheduler {
   };
 
   Pool& at(PoolId id) { return pools_.at(id - 1); }
+  void forget_finished(std::vector<CallId>& calls) const;
   [[nodiscard]] bool is_free(const Member& member) const;
   [[nodiscard]] bool has_room(const Member& member) const;
   void update(Member& member);

@@ -23,6 +23,7 @@ void Sequencer::submit_for_serving(ActiveCall& call) {
                               .call = call.id(),
                               .arguments = std::move(call.submit.arguments)});
   } else {
+    if (call.kind() == CallKind::kMethod) pools_.add_call_to_all(call);
     call.submit.route = pools_.to_each_member(route);
     if (call.route().targets.empty()) {
       finish({.call = call.id()});
