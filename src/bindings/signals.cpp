@@ -11,22 +11,64 @@
 #include "bindings/bindings.h"
 #include "shoal/base/text.h"
 #include "shoal/recorder/recorder.h"
+#include "shoal/sys/fault_guard.h"
 #include "shoal/sys/report.h"
 #include "shoal/sys/shortage.h"
+
+// What faulthandler writes a thread's stack with. Python exports it up to 3.12.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::weak]] void _Py_DumpTraceback(int file, PyThreadState* thread);
 
 namespace shoal::bindings {
 namespace {
 
-std::atomic<int> stack_file = -1;
+constexpr int kMostThreads = 100;
+
+struct StackRequests {
+  std::atomic<int> file = -1;
+  std::atomic<void (*)(int)> faulthandler = nullptr;
+  std::atomic_flag is_answering;
+} stack_requests;
+
+void append(std::string_view text) {
+  [[maybe_unused]] const ssize_t written = ::write(stack_requests.file.load(), text.data(), text.size());
+}
+
+// Other threads run on, and free the frames and states that this reads. So it may lose a stack's end.
+void write_stacks(int signal) {
+  const int file = stack_requests.file.load();
+  sys::FaultGuard guard;
+  if (_Py_DumpTraceback == nullptr) {
+    // Once it has been cut short it writes no more, and what it has written lacks the main thread.
+    if (!guard.attempt([signal] { stack_requests.faulthandler.load()(signal); })) {
+      [[maybe_unused]] const int emptied = ::ftruncate(file, 0);
+    }
+    return;
+  }
+  PyThreadState* const own = PyGILState_GetThisThreadState();
+  if (own == nullptr) return;
+  const auto write_stack = [&](PyThreadState* thread) {
+    guard.attempt([&] { _Py_DumpTraceback(file, thread); });
+    append("\n");
+  };
+  PyThreadState* thread = nullptr;
+  bool is_listed = guard.attempt([&] { thread = PyInterpreterState_ThreadHead(own->interp); });
+  for (int count = 0; is_listed && thread != nullptr && count < kMostThreads; ++count) {
+    if (thread != own) write_stack(thread);
+    is_listed = guard.attempt([&] { thread = PyThreadState_Next(thread); });
+  }
+  write_stack(own);
+}
 
 void on_stack_request(int signal) {
+  if (stack_requests.is_answering.test_and_set()) return;
   const int interrupted = errno;
-  const std::string_view gil = PyGILState_Check() != 0 ? recorder::kHoldsGil : recorder::kLacksGil;
-  for (const std::string_view piece : {gil, std::string_view("\n")}) {
-    if (::write(stack_file.load(), piece.data(), piece.size()) < 0) break;
-  }
+  write_stacks(signal);
+  append(PyGILState_Check() != 0 ? recorder::kHoldsGil : recorder::kLacksGil);
+  append("\n");
   PyErr_SetInterruptEx(signal);
   errno = interrupted;
+  stack_requests.is_answering.clear();
 }
 
 // Passes only the driver's first SIGTERM on to Python, and ends it a grace period later. A fork inherits the
@@ -55,6 +97,16 @@ void install(int signal, void (*handler)(int), int flags) {
   action.sa_handler = handler;
   action.sa_flags = flags;
   sys::check(::sigaction(signal, &action, nullptr), "handle a signal");
+}
+
+// In place of faulthandler, which must have been registered for the signal.
+void answer_stack_requests(int file) {
+  struct sigaction registered{};
+  sys::check(::sigaction(recorder::stack_signal(), nullptr, &registered), "read a signal's handler");
+  stack_requests.file.store(file);
+  stack_requests.faulthandler.store(registered.sa_handler);
+  stack_requests.is_answering.clear();
+  install(recorder::stack_signal(), on_stack_request, SA_RESTART);
 }
 
 void bound_sigterm(std::int64_t grace_ns) {
@@ -97,10 +149,7 @@ void bind_signals(nb::module_& module) {
   module.attr("INTERRUPT_SIGNAL") = recorder::interrupt_signal();
   module.attr("RUNS_PYTHON") = std::string(recorder::kRunsPython);
   module.def("new_stack_file", [] { return recorder::Recorder::create_stack_file().release(); });
-  module.def("note_gil_on_stack_requests", [](int file) {
-    stack_file.store(file);
-    install(recorder::stack_signal(), on_stack_request, SA_RESTART);
-  });
+  module.def("answer_stack_requests", &answer_stack_requests);
   module.def("bound_sigterm", &bound_sigterm);
   module.def("got_sigterm", [] { return kill_timer.owner.load() == ::getpid() && kill_timer.armed.load(); });
   module.def("swap_handler", &swap_handler);

@@ -40,13 +40,13 @@ def serve_as_guest(file: int) -> None:
 def _serve(file: int) -> int:
     global _file
     _file = file
-    # Three handlers, each of which passes the signal to the one before it.
+    # The core's handler, which is set last, makes use of the other two.
     try:  # noqa: SIM105 - contextlib is slow to import
         signal.signal(_core.STACK_SIGNAL, lambda number, frame: write_tasks())
     except ValueError:  # not on the main thread
         pass
-    _core.note_gil_on_stack_requests(file)
-    faulthandler.register(_core.STACK_SIGNAL, file, chain=True)
+    faulthandler.register(_core.STACK_SIGNAL, file)
+    _core.answer_stack_requests(file)
     return file
 
 

@@ -114,7 +114,7 @@ StackDump parse_stacks(std::string_view text, std::string_view package) {
       dump.runs_python = true;
     }
   }
-  // The main thread is the oldest, and so is listed last.
+  // The main thread is listed last.
   if (!dump.threads.empty())
     std::swap(dump.threads.front(), dump.threads[current.value_or(dump.threads.size() - 1)]);
   return dump;

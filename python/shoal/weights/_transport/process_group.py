@@ -26,10 +26,7 @@ from .topology import Topology
 
 
 class _Runner(threading.Thread):
-    """Torch's calls block, and cannot be interrupted. So they run apart from the wait that watches peers.
-
-    One serves a whole push: a dump of a process's stacks can crash it while threads come and go.
-    """
+    """Torch's calls block, and cannot be interrupted. So they run apart from the wait that watches peers."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(name="shoal-group", daemon=True)
