@@ -61,6 +61,7 @@ class Options(Settings):
     group: int = option(8, "completions sampled for each prompt", with_data=4, least=2)
     max_new_tokens: int = option(2, "longest completion, in tokens", with_data=256, least=1)
     temperature: float = option(1.0, "sampling temperature in training", above=0)
+    top_p: float = option(1.0, "sample from the likeliest tokens that add up to this", above=0, most=1)
     updates: int = option(1, "passes over a step's batch, each one update", least=1)
     lr: float = option(2e-5, "Adam's learning rate", with_data=1e-6, metavar="RATE", above=0, free=True)
     kl: float = option(0.0, "weight of the KL divergence from the starting model", least=0)
