@@ -3,6 +3,7 @@ import functools
 import signal
 import sys
 import threading
+from typing import NamedTuple
 
 import pytest
 from call_actors import Plain
@@ -195,4 +196,19 @@ def test_a_class_with_slots_that_is_sent_by_value_comes_back(cluster):
     mesh = cluster.spawn(Echo)()
     back = mesh.one(Echo.echo)(value).result()
     assert (type(back), back, back.tag) == (Tagged, [1], "kept")
+    mesh.stop()
+
+
+def test_a_typed_named_tuple_that_is_sent_by_value_comes_back(cluster):
+    class Turn(NamedTuple):
+        reply: int
+        version: int = 1
+
+    class Player:
+        def play(self):
+            return Turn(7)
+
+    mesh = cluster.spawn(Player)()
+    back = mesh.one(Player.play)().result()
+    assert (type(back), back) == (Turn, (7, 1))
     mesh.stop()

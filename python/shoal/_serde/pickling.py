@@ -10,7 +10,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, NewType, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NewType, TypeVar
 
 import cloudpickle
 
@@ -180,7 +180,8 @@ class _Copier:
 def _filled_once(kind: type, reduction: Reduction) -> Reduction:
     make, arguments, state, _, _, fill = reduction
     unpickling.known_classes[id(kind)] = kind
-    if "__slots__" in vars(kind) and make is cloudpickle.cloudpickle._make_skeleton_class:
+    is_plain = make is cloudpickle.cloudpickle._make_skeleton_class and NamedTuple not in arguments[2]
+    if is_plain and "__slots__" in vars(kind):  # a NamedTuple makes its own, and refuses any other
         # Cloudpickle's copy would have a __dict__ instead, and its instances could not come back.
         arguments[3]["__slots__"] = vars(kind)["__slots__"]
     return make, arguments, (fill, state), None, None, unpickling.fill_class_once
