@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from prelude import cluster, error_of, spawn
+from prelude import cluster, error_of, spawn, touch, wait_for
 from serving_actors import Member, hang, hang_async, pids_in, until
 
 import shoal
@@ -160,6 +160,19 @@ def test_a_take_whose_call_is_cancelled_consumes_nothing(queue, spawn):
     assert spawn().all(Member.run)(sum, shoal.rows(queue.take(2))).cancel()
     queue.put(1)
     assert queue.take(2).result() == [0, 1]
+
+
+@pytest.mark.parametrize("is_pool", [False, True])
+def test_a_served_take_goes_back_if_the_call_that_it_fed_never_starts(queue, spawn, tmp_path, is_pool):
+    queue, mesh = queue(), spawn()
+    run = (mesh.pool().call if is_pool else mesh.one)(Member.run)
+    first = run(wait_for, tmp_path / "go")
+    for index in range(3):
+        queue.put(index)
+    assert run(list, shoal.after(queue.take(2))).cancel()
+    again = run(list, shoal.after(queue.take(3)))
+    touch(tmp_path / "go")
+    assert (first.result(), again.result(), len(queue)) == (None, [0, 1, 2], 0)
 
 
 def test_the_end_of_a_run_closes_its_queues_quietly(check):

@@ -45,8 +45,8 @@ class Queue(Generic[T]):
     def take(self, count: int) -> Future[list[T]]:
         """The oldest items, once there are that many. It can feed `rows`, `map` and `after` unread.
 
-        They leave the queue for good only when the future is read or has fed a call. If it is cancelled or
-        dropped before that, or this process dies, they keep their place.
+        They leave the queue for good only when the future is read, or a call that it feeds starts. If it is
+        cancelled or dropped before that, or this process dies, they keep their place.
         """
         if type(count) is not int or count < 1:
             count = checked_count("take()'s count", count)

@@ -43,20 +43,31 @@ class EventLoop:
         self._guests_tasks = weakref.WeakKeyDictionary()
         self.loop.set_task_factory(self._make_task)
         self.loop.set_default_executor(ReadingExecutor(thread_name_prefix="asyncio"))
-        self._finishing = False
+        self._finishing = self._awaits_work = self._is_watching = False
 
     def run_until_work(self) -> _core.WorkItem:
         self._become_current()  # asyncio.run() in a plain method unsets it
-        # One round in any case, so that the last method has started before the next one does.
-        self.loop.stop()
-        self.loop.run_forever()
-        while (work := self._worker.take_work()) is None:
-            self.loop.add_reader(self._work_fd, self.loop.stop)
-            try:
+        self._awaits_work = True
+        try:
+            # One round in any case, so that the last method has started before the next one does.
+            self.loop.stop()
+            self.loop.run_forever()
+            while (work := self._worker.take_work()) is None:
+                if not self._is_watching:
+                    self.loop.add_reader(self._work_fd, self._on_work)
+                    self._is_watching = True
                 self.loop.run_forever()
-            finally:
-                self.loop.remove_reader(self._work_fd)
+        finally:
+            self._awaits_work = False
         return work
+
+    def _on_work(self) -> None:
+        """Adding the reader for each call would cost more than the call, so it stays while it can."""
+        if self._awaits_work:
+            self.loop.stop()
+        else:  # a hook or a plain method is running the loop
+            self._is_watching = False
+            self.loop.remove_reader(self._work_fd)
 
     def start(self, request: Request, method: Coroutine[Any, Any, object]) -> None:
         seconds = request.work.note_async()

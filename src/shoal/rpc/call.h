@@ -68,7 +68,7 @@ class Call {
   friend class Caller;
 
   // What has become of a take's items.
-  enum class Loan : std::uint8_t { kNone, kOpen, kKept, kGivenBack };
+  enum class Loan : std::uint8_t { kNone, kOpen, kFed, kKept, kGivenBack };
 
   struct Watch {
     std::shared_ptr<Watcher> watcher;

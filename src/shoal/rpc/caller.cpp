@@ -169,7 +169,7 @@ void Caller::start(const CallPtr& call, Request& request) {
                 .key = std::move(request.key),
                 .count = request.count};
   if (submit.fed) {
-    submit.inputs = hand_over(request.inputs);
+    submit.inputs = hand_over(request.inputs, call->id_);
   } else {
     for (const CallPtr& input : request.inputs) {
       submit.sources.push_back(input->id_);
@@ -200,12 +200,18 @@ void Caller::note_what_holds_up(Call& call, const Route& route) {
 }
 
 void Caller::feed(Call& call) {
-  uplink_->send_up(Feed{.call = call.id_, .inputs = hand_over(std::exchange(call.inputs_, {}))});
+  const std::vector<CallPtr> inputs = std::exchange(call.inputs_, {});
+  uplink_->send_up(Feed{.call = call.id_, .inputs = hand_over(inputs, call.id_)});
+  for (const CallPtr& input : inputs) drop_user(*input);
   --unfed_;
 }
 
-std::vector<Blobs> Caller::hand_over(const std::vector<CallPtr>& inputs) {
-  for (const CallPtr& input : inputs) keep(*input);
+std::vector<Blobs> Caller::hand_over(const std::vector<CallPtr>& inputs, CallId to) {
+  for (const CallPtr& input : inputs) {
+    if (input->loan_ != Call::Loan::kOpen && input->loan_ != Call::Loan::kFed) continue;
+    input->loan_ = Call::Loan::kFed;
+    uplink_->send_up(KeepItems{.call = input->id_, .unless_dropped = to});
+  }
   return transformed(inputs, &Call::results);
 }
 
@@ -222,7 +228,8 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
       queued_bytes(call.weight_) -= call.weight_;
       if (!call.inputs_.empty()) --unfed_;
       for (const CallPtr& input : std::exchange(call.inputs_, {})) {
-        if (--input->users_ == 0 && give_back(*input)) failing.emplace_back(input->id_, cancelled_take_);
+        drop_user(*input);
+        if (input->loan_ == Call::Loan::kGivenBack) failing.emplace_back(input->id_, cancelled_take_);
       }
       notify_watchers(call);
       for (const CallId next : std::exchange(call.dependents_, {})) {
@@ -333,15 +340,17 @@ void Caller::tell(ToSequencer message) {
   reactor_->locked([&] { uplink_->send_up(std::move(message)); });
 }
 
-void Caller::keep(Call& take) {
-  if (take.loan_ != Call::Loan::kOpen) return;
-  take.loan_ = Call::Loan::kKept;
-  uplink_->send_up(KeepItems{take.id_});
+void Caller::drop_user(Call& take) {
+  if (--take.users_ > 0 || give_back(take)) return;
+  if (take.loan_ == Call::Loan::kFed) uplink_->send_up(Cancel{take.id_});
 }
 
 bool Caller::keep_items(Call& take) {
   const bool is_kept = reactor_->locked([&] {
-    keep(take);
+    if (take.loan_ == Call::Loan::kOpen || take.loan_ == Call::Loan::kFed) {
+      take.loan_ = Call::Loan::kKept;
+      uplink_->send_up(KeepItems{take.id_});
+    }
     return take.loan_ != Call::Loan::kGivenBack;
   });
   // Or they would be taken again if this process died while it used them.
@@ -359,7 +368,8 @@ bool Caller::give_back(Call& take) {
 
 void Caller::let_go(Call& take) {
   reactor_->locked([&] {
-    if (--take.users_ == 0 && give_back(take)) finish(take.id_, {}, cancelled_take_);
+    drop_user(take);
+    if (take.loan_ == Call::Loan::kGivenBack) finish(take.id_, {}, cancelled_take_);
   });
 }
 

@@ -144,8 +144,8 @@ class Caller {
   void note_what_holds_up(Call& call, const Route& route);
   static void keep_quiet(const Call& call);
   void feed(Call& call);
-  std::vector<Blobs> hand_over(const std::vector<CallPtr>& inputs);
-  void keep(Call& take);
+  std::vector<Blobs> hand_over(const std::vector<CallPtr>& inputs, CallId to);
+  void drop_user(Call& take);
   // False if they were kept. It leaves the call unfinished.
   bool give_back(Call& take);
   void send_cancel(Call& call, bool running);

@@ -180,6 +180,8 @@ struct Cancel {
 // A take's items are about to be used. Until then they go back to their queue if the taker dies.
 struct KeepItems {
   CallId call = 0;
+  CallId unless_dropped = 0;  // the call that they are about to feed, if that is their use
+  static auto fields(auto& self) { return std::tie(self.unless_dropped); }
 };
 
 struct CloseQueue {

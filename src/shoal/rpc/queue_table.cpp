@@ -110,6 +110,7 @@ bool QueueTable::serve_next(QueueId id) {
                                  ". Take fewer, or raise its limit of ", byte_size(queue.most_bytes), ".")};
     return true;
   }
+  queue.has_ended = queue.has_ended || queue.items.size() < take.submit.count;
   Loan loan{.queue = id};
   while (loan.items.size() < take.submit.count && !queue.items.empty()) {
     answer.results.push_back(loan.items.emplace_back(std::move(queue.items.front())).blob);
@@ -124,9 +125,30 @@ void QueueTable::keep(CallId take) {
   if (const auto loan = loans_.extract(take)) at(loan.mapped().queue).taken += loan.mapped().items.size();
 }
 
+void QueueTable::note_fed(CallId take, CallId call) {
+  if (Loan* loan = find_in(loans_, take)) {
+    ++loan->calls;
+    fed_.emplace(call, take);
+  }
+}
+
+void QueueTable::settle_fed(CallId call, bool started) {
+  while (const auto entry = fed_.extract(call)) {
+    Loan* loan = find_in(loans_, entry.mapped());
+    if (started) {
+      keep(entry.mapped());
+    } else if (loan != nullptr && --loan->calls == 0 && loan->is_given_back) {
+      give_back(entry.mapped());
+    }
+  }
+}
+
 void QueueTable::give_back(CallId take) {
+  Loan* known = find_in(loans_, take);
+  if (known == nullptr) return;
+  known->is_given_back = true;
+  if (known->calls > 0) return;
   const auto entry = loans_.extract(take);
-  if (!entry) return;
   Loan& loan = entry.mapped();
   Queue& queue = at(loan.queue);
   std::set<HostId> hosts;
@@ -146,16 +168,30 @@ void QueueTable::give_back(CallId take) {
 }
 
 void QueueTable::on_exit(WorkerId worker, bool host_lost) {
-  const auto first = [&] { return loans_.lower_bound(CallId{worker} << kCallCountBits); };
-  for (auto loan = first(); loan != loans_.end() && caller_of(loan->first) == worker; loan = first()) {
-    if (!host_lost) {
-      give_back(loan->first);
+  const auto those_of_worker = [worker](const auto& by_call) {
+    std::vector<CallId> ids;
+    auto entry = by_call.lower_bound(CallId{worker} << kCallCountBits);
+    for (; entry != by_call.end() && caller_of(entry->first) == worker; ++entry) ids.push_back(entry->first);
+    return ids;
+  };
+  for (const CallId call : those_of_worker(fed_)) {
+    if (calls_->find(call) == nullptr) settle_fed(call, false);  // it died before it sent that
+  }
+  const std::string taker = (*registry_)[worker].label();
+  for (const CallId take : those_of_worker(loans_)) {
+    const Loan& loan = loans_.at(take);
+    if (host_lost && !loan.is_given_back) {
+      // Its word that it kept them may be what never came, and none may be taken twice.
+      note_lost(loan.queue, loan.items.size(), concat("with the host of ", taker, ", which was taking them"));
+      loans_.erase(take);
       continue;
     }
-    // Its word that it kept them may be what never came, and none may be taken twice.
-    note_lost(loan->second.queue, loan->second.items.size(),
-              concat("with the host of ", (*registry_)[worker].label(), ", which was taking them"));
-    loans_.erase(loan);
+    if (at(loan.queue).has_ended && loan.calls == 0 && !(*registry_)[worker].was_stopped()) {
+      sys::report(concat(taker, " died before it read ", items_in_words(loan.items.size()), ". Queue '",
+                         at(loan.queue).name,
+                         "' has them again, but its other takers may have seen its end."));
+    }
+    give_back(take);
   }
 }
 

@@ -34,6 +34,7 @@ class QueueTable {
     std::uint64_t taken = 0;
     std::uint64_t lost = 0;
     bool is_closed = false;
+    bool has_ended = false;  // a taker has been told so
     bool was_reported_full = false;
   };
 
@@ -53,7 +54,12 @@ class QueueTable {
   void add(const ActiveCall& call);
   void on_retired(const ActiveCall& call);
   void keep(CallId take);
+  // Its caller has no more use for them. They go back once no call that they feed may yet start.
   void give_back(CallId take);
+  void note_fed(CallId take, CallId call);
+  void on_end_of(CallId call, bool started) {
+    if (!fed_.empty()) settle_fed(call, started);
+  }
   // Asking is what accepts the loss.
   std::uint64_t count_lost(QueueId id);
 
@@ -72,9 +78,12 @@ class QueueTable {
   struct Loan {
     QueueId queue = 0;
     std::vector<Item> items{};
+    std::size_t calls = 0;  // unfinished ones that it feeds
+    bool is_given_back = false;
   };
 
   Queue& at(QueueId id) { return queues_.at(id - 1); }
+  void settle_fed(CallId call, bool started);
   void advance(QueueId id);
   bool admit_next(Queue& queue);
   bool serve_next(QueueId id);
@@ -86,6 +95,7 @@ class QueueTable {
   UnreadErrors* unread_;
   std::deque<Queue> queues_;
   std::map<CallId, Loan> loans_;
+  std::multimap<CallId, CallId> fed_;  // calls, and the takes that feed them
   std::set<HostId> leaving_;
   std::set<HostId> lost_;
   std::deque<Answer> answers_;

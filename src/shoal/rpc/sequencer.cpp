@@ -161,7 +161,10 @@ void Sequencer::send_to_ranks(const ActiveCall& call, const FromSequencer& messa
 
 void Sequencer::on(WorkerId /*from*/, Feed message) {
   ActiveCall* call = calls_.find(message.call);
-  if (call == nullptr) return;
+  if (call == nullptr) {
+    queues_.on_end_of(message.call, false);
+    return;
+  }
   call->submit.fed = true;
   if (call->is_held()) {
     call->submit.inputs = std::move(message.inputs);
@@ -240,6 +243,7 @@ void Sequencer::retire(ActiveCall& call) {
   barriers_.on_retired(call);
   if (call.is_pools()) pools_.on_retired(call);
   if (call.is_at_queue()) queues_.on_retired(call);
+  queues_.on_end_of(call.id(), !call.is_held());
   if (!call.is_sound()) failures_.forget(call.id());
   calls_.remove(call.id());
 }
@@ -371,6 +375,7 @@ void Sequencer::fail(ActiveCall& call, const Failure& failure) {
 void Sequencer::drop(ActiveCall& call, const Failure& failure) {
   withdraw(call);
   if (!call.has_failed()) tell_failure(call, failure, false);
+  queues_.on_end_of(call.id(), call.started);
   retire(call);
 }
 

@@ -153,7 +153,12 @@ void Sequencer::close_pool(PoolId pool, const Failure& refusal) {
 // Queues
 
 void Sequencer::on(WorkerId from, KeepItems message) {
-  if (caller_of(message.call) == from) queues_.keep(message.call);
+  if (caller_of(message.call) != from) return;
+  if (message.unless_dropped == 0) {
+    queues_.keep(message.call);
+  } else {
+    queues_.note_fed(message.call, message.unless_dropped);
+  }
 }
 
 void Sequencer::on(WorkerId /*from*/, CloseQueue message) {
