@@ -28,7 +28,7 @@ from shoal.recipes.grpo._trainer import Trainer
 # With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
 ADAM_EPSILON = 1e-4
 # A budget that cuts groups in two, and gives ranks different numbers of passes.
-OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14)
+OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14, dtype="float32")
 TEXTS = ["say", "please please say now", "say 1", "now say 0"]
 PROMPTS = list(map(tokens_of, TEXTS))
 REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]

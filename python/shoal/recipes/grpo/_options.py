@@ -83,6 +83,9 @@ class Options(Settings):
         None, "hosts to spread each role over (default: as few as fit)", least=1, free=True
     )
     device: Literal["cpu", "cuda"] = option("cpu", "cuda gives each model's worker a GPU", free=True)
+    dtype: Literal["auto", "bfloat16", "float32"] = option(
+        "auto", "what models compute in; auto is bfloat16 where the processor has it", free=True
+    )
     colocate: bool = option(False, "put the samplers on the trainers' hosts and GPUs", free=True)
     fsdp: bool = option(False, "shard the model over the trainers with FSDP2", free=True)
     sampler: Literal["transformers", "vllm"] = option("transformers", "what writes completions", free=True)

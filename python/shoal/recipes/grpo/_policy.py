@@ -25,7 +25,7 @@ class Policy:
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.options = options
         self.device = torch.device(options.device)
-        self.autocasts = options.device == "cuda"
+        self.autocasts = inference_dtype(options) == torch.bfloat16
         if options.staleness and options.device == "cpu":  # two roles compute at once
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))
         self.model: Any = start.model(dtype=dtype)
@@ -51,7 +51,7 @@ class Policy:
 
     def continued(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
         """The log-probabilities of [completion, position] tokens after the prompts that `owners` index."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.autocasts):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocasts):
             read = self._read_prompts_once if self._only_attends else self._read_whole
             logits = read(prompts, owners, tokens)
         return token_log_probs(logits, tokens, self.options.temperature)
@@ -93,7 +93,18 @@ class Policy:
 
 
 def inference_dtype(options: Options) -> torch.dtype:
-    return torch.bfloat16 if options.device == "cuda" else torch.float32
+    """What every role computes in. Ask in the worker, whose processor may not be the driver's."""
+    is_auto = options.dtype == "auto"
+    halves = _has_bfloat16(options.device) if is_auto else options.dtype == "bfloat16"
+    return torch.bfloat16 if halves else torch.float32
+
+
+def _has_bfloat16(device: str) -> bool:
+    """Emulated, it is slower than float32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 class Continuation:
