@@ -118,6 +118,8 @@ def outline_of(weights: Mapping[str, Any]) -> object:
         return list(weights), list(map(outline, values)), _outline_of_tensors(tensors)
     except (RuntimeError, TypeError):  # `local_tensor` will say what is wrong with it
         return object()
+    finally:
+        tensors.clear()  # `outline` refers to itself, so it would keep them until the next collection
 
 
 def _outline_of_tensors(tensors: list[Any]) -> object:
