@@ -21,9 +21,8 @@ def unwritten_by_agent(place, record, state, question):
     unexamined = "" if is_examined else EXAMINED
     match place:
         case "":
-            return (
-                "notes" + " examined_seconds" * (not is_examined) + " calls" * (question in (None, "status"))
-            )
+            unasked = " examined_seconds" * (not is_examined) + " calls" * (question in (None, "status"))
+            return "notes" + unasked + " pools queues" * ("pools" not in state)
         case "driver" if state["ending"]:
             return f"host is_silent waiting_for {IN_A_MESH} {LIVE} {EXAMINED}"
         case "driver":
@@ -44,7 +43,7 @@ def unwritten_by_watch(place, record, state, question):
     never = f"{ACCOUNT} waiting_for at_breakpoint is_fetching recent_cores"
     match place:
         case "":
-            return "monotonic_ns hosts" + " examined_seconds notes" * (question is None)
+            return "monotonic_ns hosts pools queues" + " examined_seconds notes" * (question is None)
         case "driver" if question is None:
             return " ".join(Process.__annotations__.keys() - {"pid", "host"})
         case "driver":
@@ -56,6 +55,8 @@ def unwritten_by_watch(place, record, state, question):
                 any(record["id"] in call["missing"] for call in state["calls"]) and record["open_calls"]
             )
             return f"{never} {unexamined} {'' if is_in_call else 'call'}"
+        case "calls":
+            return "push is_async parent seconds pool queue count key key_holder"
     return ""
 
 

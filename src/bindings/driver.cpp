@@ -146,6 +146,7 @@ void add_member(const PyDriver& self, rpc::PoolId pool, std::uint32_t index, con
 }
 
 void close_pool(const PyDriver& self, rpc::PoolId pool, std::string text, bool has_failed) {
+  self.driver().publish_census();  // while it has its members
   using Cause = rpc::Failure::Cause;
   const rpc::Failure refusal{.cause = has_failed ? Cause::kRaised : Cause::kCancelled,
                              .text = std::move(text)};
@@ -174,6 +175,7 @@ void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
            [](const PyDriver& self, std::string name, std::size_t limit) {
              rpc::PoolId pool = 0;
              change_pools(self, [&](auto& pools) { pool = pools.open(std::move(name), limit); });
+             self.driver().publish_census();
              return pool;
            })
       .def("set_pool_size",
@@ -203,9 +205,11 @@ void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
            })
       .def("open_queue",
            [](const PyDriver& self, std::string name, std::uint64_t items, std::uint64_t bytes) {
-             return self.driver().with_sequencer([&](rpc::Sequencer& sequencer) {
+             const rpc::QueueId queue = self.driver().with_sequencer([&](rpc::Sequencer& sequencer) {
                return sequencer.open_queue(std::move(name), items, bytes);
              });
+             self.driver().publish_census();
+             return queue;
            })
       .def("close_queues", [](const PyDriver& self) {
         self.driver().with_sequencer([](rpc::Sequencer& sequencer) { sequencer.close_queues(); });

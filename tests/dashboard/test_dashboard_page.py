@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from dashboards import straggling, until_ready
-from prelude import Actor, forever, spawn
+from prelude import Actor, error_of, forever, spawn
 
 import shoal
 
@@ -251,3 +251,31 @@ def test_a_thousand_ranks(runs, drive, visit, expect):
     assert len(response.value.json()["timeline"]["rows"]) < 20
     expect(page.locator(".label.chosen")).to_have_text("sampler[999]")
     expect(page.locator("#details h2")).to_have_text("sampler[999]")
+
+
+def test_pools_and_queues_have_tables_and_replaced_members_are_no_finding(drive, visit, expect):
+    @drive
+    def driver(cluster):
+        pool, queue = spawn(2, name="sampler").pool(), cluster.queue("<img src=x> episodes", items=4)
+        for _ in range(2):
+            error_of(pool.call(Actor.run)(os._exit, 1))
+        pool.all(Actor.run)(int).result()
+        for size in 4, 3:
+            pool.resize(size).result()
+        for item in range(3):
+            queue.put(item).result()
+        print("ready", flush=True)
+        input()
+
+    until_ready(driver)
+    page = settled(visit())
+    row = ["sampler", "3", "3", "0", "0", "0", "0", "2", "0", "2"]
+    expect(page.locator("#pools tbody td")).to_have_text([*row, ""])
+    expect(page.locator("#queues tbody tr")).to_contain_text("<img src=x> episodes3 of 4")
+    expect(page.locator(".mesh", has_text="sampler").locator(".cell")).to_have_text(["0", "1", "2"])
+    expect(page.locator("#findings li")).to_have_count(0)
+    page.screenshot(path="/tmp/observe.png")
+    driver.send()
+    driver.finish()
+    refresh_until(page, "sampler closed")
+    expect(page.locator("#findings li")).to_have_count(0)

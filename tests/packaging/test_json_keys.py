@@ -8,12 +8,17 @@ from prelude import Actor, forever, spawn, touch, wait_for
 
 STATUS = "mesh rank host pid phase seconds detail thread_count resident_bytes"
 PROCESS = f"{STATUS} id condition call method call_seconds waiting_for threads tasks"
+SERVING = {
+    "pools": "name condition size serving starting leaving running waiting finished keys replaced stuck note",
+    "queues": "name condition items most_items bytes most_bytes waiting_puts waiting_takes put taken lost",
+}
 KEYS = {
     "ps": {"": "run name condition started workers dead host pid command folder"},
-    "status": {"": "run host condition ending workers notes", "workers": STATUS},
+    "status": {"": "run host condition ending workers notes pools queues", "workers": STATUS, **SERVING},
     "logs": {"": "time mesh rank pid stream text"},
     "doctor": {
-        "": "run condition verdict calls driver workers notes",
+        "": "run condition verdict calls driver workers notes pools queues",
+        **SERVING,
         "verdict": "kind text suspects call",
         "calls": "id method stream failed behind finished missing",
         "driver": PROCESS,
@@ -21,7 +26,8 @@ KEYS = {
         "threads": "file line function",
     },
     "summary": {
-        "": "run seconds roles methods",
+        "": "run seconds roles methods pools queues",
+        **SERVING,
         "roles": "name ranks inside busy",
         "methods": "mesh name kind ranks calls raised queued moving running longest straggler",
         "straggler": "worker rank seconds others",
@@ -46,8 +52,8 @@ def objects_in(value, name=""):
 
 def test_each_command_has_its_keys_and_no_others(drive, terminal):
     @drive
-    def driver():
-        mesh = spawn(2)
+    def driver(cluster):
+        mesh, _serving = spawn(2), (spawn(name="pool").pool(), cluster.queue("queue"))
         for _ in range(3):
             mesh.all(Actor.run)(lambda: time.sleep(0.3 * int(os.environ["RANK"]))).result()
         mesh[0].one(Actor.run)(lambda: (print("a line", file=sys.stderr), touch("in"), forever()))

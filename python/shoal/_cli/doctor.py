@@ -7,6 +7,7 @@ import subprocess
 from shoal._cli import _common
 from shoal._observe.doctor import report
 from shoal._observe.doctor.verdict import verdict_of
+from shoal._observe.monitor import serving
 from shoal._observe.records.runs import find_run
 from shoal._observe.records.state import Process, Stack, State
 from shoal._util import timeouts
@@ -54,7 +55,7 @@ def _as_json(state: State, host: str) -> dict[str, object]:
         "driver": _process_json(state.driver, host),
         "workers": [_process_json(worker, host) for worker in state.shown],
         "notes": state.notes,
-    }
+    } | serving.as_json(state)
 
 
 def _process_json(process: Process, host: str) -> dict[str, object]:

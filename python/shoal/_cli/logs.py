@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
                 logs[worker.id] = Log(found.folder, worker)
         is_last = not arguments.follow or state.condition in ("ended", "lost")
         if is_last and state.workers and not logs:
-            raise BadRun(f"run {found.id} has no such worker, only {names(state.latest)}")
+            raise BadRun(f"run {found.id} has no such worker, only {names(state.workers.values())}")
         lines = [
             line
             for log in logs.values()

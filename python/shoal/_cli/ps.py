@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _record_of(found: Run) -> dict[str, Any]:
     try:
         state = found.status()
-        condition, workers = state.condition, state.latest
+        condition, workers = state.condition, state.current
     except Error:
         condition, workers = "unknown", []
     return {

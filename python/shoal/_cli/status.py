@@ -5,11 +5,12 @@ import sys
 import time
 
 from shoal._cli import _common
+from shoal._observe.monitor import serving
 from shoal._observe.records.runs import Run, find_run
 from shoal._observe.records.state import Process, State, names
 from shoal._util.words import printable, table, time_span
 
-SUMMARY = "Show the phase of each of a run's workers."
+SUMMARY = "Show the phase of each of a run's workers, and its pools and queues."
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 _MOST_SINGLE_ROWS = 16
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "condition": state.condition,
                 "ending": state.ending,
             }
-            _common.print_json(about | {"workers": workers, "notes": state.notes})
+            _common.print_json(about | {"workers": workers, "notes": state.notes} | serving.as_json(state))
         else:
             fresh = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""
             print(fresh + _text_of(found, state, arguments.all), flush=True)
@@ -51,7 +52,7 @@ def _text_of(found: Run, state: State, every: bool) -> str:
         "lost": f"was cut off with its agent. This is its last record, from {age} ago",
         "elsewhere": f"cannot be asked from here. This is its last record, from {age} ago",
     }[state.condition]
-    every = every or len(state.latest) <= _MOST_SINGLE_ROWS
+    every = every or len(state.current) <= _MOST_SINGLE_ROWS
     groups: dict[object, list[Process]] = {}
     for worker in state.shown:
         alike = (worker.mesh, worker.phase, worker.method if worker.phase == "running" else worker.detail)
@@ -61,7 +62,7 @@ def _text_of(found: Run, state: State, every: bool) -> str:
         hosts = ["HOST", *(_hosts_of(group, found.host) for group in groups.values())]
         rows = [(row[0], host, *row[1:]) for row, host in zip(rows, hosts, strict=True)]
     heading = printable(f"Run {found.name} on {found.host} {condition}.")
-    return "\n".join([heading, table(rows), *map(printable, state.notes)])
+    return "\n".join([heading, table(rows), *serving.tables_of(state), *map(printable, state.notes)])
 
 
 def _hosts_of(group: list[Process], drivers: str) -> str:

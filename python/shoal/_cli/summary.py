@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from shoal._cli import _common
-from shoal._observe.monitor import summary
+from shoal._observe.monitor import serving, summary
 from shoal._observe.records import accounts
 from shoal._observe.records.runs import find_run
 
@@ -25,4 +25,5 @@ def run(arguments: argparse.Namespace) -> None:
         return
     roles = [dataclasses.asdict(role) for role in accounts.roles_of(found, state)]
     methods = [dataclasses.asdict(method) for method in accounts.methods_of(found, state)]
-    _common.print_json({"run": found.id, "seconds": found.age(state), "roles": roles, "methods": methods})
+    times = {"run": found.id, "seconds": found.age(state), "roles": roles, "methods": methods}
+    _common.print_json(times | serving.as_json(state))

@@ -10,6 +10,17 @@ def first_few(items: Sequence[str], most: int) -> list[str]:
     return [*items[:most], f"and {len(items) - most} more"] if len(items) > most else list(items)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def byte_size(size: int) -> str:
+    for power, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.1f}".removesuffix(".0") + f" {unit}"
+    return f"{size} B"
+
+
 def indented(items: Iterable[str]) -> str:
     """To follow a message's first line."""
     return "".join(f"\n  {line}" for item in items for line in item.splitlines())

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shoal/agent/stack_source.h"
-#include "shoal/rpc/messages.h"
+#include "shoal/rpc/survey.h"
 #include "shoal/sys/process.h"
 
 namespace shoal::agent {

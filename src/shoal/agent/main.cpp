@@ -59,6 +59,7 @@ class Agent {
                    [&](const rpc::Probe& order) { host_.probe(order, now); },
                    [&](const rpc::Goodbye&) { host_.end_run("was ended by its driver", now); },
                    [&](rpc::Survey& survey) { monitor_.on_survey(std::move(survey.calls)); },
+                   [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
                    [&](const rpc::AddHost& added) { remotes.add(added.name, std::move(fds.at(0)), now); },
                    [&](const rpc::Placed& placed) { remotes.expect(placed); },
                    [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},

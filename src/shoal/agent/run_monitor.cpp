@@ -57,12 +57,27 @@ void RunMonitor::on_survey(CallSurveys calls) {
   if (examination_) examination_->set_calls(std::move(calls));
 }
 
+void RunMonitor::on_census(rpc::Census census, Time now) {
+  awaits_census_ = false;
+  if (serving_.update(std::move(census), now)) ++serving_changes_;
+}
+
+void RunMonitor::ask_for_census() {
+  if (!serving_.is_empty() && !host_->ending() && !std::exchange(awaits_census_, true))
+    host_->tell_driver(rpc::AskCensus{});
+}
+
+bool RunMonitor::can_driver_answer() const {
+  return !host_->ending() && !sys::status_of(host_->driver().pid()).is_stopped();
+}
+
 void RunMonitor::serve_clients(Time now) {
   for (const std::string& question : control_.take_questions()) {
     if (question == "examine") {
       begin_examination(now);
     } else if (question == "status") {
       remotes_.ask(false);
+      ask_for_census();
       status_due_ = std::min(status_due_, now + limits::kHostReport);
     } else if (question == "glance") {
       // The status and the unfinished calls. Unlike an examination, it touches no worker.
@@ -71,24 +86,26 @@ void RunMonitor::serve_clients(Time now) {
       glance_due_ = std::min(glance_due_, now + limits::kHostReport);
     } else {
       if (question == "stop" || question == "kill") host_->stop_driver(question == "kill", now);
-      control_.answer(question, snapshot(*host_, remotes_, Clock::now()));
+      control_.answer(question, snapshot(*host_, remotes_, serving_, Clock::now()));
     }
   }
 }
 
 Time RunMonitor::answer_status(Time now) {
-  if (status_due_ == kNever || (now < status_due_ && !remotes_.have_answered(false))) return status_due_;
-  control_.answer("status", snapshot(*host_, remotes_, Clock::now()));
+  if (status_due_ == kNever) return kNever;
+  const bool may_get_census = awaits_census_ && can_driver_answer();
+  if (now < status_due_ && (may_get_census || !remotes_.have_answered(false))) return status_due_;
+  control_.answer("status", snapshot(*host_, remotes_, serving_, Clock::now()));
   return status_due_ = kNever;
 }
 
 Time RunMonitor::answer_glance(Time now) {
   if (glance_due_ == kNever) return kNever;
-  const bool may_get_calls =
-      !glanced_calls_ && !host_->ending() && !sys::status_of(host_->driver().pid()).is_stopped();
+  const bool may_get_calls = !glanced_calls_ && can_driver_answer();
   if (now < glance_due_ && (may_get_calls || !remotes_.have_answered(false))) return glance_due_;
   drain_records();
-  control_.answer("glance", snapshot(*host_, remotes_, Clock::now(), std::exchange(glanced_calls_, {})));
+  control_.answer("glance",
+                  snapshot(*host_, remotes_, serving_, Clock::now(), std::exchange(glanced_calls_, {})));
   return glance_due_ = kNever;
 }
 
@@ -160,7 +177,8 @@ Time RunMonitor::examine(Time now) {
   if (head_) {
     report({.number = examination_asked_, .examine = true}, now);
   } else {
-    control_.answer("examine", snapshot(*host_, remotes_, now, examination_->calls(), &*examination_));
+    control_.answer("examine",
+                    snapshot(*host_, remotes_, serving_, now, examination_->calls(), &*examination_));
   }
   examination_.reset();
   return kNever;
@@ -174,9 +192,10 @@ Time RunMonitor::do_housekeeping(Time now) {
     starts_.act(stages, host_->console(), now);
   }
   drain_records();
+  ask_for_census();
   host_->driver().sample_cpu(now);
-  std::uint64_t progress = host_->workers().changes() + remotes_.changes() + host_->driver().progress() +
-                           (host_->ending() ? 2 : 1);
+  std::uint64_t progress = host_->workers().changes() + remotes_.changes() + serving_changes_ +
+                           host_->driver().progress() + (host_->ending() ? 2 : 1);
   for (const auto& [worker, process] : host_->workers().processes()) {
     process->sample_cpu(now);
     progress += process->progress();
@@ -187,8 +206,9 @@ Time RunMonitor::do_housekeeping(Time now) {
        std::ranges::any_of(progress_notes_of(processes()), &ProgressNote::is_busy)))
     save_state(now);
   if (host_->options().stall_ns > 0 && !host_->ending() && !head_ &&
-      stalls_.has_stalled(progress_notes(), Duration(host_->options().stall_ns), now)) {
-    // Another process writes the report, since the driver may be what is stuck.
+      stalls_.has_stalled(progress_notes(), Duration(host_->options().stall_ns), now, !serving_.is_empty())) {
+    // Another process writes the report, since the driver may be what is stuck. With pools or
+    // queues it also judges whether a long wait is a stall at all.
     try {
       sys::start_process(host_->options().stall_reporter, {});
     } catch (const Error& error) {
@@ -215,7 +235,7 @@ void RunMonitor::save_state(Time now) {
   if (head_) {
     report({}, now);
   } else {
-    sys::replace_file(host_->options().folder + "/state.json", snapshot(*host_, remotes_, now));
+    sys::replace_file(host_->options().folder + "/state.json", snapshot(*host_, remotes_, serving_, now));
   }
   // With a thousand workers that took megabytes, which would stay among the small things made since.
   sys::give_back_free_memory();

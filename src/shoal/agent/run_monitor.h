@@ -21,6 +21,7 @@ class RunMonitor {
   void watch(sys::Poller& poller) const;
 
   void on_survey(CallSurveys calls);
+  void on_census(rpc::Census census, Time now);
   RemoteAgents& remotes() { return remotes_; }
 
   // Whether the run has ended, and the other hosts have had their time to say their last.
@@ -33,6 +34,7 @@ class RunMonitor {
   void serve_head(Time now);
   void report(Ask question, Time now);
   void ask_for_survey();
+  void ask_for_census();
   void begin_examination(Time now);
   void drain_records();
   void note_usage(Time now);
@@ -43,6 +45,7 @@ class RunMonitor {
   Time examine(Time now);
   Time do_housekeeping(Time now);
 
+  [[nodiscard]] bool can_driver_answer() const;
   [[nodiscard]] TrackedProcesses processes() const;
   [[nodiscard]] std::vector<ProgressNote> progress_notes() const;
 
@@ -55,6 +58,9 @@ class RunMonitor {
   std::optional<Examination> examination_;
   std::uint64_t examination_asked_ = 0;  // by the head
   std::optional<UsageLog> usage_;
+  ServingRecord serving_;
+  std::uint64_t serving_changes_ = 0;
+  bool awaits_census_ = false;
   Time status_due_ = kNever;
   Time glance_due_ = kNever;
   std::optional<CallSurveys> glanced_calls_;

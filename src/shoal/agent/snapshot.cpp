@@ -10,12 +10,21 @@ using recorder::Phase;
 
 double seconds(Duration span) { return std::max(0.0, seconds_in(span)); }
 
-JsonObject json_of_call(const rpc::CallSurvey& call) {
+JsonObject json_of_call(const rpc::CallSurvey& call, Time now) {
   return JsonObject()
       .add("id", call.id)
       .add("method", call.method)
       .add("stream", call.kind == rpc::CallKind::kStream)
+      .add("push", call.kind == rpc::CallKind::kPush)
       .add("failed", call.failed)
+      .add("is_async", call.is_async)
+      .add("parent", call.parent)
+      .add("seconds", seconds(now.time_since_epoch() - Duration(call.sent_ns)))
+      .add("pool", call.pool)
+      .add("queue", call.queue)
+      .add("count", call.count)
+      .add("key", call.key)
+      .add("key_holder", call.key_holder)
       .add("behind", call.behind)
       .add("finished", call.finished)
       .add("missing", call.missing);
@@ -107,8 +116,8 @@ std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examinat
   return workers;
 }
 
-std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
-                     const std::optional<CallSurveys>& calls, const Examination* examination) {
+std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, const ServingRecord& serving,
+                     Time now, const std::optional<CallSurveys>& calls, const Examination* examination) {
   const TrackedProcess& driver = host.driver();
   JsonObject of_driver;
   of_driver.add("id", rpc::kDriver).add("pid", driver.pid());
@@ -125,7 +134,9 @@ std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now
       .add("workers", json_of_workers(host.workers(), examination, now))
       .add("hosts", remotes.json(examination != nullptr, now));
   if (examination != nullptr) json.add("examined_seconds", seconds(now - examination->began()));
-  if (calls) json.add("calls", transformed(*calls, json_of_call));
+  if (calls)
+    json.add("calls", transformed(*calls, [now](const auto& call) { return json_of_call(call, now); }));
+  serving.add_to(json, now);
   return json.text();
 }
 

@@ -8,6 +8,7 @@
 #include "shoal/agent/agent_links.h"
 #include "shoal/agent/examination.h"
 #include "shoal/agent/host_supervisor.h"
+#include "shoal/agent/serving_record.h"
 
 namespace shoal::agent {
 
@@ -23,7 +24,8 @@ PhaseOfWorker phase_of(const Child& child);
 
 std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now);
 
-std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, Time now,
-                     const std::optional<CallSurveys>& calls = {}, const Examination* examination = nullptr);
+std::string snapshot(HostSupervisor& host, const RemoteAgents& remotes, const ServingRecord& serving,
+                     Time now, const std::optional<CallSurveys>& calls = {},
+                     const Examination* examination = nullptr);
 
 }  // namespace shoal::agent

@@ -44,7 +44,8 @@ std::vector<ProgressNote> progress_notes_of(const TrackedProcesses& processes) {
   return notes;
 }
 
-bool StallWatch::has_stalled(const std::vector<ProgressNote>& notes, Duration patience, Time now) {
+bool StallWatch::has_stalled(const std::vector<ProgressNote>& notes, Duration patience, Time now,
+                             bool repeats) {
   std::map<rpc::WorkerId, LastChange> before = std::exchange(changes_, {});
   for (const ProgressNote& note : notes) {
     const auto known = before.find(note.worker);
@@ -69,7 +70,7 @@ bool StallWatch::has_stalled(const std::vector<ProgressNote>& notes, Duration pa
   }
   if (!(one_is_stuck || (all_are_quiet && is_news)) || now - last_report_ < patience) return false;
   // This report covers those that stalled a little later too.
-  for (auto& [worker, change] : changes_) change.reported = true;
+  for (auto& [worker, change] : changes_) change.reported = !repeats;
   last_report_ = now;
   return true;
 }

@@ -29,8 +29,8 @@ std::vector<ProgressNote> progress_notes_of(const TrackedProcesses& processes);
 // A run has stalled if a busy or stopped worker has got nowhere for a time, or if no process has.
 class StallWatch {
  public:
-  // True once for each stall.
-  bool has_stalled(const std::vector<ProgressNote>& notes, Duration patience, Time now);
+  // True once for each stall, or if it `repeats`, each time that its patience runs out.
+  bool has_stalled(const std::vector<ProgressNote>& notes, Duration patience, Time now, bool repeats = false);
 
  private:
   struct LastChange {

@@ -218,6 +218,8 @@ inline constexpr std::chrono::milliseconds kStackPoll{5};
 inline constexpr std::size_t kStackFileBytes = 256 * kKiB;
 // A survey lists this many of the oldest calls, besides those that are running or awaited.
 inline constexpr std::size_t kSurveyedCalls = 64;
+// And this many of the workers that have been in a pool, or at one end of a queue.
+inline constexpr std::size_t kSurveyedOrigins = 8192;
 // A start shows its progress after this long, and then at doubling intervals up to the second.
 inline constexpr std::chrono::seconds kSlowStart{5};
 inline constexpr std::chrono::seconds kSlowestProgress{60};

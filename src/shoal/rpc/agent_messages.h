@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "shoal/rpc/messages.h"
+#include "shoal/rpc/survey.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/socket.h"
 #include "shoal/wire/codec.h"
@@ -130,11 +130,14 @@ struct EndWorker {
 // The run ends because the driver wants it to.
 struct Goodbye {};
 
-// See CallInspector::survey.
+// Answered by a Census and then a Survey. See CallInspector::survey.
 struct AskSurvey {
   std::vector<CallId> wanted{};
   static auto fields(auto& self) { return std::tie(self.wanted); }
 };
+
+// The driver also sends a Census unasked, when a pool or a queue opens and before a pool closes.
+struct AskCensus {};
 
 struct Survey {
   std::vector<CallSurvey> calls{};
@@ -162,9 +165,9 @@ struct Probed {
 // The agent has had SIGTERM, so its host will go within the grace period.
 struct Leaving {};
 
-using ToAgent =
-    std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed, LoseHost>;
-using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving>;
+using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed,
+                             LoseHost, Census>;
+using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus>;
 
 // A packet is a frame's body with its type as the last byte.
 template <class Variant>

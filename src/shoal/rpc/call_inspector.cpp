@@ -13,33 +13,6 @@ const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
   return nullptr;
 }
 
-std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const {
-  const auto order = [this](CallId id) { return calls_->at(id).order(); };
-  std::vector<CallId> oldest = transformed(calls_->all(), &ActiveCall::id);
-  const auto end = oldest.begin() + std::min<std::ptrdiff_t>(std::ssize(oldest), limits::kSurveyedCalls);
-  std::ranges::nth_element(oldest, end, {}, order);
-  wanted.insert(wanted.end(), oldest.begin(), end);
-
-  std::vector<CallSurvey> found;
-  for (std::unordered_set<CallId> seen; !wanted.empty();) {
-    const ActiveCall* call = calls_->find(wanted.back());
-    wanted.pop_back();
-    if (call == nullptr || !seen.insert(call->id()).second) continue;
-    CallSurvey entry{.id = call->id(),
-                     .method = call->route().method,
-                     .kind = call->kind(),
-                     .failed = call->has_failed(),
-                     .missing = barriers_->missing_at_gate(call->id())};
-    if (const ActiveCall* ahead = first_ahead_of(*call))
-      wanted.push_back(entry.behind.emplace_back(ahead->id()));
-    for (const ActiveCall::Rank& rank : call->ranks)
-      (rank.done ? entry.finished : entry.missing).push_back(rank.worker);
-    found.push_back(std::move(entry));
-  }
-  std::ranges::sort(found, {}, [&](const CallSurvey& entry) { return order(entry.id); });
-  return found;
-}
-
 Backlog CallInspector::backlog(const StopScope& scope) const {
   Backlog backlog;
   for (const CallId id : calls_->awaited(scope)) {

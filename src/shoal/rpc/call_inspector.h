@@ -2,6 +2,7 @@
 
 #include "shoal/rpc/pool_scheduler.h"
 #include "shoal/rpc/queue_table.h"
+#include "shoal/rpc/survey.h"
 
 namespace shoal::rpc {
 
@@ -18,14 +19,25 @@ class CallInspector {
                 const QueueTable& queues, Registry& registry)
       : calls_(&calls), barriers_(&barriers), pools_(&pools), queues_(&queues), registry_(&registry) {}
 
-  // The oldest unfinished calls, those in `wanted`, and those that they are behind. Oldest first.
+  // Enough of the unfinished calls to show every kind of wait, however many there are: those in `wanted`,
+  // the oldest, one of each set that are alike, and what all those wait for. Oldest first.
   [[nodiscard]] std::vector<CallSurvey> survey(std::vector<CallId> wanted) const;
+  [[nodiscard]] Census census() const;
   [[nodiscard]] Backlog backlog(const StopScope& scope) const;
   [[nodiscard]] std::string explain(const ActiveCall& call) const;
   // Empty unless all that the push waits for is its caller's async calls.
   [[nodiscard]] std::string explain_wait_for_async_calls(const ActiveCall& push) const;
 
  private:
+  // Equal for calls that wait in the same place, or run on the same worker.
+  using Whereabouts = std::tuple<CallKind, PoolId, QueueId, WorkerId, bool>;
+  // Of each call that has made any, the oldest in each place.
+  using Children = std::unordered_map<CallId, std::map<Whereabouts, CallId>>;
+
+  [[nodiscard]] Whereabouts whereabouts_of(const ActiveCall& call) const;
+  [[nodiscard]] std::vector<CallId> examples(const Children& children) const;
+  [[nodiscard]] CallSurvey survey_of(const ActiveCall& call) const;
+  [[nodiscard]] PoolSurvey survey_of(const PoolScheduler::Pool& pool) const;
   // The oldest of the calls that feed it, or that keep it held.
   [[nodiscard]] const ActiveCall* first_ahead_of(const ActiveCall& call) const;
   // Of one that waits for no other call. Empty if it is held all the same.

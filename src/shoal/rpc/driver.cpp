@@ -38,6 +38,7 @@ void Driver::close() {
   reactor().updated([this] {
     for (const WorkerId worker : present_) sequencer_.stop(worker);
     if (remote_) remote_->close();
+    send_census();
     local_.tell_agent(Goodbye{});
     local_.close({});
     while (!present_.empty()) on_exit(*present_.begin(), {});
@@ -176,6 +177,10 @@ std::list<OpenChannel> Driver::channels() {
   return reactor().updated([this] { return sequencer_.registry().channels(); });
 }
 
+void Driver::publish_census() {
+  reactor().updated([this] { send_census(); });
+}
+
 void Driver::tell_supervisor(PoolEvent event) {
   const std::scoped_lock lock(events_mutex_);
   pool_events_.push_back(std::move(event));
@@ -219,6 +224,7 @@ std::vector<std::pair<std::string, std::shared_ptr<Report>>> Driver::unread_erro
 }
 
 void Driver::note_closing() {
+  publish_census();
   reactor().locked([this] { sequencer_.note_closing(); });
 }
 
@@ -347,9 +353,13 @@ void Driver::on_news_of(HostId host, const FromAgent& news) {
   } else if (std::holds_alternative<Leaving>(news)) {
     sequencer_.on_host_leaving(host);
   } else {
-    local_.tell_agent(Survey{sequencer_.inspector().survey(std::get<AskSurvey>(news).wanted)});
+    send_census();
+    if (const auto* question = std::get_if<AskSurvey>(&news))
+      local_.tell_agent(Survey{sequencer_.inspector().survey(question->wanted)});
   }
 }
+
+void Driver::send_census() { local_.tell_agent(sequencer_.inspector().census()); }
 
 void Driver::on_exit(WorkerId worker, const Exit& exit) {
   if (present_.erase(worker) == 0) return;

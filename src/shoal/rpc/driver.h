@@ -57,6 +57,8 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   auto with_sequencer(const Change& change) {
     return reactor().updated([&] { return change(sequencer_); });
   }
+  // Tells the agent of the pools and queues. It asks by itself once it knows of one.
+  void publish_census();
   // For the supervisor of the run's pools. Nothing once the run has ended.
   std::optional<PoolEvent> next_pool_event();
 
@@ -102,6 +104,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   void on_lost(HostId host) override;
   void on_exit(WorkerId worker, const Exit& exit);
   void note_probed(HostId host, CallId call);
+  void send_census();
 
   std::mutex lifecycle_mutex_;  // one spawn or close at a time
   std::string host_;

@@ -126,20 +126,6 @@ struct Exit {
   }
 };
 
-// An unfinished call, for `shoal doctor`.
-struct CallSurvey {
-  CallId id = 0;
-  std::string method{};
-  CallKind kind = CallKind::kMethod;
-  bool failed = false;
-  std::vector<CallId> behind{};  // the calls that must finish before it can be run
-  std::vector<WorkerId> finished{};
-  std::vector<WorkerId> missing{};
-  static auto fields(auto& self) {
-    return std::tie(self.id, self.method, self.kind, self.failed, self.behind, self.finished, self.missing);
-  }
-};
-
 // From a caller to the sequencer
 
 struct Submit {

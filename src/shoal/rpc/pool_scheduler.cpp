@@ -18,7 +18,10 @@ void PoolScheduler::add_member(PoolId id, std::uint32_t index, std::vector<Targe
   const auto member = std::make_shared<Member>(
       Member{.pool = id, .index = index, .ranks = std::move(ranks), .is_admitted = is_admitted});
   at(id).members[index] = member;
-  for (const Target& rank : member->ranks) members_[rank.worker] = member;
+  for (const Target& rank : member->ranks) {
+    members_[rank.worker] = member;
+    at(id).origins.insert((*registry_)[rank.worker].origin);
+  }
   in_flux_ = true;
   update(*member);
 }
@@ -61,6 +64,11 @@ void PoolScheduler::close(PoolId id, Failure refusal) {
 PoolScheduler::Member* PoolScheduler::member_of(WorkerId worker) const {
   const auto* member = members_.empty() ? nullptr : find_in(members_, worker);
   return member != nullptr ? member->get() : nullptr;
+}
+
+const PoolScheduler::Member* PoolScheduler::holder_of_key(const ActiveCall& call) const {
+  const Ticket* ticket = find_in(tickets_, call.id());
+  return ticket != nullptr && ticket->key && !ticket->member ? ticket->key->member.get() : nullptr;
 }
 
 std::shared_ptr<const Route> PoolScheduler::to_each_member(const Route& route) const {

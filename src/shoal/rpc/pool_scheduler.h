@@ -56,6 +56,7 @@ class PoolScheduler {
     std::size_t size = 0;                   // that it is meant to have
     std::uint64_t finished = 0;
     std::uint64_t lost_members = 0;
+    std::set<WorkerId> origins{};      // of the workers that have been its members
     std::optional<Failure> refusal{};  // once it is closed
   };
 
@@ -92,6 +93,8 @@ class PoolScheduler {
   [[nodiscard]] const std::deque<Pool>& all() const { return pools_; }
   // Null if it is in no pool.
   [[nodiscard]] Member* member_of(WorkerId worker) const;
+  // The member that a waiting call's key binds it to, or null.
+  [[nodiscard]] const Member* holder_of_key(const ActiveCall& call) const;
   // The route, with each living member as a group.
   [[nodiscard]] std::shared_ptr<const Route> to_each_member(const Route& route) const;
 

@@ -47,6 +47,8 @@ void QueueTable::close_all() {
 void QueueTable::add(const ActiveCall& call) {
   const QueueId id = call.route().queue;
   Queue& queue = at(id);
+  (call.kind() == CallKind::kTake ? queue.takers : queue.producers)
+      .insert(call.caller() == kDriver ? kDriver : (*registry_)[call.caller()].origin);
   if (call.kind() == CallKind::kTake) {
     queue.takes.emplace(call.number, call.id());
   } else if (queue.is_closed) {

@@ -30,6 +30,8 @@ class QueueTable {
     std::uint64_t bytes = 0;
     std::map<std::uint64_t, CallId> puts{};  // those that wait, by their numbers
     std::map<std::uint64_t, CallId> takes{};
+    std::set<WorkerId> producers{};  // so far, by origin
+    std::set<WorkerId> takers{};
     std::uint64_t put = 0;  // items, so far
     std::uint64_t taken = 0;
     std::uint64_t lost = 0;

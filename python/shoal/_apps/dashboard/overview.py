@@ -1,9 +1,11 @@
 """The whole run, for all of the page but the timeline's bars and the selected rank."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from shoal._observe.monitor import serving
 from shoal._observe.monitor.health import Observation
 from shoal._observe.records.accounts import MethodTime
 from shoal._observe.records.state import Process, State
@@ -30,6 +32,7 @@ def overview_of(seen: Observation) -> dict[str, Any]:
         "meshes": _meshes(seen, moments),
         "gpus": _gpus(moments),
         "methods": [_method(state, method) for method in seen.methods],
+        **serving.as_json(state),
     }
 
 
@@ -47,12 +50,16 @@ def _method(state: State, method: MethodTime) -> dict[str, Any]:
 def _meshes(seen: Observation, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
     """The driver first, as a mesh with no name."""
     ranks = {"": [seen.state.driver]}
-    newest = {worker.mesh: worker.spawn for worker in seen.state.latest}
-    for worker in seen.state.latest:
+    newest = {worker.mesh: worker.spawn for worker in seen.state.current}
+    for worker in seen.state.current:
         # Of an earlier mesh of this name, only a death still matters. A watched job has no spawns.
         if worker.spawn == newest[worker.mesh] or worker.phase == "dead" or not seen.run.meshes:
             ranks.setdefault(worker.mesh, []).append(worker)
     shapes = {mesh["name"]: mesh["shape"] for mesh in seen.run.meshes}
+    for name in {pool.name for pool in seen.state.pools} & ranks.keys():
+        ranks[name].sort(key=lambda worker: worker.rank)
+        if len(ranks[name]) != math.prod(shapes.get(name, {}).values()):  # it was resized
+            shapes[name] = {}
     homes = {mesh["name"]: mesh.get("inside") for mesh in seen.run.meshes}
     busy = {role.name: role.busy for role in seen.roles} if seen.methods else {}
     return [

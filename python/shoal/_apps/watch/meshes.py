@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from shoal._observe.doctor.verdict import collective_of, grouped
+from shoal._observe.doctor.verdict import collective_of
+from shoal._observe.doctor.wording import grouped
 from shoal._observe.records.state import Call, Process
 
 from . import board

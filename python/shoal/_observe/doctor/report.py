@@ -3,10 +3,12 @@
 import os
 from collections.abc import Hashable, Iterator, Sequence
 
-from shoal._util.words import printable, time_span
+from shoal._util.words import counted, first_few, printable, time_span
 
 from ..records.state import STARTING, Call, Frame, Process, Stack, State, names
-from .verdict import Verdict, grouped, verdict_of, whereabouts
+from .kinds import Verdict
+from .verdict import verdict_of
+from .wording import awaited_in, grouped, whereabouts
 
 _MOST_GROUPS = 5
 _MOST_USER_FRAMES = 3
@@ -22,8 +24,10 @@ def lines(state: State, *, subject: int | None = None, full: bool = False) -> li
     if call := verdict.call or oldest:
         report += _call_lines(state, call, "Oldest unfinished call" if call is oldest else "Unfinished call")
         if oldest and call is not oldest:
-            report.append(f"Oldest unfinished call: {oldest.title}, on {_some(state.among(oldest.missing))}")
+            report.append(f"Oldest unfinished call: {oldest.title}, {_where(state, oldest)}")
         report.append("")
+    if serving := list(_serving_lines(state)):
+        report += [*(serving if full else first_few(serving, _MOST_GROUPS)), ""]
 
     groups = _groups(state, verdict)
     for group in groups if full else groups[:_MOST_GROUPS]:
@@ -42,14 +46,38 @@ def _call_lines(state: State, call: Call, heading: str) -> Iterator[str]:
     missing = state.among(call.missing)
     longest = max((worker.call_seconds for worker in missing if worker.call == call.id), default=0)
     ahead = state.calls.get(call.behind[0]) if call.behind else None
-    progress = (
-        f"running for {time_span(longest)}" if longest else f"behind {ahead.title}" if ahead else "queued"
-    )
+    if call.is_async:  # a worker shows only one of these
+        longest = longest or call.seconds
+    if longest or ahead:
+        progress = f"behind {ahead.title}" if ahead and not longest else f"running for {time_span(longest)}"
+    else:
+        progress = "queued" if missing else _where(state, call)
     yield f"{heading}: {call.title}, {progress}{', and already failed' if call.failed else ''}"
     if call.finished:
         yield f"  finished      {_some(state.among(call.finished))}"
     if missing:
         yield f"  not finished  {_some(missing)}"
+
+
+def _where(state: State, call: Call) -> str:
+    if call.queue or state.pool_awaited_by(call):
+        return f"waiting for {awaited_in(state, call)}"
+    return f"on {_some(state.among(call.missing))}" if call.missing else "queued"
+
+
+def _serving_lines(state: State) -> Iterator[str]:
+    for pool in state.pools:
+        if not pool.closed:
+            running = counted(sum(member.running for member in pool.members), "call")
+            serving = f"{len(pool.members_in('serving')):,} of {counted(pool.size, 'member')} serving"
+            yield f"Pool '{pool.name}': {serving}; {running} running, {pool.waiting:,} waiting"
+    for queue in state.queues:
+        if not queue.closed:
+            waiting = (
+                f"{counted(queue.puts.waiting, 'put')} and {counted(queue.takes.waiting, 'take')} waiting"
+            )
+            last = f"; last put {time_span(queue.puts.since_last)} ago" if queue.puts.items else ""
+            yield f"Queue '{queue.name}': {counted(queue.items, 'item')}; {waiting}{last}"
 
 
 def _groups(state: State, verdict: Verdict) -> list[list[Process]]:

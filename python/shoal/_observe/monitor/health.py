@@ -7,24 +7,22 @@ from dataclasses import dataclass
 
 from shoal._util.words import fine_span, time_span
 
+from ..doctor.kinds import Verdict
+from ..doctor.pace import OVERDUE_TIMES, Pace
 from ..doctor.stall import STALL_FILE, SavedStall
-from ..doctor.verdict import Verdict, grouped, verdict_of
+from ..doctor.verdict import verdict_of
+from ..doctor.wording import grouped
 from ..records.accounts import MethodTime, RoleTime, methods_of, roles_of
-from ..records.events import CALL_NUMBERS
 from ..records.runs import BadRun, Run, read_record
 from ..records.state import Process, State, names
 
 # A call counts only once its worker's recent CPU use is all from that call.
 _STEADY_SECONDS = 2.0
-# It is overdue after some times the longest before it, or with too few to go by, once it has slept so long.
-_KNOWN_AFTER_CALLS = 3
-_OVERDUE_TIMES = 3
+# It is overdue no sooner than this, or with too few before it to go by, once it has slept so long.
 _OVERDUE_SECONDS = 5.0
 _FIRST_SLEEP_SECONDS = 10.0
 _HANGS = ("silent-host", "deadlock", "stopped", "abandoned", "unresponsive")
 _MOST_OF_A_KIND = 3
-
-_Topic = tuple[int, int, str]  # the spawn, the guest and the method
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class HealthMonitor:
             self._stand_in_for_examination(state)
         verdict, methods = verdict_of(state), methods_of(run, state)
         hangs = [*_stalls(run, state)] or [*_hangs(state, verdict)]
-        findings = [*_deaths(state), *hangs, *_stragglers(methods)]
+        findings = [*_deaths(state), *hangs, *_stragglers(state, methods)]
         findings.sort(key=lambda finding: finding.level != "fault")
         return Observation(run, state, verdict, findings, roles_of(run, state), methods)
 
@@ -78,8 +76,11 @@ class HealthMonitor:
 def _deaths(state: State) -> Iterator[Finding]:
     """In the order of their deaths, since the first is often the cause of the rest."""
     latest = set(state.latest)
-    dead = [worker for worker in state.workers.values() if worker.phase == "dead"]
-    still = [worker for worker in dead if worker in latest]
+    dead = [one for one in state.workers.values() if one.phase == "dead" and not state.pool_of(one)]
+    still = state.lasting_deaths
+    for pool in state.pools:
+        if pool.failure:
+            yield Finding("fault", "died", pool.failure, [])
     for worker in still[:_MOST_OF_A_KIND]:
         yield Finding("fault", "died", f"{worker.label} {worker.detail}", [worker.id])
     if more := still[_MOST_OF_A_KIND:]:
@@ -105,30 +106,31 @@ def _hangs(state: State, verdict: Verdict) -> Iterator[Finding]:
         level = "warning" if verdict.kind == "breakpoint" else "fault"
         yield Finding(level, "hang", verdict.text, _ids(verdict.suspects))
         return
-    longest = _longest_calls(state)
+    is_deserted = verdict.kind in ("starved", "queue-full") and any(one.has_ended for one in verdict.suspects)
+    if is_deserted or (verdict.kind == "stuck-member" and verdict.call and verdict.call.is_async):
+        yield Finding("warning", "hang", verdict.text, _ids(verdict.suspects))
+    pace = Pace(state)
     busy = [worker for worker in state.latest if worker.open_calls and worker.phase != "dead"]
-    overdue = [worker for worker in busy if _is_overdue(worker, longest.get(_topic_of(worker)))]
+    overdue = [
+        worker
+        for worker in busy
+        if not _may_take_long(state, worker) and _is_overdue(worker, pace.longest_like(worker))
+    ]
     groups = sorted(grouped(overdue, lambda worker: worker.call), key=lambda group: -group[0].call_seconds)
     for group in groups[:_MOST_OF_A_KIND]:
-        text = _overdue_text(state, group, longest.get(_topic_of(group[0])))
+        text = _overdue_text(state, group, pace.longest_like(group[0]))
         yield Finding("warning", "hang", text, _ids(group))
 
 
-def _longest_calls(state: State) -> dict[_Topic, float]:
-    longest: dict[_Topic, float] = {}
-    known = set()
-    for worker in state.workers.values():
-        for total in worker.totals:
-            topic = worker.spawn, total["guest"], total["name"]
-            if total["kind"] in CALL_NUMBERS:
-                longest[topic] = max(longest.get(topic, 0), total["longest"])
-                known.update([topic] if total["calls"] >= _KNOWN_AFTER_CALLS else [])
-    return {topic: longest[topic] for topic in known}
-
-
-def _topic_of(worker: Process) -> _Topic:
-    call = next((call for call in worker.open if call["id"] == worker.call), None)
-    return (worker.spawn, call["guest"], call["name"]) if call else (worker.spawn, 0, worker.method)
+def _may_take_long(state: State, worker: Process) -> bool:
+    """As the calls of an asynchronous loop do, which wait at its queues and pools or stay open."""
+    if not (state.pools or state.queues):
+        return False
+    call, awaited = state.calls.get(worker.call), state.calls.get(worker.waiting_for)
+    if awaited and (awaited.queue or awaited.pool):
+        return True
+    pool = state.pool_of(worker)
+    return bool(call and call.is_async) or bool(pool and pool.closed)
 
 
 def _is_overdue(worker: Process, longest: float | None) -> bool:
@@ -137,7 +139,7 @@ def _is_overdue(worker: Process, longest: float | None) -> bool:
     if not worker.age:  # a watched job's has no history, and no figure for its CPU
         return False
     if longest is not None:
-        return worker.call_seconds >= max(_OVERDUE_SECONDS, _OVERDUE_TIMES * longest)
+        return worker.call_seconds >= max(_OVERDUE_SECONDS, OVERDUE_TIMES * longest)
     # An async loop that serves for ever is fine while other calls, or its spans, keep ending.
     quiet = min([worker.call_seconds, *(total["since_last"] for total in worker.totals)])
     return quiet >= _FIRST_SLEEP_SECONDS and worker.condition != "computing"
@@ -156,13 +158,13 @@ def _overdue_text(state: State, group: list[Process], longest: float | None) -> 
     return text
 
 
-def _stragglers(methods: list[MethodTime]) -> Iterator[Finding]:
-    """One for each rank, with the method that costs the most."""
+def _stragglers(state: State, methods: list[MethodTime]) -> Iterator[Finding]:
+    """One for each rank, with the method that costs the most. A pool's slow member holds up no other."""
     found: dict[int, Finding] = {}
     for method in sorted(
         methods, key=lambda method: (method.kind == "span", -method.moving - method.running)
     ):
-        if slow := method.straggler:
+        if (slow := method.straggler) and not state.pool_of(state.workers[slow.worker]):
             what = f"span {method.name!r}" if method.kind == "span" else f"{method.name}()"
             text = (
                 f"{method.mesh}[{slow.rank}] is a straggler: {what} takes it {fine_span(slow.seconds)}, "

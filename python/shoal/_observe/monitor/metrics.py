@@ -15,6 +15,7 @@ from ..records.state import Process
 from ..records.status import Phase
 from ..records.usage import usage_of
 from .health import HealthMonitor, Observation
+from .serving import pools_of, queues_of
 
 _FINDINGS = ("died", "hang", "stall", "straggler")
 
@@ -38,6 +39,8 @@ class RunCollector(Collector):
                 seen = self._monitor.look()
                 _add_meshes(families, seen)
                 _add_methods(families, seen)
+                _add_pools(families, seen)
+                _add_queues(families, seen)
                 _add_gpus(families, seen)
             is_running = seen.state.condition == "running"
         except (Error, OSError):
@@ -103,6 +106,37 @@ def _add_methods(add: _Families, seen: Observation) -> None:
         add.counter("errors", "Those that raised.", method.raised, **labels)
         for stage in "queued", "moving", "running":
             add.counter("call_seconds", "Their time.", getattr(method, stage), **labels, stage=stage)
+
+
+def _add_pools(add: _Families, seen: Observation) -> None:
+    pools = pools_of(seen.state)
+    for name in dict.fromkeys(pool.name for pool in pools):
+        total = Counter[str]()  # slices of one mesh may be pools of one name
+        for pool in pools:
+            total.update({key: n for key, n in vars(pool).items() if pool.name == name and type(n) is int})
+        add.gauge("pool_size", "The members that it is meant to have.", total["size"], pool=name)
+        for phase in "serving", "starting", "leaving":
+            add.gauge("pool_members", "Members, by phase.", total[phase], pool=name, phase=phase)
+        add.gauge("pool_stuck_members", "Members that are stuck or frozen.", total["stuck"], pool=name)
+        for stage in "running", "waiting":
+            add.gauge("pool_calls", "Unfinished calls.", total[stage], pool=name, stage=stage)
+        add.gauge("pool_keys", "Keys that it keeps.", total["keys"], pool=name)
+        add.counter("pool_finished", "Calls that members have ended.", total["finished"], pool=name)
+        add.counter("pool_replaced", "Members that were lost.", total["replaced"], pool=name)
+
+
+def _add_queues(add: _Families, seen: Observation) -> None:
+    for queue in queues_of(seen.state):
+        name = queue.name
+        add.gauge("queue_items", "Items in it.", queue.items, queue=name)
+        add.gauge("queue_most_items", "Its limit of items.", queue.most_items, queue=name)
+        add.gauge("queue_bytes", "Bytes in it.", queue.bytes, queue=name)
+        add.gauge("queue_most_bytes", "Its limit of bytes.", queue.most_bytes, queue=name)
+        for kind, waiting in ("put", queue.waiting_puts), ("take", queue.waiting_takes):
+            add.gauge("queue_waiting", "Puts and takes that wait.", waiting, queue=name, kind=kind)
+        add.counter("queue_put", "Items that were put.", queue.put, queue=name)
+        add.counter("queue_taken", "Items that were taken.", queue.taken, queue=name)
+        add.counter("queue_lost", "Items that were lost.", queue.lost, queue=name)
 
 
 def _add_gpus(add: _Families, seen: Observation) -> None:

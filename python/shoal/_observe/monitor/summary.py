@@ -8,6 +8,7 @@ from shoal._util.words import fine_span, printable, table, time_span
 from ..records.accounts import MethodTime, RoleTime, methods_of, roles_of
 from ..records.runs import Run
 from ..records.state import State
+from .serving import tables_of
 
 _MOST_METHODS = 8
 _LEAST_SHARE = 0.001
@@ -32,11 +33,11 @@ def text_of(run: Run, state: State, *, full: bool = False) -> str:
         left_out += len(its) - len(shown)
     heading = f"Run {run.name} {'has taken' if state.condition == 'running' else 'took'} {time_span(age)}."
     if not methods:
-        return printable(f"{heading} It has no finished call on record.")
+        return "\n".join([printable(f"{heading} It has no finished call on record."), *tables_of(state)])
     lines = [printable(f"{heading} Calls and times are totals for the average rank."), table(rows)]
     if left_out:
         lines.append(f"{left_out} more took little time: shoal summary --all {run.id}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *tables_of(state)])
 
 
 def print_at_end(folder: str) -> None:

@@ -106,7 +106,11 @@ def _ended_well(folder: str) -> bool:
     try:
         state = _read(folder, "state.json")
         workers = state["workers"] + [worker for host in state.get("hosts", ()) for worker in host["workers"]]
-        return state["ending"] in _GOOD_ENDINGS and all(worker["phase"] != "dead" for worker in workers)
+        pooled = {
+            origin for pool in state.get("pools", ()) if not pool["failure"] for origin in pool["origins"]
+        }
+        dead = [worker for worker in workers if worker["phase"] == "dead"]
+        return state["ending"] in _GOOD_ENDINGS and all(worker["origin"] in pooled for worker in dead)
     except (OSError, ValueError, LookupError, TypeError):
         return False
 

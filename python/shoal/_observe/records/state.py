@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar
 
 from .events import CALL_NUMBERS
+from .serving import Member, Pool, Queue, QueueEnd
 from .status import Phase
 
 T = TypeVar("T")
@@ -107,7 +110,7 @@ class Process:
         stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
         return _from_record(cls, {**record, **stacks})
 
-    @property
+    @functools.cached_property
     def spawn(self) -> int:
         """The same for the ranks of one mesh, and not for those of an earlier mesh of that name."""
         return self.origin - self.rank
@@ -158,24 +161,28 @@ class Process:
         return "blocked on a disk or device" if self.process_state == "D" else "blocked"
 
     @property
+    def main_stack(self) -> Stack:
+        return self.threads[0] if self.threads else ()
+
+    @property
     def stack(self) -> Stack:
         """Where its work is: on the main thread, unless that only runs the loop or waits for a thread."""
-        main = self.threads[0] if self.threads else ()
-        if not _only_waits(main):
+        main = self.main_stack
+        if not only_waits(main):
             return main
-        working = [thread for thread in self.threads[1:] if _users_frames(thread) and not _only_waits(thread)]
+        working = [thread for thread in self.threads[1:] if users_frames(thread) and not only_waits(thread)]
         if working and self.condition == "computing":
             return working[0]
-        tasks = [task for task in self.tasks if _users_frames(task)]
-        tasks = self._tasks_in(self.method) or tasks
-        return max(sorted(tasks, key=repr), key=tasks.count, default=main)
+        tasks = [task for task in self.tasks if users_frames(task)]
+        counts = Counter(self.tasks_in(self.method) or tasks)
+        return max(sorted(counts, key=repr), key=counts.__getitem__, default=main)
 
     def awaits_in(self, method: str) -> bool:
         """Whether that async method has started, and no other holds up the loop."""
-        return bool(self._tasks_in(method)) and _only_waits(self.threads[0] if self.threads else ())
+        return bool(self.tasks_in(method)) and only_waits(self.main_stack)
 
-    def _tasks_in(self, method: str) -> list[Stack]:
-        return [task for task in self.tasks if any(frame.function == method for frame in _users_frames(task))]
+    def tasks_in(self, method: str) -> list[Stack]:
+        return [task for task in self.tasks if any(frame.function == method for frame in users_frames(task))]
 
     @property
     def place(self) -> str:
@@ -195,6 +202,19 @@ class Call:
     finished: list[int] = field(default_factory=list)
     missing: list[int] = field(default_factory=list)
     number: int = 0  # in a watched Ray job, whose calls are counted for each actor and method
+    push: bool = False
+    is_async: bool = False
+    parent: int = 0
+    seconds: float = 0  # since it was made
+    pool: int = 0  # pools and queues count from 1
+    queue: int = 0
+    count: int = 0  # of a take
+    key: str = ""
+    key_holder: int = 0  # a worker of the member that it waits for
+
+    @property
+    def caller(self) -> int:
+        return self.id >> _CALL_COUNT_BITS
 
     @property
     def title(self) -> str:
@@ -222,6 +242,8 @@ class SavedState(TypedDict, total=False):
     workers: list[Process]
     hosts: list[_SavedHost]
     calls: list[Call]
+    pools: list[Pool]
+    queues: list[Queue]
     examined_seconds: float
     notes: list[str]
 
@@ -240,6 +262,8 @@ class State:
     notes: list[str] = field(default_factory=list)  # lines that follow a report
     hosts: list[str] = field(default_factory=list)  # all but the driver's, by number
     monotonic_ns: int = 0
+    pools: list[Pool] = field(default_factory=list)
+    queues: list[Queue] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
@@ -255,6 +279,13 @@ class State:
         examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
         state = cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
         state.hosts, state.monotonic_ns = [host["name"] for host in hosts], record.get("monotonic_ns", 0)
+        state.pools = [_pool_of(pool) for pool in record.get("pools", ())]
+        state.queues = [_queue_of(queue) for queue in record.get("queues", ())]
+        # Members that a resize added began apart from their mesh.
+        spawns: dict[Pool, int] = {}
+        for _, worker in sorted(workers.items()):
+            if pool := state.pool_of(worker):
+                worker.spawn = spawns.setdefault(pool, worker.spawn)
         return state
 
     @property
@@ -264,9 +295,22 @@ class State:
         return [by_origin[origin] for origin in sorted(by_origin)]
 
     @property
-    def shown(self) -> list[Process]:
-        """Those, and the replaced ones that are still there."""
+    def current(self) -> list[Process]:
+        """Those, without the ones that have ended and are no longer their pool's."""
+        members = {worker for pool in self.pools for member in pool.members for worker in member.workers}
+        return [w for w in self.latest if not (w.has_ended and self._is_expendable(w)) or w.id in members]
+
+    @property
+    def lasting_deaths(self) -> list[Process]:
+        """Those that no restart has made good, and no pool will. In the order in which they came."""
         latest = set(self.latest)
+        dead = (worker for worker in self.workers.values() if worker.phase == "dead")
+        return [worker for worker in dead if worker in latest and not self._is_expendable(worker)]
+
+    @property
+    def shown(self) -> list[Process]:
+        """The current ones, and the replaced ones that are still there."""
+        latest = set(self.current)
         return sorted(
             (worker for worker in self.workers.values() if worker in latest or not worker.has_ended),
             key=lambda worker: (worker.origin, worker.id),
@@ -278,6 +322,40 @@ class State:
 
     def among(self, ids: Iterable[int]) -> list[Process]:
         return [self.workers[worker] for worker in ids if worker in self.workers]
+
+    def process(self, number: int) -> Process | None:
+        return self.workers.get(number) if number else self.driver
+
+    def pool_of(self, worker: Process) -> Pool | None:
+        return self._pools_by_origin.get(worker.origin)
+
+    def pool_awaited_by(self, call: Call) -> Pool | None:
+        """If it lacks nothing but a member."""
+        is_in_line = not (call.missing or call.finished or call.behind)
+        return self.pools[call.pool - 1] if is_in_line and 0 < call.pool <= len(self.pools) else None
+
+    def queue_of(self, call: Call) -> Queue | None:
+        return self.queues[call.queue - 1] if 0 < call.queue <= len(self.queues) else None
+
+    def other_end_of(self, call: Call) -> QueueEnd | None:
+        """What a put or a take waits for."""
+        queue = self.queue_of(call)
+        return queue and (queue.puts if call.count else queue.takes)
+
+    def users_of(self, end: QueueEnd) -> list[Process]:
+        """Those that have used it or are in their places, and the other members of their pools."""
+        origins = set(end.origins)
+        pools = {self._pools_by_origin.get(origin) for origin in origins} - {None}
+        workers = [one for one in self.current if one.origin in origins or self.pool_of(one) in pools]
+        return [*workers, self.driver] if 0 in origins else workers
+
+    def _is_expendable(self, worker: Process) -> bool:
+        pool = self.pool_of(worker)
+        return pool is not None and not pool.failure
+
+    @functools.cached_property
+    def _pools_by_origin(self) -> dict[int, Pool]:
+        return {origin: pool for pool in self.pools for origin in pool.origins}
 
 
 def call_name(call: int) -> str:
@@ -293,6 +371,16 @@ def names(processes: Iterable[Process]) -> str:
     return " and ".join(f"{mesh}[{_ranges(some)}]" if mesh else "the driver" for mesh, some in ranks.items())
 
 
+def _pool_of(record: Mapping[str, Any]) -> Pool:
+    return _from_record(Pool, {**record, "members": [_from_record(Member, one) for one in record["members"]]})
+
+
+def _queue_of(record: Mapping[str, Any]) -> Queue:
+    return _from_record(
+        Queue, {**record, **{end: _from_record(QueueEnd, record[end]) for end in ("puts", "takes")}}
+    )
+
+
 def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
     for record in host["workers"]:
         worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
@@ -302,11 +390,11 @@ def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
         yield worker
 
 
-def _users_frames(stack: Stack) -> list[Frame]:
+def users_frames(stack: Stack) -> list[Frame]:
     return [frame for frame in stack if frame.owner == "user"]
 
 
-def _only_waits(stack: Stack) -> bool:
+def only_waits(stack: Stack) -> bool:
     return not stack or (stack[0].owner == "library" and stack[0].file.endswith(_WAITING_FILES))
 
 

@@ -8,6 +8,7 @@ import { showMethods } from "./methods.js";
 import { interval, noteCost } from "./pace.js";
 import { showRank } from "./rank.js";
 import { ask } from "./server.js";
+import { showServing } from "./serving.js";
 import { Timeline } from "./timeline.js";
 
 const RETRY_SECONDS = 10;
@@ -83,6 +84,7 @@ function show(answer) {
     document.querySelector("main").hidden = false;
     showHealth(overview);
     showMeshes(overview, marks, chosen());
+    showServing(overview);
     showMethods(overview.methods);
     timeline.setRun(overview, marks);
     timeline.choose(chosen(), false);
