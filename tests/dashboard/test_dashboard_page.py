@@ -274,7 +274,6 @@ def test_pools_and_queues_have_tables_and_replaced_members_are_no_finding(drive,
     expect(page.locator("#queues tbody tr")).to_contain_text("<img src=x> episodes3 of 4")
     expect(page.locator(".mesh", has_text="sampler").locator(".cell")).to_have_text(["0", "1", "2"])
     expect(page.locator("#findings li")).to_have_count(0)
-    page.screenshot(path="/tmp/observe.png")
     driver.send()
     driver.finish()
     refresh_until(page, "sampler closed")

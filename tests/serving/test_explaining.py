@@ -339,7 +339,7 @@ def test_a_healthy_loop_is_shown_and_not_called_stalled(drive, terminal):
     assert re.search(r"\nsampler \(closed\) +3 .* 2\n", summary)
     assert re.search(r"\nepisodes \(closed\) +0 of 8 +0 B of 4 GiB +0 +0 +(\d+) +\1 +0", summary)
     terminal("logs", "--mesh", "sampler", "--rank", "3")
-    terminal("trace", "--output", str(driver.folder / "trace.json"))
+    terminal("trace", "-o", str(driver.folder / "trace.json"))
 
 
 @pytest.mark.slow

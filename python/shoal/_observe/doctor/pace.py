@@ -3,7 +3,7 @@
 import functools
 
 from ..records.events import CALL_NUMBERS
-from ..records.serving import QueueEnd
+from ..records.serving import Queue, QueueEnd
 from ..records.state import Process, State
 
 QUIET_SECONDS = 2.0
@@ -64,3 +64,11 @@ def quiet_seconds(process: Process) -> float:
 
 def is_flowing(end: QueueEnd) -> bool:
     return end.since_last < max(QUIET_SECONDS, OVERDUE_TIMES * end.longest_pause)
+
+
+def is_in_use(queue: Queue) -> bool:
+    """Whether items have just passed, or are awaited for no longer than usual."""
+    return any(
+        end.items and (is_flowing(end) if other.waiting else end.since_last < QUIET_SECONDS)
+        for end, other in [(queue.puts, queue.takes), (queue.takes, queue.puts)]
+    )

@@ -33,7 +33,7 @@ def print_report(folder: str) -> None:
         return
     verdict = verdict_of(state)
     record = SavedStall(
-        call=verdict.call and verdict.call.id,
+        call=verdict.call.id if verdict.call else None,
         text=verdict.text,
         suspects=[one.id for one in verdict.suspects],
     )

@@ -7,7 +7,7 @@ from shoal._util.words import time_span
 
 from ..records.state import STARTING, Call, Process, State, names
 from .kinds import KINDS, Verdict
-from .pace import QUIET_SECONDS, Pace, quiet_seconds
+from .pace import QUIET_SECONDS, Pace, is_in_use, quiet_seconds
 from .serving import Serving
 from .waits import Wait, WaitGraph
 from .wording import are, at, awaited_in, capital, grouped, is_doing, resuming, whereabouts
@@ -50,9 +50,8 @@ def _of_driver(state: State) -> Verdict:
         )
     busy = [worker for worker in state.latest if worker.open_calls and not worker.has_ended]
     if state.pools or state.queues:
-        ends = [end for queue in state.queues for end in (queue.puts, queue.takes) if end.items]
         is_moving = any(map(Pace(state).is_moving, state.latest)) or quiet_seconds(driver) < QUIET_SECONDS
-        if (busy and is_moving) or any(end.since_last < QUIET_SECONDS for end in ends):
+        if (busy and is_moving) or any(map(is_in_use, state.queues)):
             return Verdict("progressing", "Work is moving, and no pool or queue holds it up.")
         if busy and not driver.waiting_for:
             return Verdict("driver", f"No call has ended lately. {capital(is_doing([driver]))}.", [driver])

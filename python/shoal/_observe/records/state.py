@@ -340,7 +340,7 @@ class State:
     def other_end_of(self, call: Call) -> QueueEnd | None:
         """What a put or a take waits for."""
         queue = self.queue_of(call)
-        return queue and (queue.puts if call.count else queue.takes)
+        return (queue.puts if call.count else queue.takes) if queue else None
 
     def users_of(self, end: QueueEnd) -> list[Process]:
         """Those that have used it or are in their places, and the other members of their pools."""
