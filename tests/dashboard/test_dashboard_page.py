@@ -259,7 +259,8 @@ def test_pools_and_queues_have_tables_and_replaced_members_are_no_finding(drive,
         pool, queue = spawn(2, name="sampler").pool(), cluster.queue("<img src=x> episodes", items=4)
         for _ in range(2):
             error_of(pool.call(Actor.run)(os._exit, 1))
-        pool.all(Actor.run)(int).result()
+        while len(pool.all(Actor.run)(int).result()) < 2:
+            pass
         for size in 4, 3:
             pool.resize(size).result()
         for item in range(3):

@@ -295,7 +295,8 @@ def healthy_loop(cluster):
     _idle = workers("spare").pool()
     for _ in range(2):
         error_of(pool.call("run")(os._exit, 1))
-    pool.all("ping")().result()
+    while len(pool.all("ping")().result()) < 2:
+        pass
     for size in 4, 3:
         pool.resize(size).result()
     _open = pool.call("serve", key="k")(watch), pool.call("serve")(prefetch)
