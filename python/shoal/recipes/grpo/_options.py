@@ -102,6 +102,9 @@ class Options(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        saved = self._saved()
+        if saved and "dtype" not in saved and (self.dtype, self.device) == ("auto", "cpu"):
+            object.__setattr__(self, "dtype", "float32")  # as CPUs computed before the option
         for reward in self.reward_functions:
             file, _, function = reward.rpartition(":")
             if not (file.endswith(".py") and function.isidentifier()):
