@@ -306,6 +306,7 @@ TRL_SETTINGS = {
     "grpo": {"loss_type": "grpo"},
     "dr-grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
     "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.05},
     "gspo": {
         "loss_type": "grpo",
         "importance_sampling_level": "sequence",
@@ -323,6 +324,8 @@ def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypat
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     rewards = REWARDS[[0, 1, 3]]  # TRL keeps the groups of equal rewards that DAPO drops
     options = dataclasses.replace(OPTIONS, algo=algo, kl=kl, updates=3, lr=0.01)
+    if algo == "cispo":  # low enough to be reached
+        options = dataclasses.replace(options, clip_high=0.05)
     seen, last = {}, {}
 
     class Watched(trl.GRPOTrainer):

@@ -1,6 +1,7 @@
 """Advantages and losses against values worked out by hand."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -68,6 +69,66 @@ def test_each_variants_loss(algo, expected):
     )
     tokens = token_losses(log_probs_of(ratios.log()), advantages, lengths, variant_of(options), 0)
     assert float(tokens.loss.sum(dim=1) @ weights) == pytest.approx(expected, abs=2e-7)
+
+
+def gradient_of(options, rewards):
+    """Over a step's updates, of a policy whose log-probabilities are linear in three weights."""
+    rollouts = rollouts_of([[2, 3, 4], [4, 1, 2]])
+    batch = make_batch(rollouts, np.array(rewards), options)
+    advantages, lengths, weights = (
+        torch.from_numpy(column).flatten() for column in (batch.advantages, batch.lengths, batch.weights)
+    )
+    features = torch.randn(6, 4, 3, generator=torch.Generator().manual_seed(0))
+    policy, total = torch.zeros(3, requires_grad=True), 0
+    for _ in range(options.updates):
+        losses = token_losses(
+            log_probs_of(features @ policy), advantages, lengths, variant_of(options), 0
+        ).loss
+        [gradient] = torch.autograd.grad(losses.sum(dim=1) @ weights, policy)
+        policy, total = policy - gradient, total + gradient
+    return total
+
+
+def test_each_algorithms_defaults_give_a_gradient_in_a_direction_of_its_own():
+    algos = "grpo", "dr-grpo", "dapo", "gspo", "cispo"
+    gradients = {
+        algo: gradient_of(Options(algo=algo, max_new_tokens=4), [[1.0, 0, 0], [0, 3, 1]]) for algo in algos
+    }
+    gradients = {algo: gradient / gradient.norm() for algo, gradient in gradients.items()}
+    for one, other in itertools.combinations(algos, 2):
+        assert (gradients[one] - gradients[other]).norm() > 0.02, (one, other)
+
+
+def test_cispo_caps_a_tokens_weight_and_keeps_its_gradient():
+    new = torch.tensor([[0.1, 2.0, 9.0]]).log().requires_grad_()
+    tokens = token_losses(
+        log_probs_of(new), torch.ones(1), torch.tensor([3]), variant_of(Options(algo="cispo")), 0
+    )
+    tokens.loss.sum().backward()
+    assert new.grad[0].tolist() == pytest.approx([-0.1, -2, -5])
+
+
+@pytest.mark.parametrize("algo", ["grpo", "gspo", "cispo"])
+def test_a_teachers_expected_gradient_is_that_of_the_reverse_kl(algo):
+    logits, teacher = torch.tensor([0.3, -1.0, 2.0], requires_grad=True), torch.tensor([0.5, 0.2, 0.3]).log()
+    new = logits.log_softmax(0)
+    log_probs = LogProbs(new[None], *[new.detach()[None]] * 3, teacher[None])
+    variant = variant_of(Options(algo=algo, teacher="large", teacher_weight=2))
+    losses = token_losses(log_probs, torch.zeros(1), torch.tensor([3]), variant, 0).loss[0]
+    expected, exact = losses @ new.detach().exp(), 2 * new.exp() @ (new - teacher)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(one, logits, retain_graph=True) for one in (expected, exact))
+    )
+
+
+@pytest.mark.parametrize(("algo", "weights"), [("grpo", [1 / 6, 0, 1 / 3]), ("cispo", [1 / 3, 0, 1 / 3])])
+def test_a_masked_completion_counts_in_its_groups_mean_but_not_in_the_loss(algo, weights):
+    rollouts, rewards = rollouts_of([[2, 4, 1]]), np.array([[1.0, 0, 1]])
+    masked, whole = (
+        make_batch(rollouts, rewards, Options(algo=algo, mask_truncated=on)) for on in (True, False)
+    )
+    assert masked.advantages.tolist() == whole.advantages.tolist()
+    assert masked.weights[0].tolist() == pytest.approx(weights)
 
 
 def test_dapo_penalises_the_last_fifth_of_the_allowed_tokens():

@@ -39,8 +39,11 @@ def add_options(parser: argparse.ArgumentParser, recipe: type[Settings]) -> None
             parser.add_argument(name, type=str.casefold, choices=choices(setting), help=text)
         else:
             metavar = about(setting).metavar or ("N" if kind(setting) is int else "X")
-            action: Any = "append" if takes_several(setting) else _OneFile if name == "--data" else "store"
-            parser.add_argument(name, type=kind(setting), action=action, metavar=metavar, help=text)
+            action: Any = (
+                "append" if takes_several(setting) else _OneFile if name.endswith("-data") else "store"
+            )
+            parse = str if kind(setting) is dict else kind(setting)
+            parser.add_argument(name, type=parse, action=action, metavar=metavar, help=text)
 
 
 def read_options(arguments: argparse.Namespace, recipe: type[S]) -> S:
@@ -77,7 +80,7 @@ def _refuse_others_code(saved: Path, option: str, value: str) -> None:
 
 def _help(setting: Field[Any]) -> str:
     details = about(setting)
-    if details.default is None:
+    if details.default is None or details.varies:
         return details.text
     if details.default == details.with_data:
         return f"{details.text} (default: {_spell(details.default)})"

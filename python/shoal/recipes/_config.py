@@ -87,6 +87,8 @@ def _yaml(text: str) -> object:
 
 def _as_meant(setting: Field[Any], value: object) -> object:
     """YAML reads `1e-5` as text, and people write `1e4` steps, `"true"` and `IQL`."""
+    if kind(setting) is dict:
+        return _with_dicts(value)
     if isinstance(value, list):
         return [_as_meant(setting, item) for item in value]
     if isinstance(value, str) and (kind(setting) is bool or choices(setting)):
@@ -102,6 +104,13 @@ def _as_meant(setting: Field[Any], value: object) -> object:
     if kind(setting) is int and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
+
+
+def _with_dicts(value: object) -> object:
+    """In place of the pairs that `_json` gives."""
+    if isinstance(value, tuple):
+        return {key: _with_dicts(item) for key, item in value}
+    return list(map(_with_dicts, value)) if isinstance(value, list) else value
 
 
 def _place(path: Path, text: str, key: str) -> str:

@@ -29,6 +29,7 @@ class About:
     free: bool  # whether a resumed run may change it
     formerly: object  # what a run that is older than the option goes on with, if not None
     is_code: bool  # whether it may be FILE.py:NAME, which is run
+    varies: bool  # whether the default depends on other options
 
 
 def option(
@@ -43,14 +44,18 @@ def option(
     free: bool = False,
     formerly: object = None,
     is_code: bool = False,
+    varies: bool = False,
 ) -> Any:
-    """A field of type bool, int, float, str, Path or a Literal of strings, or of one of those or None.
+    """A field of type bool, int, float, str, Path, dict or a Literal of strings, or of one of those or None.
 
-    With `| Sequence[...]` in its type, it takes one value or several.
+    With `| Sequence[...]` in its type, it takes one value or several. One that `varies` has its default
+    from `Settings._default`, and says so in its text.
     """
     with_data = default if with_data is _UNSET else with_data
-    details = About(text, default, with_data, metavar, least, above, most, free, formerly, is_code)
-    return field(default=default if with_data == default else _UNSET, metadata={"about": details})
+    details = About(text, default, with_data, metavar, least, above, most, free, formerly, is_code, varies)
+    # Left out at a resume, a setting that may change must stay as it was.
+    is_constant = with_data == default and not (varies or free) and formerly is None
+    return field(default=default if is_constant else _UNSET, metadata={"about": details})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,14 +71,17 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        for setting in fields(Settings):  # they say where the others' defaults are
+            if getattr(self, setting.name) is _UNSET:
+                object.__setattr__(self, setting.name, about(setting).default)
         saved = self._saved()
         for setting in fields(self):
             value, details = getattr(self, setting.name), about(setting)
             if value is _UNSET:
-                default = details.default if getattr(self, "data", None) is None else details.with_data
-                value = saved.get(setting.name, default)
-            elif value is None and saved and details.formerly is not None:
-                value = saved.get(setting.name, details.formerly)
+                is_former = saved and details.formerly is not None
+                value = details.formerly if is_former else self._default(setting)
+                if not details.is_code:  # a folder must not choose what is run
+                    value = saved.get(setting.name, value)
             try:
                 object.__setattr__(self, setting.name, checked(setting, value))
             except BadInput as error:
@@ -82,6 +90,14 @@ class Settings:
             object.__setattr__(self, "resume", True)
         if self.resume and self.out is None:
             raise BadInput("--resume needs --out, the folder of the run to go on with")
+
+    def _default(self, setting: Field[Any]) -> object:
+        """It may depend on the fields before it."""
+        return (
+            about(setting).with_data
+            if getattr(self, "data", None) not in (None, _UNSET)
+            else about(setting).default
+        )
 
     def _saved(self) -> dict[str, Any]:
         """The options of the run to resume, whose defaults may have been others."""
@@ -103,7 +119,8 @@ def flag(name: str) -> str:
 
 def kind(setting: Field[Any]) -> type:
     """The type of its values, other than None."""
-    return str if choices(setting) else typing.cast(type, _alternatives(setting)[0])
+    first = _alternatives(setting)[0]
+    return str if choices(setting) else typing.cast(type, typing.get_origin(first) or first)
 
 
 def choices(setting: Field[Any]) -> tuple[str, ...]:
@@ -144,6 +161,8 @@ def _checked_one(setting: Field[Any], value: Any) -> object:
         if not isinstance(value, bool):
             raise BadInput(f"must be true or false, not {value!r}")
         return value
+    if wanted is dict:
+        return _table(value)
     if not isinstance(value, str | Path) or value == "":
         raise BadInput(f"must be a name or a path, not {value!r}")
     return Path(value).expanduser() if wanted is Path else str(value)
@@ -158,6 +177,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def _alternatives(setting: Field[Any]) -> tuple[Any, ...]:
     is_union = typing.get_origin(setting.type) not in (None, Literal)
     return typing.get_args(setting.type) if is_union else (setting.type,)
+
+
+def _table(value: Any) -> object:
+    try:
+        table = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError):
+        table = None
+    if not isinstance(table, dict):
+        raise BadInput(f"""must be a JSON object, such as '{{"name": false}}', not {value!r}""")
+    return table or None
 
 
 def _number(value: Any, wanted: type, bounds: About) -> object:

@@ -22,6 +22,7 @@ class Batch:
     lengths: NDArray[np.int64]
     sampled_log_probs: NDArray[np.float32]
     reference_log_probs: NDArray[np.float32]  # 0 until the reference mesh fills them in
+    teacher_log_probs: NDArray[np.float32]  # likewise
     advantages: NDArray[np.float32]  # [prompt, completion]
     weights: NDArray[np.float32]  # of each of a completion's tokens; 0 where there is nothing to compute
     cost: NDArray[np.int64]  # [prompt]; the tokens to compute
@@ -32,18 +33,20 @@ def make_batch(rollouts: Rollouts, rewards: NDArray[np.float64], options: Option
     variant, lengths = variant_of(options), rollouts.lengths
     counted = ~np.isnan(rewards)
     if variant.drops_equal_groups:
-        counted &= _varies(rewards)
+        counted &= varies(rewards)
     if variant.penalises_overlong:
         rewards = rewards + overlong_penalties(lengths, options.max_new_tokens)
     advantages = group_advantages(np.where(counted, rewards, np.nan), scaled=variant.scales_advantages)
+    # As in TRL, a masked completion still counts in its group's mean, and as a completion.
+    trained = counted & ~rollouts.truncated if options.mask_truncated else counted
 
     divisor = {
         "completions": lengths * counted.sum(),
-        "tokens": lengths[counted].sum(),
+        "tokens": lengths[trained].sum(),
         "allowed tokens": options.max_new_tokens * counted.sum(),
     }[variant.mean_over]
-    # Without a KL term, no advantage means no gradient.
-    computed = counted if options.kl else counted & (advantages != 0)
+    # Without a KL term or a teacher, no advantage means no gradient.
+    computed = trained if options.kl or options.teacher else trained & (advantages != 0)
     prompt_lengths = np.array(list(map(len, rollouts.prompts)))
     return Batch(
         prompts=rollouts.prompts,
@@ -51,6 +54,7 @@ def make_batch(rollouts: Rollouts, rewards: NDArray[np.float64], options: Option
         lengths=lengths,
         sampled_log_probs=rollouts.log_probs,
         reference_log_probs=np.zeros_like(rollouts.log_probs),
+        teacher_log_probs=np.zeros_like(rollouts.log_probs),
         advantages=advantages.astype(np.float32),
         weights=(computed / np.maximum(divisor, 1)).astype(np.float32),
         cost=(lengths * computed).sum(axis=1) + computed.any(axis=1) * prompt_lengths,
@@ -62,7 +66,7 @@ def group_advantages(rewards: NDArray[np.float64], *, scaled: bool) -> NDArray[n
     scored = ~np.isnan(rewards)
     count = scored.sum(axis=1, keepdims=True)
     mean = np.nansum(rewards, axis=1, keepdims=True) / np.maximum(count, 1)
-    centred = np.where(scored & _varies(rewards), rewards - mean, 0.0)
+    centred = np.where(scored & varies(rewards), rewards - mean, 0.0)
     deviation = np.sqrt(np.square(centred).sum(axis=1, keepdims=True) / np.maximum(count - 1, 1))
     return centred / (deviation + _EPSILON) if scaled else centred
 
@@ -73,6 +77,6 @@ def overlong_penalties(lengths: NDArray[np.int64], longest: int) -> NDArray[np.f
     return np.minimum(longest - room - lengths, 0) / np.float64(max(room, 1))
 
 
-def _varies(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
+def varies(rewards: NDArray[np.float64]) -> NDArray[np.bool_]:
     """For each group, as a column."""
     return np.asarray(np.fmax.reduce(rewards, axis=1) > np.fmin.reduce(rewards, axis=1))[:, None]

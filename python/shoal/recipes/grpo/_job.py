@@ -23,7 +23,7 @@ def run(start: Pretrained, task: Task, options: Options, output: Output, watch: 
     require_device(options.device)
     resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:
-        roles = spawn_roles(cluster, start, task, options)
+        roles = spawn_roles(cluster, start, None, task, options)
         if not all(roles.trainer.all(Trainer.sees)(output.lock_file).result()):
             raise BadInput(
                 f"a trainer's host does not see {output.folder}. Put --out on a shared file system"

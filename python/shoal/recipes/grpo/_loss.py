@@ -18,6 +18,7 @@ class LogProbs:
     old: Tensor  # under those that this step began with
     sampled: Tensor  # as the sampler saw them: its weights may be older, and its arithmetic another
     reference: Tensor
+    teacher: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,18 @@ def token_losses(
     moved = log_ratio(log_probs.new, log_probs.old)
     if variant.ratio_per_sequence:
         moved = moved.sum(dim=1, keepdim=True) / lengths[:, None]
-    ratio, advantage = moved.exp(), advantages[:, None]
-    free = ratio * advantage
-    bounded = ratio.clamp(1 - variant.clip_low, 1 + variant.clip_high) * advantage
+    advantage, new = advantages[:, None], torch.where(real, log_probs.new, 0.0)
+    if variant.teacher_weight:  # the policy gradient of the divergence from the teacher at each position
+        assert log_probs.teacher is not None
+        advantage = advantage + variant.teacher_weight * log_ratio(log_probs.teacher, log_probs.old)
+        moved = moved.detach() + (new - new.detach())  # under GSPO too, each token follows its own advantage
+    ratio = moved.exp()
+    clamped = ratio.clamp(1 - variant.clip_low, 1 + variant.clip_high)
+    free, bounded = ratio * advantage, clamped * advantage
+    gain = clamped.detach() * advantage * new if variant.clips_weights else torch.minimum(free, bounded)
     drift = log_ratio(log_probs.old, log_probs.sampled)
     correction = drift.exp().clamp(max=_LARGEST_CORRECTION)
-    loss = -correction * torch.minimum(free, bounded) * real
+    loss = -correction * gain * real
 
     kl = torch.zeros_like(loss)
     if kl_weight:

@@ -1,9 +1,9 @@
 """Every setting of a GRPO run. The command line and the config file's keys follow from this dataclass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import Field, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from shoal.recipes import BadInput
 from shoal.recipes._options import Settings, option, several
@@ -46,25 +46,47 @@ class Options(Settings):
     chat: bool = option(False, "put text prompts in the model's chat template, if any", with_data=True)
     held_out: int = option(100, "prompts kept out of training to measure the model", with_data=16, least=1)
 
-    reward: str | Sequence[str] = option(
+    teacher: str | None = option(
+        None, "a model with the same vocabulary to distil from, on policy", metavar="ID_OR_FOLDER"
+    )
+    teacher_weight: float = option(1.0, "weight of the divergence from it", above=0)
+    reward: str | Sequence[str] | None = option(
         "exact",
-        "exact, math, or a function with TRL's signature; if repeated, they add up",
+        "exact, math, or a function with TRL's or verl's signature; if repeated, they add up "
+        "(default: exact; none with --teacher)",
         metavar="FILE.py:NAME",
         is_code=True,
+        varies=True,
     )
     reward_weight: float | Sequence[float] | None = option(None, "one for each --reward (default: 1)")
     reward_timeout: float = option(30.0, "seconds for one call of it", metavar="SECONDS", above=0, free=True)
 
-    algo: Literal["grpo", "dr-grpo", "dapo", "gspo"] = option("grpo", "the variant of the loss")
+    algo: Literal["grpo", "dr-grpo", "dapo", "gspo", "cispo"] = option("grpo", "the variant of the loss")
     steps: int = option(20, "batches to sample and learn from", with_data=6, least=1, free=True)
     prompts: int = option(4, "prompts in a step", with_data=10, least=1)
     group: int = option(8, "completions sampled for each prompt", with_data=4, least=2)
-    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=256, least=1)
-    temperature: float = option(1.0, "sampling temperature in training", above=0)
-    top_p: float = option(1.0, "sample from the likeliest tokens that add up to this", above=0, most=1)
-    updates: int = option(1, "passes over a step's batch, each one update", least=1)
+    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=256, least=1, free=True)
+    temperature: float = option(1.0, "sampling temperature in training", above=0, free=True)
+    top_p: float = option(
+        1.0, "sample from the likeliest tokens that add up to this", above=0, most=1, free=True
+    )
+    mask_truncated: bool = option(False, "leave completions that were cut off out of the loss")
+    resample: int = option(
+        0,
+        "times that a step may draw new prompts for groups of equal rewards (default: 0; 3 for dapo)",
+        least=0,
+        free=True,
+        formerly=0,
+        varies=True,
+    )
+    updates: int = option(
+        1,
+        "passes over a step's batch, each one update (default: 1; 2 for dapo, gspo and cispo)",
+        least=1,
+        varies=True,
+    )
     lr: float = option(2e-5, "Adam's learning rate", with_data=1e-6, metavar="RATE", above=0, free=True)
-    kl: float = option(0.0, "weight of the KL divergence from the starting model", least=0)
+    kl: float = option(0.0, "weight of the KL divergence from the starting model", least=0, free=True)
     clip_low: float | None = option(
         None, "how far a ratio may fall (default: the variant's)", above=0, most=1
     )
@@ -109,6 +131,10 @@ class Options(Settings):
             file, _, function = reward.rpartition(":")
             if not (file.endswith(".py") and function.isidentifier()):
                 raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {reward!r}")
+        if not (self.rewards or self.teacher):
+            raise BadInput("there is nothing to learn from. Give --reward or --teacher")
+        if self.resample and not self.rewards:
+            raise BadInput("--resample replaces groups of equal rewards, and needs --reward")
         if len(self.reward_weights) != len(self.rewards):
             counts = f"{len(self.reward_weights)} weights for {len(self.rewards)} rewards"
             raise BadInput(f"give one --reward-weight for each --reward, or none; there are {counts}")
@@ -118,6 +144,16 @@ class Options(Settings):
             raise BadInput("--colocate puts each sampler beside a trainer. Lower --samplers")
         if self.lora and self.sampler == "vllm":
             raise BadInput("--lora needs --sampler transformers")
+
+    def _default(self, setting: Field[Any]) -> object:
+        match setting.name:
+            case "reward" if self.teacher:
+                return None
+            case "resample" if self.algo == "dapo" and not self.teacher:
+                return 3
+            case "updates" if self.algo in ("dapo", "gspo", "cispo"):
+                return 2  # they differ in how they clip, and the first update's ratios are all 1
+        return super()._default(setting)
 
     @property
     def left_columns(self) -> set[str]:

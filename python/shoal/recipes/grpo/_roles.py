@@ -36,6 +36,7 @@ class Roles:
     rewards: RewardPool
     reference: shoal.Mesh[Reference] | None
     trainer: shoal.Mesh[Trainer]
+    teacher: shoal.Mesh[Reference] | None
 
     def examine(self, problems: list[Problem]) -> tuple[Rollouts, Scores]:
         """The samplers' greedy answers, so it counts only what has been pushed to them."""
@@ -52,7 +53,20 @@ def plain_bad_input() -> Iterator[None]:
         raise BadInput(str(error)) from None
 
 
-def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: Options) -> Roles:
+def spawn_roles(
+    cluster: shoal.Cluster, start: Pretrained, teacher: Pretrained | None, task: Task, options: Options
+) -> Roles:
+    meshes = spawn_meshes(cluster, start, teacher, task, options)
+    trainer = meshes["trainer"]
+    samplers, rewards = Samplers(meshes["sampler"], trainer, options), RewardPool(meshes["reward"], options)
+    return Roles(samplers, rewards, meshes.get("reference"), trainer, meshes.get("teacher"))
+
+
+def spawn_meshes(
+    cluster: shoal.Cluster, start: Pretrained, teacher: Pretrained | None, task: Task, options: Options
+) -> dict[str, shoal.Mesh[Any]]:
+    """By name. It calls none of the models' methods, as a dry run puts empty actors in their place."""
+
     def spread(workers: int) -> int | None:
         return options.hosts and min(options.hosts, workers)
 
@@ -70,21 +84,20 @@ def spawn_roles(cluster: shoal.Cluster, start: Pretrained, task: Task, options: 
     trainer = cluster.spawn(
         Trainer, options.trainers, name="trainer", hosts=spread(options.trainers), **each
     )(start, options)
-    reference = None
-    if options.kl:  # it takes turns with the trainers, so it shares their devices
-        reference = cluster.spawn(Reference, options.trainers, name="reference", beside=trainer, **each)(
-            start, options
-        )
+    frozen = {  # they take turns with the trainers, so they share their devices
+        name: cluster.spawn(Reference, options.trainers, name=name, beside=trainer, **each)(model, options)
+        for name, model in (("reference", start if options.kl else None), ("teacher", teacher))
+        if model
+    }
 
     place: dict[str, Any] = {"hosts": spread(options.samplers)}
     if options.colocate:
         place = {"beside": trainer[: options.samplers]}
         if options.sampler == "vllm":  # it counts all that is allocated during its start as its own
-            trainer.ready()
-            if reference:
-                reference.ready()
+            for mesh in trainer, *frozen.values():
+                mesh.ready()
     actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
     sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
         start, options
     )
-    return Roles(Samplers(sampler, trainer, options), RewardPool(reward, options), reference, trainer)
+    return {"reward": reward, "trainer": trainer, **frozen, "sampler": sampler}

@@ -44,6 +44,10 @@ class Samplers:
             step, problems, future = self._queued.popleft()
             yield step, problems, self._surviving(functools.partial(self._ask, step, problems), future)
 
+    def sample_more(self, step: int, attempt: int, problems: list[Problem]) -> Rollouts:
+        """Further rollouts for the step that was yielded last. Attempts count from 1."""
+        return self._surviving(functools.partial(self._ask, f"{step}.{attempt}", problems))
+
     def answer(self, problems: list[Problem]) -> Rollouts:
         prompts = [list(problem.tokens) for problem in problems]
         return self._surviving(lambda: self._mesh.map(Sampler.answer)(prompts))
@@ -62,7 +66,7 @@ class Samplers:
             self._surviving(self._channel.push)
         self._pushed = step
 
-    def _ask(self, step: int, problems: list[Problem]) -> shoal.Future[Rollouts]:
+    def _ask(self, step: int | str, problems: list[Problem]) -> shoal.Future[Rollouts]:
         # A prompt's random numbers don't depend on its rank, so neither does the run on the mesh's size.
         rng = random.Random(f"{self._options.seed} {step}")
         requests = [(list(problem.tokens), rng.getrandbits(62)) for problem in problems]

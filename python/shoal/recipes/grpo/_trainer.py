@@ -68,7 +68,7 @@ class Trainer(Policy):
             self._optimizer.step()
 
         self.steps_learnt += 1
-        if self.options.colocate or self.options.kl:
+        if self.options.colocate or self.options.kl or self.options.teacher:
             torch.cuda.empty_cache()  # for the roles that share this GPU
         dist.all_reduce(totals)
         loss, kl, clipped, drift, tokens = totals.tolist()
@@ -85,7 +85,7 @@ class Trainer(Policy):
         """Add to the gradient. Returns the sums behind a step's figures."""
         columns = batch.sampled_log_probs, batch.reference_log_probs, batch.advantages, batch.lengths
         sampled, reference, advantages, lengths = (part.take(column, self.device) for column in columns)
-        log_probs = LogProbs(new, old, sampled, reference)
+        log_probs = LogProbs(new, old, sampled, reference, part.take(batch.teacher_log_probs, self.device))
         tokens = token_losses(log_probs, advantages, lengths, self._variant, self.options.kl)
         loss = tokens.loss.sum(dim=1) @ part.take(batch.weights, self.device)
         torch.autograd.backward(loss * self._parallel.loss_scale)
