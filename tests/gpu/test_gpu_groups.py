@@ -64,7 +64,9 @@ class TestOwnNcclGroup(TransportSuite):
 
 
 class TestGivenNcclGroup(TransportSuite):
-    test_replicas_are_compared_at_every_push = None  # it needs four ranks
+    # These need four ranks.
+    test_replicas_are_compared_at_every_push = None
+    test_a_push_goes_round_a_receiver_that_fails_part_way = None
 
     @pytest.fixture
     def transport(self, meshes):
