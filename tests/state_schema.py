@@ -55,8 +55,6 @@ def unwritten_by_watch(place, record, state, question):
                 any(record["id"] in call["missing"] for call in state["calls"]) and record["open_calls"]
             )
             return f"{never} {unexamined} {'' if is_in_call else 'call'}"
-        case "calls":
-            return "push is_async parent seconds pool queue count key key_holder"
     return ""
 
 
