@@ -112,7 +112,9 @@ class Options(Settings):
     fsdp: bool = option(False, "shard the model over the trainers with FSDP2", free=True)
     sampler: Literal["transformers", "vllm"] = option("transformers", "what writes completions", free=True)
     micro_batch_tokens: int = option(1024, "tokens in a trainer's forward pass", least=1, free=True)
-    sampler_tokens: int = option(16_384, "tokens in a transformers sampler's cache", least=1, free=True)
+    sampler_tokens: int | None = option(
+        None, "most tokens in a transformers sampler's cache (default: by its memory)", least=1, free=True
+    )
     vllm_memory: float | None = option(
         None, "vLLM's share of its GPU (default: 0.85; 0.3 with --colocate)", above=0, most=1, free=True
     )

@@ -1,8 +1,8 @@
 """The sampler mesh's actor, and its implementation on transformers."""
 
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from shoal.recipes.grpo._engine import Engine, Request
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._policy import STEPS_LEARNT, Continuation, Policy, inference_dtype, token_log_probs
+from shoal.recipes.grpo._policy import STEPS_LEARNT, Policy, inference_dtype
 from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._rollouts import Rollouts
 
@@ -94,55 +95,46 @@ class TransformersSampler(Sampler):
         super().__init__(start, options)
         self.policy = Policy(start, options, inference_dtype(options))
         self.policy.model.to(self.policy.device)
+        self._engine = Engine(
+            self.policy.model,
+            stops=self.stops,
+            temperature=options.temperature,
+            top_p=options.top_p,
+            cache_bytes=_cache_bytes(self.policy, options),
+            cache_tokens=options.sampler_tokens,
+        )
 
     def parameters(self) -> dict[str, Tensor]:
         return self.policy.weights()
 
-    @torch.no_grad()
+    def pushed(self, version: int) -> None:
+        self._engine.weights_changed()
+
     def complete(self, prompts: list[list[int]], seeds: list[int] | None, into: Completions) -> None:
-        _, copies, longest = into.tokens.shape
-        device, temperature = self.policy.device, self.options.temperature
-        stops = torch.tensor(self.stops, dtype=torch.int64)
-        draws = torch.empty(into.tokens.shape)
-        for draw, seed in zip(draws, seeds or (), strict=False):
-            draw.uniform_(generator=torch.Generator().manual_seed(seed))
-
-        costs = [copies * (len(prompt) + longest) for prompt in prompts]
-        for rows in _runs(costs, self.options.sampler_tokens):
-            # The prompt and completion index of each sequence that has not stopped.
-            row, copy = torch.cartesian_prod(torch.tensor(rows), torch.arange(copies)).unbind(dim=1)
-            sequences = Continuation(
-                self.policy.model, prompts[rows.start : rows.stop], row - rows.start, device
-            )
-            for position in range(longest):
-                logits = sequences.logits[:, -1].float()
-                if seeds is None:
-                    chosen = logits.argmax(dim=1)
-                else:
-                    chosen = _draw(logits / temperature, draws[row, copy, position].to(device))
-                into.tokens[row, copy, position] = chosen.cpu()
-                into.log_probs[row, copy, position] = token_log_probs(logits, chosen, temperature).cpu()
-                into.lengths[row, copy] += 1
-                going = torch.isin(chosen.cpu(), stops, invert=True)
-                if position + 1 == longest or not going.any():
-                    break
-                if not going.all():
-                    sequences.select(going.nonzero().squeeze(1).to(device))
-                    row, copy = row[going], copy[going]
-                sequences.extend(chosen[going.to(device), None])
+        _, copies, limit = into.tokens.shape
+        try:
+            groups = [
+                self._engine.submit(Request(prompt, copies, limit, seeds[row] if seeds else None))
+                for row, prompt in enumerate(prompts)
+            ]
+            while self._engine.busy:
+                self._engine.step()
+        finally:
+            # The trainers may need the memory. A GPU of its own keeps its cache, and so its graphs.
+            if self._engine.busy or self.options.colocate or self.options.device == "cpu":
+                self._engine.clear()
+        for row, group in enumerate(groups):
+            for copy, made in enumerate(group):
+                into.lengths[row, copy] = length = len(made.tokens)
+                into.tokens[row, copy, :length] = torch.tensor(made.tokens)
+                into.log_probs[row, copy, :length] = torch.tensor(made.log_probs)
 
 
-def _draw(logits: Tensor, draws: Tensor) -> Tensor:
-    """The token of each sequence, from a number in [0, 1) for each."""
-    cumulative = logits.softmax(dim=1).cumsum(dim=1)
-    chosen = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True).squeeze(1)
-    return chosen.clamp(max=logits.shape[1] - 1)  # the product can round up to the total
-
-
-def _runs(costs: list[int], budget: int) -> Iterator[range]:
-    """Runs of rows that cost at most `budget` once padded to their dearest. A dearer row goes alone."""
-    start = 0
-    for end in range(1, len(costs) + 1):
-        if end == len(costs) or (end + 1 - start) * max(costs[start : end + 1]) > budget:
-            yield range(start, end)
-            start = end
+def _cache_bytes(policy: Policy, options: Options) -> int:
+    """From all the memory and not from what is free now, so that a resumed run makes the same batches."""
+    if options.device == "cuda":
+        total = torch.cuda.get_device_properties(policy.device).total_memory
+        share = 0.2 if options.colocate else 0.6
+    else:
+        total, share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0.2 / options.samplers
+    return int(share * (total - sum(weight.nbytes for weight in policy.model.parameters())))
