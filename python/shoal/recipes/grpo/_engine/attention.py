@@ -34,7 +34,7 @@ class Prefill:
         self._cache.write(next(self._calls), *self._places, key[0], value[0])
         # Not every fused kernel takes grouped heads, and the unfused one is quadratic in memory.
         key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], dim=1) for one in (key, value))
-        prompts = zip(*(one.split(self._lengths, dim=2) for one in (query, key, value)), strict=True)
+        prompts = zip(*(torch.split(one, self._lengths, dim=2) for one in (query, key, value)), strict=True)
         parts = [part for q, k, v in prompts for part in _causal(q, k, v, scale, window)]
         return torch.cat([part.transpose(1, 2) for part in parts], dim=1)
 
@@ -92,7 +92,8 @@ class GatheredDecode(Decode):
         query = query.reshape(len(query), len(layer.keys), -1, query.shape[-1]).to(layer.values.dtype)
         rows = max(1, _TOKENS_GATHERED // mask.shape[-1])
         parts = []
-        for queries, table, hidden in zip(*(x.split(rows) for x in (query, self._table, mask)), strict=True):
+        pieces = (torch.split(one, rows) for one in (query, self._table, mask))
+        for queries, table, hidden in zip(*pieces, strict=True):
             keys, values = (held[:, table].flatten(2, 3).transpose(0, 1).to(query.dtype) for held in layer)
             parts.append(scaled_dot_product_attention(queries, keys, values, hidden, scale=scale))
         return torch.cat(parts) if len(parts) > 1 else parts[0]

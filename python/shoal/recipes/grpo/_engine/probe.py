@@ -36,7 +36,8 @@ def page_bytes(model: Any) -> int | None:
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         return None
 
-    sizes, windows, arguments = [], [], set()
+    sizes, windows = [], []
+    arguments: set[str] = set()
 
     def watch(
         query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, **others: Any
