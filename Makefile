@@ -11,6 +11,7 @@
 #   make develop     only sets up $(VENV), with all that the tests and lint need
 #   make fuzz        each parser for FUZZ_SECONDS under libFuzzer, which needs clang 16 or later; then hypothesis
 #   make chaos       seeded faults under checked traffic; ARGS go to it. make soak: ten million calls, and more
+#   make chaos-serving   overlapping faults over pools and queues; ARGS go to it
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-serving   pools and queues beside Ray's and TransferQueue; between hosts it needs root
@@ -59,7 +60,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos soak bench-growth bench-serving lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving soak bench-growth bench-serving lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -131,6 +132,9 @@ test-restricted: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
+
+chaos-serving: $(STAMPS)/test.txt
+	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos.serving $(ARGS)
 
 chaos: $(STAMPS)/llm $(STAMPS)/test.txt
 	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos $(ARGS)

@@ -56,7 +56,9 @@ def calls(ways: Ways) -> Outcome:
     best, seconds = briefly({way: partial(one_round, way) for way in ways})
     chance = random.Random(0)
     sleeps = [min(0.01 * chance.paretovariate(1.2), 1.0) for _ in range(200)]
-    late = seconds_of(lambda: ways[best]("sleep", sleeps)) / _list_schedule(sleeps) - 1
+    late = (
+        min(seconds_of(partial(way, "sleep", sleeps)) for way in ways.values()) / _list_schedule(sleeps) - 1
+    )
     return Outcome("ok", values=[seconds / CALLS * 1e6, late * 100], variant=best if len(ways) > 1 else "")
 
 

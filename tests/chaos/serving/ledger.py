@@ -93,6 +93,7 @@ def _balance(ledger):
     taken = {item for _, items in ledger.entries("took") for item in items}
     # A taker can die, or the call that it fed can fail, between getting items and writing them down.
     written = {take for take, _ in ledger.entries("took")}
+    written |= {call for call, _, started in ledger.entries("failed") if started is False}
     in_hand = sum(count for take, count in ledger.entries("reading") if take not in written)
     ((lost,),) = ledger.entries("lost")
     return sorted({item for (item,) in ledger.entries("put")} - taken), lost, in_hand

@@ -150,8 +150,13 @@ def take_given_up(end, chance):
 def take_into_a_call(end, chance):
     name, count = new_name(), chance.randint(1, 3)
     end.ledger.write("reading", name, count)
-    with ending(end, "plain", name):
-        end.pools["plain"].call("read")(name, shoal.after(end.queue.take(count))).result()
+    future = end.pools["plain"].call("read")(name, shoal.after(end.queue.take(count)))
+    time.sleep(chance.uniform(0, 0.001))
+    if chance.random() < 0.3 and future.cancel():
+        end.ledger.write("failed", name, "cancel()", False)
+    else:
+        with ending(end, "plain", name):
+            future.result()
 
 
 OF_ANY_PROCESS = [
