@@ -58,6 +58,7 @@ __all__ = [
     "context",
     "each",
     "find",
+    "pack",
     "register_batch",
     "rows",
     "span",
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from ._client.mesh import Mesh, find
     from ._client.pool import Pool
     from ._client.queue import Queue
+    from ._client.sequence_packs import pack
     from ._cluster.cluster import Cluster, start
     from ._cluster.torch_group.forming import TorchGroup, torch_group
     from ._observe.records.status import WorkerStatus
@@ -96,6 +98,7 @@ else:
         "._client.mesh": ["Mesh", "find"],
         "._client.pool": ["Pool"],
         "._client.queue": ["Queue"],
+        "._client.sequence_packs": ["pack"],
         "._cluster.cluster": ["Cluster", "start"],
         "._cluster.torch_group.forming": ["TorchGroup", "torch_group"],
         "._observe.records.status": ["WorkerStatus"],

@@ -18,6 +18,9 @@ def join(
 def select(
     arg0: Sequence[tuple[int, int, int]], arg1: Sequence[tuple[int, int, int]], /
 ) -> list[tuple[int, int, int]]: ...
+def pack(
+    prompts: Sequence[int], completions: Sequence[Sequence[int]], budget: int
+) -> list[list[tuple[int, int]]]: ...
 def gather(arg0: Array, arg1: Gather, /) -> None: ...
 def without_collecting(work: Callable[[], Any]) -> Any:
     """Calls it with garbage collection put off."""

@@ -3,6 +3,7 @@
 
 #include "bindings/arrays.h"
 #include "shoal/base/error.h"
+#include "shoal/layout/packs.h"
 
 namespace shoal::bindings {
 namespace {
@@ -28,6 +29,13 @@ PyRuns join(const std::vector<PyShare>& shares, const std::vector<std::size_t>& 
     return layout::Share{to_runs(share.first), share.second};
   };
   return to_tuples(layout::join(transformed(shares, to_share), yielded));
+}
+
+auto pack(const std::vector<std::size_t>& prompts, const std::vector<std::vector<std::size_t>>& completions,
+          std::size_t budget) {
+  return transformed(layout::pack(prompts, completions, budget), [](const layout::Pack& one) {
+    return transformed(one, [](const layout::Completion& at) { return std::pair(at.group, at.member); });
+  });
 }
 
 void gather(PyArray to, PyGather from) {
@@ -63,6 +71,7 @@ void bind_rows(nb::module_& module) {
   module.def("select", [](const PyRuns& column, const PyRuns& wanted) {
     return to_tuples(layout::select(to_runs(column), to_runs(wanted)));
   });
+  module.def("pack", &pack, "prompts"_a, "completions"_a, "budget"_a);
   module.def("gather", &gather);
 }
 
