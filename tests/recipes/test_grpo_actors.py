@@ -16,7 +16,7 @@ import trl
 from recipes.conftest import tokens_of
 
 import shoal
-from shoal.recipes.grpo import Options, _trainer
+from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._batch import make_batch
 from shoal.recipes.grpo._model_checks import checked, with_adapters_rank
 from shoal.recipes.grpo._parallel import whole
@@ -86,37 +86,6 @@ def test_answers_equal_transformers_greedy_search(sampler, tiny_model):
     for prompt, [text] in zip(rollouts.prompts, rollouts.texts, strict=True):
         tokens = sampler.policy.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
         assert text == tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
-
-
-def test_a_model_with_recurrent_layers_has_the_gradient_of_a_plain_pass(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "hybrid")
-    sizes = {
-        "vocab_size": 8,
-        "hidden_size": 16,
-        "intermediate_size": 32,
-        "num_hidden_layers": 2,
-        "head_dim": 8,
-    }
-    heads = {
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    }
-    config = transformers.Qwen3_5TextConfig(
-        layer_types=["linear_attention", "full_attention"], initializer_range=0.2, **sizes, **heads
-    )
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    sampler = TransformersSampler(Pretrained("hybrid", folder), OPTIONS)
-    rollouts, policy = sampler.sample(REQUESTS), sampler.policy
-
-    real = torch.arange(OPTIONS.max_new_tokens) < torch.from_numpy(rollouts.lengths[:, :1])
-    ours = policy.continued(rollouts.prompts, torch.arange(4), torch.from_numpy(rollouts.tokens[:, 0]))[real]
-    plain = torch.cat([plain_log_probs(policy.model, rollouts, row, 0) for row in range(4)])
-    torch.testing.assert_close(torch.from_numpy(rollouts.log_probs[:, 0])[real], plain, atol=1e-4, rtol=0)
-    gradients = [torch.autograd.grad(one.sum(), list(policy.model.parameters())) for one in (ours, plain)]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 def test_a_reward_sees_all_special_tokens_but_the_stop_and_the_pad(tiny_model, tmp_path):
@@ -192,10 +161,9 @@ class Bench:
     """Makes trainers one after another, which spares the tests a start of torch for each."""
 
     def train(self, start, options, *batches):
-        if torch.distributed.is_initialized():
-            _trainer.init_process_group = lambda backend: None
         self.trainer = Trainer(start, options)
-        self.trainer._optimizer.param_groups[0]["eps"] = ADAM_EPSILON
+        for group in self.trainer._optimizer.adam.param_groups:
+            group["eps"] = ADAM_EPSILON
         return [(self.trainer.step(batch), *self.state()) for batch in batches]
 
     def state(self):

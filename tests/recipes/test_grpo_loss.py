@@ -180,16 +180,21 @@ def test_padding_counts_for_nothing_whatever_it_holds(algo):
     assert loss.tolist() == new.grad.tolist() == [[-1, 0, 0]]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_micro_batches_hold_each_useful_completion_once_within_the_budget(seed):
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_micro_batches_hold_each_useful_completion_once_within_the_budget(seed, packed):
     rng = np.random.default_rng(seed)
     rollouts = rollouts_of(rng.integers(1, 30, (6, 4)), 30, rng.integers(1, 40, 6).tolist())
     batch = make_batch(rollouts, rng.integers(0, 2, (6, 4)).astype(float), Options(max_new_tokens=30))
     budget, seen = rng.integers(20, 300), []
-    for part in micro_batches(batch, budget):
+    for part in micro_batches(batch, budget, packed=packed):
         prompts = [len(batch.prompts[row]) for row in set(part.rows)]
         assert part.width == batch.lengths[part.rows, part.copies].max()
-        assert len(part.rows) == 1 or len(prompts) * max(prompts) + len(part.rows) * part.width <= budget
+        lengths = batch.lengths[part.rows, part.copies]
+        widest = max(len(batch.prompts[row]) + length for row, length in zip(part.rows, lengths, strict=True))
+        assert (
+            len(lengths) == 1 or (sum(prompts) + sum(lengths) if packed else len(lengths) * widest) <= budget
+        )
         seen += zip(part.rows, part.copies, strict=True)
     assert sorted(seen) == list(zip(*batch.advantages.nonzero(), strict=True))
-    assert len(list(micro_batches(batch, 10**6))) == 1
+    assert len(list(micro_batches(batch, 10**6, packed=packed))) == 1

@@ -11,7 +11,7 @@ def pack(
     """Deals completions into few forward passes of at most `budget` tokens, with no padding.
 
     Args:
-        prompts: The length of each group's prompt, which counts once in each pass that holds any of the group.
+        prompts: The length of each group's prompt, which counts once in each pass that the group is in.
         completions: For each group, the lengths of its completions. Those of length 0 are left out.
         budget: Only a completion that exceeds it with its prompt gets a larger pass, of its own.
 

@@ -8,6 +8,7 @@ from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
 from shoal.recipes._output import Output
 from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._out_of_memory import explaining_memory
 from shoal.recipes.grpo._prompt_file import read_prompt_file
 from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._stopwatch import Stopwatch
@@ -36,7 +37,8 @@ def train(options: Options) -> Result:
         output.latest(task.digest)
         _preview.preview(start, task, file, encoder, options)
         start = replace(start, longest_sequence=task.longest_prompt + options.max_new_tokens)
-        return _job.run(start, task, options, output, watch)
+        with explaining_memory(options):
+            return _job.run(start, task, options, output, watch)
 
 
 def _check_installed(options: Options) -> None:

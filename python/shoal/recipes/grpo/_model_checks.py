@@ -46,15 +46,32 @@ def checked(start: Pretrained) -> Pretrained:
 def with_adapters_rank(options: Options, start: Pretrained) -> Options:
     """A run that starts from adapters goes on training them."""
     if not start.adapter:
+        _check_new_adapters(options, start)
         return options
     import peft
 
+    if options.lora_alpha or options.lora_targets:
+        raise BadInput(f"{start.name} holds adapters already. Leave out --lora-alpha and --lora-targets")
     rank = peft.PeftConfig.from_pretrained(start.adapter).r
     if options.lora not in (None, rank):
         raise BadInput(f"{start.name} holds adapters of rank {rank}, not {options.lora}. Leave out --lora")
     if options.sampler == "vllm":
         raise BadInput(f"{start.name} holds adapters, which need --sampler transformers")
     return replace(options, lora=rank)
+
+
+def _check_new_adapters(options: Options, start: Pretrained) -> None:
+    if not options.lora and (options.lora_alpha or options.lora_targets or options.merge):
+        raise BadInput("--lora-alpha, --lora-targets and --merge are about adapters. Give --lora a rank")
+    if not options.lora_layers:
+        return
+    with _loading(start.name):
+        modules = start.model(device_map="meta").named_modules()
+    layers = [f".{name}" for name, one in modules if getattr(getattr(one, "weight", None), "ndim", 0) > 1]
+    for target in options.lora_layers:  # peft is content if any of them matches
+        if not any(name.endswith(f".{target}") for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise BadInput(f"--lora-targets: {start.name} has no layer {target!r}. It has: {known}")
 
 
 def _check_adapter(name: str, folder: Path, base: Any) -> None:

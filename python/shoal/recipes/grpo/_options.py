@@ -86,12 +86,25 @@ class Options(Settings):
         varies=True,
     )
     lr: float = option(2e-5, "Adam's learning rate", with_data=1e-6, metavar="RATE", above=0, free=True)
+    warmup: int = option(0, "steps over which the rate rises to --lr", metavar="STEPS", least=0, free=True)
+    schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "how the rate then falls, toward 0 at --steps", free=True
+    )
+    weight_decay: float = option(0.0, "AdamW's decay of matrices", least=0, free=True)
     kl: float = option(0.0, "weight of the KL divergence from the starting model", least=0, free=True)
     clip_low: float | None = option(
         None, "how far a ratio may fall (default: the variant's)", above=0, most=1
     )
     clip_high: float | None = option(None, "how far a ratio may rise (default: the variant's)", above=0)
     lora: int | None = option(None, "train LoRA adapters of this rank only", metavar="RANK", least=1)
+    lora_alpha: int | None = option(
+        None, "scales adapters by this over their rank (default: twice it)", least=1
+    )
+    lora_targets: str | Sequence[str] | None = option(
+        None, "layers to adapt, as q_proj,v_proj (default: all linear ones but the head)", metavar="NAMES"
+    )
+    merge: bool = option(False, "save a whole model, with the adapters merged into it", free=True)
+    save_dtype: Literal["float32", "bfloat16"] = option("float32", "of the saved model", free=True)
     staleness: int = option(0, "steps that sampling may run ahead of training", least=0, free=True)
     seed: int = option(
         0, "decides the held-out prompts, the order of the rest and the samples", least=0, most=2**32 - 1
@@ -111,9 +124,11 @@ class Options(Settings):
     colocate: bool = option(False, "put the samplers on the trainers' hosts and GPUs", free=True)
     fsdp: bool = option(False, "shard the model over the trainers with FSDP2", free=True)
     sampler: Literal["transformers", "vllm"] = option("transformers", "what writes completions", free=True)
-    micro_batch_tokens: int = option(1024, "tokens in a trainer's forward pass", least=1, free=True)
     sampler_tokens: int | None = option(
         None, "most tokens in a transformers sampler's cache (default: by its memory)", least=1, free=True
+    )
+    micro_batch_tokens: int | None = option(
+        None, "tokens in a trainer's forward pass (default: by the free memory)", least=1, free=True
     )
     vllm_memory: float | None = option(
         None, "vLLM's share of its GPU (default: 0.85; 0.3 with --colocate)", above=0, most=1, free=True
@@ -161,6 +176,13 @@ class Options(Settings):
     def left_columns(self) -> set[str]:
         names: list[str] = several(self.leave_column)
         return set(map(loose, names))
+
+    @property
+    def lora_layers(self) -> list[str]:
+        """Empty for peft's `all-linear`."""
+        given: list[str] = several(self.lora_targets)
+        names = [name for one in given for name in one.replace(",", " ").split()]
+        return [] if names == ["all-linear"] else names
 
     @property
     def rewards(self) -> list[str]:

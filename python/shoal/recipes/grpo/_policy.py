@@ -6,12 +6,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.recipes.grpo._batch import Batch
-from shoal.recipes.grpo._micro_batches import MicroBatch
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
 
@@ -25,13 +22,9 @@ class Policy:
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.options = options
         self.device = torch.device(options.device)
-        self.autocasts = inference_dtype(options) == torch.bfloat16
         if options.staleness and options.device == "cpu":  # two roles compute at once
             torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-        self.model: Any = start.model(dtype=dtype)
-        # A recurrent layer changes its cache in place, which a backward pass cannot follow.
-        layers = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
-        self._only_attends = set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
+        self.model: Any = self._load(start, dtype)
         self.adapted: Any = None  # peft's wrapper, which changes `model` in place
         if options.lora or start.adapter:
             self._adapt(start)
@@ -44,38 +37,8 @@ class Policy:
     def weights(self) -> dict[str, Tensor]:
         return {STEPS_LEARNT: self.steps_learnt} | {name: w.detach() for name, w in self.trained().items()}
 
-    def log_probs(self, batch: Batch, part: MicroBatch) -> Tensor:
-        rows, owners = np.unique(part.rows, return_inverse=True)
-        prompts = [batch.prompts[row] for row in rows]
-        return self.continued(prompts, torch.from_numpy(owners), part.take(batch.tokens, self.device))
-
-    def continued(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probabilities of [completion, position] tokens after the prompts that `owners` index."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocasts):
-            read = self._read_prompts_once if self._only_attends else self._read_whole
-            logits = read(prompts, owners, tokens)
-        return token_log_probs(logits, tokens, self.options.temperature)
-
-    def _read_prompts_once(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
-        sequences = Continuation(self.model, prompts, owners, self.device)
-        logits = [sequences.logits]
-        # Not by the width, which differs between ranks: FSDP needs the same passes on all of them.
-        if self.options.max_new_tokens > 1:
-            sequences.extend(tokens[:, : max(1, tokens.shape[1] - 1)])
-            logits.append(sequences.logits)
-        return torch.cat(logits, dim=1)[:, : tokens.shape[1]]
-
-    def _read_whole(self, prompts: list[list[int]], owners: Tensor, tokens: Tensor) -> Tensor:
-        padded, mask = _padded([prompts[owner] for owner in owners.tolist()], self.device)
-        mask = torch.cat([mask, torch.ones_like(tokens[:, 1:])], dim=1)
-        output = self.model(
-            input_ids=torch.cat([padded, tokens[:, :-1]], dim=1),
-            attention_mask=mask,
-            position_ids=_positions(mask),
-            use_cache=False,
-            logits_to_keep=tokens.shape[1],
-        )
-        return cast(Tensor, output.logits[:, -tokens.shape[1] :])
+    def _load(self, start: Pretrained, dtype: torch.dtype) -> Any:
+        return start.model(dtype=dtype)
 
     def _adapt(self, start: Pretrained) -> None:
         import peft
@@ -83,13 +46,18 @@ class Policy:
         if start.adapter:
             self.adapted = peft.PeftModel.from_pretrained(self.model, start.adapter, is_trainable=True)
             return
-        rank = cast(int, self.options.lora)
         torch.manual_seed(self.options.seed)  # replicas must start equal
-        config = peft.LoraConfig(
-            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
+        config = lora_config(self.options)
         self.adapted = peft.get_peft_model(self.model, config)
         config.base_model_name_or_path = start.portable_name
+
+
+def lora_config(options: Options) -> Any:
+    import peft
+
+    rank = cast(int, options.lora)
+    alpha, targets = options.lora_alpha or 2 * rank, options.lora_layers or "all-linear"
+    return peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
 
 
 def inference_dtype(options: Options) -> torch.dtype:

@@ -45,11 +45,11 @@ class Pretrained:
         folder = self.adapter if is_adapters else self.folder
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
-    def model(self, **settings: Any) -> Any:
+    def model(self, kind: Any = None, /, **settings: Any) -> Any:
         """Without adapters. With `device_map="meta"`, no weight is read."""
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         # Left on, the hub's kernels are downloaded code, and are chosen for inference: with no backward pass.
-        return transformers.AutoModelForCausalLM.from_pretrained(
+        return (kind or transformers.AutoModelForCausalLM).from_pretrained(
             self.folder, trust_remote_code=False, use_kernels=False, **settings
         )
 

@@ -1,0 +1,51 @@
+"""Advice when any role runs out of memory. The driver gives it, since the kernel's kill leaves no worker."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import shoal
+from shoal.recipes.grpo._options import Options
+
+# From the kernel's kill or CUDA, torch's CPU allocator, C++, and vLLM's checks at its start.
+_SIGNS = re.compile(r"out of memory|can't allocate memory|bad_alloc|memory for the cache|KV cache is needed")
+_ROLE = re.compile(r"\b(trainer|sampler|reference|teacher|reward)\[\d+\].*")
+
+
+@contextlib.contextmanager
+def explaining_memory(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        place = _ROLE.search(text)
+        if not place or not (isinstance(error, MemoryError) or _SIGNS.search(text)):
+            raise
+        phase, advice = _advice(place[1], place[0], options)
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise shoal.Error(f"a {place[1]} ran out of memory while {phase}. {advice}.\n  {cause}") from error
+
+
+def _advice(role: str, call: str, options: Options) -> tuple[str, str]:
+    shard = "more --trainers" if options.fsdp else "--fsdp with more --trainers"
+    tokens = options.micro_batch_tokens
+    passes = f"Lower --micro-batch-tokens from {tokens}" if tokens else "Set --micro-batch-tokens, say to 512"
+    passes += f". If one answer is too long, lower --max-new-tokens from {options.max_new_tokens}"
+    if role == "reward":
+        return "scoring", "Lower --reward-workers, or what the reward keeps"
+    if role == "sampler":
+        flag = "Change --vllm-memory" if options.sampler == "vllm" else "Lower --sampler-tokens"
+        if "sample()" in call or "answer()" in call:
+            return "sampling", f"{flag} or --max-new-tokens"
+        apart = ", or leave out --colocate" if options.colocate else ""
+        return "loading weights", f"{flag}, give a smaller --model{apart}"
+    if "step()" in call:
+        return "training", passes
+    if "annotate()" in call:
+        return "computing log-probabilities", passes
+    if "save_model()" in call:
+        return "saving the model", "Resume " + (
+            "without --merge" if options.merge else "with --save-dtype bfloat16"
+        )
+    phase = "handling a checkpoint" if "checkpoint()" in call else "loading the model"
+    return phase, f"Use {shard}" + ("" if options.lora or role != "trainer" else ", or --lora")

@@ -1,0 +1,118 @@
+"""Attention over one row of prompts and completions, in which a completion sees its prompt and itself."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+# In these, tokens meet only in transformers' attention interface, which is told of any window, and their
+# places come only from `position_ids`. Nothing in a config says so, so each is tested.
+FAMILIES = frozenset(
+    {
+        *("cohere", "gemma", "gemma3_text", "glm4", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+        *("olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    }
+)
+_NAME = "shoal_packed"
+_BLOCK = 256  # queries at once on a CPU
+_WIDEST_FLASH_HEAD = 256
+
+
+def use_packed_attention(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the model now takes `packing`. If not, it is left as it was."""
+    config = model.config
+    if config.model_type not in FAMILIES or getattr(config, "attn_logit_softcapping", None):
+        return False
+    if device.type == "cuda":  # what the flash kernel needs
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        fits = width % 8 == 0 and width <= _WIDEST_FLASH_HEAD
+        if not (fits and dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 0)):
+            return False
+    transformers.AttentionInterface.register(_NAME, _attention)  # with no mask function, so none is made
+    model.set_attn_implementation(_NAME)
+    return True
+
+
+class Packing:
+    """The row is made of segments. Each sees its own past, and a range of the row that comes before it."""
+
+    def __init__(self, lengths: Sequence[int], contexts: Sequence[range], device: torch.device) -> None:
+        self.queries = list(lengths)
+        self.keys = [len(context) + length for context, length in zip(contexts, lengths, strict=True)]
+        starts = [0, *itertools.accumulate(lengths)]
+        seen = [
+            np.arange(*bounds)
+            for context, own in zip(contexts, itertools.pairwise(starts), strict=True)
+            for bounds in ((context.start, context.stop), own)
+        ]
+        self.seen = torch.from_numpy(np.concatenate(seen)).to(device)  # each segment's keys, in turn
+        bounds = [starts, [0, *itertools.accumulate(self.keys)]]
+        self.query_bounds, self.key_bounds = (
+            torch.tensor(one, dtype=torch.int32, device=device) for one in bounds
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """For queries that are the last of the keys. All are views of one, so memory stays linear."""
+        if window not in self._masks:
+            rows, columns = min(_BLOCK, max(self.queries)), max(self.keys)
+            visible = torch.ones(rows, columns, dtype=torch.bool).tril_(columns - rows)
+            if window:
+                visible.triu_(columns - rows - window + 1)
+            self._masks[window] = torch.zeros(rows, columns, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return self._masks[window][-queries:, -keys:]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    packing: Packing,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From [1, head, token, feature] to [1, token, head, feature]."""
+    query, key, value = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
+    key, value = key.index_select(0, packing.seen), value.index_select(0, packing.seen)
+    attend = _in_blocks if query.is_cpu else _in_one_kernel
+    return attend(query, key, value, packing, scaling, sliding_window)[None], None
+
+
+def _in_one_kernel(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+) -> Tensor:
+    """Flash attention aligns a segment's last query with its last key."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    sizes = packing.query_bounds, packing.key_bounds, max(packing.queries), max(packing.keys)
+    reach = (window - 1 if window else -1, 0)
+    return varlen_attn(
+        query.contiguous(), key, value, *sizes, scale=scale, window_size=reach, enable_gqa=True
+    )  # type: ignore[return-value]
+
+
+def _in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+) -> Tensor:
+    outputs = []
+    pieces = (query, packing.queries), (key, packing.keys), (value, packing.keys)
+    segments = (torch.split(one[None].transpose(1, 2), sizes, dim=2) for one, sizes in pieces)
+    for queries, keys, values in zip(*segments, strict=True):
+        end = keys.shape[2] - queries.shape[2]
+        for block in torch.split(queries, _BLOCK, dim=2):
+            start = max(0, end - window + 1) if window else 0
+            end += block.shape[2]
+            mask = packing.mask(block.shape[2], end - start, window, query.dtype)
+            output = torch.nn.functional.scaled_dot_product_attention(
+                block, keys[:, :, start:end], values[:, :, start:end], mask, scale=scale, enable_gqa=True
+            )
+            outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
