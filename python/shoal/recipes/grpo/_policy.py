@@ -1,9 +1,5 @@
 """The language model, as samplers, trainers and the reference all hold it."""
 
-from __future__ import annotations
-
-import inspect
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -73,62 +69,3 @@ def _has_bfloat16(device: str) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-class Continuation:
-    """Prompts that the model has read once each, then forked into sequences that go on separately.
-
-    A group shares its prompt, so this saves most of the work of short completions, backward pass included.
-    """
-
-    def __init__(
-        self, model: Any, prompts: Sequence[list[int]], owners: Tensor, device: torch.device
-    ) -> None:
-        self._model = model
-        tokens, self._mask = _padded(prompts, device)
-        self._cache: Any = None
-        # transformers renamed it, and a model ignores keywords that it doesn't know.
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        )
-        self.logits = self._forward(tokens, keep=1)  # [sequence, position, token], for what comes next
-        self.select(owners.to(device))
-
-    def select(self, sequences: Tensor) -> None:
-        """Go on with these sequences only. An index may repeat."""
-        self._cache.reorder_cache(sequences)
-        self._mask = self._mask[sequences]
-        self.logits = self.logits.index_select(0, sequences)  # whose gradient, unlike indexing's, repeats
-
-    def extend(self, tokens: Tensor) -> None:
-        """Append [sequence, position] tokens. `logits` then says what follows each of them."""
-        self._mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
-        self.logits = self._forward(tokens, keep=tokens.shape[1])
-
-    def _forward(self, tokens: Tensor, keep: int) -> Tensor:
-        output = self._model(
-            input_ids=tokens,
-            attention_mask=self._mask,
-            position_ids=_positions(self._mask)[:, -tokens.shape[1] :],
-            use_cache=True,
-            logits_to_keep=keep,
-            **{self._cache_name: self._cache},
-        )
-        self._cache = output[self._cache_name]
-        return cast(Tensor, output.logits[:, -keep:])
-
-
-def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(dim=-1).gather(-1, tokens[..., None]).squeeze(-1)
-
-
-def _padded(prompts: Sequence[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Tokens padded on the left, and their mask."""
-    width = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-    return tokens, (torch.arange(width, device=device) >= starts[:, None]).long()
-
-
-def _positions(mask: Tensor) -> Tensor:
-    return (mask.cumsum(dim=1) - 1).clamp(min=0)  # padding takes none
