@@ -329,6 +329,18 @@ void bind_calls(nb::module_& module) {
                                    .pool = pool});
           },
           "pool"_a, "kind"_a, "method"_a, "one_member"_a, "deadline_ns"_a)
+      .def(
+          "unordered_route",
+          [](const PyNode& self, std::string method, const std::vector<rpc::WorkerId>& workers) {
+            rpc::Route route{.kind = rpc::CallKind::kPush,
+                             .method = std::move(method),
+                             .targets = {},
+                             .is_unordered = true};
+            for (const rpc::WorkerId worker : workers)
+              route.targets.push_back({.worker = worker, .group = route.groups++});
+            return to_route(self, std::move(route));
+          },
+          "For a step of a push into a pool, which waits for no call and holds up none.")
       .def("queue_route",
            [](const PyNode& self, rpc::QueueId queue, rpc::CallKind kind) {
              const char* method = kind == rpc::CallKind::kPut ? "put" : "take";

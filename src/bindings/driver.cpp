@@ -162,12 +162,19 @@ void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
   nb::enum_<Event::Kind>(module, "PoolEventKind")
       .value("ready", Event::Kind::kReady)
       .value("gone", Event::Kind::kGone)
-      .value("request", Event::Kind::kRequest);
+      .value("request", Event::Kind::kRequest)
+      .value("timeout", Event::Kind::kTimeout);
+  using Admission = rpc::PoolScheduler::Admission;
+  nb::enum_<Admission>(module, "Admission")
+      .value("none", Admission::kNone)
+      .value("own_calls", Admission::kOwnCalls)
+      .value("all", Admission::kAll);
   nb::class_<Event>(module, "PoolEvent")
       .def_ro("kind", &Event::kind)
       .def_ro("pool", &Event::pool)
       .def_ro("member", &Event::member)
       .def_ro("call", &Event::call)
+      .def_prop_ro("caller", [](const Event& self) { return rpc::caller_of(self.call); })
       .def_prop_ro("cause", [](const Event& self) { return to_text(self.cause); })
       .def_prop_ro("arguments", [](const Event& self) { return to_blob(self.arguments); });
   driver
@@ -183,21 +190,34 @@ void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
              change_pools(self, [&](auto& pools) { pools.set_size(pool, size); });
            })
       .def("add_member", &add_member, "pool"_a, "index"_a, "workers"_a, "answering"_a, "is_admitted"_a)
-      .def("set_admitted",
-           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index, bool is_admitted) {
-             change_pools(self, [&](auto& pools) { pools.set_admitted(pool, index, is_admitted); });
+      .def("admit",
+           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index, Admission admission) {
+             change_pools(self, [&](auto& pools) { pools.admit(pool, index, admission); });
+           })
+      .def("is_in_plain_call",
+           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index) {
+             bool is_in_one = false;
+             change_pools(self, [&](auto& pools) { is_in_one = pools.is_in_plain_call(pool, index); });
+             return is_in_one;
+           })
+      .def("kill_member",
+           [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index, const std::string& reason) {
+             change_pools(self, [&](auto& pools) { pools.kill_member(pool, index, reason); });
            })
       .def("remove_member",
            [](const PyDriver& self, rpc::PoolId pool, std::uint32_t index) {
              change_pools(self, [&](auto& pools) { pools.remove_member(pool, index); });
            })
       .def("close_pool", &close_pool, "pool"_a, "text"_a, "has_failed"_a)
-      .def("next_pool_event",
-           [](const PyDriver& self) {
-             return without_gil([&core = self.driver()] { return core.next_pool_event(); });
-           })
-      .def("answer", [](const PyDriver& self,
-                        rpc::CallId request) { give(self, {.call = request, .results = {rpc::Blob()}}); })
+      .def(
+          "next_pool_event",
+          [](const PyDriver& self, std::optional<double> timeout) {
+            return without_gil(
+                [&core = self.driver(), end = deadline_in(timeout)] { return core.next_pool_event(end); });
+          },
+          "timeout"_a.none())
+      .def("answer", [](const PyDriver& self, rpc::CallId request,
+                        const PyBlob& value) { give(self, {.call = request, .results = {value.get()}}); })
       .def("refuse",
            [](const PyDriver& self, rpc::CallId request, std::string text, const PyBlob& exception) {
              give(self, {.call = request,

@@ -218,6 +218,13 @@ void bind_worker(nb::module_& module) {
              return work ? std::optional(PyWorkItem({self.worker(), std::move(*work)})) : std::nullopt;
            })
       .def("enter", [](const PyWorker& self, recorder::Phase phase) { self.worker()->enter(phase); })
+      .def(
+          "allow_only",
+          [](const PyWorker& self, const std::optional<std::vector<std::string>>& methods) {
+            self.worker()->allow_only(methods ? std::optional(std::set(methods->begin(), methods->end()))
+                                              : std::nullopt);
+          },
+          "methods"_a.none(), "Calls of the actor's other methods stay queued, and what follows goes on.")
       .def("note_shutdown_hook", [](const PyWorker& self) { self.worker()->note_shutdown_hook(); })
       .def("note_failed_hook", [](const PyWorker& self) { self.worker()->note_failed_hook(); })
       .def("set_at_breakpoint",

@@ -14,6 +14,13 @@ TORCH_IMPORT = 120.0  # from a cold network file system
 CANCEL = 1.0  # for a worker to agree to one, since it may be frozen
 PY_SPY = 10.0  # for a native stack
 
+# Pushes into a pool
+PROMPT_MEMBER = 0.2  # for a member to be ready for a push, unless it is known to be busy
+TRANSFER_BEAT = 0.1  # between an end's signs of life in a transfer, at the least
+FROZEN_END = 1.0  # without one, before the transfer is made again without that end
+SLOW_MEMBERS = 2.0  # for the other members to connect, for a peer to offer a copy, and at a source's stop
+NEXT_BLOCK = 0.5  # for a member's rank to open a reading() block that another of its ranks has opened
+
 # Between hosts
 LOST_AFTER = 20.0  # of silence between weight ends outside a run, before a host counts as lost
 FIRST_CONTACT = 60.0  # for such an end to call connect(), before it counts as gone

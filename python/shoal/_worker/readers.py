@@ -22,6 +22,10 @@ class Block:
         self.name, self.actor = name, actor
         self.is_nested = False
 
+    @property
+    def is_counted(self) -> bool:
+        return self.actor is None and not self.is_nested
+
 
 class Readers:
     def __init__(self) -> None:
@@ -29,6 +33,8 @@ class Readers:
         self._open: set[Block] = set()
         self._held_back: dict[Block, Callable[[], object]] = {}
         self._written: state.HostedActor | None = None  # by the push that waits or runs
+        self.opened = 0  # outermost reading() blocks, since the last push
+        self._most = 0  # of those that are let in while a push waits
         self._wake_push: Callable[[], object] = bool
         self.on_push: set[Callable[[], object]] = set()  # called on the main thread, as one begins to wait
 
@@ -40,11 +46,11 @@ class Readers:
             if (
                 may_wait
                 and self._is_in_the_way(block)
-                and not (block.is_nested or self._may_be_needed(block))
+                and not (block.is_nested or self._may_be_needed(block) or self._is_let_in(block))
             ):
                 self._held_back[block] = then
                 return
-            self._open.add(block)
+            self._admit(block)
         then()
 
     def close(self, block: Block) -> None:
@@ -54,9 +60,19 @@ class Readers:
             self._held_back.pop(block, None)
             self._wake_push()
 
-    def hold_back(self, actor: state.HostedActor) -> None:
+    def hold_back(self, actor: state.HostedActor, most: int = 0) -> None:
+        """Another rank may be in a block that needs this one. So with `most`, blocks are let in until that
+        many have been opened, and so are the jobs that wait."""
+        let_in = []
         with self._lock:
-            self._written = actor
+            self._written, self._most = actor, most
+            for block in list(self._held_back) if most else ():
+                if not block.is_counted or self._is_let_in(block):
+                    self._admit(block)
+                    let_in.append(self._held_back.pop(block))
+            self._wake_push()
+        for then in let_in:
+            then()
         for nudge in list(self.on_push):
             nudge()
 
@@ -67,7 +83,9 @@ class Readers:
     def let_through(self) -> None:
         with self._lock:
             held, self._held_back, self._written = self._held_back, {}, None
-            self._open.update(held)
+            self.opened = self._most = 0
+            for block in held:
+                self._admit(block)
         for then in held.values():
             then()
 
@@ -90,9 +108,16 @@ class Readers:
             with self._lock:
                 self._wake_push = bool
 
+    def _admit(self, block: Block) -> None:
+        self._open.add(block)
+        self.opened += block.is_counted
+
+    def _is_let_in(self, block: Block) -> bool:
+        return block.is_counted and self.opened < self._most
+
     def _may_be_needed(self, block: Block) -> bool:
         """A request that holds a block may be waiting for an engine's task, and so for that one's jobs."""
-        return block.actor is not None and any(one.actor is None and not one.is_nested for one in self._open)
+        return block.actor is not None and any(one.is_counted for one in self._open)
 
     def _is_in_the_way(self, block: Block) -> bool:
         return self._written is not None and block.actor in (None, self._written)

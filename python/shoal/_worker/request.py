@@ -30,7 +30,7 @@ class Request:
         return self._inputs.padding if self._inputs else 0
 
     def refuse_if_torn(self) -> None:
-        if self.hosted.unusable_weights:
+        if self.hosted.unusable_weights and self.work.call_kind is not _core.CallKind.push:
             self.hosted.refuse_call()
 
     def take_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

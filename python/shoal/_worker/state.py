@@ -39,6 +39,9 @@ in_push: ContextVar[bool] = ContextVar("push", default=False)  # in a push's hoo
 work: WorkItem | None = None
 run_to_end: Callable[[Coroutine[Any, Any, object]], object]
 
+# Run as the worker begins to stop, so that no task or thread is left waiting for a push.
+on_stopping: dict[str, Callable[[], object]] = {}
+
 
 class Restarted(NamedTuple):
     """Stands for the weights that this worker got from a channel before it was restarted."""

@@ -23,22 +23,24 @@ __all__ = [
     "Shard",
     "Weights",
     "connect",
+    "connect_async",
     "reading",
     "share",
     "version",
 ]
 
 if TYPE_CHECKING:
-    from ._endpoint.channel import Channel, connect
+    from ._endpoint.channel import Channel
+    from ._endpoint.connecting import connect, connect_async
 else:
 
     def __getattr__(name):
-        """These two need all that makes calls, which a worker that only sends or receives does not."""
-        if name not in ("Channel", "connect"):
+        """These need all that makes calls, which a worker that only sends or receives does not."""
+        if name not in ("Channel", "connect", "connect_async"):
             raise AttributeError(f"module 'shoal.weights' has no attribute {name!r}")
-        from ._endpoint import channel
+        from ._endpoint import connecting
 
-        return getattr(channel, name)
+        return getattr(connecting, name)
 
     def __dir__():
         return __all__

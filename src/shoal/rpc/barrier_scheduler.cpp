@@ -32,11 +32,11 @@ void BarrierScheduler::hold(const ActiveCall& call) {
 // may be waiting for this push.
 void BarrierScheduler::note_earlier_calls(const ActiveCall& push) {
   const std::unordered_set<WorkerId> workers = workers_of(push.route());
-  for (const ActiveCall& call : calls_->all()) {
-    if (&call == &push || call.caller() != push.caller() || call.kind() == CallKind::kStream) continue;
-    if (push.route().awaits_only_pushes && call.kind() != CallKind::kPush) continue;
-    if (!call.involves(workers)) continue;
-    later_pushes_[call.id()].push_back(push.id());
+  for (const ActiveCall* call : calls_->ordered()) {
+    if (call == &push || call->caller() != push.caller() || call->kind() == CallKind::kStream) continue;
+    if (push.route().awaits_only_pushes && call->kind() != CallKind::kPush) continue;
+    if (call->route().is_unordered || !call->involves(workers)) continue;
+    later_pushes_[call->id()].push_back(push.id());
     ++earlier_calls_[push.id()];
   }
 }
@@ -87,10 +87,14 @@ void BarrierScheduler::release(const std::function<void(CallId)>& dispatch) {
 }
 
 std::vector<CallId> BarrierScheduler::take_due() {
-  const std::unordered_set<WorkerId> awaited = awaited_workers();
+  std::optional<std::unordered_set<WorkerId>> awaited;  // seldom needed, and it takes a walk over all calls
+  const auto is_awaited = [&](WorkerId caller) {
+    if (caller != kDriver && !awaited) awaited = awaited_workers();
+    return awaited && awaited->contains(caller);
+  };
   const auto is_due = [&](const ActiveCall& call) {
     if (call.route().sources > 0) return gates_.contains(call.id()) && is_clear(gates_.at(call.id()));
-    return !is_early(call) && (!gate_before(call) || awaited.contains(call.caller()));
+    return !is_early(call) && (!gate_before(call) || is_awaited(call.caller()));
   };
   std::vector<CallId> due;
   blocked_.clear();

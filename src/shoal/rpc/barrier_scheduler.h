@@ -23,6 +23,7 @@ class BarrierScheduler {
 
   [[nodiscard]] bool holds_any() const { return !held_.empty(); }
   [[nodiscard]] bool must_hold(const ActiveCall& call) const {
+    if (call.route().is_unordered) return false;
     return call.kind() == CallKind::kPush || (holds_any() && (gate_before(call) || is_behind_held(call)));
   }
   // Whether a push waits for the worker to be between calls.

@@ -13,7 +13,19 @@ ActiveCall& CallTable::add(Submit submit) {
   call.root = call.number = ++submitted_;
   const ActiveCall* parent = call.caller() == kDriver ? nullptr : find(call.submit.parent);
   if (parent != nullptr && parent->route().pool == 0) call.root = parent->root;
+  if (call.is_ordered()) {
+    call.listed_at = ordered_.size();
+    ordered_.push_back(&call);
+  }
   return call;
+}
+
+void CallTable::remove(CallId id) {
+  const auto entry = calls_.extract(id);
+  if (!entry || !entry.mapped().is_ordered()) return;
+  const std::size_t place = ordered_.back()->listed_at = entry.mapped().listed_at;
+  ordered_[place] = ordered_.back();
+  ordered_.pop_back();
 }
 
 std::vector<CallId> CallTable::calls_on(WorkerId worker) const {

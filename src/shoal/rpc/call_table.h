@@ -30,6 +30,7 @@ struct ActiveCall {
   std::uint64_t place = 0;    // in the one order
   std::uint64_t number = 0;   // in the order of submission
   std::uint64_t root = 0;     // the number of the mesh's call that it is part of, or its own
+  std::size_t listed_at = 0;  // among the CallTable's ordered calls
   std::size_t remaining = 0;
   Blobs results{};
   std::size_t votes_missing = 0;
@@ -51,6 +52,7 @@ struct ActiveCall {
   [[nodiscard]] bool is_held() const { return ranks.empty(); }
   [[nodiscard]] bool is_pools() const { return submit.route->is_for_one_member(); }
   [[nodiscard]] bool is_at_queue() const { return submit.route->queue != 0; }
+  [[nodiscard]] bool is_ordered() const { return !is_pools() && !is_at_queue(); }
   [[nodiscard]] bool is_sound() const { return state == State::kSound; }
   [[nodiscard]] bool is_suspect() const { return state == State::kSuspect; }
   [[nodiscard]] bool has_failed() const { return state == State::kFailed; }
@@ -82,13 +84,15 @@ struct Answer {
 class CallTable {
  public:
   ActiveCall& add(Submit submit);
-  void remove(CallId id) { calls_.erase(id); }
+  void remove(CallId id);
 
   ActiveCall* find(CallId id) { return find_in(calls_, id); }
   [[nodiscard]] const ActiveCall* find(CallId id) const { return find_in(calls_, id); }
   ActiveCall& at(CallId id) { return calls_.at(id); }
   [[nodiscard]] const ActiveCall& at(CallId id) const { return calls_.at(id); }
   [[nodiscard]] auto all() const { return std::views::values(calls_); }
+  // Without the calls of pools and queues, of which thousands may be open.
+  [[nodiscard]] const std::vector<ActiveCall*>& ordered() const { return ordered_; }
   [[nodiscard]] std::uint64_t submitted() const { return submitted_; }
 
   template <class Predicate, class Key>
@@ -111,6 +115,7 @@ class CallTable {
 
  private:
   std::unordered_map<CallId, ActiveCall> calls_;
+  std::vector<ActiveCall*> ordered_;
   std::uint64_t submitted_ = 0;
 };
 

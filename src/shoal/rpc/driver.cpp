@@ -187,9 +187,10 @@ void Driver::tell_supervisor(PoolEvent event) {
   has_event_.notify_one();
 }
 
-std::optional<PoolEvent> Driver::next_pool_event() {
+std::optional<PoolEvent> Driver::next_pool_event(Time deadline) {
   std::unique_lock lock(events_mutex_);
-  has_event_.wait(lock, [this] { return is_closed_ || !pool_events_.empty(); });
+  if (!has_event_.wait_until(lock, deadline, [this] { return is_closed_ || !pool_events_.empty(); }))
+    return PoolEvent{.kind = PoolEvent::Kind::kTimeout};
   if (is_closed_) return std::nullopt;
   PoolEvent event = std::move(pool_events_.front());
   pool_events_.pop_front();

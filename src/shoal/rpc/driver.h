@@ -60,7 +60,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   // Tells the agent of the pools and queues. It asks by itself once it knows of one.
   void publish_census();
   // For the supervisor of the run's pools. Nothing once the run has ended.
-  std::optional<PoolEvent> next_pool_event();
+  std::optional<PoolEvent> next_pool_event(Time deadline);
 
   // For a stop that begins now.
   StopScope scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest);

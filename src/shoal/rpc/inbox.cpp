@@ -29,6 +29,7 @@ void Inbox::on(Invoke message) {
   for (const Blob& piece : task->invoke.pieces) send_for(piece);
   tasks_.emplace(task->invoke.call, task);
   items_.push_back({.task = std::move(task), .items = limits::kStreamWindow});
+  if (allowed_) skip_to_work();
 }
 
 void Inbox::on(Feed message) {
@@ -48,6 +49,7 @@ void Inbox::on(Resume message) {
                 {.kind = message.items == 0 ? WorkItem::Kind::kClose : WorkItem::Kind::kResume,
                  .task = std::move(task),
                  .items = message.items});
+  if (allowed_) skip_to_work();
 }
 
 void Inbox::on(Stop /*message*/) { items_.push_back({.kind = WorkItem::Kind::kStop}); }
@@ -74,12 +76,27 @@ void Inbox::drop(CallId call) {
   task->state = Task::State::kDropped;
   task->invoke = {};
   tasks_.erase(call);
-  skip_dropped();
+  skip_to_work();
 }
 
-void Inbox::skip_dropped() {
-  while (!items_.empty() && items_.front().task && items_.front().task->state == Task::State::kDropped) {
-    items_.pop_front();
+void Inbox::allow_only(std::optional<std::set<std::string>> methods) {
+  allowed_ = std::move(methods);
+  items_.insert(items_.begin(), deferred_.begin(), deferred_.end());
+  deferred_.clear();
+  skip_to_work();
+}
+
+bool Inbox::must_defer(const Task& task) const {
+  return allowed_ && task.state != Task::State::kStarted && task.invoke.kind <= CallKind::kStream &&
+         task.invoke.guest == 0 && !allowed_->contains(task.invoke.method);
+}
+
+void Inbox::skip_to_work() {
+  for (; !items_.empty() && items_.front().task; items_.pop_front()) {
+    const Task& task = *items_.front().task;
+    if (task.state == Task::State::kDropped) continue;
+    if (!must_defer(task)) return;
+    deferred_.push_back(std::move(items_.front()));
   }
 }
 
@@ -98,8 +115,8 @@ std::optional<WorkItem> Inbox::take_work() {
   if (!has_work()) return std::nullopt;
   WorkItem work = std::move(items_.front());
   items_.pop_front();
-  skip_dropped();
   if (work.task) work.task->state = Task::State::kStarted;
+  skip_to_work();
   return work;
 }
 

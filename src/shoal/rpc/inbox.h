@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "shoal/base/clock.h"
@@ -40,8 +41,8 @@ struct WorkItem {
   CallId marked_for = 0;
 };
 
-// A worker's queue. Nothing overtakes but the cancel of a running method: a call that is held, or lacks its
-// arguments or inputs, keeps its place. One thread at a time.
+// A worker's queue. Nothing overtakes but the cancel of a running method, and whatever follows a deferred
+// call: a call that is held, or lacks its arguments or inputs, keeps its place. One thread at a time.
 class Inbox {
  public:
   void on(Invoke message);
@@ -53,6 +54,9 @@ class Inbox {
   // True if the call had not started, and now will not until it is released.
   bool hold(CallId call);
   void drop(CallId call);
+  // Of the worker's own actor, only these methods may start. The others are deferred until a later list has
+  // them, or there is none.
+  void allow_only(std::optional<std::set<std::string>> methods);
 
   [[nodiscard]] bool has_work() const;
   [[nodiscard]] bool waits_for_arguments() const;
@@ -61,9 +65,12 @@ class Inbox {
 
  private:
   std::shared_ptr<Task> find(CallId call);
-  void skip_dropped();
+  [[nodiscard]] bool must_defer(const Task& task) const;
+  void skip_to_work();
 
   std::deque<WorkItem> items_;
+  std::vector<WorkItem> deferred_;
+  std::optional<std::set<std::string>> allowed_;
   std::unordered_map<CallId, std::shared_ptr<Task>> tasks_;
 };
 

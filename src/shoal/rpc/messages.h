@@ -73,6 +73,7 @@ struct Route {
   // BarrierScheduler.
   std::uint32_t sources = 0;
   bool awaits_only_pushes = false;  // a step that touches no actor need not wait for async methods
+  bool is_unordered = false;        // a step of a push into a pool, which waits for no call and holds up none
   // Workers that serve the call without being its ranks, as the sources of a snapshot do. If it raises and
   // one of them has died or was restarted, that is the cause.
   std::vector<WorkerId> needs{};
@@ -86,8 +87,8 @@ struct Route {
   [[nodiscard]] bool is_for_one_member() const { return pool != 0 && one_group; }
   static auto fields(auto& self) {
     return std::tie(self.kind, self.method, self.targets, self.groups, self.one_group, self.deadline_ns,
-                    self.sources, self.awaits_only_pushes, self.needs, self.guest, self.guest_name, self.pool,
-                    self.queue);
+                    self.sources, self.awaits_only_pushes, self.is_unordered, self.needs, self.guest,
+                    self.guest_name, self.pool, self.queue);
   }
 };
 

@@ -68,16 +68,16 @@ Time OpenCalls::soften_deadline(CallId call) {
   if (found == entries_.end() || found->second.due == kNever) return kNever;
   Entry& entry = found->second;
   const Time due = entry.due;
-  set_due(entry, entry.soft_due = due + limits::kCancelGrace);
+  set_due(entry, kNever);
+  entry.is_soft = true;
+  set_due(entry, due + limits::kCancelGrace);
   return due;
 }
 
 // A push may keep the loop from running for longer than the grace, and that is no fault of the methods'.
 void OpenCalls::set_pushing(bool is_pushing, Time now) {
-  for (auto& [call, entry] : entries_) {
-    if (entry.soft_due != kNever)
-      set_due(entry, is_pushing ? kNever : std::max<Time>(entry.soft_due, now + limits::kCancelGrace));
-  }
+  softness_ends_ = is_pushing ? kNever : Time(now + limits::kCancelGrace);
+  if (!soft_deadlines_.empty()) show_deadline();
 }
 
 void OpenCalls::close(CallId call, Outcome outcome, Time now) {
@@ -117,7 +117,7 @@ void OpenCalls::enter(Phase phase, Time now) {
 }
 
 void OpenCalls::forget_deadlines() {
-  for (auto& [call, entry] : entries_) set_due(entry, entry.soft_due = kNever);
+  for (auto& [call, entry] : entries_) set_due(entry, kNever);
 }
 
 void OpenCalls::show(const Entry& entry) {
@@ -131,12 +131,22 @@ void OpenCalls::restart_clock(Entry& entry, Time now) {
 
 void OpenCalls::set_due(Entry& entry, Time due) {
   if (entry.due == due) return;
-  deadlines_.erase({std::exchange(entry.due, due), entry.task->invoke.call});
-  if (due != kNever) deadlines_.emplace(due, entry.task->invoke.call);
+  auto& deadlines = entry.is_soft ? soft_deadlines_ : deadlines_;
+  deadlines.erase({std::exchange(entry.due, due), entry.task->invoke.call});
+  if (due != kNever) deadlines.emplace(due, entry.task->invoke.call);
+  show_deadline();
+}
+
+void OpenCalls::show_deadline() {
+  auto next = deadlines_.empty() ? std::pair(kNever, CallId{0}) : *deadlines_.begin();
+  if (!soft_deadlines_.empty()) {
+    const auto [due, call] = *soft_deadlines_.begin();
+    next = std::min(next, {std::max(due, softness_ends_), call});
+  }
   recorder::Deadline earliest;
-  if (!deadlines_.empty()) {
-    const Entry& first = entries_.at(deadlines_.begin()->second);
-    earliest = {.due = first.due,
+  if (next.first != kNever) {
+    const Entry& first = entries_.at(next.second);
+    earliest = {.due = next.first,
                 .allowed = Duration(first.task->invoke.deadline_ns),
                 .call = CallNote::of(first.task->invoke.call, first.task->invoke.method)};
   }

@@ -36,7 +36,7 @@ class OpenCalls {
     recorder::Event event{};
     std::size_t shown = 0;
     Time due = kNever;
-    Time soft_due = kNever;  // with its grace
+    bool is_soft = false;  // then `due` includes its grace
     std::uint32_t items = 0;
   };
 
@@ -48,6 +48,7 @@ class OpenCalls {
   void begin_event(Entry& entry, bool is_first);
   void show(const Entry& entry);
   void set_due(Entry& entry, Time due);
+  void show_deadline();
   void set_pushing(bool is_pushing, Time now);
   void restart_clock(Entry& entry, Time now);
 
@@ -57,6 +58,8 @@ class OpenCalls {
   std::map<CallId, Entry> entries_;
   std::map<std::uint32_t, Actor> actors_;  // by guest
   std::set<std::pair<Time, CallId>> deadlines_;
+  std::set<std::pair<Time, CallId>> soft_deadlines_;
+  Time softness_ends_{};  // none of those is due before this
 };
 
 }  // namespace shoal::rpc

@@ -7,7 +7,7 @@ namespace shoal::rpc {
 
 // For the supervisor of the run's pools, which starts and replaces their members.
 struct PoolEvent {
-  enum class Kind : std::uint8_t { kReady, kGone, kRequest };
+  enum class Kind : std::uint8_t { kReady, kGone, kRequest, kTimeout };
 
   Kind kind = Kind::kReady;
   PoolId pool = 0;

@@ -26,11 +26,26 @@ void PoolScheduler::add_member(PoolId id, std::uint32_t index, std::vector<Targe
   update(*member);
 }
 
-void PoolScheduler::set_admitted(PoolId id, std::uint32_t index, bool is_admitted) {
-  if (const auto* member = find_in(at(id).members, index)) {
-    (*member)->is_admitted = is_admitted;
-    update(**member);
-  }
+// One that goes from push to push would never be free. So it gets a call that then runs between two of them.
+void PoolScheduler::admit(PoolId id, std::uint32_t index, Admission admission) {
+  const auto* found = find_in(at(id).members, index);
+  if (found == nullptr) return;
+  Member& member = **found;
+  member.is_admitted = admission == Admission::kAll;
+  member.takes_own_calls = admission == Admission::kOwnCalls;
+  member.is_owed_call = member.is_admitted && !std::exchange(member.was_free, false);
+  update(member);
+}
+
+bool PoolScheduler::is_in_plain_call(PoolId id, std::uint32_t index) const {
+  const auto* member = find_in((*this)[id].members, index);
+  const ActiveCall* call = member != nullptr ? calls_->find((*member)->last_call) : nullptr;
+  return call != nullptr && call->started && !call->is_async && !is_free(**member);
+}
+
+void PoolScheduler::kill_member(PoolId id, std::uint32_t index, const std::string& reason) {
+  if (const auto* member = find_in(at(id).members, index); member != nullptr && !(*member)->refusal)
+    kill(std::shared_ptr(*member), reason);
 }
 
 void PoolScheduler::remove_member(PoolId id, std::uint32_t index) {
@@ -95,8 +110,8 @@ bool PoolScheduler::is_free(const Member& member) const {
 }
 
 bool PoolScheduler::has_room(const Member& member) const {
-  return member.is_ready && member.is_admitted && !member.refusal &&
-         member.running < (*this)[member.pool].limit && is_free(member);
+  return member.is_ready && (member.is_admitted || member.takes_own_calls) && !member.refusal &&
+         member.running < (*this)[member.pool].limit && (member.is_owed_call || is_free(member));
 }
 
 void PoolScheduler::update(Member& member) {
@@ -105,8 +120,12 @@ void PoolScheduler::update(Member& member) {
   Pool& pool = at(member.pool);
   if (const auto listed = std::exchange(member.listed_as, std::nullopt)) pool.with_room.erase(*listed);
   pool.with_own_calls.erase(member.index);
+  if (member.is_admitted && !member.was_free && is_free(member)) {
+    member.was_free = true;
+    member.is_owed_call = false;
+  }
   if (has_room(member)) {
-    if (!member.is_leaving)
+    if (!member.is_leaving && (member.is_admitted || pool.size == 1))
       pool.with_room.insert(member.listed_as.emplace(member.running, member.last_picked, member.index));
     if (!member.waiting.empty()) pool.with_own_calls.insert(member.index);
     if (!member.waiting.empty() || !pool.waiting.empty()) changed_.push_back(member.pool);
@@ -133,7 +152,8 @@ void PoolScheduler::follow_workers(Member& member) {
   }
   if (is_built && !std::exchange(member.is_ready, true))
     outbox_->tell_supervisor({.kind = PoolEvent::Kind::kReady, .pool = member.pool, .member = member.index});
-  const bool can_serve = member.is_ready && member.is_admitted;
+  member.was_admitted = member.was_admitted || member.is_admitted;
+  const bool can_serve = member.is_ready && member.was_admitted;
   if (member.is_leaving) forget_finished(member.calls_to_all);
   if (member.is_leaving && member.running == 0 && member.calls_to_all.empty() &&
       (!can_serve || (member.waiting.empty() && is_free(member)))) {
@@ -314,6 +334,7 @@ void PoolScheduler::bind(const ActiveCall& call, Ticket& ticket, const std::shar
   }
   ++member->running;
   ++running_;
+  member->is_owed_call = false;
   member->last_call = call.id();
   member->last_picked = ++picks_;
   orders_.push_back({.kind = Order::Kind::kDispatch, .call = call.id(), .member = member});

@@ -19,6 +19,9 @@ class PoolScheduler {
  public:
   using Line = std::map<std::uint64_t, CallId>;  // calls that wait, by their numbers
 
+  // Which calls the supervisor lets a member have. Its own are those that no other member could take.
+  enum class Admission : std::uint8_t { kNone, kOwnCalls, kAll };
+
   // One set of workers. Its replacement is another member with the same index.
   struct Member {
     PoolId pool = 0;
@@ -31,7 +34,11 @@ class PoolScheduler {
     std::uint64_t last_picked = 0;
     std::shared_ptr<const Failure> refusal{};  // the first of its workers'
     bool is_ready = false;                     // its constructors have returned
-    bool is_admitted = false;                  // by the supervisor
+    bool is_admitted = false;                  // by the supervisor, for all calls
+    bool takes_own_calls = false;              // though it is not
+    bool was_admitted = false;
+    bool was_free = true;       // at any time since it was last admitted
+    bool is_owed_call = false;  // even while it is busy
     bool is_leaving = false;
     bool is_gone = false;
     std::optional<std::tuple<std::size_t, std::uint64_t, std::uint32_t>> listed_as{};  // if it has room
@@ -80,7 +87,10 @@ class PoolScheduler {
   void set_size(PoolId id, std::size_t size) { at(id).size = size; }
   // Its workers' constructor has been submitted. Unless it `is_admitted`, it gets no call until it is.
   void add_member(PoolId id, std::uint32_t index, std::vector<Target> ranks, bool is_admitted);
-  void set_admitted(PoolId id, std::uint32_t index, bool is_admitted);
+  void admit(PoolId id, std::uint32_t index, Admission admission);
+  // As far as is known.
+  [[nodiscard]] bool is_in_plain_call(PoolId id, std::uint32_t index) const;
+  void kill_member(PoolId id, std::uint32_t index, const std::string& reason);
   // It finishes its calls, and is then stopped.
   void remove_member(PoolId id, std::uint32_t index);
   // Its workers are members no longer.

@@ -25,6 +25,10 @@ class Worker final : public Node {
   // From here on the call has started, and cannot be cancelled.
   std::optional<WorkItem> take_work();
   bool wait_for_work(Time deadline);
+  // See Inbox.
+  void allow_only(std::optional<std::set<std::string>> methods) {
+    reactor().updated([&] { inbox_.allow_only(std::move(methods)); });
+  }
   // For an event loop, which cannot wait here: readable while work may be due.
   const sys::Event& work_event();
 

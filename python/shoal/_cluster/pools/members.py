@@ -16,6 +16,7 @@ from shoal._util.shapes import MOST_RANKS
 
 from ..launcher import Position
 from ..worker_group import ActorGroup, WorkerGroup
+from .channels import PoolChannels
 from .template import Template
 
 _STARTS = 3  # that may fail in a row
@@ -41,7 +42,7 @@ class Member:
     group: WorkerGroup  # the mesh's, or one of its own
     ranks: list[int]  # in that
     workers: list[int]
-    is_ready: bool = False
+    is_ready: bool = False  # it was built, and has had its weights
     is_on_trial: bool = False  # it was added, and has never been ready
     is_leaving: bool = False
     failed_starts: int = 0
@@ -53,9 +54,15 @@ class _Resize(NamedTuple):
 
 
 class Members:
-    def __init__(self, controller: Controller, driver: _core.Driver, template: Template, limit: int) -> None:
-        self.template, self.limit = template, limit
-        self.number = driver.open_pool(template.name, limit)
+    def __init__(
+        self,
+        controller: Controller,
+        driver: _core.Driver,
+        template: Template,
+        limit: int,
+        channels: PoolChannels,
+    ) -> None:
+        self.template, self.limit, self.channels, self.number = template, limit, channels, channels.pool
         self.is_closed = False
         self._controller, self._driver = controller, driver
         self._members: dict[int, Member] = {}
@@ -103,6 +110,7 @@ class Members:
     def close(self, text: str, *, has_failed: bool) -> None:
         self.is_closed = True
         self._driver.close_pool(self.number, text, has_failed)
+        self.channels.close()
         if has_failed:
             _core.report(text)
 
@@ -115,8 +123,7 @@ class Members:
     def _enlist(self, member: Member) -> None:
         member.workers, member.is_ready = self._latest_of(member), False
         self._members[member.index] = member
-        answering = self.template.answering(member.index)
-        self._driver.add_member(self.number, member.index, member.workers, answering, is_admitted=True)
+        self.channels.add_member(member.index, member.workers, self.template.answering(member.index))
 
     def _remove(self, member: Member) -> None:
         member.is_leaving = True
@@ -178,6 +185,7 @@ class Members:
     def _drop(self, member: Member) -> None:
         if self._members.pop(member.index, None) is None:
             return
+        self.channels.drop_member(member.index)
         if member.group is self.template.group:
             self._controller.vacate(member.group, member.ranks)
         else:

@@ -1,9 +1,15 @@
-"""The thread that acts on what the core says of a run's pools, and on requests from any process."""
+"""The threads that act on what the core says of a run's pools, and on requests from any process.
+
+One hears the events and coordinates pushes, and never waits. It leaves it to the other to start and end
+members, which may take long.
+"""
 
 import contextlib
 import functools
+import queue
 import threading
 import traceback
+from collections.abc import Callable
 
 from shoal import _core
 from shoal._client.layout import Layout
@@ -11,17 +17,24 @@ from shoal._client.mesh_ref import MeshRef
 from shoal._errors import Error
 from shoal._runtime import Runtime
 from shoal._serde import failures
+from shoal._serde.pickling import Pickler
 
 from ..worker_group import WorkerGroup
+from .channels import PoolChannels
 from .members import Controller, Members
 from .template import Template
+
+Change = Callable[[Members], object]
 
 
 class PoolSupervisor:
     def __init__(self, controller: Controller, driver: _core.Driver, runtime: Runtime) -> None:
         self._controller, self._driver, self._runtime = controller, driver, runtime
         self._pools: dict[int, Members] = {}  # until their meshes are stopped
-        threading.Thread(target=self._run, name="shoal-pools", daemon=True).start()
+        self._lock = threading.RLock()  # of their channels, and taken after the controller's
+        self._changes = queue.SimpleQueue[tuple[int, Change] | None]()
+        threading.Thread(target=self._hear_events, name="shoal-pools", daemon=True).start()
+        threading.Thread(target=self._change_members, name="shoal-members", daemon=True).start()
 
     def open(self, mesh: MeshRef, group: WorkerGroup, layout: Layout, along: object, limit: int) -> int:
         if mesh._guest:
@@ -36,56 +49,95 @@ class PoolSupervisor:
                 return pool.number
             if any(rank in ranks for member in pool.template.members for rank in member):
                 raise ValueError(f"mesh '{mesh.name}' is a pool already, with other members or another limit")
-        pool = Members(self._controller, self._driver, template, limit)
-        self._pools[pool.number] = pool
-        return pool.number
+        number = self._driver.open_pool(template.name, limit)
+
+        def on_ready(index: int) -> None:
+            self._changes.put((number, lambda pool: pool.on_ready(index)))
+
+        with self._lock:
+            channels = PoolChannels(self._driver, number, template.name, self._lock, on_ready)
+            self._pools[number] = Members(self._controller, self._driver, template, limit, channels)
+        return number
 
     def close_on(self, group: WorkerGroup) -> list[WorkerGroup]:
         """For a mesh's stop. Returns the workers that were added to its pools."""
         pools = self._pools_on(group)
         for pool in pools:
             pool.close(f"pool '{pool.template.name}' was stopped with its mesh", has_failed=False)
-            del self._pools[pool.number]
+            with self._lock:
+                del self._pools[pool.number]
         return [added for pool in pools for added in pool.added_groups()]
 
     def _pools_on(self, group: WorkerGroup) -> list[Members]:
         return [pool for pool in self._pools.values() if pool.template.group is group]
 
-    def _run(self) -> None:
-        while event := self._driver.next_pool_event():
-            with (
-                contextlib.suppress(Error),
-                self._controller.changing(),
-            ):  # which raises once the run has ended
-                pool = self._pools.get(event.pool)
-                if pool and not (pool.is_closed or self._controller.closed):
-                    self._handle(pool, event)
+    def _hear_events(self) -> None:
+        """Pushes go on only once the events that have come are taken in, since a large pool has many."""
+        seconds: float | None = None
+        while event := self._driver.next_pool_event(seconds):
+            with self._lock:
+                if event.kind is _core.PoolEventKind.timeout:
+                    waits = [self._guarded(pool, pool.channels.advance) for pool in self._pools.values()]
+                    seconds = min((wait for wait in waits if wait is not None), default=None)
+                elif pool := self._pools.get(event.pool):
+                    self._guarded(pool, functools.partial(self._handle, pool, event))
+                    seconds = 0
+        self._changes.put(None)
+
+    def _guarded(self, pool: Members, work: Callable[[], float | None]) -> float | None:
+        try:
+            return None if pool.is_closed or self._controller.closed else work()
+        except Exception:
+            text = _failure_text(pool)
+            pool.channels.close()
+            self._changes.put((pool.number, lambda pool: pool.close(text, has_failed=True)))
+            return None
 
     def _handle(self, pool: Members, event: _core.PoolEvent) -> None:
-        try:
-            if event.kind is _core.PoolEventKind.ready:
-                pool.on_ready(event.member)
-            elif event.kind is _core.PoolEventKind.gone:
-                pool.on_gone(event.member, event.cause)
-            else:
-                self._serve(pool, event)
-        except Exception:  # or its calls would wait for ever for members that nobody starts
-            pool.close(f"pool '{pool.template.name}' has failed:\n{traceback.format_exc()}", has_failed=True)
-
-    def _serve(self, pool: Members, request: _core.PoolEvent) -> None:
-        (name, *arguments), _ = request.arguments.load()
-        reply = functools.partial(
-            self._reply, request.call, f"{name}() of pool '{pool.template.name}' failed:"
-        )
-        try:
-            getattr(pool, name)(*arguments, reply)
-        except (Error, ValueError) as error:
-            reply(error)
-
-    def _reply(self, call: int, text: str, error: Exception | None) -> None:
-        if error is None:
-            self._driver.answer(call)
+        if event.kind is _core.PoolEventKind.ready:
+            pool.channels.on_built(event.member)
+        elif event.kind is _core.PoolEventKind.gone:
+            pool.channels.on_gone(event.member)
+            self._changes.put((pool.number, lambda pool: pool.on_gone(event.member, event.cause)))
         else:
-            self._driver.refuse(
-                call, f"{text} {failures.summary_of(error)}", failures.packed(self._runtime, error)
+            (name, *arguments), _ = event.arguments.load()
+            reply = functools.partial(
+                self._reply, event.call, pool, "push" if name in ("ask", "tell") else name
             )
+            if name == "tell":
+                reply(None)
+                pool.channels.on_message(event.caller, None, *arguments)
+            elif name == "ask":
+                pool.channels.on_message(event.caller, reply, *arguments)
+            else:
+                self._changes.put((pool.number, lambda pool: _serve(getattr(pool, name), arguments, reply)))
+
+    def _change_members(self) -> None:
+        for number, change in iter(self._changes.get, None):
+            # That raises once the run has ended.
+            with contextlib.suppress(Error), self._controller.changing():
+                pool = self._pools.get(number)
+                if pool and not (pool.is_closed or self._controller.closed):
+                    try:
+                        change(pool)
+                    except Exception:  # or its calls would wait for ever for members that nobody starts
+                        pool.close(_failure_text(pool), has_failed=True)
+
+    def _reply(self, call: int, pool: Members, name: str, answer: object) -> None:
+        if isinstance(answer, Exception):
+            text = f"{name}() of pool '{pool.template.name}' failed: {failures.summary_of(answer)}"
+            self._driver.refuse(call, text, failures.packed(self._runtime, answer))
+        else:
+            blob = _core.dump_plain(self._driver, answer)
+            self._driver.answer(call, Pickler(self._runtime).pack(answer) if blob is None else blob)
+
+
+def _serve(request: Callable[..., None], arguments: list[object], reply: Callable[[object], None]) -> None:
+    try:
+        request(*arguments, reply)
+    except (Error, ValueError) as error:
+        reply(error)
+
+
+def _failure_text(pool: Members) -> str:
+    return f"pool '{pool.template.name}' has failed:\n{traceback.format_exc()}"

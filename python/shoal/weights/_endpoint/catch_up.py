@@ -6,7 +6,7 @@ target as a new version. A source that was itself restarted feeds nobody until i
 
 import dataclasses
 import pickle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal._errors import Error
 from shoal._serde import cuda
@@ -59,7 +59,7 @@ def report_state(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> Targ
     )
     among_peers = ChannelRanks(None if lacks_weights else 0, ranks.target)
     ends = steps.spare_ends[setup.channel] = steps.open_ends(as_peer, among_peers)
-    if not (lacks_weights or _is_as_pushed(ends)):
+    if ends.sender and not is_as_pushed(ends, ends.sender._weights):
         ends.sender = None
     version = steps.newest_version(setup.channel) if lacks_weights else target.versions.get(setup.channel, 0)
     return TargetState(ranks.target, version, lacks_weights, ends.address())
@@ -149,12 +149,11 @@ def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:
     state.hosted_actor(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
 
 
-def _is_as_pushed(ends: Ends) -> bool:
+def is_as_pushed(ends: Ends, given: Any) -> bool:
     """An `after` hook, or the actor itself, may have changed, freed or offloaded them since."""
-    assert ends.sender
     digests = ends.target.digests
     try:
-        weights = dict(read(ends.sender._weights))
+        weights = dict(read(given))
         shards = {
             name: local_tensor(name, weights[name]).arrays[0] for name in weights.keys() & digests.keys()
         }

@@ -34,6 +34,8 @@ class Report:
     """From when every rank had reached the push until the last target rank had it."""
     transports: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Each that any pair of ends used, with the reason."""
+    lagging: tuple[int, ...] = ()
+    """In a pool, the members that were not waited for, by their indices. Each catches up before it serves."""
 
 
 class End:
@@ -50,9 +52,7 @@ class End:
             raise ValueError("an end takes a group or a transport, not both")
         self._weights, self._delta, self._group = weights, delta, group
         self._forced = checked_name(transport)
-        self._connections = PeerConnections()
-        self._close_connections = weakref.finalize(self, self._connections.close)
-        self._memory: _core.EndMemory | None = _core.EndMemory()
+        self._open()
         self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
         self._mover: Sending | Receiving | None = None
@@ -105,16 +105,29 @@ class End:
     def close(self) -> None:
         """Frees its memory and connections. Ends that wait for this one fail, and so does its own wait."""
         self._closed.set()
-        if self._memory:
-            self._memory.close()
-        self._close_connections()
-        self._memory = self._part = self._mover = None
+        self._free()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _open(self) -> None:
+        self._connections = PeerConnections()
+        self._close_connections = weakref.finalize(self, self._connections.close)
+        self._memory: _core.EndMemory | None = _core.EndMemory()
+
+    def _free(self) -> None:
+        if self._memory:
+            self._memory.close()
+        self._close_connections()
+        self._memory = self._part = self._mover = None
+
+    def _renew(self) -> None:
+        """It gets another address, and no plan."""
+        self._free()
+        self._open()
 
     def _describe(self, label: str, site: Site) -> Description:
         inventory, is_lazy = self._inventory()

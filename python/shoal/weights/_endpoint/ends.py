@@ -20,7 +20,7 @@ from shoal._worker.readers import readers
 
 from .._errors import PeerFailed
 from .._plan.description import Address, Description, Part, Site
-from .._plan.shards import read
+from .._plan.shards import Weights, read
 from .._transport.round import Round
 from .._versions import wait_for_readers
 from .end import End, Report
@@ -52,6 +52,7 @@ class Setup(NamedTuple):
     target_getter: bytes
     hooks: bytes  # `before` and `after`
     descriptions: bytes
+    has_hooks: bool
 
 
 class EndAddress(NamedTuple):
@@ -61,7 +62,8 @@ class EndAddress(NamedTuple):
 
 
 class Ends:
-    def __init__(self, setup: Setup, ranks: ChannelRanks) -> None:
+    def __init__(self, setup: Setup, ranks: ChannelRanks, given: Weights | None = None) -> None:
+        """`given` stands in for the source's weights function."""
         self.channel, self.ranks = setup.channel, ranks
         self.sender = self.receiver = self.snapshot = None
         self.senders: list[Description] = []
@@ -72,8 +74,8 @@ class Ends:
         self._met: list[EndAddress] = []
         if ranks.source is not None:
             self.source = _hosted(setup, 0)
-            getter = _bound(self.source, pickle.loads(setup.source_getter))
-            if setup.only_from:
+            getter = _bound(self.source, pickle.loads(setup.source_getter)) if given is None else given
+            if setup.only_from and given is None:
                 getter = functools.partial(_counting, getter, setup.only_from, ranks.source)
             self.sender = Sender(getter, delta=setup.delta, transport=setup.transport)
             self.snapshot = Snapshot(self.sender) if setup.snapshot else None
@@ -86,15 +88,15 @@ class Ends:
             self.receiver = Receiver(getter, transport=setup.transport)
 
     def describe(self) -> tuple[Description | None, Description | None]:
-        sender = self.sender._describe(_label_of(self.source), Site("")) if self.sender else None
+        sender = self.sender._describe(label_of(self.source), Site("")) if self.sender else None
         if sender and self.snapshot:
             sender = dataclasses.replace(sender, abilities=sender.abilities._replace(is_in_background=True))
-        return sender, self.receiver._describe(_label_of(self.target), Site("")) if self.receiver else None
+        return sender, self.receiver._describe(label_of(self.target), Site("")) if self.receiver else None
 
     def plan(
         self, senders: list[Description], receivers: list[Description], ranks: ChannelRanks, source_name: str
     ) -> list[str]:
-        self.ranks, self.senders, self.receivers = ranks, senders, receivers
+        self.ranks, self.senders, self.receivers, self._met = ranks, senders, receivers, []
         for end, index in self._in_use():
             part = Part(senders, receivers, is_sender=end._is_sender, index=index, source_name=source_name)
             if part.faults:
@@ -165,38 +167,70 @@ class Ends:
         return self.snapshot.take(read(sender._weights)) if self.snapshot else read(sender._weights)
 
     def take(self, this: Round) -> Report:
+        target = self.target
+        least = max(self.least_version, target.versions.get(self.channel, 0))
+        if target.has_read_version and this.is_new_version:  # it must not see one number on two channels
+            least = max(least, target.version)
+        with self._resuming():
+            report = self.write(dataclasses.replace(this, least_version=least))
+            own_run().node.note_channel(_core.ChannelEvent.received, self.channel, b"", report.version)
+        return report
+
+    def write(self, this: Round) -> Report:
+        """The target stays paused, whatever comes of it."""
         receiver, target = self.receiver, self.target
         assert receiver
         assert receiver._part
         names = receiver._part.names
-        least = max(self.least_version, target.versions.get(self.channel, 0))
-        if target.has_read_version and this.is_new_version:  # it must not see one number on two channels
-            least = max(least, target.version)
 
         def prepare() -> None:
-            self._pause()
+            _finish(target, self.pause())
             wait_for_readers(target, this)
 
-        with self._resuming():
-            try:
-                report = receiver._push(dataclasses.replace(this, least_version=least), prepare)
-            except BaseException as error:
-                # One that was interrupted while ready cannot know that the others did not write.
-                if not receiver.complete or not isinstance(error, Exception):
-                    target.unusable_weights |= dict.fromkeys(names, state.HALF_WRITTEN)
-                    receiver._is_complete = True  # it is in those marks now, which another channel may clear
-                raise
-            target.version = target.versions[self.channel] = report.version
-            own_run().node.note_channel(_core.ChannelEvent.received, self.channel, b"", report.version)
-            target.digests |= receiver._digests or {}
-            for name in names if target.unusable_weights else ():
-                target.unusable_weights.pop(name, None)
+        try:
+            report = receiver._push(this, prepare)
+        except BaseException as error:
+            # One that was interrupted while ready cannot know that the others did not write.
+            if not receiver.complete or not isinstance(error, Exception):
+                target.unusable_weights |= dict.fromkeys(names, state.HALF_WRITTEN)
+                receiver._is_complete = True  # it is in those marks now, which another channel may clear
+            raise
+        target.version = target.versions[self.channel] = report.version
+        target.digests |= receiver._digests or {}
+        for name in names if target.unusable_weights else ():
+            target.unusable_weights.pop(name, None)
         return report
+
+    def pause(self) -> Coroutine[Any, Any, None] | None:
+        """Runs `before`, unless the target is paused already. Of an async one, it returns what is left."""
+
+        async def once_done(hook: Coroutine[Any, Any, object]) -> None:
+            await hook
+            self.target.paused[self.hooks] = self.after
+
+        if self.hooks not in self.target.paused:
+            if self.before and isinstance(outcome := self.before(), Coroutine):
+                return once_done(outcome)
+            self.target.paused[self.hooks] = self.after
+        return None
+
+    def resume(self) -> None:
+        """Readers go on once a plain `after` has returned, or as an async one starts."""
+        target = self.target
+        try:
+            while target.paused and not target.unusable_weights:
+                _, after = target.paused.popitem()
+                outcome = after(target.versions.get(self.channel, 0)) if after else None
+                if isinstance(outcome, Coroutine):
+                    readers.let_through()
+                _finish(target, outcome)
+        finally:
+            readers.let_through()
 
     @contextlib.contextmanager
     def target_paused(self) -> Iterator[None]:
         with self._resuming():
-            self._pause()
+            _finish(self.target, self.pause())
             yield
 
     def close(self) -> None:
@@ -211,28 +245,12 @@ class Ends:
         pairs = (self.sender, self.ranks.source), (self.receiver, self.ranks.target)
         return [(end, index) for end, index in pairs if end and index is not None]
 
-    def _pause(self) -> None:
-        if self.hooks not in self.target.paused:
-            if self.before:
-                _finish(self.target, self.before())
-            self.target.paused[self.hooks] = self.after
-
     @contextlib.contextmanager
     def _resuming(self) -> Iterator[None]:
-        """Readers go on once a plain `after` has returned, or as an async one starts."""
-        target = self.target
         try:
             yield
         finally:
-            try:
-                while target.paused and not target.unusable_weights:
-                    _, after = target.paused.popitem()
-                    outcome = after(target.versions.get(self.channel, 0)) if after else None
-                    if isinstance(outcome, Coroutine):
-                        readers.let_through()
-                    _finish(target, outcome)
-            finally:
-                readers.let_through()
+            self.resume()
 
 
 def own_run() -> Runtime:
@@ -247,7 +265,7 @@ def _at(end: Description, address: Address, site: Site) -> Description:
     return dataclasses.replace(end, address=address, site=site)
 
 
-def _counting(getter: Callable[[], Any], only_from: dict[str, int], rank: int) -> Any:
+def _counting(getter: Any, only_from: dict[str, int], rank: int) -> Any:
     """Without the names for which another rank counts. The first pattern that fits decides."""
 
     def counts(name: str) -> bool:
@@ -274,7 +292,7 @@ def _hosted(setup: Setup, side: int) -> state.HostedActor:
     return hosted
 
 
-def _label_of(hosted: state.HostedActor) -> str:
+def label_of(hosted: state.HostedActor) -> str:
     assert hosted.place
     return f"{hosted.place['mesh']}[{hosted.place['rank']}]"
 

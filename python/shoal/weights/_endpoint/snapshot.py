@@ -31,26 +31,9 @@ class Snapshot:
         self._when_sent: Callable[[], object] | None = None  # while a push is on its way
 
     def take(self, given: Weights | Iterator[tuple[str, Any]]) -> Weights:
-        part = self._sender._part
-        assert part
-        wanted = dict(part.own.values()) | {name: kind for name, (kind, _) in part.replicas.items()}
-        is_mapping = isinstance(given, Mapping)
-        tied = {name for pair in part.ties for name in pair} if is_mapping else set()
         earlier, self.weights = dict(self.weights), {}
-        copies: dict[str, list[Shard]] = {}
-        by_place: dict[object, list[Shard]] = {}
-        for name, value in given.items() if isinstance(given, Mapping) else given:
-            if name in wanted or name in tied:
-                held = local_tensor(name, value)
-                as_planned(name, held, wanted.get(name, held.kind))
-                place = (name in tied and held.place()) or name
-                if place not in by_place:
-                    reused = [shard.tensor for shard in earlier.pop(name, ())] if name in wanted else []
-                    by_place[place] = _copied(held.arrays, held.kind, reused)
-                copies[name] = by_place[place] or value
-        arrays.synchronize(shard.tensor for shards in by_place.values() for shard in shards)
-        self.weights = copies
-        return copies
+        self.weights = copy_of_shards(given, self._sender, earlier)
+        return self.weights
 
     def send(self, push: Round) -> None:
         """Returns at once. The targets' call reports how it went."""
@@ -87,18 +70,47 @@ class Snapshot:
             then()
 
 
-def _copied(shards: list[Any], kind: Kind, reused: list[Any]) -> list[Shard]:
+def copy_of_shards(
+    given: Weights | Iterator[tuple[str, Any]],
+    sender: Sender,
+    earlier: dict[str, Any],
+    *,
+    in_host_memory: bool = False,
+) -> Weights:
+    """Those that the sender's plan wants. It takes the memory of an earlier copy, where that fits."""
+    part = sender._part
+    assert part
+    wanted = dict(part.own.values()) | {name: kind for name, (kind, _) in part.replicas.items()}
+    is_mapping = isinstance(given, Mapping)
+    tied = {name for pair in part.ties for name in pair} if is_mapping else set()
+    copies: dict[str, list[Shard]] = {}
+    by_place: dict[object, list[Shard]] = {}
+    for name, value in given.items() if isinstance(given, Mapping) else given:
+        if name in wanted or name in tied:
+            held = local_tensor(name, value)
+            as_planned(name, held, wanted.get(name, held.kind))
+            place = (name in tied and held.place()) or name
+            if place not in by_place:
+                reused = [shard.tensor for shard in earlier.pop(name, ())] if name in wanted else []
+                by_place[place] = _copied(held.arrays, held.kind, reused, in_host_memory)
+            copies[name] = by_place[place] or value
+    arrays.synchronize(shard.tensor for shards in by_place.values() for shard in shards)
+    return copies
+
+
+def _copied(shards: list[Any], kind: Kind, reused: list[Any], in_host_memory: bool) -> list[Shard]:
     arrays.synchronize(shards)
     copies = []
     for index, (shard, (offset, _)) in enumerate(zip(shards, kind[3], strict=True)):
         old = reused[index] if index < len(reused) else None
-        if type(old) is not type(shard) or getattr(old, "device", None) != getattr(shard, "device", None):
+        device = "cpu" if in_host_memory else getattr(shard, "device", "cpu")
+        if type(old) is not type(shard) or str(getattr(old, "device", "cpu")) != str(device):
             old = None
-        copies.append(Shard(_copy_into(old, shard), kind[2], offset))
+        copies.append(Shard(_copy_into(old, shard, device), kind[2], offset))
     return copies
 
 
-def _copy_into(old: Any, shard: Any) -> Any:
+def _copy_into(old: Any, shard: Any, device: Any) -> Any:
     if arrays.is_ndarray(shard):
         if old is None:
             return shard.copy()
@@ -106,6 +118,6 @@ def _copy_into(old: Any, shard: Any) -> Any:
         return old
     torch = sys.modules["torch"]
     with torch.inference_mode():
-        return (torch.empty_like(shard, memory_format=torch.contiguous_format) if old is None else old).copy_(
-            shard
-        )
+        if old is None:
+            old = torch.empty_like(shard, device=device, memory_format=torch.contiguous_format)
+        return old.copy_(shard)

@@ -147,18 +147,25 @@ def wait_for_snapshot(channel: str) -> None:
 
 
 def checksums(setup: Setup, ranks: ChannelRanks) -> Checksums:
-    ends, of_source, of_target = ends_of(setup, ranks), [], []
+    return checksums_in(ends_of(setup, ranks))
+
+
+def checksums_in(ends: Ends) -> Checksums:
+    of_source, of_target = [], []
     if ends.sender:
         of_source = ends.sender._checksums((ends.snapshot and ends.snapshot.weights) or ends.sender._weights)
     if (receiver := ends.receiver) and receiver._part:
         with ends.target_paused():
             of_target = checksums_of(receiver._part, receiver._targets.tensors(receiver._part).shards_of)
-    return Checksums(ranks, of_source, of_target)
+    return Checksums(ends.ranks, of_source, of_target)
 
 
 def compare(channel: str, everyones: list[Checksums]) -> None:
     """In one source rank, so that the error is a call's, and is reported even if nobody reads it."""
-    ends = _planned(channel)
+    refuse_differences(_planned(channel), everyones)
+
+
+def refuse_differences(ends: Ends, everyones: list[Checksums]) -> None:
     assert ends.sender
     part = ends.sender._part
     assert part

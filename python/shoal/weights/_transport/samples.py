@@ -84,9 +84,13 @@ class ReplicaSamples:
         return shards
 
 
+class ReplicasDiffer(Error):
+    """A target finds it, and the source is at fault."""
+
+
 def refuse_unequal(part: Part, samples_by_source: list[bytes]) -> None:
     if disagreement := part.plan.compare(samples_by_source):
-        raise Error(
+        raise ReplicasDiffer(
             f"{disagreement}. If they are different tensors, such as two stages' layers, name them apart. "
             "If one rank's counts, give it on that rank alone, or name that rank in connect(only_from=...)."
         )
