@@ -7,27 +7,58 @@ import random
 import socket
 import time
 
+import numpy as np
+
 import shoal
+from shoal import weights
 
 from . import traffic
 
 
-class Member:
-    def __init__(self, ledger, pool):
-        self.ledger, self._place = ledger, shoal.context().coords.get("tp", 0)
-        ledger.write("born", pool, socket.gethostname(), os.getpid())
+class Model:
+    """Whole weights have one value in every element, their stamp."""
+
+    def __init__(self, ledger, name):
+        self.ledger, self._name, self._born = ledger, name, time.monotonic()
+        self.tensors = {"large": np.zeros(1 << 17, np.int64), "small": np.zeros(8, np.int64)}
+        ledger.write("born", name, socket.gethostname(), os.getpid())
         time.sleep(0.01)  # a start in which to be killed
+
+    def weights(self):
+        return self.tensors
+
+    def stamp(self):
+        return int(self.tensors["small"][0])
+
+    def step(self, stamp):
+        for tensor in self.tensors.values():
+            tensor[:] = stamp
+
+
+class Member(Model):
+    def __init__(self, ledger, pool):
+        super().__init__(ledger, pool)
+        self._place = shoal.context().coords["tp"]
+
+    def version(self):
+        return weights.version()
 
     def pid(self):
         return os.getpid()
 
     def echo(self, call, value, seconds=0):
         self._note(call)
+        with weights.reading() as version:
+            self._note_weights(version, self._stamps())
         time.sleep(seconds)
         return call, value
 
     async def echo_async(self, call, value, seconds=0):
         self._note(call)
+        async with weights.reading() as version:
+            stamps = self._stamps()
+            await asyncio.sleep(0.001)
+            self._note_weights(version, stamps | self._stamps())
         await asyncio.sleep(seconds)
         return call, value
 
@@ -56,6 +87,12 @@ class Member:
     def read(self, call, items):
         self._note(call)
         traffic.note_taken(self.ledger, call, items)
+
+    def _stamps(self):
+        return {*self.tensors["large"][::4099].tolist(), *self.tensors["small"].tolist()}
+
+    def _note_weights(self, version, stamps):
+        self.ledger.write("served", self._name, os.getpid(), self._born, version, sorted(stamps))
 
     def _note(self, call):
         self.ledger.write("ran", call, self._place, os.getpid())

@@ -68,6 +68,19 @@ def kill_client(run, chance):
     yield from _kill(run, chance, _victim(run, chance, ["clients"]))
 
 
+def _replace_the_trainer(run):
+    run.excuse(OF_A_LOST_MEMBER)
+    run.ask(lambda program: program.meshes["trainer"].restart())
+
+
+@kind(5)
+def kill_trainer(run, chance):
+    with contextlib.contextmanager(_kill)(run, chance, _victim(run, chance, ["trainer"])):
+        time.sleep(chance.uniform(0, 0.02))
+        _replace_the_trainer(run)
+        yield
+
+
 @kind(6)
 def kill_starting_member(run, chance):
     worker, deadline = _victim(run, chance), time.monotonic() + 2  # one that was leaving is not replaced
@@ -91,7 +104,7 @@ def _freeze(chance, process):
 
 @kind(10)
 def freeze_member(run, chance):
-    yield from _freeze(chance, _victim(run, chance).process)
+    yield from _freeze(chance, _victim(run, chance, [*RANKS, "trainer"]).process)
 
 
 @kind(3)
@@ -230,6 +243,8 @@ def _lose_a_host(run, chance, strike, is_orderly=False):
         run.check_gone(node.processes)
     finally:
         node.mend()
+    if _victim(run, chance, ["trainer"]).host == node.name:
+        _replace_the_trainer(run)
     run.wait_until_whole()
     if (found := run.ask(empty)) != ([True, 0] if is_orderly else [False, len(IDLE_ITEMS)]):
         raise Violation(f"lost unsaid: whether a host's items are whole, and the count of the lost: {found}")

@@ -33,14 +33,15 @@ class Ledger:
 
 def complaints(ledger):
     """Of a run that has ended, and whose queue was emptied."""
-    return [*_of_calls(ledger), *_of_keys(ledger), *_of_items(ledger)]
+    return [*_of_calls(ledger), *_of_keys(ledger), *_of_items(ledger), *_of_weights(ledger)]
 
 
 def summary(ledger):
     missing, lost, in_hand = _balance(ledger)
     calls = len({call for call, *_ in ledger.entries("ran")})
     return (
-        f"{calls} calls; {len(ledger.entries('put'))} items, of which {len(missing)} are missing, "
+        f"{calls} calls; {len(ledger.entries('pushed'))} pushes; "
+        f"{len(ledger.entries('put'))} items, of which {len(missing)} are missing, "
         f"{lost} reported lost and up to {in_hand} in dead hands"
     )
 
@@ -75,6 +76,25 @@ def _of_keys(ledger):
                 yield f"out of order: key {key} ran turn {turn} before {later}"
             elif pid != other and moves.isdisjoint(f"{key}/{one}" for one in range(turn + 1, later)):
                 yield f"moved unsaid: key {key} went from pid {pid} to {other} at turn {later}"
+
+
+def _of_weights(ledger):
+    """Test hosts share one clock."""
+    pushes, stamps_of, held = collections.defaultdict(list), {}, {}
+    for pool, version, stamp, moment in ledger.entries("pushed"):
+        pushes[pool].append((moment, version))
+        if stamp is not None:
+            stamps_of[pool, version] = [stamp]
+    for pool, pid, born, version, stamps in ledger.entries("served"):
+        if (pid, born) not in held:
+            held[pid, born] = max((pushed for moment, pushed in pushes[pool] if moment < born), default=0)
+        if len(stamps) > 1:
+            yield f"torn weights: pid {pid} of pool {pool} served {stamps} as version {version}"
+        elif (known := stamps_of.setdefault((pool, version), stamps)) != stamps:
+            yield f"unequal weights: version {version} of pool {pool} is {known}, and in pid {pid} {stamps}"
+        elif version < held[pid, born]:
+            yield f"old weights: pid {pid} of pool {pool} served version {version}, not {held[pid, born]}"
+        held[pid, born] = max(version, held[pid, born])
 
 
 def _of_items(ledger):

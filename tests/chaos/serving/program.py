@@ -5,8 +5,10 @@ import sys
 import threading
 from pathlib import Path
 
-from ..program import BaseProgram, start_in
-from .actors import Client, Member
+from shoal import weights
+
+from ..program import CHANNEL_OPTIONS, BaseProgram, start_in
+from .actors import Client, Member, Model
 from .ledger import Ledger
 from .traffic import LANES, RANKS, SERVERS, new_name, note_taken
 
@@ -34,9 +36,20 @@ class Program(BaseProgram):
             add(name, Member, limit=chance.choice([None, 1, 3]))
         add("clients", Client, dict(self.pools), self.queue)
 
+        trainer = cluster.spawn(Model, name="trainer", **options | {"hosts": None})(self.ledger, "trainer")
+        self.meshes["trainer"] = trainer
+        self.channels, self.pushed = {}, dict.fromkeys(SERVERS, 0)
+        for name in SERVERS:
+            chosen = {option: value for option, value in CHANNEL_OPTIONS.items() if chance.random() < 0.3}
+            self.channels[name] = weights.connect(trainer, "weights", self.pools[name], "weights", **chosen)
+
     def count_serving(self):
         """For each pool, its size and the members that answer."""
         return {name: [len(pool), len(pool.all("pid")().result())] for name, pool in self.pools.items()}
+
+    def laggards(self, pushed):
+        """The pools in which a member has less than that version."""
+        return [name for name in pushed if min(self.pools[name].all("version")().result()) < pushed[name]]
 
     def empty_the_queue(self):
         while items := self.queue.take(8).result():

@@ -66,6 +66,9 @@ class ServingRun(Run):
     def check_recovery(self):
         self.wait_until_whole()
         self.go_round()
+        pushed = self.ask(lambda program: program.pushed)
+        if not self.until(lambda: not self.ask(lambda program: program.laggards(pushed))):
+            raise Violation(f"old weights: some members never reach versions {pushed}")
         self.workers = self.living()
 
     def stop(self):

@@ -33,6 +33,9 @@ SOUND = [
     ("took", "first", ["taken"]),
     ("reading", "second", 1),
     ("lost", 1),
+    ("pushed", "pool", 1, 70, 5.0),
+    ("served", "pool", 100, 4.0, 0, [0]),
+    ("served", "pool", 100, 4.0, 1, [70]),
 ]
 
 
@@ -47,6 +50,10 @@ SOUND = [
         (("took", "third", ["taken"]), "taken twice"),
         (("withdrawn", "taken"), "taken though withdrawn"),
         (("put", "another"), "lost unsaid"),
+        (("served", "pool", 100, 4.0, 2, [70, 71]), "torn weights"),
+        (("served", "pool", 101, 6.0, 1, [71]), "unequal weights"),
+        (("served", "pool", 101, 6.0, 0, [0]), "old weights"),
+        (("served", "pool", 100, 4.0, 0, [0]), "old weights"),
     ],
 )
 def test_the_audit_finds_one_wrong_entry(tmp_path, entry, complaint):

@@ -181,10 +181,22 @@ def through_clients(end, chance):
     each(wait, [(name, call(name, names[name].__name__)) for name in chance.sample(list(names), len(names))])
 
 
+def push(program, chance):
+    """A trainer that was restarted since its step pushes another stamp."""
+    pool, stamp, trainer = chance.choice(SERVERS), next(_numbers), program.meshes["trainer"]
+    trainer.all("step")(stamp).result()
+    program.pushed[pool] = version = program.channels[pool].push().result().version
+    moment = time.monotonic()
+    is_the_same = trainer.one("stamp")().result() == stamp
+    program.ledger.write("pushed", pool, version, stamp if is_the_same else None, moment)
+    time.sleep(chance.uniform(0, 0.02))
+
+
 # Puts and takes have a thread each, so that neither waits for ever.
 LANES = {
     "calls": [calls, keyed_calls, call_to_all, cancelled_call, stream],
     "puts": [puts],
     "takes": [take, take_given_up, take_into_a_call],
     "clients": [through_clients],
+    "pushes": [push],
 }
