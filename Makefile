@@ -207,6 +207,7 @@ lint-python: $(STAMPS)/llm $(STAMPS)/test.txt $(STAMPS)/lint.txt
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/stub.py --check
 	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict examples
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 
 lint-format: $(STAMPS)/lint.txt

@@ -130,7 +130,7 @@ async def train(cluster: shoal.Cluster) -> None:
     tools = cluster.spawn(Tool, 3, preload=["numpy"])().pool()
     samplers = cluster.spawn(Sampler, 2, preload=["numpy"])(tools, finished).pool(limit=8)
     trainer = cluster.spawn(Trainer)(finished)
-    channel = weights.connect(trainer, Trainer.weights, samplers, Sampler.weights)
+    channel = await weights.connect_async(trainer, Trainer.weights, samplers, Sampler.weights)
 
     seeds = itertools.count()
     players = [asyncio.create_task(keep_playing(samplers, seeds)) for _ in range(3 * BATCH)]

@@ -184,6 +184,7 @@ def through_clients(end, chance):
 def push(program, chance):
     """A trainer that was restarted since its step pushes another stamp."""
     pool, stamp, trainer = chance.choice(SERVERS), next(_numbers), program.meshes["trainer"]
+    trainer.restart(only_dead=True)  # new members may have nobody else to feed them
     trainer.all("step")(stamp).result()
     program.pushed[pool] = version = program.channels[pool].push().result().version
     moment = time.monotonic()
