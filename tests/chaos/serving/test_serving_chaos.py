@@ -13,8 +13,8 @@ from .run import ServingRun
 
 
 def test_a_short_run(capsys):
-    assert main(["--seed=19008", "--faults=17"]) == 0  # 14 kinds, on test hosts if there can be any
-    assert "17 faults passed" in capsys.readouterr().out
+    assert main(["--seed=4684", "--faults=18"]) == 0  # 14 kinds, on test hosts if there can be any
+    assert "18 faults passed" in capsys.readouterr().out
 
 
 @pytest.mark.slow
