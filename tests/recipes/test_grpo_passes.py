@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from shoal.recipes.grpo import Options, _logits, _memory, _packed_attention
+from shoal.recipes.grpo import Options, _block_attention, _logits, _memory, _packed_attention
 from shoal.recipes.grpo._logits import Distribution, chunked_log_probs
 from shoal.recipes.grpo._nucleus import nucleus_floor
 from shoal.recipes.grpo._pretrained import Pretrained
@@ -126,7 +126,7 @@ def small_pieces(monkeypatch):
     """So that tiny inputs take several of each."""
     for name, value in {"_CHUNK": 400, "_CACHED": 150, "_FEWEST_COLUMNS": 16, "_KEPT_BYTES": 0}.items():
         monkeypatch.setattr(_logits, name, value)
-    monkeypatch.setattr(_packed_attention, "_BLOCK", 4)
+    monkeypatch.setattr(_block_attention, "_BLOCK", 4)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +195,21 @@ def test_the_gpus_kernel_is_asked_for_the_same_attention(tmp_path, monkeypatch):
     monkeypatch.setattr(_packed_attention, "_in_blocks", _packed_attention._in_one_kernel)
     start = saved_model(tmp_path, "qwen3")
     assert_as_plain(scorer_of(start), start.model(), ragged())
+
+
+def test_attention_in_bfloat16_is_precise_when_scores_are_large(monkeypatch):
+    """Qwen 2's keys have a large bias. Rounded as they are, such scores would be off by about 1."""
+    monkeypatch.setattr(_block_attention, "_BLOCK", 64)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(100, heads, 64) for heads in (4, 2, 2))
+    query[..., 0] = key[..., 0] = 64
+    halves = [one.bfloat16() for one in (query, key, value)]
+    blocks = _block_attention.Blocks([100], [100], None, torch.bfloat16)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(one.float().transpose(0, 1) for one in halves), is_causal=True, scale=0.1, enable_gqa=True
+    )
+    ours = _block_attention.attend_in_blocks(*halves, blocks, 0.1)
+    torch.testing.assert_close(ours.float(), exact.transpose(0, 1), atol=0.03, rtol=0)
 
 
 def test_passes_shrink_with_the_memory(tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from shoal.recipes.grpo._block_attention import Blocks, attend_in_blocks
+
 # In these, tokens meet only in transformers' attention interface, which is told of any window, and their
 # places come only from `position_ids`. Nothing in a config says so, so each is tested.
 FAMILIES = frozenset(
@@ -18,7 +20,6 @@ FAMILIES = frozenset(
     }
 )
 _NAME = "shoal_packed"
-_BLOCK = 256  # queries at once on a CPU
 _WIDEST_FLASH_HEAD = 256
 
 
@@ -54,17 +55,7 @@ class Packing:
         self.query_bounds, self.key_bounds = (
             torch.tensor(one, dtype=torch.int32, device=device) for one in bounds
         )
-        self._masks: dict[int | None, Tensor] = {}
-
-    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """For queries that are the last of the keys. All are views of one, so memory stays linear."""
-        if window not in self._masks:
-            rows, columns = min(_BLOCK, max(self.queries)), max(self.keys)
-            visible = torch.ones(rows, columns, dtype=torch.bool).tril_(columns - rows)
-            if window:
-                visible.triu_(columns - rows - window + 1)
-            self._masks[window] = torch.zeros(rows, columns, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return self._masks[window][-queries:, -keys:]
+        self.blocks: dict[int | None, Blocks] = {}  # by window, for all layers to share
 
 
 def _attention(
@@ -75,7 +66,7 @@ def _attention(
     attention_mask: None,
     *,
     packing: Packing,
-    scaling: float | None = None,
+    scaling: float,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -87,7 +78,7 @@ def _attention(
 
 
 def _in_one_kernel(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
 ) -> Tensor:
     """Flash attention aligns a segment's last query with its last key."""
     from torch.nn.attention.varlen import varlen_attn
@@ -100,19 +91,8 @@ def _in_one_kernel(
 
 
 def _in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
 ) -> Tensor:
-    outputs = []
-    pieces = (query, packing.queries), (key, packing.keys), (value, packing.keys)
-    segments = (torch.split(one[None].transpose(1, 2), sizes, dim=2) for one, sizes in pieces)
-    for queries, keys, values in zip(*segments, strict=True):
-        end = keys.shape[2] - queries.shape[2]
-        for block in torch.split(queries, _BLOCK, dim=2):
-            start = max(0, end - window + 1) if window else 0
-            end += block.shape[2]
-            mask = packing.mask(block.shape[2], end - start, window, query.dtype)
-            output = torch.nn.functional.scaled_dot_product_attention(
-                block, keys[:, :, start:end], values[:, :, start:end], mask, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+    if window not in packing.blocks:
+        packing.blocks[window] = Blocks(packing.queries, packing.keys, window, query.dtype)
+    return attend_in_blocks(query, key, value, packing.blocks[window], scale)
