@@ -81,7 +81,7 @@ class Sharded:
         """Reads this rank's shards alone. Until `place`, the model's weights are untouched memory."""
         self._dtype, stored = dtype, torch.float32 if self._learns else dtype
         model = start.model(dtype=stored, device_map="meta")
-        source = _read_shards(type(model), start, stored)
+        source = _read_shards(model, start, stored)
         self._shards = []
         blanks: dict[Tensor, nn.Parameter] = {}  # tied weights share one
         for path, module in model.named_modules():
@@ -127,12 +127,12 @@ class Sharded:
         """Each pass casts them as it gathers them."""
 
 
-def _read_shards(kind: Any, start: Pretrained, dtype: torch.dtype) -> Any:
+def _read_shards(like: Any, start: Pretrained, dtype: torch.dtype) -> Any:
     """transformers reads only a rank's part of a sharded weight. Its own sharding would pick the device."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    kind, mesh = type(like), init_device_mesh("cpu", (dist.get_world_size(),))
 
     def construct(self: Any, *arguments: Any, **keywords: Any) -> None:
         kind.__init__(self, *arguments, **keywords)
@@ -140,7 +140,7 @@ def _read_shards(kind: Any, start: Pretrained, dtype: torch.dtype) -> Any:
 
     # A checkpoint's conversions are looked up by the class's name.
     sharded = type(kind.__name__, (kind,), {"__init__": construct, "__module__": kind.__module__})
-    return start.model(sharded, dtype=dtype)
+    return start.model(sharded, config=like.config, dtype=dtype)
 
 
 def _join_group(device: torch.device) -> None:
