@@ -31,8 +31,8 @@ PyRuns join(const std::vector<PyShare>& shares, const std::vector<std::size_t>& 
   return to_tuples(layout::join(transformed(shares, to_share), yielded));
 }
 
-auto pack(const std::vector<std::size_t>& prompts, const std::vector<std::vector<std::size_t>>& completions,
-          std::size_t budget) {
+auto plan_packs(const std::vector<std::size_t>& prompts,
+                const std::vector<std::vector<std::size_t>>& completions, std::size_t budget) {
   return transformed(layout::pack(prompts, completions, budget), [](const layout::Pack& one) {
     return transformed(one, [](const layout::Completion& at) { return std::pair(at.group, at.member); });
   });
@@ -71,7 +71,7 @@ void bind_rows(nb::module_& module) {
   module.def("select", [](const PyRuns& column, const PyRuns& wanted) {
     return to_tuples(layout::select(to_runs(column), to_runs(wanted)));
   });
-  module.def("pack", &pack, "prompts"_a, "completions"_a, "budget"_a);
+  module.def("plan_packs", &plan_packs, "prompts"_a, "completions"_a, "budget"_a);
   module.def("gather", &gather);
 }
 

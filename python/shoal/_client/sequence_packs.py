@@ -23,4 +23,4 @@ def pack(
         raise ValueError(f"budget must be at least 1 token, not {budget}")
     if (shortest := min(min(lengths, default=0) for lengths in (heads, *groups))) < 0:
         raise ValueError(f"a length cannot be {shortest}")
-    return _core.pack(heads, groups, budget)
+    return _core.plan_packs(heads, groups, budget)

@@ -36,7 +36,7 @@ class Blocks:
 
 def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float) -> Tensor:
     """All are [token, head, feature]. Query heads that share a key head go through one product."""
-    query = query.unflatten(1, (key.shape[1], -1))
+    query = torch.unflatten(query, 1, (key.shape[1], -1))
     heads_first = (one.transpose(0, 1).contiguous() for one in (query, key, value))
     output: Tensor = _Attention.apply(*heads_first, blocks, scale)  # type: ignore[no-untyped-call]
     return output.transpose(0, 1).flatten(1, 2)

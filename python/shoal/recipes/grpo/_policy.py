@@ -66,6 +66,6 @@ def inference_dtype(options: Options) -> torch.dtype:
 def _has_bfloat16(device: str) -> bool:
     """Emulated, it is slower than float32."""
     if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
