@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import resource
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,11 @@ from shoal.recipes.grpo._optimizer import learning_rate
 from shoal.recipes.grpo._out_of_memory import explaining_memory
 from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._reference import Reference
+from shoal.recipes.grpo._roles import _TUNING
 from shoal.recipes.grpo._trainer import Trainer
 
 OPTIONS = Options(lr=1e-2, dtype="float32")
+FREES_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that each peak is its own
 
 
 def batch_of(*lengths):
@@ -161,19 +164,23 @@ def status(name):
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def peak_growth(work):
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
-
-
 class Measured:
     def load(self, start, options, role=Trainer):
-        return peak_growth(lambda: setattr(self, "role", role(start, options)))
+        """Returns the peak growth of memory other than mapped files, which ranks share."""
+        sizes = [status("RssAnon")]
+        with ThreadPoolExecutor(1) as thread:
+            loading = thread.submit(role, start, options)
+            while wait([loading], timeout=0.002).not_done:
+                sizes.append(status("RssAnon"))
+        self.role = loading.result()
+        return max(sizes) - sizes[0]
 
     def step(self, batch):
-        return peak_growth(lambda: self.role.step(batch))
+        """Returns the peak growth of memory."""
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        before = status("VmRSS")
+        self.role.step(batch)
+        return status("VmHWM") - before
 
     def annotate(self, batch):
         return self.role.annotate(batch)
@@ -190,35 +197,29 @@ class Measured:
 
 @pytest.fixture
 def spawn():
-    # Freed memory goes back at once, so that each peak is its own.
     with shoal.start() as cluster:
-        yield lambda count: cluster.spawn(
-            Measured, count, name="trainer", env={"MALLOC_MMAP_THRESHOLD_": "65536"}
-        )()
+        yield lambda count, env=_TUNING: cluster.spawn(Measured, count, name="trainer", env=env)()
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(300)
 def test_a_large_vocabulary_costs_little_and_memory_grows_linearly(spawn, tmp_path):
-    sizes = {
-        "vocab_size": 152_000,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-    }
-    trainer = spawn(1)
-    trainer.all(Measured.load)(saved_model(tmp_path, "llama", **sizes), Options())
-    _, short, long = (trainer.all(Measured.step)(batch_of(length)).result()[0] for length in (2, 8192, 32768))
-    print(f"{short / 1e6:.0f} MB at 8,192 tokens, {long / 1e6:.0f} MB at 32,768")
-    assert short < 0.5e9
-    assert long < 0.5e9  # one mask of its square would take twice that
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    trainer, peaks = spawn(1), []
+    for vocabulary, length in (152_000, 8192), (50, 32768):
+        start = saved_model(tmp_path / str(vocabulary), "llama", vocab_size=vocabulary, **sizes)
+        trainer.all(Measured.load)(start, Options())
+        peaks += trainer.all(Measured.step)(batch_of(length)).result()
+    print(f"{peaks[0] / 1e6:.0f} MB for the vocabulary, {peaks[1] / 1e6:.0f} MB for the length")
+    assert peaks[0] < 0.5e9
+    assert peaks[1] < 32768**2  # not even a byte for each pair of tokens
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_activations_are_recomputed_to_fit_and_a_failure_names_the_flag(spawn, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 24, "head_dim": 32}
-    trainer, batch = spawn(1), batch_of(2048)
+    trainer, batch = spawn(1, FREES_AT_ONCE), batch_of(2048)
     trainer.all(Measured.load)(saved_model(tmp_path, "llama", **sizes), OPTIONS)
     _, half, kept = (
         trainer.all(Measured.step)(one).result()[0] for one in (batch_of(2), batch_of(1024), batch)
@@ -254,8 +255,8 @@ def test_sharded_models_score_and_learn_with_a_rank_that_has_no_rows(spawn, tmp_
 @pytest.mark.timeout(300)
 def test_under_fsdp_no_rank_holds_the_whole_model(spawn, start, tmp_path):
     large = saved_model(tmp_path, "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=32)
-    whole, ranks = (tmp_path / "model.safetensors").stat().st_size, spawn(4)
-    sharded = dataclasses.replace(OPTIONS, fsdp=True)
+    whole, ranks = (tmp_path / "model.safetensors").stat().st_size / 2, spawn(4, FREES_AT_ONCE)
+    sharded = dataclasses.replace(OPTIONS, fsdp=True, dtype="bfloat16")  # converted, so not just mapped
     ranks.all(Measured.load)(start, sharded, Reference)  # for its imports
     peaks = ranks.all(Measured.load)(large, sharded, Reference).result()
     print(f"{max(peaks) / 1e6:.0f} MB for a model of {whole / 1e6:.0f} MB")

@@ -27,6 +27,9 @@ _TUNING = {
     "GOMP_SPINCOUNT": "10000",
     # Huge pages: large temporaries otherwise cost a page fault every 4 KiB.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # glibc keeps a layer's temporaries for the next, instead of having the kernel clear them again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 
 
