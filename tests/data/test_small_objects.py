@@ -90,6 +90,37 @@ def test_ragged_arrays_arrive_equal_writable_and_tied(mesh, dump, wrap):
     assert back[-1] is back[-2]
 
 
+def test_arrays_of_any_type_order_and_strides_load_as_from_pythons_pickle(dump):
+    rng = random.Random(0)
+    for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]:
+        for order in "<>" * 5:
+            shape = [rng.randrange(5) for _ in range(rng.randrange(4))]
+            whole = np.arange(np.prod(shape)).reshape(shape).astype(np.dtype(code).newbyteorder(order))
+            cut = whole[*(slice(None, None, rng.choice([1, 2, -1])) for _ in shape), ...]
+            array = cut.transpose(rng.sample(range(len(shape)), len(shape)))
+            got = dump(array).load()
+            np.testing.assert_array_equal(got, pickle.loads(pickle.dumps(array, 5)))
+            assert (got.dtype, got.shape) == (array.dtype, array.shape)
+
+
+def test_a_value_that_another_thread_changes_is_dumped_as_it_was_at_one_moment(dump):
+    value, is_over = [np.zeros(1 << 18), 0], threading.Event()
+
+    def change():
+        while not is_over.wait(0.0001):
+            number = value[1] + 1
+            value[:] = np.full(1 << 18, number), number
+
+    (thread := threading.Thread(target=change)).start()
+    try:
+        for _ in range(50):
+            array, number = dump(value).load()
+            assert (array == number).all()
+    finally:
+        is_over.set()
+        thread.join()
+
+
 def test_a_dtypes_metadata_is_kept(mesh):
     array = np.ones(2, np.dtype(float, metadata={"unit": "m"}))
     assert mesh[0].one(Runner.echo)([np.ones(2), array]).result()[1].dtype.metadata == {"unit": "m"}

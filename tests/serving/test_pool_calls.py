@@ -1,9 +1,12 @@
 import asyncio
 import dataclasses
+import math
 import os
 import signal
 import time
 import uuid
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -150,9 +153,19 @@ def test_keys_have_equal_text_just_if_they_are_equal():
         uuid.UUID(str(some)),
         (),
     ]
+    values += [
+        np.float32(1.5),
+        Fraction(3, 2),
+        Fraction(1, 3),
+        1 / 3,
+        Fraction(2**61 + 1, 2),
+        2**60,
+        math.inf,
+    ]
     for one in values:
         for other in values:
             assert (keys.text_of(one) == keys.text_of(other)) == (other in {one}), (one, other)
+    assert [keys.text_of(Decimal(text)) for text in ("1.0", "1.5", "0.1")] == ["1", "1.5", "1/10"]
     for bad in object(), [1], float("nan"):
         with pytest.raises(TypeError, match="cannot be a key"):
             keys.text_of(bad)

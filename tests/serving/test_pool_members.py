@@ -47,6 +47,30 @@ def test_a_leaver_finishes_its_calls_first(spawn, tmp_path):
     assert [type(error) for error in errors if error] == [shoal.KeyMoved]
 
 
+def test_a_leaver_runs_its_keys_waiting_calls_in_order(spawn, tmp_path):
+    pool = spawn(2).ready().pool()
+    by_rank = {pool.call(Member.run, key=key)(rank).result(): key for key in "ab"}
+    for index, key in by_rank.items():
+        pool.call(Member.run, key=key)(wait_for, tmp_path / f"go{index}")
+    first = pool.call(Member.run, key="new")(lambda: mark(tmp_path / "pid") or wait_for(tmp_path / "go0"))
+    note = pool.call(Member.note, key="new")
+    before_it_was_bound = note("before")
+    touch(tmp_path / "go1")
+    pids_in(tmp_path / "pid")
+    note("after")
+    log, shrunk = pool.call(Member.get, key="new")("log"), pool.resize(1)
+    until(lambda: len(pool) == 1)
+    touch(tmp_path / "go0")
+    assert [error_of(call) for call in (first, before_it_was_bound, shrunk)] == [None] * 3
+    assert log.result() == ["before", "after"]
+
+
+def test_a_member_can_wait_for_the_resize_that_makes_it_leave(spawn):
+    pool = spawn(3).ready().pool()
+    assert pool.all(Member.run)(lambda: pool.resize(1).result()).result(20) == [None] * 3
+    assert pool.all(Member.run)(rank).result() == [0]
+
+
 def test_a_leaver_that_is_still_starting_finishes_a_call_to_all(spawn, tmp_path):
     pool = spawn(2, lambda: rank() == 1 and wait_for(tmp_path / "go")).pool()
     ranks, shrunk = pool.all(Member.run)(rank), pool.resize(1)

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -80,6 +81,17 @@ def test_a_take_that_is_given_up_consumes_nothing(queue, how, is_served):
     for index in range(1 + is_served, 3):
         queue.put(index)
     assert queue.take(3).result() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("timeout", [0.01, None], ids=["time-out", "Ctrl-C"])
+def test_the_error_that_ended_a_wait_does_not_keep_the_take_in_line(queue, timeout):
+    queue = queue()
+    queue.put("item")
+    if timeout is None:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises((TimeoutError, KeyboardInterrupt)) as _kept:
+        queue.take(8).result(timeout)
+    assert queue.take(1).result(10) == ["item"]
 
 
 @pytest.mark.parametrize("deadline", [None, 0.05])

@@ -12,10 +12,10 @@ from typing import Any
 def text_of(key: Hashable) -> str:
     if isinstance(key, str):
         return str.__repr__(key)
-    if isinstance(key, numbers.Integral) or (isinstance(key, numbers.Real) and float(key).is_integer()):
+    if isinstance(key, numbers.Integral):
         return str(int(key))
-    if isinstance(key, float) and key == key:
-        return float.__repr__(key)
+    if isinstance(key, numbers.Number) and hasattr(key, "as_integer_ratio") and key == key:
+        return _text_of_real(key)
     if isinstance(key, bytes):
         return bytes.__repr__(key)
     if isinstance(key, tuple):
@@ -23,6 +23,16 @@ def text_of(key: Hashable) -> str:
     if isinstance(key, frozenset):
         return f"{{{', '.join(sorted(map(text_of, key)))}}}"
     return _text_of_object(key)
+
+
+def _text_of_real(key: Any) -> str:
+    try:
+        numerator, denominator = key.as_integer_ratio()
+    except OverflowError:  # it is infinite
+        return repr(float(key))
+    if denominator == 1:
+        return str(numerator)
+    return repr(float(key)) if float(key) == key else f"{numerator}/{denominator}"
 
 
 def _text_of_object(key: Any) -> str:

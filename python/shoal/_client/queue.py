@@ -93,7 +93,7 @@ class _AtQueue(Future[T]):
 
         try:
             return (yield from super().__await__())
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, HostLost):
             self._call.begin_cancel()
             raise
 
@@ -107,16 +107,19 @@ class _Take(_AtQueue[list[T]]):
         except HostLost:
             self._call.begin_cancel()  # those from other hosts can be taken again
             raise
-        except TimeoutError:
+        except (TimeoutError, KeyboardInterrupt) as error:
+            # A traceback that held the take would keep it from being dropped, and so ahead of the next one.
+            del self
+            error.with_traceback(None)
             raise
         except Exception:
             if self.done():
                 self._call.keep_items()  # or one that cannot be unpickled would fail every taker in turn
             raise
         if not self._call.keep_items():
-            error = Cancelled("the take was cancelled, and its items are still in their queue")
-            error.started = False
-            raise error
+            cancelled = Cancelled("the take was cancelled, and its items are still in their queue")
+            cancelled.started = False
+            raise cancelled
         return items
 
     def __del__(self) -> None:

@@ -51,6 +51,12 @@ void PoolScheduler::kill_member(PoolId id, std::uint32_t index, const std::strin
 void PoolScheduler::remove_member(PoolId id, std::uint32_t index) {
   if (const auto* member = find_in(at(id).members, index)) {
     (*member)->is_leaving = in_flux_ = true;
+    (*member)->last_number = calls_->submitted();
+    // Its keys' earlier calls may not have reached its own line yet.
+    for (const auto& [number, call] : Line(at(id).waiting)) {
+      Ticket& ticket = tickets_.at(call);
+      if (ticket.key && ticket.key->member == *member) line_up(calls_->at(call), ticket);
+    }
     update(**member);
   }
 }
@@ -101,6 +107,15 @@ std::shared_ptr<const Route> PoolScheduler::to_each_member(const Route& route) c
 
 void PoolScheduler::forget_finished(std::vector<CallId>& calls) const {
   std::erase_if(calls, [this](CallId call) { return calls_->find(call) == nullptr; });
+}
+
+// Only its own part in one counts, or a slow member would keep the others from leaving.
+bool PoolScheduler::has_call_to_all(const Member& member) const {
+  const auto is_its = [&](WorkerId worker) { return member_of(worker) == &member; };
+  return std::ranges::any_of(member.calls_to_all, [&](CallId id) {
+    const ActiveCall* call = calls_->find(id);
+    return call != nullptr && (call->is_held() || std::ranges::any_of(call->missing(), is_its));
+  });
 }
 
 bool PoolScheduler::is_free(const Member& member) const {
@@ -154,8 +169,7 @@ void PoolScheduler::follow_workers(Member& member) {
     outbox_->tell_supervisor({.kind = PoolEvent::Kind::kReady, .pool = member.pool, .member = member.index});
   member.was_admitted = member.was_admitted || member.is_admitted;
   const bool can_serve = member.is_ready && member.was_admitted;
-  if (member.is_leaving) forget_finished(member.calls_to_all);
-  if (member.is_leaving && member.running == 0 && member.calls_to_all.empty() &&
+  if (member.is_leaving && member.running == 0 && !has_call_to_all(member) &&
       (!can_serve || (member.waiting.empty() && is_free(member)))) {
     member.refusal = std::make_shared<const Failure>(
         Failure{.cause = Failure::Cause::kStopped, .text = label_of(member) + " has left its pool"});
@@ -215,7 +229,7 @@ void PoolScheduler::line_up(const ActiveCall& call, Ticket& ticket) {
     return;
   }
   Key* key = ticket.key.get();
-  if (key != nullptr && key->member && (key->member->is_gone || key->member->is_leaving)) {
+  if (key != nullptr && key->member && (key->member->is_gone || call.number > key->member->last_number)) {
     if (key->calls > 0) {
       const Member& lost = *key->member;
       const std::string why = lost.is_leaving ? "it has left the pool" : lost.refusal->text;

@@ -32,6 +32,7 @@ class PoolScheduler {
     std::size_t running = 0;
     CallId last_call = 0;
     std::uint64_t last_picked = 0;
+    std::uint64_t last_number = UINT64_MAX;    // of the calls that it serves, once it is leaving
     std::shared_ptr<const Failure> refusal{};  // the first of its workers'
     bool is_ready = false;                     // its constructors have returned
     bool is_admitted = false;                  // by the supervisor, for all calls
@@ -144,6 +145,7 @@ class PoolScheduler {
 
   Pool& at(PoolId id) { return pools_.at(id - 1); }
   void forget_finished(std::vector<CallId>& calls) const;
+  [[nodiscard]] bool has_call_to_all(const Member& member) const;
   [[nodiscard]] bool is_free(const Member& member) const;
   [[nodiscard]] bool has_room(const Member& member) const;
   void update(Member& member);

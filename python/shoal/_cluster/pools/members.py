@@ -50,6 +50,7 @@ class Member:
 
 class _Resize(NamedTuple):
     added: list[Member]
+    caller: int  # a worker
     reply: Reply
 
 
@@ -71,7 +72,7 @@ class Members:
             self._enlist(Member(index, template.group, ranks, []))
         self._settle()
 
-    def resize(self, size: int, reply: Reply) -> None:
+    def resize(self, size: int, caller: int, reply: Reply) -> None:
         if size * len(self.template.members[-1]) > MOST_RANKS:
             raise ValueError(f"a pool has at most {MOST_RANKS:,} workers, so it cannot have {size:,} members")
         staying, added = self._staying(), list[Member]()
@@ -86,7 +87,8 @@ class Members:
             raise
         for member in sorted(staying, key=lambda member: (not member.is_ready, member.index))[size:]:
             self._remove(member)
-        self._resizes.append(_Resize([member for member in self._staying() if member.is_on_trial], reply))
+        on_trial = [member for member in self._staying() if member.is_on_trial]
+        self._resizes.append(_Resize(on_trial, caller, reply))
         self._settle()
 
     def on_ready(self, index: int) -> None:
@@ -195,9 +197,10 @@ class Members:
         if self.is_closed:
             return
         self._driver.set_pool_size(self.number, len(self._staying()))
-        if any(member.is_leaving for member in self._members.values()):
-            return
+        leaving = {worker for one in self._members.values() if one.is_leaving for worker in one.workers}
         for resize in list(self._resizes):
+            if leaving and resize.caller not in leaving:  # a leaver that waited could never finish its call
+                continue
             if not any(member.is_on_trial and not member.is_leaving for member in resize.added):
                 self._resizes.remove(resize)
                 resize.reply(None)

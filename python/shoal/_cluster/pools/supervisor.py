@@ -110,6 +110,7 @@ class PoolSupervisor:
             elif name == "ask":
                 pool.channels.on_message(event.caller, reply, *arguments)
             else:
+                arguments.append(event.caller)
                 self._changes.put((pool.number, lambda pool: _serve(getattr(pool, name), arguments, reply)))
 
     def _change_members(self) -> None:
