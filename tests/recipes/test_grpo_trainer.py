@@ -1,9 +1,12 @@
 """The trainer's options, its memory, and what is said when there is none left."""
 
 import dataclasses
+import functools
 import math
 import re
 import resource
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -26,6 +29,7 @@ from shoal.recipes.grpo._roles import _TUNING
 from shoal.recipes.grpo._trainer import Trainer
 
 OPTIONS = Options(lr=1e-2, dtype="float32")
+TRAINERS_ADVICE = "a trainer ran out of memory while training.*--micro-batch-tokens"
 FREES_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that each peak is its own
 
 
@@ -146,13 +150,20 @@ def test_adapter_options_that_would_do_nothing_are_refused(start, options, messa
             "sampling.*--sampler-tokens",
         ),
         (MemoryError(), "reference[0] in annotate()", "log-probabilities.*--micro-batch-tokens"),
-        (shoal.WorkerDied("trainer[0] ran out of memory during __init__()"), "", "loading the model.*--fsdp"),
+        (shoal.WorkerDied("trainer[0] ran out of memory during __init__()"), "", "loading.*--fsdp"),
     ],
 )
 def test_each_roles_lack_of_memory_gets_its_advice(error, place, words):
     error.add_note(place)
     with pytest.raises(shoal.Error, match=words), explaining_memory(OPTIONS):
         raise error
+
+
+def test_the_kernels_kill_gets_advice_too(cgroup):
+    join = cgroup("memory", ("memory.limit_in_bytes", "memory.max"), 400 << 20)
+    program = [sys.executable, Path(__file__).with_name("hoarding_trainer.py")]
+    run = subprocess.run(program, preexec_fn=join, capture_output=True, text=True, check=False)
+    assert re.search(TRAINERS_ADVICE, run.stderr)
 
 
 def test_other_errors_pass_unchanged():
@@ -162,6 +173,10 @@ def test_other_errors_pass_unchanged():
 
 def status(name):
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def leave(spare):
+    resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + spare, resource.RLIM_INFINITY))
 
 
 class Measured:
@@ -188,8 +203,8 @@ class Measured:
     def estimate(self):
         return self.role._token_bytes
 
-    def leave(self, spare):
-        resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + spare, resource.RLIM_INFINITY))
+    def call(self, function):
+        function()
 
     def ignore_the_limit(self):
         _memory.room = lambda device: 2**40
@@ -217,7 +232,8 @@ def test_a_large_vocabulary_costs_little_and_memory_grows_linearly(spawn, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_activations_are_recomputed_to_fit_and_a_failure_names_the_flag(spawn, tmp_path):
+@pytest.mark.parametrize("limit", ["rlimit", "cgroup"])
+def test_activations_are_recomputed_to_fit_and_a_failure_names_the_flag(cgroup, spawn, tmp_path, limit):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 24, "head_dim": 32}
     trainer, batch = spawn(1, FREES_AT_ONCE), batch_of(2048)
     trainer.all(Measured.load)(saved_model(tmp_path, "llama", **sizes), OPTIONS)
@@ -227,14 +243,18 @@ def test_activations_are_recomputed_to_fit_and_a_failure_names_the_flag(spawn, t
     assert kept < 2.2 * half
     assert 0.6 < kept / 2048 / trainer.all(Measured.estimate)().result()[0] < 1.3
 
-    trainer.all(Measured.leave)(kept // 2)
+    if limit == "cgroup":
+        confine = cgroup("memory", ("memory.limit_in_bytes", "memory.max"), kept * 3 // 4)
+    else:
+        confine = functools.partial(leave, kept // 2)
+    trainer.all(Measured.call)(confine).result()
     [recomputed] = trainer.all(Measured.step)(batch).result()
     print(f"{half / 1e6:.0f}, {kept / 1e6:.0f} and, recomputed, {recomputed / 1e6:.0f} MB")
     assert recomputed < kept / 4
-    trainer.all(Measured.ignore_the_limit)()
-    advice = "a trainer ran out of memory while training.*--micro-batch-tokens"
-    with pytest.raises(shoal.Error, match=advice), explaining_memory(OPTIONS):
-        trainer.all(Measured.step)(batch).result()
+    if limit == "rlimit":
+        trainer.all(Measured.ignore_the_limit)()
+        with pytest.raises(shoal.Error, match=TRAINERS_ADVICE), explaining_memory(OPTIONS):
+            trainer.all(Measured.step)(batch).result()
 
 
 @pytest.mark.slow

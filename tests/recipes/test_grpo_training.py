@@ -99,7 +99,7 @@ def launch(tiny_model, prompt_file, tmp_path):
 def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch, tiny_model, tmp_path):
     # One prompt a step, so that a sampler, a trainer and a reference are always left without rows.
     flags = "--prompts=1 --group=8 --trainers=2 --fsdp --samplers=2 --colocate --kl=0.01 --eval-every=10"
-    output = launch(*flags.split()).finish()
+    output = launch(*flags.split(), "--dtype=float32").finish()
     for expected in "step 15/15", "accuracy: 0.0% -> 100.0%", "Saved the model in outputs/grpo-1/model":
         assert expected in output
     assert "Warning" not in output

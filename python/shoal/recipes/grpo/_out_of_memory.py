@@ -34,7 +34,9 @@ def _advice(role: str, call: str, options: Options) -> tuple[str, str]:
     if role == "reward":
         return "scoring", "Lower --reward-workers, or what the reward keeps"
     if role == "sampler":
-        flag = "Change --vllm-memory" if options.sampler == "vllm" else "Lower --sampler-tokens"
+        flag = "Lower --sampler-tokens"
+        if options.sampler != "transformers":
+            flag += " (with vLLM, change --vllm-memory)"
         if "sample()" in call or "answer()" in call:
             return "sampling", f"{flag} or --max-new-tokens"
         apart = ", or leave out --colocate" if options.colocate else ""
@@ -47,5 +49,5 @@ def _advice(role: str, call: str, options: Options) -> tuple[str, str]:
         return "saving the model", "Resume " + (
             "without --merge" if options.merge else "with --save-dtype bfloat16"
         )
-    phase = "handling a checkpoint" if "checkpoint()" in call else "loading the model"
+    phase = "handling a checkpoint" if "checkpoint()" in call else "loading or pushing weights"
     return phase, f"Use {shard}" + ("" if options.lora or role != "trainer" else ", or --lora")
