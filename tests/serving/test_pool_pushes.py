@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 import time
@@ -149,6 +150,23 @@ def test_an_open_block_keeps_its_version_and_can_still_be_ended(fed):
     time.sleep(0.3)
     assert cancelled.cancel(running=True)
     assert late.result() == (3, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reads", [False, True])
+def test_pushes_do_not_save_a_call_that_ignores_its_deadline(fed, reads):
+    async def stubborn(holder):
+        with weights.reading() if reads else contextlib.nullcontext():
+            while True:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(1000)
+
+    run = fed(1)
+    call = run.pool.call("run_async", deadline=0.05)(stubborn)
+    while not call.done():
+        run.push(1)
+        time.sleep(0.05)
+    assert isinstance(error_of(call), shoal.WorkerOverran)
 
 
 def test_a_frozen_member_delays_nobody_and_catches_up(fed):

@@ -77,10 +77,7 @@ class Server:
             signal.signal(_core.INTERRUPT_SIGNAL, signal.SIG_IGN)
             self._worker.enter(_core.Phase.shutting_down)
         for on_stopping in list(state.on_stopping.values()):
-            try:
-                on_stopping()
-            except Exception as error:  # of an `after` hook
-                state.print_error(error)
+            on_stopping()
         for stream in list(self._streams.values()):
             stream.request.cut_short = True
             stream.close()

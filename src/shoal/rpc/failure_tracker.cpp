@@ -142,8 +142,10 @@ void FailureTracker::note_death(WorkerId worker, const Exit& exit) {
                 .ends_worker = worker,
                 .host_lost = exit.host_lost};
   // With no call left to fail, nobody would hear of it.
-  const auto has_failed = [this](CallId id) { return calls_->at(id).has_failed(); };
-  death.printed = std::ranges::all_of(calls_->calls_on(worker), has_failed);
+  const auto is_unread = [this](CallId id) {
+    return calls_->at(id).has_failed() || calls_->at(id).route().is_unordered;
+  };
+  death.printed = std::ranges::all_of(calls_->calls_on(worker), is_unread);
   if (death.printed && !exit.host_lost) sys::report(death.text);
   info.refusal = std::make_shared<const Failure>(std::move(death));
 }
@@ -153,6 +155,7 @@ void FailureTracker::note_cut_short(WorkerId worker, const Exit& exit) {
   for (const CallId id : calls_->calls_on(worker)) {
     const ActiveCall& call = calls_->at(id);
     if (!call.is_sound() || call.kind() == CallKind::kStream || constructs(call.kind())) continue;
+    if (call.route().is_unordered && !exit.crashed) continue;
     if (exit.crashed) {
       note_death(worker, exit);
     } else {

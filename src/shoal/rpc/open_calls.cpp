@@ -75,8 +75,12 @@ Time OpenCalls::soften_deadline(CallId call) {
 }
 
 // A push may keep the loop from running for longer than the grace, and that is no fault of the methods'.
+// They get back only as much as it took, or frequent pushes would put their end off for ever.
 void OpenCalls::set_pushing(bool is_pushing, Time now) {
-  softness_ends_ = is_pushing ? kNever : Time(now + limits::kCancelGrace);
+  if (is_pushing == (softness_ends_ == kNever)) return;
+  if (is_pushing) pushing_since_ = now;
+  softness_ends_ =
+      is_pushing ? kNever : Time(now + std::min<Duration>(now - pushing_since_, limits::kCancelGrace));
   if (!soft_deadlines_.empty()) show_deadline();
 }
 

@@ -27,6 +27,8 @@ class OpenCalls {
   // For what a call does not imply.
   void enter(recorder::Phase phase, Time now);
   void forget_deadlines();
+  // Whether a push keeps the loop from running. Opening and closing one say so too.
+  void set_pushing(bool is_pushing, Time now);
 
  private:
   struct Entry {
@@ -49,7 +51,6 @@ class OpenCalls {
   void show(const Entry& entry);
   void set_due(Entry& entry, Time due);
   void show_deadline();
-  void set_pushing(bool is_pushing, Time now);
   void restart_clock(Entry& entry, Time now);
 
   recorder::Recorder* recorder_;
@@ -59,6 +60,7 @@ class OpenCalls {
   std::map<std::uint32_t, Actor> actors_;  // by guest
   std::set<std::pair<Time, CallId>> deadlines_;
   std::set<std::pair<Time, CallId>> soft_deadlines_;
+  Time pushing_since_{};
   Time softness_ends_{};  // none of those is due before this
 };
 

@@ -186,6 +186,8 @@ std::optional<WorkItem> Worker::take_work() {
 
 Time Worker::note_async(const Task& task) {
   const Invoke& invoke = task.invoke;
+  if (invoke.kind == CallKind::kPush)
+    reactor().locked([this] { open_calls_.set_pushing(false, Clock::now()); });
   if (!invoke.is_pools) return kNever;
   link_->send(wire::encode(ToSequencer(Started{.call = invoke.call, .is_async = true})),
               wire::Urgency::kNever);

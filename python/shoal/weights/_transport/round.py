@@ -23,7 +23,7 @@ class Round:
     is_new_version: bool = True
     is_given_up: Callable[[], bool] = bool
     is_closed: Callable[[], bool] = bool
-    on_wait: Callable[[], object] = bool  # before each slice of each wait. It may raise.
+    on_wait: Callable[[bool], object] = bool  # before each slice, with whether it is before the start
 
     def wait(
         self,
@@ -33,9 +33,9 @@ class Round:
     ) -> None:
         """`while_joining` marks a wait before the start, and is given the seconds that it has taken."""
         moved, since, has_spoken = copier.bytes_moved(), time.monotonic(), False
-        self.on_wait()
+        self.on_wait(while_joining is not None)
         while not step(min(SLICE_SECONDS, self.timeout or SLICE_SECONDS)):
-            self.on_wait()
+            self.on_wait(while_joining is not None)
             if self.is_closed():
                 raise Error("this end of the channel was closed during the push")
             if moved != copier.bytes_moved():

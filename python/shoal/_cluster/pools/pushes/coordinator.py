@@ -63,7 +63,7 @@ class Coordinator:
         now, roster = time.monotonic(), self.roster
         if now >= self._next_tick:
             self._next_tick = now + _TICK
-            self._note_gone(self._sources.difference(roster.pool.driver.workers()))
+            self._look_for_dead_sources()
         if self._transfer:
             self._watch(self._transfer, now)
         if push := self._push:
@@ -99,9 +99,9 @@ class Coordinator:
         transfer = self._transfer
         reply(transfer.meeting.addresses if transfer and transfer.order.series == series else None)
 
-    def on_beat(self, worker: int, reply: Reply, series: int) -> None:
+    def on_beat(self, worker: int, reply: Reply, series: int, is_joining: bool) -> None:
         transfer = self._transfer
-        reply(bool(transfer and transfer.order.series == series and transfer.on_beat(worker)))
+        reply(bool(transfer and transfer.order.series == series and transfer.on_beat(worker, is_joining)))
 
     def on_give(self, worker: int, reply: Reply, number: int, outcome: tuple[Any, ...] | None) -> None:
         if outcome:
@@ -123,6 +123,8 @@ class Coordinator:
         if self._is_closing and not only_if_needed:
             reply(Error("the channel is closed"))
             return
+        if worker not in self._sources:
+            self._look_for_dead_sources()  # such as the one that it replaces
         if self._push and self._push.series != series:
             self._abandon(self._push, "a rank of its source has ended")
         push = self._push or Push(series, self.roster, self._catch_up, time.monotonic())
@@ -168,13 +170,16 @@ class Coordinator:
         push.abandon(error)
         self._push = None
 
+    def _look_for_dead_sources(self) -> None:
+        if dead := self._sources.difference(self.roster.pool.driver.workers()):
+            self._sources -= dead
+            self._catch_up.may_ask_source = False
+            self._note_gone(dead)
+
     def _note_gone(self, workers: Collection[int]) -> None:
-        if not workers:
-            return
         if self._push and not set(self._push.source.workers).isdisjoint(workers):
             self._abandon(self._push, "a rank of its source has ended")
         if self._transfer:
             self._transfer.note_gone(workers)
-        self._sources.difference_update(workers)
         self._catch_up.note_gone(workers)
         self.roster.plans.forget(workers)

@@ -69,7 +69,9 @@ class Target:
 
     def call(self, step: Callable[..., object], *args: Any, route: _core.Route | None = None) -> None:
         name = f"{steps.__name__}:{step.__name__}"
-        submit(self._runtime, route or self._route, name, *args).abandon(forgive=True)
+        call = submit(self._runtime, route or self._route, name, *args)
+        call.abandon(forgive=True)
+        call.hush()  # it fails only with its worker
 
     def run(self, step: str, *args: Any, route: _core.Route | None = None) -> None:
         self.call(steps.run, self._channel, step, *args, route=route)

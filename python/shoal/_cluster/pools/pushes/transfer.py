@@ -47,7 +47,9 @@ class Transfer:
         """To a push, which its takers are to get instead."""
         self.is_given_up = self._is_explained = True
 
-    def on_beat(self, worker: int) -> bool:
+    def on_beat(self, worker: int, is_joining: bool) -> bool:
+        if is_joining and self.culprits:  # the ends may not notice one that has gone before it joined
+            self.is_given_up = True
         if worker in self._heard:
             self._heard[worker] = time.monotonic()
         return not self.is_given_up
@@ -65,7 +67,7 @@ class Transfer:
             self.fail_feeder(outcome.error, 0 if target else worker)
 
     def note_gone(self, workers: Collection[int]) -> None:
-        """The other takers do not need one that has died."""
+        """Once it has started, the other takers do without one that has died."""
         for worker in workers:
             if self._heard.pop(worker, None) is None:
                 continue

@@ -115,7 +115,11 @@ def join(pool: int, pickled_setup: bytes, lacks_weights: bool) -> None:
 
 def run(channel: str, step: str, *args: Any) -> object:
     """A worker that could not join, or that has replaced the one that was meant, does nothing."""
-    return getattr(_members[channel], step)(*args) if channel in _members else None
+    try:
+        return getattr(_members[channel], step)(*args) if channel in _members else None
+    except Exception as error:  # of an `after` hook. The push is over, and the weights are whole.
+        state.print_error(error)
+        return None
 
 
 def checksums(channel: str, plan: int) -> steps.Checksums:
@@ -125,8 +129,8 @@ def checksums(channel: str, plan: int) -> steps.Checksums:
 
 
 def close(channel: str) -> None:
-    if member := _members.pop(channel, None):
-        member.close()
+    run(channel, "close")
+    _members.pop(channel, None)
     allow_only(channel, None)
 
 

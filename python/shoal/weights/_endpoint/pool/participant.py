@@ -64,11 +64,11 @@ class Participant:
     def run(
         self, order: Order, move: Callable[[Round], Report], is_stale: Callable[[], bool] = bool
     ) -> Outcome:
-        def beat() -> None:
+        def beat(is_joining: bool) -> None:
             if is_stale():
                 raise PeerFailed(_GIVEN_UP)
             if time.monotonic() >= self._next_beat:
-                self._ask("beat", order.series)
+                self._ask("beat", order.series, is_joining)
                 self._next_beat = time.monotonic() + timeouts.TRANSFER_BEAT
 
         this = Round(order.series, 1, least_version=order.version, is_new_version=False, on_wait=beat)
