@@ -61,7 +61,8 @@ def finish(engine, *requests):
 def assert_as_plain_passes(model, completions, atol=1e-4):
     for one in completions:
         with torch.enable_grad():  # which leaves out the prepacked weights
-            logits = model(torch.tensor([one.request.prompt + one.tokens[:-1]])).logits[0].detach()
+            tokens = torch.tensor([one.request.prompt + one.tokens[:-1]], device=model.device)
+            logits = model(tokens).logits[0].detach().cpu()
         log_probs = (logits[-len(one.tokens) :].float() / TEMPERATURE).log_softmax(dim=1)
         expected = log_probs[range(len(one.tokens)), one.tokens]
         torch.testing.assert_close(torch.tensor(one.log_probs), expected, atol=atol, rtol=0)
@@ -82,9 +83,17 @@ def test_requests_that_join_midway_have_the_log_probs_of_plain_passes(family, mo
 
 
 def test_a_window_that_is_only_in_the_mask_is_kept():
-    config = transformers.PhimoeConfig(**SIZES, **WINDOW, num_local_experts=2)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = model_of("qwen2")
+    model.model.layers[0].self_attn.sliding_window = None
     assert_as_plain_passes(model, finish(engine_of(model), request(9)))
+
+
+def test_the_text_of_a_model_that_also_takes_images_is_paged():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=SIZES | MIXED, vision_config=vision)
+    engine = engine_of(model := transformers.AutoModelForCausalLM.from_config(config).eval())
+    assert type(engine.runner) is PagedRunner
+    assert_as_plain_passes(model, finish(engine, request(9)))
 
 
 def test_a_long_answer_holds_up_no_other():
