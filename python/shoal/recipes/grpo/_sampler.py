@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from shoal.recipes.grpo._engine import Engine, Request
+from shoal.recipes.grpo._memory import room
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._policy import STEPS_LEARNT, Policy, inference_dtype
 from shoal.recipes.grpo._pretrained import Pretrained
@@ -131,10 +132,14 @@ class TransformersSampler(Sampler):
 
 
 def _cache_bytes(policy: Policy, options: Options) -> int:
-    """From all the memory and not from what is free now, so that a resumed run makes the same batches."""
+    """Free memory only halves it, so that its small changes leave a resumed run the same batches."""
     if options.device == "cuda":
         total = torch.cuda.get_device_properties(policy.device).total_memory
-        share = 0.2 if options.colocate else 0.6
+        share = 0.2 if options.colocate else 0.4
     else:
         total, share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0.2 / options.samplers
-    return int(share * (total - sum(weight.nbytes for weight in policy.model.parameters())))
+    size = int(share * max(0, total - sum(weight.nbytes for weight in policy.model.parameters())))
+    free = room(policy.device)
+    while size > free:
+        size //= 2
+    return size
