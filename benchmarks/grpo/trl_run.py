@@ -11,6 +11,7 @@ import trl
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._answers import is_correct
 from shoal.recipes.grpo._problem import Problem
+from shoal.recipes.grpo._prompt_order import PromptOrder
 from shoal.recipes.grpo._tasks import built_in_task
 
 
@@ -30,7 +31,7 @@ def accuracy(model: Any, tokenizer: Any, problems: list[Problem], longest: int) 
 def train(options: Options) -> tuple[float, float, float]:
     """Returns the accuracy before and after, and the seconds in training."""
     task = built_in_task(options)
-    problems = [problem for _, batch in task.batches(options) for problem in batch]
+    problems = [problem for _, batch in PromptOrder(task.train, options).batches() for problem in batch]
     rows = datasets.Dataset.from_list([{"prompt": one.prompt, "answer": one.answer} for one in problems])
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="left")

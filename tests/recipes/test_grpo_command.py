@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import transformers
-from recipes.conftest import write_rows
+from recipes.conftest import tokens_of, write_rows
 
 import shoal
 from shoal._cli import main
@@ -47,7 +47,7 @@ def shown(capsys, monkeypatch, tiny_model):
 
     def run(*arguments):
         tasks = []
-        monkeypatch.setattr(_job, "run", lambda start, task, *_: tasks.append(task))
+        monkeypatch.setattr(_job, "run", lambda plan, *_: tasks.append(plan.task))
         assert main(["grpo", f"--model={tiny_model}", "--max-new-tokens=3", *map(str, arguments)]) == 0
         return tasks[0], "".join(capsys.readouterr())
 
@@ -142,6 +142,79 @@ def test_a_run_starts_by_showing_its_columns_and_its_first_prompt(shown, tmp_pat
     ]
 
 
+def test_eval_data_is_held_out_whole_and_its_prompts_are_not_trained_on(
+    shown, refused, tiny_model, prompt_file, tmp_path
+):
+    rows = "".join(f"say {'1 ' * count},2\n" for count in range(20))
+    (tmp_path / "eval.csv").write_text("Question,Answer\n" + rows)
+    task, output = shown("--data", prompt_file, "--eval-data=eval.csv")
+    assert (len(task.train), len(task.held_out)) == (15, 20)
+    assert "say" not in [problem.prompt for problem in task.train]
+    assert "Not training on 1 of the rows" in output
+    assert len(shown("--data", prompt_file, "--eval-data=eval.csv", "--held-out=3")[0].held_out) == 3
+    flags = "--model", tiny_model, "--max-new-tokens=3", "--data", prompt_file
+    assert "leaves none to train on" in refused(*flags, "--eval-data", prompt_file)
+
+
+@pytest.fixture
+def chat_model(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "chat")
+    template = "{% for m in messages %}{{ m.content }} 0 {% endfor %}{% if hurries %}now{% endif %}"
+    (folder / "chat_template.jinja").write_text(template)
+    return f"--model={folder}"
+
+
+def test_the_system_prompt_and_the_templates_arguments_reach_the_model(shown, chat_model, tmp_path):
+    rows = [{"prompt": "say 1", "answer": 2}, {"prompt": "say 2", "answer": 2, "system": "1"}]
+    (tmp_path / "run.json").write_text('{"chat_template_kwargs": {"hurries": true}}')
+    flags = chat_model, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--system-prompt=please"
+    for given in "--config=run.json", '--chat-template-kwargs={"hurries": true}':
+        task, output = shown(*flags, given)
+        tokens = sorted(list(problem.tokens) for problem in task.train + task.held_out)
+        assert tokens == [tokens_of("please 0 say 1 0 now"), tokens_of("1 0 say 2 0 now")]
+        assert "1 of the prompts keep their own system message" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ('{"hurry": true}', "has no 'hurry'"),
+        ('{"tokenize": true}', "cannot set 'tokenize'"),
+        ("hurries=true", "must be a JSON object"),
+        ('{"hurries": true}', "no prompt is put in the chat template"),
+    ],
+)
+def test_template_arguments_that_would_do_nothing(refused, chat_model, prompt_file, arguments, cause):
+    flags = "--data", prompt_file, "--max-new-tokens=3", "--no-chat"
+    assert cause in refused(chat_model, *flags, "--chat-template-kwargs", arguments)
+
+
+def test_a_teacher_that_cannot_read_the_students_tokens(refused, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "teacher")
+    configure(folder, max_position_embeddings=4)
+    flags = "--model", tiny_model, "--teacher=teacher"
+    assert "exceed the 4 that the teacher" in refused(*flags)
+    (folder / "tokenizer.json").write_text(
+        (folder / "tokenizer.json").read_text().replace("please", "thanks")
+    )
+    assert re.search("another vocabulary.*1 of 8 tokens differ, and 'please' is 3", refused(*flags))
+
+
+def test_a_dry_run_shows_what_would_run_and_leaves_nothing(
+    tiny_model, prompt_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("SHOAL_RUNS_DIR", str(tmp_path / "runs"))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    (tmp_path / "mine.py").write_text("def score(solution_str, ground_truth): return ground_truth")
+    files = set(tmp_path.rglob("*"))
+    flags = f"--model={tiny_model} --teacher={tiny_model} --data={prompt_file} --max-new-tokens=3 --algo=gspo"
+    assert main(["grpo", *flags.split(), "--reward=mine.py:score", "--trainers=2", "--dry-run"]) == 0
+    output = capsys.readouterr().out
+    for expected in "  | say", "  updates = 2", "  clip_low = 0.0003", "  teacher[1] on ", "such as '1': 2":
+        assert expected in output
+    assert set(tmp_path.rglob("*")) == files
+
+
 def test_a_second_file_is_not_dropped(capsys):
     with pytest.raises(SystemExit):
         main(["grpo", "--data=a.jsonl", "--data=b.jsonl"])
@@ -208,6 +281,8 @@ def test_unusable_output_folders(refused, prompt_file, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["--eval-data=a.csv"], "--eval-data needs --data"),
+        (["--teacher=large", "--resample=1"], "needs --reward"),
         (["--resume"], "--resume needs --out"),
         (["--reward=maths"], "--reward must be exact, math or FILE.py:FUNCTION, not 'maths'"),
         (["--reward=absent.py:score"], "there is no file absent.py"),

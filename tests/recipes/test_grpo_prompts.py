@@ -10,6 +10,7 @@ from recipes.conftest import write_rows
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._prompt_file import read_prompt_file
+from shoal.recipes.grpo._prompt_order import PromptOrder
 from shoal.recipes.grpo._tasks import built_in_task, task_of
 
 CLEAN = '{"question": "Café\u2028bill?", "answer": "600*2\\n#### 1,200"}\n{"prompt": "2+3=", "answer": 5}\n'
@@ -227,11 +228,29 @@ def test_repeated_prompts_stay_on_one_side_and_no_row_is_lost(tmp_path, seed):
 def test_batches_use_every_problem_before_repeating_one(prompt_file):
     task = load_task(Options(data=prompt_file))
     options = Options(steps=3, prompts=3)
-    batches = list(task.batches(options))
+    batches = list(PromptOrder(task.train, options).batches())
     first = [problem.prompt for _, problems in batches for problem in problems]
     assert (len(task.train), len(first)) == (8, 9)
     assert set(first[:8]) == {problem.prompt for problem in task.train}
-    assert list(task.batches(options, after=1)) == batches[1:]
+    assert list(PromptOrder(task.train, options, done=1).batches()) == batches[1:]
+
+
+@pytest.mark.parametrize("ahead", [0, 1, 2])
+def test_resumes_neither_repeat_nor_skip_a_prompt_however_steps_draw(ahead):
+    options, trained, place = Options(steps=99, prompts=3), [], {}
+    for done in range(0, 12, 2):
+        order = PromptOrder(list(range(1000)), options, done, json.loads(json.dumps(place)))
+        batches = order.batches()
+        queued = [next(batches) for _ in range(ahead)]
+        for is_finished in True, True, False:
+            queued.append(next(batches))
+            step, problems = queued.pop(0)
+            trained += (problems + order.draw(step, 1 + step % 3)) * is_finished
+        place = order.place_after(done + 2)
+    trained += PromptOrder(list(range(1000)), options, 12, place).draw(13, 30)
+    unbroken = PromptOrder(list(range(1000)), options).draw(1, len(trained))
+    assert sorted(trained) == sorted(unbroken)
+    assert ahead or trained == unbroken
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -20,7 +20,8 @@ import shoal
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options, _reward_pool
 from shoal.recipes.grpo._problem import Problem
-from shoal.recipes.grpo._reward import Completion, Failure, Reward
+from shoal.recipes.grpo._reward import Failure, Reward
+from shoal.recipes.grpo._reward_function import Completion, Group
 from shoal.recipes.grpo._reward_pool import RewardPool
 from shoal.recipes.grpo._rollouts import Rollouts
 
@@ -55,19 +56,26 @@ def scoring(reward, answer=None, **options):
     """Yields a function that scores groups of texts."""
     options = Options(reward=reward, **options)
 
-    def score(texts):
+    def score(texts, steps_done=0):
         lengths = np.ones(np.shape(texts), np.int64)
         rollouts = Rollouts([], texts, lengths[..., None], None, lengths, lengths < 0, None, None)
-        return pool.score([Problem("a", answer)] * len(texts), rollouts)
+        return pool.score([Problem("a", answer)] * len(texts), rollouts, steps_done)
 
     with shoal.start() as cluster:
-        pool = RewardPool(cluster.spawn(Reward, options.reward_workers)(options, []), options)
+        pool = RewardPool(cluster.spawn(Reward, options.reward_workers)(options, {"a.csv": []}), options)
         yield score
 
 
-def scored(reward, problem, *texts, columns=(), truncated=False, **options):
+def verdict_on(reward, problem, *texts, columns=(), truncated=False, **options):
     completions = [Completion(text, [number], truncated) for number, text in enumerate(texts, start=1)]
-    return Reward(Options(reward=reward, **options), list(columns)).score(problem, completions)
+    actor = Reward(Options(reward=reward, **options), {"a.csv": columns})
+    verdict = getattr(actor, *actor.methods())(Group(problem, completions, steps_done=3))
+    return asyncio.run(verdict) if asyncio.iscoroutine(verdict) else verdict
+
+
+def scored(*arguments, **keywords):
+    verdict = verdict_on(*arguments, **keywords)
+    return verdict if isinstance(verdict, Failure) else verdict.values
 
 
 def test_each_kind_of_failure_costs_only_its_own_completion(saved):
@@ -221,21 +229,112 @@ def test_the_sources_of_a_reward_include_what_it_imports_from_its_folder(tmp_pat
     (tmp_path / "rewards").mkdir()
     (tmp_path / "rewards/front.py").write_text("import colorsys\nfrom behind import score")
     (tmp_path / "rewards/behind.py").write_text(source := "def score(completions): pass")
-    sources = Reward(Options(reward="rewards/front.py:score"), []).sources()
+    sources = Reward(Options(reward="rewards/front.py:score"), {}).sources()
     assert list(sources) == ["rewards/front.py", "rewards/behind.py"]
     assert sources["rewards/behind.py"] == hashlib.sha256(source.encode()).hexdigest()
 
 
-def test_an_async_function_keeps_its_event_loop(saved):
+def test_a_function_that_returns_a_coroutine_keeps_its_event_loop(saved):
     def program():
         loops = set()
 
-        async def score(completions):
+        async def count():
             loops.add(asyncio.get_running_loop())
             return [len(loops)]
 
-    reward = Reward(Options(reward=saved(program)), [])
-    assert [reward.score(Problem("a", None), [Completion("b", [], False)]) for _ in range(2)] == [[[1]]] * 2
+        def score(completions):
+            return count()
+
+    reward, group = (
+        Reward(Options(reward=saved(program)), {}),
+        Group(Problem("a", None), [Completion("b", [], False)]),
+    )
+    assert [reward.score(group).values for _ in range(2)] == [[[1]]] * 2
+
+
+def judges():
+    arrived, everyone = [], asyncio.Event()
+
+    async def meet(text):
+        if text == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if text == "meet":
+            arrived.append(text)
+            if len(arrived) == 9:
+                everyone.set()
+            await everyone.wait()
+        await asyncio.sleep(60 if text == "hang" else 0.02)
+        return 1
+
+    async def score(completions):
+        return [await meet(completions[-1])] * len(completions)
+
+    async def each(solution_str):
+        return await meet(solution_str)
+
+    def plain(completions):
+        return [asyncio.run(asyncio.sleep(0, 10))] * len(completions)
+
+
+def test_async_rewards_run_at_once_and_a_crash_among_them_costs_one_completion(saved):
+    file = saved(judges).removesuffix("score")
+    with scoring([file + name for name in ("score", "plain", "each")], reward_timeout=0.5) as score:
+        score([["first"]])
+        met = score([["meet"] * 2] * 3)  # three calls of one function and six of another wait for each other
+        assert (met.rewards.tolist(), met.retried) == ([[12, 12]] * 3, [])
+        scores = score([["a", "b"], ["a", "crash"], ["hang", "b"]])
+    np.testing.assert_equal(scores.rewards, [[12, 12], [12, math.nan], [math.nan, 12]])
+    assert "SIGSEGV" in scores.failures[1, 1]
+    assert "--reward-timeout" in scores.failures[2, 0]
+
+
+def test_a_function_gets_trls_state_and_logs(saved):
+    def program():
+        def score(completions, trainer_state, log_metric, log_extra):
+            log_metric("seen", len(completions))
+            log_extra("upper", [text.upper() for text in completions])
+            return [trainer_state.global_step / trainer_state.max_steps] * 2
+
+    values, log = verdict_on(saved(program), Problem("a", None), "b", "c", steps=6)
+    assert (values, log.metrics, log.extras) == ([[0.5]] * 2, [("seen", 2)], [{"upper": "B"}, {"upper": "C"}])
+
+
+VERLS_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"bonus": 2}}
+
+
+def test_a_function_with_verls_signature_scores_each_completion_and_may_return_a_dict(saved):
+    def program():
+        def score(data_source, solution_str, ground_truth, extra_info=None, method="strict"):
+            assert (data_source, method) == ("sums", "strict")
+            if solution_str == "?":
+                return {"acc": 0}
+            is_right = int(solution_str) == int(ground_truth)
+            return {
+                "score": is_right * extra_info.pop("bonus"),
+                "acc": is_right,
+                "pred": pathlib.Path(solution_str),
+            }
+
+    values, log = verdict_on(saved(program), Problem("a", None, VERLS_ROW), *"54x?", columns=VERLS_ROW)
+    assert values[:2] == [[0], [2]]
+    assert values[2].cause.startswith("ValueError")
+    assert "which has no 'score'" in values[3].cause
+    assert log.metrics == [("acc", 0), ("acc", 1)]
+    assert log.extras[1] == {"acc": True, "pred": "4"}
+
+
+def test_verls_batch_signature_and_a_file_in_another_form(saved):
+    def program():
+        def score(data_sources, solution_strs, ground_truths, extra_infos):
+            assert (data_sources, extra_infos) == ([None] * 2, [{}] * 2)
+            return [text == truth for text, truth in zip(solution_strs, ground_truths, strict=True)]
+
+    assert scored(saved(program), Problem("a", None, {"Answer": "4"}), "5", "4", columns=["Answer"]) == [
+        [0],
+        [1],
+    ]
+    with pytest.raises(BadInput, match=r"takes 'ground_truths'.*a\.csv.*--answer-key"):
+        scored(saved(program), Problem("a", None), "4", columns=["result"])
 
 
 @pytest.mark.parametrize(
@@ -252,7 +351,7 @@ def test_an_async_function_keeps_its_event_loop(saved):
 )
 def test_a_mistake_in_the_file_is_named_at_the_start(saved, source, cause):
     with pytest.raises(BadInput, match=cause):
-        Reward(Options(reward=saved(source)), ["answer"])
+        Reward(Options(reward=saved(source)), {"a.csv": ["answer"]})
 
 
 @pytest.mark.slow

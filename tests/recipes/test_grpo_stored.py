@@ -56,6 +56,13 @@ def test_a_run_goes_on_as_it_did_with_the_version_that_wrote_it(name, capsys):
         assert [line[figure] for line in got] == pytest.approx([line[figure] for line in expected], rel=1e-4)
 
 
+def test_an_older_run_does_not_take_up_what_is_new(capsys):
+    assert main(["grpo", "--out=plain", "--resume", "--teacher=base"]) == 2
+    assert "--teacher was None and is base" in capsys.readouterr().err
+    options = Options(algo="dapo", out="plain", resume=True)
+    assert (options.resample, options.updates) == (0, 1)
+
+
 def test_the_program_that_began_a_run_finds_its_settings_and_data_unchanged():
     given = {"model": "base", "data": "prompts.jsonl", "reward": "reward.py:score", "max_new_tokens": 3}
     options = Options(**given, held_out=2, lr=0.01, out="plain", resume=True)

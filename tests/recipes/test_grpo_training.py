@@ -11,7 +11,7 @@ import time
 
 import pytest
 import transformers
-from recipes.conftest import lines_of
+from recipes.conftest import lines_of, save_tiny_model
 from scripting import script_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -111,6 +111,9 @@ def test_the_command_trains_and_leaves_a_model_metrics_samples_and_a_plot(launch
     assert [(line["step"], line["staleness"]) for line in steps] == [(step, 0) for step in range(1, 16)]
     assert steps[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert steps[-1]["kl"] > 0.01
+    assert all(line["tokens_per_second"] > 0 for line in steps)
+    assert all(line["flat_groups"] == (line["reward_std"] == 0) for line in steps)
+    assert "\r" not in output
     assert max(line["drift"] for line in steps) < 1e-4
     assert [line["step"] for line in lines_of(out / "metrics.jsonl", "held_out")] == [0, 10, 15]
     board = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("reward")
@@ -204,6 +207,55 @@ def test_without_pushes_the_trainers_change_but_the_samplers_do_not(tiny_model, 
     assert (result.model / "model.safetensors").read_bytes() != (
         tiny_model / "model.safetensors"
     ).read_bytes()
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_dapo_fills_its_steps_and_resumes_exactly_after_a_callback_stops_it(
+    tiny_model, prompt_file, tmp_path
+):
+    def stop(step, figures):
+        seen.append((step, figures))
+        if step == 3:
+            raise Stop
+
+    def options(out):
+        given = SETTINGS | {"steps": 6, "prompts": 3, "algo": "dapo", "resume": True}
+        return grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / out, **given)
+
+    seen = []
+    with pytest.raises(Stop):
+        grpo.train(options("stopped"), stop)
+    assert [{"version": 1, "step": step} | one for step, one in seen] == lines_of(
+        tmp_path / "stopped/metrics.jsonl", "step"
+    )
+    models = [grpo.train(options(out)).model / "model.safetensors" for out in ("stopped", "whole")]
+    assert models[0].read_bytes() == models[1].read_bytes()
+    steps = lines_of(tmp_path / "whole/metrics.jsonl", "reward")
+    assert all(line["resampled"] <= 9 for line in steps)
+    assert any(line["resampled"] for line in steps[:3])
+    varied = [round((3 + line["resampled"]) * (1 - line["flat_groups"])) for line in steps]
+    assert max(varied) == 3
+    assert all(count == 3 or line["resampled"] >= 3 for count, line in zip(varied, steps, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(180)
+def test_a_model_comes_close_to_its_teacher_with_no_reward_and_no_answers(tiny_model, prompt_file, tmp_path):
+    prompt_file.write_text(prompt_file.read_text().replace(', "answer": 2', ""))
+    given = SETTINGS | {"steps": 25, "group": 16, "max_new_tokens": 2, "trainers": 2}
+    teacher = save_tiny_model(tmp_path / "teacher", width=32)
+    result = grpo.train(
+        grpo.Options(model=tiny_model, teacher=teacher, data=prompt_file, out=tmp_path / "out", **given)
+    )
+    gaps = [line["teacher_kl"] for line in lines_of(tmp_path / "out/metrics.jsonl", "teacher_kl")]
+    assert sum(gaps[-5:]) / 5 < gaps[0] / 3
+    assert result.learnt
+    assert result.score_before < result.score_after < 0
 
 
 def dying_rewards():

@@ -106,6 +106,22 @@ def test_a_run_that_differs_is_not_resumed(tmp_path, changes, data, cause):
     assert (tmp_path / "out/options.json").read_text() == before
 
 
+@pytest.mark.usefixtures("at_step_9")
+def test_lengths_kl_and_temperature_may_change_on_the_record_and_then_stay(tmp_path):
+    for changes in {"max_new_tokens": 5, "kl": 0.1, "temperature": 0.5}, {}:
+        with Output("grpo", options := Options(out="out", resume=True, **changes)) as output:
+            output.begin("data")
+        assert (options.max_new_tokens, options.kl, options.temperature) == (5, 0.1, 0.5)
+    [line] = StepLog(tmp_path / "out/changes.jsonl")
+    assert (line["step"], len(line["changes"])) == (9, 3)
+    assert "--temperature was 1.0 and is 0.5" in line["changes"]
+
+
+def test_scores_at_another_length_do_not_displace_the_best_checkpoint():
+    run({1: 0.5, 2: 0.1})
+    assert run({3: 0.9, 4: 0.6, 5: 0.6}, max_new_tokens=9) == [1, 2, 3, 4, 5]
+
+
 def test_a_finished_run_with_no_checkpoint_is_not_begun_again():
     with Output("grpo", Options(out="out")) as output, output.publishing("model"):
         output.begin("data")

@@ -21,6 +21,7 @@ class Record:
     options: dict[str, Any]
     code: dict[str, str] = field(default_factory=dict)  # a digest of each of the user's source files
     score: float | None = None  # higher is better
+    place: dict[str, Any] = field(default_factory=dict)  # in the data, where the step does not tell
 
     def write(self, folder: Path) -> None:
         (folder / _RECORD_FILE).write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=2) + "\n")
@@ -37,7 +38,8 @@ class Checkpoint:
             if saved["version"] != _VERSION:
                 raise ValueError(f"its format is version {saved['version']}, from a newer Shoal")
             score = None if saved.get("score") is None else float(saved["score"])
-            return Record(saved["data"], dict(saved["options"]), dict(saved.get("code", {})), score)
+            code, place = dict(saved.get("code", {})), dict(saved.get("place", {}))
+            return Record(saved["data"], dict(saved["options"]), code, score, place)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise BadInput(f"cannot resume from {self.folder}: {error}") from None
 
@@ -50,7 +52,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 
 def best_checkpoint(folder: Path) -> Checkpoint | None:
-    """Of those that were scored by the same code as the latest."""
+    """Of those that were scored in the same way as the latest."""
     series = _series(list_checkpoints(folder))
     return _best(series[-1]) if series else None
 
@@ -67,15 +69,16 @@ def prune(folder: Path) -> None:
 
 
 def _series(checkpoints: list[Checkpoint]) -> list[dict[Checkpoint, float | None]]:
-    """Their scores, cut wherever the code changed, since scores on the two sides do not compare."""
+    """Their scores, cut wherever the code or the length changed, since the two sides do not compare."""
     series: list[dict[Checkpoint, float | None]] = []
-    code = None
+    last = None
     for checkpoint in checkpoints:
         with contextlib.suppress(BadInput):  # what cannot be read is left alone
             record = checkpoint.record()
-            if record.code != code:
+            measure = record.code, record.options.get("max_new_tokens")
+            if measure != last:
                 series.append({})
-            series[-1][checkpoint], code = record.score, record.code
+            series[-1][checkpoint], last = record.score, measure
     return series
 
 

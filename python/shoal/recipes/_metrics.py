@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
 _VERSION = 1
+
+Listener: TypeAlias = Callable[[int, dict[str, float]], object]  # gets a step, and figures of it
 
 
 def set_aside(log: Path, done: int, into: Path) -> bool:
@@ -55,10 +57,10 @@ class StepLog:
 class Metrics:
     """A context manager. `done` is the step of the checkpoint that the run goes on from, or 0."""
 
-    def __init__(self, folder: Path, done: int) -> None:
+    def __init__(self, folder: Path, done: int, listeners: Sequence[Listener] = ()) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._folder = folder
+        self._folder, self._listeners = folder, listeners
         self._log = StepLog(folder / METRICS_FILE)
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
 
@@ -69,6 +71,8 @@ class Metrics:
         for name, value in finite.items():
             self._board.add_scalar(name, value, step)
         self._board.flush()
+        for listener in self._listeners:
+            listener(step, dict(finite))
 
     def has(self, step: int, name: str) -> bool:
         return any(line["step"] == step and name in line for line in self._log)

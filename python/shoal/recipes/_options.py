@@ -91,6 +91,12 @@ class Settings:
         if self.resume and self.out is None:
             raise BadInput("--resume needs --out, the folder of the run to go on with")
 
+    def recorded(self) -> dict[str, Any]:
+        """The values as JSON holds them, less those that are about one start."""
+        of_this_start = {setting.name for setting in fields(Settings)}
+        values = {name: value for name, value in vars(self).items() if name not in of_this_start}
+        return dict(json.loads(json.dumps(values, default=str)))
+
     def _default(self, setting: Field[Any]) -> object:
         """It may depend on the fields before it."""
         return (

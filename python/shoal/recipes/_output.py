@@ -14,11 +14,12 @@ from typing import Any, Self
 from shoal.recipes import BadInput, _config
 from shoal.recipes._checkpoints import Checkpoint, Record, best_checkpoint, list_checkpoints, prune
 from shoal.recipes._console import say
-from shoal.recipes._metrics import METRICS_FILE, SAMPLES_FILE, set_aside
+from shoal.recipes._metrics import METRICS_FILE, SAMPLES_FILE, StepLog, set_aside
 from shoal.recipes._options import OPTIONS_FILE, Settings, about, flag
 
 __all__ = ["OPTIONS_FILE", "Checkpoint", "Output"]
 
+_CHANGES_FILE = "changes.jsonl"
 _RESULTS = "model", "policy"
 _UNFINISHED = ".unfinished"
 
@@ -60,8 +61,10 @@ class Output:
         if step not in kept:
             steps = ", ".join(map(str, kept)) or "none"
             raise BadInput(f"{self.folder} has no checkpoint of step {step}. It has: {steps}")
-        saved, now = kept[step].record().options, self._values()
-        fixed = {setting.name for setting in fields(self._options) if not about(setting).free}
+        fixed = {setting.name: about(setting) for setting in fields(self._options) if not about(setting).free}
+        # A run that is older than an option was made without it.
+        former = {name: one.default if one.formerly is None else one.formerly for name, one in fixed.items()}
+        saved, now = former | kept[step].record().options, self._values()
         if changes := _changes(saved, {name: value for name, value in now.items() if name in fixed}):
             raise BadInput(f"cannot resume {self.folder} with other settings: {', '.join(changes)}")
         if now.get("steps", step) < step:
@@ -92,11 +95,13 @@ class Output:
         return checkpoint
 
     @contextlib.contextmanager
-    def checkpoint(self, step: int, score: float | None = None) -> Iterator[Path]:
+    def checkpoint(
+        self, step: int, score: float | None = None, place: Mapping[str, Any] = {}
+    ) -> Iterator[Path]:
         """A folder to fill. It becomes a checkpoint once the block has ended without an error."""
         with self.publishing(f"{self._checkpoints.name}/step-{step}") as staging:
             yield staging
-            Record(self._data, self._values(), self._code, score).write(staging)
+            Record(self._data, self._values(), self._code, score, dict(place)).write(staging)
         prune(self._checkpoints)
 
     def best(self) -> Checkpoint | None:
@@ -141,10 +146,7 @@ class Output:
             raise BadInput(f"{self.folder} already holds something. Give --out a new or empty folder")
 
     def _values(self) -> dict[str, Any]:
-        """As JSON holds them."""
-        of_this_start = {setting.name for setting in fields(Settings)}
-        values = {name: value for name, value in vars(self._options).items() if name not in of_this_start}
-        return dict(json.loads(json.dumps(values, default=str)))
+        return self._options.recorded()
 
     def _make_way(self, checkpoint: Checkpoint | None) -> None:
         """Say how this start differs from the last, and move what it would overwrite to the history."""
@@ -157,6 +159,7 @@ class Output:
         edited = [f"{file} was edited" for file in code if self._code.get(file) != code[file]]
         if changes or edited:
             say(f"Changed since the last start: {', '.join(edited + changes)}")
+            StepLog(self.folder / _CHANGES_FILE).add(done, {"changes": edited + changes})
 
         later = [other for other in list_checkpoints(self._checkpoints) if other.step > done]
         for other in reversed(later):

@@ -16,7 +16,7 @@ from shoal.recipes.grpo._problem import Prompt
 # As TRL, verl, OpenRLHF and well-known data sets name them. The first found counts; a dot leads inside.
 _CONVERSATIONS = "messages", "conversations", "conversation"  # whose last turn may be the reply
 _PROMPTS = "prompt", "question", "input", "problem", "context_messages", *_CONVERSATIONS, "query"
-_ANSWERS = (
+ANSWERS = (
     *("answer", "reward_model.ground_truth", "ground_truth", "label", "final_answer", "expected_answer"),
     *("solution", "answers", "golden_answers", "correct_answer", "answerkey", "answer_idx", "gold"),
     *("reference", "output", "response", "completion"),
@@ -93,12 +93,12 @@ class _ColumnFinder:
         key = self._options.answer_key
         if not (key or self._options.built_in_rewards):
             return
-        if reply is not None and not key and not self._columns.find(*_ANSWERS, flag="--answer-key"):
+        if reply is not None and not key and not self._columns.find(*ANSWERS, flag="--answer-key"):
             self.parts.taken[self.parts.prompt_column] = "prompt, and the last reply as the answer"
             self.parts.answer = reply
             return
         advice = "--answer-key" if key else "--answer-key, or give --reward a function that needs none"
-        name, self.parts.answer = self._require(key, _ANSWERS, advice)
+        name, self.parts.answer = self._require(key, ANSWERS, advice)
         self.parts.answer_column, self.parts.taken[name] = name, "answer"
 
     def _take_context(self) -> None:
@@ -153,7 +153,7 @@ class _ColumnFinder:
         return names, [self.parts.row.columns[name] for name in names]
 
     def _answer_is_a_letter_of(self, texts: list[Any]) -> bool:
-        answer = self.parts.answer or (self._columns.find(*_ANSWERS) or ("", ""))[1]
+        answer = self.parts.answer or (self._columns.find(*ANSWERS) or ("", ""))[1]
         choices = Choices.read(texts)
         return choices is not None and choices.by_label(str(answer)) is not None
 

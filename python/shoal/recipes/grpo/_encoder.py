@@ -1,12 +1,14 @@
 """Turns a problem into the tokens that the model reads, with its chat template applied once."""
 
 import functools
+import inspect
 import os
 import re
 from array import array
 from dataclasses import replace
 
 from shoal.recipes import BadInput
+from shoal.recipes._options import suggestion
 from shoal.recipes.grpo._cells import squeezed, without_nulls
 from shoal.recipes.grpo._messages import looks_rendered
 from shoal.recipes.grpo._options import Options
@@ -18,15 +20,27 @@ _SYSTEM, _USER, _REPLY = "@system@", "@user@", "@reply@"  # to see what a templa
 _ASKED = [{"role": "user", "content": _USER}]
 
 
+def _has_system(problem: Problem) -> bool:
+    return bool(problem.system) or (
+        not isinstance(problem.prompt, str) and problem.prompt[0]["role"] == "system"
+    )
+
+
 class Encoder:
     def __init__(self, start: Pretrained, options: Options) -> None:
         self._start, self._options = start, options
         self.tokenizer = start.tokenizer()
         self.drops_tools = False  # whether some row's tools could not be shown
+        self.used_template = False
+        self._arguments = options.chat_template_kwargs or {}
+        for name in self._arguments:
+            self._check_argument(name)
 
     def encoded(self, problem: Problem) -> Problem:
         """The problem with its tokens. Raises `BadInput` if the model cannot take it."""
         name, new = self._start.name, self._options.max_new_tokens
+        if self._options.system_prompt and not _has_system(problem):
+            problem = replace(problem, system=self._options.system_prompt)
         try:
             tokens = self._tokens(problem)
         except BadInput:
@@ -47,6 +61,14 @@ class Encoder:
                 f"{name} {limit.reason}. Lower --max-new-tokens or shorten the prompt"
             )
         return replace(problem, tokens=array("i", tokens))
+
+    def _check_argument(self, name: str) -> None:
+        """A template ignores what it does not know."""
+        if name in inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}:
+            raise BadInput(f"--chat-template-kwargs cannot set {name!r}, which follows from each prompt")
+        if name not in (words := re.findall(r"\w+", str(self.tokenizer.chat_template or ""))):
+            whose = f"the chat template of {self._start.name}"
+            raise BadInput(f"--chat-template-kwargs: {whose} has no {name!r}{suggestion(name, words)}")
 
     def _tokens(self, problem: Problem) -> list[int]:
         prompt, has_template = problem.prompt, bool(self.tokenizer.chat_template)
@@ -78,9 +100,10 @@ class Encoder:
     def _finished(self, problem: Problem, text: str) -> str:
         """For a text that goes through no template, and so gains no system message or tools."""
         if problem.system and squeezed(problem.system) not in squeezed(text):
+            is_the_flags = problem.system == self._options.system_prompt
             raise BadInput(
                 "the prompt is in a chat template already, without the system message beside it. "
-                "Name that column with --leave-column"
+                + ("Leave out --system-prompt" if is_the_flags else "Name that column with --leave-column")
             )
         self.drops_tools |= bool(problem.tools)
         return text
@@ -96,6 +119,7 @@ class Encoder:
         if len(messages) > 1 and messages[0]["role"] == "system" and not self._takes_system:
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        self.used_template = True
         text = self._render(without_nulls(messages), tools=problem.tools)
         for message in messages:  # templates pass over roles that they don't know
             if message["role"] not in ("assistant", "tool") and message["content"].strip() not in text:
@@ -152,6 +176,7 @@ class Encoder:
             add_generation_prompt=not is_begun,
             continue_final_message=is_begun,
             tokenize=False,
+            **self._arguments,
         )
         return str(text)
 

@@ -6,24 +6,27 @@ import shlex
 import shoal
 from shoal.recipes import BadInput
 from shoal.recipes._console import say
-from shoal.recipes._needs import require_device
+from shoal.recipes._metrics import Listener
 from shoal.recipes._output import Output
+from shoal.recipes._wandb import wandb_run
 from shoal.recipes.grpo._loop import learn
-from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._plan import Plan
+from shoal.recipes.grpo._prompt_order import PromptOrder
 from shoal.recipes.grpo._report import Reporter
 from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._roles import plain_bad_input, spawn_roles
+from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._scores import Scores
 from shoal.recipes.grpo._stopwatch import Stopwatch
-from shoal.recipes.grpo._tasks import Task
+from shoal.recipes.grpo._teacher import teachers_scores
 from shoal.recipes.grpo._trainer import Trainer
 
 
-def run(start: Pretrained, task: Task, options: Options, output: Output, watch: Stopwatch) -> Result:
-    require_device(options.device)
+def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None) -> Result:
+    start, task, options = plan.start, plan.task, plan.options
     resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:
-        roles = spawn_roles(cluster, start, None, task, options)
+        roles = spawn_roles(cluster, start, plan.teacher, task, options)
         if not all(roles.trainer.all(Trainer.sees)(output.lock_file).result()):
             raise BadInput(
                 f"a trainer's host does not see {output.folder}. Put --out on a shared file system"
@@ -36,13 +39,22 @@ def run(start: Pretrained, task: Task, options: Options, output: Output, watch: 
             roles.samplers.push(saved)
         watch.lap("start")
 
-        first = roles.examine(task.held_out)  # before anything is written, in case the reward is broken
-        output.begin(task.digest, roles.rewards.sources())
+        def examine(done: int) -> tuple[Rollouts, Scores]:
+            """The samplers' greedy answers, so it counts only what has been pushed to them."""
+            rollouts = roles.samplers.answer(task.held_out)
+            if roles.teacher and not options.rewards:
+                return rollouts, teachers_scores(roles.teacher, rollouts, options)
+            return rollouts, roles.rewards.score(task.held_out, rollouts, done)
+
+        first = examine(saved)  # before anything is written, in case the reward is broken
+        output.begin(task.digest, roles.rewards.sources)
+        order = PromptOrder(task.train, options, saved, resumed.record().place if resumed else {})
 
         def save() -> None:
             nonlocal saved
             with shoal.uninterrupted():
-                with output.checkpoint(report.done, report.held_out.get(report.done)) as folder:
+                score, place = report.held_out.get(report.done), order.place_after(report.done)
+                with output.checkpoint(report.done, score, place) as folder:
                     roles.trainer.all(Trainer.save_checkpoint)(folder).result()
                     start.note_in(folder)
                 saved = report.done
@@ -51,14 +63,19 @@ def run(start: Pretrained, task: Task, options: Options, output: Output, watch: 
         def is_due(step: int, every: int) -> bool:
             return step == options.steps or (every > 0 and step % every == 0)
 
-        with Reporter(output.folder, saved, options, watch) as report:
+        with contextlib.ExitStack() as stack:
+            listeners = [callback] if callback else []
+            if options.wandb:
+                run = wandb_run(options.wandb, output.folder, options.recorded())
+                listeners.insert(0, stack.enter_context(run))
+            report = stack.enter_context(Reporter(output.folder, saved, options, watch, listeners))
             before = after = report.evaluation(task.held_out, *first)
             try:
-                for step in learn(roles, task.batches(options, after=saved), options, report):
+                for step in learn(roles, order, options, report):
                     saves = bool(options.checkpoint_every) and is_due(step, options.checkpoint_every)
                     if saves or is_due(step, options.eval_every):  # a score tells the best checkpoint
                         roles.samplers.push(step)
-                        after = report.evaluation(task.held_out, *roles.examine(task.held_out))
+                        after = report.evaluation(task.held_out, *examine(step))
                     if saves:
                         save()
                 with output.publishing("model") as folder:

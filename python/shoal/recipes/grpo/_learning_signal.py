@@ -4,8 +4,8 @@ import numpy as np
 
 from shoal.recipes.grpo._batch import Batch
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._reward_pool import Scores
 from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._scores import Scores
 
 
 class LearningSignal:
@@ -19,7 +19,8 @@ class LearningSignal:
 
     def add(self, rollouts: Rollouts, scores: Scores, batch: Batch, gradient_norm: float) -> None:
         self.steps += 1
-        self.was_seen |= bool(batch.advantages.any() and gradient_norm)  # the KL term alone teaches nothing
+        has_signal = batch.advantages.any() or self._options.teacher  # the KL term alone teaches nothing
+        self.was_seen |= bool(has_signal and gradient_norm)
         if self.was_seen:
             return
         self._had_advantages |= bool(batch.advantages.any())
@@ -30,6 +31,10 @@ class LearningSignal:
         self._rewards.update(scores.rewards[~np.isnan(scores.rewards)].tolist())
 
     def why_none(self) -> str:
+        if self._options.mask_truncated and self._truncated == self._completions:
+            return "every completion was cut off, and so masked. Raise --max-new-tokens"
+        if not self._options.rewards:
+            return "the teacher agrees with the model on every token"
         if self._had_advantages:
             return "the rewards differed, but every gradient was 0. Try a higher --temperature"
         if 2 * self._failures >= self._completions:

@@ -31,6 +31,9 @@ class Options(Settings):
     data: Path | None = option(
         None, "prompts in jsonl, json, csv or parquet (default: a built-in task)", metavar="FILE", free=True
     )
+    eval_data: Path | None = option(
+        None, "held-out prompts (default: some of those in --data)", metavar="FILE", free=True
+    )
     prompt_key: str | None = option(None, "the prompts' column (default: a usual name)", metavar="NAME")
     answer_key: str | None = option(None, "the answers' column (default: a usual name)", metavar="NAME")
     leave_column: str | Sequence[str] | None = option(
@@ -44,7 +47,17 @@ class Options(Settings):
         False, "list the rows that cannot be used, and go on without them", free=True
     )
     chat: bool = option(False, "put text prompts in the model's chat template, if any", with_data=True)
-    held_out: int = option(100, "prompts kept out of training to measure the model", with_data=16, least=1)
+    system_prompt: str | None = option(None, "the system message of prompts that have none", metavar="TEXT")
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None, """the chat template's arguments, such as '{"enable_thinking": false}'""", metavar="JSON"
+    )
+    held_out: int | None = option(
+        100,
+        "prompts that only measure the model (default: 100; 16 with --data; all of --eval-data)",
+        with_data=16,
+        least=1,
+        varies=True,
+    )
 
     teacher: str | None = option(
         None, "a model with the same vocabulary to distil from, on policy", metavar="ID_OR_FOLDER"
@@ -138,6 +151,7 @@ class Options(Settings):
         0, "steps between held-out scores; 0 for the start, checkpoints and the end", least=0, free=True
     )
     checkpoint_every: int = option(100, "steps between checkpoints; 0 for SIGTERM only", least=0, free=True)
+    wandb: str | None = option(None, "log to this project in Weights & Biases", metavar="PROJECT", free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,6 +162,10 @@ class Options(Settings):
             file, _, function = reward.rpartition(":")
             if not (file.endswith(".py") and function.isidentifier()):
                 raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {reward!r}")
+        if self.eval_data and self.data is None:
+            raise BadInput("--eval-data needs --data, the prompts to train on")
+        if self.held_out is None and not self.eval_data:
+            raise BadInput("--held-out must be a whole number, unless there is --eval-data")
         if not (self.rewards or self.teacher):
             raise BadInput("there is nothing to learn from. Give --reward or --teacher")
         if self.resample and not self.rewards:
@@ -164,6 +182,8 @@ class Options(Settings):
 
     def _default(self, setting: Field[Any]) -> object:
         match setting.name:
+            case "held_out" if self.eval_data:
+                return None
             case "reward" if self.teacher:
                 return None
             case "resample" if self.algo == "dapo" and not self.teacher:

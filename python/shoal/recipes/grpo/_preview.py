@@ -17,7 +17,15 @@ def preview(
 ) -> None:
     model = f"the adapters in {start.name}" if start.adapter else start.name
     counts = f"{len(task.train)} prompts, and {len(task.held_out)} held out"
+    if task.held_out_name:
+        counts += f" from {task.held_out_name}"
     say(f"Training {model} on {task.name} ({counts}) with {options.algo}")
+    if options.teacher:
+        say(f"Its teacher is {options.teacher}, with {' + '.join(options.rewards) or 'no reward'} beside it")
+    if options.system_prompt and (
+        own := sum(one.system != options.system_prompt for one in task.train + task.held_out)
+    ):
+        say(f"{own:,} of the prompts keep their own system message in place of --system-prompt")
     if file:
         _show_columns(file, encoder.drops_tools, options)
     first = task.first

@@ -32,10 +32,11 @@ class PromptFile:
 def read_prompt_file(path: Path, options: Options) -> PromptFile:
     """Bad rows are an error at once only if there are no others, since the model may find more."""
     bad_rows, found = BadRows(path), list[Parts]()
+    of_this_file = replace(options, data=path)
     advice = "name the column with --prompt-key"
     for row in read_rows(path, prompt_names(options), advice=advice, malformed=bad_rows.faults):
         with bad_rows.noting(row.place):
-            found.append(find_parts(row, options))
+            found.append(find_parts(row, of_this_file))
 
     answers = AnswerColumn((parts.answer for parts in found), found[0].row.delimiter if found else None)
     answered = []
@@ -58,7 +59,7 @@ def read_prompt_file(path: Path, options: Options) -> PromptFile:
     names = dict.fromkeys(name for parts in found for name in parts.row.columns)
     known = set(map(loose, (*names, *ONCE_UNREAD)))
     left: list[str] = several(options.leave_column)
-    if unknown := [name for name in left if loose(name) not in known]:
+    if path == options.data and (unknown := [name for name in left if loose(name) not in known]):
         raise BadInput(f"--leave-column: {path} has no column {unknown[0]!r}{suggestion(unknown[0], names)}")
     used = {*taken, *(name.partition(".")[0] for name in taken)}
     return PromptFile(path, problems, bad_rows, taken, [name for name in names if name not in used])

@@ -10,11 +10,9 @@ import shoal
 from shoal.recipes import BadInput
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._problem import Problem
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._reward import Reward
-from shoal.recipes.grpo._reward_pool import RewardPool, Scores
-from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._reward_pool import RewardPool
 from shoal.recipes.grpo._sampler import TransformersSampler
 from shoal.recipes.grpo._sampling import Samplers
 from shoal.recipes.grpo._tasks import Task
@@ -40,11 +38,6 @@ class Roles:
     reference: shoal.Mesh[Reference] | None
     trainer: shoal.Mesh[Trainer]
     teacher: shoal.Mesh[Reference] | None
-
-    def examine(self, problems: list[Problem]) -> tuple[Rollouts, Scores]:
-        """The samplers' greedy answers, so it counts only what has been pushed to them."""
-        rollouts = self.samplers.answer(problems)
-        return rollouts, self.rewards.score(problems, rollouts)
 
 
 @contextlib.contextmanager
@@ -76,7 +69,7 @@ def spawn_meshes(
     # First, so that a mistake in the user's file is found before any model is loaded.
     reward = cluster.spawn(
         Reward, options.reward_workers, name="reward", hosts=spread(options.reward_workers)
-    )(options, sorted(task.columns))
+    )(options, task.columns)
     with plain_bad_input():
         reward.ready()
 

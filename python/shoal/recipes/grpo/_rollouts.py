@@ -18,3 +18,12 @@ class Rollouts:
     truncated: NDArray[np.bool_]  # [prompt, completion]; whether the limit came before a stop token
     steps_learnt: NDArray[np.int64]  # [prompt]; by the weights that sampled it
     seconds: NDArray[np.float64]  # [prompt]; that its sampler took for all of its rows
+
+    def __add__(self, later: "Rollouts") -> "Rollouts":
+        arrays = "tokens", "log_probs", "lengths", "truncated", "steps_learnt"
+        return Rollouts(
+            self.prompts + later.prompts,
+            self.texts + later.texts,
+            seconds=np.concatenate([self.seconds, self.seconds.max() + later.seconds]),
+            **{name: np.concatenate([getattr(self, name), getattr(later, name)]) for name in arrays},
+        )

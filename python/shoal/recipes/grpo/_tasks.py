@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
-import itertools
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from shoal.recipes import BadInput
+from shoal.recipes._console import warn
 from shoal.recipes.grpo._cells import squeezed
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._problem import Problem
@@ -30,22 +31,19 @@ class Task:
     train: list[Problem]
     held_out: list[Problem]
     first: Problem  # in the file's order
+    held_out_name: str | None = None  # if they have a file of their own
 
     @property
     def longest_prompt(self) -> int:
         return max(len(problem.tokens) for problem in self.train + self.held_out)
 
     @property
-    def columns(self) -> set[str]:
-        return {name for problem in self.train + self.held_out for name in problem.columns}
-
-    def batches(self, options: Options, after: int = 0) -> Iterator[tuple[int, list[Problem]]]:
-        """Each step's number and problems, from those after step `after`. Each pass is shuffled anew."""
-        rng = random.Random(options.seed)
-        passes = (rng.sample(self.train, len(self.train)) for _ in itertools.count())
-        problems = itertools.islice(itertools.chain.from_iterable(passes), after * options.prompts, None)
-        for step in range(after + 1, options.steps + 1):
-            yield step, list(itertools.islice(problems, options.prompts))
+    def columns(self) -> dict[str, set[str]]:
+        """The names that any row has, for each file."""
+        files = {self.name: self.train + self.held_out}
+        if self.held_out_name:
+            files = {self.name: self.train, self.held_out_name: self.held_out}
+        return {file: {name for row in rows for name in row.columns} for file, rows in files.items()}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -66,7 +64,7 @@ def built_in_task(options: Options, encoded: Callable[[Problem], Problem] = lamb
     """`Ann=7 Bob=2 Eva=5. Bob=` has the answer 2. No held-out name appears in training."""
     rng, names = random.Random(options.seed), _NAMES.split()
     rng.shuffle(names)
-    unseen = [encoded(_look_up(names[:_HELD_OUT_NAMES], rng)) for _ in range(options.held_out)]
+    unseen = [encoded(_look_up(names[:_HELD_OUT_NAMES], rng)) for _ in range(cast(int, options.held_out))]
     seen = [encoded(_look_up(names[_HELD_OUT_NAMES:], rng)) for _ in range(_TRAINING_LOOK_UPS)]
     return Task("built-in look-ups", seen, unseen, seen[0])
 
@@ -78,28 +76,63 @@ def _look_up(names: list[str], rng: random.Random) -> Problem:
     return Problem(prompt, str(answer), {"answer": str(answer)}, "a built-in look-up")
 
 
-def task_of(file: PromptFile, options: Options, encoded: Callable[[Problem], Problem]) -> Task:
+def task_of(
+    file: PromptFile,
+    options: Options,
+    encoded: Callable[[Problem], Problem],
+    held_out: PromptFile | None = None,
+) -> Task:
     """`encoded` raises `BadInput` for a row that the model cannot take."""
-    problems = []
-    for problem in file.problems:
-        with file.bad_rows.noting(problem.place):
-            problems.append(encoded(problem))
-    file.bad_rows.settle(len(problems), skip=options.skip_bad_rows)
+    problems = _usable(file, options, encoded)
+    if held_out:
+        unseen = _by_prompt(_usable(held_out, options, encoded), options)[: options.held_out]
+        measured = [problem for rows in unseen for problem in rows]
+        # By tokens too, since one file may have as text what the other has as messages.
+        keys, tokens = set(map(_key, measured)), {tuple(one.tokens) for one in measured if one.tokens}
+        train = [one for one in problems if _key(one) not in keys and tuple(one.tokens) not in tokens]
+        if not train:
+            raise BadInput(
+                f"every prompt of {file.path} is in {held_out.path} too, which leaves none to train on. "
+                "Leave out --eval-data to have some held out"
+            )
+        if leaked := len(problems) - len(train):
+            warn(
+                f"Not training on {leaked:,} of the rows of {file.path}, as {held_out.path} has their prompts"
+            )
+        return Task(str(file.path), train, measured, train[0], str(held_out.path))
 
-    # Rows that repeat a prompt stay on one side, or accuracy would reward memorising.
-    by_prompt: dict[tuple[str, str | None], list[Problem]] = {}
-    for problem in problems:
-        by_prompt.setdefault((squeezed(str(problem.prompt)), problem.system), []).append(problem)
-    repeats = list(by_prompt.values())
+    repeats = _by_prompt(problems, options)
     if len(repeats) < 2:
         raise BadInput(
             f"{file.path} has only one distinct prompt; one to train on and one to hold out are needed"
         )
-    random.Random(options.seed).shuffle(repeats)
-    cut = min(options.held_out, len(repeats) // 2)
+    cut = min(cast(int, options.held_out), len(repeats) // 2)
     return Task(
         str(file.path),
         train=[problem for rows in repeats[cut:] for problem in rows],
         held_out=[problem for rows in repeats[:cut] for problem in rows],
         first=problems[0],
     )
+
+
+def _usable(file: PromptFile, options: Options, encoded: Callable[[Problem], Problem]) -> list[Problem]:
+    problems = []
+    for problem in file.problems:
+        with file.bad_rows.noting(problem.place):
+            problems.append(encoded(problem))
+    file.bad_rows.settle(len(problems), skip=options.skip_bad_rows)
+    return problems
+
+
+def _by_prompt(problems: list[Problem], options: Options) -> list[list[Problem]]:
+    """Shuffled. Rows that repeat a prompt stay on one side, or accuracy would reward memorising."""
+    by_prompt: dict[tuple[str, str | None], list[Problem]] = {}
+    for problem in problems:
+        by_prompt.setdefault(_key(problem), []).append(problem)
+    repeats = list(by_prompt.values())
+    random.Random(options.seed).shuffle(repeats)
+    return repeats
+
+
+def _key(problem: Problem) -> tuple[str, str | None]:
+    return squeezed(str(problem.prompt)), problem.system

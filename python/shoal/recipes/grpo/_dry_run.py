@@ -1,0 +1,99 @@
+"""Goes through a run's start with empty actors in place of its models."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import shoal
+from shoal.recipes import BadInput
+from shoal.recipes._console import say
+from shoal.recipes._output import Output
+from shoal.recipes.grpo._plan import Plan
+from shoal.recipes.grpo._reward import Reward
+from shoal.recipes.grpo._reward_function import Completion, Group
+from shoal.recipes.grpo._reward_pool import RewardPool
+from shoal.recipes.grpo._roles import spawn_meshes
+from shoal.recipes.grpo._variants import variant_of
+
+_TRIED = 4  # prompts of each split that the reward is tried on
+
+
+def rehearse(plan: Plan, output: Output) -> None:
+    variant = variant_of(plan.options)
+    settled = {"model": plan.start.name, "clip_low": variant.clip_low, "clip_high": variant.clip_high}
+    say("\nSettings:")
+    for name, value in (plan.options.recorded() | settled).items():
+        if value is not None:
+            say(f"  {name} = {json.dumps(value, ensure_ascii=False)}")
+
+    with _leaving_no_files(), shoal.start() as cluster:
+        empty = cast(shoal.Cluster, _WithoutModels(cluster))
+        meshes = spawn_meshes(empty, plan.start, plan.teacher, plan.task, plan.options)
+        say("\nRoles:")
+        for name, mesh in meshes.items():
+            mesh.ready()
+            for worker, variables in zip(mesh.status(), mesh.variables(), strict=True):
+                gpus = variables.get("CUDA_VISIBLE_DEVICES") if plan.options.device == "cuda" else None
+                say(f"  {name}[{worker.rank}] on {worker.host}" + (f", GPU {gpus}" if gpus else ""))
+        _check_files(meshes, plan, output)
+        if plan.options.rewards:
+            _try_reward(RewardPool(meshes["reward"], plan.options), plan)
+
+    start = f"go on after step {resumed.step} in" if (resumed := output.resumed()) else "write to"
+    say(f"\nAll checks passed. Without --dry-run, this would {start} {output.folder}")
+
+
+class _Empty:
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
+
+class _WithoutModels:
+    """A cluster that places every mesh as asked, and starts only the reward."""
+
+    def __init__(self, cluster: shoal.Cluster) -> None:
+        self._cluster = cluster
+
+    def spawn(self, actor: Any, *arguments: Any, **placement: Any) -> Any:
+        return self._cluster.spawn(actor if actor is Reward else _Empty, *arguments, **placement)
+
+
+def _check_files(meshes: dict[str, shoal.Mesh[Any]], plan: Plan, output: Output) -> None:
+    needs = [(name, plan.start.folder) for name in meshes.keys() - {"reward", "teacher"}]
+    needs += [("trainer", output.lock_file), *([("teacher", plan.teacher.folder)] if plan.teacher else [])]
+    for name, path in needs:
+        if not all(meshes[name].all(_Empty.sees)(path).result()):
+            raise BadInput(f"a {name}'s host does not see {path}. Put it on a shared file system")
+
+
+def _try_reward(rewards: RewardPool, plan: Plan) -> None:
+    problems = plan.task.train[:_TRIED] + plan.task.held_out[:_TRIED]
+    texts = [one.accepted[0] if plan.options.built_in_rewards else "1" for one in problems]
+    tokenizer = plan.start.tokenizer()
+    made_up = [Completion(text, tokenizer.encode(text, add_special_tokens=False), False) for text in texts]
+    scores = rewards.score_groups([Group(one, [made]) for one, made in zip(problems, made_up, strict=True)])
+    say(f"\nThe reward, tried on {len(problems)} made-up completions such as {texts[0]!r}: {scores.mean:g}")
+    for (row, _), cause in scores.failures.items():
+        say(f"  It failed for {problems[row].place}: {cause}")
+
+
+@contextlib.contextmanager
+def _leaving_no_files() -> Iterator[None]:
+    """Neither a run's folder, nor the reward's bytecode."""
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"SHOAL_RUNS_DIR": folder, "PYTHONDONTWRITEBYTECODE": "1"}
+        before = {name: os.environ[name] for name in changes if name in os.environ}
+        os.environ.update(changes)
+        try:
+            yield
+        finally:
+            for name in changes:
+                del os.environ[name]
+            os.environ.update(before)

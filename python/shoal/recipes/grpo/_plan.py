@@ -1,0 +1,53 @@
+"""All that can be found out and checked before any worker starts."""
+
+from dataclasses import dataclass, replace
+
+from shoal.recipes import BadInput
+from shoal.recipes._needs import require_device
+from shoal.recipes._output import Output
+from shoal.recipes._wandb import require_login
+from shoal.recipes.grpo import _checkpoint, _model_checks, _pretrained
+from shoal.recipes.grpo._encoder import Encoder
+from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._preview import preview
+from shoal.recipes.grpo._prompt_file import PromptFile
+from shoal.recipes.grpo._tasks import Task, built_in_task, task_of
+from shoal.recipes.grpo._teacher import check_teacher
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: Pretrained
+    task: Task
+    teacher: Pretrained | None
+    options: Options  # with what the model settles
+
+
+def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | None, output: Output) -> Plan:
+    if resumed := output.resumed():
+        _checkpoint.read_index(resumed.folder)
+    name = _pretrained.noted_in(resumed.folder) if resumed else options.model
+    start = _model_checks.checked(_pretrained.find(name))
+    options = _model_checks.with_adapters_rank(options, start)
+
+    encoder = Encoder(start, options)
+    encoded = encoder.encoded
+    task = task_of(file, options, encoded, held_out) if file else built_in_task(options, encoded)
+    if options.chat_template_kwargs and not encoder.used_template:
+        raise BadInput(
+            "--chat-template-kwargs is given, but no prompt is put in the chat template. See --chat"
+        )
+    output.latest(task.digest)
+    start = replace(start, longest_sequence=task.longest_prompt + options.max_new_tokens)
+
+    teacher = None
+    if options.teacher:
+        teacher = _model_checks.checked(_pretrained.find(options.teacher))
+        teacher = replace(teacher, longest_sequence=start.longest_sequence)
+        check_teacher(teacher, start)
+    require_device(options.device)
+    if options.wandb:
+        require_login()
+    preview(start, task, file, encoder, options)
+    return Plan(start, task, teacher, options)
