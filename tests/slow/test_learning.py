@@ -26,8 +26,8 @@ def test_held_out_accuracy_rises_by_20_points(tmp_path, seed):
     "flags",
     [
         "--algo=dr-grpo",
-        "--algo=dapo",
-        "--algo=gspo --updates=2 --steps=12",
+        "--algo=dapo --updates=1 --resample=0",
+        "--algo=gspo --steps=12",
         "--lora=8 --lr=5e-4",
         "--staleness=1",
     ],
