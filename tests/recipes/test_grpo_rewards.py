@@ -246,7 +246,7 @@ def test_a_function_that_returns_a_coroutine_keeps_its_event_loop(saved):
             return count()
 
     reward, group = (
-        Reward(Options(reward=saved(program)), {}),
+        Reward(Options(reward=saved(program)), {"a.csv": []}),
         Group(Problem("a", None), [Completion("b", [], False)]),
     )
     assert [reward.score(group).values for _ in range(2)] == [[[1]]] * 2

@@ -5,13 +5,13 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, cast
 
 import shoal
 from shoal.recipes import BadInput
 from shoal.recipes._console import say
 from shoal.recipes._output import Output
+from shoal.recipes.grpo._empty_actor import EmptyActor
 from shoal.recipes.grpo._plan import Plan
 from shoal.recipes.grpo._reward import Reward
 from shoal.recipes.grpo._reward_function import Completion, Group
@@ -47,14 +47,6 @@ def rehearse(plan: Plan, output: Output) -> None:
     say(f"\nAll checks passed. Without --dry-run, this would {start} {output.folder}")
 
 
-class _Empty:
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def sees(self, path: Path) -> bool:
-        return path.exists()
-
-
 class _WithoutModels:
     """A cluster that places every mesh as asked, and starts only the reward."""
 
@@ -62,14 +54,14 @@ class _WithoutModels:
         self._cluster = cluster
 
     def spawn(self, actor: Any, *arguments: Any, **placement: Any) -> Any:
-        return self._cluster.spawn(actor if actor is Reward else _Empty, *arguments, **placement)
+        return self._cluster.spawn(actor if actor is Reward else EmptyActor, *arguments, **placement)
 
 
 def _check_files(meshes: dict[str, shoal.Mesh[Any]], plan: Plan, output: Output) -> None:
     needs = [(name, plan.start.folder) for name in meshes.keys() - {"reward", "teacher"}]
     needs += [("trainer", output.lock_file), *([("teacher", plan.teacher.folder)] if plan.teacher else [])]
     for name, path in needs:
-        if not all(meshes[name].all(_Empty.sees)(path).result()):
+        if not all(meshes[name].all(EmptyActor.sees)(path).result()):
             raise BadInput(f"a {name}'s host does not see {path}. Put it on a shared file system")
 
 
