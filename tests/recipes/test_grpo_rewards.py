@@ -282,6 +282,7 @@ def test_async_rewards_run_at_once_and_a_crash_among_them_costs_one_completion(s
         score([["first"]])
         met = score([["meet"] * 2] * 3)  # three calls of one function and six of another wait for each other
         assert (met.rewards.tolist(), met.retried) == ([[12, 12]] * 3, [])
+        score([["what a new worker starts on"]])
         scores = score([["a", "b"], ["a", "crash"], ["hang", "b"]])
     np.testing.assert_equal(scores.rewards, [[12, 12], [12, math.nan], [math.nan, 12]])
     assert "SIGSEGV" in scores.failures[1, 1]

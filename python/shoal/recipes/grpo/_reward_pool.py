@@ -100,6 +100,7 @@ class _Caller:
     def fill(self, groups: list[Group], scores: Scores, parts: NDArray[np.float64]) -> None:
         waiting = deque(_Job(row, list(range(len(one.completions)))) for row, one in enumerate(groups))
         running: dict[shoal.Future[Verdict | Failure | None], _Job] = {}
+        can_start = True  # a start that fails may take long, and is not tried again in this batch
         try:
             while waiting or running:
                 while waiting and self._has_room(waiting[0], list(running.values())):
@@ -107,8 +108,9 @@ class _Caller:
                     running[self._call(job.part_of(groups), job.is_patient or not self._scored)] = job
                 call = next(shoal.as_completed(list(running)))
                 job, result = running.pop(call), self._result_of(call)
-                if result is None:
-                    waiting.appendleft(job._replace(is_patient=not self._start_workers()))
+                if result is None:  # from a new worker
+                    can_start = can_start and self._start_workers()
+                    waiting.appendleft(job._replace(is_patient=not can_start))
                 elif isinstance(result, Failure) and len(job.copies) > 1:
                     scores.retried.append(result.cause)
                     waiting.extendleft(_Job(job.row, [copy]) for copy in job.copies)
