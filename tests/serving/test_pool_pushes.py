@@ -15,6 +15,7 @@ from weight_values import POISON
 import shoal
 from shoal import weights
 from shoal._util import timeouts
+from shoal._worker import state
 
 MIB = 2**20
 
@@ -103,6 +104,16 @@ def test_the_trainer_can_connect_push_and_close(holders):
     assert pool.all("state")().result() == [(version, 2)] * 2 == [(3, 2)] * 2
     with pytest.raises(shoal.Error, match="closed"):
         channel.push()
+
+
+def test_a_member_that_comes_after_the_close_says_what_it_lacks(fed, capfd):
+    run = fed(1)
+    run.push(1)
+    run.channel.close()
+    until(lambda: not run.pool.call("run")(lambda _: len(state.on_stopping)).result())
+    run.pool.resize(2).result()
+    assert run.states() == [(1, 1), (0, POISON)]
+    assert "starts with its constructor's weights" in capfd.readouterr().err
 
 
 def test_weights_that_do_not_fit_are_refused_at_connect(holders):

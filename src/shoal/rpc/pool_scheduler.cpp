@@ -37,10 +37,14 @@ void PoolScheduler::admit(PoolId id, std::uint32_t index, Admission admission) {
   update(member);
 }
 
+// An async method looks the same until its arguments are unpacked, so a new one gets the benefit of the
+// doubt.
 bool PoolScheduler::is_in_plain_call(PoolId id, std::uint32_t index) const {
   const auto* member = find_in((*this)[id].members, index);
   const ActiveCall* call = member != nullptr ? calls_->find((*member)->last_call) : nullptr;
-  return call != nullptr && call->started && !call->is_async && !is_free(**member);
+  if (call == nullptr || !call->started || call->is_async || is_free(**member)) return false;
+  return (*this)[id].plain_methods.contains(call->route().method) ||
+         now_ - tickets_.at(call->id()).since >= limits::kPatientTicks;
 }
 
 void PoolScheduler::kill_member(PoolId id, std::uint32_t index, const std::string& reason) {
@@ -296,7 +300,9 @@ void PoolScheduler::on_retired(const ActiveCall& call) {
   Ticket& ticket = entry.mapped();
   leave_line(call, ticket);
   if (ticket.member) {
-    ++at(call.route().pool).finished;
+    Pool& pool = at(call.route().pool);
+    ++pool.finished;
+    if (call.is_sound() && !call.is_async) pool.plain_methods.insert(call.route().method);
     leave_member(ticket);
   } else if (ticket.key && ticket.key->member) {
     update(*ticket.key->member);

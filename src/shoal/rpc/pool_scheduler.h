@@ -61,6 +61,7 @@ class PoolScheduler {
     std::set<std::uint32_t> with_own_calls{};  // those of them that calls wait for
     std::unordered_map<std::string, std::shared_ptr<Key>> keys{};
     std::set<std::string> async_methods{};  // as far as is known
+    std::set<std::string> plain_methods{};  // the same
     std::size_t size = 0;                   // that it is meant to have
     std::uint64_t finished = 0;
     std::uint64_t lost_members = 0;

@@ -49,6 +49,11 @@ class PoolChannels:
         with self._lock:
             self.absent.discard(index)
             member = self._members[index] = _Standing(workers)
+            if self.last_version and not self._coordinators:
+                _core.report(
+                    f"member {index} of pool '{self.name}' starts with its constructor's weights, since the "
+                    "channel that fed the others was closed. Keep it open for as long as the pool serves."
+                )
             for coordinator in self._coordinators.values():
                 coordinator.roster.add(index, workers)
             member.admission = self._admission_of(index)
