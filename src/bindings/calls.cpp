@@ -297,7 +297,9 @@ void bind_calls(nb::module_& module) {
       .def("submit_plain", &submit_plain, "None, with nothing sent, unless the arguments are plain.")
       .def("submit", &submit_packed)
       .def("with_key",
-           [](const PyRoute& self, std::string key) { return PyRoute({self.get(), std::move(key)}); })
+           [](const PyRoute& self, std::string key) {
+             return PyRoute({{.node = self->node, .object = self->object}, std::move(key)});
+           })
       .def("put", &put)
       .def("take", [](const PyRoute& self, std::uint32_t count) {
         return submit(self.get(), {.route = self->object, .count = count});

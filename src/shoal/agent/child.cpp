@@ -186,11 +186,13 @@ rpc::Exit Child::reap(const siginfo_t& ended, OomWatch& oom, Console& console, T
     stacks = parse_stacks(errors, options_->package);
     if (!stacks.crashed || std::ranges::count(kHandled, facts.signal) == 0) stacks = {};
   }
+  rpc::CallId overran = 0;
   if (ended_here) {
     facts.how = kill_->how;
     facts.hint = kill_->hint;
     facts.signal = kill_->signal;
-    if (kill_->overrun) facts.activity.call = *kill_->overrun;
+    facts.activity.call = kill_->overrun.value_or(facts.activity.call);
+    overran = kill_->overrun.value_or(recorder::CallNote{}).id;
   } else if (facts.signal == SIGKILL) {
     facts.out_of_memory = oom.claim(now);
   }
@@ -202,7 +204,7 @@ rpc::Exit Child::reap(const siginfo_t& ended, OomWatch& oom, Console& console, T
       .crashed = ended_here ? !facts.how.empty() : facts.signal != 0 || facts.code != 0,
       .description = death_cause(facts),
       .hook_failed = facts.activity.phase == Phase::kShuttingDown || process_->board().hook_has_raised.load(),
-      .overran = ended_here && kill_->overrun ? kill_->overrun->id : 0};
+      .overran = overran};
   // The stop itself goes straight to the worker, and may overtake the driver's word of it.
   const bool was_stopped = is_stopping() || facts.activity.phase >= Phase::kShuttingDown;
   const bool in_hook = exit.crashed && facts.activity.phase == Phase::kShuttingDown;

@@ -17,7 +17,9 @@ struct Load {
 
 // Best fit, largest first. A load beyond the capacity gets a bin of its own.
 std::vector<Load> fill_bins(std::vector<Load> loads, std::size_t capacity) {
-  std::ranges::stable_sort(loads, std::greater{}, &Load::tokens);
+  std::ranges::sort(loads, [](const Load& left, const Load& right) {
+    return left.tokens != right.tokens ? left.tokens > right.tokens : left.completions < right.completions;
+  });
   std::vector<Load> bins;
   std::multimap<std::size_t, std::size_t> by_room;
   for (const Load& load : loads) {

@@ -217,7 +217,7 @@ std::vector<Blobs> Caller::hand_over(const std::vector<CallPtr>& inputs, CallId 
 
 void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
   // A failure passes down a chain of dependents of any length, so this is a loop and not a recursion.
-  std::vector<std::pair<CallId, std::shared_ptr<Report>>> failing;
+  Failing failing;
   while (true) {
     if (const auto entry = unfinished_.extract(id)) {
       Call& call = *entry.mapped();
@@ -226,27 +226,37 @@ void Caller::finish(CallId id, Blobs results, std::shared_ptr<Report> report) {
       keep_quiet(call);
       call.done_.store(true, std::memory_order_release);
       queued_bytes(call.weight_) -= call.weight_;
-      if (!call.inputs_.empty()) --unfed_;
-      for (const CallPtr& input : std::exchange(call.inputs_, {})) {
-        drop_user(*input);
-        if (input->loan_ == Call::Loan::kGivenBack) failing.emplace_back(input->id_, cancelled_take_);
-      }
+      let_go_of_inputs(call, failing);
       notify_watchers(call);
-      for (const CallId next : std::exchange(call.dependents_, {})) {
-        Call* dependent = unfinished(next);
-        if (dependent == nullptr || (!report && --dependent->inputs_missing_ > 0)) continue;
-        if (auto refusal = report ? report : refusal_of(*dependent, dependent->inputs_)) {
-          // No rank can have started it, so this cancel always works.
-          uplink_->send_up(Cancel{next});
-          failing.emplace_back(next, std::move(refusal));
-        } else {
-          feed(*dependent);
-        }
-      }
+      pass_on(call, failing);
     }
     if (failing.empty()) return;
     std::tie(id, report) = std::move(failing.back());
     failing.pop_back();
+  }
+}
+
+void Caller::let_go_of_inputs(Call& call, Failing& failing) {
+  if (call.inputs_.empty()) return;
+  --unfed_;
+  for (const CallPtr& input : std::exchange(call.inputs_, {})) {
+    drop_user(*input);
+    if (input->loan_ == Call::Loan::kGivenBack) failing.emplace_back(input->id_, cancelled_take_);
+  }
+}
+
+void Caller::pass_on(Call& call, Failing& failing) {
+  const std::shared_ptr<Report>& report = call.report_;
+  for (const CallId next : std::exchange(call.dependents_, {})) {
+    Call* dependent = unfinished(next);
+    if (dependent == nullptr || (!report && --dependent->inputs_missing_ > 0)) continue;
+    if (auto refusal = report ? report : refusal_of(*dependent, dependent->inputs_)) {
+      // No rank can have started it, so this cancel always works.
+      uplink_->send_up(Cancel{next});
+      failing.emplace_back(next, std::move(refusal));
+    } else {
+      feed(*dependent);
+    }
   }
 }
 

@@ -130,6 +130,7 @@ class Caller {
 
  private:
   using CallPtr = std::shared_ptr<Call>;
+  using Failing = std::vector<std::pair<CallId, std::shared_ptr<Report>>>;
 
   CallPtr open_call();
   Call* unfinished(CallId id);
@@ -139,6 +140,8 @@ class Caller {
   std::size_t& queued_bytes(std::size_t weight);
   void start(const CallPtr& call, Request& request);
   void finish(CallId id, Blobs results, std::shared_ptr<Report> report);
+  void let_go_of_inputs(Call& call, Failing& failing);
+  void pass_on(Call& call, Failing& failing);
   // Null if the inputs, as far as they have come, let the call go ahead.
   std::shared_ptr<Report> refusal_of(const Call& call, const std::vector<CallPtr>& inputs);
   void note_what_holds_up(Call& call, const Route& route);

@@ -153,7 +153,7 @@ class PoolScheduler {
   void follow_workers(Member& member);
   void forget(Member& member);
   void line_up(const ActiveCall& call, Ticket& ticket);
-  void leave_line(const ActiveCall& call, Ticket& ticket);
+  static void leave_line(const ActiveCall& call, Ticket& ticket);
   void leave_member(Ticket& ticket);
   void refuse(CallId call, Failure failure);
   // False if no call can go.

@@ -84,9 +84,9 @@ void Registry::on(NoteChannel message) {
 }
 
 const OpenChannel& Registry::channel(const std::string& name) const {
-  static const OpenChannel kBlank{};
+  static const OpenChannel blank{};
   const auto known = std::ranges::find(channels_, name, &OpenChannel::name);
-  return known == channels_.end() ? kBlank : *known;
+  return known == channels_.end() ? blank : *known;
 }
 
 std::uint32_t Registry::pick_group(const Route& route, WorkerId caller) {

@@ -205,7 +205,8 @@ void Sequencer::on(WorkerId from, Suspended message) {
 void Sequencer::on(WorkerId from, Mark message) {
   if (message.call != 0) {
     barriers_.on_mark(from, message.call);
-  } else if (std::size_t& blocking = registry_[from].blocking; blocking > 0 && --blocking == 0) {
+  } else if (std::size_t& blocking = registry_[from].blocking; blocking > 0) {
+    --blocking;
     pools_.on_change(from);
   }
 }
