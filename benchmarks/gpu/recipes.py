@@ -13,7 +13,7 @@ WARM_UP = 2
 def grpo(device: str, folder: Path) -> list[float]:
     task = save_task(folder, width=1024, layers=16) if device == "cuda" else save_task(folder)
     flags = "--colocate --steps=10 --prompts=8 --group=8 --max-new-tokens=32 --checkpoint-every=0"
-    run_recipe("grpo", folder / "out", f"--device={device}", *task, *flags.split())
+    run_recipe("grpo", folder / "out", f"--device={device}", "--sampler=transformers", *task, *flags.split())
     return [1e3 * _median(folder / "out", f"seconds/{phase}") for phase in GRPO_PHASES]
 
 

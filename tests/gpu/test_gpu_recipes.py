@@ -1,5 +1,7 @@
 """Whole runs of both recipes. Without a GPU they use `--device cpu`, which only tries out these tests."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from gpu_actors import IS_REAL
@@ -9,7 +11,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 DEVICE = f"--device={'cuda' if IS_REAL else 'cpu'}"
 STEPS = 12
-GRPO = DEVICE, "--colocate", "--prompts=4", "--group=16", "--held-out=8", "--max-new-tokens=2"
+AUTO = DEVICE, "--colocate", "--prompts=4", "--group=16", "--held-out=8", "--max-new-tokens=2"
+GRPO = *AUTO, "--sampler=transformers"
 MOST_DRIFT = 0.05  # of a log-probability, from bfloat16
 
 
@@ -51,6 +54,32 @@ def test_grpo_resumes(task, tmp_path, flags):
     check_learnt(tmp_path, run_recipe("grpo", tmp_path, "--resume", f"--steps={STEPS}"))
     rewards = figures(tmp_path, "reward")
     assert rewards[1] < 0.45 < rewards[STEPS]  # which was sampled from the checkpoint's weights
+    assert saved_answer(tmp_path) == ANSWER
+
+
+@pytest.mark.skipif(not (IS_REAL and find_spec("vllm")), reason="needs a GPU and vLLM")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lr=0.001 --top-p=0.95 --temperature=1.2",
+        "--lr=0.005 --lora=8",
+        "--lr=0.001 --staleness=1",
+        "--lr=0.001 --tensor-parallel=2 --trainers=2 --fsdp",
+    ],
+)
+def test_grpo_learns_on_vllm_by_default(task, tmp_path, monkeypatch, flags):
+    if "--tensor-parallel" in flags and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    output = run_recipe("grpo", tmp_path, *task, *AUTO, f"--steps={STEPS}", *flags.split())
+    assert "Sampling with transformers" not in output
+    assert "Graph capturing finished" in output
+    if "--staleness" in flags:  # whose samples drift
+        assert "Sleep mode freed" not in output
+        assert figures(tmp_path, "held_out")[STEPS] == 1
+    else:
+        assert "Sleep mode freed" in output
+        check_learnt(tmp_path, output)
     assert saved_answer(tmp_path) == ANSWER
 
 

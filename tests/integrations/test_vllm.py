@@ -1,6 +1,5 @@
 """Pushes into real engines, of the oldest vLLM and of the newest, by themselves and under OpenRLHF."""
 
-import json
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import frameworks
 import pytest
 import testbed
 from ray_cluster import RayCluster
-from recipes.conftest import prompt_file, save_tiny_model  # noqa: F401
+from recipes.conftest import prompt_file  # noqa: F401
 from vllm_hosts import HERE, PLUGIN, VERSIONS, serve, variables
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
@@ -67,14 +66,9 @@ def test_an_expert_model_in_the_callers_process(hosts):
     run(hosts, HERE / "vllm_in_process.py")
 
 
-def test_grpo_samples_through_vllm(hosts, prompt_file):  # noqa: F811
-    model = save_tiny_model(hosts.home / "model", width=64)  # the narrowest heads that vLLM takes
-    flags = "--sampler=vllm --steps=12 --group=8 --lr=0.003 --temperature=1.3 --max-new-tokens=1 --out=out"
-    run(hosts, "-m", "shoal", "grpo", f"--model={model}", f"--data={prompt_file}", *flags.split())
-    lines = list(map(json.loads, (hosts.home / "out/metrics.jsonl").read_text().splitlines()))
-    assert [line["held_out"] for line in lines if "held_out" in line] == [0, 1]
-    # At every step, vLLM gave its samples the probabilities that the trainer gives them.
-    assert 0 < max(line.get("drift", 0) for line in lines) < 1e-3
+@pytest.mark.parametrize("case", ["whole", "tensor_parallel", "adapters", "fallback"])
+def test_grpo_samples_through_vllm(hosts, prompt_file, case):  # noqa: F811
+    run(hosts, HERE / "vllm_grpo.py", case, prompt_file)
 
 
 @pytest.mark.parametrize("hosts", VERSIONS[:1], indirect=True)

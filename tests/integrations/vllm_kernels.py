@@ -3,6 +3,7 @@
 All else in the engine is vLLM's own: the scheduler, executor, workers, model and loader.
 """
 
+import os
 import types
 
 import torch
@@ -41,25 +42,43 @@ def install():
 
 
 def imitate_sleep():
-    """A CPU's worker ignores sleep. This one keeps the record that a GPU's allocator does."""
+    """A CPU's worker ignores sleep. This one keeps the record that a GPU's allocator does.
+
+    Its weights are lost while it sleeps. From level 1 it wakes with those that it had, whatever was written.
+    """
     from vllm import device_allocator
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     memory = {tag: types.SimpleNamespace(tag=tag, is_asleep=False) for tag in ("weights", "kv_cache")}
     device_allocator.get_mem_allocator_instance = lambda: types.SimpleNamespace(pointer_to_data=memory)
+    offloaded = {}
 
     def sleep(worker, level=1):
         worker.model_config.enable_sleep_mode = True
-        for parameter in worker.get_model().parameters() if level == 2 else ():
+        for parameter in worker.get_model().parameters():
+            if level == 1:
+                offloaded[parameter] = parameter.data.clone()
             parameter.data.fill_(torch.nan)
         for data in memory.values():
             data.is_asleep = True
+        note("sleep")
 
     def wake_up(worker, tags=None):
-        for tag in tags or memory:
+        tags = [tag for tag in tags or memory if memory[tag].is_asleep]
+        while offloaded and "weights" in tags:
+            parameter, values = offloaded.popitem()
+            parameter.data.copy_(values)
+        for tag in tags:
             memory[tag].is_asleep = False
+        note("+".join(tags))
+
+    def note(event):
+        with open(f"sleep-{os.environ.get('RANK', 0)}.txt", "a") as events:
+            print(event, file=events)
 
     CPUWorker.sleep, CPUWorker.wake_up = sleep, wake_up
+    CpuPlatform.is_sleep_mode_available = lambda _: True
 
 
 def gather_rows(group, tensors, dim=0, sizes=None):

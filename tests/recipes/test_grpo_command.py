@@ -289,7 +289,8 @@ def test_unusable_output_folders(refused, prompt_file, tmp_path):
         (["--reward=exact", "--reward=math", "--reward-weight=2"], "1 weights for 2 rewards"),
         (["--prompt-key=text"], "name columns of --data"),
         (["--colocate", "--samplers=2"], "Lower --samplers"),
-        (["--lora=4", "--sampler=vllm"], "--lora needs --sampler transformers"),
+        (["--colocate", "--tensor-parallel=2"], "Lower --samplers or --tensor-parallel"),
+        (["--tensor-parallel=2", "--sampler=transformers"], "--tensor-parallel needs --sampler vllm"),
     ],
 )
 def test_options_that_do_not_fit(refused, arguments, cause):

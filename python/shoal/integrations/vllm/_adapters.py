@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from shoal import Error
 
@@ -23,16 +23,16 @@ class Adapters:
         self._load = load
         self._files: dict[str, dict[str, bytes]] = {}
 
-    def replace(self, name: str, config: str, tensors: dict[str, Tensor]) -> None:
+    def replace(self, name: str, config: str, tensors: Mapping[str, Any]) -> None:
         """An adapter that vLLM refuses leaves the last one in place."""
         import safetensors.torch
-        from vllm.lora.request import LoRARequest
 
+        _refuse_ignored(json.loads(config))
         files = {
             "adapter_config.json": config.encode(),
-            "adapter_model.safetensors": safetensors.torch.save(tensors),
+            "adapter_model.safetensors": safetensors.torch.save(dict(tensors)),
         }
-        self._load_files(LoRARequest(name, 1, SCHEME + name), files)
+        self._load_files(request(name), files)
         self._files[SCHEME + name] = files
 
     def __call__(self, request: Any) -> Any:
@@ -49,6 +49,27 @@ class Adapters:
             request = copy.copy(request)
             request.lora_path = folder
             return self._load(request)
+
+
+def request(name: str, *, load_inplace: bool = False) -> Any:
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest(name, 1, SCHEME + name, load_inplace=load_inplace)
+
+
+def require_enabled(worker: Any) -> None:
+    if not worker.vllm_config.lora_config:
+        raise Error("this engine takes no adapters. Start it with --enable-lora, or enable_lora=True.")
+
+
+def _refuse_ignored(config: dict[str, Any]) -> None:
+    """vLLM drops the settings that it does not know, and would then serve another model."""
+    from vllm.lora.peft_helper import PEFTHelper
+
+    known = {field.name for field in dataclasses.fields(PEFTHelper)}
+    for setting in "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication":
+        if config.get(setting) and setting not in known:
+            raise Error(f"this release of vLLM would ignore the adapter's {setting}. Upgrade it")
 
 
 def of(manager: Any) -> Adapters:

@@ -107,6 +107,17 @@ def _cut(tensor: Any, box: Box) -> weights.Shard:
     return weights.Shard(box.with_view_axes(local), shape, offset)
 
 
+def check_adapter_name(model: Any, adapter: str | None) -> None:
+    has_adapter = bool(getattr(model, "peft_config", None))
+    if has_adapter and not adapter:
+        raise ValueError(
+            "this model has a PEFT adapter, which is pushed alone: give adapter='NAME', and ask for that "
+            "name in each request"
+        )
+    if adapter is not None and not has_adapter:
+        raise ValueError(f"adapter={adapter!r} needs a PEFT model, but this is a {type(model).__name__}")
+
+
 def adapter_config(model: Any) -> str:
     """As PEFT saves it."""
     config = model.peft_config[_active_adapter(model)]

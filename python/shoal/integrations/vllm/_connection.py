@@ -193,15 +193,8 @@ def _own_engines(engines: Sequence[Engine], ranks: Ranks) -> list[Engine]:
 
 def _source(model: Any, adapter: str | None) -> tuple[Callable[[], weights.Weights], dict[str, Any]]:
     """What gives this rank's tensors, and what the workers need to know of them."""
-    has_adapter = bool(getattr(model, "peft_config", None))
-    if has_adapter and not adapter:
-        raise ValueError(
-            "this model has a PEFT adapter, which is pushed alone: give adapter='NAME', and ask for that "
-            "name in each request"
-        )
+    _checkpoint.check_adapter_name(model, adapter)
     if adapter is None:
         return _checkpoint.Checkpoint(model), {"is_own_sender": False}
-    if not has_adapter:
-        raise ValueError(f"adapter={adapter!r} needs a PEFT model, but this is a {type(model).__name__}")
     options = {"name": adapter, "config": _checkpoint.adapter_config(model)}
     return functools.partial(_checkpoint.adapter_tensors, model), options

@@ -110,8 +110,7 @@ class ModelTarget(Target):
 class AdapterTarget(Target):
     def __init__(self, worker: Any, senders: Sequence[weights.Description], name: str, config: str) -> None:
         super().__init__(worker, name)
-        if not worker.vllm_config.lora_config:
-            raise Error("this engine takes no adapters. Start it with --enable-lora, or enable_lora=True.")
+        _adapters.require_enabled(worker)
         self._name, self._config = name, config
         self.writes = _worker_state.Writes({_adapters.SCHEME + name: frozenset()})
         self.whole, self.whole_names = weights.Receiver(), list(senders[0].tensors())

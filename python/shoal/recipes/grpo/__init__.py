@@ -67,8 +67,9 @@ def _check_installed(options: Options) -> None:
     }
     needed = [module for module, is_needed in optional.items() if is_needed]
     require_extra("llm", "torch", "transformers", "accelerate", "numpy", "matplotlib", "tensorboard", *needed)
-    if options.sampler == "vllm" and find_spec("vllm") is None:
-        raise BadInput("--sampler vllm needs vLLM, which is not installed")
+    if options.needs_vllm and find_spec("vllm") is None:
+        flag = "--sampler vllm" if options.sampler == "vllm" else "--tensor-parallel"
+        raise BadInput(f"{flag} needs vLLM, which is not installed")
     if options.wandb and find_spec("wandb") is None:
         raise BadInput("--wandb needs the wandb package. Run: pip install wandb")
     for file in (reward.rpartition(":")[0] for reward in options.reward_functions):

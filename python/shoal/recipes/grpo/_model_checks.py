@@ -55,8 +55,6 @@ def with_adapters_rank(options: Options, start: Pretrained) -> Options:
     rank = peft.PeftConfig.from_pretrained(start.adapter).r
     if options.lora not in (None, rank):
         raise BadInput(f"{start.name} holds adapters of rank {rank}, not {options.lora}. Leave out --lora")
-    if options.sampler == "vllm":
-        raise BadInput(f"{start.name} holds adapters, which need --sampler transformers")
     return replace(options, lora=rank)
 
 

@@ -136,7 +136,13 @@ class Options(Settings):
     )
     colocate: bool = option(False, "put the samplers on the trainers' hosts and GPUs", free=True)
     fsdp: bool = option(False, "shard the model over the trainers with FSDP2", free=True)
-    sampler: Literal["transformers", "vllm"] = option("transformers", "what writes completions", free=True)
+    sampler: Literal["auto", "transformers", "vllm"] | None = option(
+        None,
+        "what writes completions (default: auto, which on a GPU is vLLM if that is installed)",
+        free=True,
+        formerly="transformers",
+    )
+    tensor_parallel: int = option(1, "workers that each vLLM sampler is cut over", least=1, free=True)
     sampler_tokens: int | None = option(
         None, "most tokens in a transformers sampler's cache (default: by its memory)", least=1, free=True
     )
@@ -144,7 +150,7 @@ class Options(Settings):
         None, "tokens in a trainer's forward pass (default: by the free memory)", least=1, free=True
     )
     vllm_memory: float | None = option(
-        None, "vLLM's share of its GPU (default: 0.85; 0.3 with --colocate)", above=0, most=1, free=True
+        None, "vLLM's share of its GPU (default: 0.85; less with --colocate)", above=0, most=1, free=True
     )
 
     eval_every: int = option(
@@ -175,10 +181,20 @@ class Options(Settings):
             raise BadInput(f"give one --reward-weight for each --reward, or none; there are {counts}")
         if self.data is None and (self.prompt_key or self.answer_key):
             raise BadInput("--prompt-key and --answer-key name columns of --data, which is not given")
-        if self.colocate and self.samplers > self.trainers:
-            raise BadInput("--colocate puts each sampler beside a trainer. Lower --samplers")
-        if self.lora and self.sampler == "vllm":
-            raise BadInput("--lora needs --sampler transformers")
+        if self.colocate and self.samplers * self.tensor_parallel > self.trainers:
+            flags = "--samplers or --tensor-parallel" if self.tensor_parallel > 1 else "--samplers"
+            raise BadInput(f"--colocate puts each sampler's worker beside a trainer. Lower {flags}")
+        if self.tensor_parallel > 1 and self.sampler == "transformers":
+            raise BadInput("--tensor-parallel needs --sampler vllm")
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.sampler == "vllm" or self.tensor_parallel > 1
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether samplers and trainers share their devices, and never compute at once."""
+        return self.colocate and not self.staleness
 
     def _default(self, setting: Field[Any]) -> object:
         match setting.name:

@@ -13,11 +13,10 @@ from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._reward import Reward
 from shoal.recipes.grpo._reward_pool import RewardPool
-from shoal.recipes.grpo._sampler import TransformersSampler
+from shoal.recipes.grpo._sampler_mesh import spawn_samplers
 from shoal.recipes.grpo._sampling import Samplers
 from shoal.recipes.grpo._tasks import Task
 from shoal.recipes.grpo._trainer import Trainer
-from shoal.recipes.grpo._vllm_sampler import VllmSampler
 
 # For torch on CPUs. The user's own values win.
 _TUNING = {
@@ -86,14 +85,6 @@ def spawn_meshes(
         if model
     }
 
-    place: dict[str, Any] = {"hosts": spread(options.samplers)}
-    if options.colocate:
-        place = {"beside": trainer[: options.samplers]}
-        if options.sampler == "vllm":  # it counts all that is allocated during its start as its own
-            for mesh in trainer, *frozen.values():
-                mesh.ready()
-    actor = VllmSampler if options.sampler == "vllm" else TransformersSampler
-    sampler: shoal.Mesh[Any] = cluster.spawn(actor, options.samplers, name="sampler", **place, **each)(
-        start, options
-    )
+    with plain_bad_input():
+        sampler = spawn_samplers(cluster, start, options, [trainer, *frozen.values()], each)
     return {"reward": reward, "trainer": trainer, **frozen, "sampler": sampler}

@@ -50,7 +50,7 @@ class Samplers:
 
     def answer(self, problems: list[Problem]) -> Rollouts:
         prompts = [list(problem.tokens) for problem in problems]
-        return self._surviving(lambda: self._mesh.map(Sampler.answer)(prompts))
+        return self._surviving(lambda: self._mesh.map(Sampler.answer, "dp")(prompts))
 
     def are_free(self) -> bool:
         """Whether they have nothing left to do, once the next step's rollouts are there."""
@@ -70,7 +70,7 @@ class Samplers:
         # A prompt's random numbers don't depend on its rank, so neither does the run on the mesh's size.
         rng = random.Random(f"{self._options.seed} {step}")
         requests = [(list(problem.tokens), rng.getrandbits(62)) for problem in problems]
-        return self._mesh.map(Sampler.sample)(requests)
+        return self._mesh.map(Sampler.sample, "dp")(requests)
 
     def _surviving(self, call: Callable[[], shoal.Future[T]], made: shoal.Future[T] | None = None) -> T:
         for _ in range(_MOST_DEATHS):
@@ -79,7 +79,9 @@ class Samplers:
             except shoal.WorkerDied as death:
                 if dead := [worker.rank for worker in self._mesh.status() if worker.phase == "dead"]:
                     warn(f"{death}\nRestarting it, and going on.")
-                    self._mesh[dead].restart()  # it catches up on the weights before it serves
+                    # Tensor-parallel ranks share one process group, which cannot take in a newcomer.
+                    ended = self._mesh if self._options.tensor_parallel > 1 else self._mesh[dead]
+                    ended.restart()  # it catches up on the weights before it serves
                     self.restarts += len(dead)
                 elif made is None:  # a trainer's; an older call may just have met a death that is mended
                     raise

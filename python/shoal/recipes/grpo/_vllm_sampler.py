@@ -1,64 +1,66 @@
-"""The sampler on vLLM: an engine inside each worker."""
+"""The sampler on vLLM."""
 
-import os
 from typing import Any
 
 import torch
 
-from shoal.integrations.vllm import ChannelTarget
+from shoal.recipes import BadInput
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._policy import inference_dtype
 from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._sampler import Completions, Sampler
+from shoal.recipes.grpo._vllm_engine import VllmEngine
 
 
 class VllmSampler(Sampler):
     def __init__(self, start: Pretrained, options: Options) -> None:
         super().__init__(start, options)
-        # In this process, so that pushed tensors reach the model without another hop.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        import vllm
+        try:
+            self._engine = VllmEngine(start, options)
+            self._generate([[0]], [0], copies=1, longest=1)  # some settings are refused only in a request
+        except Exception as error:  # each of vLLM's layers has its own
+            cause = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
+            advice = ". --vllm-memory sets its share of the device" if "memory" in cause.lower() else ""
+            raise BadInput(f"vLLM cannot serve {start.name}: {cause}{advice}") from error
 
-        dtype = inference_dtype(options)
-        self._engine: Any = vllm.LLM(
-            str(start.folder),
-            dtype=str(dtype).removeprefix("torch."),
-            skip_tokenizer_init=True,
-            generation_config="vllm",  # not the model's top-k or penalties, which the trainer doesn't apply
-            logprobs_mode="processed_logprobs",  # after the temperature
-            max_model_len=start.longest_sequence,
-            gpu_memory_utilization=options.vllm_memory or (0.3 if options.colocate else 0.85),
-            enforce_eager=options.device == "cpu",
-        )
-        self._target = ChannelTarget(self._engine, start.model(device_map="meta"))
+    def sample(self, requests: list[tuple[list[int], int]]) -> Rollouts:
+        rollouts = super().sample(requests)
+        self._engine.sleep()  # within this call, so before the trainers start
+        return rollouts
 
     def parameters(self) -> dict[str, Any]:
-        return self._target.weights()
+        return self._engine.weights()
 
     def pushed(self, version: int) -> None:
-        self._target.pushed(version)
+        self._engine.pushed(version)
 
     def complete(self, prompts: list[list[int]], seeds: list[int] | None, into: Completions) -> None:
+        _, copies, longest = into.tokens.shape
+        for row, answer in enumerate(self._generate(prompts, seeds, copies, longest)):
+            for made in answer.outputs:
+                length = len(made.token_ids)
+                into.tokens[row, made.index, :length] = torch.tensor(made.token_ids)
+                into.log_probs[row, made.index, :length] = torch.tensor(made.logprobs.logprobs)
+                into.lengths[row, made.index] = length
+
+    def _generate(self, prompts: list[list[int]], seeds: list[int] | None, copies: int, longest: int) -> Any:
         import vllm
 
-        _, copies, longest = into.tokens.shape
         settings = [
             vllm.SamplingParams(
                 n=copies,
                 max_tokens=longest,
                 temperature=0 if seeds is None else self.options.temperature,
+                top_p=self.options.top_p,
                 seed=None if seeds is None else seeds[row],
                 stop_token_ids=self.stops,
-                logprobs=0,
+                logprobs=0,  # the sampled token's alone
+                flat_logprobs=True,
                 detokenize=False,
             )
             for row in range(len(prompts))
         ]
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        for row, answer in enumerate(self._engine.generate(requests, settings, use_tqdm=False)):
-            for copy, made in enumerate(answer.outputs):
-                tokens = list(made.token_ids)
-                log_probs = [at[token].logprob for at, token in zip(made.logprobs, tokens, strict=True)]
-                into.tokens[row, copy, : len(tokens)] = torch.tensor(tokens)
-                into.log_probs[row, copy, : len(tokens)] = torch.tensor(log_probs)
-                into.lengths[row, copy] = len(tokens)
+        engine = self._engine
+        engine.wake()
+        return engine.llm.generate(requests, settings, lora_request=engine.lora_request, use_tqdm=False)
