@@ -19,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     add, default, names = parser.add_argument, "default: %(default)s", list(workloads_on("cuda"))
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
     add("--trials", type=int, default=1, help=f"fresh processes for each figure ({default})")
-    add("--timeout", type=float, default=120, help=f"seconds for each trial ({default})")
+    add("--timeout", type=float, default=180, help=f"seconds for each trial ({default})")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries out the benchmark's code")
     add("--json", type=Path, default=Path("build/gpu/benchmarks.json"), help=default)
     arguments = parser.parse_args()

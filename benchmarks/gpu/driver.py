@@ -20,6 +20,8 @@ def run(system: str, name: str, folder: Path) -> Outcome:
     if name.startswith("push"):
         with contextlib.closing(importlib.import_module(GPU_SYSTEMS[system]).Link(setup)) as link:
             return time_pushes(link)
+    if name == "grpo-long":
+        return recipes.grpo_long(system, setup.device, folder)
     if name.startswith("calls"):
         from benchmarks.gpu import calls  # only these need torch in the driver
 

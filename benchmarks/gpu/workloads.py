@@ -8,6 +8,7 @@ DEVICE_VARIABLE = "BENCHMARK_DEVICE"  # tells each trial
 
 CALL_KIB = 4, 1023, 1024, 16 << 10, 256 << 10  # a tensor is exported from 1 MiB
 GRPO_PHASES = "sample", "train", "push"
+TRL_ON_A_GPU = "trl-sdpa", "trl-continuous", "trl-vllm"
 COLOCATED_TARGETS: dict[str, float | None] = {"device-copy": 0.8, "ipc-handles": 2}  # times their speed
 
 
@@ -32,4 +33,9 @@ def workloads_on(device: str) -> dict[str, Workload]:
         "calls-staged": others("ms", *(f"Call with {size:,} KiB, through host memory" for size in CALL_KIB)),
         "grpo": others("ms", *(f"A step of GRPO: {phase}" for phase in GRPO_PHASES)),
         "offline": others("ms", "IQL: an update"),
+        "grpo-long": Workload(
+            [Metric("Whole GRPO steps with long answers, for 1,000 tokens", "ms")],
+            Setup(device=device),
+            dict.fromkeys(TRL_ON_A_GPU, 2 if device == "cuda" else None),
+        ),
     }

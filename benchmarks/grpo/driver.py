@@ -1,42 +1,69 @@
-"""One trial: a whole run of one system, with one seed."""
+"""The child process of one trial: `python -m benchmarks.grpo.driver SYSTEM WORKLOAD RESULT_FILE`."""
 
 import json
 import os
 import sys
-import time
+from dataclasses import astuple
 from pathlib import Path
 
+from benchmarks.grpo.trl_ways import TRL_WAYS
+from benchmarks.grpo.workloads import GROUP, WORKLOADS, Step, Workload
 from benchmarks.outcomes import Outcome, saving_failure
-from shoal.recipes import grpo
+
+MODEL_VARIABLE, QUESTIONS_VARIABLE = "BENCHMARK_MODEL", "BENCHMARK_QUESTIONS"  # tell each trial
+MEASURES = [
+    "Tokens a second",
+    "Mean tokens in a completion",
+    "Sampling, s a step",
+    "Training, s a step",
+    "Matrix speed, GFLOP/s",
+    "Sampling, % of matrix speed",
+    "Training, % of matrix speed",
+]
 
 
-def with_shoal(options: grpo.Options) -> list[float]:
-    started = time.perf_counter()
-    result = grpo.train(options)
-    whole = time.perf_counter() - started
-    steps = sum(result.seconds[phase] for phase in ("sample", "reward", "train", "push"))
-    lines = [json.loads(line) for line in (result.model.parent / "metrics.jsonl").read_text().splitlines()]
-    inside = sum(line.get("seconds/in_samplers", 0) + line.get("seconds/in_trainers", 0) for line in lines)
-    return [100 * result.score_before, 100 * result.score_after, whole, steps, 100 * (1 - inside / steps)]
+def timed_steps(
+    system: str, model: str, questions: list[str], workload: Workload, device: str, folder: Path
+) -> Step:
+    """Their sum."""
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1")
+    if system == "shoal":
+        from benchmarks.grpo import shoal_run
+
+        steps = shoal_run.train(model, questions, workload, device, folder)
+    else:
+        from benchmarks.grpo import trl_run
+
+        steps = trl_run.train(model, questions, workload, device, folder, TRL_WAYS[system])
+    return Step(*map(sum, zip(*map(astuple, steps[workload.warm_up :]), strict=True)))
 
 
-def with_trl(options: grpo.Options) -> list[float]:
-    # Huge pages help it too. Shoal's other setting is for threads that share cores with another process.
-    os.environ.update(THP_MEM_ALLOC_ENABLE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    started = time.perf_counter()
-    from benchmarks.grpo import trl_run
+def measure(system: str, workload: Workload, folder: Path) -> list[float]:
+    model = os.environ[MODEL_VARIABLE]
+    questions = json.loads(os.environ[QUESTIONS_VARIABLE])[: workload.steps * workload.prompts]
+    total = timed_steps(system, model, questions, workload, "cpu", folder)
 
-    before, after, steps = trl_run.train(options)
-    return [100 * before, 100 * after, time.perf_counter() - started, steps]
+    from benchmarks.grpo import arithmetic
+
+    speed = arithmetic.matrix_speed()
+    forward = arithmetic.forward_operations(model, questions, total.tokens) / speed
+    return [
+        total.tokens / total.seconds,
+        total.tokens / (len(questions) * GROUP),
+        total.sampling / workload.steps,
+        total.training / workload.steps,
+        speed / 1e9,
+        100 * forward / total.sampling,
+        100 * 3 * forward / total.training,
+    ]
 
 
-def main(system: str, seed: str, result: str) -> None:
+def main(system: str, name: str, result_file: str) -> None:
     for pool in "OMP", "OPENBLAS", "MKL":
         os.environ[f"{pool}_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
-    model, out = os.environ["BENCHMARK_MODEL"], Path.home() / "out"
-    options = grpo.Options(model=model, out=out, seed=int(seed), checkpoint_every=0)
-    with saving_failure(result):
-        Outcome("ok", values={"shoal": with_shoal, "trl": with_trl}[system](options)).save(result)
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Shoal's workers ask for huge pages, which help TRL too
+    with saving_failure(result_file):
+        Outcome("ok", values=measure(system, WORKLOADS[name], Path(result_file).parent)).save(result_file)
 
 
 if __name__ == "__main__":

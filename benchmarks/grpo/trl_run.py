@@ -1,6 +1,7 @@
-"""TRL's GRPOTrainer with the settings, prompts and order of a Shoal run."""
+"""TRL's GRPOTrainer, on the same work."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -8,58 +9,53 @@ import torch
 import transformers
 import trl
 
-from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._answers import is_correct
-from shoal.recipes.grpo._problem import Problem
-from shoal.recipes.grpo._prompt_order import PromptOrder
-from shoal.recipes.grpo._tasks import built_in_task
+from benchmarks.grpo.workloads import GROUP, LEARNING_RATE, Step, Workload, as_row, noise
 
 
-def reward(completions: list[str], answer: list[str], **_: object) -> list[float]:
-    return list(map(float, map(is_correct, completions, answer)))
+class Timer(transformers.TrainerCallback):
+    """The call of the reward divides a step into sampling and training."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._began = time.perf_counter()
+
+    def reward(self, completions: list[object], completion_ids: list[list[int]], **_: object) -> list[float]:
+        self._sampled, self._tokens = time.perf_counter(), sum(map(len, completion_ids))
+        return noise(completions)
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        sampling, training = self._sampled - self._began, time.perf_counter() - self._sampled
+        self.steps.append(Step(self._tokens, sampling + training, sampling, training))
 
 
-def accuracy(model: Any, tokenizer: Any, problems: list[Problem], longest: int) -> float:
-    prompts = tokenizer([problem.prompt for problem in problems], padding=True, return_tensors="pt")
-    tokens = model.generate(**prompts, max_new_tokens=longest, do_sample=False)[
-        :, prompts.input_ids.shape[1] :
-    ]
-    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-    return sum(reward(texts, [str(problem.answer) for problem in problems])) / len(problems)
-
-
-def train(options: Options) -> tuple[float, float, float]:
-    """Returns the accuracy before and after, and the seconds in training."""
-    task = built_in_task(options)
-    problems = [problem for _, batch in PromptOrder(task.train, options).batches() for problem in batch]
-    rows = datasets.Dataset.from_list([{"prompt": one.prompt, "answer": one.answer} for one in problems])
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="left")
+def train(
+    model: str, questions: list[str], workload: Workload, device: str, folder: Path, way: dict[str, Any]
+) -> list[Step]:
+    if device == "cuda":  # small passes suit a CPU's caches, and would leave a GPU idle
+        way = way | {"per_device_train_batch_size": 16}
+    else:  # its paged cache would take half of the host's memory
+        paging = {"max_memory_percent": 0.15, "page_size": 32, "max_batch_tokens": 512}
+        way = way | {"transformers_continuous_batching_config": paging}
     settings = trl.GRPOConfig(
-        output_dir=str(options.out),
-        use_cpu=True,
+        output_dir=str(folder / "out"),
+        use_cpu=device == "cpu",
         report_to="none",
         save_strategy="no",
-        # Its defaults suit GPUs, and are several times slower here.
-        bf16=False,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        # As in Shoal's run.
         loss_type="grpo",
-        seed=options.seed,
-        shuffle_dataset=False,
-        max_steps=options.steps,
-        per_device_train_batch_size=options.prompts * options.group,
-        num_generations=options.group,
-        max_completion_length=options.max_new_tokens,
-        learning_rate=options.lr,
-        lr_scheduler_type="constant",
-        adam_beta2=0.99,
+        max_steps=workload.all_steps,
+        gradient_accumulation_steps=workload.prompts * GROUP // way["per_device_train_batch_size"],
+        num_generations=GROUP,
+        max_completion_length=workload.new_tokens,
+        learning_rate=LEARNING_RATE,
+        **way,
     )
-    trainer = trl.GRPOTrainer(model, reward, settings, rows, processing_class=tokenizer)
-    before = accuracy(model, tokenizer, task.held_out, options.max_new_tokens)
-    started = time.perf_counter()
+    timer, rows = Timer(), datasets.Dataset.from_list(list(map(as_row, questions)))
+    trainer = trl.GRPOTrainer(model, timer.reward, settings, rows, callbacks=[timer])
+    # Shoal's sampler, too, has answered a prompt before its first step.
+    trainer.model.generate(torch.ones(1, 8, dtype=torch.int64, device=trainer.model.device), max_new_tokens=8)
     trainer.train()
-    seconds = time.perf_counter() - started
-    model.save_pretrained(options.out)
-    return before, accuracy(model.train(False), tokenizer, task.held_out, options.max_new_tokens), seconds
+    return timer.steps
