@@ -17,6 +17,7 @@ from benchmarks.runner import Runner
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import _pretrained
 
+PEERS = ["trl", *TRL_WAYS]
 TARGET = 2  # times TRL's tokens a second
 
 
@@ -45,7 +46,7 @@ def table(rows: list[Row]) -> str:
 
 
 def main() -> int:
-    parser = make_parser("benchmarks.grpo", __doc__, ["shoal", *TRL_WAYS], WORKLOADS, timeout=900, trials=1)
+    parser = make_parser("benchmarks.grpo", __doc__, ["shoal", *PEERS], WORKLOADS, timeout=900, trials=1)
     parser.set_defaults(systems=["shoal", "trl"])
     parser.add_argument("--data", type=Path, help="JSON lines with a `question` (default: made-up problems)")
     parser.add_argument("--model", help="a chat model's id or folder (default: that of `shoal grpo`)")
@@ -60,7 +61,7 @@ def main() -> int:
         parser.error(str(error))
     os.environ.update({MODEL_VARIABLE: str(model), QUESTIONS_VARIABLE: json.dumps(asked)})
 
-    runner, rows = Runner("benchmarks.grpo.driver", TRL_WAYS, arguments.timeout), []
+    runner, rows = Runner("benchmarks.grpo.driver", PEERS, arguments.timeout), []
     for name in arguments.workloads:
         outcomes = take_turns(runner.run, name, arguments.systems, arguments.trials)
         for index, measure in enumerate(MEASURES):

@@ -6,7 +6,7 @@ import sys
 from dataclasses import astuple
 from pathlib import Path
 
-from benchmarks.grpo.trl_ways import TRL_WAYS
+from benchmarks.grpo.trl_ways import FASTEST_WAY, TRL_WAYS
 from benchmarks.grpo.workloads import GROUP, WORKLOADS, Step, Workload
 from benchmarks.outcomes import Outcome, saving_failure
 
@@ -62,6 +62,7 @@ def main(system: str, name: str, result_file: str) -> None:
     for pool in "OMP", "OPENBLAS", "MKL":
         os.environ[f"{pool}_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Shoal's workers ask for huge pages, which help TRL too
+    system = FASTEST_WAY[name] if system == "trl" else system
     with saving_failure(result_file):
         Outcome("ok", values=measure(system, WORKLOADS[name], Path(result_file).parent)).save(result_file)
 

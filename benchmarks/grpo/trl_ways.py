@@ -4,7 +4,7 @@ from typing import Any
 
 _WEIGHTS = {"dtype": "bfloat16", "attn_implementation": "eager"}
 _SDPA = _WEIGHTS | {"attn_implementation": "sdpa"}
-_FASTEST: dict[str, Any] = {
+_USUAL: dict[str, Any] = {
     "model_init_kwargs": _WEIGHTS,
     "bf16": False,  # autocast
     "gradient_checkpointing": False,
@@ -12,7 +12,7 @@ _FASTEST: dict[str, Any] = {
     "per_device_train_batch_size": 4,
 }
 _CHANGES: dict[str, dict[str, Any]] = {
-    "trl": {},
+    "trl-eager": {},
     "trl-float32": {"model_init_kwargs": _WEIGHTS | {"dtype": "float32"}},
     "trl-autocast": {"model_init_kwargs": _WEIGHTS | {"dtype": "float32"}, "bf16": True},
     "trl-sdpa": {"model_init_kwargs": _SDPA},
@@ -21,4 +21,5 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "trl-vllm": {"model_init_kwargs": _SDPA, "use_vllm": True},
     **{f"trl-batch-{size}": {"per_device_train_batch_size": size} for size in (1, 2, 8, 16)},
 }
-TRL_WAYS = {name: _FASTEST | changes for name, changes in _CHANGES.items()}
+FASTEST_WAY = {"short": "trl-eager", "ragged": "trl-continuous"}  # what "trl" means in each workload
+TRL_WAYS = {name: _USUAL | changes for name, changes in _CHANGES.items()}
