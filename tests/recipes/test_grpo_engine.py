@@ -11,7 +11,7 @@ import transformers
 
 from shoal.recipes.grpo import Options, _sampler
 from shoal.recipes.grpo._batch import make_batch
-from shoal.recipes.grpo._engine import Engine, Request, attention, paged
+from shoal.recipes.grpo._engine import Engine, Request, attention, disagreement, paged
 from shoal.recipes.grpo._engine.drawing import draw
 from shoal.recipes.grpo._engine.graphs import Graphs, rounded_up
 from shoal.recipes.grpo._engine.padded import PaddedRunner
@@ -85,6 +85,22 @@ def test_requests_that_join_midway_have_the_log_probs_of_plain_passes(family, mo
     for one in first + later:
         assert not {3, 4} & set(one.tokens[:-1])
         assert one.tokens[-1] in (3, 4) or len(one.tokens) == one.request.limit
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("trocr", "other probabilities"), ("bert-generation", "later ones"), ("minimax", "fails with")],
+)
+def test_a_model_that_would_be_sampled_wrongly_is_found_out(family, cause, dtype):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | {"pad_token_id": 1, "decoder_ffn_dim": 16})
+    assert cause in disagreement(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_rounding_is_no_disagreement(family):
+    assert disagreement(model_of(family).bfloat16()) is None
 
 
 def test_a_window_that_is_only_in_the_mask_is_kept():

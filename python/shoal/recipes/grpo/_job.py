@@ -26,7 +26,8 @@ def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None)
     start, task, options = plan.start, plan.task, plan.options
     resumed, out = output.resumed(), shlex.quote(str(output.folder))
     with shoal.start() as cluster:
-        roles = spawn_roles(cluster, start, plan.teacher, task, options)
+        with plain_bad_input():
+            roles = spawn_roles(cluster, start, plan.teacher, task, options)
         if not all(roles.trainer.all(Trainer.sees)(output.lock_file).result()):
             raise BadInput(
                 f"a trainer's host does not see {output.folder}. Put --out on a shared file system"

@@ -10,9 +10,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from shoal.recipes.grpo._engine import Engine, Request
+from shoal.recipes import BadInput
+from shoal.recipes.grpo._engine import Engine, Request, disagreement
 from shoal.recipes.grpo._memory import room
 from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._packed_attention import FAMILIES
 from shoal.recipes.grpo._policy import STEPS_LEARNT, Policy, inference_dtype
 from shoal.recipes.grpo._pretrained import Pretrained
 from shoal.recipes.grpo._rollouts import Rollouts
@@ -96,6 +98,9 @@ class TransformersSampler(Sampler):
         super().__init__(start, options)
         self.policy = Policy(start, options, inference_dtype(options))
         self.policy.model.to(self.policy.device)
+        family = self.policy.model.config.model_type
+        if family not in FAMILIES and (cause := disagreement(self.policy.model)):
+            raise BadInput(f"{start.name} is a {family} model that cannot be sampled rightly: {cause}")
         self._engine = Engine(
             self.policy.model,
             stops=self.stops,
