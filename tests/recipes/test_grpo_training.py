@@ -258,6 +258,55 @@ def test_a_model_comes_close_to_its_teacher_with_no_reward_and_no_answers(tiny_m
     assert result.score_before < result.score_after < 0
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_a_sharded_teacher_adds_to_a_reward_as_a_whole_one_does(tiny_model, prompt_file, tmp_path):
+    given = SETTINGS | {"steps": 3, "prompts": 1, "group": 16, "max_new_tokens": 2, "dtype": "float32"}
+    given |= {"teacher": save_tiny_model(tmp_path / "teacher", width=32), "reward": "exact"}
+    figures = []
+    for name, layout in ("whole", {}), ("sharded", {"trainers": 2, "fsdp": True}):
+        grpo.train(grpo.Options(model=tiny_model, data=prompt_file, out=tmp_path / name, **given, **layout))
+        steps = lines_of(tmp_path / name / "metrics.jsonl", "reward")
+        figures.append([line[key] for line in steps for key in ("reward", "teacher_kl", "gradient_norm")])
+        assert all(line["gradient_norm"] > 0 for line in steps)
+    assert figures[1] == pytest.approx(figures[0], rel=1e-2)
+
+
+def flat_rewards():
+    def score(completions, number, **_):
+        if len(completions) > 1:
+            with pathlib.Path(__file__).with_name("seen").open("a") as seen:
+                print(number[0], file=seen)
+        return [float(at * (number[0] % 2)) for at in range(len(completions))]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_resampling_behind_stale_steps_neither_repeats_nor_skips_a_prompt_at_a_resume(tiny_model, tmp_path):
+    def stop(step, figures):
+        if step == 3:
+            raise Stop
+
+    words = itertools.product(["please", "say", "now", "2"], repeat=3)
+    rows = [{"prompt": " ".join(one), "number": number} for number, one in enumerate(words)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    (tmp_path / "mine.py").write_text(script_of(flat_rewards))
+    given = SETTINGS | {"steps": 6, "prompts": 2, "algo": "dapo", "staleness": 2, "held_out": 1}
+    given |= {"data": tmp_path / "rows.json", "reward": f"{tmp_path}/mine.py:score", "resume": True}
+    options = grpo.Options(model=tiny_model, out=tmp_path / "out", **given)
+    with pytest.raises(Stop):
+        grpo.train(options, stop)
+    grpo.train(options)
+
+    steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
+    seen = (tmp_path / "seen").read_text().split()
+    assert any(line["resampled"] for line in steps[:3])
+    assert max(line["staleness"] for line in steps) == 2
+    assert len(seen) == len(set(seen)) == sum(2 + line["resampled"] for line in steps)
+    place = json.loads((tmp_path / "out/checkpoints/step-6/checkpoint.json").read_text())["place"]
+    assert place == {"next": len(seen), "unused": []}
+
+
 def dying_rewards():
     calls = itertools.count(1)
 
@@ -293,6 +342,19 @@ def test_a_run_that_learnt_nothing_ends_by_saying_so(tiny_model, prompt_file, tm
     )
     assert not grpo.train(options).learnt
     assert "Nothing was learnt in this run: every completion got a reward of 0" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_that_looks_ahead_is_refused_before_anything_is_written(tiny_model, prompt_file, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertGenerationConfig(vocab_size=len(tokenizer), **sizes)
+    for part in tokenizer, transformers.BertGenerationDecoder(config):
+        part.save_pretrained(tmp_path / "encoder")
+    options = grpo.Options(model=tmp_path / "encoder", data=prompt_file, out=tmp_path / "out", **SETTINGS)
+    with pytest.raises(BadInput, match=r"bert-generation model .* attend to later ones$"):
+        grpo.train(options)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow
