@@ -15,7 +15,7 @@ from benchmarks.outcomes import Cell, cell_of, take_turns
 from benchmarks.output import VERDICTS, markdown, number, write_json
 from benchmarks.runner import Runner
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import _pretrained
+from shoal.recipes.grpo._model import pretrained
 
 PEERS = ["trl", *TRL_WAYS]
 TARGET = 2  # times TRL's tokens a second
@@ -56,7 +56,7 @@ def main() -> int:
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"--data must be JSON lines, each with a `question`: {type(error).__name__}: {error}")
     try:
-        model = _pretrained.find(arguments.model).folder  # here, since trials have no network
+        model = pretrained.find(arguments.model).folder  # here, since trials have no network
     except BadInput as error:
         parser.error(str(error))
     os.environ.update({MODEL_VARIABLE: str(model), QUESTIONS_VARIABLE: json.dumps(asked)})

@@ -13,7 +13,7 @@ from shoal import weights
 from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered
 from shoal.integrations.vllm._checkpoint import Checkpoint
 from shoal.integrations.vllm._tracing import tracing
-from shoal.recipes.grpo._pretrained import Pretrained
+from shoal.recipes.grpo._model.pretrained import Pretrained
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16}
 TEXT = SIZES | {"vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}

@@ -16,8 +16,8 @@ import transformers
 
 import shoal
 from shoal.recipes import BadInput, grpo
-from shoal.recipes.grpo import _sampler_mesh
-from shoal.recipes.grpo._sampling import Samplers
+from shoal.recipes.grpo._sampling import sampler_mesh
+from shoal.recipes.grpo._sampling.samplers import Samplers
 
 sys.path.append(str(Path(__file__).parents[1]))
 from recipes.conftest import lines_of, save_tiny_model, write_rows
@@ -127,7 +127,7 @@ def fallback():
     """vLLM takes no temperature above 2."""
     save_tiny_model(Path("model"), WIDTH)
     said = io.StringIO()
-    with mock.patch.object(_sampler_mesh, "tries_vllm", return_value=True), contextlib.redirect_stderr(said):
+    with mock.patch.object(sampler_mesh, "tries_vllm", return_value=True), contextlib.redirect_stderr(said):
         grpo.train(options(sampler="auto", temperature=3, steps=2))
     assert "vLLM cannot serve ./model" in said.getvalue(), said.getvalue()
     assert "Sampling with transformers instead" in said.getvalue()

@@ -17,13 +17,13 @@ from recipes.conftest import tokens_of
 
 import shoal
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._batch import make_batch
-from shoal.recipes.grpo._model_checks import checked, with_adapters_rank
-from shoal.recipes.grpo._parallel import whole
-from shoal.recipes.grpo._pretrained import Pretrained, find
-from shoal.recipes.grpo._reference import Reference
-from shoal.recipes.grpo._sampler import TransformersSampler
-from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._model.checks import checked, with_adapters_rank
+from shoal.recipes.grpo._model.pretrained import Pretrained, find
+from shoal.recipes.grpo._sampling.sampler import TransformersSampler
+from shoal.recipes.grpo._training.batch import make_batch
+from shoal.recipes.grpo._training.parallel import whole
+from shoal.recipes.grpo._training.reference import Reference
+from shoal.recipes.grpo._training.trainer import Trainer
 
 # With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
 ADAM_EPSILON = 1e-4

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.recipes.grpo._answers import is_correct
+from shoal.recipes.grpo._data.answers import is_correct
 
 
 @pytest.mark.parametrize(

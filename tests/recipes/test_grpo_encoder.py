@@ -8,9 +8,9 @@ import transformers
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._encoder import Encoder
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._problem import Problem
+from shoal.recipes.grpo._data.encoder import Encoder
+from shoal.recipes.grpo._data.problem import Problem
+from shoal.recipes.grpo._model.pretrained import Pretrained
 
 TURNS = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"

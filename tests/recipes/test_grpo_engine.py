@@ -9,16 +9,17 @@ import pytest
 import torch
 import transformers
 
-from shoal.recipes.grpo import Options, _sampler
-from shoal.recipes.grpo._batch import make_batch
-from shoal.recipes.grpo._engine import Engine, Request, attention, disagreement, paged
-from shoal.recipes.grpo._engine.drawing import draw
-from shoal.recipes.grpo._engine.graphs import Graphs, rounded_up
-from shoal.recipes.grpo._engine.padded import PaddedRunner
-from shoal.recipes.grpo._engine.paged import PagedRunner
-from shoal.recipes.grpo._engine.pages import PAGE
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._reference import Reference
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo._model.pretrained import Pretrained
+from shoal.recipes.grpo._sampling import sampler
+from shoal.recipes.grpo._sampling.engine import Engine, Request, attention, disagreement, paged
+from shoal.recipes.grpo._sampling.engine.drawing import draw
+from shoal.recipes.grpo._sampling.engine.graphs import Graphs, rounded_up
+from shoal.recipes.grpo._sampling.engine.padded import PaddedRunner
+from shoal.recipes.grpo._sampling.engine.paged import PagedRunner
+from shoal.recipes.grpo._sampling.engine.pages import PAGE
+from shoal.recipes.grpo._training.batch import make_batch
+from shoal.recipes.grpo._training.reference import Reference
 
 TEMPERATURE = 0.7
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -165,21 +166,21 @@ def test_a_request_after_a_push_sees_nothing_of_the_old_weights(lora):
 
 def test_a_sampler_packs_pushed_weights_anew(tiny_model):
     options = Options(max_new_tokens=16, dtype="float32")
-    used, fresh = (_sampler.TransformersSampler(Pretrained("tiny", tiny_model), options) for _ in range(2))
+    used, fresh = (sampler.TransformersSampler(Pretrained("tiny", tiny_model), options) for _ in range(2))
     used.sample([([2, 3], 0)])
-    for sampler in used, fresh:
-        for weight in sampler.weights().values():
+    for one in used, fresh:
+        for weight in one.weights().values():
             weight *= 2
-        sampler.pushed(1)
+        one.pushed(1)
     assert (used.sample([([2, 3], 0)]).log_probs == fresh.sample([([2, 3], 0)]).log_probs).all()
 
 
 def test_the_default_cache_fits_the_free_memory_and_ignores_small_changes_in_it(tiny_model, monkeypatch):
-    policy = _sampler.TransformersSampler(Pretrained("tiny", tiny_model), Options()).policy
+    policy = sampler.TransformersSampler(Pretrained("tiny", tiny_model), Options()).policy
 
     def size_with(free):
-        monkeypatch.setattr(_sampler, "room", lambda device: free)
-        return _sampler._cache_bytes(policy, Options())
+        monkeypatch.setattr(sampler, "room", lambda device: free)
+        return sampler._cache_bytes(policy, Options())
 
     assert 2**19 <= (size := size_with(2**20)) <= 2**20
     assert size_with(size * 3 // 2) == size
@@ -209,7 +210,7 @@ def test_top_p_draws_from_the_nucleus_alone():
 def test_under_top_p_a_training_pass_has_the_samplers_log_probs(tiny_model):
     start = Pretrained("tiny", tiny_model)
     options = Options(group=4, max_new_tokens=6, temperature=0.6, top_p=0.8, kl=0.1, dtype="float32")
-    rollouts = _sampler.TransformersSampler(start, options).sample([([2, 3], 0), ([4], 1)])
+    rollouts = sampler.TransformersSampler(start, options).sample([([2, 3], 0), ([4], 1)])
     batch = Reference(start, options).annotate(make_batch(rollouts, np.eye(2, 4), options))
     np.testing.assert_allclose(batch.reference_log_probs, rollouts.log_probs, atol=1e-5)
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._batch import group_advantages, make_batch, overlong_penalties
-from shoal.recipes.grpo._loss import LogProbs, token_losses
-from shoal.recipes.grpo._micro_batches import micro_batches
 from shoal.recipes.grpo._rollouts import Rollouts
-from shoal.recipes.grpo._variants import variant_of
+from shoal.recipes.grpo._training.batch import group_advantages, make_batch, overlong_penalties
+from shoal.recipes.grpo._training.loss import LogProbs, token_losses
+from shoal.recipes.grpo._training.micro_batches import micro_batches
+from shoal.recipes.grpo._training.variants import variant_of
 
 GRPO = variant_of(Options())
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 
-from shoal.recipes.grpo import Options, _block_attention, _logits, _memory, _packed_attention
-from shoal.recipes.grpo._logits import Distribution, chunked_log_probs
-from shoal.recipes.grpo._nucleus import nucleus_floor
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._scorer import Scorer
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo._model import memory
+from shoal.recipes.grpo._model.nucleus import nucleus_floor
+from shoal.recipes.grpo._model.pretrained import Pretrained
+from shoal.recipes.grpo._training import block_attention, logits, packed_attention
+from shoal.recipes.grpo._training.logits import Distribution, chunked_log_probs
+from shoal.recipes.grpo._training.scorer import Scorer
 
 OPTIONS = Options(temperature=0.7, dtype="float32", micro_batch_tokens=1000)
 SIZES = {
@@ -125,15 +127,15 @@ def assert_as_plain(scorer, plain, batch):
 def small_pieces(monkeypatch):
     """So that tiny inputs take several of each."""
     for name, value in {"_CHUNK": 400, "_CACHED": 150, "_FEWEST_COLUMNS": 16, "_KEPT_BYTES": 0}.items():
-        monkeypatch.setattr(_logits, name, value)
-    monkeypatch.setattr(_block_attention, "_BLOCK", 4)
+        monkeypatch.setattr(logits, name, value)
+    monkeypatch.setattr(block_attention, "_BLOCK", 4)
 
 
 @pytest.mark.parametrize(
     "family",
     [
         pytest.param(family, marks=() if family in QUICK else pytest.mark.slow)
-        for family in sorted({*_packed_attention.FAMILIES, *PADDED})
+        for family in sorted({*packed_attention.FAMILIES, *PADDED})
     ],
 )
 def test_a_pass_equals_plain_ones_and_keeps_its_sequences_apart(tmp_path, monkeypatch, family):
@@ -150,7 +152,7 @@ def test_a_pass_equals_plain_ones_and_keeps_its_sequences_apart(tmp_path, monkey
     assert not torch.allclose(before[0], after[0])
     torch.testing.assert_close(after[1:], before[1:], atol=1e-5, rtol=0)
 
-    monkeypatch.setattr(_memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "room", lambda device: 0)
     assert_as_plain(scorer, plain, batch)
     assert scorer._recomputes
 
@@ -192,23 +194,23 @@ def test_the_gpus_kernel_is_asked_for_the_same_attention(tmp_path, monkeypatch):
         return torch.cat(outputs)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", as_documented)
-    monkeypatch.setattr(_packed_attention, "_in_blocks", _packed_attention._in_one_kernel)
+    monkeypatch.setattr(packed_attention, "_in_blocks", packed_attention._in_one_kernel)
     start = saved_model(tmp_path, "qwen3")
     assert_as_plain(scorer_of(start), start.model(), ragged())
 
 
 def test_attention_in_bfloat16_is_precise_when_scores_are_large(monkeypatch):
     """Qwen 2's keys have a large bias. Rounded as they are, such scores would be off by about 1."""
-    monkeypatch.setattr(_block_attention, "_BLOCK", 64)
+    monkeypatch.setattr(block_attention, "_BLOCK", 64)
     torch.manual_seed(0)
     query, key, value = (torch.randn(100, heads, 64) for heads in (4, 2, 2))
     query[..., 0] = key[..., 0] = 64
     halves = [one.bfloat16() for one in (query, key, value)]
-    blocks = _block_attention.Blocks([100], [100], None, torch.bfloat16)
+    blocks = block_attention.Blocks([100], [100], None, torch.bfloat16)
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(one.float().transpose(0, 1) for one in halves), is_causal=True, scale=0.1, enable_gqa=True
     )
-    ours = _block_attention.attend_in_blocks(*halves, blocks, 0.1)
+    ours = block_attention.attend_in_blocks(*halves, blocks, 0.1)
     torch.testing.assert_close(ours.float(), exact.transpose(0, 1), atol=0.03, rtol=0)
 
 
@@ -216,7 +218,7 @@ def test_passes_shrink_with_the_memory(tmp_path, monkeypatch):
     scorer = scorer_of(saved_model(tmp_path, "llama"), micro_batch_tokens=None)
     batch = batch_of([4] * 4, [[30, 30]] * 4)
     assert len(scorer.plan(batch)[0]) == 1
-    monkeypatch.setattr(_memory, "room", lambda device: 100 * scorer._token_bytes)
+    monkeypatch.setattr(memory, "room", lambda device: 100 * scorer._token_bytes)
     assert len(scorer.plan(batch)[0]) == 4
 
 
@@ -236,7 +238,7 @@ def test_the_nucleus_is_that_of_a_full_sort_for_flat_and_peaked_rows(top_p):
 
 @pytest.mark.parametrize("kept_bytes", [0, 10**6])
 def test_top_p_renormalises_and_keeps_the_sampled_token(monkeypatch, kept_bytes):
-    monkeypatch.setattr(_logits, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("shoal.recipes.grpo._training.logits._KEPT_BYTES", kept_bytes)
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((30, 4), (50, 4), (50,))]
     tokens = torch.randint(50, (30,))

@@ -9,9 +9,9 @@ from recipes.conftest import write_rows
 
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._prompt_file import read_prompt_file
-from shoal.recipes.grpo._prompt_order import PromptOrder
-from shoal.recipes.grpo._tasks import built_in_task, task_of
+from shoal.recipes.grpo._data.prompt_file import read_prompt_file
+from shoal.recipes.grpo._data.prompt_order import PromptOrder
+from shoal.recipes.grpo._data.tasks import built_in_task, task_of
 
 CLEAN = '{"question": "Café\u2028bill?", "answer": "600*2\\n#### 1,200"}\n{"prompt": "2+3=", "answer": 5}\n'
 

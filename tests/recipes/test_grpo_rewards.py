@@ -18,11 +18,12 @@ from scripting import script_of
 
 import shoal
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import Options, _reward_pool
-from shoal.recipes.grpo._problem import Problem
-from shoal.recipes.grpo._reward import Failure, Reward
-from shoal.recipes.grpo._reward_function import Completion, Group
-from shoal.recipes.grpo._reward_pool import RewardPool
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo._data.problem import Problem
+from shoal.recipes.grpo._rewards import reward_pool
+from shoal.recipes.grpo._rewards.reward import Failure, Reward
+from shoal.recipes.grpo._rewards.reward_function import Completion, Group
+from shoal.recipes.grpo._rewards.reward_pool import RewardPool
 from shoal.recipes.grpo._rollouts import Rollouts
 
 
@@ -139,7 +140,7 @@ def outage():
 def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
     saved, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_reward_pool, "_PAUSES", [0.01])
+    monkeypatch.setattr(reward_pool, "_PAUSES", [0.01])
     with scoring(saved(outage)) as score:
         score([["1"]])
         (tmp_path / "down").write_text("briefly")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shoal.recipes import grpo
-from shoal.recipes.grpo import _sampler_mesh
+from shoal.recipes.grpo._sampling import sampler_mesh
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,8 @@ from shoal.recipes.grpo import _sampler_mesh
     ],
 )
 def test_vllm_is_the_default_on_a_gpu_that_has_it(monkeypatch, settings, is_installed, expected):
-    monkeypatch.setattr(_sampler_mesh, "find_spec", lambda _: object() if is_installed else None)
-    assert _sampler_mesh.tries_vllm(grpo.Options(**settings)) == expected
+    monkeypatch.setattr(sampler_mesh, "find_spec", lambda _: object() if is_installed else None)
+    assert sampler_mesh.tries_vllm(grpo.Options(**settings)) == expected
 
 
 @pytest.mark.parametrize("saved", ["transformers", "vllm", None])

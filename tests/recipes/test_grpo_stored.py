@@ -15,9 +15,10 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from shoal._cli import main
 from shoal.recipes import BadInput
 from shoal.recipes._output import Output
-from shoal.recipes.grpo import Options, _checkpoint
-from shoal.recipes.grpo._prompt_file import read_prompt_file
-from shoal.recipes.grpo._tasks import task_of
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo._data.prompt_file import read_prompt_file
+from shoal.recipes.grpo._data.tasks import task_of
+from shoal.recipes.grpo._training import checkpoint
 
 ARCHIVE = Path(__file__).parents[1] / "released/grpo/runs.tar.xz"
 
@@ -78,7 +79,7 @@ def test_a_checkpoint_holds_the_weights_of_its_model(name):
 
     saved = {as_trained(key): one for key, one in weights_in(f"{name}/model").items()}
     loaded = {key: torch.zeros_like(one) for key, one in saved.items()}
-    _checkpoint.load({"weights": loaded}, Path(name, "checkpoints/step-2"))
+    checkpoint.load({"weights": loaded}, Path(name, "checkpoints/step-2"))
     torch.testing.assert_close(loaded, saved, atol=0, rtol=0)
 
 
@@ -105,7 +106,7 @@ def test_a_checkpoints_index_runs_no_code(capsys):
 @pytest.mark.parametrize("as_bytes", [False, True])
 def test_a_checkpoints_items_run_no_code(as_bytes):
     folder = Path("plain/checkpoints/step-2")
-    index = _checkpoint.read_index(folder)
+    index = checkpoint.read_index(folder)
     torch.save(LeavesAMark(), file := folder / "__0_0.distcp")
     for place in index.storage_data.values():
         place.offset, place.length = 0, file.stat().st_size
@@ -113,5 +114,5 @@ def test_a_checkpoints_items_run_no_code(as_bytes):
         index.state_dict_metadata["weights.steps_learnt"] = BytesStorageMetadata()
     (folder / ".metadata").write_bytes(pickle.dumps(index))
     with pytest.raises(BadInput, match="cannot resume from"):
-        _checkpoint.load({"weights": {"steps_learnt": torch.zeros(1, dtype=torch.int64)}}, folder)
+        checkpoint.load({"weights": {"steps_learnt": torch.zeros(1, dtype=torch.int64)}}, folder)
     assert not Path("mark").exists()

@@ -18,15 +18,16 @@ from recipes.test_grpo_passes import saved_model
 
 import shoal
 from shoal.recipes import BadInput
-from shoal.recipes.grpo import Options, _memory
-from shoal.recipes.grpo._batch import Batch
-from shoal.recipes.grpo._model_checks import with_adapters_rank
-from shoal.recipes.grpo._optimizer import learning_rate
+from shoal.recipes.grpo import Options
+from shoal.recipes.grpo._model import memory
+from shoal.recipes.grpo._model.checks import with_adapters_rank
+from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._out_of_memory import explaining_memory
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._reference import Reference
 from shoal.recipes.grpo._roles import _TUNING
-from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._training.batch import Batch
+from shoal.recipes.grpo._training.optimizer import learning_rate
+from shoal.recipes.grpo._training.reference import Reference
+from shoal.recipes.grpo._training.trainer import Trainer
 
 OPTIONS = Options(lr=1e-2, dtype="float32")
 TRAINERS_ADVICE = "a trainer ran out of memory while training.*--micro-batch-tokens"
@@ -207,7 +208,7 @@ class Measured:
         function()
 
     def ignore_the_limit(self):
-        _memory.room = lambda device: 2**40
+        memory.room = lambda device: 2**40
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""GRPO (arXiv 2402.03300) and its variants, on meshes. See `_loop.py` and `_loss.py`."""
+"""GRPO (arXiv 2402.03300) and its variants, on meshes.
+
+`_loop.py` takes each step through `_data`, `_sampling`, `_rewards`, `_training` and `_reporting`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,11 +13,11 @@ from shoal.recipes import BadInput
 from shoal.recipes._metrics import Listener
 from shoal.recipes._needs import require_extra
 from shoal.recipes._output import Output
+from shoal.recipes.grpo._data.prompt_file import read_prompt_file
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._out_of_memory import explaining_memory
-from shoal.recipes.grpo._prompt_file import read_prompt_file
+from shoal.recipes.grpo._reporting.stopwatch import Stopwatch
 from shoal.recipes.grpo._result import Result
-from shoal.recipes.grpo._stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from shoal.recipes.grpo._plan import Plan

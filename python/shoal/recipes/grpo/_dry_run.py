@@ -13,11 +13,11 @@ from shoal.recipes._console import say
 from shoal.recipes._output import Output
 from shoal.recipes.grpo._empty_actor import EmptyActor
 from shoal.recipes.grpo._plan import Plan
-from shoal.recipes.grpo._reward import Reward
-from shoal.recipes.grpo._reward_function import Completion, Group
-from shoal.recipes.grpo._reward_pool import RewardPool
+from shoal.recipes.grpo._rewards.reward import Reward
+from shoal.recipes.grpo._rewards.reward_function import Completion, Group
+from shoal.recipes.grpo._rewards.reward_pool import RewardPool
 from shoal.recipes.grpo._roles import spawn_meshes
-from shoal.recipes.grpo._variants import variant_of
+from shoal.recipes.grpo._training.variants import variant_of
 
 _TRIED = 4  # prompts of each split that the reward is tried on
 

@@ -9,17 +9,17 @@ from shoal.recipes._console import say
 from shoal.recipes._metrics import Listener
 from shoal.recipes._output import Output
 from shoal.recipes._wandb import wandb_run
+from shoal.recipes.grpo._data.prompt_order import PromptOrder
 from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._plan import Plan
-from shoal.recipes.grpo._prompt_order import PromptOrder
-from shoal.recipes.grpo._report import Reporter
+from shoal.recipes.grpo._reporting.report import Reporter
+from shoal.recipes.grpo._reporting.stopwatch import Stopwatch
 from shoal.recipes.grpo._result import Result
+from shoal.recipes.grpo._rewards.scores import Scores
 from shoal.recipes.grpo._roles import plain_bad_input, spawn_roles
 from shoal.recipes.grpo._rollouts import Rollouts
-from shoal.recipes.grpo._scores import Scores
-from shoal.recipes.grpo._stopwatch import Stopwatch
-from shoal.recipes.grpo._teacher import teachers_scores
-from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._training.teacher import teachers_scores
+from shoal.recipes.grpo._training.trainer import Trainer
 
 
 def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None) -> Result:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 import shoal
-from shoal.recipes.grpo._batch import Batch, make_batch, varies
+from shoal.recipes.grpo._data.prompt_order import PromptOrder
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._prompt_order import PromptOrder
-from shoal.recipes.grpo._reference import Reference
-from shoal.recipes.grpo._report import Reporter
+from shoal.recipes.grpo._reporting.report import Reporter
 from shoal.recipes.grpo._roles import Roles
-from shoal.recipes.grpo._teacher import taught
-from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._training.batch import Batch, make_batch, varies
+from shoal.recipes.grpo._training.reference import Reference
+from shoal.recipes.grpo._training.teacher import taught
+from shoal.recipes.grpo._training.trainer import Trainer
 
 
 def learn(roles: Roles, order: PromptOrder, options: Options, report: Reporter) -> Iterator[int]:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from shoal.recipes import BadInput
 from shoal.recipes._options import Settings, option, several
-from shoal.recipes.grpo._column_names import loose
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILT_IN_REWARDS = ("exact", "math")
@@ -207,11 +206,6 @@ class Options(Settings):
             case "updates" if self.algo in ("dapo", "gspo", "cispo"):
                 return 2  # they differ in how they clip, and the first update's ratios are all 1
         return super()._default(setting)
-
-    @property
-    def left_columns(self) -> set[str]:
-        names: list[str] = several(self.leave_column)
-        return set(map(loose, names))
 
     @property
     def lora_layers(self) -> list[str]:

@@ -6,14 +6,15 @@ from shoal.recipes import BadInput
 from shoal.recipes._needs import require_device
 from shoal.recipes._output import Output
 from shoal.recipes._wandb import require_login
-from shoal.recipes.grpo import _checkpoint, _model_checks, _pretrained
-from shoal.recipes.grpo._encoder import Encoder
+from shoal.recipes.grpo._data.encoder import Encoder
+from shoal.recipes.grpo._data.prompt_file import PromptFile
+from shoal.recipes.grpo._data.tasks import Task, built_in_task, task_of
+from shoal.recipes.grpo._model import checks, pretrained
+from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._preview import preview
-from shoal.recipes.grpo._prompt_file import PromptFile
-from shoal.recipes.grpo._tasks import Task, built_in_task, task_of
-from shoal.recipes.grpo._teacher import check_teacher
+from shoal.recipes.grpo._reporting.preview import preview
+from shoal.recipes.grpo._training import checkpoint
+from shoal.recipes.grpo._training.teacher import check_teacher
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class Plan:
 
 def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | None, output: Output) -> Plan:
     if resumed := output.resumed():
-        _checkpoint.read_index(resumed.folder)
-    name = _pretrained.noted_in(resumed.folder) if resumed else options.model
-    start = _model_checks.checked(_pretrained.find(name))
-    options = _model_checks.with_adapters_rank(options, start)
+        checkpoint.read_index(resumed.folder)
+    name = pretrained.noted_in(resumed.folder) if resumed else options.model
+    start = checks.checked(pretrained.find(name))
+    options = checks.with_adapters_rank(options, start)
 
     encoder = Encoder(start, options)
     encoded = encoder.encoded
@@ -43,7 +44,7 @@ def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | 
 
     teacher = None
     if options.teacher:
-        teacher = _model_checks.checked(_pretrained.find(options.teacher))
+        teacher = checks.checked(pretrained.find(options.teacher))
         teacher = replace(teacher, longest_sequence=start.longest_sequence)
         check_teacher(teacher, start)
     require_device(options.device)

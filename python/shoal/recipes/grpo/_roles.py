@@ -8,15 +8,15 @@ from typing import Any
 
 import shoal
 from shoal.recipes import BadInput
+from shoal.recipes.grpo._data.tasks import Task
+from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._pretrained import Pretrained
-from shoal.recipes.grpo._reference import Reference
-from shoal.recipes.grpo._reward import Reward
-from shoal.recipes.grpo._reward_pool import RewardPool
-from shoal.recipes.grpo._sampler_mesh import spawn_samplers
-from shoal.recipes.grpo._sampling import Samplers
-from shoal.recipes.grpo._tasks import Task
-from shoal.recipes.grpo._trainer import Trainer
+from shoal.recipes.grpo._rewards.reward import Reward
+from shoal.recipes.grpo._rewards.reward_pool import RewardPool
+from shoal.recipes.grpo._sampling.sampler_mesh import spawn_samplers
+from shoal.recipes.grpo._sampling.samplers import Samplers
+from shoal.recipes.grpo._training.reference import Reference
+from shoal.recipes.grpo._training.trainer import Trainer
 
 # For torch on CPUs. The user's own values win.
 _TUNING = {

@@ -1,0 +1,126 @@
+"""What a user's reward is called with, by TRL's signature or by verl's."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shoal.recipes import BadInput
+from shoal.recipes._tables import plain
+from shoal.recipes.grpo._data.cells import structure
+from shoal.recipes.grpo._data.column_names import Columns, loose
+from shoal.recipes.grpo._data.columns import ANSWERS
+from shoal.recipes.grpo._data.problem import Problem
+from shoal.recipes.grpo._options import Options
+
+_TRLS = "prompts", "completions", "completion_ids", "truncated", "trainer_state", "log_metric", "log_extra"
+_VERLS = "data_source", "solution_str", "ground_truth", "extra_info"
+_TRUTHS = "reward_model.ground_truth", "ground_truth", *ANSWERS
+
+
+class Completion(NamedTuple):
+    text: str
+    tokens: list[int]
+    is_truncated: bool
+
+
+class Group(NamedTuple):
+    problem: Problem
+    completions: list[Completion]
+    steps_done: int = 0
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of transformers' that a reward's schedule goes by."""
+
+    global_step: int
+    max_steps: int
+
+
+@dataclass
+class Log:
+    """What rewards tell of a group beside its scores."""
+
+    extras: list[dict[str, Any]]  # for each completion
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+
+    def metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def extra(self, column: str, values: Iterable[Any]) -> None:
+        for extras, value in zip(self.extras, values, strict=False):
+            extras[str(column)] = value
+
+
+class RewardFunction:
+    def __init__(self, name: str, function: Callable[..., Any], options: Options) -> None:
+        self.call, self._name, self._options = function, name, options
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._parameters = inspect.signature(function).parameters
+        self.takes_one = "solution_str" in self._parameters  # completion, and returns its reward
+        self._is_verls = self.takes_one or "solution_strs" in self._parameters
+        self._keywords: set[str] = set()
+
+    def offer(self, columns: Collection[str], where: str) -> None:
+        """Raises `BadInput` if it needs more than a file with these columns gives. Case does not count."""
+        columns = [*columns, "answer"] if self._options.answer_key else columns
+        offered = {*_TRLS, *map(plain, columns)}
+        if self._is_verls:
+            has_truth = {loose(name.partition(".")[0]) for name in _TRUTHS} & set(map(loose, columns))
+            names = (name for name in _VERLS if has_truth or name != "ground_truth")
+            offered, columns = {name if self.takes_one else f"{name}s" for name in names}, []
+        for name, parameter in self._parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self._keywords |= {*offered, *columns}
+            elif plain(name) in offered:
+                self._keywords.add(name)
+            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+                advice = ". Name its column with --answer-key" * name.startswith("ground_truth")
+                raise BadInput(
+                    f"{self._name} takes {name!r}, which is none of: {', '.join(sorted(offered))} ({where})"
+                    + advice * self._is_verls
+                )
+
+    def arguments(self, group: Group, log: Log) -> list[dict[str, Any]]:
+        """Of each call that the group takes."""
+        if self._is_verls:
+            given = each = [self._verls(group.problem, one.text) for one in group.completions]
+            if not self.takes_one:
+                given = [{f"{name}s": [one[name] for one in each] for name in _VERLS}]
+        else:
+            given = [self._trls(group, log)]
+        absent = [None] * len(group.completions)
+        return [
+            {name: one.get(name, one.get(plain(name), absent)) for name in self._keywords} for one in given
+        ]
+
+    def _trls(self, group: Group, log: Log) -> dict[str, Any]:
+        problem, count = group.problem, len(group.completions)
+        texts, tokens, truncated = map(list, zip(*group.completions, strict=True))
+        columns = {plain(name): value for name, value in problem.columns.items()} | problem.columns
+        if self._options.answer_key:
+            columns["answer"] = problem.answer
+        is_chat = not isinstance(problem.prompt, str)
+        return {
+            "truncated": truncated,
+            "trainer_state": TrainerState(group.steps_done, self._options.steps),
+            "log_metric": log.metric,
+            "log_extra": log.extra,
+            **{name: [value] * count for name, value in columns.items()},
+            "prompts": [problem.prompt] * count,
+            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
+            "completion_ids": tokens,
+        }
+
+    def _verls(self, problem: Problem, text: str) -> dict[str, Any]:
+        def column(*names: str) -> Any:
+            return (Columns(problem.columns).find(*names) or (None, None))[1]
+
+        info = structure(column("extra_info")) or {}
+        return {
+            "data_source": column("data_source"),
+            "solution_str": text,
+            "ground_truth": problem.answer if self._options.answer_key else column(*_TRUTHS),
+            "extra_info": dict(info) if isinstance(info, dict) else info,  # functions do pop from it
+        }

@@ -1,0 +1,1 @@
+"""From scored completions to new weights."""
