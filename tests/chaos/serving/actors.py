@@ -84,6 +84,12 @@ class Member(Model):
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(3600)
 
+    async def hang_while_alive(self, call, caller):
+        """A dead caller's calls go on, and its member could never leave. A living one must cancel this."""
+        self._note(call)
+        while os.path.exists(f"/proc/{caller}/exe"):
+            await asyncio.sleep(0.05)
+
     def read(self, call, items):
         self._note(call)
         traffic.note_taken(self.ledger, call, items)
@@ -112,7 +118,7 @@ class Client(Member):
     async def await_for_ever(self, call):
         self._note(call)
         unread = self.queue.take(2)
-        await self.pools["async"].call("echo_async")(traffic.new_name(), None, 3600)
+        await self.pools["async"].call("hang_while_alive")(traffic.new_name(), os.getpid())
         return unread
 
     def run(self, call, function):
