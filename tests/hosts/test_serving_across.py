@@ -15,7 +15,7 @@ def host():
     return shoal.context().host
 
 
-def test_a_pool_grows_onto_other_hosts_and_outlives_their_loss(bed, across):
+def test_a_pool_grows_onto_other_hosts_and_outlives_their_loss(bed, across, terminal):
     def program():
         pool = spawn(1, gpus=1).pool()
         pool.resize(2).result()
@@ -36,10 +36,12 @@ def test_a_pool_grows_onto_other_hosts_and_outlives_their_loss(bed, across):
     driver.expect("running")
     bed.nodes[1].kill_all()
     driver.expect("replaced")
+    assert "lost with" not in terminal.json("doctor")["verdict"]["text"]
     bed.nodes[0].kill_all()
     driver.send()
     driver.finish()
     assert "pool 'actor' goes on with 1 member" in driver.stderr
+    assert terminal.json("doctor")["verdict"]["kind"] == "ended"
 
 
 def test_a_replacement_goes_elsewhere_if_its_host_is_lost_as_it_is_placed(bed, across):

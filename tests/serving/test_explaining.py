@@ -13,6 +13,7 @@ import state_schema
 from prelude import error_of, forever, raised, spawn, step, touch, wait_for
 
 import shoal
+import shoal.weights
 from shoal._observe.doctor import members, pace, report, serving, verdict, waits
 from shoal._observe.monitor.health import HealthMonitor
 from shoal._observe.records.runs import find_run
@@ -139,8 +140,17 @@ def test_a_pool_whose_only_member_is_starting(diagnose):
 
 def test_a_pool_whose_only_member_waits_for_weights(diagnose):
     def program():
-        pool = workers("sampler").pool()
-        pool._mesh._runtime.node.set_admitted(pool._number, 0, False)
+        def table(worker):
+            import numpy as np
+
+            return vars(worker).setdefault("tensors", {"table": np.zeros(3)})
+
+        trainer, samplers = workers("trainer"), workers("sampler")
+        pool = samplers.pool()
+        channel = shoal.weights.connect(trainer, table, pool, table)
+        channel.push().result()
+        trainer.restart()
+        samplers.restart()
         print("up", flush=True)
         pool.call("ping")().result()
 

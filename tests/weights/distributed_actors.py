@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import shoal
 from shoal.weights import Shard
 
 PADDING = 255.0
@@ -79,6 +80,18 @@ class FusedLlama:
             }
             named |= {f"model.layers.{number}.{name}.weight": view for name, view in views.items()}
         return named
+
+
+class ParallelMlp(Rank):
+    """A rank of a pool's member, which has a process group of its own."""
+
+    def __init__(self, folder):
+        place = shoal.context().coords
+        store = f"file://{folder}/member-{place['dp']}"
+        dist.init_process_group("gloo", init_method=store, rank=place["tp"], world_size=2)
+        self.model = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.Linear(6, 1))
+        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        parallelize_module(self.model, init_device_mesh("cpu", (2,)), plan)
 
 
 def build_mlp(actor, seed, hidden, data_ranks):

@@ -5,8 +5,9 @@ from contextlib import closing
 import cloudpickle
 import pytest
 import torch
-from distributed_actors import PADDING, FusedLlama, LlamaTrainer, Rank, build_mlp
+from distributed_actors import PADDING, FusedLlama, LlamaTrainer, ParallelMlp, Rank, build_mlp
 from forking import forked
+from prelude import touch, wait_for
 from tensor_values import poison
 from transport_suite import GivenGroup, TransportSuite, ranks_of
 
@@ -55,6 +56,51 @@ def test_a_llama_under_fsdp2_lands_in_a_fused_tensor_parallel_layout(cluster):
                 assert torch.equal(layer["norms"][1], own["post_attention_layernorm"])
     trainer.stop()
     sampler.stop()
+
+
+@pytest.mark.usefixtures("four")
+@pytest.mark.parametrize("options", [{}, {"snapshot": True}, {"transport": "gloo"}], ids=str)
+def test_fsdp2_feeds_a_pool_of_tensor_parallel_members(cluster, tmp_path, options):
+    def step(value):
+        trainer.all("run")(fill, value).result()
+
+    def fill(actor, value):
+        for tensor in actor.weights().values():
+            local = tensor.to_local()
+            local.copy_(torch.arange(local.numel()).view_as(local) + 100 * actor.rank + 1000 * value)
+
+    def push(value):
+        step(value)
+        pushed = {name: one.tolist() for name, one in trainer.all("gathered")().result()[0].items()}
+        report = channel.push().result()
+        step(-1)
+        return report, (report.version, pushed)
+
+    def held(actor):
+        return weights.version(), {name: one.tolist() for name, one in actor.gathered().items()}
+
+    trainer = cluster.spawn(Rank, 2, **FORKED)()
+    trainer.all("run")(build_mlp, 0, 6, 2).result()
+    engines = cluster.spawn(ParallelMlp, {"dp": 2, "tp": 2}, **FORKED)(tmp_path)
+    pool = engines.pool("dp")
+    with closing(weights.connect(trainer, "weights", pool, "weights", **options)) as channel:
+        report, expected = push(1)
+        assert pool.all("run")(held).result() == [expected] * 2
+        assert options.get("transport") in {None, *report.transports}
+
+        busy = pool.call("run")(lambda _: (touch(tmp_path / "in"), wait_for(tmp_path / "go")))
+        wait_for(tmp_path / "in")
+        _, expected = push(2)  # which that member gets from a snapshot
+        touch(tmp_path / "go")
+        busy.result()
+        assert pool.all("run")(held).result() == [expected] * 2
+
+        _, expected = push(3)
+        assert pool.all("run")(held).result() == [expected] * 2
+        trainer.stop()
+        pool.resize(3).result()  # so only a peer can feed the new one
+        assert pool.all("run")(held).result() == [expected] * 3
+    engines.stop()
 
 
 @pytest.mark.parametrize("hidden", [8, 6, 2])
