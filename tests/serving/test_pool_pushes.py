@@ -13,7 +13,8 @@ from serving_actors import mark, pids_in, rank, until
 from weight_values import POISON
 
 import shoal
-from shoal import weights
+from shoal import _core, weights
+from shoal._cluster.pools.pushes.push import Push
 from shoal._util import timeouts
 from shoal._worker import state
 
@@ -178,6 +179,46 @@ def test_pushes_do_not_save_a_call_that_ignores_its_deadline(fed, reads):
         run.push(1)
         time.sleep(0.05)
     assert isinstance(error_of(call), shoal.WorkerOverran)
+
+
+@pytest.mark.slow
+def test_nor_do_pushes_that_take_longer_than_the_gaps_between_them(fed, patient):
+    async def stubborn(holder):
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(1000)
+
+    run = fed(1, after=lambda *_: time.sleep(0.3))
+    call, give_up = run.pool.call("run_async", deadline=0.05)(stubborn), time.monotonic() + 20
+    while not call.done():
+        assert time.monotonic() < give_up
+        run.push(1)
+        time.sleep(0.55)
+    assert isinstance(error_of(call), shoal.WorkerOverran)
+
+
+def test_a_hung_call_can_be_cancelled_after_its_member_was_admitted_again(holders, tmp_path):
+    pool = holders().pool()
+    hung = pool.call("run")(lambda _: (mark(tmp_path / "in"), wait_for(tmp_path / "never")))
+    pids_in(tmp_path / "in")
+    behind = pool.call("state")()
+    for admission in [_core.Admission.none, _core.Admission.all] * 2:  # as by two pushes in a row
+        pool._mesh._runtime.node.admit(pool._number, 0, admission)
+    assert hung.cancel(running=True)
+    assert behind.result(timeout=10) == (0, POISON)
+
+
+def test_no_call_starts_on_old_weights_once_a_snapshot_is_reported(fed, monkeypatch):
+    def end_and_stall(push, last_word):
+        end(push, last_word)
+        time.sleep(0.1)  # as when the coordinator's thread loses its core
+
+    run, end = fed(1, snapshot=True), Push._end
+    run.push(1)
+    assert run.states() == [(1, 1)]
+    monkeypatch.setattr(Push, "_end", end_and_stall)
+    run.push(2)
+    assert run.pool.call("state")().result() == (2, 2)
 
 
 def test_a_frozen_member_delays_nobody_and_catches_up(fed):

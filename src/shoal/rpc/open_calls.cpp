@@ -1,6 +1,7 @@
 #include "shoal/rpc/open_calls.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "shoal/base/limits.h"
 
@@ -75,13 +76,19 @@ Time OpenCalls::soften_deadline(CallId call) {
 }
 
 // A push may keep the loop from running for longer than the grace, and that is no fault of the methods'.
-// They get back only as much as it took, or frequent pushes would put their end off for ever.
+// They get back only what it took of their grace, or frequent pushes would put their end off for ever.
 void OpenCalls::set_pushing(bool is_pushing, Time now) {
   if (is_pushing == (softness_ends_ == kNever)) return;
   if (is_pushing) pushing_since_ = now;
-  softness_ends_ =
-      is_pushing ? kNever : Time(now + std::min<Duration>(now - pushing_since_, limits::kCancelGrace));
-  if (!soft_deadlines_.empty()) show_deadline();
+  softness_ends_ = is_pushing ? kNever : now;
+  if (soft_deadlines_.empty()) return;
+  if (!is_pushing) {
+    const std::vector in_grace(soft_deadlines_.lower_bound({pushing_since_, 0}),
+                               soft_deadlines_.lower_bound({now + limits::kCancelGrace, 0}));
+    for (const auto& [due, call] : in_grace)
+      set_due(entries_.at(call), now + std::min<Duration>(due - pushing_since_, limits::kCancelGrace));
+  }
+  show_deadline();
 }
 
 void OpenCalls::close(CallId call, Outcome outcome, Time now) {
@@ -145,7 +152,8 @@ void OpenCalls::show_deadline() {
   auto next = deadlines_.empty() ? std::pair(kNever, CallId{0}) : *deadlines_.begin();
   if (!soft_deadlines_.empty()) {
     const auto [due, call] = *soft_deadlines_.begin();
-    next = std::min(next, {std::max(due, softness_ends_), call});
+    // No push saves one whose grace was over when it began.
+    next = std::min(next, {due < pushing_since_ ? due : std::max(due, softness_ends_), call});
   }
   recorder::Deadline earliest;
   if (next.first != kNever) {

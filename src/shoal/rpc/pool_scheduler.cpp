@@ -26,14 +26,17 @@ void PoolScheduler::add_member(PoolId id, std::uint32_t index, std::vector<Targe
   update(*member);
 }
 
-// One that goes from push to push would never be free. So it gets a call that then runs between two of them.
+// One that goes from push to push would never be free. So it gets a call that then runs between two of them,
+// unless it has such a call already: only its last may be unstarted or plain.
 void PoolScheduler::admit(PoolId id, std::uint32_t index, Admission admission) {
   const auto* found = find_in(at(id).members, index);
   if (found == nullptr) return;
   Member& member = **found;
   member.is_admitted = admission == Admission::kAll;
   member.takes_own_calls = admission == Admission::kOwnCalls;
-  member.is_owed_call = member.is_admitted && !std::exchange(member.was_free, false);
+  const Ticket* last = find_in(tickets_, member.last_call);
+  const bool has_one = last != nullptr && last->member == *found && !calls_->at(member.last_call).is_async;
+  member.is_owed_call = member.is_admitted && !std::exchange(member.was_free, false) && !has_one;
   update(member);
 }
 

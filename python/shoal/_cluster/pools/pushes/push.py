@@ -132,6 +132,7 @@ class Push:
         if snapshot := self._catch_up.snapshot:
             snapshot.version, snapshot.since = self.source.version, now
         self._roster.version = self.source.version
+        self._roster.advance(self.source.version, now)  # before the pusher can make its next call
         self._finish(self._roster.behind(self.wanted or self._earlier), now)
 
     def _finish(self, behind: list[Target], now: float) -> None:

@@ -49,6 +49,8 @@ class Member:
         self._participant.introduce()
 
     def hold(self, attempt: int, least: int, most: int) -> Coroutine[Any, Any, None] | None:
+        if self._giver:  # before a hook can change what it reads
+            self._giver.withdraw()
         return self._hold.begin(attempt, least, most)
 
     def allow_async_calls(self) -> None:
@@ -56,8 +58,6 @@ class Member:
 
     def take(self, order: Any) -> None:
         """While its weights are half written it stays in here, so that no task sees them."""
-        if self._giver:
-            self._giver.withdraw()
         try:
             while isinstance(order, tuple):
                 outcome = self._participant.run(Order(*order), self._ends.write)
