@@ -1,0 +1,1 @@
+"""Between a chat's messages and the tokens that the model reads and writes."""

@@ -1,0 +1,1 @@
+"""Actors that turn tokens into tokens, as members of a pool."""
