@@ -1,1 +1,1 @@
-"""From scored completions to new weights."""
+"""From scored episodes to new weights."""

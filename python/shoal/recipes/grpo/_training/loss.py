@@ -12,18 +12,18 @@ _LARGEST_CORRECTION = 2.0
 
 @dataclass(frozen=True)
 class LogProbs:
-    """Of the sampled tokens, each [completion, position]."""
+    """Of the sampled tokens, each [sequence, position]."""
 
     new: Tensor  # under the weights being trained
     old: Tensor  # under those that this step began with
     sampled: Tensor  # as the sampler saw them: its weights may be older, and its arithmetic another
-    reference: Tensor
+    reference: Tensor | None = None
     teacher: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class TokenLosses:
-    """Each [completion, position], and 0 past a completion's length."""
+    """Each [sequence, position], and 0 past a sequence's length."""
 
     loss: Tensor
     kl: Tensor
@@ -34,7 +34,7 @@ class TokenLosses:
 def token_losses(
     log_probs: LogProbs, advantages: Tensor, lengths: Tensor, variant: Variant, kl_weight: float
 ) -> TokenLosses:
-    """`advantages` and `lengths` are [completion]."""
+    """`advantages` and `lengths` are [sequence]."""
     real = torch.arange(log_probs.new.shape[1], device=lengths.device) < lengths[:, None]
 
     def log_ratio(top: Tensor, bottom: Tensor) -> Tensor:
@@ -58,6 +58,7 @@ def token_losses(
 
     kl = torch.zeros_like(loss)
     if kl_weight:
+        assert log_probs.reference is not None
         gap = log_ratio(log_probs.reference, log_probs.new)
         kl = gap.exp() - gap - 1
     return TokenLosses(loss + kl_weight * kl, kl, (bounded < free) & real, drift.abs())

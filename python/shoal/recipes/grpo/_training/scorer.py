@@ -1,7 +1,6 @@
 """What trainers and the reference share: the log-probabilities of a batch's tokens, a pass at a time."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from shoal.recipes.grpo._model import memory
 from shoal.recipes.grpo._model.policy import Policy, inference_dtype
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._training.batch import Batch
+from shoal.recipes.grpo._training.batch import Batch, Tail
 from shoal.recipes.grpo._training.head import TokenScores
 from shoal.recipes.grpo._training.micro_batches import (
     Group,
@@ -52,35 +51,31 @@ class Scorer(Policy):
     def _load(self, start: Pretrained, dtype: torch.dtype) -> Any:
         return self.parallel.load(start, dtype, has_adapters=bool(self.options.lora))
 
-    def plan(self, batch: Batch) -> tuple[list[MicroBatch], int]:
+    def plan(self, batch: Batch, *, whole_episodes: bool = False) -> tuple[list[MicroBatch], int]:
         """This rank's passes, and how many times it must then call `idle_pass`."""
         fit = max(1, memory.room(self.device) // self._token_bytes)
         self._tokens_that_fit = 1 << (fit.bit_length() - 1)  # so that the plan, and its rounding, seldom vary
-        longest = max(map(len, batch.prompts), default=0)
+        longest = max(map(len, batch.prefixes), default=0)
         enough = max(_ENOUGH_TOKENS[self.device.type], _PROMPTS_IN_A_PASS * longest)
         # Where groups would be cut to bits, it is cheaper to recompute activations than prompts.
         budget = self.options.micro_batch_tokens or min(enough, max(self._tokens_that_fit, 2 * longest))
-        parts = list(micro_batches(batch, budget, packed=self.packs))
+        parts = list(micro_batches(batch, budget, packed=self.packs, whole_episodes=whole_episodes))
         return parts, self.parallel.passes(len(parts)) - len(parts)
 
     def scores(self, batch: Batch, part: MicroBatch) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and entropy. Each is [completion, position], and 0 past a completion's length."""
-        members = zip(part.rows, part.copies, strict=True)
-        groups = [
-            (batch.prompts[row], [batch.tokens[at][: batch.lengths[at]] for at in group])
-            for row, group in itertools.groupby(members, key=lambda at: at[0])
-        ]
-        real = np.arange(part.width) < batch.lengths[part.rows, part.copies, None]
+        """Log-probabilities and entropy. Each is [sequence, position], and 0 past a sequence's length."""
+        real = part.real
         places = torch.from_numpy(np.flatnonzero(real)).to(self.device)
         log_probs, entropy = (
             flat.new_zeros(real.size).index_copy(0, places, flat).view(real.shape)
-            for flat in self._pass(groups)
+            for flat in self._pass(part.groups(batch))
         )
         return log_probs, entropy
 
     def idle_pass(self) -> Tensor:
         """A zero that took the same collectives as a real pass, and whose backward pass does too."""
-        return 0 * self._pass([([0], [np.zeros(2, np.int64)])])[0].sum()
+        tail = Tail(0, np.zeros(2, np.int64), np.ones(2, np.bool_), {})
+        return 0 * self._pass([(tail.tokens[:1], [tail])])[0].sum()
 
     def _pass(self, groups: list[Group]) -> tuple[Tensor, Tensor]:
         inputs, places = (packed_inputs if self.packs else padded_inputs)(groups, self.device)
@@ -88,7 +83,7 @@ class Scorer(Policy):
         if self.packs:
             size += (len(inputs["packing"].seen) - size) // _KEYS_TO_A_TOKEN
         self._recomputes = torch.is_grad_enabled() and size > self._tokens_that_fit
-        tokens = np.concatenate([completion for _, completions in groups for completion in completions])
+        tokens = np.concatenate([tail.tokens[tail.mask] for _, tails in groups for tail in tails])
         return self._scores(inputs, *(torch.from_numpy(one).to(self.device) for one in (places, tokens)))  # type: ignore[no-any-return]
 
     def _run_block(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -1,17 +1,7 @@
 """On-policy distillation: another model says how likely it finds each token that the policy wrote."""
 
-from dataclasses import replace
-
-import numpy as np
-
-import shoal
 from shoal.recipes import BadInput
 from shoal.recipes.grpo._model.pretrained import Pretrained
-from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._rewards.scores import Scores
-from shoal.recipes.grpo._rollouts import Rollouts
-from shoal.recipes.grpo._training.batch import Batch, make_batch
-from shoal.recipes.grpo._training.reference import Reference
 
 
 def check_teacher(teacher: Pretrained, student: Pretrained) -> None:
@@ -30,21 +20,3 @@ def check_teacher(teacher: Pretrained, student: Pretrained) -> None:
             f"the longest prompt and completion, of {student.longest_sequence} tokens, exceed the "
             f"{limit.tokens} that the teacher {teacher.name} {limit.reason}. Lower --max-new-tokens"
         )
-
-
-def taught(teacher: shoal.Mesh[Reference], batch: Batch) -> Batch:
-    annotated = teacher.map(Reference.annotate)(shoal.rows(batch, cost="cost")).result()
-    return replace(batch, teacher_log_probs=annotated.reference_log_probs)
-
-
-def divergence(batch: Batch) -> float:
-    """An estimate of the reverse KL from the teacher, for each token that is trained on."""
-    trained = (np.arange(batch.tokens.shape[2]) < batch.lengths[..., None]) & (batch.weights > 0)[..., None]
-    return float((batch.sampled_log_probs - batch.teacher_log_probs)[trained].sum() / max(trained.sum(), 1))
-
-
-def teachers_scores(teacher: shoal.Mesh[Reference], rollouts: Rollouts, options: Options) -> Scores:
-    """In place of a reward: its mean log-probability for each completion's tokens."""
-    whole = make_batch(rollouts, np.zeros(rollouts.lengths.shape), replace(options, mask_truncated=False))
-    real = np.arange(rollouts.tokens.shape[2]) < rollouts.lengths[..., None]
-    return Scores(taught(teacher, whole).teacher_log_probs.mean(axis=2, where=real, dtype=np.float64))

@@ -33,13 +33,13 @@ class Trainer(Scorer):
     def step(self, batch: Batch) -> dict[str, float]:
         """Learn from this rank's rows. Every rank returns the whole batch's figures, of the last update."""
         started = time.perf_counter()
-        parts, idle_passes = self.plan(batch)
+        parts, idle_passes = self.plan(batch, whole_episodes=self._variant.ratio_per_sequence)
         rate = learning_rate(int(self.steps_learnt) + 1, self.options)
         old_log_probs: dict[int, Tensor] = {}
 
         for _ in range(self.options.updates):
             self.parallel.zero_gradients()
-            totals = torch.zeros(6, device=self.device)
+            totals = torch.zeros(7, device=self.device)
             for index, part in enumerate(parts):
                 log_probs, entropy = self.scores(batch, part)
                 old = old_log_probs.setdefault(index, log_probs.detach())
@@ -54,10 +54,11 @@ class Trainer(Scorer):
         if self.options.colocate or self.options.kl or self.options.teacher:
             torch.cuda.empty_cache()  # for the roles that share this GPU
         dist.all_reduce(totals)
-        loss, kl, clipped, drift, tokens, entropies = totals.tolist()
+        loss, kl, teacher_kl, clipped, drift, tokens, entropies = totals.tolist()
         return {
             "loss": loss,
             **({"kl": kl / max(tokens, 1)} if self.options.kl else {}),
+            **({"teacher_kl": teacher_kl / max(tokens, 1)} if self.options.teacher else {}),
             **({"entropy": entropies / tokens} if tokens else {}),
             "clipped": clipped / max(tokens, 1),
             "drift": drift / max(tokens, 1),
@@ -68,13 +69,16 @@ class Trainer(Scorer):
 
     def _learn(self, batch: Batch, part: MicroBatch, new: Tensor, old: Tensor) -> tuple[Tensor, ...]:
         """Add to the gradient. Returns the sums behind a step's figures."""
-        columns = batch.sampled_log_probs, batch.reference_log_probs, batch.advantages, batch.lengths
-        sampled, reference, advantages, lengths = (part.take(column, self.device) for column in columns)
-        log_probs = LogProbs(new, old, sampled, reference, part.take(batch.teacher_log_probs, self.device))
+        device, sampled = self.device, part.log_probs("sampler", self.device)
+        reference = part.log_probs("reference", device) if self.options.kl else None
+        teacher = part.log_probs("teacher", device) if self.options.teacher else None
+        advantages, lengths = part.take(batch.advantages, device), torch.from_numpy(part.lengths).to(device)
+        log_probs = LogProbs(new, old, sampled, reference, teacher)
         tokens = token_losses(log_probs, advantages, lengths, self._variant, self.options.kl)
-        loss = tokens.loss.sum(dim=1) @ part.take(batch.weights, self.device)
+        loss = tokens.loss.sum(dim=1) @ part.take(batch.weights, device)
         torch.autograd.backward(loss * self.parallel.loss_scale)
-        return loss, tokens.kl.sum(), tokens.clipped.sum(), tokens.drift.sum(), lengths.sum()
+        teacher_kl = loss.new_zeros(()) if teacher is None else (sampled - teacher).sum()  # an estimate
+        return loss, tokens.kl.sum(), teacher_kl, tokens.clipped.sum(), tokens.drift.sum(), lengths.sum()
 
     def sees(self, path: Path) -> bool:
         return path.exists()

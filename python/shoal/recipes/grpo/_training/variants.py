@@ -11,12 +11,12 @@ class Variant:
     clip_low: float = 0.2
     clip_high: float = 0.2
     scales_advantages: bool = True  # by the group's deviation
-    # What a token's loss is averaged over: its own completion and then all completions, all tokens, or
-    # all the tokens that the completions were allowed.
-    mean_over: Literal["completions", "tokens", "allowed tokens"] = "completions"
+    # What a token's loss is averaged over: its own episode and then all episodes, all sampled tokens, or
+    # all the tokens that the episodes were allowed.
+    mean_over: Literal["episodes", "tokens", "allowed tokens"] = "episodes"
     drops_equal_groups: bool = False
     penalises_overlong: bool = False
-    ratio_per_sequence: bool = False
+    ratio_per_sequence: bool = False  # one for a whole episode
     clips_weights: bool = False  # so that a token keeps its gradient however far it has moved
     teacher_weight: float = 0.0
 
