@@ -1,7 +1,6 @@
-"""Samplers against plain transformers, and trainers against TRL and against each other."""
+"""Trainers against TRL and against each other."""
 
 import dataclasses
-import itertools
 import shutil
 
 import datasets
@@ -14,24 +13,24 @@ import torch
 import transformers
 import trl
 from recipes.conftest import tokens_of
+from recipes.made_up_episodes import as_sampled_by, episode_of, plain_scores, trace_of, traces_of
+from recipes.test_grpo_passes import saved_model
 
 import shoal
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._model.checks import checked, with_adapters_rank
 from shoal.recipes.grpo._model.pretrained import Pretrained, find
-from shoal.recipes.grpo._sampling.sampler import TransformersSampler
-from shoal.recipes.grpo._training.batch import make_batch
+from shoal.recipes.grpo._training.batch import batch_to_score, make_batch
 from shoal.recipes.grpo._training.parallel import whole
 from shoal.recipes.grpo._training.reference import Reference
 from shoal.recipes.grpo._training.trainer import Trainer
+from shoal.rollouts import Episode
 
 # With its default, Adam makes a whole step of the rounding error in a gradient that is nearly zero.
 ADAM_EPSILON = 1e-4
 # A budget that cuts groups in two, and gives ranks different numbers of passes.
 OPTIONS = Options(group=4, max_new_tokens=4, temperature=0.8, lr=1e-3, micro_batch_tokens=14, dtype="float32")
 TEXTS = ["say", "please please say now", "say 1", "now say 0"]
-PROMPTS = list(map(tokens_of, TEXTS))
-REQUESTS = [(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
 REWARDS = np.array([[1.0, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 1, 1, 1]])
 
 
@@ -41,120 +40,31 @@ def start(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def sampler(start):
-    return TransformersSampler(start, OPTIONS)
+def groups(start):
+    """In each, two episodes of one turn, one of two turns, and one of two traces."""
+    rng = np.random.default_rng(0)
+
+    def some():
+        return rng.integers(0, 8, rng.integers(1, 5)).tolist()
+
+    made = [
+        [
+            *(episode_of(prompt, some()) for _ in range(2)),
+            episode_of(prompt, some(), some(), some()),
+            Episode([trace_of(prompt, some()), trace_of(prompt + some(), some())]),
+        ]
+        for prompt in map(tokens_of, TEXTS)
+    ]
+    return as_sampled_by(start.model(), made, OPTIONS.temperature)
 
 
-def plain_log_probs(model, rollouts, row, copy):
-    prompt = rollouts.prompts[row]
-    completion = rollouts.tokens[row, copy, : rollouts.lengths[row, copy]].tolist()
-    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    return (logits / OPTIONS.temperature).log_softmax(dim=1)[range(len(completion)), completion]
-
-
-def test_samples_stop_at_the_end_token_and_carry_their_log_probs(sampler):
-    rollouts = sampler.sample(REQUESTS)
-    assert rollouts.lengths.min() < rollouts.lengths.max() == OPTIONS.max_new_tokens
-    for row, copy in itertools.product(range(len(PROMPTS)), range(OPTIONS.group)):
-        length = rollouts.lengths[row, copy]
-        *body, last = rollouts.tokens[row, copy, :length]
-        assert 0 not in body
-        assert last == 0 or length == OPTIONS.max_new_tokens
-        assert rollouts.truncated[row, copy] == (last != 0)
-        expected = plain_log_probs(sampler.policy.model, rollouts, row, copy).detach()
-        np.testing.assert_allclose(rollouts.log_probs[row, copy, :length], expected.numpy(), atol=1e-5)
-
-
-def test_samples_follow_the_models_distribution(start):
-    sampler = TransformersSampler(start, dataclasses.replace(OPTIONS, group=4000, max_new_tokens=1))
-    rollouts = sampler.sample(REQUESTS[:2])  # so many that the prompts go one by one
-    for tokens, log_probs in zip(rollouts.tokens, rollouts.log_probs, strict=True):
-        _, first, counts = np.unique(tokens, return_index=True, return_counts=True)
-        np.testing.assert_allclose(counts / 4000, np.exp(log_probs.flat[first]), atol=0.03)
-
-
-def test_samples_depend_on_the_seed_but_not_on_the_rest_of_the_batch(sampler):
-    texts = sampler.sample(REQUESTS).texts
-    assert sampler.sample(REQUESTS[2:]).texts == texts[2:]
-    assert sampler.sample([(prompt, 9) for prompt in PROMPTS]).texts != texts
-    assert sampler.sample([]).tokens.shape == (0, OPTIONS.group, OPTIONS.max_new_tokens)
-
-
-def test_answers_equal_transformers_greedy_search(sampler, tiny_model):
-    rollouts = sampler.answer(PROMPTS)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
-    for prompt, [text] in zip(rollouts.prompts, rollouts.texts, strict=True):
-        tokens = sampler.policy.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
-        assert text == tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
-
-
-def test_a_reward_sees_all_special_tokens_but_the_stop_and_the_pad(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "tagged")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["now"], "pad_token": "please"})
-    tokenizer.save_pretrained(folder)
-    rollouts = TransformersSampler(Pretrained("tagged", folder), OPTIONS).sample(REQUESTS)
-    assert set(tokens_of("now please")) <= set(rollouts.tokens.flat)
-    for texts, group in zip(rollouts.texts, rollouts.tokens.tolist(), strict=True):
-        shown = [[token for token in tokens if token not in tokens_of("<end> please")] for tokens in group]
-        assert list(map(tokens_of, texts)) == shown
-
-
-def test_samplers_and_the_reference_avoid_cudnn_attention_and_free_a_shared_gpu(start, monkeypatch):
+def test_the_reference_avoids_cudnn_attention_and_frees_a_shared_gpu(start, groups, monkeypatch):
     freed = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
-    for role in Reference, TransformersSampler:
-        torch.backends.cuda.enable_cudnn_sdp(True)
-        role(start, OPTIONS)
-        assert not torch.backends.cuda.cudnn_sdp_enabled()
-
-    rollouts = TransformersSampler(start, OPTIONS).sample(REQUESTS)
-    assert not freed
-    colocated = TransformersSampler(start, dataclasses.replace(OPTIONS, colocate=True))
-    colocated.sample(REQUESTS)
-    colocated.answer(PROMPTS)
-    Reference(start, OPTIONS).annotate(make_batch(rollouts, REWARDS, OPTIONS))
-    assert len(freed) == 3
-
-
-SIZES = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-SIZES |= {"num_hidden_layers": 1, "initializer_range": 0.5, "pad_token_id": None, "eos_token_id": 0}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        transformers.Phi3Config(
-            **SIZES, max_position_embeddings=64, original_max_position_embeddings=8, rope_parameters=LONGROPE
-        ),
-        transformers.Llama4TextConfig(
-            **SIZES,
-            head_dim=8,
-            num_key_value_heads=2,
-            moe_layers=[],
-            no_rope_layers=[0],
-            floor_scale=8,
-            intermediate_size_mlp=16,
-        ),
-    ],
-    ids=["longrope", "attention temperature"],
-)
-def test_a_model_is_limited_to_lengths_at_which_its_batch_changes_nothing(tiny_model, tmp_path, config):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    start = checked(find(str(folder)))
-    sampler = TransformersSampler(start, OPTIONS)
-
-    def error_beside(longest):
-        rollouts = sampler.sample([([2], 0), ([3] * (longest - OPTIONS.max_new_tokens), 0)])
-        pairs = [(plain_log_probs(sampler.policy.model, rollouts, 0, copy), copy) for copy in range(4)]
-        return max(
-            abs(one.detach().numpy() - rollouts.log_probs[0, copy, : len(one)]).max() for one, copy in pairs
-        )
-
-    assert error_beside(start.limit.tokens) < 1e-4 < error_beside(2 * start.limit.tokens)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Reference(start, OPTIONS).annotate(make_batch(groups, REWARDS, OPTIONS))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert len(freed) == 1
 
 
 class Bench:
@@ -165,6 +75,12 @@ class Bench:
         for group in self.trainer._optimizer.adam.param_groups:
             group["eps"] = ADAM_EPSILON
         return [(self.trainer.step(batch), *self.state()) for batch in batches]
+
+    def score(self, batch, method, start):
+        return method(Reference(start, OPTIONS), batch)
+
+    def make_batch(self, *arguments):
+        return make_batch(*arguments)
 
     def state(self):
         weights = self.trainer.trained().values()
@@ -202,11 +118,11 @@ def assert_same_step(got, expected):
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_path, fsdp, lora):
+def test_two_trainers_make_the_same_update_as_one(meshes, start, groups, tmp_path, fsdp, lora):
     options = dataclasses.replace(OPTIONS, algo="dapo", updates=2, lora=lora)
     # Even shares; uneven ones, with no advantage on the second rank; no rows there; no advantage anywhere.
     batches = [
-        make_batch(sampler.sample(REQUESTS[rows]), REWARDS[rows], options)
+        make_batch(groups[rows], REWARDS[rows], options)
         for rows in (slice(4), slice(3), slice(1), slice(2, 3))
     ]
     one, two = meshes
@@ -233,6 +149,32 @@ def test_two_trainers_make_the_same_update_as_one(meshes, start, sampler, tmp_pa
     torch.testing.assert_close(torch.cat(trained), expected[-1][2], atol=2e-5, rtol=0)
 
 
+def test_a_batch_goes_unread_through_the_teacher_and_the_reference_to_the_trainers(
+    meshes, start, groups, tmp_path
+):
+    (one, two), teacher = meshes, saved_model(tmp_path, "llama")
+    options = dataclasses.replace(OPTIONS, teacher="large", kl=0.1)
+    groups = [*groups[:3], [Episode(ending="error"), *groups[3][1:]]]
+    batch = one.one(Bench.make_batch)(groups, REWARDS, options)
+    for method, model in (Reference.teach, teacher), (Reference.annotate, start):
+        batch = two.map(Bench.score)(shoal.rows(batch, cost="cost"), method, model)
+    [(figures, *_)], _ = two.all(Bench.train)(start, options, shoal.rows(batch, cost="cost")).result()
+
+    model = teacher.model().requires_grad_(False)
+    taught = [
+        [
+            sum(float(plain_scores(model, one, OPTIONS.temperature)[0].sum()) for one in episode.traces)
+            for episode in group
+        ]
+        for group in groups
+    ]
+    sampled, whole = sum(sum(trace.log_probs) for trace in traces_of(groups)), batch_to_score(groups)
+    assert figures["teacher_kl"] == pytest.approx((sampled - np.sum(taught)) / whole.lengths.sum(), abs=1e-4)
+    assert figures["kl"] == pytest.approx(0, abs=1e-6)
+    means = two.map(Bench.score)(shoal.rows(whole, cost="cost"), Reference.mean_log_probs, teacher).result()
+    np.testing.assert_allclose(means, taught / np.where(whole.lengths, whole.lengths, np.nan), atol=1e-4)
+
+
 def test_trainers_listen_on_loopback_only_and_avoid_cudnn_attention(meshes, start):
     meshes[1].all(Bench.train)(start, OPTIONS)
     assert meshes[1].all(Bench.listens_on)().result() == [{"127.0.0.1"}] * 2
@@ -248,21 +190,19 @@ def test_generation_settings_that_transformers_will_not_save_are_kept(meshes, ti
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
 
 
-def test_every_role_goes_on_from_saved_adapters(meshes, tiny_model, sampler, tmp_path):
-    one, options = meshes[0], dataclasses.replace(OPTIONS, lora=2, lr=0.05, kl=0.1)
-    batch = make_batch(rollouts := sampler.sample(REQUESTS), REWARDS, options)
+def test_trainers_and_the_reference_go_on_from_saved_adapters(meshes, tiny_model, groups, tmp_path):
+    one, options = meshes[0], dataclasses.replace(OPTIONS, lora=2, lr=0.05)
+    batch = make_batch(groups, REWARDS, options)
     [[(_, _, first_stage)]] = one.all(Bench.train)(find(str(tiny_model)), options, batch).result()
     one.all(Bench.save)(tmp_path).result()
 
     start = checked(find(str(tmp_path / "model")))
     assert with_adapters_rank(OPTIONS, start).lora == 2
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    expected = plain_log_probs(saved, rollouts, 0, 0).detach().numpy()
-    assert abs(expected - rollouts.log_probs[0, 0, : len(expected)]).max() > 0.01
-    referred = Reference(start, options).annotate(batch).reference_log_probs[0, 0, : len(expected)]
-    np.testing.assert_allclose(referred, expected, atol=1e-5)
-    held = TransformersSampler(start, options).policy.trained().values()
-    torch.testing.assert_close(torch.cat([weight.flatten() for weight in held]), first_stage)
+    expected = plain_scores(saved, groups[0][0].traces[0], OPTIONS.temperature)[0].detach().numpy()
+    log_probs = Reference(start, options).annotate(batch).tails[0][0].log_probs
+    assert abs(expected - log_probs["sampler"]).max() > 0.01
+    np.testing.assert_allclose(log_probs["reference"], expected, atol=1e-5)
 
     [[(_, _, second_stage)]] = one.all(Bench.train)(start, options, batch).result()
     assert 0 < (second_stage - first_stage).abs().max() <= options.lr * 1.001
@@ -335,27 +275,15 @@ def test_the_loss_and_the_gradient_equal_trls(meshes, start, tmp_path, monkeypat
         datasets.Dataset.from_dict({"prompt": TEXTS[:3]}),
     ).train()
 
-    mask = seen["completion_mask"]
-    padded = torch.nn.functional.pad(
-        seen["completion_ids"] * mask, (0, options.max_new_tokens - mask.shape[1])
+    prompts, completions = (
+        [ids[real == 1].tolist() for ids, real in zip(seen[f"{part}_ids"], seen[f"{part}_mask"], strict=True)]
+        for part in ("prompt", "completion")
     )
-    prompts = [
-        ids[real == 1].tolist() for ids, real in zip(seen["prompt_ids"], seen["prompt_mask"], strict=True)
-    ]
-    rollouts = dataclasses.replace(
-        TransformersSampler(start, options).sample(REQUESTS[:3]),
-        prompts=prompts[:: options.group],
-        tokens=padded.reshape(*rewards.shape, -1).numpy(),
-        lengths=mask.sum(dim=1).reshape(rewards.shape).numpy(),
-    )
-    reference = Reference(start, options)
-    everything = reference.annotate(make_batch(rollouts, rewards, dataclasses.replace(options, kl=1.0)))
-    batch = make_batch(
-        dataclasses.replace(rollouts, log_probs=everything.reference_log_probs), rewards, options
-    )
-    [[(figures, gradient, _)]] = (
-        meshes[0].all(Bench.train)(start, options, reference.annotate(batch)).result()
-    )
+    episodes = list(map(episode_of, prompts, completions))
+    groups = [episodes[at : at + options.group] for at in range(0, rewards.size, options.group)]
+    batch = make_batch(as_sampled_by(start.model(), groups, options.temperature), rewards, options)
+    batch = Reference(start, options).annotate(batch)
+    [[(figures, gradient, _)]] = meshes[0].all(Bench.train)(start, options, batch).result()
 
     np.testing.assert_allclose(batch.advantages.flatten(), seen["advantages"].numpy(), atol=1e-6)
     assert figures["clipped"] > 0

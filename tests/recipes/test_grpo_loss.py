@@ -3,26 +3,29 @@
 import dataclasses
 import itertools
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+from recipes.made_up_episodes import episode_of, trace_of
 
 from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._rollouts import Rollouts
 from shoal.recipes.grpo._training.batch import group_advantages, make_batch, overlong_penalties
 from shoal.recipes.grpo._training.loss import LogProbs, token_losses
 from shoal.recipes.grpo._training.micro_batches import micro_batches
 from shoal.recipes.grpo._training.variants import variant_of
+from shoal.rollouts import Episode
 
 GRPO = variant_of(Options())
 
 
-def rollouts_of(lengths, longest=4, prompt_lengths=None):
-    lengths = np.array(lengths)
-    tokens = np.zeros((*lengths.shape, longest), np.int64)
-    prompts = [[1] * length for length in prompt_lengths or [1] * len(lengths)]
-    return Rollouts(prompts, [], tokens, tokens.astype(np.float32), lengths, lengths == longest, [], [])
+def groups_of(lengths, longest=4):
+    return [
+        [episode_of([1], [0] * length, ending="length" if length == longest else "stop") for length in group]
+        for group in lengths
+    ]
 
 
 def log_probs_of(new, **others):
@@ -39,9 +42,7 @@ def test_advantages_use_each_groups_mean_and_sample_deviation():
 @pytest.mark.filterwarnings("error")
 def test_a_failed_reward_is_left_out_and_is_not_a_zero():
     rewards = np.array([[3, math.nan, 1], [math.nan, 5, math.nan], [math.nan] * 3])
-    batch = make_batch(
-        rollouts_of([[1, 2, 4]] * 3), rewards, Options(algo="dr-grpo", max_new_tokens=4, kl=0.1)
-    )
+    batch = make_batch(groups_of([[1, 2, 4]] * 3), rewards, Options(algo="dr-grpo", max_new_tokens=4, kl=0.1))
     assert batch.advantages.tolist() == [[1, 0, -1], [0, 0, 0], [0, 0, 0]]
     np.testing.assert_allclose(batch.weights, np.array([[1, 0, 1], [0, 1, 0], [0, 0, 0]]) / (3 * 4))
 
@@ -62,7 +63,7 @@ A = 0.707007
 )
 def test_each_variants_loss(algo, expected):
     options = Options(algo=algo, max_new_tokens=4)
-    batch = make_batch(rollouts_of([[2, 3], [4, 1]]), np.array([[1.0, 0], [1, 1]]), options)
+    batch = make_batch(groups_of([[2, 3], [4, 1]]), np.array([[1.0, 0], [1, 1]]), options)
     ratios = torch.tensor([[1.4, 0.9, 7, 7], [0.5, 1.5, 1.0, 7], [2, 2, 2, 2], [2, 7, 7, 7]])
     advantages, lengths, weights = (
         torch.from_numpy(column).flatten() for column in (batch.advantages, batch.lengths, batch.weights)
@@ -73,8 +74,8 @@ def test_each_variants_loss(algo, expected):
 
 def gradient_of(options, rewards):
     """Over a step's updates, of a policy whose log-probabilities are linear in three weights."""
-    rollouts = rollouts_of([[2, 3, 4], [4, 1, 2]])
-    batch = make_batch(rollouts, np.array(rewards), options)
+    groups = groups_of([[2, 3, 4], [4, 1, 2]])
+    batch = make_batch(groups, np.array(rewards), options)
     advantages, lengths, weights = (
         torch.from_numpy(column).flatten() for column in (batch.advantages, batch.lengths, batch.weights)
     )
@@ -123,9 +124,9 @@ def test_a_teachers_expected_gradient_is_that_of_the_reverse_kl(algo):
 
 @pytest.mark.parametrize(("algo", "weights"), [("grpo", [1 / 6, 0, 1 / 3]), ("cispo", [1 / 3, 0, 1 / 3])])
 def test_a_masked_completion_counts_in_its_groups_mean_but_not_in_the_loss(algo, weights):
-    rollouts, rewards = rollouts_of([[2, 4, 1]]), np.array([[1.0, 0, 1]])
+    groups, rewards = groups_of([[2, 4, 1]]), np.array([[1.0, 0, 1]])
     masked, whole = (
-        make_batch(rollouts, rewards, Options(algo=algo, mask_truncated=on)) for on in (True, False)
+        make_batch(groups, rewards, Options(algo=algo, mask_truncated=on)) for on in (True, False)
     )
     assert masked.advantages.tolist() == whole.advantages.tolist()
     assert masked.weights[0].tolist() == pytest.approx(weights)
@@ -134,8 +135,8 @@ def test_a_masked_completion_counts_in_its_groups_mean_but_not_in_the_loss(algo,
 def test_dapo_penalises_the_last_fifth_of_the_allowed_tokens():
     assert overlong_penalties(np.array([1, 16, 17, 20]), 20).tolist() == [0, 0, -0.25, -1]
     assert overlong_penalties(np.array([1, 2]), 2).tolist() == [0, 0]
-    rollouts = rollouts_of([[5, 20, 5], [5, 20, 5]], 20)
-    batch = make_batch(rollouts, np.array([[1.0, 1, 0], [1, 1, 1]]), Options(algo="dapo", max_new_tokens=20))
+    groups = groups_of([[5, 20, 5], [5, 20, 5]], 20)
+    batch = make_batch(groups, np.array([[1.0, 1, 0], [1, 1, 1]]), Options(algo="dapo", max_new_tokens=20))
     assert np.sign(batch.advantages).tolist() == [[1, -1, -1], [0, 0, 0]]
 
 
@@ -180,21 +181,93 @@ def test_padding_counts_for_nothing_whatever_it_holds(algo):
     assert loss.tolist() == new.grad.tolist() == [[-1, 0, 0]]
 
 
+@pytest.mark.parametrize("whole_episodes", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("seed", range(10))
-def test_micro_batches_hold_each_useful_completion_once_within_the_budget(seed, packed):
+@pytest.mark.parametrize("seed", range(5))
+def test_micro_batches_hold_each_useful_trace_once_within_the_budget(seed, packed, whole_episodes):
     rng = np.random.default_rng(seed)
-    rollouts = rollouts_of(rng.integers(1, 30, (6, 4)), 30, rng.integers(1, 40, 6).tolist())
-    batch = make_batch(rollouts, rng.integers(0, 2, (6, 4)).astype(float), Options(max_new_tokens=30))
+
+    def episode(prompt):
+        lengths = rng.integers(1, 30, rng.integers(1, 4))
+        return Episode([trace_of([1] * prompt, [0] * length) for length in lengths])
+
+    groups = [[episode(prompt) for _ in range(4)] for prompt in rng.integers(1, 40, 6)]
+    batch = make_batch(groups, rng.integers(0, 2, (6, 4)).astype(float), Options(max_new_tokens=90))
     budget, seen = rng.integers(20, 300), []
-    for part in micro_batches(batch, budget, packed=packed):
-        prompts = [len(batch.prompts[row]) for row in set(part.rows)]
-        assert part.width == batch.lengths[part.rows, part.copies].max()
-        lengths = batch.lengths[part.rows, part.copies]
-        widest = max(len(batch.prompts[row]) + length for row, length in zip(part.rows, lengths, strict=True))
-        assert (
-            len(lengths) == 1 or (sum(prompts) + sum(lengths) if packed else len(lengths) * widest) <= budget
-        )
-        seen += zip(part.rows, part.copies, strict=True)
-    assert sorted(seen) == list(zip(*batch.advantages.nonzero(), strict=True))
-    assert len(list(micro_batches(batch, 10**6, packed=packed))) == 1
+    for part in micro_batches(batch, budget, packed=packed, whole_episodes=whole_episodes):
+        own = part.groups(batch)
+        widths = [len(prefix) + len(tail.tokens) for prefix, tails in own for tail in tails]
+        once = sum(len(prefix) + sum(len(tail.tokens) for tail in tails) for prefix, tails in own)
+        assert len(part.sequences) == 1 or (once if packed else len(widths) * max(widths)) <= budget
+        if whole_episodes:
+            assert part.lengths.tolist() == part.take(batch.lengths, "cpu").tolist()
+        seen += [
+            (row, one.copy) for row, tails in zip(part.rows, part.sequences, strict=True) for one in tails
+        ]
+    useful = np.argwhere(batch.advantages)
+    assert sorted(seen) == [(row, copy) for row, copy in useful for _ in groups[row][copy].traces]
+    assert len(list(micro_batches(batch, 10**6, packed=packed, whole_episodes=whole_episodes))) == 1
+
+
+@pytest.mark.parametrize(
+    ("algo", "weights"), [("grpo", [1 / 6, 1 / 10]), ("dapo", [1 / 8] * 2), ("dr-grpo", [1 / 200] * 2)]
+)
+def test_lengths_count_the_sampled_tokens_of_all_traces(algo, weights):
+    with_tool = episode_of([1], [2, 0], [5] * 30, [0])
+    rewritten = Episode([trace_of([1], [2, 0]), trace_of([1, 4, 4], [3, 3, 0])])
+    batch = make_batch([[with_tool, rewritten]], np.array([[1.0, 0]]), Options(algo=algo, max_new_tokens=100))
+    assert batch.lengths.tolist() == [[3, 5]]
+    assert batch.weights[0].tolist() == pytest.approx(weights)
+    assert batch.cost.tolist() == [1 + 33 + 2 + 5]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "prefix"),
+    [
+        ([[1, 2], [1, 2], [1, 2]], [1, 2]),  # though they all go on to sample a 7
+        ([[1, 2, 3], [1, 5, 3], [1, 2, 3, 4]], [1]),
+        ([[1, 2, 7], [1, 2], [1, 2, 7]], [1, 2]),
+        ([[1, 2], [2, 2], [1, 2]], []),
+    ],
+)
+def test_a_groups_prefix_is_what_all_its_traces_were_given(prompts, prefix):
+    batch = make_batch([[episode_of(one, [7, 0]) for one in prompts]], np.array([[1.0, 0, 0]]), Options())
+    assert batch.prefixes[0].tolist() == prefix
+    assert [prefix + tail.tokens.tolist() for tail in batch.tails[0]] == [[*one, 7, 0] for one in prompts]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("algo", ["grpo", "dapo"])
+def test_an_episode_with_no_turn_is_left_out_whatever_its_reward(algo):
+    played, failed = episode_of([1], [0]), Episode(ending="error")
+    groups = [[played, failed, played], [played, played, failed], [failed] * 3]
+    rewards = np.array([[1, math.nan, 0], [1, 1, 0], [1, 0, math.nan]])
+    batch = make_batch(groups, rewards, Options(algo=algo, max_new_tokens=9))
+    assert np.sign(batch.advantages).tolist() == [[1, 0, -1], [0, 0, 0], [0, 0, 0]]
+    assert batch.cost.tolist() == [3, 0, 0]
+
+
+def test_only_episodes_that_ran_out_of_tokens_are_masked_as_truncated():
+    group = [episode_of([1], [0], ending=one) for one in ("stop", "length", "overflow", "turns", "timeout")]
+    batch = make_batch([group], np.array([[1.0, 0, 0, 0, 0]]), Options(mask_truncated=True))
+    assert [tail.copy for tail in batch.tails[0]] == [0, 3, 4]
+
+
+def test_dapos_penalty_counts_tool_output_as_max_new_tokens_does():
+    short = episode_of([1] * 30, [2, 0], [5], [0])
+    others = [
+        Episode([trace_of([1], [2] * 8), trace_of([1] * 30, [2] * 8)]),  # no first prompt counts
+        episode_of([1], [2, 0], [5] * 14, [0]),
+        episode_of([1], [2, 0], ending="overflow"),
+    ]
+    rewards = np.array([[1.0, 1, 1, 1, 0]])
+    [advantages] = make_batch(
+        [[short, *others, short]], rewards, Options(algo="dapo", max_new_tokens=20)
+    ).advantages
+    scale = advantages[0] - advantages[-1]
+    assert ((advantages[1:4] - advantages[0]) / scale).tolist() == pytest.approx([0, -0.25, -1])
+
+
+def test_the_batcher_needs_no_torch():
+    program = "import sys, shoal.recipes.grpo._training.batch; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,20 +1,22 @@
 """The trainer's forward and backward passes against plain ones, family by family."""
 
 import dataclasses
-import types
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from recipes.made_up_episodes import episode_of, plain_scores, trace_of, traces_of
 
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._model import memory
 from shoal.recipes.grpo._model.nucleus import nucleus_floor
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._training import block_attention, logits, packed_attention
+from shoal.recipes.grpo._training.batch import batch_to_score
 from shoal.recipes.grpo._training.logits import Distribution, chunked_log_probs
 from shoal.recipes.grpo._training.scorer import Scorer
+from shoal.rollouts import Episode
 
 OPTIONS = Options(temperature=0.7, dtype="float32", micro_batch_tokens=1000)
 SIZES = {
@@ -76,18 +78,21 @@ def saved_model(folder, family, **settings):
     return Pretrained(family, folder)
 
 
-def batch_of(prompt_lengths, lengths):
-    rng, lengths = np.random.default_rng(0), np.array(lengths)
-    return types.SimpleNamespace(
-        prompts=[rng.integers(1, 50, length).tolist() for length in prompt_lengths],
-        tokens=rng.integers(1, 50, (*lengths.shape, lengths.max())),
-        lengths=lengths,
-        weights=np.ones(lengths.shape),
-    )
-
-
 def ragged():
-    return batch_of([7, 1, 3], [[9, 1, 4], [2, 11, 1], [1, 1, 1]])
+    """Groups of single turns; of turns with tool output and rewritten history; and that share nothing."""
+    rng = np.random.default_rng(0)
+
+    def some(*lengths):
+        return [rng.integers(1, 50, length).tolist() for length in lengths]
+
+    first, second, third = some(7, 3, 1)
+    rewritten = Episode([trace_of(second, *some(2)), trace_of([*second, 4], *some(1, 2, 3))])
+    return [
+        [episode_of(first, sampled) for sampled in some(9, 1, 4)],
+        [episode_of(second, *some(2, 6, 3)), rewritten, episode_of([*second, 5, 6], *some(1))],
+        [episode_of([1, 2], *some(2, 1, 1)), Episode(), episode_of([2], *some(1))],
+        [episode_of(third, sampled) for sampled in some(1, 1, 1)],
+    ]
 
 
 def scorer_of(start, **options):
@@ -96,28 +101,20 @@ def scorer_of(start, **options):
     return scorer
 
 
-def scores_of(scorer, batch):
-    """For each completion in order, a row of log-probabilities and one of entropy."""
-    found = {}
+def scores_of(scorer, groups):
+    """For each trace in order, a row of log-probabilities and one of entropy."""
+    batch, found = batch_to_score(groups), {}
     for part in scorer.plan(batch)[0]:
         both = torch.stack(scorer.scores(batch, part), dim=1)
-        for *at, rows in zip(part.rows, part.copies, both, strict=True):
-            found[*at] = rows[:, : batch.lengths[*at]]
-    return [found[at] for at in sorted(found)]
+        for [tail], length, rows in zip(part.sequences, part.lengths, both, strict=True):
+            found[id(tail)] = rows[:, :length]
+    return [found[id(tail)] for tails in batch.tails for tail in tails]
 
 
-def plain_scores(model, batch):
-    for at in np.ndindex(batch.lengths.shape):
-        prompt, completion = batch.prompts[at[0]], batch.tokens[at][: batch.lengths[at]].tolist()
-        logits = model(torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-        policy = torch.distributions.Categorical(logits=logits / OPTIONS.temperature)
-        yield torch.stack([policy.log_prob(torch.tensor(completion)), policy.entropy()])
-
-
-def assert_as_plain(scorer, plain, batch):
-    results = []
-    for model, scores in (scorer.model, scores_of(scorer, batch)), (plain, plain_scores(plain, batch)):
-        scores = torch.cat(list(scores), dim=1)
+def assert_as_plain(scorer, plain, groups):
+    results, one_by_one = [], [plain_scores(plain, one, OPTIONS.temperature) for one in traces_of(groups)]
+    for model, scores in (scorer.model, scores_of(scorer, groups)), (plain, one_by_one):
+        scores = torch.cat(scores, dim=1)
         loss = scores[0] @ torch.linspace(-1, 1, scores.shape[1])
         results.append((scores, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)))
     torch.testing.assert_close(*results, atol=5e-4, rtol=1e-3)
@@ -138,23 +135,36 @@ def small_pieces(monkeypatch):
         for family in sorted({*packed_attention.FAMILIES, *PADDED})
     ],
 )
-def test_a_pass_equals_plain_ones_and_keeps_its_sequences_apart(tmp_path, monkeypatch, family):
-    start, batch = saved_model(tmp_path, family), ragged()
+def test_a_pass_equals_plain_ones(tmp_path, monkeypatch, family):
+    start, groups = saved_model(tmp_path, family), ragged()
     scorer, plain = scorer_of(start), start.model(attn_implementation="eager")
     assert scorer.packs == (family not in PADDED)
-    assert_as_plain(scorer, plain, batch)
+    assert_as_plain(scorer, plain, groups)
     assert scorer._scores._is_linear  # so the whole logits were never made
     assert not scorer._recomputes
 
-    before = scores_of(scorer, batch)
-    batch.tokens[0, 0] = 7
-    after = scores_of(scorer, batch)
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    assert_as_plain(scorer, plain, groups)
+    assert scorer._recomputes
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_two_sequences_in_a_pass_stay_apart_with_linear_attention_too(tmp_path, family):
+    scorer, groups = scorer_of(saved_model(tmp_path, family)), ragged()
+    assert len(scorer.plan(batch_to_score(groups))[0]) == 1
+    before = scores_of(scorer, groups)
+    groups[0][0].traces[0].tokens[7:] = [7] * 9
+    after = scores_of(scorer, groups)
     assert not torch.allclose(before[0], after[0])
     torch.testing.assert_close(after[1:], before[1:], atol=1e-5, rtol=0)
 
-    monkeypatch.setattr(memory, "room", lambda device: 0)
-    assert_as_plain(scorer, plain, batch)
-    assert scorer._recomputes
+
+def test_a_prefix_is_computed_once_and_tool_output_gets_no_logits(tmp_path):
+    scorer, seen = scorer_of(saved_model(tmp_path, "llama")), []
+    scorer._scores.register_forward_pre_hook(lambda _, arguments: seen.append(arguments))
+    scores_of(scorer, [[episode_of([1] * 20 + [reset], [2, 0], [3] * 10, [0]) for reset in range(4)]])
+    [(inputs, places, _)] = seen
+    assert (inputs["input_ids"].numel(), len(places)) == (20 + 4 * 13, 4 * 3)
 
 
 def test_adapters_on_a_tied_head(tmp_path):
@@ -216,7 +226,7 @@ def test_attention_in_bfloat16_is_precise_when_scores_are_large(monkeypatch):
 
 def test_passes_shrink_with_the_memory(tmp_path, monkeypatch):
     scorer = scorer_of(saved_model(tmp_path, "llama"), micro_batch_tokens=None)
-    batch = batch_of([4] * 4, [[30, 30]] * 4)
+    batch = batch_to_score([[episode_of([1] * 4, [2] * 30)] * 2] * 4)
     assert len(scorer.plan(batch)[0]) == 1
     monkeypatch.setattr(memory, "room", lambda device: 100 * scorer._token_bytes)
     assert len(scorer.plan(batch)[0]) == 4

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from recipes.made_up_episodes import as_sampled_by, episode_of, plain_scores, trace_of
 from recipes.test_grpo_passes import saved_model
 
 import shoal
@@ -24,10 +25,11 @@ from shoal.recipes.grpo._model.checks import with_adapters_rank
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._out_of_memory import explaining_memory
 from shoal.recipes.grpo._roles import _TUNING
-from shoal.recipes.grpo._training.batch import Batch
+from shoal.recipes.grpo._training.batch import batch_to_score, make_batch
 from shoal.recipes.grpo._training.optimizer import learning_rate
 from shoal.recipes.grpo._training.reference import Reference
 from shoal.recipes.grpo._training.trainer import Trainer
+from shoal.rollouts import Episode
 
 OPTIONS = Options(lr=1e-2, dtype="float32")
 TRAINERS_ADVICE = "a trainer ran out of memory while training.*--micro-batch-tokens"
@@ -36,16 +38,16 @@ FREES_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that each peak is its 
 
 def batch_of(*lengths):
     """One group."""
-    rng, shape = np.random.default_rng(0), (1, len(lengths), max(lengths))
-    given = {
-        "prompts": [[2, 3, 4]],
-        "tokens": rng.integers(1, 8, shape),
-        "lengths": np.array([lengths]),
-        "advantages": np.linspace([1], [-1], len(lengths), axis=1, dtype=np.float32),
-        "weights": np.full(shape[:2], 1 / sum(lengths), np.float32),
-        "cost": np.array([sum(lengths)]),
-    }
-    return Batch(**{field.name: np.zeros(shape, np.float32) for field in dataclasses.fields(Batch)} | given)
+    rng = np.random.default_rng(0)
+    return dataclasses.replace(
+        batch_to_score([[episode_of([2, 3, 4], rng.integers(1, 8, one).tolist()) for one in lengths]]),
+        advantages=np.linspace([1], [-1], len(lengths), axis=1, dtype=np.float32),
+        weights=np.full((1, len(lengths)), 1 / sum(lengths), np.float32),
+    )
+
+
+def gradient_of(weights):
+    return torch.cat([weight.grad.flatten() for weight in weights])
 
 
 @pytest.fixture
@@ -88,9 +90,7 @@ def test_a_resumed_trainer_goes_on_exactly_in_bfloat16_and_follows_new_steps(tra
 def test_bfloat16_has_the_gradient_of_float32_and_loses_no_small_update(trainer_of, start, tmp_path):
     half, full = (trainer_of(dtype=dtype, lr=1e-6, micro_batch_tokens=8) for dtype in ("bfloat16", "float32"))
     figures = [trainer.step(batch_of(5, 3)) for trainer in (half, full)]
-    gradients = [
-        torch.cat([weight.grad.flatten() for weight in one.trained().values()]) for one in (half, full)
-    ]
+    gradients = [gradient_of(one.trained().values()) for one in (half, full)]
     assert half.model.dtype == torch.bfloat16
     assert torch.dist(*gradients) < 0.05 * gradients[1].norm()
     assert figures[0]["entropy"] == pytest.approx(figures[1]["entropy"], abs=0.02)
@@ -101,9 +101,59 @@ def test_bfloat16_has_the_gradient_of_float32_and_loses_no_small_update(trainer_
     assert 5e-7 < (saved.lm_head.weight - start.model().lm_head.weight).abs().median() < 2e-6
 
 
+def assert_learns_as_plain(trainer, model, group):
+    """From two episodes, with rewards of 1 and 0."""
+    batch = make_batch(as_sampled_by(model, [group], 1), np.array([[1.0, 0]]), trainer.options)
+    figures = trainer.step(batch)
+    for episode, advantage in zip(group, batch.advantages[0], strict=True):
+        log_probs = torch.cat([plain_scores(model, trace, 1)[0] for trace in episode.traces])
+        (-advantage * log_probs.mean() / 2).backward()
+    norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1))
+    assert (figures["gradient_norm"], figures["drift"]) == pytest.approx((norm, 0), abs=1e-4)
+    torch.testing.assert_close(gradient_of(trainer.trained().values()), gradient_of(model.parameters()))
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_with_pad_equal_to_eos_each_sampled_eos_trains_and_tool_output_is_only_read(
+    trainer_of, start, monkeypatch, packs
+):
+    if not packs:
+        monkeypatch.setattr("shoal.recipes.grpo._training.packed_attention.FAMILIES", ())
+    trainer, end = trainer_of(), 0  # which passes are padded with
+    assert trainer.packs == packs
+    group = [
+        episode_of([2, end, 3], [5, end], [6, end, 4], [7, end]),
+        episode_of([2, end, 3], [end], [7], [end]),
+    ]
+    assert_learns_as_plain(trainer, start.model(), group)
+
+
+@pytest.mark.parametrize("algo", ["grpo", "gspo"])
+@pytest.mark.parametrize("budget", [4, 100])
+def test_rewritten_history_trains_each_sampled_token_once_in_the_context_it_saw(
+    trainer_of, start, algo, budget
+):
+    # The second turn is shown the first's answer without its reasoning, which is 5 and 6.
+    rewritten = Episode([trace_of([2, 3], [5, 6, 7, 0]), trace_of([2, 3, 7, 0, 4], [6, 0])])
+    trainer = trainer_of(algo=algo, updates=1, micro_batch_tokens=budget)
+    assert_learns_as_plain(trainer, start.model(), [rewritten, episode_of([2, 3], [7, 0])])
+
+
+def test_gspo_has_one_ratio_for_an_episode_however_it_is_cut_into_traces(trainer_of, start):
+    one_trace = episode_of([2, 3], [5, 0], [4], [6, 7, 0])
+    two_traces = Episode([trace_of([2, 3], [5, 0]), trace_of([2, 3, 5, 0, 4], [6, 7, 0])])
+    figures = []
+    for episode in one_trace, two_traces:
+        trainer = trainer_of(algo="gspo", clip_low=0.9, clip_high=9, micro_batch_tokens=4)
+        groups = as_sampled_by(start.model(), [[episode, episode_of([2, 3], [7, 0])]], 1)
+        figures.append(trainer.step(make_batch(groups, np.array([[1.0, 0]]), trainer.options)))
+    for name in "loss", "gradient_norm":
+        assert figures[1][name] == pytest.approx(figures[0][name], rel=1e-4)
+
+
 def test_matrices_decay_and_norms_do_not(trainer_of):
-    trainer, batch = trainer_of(weight_decay=10), batch_of(2, 2)
-    batch.weights[:] = 0
+    trainer = trainer_of(weight_decay=10)
+    batch = make_batch([[episode_of([2], [0])] * 2], np.ones((1, 2)), OPTIONS)
     wanted = {name: one.detach() * (0.9 if one.ndim > 1 else 1) for name, one in trainer.trained().items()}
     trainer.step(batch)
     torch.testing.assert_close(trainer.trained(), wanted)
@@ -267,7 +317,8 @@ def test_sharded_models_score_and_learn_with_a_rank_that_has_no_rows(spawn, tmp_
     ranks.all(Measured.load)(start, sharded, Reference)
     got = ranks.map(Measured.annotate)(shoal.rows(batch_of(5, 3), cost="cost")).result()
     wanted = Reference(start, OPTIONS).annotate(batch_of(5, 3))
-    np.testing.assert_allclose(got.reference_log_probs, wanted.reference_log_probs, atol=1e-4)
+    for one, other in zip(*got.tails, *wanted.tails, strict=True):
+        np.testing.assert_allclose(one.log_probs["reference"], other.log_probs["reference"], atol=1e-4)
     ranks.all(Measured.load)(start, dataclasses.replace(sharded, dtype="bfloat16"))
     ranks.all(Measured.step)(shoal.rows(batch_of(5, 3))).result()
 
