@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ._chat import Chat, OutOfTokens
 from ._cohort import Cohort
 from ._episode import Episode, Trace
+from ._messages.prompts import render
 from ._policy import Policy
 from ._samplers.sampler import Completion, Request, Sampler
 from ._schedule import Schedule
@@ -23,6 +24,7 @@ __all__ = [
     "Sampler",
     "Schedule",
     "Trace",
+    "render",
 ]
 
 if TYPE_CHECKING:

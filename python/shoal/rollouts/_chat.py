@@ -1,16 +1,27 @@
 """An episode's side of the policy. It records what passes."""
 
 import asyncio
+import copy
+import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.rollouts._episode import Episode, Trace
+from shoal.rollouts._episode import Ending, Episode, Message, Trace
+from shoal.rollouts._messages import replies
+from shoal.rollouts._messages.forms import BadChat, Tool, normal_messages, normal_tools
+from shoal.rollouts._messages.history import History, Turn
+from shoal.rollouts._messages.prompts import Prompts
 from shoal.rollouts._samplers.sampler import Completion, Request
 
 _SEEDS = 2**62
 _TURN_STRIDE = 0x2545F4914F6CDD1D  # odd, so that no two turns of an episode share a seed
+_LONG_TEXT = 20_000  # characters, which take milliseconds to tokenise
+_tokenising = ThreadPoolExecutor(
+    1, "shoal-tokenise"
+)  # one, so that a group's copies find the first one's result
 
 
 class OutOfTokens(Exception):
@@ -28,6 +39,10 @@ class Settings:
     temperature: float
     top_p: float
     template_arguments: dict[str, Any]
+
+    @functools.cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.tokenizer, self.template_arguments)
 
 
 class Chat:
@@ -47,12 +62,80 @@ class Chat:
         self._limit = asyncio.timeout(None)
         self._deadline: float | None = None
         self._is_over = False
+        self._history = History()
+
+    async def reply(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Tool] | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Message:
+        """One turn, in messages. Those that go on from an earlier turn and its reply extend that trace.
+
+        Args:
+            messages: In transformers' form or OpenAI's. They are not changed.
+            tools: Typed functions with docstrings, or their JSON schemas.
+            stop: Strings that end the reply. Its content is what came before.
+
+        Returns:
+            The assistant's message. It has "tool_calls" if it made any, and "malformed_calls", a reason for
+            each, if any could not be read and so stayed in its content.
+        """
+        return (await self._reply(messages, tools, max_tokens, stop))[0]
 
     async def complete(self, prompt: list[int], max_tokens: int | None = None) -> Completion:
         """One turn, in tokens. A prompt that goes on from an earlier turn's tokens extends that trace."""
         completion = await self._sample(prompt, max_tokens)
         self._record(prompt, completion)
         return completion
+
+    async def _reply(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Tool] | None,
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        most_calls: int | None = None,
+    ) -> tuple[Message, list[int], Completion]:
+        stops = [stop] if isinstance(stop, str) else stop
+        if not isinstance(stops, list | tuple) or not all(isinstance(one, str) and one for one in stops):
+            raise BadChat(f"stop is a text or a list of texts, none of them empty, not {stop!r:.80}")
+        prompts, messages, schemas = self._settings.prompts, normal_messages(messages), normal_tools(tools)
+        before = self._history.before(messages, schemas)
+        known = len(before.messages) if before else 0
+        added = copy.deepcopy(messages[known:])
+        given = await self._tokens_of(added, schemas, before, messages[known - 1])
+        prompt = before.trace.tokens[: before.end] + given if before else given
+
+        written = replies.cut(await self._sample(prompt, max_tokens), stops, prompts.codec)
+        reply = replies.read(written, given, schemas, prompts.template, most_calls)
+        if trace := self._record(prompt, written.completion):
+            self.episode.messages = self._history.add(before, added, schemas, reply, written, trace)
+            if faults := reply.get("malformed_calls"):
+                self.episode.counts["malformed_calls"] += len(faults)
+        return reply, prompt, written.completion
+
+    async def _tokens_of(
+        self, added: list[Message], tools: str, before: Turn | None, echo: Message
+    ) -> list[int]:
+        """Of the messages after the turn `before`, whose reply the caller gave back as `echo`."""
+        self._check_turns()
+        prompts, room = self._settings.prompts, self._settings.max_context
+        if before:
+            room = min(self._left, room - before.end) if room else self._left
+            encode = functools.partial(prompts.between, echo, before.stop, added, tools, room)
+        else:
+            encode = functools.partial(prompts.first, added, tools, room)
+        size = sum(len(message["content"]) for message in added)
+        if size > _LONG_TEXT:
+            tokens = await asyncio.get_running_loop().run_in_executor(_tokenising, encode)
+        else:
+            tokens = encode()
+        if tokens is None:
+            raise self._overflow(f"{size:,} characters of new messages leave")
+        return tokens
 
     def _time_limit(self, seconds: float | None) -> asyncio.Timeout:
         """Its clock stands while a turn is open, so that busy samplers time no episode out."""
@@ -102,28 +185,39 @@ class Chat:
         if self._deadline is not None and not self._limit.expired():
             self._limit.reschedule(when)
 
+    def _check_turns(self) -> None:
+        """A turn that was abandoned does not count."""
+        if (most := self._settings.max_turns) and self.episode.turns + self._open >= most:
+            self._mark("turns")
+            raise OutOfTokens(f"the episode has had its {most} turns")
+
     def _room_after(self, prompt: list[int]) -> int:
-        settings, episode = self._settings, self.episode
-        if self._asked == settings.max_turns:
-            episode.ending = "turns"
-            raise OutOfTokens(f"the episode has had its {settings.max_turns} turns")
+        self._check_turns()
         given = self._given(self._trace_before(prompt), prompt)
         room = self._left - given
-        if settings.max_context:
-            room = min(room, settings.max_context - len(prompt))
-        if room > 0:
-            return room
-        if episode.ending != "length":
-            episode.ending = "overflow"
-        raise OutOfTokens(
-            f"a prompt of {len(prompt):,} tokens, {given:,} of them new, leaves no room for a reply: the "
-            f"episode has {max(self._left, 0):,} of its {settings.max_new_tokens:,} new tokens left"
+        if context := self._settings.max_context:
+            room = min(room, context - len(prompt))
+        if room <= 0:
+            raise self._overflow(f"a prompt of {len(prompt):,} tokens, {given:,} of them new, leaves")
+        return room
+
+    def _overflow(self, cause: str) -> OutOfTokens:
+        settings = self._settings
+        if self.episode.ending != "length":
+            self._mark("overflow")
+        return OutOfTokens(
+            f"{cause} no room for a reply: the episode has {max(self._left, 0):,} of its "
+            f"{settings.max_new_tokens:,} new tokens left"
             + (f", and a context of {settings.max_context:,}" if settings.max_context else "")
         )
 
-    def _record(self, prompt: list[int], completion: Completion) -> None:
+    def _mark(self, ending: Ending) -> None:
+        if not self._is_over:
+            self.episode.ending = ending
+
+    def _record(self, prompt: list[int], completion: Completion) -> Trace | None:
         if self._is_over:
-            return
+            return None
         trace = self._trace_before(prompt)  # anew, since a turn beside this one may have extended it
         self._left -= self._given(trace, prompt) + len(completion.tokens)
         if trace is None:
@@ -131,6 +225,7 @@ class Chat:
         trace.extend(prompt, completion)
         self.episode.turns += 1
         self.episode.ending = "length" if completion.is_truncated else "stop"
+        return trace
 
     def _trace_before(self, prompt: list[int]) -> Trace | None:
         for trace in reversed(self.episode.traces):
