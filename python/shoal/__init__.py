@@ -58,6 +58,8 @@ __all__ = [
     "context",
     "each",
     "find",
+    "log",
+    "log_episode",
     "pack",
     "register_batch",
     "rows",
@@ -88,6 +90,7 @@ if TYPE_CHECKING:
     from ._venvs.spec import Environment
     from ._version import __version__ as __version__
     from ._worker.context import Context, context
+    from ._worker.learning import log, log_episode
     from ._worker.spans import span
 else:
     # Names load on first use, so that a worker starts without the modules that only callers need.
@@ -109,6 +112,7 @@ else:
         "._venvs.spec": ["Environment"],
         "._version": ["__version__"],
         "._worker.context": ["Context", "context"],
+        "._worker.learning": ["log", "log_episode"],
         "._worker.spans": ["span"],
     }
 

@@ -30,6 +30,7 @@ class Runtime:
         self.node = node
         self.folder = folder
         self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between work items
+        self.figure_names: set[str] = set()  # that this process has logged
         _joined[run] = self
 
     @property

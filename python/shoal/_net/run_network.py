@@ -18,6 +18,7 @@ class RunNetwork(NamedTuple):
     address: str  # at which the others reach it
     lost_after: float
     listen_addresses: dict[str, tuple[str, int]]  # on the driver's host: the other hosts' listeners, by name
+    driver: tuple[str, int] | None = None  # on the other hosts: the driver's listener
 
     @classmethod
     def of(cls, folder: str) -> RunNetwork | None:

@@ -30,6 +30,7 @@ CAUSE_OF_BREAK = 2.0  # after one of those has failed, for word of an end that d
 GROUP_FORMING = 120.0  # for the ends of a push to connect their process group, once all are there
 GROUP_ABORT = 5.0  # for such a group to let go, after a failure
 HOST_LEAVING = 5.0  # for another host to say that it has ended
+LAST_FIGURES = 2.0  # after that, for what its workers have logged to be written
 HOST_PROBE = 2.0  # for a lost host to show that it is back
 CHECK_STREAM = 0.5  # for which `shoal check` measures each link
 CHECK_SILENCE = 5.0  # on such a link, before it counts as broken

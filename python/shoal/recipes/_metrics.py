@@ -1,10 +1,12 @@
-"""A run's figures: as JSON Lines, for TensorBoard, and as a plot."""
+"""A run's figures: as JSON Lines, for the dashboard and TensorBoard, and as a plot."""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
+
+import shoal
 
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
 _VERSION = 1
@@ -55,7 +57,7 @@ class StepLog:
 
 
 class Metrics:
-    """A context manager. `done` is the step of the checkpoint that the run goes on from, or 0."""
+    """A context manager, for use inside a run. `done` is the step of the checkpoint that it goes on from."""
 
     def __init__(self, folder: Path, done: int, listeners: Sequence[Listener] = ()) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -63,11 +65,15 @@ class Metrics:
         self._folder, self._listeners = folder, listeners
         self._log = StepLog(folder / METRICS_FILE)
         self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
+        for line in self._log:  # so that the curves of a resumed run begin where the first start did
+            del line["version"]
+            shoal.log(**line)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         """Steps must not go down. A figure that is not finite is left out, as JSON has no way to say it."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         self._log.add(step, finite)
+        shoal.log(step, **values)
         for name, value in finite.items():
             self._board.add_scalar(name, value, step)
         self._board.flush()

@@ -50,6 +50,12 @@ class Output:
         except OSError:
             pass  # some cluster file systems have no locks
 
+    @property
+    def run_name(self) -> str:
+        """For `shoal.start(name=...)`: the folder's own, so that `shoal dashboard NAME` finds the run."""
+        name = os.path.basename(os.path.abspath(self.folder))
+        return "".join(letter if letter.isprintable() else "?" for letter in name) or "run"
+
     def resumed(self) -> Checkpoint | None:
         """The checkpoint to go on from, which must be of these settings."""
         kept = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(self._checkpoints)}

@@ -66,7 +66,8 @@ class HostDaemon:
         messages.send(requests, {"name": self._name, "listen_address": listen_address, "cpus": usable_cpus()})
         welcome = messages.receive(requests)
         self._number: int = welcome["number"]
-        RunNetwork(self._secret, self._number, self._address, self._lost_after, {}).save(self._folder)
+        driver = requests.getpeername()[:2]
+        RunNetwork(self._secret, self._number, self._address, self._lost_after, {}, driver).save(self._folder)
         with contextlib.closing(AgentProcess(welcome["run"], self._number)) as agent:
             _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -63,6 +63,7 @@ class HostRegistry:
         self._greeted: dict[str, tuple[dict[str, socket.socket], dict[str, Any]]] = {}  # by name
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
+        self._journals: list[threading.Thread] = []  # that take what other hosts' workers log
         self._reached: set[tuple[Host, Host]] = set()
 
     def join_config(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
@@ -139,6 +140,9 @@ class HostRegistry:
         run_network.forget(self.folder.path)
         deadline = time.monotonic() + timeouts.HOST_LEAVING
         self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
+        deadline = time.monotonic() + timeouts.LAST_FIGURES
+        for thread in self._journals:
+            thread.join(max(0, deadline - time.monotonic()))
         if late := [host.name for host in self.late]:
             _core.report(
                 f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
@@ -153,12 +157,24 @@ class HostRegistry:
         if kind == "sigterm" and not self._has_had_sigterm:
             self._has_had_sigterm = True
             os.kill(os.getpid(), signal.SIGTERM)
+        if kind == "journal":
+            self._receive_journal(peer)
+            return
         if kind not in CONNECTIONS:
             peer.close()
             return
         with self._connected:
             self._connecting.setdefault(daemon, {})[kind] = peer
             self._connected.notify_all()
+
+    def _receive_journal(self, worker: socket.socket) -> None:
+        from shoal._observe.records.delivery import receive
+
+        thread = threading.Thread(
+            target=receive, args=(self.folder.path, worker), name="shoal-journal", daemon=True
+        )
+        thread.start()
+        self._journals = [*filter(threading.Thread.is_alive, self._journals), thread]
 
     def _missing(self, names: Sequence[str]) -> list[str]:
         from shoal._net import messages

@@ -1,0 +1,107 @@
+"""The figures that a program logs by step, as curves. docs/run-folder.md gives the format."""
+
+import bisect
+import contextlib
+import json
+import math
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .journal import Journal, line_of, spread
+
+MOST_CURVES = 500
+_KEPT_ROLLBACKS = 100
+
+
+class Point(NamedTuple):
+    step: int
+    value: float | None  # None if it was not finite
+    monotonic_ns: int
+    by: str  # the rank that logged it
+
+
+class Rollback(NamedTuple):
+    step: int  # the first that was made again
+    last_ns: int  # of the last figures before it
+    monotonic_ns: int
+
+    def undoes(self, step: int, monotonic_ns: int) -> bool:
+        """The first step that is made again may log other things before its figures."""
+        return step >= self.step and monotonic_ns < (self.monotonic_ns if step > self.step else self.last_ns)
+
+
+class Curves:
+    def __init__(self) -> None:
+        self.points: dict[str, list[Point]] = {}  # in the order of steps, and never empty
+        self.rollbacks: deque[Rollback] = deque(maxlen=_KEPT_ROLLBACKS)
+
+    def extend(self, lines: Iterable[bytes]) -> None:
+        """Damaged lines are passed over."""
+        for line in lines:
+            with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+                self._add(json.loads(line))
+
+    def lines(self, most_points: int) -> list[bytes]:
+        """From which the same curves are read, with about that many points each at most."""
+        records: dict[tuple[int, int, str], dict[str, float | None]] = {}
+        for name in self.points:
+            for step, value, monotonic_ns, by in self.thinned(name, most_points):
+                records.setdefault((step, monotonic_ns, by), {})[name] = value
+        return [line_of({"rollback": rollback}) for rollback in self.rollbacks] + [
+            line_of({"step": step, "by": by, "figures": figures, "monotonic_ns": monotonic_ns})
+            for (step, monotonic_ns, by), figures in sorted(records.items())
+        ]
+
+    def thinned(self, name: str, most_points: int) -> list[Point]:
+        by_step = {point.step: point for point in self.points[name]}
+        return [by_step[step] for step in spread(list(by_step), most_points)]
+
+    def _add(self, record: dict[str, Any]) -> None:
+        if "rollback" in record:
+            self.rollbacks.append(Rollback(*map(int, record["rollback"])))
+            return
+        step, now, by = int(record["step"]), int(record["monotonic_ns"]), str(record["by"])
+        figures = {name: finite(value) for name, value in record["figures"].items()}
+        ends = {name: self.points[name][-1] for name in figures if name in self.points}
+        if passed := {name: end.step for name, end in ends.items() if end.step > step and end.by == by}:
+            self._go_back(passed, step, now, by)
+        for name, value in figures.items():
+            if name in self.points or len(self.points) < MOST_CURVES:
+                points = self.points.setdefault(name, [])
+                place = _place(points, step)
+                is_again = place < len(points) and points[place].step == step
+                points[place : place + is_again] = [Point(step, value, now, by)]
+
+    def _go_back(self, passed: dict[str, int], step: int, now: int, by: str) -> None:
+        """A figure that leads takes the rank's others with it. One that lags, as evaluations do, does not."""
+        own = {name: points[-1] for name, points in self.points.items() if points[-1].by == by}
+        leads = max(passed.values()) == max(end.step for end in own.values())
+        if leads:
+            self.rollbacks.append(Rollback(step, max(end.monotonic_ns for end in own.values()), now))
+        for name in own if leads else passed:
+            del self.points[name][_place(self.points[name], step) :]
+            if not self.points[name]:
+                del self.points[name]
+
+
+def finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _place(points: list[Point], step: int) -> int:
+    if not points or points[-1].step < step:
+        return len(points)
+    return bisect.bisect_left(points, step, key=lambda point: point.step)
+
+
+def _thin(lines: list[bytes], room: int) -> list[bytes]:
+    curves = Curves()
+    curves.extend(lines)
+    most = max(map(len, curves.points.values()), default=0) // 2
+    while sum(map(len, lines := curves.lines(most))) > room and most > 2:
+        most //= 2
+    return lines
+
+
+FIGURES = Journal("figures", 4 << 20, _thin)
