@@ -20,11 +20,11 @@ import shoal
 from shoal.recipes import BadInput
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._data.problem import Problem
-from shoal.recipes.grpo._rewards import reward_pool
+from shoal.recipes.grpo._rewards import caller
 from shoal.recipes.grpo._rewards.reward import Failure, Reward
 from shoal.recipes.grpo._rewards.reward_function import Completion, Group
 from shoal.recipes.grpo._rewards.reward_pool import RewardPool
-from shoal.recipes.grpo._rollouts import Rollouts
+from shoal.recipes.grpo._rewards.tally import Tally
 
 
 def moody():
@@ -52,19 +52,29 @@ def saved(tmp_path, monkeypatch):
     return save
 
 
+def group_of(texts, answer=None):
+    completions = [Completion(one, [1], False) if isinstance(one, str) else one for one in texts]
+    return Group(Problem("a", answer), completions)
+
+
+@contextlib.contextmanager
+def pool_of(options):
+    with shoal.start() as cluster:
+        mesh = cluster.spawn(Reward, options.reward_workers, name="reward")(options, {"a.csv": []})
+        yield cluster, RewardPool(mesh, options)
+
+
 @contextlib.contextmanager
 def scoring(reward, answer=None, **options):
-    """Yields a function that scores groups of texts."""
+    """Yields a function that scores groups of texts, all at once."""
     options = Options(reward=reward, **options)
+    tally = Tally(options)
 
-    def score(texts, steps_done=0):
-        lengths = np.ones(np.shape(texts), np.int64)
-        rollouts = Rollouts([], texts, lengths[..., None], None, lengths, lengths < 0, None, None)
-        return pool.score([Problem("a", answer)] * len(texts), rollouts, steps_done)
+    async def score(texts):
+        return tally.join(await asyncio.gather(*(pool.score(group_of(one, answer)) for one in texts)))
 
-    with shoal.start() as cluster:
-        pool = RewardPool(cluster.spawn(Reward, options.reward_workers)(options, {"a.csv": []}), options)
-        yield score
+    with pool_of(options) as (_, pool), asyncio.Runner() as runner:
+        yield lambda texts: runner.run(score(texts))
 
 
 def verdict_on(reward, problem, *texts, columns=(), truncated=False, **options):
@@ -129,9 +139,8 @@ def test_a_reward_that_never_works_ends_the_run(saved):
 def outage():
     def score(completions):
         if (down := pathlib.Path(__file__).with_name("down")).exists():
-            if down.read_text() == "briefly":
-                down.write_text("")
-            elif not down.read_text():
+            down.write_text(calls_left := down.read_text().removeprefix("."))
+            if not calls_left:
                 down.unlink()
             raise ConnectionError("the judge is down")
         return list(map(float, completions))
@@ -140,11 +149,11 @@ def outage():
 def test_a_reward_that_stops_working_ends_the_run_but_an_outage_does_not(
     saved, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(reward_pool, "_PAUSES", [0.01])
-    with scoring(saved(outage)) as score:
+    monkeypatch.setattr(caller, "_PAUSES", [0.01])
+    with scoring(saved(outage), prompts=1, group=2) as score:
         score([["1"]])
-        (tmp_path / "down").write_text("briefly")
-        assert len(score([["1"]]).failures) == 1
+        (tmp_path / "down").write_text("....")  # the group, its two completions, and one try on the old one
+        assert len(score([["1", "2"]]).failures) == 2
         assert "Trying again" in capsys.readouterr().err
         assert score([["1"]]).mean == 1
         (tmp_path / "down").write_text("for good")

@@ -1,17 +1,21 @@
 """The reward pool's actor. It imports neither torch nor NumPy."""
 
 import asyncio
+import contextlib
+import enum
 import inspect
 import json
 import math
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
+from uuid import UUID
 
 from shoal.recipes.grpo._data.answers import is_correct
 from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._rewards.admission import Admission
 from shoal.recipes.grpo._rewards.reward_files import digests, load
 from shoal.recipes.grpo._rewards.reward_function import Group, Log, RewardFunction
 
@@ -27,7 +31,13 @@ class Verdict(NamedTuple):
     log: Log
 
 
-# Whether a worker takes the call, by whether it has loaded what its rewards need. It returns None if not.
+class Refusal(enum.Enum):
+    NOT_THE_TAKER = enum.auto()
+    BUSY = enum.auto()  # with or for a call that is to be alone
+
+
+Answer: TypeAlias = Verdict | Failure | Refusal
+# Whether a worker takes the call, by whether it has loaded what its rewards need.
 Taker: TypeAlias = Literal["started", "unstarted", "any"]
 
 
@@ -48,6 +58,7 @@ class Reward:
         self._async = [reward for reward, function in self._functions.items() if function.is_async]
         self._plain = [reward for reward in options.rewards if reward not in self._async]
         self._started: set[str] = set()
+        self._admission = Admission()
 
     def sources(self) -> dict[str, str]:
         """A digest of each function's file, and of the files in its folder that it imported."""
@@ -57,24 +68,38 @@ class Reward:
         """Those that have rewards to give."""
         return ["score"] * bool(self._plain) + ["score_async"] * bool(self._async)
 
-    def score(self, group: Group, taker: Taker = "any") -> Verdict | Failure | None:
-        if not self._takes("score", taker):
-            return None
-        log = Log([{} for _ in group.completions])
-        results = {reward: self._results(reward, group, log) for reward in self._plain}
-        self._started.add("score")
-        return self._verdict(results, log)
+    def takes_environments(self) -> bool:
+        return any(function.takes_environments for function in self._functions.values())
 
-    async def score_async(self, group: Group, taker: Taker = "any") -> Verdict | Failure | None:
-        if not self._takes("score_async", taker):
-            return None
-        log = Log([{} for _ in group.completions])
-        results = await asyncio.gather(*(self._awaited_results(one, group, log) for one in self._async))
-        self._started.add("score_async")
-        return self._verdict(dict(zip(self._async, results, strict=True)), log)
+    async def reserve(self, ticket: UUID) -> bool:
+        return self._admission.reserve(ticket)
 
-    def _takes(self, method: str, taker: Taker) -> bool:
-        return taker in ("any", "started" if method in self._started else "unstarted")
+    def score(self, group: Group, taker: Taker = "any", ticket: UUID | None = None) -> Answer:
+        with self._refusal("score", taker, ticket) as refusal:
+            if refusal:
+                return refusal
+            log = Log([{} for _ in group.completions])
+            results = {reward: self._results(reward, group, log) for reward in self._plain}
+            return self._verdict(group, results, log)
+
+    async def score_async(self, group: Group, taker: Taker = "any", ticket: UUID | None = None) -> Answer:
+        with self._refusal("score_async", taker, ticket) as refusal:
+            if refusal:
+                return refusal
+            log = Log([{} for _ in group.completions])
+            results = await asyncio.gather(*(self._awaited_results(one, group, log) for one in self._async))
+            return self._verdict(group, dict(zip(self._async, results, strict=True)), log)
+
+    @contextlib.contextmanager
+    def _refusal(self, method: str, taker: Taker, ticket: UUID | None) -> Iterator[Refusal | None]:
+        if taker not in ("any", "started" if method in self._started else "unstarted"):
+            yield Refusal.NOT_THE_TAKER
+            return
+        # A start is on a completion that is known to do no harm.
+        with contextlib.nullcontext(True) if taker == "unstarted" else self._admission(ticket) as may_run:
+            yield None if may_run else Refusal.BUSY
+        if may_run:
+            self._started.add(method)
 
     def _results(self, reward: str, group: Group, log: Log) -> list[Any] | Failure:
         def outcome(arguments: dict[str, Any]) -> Any:
@@ -110,11 +135,11 @@ class Reward:
         strict = self._options.data is not None  # the built-in task's two tokens are meant to be cut off
         accepted = group.problem.accepted
         return [
-            is_correct(text, accepted, truncated=strict and truncated, by_maths=reward == "math")
-            for text, _, truncated in group.completions
+            is_correct(one.text, accepted, truncated=strict and one.is_truncated, by_maths=reward == "math")
+            for one in group.completions
         ]
 
-    def _verdict(self, results: dict[str, list[Any] | Failure], log: Log) -> Verdict | Failure:
+    def _verdict(self, group: Group, results: dict[str, list[Any] | Failure], log: Log) -> Verdict | Failure:
         rewards, count = self._options.rewards, len(log.extras)
         by_reward = []
         for reward, name in zip(rewards, self._options.reward_names, strict=True):
@@ -127,7 +152,8 @@ class Reward:
             by_reward.append([_checked(score, prefix) for score in scores])
         log.extras = [{name: _as_json(value) for name, value in one.items()} for one in log.extras]
         is_whole = results.keys() == set(rewards)
-        return Verdict([_joined(values, is_whole) for values in zip(*by_reward, strict=True)], log)
+        each = zip(group.completions, zip(*by_reward, strict=True), strict=True)
+        return Verdict([_joined(values, is_whole and one.reward is None) for one, values in each], log)
 
 
 def _failure(error: BaseException) -> Failure:

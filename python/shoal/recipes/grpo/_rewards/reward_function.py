@@ -10,7 +10,7 @@ from shoal.recipes._tables import plain
 from shoal.recipes.grpo._data.cells import structure
 from shoal.recipes.grpo._data.column_names import Columns, loose
 from shoal.recipes.grpo._data.columns import ANSWERS
-from shoal.recipes.grpo._data.problem import Problem
+from shoal.recipes.grpo._data.problem import Message, Problem
 from shoal.recipes.grpo._options import Options
 
 _TRLS = "prompts", "completions", "completion_ids", "truncated", "trainer_state", "log_metric", "log_extra"
@@ -19,15 +19,22 @@ _TRUTHS = "reward_model.ground_truth", "ground_truth", *ANSWERS
 
 
 class Completion(NamedTuple):
-    text: str
+    text: str  # the last reply
     tokens: list[int]
     is_truncated: bool
+    messages: list[Message] | None = None  # all that follow the prompt, if the episode was interactive
+    environment: Callable[[], Any] | None = None  # makes a copy of it, in the reward's worker
+    reward: float | None = None  # the episode's own
+    error: str | None = None  # why the episode failed
 
 
 class Group(NamedTuple):
     problem: Problem
     completions: list[Completion]
     steps_done: int = 0
+
+    def only(self, copies: Iterable[int]) -> "Group":
+        return Group(self.problem, [self.completions[copy] for copy in copies], self.steps_done)
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,17 @@ class RewardFunction:
         self._parameters = inspect.signature(function).parameters
         self.takes_one = "solution_str" in self._parameters  # completion, and returns its reward
         self._is_verls = self.takes_one or "solution_strs" in self._parameters
+        self._has_environments = bool(getattr(options, "environment", None))
         self._keywords: set[str] = set()
+
+    @property
+    def takes_environments(self) -> bool:
+        return self._has_environments and "environments" in self._keywords
 
     def offer(self, columns: Collection[str], where: str) -> None:
         """Raises `BadInput` if it needs more than a file with these columns gives. Case does not count."""
         columns = [*columns, "answer"] if self._options.answer_key else columns
-        offered = {*_TRLS, *map(plain, columns)}
+        offered = {*_TRLS, *map(plain, columns), *["environments"] * self._has_environments}
         if self._is_verls:
             has_truth = {loose(name.partition(".")[0]) for name in _TRUTHS} & set(map(loose, columns))
             names = (name for name in _VERLS if has_truth or name != "ground_truth")
@@ -97,21 +109,23 @@ class RewardFunction:
 
     def _trls(self, group: Group, log: Log) -> dict[str, Any]:
         problem, count = group.problem, len(group.completions)
-        texts, tokens, truncated = map(list, zip(*group.completions, strict=True))
         columns = {plain(name): value for name, value in problem.columns.items()} | problem.columns
         if self._options.answer_key:
             columns["answer"] = problem.answer
         is_chat = not isinstance(problem.prompt, str)
-        return {
-            "truncated": truncated,
+        given = {
+            "truncated": [one.is_truncated for one in group.completions],
             "trainer_state": TrainerState(group.steps_done, self._options.steps),
             "log_metric": log.metric,
             "log_extra": log.extra,
             **{name: [value] * count for name, value in columns.items()},
             "prompts": [problem.prompt] * count,
-            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
-            "completion_ids": tokens,
+            "completions": [_as_trls(one, is_chat) for one in group.completions],
+            "completion_ids": [one.tokens for one in group.completions],
         }
+        if self.takes_environments:
+            given["environments"] = [one.environment and one.environment() for one in group.completions]
+        return given
 
     def _verls(self, problem: Problem, text: str) -> dict[str, Any]:
         def column(*names: str) -> Any:
@@ -124,3 +138,9 @@ class RewardFunction:
             "ground_truth": problem.answer if self._options.answer_key else column(*_TRUTHS),
             "extra_info": dict(info) if isinstance(info, dict) else info,  # functions do pop from it
         }
+
+
+def _as_trls(completion: Completion, is_chat: bool) -> str | list[Message]:
+    if completion.messages is not None:
+        return completion.messages
+    return [{"role": "assistant", "content": completion.text}] if is_chat else completion.text

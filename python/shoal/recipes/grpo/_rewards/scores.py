@@ -1,14 +1,16 @@
-"""What the rewards made of a batch."""
+"""What the rewards made of a group or a batch."""
 
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-T = TypeVar("T")
+from shoal.recipes import BadInput
+from shoal.recipes.grpo._options import Options
+
 Place: TypeAlias = tuple[int, int]  # a prompt, and one of its completions
 
 
@@ -16,10 +18,10 @@ Place: TypeAlias = tuple[int, int]  # a prompt, and one of its completions
 class Scores:
     rewards: NDArray[np.float64]  # [prompt, completion]; the weighted sum, and NaN where it failed
     floor: float = 0.0  # what a failure counts as in `mean`, so that failing on hard cases cannot raise it
-    parts: dict[str, NDArray[np.float64]] = field(
-        default_factory=dict
-    )  # of each reward, if there are several
-    failures: dict[Place, str] = field(default_factory=dict)  # their causes
+    # Of each reward. A `Tally` keeps them only if there are several.
+    parts: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    failures: dict[Place, str] = field(default_factory=dict)  # of rewards, with their causes
+    episode_failures: dict[Place, str] = field(default_factory=dict)  # those were not scored
     retried: list[str] = field(default_factory=list)  # why groups were scored again, one completion at a time
     extras: dict[Place, dict[str, Any]] = field(default_factory=dict)  # what the rewards told of each
     logged: list[tuple[str, float]] = field(default_factory=list)
@@ -45,16 +47,17 @@ class Scores:
             values[name].append(value)
         return {name: statistics.fmean(each) for name, each in values.items()}
 
-    def __add__(self, later: "Scores") -> "Scores":
-        def moved(places: dict[Place, T]) -> dict[Place, T]:
-            return {(len(self.rewards) + row, copy): one for (row, copy), one in places.items()}
 
-        return Scores(
-            np.concatenate([self.rewards, later.rewards]),
-            later.floor,
-            {name: np.concatenate([one, later.parts[name]]) for name, one in self.parts.items()},
-            self.failures | moved(later.failures),
-            self.retried + later.retried,
-            self.extras | moved(later.extras),
-            self.logged + later.logged,
-        )
+def part_names(options: Options) -> list[str]:
+    """Of each `--reward`, and last of the episode's own."""
+    names = options.reward_names
+    return [*names, f"episode-{len(names) + 1}" if "episode" in names else "episode"]
+
+
+def title(options: Options) -> str:
+    return f"the reward {' + '.join(options.rewards)}"
+
+
+def broken_from_the_start(causes: list[str], options: Options) -> BadInput:
+    cause = " ".join(causes[0].split())
+    return BadInput(f"{title(options)} failed on each of the first {len(causes)} completions: {cause}")
