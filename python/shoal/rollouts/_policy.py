@@ -12,10 +12,12 @@ import shoal
 from shoal.rollouts._chat import Chat, OutOfTokens, Settings
 from shoal.rollouts._cohort import Cohort, Rounds
 from shoal.rollouts._episode import Episode
-from shoal.rollouts._samplers.sampler import Completion, Request, Sampler
+from shoal.rollouts._samplers.sampler import Sampler
 from shoal.rollouts._session import Session
 
 EpisodeFunction: TypeAlias = Callable[[Chat], Awaitable[float | None]]
+
+_LONGEST_ERROR = 2000  # characters; it may quote a tool's whole output
 
 
 class Policy:
@@ -73,8 +75,7 @@ class Policy:
         if cohort is None:
             session = Session(self._samplers)
             try:
-                asks = [functools.partial(_ask_alone, session)] * copies
-                return await self._group(episode, session, asks, seed)
+                return await self._group(episode, session, [session.complete] * copies, seed)
             finally:
                 session.close()
 
@@ -131,10 +132,6 @@ class Policy:
             raise session.failure
 
 
-async def _ask_alone(session: Session, request: Request) -> Completion:
-    return (await session.generate([request]))[0]
-
-
 def _is_being_cancelled() -> bool:
     return bool((task := asyncio.current_task()) and task.cancelling())
 
@@ -150,4 +147,4 @@ def _checked(reward: Any) -> float | None:
 def _describe(error: BaseException) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if last.filename == __file__ else f", at {last.filename}:{last.lineno}"
-    return f"{type(error).__name__}: {error}{where}"
+    return f"{type(error).__name__}: {str(error)[:_LONGEST_ERROR]}{where}"

@@ -1,5 +1,6 @@
 """Keeps a bound on staleness without dropping anything."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ class _Group(Generic[T]):
     future: shoal.Future[T]
     due: int  # the last step that may train on it
     deaths: int = 0
+    has_finished: bool = False
 
 
 class Schedule(Generic[T]):
@@ -39,14 +41,23 @@ class Schedule(Generic[T]):
         self.replayed = 0  # groups that were started again, since their worker died
         self._groups, self._staleness = groups, staleness
         self._step = 0  # the one being filled
-        self._taken = 0  # for it
-        self._open: list[_Group[T]] = []
+        self._unfilled = groups  # of its places
+        self._open: list[_Group[T]] = []  # the oldest first
 
     @property
     def room(self) -> int:
         """How many groups may start now."""
-        later = self._groups * self._staleness
-        return max(0, max(0, self._groups - self._taken) + later - len(self._open))
+        return max(0, self._unfilled + self._groups * self._staleness - len(self._open))
+
+    @property
+    def finished(self) -> int:
+        """How many groups wait to be taken."""
+        return sum(group.has_finished or _has_succeeded(group.future) for group in self._open)
+
+    @property
+    def running(self) -> int:
+        """How many groups are started and not finished."""
+        return len(self._open) - self.finished
 
     def start(self, play: Callable[[], shoal.Future[T]]) -> None:
         """`play` makes the call that plays a group. It is called now, and again if that worker dies."""
@@ -55,66 +66,102 @@ class Schedule(Generic[T]):
     def take(self, count: int | None = None) -> list[T]:
         """Waits for a step's groups, and gives their results in the order of their starts.
 
-        With a `count` it takes that many more for the same step, after as many starts beyond `room`.
+        With a `count` it takes that many for the same step. To take more than `groups` in all, start as many
+        beyond `room`. It raises what a group raised, and that group stays until `cancel`.
         """
         count = self._groups if count is None else count
-        if count > len(self._open):
-            raise ValueError(f"take() needs {count} groups, but only {len(self._open)} are started")
-        running = {group.future: group for group in self._open}
-        finished: set[_Group[T]] = set()
-        while True:
-            for future in shoal.as_completed(list(running)):
-                if not self._has_finished(group := running.pop(future)):
-                    running[group.future] = group
-                    break
-                finished.add(group)
-                if len(finished) >= count and (chosen := self._choose(finished, count)):
-                    self._taken += count
-                    taken = set(chosen)
-                    self._open = [group for group in self._open if group not in taken]
-                    return [group.future.result() for group in chosen]
-            else:
-                raise ValueError("more groups were started than `room` allowed, and some would be too stale")
+        if not 0 <= count <= len(self._open):
+            raise ValueError(f"take() cannot give {count} groups: {len(self._open)} are started")
+        unfilled = max(0, self._unfilled - count)
+        needs = self._overflow(unfilled)
+        if (most := max(needs.values(), default=0)) > count:
+            raise ValueError(
+                f"{most - count} more groups were started than `room` allowed, and would grow too stale. "
+                f"Start fewer, or take({most})."
+            )
+        self._wait_for(needs | {self._step + self._staleness: count})
+        taken = list(itertools.islice((group for group in self._open if group.has_finished), count))
+        gone = set(taken)
+        self._open, self._unfilled = [group for group in self._open if group not in gone], unfilled
+        return [group.future.result() for group in taken]
 
     def advance(self) -> None:
         """Call it when the step's weights have been pushed."""
-        self._step, self._taken = self._step + 1, 0
+        if (most := max(self._overflow(0).values(), default=0)) > 0:
+            raise ValueError(f"{most} groups would grow too stale. Call take({most}) or cancel() first.")
+        self._step, self._unfilled = self._step + 1, self._groups
+        for group in self._open:
+            if not group.has_finished and group.future.done() and _is_death(_error_of(group.future)):
+                self._read(group)
 
     def cancel(self) -> int:
         """Abandons the groups that are started and not taken, and says how many."""
-        abandoned, self._open, self._taken = self._open, [], 0
-        for group in abandoned:
+        abandoned, self._open, self._unfilled = self._open, [], self._groups
+        for group in reversed(abandoned):  # or each that ends would make room for one that waits
             group.future.cancel(running=True)
         return len(abandoned)
 
-    def _has_finished(self, group: _Group[T]) -> bool:
-        try:
-            group.future.result()
-        except (shoal.WorkerDied, shoal.KeyMoved) as error:
-            group.deaths += bool(error.started)
-            if group.deaths > _MOST_DEATHS:
-                raise
-            self.replayed += 1
-            group.future = group.play()
-            return False
-        return True
+    def _overflow(self, unfilled: int) -> dict[int, int]:
+        """For each step, how many more groups are due by then than there are places."""
+        dues = Counter(group.due for group in self._open)  # in rising order
+        return {
+            due: total - unfilled - self._groups * (due - self._step)
+            for due, total in zip(dues, itertools.accumulate(dues.values()), strict=True)
+        }
 
-    def _choose(self, finished: set[_Group[T]], count: int) -> list[_Group[T]] | None:
-        """The oldest that have finished, unless later steps could then not take the rest in time."""
-        chosen: list[_Group[T]] = []
-        left: Counter[int] = Counter()
-        for group in self._open:
-            if len(chosen) == count:
-                left[group.due] += 1
-            elif group in finished:
-                chosen.append(group)
-            elif group.future.done():  # its turn to be read is next
-                return None
-            else:
-                left[group.due] += 1
-        waiting = 0
-        for due in sorted(left):
-            waiting += left[due]
-            if waiting > self._groups * (due - self._step):
-                return None
-        return chosen
+    def _wait_for(self, needs: dict[int, int]) -> None:
+        """Until, for each step, that many of the groups that are due by then have finished."""
+        while True:
+            # All that are done, so that the oldest are taken and a dead worker's start again together.
+            for group in self._open:
+                if not group.has_finished and group.future.done():
+                    self._read(group)
+            finished = Counter(group.due for group in self._open if group.has_finished)
+            missing = {
+                step: need - sum(count for due, count in finished.items() if due <= step)
+                for step, need in needs.items()
+            }
+            if max(missing.values()) <= 0:
+                return
+            running = {group.future: group for group in self._open if not group.has_finished}
+            for future in shoal.as_completed(running):
+                if not self._read(group := running[future]):
+                    break
+                for step in missing:
+                    missing[step] -= group.due <= step
+                if max(missing.values()) <= 0:
+                    break
+
+    def _read(self, group: _Group[T]) -> bool:
+        """Whether a group whose call is done has finished. If its worker died, it starts again."""
+        if (error := _error_of(group.future)) is None:
+            group.has_finished = True
+            return True
+        if not _is_death(error):
+            raise error
+        if not (isinstance(error, shoal.KeyMoved) and error.started is False):  # which had only waited
+            if group.deaths == _MOST_DEATHS:
+                error.add_note(
+                    f"One group has lost its worker {_MOST_DEATHS + 1} times, so may be the cause."
+                )
+                raise error
+            group.deaths += 1
+            self.replayed += 1
+        group.future = group.play()
+        return False
+
+
+def _error_of(future: shoal.Future[T]) -> Exception | None:
+    try:
+        future.result()
+    except Exception as error:
+        return error
+    return None
+
+
+def _has_succeeded(future: shoal.Future[T]) -> bool:
+    return future.done() and _error_of(future) is None
+
+
+def _is_death(error: Exception | None) -> bool:
+    return isinstance(error, shoal.WorkerDied | shoal.KeyMoved)

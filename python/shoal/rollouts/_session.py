@@ -1,30 +1,58 @@
 """Calls that keep to one sampler for its cache, and move on when it is gone."""
 
+import asyncio
+import functools
 import uuid
 
 import shoal
+from shoal import weights
 from shoal.rollouts._samplers.sampler import Completion, Request, Sampler
 
-_MOST_DEATHS = 3  # in one call; more means that the call itself kills them
+_MOST_LOSSES = 3  # of one call; more means that the call itself kills the samplers
+_SECONDS_TO_MEND = 0.5  # for the pool to learn that a member's weights are torn, and hold its calls
 
 
 class Session:
     def __init__(self, samplers: shoal.Pool[Sampler]) -> None:
         self._samplers, self._key = samplers, uuid.uuid4().hex
         self._generate = samplers.call(Sampler.generate, key=self._key)
+        self._calls: set[shoal.Future[list[Completion]]] = set()  # that may still hold a sampler's room
+        self._is_closed = False
         self.failure: Exception | None = None  # of the samplers, which is no episode's own
 
+    async def complete(self, request: Request) -> Completion:
+        return (await self.generate([request]))[0]
+
     async def generate(self, requests: list[Request], cohort: str | None = None) -> list[Completion]:
-        deaths = 0
-        while True:
+        losses = 0
+        while not self._is_closed:
+            self._calls.add(call := self._generate(requests, cohort))
             try:
-                return await self._generate(requests, cohort)
+                return await call
             except shoal.KeyMoved:
                 pass
             except Exception as error:
-                if not isinstance(error, shoal.WorkerDied) or (deaths := deaths + 1) > _MOST_DEATHS:
+                if self._is_closed:
+                    break
+                losses += 1
+                if not isinstance(error, shoal.WorkerDied | weights.Incomplete) or losses > _MOST_LOSSES:
                     self.failure = error
                     raise
+                if isinstance(error, weights.Incomplete):
+                    await asyncio.sleep(_SECONDS_TO_MEND)
+            finally:
+                self._end(call)
+        raise asyncio.CancelledError  # a turn that its episode left open
 
     def close(self) -> None:
+        self._is_closed = True
+        for call in list(self._calls):
+            self._end(call)
         self._samplers.release(self._key)
+
+    def _end(self, call: shoal.Future[list[Completion]]) -> None:
+        """A call goes on when its awaiting is cancelled. Cancelling it waits for the sampler's answer."""
+        if call in self._calls:
+            self._calls.remove(call)
+            if not call.done():
+                asyncio.get_running_loop().run_in_executor(None, functools.partial(call.cancel, running=True))
