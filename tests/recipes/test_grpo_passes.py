@@ -8,9 +8,9 @@ import torch
 import transformers
 from recipes.made_up_episodes import episode_of, plain_scores, trace_of, traces_of
 
+from shoal.integrations.transformers import nucleus_floor
 from shoal.recipes.grpo import Options
 from shoal.recipes.grpo._model import memory
-from shoal.recipes.grpo._model.nucleus import nucleus_floor
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._training import block_attention, logits, packed_attention
 from shoal.recipes.grpo._training.batch import batch_to_score

@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
+from shoal.integrations.transformers import context_limit
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
 from shoal.recipes.grpo._model.pretrained import Limit, Pretrained, summary
@@ -40,7 +41,8 @@ def checked(start: Pretrained) -> Pretrained:
     vocabulary = len(model.get_input_embeddings().weight)
     if start.adapter:
         _check_adapter(name, start.adapter, model)
-    return replace(start, vocabulary=vocabulary, limit=min(_limits(config.get_text_config()), default=None))
+    limit = context_limit(config)
+    return replace(start, vocabulary=vocabulary, limit=Limit(*limit) if limit else None)
 
 
 def with_adapters_rank(options: Options, start: Pretrained) -> Options:
@@ -100,20 +102,6 @@ def _refuse_random(name: str, missing: Collection[str], misshapen: Collection[st
 def _some(names: Collection[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(sorted(names)[:_NAMES_SHOWN]) + more
-
-
-def _limits(config: Any) -> Iterator[Limit]:
-    if positions := getattr(config, "max_position_embeddings", None):
-        yield Limit(positions, "takes")
-    # Past these, a token's probability depends on what else is in its batch, so the roles would disagree.
-    rope = getattr(config, "rope_parameters", None) or {}
-    for one in rope, *rope.values():  # it may be by kind of layer
-        if isinstance(one, dict) and one.get("rope_type") == "longrope":
-            yield Limit(
-                one["original_max_position_embeddings"], "takes before longrope rescales a whole batch"
-            )
-    if getattr(config, "attn_temperature_tuning", False):
-        yield Limit(config.floor_scale, "takes before padding changes its attention's temperature")
 
 
 def _is_causal(config: transformers.PreTrainedConfig) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.recipes.grpo._model.nucleus import nucleus_floor
+from shoal.integrations.transformers import nucleus_floor
 
 _CHUNK = 2**25  # logits made at once
 _CACHED = 2**20  # of them, those that a CPU works on at once

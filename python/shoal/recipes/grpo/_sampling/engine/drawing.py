@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoal.recipes.grpo._model.nucleus import nucleus_floor
+from shoal.integrations.transformers import nucleus_floor
 
 _LOGITS_AT_ONCE = 2**17  # on a CPU, so that temporaries stay in its cache and need no fresh pages
 
