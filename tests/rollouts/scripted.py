@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import re
+import time
 from pathlib import Path
 
 from shoal.rollouts import Completion, OutOfTokens, Policy, Sampler
@@ -10,6 +11,20 @@ from shoal.rollouts import Completion, OutOfTokens, Policy, Sampler
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 STOPS = (0, 2)
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+
+END = "<|im_end|>"
+ASKED = {"role": "user", "content": "What is 1 + 2?"}
+CALLED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
 
 
 def real_template(name):
@@ -73,6 +88,9 @@ class Scripted(Sampler):
     def say(self, replies, stops=STOPS):
         """A reply of None never comes."""
         self._replies, self._stops, self._requests, self._cancelled = list(replies), stops, [], 0
+
+    def stall(self, seconds):
+        time.sleep(seconds)
 
     def requests(self):
         return self._requests

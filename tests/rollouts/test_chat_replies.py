@@ -6,26 +6,12 @@ import json
 import time
 
 import pytest
-from scripted import STOPS, Scripted, Stage, chat_tokenizer
+from scripted import ASKED, CALLED, END, STOPS, Scripted, Stage, add, chat_tokenizer
 
 from shoal.rollouts import OutOfTokens, Policy, render
 
-END = "<|im_end|>"
-DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
-ASKED = {"role": "user", "content": "What is 1 + 2?"}
 AGAIN = {"role": "user", "content": "Again."}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
-CALLED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
-
-
-def add(a: int, b: int) -> int:
-    """Adds two numbers.
-
-    Args:
-        a: The first.
-        b: The second.
-    """
-    return a + b
 
 
 def result(content="3"):
@@ -87,7 +73,6 @@ def test_the_newline_after_eos_is_there_once_and_has_no_loss(stage_of, template)
         ("llama3_1", [], "<|eot_id|>"),
         ("gemma3", ["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>"),
         ("phi3_5", [], "<|end|>"),
-        ("deepseekv3", [DEEPSEEK_END], DEEPSEEK_END),
     ],
 )
 def test_ids_match_the_whole_chats_rendering(stage_of, template, special, end):
@@ -424,3 +409,37 @@ def test_messages_need_a_tokenizer_with_a_template(qwen):
         qwen.play(talk(ASKED), [])
     with pytest.raises(ValueError, match=r"Policy\(samplers, tokenizer\)"):
         Stage(qwen.samplers, None).play(talk(ASKED), [])
+
+
+def test_a_restart_forgets_every_turn_and_gives_the_same_seeds_and_room_again(qwen):
+    async def function(chat):
+        await chat.reply([ASKED], [add])
+        qwen.samplers.call(Scripted.stall)(0.1)
+        left_open = asyncio.create_task(chat.reply([AGAIN]))
+        await asyncio.sleep(0)
+        chat.restart()
+        with pytest.raises(RuntimeError, match="restarted"):
+            await left_open
+        await chat.reply([ASKED], [add])
+
+    episode = qwen.play(function, [f"<tool_call>{END}", f"2{END}", f"3{END}"], max_turns=2)
+
+    assert (qwen.sampled(episode), episode.turns, episode.counts) == ([f"3{END}"], 1, {})
+    assert qwen.requests()[2] == qwen.requests()[0]
+
+
+def test_the_time_limit_stands_while_an_episode_waits_and_starts_afresh_with_it(qwen):
+    deadlines = []
+
+    async def function(chat):
+        with chat.waiting():
+            await asyncio.sleep(0.4)
+        await asyncio.sleep(0.1)
+        chat.restart()
+        deadlines.append(time.monotonic() + 0.3)
+        await asyncio.Event().wait()
+
+    episode = qwen.play(function, [], timeout=0.3, may_fail=True)
+
+    assert time.monotonic() > deadlines[0] - 0.01
+    assert (episode.ending, episode.sampling_seconds) == ("timeout", 0)

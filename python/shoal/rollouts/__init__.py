@@ -17,6 +17,7 @@ __all__ = [
     "Chat",
     "Cohort",
     "Completion",
+    "Endpoint",
     "Episode",
     "OutOfTokens",
     "Policy",
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    pass
+    from ._endpoint import Endpoint
 else:
     # These import torch or an HTTP library, which most workers need not wait for.
     _HOMES = {

@@ -6,7 +6,8 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
 from typing import Any
 
 from shoal.rollouts._episode import Ending, Episode, Message, Trace
@@ -15,13 +16,13 @@ from shoal.rollouts._messages.forms import BadChat, Tool, normal_messages, norma
 from shoal.rollouts._messages.history import History, Turn
 from shoal.rollouts._messages.prompts import Prompts
 from shoal.rollouts._samplers.sampler import Completion, Request
+from shoal.rollouts._time_limit import TimeLimit
 
 _SEEDS = 2**62
 _TURN_STRIDE = 0x2545F4914F6CDD1D  # odd, so that no two turns of an episode share a seed
 _LONG_TEXT = 20_000  # characters, which take milliseconds to tokenise
-_tokenising = ThreadPoolExecutor(
-    1, "shoal-tokenise"
-)  # one, so that a group's copies find the first one's result
+# One thread, so that a group's copies find the first one's result.
+_tokenising = ThreadPoolExecutor(1, "shoal-tokenise")
 
 
 class OutOfTokens(Exception):
@@ -56,13 +57,15 @@ class Chat:
         self.episode = Episode()  # so far
         self.copy = copy  # its place in its group
         self._ask, self._settings, self._seed = ask, settings, seed
-        self._left = settings.max_new_tokens
-        self._asked = self._open = 0  # turns so far, and now
-        self._paused_at = 0.0
-        self._limit = asyncio.timeout(None)
-        self._deadline: float | None = None
+        self._limit = TimeLimit()
         self._is_over = False
-        self._history = History()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._left = self._settings.max_new_tokens
+        self._asked = self._open = 0  # turns so far, and now
+        self._opened_at = 0.0
+        self._history = History()  # also tells this attempt's turns from those before a restart
 
     async def reply(
         self,
@@ -87,9 +90,25 @@ class Chat:
 
     async def complete(self, prompt: list[int], max_tokens: int | None = None) -> Completion:
         """One turn, in tokens. A prompt that goes on from an earlier turn's tokens extends that trace."""
-        completion = await self._sample(prompt, max_tokens)
+        completion = await self._sample(prompt, max_tokens, self._history)
         self._record(prompt, completion)
         return completion
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Within this block the episode's time limit stands, as while it queues for a tool's worker."""
+        return self._limit.paused()
+
+    def restart(self) -> None:
+        """Forgets every turn, and starts the limits afresh, as when the episode's environment was lost.
+
+        A turn that is still open raises `RuntimeError`.
+        """
+        self._check_wanted(self._history)
+        blank = Episode(sampling_seconds=self.episode.sampling_seconds)
+        for field in fields(blank):
+            setattr(self.episode, field.name, getattr(blank, field.name))
+        self._begin()
+        self._limit.restart()
 
     async def _reply(
         self,
@@ -103,18 +122,19 @@ class Chat:
         if not isinstance(stops, list | tuple) or not all(isinstance(one, str) and one for one in stops):
             raise BadChat(f"stop is a text or a list of texts, none of them empty, not {stop!r:.80}")
         prompts, messages, schemas = self._settings.prompts, normal_messages(messages), normal_tools(tools)
-        before = self._history.before(messages, schemas)
+        history = self._history
+        before = history.before(messages, schemas)
         known = len(before.messages) if before else 0
         added = copy.deepcopy(messages[known:])
         given = await self._tokens_of(added, schemas, before, messages[known - 1])
         prompt = before.trace.tokens[: before.end] + given if before else given
 
-        written = replies.cut(await self._sample(prompt, max_tokens), stops, prompts.codec)
+        written = replies.cut(await self._sample(prompt, max_tokens, history), stops, prompts.codec)
         reply = replies.read(written, given, schemas, prompts.template, most_calls)
-        if trace := self._record(prompt, written.completion):
-            self.episode.messages = self._history.add(before, added, schemas, reply, written, trace)
-            if faults := reply.get("malformed_calls"):
-                self.episode.counts["malformed_calls"] += len(faults)
+        trace = self._record(prompt, written.completion)
+        self.episode.messages = history.add(before, added, schemas, reply, written, trace)
+        if faults := reply.get("malformed_calls"):
+            self.episode.counts["malformed_calls"] += len(faults)
         return reply, prompt, written.completion
 
     async def _tokens_of(
@@ -130,7 +150,8 @@ class Chat:
             encode = functools.partial(prompts.first, added, tools, room)
         size = sum(len(message["content"]) for message in added)
         if size > _LONG_TEXT:
-            tokens = await asyncio.get_running_loop().run_in_executor(_tokenising, encode)
+            with self.waiting():
+                tokens = await asyncio.get_running_loop().run_in_executor(_tokenising, encode)
         else:
             tokens = encode()
         if tokens is None:
@@ -139,51 +160,42 @@ class Chat:
 
     def _time_limit(self, seconds: float | None) -> asyncio.Timeout:
         """Its clock stands while a turn is open, so that busy samplers time no episode out."""
-        self._limit = asyncio.timeout(seconds)
-        self._deadline = self._limit.when()
-        return self._limit
+        return self._limit.start(seconds)
 
     def _end(self) -> None:
         """A turn that its function left open is then not recorded."""
-        self._is_over, self._deadline = True, None
+        self._is_over = True
+        self._limit.end()
 
-    async def _sample(self, prompt: list[int], max_tokens: int | None) -> Completion:
+    async def _sample(self, prompt: list[int], max_tokens: int | None, history: History) -> Completion:
         if not prompt or (max_tokens is not None and max_tokens < 1):
             raise ValueError(
                 f"a turn needs a prompt and room for a token, not {len(prompt)} and {max_tokens}"
             )
-        if self._is_over:
-            raise RuntimeError("this episode has ended")
+        self._check_wanted(history)
         settings, room = self._settings, self._room_after(prompt)
         seed = None if self._seed is None else (self._seed + self._asked * _TURN_STRIDE) % _SEEDS
-        self._asked += 1
         limit = min(room, max_tokens or room)
-        self._pause()
-        try:
-            return await self._ask(
-                Request(prompt, limit, seed, self.copy, settings.temperature, settings.top_p)
-            )
-        finally:
-            self._resume()
-
-    def _pause(self) -> None:
-        self._open += 1
-        if self._open == 1:
-            self._paused_at = time.monotonic()
-            self._reschedule(None)
-
-    def _resume(self) -> None:
-        self._open -= 1
+        self._asked += 1
         if not self._open:
-            waited = time.monotonic() - self._paused_at
-            self.episode.sampling_seconds += waited
-            if self._deadline is not None:
-                self._deadline += waited
-                self._reschedule(self._deadline)
+            self._opened_at = time.monotonic()
+        self._open += 1
+        try:
+            with self.waiting():
+                completion = await self._ask(
+                    Request(prompt, limit, seed, self.copy, settings.temperature, settings.top_p)
+                )
+        finally:
+            if history is self._history:
+                self._open -= 1
+                if not self._open:
+                    self.episode.sampling_seconds += time.monotonic() - self._opened_at
+        self._check_wanted(history)
+        return completion
 
-    def _reschedule(self, when: float | None) -> None:
-        if self._deadline is not None and not self._limit.expired():
-            self._limit.reschedule(when)
+    def _check_wanted(self, history: History) -> None:
+        if self._is_over or history is not self._history:
+            raise RuntimeError(f"this episode has {'ended' if self._is_over else 'been restarted'}")
 
     def _check_turns(self) -> None:
         """A turn that was abandoned does not count."""
@@ -215,9 +227,7 @@ class Chat:
         if not self._is_over:
             self.episode.ending = ending
 
-    def _record(self, prompt: list[int], completion: Completion) -> Trace | None:
-        if self._is_over:
-            return None
+    def _record(self, prompt: list[int], completion: Completion) -> Trace:
         trace = self._trace_before(prompt)  # anew, since a turn beside this one may have extended it
         self._left -= self._given(trace, prompt) + len(completion.tokens)
         if trace is None:

@@ -22,7 +22,7 @@ class History:
 
     def before(self, messages: list[Message], tools: str) -> Turn | None:
         """The longest turn with which they begin, and of equal ones the latest."""
-        for turn in sorted(self._turns[::-1], key=lambda turn: -len(turn.messages)):
+        for turn in reversed(sorted(self._turns, key=lambda turn: len(turn.messages))):  # noqa: C413  (for ties)
             fits = turn.tools == tools and len(turn.messages) <= len(messages)
             if fits and all(map(echoes, messages, turn.messages)):
                 return turn
