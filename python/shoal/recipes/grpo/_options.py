@@ -16,6 +16,15 @@ ONCE_UNREAD = (
     *("a", "option_a", "choice_a", "option_0", "choice_0", "option_1", "choice_1"),
     *("final_answer", "expected_answer", "images", "image"),
 )
+_CALCULATOR_DEFAULTS = {
+    "held_out": 60,
+    "steps": 12,
+    "prompts": 6,
+    "group": 6,
+    "max_new_tokens": 96,
+    "temperature": 0.6,
+    "lr": 1e-5,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,9 @@ class Options(Settings):
     )
     data: Path | None = option(
         None, "prompts in jsonl, json, csv or parquet (default: a built-in task)", metavar="FILE", free=True
+    )
+    task: Literal["look-up", "calculator"] = option(
+        "look-up", "the built-in task; calculator has a tool, and defaults of its own", formerly="look-up"
     )
     eval_data: Path | None = option(
         None, "held-out prompts (default: some of those in --data)", metavar="FILE", free=True
@@ -167,6 +179,8 @@ class Options(Settings):
             file, _, function = reward.rpartition(":")
             if not (file.endswith(".py") and function.isidentifier()):
                 raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {reward!r}")
+        if self.data and self.task != "look-up":
+            raise BadInput(f"--task {self.task} has prompts of its own. Leave out --task or --data")
         if self.eval_data and self.data is None:
             raise BadInput("--eval-data needs --data, the prompts to train on")
         if self.held_out is None and not self.eval_data:
@@ -205,6 +219,8 @@ class Options(Settings):
                 return 3
             case "updates" if self.algo in ("dapo", "gspo", "cispo"):
                 return 2  # they differ in how they clip, and the first update's ratios are all 1
+            case name if name in _CALCULATOR_DEFAULTS and self.task == "calculator":
+                return _CALCULATOR_DEFAULTS[name]
         return super()._default(setting)
 
     @property

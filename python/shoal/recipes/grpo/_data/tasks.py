@@ -1,4 +1,4 @@
-"""What to train on and what to hold out: the built-in look-ups, or a prompt file."""
+"""What to train on and what to hold out: a built-in task, or a prompt file."""
 
 import functools
 import hashlib
@@ -13,6 +13,7 @@ from shoal.recipes._console import warn
 from shoal.recipes.grpo._data.cells import squeezed
 from shoal.recipes.grpo._data.problem import Problem
 from shoal.recipes.grpo._data.prompt_file import PromptFile
+from shoal.recipes.grpo._data.word_problems import Fillers, word_problem
 from shoal.recipes.grpo._options import Options
 
 _NAMES = """
@@ -23,6 +24,7 @@ _NAMES = """
 _HELD_OUT_NAMES = 16
 _TRAINING_LOOK_UPS = 2000
 _FACTS = 3  # in a prompt
+_TRAINING_WORD_PROBLEMS = 500
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,22 @@ class Task:
 
 
 def built_in_task(options: Options, encoded: Callable[[Problem], Problem] = lambda problem: problem) -> Task:
-    """`Ann=7 Bob=2 Eva=5. Bob=` has the answer 2. No held-out name appears in training."""
-    rng, names = random.Random(options.seed), _NAMES.split()
+    """Nothing that is drawn for a held-out prompt, be it a name or a long number, is drawn in training."""
+    rng, names, held_out = random.Random(options.seed), _NAMES.split(), cast(int, options.held_out)
     rng.shuffle(names)
-    unseen = [encoded(_look_up(names[:_HELD_OUT_NAMES], rng)) for _ in range(cast(int, options.held_out))]
-    seen = [encoded(_look_up(names[_HELD_OUT_NAMES:], rng)) for _ in range(_TRAINING_LOOK_UPS)]
-    return Task("built-in look-ups", seen, unseen, seen[0])
+    if options.task == "look-up":
+        unseen = [encoded(_look_up(names[:_HELD_OUT_NAMES], rng)) for _ in range(held_out)]
+        seen = [encoded(_look_up(names[_HELD_OUT_NAMES:], rng)) for _ in range(_TRAINING_LOOK_UPS)]
+        return Task("built-in look-ups", seen, unseen, seen[0])
+
+    to_hold_out, to_train = Fillers.split(names, rng)
+    seen = [encoded(word_problem(to_train, rng)) for _ in range(_TRAINING_WORD_PROBLEMS)]
+    unseen = [encoded(word_problem(to_hold_out, rng)) for _ in range(held_out)]
+    return Task("built-in word problems", seen, unseen, seen[0])
 
 
 def _look_up(names: list[str], rng: random.Random) -> Problem:
+    """`Ann=7 Bob=2 Eva=5. Bob=` has the answer 2."""
     facts = list(zip(rng.sample(names, _FACTS), rng.sample(range(10), _FACTS), strict=True))
     asked, answer = rng.choice(facts)
     prompt = " ".join(f"{name}={digit}" for name, digit in facts) + f". {asked}="
