@@ -3,10 +3,11 @@
 import asyncio
 import copy
 import json
+import string
 import time
 
 import pytest
-from scripted import ASKED, CALLED, END, STOPS, Scripted, Stage, add, chat_tokenizer
+from scripted import ASKED, CALLED, END, SPECIAL, STOPS, Scripted, Stage, add, chat_tokenizer
 
 from shoal.rollouts import OutOfTokens, Policy, render
 
@@ -401,6 +402,42 @@ def test_a_last_message_of_the_assistants_begins_the_reply(qwen):
 def test_what_the_model_cannot_be_given_is_refused(qwen, messages, tools, said):
     with pytest.raises(ValueError, match=said):
         render(qwen.tokenizer, messages, tools)
+
+
+def test_a_template_that_would_drop_every_text_is_refused():
+    with pytest.raises(ValueError, match="leaves out a message"):
+        render(chat_tokenizer("smolvlm"), [ASKED])
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gptoss"])
+def test_a_result_that_follows_no_call_is_still_shown(stage_of, template):
+    from trl.chat_template_utils import add_response_schema
+
+    stage = stage_of(template)
+    add_response_schema(stage.tokenizer)
+    episode = stage.play(talk(ASKED, result("No such call."), tools=[add]), [f"add(1, 2){END}"] * 2)
+    assert "No such call." in stage.texts(episode)[0]
+
+
+def test_sentencepiece_puts_no_space_into_the_middle_of_a_chat(samplers):
+    import tokenizers
+    import transformers
+
+    words = [*SPECIAL, "\u2581", *string.ascii_letters, *string.digits, *string.punctuation, "\n"]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: at for at, word in enumerate(words)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    inner.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    inner.add_special_tokens(SPECIAL)
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token=END, chat_template=template
+    )
+    stage, said = Stage(samplers, tokenizer), [words.index("3")]
+    episode = stage.play(talk(ASKED, {"role": "user", "content": f"a{END}b"}), [said, said])
+
+    assert stage.texts(episode) == [f"user:What is 1 + 2?;assistant:3;user:a{END}b;assistant:3"]
+    assert words.index(END) not in episode.traces[0].tokens
 
 
 def test_messages_need_a_tokenizer_with_a_template(qwen):

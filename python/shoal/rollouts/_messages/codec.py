@@ -32,11 +32,13 @@ class Codec:
         self._anchor_tokens = len(self._encode(self._anchor))
 
     def encode(self, text: str) -> list[int]:
-        first, *others = text.split(_BREAK)
-        tokens = self._encode(first)
-        for piece in others:  # SentencePiece would put a space before a text's first word
-            tokens += self._encode(self._anchor + piece)[self._anchor_tokens :]
-        return tokens
+        first, _, rest = text.partition(_BREAK)
+        return self._encode(first) + self.encode_within(rest)
+
+    def encode_within(self, text: str) -> list[int]:
+        """After other tokens, where SentencePiece must not put a space before the first word."""
+        pieces = (self._encode(self._anchor + piece) for piece in text.split(_BREAK) if piece)
+        return [token for piece in pieces for token in piece[self._anchor_tokens :]]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from shoal.rollouts._episode import Message
 from shoal.rollouts._messages.codec import Codec, Guard
@@ -28,12 +28,13 @@ class Prompts:
         self._first = functools.lru_cache(maxsize=64)(self._first_uncached)  # for a group's copies
         self._ending = functools.lru_cache(maxsize=256)(self._ending_uncached)
         # What closes a reply. Under GLM's template nothing does: the next role's token ends it.
-        closes = any(token in parting for token in self._ending(json.dumps(SAID), ""))
+        closes = any(token in parting for token in self._ending(json.dumps(SAID), False))
         self._closer = next((one for one in self.codec.encode(turns) if closes and one in parting), None)
 
     def first(self, messages: list[Message], tools: str, room: int | None) -> list[int] | None:
-        tokens = self._first(json.dumps(messages, default=str), tools, room)
-        return None if tokens is None else list(tokens)
+        if room is not None and self._cannot_fit(messages, room):
+            return None
+        return list(self._first(json.dumps(messages, default=str), tools))
 
     def between(
         self, reply: Message, stop: int | None, added: list[Message], tools: str, room: int
@@ -45,9 +46,13 @@ class Prompts:
         """
         if self._cannot_fit(added, room):
             return None
-        stand_in, tools = self._stand_in(reply), tools and json.dumps([TOOL])
-        tokens = self._after(stand_in, self._guarded(added), tools)
-        ending = self._ending(json.dumps(stand_in), tools)
+        stand_in = self._stand_in(reply)
+        chat = [ASKED, stand_in, *self._guarded(added)]
+        text = self.template.render(chat, [TOOL] if tools else None, _then(added))
+        words = len(stand_in.get("tool_calls", ())) or 1
+        tokens = self.codec.encode_within(text.split(WORD, words)[-1])
+        ending = self._ending(json.dumps(stand_in), bool(tools))
+        # So many of them belong to the stand-in, whatever follows it.
         own = next((at for at, one in enumerate(ending) if tokens[at : at + 1] != [one]), len(ending))
         has_calls = "tool_calls" in stand_in
         for at, token in enumerate(tokens[: own + 1]):
@@ -55,14 +60,9 @@ class Prompts:
                 return tokens[at + 1 :] if stop is not None else tokens[at if has_calls else 0 :]
         return tokens[own if has_calls else 0 :]
 
-    def _first_uncached(self, chat: str, tools: str, room: int | None) -> tuple[int, ...] | None:
-        messages = json.loads(chat)
-        if room is not None and self._cannot_fit(messages, room):
-            return None
-        schemas = json.loads(tools) if tools else None
-        return tuple(
-            self.codec.encode(self.template.render(self._guarded(messages), schemas, _then(messages)))
-        )
+    def _first_uncached(self, chat: str, tools: str) -> tuple[int, ...]:
+        messages, schemas = self._guarded(json.loads(chat)), json.loads(tools) if tools else None
+        return tuple(self.codec.encode(self.template.render(messages, schemas, _then(messages))))
 
     def _stand_in(self, reply: Message) -> Message:
         """With the reply's calls, since some templates name them again with their results."""
@@ -73,14 +73,10 @@ class Prompts:
         ]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
-    def _after(self, stand_in: Message, added: list[Message], tools: str) -> list[int]:
-        text = self.template.render([ASKED, stand_in, *added], [TOOL] if tools else None, _then(added))
-        return self.codec.encode(text.split(WORD, len(stand_in.get("tool_calls", [WORD])))[-1])
-
-    def _ending_uncached(self, stand_in: str, tools: str) -> list[int]:
+    def _ending_uncached(self, stand_in: str, has_tools: bool) -> list[int]:
         """What the template writes after the last word of a chat that ends with it."""
-        text = self.template.render([ASKED, json.loads(stand_in)], [TOOL] if tools else None, "end")
-        return self.codec.encode(text.rpartition(WORD)[2])
+        text = self.template.render([ASKED, json.loads(stand_in)], [TOOL] if has_tools else None, "end")
+        return self.codec.encode_within(text.rpartition(WORD)[2])
 
     def _guarded(self, messages: list[Message]) -> list[Message]:
         return [
@@ -95,7 +91,7 @@ class Prompts:
         )
 
 
-def _then(messages: list[Message]) -> Any:
+def _then(messages: list[Message]) -> Literal["continue", "reply"]:
     """A last message of the assistant's is the beginning of the reply."""
     is_begun = messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return "continue" if is_begun else "reply"

@@ -39,7 +39,7 @@ def read_calls(text: str, *, is_cut: bool = False) -> tuple[str, list[Message], 
 
 def without_tool_fields(messages: list[Message], tools: list[Schema] | None) -> list[Message]:
     """The same chat in nothing but the texts of system, user and assistant."""
-    plain = [_as_text(message) for message in messages]
+    plain = [as_text(message) for message in messages]
     if not tools:
         return plain
     described = "\n".join([_INSTRUCTION, *(_to_json(_described(tool)) for tool in tools)])
@@ -48,7 +48,7 @@ def without_tool_fields(messages: list[Message], tools: list[Schema] | None) -> 
     return [{"role": "system", "content": described}, *plain]
 
 
-def _as_text(message: Message) -> Message:
+def as_text(message: Message) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
     calls = [f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
