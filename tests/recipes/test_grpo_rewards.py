@@ -217,6 +217,7 @@ def test_truncation_matters_to_built_in_rewards_on_files_and_is_told_to_function
     assert scored(rewards, problem, "7 Bob", data="a.csv") == [[1, 0]]
     assert scored(rewards, problem, "7 Bob", data="a.csv", truncated=True) == [[0, 1]]
     assert scored(rewards, problem, "7 Bob", truncated=True) == [[1, 1]]
+    assert scored(rewards, problem, "7 Bob", truncated=True, task="calculator") == [[0, 1]]
 
 
 def test_a_function_gets_trls_arguments(saved):
@@ -380,3 +381,116 @@ def test_a_reward_that_returns_one_number_is_told_to_return_a_list(saved):
 def test_columns_whose_names_differ_only_in_case_each_reach_a_reward(saved):
     reward = saved("def score(n, N): return [n[0] - N[0]]")
     assert scored(reward, Problem("a", None, {"n": 3, "N": 1}), "x", columns=["n", "N"]) == [[2]]
+
+
+def test_first_groups_of_one_may_fail_without_the_reward_being_broken(saved):
+    with scoring(saved(moody)) as score:
+        scores = score([["junk"]] * 15 + [["1"]])
+    assert (len(scores.failures), scores.mean) == (15, 1 / 16)
+
+
+def test_a_small_first_batch_that_fails_whole_is_refused(saved):
+    with scoring(saved(moody)) as score, pytest.raises(BadInput, match=r"the first 3 .*: ValueError"):
+        score([["junk"]] * 3)
+
+
+def test_a_time_out_does_not_count_the_wait_for_a_worker(saved):
+    def program():
+        def score(completions):
+            time.sleep(0.05)
+            return [1]
+
+    with scoring(saved(program), reward_timeout=0.5) as score:
+        assert score([["a"]] * 20).mean == 1
+
+
+def ended(reward=None, error=None, text="1"):
+    return Completion(text, [1], False, reward=reward, error=error)
+
+
+def test_an_episodes_own_reward_is_a_further_part(saved):
+    with scoring(saved(moody), reward_weight=10) as score:
+        assert score([["1"]]).means == {}
+        scores = score([[ended(2), ended(-4, text="none"), ended(5, text="junk")], ["3", "3", "3"]])
+    np.testing.assert_equal(scores.rewards, [[12, -4, math.nan], [30] * 3])
+    assert scores.means == {"score": 10 / 5, "episode": (2 - 4 - 4) / 3}
+
+
+def test_episodes_that_failed_are_not_scored_nor_held_against_the_reward(saved):
+    with scoring(saved(moody)) as score:
+        for _ in range(6):
+            assert score([[ended(error="it raised", text="crash")] * 4] * 5).failures == {}
+        scores = score([[ended(7, "it raised", "crash"), "-2", "junk"]])
+    np.testing.assert_equal(scores.rewards, [[math.nan, -2, math.nan]])
+    assert (scores.episode_failures, list(scores.failures)) == ({(0, 0): "it raised"}, [(0, 2)])
+    assert scores.mean == -2
+
+
+def test_episodes_own_rewards_need_no_workers():
+    options = Options(reward=None, agent="mine.py:run")
+    scores = asyncio.run(RewardPool(None, options).score(group_of([ended(3), ended()])))
+    scores = Tally(options).join([scores])
+    assert (scores.mean, scores.means, scores.failures) == (1.5, {}, {})
+    assert "gave no reward" in scores.episode_failures[0, 1]
+
+
+def test_an_interactive_episode_reaches_a_reward_as_its_messages_and_environment(saved):
+    def program():
+        def score(completions, **columns):
+            return [len(completions[0]) * columns["environments"][0]["points"]]
+
+    messages = [{"role": role, "content": "4"} for role in ("assistant", "tool", "assistant")]
+    group = group_of([Completion("4", [1], False, messages, functools.partial(dict, points=5))], answer="4")
+    options = Options(reward=["exact", saved(program)], environment="mine.py:Game")
+    with pool_of(options) as (_, pool):
+        assert pool.takes_environments
+        assert asyncio.run(pool.score(group)).rewards.tolist() == [[16]]
+
+
+def test_a_cancelled_score_ends_its_calls_and_gives_back_its_room(saved, tmp_path):
+    def program():
+        async def score(completions):
+            if "hang" in completions:
+                with pathlib.Path(__file__).with_name("log").open("a", buffering=1) as log:
+                    try:
+                        print("began", file=log)
+                        await asyncio.sleep(60)
+                    finally:
+                        print("ended", file=log)
+            return [1]
+
+    async def logged(text):
+        while (tmp_path / "log").read_text() != text:
+            await asyncio.sleep(0.01)
+
+    async def main():
+        tasks = [asyncio.create_task(pool.score(group_of(["hang"]))) for _ in range(3)]
+        await logged("began\n")
+        for task in tasks:
+            task.cancel()
+        await logged("began\nended\n")
+        assert (await pool.score(group_of(["a"]))).mean == 1
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    (tmp_path / "log").touch()
+    with pool_of(Options(reward=saved(program))) as (_, pool):
+        asyncio.run(main())
+
+
+class Player:
+    def __init__(self, pool):
+        self.pool = pool
+
+    async def score(self, *groups):
+        return await asyncio.gather(*map(self.pool.score, groups))
+
+
+def test_a_crash_that_one_worker_causes_costs_no_completion_of_another_worker(saved):
+    options = Options(reward=saved(judges).removesuffix("score") + "each")
+    with pool_of(options) as (cluster, pool):
+        players = cluster.spawn(Player, 3)(pool)
+        players.all(Player.score)(group_of(["first"])).result()
+        texts = ["a", "crash"], ["a", "b"], ["crash", "b"]
+        calls = [players[at].one(Player.score)(*[group_of(one)] * 2) for at, one in enumerate(texts)]
+        scores = Tally(options).join([one for call in calls for one in call.result()])
+    assert scores.failures.keys() == {(0, 1), (1, 1), (4, 0), (5, 0)}

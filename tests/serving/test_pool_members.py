@@ -169,3 +169,25 @@ def test_stopping_the_mesh_ends_the_pool_and_its_added_members(spawn):
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
     with pytest.raises(shoal.Cancelled, match="was stopped with its mesh"):
         pool.call(Member.note)("").result()
+
+
+def test_replaced_counts_deaths_and_not_leavers_and_waits_for_no_resize(spawn, tmp_path):
+    pool = spawn(2, lambda: rank() == 2 and wait_for(tmp_path / "go")).ready().pool()
+    assert pool.replaced == 0
+    assert isinstance(error_of(pool.call(Member.run)(os._exit, 1)), shoal.WorkerDied)
+    until(lambda: pool.replaced)
+    grown = pool.resize(3)
+    assert spawn().one(Member.run)(lambda: pool.replaced).result() == 1
+    touch(tmp_path / "go")
+    grown.result()
+    pool.resize(1).result()
+    assert pool.replaced == 1
+
+
+def test_a_pool_is_found_by_its_meshs_name_whatever_it_was_made_with(spawn):
+    pool = spawn({"dp": 2, "tp": 1}, name="engines").ready().pool("dp", limit=4)
+    shoal.find("engines").pool().resize(1).result()
+    error_of(pool.call(Member.run)(os._exit, 1))
+    until(lambda: pool.replaced)
+    shoal.find("engines").pool().resize(3).result()
+    assert len(pool) == 3

@@ -27,6 +27,7 @@ _COMMANDS = (
     "trace",
     "metrics",
     "attach",
+    "resize",
     "stop",
     "env",
     "submit",

@@ -106,6 +106,8 @@ class Mesh(MeshRef, Generic[T_co]):
     def pool(self, along: str | Layout | None = None, *, limit: int | None = None) -> Pool[T_co]:
         """These workers, as a pool whose members stand in for each other and are replaced if they die.
 
+        If they are a pool already, a call with no arguments gives that pool.
+
         Args:
             along: Each group is one member, such as an engine's tensor-parallel ranks. It may be left out
                 on a mesh with one axis.
@@ -113,7 +115,10 @@ class Mesh(MeshRef, Generic[T_co]):
                 at a time.
         """
         most = 0 if limit is None else checked_count("limit", limit)
-        number = self._controller("make a pool of").open_pool(self, layout.resolve(self, along), along, most)
+        controller = self._controller("make a pool of")
+        number = controller.pool_of(self) if along is None and limit is None else None
+        if number is None:
+            number = controller.open_pool(self, layout.resolve(self, along), along, most)
         return Pool(self, number)
 
     def with_deadline(self, seconds: float) -> Mesh[T_co]:
@@ -291,6 +296,8 @@ def find(name: str) -> Mesh[Any]:
         raise TypeError(f"find() takes a mesh's name, not {name!r}")
     for runtime in runtimes():
         mesh: Mesh[Any] | None = runtime.node.find_mesh(name)
+        if mesh is None and isinstance(runtime, DriverRuntime):
+            mesh = runtime.controller.pooled_mesh(name)
         if mesh is not None:
             return mesh
     where = "" if runtimes() else "; this process has not started a cluster"

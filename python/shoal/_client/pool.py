@@ -97,6 +97,11 @@ class Pool(Generic[T_co]):
         """Done when new members serve, and those that leave have finished their calls and ended."""
         return self._request("resize", checked_count("a pool's size", members))
 
+    @property
+    def replaced(self) -> int:
+        """How many members have died or been killed so far, as in `shoal status`. It waits for no resize."""
+        return int(self._request("replaced").result())
+
     def __len__(self) -> int:
         """Its members, with those that are starting and without those that are leaving."""
         return self._mesh._runtime.node.count(_core.Counted.members, self._number)

@@ -109,6 +109,16 @@ class MeshController:
             # Another thread or process may have closed one meanwhile, or pushed one for the first time.
             self._catch_up(restarted, (channels | self._channels.feeding(restarted)).values())
 
+    def pooled_mesh(self, name: str) -> Mesh[Any] | None:
+        """A pool runs on while none of its mesh's own workers does."""
+        with self._lock:
+            group, actors = self._named.get(name, (None, None))
+            return actors.mesh if group and actors and self.pools and self.pools.serves(group) else None
+
+    def pool_of(self, mesh: MeshRef) -> int | None:
+        with self.changing():
+            return self.pools and self.pools.number_of(mesh, self._group_of(mesh, "become a pool"))
+
     def open_pool(self, mesh: MeshRef, layout: Layout, along: object, limit: int) -> int:
         from .pools.supervisor import PoolSupervisor
 
@@ -212,6 +222,8 @@ class MeshController:
                 ending.callback(self._forget, group)
             ending.callback(self.engine.registry.close)
             ending.callback(self.runtime.leave)
+            if self.pools:
+                ending.callback(self.pools.resizes.close)
             ending.callback(self._agent.close)
             self._driver.note_closing()
             with self._channels.finishing_snapshots(self._groups, 0):

@@ -1,4 +1,4 @@
-"""One pool's members, through their deaths and its resizes. All of it runs under the controller's lock."""
+"""One pool's members, through their deaths and its resizes. Its changes run under the controller's lock."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ class Members:
     ) -> None:
         self.template, self.limit, self.channels, self.number = template, limit, channels, channels.pool
         self.is_closed = False
+        self.replaced = 0
         self._controller, self._driver = controller, driver
         self._members: dict[int, Member] = {}
         self._resizes: list[_Resize] = []
@@ -95,6 +96,11 @@ class Members:
         member = self._members[index]
         member.is_ready, member.is_on_trial, member.failed_starts = True, False, 0
         self._settle()
+
+    def count_gone(self, index: int) -> None:
+        """At once, and so without the lock."""
+        member = self._members.get(index)
+        self.replaced += not (member and member.is_leaving)
 
     def on_gone(self, index: int, cause: str) -> None:
         member = self._members[index]

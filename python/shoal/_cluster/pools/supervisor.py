@@ -10,10 +10,12 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from shoal import _core
 from shoal._client.layout import Layout
 from shoal._client.mesh_ref import MeshRef
+from shoal._client.pool import Pool
 from shoal._errors import Error
 from shoal._runtime import Runtime
 from shoal._serde import failures
@@ -22,6 +24,7 @@ from shoal._serde.pickling import Pickler
 from ..worker_group import WorkerGroup
 from .channels import PoolChannels
 from .members import Controller, Members
+from .resize_server import ResizeServer
 from .template import Template
 
 Change = Callable[[Members], object]
@@ -35,6 +38,18 @@ class PoolSupervisor:
         self._changes = queue.SimpleQueue[tuple[int, Change] | None]()
         threading.Thread(target=self._hear_events, name="shoal-pools", daemon=True).start()
         threading.Thread(target=self._change_members, name="shoal-members", daemon=True).start()
+        self.resizes = ResizeServer(runtime.folder, self._named)
+
+    def serves(self, group: WorkerGroup) -> bool:
+        return any(not pool.is_closed for pool in self._pools_on(group))
+
+    def number_of(self, mesh: MeshRef, group: WorkerGroup) -> int | None:
+        """Of the pool that just these workers have become."""
+        ranks = set(group.ranks_of(mesh))
+        for pool in [] if mesh._guest else self._pools_on(group):
+            if {rank for member in pool.template.members for rank in member} == ranks:
+                return pool.number
+        return None
 
     def open(self, mesh: MeshRef, group: WorkerGroup, layout: Layout, along: object, limit: int) -> int:
         if mesh._guest:
@@ -68,6 +83,18 @@ class PoolSupervisor:
                 del self._pools[pool.number]
         return [added for pool in pools for added in pool.added_groups()]
 
+    def _named(self, name: str) -> Pool[Any]:
+        with self._lock:
+            pools = list(self._pools.values())
+        if not (found := [pool for pool in pools if pool.template.name == name]):
+            names = ", ".join(sorted({pool.template.name for pool in pools}))
+            others = f"Its pools are: {names}" if names else "It has none"
+            raise LookupError(f"this run has no pool named {name!r}. {others}")
+        *others_open, last = [pool for pool in found if not pool.is_closed] or found[-1:]
+        if others_open:
+            raise LookupError(f"parts of mesh {name!r} are pools of their own, so resize them from Python")
+        return Pool(last.template.mesh, last.number)
+
     def _pools_on(self, group: WorkerGroup) -> list[Members]:
         return [pool for pool in self._pools.values() if pool.template.group is group]
 
@@ -97,6 +124,7 @@ class PoolSupervisor:
         if event.kind is _core.PoolEventKind.ready:
             pool.channels.on_built(event.member)
         elif event.kind is _core.PoolEventKind.gone:
+            pool.count_gone(event.member)
             pool.channels.on_gone(event.member)
             self._changes.put((pool.number, lambda pool: pool.on_gone(event.member, event.cause)))
         else:
@@ -109,6 +137,8 @@ class PoolSupervisor:
                 pool.channels.on_message(event.caller, None, *arguments)
             elif name == "ask":
                 pool.channels.on_message(event.caller, reply, *arguments)
+            elif name == "replaced":
+                reply(pool.replaced)
             else:
                 arguments.append(event.caller)
                 self._changes.put((pool.number, lambda pool: _serve(getattr(pool, name), arguments, reply)))

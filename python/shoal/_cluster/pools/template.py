@@ -17,7 +17,7 @@ class Template:
     """The mesh that became the pool. Its groups are the first members, and later ones are like its last."""
 
     def __init__(self, mesh: MeshRef, group: WorkerGroup, layout: Layout, along: object) -> None:
-        self.name, self.group = mesh.name, group
+        self.name, self.mesh, self.group = mesh.name, mesh, group
         self._actors = group.actor_groups[0]
         self.members: list[list[int]] = [[] for _ in set(layout.group)]  # the ranks of each
         self._answering: dict[int, int] = {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Iterator
 from uuid import UUID
@@ -15,34 +14,31 @@ class Admission:
     """Calls are turned away and do not wait here, where their deadlines would run and a crash end them."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # plain and async methods run in different threads
         self._open = 0
         self._ticket: UUID | None = None
         self._reserved_until = 0.0
 
     def reserve(self, ticket: UUID) -> bool:
         """Whether the call with this ticket would now be alone."""
-        with self._lock:
-            if self._holder() in (None, ticket):
-                self._ticket, self._reserved_until = ticket, time.monotonic() + _KEPT
-            return self._ticket == ticket and not self._open
+        if self._holder() in (None, ticket):
+            self._ticket, self._reserved_until = ticket, time.monotonic() + _KEPT
+        return self._ticket == ticket and not self._open
 
     @contextlib.contextmanager
     def __call__(self, ticket: UUID | None) -> Iterator[bool]:
         """Whether the call may run."""
-        with self._lock:
-            if may_run := ticket == self._holder():
-                self._open += 1
-                if ticket:
-                    self._reserved_until = math.inf
+        if ticket != self._holder():
+            yield False
+            return
+        self._open += 1
+        if ticket:
+            self._reserved_until = math.inf
         try:
-            yield may_run
+            yield True
         finally:
-            if may_run:
-                with self._lock:
-                    self._open -= 1
-                    if ticket:
-                        self._reserved_until = 0.0
+            self._open -= 1
+            if ticket:
+                self._reserved_until = 0.0
 
     def _holder(self) -> UUID | None:
         return self._ticket if time.monotonic() < self._reserved_until else None

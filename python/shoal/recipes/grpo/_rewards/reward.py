@@ -132,7 +132,8 @@ class Reward:
             return _failure(error)
 
     def _built_in(self, reward: str, group: Group) -> list[bool]:
-        strict = self._options.data is not None  # the built-in task's two tokens are meant to be cut off
+        # The look-up task's two tokens are meant to be cut off.
+        strict = self._options.data is not None or self._options.task != "look-up"
         accepted = group.problem.accepted
         return [
             is_correct(one.text, accepted, truncated=strict and one.is_truncated, by_maths=reward == "math")
