@@ -66,6 +66,16 @@ def test_an_expert_model_in_the_callers_process(hosts):
     run(hosts, HERE / "vllm_in_process.py")
 
 
+@pytest.mark.parametrize("case", ["dense", "adapter", "experts", "tensor_parallel"])
+def test_episodes_on_engines_in_a_pool(hosts, case):
+    run(hosts, HERE / "vllm_sampler.py", case)
+
+
+@pytest.mark.parametrize("case", ["dense", "adapter", "raw"])
+def test_episodes_on_servers(hosts, case):
+    run(hosts, HERE / "vllm_server_sampler.py", case)
+
+
 @pytest.mark.parametrize("case", ["whole", "tensor_parallel", "adapters", "fallback"])
 def test_grpo_samples_through_vllm(hosts, prompt_file, case):  # noqa: F811
     run(hosts, HERE / "vllm_grpo.py", case, prompt_file)

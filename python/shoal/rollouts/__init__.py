@@ -24,12 +24,16 @@ __all__ = [
     "Request",
     "Sampler",
     "Schedule",
+    "ServerSampler",
     "Trace",
+    "VllmSampler",
     "render",
 ]
 
 if TYPE_CHECKING:
     from ._endpoint import Endpoint
+    from ._samplers.server import ServerSampler
+    from ._samplers.vllm import VllmSampler
 else:
     # These import torch or an HTTP library, which most workers need not wait for.
     _HOMES = {

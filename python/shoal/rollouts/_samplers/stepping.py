@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import traceback
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import shoal
 from shoal import weights
+from shoal.rollouts._samplers.ending import end_member
 from shoal.rollouts._samplers.sampler import Completion, Request, Sampler
 
 
@@ -51,13 +53,13 @@ class SteppingSampler(Sampler):
 
     A subclass is the engine. But for `_check`, its methods run in `_thread`, and no push lands meanwhile.
 
-    Of an engine's several ranks the first leads: it alone serves calls, and `_share`s each step's plan. The
-    others set `follows`, and carry those plans out.
+    An engine of several ranks gives each its `rank`. The first leads: it alone serves calls, and `_share`s
+    each step's plan. The others carry those plans out. A failure ends them all, as they may be out of step.
     """
 
-    def __init__(self, *, follows: bool = False) -> None:
+    def __init__(self, *, rank: int | None = None) -> None:
         self._thread = ThreadPoolExecutor(1, "sampler")
-        self._follows = follows
+        self._follows, self._has_other_ranks = bool(rank), rank is not None
         self._keys = itertools.count()
         self._waiting: deque[_Call] = deque()
         self._running: dict[int, _Call] = {}  # by the key of each request in the engine
@@ -154,6 +156,8 @@ class SteppingSampler(Sampler):
                 if plan.rests:
                     _settle(started[0])
             except Exception as error:
+                if self._has_other_ranks:
+                    end_member(traceback.format_exc())
                 failed = {*started, *self._running.values(), *self._waiting}
                 self._running.clear()
                 self._waiting.clear()
@@ -170,8 +174,8 @@ class SteppingSampler(Sampler):
             try:
                 async with self._reading():
                     await run(self._thread, self._carry_out, plan, self._pushes())
-            except Exception:  # the leader meets it too, and reports it
-                await run(self._thread, self._reset)
+            except Exception:
+                end_member(traceback.format_exc())
 
     def _plan(self) -> tuple[Plan, list[_Call]]:
         plan = Plan(aborted=[key for key, call in self._running.items() if call.answer.cancelled()])

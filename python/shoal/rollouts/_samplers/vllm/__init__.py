@@ -1,0 +1,5 @@
+"""vLLM's engine in the actor's own process."""
+
+from .sampler import VllmSampler
+
+__all__ = ["VllmSampler"]
