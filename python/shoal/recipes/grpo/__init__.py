@@ -75,6 +75,8 @@ def _check_installed(options: Options) -> None:
         raise BadInput(f"{flag} needs vLLM, which is not installed")
     if options.wandb and find_spec("wandb") is None:
         raise BadInput("--wandb needs the wandb package. Run: pip install wandb")
-    for file in (reward.rpartition(":")[0] for reward in options.reward_functions):
-        if not Path(file).expanduser().is_file():
-            raise BadInput(f"--reward: there is no file {file}")
+    if options.server and find_spec("openenv") is None:
+        raise BadInput("--environment with a URL needs the openenv package. Run: pip install openenv")
+    for name, reference in [("reward", one) for one in options.reward_functions] + options.named_code:
+        if not Path(file := reference.rpartition(":")[0]).expanduser().is_file():
+            raise BadInput(f"--{name}: there is no file {file}")

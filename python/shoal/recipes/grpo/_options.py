@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shoal.recipes import BadInput
-from shoal.recipes._options import Settings, option, several
+from shoal.recipes._options import Settings, about, option, several
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILT_IN_REWARDS = ("exact", "math")
@@ -24,7 +24,15 @@ _CALCULATOR_DEFAULTS = {
     "max_new_tokens": 96,
     "temperature": 0.6,
     "lr": 1e-5,
+    "max_turns": 2,
 }
+_CALCULATOR = f"{Path(__file__).parent / '_data/calculator.py'}:calculator"
+_URLS = "http://", "https://", "ws://", "wss://"
+
+
+def _names_code(reference: str) -> bool:
+    file, _, name = reference.rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,24 @@ class Options(Settings):
     )
     task: Literal["look-up", "calculator"] = option(
         "look-up", "the built-in task; calculator has a tool, and defaults of its own", formerly="look-up"
+    )
+    tools: str | Sequence[str] | None = option(
+        None,
+        "a typed function that the model may call, or a list of them; may be repeated",
+        metavar="FILE.py:NAME",
+        is_code=True,
+    )
+    environment: str | None = option(
+        None,
+        "a class with reset() and tools, as TRL takes it, or the URL of an OpenEnv server",
+        metavar="FILE.py:NAME",
+        is_code=True,
+    )
+    agent: str | None = option(
+        None,
+        "a function (row, base_url, api_key) that talks to the model by OpenAI's API, and returns the reward",
+        metavar="FILE.py:NAME",
+        is_code=True,
     )
     eval_data: Path | None = option(
         None, "held-out prompts (default: some of those in --data)", metavar="FILE", free=True
@@ -77,7 +103,7 @@ class Options(Settings):
     reward: str | Sequence[str] | None = option(
         "exact",
         "exact, math, or a function with TRL's or verl's signature; if repeated, they add up "
-        "(default: exact; none with --teacher)",
+        "(default: exact; none with --teacher, --environment or --agent)",
         metavar="FILE.py:NAME",
         is_code=True,
         varies=True,
@@ -89,7 +115,29 @@ class Options(Settings):
     steps: int = option(20, "batches to sample and learn from", with_data=6, least=1, free=True)
     prompts: int = option(4, "prompts in a step", with_data=10, least=1)
     group: int = option(8, "completions sampled for each prompt", with_data=4, least=2)
-    max_new_tokens: int = option(2, "longest completion, in tokens", with_data=256, least=1, free=True)
+    max_new_tokens: int = option(
+        2,
+        "longest completion, in tokens, with all its turns and tool results "
+        "(default: 2; 256 with --data; 1024 with --tools, --environment or --agent)",
+        with_data=256,
+        least=1,
+        free=True,
+        varies=True,
+    )
+    max_turns: int | None = option(None, "most replies in an episode (default: no limit)", least=1, free=True)
+    max_context: int | None = option(
+        None,
+        "most tokens that the model reads at once (default: what the prompts need; "
+        "8192 or more with --environment or --agent, if the model takes that)",
+        least=2,
+        free=True,
+    )
+    tool_timeout: float = option(
+        30.0, "seconds for one call of a tool", metavar="SECONDS", above=0, free=True
+    )
+    episode_timeout: float = option(
+        600.0, "seconds for an episode, less its waits for the model", metavar="SECONDS", above=0, free=True
+    )
     temperature: float = option(1.0, "sampling temperature in training", above=0, free=True)
     top_p: float = option(
         1.0, "sample from the likeliest tokens that add up to this", above=0, most=1, free=True
@@ -138,6 +186,7 @@ class Options(Settings):
     trainers: int = option(1, "trainer workers", least=1, free=True)
     samplers: int = option(1, "sampler workers", least=1, free=True)
     reward_workers: int = option(1, "reward workers", least=1, free=True)
+    tool_workers: int = option(2, "workers for tools, environments or agents", least=1, free=True)
     hosts: int | None = option(
         None, "hosts to spread each role over (default: as few as fit)", least=1, free=True
     )
@@ -176,18 +225,18 @@ class Options(Settings):
         if saved and "dtype" not in saved and (self.dtype, self.device) == ("auto", "cpu"):
             object.__setattr__(self, "dtype", "float32")  # as CPUs computed before the option
         for reward in self.reward_functions:
-            file, _, function = reward.rpartition(":")
-            if not (file.endswith(".py") and function.isidentifier()):
+            if not _names_code(reward):
                 raise BadInput(f"--reward must be exact, math or FILE.py:FUNCTION, not {reward!r}")
+        self._check_interaction()
         if self.data and self.task != "look-up":
             raise BadInput(f"--task {self.task} has prompts of its own. Leave out --task or --data")
         if self.eval_data and self.data is None:
             raise BadInput("--eval-data needs --data, the prompts to train on")
         if self.held_out is None and not self.eval_data:
             raise BadInput("--held-out must be a whole number, unless there is --eval-data")
-        if not (self.rewards or self.teacher):
+        if not (self.rewards or self.teacher or self.plays_rows):
             raise BadInput("there is nothing to learn from. Give --reward or --teacher")
-        if self.resample and not self.rewards:
+        if self.resample and not (self.rewards or self.plays_rows):
             raise BadInput("--resample replaces groups of equal rewards, and needs --reward")
         if len(self.reward_weights) != len(self.rewards):
             counts = f"{len(self.reward_weights)} weights for {len(self.rewards)} rewards"
@@ -199,6 +248,47 @@ class Options(Settings):
             raise BadInput(f"--colocate puts each sampler's worker beside a trainer. Lower {flags}")
         if self.tensor_parallel > 1 and self.sampler == "transformers":
             raise BadInput("--tensor-parallel needs --sampler vllm")
+
+    def _check_interaction(self) -> None:
+        for name, reference in self.named_code:
+            if not _names_code(reference):
+                forms = "FILE.py:NAME" + " or a URL, such as http://localhost:8000" * (name == "environment")
+                raise BadInput(f"--{name} must be {forms}, not {reference!r}")
+        if self.agent and (self.tools or self.environment):
+            raise BadInput("an --agent runs its own tools. Leave out --tools and --environment")
+        if self.agent and self.system_prompt:
+            raise BadInput("an --agent writes its own messages. Leave out --system-prompt")
+        if self.task != "look-up" and self.plays_rows:
+            raise BadInput(f"--task {self.task} has its own tool. Leave it out, and give --data")
+        if (self.agent or self.tools) and not (self.data or self.environment or self.task != "look-up"):
+            raise BadInput(f"{'--agent' if self.agent else '--tools'} needs --data, the rows to train on")
+        if self.is_interactive and not self.chat:
+            raise BadInput("tools and agents need the chat template. Leave out --no-chat")
+
+    @property
+    def is_interactive(self) -> bool:
+        """Whether an episode may have more than one turn."""
+        return bool(self.tool_functions) or self.plays_rows
+
+    @property
+    def plays_rows(self) -> bool:
+        """Whether an environment or an agent is given each row, and may add to its prompt and reward it."""
+        return bool(self.environment or self.agent)
+
+    @property
+    def server(self) -> str | None:
+        """The URL of an OpenEnv server."""
+        return self.environment if str(self.environment).startswith(_URLS) else None
+
+    @property
+    def tool_functions(self) -> list[str]:
+        return [_CALCULATOR] * (self.task == "calculator") + several(self.tools)
+
+    @property
+    def named_code(self) -> list[tuple[str, str]]:
+        """All that runs in the tool pool: the option, and its FILE.py:NAME."""
+        others = {"environment": None if self.server else self.environment, "agent": self.agent}
+        return [("tools", one) for one in self.tool_functions] + [(k, v) for k, v in others.items() if v]
 
     @property
     def needs_vllm(self) -> bool:
@@ -213,7 +303,7 @@ class Options(Settings):
         match setting.name:
             case "held_out" if self.eval_data:
                 return None
-            case "reward" if self.teacher:
+            case "reward" if self.teacher or self.plays_rows:
                 return None
             case "resample" if self.algo == "dapo" and not self.teacher:
                 return 3
@@ -221,7 +311,11 @@ class Options(Settings):
                 return 2  # they differ in how they clip, and the first update's ratios are all 1
             case name if name in _CALCULATOR_DEFAULTS and self.task == "calculator":
                 return _CALCULATOR_DEFAULTS[name]
-        return super()._default(setting)
+            case "max_new_tokens" if self.is_interactive:
+                return 1024
+            case "chat" if self.is_interactive:
+                return True
+        return about(setting).with_data if self.plays_rows else super()._default(setting)
 
     @property
     def lora_layers(self) -> list[str]:

@@ -8,7 +8,8 @@ from shoal.recipes._output import Output
 from shoal.recipes._wandb import require_login
 from shoal.recipes.grpo._data.encoder import Encoder
 from shoal.recipes.grpo._data.prompt_file import PromptFile
-from shoal.recipes.grpo._data.tasks import Task, built_in_task, task_of
+from shoal.recipes.grpo._data.tasks import Task, built_in_task, game, task_of
+from shoal.recipes.grpo._interaction.survey import survey
 from shoal.recipes.grpo._model import checks, pretrained
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
@@ -32,7 +33,8 @@ def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | 
     start = checks.checked(pretrained.find(name))
     options = checks.with_adapters_rank(options, start)
 
-    encoder = Encoder(start, options)
+    found = survey(options, file.problems[0] if file else game(0, options))
+    encoder = Encoder(start, options, found.tools)
     encoded = encoder.encoded
     task = task_of(file, options, encoded, held_out) if file else built_in_task(options, encoded)
     if options.chat_template_kwargs and not encoder.used_template:
@@ -40,7 +42,7 @@ def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | 
             "--chat-template-kwargs is given, but no prompt is put in the chat template. See --chat"
         )
     output.latest(task.digest)
-    start = replace(start, longest_sequence=task.longest_prompt + options.max_new_tokens)
+    start = replace(start, longest_sequence=encoder.longest_sequence(task.longest_prompt))
 
     teacher = None
     if options.teacher:
@@ -50,5 +52,5 @@ def make_plan(options: Options, file: PromptFile | None, held_out: PromptFile | 
     require_device(options.device)
     if options.wandb:
         require_login()
-    preview(start, task, file, encoder, options)
+    preview(start, task, file, encoder, options, found.observation)
     return Plan(start, task, teacher, options)

@@ -10,7 +10,7 @@ from shoal.recipes.grpo._data.cells import squeezed, structure, without_nulls
 from shoal.recipes.grpo._data.choices import LETTERS, Choices
 from shoal.recipes.grpo._data.column_names import Columns, left_columns, loose
 from shoal.recipes.grpo._data.messages import are_messages, looks_rendered, read_prompt
-from shoal.recipes.grpo._data.problem import Prompt
+from shoal.recipes.grpo._data.problem import NO_PROMPT, Prompt
 from shoal.recipes.grpo._options import Options
 
 # As TRL, verl, OpenRLHF and well-known data sets name them. The first found counts; a dot leads inside.
@@ -57,6 +57,11 @@ class _ColumnFinder:
         self._columns = Columns(row.columns, left)
 
     def find(self) -> Parts:
+        if self._options.plays_rows and not (self._options.prompt_key or self._has_prompt()):
+            self.parts.prompt = NO_PROMPT
+            self._take_answer(None)
+            self._take_system()
+            return self.parts
         reply = self._take_prompt()
         self._take_answer(reply)
         self._take_context()
@@ -65,6 +70,11 @@ class _ColumnFinder:
         self._take_tools()
         self._refuse_images()
         return self.parts
+
+    def _has_prompt(self) -> bool:
+        """A column of a usual name may hold something else, for the environment or the agent to read."""
+        value = (self._columns.find(*prompt_names(self._options)) or ("", None))[1]
+        return _is_text(value) or are_messages(value) or bool(self._only_messages())
 
     def _take_prompt(self) -> str | None:
         """Returns the reply that a conversation ends in, which the model must not be shown."""

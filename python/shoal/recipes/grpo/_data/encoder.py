@@ -5,18 +5,21 @@ import inspect
 import os
 import re
 from array import array
+from collections.abc import Mapping
 from dataclasses import replace
 
+from shoal import rollouts
 from shoal.recipes import BadInput
 from shoal.recipes._options import suggestion
 from shoal.recipes.grpo._data.cells import squeezed, without_nulls
 from shoal.recipes.grpo._data.messages import looks_rendered
-from shoal.recipes.grpo._data.problem import Message, Problem
+from shoal.recipes.grpo._data.problem import Message, Problem, Schema
 from shoal.recipes.grpo._model.pretrained import Pretrained, summary
 from shoal.recipes.grpo._options import Options
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SYSTEM, _USER, _REPLY = "@system@", "@user@", "@reply@"  # to see what a template puts around each
+_USUAL_CONTEXT = 8192
 _ASKED = [{"role": "user", "content": _USER}]
 
 
@@ -26,23 +29,53 @@ def _has_system(problem: Problem) -> bool:
     )
 
 
+def _check_kept(messages: list[Message], text: str) -> None:
+    for message in messages:  # templates pass over roles that they don't know
+        if message["role"] not in ("assistant", "tool") and message["content"].strip() not in text:
+            raise ValueError(f"its chat template leaves out a message with the role {message['role']!r}")
+
+
 class Encoder:
-    def __init__(self, start: Pretrained, options: Options) -> None:
-        self._start, self._options = start, options
+    def __init__(
+        self, start: Pretrained, options: Options, tools: Mapping[str | None, list[Schema]] | None = None
+    ) -> None:
+        """`tools` are those that will be run, by the name of a row's environment if there are several."""
+        self._start, self._options, self._tools = start, options, tools or {None: []}
         self.tokenizer = start.tokenizer()
         self.drops_tools = False  # whether some row's tools could not be shown
-        self.used_template = False
+        self.used_template = options.is_interactive
         self._arguments = options.chat_template_kwargs or {}
         for name in self._arguments:
             self._check_argument(name)
+        if options.is_interactive and not self.tokenizer.chat_template:
+            raise BadInput(
+                f"{start.name} has no chat template, which tools and agents need. Use an instruct model"
+            )
+        limit = start.limit
+        if limit and (options.max_context or 0) > limit.tokens:
+            raise BadInput(f"--max-context is more than the {limit.tokens} that {start.name} {limit.reason}")
+
+    def longest_sequence(self, longest_prompt: int) -> int:
+        """The context that episodes are given."""
+        options, limit = self._options, self._start.limit
+        needed = longest_prompt + options.max_new_tokens
+        if options.plays_rows:  # whose prompts are not known yet
+            needed = options.max_context or max(needed, _USUAL_CONTEXT)
+        return min(needed, options.max_context or needed, limit.tokens if limit else needed)
 
     def encoded(self, problem: Problem) -> Problem:
         """The problem with its tokens. Raises `BadInput` if the model cannot take it."""
-        name, new = self._start.name, self._options.max_new_tokens
+        name = self._start.name
+        if self._options.agent:  # it writes its own
+            return problem
         if self._options.system_prompt and not _has_system(problem):
             problem = replace(problem, system=self._options.system_prompt)
         try:
-            tokens = self._tokens(problem)
+            if self._options.is_interactive:
+                problem = self._with_messages(problem)
+                tokens = self._opening_tokens(problem)
+            else:
+                tokens = self._tokens(problem)
         except BadInput:
             raise
         except Exception as error:  # a chat template can raise anything
@@ -55,12 +88,50 @@ class Encoder:
                 f"the token {token!r} is in the tokenizer of {name}, but has no embedding. "
                 "Call resize_token_embeddings, and save the model again"
             )
-        if (limit := self._start.limit) and len(tokens) + new > limit.tokens:
-            raise BadInput(
-                f"a prompt of {len(tokens)} tokens and {new} new ones exceed the {limit.tokens} that "
-                f"{name} {limit.reason}. Lower --max-new-tokens or shorten the prompt"
-            )
+        self._check_length(len(tokens))
         return replace(problem, tokens=array("i", tokens))
+
+    def _check_length(self, length: int) -> None:
+        options, limit = self._options, self._start.limit
+        if options.max_context or options.is_interactive:  # an episode ends where its context does
+            if length >= (context := self.longest_sequence(length)):
+                advice = "Raise --max-context or shorten" if options.max_context else "Shorten"
+                raise BadInput(
+                    f"a prompt of {length} tokens fills the context of {context}. {advice} the prompt"
+                )
+        elif limit and length + options.max_new_tokens > limit.tokens:
+            raise BadInput(
+                f"a prompt of {length} tokens and {options.max_new_tokens} new ones exceed the "
+                f"{limit.tokens} that {self._start.name} {limit.reason}. "
+                "Lower --max-new-tokens or shorten the prompt"
+            )
+
+    def _with_messages(self, problem: Problem) -> Problem:
+        """And with the tools that will be run, in place of any that its row lists."""
+        prompt = problem.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else without_nulls(prompt)
+        if any(self._is_rendered(one["content"]) or looks_rendered(one["content"]) for one in messages):
+            raise BadInput(
+                "the prompt is in a chat template already, and cannot gain tools. Write it as messages"
+            )
+        if problem.system:
+            messages = [{"role": "system", "content": problem.system}, *messages]
+        chosen = None if None in self._tools else str(problem.row.get("environment"))
+        if chosen not in self._tools:
+            names = ", ".join(map(repr, self._tools))
+            raise BadInput(
+                f"its 'environment' must be one of {names}, not {problem.row.get('environment')!r}"
+            )
+        self.drops_tools |= problem.tools not in (None, self._tools[chosen])
+        return replace(problem, messages=messages, tools=self._tools[chosen] or None)
+
+    def _opening_tokens(self, problem: Problem) -> list[int]:
+        tokens = rollouts.render(self.tokenizer, problem.messages, problem.tools, **self._arguments)
+        if odd := [
+            one for one in problem.messages if one["role"] not in ("system", "user", "assistant", "tool")
+        ]:
+            _check_kept(odd, self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return tokens
 
     def _check_argument(self, name: str) -> None:
         """A template ignores what it does not know."""
@@ -121,9 +192,7 @@ class Encoder:
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         self.used_template = True
         text = self._render(without_nulls(messages), tools=problem.tools)
-        for message in messages:  # templates pass over roles that they don't know
-            if message["role"] not in ("assistant", "tool") and message["content"].strip() not in text:
-                raise ValueError(f"its chat template leaves out a message with the role {message['role']!r}")
+        _check_kept(messages, text)
         if problem.tools and not self.drops_tools:
             self.drops_tools = text == self._render(without_nulls(messages))
         return text

@@ -82,7 +82,8 @@ def _problem(parts: Parts, answers: AnswerColumn, options: Options) -> Problem:
                 raise BadInput(
                     f"{name!r} is NaN. Leave a missing value null or empty, or add --leave-column {name}"
                 )
-    return Problem(parts.prompt, answer, columns, parts.row.place, parts.system, parts.tools)
+    row = dict(parts.row.columns) if options.plays_rows else {}
+    return Problem(parts.prompt, answer, columns, parts.row.place, parts.system, parts.tools, row=row)
 
 
 def _is_nan(value: object) -> bool:

@@ -6,12 +6,12 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from shoal.recipes import BadInput
 from shoal.recipes._console import warn
 from shoal.recipes.grpo._data.cells import squeezed
-from shoal.recipes.grpo._data.problem import Problem
+from shoal.recipes.grpo._data.problem import NO_PROMPT, Problem
 from shoal.recipes.grpo._data.prompt_file import PromptFile
 from shoal.recipes.grpo._data.word_problems import Fillers, word_problem
 from shoal.recipes.grpo._options import Options
@@ -25,6 +25,7 @@ _HELD_OUT_NAMES = 16
 _TRAINING_LOOK_UPS = 2000
 _FACTS = 3  # in a prompt
 _TRAINING_WORD_PROBLEMS = 500
+_TRAINING_GAMES = 10_000
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ def built_in_task(options: Options, encoded: Callable[[Problem], Problem] = lamb
     """Nothing that is drawn for a held-out prompt, be it a name or a long number, is drawn in training."""
     rng, names, held_out = random.Random(options.seed), _NAMES.split(), cast(int, options.held_out)
     rng.shuffle(names)
+    if options.environment:
+        games = [encoded(game(number, options)) for number in range(held_out + _TRAINING_GAMES)]
+        return Task(options.environment, games[held_out:], games[:held_out], games[0])
     if options.task == "look-up":
         unseen = [encoded(_look_up(names[:_HELD_OUT_NAMES], rng)) for _ in range(held_out)]
         seen = [encoded(_look_up(names[_HELD_OUT_NAMES:], rng)) for _ in range(_TRAINING_LOOK_UPS)]
@@ -75,6 +79,12 @@ def built_in_task(options: Options, encoded: Callable[[Problem], Problem] = lamb
     seen = [encoded(word_problem(to_train, rng)) for _ in range(_TRAINING_WORD_PROBLEMS)]
     unseen = [encoded(word_problem(to_hold_out, rng)) for _ in range(held_out)]
     return Task("built-in word problems", seen, unseen, seen[0])
+
+
+def game(number: int, options: Options) -> Problem:
+    """For an environment that makes its own problems. A class is given the row that TRL would give it."""
+    row: dict[str, Any] = {"seed": number} if options.server else {"prompt": NO_PROMPT}
+    return Problem(NO_PROMPT, None, place="a row with no columns", row=row)
 
 
 def _look_up(names: list[str], rng: random.Random) -> Problem:
@@ -97,7 +107,10 @@ def task_of(
         unseen = _by_prompt(_usable(held_out, options, encoded), options)[: options.held_out]
         measured = [problem for rows in unseen for problem in rows]
         # By tokens too, since one file may have as text what the other has as messages.
-        keys, tokens = set(map(_key, measured)), {tuple(one.tokens) for one in measured if one.tokens}
+        keys, tokens = (
+            set(map(_key, measured)),
+            {tuple(one.tokens) for one in measured if one.tokens and not one.row},
+        )
         train = [one for one in problems if _key(one) not in keys and tuple(one.tokens) not in tokens]
         if not train:
             raise BadInput(
@@ -144,4 +157,5 @@ def _by_prompt(problems: list[Problem], options: Options) -> list[list[Problem]]
 
 
 def _key(problem: Problem) -> tuple[str, str | None]:
-    return squeezed(str(problem.prompt)), problem.system
+    """An environment or an agent may make different problems of rows with one prompt."""
+    return squeezed(str(problem.row or problem.prompt)), problem.system

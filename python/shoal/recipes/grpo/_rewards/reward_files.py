@@ -1,4 +1,4 @@
-"""Loads the files that `--reward` names."""
+"""Loads the files that `--reward`, `--tools`, `--environment` and `--agent` name."""
 
 import functools
 import hashlib
@@ -14,12 +14,17 @@ from shoal.recipes import BadInput
 from shoal.recipes._options import suggestion
 
 
-def load(reward: str) -> Callable[..., Any]:
-    file, _, name = reward.rpartition(":")
+def find(reference: str, kind: str = "function, class or list") -> Any:
+    """What FILE.py:NAME names."""
+    file, _, name = reference.rpartition(":")
     module = _imported(file)
-    if not callable(function := getattr(module, name, None)):
-        raise BadInput(f"{file} has no function {name!r}{suggestion(name, vars(module))}")
-    return function  # type: ignore[no-any-return]
+    if (found := getattr(module, name, None)) is None or (kind == "function" and not callable(found)):
+        raise BadInput(f"{file} has no {kind} {name!r}{suggestion(name, vars(module))}")
+    return found
+
+
+def load(reference: str) -> Callable[..., Any]:
+    return find(reference, "function")  # type: ignore[no-any-return]
 
 
 @functools.cache  # functions of one file share what it loads
