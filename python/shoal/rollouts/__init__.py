@@ -26,6 +26,7 @@ __all__ = [
     "Schedule",
     "ServerSampler",
     "Trace",
+    "TransformersSampler",
     "VllmSampler",
     "render",
 ]
@@ -33,6 +34,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ._endpoint import Endpoint
     from ._samplers.server import ServerSampler
+    from ._samplers.transformers import TransformersSampler
     from ._samplers.vllm import VllmSampler
 else:
     # These import torch or an HTTP library, which most workers need not wait for.

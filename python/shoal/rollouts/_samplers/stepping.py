@@ -92,6 +92,9 @@ class SteppingSampler(Sampler):
 
     def _check(self, request: Request) -> None:
         """Raises for a request that would fail a step, and so the calls beside it."""
+        numbers = request.max_tokens, request.copy, request.seed or 0
+        if not all(isinstance(number, int) for number in numbers):
+            raise TypeError(f"a request's max_tokens, copy and seed are whole numbers, not {numbers}")
         if not request.prompt or request.max_tokens < 1 or request.copy < 0:
             raise ValueError(
                 "a request needs a prompt, room for a token and a copy from 0 on, but has "

@@ -10,8 +10,9 @@ from shoal.recipes import BadInput
 from shoal.recipes._console import say, warn
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._sampling.sampler import Sampler, TransformersSampler
+from shoal.recipes.grpo._sampling.sampler import TransformersSampler
 from shoal.recipes.grpo._sampling.vllm_sampler import VllmSampler
+from shoal.rollouts import Sampler
 
 # The user's own values win. Nobody who did not choose vLLM should find it reporting to its makers.
 _VLLM_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}

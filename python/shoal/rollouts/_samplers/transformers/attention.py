@@ -7,50 +7,65 @@ import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from shoal.recipes.grpo._sampling.engine.pages import PAGE, Layer, Pages
+from shoal.rollouts._samplers.transformers.pages import PAGE, Layer, Pages
 
 _NAME = "shoal_sampler"
-_QUERIES_AT_ONCE = 1024  # under a sliding window, whose mask would otherwise be quadratic
+_QUERIES_AT_ONCE = 1024  # under a mask, which would otherwise be quadratic
 _TOKENS_GATHERED = 2**18  # at once
 
 
-class Prefill:
-    """Whole prompts, end to end in one row. `pages` and `slots` say where each token is stored."""
+class Span(NamedTuple):
+    """The positions of a prompt that a pass computes."""
 
-    def __init__(self, cache: Pages, lengths: list[int], pages: Tensor, slots: Tensor) -> None:
-        self._cache, self._lengths, self._places = cache, lengths, (pages, slots)
+    start: int
+    end: int
+    table: Tensor | None  # its pages, if they hold the positions before
+
+
+class Prefill:
+    """The spans of prompts, end to end in one row. `pages` and `slots` say where each token is stored."""
+
+    def __init__(self, cache: Pages, spans: list[Span], pages: Tensor, slots: Tensor) -> None:
+        self._cache, self._spans, self._places = cache, spans, (pages, slots)
         self._calls = itertools.count()
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, **_: Any
     ) -> Tensor:
-        self._cache.write(next(self._calls), *self._places, key[0], value[0])
-        # Not every fused kernel takes grouped heads, and the unfused one is quadratic in memory.
-        key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], dim=1) for one in (key, value))
-        prompts = zip(*(torch.split(one, self._lengths, dim=2) for one in (query, key, value)), strict=True)
-        parts = [part for q, k, v in prompts for part in _causal(q, k, v, scale, window)]
+        layer = self._cache.write(next(self._calls), *self._places, key[0], value[0])
+        lengths = [span.end - span.start for span in self._spans]
+        pieces = (torch.split(one, lengths, dim=2) for one in (query, key, value))
+        parts: list[Tensor] = []
+        for span, q, k, v in zip(self._spans, *pieces, strict=True):
+            if span.table is not None:
+                k, v = (held[:, span.table].to(v.dtype).flatten(1, 2)[None, :, : span.end] for held in layer)
+            # Not every fused kernel takes grouped heads, and the unfused one is quadratic in memory.
+            k, v = (one.repeat_interleave(q.shape[1] // one.shape[1], dim=1) for one in (k, v))
+            parts += _causal(q, k, v, scale, window)
         return torch.cat([part.transpose(1, 2) for part in parts], dim=1)
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Iterator[Tensor]:
-    length = query.shape[2]
-    if window is None or length <= window:
+    """The queries are those of the last positions."""
+    length = key.shape[2]
+    first = length - query.shape[2]
+    if not first and (window is None or length <= window):
         yield scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
         return
     positions = torch.arange(length, device=query.device)
-    for start in range(0, length, _QUERIES_AT_ONCE):
-        own = slice(start, start + _QUERIES_AT_ONCE)
-        seen = slice(max(0, start - window), own.stop)
-        mask = _visible(positions[own], positions[seen], window)
+    for start in range(first, length, _QUERIES_AT_ONCE):
+        end = start + _QUERIES_AT_ONCE
+        seen = slice(max(0, start - window) if window else 0, end)
+        mask = _visible(positions[start:end], positions[seen], window)
         yield scaled_dot_product_attention(
-            query[:, :, own], key[:, :, seen], value[:, :, seen], mask, scale=scale
+            query[:, :, start - first : end - first], key[:, :, seen], value[:, :, seen], mask, scale=scale
         )
 
 

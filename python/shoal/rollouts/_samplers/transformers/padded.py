@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.recipes.grpo._sampling.engine.requests import Completion, Group
+from shoal.rollouts._samplers.transformers.sequences import Group, Sequence
 
 
 class _Batch:
@@ -29,7 +29,7 @@ class _Batch:
         self._mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
         return self._forward(tokens)
 
-    def drop(self, ended: set[Completion]) -> None:
+    def drop(self, ended: set[Sequence]) -> None:
         rows = [row for row, one in enumerate(self.members) if one not in ended]
         if 0 < len(rows) < len(self.members):
             self._select(rows)
@@ -58,11 +58,12 @@ class _Batch:
 
 
 class PaddedRunner:
-    """Has the methods of `PagedRunner`. A prompt is computed once, but stored for each completion."""
+    """Has the methods of `PagedRunner`. A prompt is computed once, but stored for each sequence."""
 
     def __init__(self, model: Any, tokens: int) -> None:
         self._model, self._most = model, tokens
         self._batches: list[_Batch] = []
+        self._added: list[Group] = []
 
     @staticmethod
     def tokens_in(memory: int, model: Any) -> int:
@@ -70,28 +71,36 @@ class PaddedRunner:
         config = model.config.get_text_config()
         return int(memory // (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
 
-    def has_room(self, groups: list[Group]) -> bool:
-        used = sum(len(batch.members) * batch.width for batch in self._batches)
-        return used + sum(map(len, groups)) * _width(groups) <= self._most
+    def cost(self, group: Group) -> tuple[int, bool]:
+        used, groups = sum(len(batch.members) * batch.width for batch in self._batches), [*self._added, group]
+        return len(group[0].request.prompt), used + sum(map(len, groups)) * _width(groups) <= self._most
 
-    def prefill(self, groups: list[Group]) -> Tensor:
-        self._batches.append(_Batch(self._model, groups))
+    def add(self, group: Group) -> None:
+        self._added.append(group)
+
+    def prefill(self) -> Tensor:
+        self._batches.append(_Batch(self._model, self._added))
+        self._added = []
         return self._batches[-1].first_logits
 
-    def decode(self, running: list[Completion]) -> Tensor:
+    def decode(self, running: list[Sequence]) -> Tensor:
         """`running` is in the order of starting, as the batches' members are."""
         return torch.cat([batch.decode() for batch in self._batches])
 
-    def drop(self, ended: list[Completion]) -> None:
+    def drop(self, ended: list[Sequence]) -> None:
         gone = set(ended)
         for batch in self._batches:
             batch.drop(gone)
         self._batches = [batch for batch in self._batches if batch.members]
 
+    def weights_changed(self) -> None:
+        """It keeps nothing for later requests."""
+
     def clear(self) -> None:
+        self._added.clear()
         self._batches.clear()
 
 
 def _width(groups: list[Group]) -> int:
-    requests = [group[0].request for group in groups]
-    return max(len(one.prompt) for one in requests) + max(one.limit for one in requests)
+    requests = [one.request for group in groups for one in group]
+    return max(len(one.prompt) for one in requests) + max(one.max_tokens for one in requests)

@@ -1,11 +1,28 @@
 """From logits to tokens."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from shoal.integrations.transformers import nucleus_floor
+from shoal.rollouts._samplers.transformers.sequences import Sequence
 
 _LOGITS_AT_ONCE = 2**17  # on a CPU, so that temporaries stay in its cache and need no fresh pages
+
+
+def draw_for(sequences: list[Sequence], logits: Tensor) -> None:
+    """Adds a token to each, at its own temperature and top-p."""
+    rows_by_settings = defaultdict(list)
+    for row, one in enumerate(sequences):
+        rows_by_settings[one.request.temperature, one.request.top_p].append(row)
+    for settings, rows in rows_by_settings.items():
+        alike = [sequences[row] for row in rows]
+        draws = [one.draws[len(one.tokens)] if one.draws else None for one in alike]
+        drawn = draw(logits if len(rows) == len(logits) else logits[rows], draws, *settings)
+        for one, token, log_prob in zip(alike, *drawn, strict=True):
+            one.tokens.append(token)
+            one.log_probs.append(log_prob)
 
 
 def draw(

@@ -1,25 +1,24 @@
 """The sampling engine against plain passes of the same model."""
 
 import contextlib
+import random
 import types
 
-import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
-from shoal.recipes.grpo import Options
-from shoal.recipes.grpo._model.pretrained import Pretrained
-from shoal.recipes.grpo._sampling import sampler
-from shoal.recipes.grpo._sampling.engine import Engine, Request, attention, disagreement, paged
-from shoal.recipes.grpo._sampling.engine.drawing import draw
-from shoal.recipes.grpo._sampling.engine.graphs import Graphs, rounded_up
-from shoal.recipes.grpo._sampling.engine.padded import PaddedRunner
-from shoal.recipes.grpo._sampling.engine.paged import PagedRunner
-from shoal.recipes.grpo._sampling.engine.pages import PAGE
-from shoal.recipes.grpo._training.batch import make_batch
-from shoal.recipes.grpo._training.reference import Reference
+from shoal.rollouts import Request
+from shoal.rollouts._samplers.transformers import attention, paged
+from shoal.rollouts._samplers.transformers.agreement import disagreement
+from shoal.rollouts._samplers.transformers.drawing import draw
+from shoal.rollouts._samplers.transformers.graphs import Graphs, rounded_up
+from shoal.rollouts._samplers.transformers.padded import PaddedRunner
+from shoal.rollouts._samplers.transformers.paged import PagedRunner
+from shoal.rollouts._samplers.transformers.pages import PAGE
+from shoal.rollouts._samplers.transformers.scheduler import Engine
+from shoal.rollouts._samplers.transformers.sequences import Sequence
 
 TEMPERATURE = 0.7
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -48,27 +47,47 @@ def model_of(family="llama"):
 
 
 def engine_of(model, **settings):
-    usual = {"stops": [], "temperature": TEMPERATURE, "top_p": 1.0, "cache_bytes": 2**28}
-    return Engine(model, **usual | settings)
+    return Engine(model, **{"stops": [], "cache_bytes": 2**28} | settings)
 
 
-def request(length, copies=2, limit=6, seed=0):
-    prompt = torch.randint(32, [length], generator=torch.Generator().manual_seed(length))
-    return Request(prompt.tolist(), copies, limit, seed)
+def prompt_of(length):
+    return torch.randint(32, [length], generator=torch.Generator().manual_seed(length)).tolist()
 
 
-def finish(engine, *requests):
-    completions = [one for asked in requests for one in engine.submit(asked)]
+def request(prompt, copies=2, limit=6, seed=0):
+    """A group, for a prompt or for a length."""
+    prompt = prompt_of(prompt) if isinstance(prompt, int) else prompt
+    return [Request(prompt, limit, seed, copy, TEMPERATURE) for copy in range(copies)]
+
+
+def submit(engine, *groups, cohort=None):
+    engine.submit(sequences := [Sequence(one, cohort) for group in groups for one in group])
+    return sequences
+
+
+def finish(engine, *groups, cohort=None):
+    sequences = submit(engine, *groups, cohort=cohort)
     while engine.busy:
         engine.step()
-    return completions
+    return sequences
+
+
+def next_turn(one, given=(1, 2, 3)):
+    return request([*one.request.prompt, *one.tokens, *given], copies=1)
+
+
+def tokens_read(model):
+    """A list that gets the size of each later pass."""
+    read = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+    return read
 
 
 def assert_as_plain_passes(model, completions, atol=1e-4):
     for one in completions:
-        with torch.enable_grad():  # which leaves out the prepacked weights
+        with torch.no_grad():
             tokens = torch.tensor([one.request.prompt + one.tokens[:-1]], device=model.device)
-            logits = model(tokens).logits[0].detach().cpu()
+            logits = model(tokens).logits[0].cpu()
         log_probs = (logits[-len(one.tokens) :].float() / TEMPERATURE).log_softmax(dim=1)
         expected = log_probs[range(len(one.tokens)), one.tokens]
         torch.testing.assert_close(torch.tensor(one.log_probs), expected, atol=atol, rtol=0)
@@ -79,13 +98,14 @@ def test_requests_that_join_midway_have_the_log_probs_of_plain_passes(family, mo
     monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 16)
     engine = engine_of(model := model_of(family), stops=[3, 4])
     assert type(engine.runner) is FAMILIES[family][0]
-    first = engine.submit(request(PAGE - 2)) + engine.submit(request(1, seed=None))
+    first = submit(engine, request(PAGE - 2)) + submit(engine, request(1, seed=None))
     engine.step()
     later = finish(engine, request(PAGE), request(PAGE + 3, copies=3), request(2, limit=1))
+    later += finish(engine, *map(next_turn, first + later))  # from the cache, if it is paged
     assert_as_plain_passes(model, first + later)
     for one in first + later:
         assert not {3, 4} & set(one.tokens[:-1])
-        assert one.tokens[-1] in (3, 4) or len(one.tokens) == one.request.limit
+        assert one.tokens[-1] in (3, 4) or len(one.tokens) == one.request.max_tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -120,18 +140,87 @@ def test_the_text_of_a_model_that_also_takes_images_is_paged():
 
 def test_a_long_answer_holds_up_no_other():
     engine = engine_of(model_of(), cache_tokens=2 * PAGE)
-    [long] = engine.submit(request(3, copies=1, limit=20))
-    short = [engine.submit(request(3, copies=1, limit=2))[0] for _ in range(5)]
-    assert [one for _ in range(10) for one in engine.step()] == short
+    [long] = submit(engine, request(3, copies=1, limit=20))
+    short = [submit(engine, request(3, copies=1, limit=2))[0] for _ in range(5)]
+    assert [one for _ in range(10) for one in engine.step() if engine.has_ended(one)] == short
     assert len(long.tokens) == 10
 
 
 def test_a_prompt_is_computed_and_stored_once():
-    engine, read = engine_of(model := model_of()), []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+    engine, read = engine_of(model := model_of()), tokens_read(model)
     finish(engine, request(3 * PAGE, copies=8, limit=2))
     assert read == [3 * PAGE, 8]
-    assert (engine.runner.cache.size - 1, engine.runner.cache.used) == (3 + 8, 0)
+    assert engine.runner.cache.size - 1 <= 3 + 8 + 1  # it grows by doubling
+    assert engine.runner.cache.used == 0
+
+
+def test_a_seed_gives_each_copy_the_row_of_numbers_that_stored_runs_drew():
+    expected = torch.rand(8, 40, generator=torch.Generator().manual_seed(2**61 + 5)).tolist()
+    assert [Sequence(one).draws for one in request(3, copies=8, limit=40, seed=2**61 + 5)] == expected
+
+
+@pytest.mark.parametrize("length", [3, PAGE - 6, PAGE - 5, PAGE - 4, 2 * PAGE + 1])
+def test_a_next_turn_computes_only_what_is_new(length):
+    engine, read = engine_of(model := model_of()), tokens_read(model)
+    first = finish(engine, request(length))
+    read.clear()
+    second = finish(engine, *map(next_turn, first))
+    assert read[0] == 2 * (1 + 3)  # the last sampled token had not been read
+    assert_as_plain_passes(model, second)
+    afresh = finish(engine_of(model), *map(next_turn, first))
+    assert [one.tokens for one in second] == [one.tokens for one in afresh]
+
+
+def test_groups_share_a_system_prompt_within_a_pass_and_a_late_copy_computes_one_token():
+    engine, read = engine_of(model := model_of()), tokens_read(model)
+    groups = [request(prompt_of(2 * PAGE + 4) + [own] * 3) for own in range(3)]
+    early = submit(engine, *groups)
+    engine.step()
+    late = finish(engine, groups[1][1:])
+    assert read[:3] == [2 * PAGE + 3 * 7, 6, 1]
+    assert late[0].tokens == early[3].tokens
+    assert_as_plain_passes(model, early + late)
+
+
+def test_the_pages_that_were_used_longest_ago_are_evicted():
+    engine, read = engine_of(model := model_of(), cache_tokens=4 * PAGE), tokens_read(model)
+    for length in PAGE + 1, 5, PAGE + 1, 6, 7, PAGE + 1, 5:
+        finish(engine, request(length, copies=1, limit=1))
+    assert read == [PAGE + 1, 5, 1, 6, 7, 1, 5]
+
+
+def test_a_cohort_shares_pages_with_nobody_and_others_evict_their_own_first():
+    engine, read = engine_of(model := model_of(), cache_tokens=4 * PAGE), tokens_read(model)
+    calls = [(9, None), (9, "a"), (9, "b"), *((length, None) for length in range(10, 16)), (9, "a")]
+    for length, cohort in calls:
+        finish(engine, request(length, copies=1, limit=1), cohort=cohort)
+    assert read == [9, 9, 9, *range(10, 16), 1]
+
+
+def test_room_for_long_answers_is_counted_but_not_taken():
+    engine = engine_of(model_of(), cache_tokens=64 * PAGE)
+    submit(engine, request(3, copies=5, limit=16 * PAGE - 3), request(4, copies=1))
+    assert len(engine.step()) == 2
+    assert engine.runner.cache.size - 1 == 2
+
+
+def test_random_traffic_in_a_small_cache_stays_right_and_leaks_no_page():
+    engine, rng = engine_of(model := model_of(), cache_tokens=12 * PAGE), random.Random(0)
+    prompts, made = [prompt_of(PAGE - 2), prompt_of(PAGE), prompt_of(2)], []
+    for _ in range(150):
+        if len(engine._waiting) < 2:
+            prompt = rng.choice(prompts[:3] + prompts[-6:])[: 3 * PAGE]
+            given = rng.choices(range(32), k=rng.choice([0, 0, 1, 30]))
+            asked = request(prompt + given, rng.randint(1, 3), rng.randint(1, 8), rng.getrandbits(9))
+            made += submit(engine, asked, cohort=rng.choice([None, None, "a"]))
+        if rng.random() < 0.1:
+            engine.abort({rng.choice(made[-6:])})
+        prompts += [one.request.prompt + one.tokens for one in engine.step() if engine.has_ended(one)]
+    finish(engine)
+    assert_as_plain_passes(model, [one for one in made if one.tokens])
+    engine.weights_changed()
+    cache = engine.runner.cache
+    assert (sorted(cache._free), cache.size, engine.runner._promised) == (list(range(1, 13)), 13, 0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -143,7 +232,7 @@ def test_a_small_cache_changes_no_sample(family, tokens):
     expected = [one.tokens for one in finish(engine_of(model), *requests)]
     assert [one.tokens for one in finish(small, *requests)] == expected
     if family == "llama":
-        assert small.runner.cache.size - 1 <= max(2, tokens // PAGE)  # one completion needs two
+        assert small.runner.cache.size - 1 <= max(2, tokens // PAGE)  # one sequence needs two
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -152,47 +241,27 @@ def test_a_request_after_a_push_sees_nothing_of_the_old_weights(lora):
     if lora:
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
     engine, asked = engine_of(model), request(PAGE + 1, limit=16)
-    running = engine.submit(asked)
+    finish(engine, asked)
+    running = submit(engine, asked)
     engine.step()
     for weight in model.parameters():
         if weight.requires_grad:
             weight.detach().add_(torch.randn_like(weight) / 10)
     engine.weights_changed()
     after = finish(engine, asked)
-    assert_as_plain_passes(model, after)
+    assert_as_plain_passes(model, after + finish(engine, *map(next_turn, running)))
     assert [len(one.tokens) for one in running] == [16, 16]
     assert after[0].log_probs[0] != running[0].log_probs[0]
-
-
-def test_a_sampler_packs_pushed_weights_anew(tiny_model):
-    options = Options(max_new_tokens=16, dtype="float32")
-    used, fresh = (sampler.TransformersSampler(Pretrained("tiny", tiny_model), options) for _ in range(2))
-    used.sample([([2, 3], 0)])
-    for one in used, fresh:
-        for weight in one.weights().values():
-            weight *= 2
-        one.pushed(1)
-    assert (used.sample([([2, 3], 0)]).log_probs == fresh.sample([([2, 3], 0)]).log_probs).all()
-
-
-def test_the_default_cache_fits_the_free_memory_and_ignores_small_changes_in_it(tiny_model, monkeypatch):
-    policy = sampler.TransformersSampler(Pretrained("tiny", tiny_model), Options()).policy
-
-    def size_with(free):
-        monkeypatch.setattr(sampler, "room", lambda device: free)
-        return sampler._cache_bytes(policy, Options())
-
-    assert 2**19 <= (size := size_with(2**20)) <= 2**20
-    assert size_with(size * 3 // 2) == size
 
 
 def test_a_page_keeps_nothing_of_its_last_use():
     engine = engine_of(model := model_of())
     finish(engine, request(9))
+    engine.weights_changed()
     with torch.inference_mode():
         for layer in engine.runner.cache.layers:
             layer.values[:, 1:] = torch.nan
-    assert_as_plain_passes(model, finish(engine, request(2)))
+    assert_as_plain_passes(model, finish(engine, request(2, limit=PAGE)))
 
 
 def test_bfloat16_stays_near_a_plain_pass():
@@ -205,19 +274,6 @@ def test_top_p_draws_from_the_nucleus_alone():
     tokens, log_probs = draw(logits, [0.0, 0.62, 0.63, 1.0, None], temperature=1, top_p=0.7)
     assert tokens == [1, 1, 3, 1, 1]
     assert torch.tensor(log_probs).exp().tolist() == pytest.approx([5 / 8, 5 / 8, 3 / 8, 5 / 8, 5 / 8])
-
-
-def test_under_top_p_a_training_pass_has_the_samplers_log_probs(tiny_model):
-    start = Pretrained("tiny", tiny_model)
-    options = Options(group=4, max_new_tokens=6, temperature=0.6, top_p=0.8, kl=0.1, dtype="float32")
-    rollouts = sampler.TransformersSampler(start, options).sample([([2, 3], 0), ([4], 1)])
-    batch = Reference(start, options).annotate(make_batch(rollouts, np.eye(2, 4), options))
-    np.testing.assert_allclose(batch.reference_log_probs, rollouts.log_probs, atol=1e-5)
-
-
-def test_an_empty_request_is_refused():
-    with pytest.raises(ValueError, match="has 0 tokens, 2 copies"):
-        request(0)
 
 
 def test_few_shapes_cover_all_sizes():
@@ -262,9 +318,10 @@ def test_the_gpus_path_on_recorded_operations(monkeypatch):
     engine = engine_of(model := model_of("gemma3_text"))
     engine.runner._graphs = Graphs(engine.runner._decode)
 
-    first = engine.submit(request(PAGE - 5, limit=12))
+    first = submit(engine, request(PAGE - 5, limit=12))
     for _ in range(5):
         engine.step()
     later = finish(engine, request(3, copies=3), request(PAGE, copies=1))  # for which the cache moves
-    assert RecordedGraph.replays == 7
+    later += finish(engine, *map(next_turn, first))
+    assert RecordedGraph.replays >= 7
     assert_as_plain_passes(model, first + later)

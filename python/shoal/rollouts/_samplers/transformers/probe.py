@@ -7,8 +7,8 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from shoal.recipes.grpo._sampling.engine.attention import forward
-from shoal.recipes.grpo._sampling.engine.pages import Layer
+from shoal.rollouts._samplers.transformers.attention import forward
+from shoal.rollouts._samplers.transformers.pages import Layer
 
 # Any other argument, such as a soft cap, sinks or a bias, changes what attention computes.
 _HARMLESS = {

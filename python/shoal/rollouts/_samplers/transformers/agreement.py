@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.recipes.grpo._sampling.engine.requests import Completion, Request
-from shoal.recipes.grpo._sampling.engine.scheduler import Engine
+from shoal.rollouts._samplers.sampler import Request
+from shoal.rollouts._samplers.transformers.scheduler import Engine
+from shoal.rollouts._samplers.transformers.sequences import Sequence
 
 _LEAK = 1e-4  # of the gradient; a causal model has none
-_GAP = {torch.float32: 0.01, torch.bfloat16: 0.1}  # of the logits' deviation: well above rounding
+# Of the logits' deviation: well above rounding.
+_GAP = {torch.float32: 0.01, torch.bfloat16: 0.1, torch.float16: 0.1}
 _PROMPT_TOKENS, _NEW_TOKENS = 12, 4
 
 
@@ -19,9 +21,10 @@ def disagreement(model: Any) -> str | None:
     tokens = [(vocabulary // 4 + at) % vocabulary for at in range(_PROMPT_TOKENS)]  # seldom special ones
     if _looks_ahead(model, tokens):
         return "its tokens attend to later ones"
-    engine = Engine(model, stops=(), temperature=1, top_p=1, cache_bytes=0, cache_tokens=1024)
+    engine = Engine(model, stops=(), cache_bytes=0, cache_tokens=1024)
     prompts = tokens, tokens[: len(tokens) // 3]  # the second is padded
-    groups = [engine.submit(Request(prompt, 2, _NEW_TOKENS, seed=0)) for prompt in prompts]
+    groups = [[Sequence(Request(prompt, _NEW_TOKENS, 0, copy)) for copy in range(2)] for prompt in prompts]
+    engine.submit([one for group in groups for one in group])
     try:
         while engine.busy:
             engine.step()
@@ -51,7 +54,7 @@ def _looks_ahead(model: Any, tokens: list[int]) -> bool:
 
 
 @torch.no_grad()
-def _gaps(model: Any, one: Completion) -> Tensor:
+def _gaps(model: Any, one: Sequence) -> Tensor:
     """Between each token's two log-probabilities, as a share of what is allowed."""
     logits = _plain_logits(model, one.request.prompt + one.tokens[:-1])[-len(one.tokens) :].cpu()
     plain = logits.log_softmax(dim=1)[range(len(one.tokens)), one.tokens]
