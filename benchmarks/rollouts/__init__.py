@@ -1,0 +1,1 @@
+"""Multi-turn RL through `shoal.rollouts`, with engines that are simulated by sleeps."""

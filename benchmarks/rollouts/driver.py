@@ -1,0 +1,25 @@
+"""The child process of one trial: `python -m benchmarks.rollouts.driver SYSTEM WORKLOAD RESULT_FILE`."""
+
+import sys
+
+from benchmarks.outcomes import Outcome, saving_failure
+from benchmarks.rollouts import plan, training, turns_on_shoal
+
+
+def run(system: str, name: str) -> Outcome:
+    if system == "shoal":
+        return training.measure(name) if name in plan.TAILS else turns_on_shoal.measure(name)
+    try:
+        from benchmarks.rollouts import turns_on_ray
+    except ModuleNotFoundError as error:
+        return Outcome("missing", str(error))
+    return turns_on_ray.measure()
+
+
+def main(system: str, name: str, result_file: str) -> None:
+    with saving_failure(result_file):
+        run(system, name).save(result_file)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,129 @@
+"""Episodes that talk to the policy in tokens, in messages, or over HTTP."""
+
+import functools
+import os
+import resource
+from typing import Any
+
+import shoal
+from benchmarks.outcomes import Outcome
+from benchmarks.rollouts import turns
+from benchmarks.rollouts.workloads import TOKENIZER_VARIABLE
+from shoal import rollouts
+
+CALL = 'I will look that up.\n<tool_call>\n{"name": "look_up", "arguments": {"page": 7}}\n</tool_call>'
+LOOK_UP = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": "Reads a page of the atlas.",
+        "parameters": {"type": "object", "properties": {"page": {"type": "integer"}}, "required": ["page"]},
+    },
+}
+
+
+class Sampler(rollouts.Sampler):
+    def __init__(self, reply: list[int]) -> None:
+        self._reply = reply
+
+    async def generate(
+        self, requests: list[rollouts.Request], cohort: str | None = None
+    ) -> list[rollouts.Completion]:
+        return [rollouts.Completion(*await turns.sample(self._reply))]
+
+
+class InTokens:
+    def __init__(
+        self,
+        samplers: shoal.Pool[Sampler],
+        tools: shoal.Pool[turns.Tool],
+        queue: shoal.Queue[Any],
+        tokenizer: Any,
+    ) -> None:
+        self._policy = rollouts.Policy(samplers, tokenizer)
+        self._tool, self._queue = tools.call(turns.Tool.run), queue
+
+    async def begin(self) -> None:
+        pass
+
+    async def play(self, number: int) -> None:
+        episode = functools.partial(self._episode, number)
+        await self._queue.put(await self._policy.play(episode, turns.COPIES, seed=number))
+
+    async def _episode(self, number: int, chat: rollouts.Chat) -> float:
+        prompt = turns.PROMPT
+        for turn in range(turns.TURNS):
+            prompt = prompt + (await chat.complete(prompt)).tokens + await self._tool(turn)
+        return 1.0
+
+
+class InMessages(InTokens):
+    async def _episode(self, number: int, chat: rollouts.Chat) -> float:
+        return await self._converse(number, chat.copy, lambda messages: chat.reply(messages, [LOOK_UP]))
+
+    async def _converse(self, number: int, copy: int, reply_to: Any) -> float:
+        """No two groups share a question, and no two turns a tool's answer, so that caches flatter nothing."""
+        messages = [{"role": "user", "content": f"Which rivers are on sheet {number} of the atlas?"}]
+        for turn in range(turns.TURNS):
+            reply = await reply_to(messages)
+            [call] = reply["tool_calls"]
+            found = f"Sheet {number}, part {copy}.{turn}, has {len(await self._tool(turn))} rivers."
+            messages += [reply, {"role": "tool", "tool_call_id": call.get("id", ""), "content": found}]
+        return 1.0
+
+
+class OverHttp(InMessages):
+    """The agent's side, a bare aiohttp client, is in this process and so is counted too."""
+
+    async def begin(self) -> None:
+        import aiohttp
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._endpoint = await rollouts.Endpoint().start()
+        self._client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    async def _episode(self, number: int, chat: rollouts.Chat) -> float:
+        url = f"{self._endpoint.base_url}/chat/completions"
+
+        async def reply_to(messages: list[Any]) -> Any:
+            question = {"model": "policy", "messages": messages, "tools": [LOOK_UP]}
+            async with self._client.post(
+                url, json=question, headers={"Authorization": f"Bearer {key}"}
+            ) as got:
+                return (await got.json())["choices"][0]["message"]
+
+        with self._endpoint.admit(chat) as key:
+            return await self._converse(number, chat.copy, reply_to)
+
+
+class Taker:
+    def take(self, groups: list[list[rollouts.Episode]]) -> int:
+        return turns.count_turns(groups)
+
+
+PLAYERS = {"turn": InTokens, "turn-messages": InMessages, "turn-http": OverHttp}
+
+
+def measure(name: str) -> Outcome:
+    player, tokenizer, reply = PLAYERS[name], None, turns.REPLY
+    if issubclass(player, InMessages):
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(os.environ[TOKENIZER_VARIABLE])
+        reply = [*tokenizer.encode(CALL), tokenizer.eos_token_id]
+    with shoal.start() as cluster:
+        queue = cluster.queue("groups")
+        samplers = cluster.spawn(Sampler, turns.MEMBERS)(reply).ready().pool()
+        tools = cluster.spawn(turns.Tool, turns.MEMBERS)().ready().pool()
+        players = cluster.spawn(player, turns.MEMBERS)(samplers, tools, queue, tokenizer)
+        players.all(player.begin)().result()
+        play_one, take = players.pool().call(player.play), cluster.spawn(Taker)().one(Taker.take)
+
+        def play(count: int) -> int:
+            schedule = rollouts.Schedule[None](count)
+            for number in range(count):
+                schedule.start(functools.partial(play_one, number))
+            schedule.take()
+            return take(shoal.after(queue.take(count))).result()
+
+        return turns.measure(play)
