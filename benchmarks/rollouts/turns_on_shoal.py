@@ -62,7 +62,7 @@ class InMessages(InTokens):
         return await self._converse(number, chat.copy, lambda messages: chat.reply(messages, [LOOK_UP]))
 
     async def _converse(self, number: int, copy: int, reply_to: Any) -> float:
-        """No two groups share a question, and no two turns a tool's answer, so that caches flatter nothing."""
+        """No groups share a question, and no turns a tool's answer, so that caches flatter nothing."""
         messages = [{"role": "user", "content": f"Which rivers are on sheet {number} of the atlas?"}]
         for turn in range(turns.TURNS):
             reply = await reply_to(messages)

@@ -187,7 +187,7 @@ def test_a_time_out_ends_one_episode_and_does_not_count_waits_for_the_policy(sam
         if chat.copy:
             return await two_turns(chat)
         await chat.complete([1])
-        await asyncio.sleep(60)
+        return await asyncio.sleep(60)
 
     async def main():
         [pid] = await samplers.all(Echo.pid)()

@@ -8,20 +8,20 @@ from typing import Any, Self, TypeAlias
 
 import shoal
 
-METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
+STEP_FILES = METRICS_FILE, SAMPLES_FILE, BATCHES_FILE = "metrics.jsonl", "samples.jsonl", "batches.jsonl"
 _VERSION = 1
 
 Listener: TypeAlias = Callable[[int, dict[str, float]], object]  # gets a step, and figures of it
 
 
 def set_aside(log: Path, done: int, into: Path) -> bool:
-    """Move the lines of the steps that will be redone, if it has any, to a file of that name in `into`."""
+    """Move the lines of the steps after `done`, if it has any, to a file of that name in `into`."""
     if not log.exists():
         return False
     with log.open("r+b") as file:
         kept = 0
         for line in file:
-            if not done or _step_of(line) > done:
+            if _step_of(line) > done:
                 break
             kept += len(line)
         file.seek(kept)
@@ -60,17 +60,15 @@ class Metrics:
     """A context manager, for use inside a run. `done` is the step of the checkpoint that it goes on from."""
 
     def __init__(self, folder: Path, done: int, listeners: Sequence[Listener] = ()) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self._folder, self._listeners = folder, listeners
         self._log = StepLog(folder / METRICS_FILE)
-        self._board: Any = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
+        self._board: Any = self._open_board(done and done + 1)
         for line in self._log:  # so that the curves of a resumed run begin where the first start did
             del line["version"]
             shoal.log(**line)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
-        """Steps must not go down. A figure that is not finite is left out, as JSON has no way to say it."""
+        """Steps go down only after `go_back`. A figure that is not finite is left out, as JSON lacks it."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         self._log.add(step, finite)
         shoal.log(step, **values)
@@ -79,6 +77,10 @@ class Metrics:
         self._board.flush()
         for listener in self._listeners:
             listener(step, dict(finite))
+
+    def go_back(self, done: int) -> None:
+        self._board.close()
+        self._board = self._open_board(done + 1)
 
     def has(self, step: int, name: str) -> bool:
         return any(line["step"] == step and name in line for line in self._log)
@@ -107,3 +109,9 @@ class Metrics:
 
     def __exit__(self, *error: object) -> None:
         self._board.close()
+
+    def _open_board(self, first: int) -> Any:
+        """TensorBoard hides what it has of that step and later ones."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(self._folder / "tensorboard", purge_step=first)

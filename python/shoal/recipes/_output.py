@@ -14,7 +14,7 @@ from typing import Any, Self
 from shoal.recipes import BadInput, _config
 from shoal.recipes._checkpoints import Checkpoint, Record, best_checkpoint, list_checkpoints, prune
 from shoal.recipes._console import say
-from shoal.recipes._metrics import METRICS_FILE, SAMPLES_FILE, StepLog, set_aside
+from shoal.recipes._metrics import STEP_FILES, StepLog, set_aside
 from shoal.recipes._options import OPTIONS_FILE, Settings, about, flag
 
 __all__ = ["OPTIONS_FILE", "Checkpoint", "Output"]
@@ -110,6 +110,13 @@ class Output:
             Record(self._data, self._values(), self._code, score, dict(place)).write(staging)
         prune(self._checkpoints)
 
+    def go_back(self, step: int) -> Checkpoint | None:
+        """To the last checkpoint, or to the start. What was recorded since moves to the history."""
+        history = _first_unused(self.folder / "history", "")
+        for log in STEP_FILES:
+            set_aside(self.folder / log, step, history)
+        return next((one for one in list_checkpoints(self._checkpoints) if one.step == step), None)
+
     def best(self) -> Checkpoint | None:
         return best_checkpoint(self._checkpoints)
 
@@ -170,7 +177,7 @@ class Output:
         later = [other for other in list_checkpoints(self._checkpoints) if other.step > done]
         for other in reversed(later):
             self._move_to_history(other.folder, f"{self._checkpoints.name}/{other.folder.name}")
-        redone = [set_aside(self.folder / log, done, self._history) for log in (METRICS_FILE, SAMPLES_FILE)]
+        redone = [set_aside(self.folder / log, done or -1, self._history) for log in STEP_FILES]
         self._keeps_results = bool(later or edited)
         if changes or any(redone) or self._keeps_results:
             self._history.mkdir(parents=True, exist_ok=True)

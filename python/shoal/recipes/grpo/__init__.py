@@ -1,6 +1,7 @@
-"""GRPO (arXiv 2402.03300) and its variants, on meshes.
+"""GRPO (arXiv 2402.03300) and its variants, on meshes and pools.
 
-`_loop.py` takes each step through `_data`, `_sampling`, `_rewards`, `_training` and `_reporting`.
+`_episodes` plays the prompts of `_data`, through `_interaction`, `_sampling` and `_rewards`. `_loop.py` takes
+each step's groups through `_training` and `_reporting`.
 """
 
 import contextlib

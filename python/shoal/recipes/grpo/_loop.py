@@ -1,50 +1,46 @@
-"""The GRPO loop: samplers write completions, rewards score them, trainers learn, weights flow back."""
+"""The GRPO loop: trainers learn from groups of episodes as those finish, and weights flow back.
+
+With a staleness of 0, a step's groups start only when the step before it has been pushed.
+"""
 
 from collections.abc import Iterator
 
 import shoal
-from shoal.recipes.grpo._data.prompt_order import PromptOrder
+from shoal.recipes.grpo._episodes.groups import Groups
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._reporting.report import Reporter
 from shoal.recipes.grpo._roles import Roles
-from shoal.recipes.grpo._training.batch import Batch, make_batch, varies
+from shoal.recipes.grpo._training.batch import varies
 from shoal.recipes.grpo._training.reference import Reference
-from shoal.recipes.grpo._training.teacher import taught
 from shoal.recipes.grpo._training.trainer import Trainer
 
 
-def learn(roles: Roles, order: PromptOrder, options: Options, report: Reporter) -> Iterator[int]:
+def learn(roles: Roles, groups: Groups, options: Options, report: Reporter) -> Iterator[int]:
     """Yields each step's number when it is done."""
-    for step, problems, rollouts in roles.samplers.sample(order.batches()):
-        report.watch.lap("sample")
+    for step in range(report.done + 1, options.steps + 1):
+        played = groups.take()
+        for _ in range(options.resample):  # DAPO: new prompts for the groups that teach nothing
+            if missing := options.prompts - sum(varies(one.receipt.scores.rewards).item() for one in played):
+                played += groups.take_more(missing)
+        roles.samplers.make_way()
+        report.watch.lap("sample", ending_in=("reward", max(one.receipt.reward_seconds for one in played)))
 
-        scores = roles.rewards.score(problems, rollouts, step - 1)
-        report.watch.lap("reward")
-
-        for attempt in range(1, options.resample + 1):  # DAPO: new prompts for the groups that teach nothing
-            if not (missing := options.prompts - int(varies(scores.rewards).sum())):
-                break
-            problems = problems + (drawn := order.draw(step, missing))
-            rollouts += (more := roles.samplers.sample_more(step, attempt, drawn))
-            report.watch.lap("sample")
-            scores += roles.rewards.score(drawn, more, step - 1)
-            report.watch.lap("reward")
-
-        batch = make_batch(rollouts, scores.rewards, options)
+        batch, summary = groups.batch(played)
         if roles.teacher:
-            batch = taught(roles.teacher, batch)
-        rows: Batch | shoal.Future[Batch] = batch
+            batch = roles.teacher.map(Reference.teach)(shoal.rows(batch, cost="cost"))
         if roles.reference:
-            rows = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
+            batch = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
+        next(shoal.as_completed([batch]))  # so that only the update itself holds up a notice to stop
+        if roles.has_dead_trainers():
+            batch.result()  # raises before the step begins, so that the one before can still be saved
         with shoal.uninterrupted():
             report.begun = step
-            figures = roles.trainer.all(Trainer.step)(shoal.rows(rows, cost="cost")).result()[0]
+            figures = roles.trainer.all(Trainer.step)(shoal.rows(batch, cost="cost")).result()[0]
             report.watch.lap("train")
-            figures["restarts"] = roles.samplers.restarts
-            report.step(step, problems, rollouts, scores, batch, figures)
+            groups.order.spend(one.position for one in summary.assignments)
+            report.step(step, summary, figures | groups.figures())
 
-        if roles.samplers.are_free():  # always, unless they run ahead
-            report.watch.lap("sample")
-            roles.samplers.push(step)
-            report.watch.lap("push")
+        roles.samplers.push()
+        groups.advance()
+        report.watch.lap("push")
         yield step

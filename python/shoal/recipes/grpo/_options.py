@@ -187,6 +187,7 @@ class Options(Settings):
     samplers: int = option(1, "sampler workers", least=1, free=True)
     reward_workers: int = option(1, "reward workers", least=1, free=True)
     tool_workers: int = option(2, "workers for tools, environments or agents", least=1, free=True)
+    episode_workers: int = option(1, "workers that play episodes, thousands each", least=1, free=True)
     hosts: int | None = option(
         None, "hosts to spread each role over (default: as few as fit)", least=1, free=True
     )
@@ -234,9 +235,9 @@ class Options(Settings):
             raise BadInput("--eval-data needs --data, the prompts to train on")
         if self.held_out is None and not self.eval_data:
             raise BadInput("--held-out must be a whole number, unless there is --eval-data")
-        if not (self.rewards or self.teacher or self.plays_rows):
+        if not (self.has_reward or self.teacher):
             raise BadInput("there is nothing to learn from. Give --reward or --teacher")
-        if self.resample and not (self.rewards or self.plays_rows):
+        if self.resample and not self.has_reward:
             raise BadInput("--resample replaces groups of equal rewards, and needs --reward")
         if len(self.reward_weights) != len(self.rewards):
             counts = f"{len(self.reward_weights)} weights for {len(self.rewards)} rewards"
@@ -274,6 +275,23 @@ class Options(Settings):
     def plays_rows(self) -> bool:
         """Whether an environment or an agent is given each row, and may add to its prompt and reward it."""
         return bool(self.environment or self.agent)
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.rewards) or self.plays_rows
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether Shoal runs the model's calls, and so can count them."""
+        return self.is_interactive and not self.agent
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the samplers' batches, and so their rounding, must not depend on timing.
+
+        A GPU's kernels are not repeatable anyway.
+        """
+        return not self.staleness and self.device == "cpu"
 
     @property
     def server(self) -> str | None:

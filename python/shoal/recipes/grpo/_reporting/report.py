@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Self
 
 from shoal.recipes._console import progress_bar, say, warn
-from shoal.recipes._metrics import SAMPLES_FILE, Listener, Metrics, StepLog
-from shoal.recipes.grpo._data.problem import Problem, Prompt
+from shoal.recipes._metrics import BATCHES_FILE, Listener, Metrics, StepLog
+from shoal.recipes.grpo._data.problem import Prompt
+from shoal.recipes.grpo._episodes.groups import Summary
 from shoal.recipes.grpo._options import Options
+from shoal.recipes.grpo._reporting.figures import score_figures, step_figures
 from shoal.recipes.grpo._reporting.learning_signal import LearningSignal
+from shoal.recipes.grpo._reporting.samples import Samples
 from shoal.recipes.grpo._reporting.stopwatch import Stopwatch
 from shoal.recipes.grpo._result import Result
-from shoal.recipes.grpo._rewards.scores import Scores
-from shoal.recipes.grpo._rollouts import Rollouts
-from shoal.recipes.grpo._training.batch import Batch, varies
-from shoal.recipes.grpo._training.teacher import divergence
+from shoal.recipes.grpo._rewards.scores import Place, Scores
 
 _PHASES = "push", "sample", "reward", "train"  # of a step's line, which comes before its own push
 _COLUMNS = {
@@ -23,10 +23,12 @@ _COLUMNS = {
     "reward_std": "sd {:.2f}",
     "flat_groups": "equal {:4.0%}",
     "teacher_kl": "teacher kl {:.4f}",
+    "turns": "turns {:.1f}",
     "length": "length {:.1f}",
     "truncated": "cut off {:4.0%}",
     "entropy": "entropy {:.2f}",
     "kl": "kl {:.4f}",
+    "staleness": "stale {:.0f}",
     "gradient_norm": "gradient {:5.2f}",
     "tokens_per_second": "{:4.0f} tokens/s",
 }
@@ -45,72 +47,70 @@ class Reporter:
         self._folder, self._options = folder, options
         self._open = contextlib.ExitStack()
         self._metrics = self._open.enter_context(Metrics(folder, done, listeners))
-        self._samples = StepLog(folder / SAMPLES_FILE)
+        self._samples = Samples(folder, options.is_interactive)
+        self._batches = StepLog(folder / BATCHES_FILE)
         self._shown = contextlib.ExitStack()
         self._bar = self._shown.enter_context(progress_bar(done, options.steps))
         self._reported = dict.fromkeys(_PHASES, 0.0)
-        self._failures = 0
+        self._failures = self._episode_failures = 0
+        self._unshown = {"staleness"} if not options.staleness else set()
+        if options.data is None and not options.is_interactive:  # its two tokens are meant to be cut off
+            self._unshown.add("truncated")
         self._signal = LearningSignal(options)
         self._is_accuracy = bool(options.built_in_rewards) and options.reward_weights == [1]
         self.held_out: dict[int, float] = {}  # the scores, by step
 
-    def step(
-        self,
-        step: int,
-        problems: list[Problem],
-        rollouts: Rollouts,
-        scores: Scores,
-        batch: Batch,
-        figures: dict[str, float],
-    ) -> None:
+    def step(self, step: int, summary: Summary, figures: dict[str, float]) -> None:
         self.done = step
         totals = {phase: self.watch.seconds.get(phase, 0.0) for phase in _PHASES}
         seconds = {f"seconds/{phase}": totals[phase] - self._reported[phase] for phase in _PHASES}
         self._reported = totals
-        figures = {
-            **(_reward_figures(scores) if self._options.rewards else {}),
-            **({"teacher_kl": divergence(batch)} if self._options.teacher else {}),
-            **({"resampled": len(problems) - self._options.prompts} if self._options.resample else {}),
-            "length": float(rollouts.lengths.mean()),
-            "truncated": float(rollouts.truncated.mean()),
-            "staleness": step - 1 - int(rollouts.steps_learnt.min()),
-            **figures,
-            "tokens_per_second": int(rollouts.lengths.sum()) / sum(seconds.values()),
-            **seconds,
-            "seconds/in_samplers": float(rollouts.seconds.max()),
-        }
+        speed = {"tokens_per_second": summary.digest.tokens / sum(seconds.values())}
+        figures = step_figures(step, summary, self._options) | figures | speed | seconds
         steps = self._options.steps
         columns = [
-            form.format(figures[name]) + (_parts(scores) if name == "reward_std" else "")
+            form.format(figures[name]) + (_parts(summary.scores) if name == "reward_std" else "")
             for name, form in _COLUMNS.items()
-            if name in figures and (name != "truncated" or self._options.data)
+            if name in figures and name not in self._unshown
         ]
         self._bar.update()
         say(f"step {step:{len(str(steps))}}/{steps}  {'  '.join(columns)}  {sum(seconds.values()):5.1f} s")
-        self._record("train", problems, rollouts, scores)
-        self._signal.add(rollouts, scores, batch, figures["gradient_norm"])
+        self._record("train", summary)
+        positions = [one.position for one in summary.assignments]
+        rows = [one.problem.place for one in summary.assignments]
+        self._batches.add(step, {"positions": positions, "rows": rows, "versions": summary.digest.oldest})
+        self._signal.add(summary.scores, summary.digest, figures["gradient_norm"])
         if self._signal.steps == _PATIENCE and not self._signal.was_seen and step < steps:
             warn(f"Nothing has been learnt in {_PATIENCE} steps: {self._signal.why_none()}")
         self._metrics.add(step, figures)  # last, since a callback may raise
 
-    def evaluation(self, problems: list[Problem], rollouts: Rollouts, scores: Scores) -> float:
-        first = f"{_tail(problems[0].prompt)} -> {_tail(rollouts.texts[0][0])}"
-        score = f"{self._spell(scores.mean)}{_parts(scores)} on {len(problems)} prompts"
-        if scores.failures:
-            score += f", of which {len(scores.failures)} failed and count as {scores.floor:g}"
+    def evaluation(self, summary: Summary) -> float:
+        scores, digest = summary.scores, summary.digest
+        first = f"{_tail(summary.assignments[0].problem.prompt)} -> {_tail(digest.shown[0, 0].text)}"
+        score = f"{self._spell(scores.mean)}{_parts(scores)} on {digest.episodes} prompts"
+        if failed := len(scores.failures) + len(scores.episode_failures):
+            score += f", of which {failed} failed and count as {scores.floor:g}"
         say(f"{self._measure()} {score}. The first: {first}")
-        if self._options.data is not None and (cut := int(rollouts.truncated.sum())):
+        if "truncated" not in self._unshown and (cut := digest.truncated):
             say(f"  {cut} reached the limit of {self._options.max_new_tokens} tokens; see --max-new-tokens")
         self.held_out[self.done] = scores.mean
-        self._record("held_out", problems, rollouts, scores)
+        self._record("held_out", summary)
         if not self._metrics.has(self.done, "held_out"):  # as it may after a resume
-            truncated = {"held_out_truncated": float(rollouts.truncated.mean())}
-            self._metrics.add(self.done, _figures("held_out", scores) | truncated)
+            truncated = {"held_out_truncated": digest.truncated / digest.episodes}
+            self._metrics.add(self.done, score_figures("held_out", scores) | truncated)
         self.watch.lap("evaluate")
         return scores.mean
 
-    def result(self, before: float, after: float) -> Result:
+    def go_back(self, done: int) -> None:
+        """The steps after that one will be made again."""
+        self._bar.update(done - self.done)
+        self.begun = self.done = done
+        self.held_out = {step: score for step, score in self.held_out.items() if step <= done}
+        self._metrics.go_back(done)
+
+    def result(self, before: float) -> Result:
         self._shown.close()
+        after = self.held_out[self.done]
         curves = {"reward": "training samples", "held_out": "held out, greedy"}
         plot = self._metrics.plot(
             "reward", curves | {f"reward/{one}": one for one in self._options.reward_names}
@@ -125,7 +125,9 @@ class Reporter:
             say(f"  {phase:9}{seconds:7.1f} s {seconds / total:6.1%}")
         say(f"\n{self._measure()} {self._spell(before)} -> {self._spell(after)}")
         if self._failures:
-            say(f"The reward failed on {self._failures} completions; see {self._folder / SAMPLES_FILE}")
+            say(f"The reward failed on {self._failures} completions; see {self._samples.path}")
+        if self._episode_failures:
+            say(f"{self._episode_failures} episodes failed; see {self._samples.path}")
         say(f"Saved the model in {result.model}, and a plot in {plot}")
         if not learnt:
             warn(f"Nothing was learnt in this run: {self._signal.why_none()}")
@@ -138,47 +140,32 @@ class Reporter:
         self._shown.close()
         self._open.close()
 
-    def _record(self, split: str, problems: list[Problem], rollouts: Rollouts, scores: Scores) -> None:
-        """The first group's completions, and all whose reward failed."""
-        shown = {(0, copy) for copy in range(len(rollouts.texts[0]))} | scores.failures.keys()
-        for row, copy in sorted(shown):
-            failure = scores.failures.get((row, copy))
-            outcome = {"failure": failure} if failure else {"reward": float(scores.rewards[row, copy])}
-            problem = problems[row]
-            given = {"system": problem.system, "prompt": problem.prompt, "answer": problem.answer}
-            sample = {"split": split} | {name: value for name, value in given.items() if value is not None}
-            made = {"completion": rollouts.texts[row][copy], "truncated": bool(rollouts.truncated[row, copy])}
-            extra = {"extra": extras} if (extras := scores.extras.get((row, copy))) else {}
-            self._samples.add(self.done, sample | made | outcome | extra)
+    def _record(self, split: str, summary: Summary) -> None:
+        self._samples.add(self.done, split, summary)
+        scores = summary.scores
+
+        def first_of(failures: dict[Place, str]) -> str:
+            (row, _), cause = next(iter(failures.items()))
+            return f"which are left out. The first, for {summary.assignments[row].problem.place}: {cause}"
 
         self._failures += len(scores.failures)
-        if scores.failures:
-            (row, _), cause = next(iter(scores.failures.items()))
+        self._episode_failures += len(scores.episode_failures)
+        if failed := scores.episode_failures:
+            warn(f"{len(failed)} of {scores.rewards.size} episodes failed, {first_of(failed)}")
+        if failed := scores.failures:
             warn(
-                f"The reward failed on {len(scores.failures)} of {scores.rewards.size} completions, which "
-                f"are left out. The first, for {problems[row].place}: {cause}"
+                f"The reward failed on {len(failed)} of {scores.rewards.size} completions, {first_of(failed)}"
             )
         elif scores.retried:
             warn(f"The reward failed on a group, but not on its completions one by one: {scores.retried[0]}")
 
     def _measure(self) -> str:
-        if not self._options.rewards:
+        if not self._options.has_reward:
             return "Held-out log-probability under the teacher:"
         return "Held-out accuracy:" if self._is_accuracy else "Held-out reward:"
 
     def _spell(self, score: float) -> str:
         return f"{score:.1%}" if self._is_accuracy else f"{score:.3f}"
-
-
-def _figures(name: str, scores: Scores) -> dict[str, float]:
-    each = {f"{name}/{reward}": mean for reward, mean in scores.means.items()}
-    logged = {f"{name}_log/{key}": mean for key, mean in scores.logged_means.items()}
-    return {name: scores.mean, f"{name}_failures": len(scores.failures), **each, **logged}
-
-
-def _reward_figures(scores: Scores) -> dict[str, float]:
-    flat = float((~varies(scores.rewards)).mean())
-    return _figures("reward", scores) | {"reward_std": scores.deviation, "flat_groups": flat}
 
 
 def _parts(scores: Scores) -> str:

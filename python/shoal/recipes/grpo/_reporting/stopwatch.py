@@ -11,7 +11,11 @@ class Stopwatch:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._last = time.perf_counter()
 
-    def lap(self, phase: str) -> None:
-        """Charge the time since the last lap to `phase`."""
+    def lap(self, phase: str, ending_in: tuple[str, float] | None = None) -> None:
+        """Charge the time since the last lap to `phase`, but for its last seconds in another."""
         started, self._last = self._last, time.perf_counter()
-        self.seconds[phase] += self._last - started
+        self.seconds[phase] += (seconds := self._last - started)
+        if ending_in:
+            other, last = ending_in[0], min(ending_in[1], seconds)
+            self.seconds[phase] -= last
+            self.seconds[other] += last
