@@ -52,7 +52,7 @@ def chat_tokenizer(template="smollm2", special=(), eos="<|im_end|>"):
     )
 
 
-def save_chat_model(folder, template="smollm2"):
+def save_chat_model(folder, template="smollm2", width=16):
     """A random two-layer Llama, with `chat_tokenizer`."""
     import torch
     import transformers
@@ -62,7 +62,7 @@ def save_chat_model(folder, template="smollm2"):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=16,
+        hidden_size=width,
         intermediate_size=32,
         num_hidden_layers=2,
         num_attention_heads=2,
