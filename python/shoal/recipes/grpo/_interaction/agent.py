@@ -19,20 +19,21 @@ from shoal.recipes.grpo._options import Options
 class Agent(Interaction):
     def __init__(self, pool: ToolPool, options: Options) -> None:
         super().__init__(pool)
-        self._pool, self._name, self._needs_reward = (
-            pool,
-            options.agent,
-            not (options.rewards or options.teacher),
-        )
+        self._pool, self._name = pool, options.agent
+        self._needs_reward = not (options.rewards or options.teacher)
         self._endpoint = rollouts.Endpoint(_own_address())
         self._started: asyncio.Task[object] | None = None
 
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
         await self._start()
         try:
             reward = await self._pool.placed(chat, functools.partial(self._run, chat, problem), restarts=True)
         except shoal.WorkerDied as death:
             raise EpisodeFailed(f"{self._name} ended its process: {death}") from None
+        except rollouts.OutOfTokens:
+            if self._needs_reward or not chat.episode.turns:
+                raise
+            reward = None  # `--reward` scores what there is, as it does an episode with tools
         episode = chat.episode
         if not episode.turns:
             raise EpisodeFailed(

@@ -18,14 +18,16 @@ class Environment(Interaction):
         super().__init__(pool)
         self._pool, self._is_copied = pool, bool(options.reward_functions)
 
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
         try:
-            return await self._pool.placed(chat, functools.partial(self._play, chat, problem), restarts=True)
+            return await self._pool.placed(
+                chat, functools.partial(self._play_in, chat, problem), restarts=True
+            )
         except shoal.WorkerDied as death:
             chat.episode.counts[f"tool_{self._pool.failure_of(death).kind}"] += 1
             raise EpisodeFailed(f"its environment was lost: {death}") from None
 
-    async def _play(self, chat: rollouts.Chat, problem: Problem, key: str) -> Outcome:
+    async def _play_in(self, chat: rollouts.Chat, problem: Problem, key: str) -> Outcome:
         pool = self._pool
         observation = await pool.call(ToolWorker.reset, key, key, problem.row)
         if isinstance(observation, Failure):

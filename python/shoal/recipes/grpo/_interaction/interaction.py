@@ -23,8 +23,15 @@ class Interaction(abc.ABC):
     def __init__(self, pool: ToolPool | None = None) -> None:
         self._tool_pool = pool
 
+    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+        try:
+            return await self._play(chat, problem)
+        except EpisodeFailed as failure:  # a policy would add this package's line to the user's
+            chat.episode.ending, chat.episode.error = "error", str(failure)
+            return Outcome()
+
     @abc.abstractmethod
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome: ...
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome: ...
 
     def raise_if_broken(self) -> None:
         """A policy takes all that `play` raises for one episode's error, and the pool's failure is not."""
@@ -33,6 +40,6 @@ class Interaction(abc.ABC):
 
 
 class SingleTurn(Interaction):
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
         await chat.complete(list(problem.tokens))
         return Outcome()

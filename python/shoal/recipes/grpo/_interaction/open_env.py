@@ -39,7 +39,7 @@ class OpenEnv(Interaction):
         self._tools = Tools(pool) if pool else None
         self._server = _Server(options)
 
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
         names = {tool["function"]["name"] for tool in problem.tools or ()}
 
         async def run(call: Call) -> Text | Failure:

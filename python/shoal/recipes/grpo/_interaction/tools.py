@@ -20,7 +20,7 @@ class Tools(Interaction):
         self._pool = pool
         self.is_async = pool.functions()  # by name
 
-    async def play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
+    async def _play(self, chat: rollouts.Chat, problem: Problem) -> Outcome:
         return Outcome(messages=await converse(chat, problem, functools.partial(self._run_all, chat)))
 
     async def _run_all(self, chat: rollouts.Chat, calls: list[Call]) -> Sequence[Text | Failure]:
