@@ -27,6 +27,7 @@ from ._errors import (
 )
 
 __all__ = [
+    "Bottleneck",
     "Cancelled",
     "Cluster",
     "Context",
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from ._client.sequence_packs import pack
     from ._cluster.cluster import Cluster, start
     from ._cluster.torch_group.forming import TorchGroup, torch_group
+    from ._observe.monitor.bottleneck import Bottleneck
     from ._observe.records.status import WorkerStatus
     from ._serde.batch.hooks import register_batch
     from ._serde.batch.structure import PerRank
@@ -104,6 +106,7 @@ else:
         "._client.sequence_packs": ["pack"],
         "._cluster.cluster": ["Cluster", "start"],
         "._cluster.torch_group.forming": ["TorchGroup", "torch_group"],
+        "._observe.monitor.bottleneck": ["Bottleneck"],
         "._observe.records.status": ["WorkerStatus"],
         "._serde.batch.hooks": ["register_batch"],
         "._serde.batch.structure": ["PerRank"],

@@ -9,7 +9,7 @@ from shoal._cli._common import BadUsage
 from shoal._observe.records.runs import find_run
 from shoal._util.words import printable
 
-SUMMARY = "Serve a local web page that shows where a run's time goes."
+SUMMARY = "Serve a local web page that shows how a run learns, and where its time goes."
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
 from shoal import _core
 from shoal._client import calls, wait_timeouts
@@ -20,6 +20,7 @@ from shoal._engines.hosts.agent import OwnAgent
 from shoal._engines.hosts.registry import HostRegistry
 from shoal._engines.placement.role import Options, checked_name, role_of
 from shoal._errors import Error, Terminated
+from shoal._observe.records.driver_log import DriverLog
 from shoal._observe.records.run_folder import RunFolder
 from shoal._serde.failures import summary_of
 from shoal._util import signals, termination
@@ -28,6 +29,9 @@ from shoal._util.shapes import Shape
 
 from . import ending
 from .controller import MeshController
+
+if TYPE_CHECKING:
+    from shoal._observe.monitor.bottleneck import Bottleneck
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -43,6 +47,7 @@ def start(
     stall_after: float | None = 300.0,
     grace: float = 30.0,
     summary: bool = False,
+    keep_output: bool = False,
     srun: Sequence[str] = (),
     join_timeout: float = 120.0,
     lost_after: float = 20.0,
@@ -56,6 +61,7 @@ def start(
             up waiting for calls.
         grace: Seconds that the run has to end after SIGTERM, and that an actor's `__shoal_shutdown__` has.
         summary: Print where the time went, by role and method, when the run ends.
+        keep_output: Copy what this process prints to the run's folder, for the dashboard.
         srun: More options for SLURM's `srun`, such as a container's.
         join_timeout: Seconds that a host has to join, and that Ray has to find room for a mesh.
         lost_after: Seconds that a host's kernel may be silent before it counts as lost. At least 3.
@@ -81,7 +87,7 @@ def start(
         )
         with signals.held():
             undo.pop_all()
-            cluster = Cluster(folder, controller, grace, summary)
+            cluster = Cluster(folder, controller, grace, summary, keep_output)
             undo.callback(cluster.stop, wait=False)  # nobody would have a handle on it
         undo.pop_all()
     return cluster
@@ -101,10 +107,13 @@ class Cluster:
 
     __module__ = "shoal"
 
-    def __init__(self, folder: RunFolder, controller: MeshController, grace: float, summary: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, controller: MeshController, grace: float, summary: bool, keep_output: bool
+    ) -> None:
         self.name: str = folder.name
         self._folder, self._controller = folder, controller
         self._grace, self._prints_summary = grace, summary
+        self._output = DriverLog(folder.path) if keep_output else None
         self._owner = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
         atexit.register(self._stop_at_exit)
@@ -163,6 +172,18 @@ class Cluster:
             checked_count("bytes", bytes),
         )
         return Queue(self._controller.runtime, name, self._controller.open_queue(name, *limits), *limits)
+
+    def bottleneck(self) -> Bottleneck | None:
+        """Which role holds the latest steps up, and what to resize, as the dashboard says it.
+
+        None until `shoal.log` has had "seconds/train", and a wait such as "seconds/sample".
+        """
+        from shoal._observe.monitor.bottleneck import bottleneck_of
+        from shoal._observe.records.figures import FollowedCurves
+        from shoal._observe.records.runs import Run
+
+        folder = self._folder.path
+        return bottleneck_of(FollowedCurves(folder).update(), Run.at(folder).status())
 
     def stop(self, *, wait: bool | None = None) -> None:
         """Waits for the calls already made to meshes, runs shutdown hooks, and ends every process of the run.
@@ -228,6 +249,8 @@ class Cluster:
     def _leave(self) -> None:
         atexit.unregister(self._stop_at_exit)
         termination.unwatch(self._grace)
+        if self._output:
+            self._output.close()
         if self._prints_summary:
             from shoal._observe.monitor import summary
 

@@ -1,6 +1,8 @@
 """Episodes that take their turns together, so that a sampler's batches do not depend on timing."""
 
 import asyncio
+import time
+from collections import defaultdict
 from typing import NamedTuple
 
 from shoal.rollouts._samplers.sampler import Completion, Request
@@ -38,7 +40,8 @@ class Rounds:
         self._absent = cohort.episodes  # those that have yet to join
         self._joined = 0
         self._open: set[int] = set()
-        self._askers: set[int] = set()
+        self._askers: dict[int, float] = {}  # since when each has waited for the others
+        self.held = defaultdict[int, float](float)  # for how long in all
         self._turns: list[_Turn] = []  # of the next round
         self._next: asyncio.Handle | None = None
         self._round: asyncio.Task[None] | None = None
@@ -58,13 +61,13 @@ class Rounds:
     def leave(self, place: int) -> None:
         if place in self._open:
             self._open.remove(place)
-            self._askers.discard(place)
+            self._askers.pop(place, None)
             self._go_on()
 
     async def ask(self, place: int, request: Request) -> Completion:
         if place in self._open and not self._has_broken_up:
             self._turns.append(turn := _Turn(place, request, asyncio.get_running_loop().create_future()))
-            self._askers.add(place)
+            self._askers.setdefault(place, time.monotonic())
             self._go_on()
             if completion := await turn.answer:
                 return completion
@@ -99,7 +102,9 @@ class Rounds:
             self._round = asyncio.create_task(self._play_round(turns))
 
     def _take_turns(self) -> list[_Turn]:
-        turns, self._turns, self._askers = self._turns, [], set()
+        for place, since in self._askers.items():
+            self.held[place] += time.monotonic() - since
+        turns, self._turns, self._askers = self._turns, [], {}
         for turn in turns:
             if turn.place not in self._open:  # its episode left it open
                 turn.answer.cancel()
@@ -118,7 +123,7 @@ class Rounds:
         finally:
             for turn in turns:
                 turn.answer.cancel()  # if this was
-            self._round = None
+            self._round, self._askers = None, dict.fromkeys(self._askers, time.monotonic())
             self._go_on()
 
 

@@ -87,7 +87,9 @@ class Policy:
             try:
                 return await episode(chat)
             finally:
-                rounds.leave(places[chat.copy])
+                rounds.leave(place := places[chat.copy])
+                held = rounds.held.pop(place, 0)  # by other episodes' tools, and not by the sampler
+                chat.episode.sampling_seconds = max(0, chat.episode.sampling_seconds - held)
 
         try:
             asks = [functools.partial(rounds.ask, place) for place in places]

@@ -9,9 +9,11 @@ from urllib.parse import parse_qsl
 
 N = TypeVar("N", int, float)
 
+MOST_BESIDE = 7
 _MOST_ROWS = 128
 _MOST_PIXELS = 8192
 _HUGE = 10**10
+_LAST_STEP = 2**53
 
 
 class BadQuery(Exception):
@@ -28,13 +30,22 @@ class Query:
     until: float | None = None  # by default, the latest moment
     length: float | None = None  # of the time before `until`; by default, all of it
     pixels: int = 1000
+    charts: bool = False  # give the curves, and the driver's output
+    beside: tuple[str, ...] = ()  # the ids of other runs to draw in them
+    first: int = 0  # step of them
+    last: int = _LAST_STEP
+    episodes: bool = False  # give those of one step
+    step: int | None = None  # by default, the latest
+    episode: str = ""  # the id of the one to give in full; by default, the first
+    find: str = ""  # only those with this text
+    failed: bool = False  # only those that failed
 
     @classmethod
     def parse(cls, text: str) -> Query:
         fields: dict[str, Any] = {}
         for key, value in parse_qsl(text, keep_blank_values=True):
             match key:
-                case "look":
+                case "look" | "charts" | "episodes" | "failed":
                     fields[key] = bool(_number(key, value, 0, 1))
                 case "rank":
                     fields[key] = _number(key, value, 0, _HUGE)
@@ -46,6 +57,14 @@ class Query:
                     fields[key] = _number(key, value, 1e-6, float(_HUGE))
                 case "pixels":
                     fields[key] = _number(key, value, 1, _MOST_PIXELS)
+                case "first" | "last" | "step":
+                    fields[key] = _number(key, value, 0, _LAST_STEP)
+                case "episode" | "find":
+                    fields[key] = value
+                case "beside":
+                    fields[key] = tuple(value.split("/"))  # which no folder has in its name
+                    if len(fields[key]) > MOST_BESIDE:
+                        raise BadQuery(f"beside takes at most {MOST_BESIDE} runs")
                 case _:
                     raise BadQuery(f"{key!r} is not one of {', '.join(cls.__annotations__)}")
         return cls(**fields)

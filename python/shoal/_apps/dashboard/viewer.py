@@ -10,6 +10,7 @@ from shoal._observe.records.runs import BadRun, Run
 from shoal._observe.records.state import Process
 
 from .lanes import row_of
+from .learning import Learning
 from .overview import overview_of
 from .query import Query
 from .rank import Tails, details_of
@@ -23,6 +24,7 @@ class Viewer:
         self._run = run
         self._monitor = HealthMonitor(run)
         self._tails = Tails(run)
+        self._learning = Learning(run)
         self._is_final = False
         self._look()
 
@@ -35,9 +37,15 @@ class Viewer:
             answer: dict[str, Any] = {}
             if query.look:
                 self._look()
-                answer["overview"] = overview_of(self._seen) | {"is_final": self._is_final}
+                more = {"is_final": self._is_final, "learning": self._logged}
+                answer["overview"] = overview_of(self._seen) | more
             if query.rank is not None and (incarnations := self._incarnations.get(query.rank)):
                 answer["rank"] = details_of(self._seen, incarnations) | {"log": self._tails.of(incarnations)}
+            if query.charts:
+                answer["charts"] = self._learning.charts(query)
+                answer["output"] = self._tails.of(self._incarnations[0])
+            if query.episodes:
+                answer["episodes"] = self._learning.episodes(query)
             answer["cost"] = time.thread_time() - began
             if query.rows:
                 answer["timeline"] = self._timeline(query)
@@ -50,6 +58,7 @@ class Viewer:
         self._seen = self._monitor.look()
         state = self._seen.state
         self._is_final = not had_agent and state.condition in ("ended", "lost")
+        self._logged = self._learning.overview(state)
         self._incarnations: dict[int, list[Process]] = {0: [state.driver]}
         for _, worker in sorted(state.workers.items()):
             self._incarnations.setdefault(worker.origin, []).append(worker)
@@ -68,4 +77,6 @@ class Viewer:
             )
             if time.thread_time() - began > _PATIENCE_SECONDS:
                 break
-        return {"since": since, "until": until, "rows": rows, "cost": time.thread_time() - began}
+        steps = self._learning.marks(since, until, query.pixels)
+        cost = time.thread_time() - began
+        return {"since": since, "until": until, "rows": rows, "steps": steps, "cost": cost}

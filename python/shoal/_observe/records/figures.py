@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .journal import Journal, line_of, spread
+from .journal import Follower, Journal, line_of, spread
 
 MOST_CURVES = 500
 _KEPT_ROLLBACKS = 100
@@ -19,6 +19,13 @@ class Point(NamedTuple):
     value: float | None  # None if it was not finite
     monotonic_ns: int
     by: str  # the rank that logged it
+
+
+class Mark(NamedTuple):
+    """The moment at which a run got to a step."""
+
+    monotonic_ns: int
+    step: int
 
 
 class Rollback(NamedTuple):
@@ -35,6 +42,16 @@ class Curves:
     def __init__(self) -> None:
         self.points: dict[str, list[Point]] = {}  # in the order of steps, and never empty
         self.rollbacks: deque[Rollback] = deque(maxlen=_KEPT_ROLLBACKS)
+        self._marks: dict[str, list[Mark]] = {}  # by rank, with those of the steps that were undone
+
+    @property
+    def marks(self) -> list[Mark]:
+        """The driver's, or else those of the first rank to log."""
+        return self._marks.get("") or next(iter(self._marks.values()), [])
+
+    def between(self, name: str, first: int, last: int) -> list[Point]:
+        points = self.points.get(name, [])
+        return points[_place(points, first) : _place(points, last + 1)]
 
     def extend(self, lines: Iterable[bytes]) -> None:
         """Damaged lines are passed over."""
@@ -66,6 +83,9 @@ class Curves:
         ends = {name: self.points[name][-1] for name in figures if name in self.points}
         if passed := {name: end.step for name, end in ends.items() if end.step > step and end.by == by}:
             self._go_back(passed, step, now, by)
+        marks = self._marks.setdefault(by, [])
+        if not marks or marks[-1].step < step:
+            marks.append(Mark(now, step))
         for name, value in figures.items():
             if name in self.points or len(self.points) < MOST_CURVES:
                 points = self.points.setdefault(name, [])
@@ -79,10 +99,26 @@ class Curves:
         leads = max(passed.values()) == max(end.step for end in own.values())
         if leads:
             self.rollbacks.append(Rollback(step, max(end.monotonic_ns for end in own.values()), now))
+            self._marks[by].append(Mark(now, step))
         for name in own if leads else passed:
             del self.points[name][_place(self.points[name], step) :]
             if not self.points[name]:
                 del self.points[name]
+
+
+class FollowedCurves:
+    """A run's, as of the last `update`."""
+
+    def __init__(self, folder: str) -> None:
+        self.curves = Curves()
+        self._follower = Follower(FIGURES, folder)
+
+    def update(self) -> Curves:
+        is_anew, lines = self._follower.read()
+        if is_anew:
+            self.curves = Curves()
+        self.curves.extend(lines)
+        return self.curves
 
 
 def finite(value: float | None) -> float | None:

@@ -1,9 +1,10 @@
-"""Reads workers' log files. docs/run-folder.md gives the format."""
+"""Reads the log files of workers, and the driver's. docs/run-folder.md gives the format."""
 
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .driver_log import DRIVER_LOG
 from .runs import BadRun
 from .state import Process
 
@@ -22,7 +23,7 @@ class Log:
     """One worker's lines. Each read gives the new ones, even if a full file was replaced meanwhile."""
 
     def __init__(self, folder: str, worker: Process) -> None:
-        self._path = os.path.join(folder, f"worker-{worker.id}.log")
+        self._path = os.path.join(folder, f"worker-{worker.id}.log" if worker.id else DRIVER_LOG)
         self._worker = worker
         self._read: dict[tuple[int, bytes], int] = {}  # how much of each file
 

@@ -24,7 +24,7 @@ _MOST_ROLLBACKS = 3  # without getting further; more means that the step itself 
 
 
 def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None) -> Result:
-    with shoal.start(name=output.run_name) as cluster, contextlib.ExitStack() as stack:
+    with shoal.start(name=output.run_name, keep_output=True) as cluster, contextlib.ExitStack() as stack:
         with plain_bad_input():
             roles = spawn_roles(cluster, plan)
         if not all(roles.trainer.all(Trainer.sees)(output.lock_file).result()):
@@ -45,7 +45,9 @@ def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None)
         if plan.options.wandb:
             run = wandb_run(plan.options.wandb, output.folder, plan.options.recorded())
             listeners.insert(0, stack.enter_context(run))
-        report = stack.enter_context(Reporter(output.folder, groups.done, plan.options, watch, listeners))
+        report = stack.enter_context(
+            Reporter(cluster, output.folder, groups.done, plan.options, watch, listeners)
+        )
         return _Job(plan, output, roles, groups, report).finish(first)
 
 

@@ -23,7 +23,7 @@ def learn(roles: Roles, groups: Groups, options: Options, report: Reporter) -> I
             if missing := options.prompts - sum(varies(one.receipt.scores.rewards).item() for one in played):
                 played += groups.take_more(missing)
         roles.samplers.make_way()
-        report.watch.lap("sample", ending_in=("reward", max(one.receipt.reward_seconds for one in played)))
+        report.watch.lap("episodes")
 
         batch, summary = groups.batch(played)
         if roles.teacher:

@@ -48,7 +48,10 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
     trained = " and ".join(map(str.upper, options._algorithms))
     say(f"Training {trained} for {dataset.env.spec.id}" + (f" from step {done}" if done else ""))
 
-    with shoal.start(name=output.run_name) as cluster, Metrics(output.folder, done) as metrics:
+    with (
+        shoal.start(name=output.run_name, keep_output=True) as cluster,
+        Metrics(output.folder, done) as metrics,
+    ):
         learners, evaluators = _spawn(cluster, dataset, options)
         if state is not None:
             learners.all(Learner.restore)(done, state).result()

@@ -3,6 +3,7 @@
 const SHARE = 0.004; // of a core, for keeping them up to date
 
 export class Bars {
+  steps = []; // when each was logged, its number, and whether the run had gone back
   #rows = new Map();
   #fresh = new Set();
   #view; // which the fresh ones are of
@@ -40,7 +41,8 @@ export class Bars {
   }
 
   /** The answer about what was last lacking. */
-  take({ rows, cost }) {
+  take({ rows, steps, cost }) {
+    this.steps = steps;
     for (const [origin, row] of Object.entries(rows)) {
       this.#rows.set(Number(origin), row);
       this.#fresh.add(Number(origin));

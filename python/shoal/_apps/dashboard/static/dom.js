@@ -1,6 +1,7 @@
 // Every string from the run enters the page through here, as a text node.
 
 const UNPRINTABLE = /(?![\n\t])[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu;
+const SVG = "http://www.w3.org/2000/svg";
 const shown = new WeakMap();
 
 export const $ = (id) => document.getElementById(id);
@@ -23,6 +24,13 @@ export function element(selector, ...children) {
   const [tag, ...classes] = selector.split(".").filter(Boolean);
   const made = document.createElement(tag);
   if (classes.length) made.className = classes.join(" ");
+  made.append(...nodes(children));
+  return made;
+}
+
+export function drawing(tag, attributes, ...children) {
+  const made = document.createElementNS(SVG, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...nodes(children));
   return made;
 }

@@ -31,6 +31,15 @@ export function bytes(size) {
 
 const grouping = new Intl.NumberFormat("en-US");
 
+const significant = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 4 });
+
+/** A logged number, of any size. */
+export function figure(value) {
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(2).replace(/\.?0*e\+?/, "e");
+  return size >= 1000 ? grouping.format(Math.round(value)) : significant.format(value || 0);
+}
+
 export const integer = (value) => grouping.format(value);
 export const count = (value, noun) => `${integer(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(share * 100)}%`;

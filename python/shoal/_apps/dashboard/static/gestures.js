@@ -39,7 +39,7 @@ export function listen(canvas, timeline) {
   };
   addEventListener(
     "keydown",
-    ({ key, ctrlKey, metaKey, altKey }) => ctrlKey || metaKey || altKey || keys[key]?.(),
+    ({ key, ctrlKey, metaKey, altKey }) => ctrlKey || metaKey || altKey || !canvas.offsetParent || keys[key]?.(),
   );
   $("zoom-in").addEventListener("click", keys.w);
   $("zoom-out").addEventListener("click", keys.s);

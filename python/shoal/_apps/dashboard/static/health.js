@@ -1,7 +1,7 @@
 // The top of the page: the run, the findings and the doctor's verdict.
 
 import { $, element, fill, plain, selecting } from "./dom.js";
-import { count, duration } from "./format.js";
+import { count, duration, integer } from "./format.js";
 
 export const KINDS = {
   died: { sign: "✕", word: "Died", level: "fault" },
@@ -35,14 +35,15 @@ export function marksOf(findings) {
   return marks;
 }
 
-export function showHealth({ id, name, condition, age, hosts, meshes, findings, verdict, notes }) {
+export function showHealth({ id, name, condition, age, hosts, meshes, findings, verdict, notes, learning }) {
   const title = plain(`${findings.length ? `${markOf(findings[0]).sign} ` : ""}${name} · Shoal`);
   if (document.title !== title) document.title = title;
   const workers = meshes.slice(1).reduce((sum, mesh) => sum + mesh.ranks.length, 0);
   fill($("name"), name);
   fill($("condition"), CONDITIONS[condition]);
   $("condition").className = condition;
-  fill($("about"), `${duration(age)} · ${count(workers, "worker")} on ${count(hosts, "host")}`);
+  const step = Number.isInteger(learning?.step) && `step ${integer(learning.step)} · `;
+  fill($("about"), step, `${duration(age)} · ${count(workers, "worker")} on ${count(hosts, "host")}`);
 
   const left = findings.length - MOST_FINDINGS;
   fill(

@@ -1,19 +1,26 @@
 // Keeps the page up to date, with one request under way at a time.
 
+import { showBottleneck } from "./bottleneck.js";
+import { Curves } from "./curves.js";
 import { $, fill } from "./dom.js";
+import { Episodes } from "./episodes.js";
 import { duration } from "./format.js";
 import { marksOf, showHealth } from "./health.js";
 import { showMeshes } from "./meshes.js";
 import { showMethods } from "./methods.js";
 import { interval, noteCost } from "./pace.js";
-import { showRank } from "./rank.js";
+import { showLog, showRank } from "./rank.js";
 import { ask } from "./server.js";
 import { showServing } from "./serving.js";
+import { Tabs } from "./tabs.js";
 import { Timeline } from "./timeline.js";
 
 const RETRY_SECONDS = 10;
 
 const timeline = new Timeline({ onMove: () => update(), onSelect: select });
+const episodes = new Episodes({ onChange: () => update() });
+const curves = new Curves({ onChange: () => update(), onStep: openStep });
+const tabs = new Tabs({ onChange: () => update() });
 let overview;
 let marks = new Map();
 let picked; // by the user; until then the page follows the first suspect
@@ -22,10 +29,32 @@ let isAsking = false;
 let detailed; // the rank that was last asked about
 let timer;
 
-const chosen = () => picked ?? marks.keys().next().value ?? overview?.meshes[1]?.ranks[0]?.[0] ?? 0;
+const usual = () => (overview?.learning?.has_output ? 0 : (overview?.meshes[1]?.ranks[0]?.[0] ?? 0));
+const chosen = () => picked ?? marks.keys().next().value ?? usual();
+
+function openStep(step) {
+  if (!overview.learning?.has_episodes) return;
+  episodes.goTo(step);
+  tabs.open("episodes");
+}
+
+/** What the open tab lacks. The others are not kept up to date. */
+function wanted() {
+  if (isDue) {
+    detailed = undefined;
+    for (const part of [curves, episodes]) part.expire();
+    if (timeline.bars.isDue) timeline.bars.expire();
+  }
+  if (tabs.current === "learning") return curves.query();
+  if (tabs.current === "episodes") return episodes.query();
+  const isNew = detailed !== chosen();
+  detailed = chosen();
+  return { ...timeline.query(), ...(isNew && { rank: detailed }) };
+}
 
 function select(origin) {
   picked = origin;
+  tabs.open("workers");
   showMeshes(overview, marks, origin);
   timeline.choose(origin, true);
   timeline.draw();
@@ -52,11 +81,10 @@ async function update() {
   isAsking = document.body.ariaBusy = true;
   try {
     while (!document.hidden) {
-      if (isDue && timeline.bars.isDue) timeline.bars.expire();
-      const query = { ...timeline.query(), ...((isDue || detailed !== chosen()) && { rank: chosen() }) };
+      const query = wanted();
       if (!Object.keys(query).length) break;
       const [look, isFirst] = [Number(isDue), !overview];
-      [isDue, detailed] = [false, chosen()];
+      isDue = false;
       const answer = await ask({ ...query, look });
       const began = performance.now();
       show(answer);
@@ -82,7 +110,10 @@ function show(answer) {
     // News is worth the cost of its bars at once.
     if (!answer.timeline && JSON.stringify([...marks]) !== before) timeline.bars.expire();
     document.querySelector("main").hidden = false;
+    tabs.setRun(overview.learning);
+    curves.setRun(overview);
     showHealth(overview);
+    showBottleneck(overview);
     showMeshes(overview, marks, chosen());
     showServing(overview);
     showMethods(overview.methods);
@@ -90,6 +121,9 @@ function show(answer) {
     timeline.choose(chosen(), false);
   }
   if (answer.rank?.origin === chosen()) showRank(answer.rank, marks.get(chosen()));
+  if (answer.charts) curves.show(answer.charts);
+  if (answer.output) showLog($("output"), 0, answer.output);
+  if (answer.episodes) episodes.show(answer.episodes);
   if (answer.timeline) timeline.setBars(answer.timeline);
   else if (answer.overview?.is_final) timeline.bars.expire();
   timeline.draw();

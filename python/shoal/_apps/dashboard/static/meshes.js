@@ -1,12 +1,11 @@
 // A card for each mesh, and one for the GPUs.
 
-import { $, element, fill, isStale, selecting, styled } from "./dom.js";
+import { $, drawing, element, fill, isStale, selecting, styled } from "./dom.js";
 import { bytes, cores, count, integer, label, percent } from "./format.js";
 import { KINDS } from "./health.js";
 import { explain } from "./tooltip.js";
 
 const PHASES = ["running", "idle", "starting", "stopped", "dead"];
-const SVG = "http://www.w3.org/2000/svg";
 
 const sizeOf = (cells) => (cells > 160 ? "large" : cells > 24 ? "medium" : "small");
 const groupOf = (phase) => (PHASES.includes(phase) ? phase : "starting");
@@ -122,12 +121,6 @@ function chartsOf(history, wordings, hasEnded) {
     made.title = `Since the run began: ${peak}`;
     return made;
   });
-}
-
-function drawing(tag, attributes) {
-  const made = document.createElementNS(SVG, tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  return made;
 }
 
 explain($("meshes"), ({ target }) => {

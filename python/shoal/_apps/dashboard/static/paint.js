@@ -5,10 +5,11 @@ import { plain } from "./dom.js";
 import { duration, moment, title } from "./format.js";
 
 export const GUTTER = 140;
-export const AXIS = 22;
+export const AXIS = 32;
 export const ROW = 26;
 export const MARGIN = 10;
 const PADDING = 2;
+const LINES_APART = 24; // pixels between steps, below which their lines would hide the bars
 const INKS = new Map(Object.entries({ span: "--text", wait: "--quiet", gap: "--quiet", send: "--panel" }));
 const CLOCK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
@@ -17,7 +18,7 @@ export const laneAt = (lanes, y) =>
   lanes[Math.max(0, Math.floor((y - PADDING) / laneHeight(lanes)))] ?? lanes.at(-1);
 
 /** Each of `rows` has its `top`, and its `lanes` and `deaths` once they are fetched. */
-export function paint(canvas, { width, height, since, until, rows }) {
+export function paint(canvas, { width, height, since, until, rows, steps }) {
   const [across, down] = [width, height].map((size) => Math.round(size * devicePixelRatio));
   if (canvas.width !== across || canvas.height !== down) {
     Object.assign(canvas, { width: across, height: down });
@@ -30,6 +31,7 @@ export function paint(canvas, { width, height, since, until, rows }) {
   for (const [time] of ticks) painter.box("--line", Math.round(painter.x(time)), AXIS, 1, height);
   rows.forEach((row) => painter.row(row));
   painter.axis(ticks);
+  painter.steps(steps, height);
 }
 
 function ticksOf(since, until, most) {
@@ -83,8 +85,26 @@ class Painter {
     this.box("--line", 0, AXIS - 1, this.width, 1);
     for (const [time, text] of ticks) {
       const x = Math.round(this.x(time));
-      this.box("--queued", x, AXIS - 6, 1, 5);
-      this.words("--quiet", [text], x + 3, AXIS / 2, this.width - x - 3);
+      this.box("--queued", x, 4, 1, 9);
+      this.words("--quiet", [text], x + 3, 9, this.width - x - 3);
+    }
+  }
+
+  /** Each number is left of its mark, over the work that led to it. */
+  steps(steps, height) {
+    const isSparse = steps.length * LINES_APART < this.width - GUTTER;
+    let free = GUTTER - 30;
+    for (const [time, step, isAgain] of steps) {
+      if (time < this.since || time > this.until) continue;
+      const [x, colour] = [Math.round(this.x(time)), isAgain ? "--warning" : "--accent"];
+      const text = `${isAgain ? "back to " : isSparse ? "step " : ""}${step}`;
+      const fitting = [text, `${step}`].find((one) => x - this.pen.measureText(one).width - 8 > free);
+      const tall = fitting || isAgain ? 13 : 4;
+      this.box(colour, x - 1, AXIS - tall, 2, tall);
+      if (isSparse || isAgain) this.box(colour, x - 0.5, AXIS, 1, height, 0.55);
+      if (!fitting) continue;
+      this.words(colour, [fitting], x - this.pen.measureText(fitting).width - 4, AXIS - 9, Infinity);
+      free = x;
     }
   }
 

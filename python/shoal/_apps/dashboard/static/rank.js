@@ -3,7 +3,7 @@
 import { $, element, fill, isStale } from "./dom.js";
 import { bytes, cores, duration, label, moment, percent } from "./format.js";
 
-let shownOrigin;
+const shownOrigins = new Map();
 
 export function showRank(rank, mark) {
   const { origin, phase, seconds, age } = rank;
@@ -34,17 +34,16 @@ export function showRank(rank, mark) {
       ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value))),
     ),
   );
-  showLog(origin, rank.log);
+  showLog($("log"), origin, rank.log);
 }
 
-function showLog(origin, lines) {
-  const log = $("log");
+export function showLog(log, origin, lines) {
   if (!isStale(log, [origin, lines])) return;
-  const follows = origin !== shownOrigin || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
-  shownOrigin = origin;
+  const follows = origin !== shownOrigins.get(log) || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+  shownOrigins.set(log, origin);
   const none = origin
     ? "It has written nothing."
-    : "The driver's output is in its terminal. Select a rank for its log.";
+    : "The driver's output is in its terminal, and here too with shoal.start(keep_output=True).";
   fill(log, ...lines.map(lineOf), !lines.length && element("p.quiet", none));
   if (follows) log.scrollTop = log.scrollHeight;
 }

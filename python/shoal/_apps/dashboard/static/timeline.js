@@ -2,7 +2,7 @@
 
 import { Bars } from "./bars.js";
 import { $, element, fill, isStale, selecting } from "./dom.js";
-import { count, duration, label, moment, title } from "./format.js";
+import { count, duration, integer, label, moment, title } from "./format.js";
 import { listen } from "./gestures.js";
 import { AXIS, GUTTER, MARGIN, ROW, laneAt, paint } from "./paint.js";
 import { explain } from "./tooltip.js";
@@ -93,7 +93,7 @@ export class Timeline {
   }
 
   draw() {
-    if (!this.#view) return;
+    if (!this.#view || !this.#scroller.clientWidth) return;
     const { clientWidth: width, clientHeight: height, scrollTop } = this.#scroller;
     const { since, until } = this.#window;
     const rows = this.#inView().map((row, index) => ({
@@ -102,7 +102,10 @@ export class Timeline {
       top: AXIS + index * ROW - (scrollTop % ROW),
       isChosen: row.origin === this.#chosen,
     }));
-    const picture = { width, height: Math.min(height, AXIS + this.#rows.length * ROW), since, until, rows };
+    const { steps } = this.bars;
+    const tall = Math.min(height, AXIS + this.#rows.length * ROW);
+    const picture = { width, height: tall, since, until, rows, steps };
+    $("step-key").hidden = !steps.length;
     if (isStale(this.#canvas, [picture, devicePixelRatio])) paint(this.#canvas, picture);
     fill($("labels"), ...rows.map(labelOf));
     $("labels").firstChild.style.marginTop = `${-(scrollTop % ROW)}px`;
@@ -176,9 +179,18 @@ export class Timeline {
     return { row, bar: within(0) ?? within((3 * (until - since)) / this.pixels) };
   }
 
+  #stepAt(event) {
+    const { since, until } = this.#window;
+    const away = ([time]) => Math.abs((time - since) / (until - since) - this.shareAt(event)) * this.pixels;
+    const [nearest] = this.bars.steps.filter((mark) => away(mark) < 20).sort((a, b) => away(a) - away(b));
+    if (!nearest) return null;
+    const [time, step, isAgain] = nearest;
+    return [`Step ${integer(step)}`, `logged at ${moment(time, 0.1)}`, isAgain && "The run went back to it."];
+  }
+
   #linesAt(event) {
     const { row, bar } = this.#at(event);
-    if (!bar) return null;
+    if (!bar) return event.offsetY <= AXIS ? this.#stepAt(event) : null;
     const { start, end, queued, unpacking, packing, outcome } = bar;
     const heading = `${title(bar)}${bar.is_mixed ? " and others" : ""} on ${row.name}${bar.guest ? `, for ${bar.guest}` : ""}`;
     const when = `${duration(end - start)}, from ${moment(start, 1e-3)}`;

@@ -14,6 +14,18 @@ def score_figures(name: str, scores: Scores) -> dict[str, float]:
     return {name: scores.mean, f"{name}_failures": len(scores.failures), **each, **logged}
 
 
+def causes_of_wait(summary: Summary, options: Options) -> dict[str, float]:
+    """A step waits for its slowest group: for that one's longest episode, and then for its rewards."""
+    digest = summary.digest
+    rewards = [seconds for seconds in summary.reward_seconds for _ in range(options.group)]
+    sample, other, reward = max(
+        zip(digest.sampling_seconds, digest.other_seconds, rewards, strict=True), key=sum
+    )
+    if options.is_interactive:
+        return {"sample": sample, "tools": other, "reward": reward}
+    return {"sample": sample + other, "reward": reward}
+
+
 def step_figures(step: int, summary: Summary, options: Options) -> dict[str, float]:
     scores, digest = summary.scores, summary.digest
     figures: dict[str, float] = {}

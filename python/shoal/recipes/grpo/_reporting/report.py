@@ -1,23 +1,25 @@
 """What a run prints and records."""
 
 import contextlib
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+import shoal
 from shoal.recipes._console import progress_bar, say, warn
 from shoal.recipes._metrics import BATCHES_FILE, Listener, Metrics, StepLog
 from shoal.recipes.grpo._data.problem import Prompt
 from shoal.recipes.grpo._episodes.groups import Summary
 from shoal.recipes.grpo._options import Options
-from shoal.recipes.grpo._reporting.figures import score_figures, step_figures
+from shoal.recipes.grpo._reporting.figures import causes_of_wait, score_figures, step_figures
 from shoal.recipes.grpo._reporting.learning_signal import LearningSignal
 from shoal.recipes.grpo._reporting.samples import Samples
 from shoal.recipes.grpo._reporting.stopwatch import Stopwatch
 from shoal.recipes.grpo._result import Result
 from shoal.recipes.grpo._rewards.scores import Place, Scores
 
-_PHASES = "push", "sample", "reward", "train"  # of a step's line, which comes before its own push
+_PHASES = "push", "sample", "tools", "reward", "train"  # of a step's line, which comes before its own push
 _COLUMNS = {
     "reward": "reward {:.2f}",
     "reward_std": "sd {:.2f}",
@@ -32,6 +34,12 @@ _COLUMNS = {
     "gradient_norm": "gradient {:5.2f}",
     "tokens_per_second": "{:4.0f} tokens/s",
 }
+_FLAGS = {
+    "samplers": "--samplers",
+    "tools": "--tool-workers",
+    "rewards": "--reward-workers",
+    "trainers": "--trainers",
+}
 _PATIENCE = 10  # steps without a gradient, from the start, before a warning
 _TAIL = 32  # characters shown of a prompt or a completion
 
@@ -40,19 +48,27 @@ class Reporter:
     """A context manager."""
 
     def __init__(
-        self, folder: Path, done: int, options: Options, watch: Stopwatch, listeners: Sequence[Listener]
+        self,
+        cluster: shoal.Cluster,
+        folder: Path,
+        done: int,
+        options: Options,
+        watch: Stopwatch,
+        listeners: Sequence[Listener],
     ) -> None:
         self.begun = self.done = done  # the last steps that the trainers have been given, and have finished
         self.watch = watch
-        self._folder, self._options = folder, options
+        self._cluster, self._folder, self._options = cluster, folder, options
         self._open = contextlib.ExitStack()
         self._metrics = self._open.enter_context(Metrics(folder, done, listeners))
         self._samples = Samples(folder, options.is_interactive)
         self._batches = StepLog(folder / BATCHES_FILE)
+        say(f"To watch it learn: shoal dashboard {shlex.quote(cluster.name)}")
         self._shown = contextlib.ExitStack()
         self._bar = self._shown.enter_context(progress_bar(done, options.steps))
-        self._reported = dict.fromkeys(_PHASES, 0.0)
+        self._reported = {phase: 0.0 for phase in _PHASES if phase != "tools" or options.is_interactive}
         self._failures = self._episode_failures = 0
+        self._counted: set[str] = set()
         self._unshown = {"staleness"} if not options.staleness else set()
         if options.data is None and not options.is_interactive:  # its two tokens are meant to be cut off
             self._unshown.add("truncated")
@@ -62,8 +78,9 @@ class Reporter:
 
     def step(self, step: int, summary: Summary, figures: dict[str, float]) -> None:
         self.done = step
-        totals = {phase: self.watch.seconds.get(phase, 0.0) for phase in _PHASES}
-        seconds = {f"seconds/{phase}": totals[phase] - self._reported[phase] for phase in _PHASES}
+        self.watch.divide("episodes", causes_of_wait(summary, self._options))
+        totals = {phase: self.watch.seconds.get(phase, 0.0) for phase in self._reported}
+        seconds = {f"seconds/{phase}": totals[phase] - self._reported[phase] for phase in totals}
         self._reported = totals
         speed = {"tokens_per_second": summary.digest.tokens / sum(seconds.values())}
         figures = step_figures(step, summary, self._options) | figures | speed | seconds
@@ -82,6 +99,9 @@ class Reporter:
         self._signal.add(summary.scores, summary.digest, figures["gradient_norm"])
         if self._signal.steps == _PATIENCE and not self._signal.was_seen and step < steps:
             warn(f"Nothing has been learnt in {_PATIENCE} steps: {self._signal.why_none()}")
+        # A curve would otherwise bridge the steps in which there was none.
+        self._counted.update(name for name in figures if name.startswith(("count/", "ending/")))
+        shoal.log(step, **dict.fromkeys(self._counted - figures.keys(), 0))
         self._metrics.add(step, figures)  # last, since a callback may raise
 
     def evaluation(self, summary: Summary) -> float:
@@ -123,6 +143,9 @@ class Reporter:
         say(f"\nWhere the {total:.1f} s went:")
         for phase, seconds in result.seconds.items():
             say(f"  {phase:9}{seconds:7.1f} s {seconds / total:6.1%}")
+        if slowest := self._cluster.bottleneck():
+            helps = slowest.size or slowest.role == "trainers"
+            say(f"{slowest.text}\n{slowest.advice}{f' See {_FLAGS[slowest.role]}.' if helps else ''}")
         say(f"\n{self._measure()} {self._spell(before)} -> {self._spell(after)}")
         if self._failures:
             say(f"The reward failed on {self._failures} completions; see {self._samples.path}")

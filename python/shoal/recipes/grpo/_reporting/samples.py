@@ -46,7 +46,11 @@ class Samples:
                     ending=shown.ending,
                     split=split,
                     group=assignment.position,
+                    row=problem.place,
+                    answer=problem.answer,
                     error=failure,
+                    rewards={name: one[place] for name, one in scores.parts.items()},
+                    extra=scores.extras.get(place),
                     counts=shown.counts,
                     seconds=shown.seconds,
                 )

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 
 
 class Stopwatch:
@@ -11,11 +12,13 @@ class Stopwatch:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._last = time.perf_counter()
 
-    def lap(self, phase: str, ending_in: tuple[str, float] | None = None) -> None:
-        """Charge the time since the last lap to `phase`, but for its last seconds in another."""
+    def lap(self, phase: str) -> None:
+        """Charge the time since the last lap to `phase`."""
         started, self._last = self._last, time.perf_counter()
-        self.seconds[phase] += (seconds := self._last - started)
-        if ending_in:
-            other, last = ending_in[0], min(ending_in[1], seconds)
-            self.seconds[phase] -= last
-            self.seconds[other] += last
+        self.seconds[phase] += self._last - started
+
+    def divide(self, phase: str, weights: Mapping[str, float]) -> None:
+        """Charge all that `phase` has to other phases instead."""
+        seconds, total = self.seconds.pop(phase, 0.0), sum(weights.values())
+        for other, weight in weights.items():
+            self.seconds[other] += seconds * (weight / total if total else 1 / len(weights))
