@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import uuid
+from collections.abc import Callable
 
 import shoal
 from shoal import weights
@@ -15,7 +16,10 @@ _SECONDS_TO_MEND = 0.5  # for the pool to learn that a member's weights are torn
 class Session:
     def __init__(self, samplers: shoal.Pool[Sampler]) -> None:
         self._samplers, self._key = samplers, uuid.uuid4().hex
-        self._generate = samplers.call(Sampler.generate, key=self._key)
+        # By name, since looking the function up in the samplers' class would import torch here.
+        self._generate: Callable[..., shoal.Future[list[Completion]]] = samplers.call(
+            "generate", key=self._key
+        )
         self._calls: set[shoal.Future[list[Completion]]] = set()  # that may still hold a sampler's room
         self._is_closed = False
         self.failure: Exception | None = None  # of the samplers, which is no episode's own
