@@ -57,3 +57,10 @@ def visit(browser, serve):
     yield visit
     context.close()
     assert faults == []
+
+
+@pytest.fixture
+def expect(browser):
+    from playwright.sync_api import expect
+
+    return expect

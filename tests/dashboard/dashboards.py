@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import sys
 import time
@@ -29,6 +30,22 @@ def until_ready(driver):
     while (line := driver.read_line()) != "ready":
         assert line or driver.process.poll() is None, driver.stderr
     return driver
+
+
+def settled(page):
+    page.wait_for_selector("body[aria-busy=false]", state="attached")
+    return page
+
+
+def refresh(page):
+    with settled(page).expect_response(re.compile("look=1")):
+        page.clock.fast_forward("10:00")
+    settled(page)
+
+
+def refresh_until(page, text):
+    while text not in settled(page).inner_text("body"):
+        refresh(page)
 
 
 class Dashboard:

@@ -11,33 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from dashboards import straggling, until_ready
+from dashboards import refresh, refresh_until, settled, straggling, until_ready
 from prelude import Actor, error_of, forever, spawn
 
 import shoal
-
-
-@pytest.fixture
-def expect(browser):
-    from playwright.sync_api import expect
-
-    return expect
-
-
-def settled(page):
-    page.wait_for_selector("body[aria-busy=false]", state="attached")
-    return page
-
-
-def refresh(page):
-    with settled(page).expect_response(re.compile("look=1")):
-        page.clock.fast_forward("10:00")
-    settled(page)
-
-
-def refresh_until(page, text):
-    while text not in settled(page).inner_text("body"):
-        refresh(page)
 
 
 def assert_stands_out(page, expect, rank, word, sign):

@@ -52,6 +52,9 @@ def test_it_refuses_other_hosts_methods_paths_and_queries(folder, serve):
         "until=nan",
         "pixels=0",
         "what=1",
+        "step=1.5",
+        "first=-1",
+        "beside=" + "a/" * 9,
     ):
         assert query.partition("=")[0] in dashboard.data(query, 400)["error"]
     assert dashboard.data("rank=99&rows=99")["timeline"]["rows"] == {"99": {}}

@@ -38,7 +38,13 @@ GONE = object()
 
 def story():
     """It ends with a guest, a restart, a death and a call that still runs."""
-    cluster = start()
+    cluster = start(keep_output=True)
+    for number in 1, 3, 2:
+        print("step", number)
+        shoal.log_episode(
+            number, [{"role": "assistant", "content": "Hi", "versions": [1]}], reward=1, size=0.5
+        )
+        shoal.log(number, loss=0.5, **{"seconds/train": 1, "seconds/sample": 2})
     mesh, doomed = spawn(2, name="trainer"), spawn(name="doomed")
     guest = spawn(2, name="guest", inside=mesh)
     with shoal.span("step"):
@@ -116,7 +122,9 @@ def error_of_page(folder):
         run = Run.at(str(folder))
         viewer = Viewer(run)
         for origin in {0, *(worker.origin for worker in run.status().latest)}:
-            answer = viewer.answer(Query(look=not origin, rank=origin, rows=(origin,)))
+            answer = viewer.answer(
+                Query(not origin, origin, (origin,), charts=not origin, episodes=not origin)
+            )
             json.dumps(answer, allow_nan=False)  # as strict as a browser
         state = run.status()
         state.condition = "running"  # only then is a stall's record shown
@@ -228,3 +236,7 @@ def test_very_deep_and_very_long_values(whole, read):
     assert not read({log: b"shoal-log 1\n" + b"9" * 400 + b" o late\n"})
     assert not read({"host-1.usage": b"shoal-usage 1\n" + b"[" * 100_000 + b"\n"})
     assert read({"state.json": b"[" * 100_000})
+    for name in "figures.journal", "episodes.journal":
+        assert not read({name: whole[name] + b"[" * 100_000 + b"\n"})
+        assert not read({name: whole[name].replace(b"0.5", b"1e999")})
+        assert not read({name: whole[name].replace(b'_ns":', b'_ns":' + b"9" * 400)})

@@ -8,13 +8,12 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 from shoal._observe.records import episodes
 from shoal._observe.records.delivery import deliver, warn_once
-from shoal._observe.records.figures import FIGURES, MOST_CURVES, finite
+from shoal._observe.records.figures import FIGURES, LAST_STEP, MOST_CURVES, finite
 from shoal._runtime import runtimes
 
 from . import state
 
 _LONGEST_NAME = 200
-_LAST_STEP = 2**53  # a browser counts no further
 _LARGEST_REWARD = 1e18
 
 
@@ -92,7 +91,7 @@ def _checked_step(step: Any) -> int:
         number = operator.index(int(step) if isinstance(step, float) and step.is_integer() else step)
     except TypeError:
         raise TypeError(f"the step comes first, and is a whole number, not {reprlib.repr(step)}") from None
-    if not 0 <= number <= _LAST_STEP:
+    if not 0 <= number <= LAST_STEP:
         raise ValueError(f"a step is from 0 to 2**53, not {reprlib.repr(step)}")
     return number
 

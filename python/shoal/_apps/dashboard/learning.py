@@ -68,7 +68,7 @@ class Learning:
     def episodes(self, query: Query) -> dict[str, Any]:
         try:
             return self._episodes.answer(query, self._curves.curves.rollbacks)
-        except OtherFormat as error:
+        except (OtherFormat, OSError) as error:
             raise BadRun(str(error)) from None
 
     def marks(self, since: float, until: float, pixels: int) -> list[tuple[float, int, bool]]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
+from shoal._observe.records.figures import LAST_STEP
+
 N = TypeVar("N", int, float)
 
 MOST_BESIDE = 7
 _MOST_ROWS = 128
 _MOST_PIXELS = 8192
 _HUGE = 10**10
-_LAST_STEP = 2**53
 
 
 class BadQuery(Exception):
@@ -33,7 +34,7 @@ class Query:
     charts: bool = False  # give the curves, and the driver's output
     beside: tuple[str, ...] = ()  # the ids of other runs to draw in them
     first: int = 0  # step of them
-    last: int = _LAST_STEP
+    last: int = LAST_STEP
     episodes: bool = False  # give those of one step
     step: int | None = None  # by default, the latest
     episode: str = ""  # the id of the one to give in full; by default, the first
@@ -58,7 +59,7 @@ class Query:
                 case "pixels":
                     fields[key] = _number(key, value, 1, _MOST_PIXELS)
                 case "first" | "last" | "step":
-                    fields[key] = _number(key, value, 0, _LAST_STEP)
+                    fields[key] = _number(key, value, 0, LAST_STEP)
                 case "episode" | "find":
                     fields[key] = value
                 case "beside":

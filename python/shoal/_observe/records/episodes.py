@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
 from . import schema
+from .figures import finite
 from .journal import Journal, spread
 
 _MOST_MESSAGES = 200
@@ -47,7 +48,9 @@ class Episode(TypedDict):
 def episode_in(line: bytes) -> Episode | None:
     """None if it is damaged."""
     with contextlib.suppress(ValueError, RecursionError):
-        episode: Episode = json.loads(line, parse_constant=lambda _: None)
+        episode: Episode = json.loads(
+            line, parse_constant=lambda _: None, parse_float=lambda text: finite(float(text))
+        )
         schema.check(episode, Episode)
         return episode
     return None

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from .journal import Follower, Journal, line_of, spread
 
 MOST_CURVES = 500
+LAST_STEP = 2**53  # a browser counts no further
 _KEPT_ROLLBACKS = 100
+_DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
 class Point(NamedTuple):
@@ -56,7 +58,7 @@ class Curves:
     def extend(self, lines: Iterable[bytes]) -> None:
         """Damaged lines are passed over."""
         for line in lines:
-            with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+            with contextlib.suppress(*_DAMAGE):
                 self._add(json.loads(line))
 
     def lines(self, most_points: int) -> list[bytes]:
@@ -79,6 +81,8 @@ class Curves:
             self.rollbacks.append(Rollback(*map(int, record["rollback"])))
             return
         step, now, by = int(record["step"]), int(record["monotonic_ns"]), str(record["by"])
+        if not (0 <= step <= LAST_STEP and 0 <= now < 2**63):
+            return
         figures = {name: finite(value) for name, value in record["figures"].items()}
         ends = {name: self.points[name][-1] for name in figures if name in self.points}
         if passed := {name: end.step for name, end in ends.items() if end.step > step and end.by == by}:
