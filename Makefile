@@ -12,6 +12,7 @@
 #   make fuzz        each parser for FUZZ_SECONDS under libFuzzer, which needs clang 16 or later; then hypothesis
 #   make chaos       seeded faults under checked traffic; ARGS go to it. make soak: ten million calls, and more
 #   make chaos-serving   overlapping faults over pools and queues; ARGS go to it
+#   make chaos-grpo  half an hour of asynchronous training under kills, and then an audit; ARGS go to it
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-serving   pools and queues beside Ray's and TransferQueue; between hosts it needs root
@@ -60,7 +61,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos chaos-serving soak bench-growth bench-serving lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-growth bench-serving lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -135,6 +136,9 @@ test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 
 chaos-serving: $(STAMPS)/test.txt
 	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos.serving $(ARGS)
+
+chaos-grpo: $(STAMPS)/llm $(STAMPS)/test.txt
+	PYTHONPATH=$(abspath tests):$(abspath tests/rollouts) $(BIN)/python -m chaos.grpo $(ARGS)
 
 chaos: $(STAMPS)/llm $(STAMPS)/test.txt
 	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos $(ARGS)

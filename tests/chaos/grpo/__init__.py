@@ -1,0 +1,1 @@
+"""Chaos over a whole asynchronous run of `shoal grpo`."""

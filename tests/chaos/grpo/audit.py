@@ -1,0 +1,72 @@
+"""What must hold of a run that has ended, whatever happened to it."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+ROWS, PROMPTS, GROUP, BOUND = 500, 4, 4, 2
+LEARNT_FILE = "learnt.json"
+
+
+@dataclass
+class Accounts:
+    batches: list[dict]  # the lines of batches.jsonl, with each row as its number
+    learnt: Counter  # each row's episodes in the final model
+    started: Counter  # each row's episodes that an environment saw start
+    failed: int  # episodes that the final model's steps report as failed
+    repeated: int  # episodes that the run reports to have given up, or played again
+
+    @classmethod
+    def read(cls, folder, totals):
+        """`totals` has the last figures of each start of the run, and how many groups it left open."""
+        out = folder / "out"
+        steps = [line for line in lines_in(out / "metrics.jsonl") if "reward" in line]
+        undone = [line for file in out.glob("history/*/metrics.jsonl") for line in lines_in(file)]
+        batches = lines_in(out / "batches.jsonl")
+        for batch in batches:
+            batch["rows"] = [int(place.split()[-1]) - 1 for place in batch["rows"]]
+        groups = sum(one["abandoned_groups"] + one["replayed_groups"] + one["open"] for one in totals)
+        return cls(
+            batches,
+            Counter(dict(enumerate(json.loads((out / "model" / LEARNT_FILE).read_text())))),
+            Counter(map(int, (folder / "starts").read_text().split())),
+            sum(line["episode_failures"] for line in steps),
+            groups * GROUP + sum(line.get("count/replays", 0) for line in steps + undone),
+        )
+
+    def complaints(self):
+        steps = [batch["step"] for batch in self.batches]
+        if steps != list(range(1, len(steps) + 1)):
+            yield "steps out of order"
+        positions = Counter(position for batch in self.batches for position in batch["positions"])
+        if twice := [position for position, count in positions.items() if count > 1]:
+            yield f"prompts repeated: {twice[:10]}"
+        if skipped := sorted(set(range(len(steps) * PROMPTS)) - positions.keys()):
+            yield f"prompts skipped: {skipped[:10]}"
+        if late := [batch["step"] for batch in self.batches if max(_ages(batch), default=0) > BOUND]:
+            yield f"beyond the bound: steps {late[:10]}"
+
+        due = Counter(row for batch in self.batches for row in batch["rows"] * GROUP)
+        if extra := self.learnt - due:
+            yield f"learnt twice: {dict(extra)}"
+        if (missing := (due - self.learnt).total()) > self.failed:
+            yield f"lost uncounted: {missing} episodes are not in the model, and {self.failed} failed"
+        if (again := sum(max(0, self.started[row] - count) for row, count in due.items())) > self.repeated:
+            yield f"played again uncounted: {again} episodes, and the run reports {self.repeated}"
+
+    def summary(self):
+        ages = Counter(age for batch in self.batches for age in _ages(batch))
+        return (
+            f"{len(self.batches)} steps; {self.started.total()} episodes started, {self.learnt.total()} in "
+            f"the model, {self.failed} failed, {self.repeated} reported as given up or played again; "
+            f"groups by staleness {dict(sorted(ages.items()))}"
+        )
+
+
+def lines_in(file):
+    """The whole ones, as the run may be writing."""
+    return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
+
+def _ages(batch):
+    return [batch["step"] - 1 - version for version in batch["versions"] if version is not None]

@@ -1,0 +1,19 @@
+"""`shoal grpo` with witnesses, on test hosts if there are any."""
+
+import os
+import sys
+from unittest import mock
+
+from hosts.plain_engine import PlainEngine
+
+from shoal._cli import main
+from shoal.recipes.grpo import _roles
+
+from .witnesses import CheckingBatcher, CountingTrainer
+
+if __name__ == "__main__":
+    _roles.Trainer, _roles.Batcher = CountingTrainer, CheckingBatcher
+    if "TEST_HOSTS" in os.environ:
+        engine = lambda _, registry, __: PlainEngine(registry, with_driver=False)  # noqa: E731
+        mock.patch("shoal._engines.choice.start_engine", engine).start()
+    sys.exit(main(["grpo", *sys.argv[1:]]))
