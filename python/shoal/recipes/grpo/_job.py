@@ -10,7 +10,8 @@ from shoal.recipes._metrics import Listener
 from shoal.recipes._output import Checkpoint, Output
 from shoal.recipes._wandb import wandb_run
 from shoal.recipes.grpo._data.prompt_order import PromptOrder
-from shoal.recipes.grpo._episodes.groups import Groups, Summary
+from shoal.recipes.grpo._episodes.summary import Summary
+from shoal.recipes.grpo._groups import Groups
 from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._out_of_memory import is_out_of_memory
 from shoal.recipes.grpo._plan import Plan

@@ -6,7 +6,7 @@ With a staleness of 0, a step's groups start only when the step before it has be
 from collections.abc import Iterator
 
 import shoal
-from shoal.recipes.grpo._episodes.groups import Groups
+from shoal.recipes.grpo._groups import Groups
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._reporting.report import Reporter
 from shoal.recipes.grpo._roles import Roles

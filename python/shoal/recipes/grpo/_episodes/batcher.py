@@ -2,50 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import shoal
 from shoal.recipes.grpo._episodes.group import Group
+from shoal.recipes.grpo._episodes.summary import Digest, Shown
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._rewards.scores import Place
 from shoal.recipes.grpo._training.batch import Batch, batch_to_score, is_truncated, make_batch
 
 _TAKE_SECONDS = 1  # after which a take looks whether its item has been lost meanwhile
-
-
-class Shown(NamedTuple):
-    """An episode without its tokens."""
-
-    text: str
-    is_truncated: bool
-    ending: str
-    messages: list[dict[str, Any]]
-    versions: list[int]
-    tokens: int
-    counts: dict[str, int]
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Digest:
-    """What the driver reports of a batch."""
-
-    episodes: int
-    tokens: int  # that were sampled
-    turns: int
-    truncated: int
-    counts: Counter[str]
-    endings: Counter[str]
-    oldest: list[int | None]  # for each group, the steps that its oldest weights had learnt
-    sampling_seconds: list[float]  # of each episode
-    other_seconds: list[float]
-    texts_vary: bool
-    has_advantages: bool
-    shown: dict[Place, Shown]
 
 
 class Batcher:

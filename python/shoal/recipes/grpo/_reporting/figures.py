@@ -2,7 +2,7 @@
 
 import statistics
 
-from shoal.recipes.grpo._episodes.groups import Summary
+from shoal.recipes.grpo._episodes.summary import Summary
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._rewards.scores import Scores
 from shoal.recipes.grpo._training.batch import varies

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from shoal.recipes.grpo._episodes.batcher import Digest
+from shoal.recipes.grpo._episodes.summary import Digest
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._rewards.scores import Scores
 

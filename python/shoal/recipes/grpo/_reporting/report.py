@@ -10,7 +10,7 @@ import shoal
 from shoal.recipes._console import progress_bar, say, warn
 from shoal.recipes._metrics import BATCHES_FILE, Listener, Metrics, StepLog
 from shoal.recipes.grpo._data.problem import Prompt
-from shoal.recipes.grpo._episodes.groups import Summary
+from shoal.recipes.grpo._episodes.summary import Summary
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._reporting.figures import causes_of_wait, score_figures, step_figures
 from shoal.recipes.grpo._reporting.learning_signal import LearningSignal

@@ -6,8 +6,7 @@ from typing import Any
 import shoal
 from shoal.recipes._metrics import SAMPLES_FILE, StepLog
 from shoal.recipes.grpo._data.problem import Message, Problem
-from shoal.recipes.grpo._episodes.batcher import Shown
-from shoal.recipes.grpo._episodes.groups import Summary
+from shoal.recipes.grpo._episodes.summary import Shown, Summary
 
 _MOST_LOGGED = 24  # of a step, for the dashboard
 

@@ -13,9 +13,10 @@ from shoal.recipes._console import warn
 from shoal.recipes.grpo._data.problem import Problem
 from shoal.recipes.grpo._data.prompt_order import PromptOrder
 from shoal.recipes.grpo._episodes.actor import Episodes
-from shoal.recipes.grpo._episodes.batcher import Batcher, Digest
+from shoal.recipes.grpo._episodes.batcher import Batcher
 from shoal.recipes.grpo._episodes.failures import EpisodeFailures
 from shoal.recipes.grpo._episodes.group import Assignment, Receipt
+from shoal.recipes.grpo._episodes.summary import Summary
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._rewards.scores import Scores
 from shoal.recipes.grpo._rewards.tally import Tally
@@ -27,15 +28,6 @@ from shoal.recipes.grpo._training.reference import Reference
 class Played(NamedTuple):
     assignment: Assignment
     receipt: Receipt
-
-
-class Summary(NamedTuple):
-    """What the driver knows of a step's groups, or an evaluation's."""
-
-    assignments: list[Assignment]
-    scores: Scores
-    digest: Digest
-    reward_seconds: list[float]
 
 
 class Groups:
