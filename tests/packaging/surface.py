@@ -16,8 +16,8 @@ from shoal.recipes import grpo, offline
 PACKAGE = Path(__file__).parents[2] / "python/shoal"
 RECORD = Path(__file__).with_name("public_surface.txt")
 
-MADE_BY_SHOAL = {"Channel", "Cluster", "Future", "Mesh", "Policy", "Stream", "TorchGroup"}
-MADE_BY_SHOAL |= {"Context", "Report", "Result", "WorkerStatus"}
+MADE_BY_SHOAL = {"Channel", "Cluster", "Future", "Mesh", "policy.Policy", "Stream", "TorchGroup"}
+MADE_BY_SHOAL |= {"Chat", "Context", "Report", "Result", "WorkerStatus"}
 NAME_ONLY = {"Description", "InferenceWorker", "Options", "WorkerExtension"}  # a recipe's options come last
 # Their other members are their frameworks'.
 CONSTRUCTOR_ONLY = {"ShoalCheckpointEngine", "ShoalScheduler", "ShoalWorkerGroup", "Transport"}
@@ -83,7 +83,7 @@ def _describe(path: str, file: Path, node) -> Iterator[str]:
                 members |= _members(path, parent)
                 bases.remove(base)
         members |= _members(path, node)
-        if node.name in MADE_BY_SHOAL:
+        if any(path.endswith(f".{name}") for name in MADE_BY_SHOAL):
             members.pop("__init__", None)
         if node.name in CONSTRUCTOR_ONLY:
             members = {"__init__": members["__init__"]}
