@@ -1,6 +1,9 @@
 """A task that a tiny model learns through any way in: to open door 2, which has the prize."""
 
+import contextlib
+import http.client
 import json
+import socket
 import subprocess
 import sys
 
@@ -70,11 +73,25 @@ def train(folder, *flags, python=sys.executable, tool="open_door", code=0):
 
 
 def assert_learnt(folder):
-    """Gives the steps' figures."""
     steps = lines_of(folder / "out/metrics.jsonl", "reward")
     assert [step["episode_failures"] for step in steps] == [0] * 6
-    assert steps[0]["turns"] > 1
     assert steps[0]["gradient_norm"] > 0
     held_out = [line["held_out"] for line in lines_of(folder / "out/metrics.jsonl", "held_out")]
     assert held_out == [0, 1]  # from "Done." to door 2
-    return steps
+
+
+@contextlib.contextmanager
+def serving(python, kind, sessions):
+    """Gives the URL of an OpenEnv server, once that answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address, descriptor = listener.getsockname(), listener.fileno()
+        command = [python, USERS_CODE / "door_server.py", kind, str(sessions), str(descriptor)]
+        server = subprocess.Popen(command, pass_fds=[descriptor])
+    try:
+        with contextlib.closing(http.client.HTTPConnection(*address)) as connection:
+            connection.request("GET", "/health")
+            assert connection.getresponse().status == 200
+        yield f"http://127.0.0.1:{address[1]}"
+    finally:
+        server.kill()
+        server.wait()

@@ -55,7 +55,8 @@ class Played(NamedTuple):
 class Player(contextlib.ExitStack):
     """A worker of the episode pool, in this process."""
 
-    def __init__(self, cluster, samplers, tokenizer, **settings):
+    def __init__(self, cluster, samplers, tokenizer, tool="fail", **settings):
+        """`tool` is the one that prompts show."""
         from shoal.recipes.grpo._episodes.actor import Episodes, Vocabulary
         from shoal.recipes.grpo._interaction import spawn_tools
         from shoal.recipes.grpo._rewards.reward import Reward
@@ -72,7 +73,7 @@ class Player(contextlib.ExitStack):
         )
         self.callback(lambda: [mesh.stop() for mesh in (self.tools and shoal.find("tool"), rewards) if mesh])
         self.run = self.enter_context(asyncio.Runner()).run
-        self.schemas = [{"type": "function", "function": {"name": "fail"}}]
+        self.schemas = [{"type": "function", "function": {"name": tool}}]
 
     def __call__(self, *problems):
         """An episode for each, all at once."""

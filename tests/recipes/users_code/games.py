@@ -54,4 +54,9 @@ def doubled(environments, **_):
     return [one._doubled() for one in environments]
 
 
+def is_done(environments, **_):
+    """Of an OpenEnv session."""
+    return [one.done for one in environments]
+
+
 BOTH = {"tally": Tally, "quiz": Quiz}
