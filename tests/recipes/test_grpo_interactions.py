@@ -199,12 +199,13 @@ def test_the_model_cannot_call_what_is_no_tool(game, name):
     [
         ({"in_reset": "raise"}, "its environment did not start: ValueError: out of paper, at "),
         ({"says": 7}, "its environment did not start: reset returned 7, not text or None"),
+        ({"says": "x" * 9000}, "a prompt of 9,"),
         ({"in_reward": "raise"}, "get_reward failed: ValueError: out of paper, at "),
         ({"in_reward": "text"}, "get_reward failed: it returned 'much', not a finite number"),
         ({"in_reward": "crash"}, "its environment was lost: "),
         ({"in_reset": "sleep"}, "it ran for 3 s"),
     ],
-    ids=str,
+    ids=lambda value: f"{value!s:.25}",
 )
 def test_an_environment_that_fails_fails_its_episode_alone(game, columns, cause):
     bad, other = game(saying(**columns), saying(call("nap", seconds=0.2), call("add", amount=2)))
@@ -241,6 +242,20 @@ def test_rewards_get_the_environments_and_add_to_their_own(player):
     assert (one.reward, two.reward, one.results) == (3, 6, ["1", "hi"])
 
 
+def test_shrinking_the_pool_fails_no_episode(player):
+    play = player(environment=f"{GAMES}:Tally", tool_workers=2)
+
+    async def shrinking():
+        playing = asyncio.create_task(
+            play.play(*[saying(call("nap", seconds=0.5), call("add", amount=1))] * 4)
+        )
+        await asyncio.sleep(0.2)
+        await play.tools.resize(1)
+        return await playing
+
+    assert [one.reward for one in play.run(shrinking())] == [1] * 4
+
+
 def test_a_row_chooses_among_environments(player):
     play = player(environment=f"{GAMES}:BOTH", tool_workers=1)
     calls = call("ask") + call("add", amount=1)
@@ -263,11 +278,11 @@ def test_an_agents_requests_are_its_episodes_turns(agent):
     [
         ({"mishap": "raise"}, "error", "plain failed: ValueError: out of paper, at "),
         ({"mishap": "exit"}, "error", "plain failed: SystemExit: 3"),
-        ({"mishap": "crash"}, "error", "plain ended its process: "),
+        ({"mishap": "crash"}, "error", "plain ended or froze its process: "),
         ({"mishap": "spin"}, "timeout", "it ran for 2 s"),
         ({"returns": None}, "error", "plain returned None. Return the reward, or give --reward"),
         ({"returns": "1"}, "error", "it returned '1', not a finite number"),
-        ({"turns": 0}, "error", "plain had no reply from the policy. Give its client base_url and api_key"),
+        ({"turns": 0}, "error", "plain had no reply from the policy. Give base_url and api_key to"),
         ({"turns": 4}, "turns", "the episode has had its 3 turns"),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",

@@ -1,6 +1,10 @@
 """One game, as a tool, a TRL environment and an agent. The first door that is opened counts."""
 
 import json
+import os
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
 
 DOOR = {"type": "object", "properties": {"door": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "open_door", "parameters": DOOR}}]
@@ -52,3 +56,17 @@ def with_openai(row, base_url, api_key):
                 opened.append(door := json.loads(call.function.arguments)["door"])
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": open_door(door)})
     return float(opened[:1] == [row["prize"]])
+
+
+def mostly_fails(row, base_url, api_key):
+    """But for the first that comes, since a run whose first episodes all fail is refused."""
+    try:
+        os.mkdir("has-played")
+    except FileExistsError:
+        raise RuntimeError("the sandbox is down") from None
+    return with_openai(row, base_url, api_key)
+
+
+def telling_its_way(row, base_url, api_key):
+    Path(f"from {socket.gethostname()} {urlsplit(base_url).hostname}").touch()
+    return with_openai(row, base_url, api_key)

@@ -29,7 +29,7 @@ class Agent(Interaction):
         try:
             reward = await self._pool.placed(chat, functools.partial(self._run, chat, problem), restarts=True)
         except shoal.WorkerDied as death:
-            raise EpisodeFailed(f"{self._name} ended its process: {death}") from None
+            raise EpisodeFailed(f"{self._name} ended or froze its process: {death}") from None
         except rollouts.OutOfTokens:
             if self._needs_reward or not chat.episode.turns:
                 raise
@@ -37,7 +37,8 @@ class Agent(Interaction):
         episode = chat.episode
         if not episode.turns:
             raise EpisodeFailed(
-                f"{self._name} had no reply from the policy. Give its client base_url and api_key"
+                f"{self._name} had no reply from the policy. Give base_url and api_key to a client of its own, "
+                "and not to a global one or os.environ, which other episodes share"
             )
         if reward is None and self._needs_reward:
             raise EpisodeFailed(f"{self._name} returned None. Return the reward, or give --reward")

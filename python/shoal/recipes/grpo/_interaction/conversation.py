@@ -1,6 +1,5 @@
 """The turns of an episode with tools: the policy replies, its calls are run, and it sees their results."""
 
-import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,7 +30,7 @@ async def converse(
     """Gives the messages after the prompt. An episode that runs out of tokens can still be rewarded."""
     messages = problem.opening(observation)
     start = len(messages)
-    with contextlib.suppress(rollouts.OutOfTokens):
+    try:
         while True:
             messages.append(reply := await chat.reply(messages, problem.tools))
             calls = [
@@ -46,6 +45,9 @@ async def converse(
                 messages.append({"role": "tool", "name": call.name, "content": content})
             if is_done():
                 break
+    except rollouts.OutOfTokens:
+        if len(messages) == start:  # what the environment said left no room for any reply
+            raise
     return messages[start:]
 
 

@@ -1,5 +1,6 @@
 """The tool pool, as the driver starts it and as episodes call it."""
 
+import asyncio
 import os
 import uuid
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,7 @@ from shoal.recipes.grpo._options import Options
 T = TypeVar("T")
 
 _NARROWING = 4  # how many times fewer share a worker after each loss
+_SECONDS_TO_HEAR = 1  # of a death, once a key has moved
 # It would upload each episode to OpenAI. The user's own value wins.
 _NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 
@@ -67,8 +69,8 @@ class ToolPool:
             return await self.call(method, key, *arguments, deadline=self._seconds)  # type: ignore[no-any-return]
         except shoal.WorkerDied:
             raise
-        except shoal.DeadlineExceeded as error:
-            return self.failure_of(error)
+        except shoal.DeadlineExceeded:
+            return Failure.timeout(self._seconds, f"It was cancelled after {self._seconds:g} s.")
 
     def failure_of(self, error: shoal.Error) -> Failure:
         is_late = isinstance(error, shoal.DeadlineExceeded)
@@ -100,9 +102,12 @@ class ToolPool:
                 except (shoal.WorkerDied, shoal.KeyMoved) as loss:
                     if not has_begun:
                         continue
-                    if crowd == 1 and not isinstance(loss, shoal.HostLost):
-                        raise _as_death(loss, place) from None
-                    crowd = max(1, (crowd or self._placed // max(1, len(self._pool))) // _NARROWING)
+                    with chat.waiting():
+                        death = await _death_at(place)
+                    if death and not isinstance(death, shoal.HostLost):
+                        if crowd == 1:
+                            raise (loss if isinstance(loss, shoal.WorkerDied) else death) from None
+                        crowd = max(1, (crowd or self._placed // max(1, len(self._pool))) // _NARROWING)
                 except shoal.Error as error:
                     self._note(error)
                     raise
@@ -121,11 +126,13 @@ class ToolPool:
             self.failure = error
 
 
-def _as_death(loss: shoal.Error, place: shoal.Stream[None]) -> shoal.Error:
-    """A key that has moved does not say what ended its worker, and the place's own call does."""
-    if isinstance(loss, shoal.KeyMoved):
-        try:
-            next(iter(place))
-        except shoal.WorkerDied as death:
-            return death
-    return loss
+async def _death_at(place: shoal.Stream[None]) -> shoal.WorkerDied | None:
+    """A key that has moved does not say why. None if its worker is only leaving, as the pool shrinks."""
+    try:
+        async with asyncio.timeout(_SECONDS_TO_HEAR):
+            await anext(aiter(place), None)
+    except shoal.WorkerDied as death:
+        return death
+    except TimeoutError:
+        pass
+    return None
