@@ -81,6 +81,18 @@ def test_grpo_samples_through_vllm(hosts, prompt_file, case):  # noqa: F811
     run(hosts, HERE / "vllm_grpo.py", case, prompt_file)
 
 
+@pytest.mark.parametrize("case", ["whole", "adapters", "server"])
+def test_the_trainers_log_probs_equal_vllms(hosts, case):
+    print(run(hosts, HERE / "vllm_ratio.py", case))
+
+
+@pytest.mark.parametrize("hosts", VERSIONS[1:], indirect=True)
+def test_grpo_calls_a_tool_while_vllm_runs_ahead(hosts):
+    from shoal.recipes.grpo._model.pretrained import find
+
+    print(run(hosts, HERE / "vllm_grpo.py", "calculator", find(None).folder))
+
+
 @pytest.mark.parametrize("hosts", VERSIONS[:1], indirect=True)
 def test_openrlhf_syncs_through_shoal(hosts):
     settings = variables(hosts.home, hosts.nodes[0], PLUGIN | FLASH_ATTN)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from vllm_models import save
 
+import shoal
 from shoal import rollouts
 from shoal.rollouts import Request, Sampler
 
@@ -50,6 +51,14 @@ def trace_of(prompt, completion):
 
 def generate(samplers, *requests):
     return samplers.call(Sampler.generate)(list(requests))
+
+
+def error_of(call):
+    try:
+        call.result()
+    except shoal.Error as error:
+        return error
+    return None
 
 
 async def three_turns(chat, between=None):
@@ -94,7 +103,7 @@ def traces_across_pushes(samplers, push):
         cancelled = generate(samplers, Request([5], 400, seed))
         time.sleep(0.02 * seed)
         cancelled.cancel(running=True)
-    while not all(call.done() for call in calls):
+    for _ in range(8):
         time.sleep(0.1)
         push()
     traces = [trace_of(LONG_PROMPT, *call.result()) for call in calls]
@@ -113,7 +122,7 @@ def requests_go_on_across_pushes(samplers, make, push):
 def copies_follow_their_seed(samplers):
     ask = functools.partial(Request, [3, 14], 8)
     made = generate(samplers, ask(5, 2), ask(7), ask(5)).result()
-    assert made[0].tokens == made[1].tokens != made[2].tokens
+    assert len({tuple(one.tokens) for one in made}) == 3
     assert generate(samplers, ask(5)).result()[0].tokens == made[2].tokens
 
 

@@ -1,7 +1,8 @@
-"""Runs of `shoal grpo` on a real vLLM. The first argument names one, and the second is a prompt file."""
+"""Runs of `shoal grpo` on a real vLLM. The first argument names one, and the second is its input."""
 
 import contextlib
 import io
+import itertools
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ import shoal
 from shoal.recipes import BadInput, grpo
 from shoal.recipes.grpo._sampling import sampler_mesh
 from shoal.recipes.grpo._sampling.samplers import Samplers
+from shoal.rollouts import Request
 
 sys.path.append(str(Path(__file__).parents[1]))
 from recipes.conftest import lines_of, save_tiny_model, write_rows
@@ -45,13 +47,13 @@ def check_agreement():
 
 
 def before_push(step, action):
-    """Calls `action` with the samplers, once."""
-    push, actions = Samplers.push, [action]
+    """Calls `action` with the samplers' pool."""
+    push, steps = Samplers.push, itertools.count()  # a run begins with a push
 
-    def acting(samplers, now):
-        if now == step and actions:
-            actions.pop()(samplers)
-        push(samplers, now)
+    def acting(samplers):
+        if next(steps) == step:
+            action(samplers.pool)
+        push(samplers)
 
     return mock.patch.object(Samplers, "push", acting)
 
@@ -67,12 +69,12 @@ def whole():
     config.save_pretrained("model")
     rows = [{"prompt": "please " * 130 + "say" + " now" * count, "answer": 2} for count in range(8)]
 
-    def check_seeds(_):
-        request = [3, 2], 7
-        same = shoal.find("sampler").all("sample")([request, ([2], 8), request]).result()
-        groups = {rollouts.tokens[row].tobytes() for rollouts in same for row in (0, 2)}
-        assert len(groups) == 1
-        assert len(set(same[0].tokens[0].flat)) > 1
+    def check_seeds(samplers):
+        group = [Request([3, 2], 1, 7, copy, temperature=1.3) for copy in range(8)]
+        made = samplers.all("generate")([*group, Request([2], 1, 8), *group]).result()
+        first, second = ([one.tokens[0] for one in by_engine] for by_engine in made)
+        assert first[:8] == first[9:] == second[:8]
+        assert len(set(first[:8])) > 1
 
     with before_push(2, check_seeds):
         data = write_rows(Path("long.jsonl"), rows)
@@ -135,6 +137,20 @@ def fallback():
 
     with pytest.raises(BadInput, match=r"vLLM cannot serve ./model: .*attention heads"):
         grpo.train(options(tensor_parallel=3, out=Path("refused")))
+
+
+def calculator():
+    """A real model calls a tool, while its sampler runs two steps ahead."""
+    small = {"steps": 4, "prompts": 2, "group": 4, "held_out": 2, "max_new_tokens": 64, "dtype": "float32"}
+    grpo.train(
+        grpo.Options(model=sys.argv[2], task="calculator", sampler="vllm", staleness=2, out=OUT, **small)
+    )
+    print({name: figures(name) for name in ("staleness", "turns", "reward", "drift", "gradient_norm")})
+    assert (max(figures("staleness")), sum(figures("episode_failures"))) == (2, 0)
+    assert max(figures("turns")) > 1
+    assert max(figures("gradient_norm")) > 0
+    first = next(drift for drift in figures("drift") if drift)  # of the first update, so of equal weights
+    assert first < 1e-3
 
 
 if __name__ == "__main__":

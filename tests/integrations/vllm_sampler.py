@@ -108,7 +108,7 @@ def tensor_parallel(cluster):
     calls = [cases.generate(samplers, rollouts.Request([3], 300, seed)) for seed in range(2)]
     for trace in cases.play(samplers, functools.partial(cases.three_turns, between=lambda _: kill())):
         cases.check_trace(trace, llama)
-    assert sorted(type(call.exception()).__name__ for call in calls) == ["NoneType", "WorkerDied"]
+    assert sorted(type(cases.error_of(call)).__name__ for call in calls) == ["NoneType", "WorkerDied"]
 
     while len(both := samplers.all("generate")([rollouts.Request([3], 9, 0)]).result()) < 2:
         time.sleep(0.5)

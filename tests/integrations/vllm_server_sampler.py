@@ -98,7 +98,7 @@ def dense(cluster, stack):
     calls = [cases.generate(both, rollouts.Request([3], 400, seed)) for seed in range(2)]
     for trace in cases.play(both, functools.partial(cases.three_turns, between=lambda _: kill())):
         cases.check_trace(trace, tied_llama)
-    assert sum(f"lost the vLLM server at {doomed}" in str(call.exception()) for call in calls) == 1
+    assert sum(f"lost the vLLM server at {doomed}" in str(cases.error_of(call)) for call in calls) == 1
 
 
 def adapter(cluster, stack):

@@ -26,7 +26,8 @@ def sampling_settings(request: Request, stops: Collection[int]) -> dict[str, Any
         "max_tokens": request.max_tokens,
         "temperature": 0.0 if request.seed is None else request.temperature,
         "top_p": request.top_p,
-        "seed": None if request.seed is None else (request.seed + request.copy) % 2**63,  # as for n copies
+        # Not their sum, as for vLLM's own copies: groups with the seeds 0, 1, 2 would share most samples.
+        "seed": None if request.seed is None else hash((request.seed, request.copy)) % 2**63,
         "stop_token_ids": sorted(stops),
         "logprobs": 0,  # the sampled token's alone
         "detokenize": False,
