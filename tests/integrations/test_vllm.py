@@ -83,7 +83,8 @@ def test_grpo_samples_through_vllm(hosts, prompt_file, case):  # noqa: F811
 
 @pytest.mark.parametrize("case", ["whole", "adapters", "server"])
 def test_the_trainers_log_probs_equal_vllms(hosts, case):
-    print(run(hosts, HERE / "vllm_ratio.py", case))
+    print(output := run(hosts, HERE / "vllm_ratio.py", case))
+    assert "warmup failed" not in output
 
 
 @pytest.mark.parametrize("hosts", VERSIONS[1:], indirect=True)

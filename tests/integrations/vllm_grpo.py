@@ -48,7 +48,7 @@ def check_agreement():
 
 def before_push(step, action):
     """Calls `action` with the samplers' pool."""
-    push, steps = Samplers.push, itertools.count()  # a run begins with a push
+    push, steps = Samplers.push, itertools.count(1)
 
     def acting(samplers):
         if next(steps) == step:

@@ -1,6 +1,7 @@
 """The sampler on vLLM. In this process, pushed tensors reach the model without another hop."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Collection, Iterator
@@ -88,6 +89,8 @@ class VllmSampler(SteppingSampler):
         if adapter is not None:
             like_trainers = adapted(like_trainers, adapter, device)
             arguments = lora_settings(like_trainers) | arguments
+        if arguments["skip_tokenizer_init"]:
+            logging.getLogger("vllm.renderers.base").addFilter(_needs_no_tokenizer)
         self._llm: Any = vllm.LLM(model, **arguments)
         self._engine, self._config = self._llm.llm_engine, self._llm.llm_engine.model_config
         self._sleeps = bool(arguments.get("enable_sleep_mode"))
@@ -185,6 +188,11 @@ def _with_own(arguments: dict[str, Any], size: int) -> dict[str, Any]:
         if arguments.get(name, value) != value:
             raise ValueError(f"a VllmSampler needs {name}={value!r}, not {arguments[name]!r}. Leave it out")
     return {"skip_tokenizer_init": True, "generation_config": "vllm"} | arguments | own
+
+
+def _needs_no_tokenizer(record: logging.LogRecord) -> bool:
+    """vLLM warns with a traceback that it cannot render chats, though it is only given tokens."""
+    return not str(record.msg).startswith(("Chat template warmup failed", "Using None for EOS"))
 
 
 def _choose_device() -> None:
