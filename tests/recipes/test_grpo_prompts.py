@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import numpy as np
@@ -227,30 +228,28 @@ def test_repeated_prompts_stay_on_one_side_and_no_row_is_lost(tmp_path, seed):
 
 def test_batches_use_every_problem_before_repeating_one(prompt_file):
     task = load_task(Options(data=prompt_file))
-    options = Options(steps=3, prompts=3)
-    batches = list(PromptOrder(task.train, options).batches())
-    first = [problem.prompt for _, problems in batches for problem in problems]
-    assert (len(task.train), len(first)) == (8, 9)
-    assert set(first[:8]) == {problem.prompt for problem in task.train}
-    assert list(PromptOrder(task.train, options, done=1).batches()) == batches[1:]
+    options = Options(prompts=3)
+    drawn = PromptOrder(task.train, options).draw(9)
+    assert (len(task.train), list(drawn)) == (8, list(range(9)))
+    assert {drawn[at].prompt for at in range(8)} == {problem.prompt for problem in task.train}
+    assert PromptOrder(task.train, options, done=1).draw(6) == {at: drawn[at] for at in range(3, 9)}
 
 
-@pytest.mark.parametrize("ahead", [0, 1, 2])
-def test_resumes_neither_repeat_nor_skip_a_prompt_however_steps_draw(ahead):
-    options, trained, place = Options(steps=99, prompts=3), [], {}
-    for done in range(0, 12, 2):
-        order = PromptOrder(list(range(1000)), options, done, json.loads(json.dumps(place)))
-        batches = order.batches()
-        queued = [next(batches) for _ in range(ahead)]
-        for is_finished in True, True, False:
-            queued.append(next(batches))
-            step, problems = queued.pop(0)
-            trained += (problems + order.draw(step, 1 + step % 3)) * is_finished
-        place = order.place_after(done + 2)
-    trained += PromptOrder(list(range(1000)), options, 12, place).draw(13, 30)
-    unbroken = PromptOrder(list(range(1000)), options).draw(1, len(trained))
-    assert sorted(trained) == sorted(unbroken)
-    assert ahead or trained == unbroken
+@pytest.mark.parametrize("ahead", [0, 3, 7])
+def test_resumes_neither_repeat_nor_skip_a_prompt_in_whatever_order_groups_finish(ahead):
+    rng, problems, options, trained, place = random.Random(ahead), list(range(1000)), Options(), {}, {}
+    for _ in range(6):
+        order = PromptOrder(problems, options, place=json.loads(json.dumps(place)))
+        running = {}
+        for _ in range(2):
+            count = rng.randint(1, 5)
+            running |= order.draw(count + ahead - len(running))
+            order.spend(finished := rng.sample(sorted(running), count))
+            assert trained.keys().isdisjoint(finished)
+            trained |= {at: running.pop(at) for at in finished}
+        place = order.place()
+    trained |= PromptOrder(problems, options, place=place).draw(30)
+    assert trained == PromptOrder(problems, options).draw(len(trained))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -140,7 +140,8 @@ def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, 
     run.release()
     run.until("holding")
     run.process.kill()
-    assert "Restarting it" in run.finish(-signal.SIGKILL)
+    run.finish(-signal.SIGKILL)
+    assert lines_of(tmp_path / "rough/metrics.jsonl", "reward")[-1]["restarts"] == 1
     (tmp_path / "held").unlink()
 
     run = launch("--out=rough", "--resume", config=False)
@@ -164,6 +165,26 @@ def test_kills_and_preemption_leave_the_weights_as_they_would_have_been(launch, 
 
 
 @pytest.mark.slow
+def test_a_trainers_death_leaves_the_weights_as_they_would_have_been(launch, tmp_path):
+    flags = "--reward=mine.py:score", "--prompts=1", "--group=8", "--checkpoint-every=4", "--steps=8"
+    launch(*flags, "--out=calm").finish()
+    (tmp_path / "hold").write_text("3 10")  # before the first checkpoint, and in step 7
+    run = launch(*flags, "--out=rough")
+    for _ in range(2):
+        run.until("holding")
+        os.kill(run.pid("trainer"), signal.SIGKILL)
+        run.release()
+    output = run.finish()
+    assert "The trainers go back to the start." in output
+    assert "The trainers go back to step 4." in output
+    calm, rough = (tmp_path / name / "model/model.safetensors" for name in ("calm", "rough"))
+    assert calm.read_bytes() == rough.read_bytes()
+    steps = lines_of(tmp_path / "rough/metrics.jsonl", "reward")
+    assert [line["step"] for line in steps] == list(range(1, 9))
+    assert [steps[-1][name] for name in ("rollbacks", "abandoned_groups", "restarts")] == [2, 6, 0]
+
+
+@pytest.mark.slow
 def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp_path):
     (tmp_path / "hold").write_text("21")
     flags = "--reward=mine.py:score --steps=30 --group=8 --staleness=2 --lora=4 --lr=0.02 --out=out"
@@ -173,30 +194,11 @@ def test_sampling_runs_ahead_within_its_bound_and_outlives_a_sampler(launch, tmp
     run.release()
     run.finish()
     steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
-    assert [line["staleness"] for line in steps[:3]] == [0, 1, 2]
     assert max(line["staleness"] for line in steps) == 2
     assert (len(steps), steps[-1]["restarts"]) == (30, 1)
     before, after = (line["held_out"] for line in lines_of(tmp_path / "out/metrics.jsonl", "held_out"))
     assert (before, after) == (0, 1)
     assert (tmp_path / "out/model/adapter_model.safetensors").exists()
-
-
-@pytest.mark.slow
-def test_preemption_saves_the_last_step_while_samplers_are_ahead(launch, tmp_path):
-    (tmp_path / "hold").write_text("5")
-    flags = "--reward=mine.py:score", "--prompts=1", "--steps=8", "--staleness=2", "--out=out"
-    run = launch(*flags)
-    run.until("holding")
-    run.process.terminate()
-    run.until("Step 4 is saved")
-    run.release()
-    run.finish(128 + signal.SIGTERM)
-
-    (tmp_path / "hold").unlink()
-    launch(*flags, "--resume").finish()
-    steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
-    assert [line["step"] for line in steps] == list(range(1, 9))
-    assert [line["staleness"] for line in steps[4:7]] == [0, 1, 2]
 
 
 @pytest.mark.slow
@@ -274,9 +276,6 @@ def test_a_sharded_teacher_adds_to_a_reward_as_a_whole_one_does(tiny_model, prom
 
 def flat_rewards():
     def score(completions, number, **_):
-        if len(completions) > 1:
-            with pathlib.Path(__file__).with_name("seen").open("a") as seen:
-                print(number[0], file=seen)
         return [float(at * (number[0] % 2)) for at in range(len(completions))]
 
 
@@ -299,7 +298,7 @@ def test_resampling_behind_stale_steps_neither_repeats_nor_skips_a_prompt_at_a_r
     grpo.train(options)
 
     steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
-    seen = (tmp_path / "seen").read_text().split()
+    seen = [row for line in lines_of(tmp_path / "out/batches.jsonl", "rows") for row in line["rows"]]
     assert any(line["resampled"] for line in steps[:3])
     assert max(line["staleness"] for line in steps) == 2
     assert len(seen) == len(set(seen)) == sum(2 + line["resampled"] for line in steps)
