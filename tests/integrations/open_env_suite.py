@@ -1,4 +1,4 @@
-"""Scripted episodes on real OpenEnv servers. test_agent_frameworks.py runs this where openenv is installed."""
+"""Scripted episodes on real OpenEnv servers. test_agent_frameworks.py runs this beside openenv."""
 
 import socket
 import sys

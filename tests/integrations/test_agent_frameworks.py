@@ -36,3 +36,10 @@ def test_an_openenv_server_learns(python, tmp_path, kind, tool, sessions):
 def test_what_a_server_can_do_to_an_episode(python):
     suite = Path(__file__).with_name("open_env_suite.py")
     subprocess.run([python, "-m", "pytest", "-p", "no:cacheprovider", suite], check=True)
+
+
+def test_a_dry_run_with_a_server_and_no_rows(python, tmp_path):
+    with serving(python, "stepped", 1) as url:
+        said = train(tmp_path, f"--environment={url}", "--dry-run", python=python, has_rows=False)
+    assert '"name": "step", "description": "Opens a door."' in said
+    assert "  | <|im_start|>user\n  | This is house " in said

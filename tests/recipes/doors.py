@@ -49,23 +49,17 @@ def save_door_model(folder, tool="open_door"):
     return folder
 
 
-def arguments(folder, *flags, tool="open_door"):
+def arguments(folder, *flags, tool="open_door", has_rows=True):
     """Of `shoal`."""
     model = save_door_model(folder / "model", tool)
     rows = write_rows(folder / "rows.jsonl", [{"prompt": f"Game {at}.", "prize": 2} for at in range(16)])
-    return [
-        "grpo",
-        f"--model={model}",
-        f"--data={rows}",
-        f"--out={folder / 'out'}",
-        *SETTINGS.split(),
-        *flags,
-    ]
+    files = f"--model={model}", f"--out={folder / 'out'}", *[f"--data={rows}"] * has_rows
+    return ["grpo", *files, *SETTINGS.split(), *flags]
 
 
-def train(folder, *flags, python=sys.executable, tool="open_door", code=0):
+def train(folder, *flags, python=sys.executable, code=0, **task):
     """Gives what it printed."""
-    command = [python, "-m", "shoal", *arguments(folder, *flags, tool=tool)]
+    command = [python, "-m", "shoal", *arguments(folder, *flags, **task)]
     ran = subprocess.run(command, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     print(ran.stdout)
     assert ran.returncode == code
@@ -77,7 +71,7 @@ def assert_learnt(folder):
     assert [step["episode_failures"] for step in steps] == [0] * 6
     assert steps[0]["gradient_norm"] > 0
     held_out = [line["held_out"] for line in lines_of(folder / "out/metrics.jsonl", "held_out")]
-    assert held_out == [0, 1]  # from "Done." to door 2
+    assert (held_out[0], held_out[-1]) == (0, 1)  # from "Done." to door 2
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import signal
+import socket
 import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
@@ -238,8 +239,10 @@ def test_rewards_get_the_environments_and_add_to_their_own(player):
     play = player(
         environment=f"{GAMES}:Tally", reward=f"{GAMES}:doubled", tools=f"{FUNCTIONS}:echo", tool_workers=1
     )
-    one, two = play(saying(call("add", amount=1), call("echo", value="hi")), saying(call("add", amount=2)))
-    assert (one.reward, two.reward, one.results) == (3, 6, ["1", "hi"])
+    one, two = play(
+        saying(call("add", amount=1), call("echo", value="hi")), saying(call("add", amount=2), says="!")
+    )
+    assert (one.reward, two.reward, one.results) == (3, 7, ["1", "hi"])
 
 
 def test_shrinking_the_pool_fails_no_episode(player):
@@ -320,5 +323,17 @@ def test_an_async_agent_that_blocks_its_loop_fails_alone(player):
 
 def test_a_reward_scores_an_agent_that_gives_none_or_runs_out_of_turns(player):
     play = player(agent=f"{CLIENTS}:plain", reward=f"{CLIENTS}:replies", tool_workers=1, max_turns=3)
-    played = play(saying(turns=2, returns=None), saying(turns=2, returns=0.5), saying(turns=4))
-    assert [one.reward for one in played] == [2, 2.5, 3]
+    played = play(
+        saying(turns=2, returns=None), saying(turns=2, returns=0.5), saying(turns=4), saying(example=True)
+    )
+    assert [one.reward for one in played] == [2, 2.5, 3, 2]
+
+
+def test_an_agent_passes_by_proxies_and_uploads_no_traces(player, monkeypatch):
+    for name in "no_proxy", "NO_PROXY", "OPENAI_AGENTS_DISABLE_TRACING":
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as proxy:  # which refuses
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        [played] = player(agent=f"{CLIENTS}:untraced", tool_workers=1)(saying())
+    assert (played.failure, played.reward) == (None, 1)

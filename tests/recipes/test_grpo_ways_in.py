@@ -57,6 +57,19 @@ def test_the_other_ways_learn(tmp_path, way):
     assert_learnt(tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_an_environment_without_rows_learns_and_resumes_exactly(tmp_path):
+    def weights(name, *runs):
+        (folder := tmp_path / name).mkdir()
+        for flags in runs:
+            train(folder, f"--environment={DOORS}:OwnDoors", "--max-turns=2", *flags, has_rows=False)
+        assert_learnt(folder)
+        return (folder / "out/model/model.safetensors").read_bytes()
+
+    assert weights("whole", []) == weights("resumed", ["--steps=3", "--checkpoint-every=3"], ["--resume"])
+
+
 @pytest.mark.timeout(150)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dry_run(tmp_path, capsys, way):
@@ -92,6 +105,13 @@ def test_a_mistake_is_named(refused, monkeypatch, flag, name, said):
         monkeypatch.setattr(sys, "path", sys.path.copy())
         monkeypatch.setattr(_plan, "survey", survey._survey_here)  # its own process would import torch again
     assert said in refused(f"--{flag}={MISTAKES}:{name}", *[f"--reward={DOORS}:found"] * (flag == "tools"))
+
+
+def test_a_row_must_name_one_of_several_environments(refused, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(_plan, "survey", survey._survey_here)
+    said = refused(f"--environment={DOORS}:HOUSES")
+    assert "its 'environment' must be one of 'given', 'own', not None" in said
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import urllib.request
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def _ask(messages, base_url, api_key):
 
 def plain(row, base_url, api_key):
     messages = [{"role": "user", "content": row["prompt"]}]
+    if "example" in row:
+        messages += [{"role": "assistant", "content": "Like this?"}, {"role": "user", "content": "Yes."}]
     for _ in range(row.get("turns", 1)):
         messages += [_ask(messages, base_url, api_key), {"role": "user", "content": "Go on."}]
     if "tell" in row:
@@ -32,6 +35,10 @@ async def on_the_loop(row, base_url, api_key):
     await asyncio.sleep(row.get("seconds", 0))
     suffer(row.get("mishap"))
     return 1
+
+
+def untraced(row, base_url, api_key):
+    return plain(row, base_url, api_key) * float(os.environ["OPENAI_AGENTS_DISABLE_TRACING"])
 
 
 def replies(completions, **_):

@@ -42,6 +42,16 @@ class Doors:
         return float(self.opened[:1] == [self.prize])
 
 
+class OwnDoors(Doors):
+    """It needs no rows."""
+
+    def reset(self, **row):
+        return "Find the prize." + super().reset(prize=2)
+
+
+HOUSES = {"given": Doors, "own": OwnDoors}
+
+
 def with_openai(row, base_url, api_key):
     import openai
 

@@ -50,8 +50,8 @@ class Quiz:
         return 0.25
 
 
-def doubled(environments, **_):
-    return [one._doubled() for one in environments]
+def doubled(environments, prompts, **_):
+    return [one._doubled() + prompt.count("!") for one, prompt in zip(environments, prompts, strict=True)]
 
 
 def is_done(environments, **_):

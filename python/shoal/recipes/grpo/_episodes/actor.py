@@ -86,4 +86,5 @@ class Episodes:
             outcome.environment,
             episode.reward,
             episode.error,
+            outcome.observation,
         )

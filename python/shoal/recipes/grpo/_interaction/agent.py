@@ -37,12 +37,13 @@ class Agent(Interaction):
         episode = chat.episode
         if not episode.turns:
             raise EpisodeFailed(
-                f"{self._name} had no reply from the policy. Give base_url and api_key to a client of its own, "
-                "and not to a global one or os.environ, which other episodes share"
+                f"{self._name} had no reply from the policy. Give base_url and api_key to a client of its "
+                "own, and not to a global one or os.environ, which other episodes share"
             )
         if reward is None and self._needs_reward:
             raise EpisodeFailed(f"{self._name} returned None. Return the reward, or give --reward")
-        after_prompt = itertools.dropwhile(lambda one: one["role"] != "assistant", episode.messages)
+        # Only the policy's own replies have versions, and not the example turns of a prompt.
+        after_prompt = itertools.dropwhile(lambda one: "versions" not in one, episode.messages)
         return Outcome(reward, messages=list(after_prompt))
 
     async def _start(self) -> None:

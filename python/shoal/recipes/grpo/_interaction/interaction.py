@@ -13,6 +13,7 @@ class Outcome(NamedTuple):
     reward: float | None = None  # the environment's or the agent's own
     environment: Callable[[], Any] | None = None  # makes a copy of it, where the user's files may be loaded
     messages: list[Message] | None = None  # all after the prompt; None for a reply to tokens
+    observation: str = ""  # what the environment added to the prompt
 
 
 class EpisodeFailed(Exception):

@@ -56,7 +56,8 @@ class OpenEnv(Interaction):
         except (OSError, ConnectionClosed, RuntimeError) as error:
             raise EpisodeFailed(f"its session on {self._server.url} failed: {error!r:.500}") from None
         state = {"reward": session.reward, "done": session.done, "observation": session.observation}
-        return Outcome(session.reward, functools.partial(types.SimpleNamespace, **state), messages)
+        copy = functools.partial(types.SimpleNamespace, **state)
+        return Outcome(session.reward, copy, messages, observation)
 
 
 async def try_server(options: Options, first: Problem) -> tuple[list[Schema], str]:

@@ -1,6 +1,7 @@
 """What a run prints and records."""
 
 import contextlib
+import itertools
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -106,7 +107,10 @@ class Reporter:
 
     def evaluation(self, summary: Summary) -> float:
         scores, digest = summary.scores, summary.digest
-        first = f"{_tail(summary.assignments[0].problem.prompt)} -> {_tail(digest.shown[0, 0].text)}"
+        shown = digest.shown[0, 0]
+        # An environment adds to the row's prompt, and an agent writes its own.
+        asked = list(itertools.takewhile(lambda message: "versions" not in message, shown.messages))
+        first = f"{_tail(asked or summary.assignments[0].problem.prompt)} -> {_tail(shown.text)}"
         score = f"{self._spell(scores.mean)}{_parts(scores)} on {digest.episodes} prompts"
         if failed := len(scores.failures) + len(scores.episode_failures):
             score += f", of which {failed} failed and count as {scores.floor:g}"

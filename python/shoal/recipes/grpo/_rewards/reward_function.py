@@ -10,7 +10,7 @@ from shoal.recipes._tables import plain
 from shoal.recipes.grpo._data.cells import structure
 from shoal.recipes.grpo._data.column_names import Columns, loose
 from shoal.recipes.grpo._data.columns import ANSWERS
-from shoal.recipes.grpo._data.problem import Message, Problem
+from shoal.recipes.grpo._data.problem import Message, Problem, Prompt
 from shoal.recipes.grpo._options import Options
 
 _TRLS = "prompts", "completions", "completion_ids", "truncated", "trainer_state", "log_metric", "log_extra"
@@ -26,6 +26,7 @@ class Completion(NamedTuple):
     environment: Callable[[], Any] | None = None  # makes a copy of it, in the reward's worker
     reward: float | None = None  # the episode's own
     error: str | None = None  # why the episode failed
+    observation: str = ""  # what its environment added to the prompt
 
 
 class Group(NamedTuple):
@@ -119,7 +120,7 @@ class RewardFunction:
             "log_metric": log.metric,
             "log_extra": log.extra,
             **{name: [value] * count for name, value in columns.items()},
-            "prompts": [problem.prompt] * count,
+            "prompts": [_as_seen(problem, one.observation) for one in group.completions],
             "completions": [_as_trls(one, is_chat) for one in group.completions],
             "completion_ids": [one.tokens for one in group.completions],
         }
@@ -138,6 +139,12 @@ class RewardFunction:
             "ground_truth": problem.answer if self._options.answer_key else column(*_TRUTHS),
             "extra_info": dict(info) if isinstance(info, dict) else info,  # functions do pop from it
         }
+
+
+def _as_seen(problem: Problem, observation: str) -> Prompt:
+    if isinstance(problem.prompt, str):
+        return problem.prompt + observation
+    return problem.opening(observation)[-len(problem.prompt) :] if observation else problem.prompt
 
 
 def _as_trls(completion: Completion, is_chat: bool) -> str | list[Message]:
