@@ -26,8 +26,8 @@ def test_a_resume_neither_repeats_nor_skips_a_prompt(tmp_path):
         assert run.figures()["abandoned_groups"] > 0
         assert "The trainers go back to step" in run.driver.stderr
 
-        run.go_on()
-        accounts = run.preempt_and_finish()
+        run.preempt_and_resume()
+        accounts = run.finish()
     assert list(accounts.complaints()) == []
     assert accounts.failed == 0
     assert any(batch["step"] - 1 - min(batch["versions"]) == BOUND for batch in accounts.batches)
@@ -46,7 +46,7 @@ def test_samplers_come_and_go_during_a_run(tmp_path):
         run.go_on()
         figures = run.figures()
         assert (figures["restarts"], figures["replayed_groups"], figures["rollbacks"]) == (1, 0, 0)
-        accounts = run.preempt_and_finish()
+        accounts = run.finish()
     assert list(accounts.complaints()) == []
     assert accounts.failed == 0
 

@@ -60,7 +60,7 @@ def test_a_group_keeps_to_one_sampler_and_groups_spread(samplers):
 
 
 @in_a_cohort_or_not
-def test_an_episode_goes_on_from_its_tokens_when_its_sampler_is_killed(samplers, tmp_path, cohort):
+def test_an_episode_goes_on_from_its_tokens_when_its_sampler_is_killed(samplers, tmp_path, cohort, capsys):
     async def episode(chat):
         first = await chat.complete([1])
         await chat.complete([1, *first.tokens, HANG])
@@ -79,6 +79,7 @@ def test_an_episode_goes_on_from_its_tokens_when_its_sampler_is_killed(samplers,
         [trace] = one.traces
         assert (one.ending, one.turns, trace.tokens) == ("stop", 2, [1, old, 1, HANG, new, 4])
         assert trace.mask == [False, True, True, False, True, True]
+    assert capsys.readouterr().err.count(f"(pid {old}) was killed by SIGKILL") == 1
 
 
 def test_an_episode_goes_on_when_its_sampler_leaves_between_turns(samplers):

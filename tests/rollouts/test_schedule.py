@@ -159,10 +159,11 @@ def test_a_dead_workers_group_starts_again_though_no_step_needs_it_yet(pool, die
     assert schedule.take(2) == [second, third]
 
 
-def test_a_group_that_kills_every_worker_is_given_up(pool):
+def test_a_group_that_kills_every_worker_is_given_up(pool, capsys):
     (schedule := Schedule(1)).start(pool.call(Gates.crash))
     with pytest.raises(shoal.WorkerDied, match="lost its worker 4 times"):
         schedule.take()
+    assert capsys.readouterr().err.count("Its groups are played again") == 3
 
 
 def test_a_key_that_moved_before_the_group_began_is_no_replay(pool):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import shoal
+from shoal.rollouts._deaths import tell_of_death
 
 T = TypeVar("T")
 
@@ -147,6 +148,8 @@ class Schedule(Generic[T]):
                 raise error
             group.deaths += 1
             self.replayed += 1
+            if isinstance(error, shoal.WorkerDied):
+                tell_of_death(str(error), "Its groups are played again.")
         group.future = group.play()
         return False
 

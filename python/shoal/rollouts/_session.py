@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import shoal
 from shoal import weights
+from shoal.rollouts._deaths import tell_of_death
 from shoal.rollouts._samplers.sampler import Completion, Request, Sampler
 
 _MOST_LOSSES = 3  # of one call; more means that the call itself kills the samplers
@@ -44,6 +45,8 @@ class Session:
                     raise
                 if isinstance(error, weights.Incomplete):
                     await asyncio.sleep(_SECONDS_TO_MEND)
+                else:
+                    tell_of_death(str(error), "Its episodes go on with another sampler.")
             finally:
                 self._end(call)
         raise asyncio.CancelledError  # a turn that its episode left open
@@ -58,5 +61,7 @@ class Session:
         """A call goes on when its awaiting is cancelled. Cancelling it waits for the sampler's answer."""
         if call in self._calls:
             self._calls.remove(call)
-            if not call.done():
+            if call.done():
+                call.cancel()  # or an error that came too late to be read would fail the program
+            else:
                 asyncio.get_running_loop().run_in_executor(None, functools.partial(call.cancel, running=True))

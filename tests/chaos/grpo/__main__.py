@@ -75,11 +75,14 @@ def inject(run, stage, options, counts):
             del losses[0]
         else:
             if share > SETTLED and not memory.spared:
+                run.preempt_and_resume()
+                counts["preempt and resume"] += 1
+                run.go_on()
                 memory.spare(run)
             strike(run, chance, memory.spared, counts)
         run.go_on(steps=chance.randint(4, 20))
         memory.measure()
-    accounts = run.preempt_and_finish()
+    accounts = run.finish()
     print(accounts.summary())
     return [*accounts.complaints(), *memory.complaints()]
 

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 ROWS, PROMPTS, GROUP, BOUND = 500, 4, 4, 2
+ENDLESS = 10**9  # steps
 LEARNT_FILE = "learnt.json"
 
 

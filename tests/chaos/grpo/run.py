@@ -16,7 +16,7 @@ from recipes.conftest import write_rows
 from recipes.doors import save_door_model
 
 from ..run import Violation
-from .audit import BOUND, GROUP, PROMPTS, ROWS, Accounts, lines_in
+from .audit import BOUND, ENDLESS, GROUP, PROMPTS, ROWS, Accounts, lines_in
 
 FLAGS = f"""
     --model=model --data=rows.jsonl --environment=game.py:Game --reward=game.py:noise --out=out --resume
@@ -38,7 +38,7 @@ class Training:
             "SHOAL_RUNS_DIR": str(folder / "runs"),
         }
         self._totals = []
-        self._start(steps=10**9)
+        self._start()
 
     def figures(self):
         """Of the last step."""
@@ -75,19 +75,23 @@ class Training:
         self.until(f"step {last}", lambda: self.figures()["step"] >= last)
         self.until("whole pools", lambda: all(one["phase"] in ("idle", "running") for one in self.workers()))
 
-    def preempt_and_finish(self):
-        """A resume plays what was open, and a few steps more."""
+    def preempt_and_resume(self):
         self.driver.process.terminate()
         self._wait_for_the_end(128 + signal.SIGTERM)
-        self._start(steps=self.figures()["step"] + BOUND + 2)
+        self._start()
+        last = self.figures()["step"]
+        self.until("resume", lambda: self.figures()["step"] > last)
+
+    def finish(self):
+        (self.folder / "finish").touch()
         self._wait_for_the_end(0)
         return Accounts.read(self.folder, self._totals)
 
     def close(self):
         self.driver.end()
 
-    def _start(self, steps):
-        arguments = "-m", "chaos.grpo.program", *FLAGS.split(), *self._flags, f"--steps={steps}"
+    def _start(self):
+        arguments = "-m", "chaos.grpo.program", *FLAGS.split(), *self._flags, f"--steps={ENDLESS}"
         variables, prepare = self._variables, None
         if self._stage:
             variables, prepare = variables | self._stage.host_variables("chain"), self._stage.bed.login.enter

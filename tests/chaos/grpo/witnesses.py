@@ -2,14 +2,16 @@
 
 import json
 import re
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from shoal.recipes.grpo._episodes.batcher import Batcher
+from shoal.recipes.grpo._loop import learn
 from shoal.recipes.grpo._training.trainer import Trainer
 
-from .audit import LEARNT_FILE, ROWS
+from .audit import BOUND, ENDLESS, LEARNT_FILE, ROWS
 
 
 class CountingTrainer(Trainer):
@@ -48,3 +50,13 @@ class CheckingBatcher(Batcher):
                 ages = [now - version for version in episode.versions]
                 assert all(0 <= age <= self._options.staleness for age in ages), f"beyond the bound: {ages}"
         return super().batch(tickets, rewards)
+
+
+def learn_until_told(roles, groups, options, report):
+    """The run then ends as one does that was given so many steps, and so must exit with 0."""
+    for step in learn(roles, groups, options, report):
+        if options.steps == ENDLESS and Path("finish").exists():
+            object.__setattr__(options, "steps", step + BOUND + 1)
+        yield step
+        if step == options.steps:
+            return

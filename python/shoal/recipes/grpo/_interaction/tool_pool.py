@@ -60,7 +60,7 @@ class ToolPool:
             self._note(error)
             raise
         finally:
-            if future and not future.done():
+            if future:  # even one that is done may have an error that came too late to be read
                 future.cancel(running=True)
 
     async def timed(self, method: Callable[..., Any], key: str | None, *arguments: Any) -> Text | Failure:
