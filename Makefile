@@ -16,6 +16,7 @@
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
 #   make bench-serving   pools and queues beside Ray's and TransferQueue; between hosts it needs root
+#   make bench-rollouts  asynchronous RL on simulated engines, and a turn's CPU time beside Ray's
 #   make bench-verl  the same verl workers on Shoal and on Ray
 #   make bench-vllm  a sharded trainer's push into a real vLLM, between test hosts; needs root
 #   make bench-watch what `shoal watch` adds to a Ray call
@@ -61,7 +62,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-growth bench-serving lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -89,6 +90,9 @@ bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 bench-serving: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 	$(PIP) --quiet --requirement benchmarks/serving/requirements.txt
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-rollouts: $(STAMPS)/bench $(STAMPS)/llm
+	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.verl $(ARGS)

@@ -7,8 +7,11 @@ from benchmarks.rollouts import plan, training, turns_on_shoal
 
 
 def run(system: str, name: str) -> Outcome:
+    if name in plan.TAILS:
+        return training.measure(name)
     if system == "shoal":
-        return training.measure(name) if name in plan.TAILS else turns_on_shoal.measure(name)
+        kind, _, way = name.partition("-")
+        return turns_on_shoal.many_open(way) if kind == "turn" else turns_on_shoal.long_chats(way)
     try:
         from benchmarks.rollouts import turns_on_ray
     except ModuleNotFoundError as error:

@@ -15,7 +15,7 @@ OPTIONS = {"num_cpus": 1, "enable_task_events": False, "max_concurrency": turns.
 
 
 class Sampler:
-    async def generate(self, prompt: list[int], max_tokens: int, seed: int) -> tuple[Any, ...]:
+    async def generate(self, prompt: list[int], max_tokens: int, seed: int) -> list[Any]:
         return await turns.sample(turns.REPLY)
 
 

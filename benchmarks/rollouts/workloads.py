@@ -4,9 +4,11 @@ from benchmarks.outcomes import Metric
 from benchmarks.rollouts import plan
 
 SYSTEMS = ("shoal", "ray")
-ON_RAY = {"turn"}
-NEED_A_TOKENIZER = {"turn-messages", "turn-http"}
+ON_RAY = {"turn-tokens"}
+NEED_A_TOKENIZER = {"turn-messages", "turn-http", "chat-messages", "chat-http"}
 TOKENIZER, TOKENIZER_VARIABLE = "HuggingFaceTB/SmolLM2-135M-Instruct", "BENCHMARK_TOKENIZER"
+CHAT_LENGTHS = (4, 64, 512)  # turns
+WAYS = {"tokens": "in tokens", "messages": "in messages", "http": "over HTTP"}
 
 
 def _training(tail: str) -> list[Metric]:
@@ -23,13 +25,17 @@ def _training(tail: str) -> list[Metric]:
     ]
 
 
-def _turn(way: str, **rivals: float) -> list[Metric]:
-    return [Metric(f"CPU for a turn {way}", "µs", rivals), Metric(f"All turns {way}", "s")]
+def _turn(way: str) -> list[Metric]:
+    rivals = {"ray": 10.0} if f"turn-{way}" in ON_RAY else {}
+    return [Metric(f"CPU for a turn {WAYS[way]}", "µs", rivals), Metric(f"All turns {WAYS[way]}", "s")]
+
+
+def _chat(way: str) -> list[Metric]:
+    return [Metric(f"CPU for a turn {WAYS[way]}, in chats of {length}", "µs") for length in CHAT_LENGTHS]
 
 
 WORKLOADS = {
     **{tail: _training(tail) for tail in plan.TAILS},
-    "turn": _turn("in tokens", ray=10),
-    "turn-messages": _turn("in messages"),
-    "turn-http": _turn("over HTTP"),
+    **{f"turn-{way}": _turn(way) for way in WAYS},
+    **{f"chat-{way}": _chat(way) for way in WAYS},
 }
