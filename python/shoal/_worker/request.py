@@ -15,6 +15,8 @@ from . import state
 if TYPE_CHECKING:
     from shoal._serde.unpacking import CallInputs
 
+_ITERATORS = (Iterator, AsyncIterator)
+
 
 class Request:
     def __init__(self, runtime: Runtime, work: _core.WorkItem) -> None:
@@ -43,7 +45,7 @@ class Request:
         return self._inputs.unpack(self.work)
 
     def succeed(self, value: object) -> None:
-        if isinstance(value, Iterator | AsyncIterator) and hasattr(value, "__qualname__"):
+        if isinstance(value, _ITERATORS) and hasattr(value, "__qualname__"):
             raise TypeError(f"{self.work.method}() is a generator; call it with mesh.stream()")
         if self.cut_short:
             return

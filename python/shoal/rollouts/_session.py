@@ -4,6 +4,7 @@ import asyncio
 import functools
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 import shoal
 from shoal import weights
@@ -18,10 +19,8 @@ class Session:
     def __init__(self, samplers: shoal.Pool[Sampler]) -> None:
         self._samplers, self._key = samplers, uuid.uuid4().hex
         # By name, since looking the function up in the samplers' class would import torch here.
-        self._generate: Callable[..., shoal.Future[list[Completion]]] = samplers.call(
-            "generate", key=self._key
-        )
-        self._calls: set[shoal.Future[list[Completion]]] = set()  # that may still hold a sampler's room
+        self._generate: Callable[..., shoal.Future[Any]] = samplers.call("plain_generate", key=self._key)
+        self._calls: set[shoal.Future[Any]] = set()  # that may still hold a sampler's room
         self._is_closed = False
         self.failure: Exception | None = None  # of the samplers, which is no episode's own
 
@@ -31,9 +30,9 @@ class Session:
     async def generate(self, requests: list[Request], cohort: str | None = None) -> list[Completion]:
         losses = 0
         while not self._is_closed:
-            self._calls.add(call := self._generate(requests, cohort))
+            self._calls.add(call := self._generate(list(map(tuple, requests)), cohort))
             try:
-                return await call
+                return list(map(Completion._make, await call))
             except shoal.KeyMoved:
                 pass
             except Exception as error:
@@ -57,7 +56,7 @@ class Session:
             self._end(call)
         self._samplers.release(self._key)
 
-    def _end(self, call: shoal.Future[list[Completion]]) -> None:
+    def _end(self, call: shoal.Future[Any]) -> None:
         """A call goes on when its awaiting is cancelled. Cancelling it waits for the sampler's answer."""
         if call in self._calls:
             self._calls.remove(call)

@@ -1,7 +1,7 @@
 """What every sampler takes and gives."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Request(NamedTuple):
@@ -32,6 +32,12 @@ class Sampler(ABC):
         With a `cohort`, they share their batch with no other call, and their cache only with that
         cohort's earlier calls. Their rounding then does not depend on what else the sampler is asked.
         """
+
+    async def plain_generate(
+        self, requests: list[tuple[Any, ...]], cohort: str | None
+    ) -> list[tuple[Any, ...]]:
+        """What a `Policy` calls: `generate` in plain tuples, which travel several times as fast."""
+        return list(map(tuple, await self.generate(list(map(Request._make, requests)), cohort)))
 
     async def rest(self) -> None:  # noqa: B027  (some hold nothing)
         """Frees what it can for a trainer on the same device, until the next request."""
