@@ -62,7 +62,9 @@ class InTokens:
 
 class InMessages(InTokens):
     async def _episode(self, number: int, length: int, chat: rollouts.Chat) -> float:
-        return await self._converse(number, length, chat.copy, lambda messages: chat.reply(messages, [LOOK_UP]))
+        return await self._converse(
+            number, length, chat.copy, lambda messages: chat.reply(messages, [LOOK_UP])
+        )
 
     async def _converse(self, number: int, length: int, copy: int, reply_to: Any) -> float:
         """No groups share a question, and no turns a tool's answer, so that caches flatter nothing."""

@@ -1,7 +1,6 @@
 """An episode's side of the policy. It records what passes."""
 
 import asyncio
-import copy
 import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from shoal.rollouts._episode import Ending, Episode, Message, Trace
 from shoal.rollouts._messages import replies
-from shoal.rollouts._messages.forms import BadChat, Tool, normal_messages, normal_tools
+from shoal.rollouts._messages.forms import BadChat, Tool, normal_tools
 from shoal.rollouts._messages.history import History, Turn
 from shoal.rollouts._messages.prompts import Prompts
 from shoal.rollouts._samplers.sampler import Completion, Request
@@ -90,8 +89,8 @@ class Chat:
 
     async def complete(self, prompt: list[int], max_tokens: int | None = None) -> Completion:
         """One turn, in tokens. A prompt that goes on from an earlier turn's tokens extends that trace."""
-        completion = await self._sample(prompt, max_tokens, self._history)
-        self._record(prompt, completion)
+        completion, trace = await self._sample(prompt, max_tokens, self._history)
+        self._record(trace, prompt, completion)
         return completion
 
     def waiting(self) -> AbstractContextManager[None]:
@@ -121,18 +120,19 @@ class Chat:
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, list | tuple) or not all(isinstance(one, str) and one for one in stops):
             raise BadChat(f"stop is a text or a list of texts, none of them empty, not {stop!r:.80}")
-        prompts, messages, schemas = self._settings.prompts, normal_messages(messages), normal_tools(tools)
-        history = self._history
-        before = history.before(messages, schemas)
-        known = len(before.messages) if before else 0
-        added = copy.deepcopy(messages[known:])
-        given = await self._tokens_of(added, schemas, before, messages[known - 1])
-        prompt = before.trace.tokens[: before.end] + given if before else given
+        prompts, schemas, history = self._settings.prompts, normal_tools(tools), self._history
+        asked = history.read(messages, schemas)
+        before, added = asked.before, asked.added
+        given = await self._tokens_of(
+            added, schemas, before, asked.messages[-len(added) - 1] if before else {}
+        )
+        prompt = before.followed_by(given) if before else given
 
-        written = replies.cut(await self._sample(prompt, max_tokens, history), stops, prompts.codec)
+        completion, trace = await self._sample(prompt, max_tokens, history)
+        written = replies.cut(completion, stops, prompts.codec)
         reply = replies.read(written, given, schemas, prompts.template, most_calls)
-        trace = self._record(prompt, written.completion)
-        self.episode.messages = history.add(before, added, schemas, reply, written, trace)
+        trace = self._record(trace, prompt, written.completion)
+        self.episode.messages = history.add(asked, schemas, reply, written, trace)
         if faults := reply.get("malformed_calls"):
             self.episode.counts["malformed_calls"] += len(faults)
         return reply, prompt, written.completion
@@ -167,13 +167,17 @@ class Chat:
         self._is_over = True
         self._limit.end()
 
-    async def _sample(self, prompt: list[int], max_tokens: int | None, history: History) -> Completion:
+    async def _sample(
+        self, prompt: list[int], max_tokens: int | None, history: History
+    ) -> tuple[Completion, Trace | None]:
+        """With the trace that the prompt goes on from."""
         if not prompt or (max_tokens is not None and max_tokens < 1):
             raise ValueError(
                 f"a turn needs a prompt and room for a token, not {len(prompt)} and {max_tokens}"
             )
         self._check_wanted(history)
-        settings, room = self._settings, self._room_after(prompt)
+        trace, turns = self._trace_before(prompt), self.episode.turns
+        settings, room = self._settings, self._room_after(trace, prompt)
         seed = None if self._seed is None else (self._seed + self._asked * _TURN_STRIDE) % _SEEDS
         limit = min(room, max_tokens or room)
         self._asked += 1
@@ -191,7 +195,8 @@ class Chat:
                 if not self._open:
                     self.episode.sampling_seconds += time.monotonic() - self._opened_at
         self._check_wanted(history)
-        return completion
+        # A turn beside this one may have extended it.
+        return completion, trace if self.episode.turns == turns else self._trace_before(prompt)
 
     def _check_wanted(self, history: History) -> None:
         if self._is_over or history is not self._history:
@@ -203,9 +208,9 @@ class Chat:
             self._mark("turns")
             raise OutOfTokens(f"the episode has had its {most} turns")
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def _room_after(self, trace: Trace | None, prompt: list[int]) -> int:
         self._check_turns()
-        given = self._given(self._trace_before(prompt), prompt)
+        given = self._given(trace, prompt)
         room = self._left - given
         if context := self._settings.max_context:
             room = min(room, context - len(prompt))
@@ -227,8 +232,7 @@ class Chat:
         if not self._is_over:
             self.episode.ending = ending
 
-    def _record(self, prompt: list[int], completion: Completion) -> Trace:
-        trace = self._trace_before(prompt)  # anew, since a turn beside this one may have extended it
+    def _record(self, trace: Trace | None, prompt: list[int], completion: Completion) -> Trace:
         self._left -= self._given(trace, prompt) + len(completion.tokens)
         if trace is None:
             self.episode.traces.append(trace := Trace())

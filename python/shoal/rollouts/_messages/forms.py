@@ -42,13 +42,13 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is no number")
 
 
-def normal_messages(messages: Sequence[Any]) -> list[Message]:
-    """New dicts, each with a known role and a text as its content."""
+def normal_messages(messages: Sequence[Any], known: Sequence[Message] = ()) -> list[Message]:
+    """New dicts, each with a known role and a text as its content, for all but the first, `known` ones."""
     if not isinstance(messages, list | tuple) or not messages:
         raise BadChat(f"messages must be a list of at least one message, not {messages!r:.80}")
     normal: list[Message] = []
     names: dict[str, str] = {}
-    for index, given in enumerate(messages):
+    for index, given in enumerate(messages[len(known) :], len(known)):
         try:
             normal.append(message := _normal(given))
         except ValueError as error:
@@ -56,9 +56,16 @@ def normal_messages(messages: Sequence[Any]) -> list[Message]:
         for call in message.get("tool_calls", ()):
             if "id" in call:
                 names[call["id"]] = call["function"]["name"]
-        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
-            message.setdefault("name", name)
+        if message["role"] == "tool" and "name" not in message:
+            id_ = str(message.get("tool_call_id", ""))
+            if id_ and (name := names.get(id_) or _name_of_call(id_, known)):
+                message["name"] = name
     return normal
+
+
+def _name_of_call(id_: str, messages: Sequence[Message]) -> str | None:
+    calls = (call for message in reversed(messages) for call in reversed(message.get("tool_calls", ())))
+    return next((call["function"]["name"] for call in calls if call.get("id") == id_), None)
 
 
 def _normal(given: Any) -> Message:
