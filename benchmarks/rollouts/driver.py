@@ -5,13 +5,19 @@ import sys
 from benchmarks.outcomes import Outcome, saving_failure
 from benchmarks.rollouts import plan, training, turns_on_shoal
 
+_KINDS = {
+    "slow": training.measure_slowly,
+    "turn": turns_on_shoal.many_open,
+    "chat": turns_on_shoal.long_chats,
+}
+
 
 def run(system: str, name: str) -> Outcome:
     if name in plan.TAILS:
         return training.measure(name)
     if system == "shoal":
-        kind, _, way = name.partition("-")
-        return turns_on_shoal.many_open(way) if kind == "turn" else turns_on_shoal.long_chats(way)
+        kind, _, variant = name.partition("-")
+        return _KINDS[kind](variant)
     try:
         from benchmarks.rollouts import turns_on_ray
     except ModuleNotFoundError as error:

@@ -15,6 +15,7 @@ TURN_TOKENS = 200  # at most; a tool call follows each turn but the last
 TOOL_SECONDS = 0.005
 SAMPLERS_LOAD = 0.8  # while the trainers never wait, which sets the trainers' speed
 MEDIAN, LONGEST = 400, 4096  # tokens
+SLOW = 5  # times as long for every sleep, in the slow workloads, which were added after measuring
 LONG = 2 * MEDIAN  # from this mean of its episodes on, a group counts as long
 
 # A prompt's length, over the median. Each of its episodes has from half to 1.5 times that.

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import heapq
 import itertools
 import time
 from typing import Any, NamedTuple
@@ -30,24 +31,42 @@ class Model:
 
 
 class Sampler(Model, rollouts.Sampler):
-    def __init__(self) -> None:
+    def __init__(self, pace: float) -> None:
         super().__init__()
-        self._slots = asyncio.Semaphore(plan.SLOTS)
+        self._pace, self._free, self._by_age = pace, plan.SLOTS, False
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        self._arrivals = itertools.count()
+
+    def start_oldest_first(self, by_age: bool) -> None:
+        """As the transformers sampler does. Otherwise requests start in order of arrival, as in vLLM."""
+        self._by_age = by_age
 
     async def generate(
         self, requests: list[rollouts.Request], cohort: str | None = None
     ) -> list[rollouts.Completion]:
         [request] = requests
         count = request.max_tokens
-        async with self._slots:
-            version = int(self.table[-1])  # the oldest of the turn, as the weights themselves tell it
-            await asyncio.sleep(count * plan.SECONDS_A_TOKEN)
+        if self._free:
+            self._free -= 1
+        else:
+            slot = asyncio.Future[None]()
+            heapq.heappush(self._waiting, (request.began if self._by_age else 0, next(self._arrivals), slot))
+            await slot
+        version = int(self.table[-1])  # the oldest of the turn, as the weights themselves tell it
+        await asyncio.sleep(count * plan.SECONDS_A_TOKEN * self._pace)
+        if self._waiting:
+            heapq.heappop(self._waiting)[-1].set_result(None)
+        else:
+            self._free += 1
         return [rollouts.Completion([3000] * count, [-0.5] * count, [version] * count, False)]
 
 
 class Tool:
+    def __init__(self, pace: float) -> None:
+        self._pace = pace
+
     async def run(self) -> list[int]:
-        await asyncio.sleep(plan.TOOL_SECONDS)
+        await asyncio.sleep(plan.TOOL_SECONDS * self._pace)
         return TOOL_OUTPUT
 
 
@@ -114,25 +133,30 @@ class Run(NamedTuple):
 
 
 class Workers:
-    def __init__(self, cluster: shoal.Cluster) -> None:
+    def __init__(self, cluster: shoal.Cluster, pace: float) -> None:
         queue = cluster.queue("groups")
-        samplers = cluster.spawn(Sampler, plan.SAMPLERS)().ready().pool()
-        tools = cluster.spawn(Tool, 2)().ready().pool()
-        players = cluster.spawn(Player, PLAYERS)(samplers, tools, queue).ready()
-        # Twice the slots in all, which keeps them full while tools run.
-        self._play = players.pool(limit=2 * plan.GROUPS // PLAYERS).call(Player.play)
+        samplers = cluster.spawn(Sampler, plan.SAMPLERS)(pace).ready().pool()
+        tools = cluster.spawn(Tool, 2)(pace).ready().pool()
+        limited, free = (cluster.spawn(Player, PLAYERS)(samplers, tools, queue).ready() for _ in range(2))
+        # Twice the slots in all, which keeps them full while tools run. `shoal grpo` sets no limit.
+        self._players = {False: limited.pool(limit=2 * plan.GROUPS // PLAYERS), True: free.pool()}
+        self._order = samplers.all(Sampler.start_oldest_first)
         self._batcher = cluster.spawn(Batcher)(queue).ready()
         self._batcher.one(Batcher.fill)()
         self._trainers = cluster.spawn(Trainer, 2)()
         self._channel = weights.connect(self._trainers, Trainer.weights, samplers, Sampler.weights)
+        for by_age in self._players:  # for first imports
+            self.run([[plan.TURN_TOKENS + 1] * plan.COPIES] * 2 * plan.GROUPS, 0, 1, by_age)
 
-    def run(self, groups: list[list[int]], seconds_a_token: float, staleness: int) -> Run:
+    def run(self, groups: list[list[int]], seconds_a_token: float, staleness: int, by_age: bool) -> Run:
+        self._order(by_age).result()
+        play = self._players[by_age].call(Player.play)
         schedule, waiting = rollouts.Schedule[int](plan.GROUPS, staleness), enumerate(groups)
         make_batch, step = self._batcher.one(Batcher.batch), self._trainers.all(Trainer.step)
         began, starts, trained, oldest = time.perf_counter(), [], [], 0
         while len(trained) < len(groups):
             for group in itertools.islice(waiting, schedule.room):
-                schedule.start(functools.partial(self._play, *group))
+                schedule.start(functools.partial(play, *group))
             batch = make_batch(schedule.take())
             starts.append(time.perf_counter())
             stepped = step(shoal.after(batch), seconds_a_token)
@@ -150,23 +174,31 @@ class Workers:
 def measure(tail: str) -> Outcome:
     work = plan.Plan(tail)
     with shoal.start() as cluster:
-        workers = Workers(cluster)
-        workers.run([[plan.TURN_TOKENS + 1] * plan.COPIES] * 2 * plan.GROUPS, 0, 1)  # for first imports
-        lockstep, overlapped = (
-            workers.run(work.groups, work.training_seconds_a_token, staleness)
-            for staleness in (0, plan.STALENESS)
-        )
+        run = functools.partial(Workers(cluster, 1).run, work.groups, work.training_seconds_a_token)
+        lockstep = run(0, False)
+        overlapped = [run(plan.STALENESS, by_age) for by_age in (False, True)]
+    values = [lockstep.seconds, 100 * (lockstep.seconds / work.least_seconds(0) - 1)]
+    for one in overlapped:
+        values += [one.seconds / lockstep.seconds, *_figures(one, work, 1)]
+    return Outcome("ok", values=values)
+
+
+def measure_slowly(tail: str) -> Outcome:
+    """Shoal's own time then counts for less, as it does beside real engines."""
+    work = plan.Plan(tail)
+    with shoal.start() as cluster:
+        seconds_a_token = work.training_seconds_a_token * plan.SLOW
+        run = Workers(cluster, plan.SLOW).run(work.groups, seconds_a_token, plan.STALENESS, True)
+    return Outcome("ok", values=_figures(run, work, plan.SLOW))
+
+
+def _figures(run: Run, work: plan.Plan, pace: float) -> list[float]:
     # By the end all have been trained on. Until here, long groups could have been passed over.
     count = (plan.STEPS - plan.STALENESS) * plan.GROUPS
-    shares = [100 * plan.long_share(groups[:count]) for groups in (work.groups, overlapped.trained)]
-    values = [
-        lockstep.seconds,
-        100 * (lockstep.seconds / work.least_seconds(0) - 1),
-        overlapped.seconds,
-        overlapped.seconds / lockstep.seconds,
-        100 * (overlapped.seconds / work.least_seconds(plan.STALENESS) - 1),
-        100 * (1 - work.training_seconds / overlapped.training_span),
-        *shares,
-        overlapped.staleness,
+    return [
+        run.seconds,
+        100 * (run.seconds / pace / work.least_seconds(plan.STALENESS) - 1),
+        100 * (1 - work.training_seconds * pace / run.training_span),
+        *(100 * plan.long_share(groups[:count]) for groups in (work.groups, run.trained)),
+        run.staleness,
     ]
-    return Outcome("ok", values=values)

@@ -12,16 +12,21 @@ WAYS = {"tokens": "in tokens", "messages": "in messages", "http": "over HTTP"}
 
 
 def _training(tail: str) -> list[Metric]:
+    metrics = [Metric(f"{tail}, synchronous: time", "s"), Metric(f"{tail}, synchronous: over the ideal", "%")]
+    for run in (f"{tail}, by arrival", f"{tail}, oldest first"):
+        metrics.append(Metric(f"{run}: of the synchronous time", "ratio", at_most=round(1 / 2.8, 3)))
+        metrics += _asynchronous(run)
+    return metrics
+
+
+def _asynchronous(run: str) -> list[Metric]:
     return [
-        Metric(f"{tail}: the synchronous run", "s"),
-        Metric(f"{tail}: its time over its ideal", "%"),
-        Metric(f"{tail}: the asynchronous run", "s"),
-        Metric(f"{tail}: its time over the synchronous run's", "ratio", at_most=round(1 / 2.8, 3)),
-        Metric(f"{tail}: its time over its ideal", "%", at_most=10),
-        Metric(f"{tail}: its trainers' idle time", "%", at_most=10),
-        Metric(f"{tail}: long groups in the data", "%"),
-        Metric(f"{tail}: long groups in training", "%"),
-        Metric(f"{tail}: the stalest token", "steps", at_most=plan.STALENESS),
+        Metric(f"{run}: time", "s"),
+        Metric(f"{run}: over the ideal", "%", at_most=10),
+        Metric(f"{run}: trainers idle", "%", at_most=10),
+        Metric(f"{run}: long groups in the data", "%"),
+        Metric(f"{run}: long groups in training", "%"),
+        Metric(f"{run}: the stalest token", "steps", at_most=plan.STALENESS),
     ]
 
 
@@ -36,6 +41,7 @@ def _chat(way: str) -> list[Metric]:
 
 WORKLOADS = {
     **{tail: _training(tail) for tail in plan.TAILS},
+    **{f"slow-{tail}": _asynchronous(f"{tail}, oldest first, slow") for tail in plan.TAILS},
     **{f"turn-{way}": _turn(way) for way in WAYS},
     **{f"chat-{way}": _chat(way) for way in WAYS},
 }
