@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ PACKAGE = os.path.dirname(os.path.abspath(__file__))
 # In a worker: the async method's call that the present task is part of.
 serving: ContextVar[_core.WorkItem | None] = ContextVar("serving", default=None)
 
+_actor_loop = operator.attrgetter("actor_loop")
 _joined: dict[str, Runtime] = {}
 os.register_at_fork(after_in_child=_joined.clear)
 
@@ -45,6 +47,11 @@ class Runtime:
 def runtimes() -> list[Runtime]:
     """The latest first."""
     return list(reversed(_joined.values()))
+
+
+def is_actors_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether it is a worker's own, running between work items."""
+    return loop in map(_actor_loop, list(_joined.values()))
 
 
 def runtime_of(run: str) -> Runtime:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from shoal import _core
-from shoal._runtime import runtimes, serving
+from shoal._runtime import is_actors_loop, serving
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ async def ready(call: _core.Call) -> None:
     """
     loop = asyncio.get_running_loop()
     # While the actor's own loop runs, the worker still takes calls.
-    if not any(runtime.actor_loop is loop for runtime in runtimes()):
+    if not is_actors_loop(loop):
         call.refuse_waiting_on_self()
     own = _watchers.get(id(loop))
     if own is None or own.loop() is not loop:

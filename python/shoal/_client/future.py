@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, NoReturn, TypeVar
@@ -61,13 +62,9 @@ class Future(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if not self.done():
-            from shoal._client.awaiting import ready
-
-            yield from ready(self._call).__await__()
+            yield from _awaiting().ready(self._call).__await__()
         if elsewhere := self._call.results_elsewhere():
-            from shoal._client.awaiting import fetched
-
-            yield from fetched(elsewhere).__await__()
+            yield from _awaiting().fetched(elsewhere).__await__()
         return self.result()
 
     def __reduce__(self) -> NoReturn:
@@ -155,6 +152,14 @@ def as_completed(futures: Iterable[Future[R]], timeout: float | None = None) -> 
                 yield waiting.pop(token)
 
     return completed()
+
+
+@functools.cache
+def _awaiting() -> Any:
+    """Late, since asyncio is slow to import, and once, since even a repeated import slows a call."""
+    from shoal._client import awaiting
+
+    return awaiting
 
 
 def _error_of(call: _core.Call, timeout: float | None = None) -> Exception | None:

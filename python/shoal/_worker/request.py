@@ -15,7 +15,7 @@ from . import state
 if TYPE_CHECKING:
     from shoal._serde.unpacking import CallInputs
 
-_ITERATORS = (Iterator, AsyncIterator)
+_DATA = frozenset({type(None), int, float, str, list, tuple, dict})  # which are spared a slower check
 
 
 class Request:
@@ -45,7 +45,11 @@ class Request:
         return self._inputs.unpack(self.work)
 
     def succeed(self, value: object) -> None:
-        if isinstance(value, _ITERATORS) and hasattr(value, "__qualname__"):
+        if (
+            type(value) not in _DATA
+            and isinstance(value, Iterator | AsyncIterator)
+            and hasattr(value, "__qualname__")
+        ):
             raise TypeError(f"{self.work.method}() is a generator; call it with mesh.stream()")
         if self.cut_short:
             return
