@@ -10,6 +10,7 @@ import pytest
 from scripted import ASKED, CALLED, END, SPECIAL, STOPS, Scripted, Stage, add, chat_tokenizer
 
 from shoal.rollouts import OutOfTokens, Policy, render
+from shoal.rollouts._messages import forms
 
 AGAIN = {"role": "user", "content": "Again."}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
@@ -154,6 +155,39 @@ def test_a_rewritten_history_starts_a_trace_and_each_token_trains_once(qwen, cha
     assert qwen.sampled(episode) == [CALLED + END, f"3{END}"]
     assert qwen.requests()[1].prompt == qwen.whole(messages, tools or None)
     assert ("versions" in episode.messages[1]) == (change in ("question", "tools"))
+
+
+def test_a_turn_reads_only_its_new_messages_even_in_chats_that_take_turns(qwen, monkeypatch):
+    read, normal = [], forms._normal
+    monkeypatch.setattr(forms, "_normal", lambda message: read.append(message) or normal(message))
+
+    async def episode(chat):
+        chats = [[ASKED], [AGAIN]]
+        for messages in chats * 6:
+            messages += [await chat.reply(json.loads(json.dumps(messages)), [add]), result()]
+
+    assert len(qwen.play(episode, [CALLED + END] * 12, max_new_tokens=9999).traces) == 2
+    assert len(read) == 2 + 10 * 2
+
+
+def test_a_change_in_place_to_a_message_that_was_read_before_is_seen(qwen):
+    async def episode(chat):
+        messages = [ASKED]
+        for _ in range(2):
+            messages += [await chat.reply(messages, [add]), result()]
+        messages[1]["tool_calls"][0]["function"]["arguments"]["a"] = 777
+        await chat.reply(messages, [add])
+
+    first, second = qwen.texts(qwen.play(episode, [CALLED + END] * 3))
+    assert "777" in second
+    assert "777" not in first
+
+
+def test_a_result_is_named_after_a_call_that_an_earlier_turn_read(qwen):
+    called = {"role": "assistant", "tool_calls": [CALL | {"id": "early"}]}
+    late = {"role": "tool", "tool_call_id": "early", "content": "3"}
+    episode = qwen.play(talk([ASKED, called, AGAIN], late, tools=[add]), [f"a{END}"] * 2)
+    assert episode.messages[-2] == late | {"name": "add"}
 
 
 def test_a_second_branch_keeps_the_sampled_ids_and_does_not_train_them_again(qwen):

@@ -82,6 +82,33 @@ def test_an_episode_goes_on_from_its_tokens_when_its_sampler_is_killed(samplers,
     assert capsys.readouterr().err.count(f"(pid {old}) was killed by SIGKILL") == 1
 
 
+def test_a_turn_that_fails_as_it_is_cancelled_does_not_fail_the_program():
+    async def episode(chat):
+        turn = asyncio.create_task(chat.complete([REFUSE]))
+        await asyncio.sleep(0)
+        samplers.all(Echo.pid)().result()  # blocks the loop until the refusal has come
+        turn.cancel()
+        await asyncio.wait([turn])
+        return float(turn.cancelled())
+
+    with shoal.start() as own:  # whose end raises an error that nobody has read
+        samplers = own.spawn(Echo)().ready().pool()
+        assert asyncio.run(Policy(samplers).play(episode, seed=0))[0].reward == 1
+
+
+def test_every_turn_says_when_its_group_began_but_a_cohorts_do_not(samplers):
+    async def episode(chat):
+        await chat.complete([1])
+        await chat.complete([2])
+
+    policy = Policy(samplers)
+    for cohort in None, None, Cohort("timeless", 2):
+        asyncio.run(policy.play(episode, 2, seed=0, cohort=cohort))
+    began = [request.began for _, requests in calls_of(samplers) for request in requests]
+    assert began == [began[0]] * 4 + [began[4]] * 4 + [0] * 4
+    assert 0 < began[0] < began[4]
+
+
 def test_an_episode_goes_on_when_its_sampler_leaves_between_turns(samplers):
     samplers.resize(2).result()
     policy, begun, has_shrunk = Policy(samplers), [], asyncio.Event()

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from shoal.rollouts import Request
-from shoal.rollouts._samplers.transformers import attention, paged
+from shoal.rollouts._samplers.transformers import attention, paged, scheduler
 from shoal.rollouts._samplers.transformers.agreement import disagreement
 from shoal.rollouts._samplers.transformers.drawing import draw
 from shoal.rollouts._samplers.transformers.graphs import Graphs, rounded_up
@@ -144,6 +144,15 @@ def test_a_long_answer_holds_up_no_other():
     short = [submit(engine, request(3, copies=1, limit=2))[0] for _ in range(5)]
     assert [one for _ in range(10) for one in engine.step() if engine.has_ended(one)] == short
     assert len(long.tokens) == 10
+
+
+def test_of_waiting_requests_the_oldest_groups_start_first(monkeypatch):
+    monkeypatch.setattr(scheduler, "_MOST_RUNNING", 1)
+    engine = engine_of(model_of("llama"))
+    asked = [Request(prompt_of(3 + at), 1, began=began) for at, began in enumerate([7, 5, 7, 2, 5])]
+    for one in asked:
+        submit(engine, [one])
+    assert [asked.index(engine.step()[0].request) for _ in asked] == [3, 1, 4, 0, 2]
 
 
 def test_a_prompt_is_computed_and_stored_once():

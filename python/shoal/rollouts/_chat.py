@@ -51,11 +51,16 @@ class Chat:
     __module__ = "shoal.rollouts"
 
     def __init__(
-        self, ask: Callable[[Request], Awaitable[Completion]], settings: Settings, seed: int | None, copy: int
+        self,
+        ask: Callable[[Request], Awaitable[Completion]],
+        settings: Settings,
+        seed: int | None,
+        copy: int,
+        began: float,
     ) -> None:
         self.episode = Episode()  # so far
         self.copy = copy  # its place in its group
-        self._ask, self._settings, self._seed = ask, settings, seed
+        self._ask, self._settings, self._seed, self._began = ask, settings, seed, began
         self._limit = TimeLimit()
         self._is_over = False
         self._begin()
@@ -184,12 +189,13 @@ class Chat:
         if not self._open:
             self._opened_at = time.monotonic()
         self._open += 1
+        self._limit.pause()
         try:
-            with self.waiting():
-                completion = await self._ask(
-                    Request(prompt, limit, seed, self.copy, settings.temperature, settings.top_p)
-                )
+            completion = await self._ask(
+                Request(prompt, limit, seed, self.copy, settings.temperature, settings.top_p, self._began)
+            )
         finally:
+            self._limit.resume()
             if history is self._history:
                 self._open -= 1
                 if not self._open:

@@ -75,7 +75,7 @@ class Policy:
         if cohort is None:
             session = Session(self._samplers)
             try:
-                return await self._group(episode, session, [session.complete] * copies, seed)
+                return await self._group(episode, session, [session.complete] * copies, seed, time.time())
             finally:
                 session.close()
 
@@ -93,7 +93,9 @@ class Policy:
 
         try:
             asks = [functools.partial(rounds.ask, place) for place in places]
-            return await self._group(then_leave, rounds.session, asks, seed)
+            return await self._group(
+                then_leave, rounds.session, asks, seed, began=0
+            )  # no clock may order them
         finally:
             for place in places:  # of those that were cancelled before they began
                 rounds.leave(place)
@@ -102,9 +104,9 @@ class Policy:
                 rounds.session.close()
 
     async def _group(
-        self, episode: EpisodeFunction, session: Session, asks: list[Any], seed: int | None
+        self, episode: EpisodeFunction, session: Session, asks: list[Any], seed: int | None, began: float
     ) -> list[Episode]:
-        chats = [Chat(ask, self._settings, seed, copy) for copy, ask in enumerate(asks)]
+        chats = [Chat(ask, self._settings, seed, copy, began) for copy, ask in enumerate(asks)]
         try:
             async with asyncio.TaskGroup() as tasks:
                 for chat in chats:

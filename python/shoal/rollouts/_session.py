@@ -32,7 +32,9 @@ class Session:
         while not self._is_closed:
             self._calls.add(call := self._generate(list(map(tuple, requests)), cohort))
             try:
-                return list(map(Completion._make, await call))
+                made = await call
+                self._calls.discard(call)
+                return list(map(Completion._make, made))
             except shoal.KeyMoved:
                 pass
             except Exception as error:

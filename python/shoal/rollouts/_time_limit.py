@@ -25,15 +25,21 @@ class TimeLimit:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def pause(self) -> None:
         if self._is_running and (when := self._timeout.when()) is not None:
             self._left = when - asyncio.get_running_loop().time()
             self._timeout.reschedule(None)
         self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-            self._go_on()
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        self._go_on()
 
     @property
     def _is_running(self) -> bool:

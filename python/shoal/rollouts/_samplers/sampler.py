@@ -11,6 +11,7 @@ class Request(NamedTuple):
     copy: int = 0  # requests with one seed and different copies draw different numbers
     temperature: float = 1.0
     top_p: float = 1.0
+    began: float = 0.0  # when its group did. Of requests that wait for room, the oldest should start first
 
 
 class Completion(NamedTuple):

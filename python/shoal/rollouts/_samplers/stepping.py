@@ -95,6 +95,8 @@ class SteppingSampler(Sampler):
         numbers = request.max_tokens, request.copy, request.seed or 0
         if not all(isinstance(number, int) for number in numbers):
             raise TypeError(f"a request's max_tokens, copy and seed are whole numbers, not {numbers}")
+        if not isinstance(request.began, int | float):
+            raise TypeError(f"a request's began is a time in seconds, not {request.began!r:.80}")
         if not request.prompt or request.max_tokens < 1 or request.copy < 0:
             raise ValueError(
                 "a request needs a prompt, room for a token and a copy from 0 on, but has "

@@ -1,5 +1,6 @@
 """Decides which sequences run, and gives each its next token."""
 
+import bisect
 import contextlib
 from collections import deque
 from collections.abc import Collection
@@ -47,7 +48,8 @@ class Engine:
         groups: dict[tuple[int, ...], Group] = {}
         for one in sequences:
             groups.setdefault(tuple(one.request.prompt), []).append(one)
-        self._waiting += groups.values()
+        for group in groups.values():
+            bisect.insort(self._waiting, group, key=lambda group: group[0].request.began)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
@@ -98,7 +100,10 @@ class Engine:
         return self._prepacked.in_use() if is_worth_it else contextlib.nullcontext()
 
     def _admit(self) -> list[Group]:
-        """In order of arrival. Room for a whole sequence is set aside, so none is ever evicted."""
+        """The oldest group's first, since trainers wait for that one soonest, and then in order of arrival.
+
+        Room for a whole sequence is set aside, so none is ever evicted.
+        """
         groups: list[Group] = []
         running, prefill = len(self._running), 0
         while self._waiting:
