@@ -87,6 +87,13 @@ def test_the_files_that_the_architecture_names_exist():
     assert [name for name in named if not any((root / name).exists() for root in roots)] == []
 
 
+def test_the_tests_that_the_traps_name_exist():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)", prose_of(ROOT / "docs/testing.md"))
+    assert len(named) > 14
+    files = {file: path.read_text() for file, _ in named if (path := ROOT / "tests" / file).exists()}
+    assert [(file, name) for file, name in named if f"def {name}(" not in files.get(file, "")] == []
+
+
 def test_every_page_is_linked_from_another():
     linked = {file for page in PAGES for file, _ in links_of(page) if file != ROOT / page}
     assert [page for page in PAGES[1:] if (ROOT / page).resolve() not in linked] == []
