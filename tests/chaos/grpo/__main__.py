@@ -3,10 +3,10 @@
 import argparse
 import contextlib
 import random
-import statistics
 import time
 from collections import defaultdict
 
+import numpy as np
 import psutil
 
 from ..command import run_as_program, staged
@@ -19,7 +19,7 @@ LAYOUT = (
 )
 HOST_LOSSES = 0.1, 0.4, 0.7  # shares of the time
 SETTLED = 0.2  # from then on one worker of each pool is spared, so that a leak in it can show
-MOST_GROWTH = 16  # MiB, between the first and the last quarter of that time
+MOST_GROWTH = 16  # MiB, from the second quarter of that time to the last; in the first, caches fill
 
 
 class Memory:
@@ -42,11 +42,10 @@ class Memory:
 
     def complaints(self):
         for role, sizes in self._sizes.items():
-            quarter = max(1, len(sizes) // 4)
-            first, last = statistics.median(sizes[:quarter]), statistics.median(sizes[-quarter:])
-            print(f"{role}: {first:.1f} MiB, then {last:.1f}, of {len(sizes)} readings")
-            if last - first > MOST_GROWTH:
-                yield f"memory: the {role} grew by {last - first:.1f} MiB"
+            quarters = [float(np.median(part)) for part in np.array_split(sizes, min(4, len(sizes)))]
+            print(f"{role}: {', '.join(f'{size:.1f}' for size in quarters)} MiB, from {len(sizes)} readings")
+            if (growth := quarters[-1] - quarters[:2][-1]) > MOST_GROWTH:
+                yield f"memory: the {role} grew by {growth:.1f} MiB"
 
 
 def strike(run, chance, spared, counts):
