@@ -107,7 +107,7 @@ def _check(name: str, value: Any, only: dict[str, list[Any]]) -> None:
 
 def answer(question: Question, reply: Message, turn: int, prompt: int, sampled: int, is_cut: bool) -> Json:
     """Calls' ids follow from the turn, as some templates show them. Mistral's want nine letters or digits."""
-    message = {key: reply[key] for key in ("role", "content", "reasoning_content") if key in reply}
+    message: Json = {key: reply[key] for key in ("role", "content", "reasoning_content") if key in reply}
     calls = [
         call | {"id": f"c{turn:05}{at:03}", "function": _with_text_arguments(call["function"])}
         for at, call in enumerate(reply.get("tool_calls", ()))

@@ -37,4 +37,5 @@ class Environment(Interaction):
         end = await pool.call(ToolWorker.finish, key, key, self._is_copied)
         if isinstance(end, Failure):
             raise EpisodeFailed(f"get_reward failed: {end.cause}")
-        return Outcome(*end, messages, observation)
+        reward, copy = end
+        return Outcome(reward, copy, messages, observation)

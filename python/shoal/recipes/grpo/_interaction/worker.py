@@ -133,7 +133,7 @@ def observation_in(said: Any, options: Options) -> str | Failure:
 
 
 def _text_of(value: Any, tokens: int) -> Text | Failure:
-    return value if isinstance(value, Failure) else attempt(lambda: Text.of(value, tokens))  # type: ignore[no-any-return]
+    return value if isinstance(value, Failure) else attempt(lambda: Text.of(value, tokens))
 
 
 def _as_reward(value: Any) -> float | Failure | None:
