@@ -91,7 +91,8 @@ def test_the_trainers_log_probs_equal_vllms(hosts, case):
 def test_grpo_calls_a_tool_while_vllm_runs_ahead(hosts):
     from shoal.recipes.grpo._model.pretrained import find
 
-    print(run(hosts, HERE / "vllm_grpo.py", "calculator", find(None).folder))
+    print(output := run(hosts, HERE / "vllm_grpo.py", "calculator", find(None).folder))
+    assert "encoder cache" not in output
 
 
 @pytest.mark.parametrize("hosts", VERSIONS[:1], indirect=True)

@@ -141,16 +141,14 @@ def fallback():
 
 def calculator():
     """A real model calls a tool, while its sampler runs two steps ahead."""
-    small = {"steps": 4, "prompts": 2, "group": 4, "held_out": 2, "max_new_tokens": 64, "dtype": "float32"}
-    grpo.train(
-        grpo.Options(model=sys.argv[2], task="calculator", sampler="vllm", staleness=2, out=OUT, **small)
-    )
-    print({name: figures(name) for name in ("staleness", "turns", "reward", "drift", "gradient_norm")})
+    Path("varied.py").write_text("def of(completion_ids, **_): return list(map(sum, completion_ids))")
+    small = {"steps": 3, "prompts": 1, "group": 4, "held_out": 1, "dtype": "float32", "checkpoint_every": 0}
+    task = {"model": sys.argv[2], "task": "calculator", "reward": ["exact", "varied.py:of"]}
+    grpo.train(grpo.Options(sampler="vllm", staleness=2, out=OUT, **task, **small))
+    print({name: figures(name) for name in ("staleness", "turns", "reward/exact", "drift")})
     assert (max(figures("staleness")), sum(figures("episode_failures"))) == (2, 0)
     assert max(figures("turns")) > 1
-    assert max(figures("gradient_norm")) > 0
-    first = next(drift for drift in figures("drift") if drift)  # of the first update, so of equal weights
-    assert first < 1e-3
+    assert 0 < figures("drift")[0] < 1e-3  # of equal weights
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ _FIXED = {
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
+# An engine that is only given tokens needs no tokenizer and no encoder. The last would come at every push.
+_FALSE_ALARMS = "Chat template warmup failed", "Using None for EOS", "Resetting the encoder cache when"
 
 
 class VllmSampler(SteppingSampler):
@@ -89,8 +91,8 @@ class VllmSampler(SteppingSampler):
         if adapter is not None:
             like_trainers = adapted(like_trainers, adapter, device)
             arguments = lora_settings(like_trainers) | arguments
-        if arguments["skip_tokenizer_init"]:
-            logging.getLogger("vllm.renderers.base").addFilter(_needs_no_tokenizer)
+        for logger in "vllm.renderers.base", "vllm.v1.engine.core":
+            logging.getLogger(logger).addFilter(_matters)
         self._llm: Any = vllm.LLM(model, **arguments)
         self._engine, self._config = self._llm.llm_engine, self._llm.llm_engine.model_config
         self._sleeps = bool(arguments.get("enable_sleep_mode"))
@@ -190,9 +192,8 @@ def _with_own(arguments: dict[str, Any], size: int) -> dict[str, Any]:
     return {"skip_tokenizer_init": True, "generation_config": "vllm"} | arguments | own
 
 
-def _needs_no_tokenizer(record: logging.LogRecord) -> bool:
-    """vLLM warns with a traceback that it cannot render chats, though it is only given tokens."""
-    return not str(record.msg).startswith(("Chat template warmup failed", "Using None for EOS"))
+def _matters(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_FALSE_ALARMS)
 
 
 def _choose_device() -> None:
