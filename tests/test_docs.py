@@ -63,6 +63,7 @@ def test_the_readme_runs(tmp_path):
         "docs/weights.md",
         "docs/roles.md",
         "docs/profiling.md",
+        "docs/dashboard.md",
     ],
 )
 def test_a_page_prints_what_its_comments_say(page, tmp_path):

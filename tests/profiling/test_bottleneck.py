@@ -61,17 +61,17 @@ def test_each_role_in_turn_is_the_slow_one(cluster):
 def test_no_resize_is_advised_for_calls_that_are_slow_but_do_not_queue(cluster):
     found = loop(cluster, pools_of(cluster), "tools", Role.work_beside_others, 0.4)
     assert (found.role, found.pool, found.size) == ("tools", None, None)
-    assert "a resize won't help" in found.advice
+    assert "more may not help" in found.advice
 
 
 @pytest.mark.parametrize(
     ("seconds", "bound", "role", "advice"),
     [
         ({"train": 7, "sample": 3}, 0, "trainers", "saves up to 30%"),
-        ({"train": 7, "sample": 3}, 2, "samplers", "Add samplers."),  # faster trainers would only wait
+        ({"train": 7, "sample": 3}, 2, "samplers", "Give the samplers"),  # faster trainers would only wait
         ({"train": 9, "sample": 1}, 2, "trainers", "more trainers"),
         ({"train": 3, "sample": 0, "push": 7}, 2, "pushes", "No resize helps"),
-        ({"train": 1, "sample": math.nan, "tools": -5, "reward": 2}, None, "rewards", "Add rewards."),
+        ({"train": 1, "sample": math.nan, "tools": -5, "reward": 2}, None, "rewards", "Give the rewards"),
         ({"train": 1, "push": 1}, 0, None, None),
         ({"train": 0, "sample": 0}, 0, None, None),
     ],

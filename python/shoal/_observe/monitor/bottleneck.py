@@ -71,9 +71,11 @@ def bottleneck_of(curves: Curves, state: State) -> Bottleneck | None:
     elif role == "pushes":
         advice = "No resize helps. Push less often or less data, or over a faster transport."
     elif pool is None:
-        advice = f"Add {role}."
+        advice = f"Give the {role} more workers."
     elif role != "samplers" and _has_room(pool, state):  # a sampler's queue is inside it, and out of sight
-        advice = f"Calls hardly wait for a member of '{pool.name}', so a resize won't help. Make them faster."
+        advice = (
+            f"Calls hardly wait for a member of '{pool.name}', so more may not help. Make the calls faster."
+        )
     else:
         growth = 1 / max(1 - waiting, 1 / _MOST_GROWTH) if overlaps else 2
         size = math.ceil(pool.size * growth)

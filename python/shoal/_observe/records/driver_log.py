@@ -23,6 +23,7 @@ class DriverLog:
         self._lock = threading.RLock()  # a signal's handler may print
         self._unfinished = {"o": "", "e": ""}
         self._is_open = True
+        self._append(b"")  # so that the dashboard knows to open on it
         self._copies = {
             name: _Copying(stream, self, mark)
             for name, mark in (("stdout", "o"), ("stderr", "e"))
@@ -40,8 +41,7 @@ class DriverLog:
             if lines:
                 now = time.time_ns() // 1_000_000
                 entries = "".join(f"{now} {mark} {_as_shown(line)}\n" for line in lines)
-                with contextlib.suppress(OSError):  # a full disk must not fail a print
-                    self._append(entries.encode(errors="backslashreplace"))
+                self._append(entries.encode(errors="backslashreplace"))
 
     def close(self) -> None:
         for mark, rest in self._unfinished.items():
@@ -52,11 +52,10 @@ class DriverLog:
                 setattr(sys, name, copy.stream)
 
     def _append(self, entries: bytes) -> None:
-        with open(self._path, "ab") as file:
+        with contextlib.suppress(OSError), open(self._path, "ab") as file:  # a full disk fails no print
             file.write(_HEADER * (not file.tell()) + entries)
-            is_full = file.tell() >= _MOST_BYTES
-        if is_full:
-            os.replace(self._path, self._path + ".old")
+            if file.tell() >= _MOST_BYTES:
+                os.replace(self._path, self._path + ".old")
 
 
 class _Copying:

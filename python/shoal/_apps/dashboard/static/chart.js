@@ -8,7 +8,8 @@ const HEIGHT = 128;
 const [LEFT, RIGHT, TOP, BOTTOM] = [44, 10, 8, 18];
 const MOST_DOTS = 30;
 const DRAG_PIXELS = 4;
-const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 5 });
+const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+const precise = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 8 });
 
 export class Chart {
   node = element("figure.plot");
@@ -47,20 +48,23 @@ export class Chart {
   }
 
   draw(picture) {
-    const { title, lines, steps, rollbacks, smoothing, width } = (this.#picture = picture);
+    const { title, steps, rollbacks, smoothing, width } = (this.#picture = picture);
+    const withoutBand = (line) => ({ ...line, points: line.points.map((point) => point.slice(0, 2)) });
+    const lines = smoothing ? picture.lines.map(withoutBand) : picture.lines;
     const [low, high] = rangeOf(lines);
     const floor = HEIGHT - BOTTOM;
     const y = (value) => floor - ((value - low) / (high - low)) * (floor - TOP);
     const x = (step) => this.#x(step);
-    const path = (points) => points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
+    const path = (points) =>
+      points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join(" ");
 
     const axes = [
-      ...ticksOf(low, high, 4, 0).flatMap((value) => [
+      ...ticksOf(low, high, 5, 0).flatMap(([value, text]) => [
         drawing("line", { x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) }),
-        drawing("text", { class: "value", x: LEFT - 5, y: y(value) + 3 }, tick(value)),
+        drawing("text", { class: "value", x: LEFT - 5, y: y(value) + 3 }, text),
       ]),
-      ...ticksOf(...steps, (width - LEFT) / 50, 1).map((step) =>
-        drawing("text", { x: x(step), y: HEIGHT - 4 }, compact.format(step)),
+      ...ticksOf(...steps, (width - LEFT) / 50, 1).map(([step, text]) =>
+        drawing("text", { x: x(step), y: HEIGHT - 4 }, text),
       ),
       ...rollbacks
         .filter((step) => steps[0] <= step && step <= steps[1])
@@ -69,7 +73,7 @@ export class Chart {
     const curves = lines.map(({ points, not_finite: gaps, colour, isLimit }) => {
       const edge = (column) => points.map((point) => [point[0], point[column] ?? point[1]]);
       const isSmooth = smoothing > 0 && points.length > MOST_DOTS / 3;
-      const main = isSmooth ? smoothed(points, smoothing) : points;
+      const main = isSmooth ? smoothed(points, smoothing, steps[1] - steps[0]) : points;
       const dots = isLimit ? [] : points.length <= MOST_DOTS && !isSmooth ? main : main.slice(-1);
       const group = drawing(
         "g",
@@ -106,7 +110,7 @@ export class Chart {
   }
 
   #nearest(x) {
-    const steps = this.#picture.lines.flatMap(({ points, not_finite: gaps }) => [...gaps, ...points.map(stepOf)]);
+    const steps = this.#picture.lines.flatMap((line) => [...line.not_finite, ...line.points.map(stepOf)]);
     return closest(steps, this.#step(x), Number);
   }
 
@@ -118,9 +122,10 @@ export class Chart {
       const point = closest(line.points, step, stepOf);
       if (!point) return null;
       const [at, value, least, most] = point;
-      const range = least < most ? ` (${figure(least)} to ${figure(most)})` : "";
+      const range = least < most ? ` (mean of ${figure(least)} to ${figure(most)})` : "";
       const where = at === step ? "" : ` at step ${integer(at)}`;
-      return element("span", keyOf(line), `${line.label}: ${figure(value)}`, element("span.quiet", range, where));
+      const aside = element("span.quiet", range, where);
+      return element("span", keyOf(line), `${line.label}: ${figure(value)}`, aside);
     });
     return [`Step ${integer(step)}`, ...rows, rollbacks.includes(step) && "The run went back to this step."];
   }
@@ -128,7 +133,6 @@ export class Chart {
 
 const stepOf = ([step]) => step;
 const keyOf = ({ colour }) => styled(element("i.key"), { background: colour });
-const tick = (value) => (Math.abs(value) >= 1e3 && Math.abs(value) < 1e15 ? compact.format(value) : figure(value));
 
 function closest(items, target, numberOf) {
   const away = (item) => Math.abs(numberOf(item) - target);
@@ -145,21 +149,25 @@ function rangeOf(lines) {
   return [least >= 0 && least < most / 3 ? 0 : least - margin, most + margin];
 }
 
-/** Round numbers, at least `finest` apart. */
+/** Round numbers, at least `finest` apart, each with its text. */
 function ticksOf(low, high, most, finest) {
   const least = Math.max(finest, (high - low) / Math.max(1, most));
   const decade = 10 ** Math.floor(Math.log10(least));
   const step = [1, 2, 5, 10].map((factor) => factor * decade).find((size) => size >= least);
   const first = Math.ceil(low / step);
   const length = Math.min(most + 2, Math.floor(high / step) - first + 1);
-  return Array.from({ length }, (_, index) => (first + index) * step);
+  const largest = Math.max(-low, high);
+  const isCompact = largest >= 1e3 && largest < 1e15;
+  const text = largest >= 100 * step ? precise.format : isCompact ? compact.format : figure;
+  return Array.from({ length }, (_, index) => (first + index) * step || 0).map((at) => [at, text(at)]);
 }
 
-/** A moving mean that does not lean toward zero at its start. */
-function smoothed(points, keep) {
-  let [sum, weight] = [0, 0];
+/** A moving mean. It forgets by steps, so sparse curves don't lag. */
+function smoothed(points, smoothing, span) {
+  let [sum, weight, before] = [0, 0, 0];
   return points.map(([step, value]) => {
-    [sum, weight] = [keep * sum + value, keep * weight + 1];
+    const keep = smoothing ** ((step - before) / Math.max(1, span / 200));
+    [sum, weight, before] = [keep * sum + value, keep * weight + 1, step];
     return [step, sum / weight];
   });
 }

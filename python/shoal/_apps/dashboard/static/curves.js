@@ -74,7 +74,8 @@ export class Curves {
     this.#showControls(runs);
 
     const wanted = $("names").value.trim().toLowerCase();
-    const matching = charts.filter(({ lines }) => lines.some(({ name }) => name.toLowerCase().includes(wanted)));
+    const isWanted = ({ name }) => name.toLowerCase().includes(wanted);
+    const matching = charts.filter(({ lines }) => lines.some(isWanted));
     const constants = wanted ? [] : matching.filter(isConstant);
     const shown = matching.filter((chart) => !constants.includes(chart)).slice(0, MOST_SHOWN);
     const left = matching.length - constants.length - shown.length;
@@ -165,11 +166,12 @@ function spanOf(charts) {
 
 /** Colours tell runs apart if there are several, and else names. */
 function dressed({ title, lines }, runs) {
-  const spare = [0, 1, 2, 3, 4, 5, 6, 7].filter((colour) => !lines.some(({ name }) => name === TIMES[colour]));
+  const spare = [0, 1, 2, 3, 4, 5, 6, 7].filter((at) => !lines.some(({ name }) => name === TIMES[at]));
   return lines.map((line) => {
     const { name, run } = line;
     const own = TIMES.includes(name) ? TIMES.indexOf(name) : spare.shift();
-    const short = ["/", "_"].some((joint) => name.startsWith(title + joint)) ? name.slice(title.length + 1) : name;
+    const hasPrefix = name.startsWith(`${title}/`) || name.startsWith(`${title}_`);
+    const short = hasPrefix ? name.slice(title.length + 1) : name;
     return {
       ...line,
       colour: `var(--curve-${runs.length > 1 ? run : own})`,
@@ -180,6 +182,7 @@ function dressed({ title, lines }, runs) {
 }
 
 function place(parent, nodes) {
-  const isSame = nodes.length === parent.children.length && nodes.every((node, at) => parent.children[at] === node);
+  const isSame =
+    nodes.length === parent.children.length && nodes.every((node, at) => parent.children[at] === node);
   if (!isSame) parent.replaceChildren(...nodes);
 }

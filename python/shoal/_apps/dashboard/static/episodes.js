@@ -12,8 +12,11 @@ export class Episodes {
 
   constructor({ onChange }) {
     this.#onChange = onChange;
-    const on = (id, kind, change) => $(id).addEventListener(kind, (event) => this.#move(change(event.target)));
-    const stepIn = ({ value }) => ({ step: value === "" ? undefined : Math.min(2 ** 53, Math.max(0, Math.round(value))) });
+    const on = (id, kind, change) =>
+      $(id).addEventListener(kind, (event) => this.#move(change(event.target)));
+    const stepIn = ({ value }) => ({
+      step: value === "" ? undefined : Math.min(2 ** 53, Math.max(0, Math.round(value))),
+    });
     on("previous-step", "click", () => ({ step: this.#answer.previous }));
     on("next-step", "click", () => ({ step: this.#answer.next }));
     on("latest-step", "click", () => ({ step: undefined }));
@@ -84,8 +87,10 @@ export class Episodes {
 
 function rowOf(row, [least, most]) {
   const { reward, ending, split, turns, calls } = row;
-  const standing = reward === null || least === most ? "" : reward === most ? "best" : reward === least ? "worst" : "";
+  const standing =
+    reward === null || least === most ? "" : reward === most ? "best" : reward === least ? "worst" : "";
   const facts = [count(turns, "turn"), calls > 0 && count(calls, "tool call"), versionsOf(row.versions)];
+  const mishap = (ending !== "stop" && ending) || (row.has_failed && "failed");
   const made = element(
     `button${row.is_undone ? ".undone" : ""}`,
     element(`b.reward.${standing}`, reward === null ? "–" : figure(reward)),
@@ -93,8 +98,7 @@ function rowOf(row, [least, most]) {
       "span.facts.clip",
       row.is_undone && element("span.tag.warning", "undone"),
       split && split !== "train" && element("span.tag", split),
-      (row.has_failed || (ending && ending !== "stop")) &&
-        element(`span.tag.${row.has_failed ? "fault" : "warning"}`, ending && ending !== "stop" ? ending : "failed"),
+      mishap && element(`span.tag.${row.has_failed ? "fault" : "warning"}`, mishap),
       facts.filter(Boolean).join(" · "),
     ),
     element("span.clip", row.glimpse),

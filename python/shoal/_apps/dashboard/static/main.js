@@ -120,7 +120,8 @@ function show(answer) {
     timeline.setRun(overview, marks);
     timeline.choose(chosen(), false);
   }
-  if (answer.rank?.origin === chosen()) showRank(answer.rank, marks.get(chosen()));
+  if (answer.rank?.origin === chosen())
+    showRank(answer.rank, marks.get(chosen()), overview.learning?.has_output);
   if (answer.charts) curves.show(answer.charts);
   if (answer.output) showLog($("output"), 0, answer.output);
   if (answer.episodes) episodes.show(answer.episodes);

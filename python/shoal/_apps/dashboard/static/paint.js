@@ -98,13 +98,13 @@ class Painter {
       if (time < this.since || time > this.until) continue;
       const [x, colour] = [Math.round(this.x(time)), isAgain ? "--warning" : "--accent"];
       const text = `${isAgain ? "back to " : isSparse ? "step " : ""}${step}`;
-      const fitting = [text, `${step}`].find((one) => x - this.pen.measureText(one).width - 8 > free);
+      const room = x - free - (isSparse || isAgain ? 8 : 40);
+      const fitting = [text, `${step}`].find((one) => this.pen.measureText(one).width < room);
       const tall = fitting || isAgain ? 13 : 4;
       this.box(colour, x - 1, AXIS - tall, 2, tall);
       if (isSparse || isAgain) this.box(colour, x - 0.5, AXIS, 1, height, 0.55);
-      if (!fitting) continue;
-      this.words(colour, [fitting], x - this.pen.measureText(fitting).width - 4, AXIS - 9, Infinity);
-      free = x;
+      if (fitting) this.words(colour, [fitting], x - this.pen.measureText(fitting).width - 4, AXIS - 9, room);
+      if (fitting || isAgain) free = x;
     }
   }
 

@@ -5,7 +5,7 @@ import { bytes, cores, duration, label, moment, percent } from "./format.js";
 
 const shownOrigins = new Map();
 
-export function showRank(rank, mark) {
+export function showRank(rank, mark, hasOutput) {
   const { origin, phase, seconds, age } = rank;
   const isThere = !["stopped", "dead"].includes(phase);
   const facts = {
@@ -34,14 +34,15 @@ export function showRank(rank, mark) {
       ...known.map(([name, value]) => element("div", element("dt", name), element("dd.clip", value))),
     ),
   );
-  showLog($("log"), origin, rank.log);
+  showLog($("log"), origin, rank.log, origin > 0 || hasOutput);
 }
 
-export function showLog(log, origin, lines) {
+export function showLog(log, origin, lines, isKept = true) {
   if (!isStale(log, [origin, lines])) return;
-  const follows = origin !== shownOrigins.get(log) || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+  const follows =
+    origin !== shownOrigins.get(log) || log.scrollHeight - log.scrollTop - log.clientHeight < 20;
   shownOrigins.set(log, origin);
-  const none = origin
+  const none = isKept
     ? "It has written nothing."
     : "The driver's output is in its terminal, and here too with shoal.start(keep_output=True).";
   fill(log, ...lines.map(lineOf), !lines.length && element("p.quiet", none));

@@ -32,7 +32,7 @@ export function showTranscript(episode, find = "") {
   node.replaceChildren(
     ...[
       element("dl", ...facts.map(([name, text]) => element("div", element("dt", name), element("dd", text)))),
-      episode.is_undone && element("p.notice.warning", "The run went back, so the model did not keep this step."),
+      episode.is_undone && element("p.notice.warning", "The run went back, and undid this step."),
       error && element("p.notice.fault", typeof error === "object" ? JSON.stringify(error) : error),
       opening.length > 0 && earlier,
       ...messages.slice(opening.length).map((message) => {
@@ -55,14 +55,15 @@ function flattened([name, value]) {
 
 function messageOf(message, find, turn) {
   const { role, name, content, reasoning, tool_calls: calls = [], tokens } = message;
-  const about = [turn && `turn ${turn}`, name, tokens >= 0 && count(tokens, "token"), versionsOf(message.versions)];
+  const size = tokens >= 0 && count(tokens, "token");
+  const about = [turn && `turn ${turn}`, name, size, versionsOf(message.versions)];
   return element(
     `article.message${turn ? ".sampled" : role === "tool" ? ".result" : ""}`,
     element("h3", role, element("span.quiet", about.filter(Boolean).join(" · "))),
     reasoning && element("pre.reasoning", ...marked(reasoning, find)),
     content ? element("pre", ...marked(content, find)) : !calls.length && element("p.quiet", "No text"),
-    ...calls.map((call) =>
-      element("pre.tool-call", element("b", ...marked(call.name, find)), " ", ...marked(call.arguments, find)),
+    ...calls.map(({ name: tool, arguments: given }) =>
+      element("pre.tool-call", element("b", ...marked(tool, find)), " ", ...marked(given, find)),
     ),
   );
 }
@@ -70,6 +71,6 @@ function messageOf(message, find, turn) {
 function marked(text, find) {
   if (!find) return [text];
   const parts = text.split(new RegExp(`(${find.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i"));
-  const some = parts.slice(0, 2 * MOST_MARKS).map((part, index) => (index % 2 ? element("mark", part) : part));
+  const some = parts.slice(0, 2 * MOST_MARKS).map((part, at) => (at % 2 ? element("mark", part) : part));
   return [...some, parts.slice(2 * MOST_MARKS).join("")];
 }

@@ -18,7 +18,9 @@ class Stopwatch:
         self.seconds[phase] += self._last - started
 
     def divide(self, phase: str, weights: Mapping[str, float]) -> None:
-        """Charge all that `phase` has to other phases instead."""
-        seconds, total = self.seconds.pop(phase, 0.0), sum(weights.values())
+        """Charge all that `phase` has to other phases, which take its place."""
+        seconds, total = self.seconds[phase], sum(weights.values())
+        order = [name for old in self.seconds for name in (weights if old == phase else [old])]
+        self.seconds = defaultdict(float, {name: self.seconds[name] for name in order})
         for other, weight in weights.items():
             self.seconds[other] += seconds * (weight / total if total else 1 / len(weights))
