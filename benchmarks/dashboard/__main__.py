@@ -66,9 +66,9 @@ def percents(parts: dict[str, list[int]], seconds: float) -> dict[str, float]:
     return {part: 100 * sum(used[pid] for pid in pids) / seconds for part, pids in parts.items()}
 
 
-def measure(browser: Browser, workers: int, seconds: float) -> Row:
+def measure(browser: Browser, workers: int, steps_logged: int, seconds: float) -> Row:
     with (
-        started("benchmarks.dashboard.job", str(workers)) as (job, _),
+        started("benchmarks.dashboard.job", str(workers), str(steps_logged)) as (job, _),
         started("shoal", "dashboard") as (server, line),
         browser.new_page(viewport={"width": 1440, "height": 900}) as page,
     ):
@@ -92,13 +92,14 @@ def measure(browser: Browser, workers: int, seconds: float) -> Row:
 
         closed = window()
         page.goto(line.split()[-1])
-        page.locator(".label").first.wait_for()
+        page.locator(".plot" if steps_logged else ".label").first.wait_for()
         return Row(workers, closed, window(), page.inner_text("#pace"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dashboard", description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64], help="multiples of 4")
+    parser.add_argument("--steps-logged", type=int, default=0, help="opens the page on curves of that length")
     parser.add_argument("--seconds", type=float, default=40, help="for each measurement")
     parser.add_argument("--json", type=Path, help="where to write the figures")
     arguments = parser.parse_args()
@@ -111,7 +112,7 @@ def main() -> None:
         for workers in arguments.workers:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 os.environ["SHOAL_RUNS_DIR"] = folder
-                rows.append(measure(browser, workers, arguments.seconds))
+                rows.append(measure(browser, workers, arguments.steps_logged, arguments.seconds))
     print("Percent of one core, with a blank tab → with the page open\n")
     heading = ["Workers", *map(str.title, PARTS[:3]), "All workers", f"Added (under {MOST_PERCENT})", "Page"]
     print(*markdown([heading, *(row.words() for row in rows)]), sep="\n")

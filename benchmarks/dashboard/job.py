@@ -1,6 +1,6 @@
 """A run shaped like RL, with a straggler among its samplers. Its work is sleep, so its CPU time is Shoal's.
 
-python -m benchmarks.dashboard.job [WORKERS]
+python -m benchmarks.dashboard.job [WORKERS [STEPS_LOGGED]]
 """
 
 import itertools
@@ -14,6 +14,7 @@ import shoal
 from shoal import weights
 
 STRAGGLER = 2
+FIGURES = 30
 
 
 def work(seconds: float) -> None:
@@ -53,19 +54,28 @@ class Trainer(Model):
                 work(seconds)
 
 
-def main(workers: int) -> None:
+def log(step: int) -> None:
+    shoal.log(step, **{f"figure_{index}": random.random() for index in range(FIGURES)})
+
+
+def main(workers: int = 8, steps_logged: int = 0) -> None:
+    """With `steps_logged`, it goes on from a run that has logged that many."""
     with shoal.start(name="grpo") as cluster:
+        for step in range(steps_logged):
+            log(step)
         sampler = cluster.spawn(Sampler, workers // 2, preload=["numpy"])()
         reward = cluster.spawn(Reward, workers // 4, preload=["numpy"])()
         trainer = cluster.spawn(Trainer, workers // 4, preload=["numpy"])()
         channel = weights.connect(trainer, Model.weights, sampler, Model.weights)
         print("connected", flush=True)
-        for step in itertools.count():
+        for step in itertools.count(steps_logged):
             rollouts = list(sampler.all(Sampler.generate)(step).result())
             scores = list(reward.all(Reward.score)(rollouts).result())
             trainer.all(Trainer.train)(rollouts, scores)
             channel.push().result()
+            if steps_logged:
+                log(step)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 8)
+    main(*map(int, sys.argv[1:]))
