@@ -65,7 +65,8 @@ class Metrics:
         self._board: Any = self._open_board(done and done + 1)
         for line in self._log:  # so that the curves of a resumed run begin where the first start did
             del line["version"]
-            shoal.log(**line)
+            # The bottleneck goes by the seconds, and that start may have had other workers.
+            shoal.log(**{name: value for name, value in line.items() if not name.startswith("seconds/")})
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         """Steps go down only after `go_back`. A figure that is not finite is left out, as JSON lacks it."""

@@ -44,7 +44,7 @@ def charts_of(runs: Sequence[Curves], first: int, last: int) -> list[dict[str, A
     charts = []
     for family in dict.fromkeys([*main, *rest]):
         names, size = families[family], 1 if runs[1:] else _MOST_LINES
-        names.sort(key=lambda name: name != family)
+        names.sort(key=lambda name: name not in (family, "seconds/train"))
         for start in range(0, len(names), size):
             some = names[start : start + size]
             lines = [

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from shoal._observe.records.episodes import EPISODES, Episode, episode_in
+from shoal._observe.records.episodes import EPISODES, Episode, Message, episode_in
 from shoal._observe.records.figures import Rollback
 from shoal._observe.records.journal import Follower
 
@@ -66,8 +66,7 @@ def _texts(episode: Episode) -> Iterator[str]:
     yield episode["ending"] or ""
     yield from (str(value) for value in episode["details"].values() if value is not None)
     for message in episode["messages"]:
-        yield from (message["content"], message.get("reasoning", ""))
-        yield from (f"{call['name']} {call['arguments']}" for call in message.get("tool_calls", ()))
+        yield from (message["content"], message.get("reasoning", ""), *_calls(message))
 
 
 def _row(episode: Episode) -> dict[str, Any]:
@@ -85,5 +84,13 @@ def _row(episode: Episode) -> dict[str, Any]:
         "turns": len(replies),
         "calls": sum(len(reply.get("tool_calls", ())) for reply in replies),
         "versions": [min(versions), max(versions)] if versions else [],
-        "glimpse": str(details.get("error") or (messages[-1]["content"] if messages else ""))[:_GLIMPSE],
+        "glimpse": str(details.get("error") or (_gist(messages[-1]) if messages else ""))[:_GLIMPSE],
     }
+
+
+def _gist(message: Message) -> str:
+    return message["content"] or " ".join(_calls(message))
+
+
+def _calls(message: Message) -> Iterator[str]:
+    return (f"{call['name']} {call['arguments']}" for call in message.get("tool_calls", ()))

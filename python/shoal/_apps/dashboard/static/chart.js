@@ -127,7 +127,8 @@ export class Chart {
       const aside = element("span.quiet", range, where);
       return element("span", keyOf(line), `${line.label}: ${figure(value)}`, aside);
     });
-    return [`Step ${integer(step)}`, ...rows, rollbacks.includes(step) && "The run went back to this step."];
+    const note = rollbacks.includes(step) && "The run went back, and made it again.";
+    return [`Step ${integer(step)}`, ...rows, note];
   }
 }
 

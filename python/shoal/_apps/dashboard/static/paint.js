@@ -97,7 +97,7 @@ class Painter {
     for (const [time, step, isAgain] of steps) {
       if (time < this.since || time > this.until) continue;
       const [x, colour] = [Math.round(this.x(time)), isAgain ? "--warning" : "--accent"];
-      const text = `${isAgain ? "back to " : isSparse ? "step " : ""}${step}`;
+      const text = isAgain ? `${step} again` : isSparse ? `step ${step}` : `${step}`;
       const room = x - free - (isSparse || isAgain ? 8 : 40);
       const fitting = [text, `${step}`].find((one) => this.pen.measureText(one).width < room);
       const tall = fitting || isAgain ? 13 : 4;

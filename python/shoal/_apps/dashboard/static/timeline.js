@@ -185,7 +185,8 @@ export class Timeline {
     const [nearest] = this.bars.steps.filter((mark) => away(mark) < 20).sort((a, b) => away(a) - away(b));
     if (!nearest) return null;
     const [time, step, isAgain] = nearest;
-    return [`Step ${integer(step)}`, `logged at ${moment(time, 0.1)}`, isAgain && "The run went back to it."];
+    const note = isAgain && "The run went back, and made it again.";
+    return [`Step ${integer(step)}`, `logged at ${moment(time, 0.1)}`, note];
   }
 
   #linesAt(event) {
