@@ -109,6 +109,17 @@ def test_every_turn_says_when_its_group_began_but_a_cohorts_do_not(samplers):
     assert 0 < began[0] < began[4]
 
 
+def test_a_wait_for_the_cohorts_tools_does_not_count_as_sampling(samplers):
+    async def episode(chat):
+        await asyncio.sleep(chat.copy)
+        await chat.complete([1])
+
+    samplers.all(Echo.pid)().result()
+    early, late = play(samplers, episode, 2, Cohort("both", 2, math.inf))
+    assert early.seconds > 0.9
+    assert early.sampling_seconds == pytest.approx(late.sampling_seconds, abs=0.3)
+
+
 def test_an_episode_goes_on_when_its_sampler_leaves_between_turns(samplers):
     samplers.resize(2).result()
     policy, begun, has_shrunk = Policy(samplers), [], asyncio.Event()
