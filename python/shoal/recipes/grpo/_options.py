@@ -18,11 +18,11 @@ ONCE_UNREAD = (
 )
 _CALCULATOR_DEFAULTS = {
     "held_out": 60,
-    "steps": 12,
-    "prompts": 6,
-    "group": 6,
+    "steps": 30,
+    "prompts": 8,
+    "group": 4,
     "max_new_tokens": 96,
-    "temperature": 0.6,
+    "temperature": 0.8,
     "lr": 1e-5,
     "max_turns": 2,
 }

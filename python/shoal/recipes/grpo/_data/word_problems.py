@@ -35,7 +35,7 @@ _QUESTIONS = {
     ),
 }
 # With one example, SmolLM2-135M hardly ever calls the tool, and so has nothing to learn from.
-_EXAMPLES = {"What is 52 times 17?": "52 * 17", "Joe has 28 cups and buys 64. How many has he?": "28 + 64"}
+_EXAMPLES = {"What is 52 times 17?": "52 * 17", "Joe had 64 cups and broke 28. How many has he?": "64 - 28"}
 
 
 class Fillers(NamedTuple):
