@@ -22,7 +22,7 @@ _CALCULATOR_DEFAULTS = {
     "prompts": 8,
     "group": 4,
     "max_new_tokens": 96,
-    "temperature": 0.8,
+    "temperature": 0.6,
     "lr": 1e-5,
     "max_turns": 2,
 }
