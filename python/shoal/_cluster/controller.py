@@ -117,7 +117,7 @@ class MeshController:
 
     def pool_of(self, mesh: MeshRef) -> int | None:
         with self.changing():
-            return self.pools and self.pools.number_of(mesh, self._group_of(mesh, "become a pool"))
+            return self.pools.number_of(mesh, self._group_of(mesh, "become a pool")) if self.pools else None
 
     def open_pool(self, mesh: MeshRef, layout: Layout, along: object, limit: int) -> int:
         from .pools.supervisor import PoolSupervisor

@@ -300,7 +300,8 @@ class Options(Settings):
 
     @property
     def tool_functions(self) -> list[str]:
-        return [_CALCULATOR] * (self.task == "calculator") + several(self.tools)
+        given: list[str] = several(self.tools)
+        return [_CALCULATOR] * (self.task == "calculator") + given
 
     @property
     def named_code(self) -> list[tuple[str, str]]:

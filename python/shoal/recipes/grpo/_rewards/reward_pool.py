@@ -55,7 +55,7 @@ class RewardPool:
                 else:
                     parts[copy, :-1] = np.fmax(parts[copy, :-1], values)  # of which one is NaN
 
-        for copy in np.flatnonzero(np.isnan(parts[copies]).all(axis=1)):
+        for copy in np.flatnonzero(np.isnan(parts[copies]).all(axis=1)).tolist():
             scores.failures.setdefault((0, copies[copy]), "it returned None")
         scores.rewards[0] = np.nansum(parts * [*options.reward_weights, 1], axis=1)
         for _, copy in scores.failures.keys() | scores.episode_failures.keys():

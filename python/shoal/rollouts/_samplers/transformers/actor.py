@@ -58,7 +58,7 @@ class TransformersSampler(SteppingSampler):
             raise ValueError("dtype and device are for loading. Move a loaded model yourself, with its to()")
         self._named = model.eval()  # whose parameters have a trainer's names
         self.model: Any = model
-        if hasattr(model, "get_base_model"):  # peft's wrapper, whose adapters are inside the base
+        if hasattr(self.model, "get_base_model"):  # peft's wrapper, whose adapters are inside the base
             self.model = self.model.get_base_model()
         if check and (cause := disagreement(self.model)):
             family = self.model.config.model_type

@@ -91,7 +91,7 @@ class Pages:
                 continue
             del self._readers[page]
             if page in self._names:
-                self._kept[cohort] = self._kept.pop(cohort, None) or OrderedDict()
+                self._kept[cohort] = self._kept.pop(cohort, OrderedDict())
                 self._kept[cohort][page] = None
             else:
                 self._free.append(page)
