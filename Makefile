@@ -92,6 +92,7 @@ bench-serving: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-rollouts: $(STAMPS)/bench $(STAMPS)/llm
+	$(PIP) --quiet --requirement benchmarks/rollouts/requirements.txt
 	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt

@@ -127,7 +127,7 @@ class Trainer(Model):
 
 class Run(NamedTuple):
     seconds: float
-    training_span: float  # from the start of the first step to the end of the last
+    spans: list[float]  # from the start of each step to the end of the last
     trained: list[list[int]]  # each group's lengths, in order
     staleness: int
 
@@ -168,7 +168,7 @@ class Workers:
         ended = time.perf_counter()
         if sorted(trained) != sorted(groups):
             raise ValueError("the trainers did not get each group once")
-        return Run(ended - began, ended - starts[0], trained, oldest)
+        return Run(ended - began, [ended - start for start in starts], trained, oldest)
 
 
 def measure(tail: str) -> Outcome:
@@ -193,12 +193,17 @@ def measure_slowly(tail: str) -> Outcome:
 
 
 def _figures(run: Run, work: plan.Plan, pace: float) -> list[float]:
+    def idle_from(step: int) -> float:
+        tokens = sum(map(sum, run.trained[step * plan.GROUPS :]))
+        return 100 * (1 - tokens * work.training_seconds_a_token * pace / run.spans[step])
+
     # By the end all have been trained on. Until here, long groups could have been passed over.
     count = (plan.STEPS - plan.STALENESS) * plan.GROUPS
     return [
         run.seconds,
         100 * (run.seconds / pace / work.least_seconds(plan.STALENESS) - 1),
-        100 * (1 - work.training_seconds * pace / run.training_span),
+        idle_from(0),
+        idle_from(plan.STALENESS),
         *(100 * plan.long_share(groups[:count]) for groups in (work.groups, run.trained)),
         run.staleness,
     ]

@@ -1,6 +1,7 @@
 """The same loop on Ray's async actors, as lean as it can be: no failover, no limits, and plain values."""
 
 import asyncio
+import gc
 from typing import Any
 
 import ray
@@ -48,15 +49,24 @@ class Taker:
         return turns.count_turns(self._queue.get_nowait_batch(count))
 
 
+def _frozen(actor: Any) -> Any:
+    """Spares its garbage collector all that it has imported, as Shoal's fork server does for its workers."""
+    ray.get(actor.__ray_call__.remote(lambda _: gc.freeze()))
+    return actor
+
+
 def measure() -> Outcome:
     def spawn(actor: type, *arguments: Any) -> list[Any]:
-        return [ray.remote(actor).options(**OPTIONS).remote(*arguments) for _ in range(turns.MEMBERS)]
+        return [
+            _frozen(ray.remote(actor).options(**OPTIONS).remote(*arguments)) for _ in range(turns.MEMBERS)
+        ]
 
     ray_actors.start(3 * turns.MEMBERS + 2)
     try:
         queue = Queue(actor_options=OPTIONS)
+        _frozen(queue.actor)
         players = spawn(Player, spawn(Sampler), spawn(turns.Tool), queue)
-        taker = ray.remote(Taker).options(num_cpus=1, enable_task_events=False).remote(queue)
+        taker = _frozen(ray.remote(Taker).options(num_cpus=1, enable_task_events=False).remote(queue))
 
         def play(count: int) -> int:
             ray.get([players[number % turns.MEMBERS].play.remote(number) for number in range(count)])

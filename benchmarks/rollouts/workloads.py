@@ -7,7 +7,7 @@ SYSTEMS = ("shoal", "ray")
 ON_RAY = {"turn-tokens"}
 NEED_A_TOKENIZER = {"turn-messages", "turn-http", "chat-messages", "chat-http"}
 TOKENIZER, TOKENIZER_VARIABLE = "HuggingFaceTB/SmolLM2-135M-Instruct", "BENCHMARK_TOKENIZER"
-CHAT_LENGTHS = (4, 64, 512)  # turns
+CHAT_LENGTHS = (4, 32, 256)  # turns
 WAYS = {"tokens": "in tokens", "messages": "in messages", "http": "over HTTP"}
 
 
@@ -24,6 +24,7 @@ def _asynchronous(run: str) -> list[Metric]:
         Metric(f"{run}: time", "s"),
         Metric(f"{run}: over the ideal", "%", at_most=10),
         Metric(f"{run}: trainers idle", "%", at_most=10),
+        Metric(f"{run}: trainers idle after {plan.STALENESS} steps", "%"),
         Metric(f"{run}: long groups in the data", "%"),
         Metric(f"{run}: long groups in training", "%"),
         Metric(f"{run}: the stalest token", "steps", at_most=plan.STALENESS),
