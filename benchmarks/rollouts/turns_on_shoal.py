@@ -87,6 +87,10 @@ class OverHttp(InMessages):
         self._endpoint = await rollouts.Endpoint().start()
         self._client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
+    async def __shoal_shutdown__(self) -> None:
+        await self._client.close()
+        await self._endpoint.close()
+
     async def _episode(self, number: int, length: int, chat: rollouts.Chat) -> float:
         url = f"{self._endpoint.base_url}/chat/completions"
 
@@ -110,13 +114,13 @@ PLAYERS = {"tokens": InTokens, "messages": InMessages, "http": OverHttp}
 
 
 def many_open(way: str) -> Outcome:
-    with _playing(way, pace=1) as play:
+    with playing(way, _tokenizer_for(way), pace=1) as play:
         return turns.measure(lambda groups: play(groups, turns.TURNS))
 
 
 def long_chats(way: str) -> Outcome:
     """As many turns for each length, with one group open at a time and nothing asleep."""
-    with _playing(way, pace=0) as play:
+    with playing(way, _tokenizer_for(way), pace=0) as play:
 
         def cost(length: int) -> float:
             total = max(CHAT_LENGTHS)
@@ -128,14 +132,10 @@ def long_chats(way: str) -> Outcome:
 
 
 @contextlib.contextmanager
-def _playing(way: str, pace: float) -> Iterator[Callable[[int, int], int]]:
+def playing(way: str, tokenizer: Any, pace: float) -> Iterator[Callable[[int, int], int]]:
     """Gives a function that plays so many groups of so many turns, and counts those that come out."""
-    player, tokenizer, reply = PLAYERS[way], None, turns.REPLY
-    if issubclass(player, InMessages):
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(os.environ[TOKENIZER_VARIABLE])
-        reply = [*tokenizer.encode(CALL), tokenizer.eos_token_id]
+    player = PLAYERS[way]
+    reply = [*tokenizer.encode(CALL), tokenizer.eos_token_id] if tokenizer else turns.REPLY
     with shoal.start() as cluster:
         queue = cluster.queue("groups")
         samplers = cluster.spawn(Sampler, turns.MEMBERS)(reply, pace).ready().pool()
@@ -153,3 +153,11 @@ def _playing(way: str, pace: float) -> Iterator[Callable[[int, int], int]]:
             return take(shoal.after(queue.take(count))).result()
 
         yield play
+
+
+def _tokenizer_for(way: str) -> Any:
+    if not issubclass(PLAYERS[way], InMessages):
+        return None
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(os.environ[TOKENIZER_VARIABLE])
