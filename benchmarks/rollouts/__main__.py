@@ -13,7 +13,7 @@ from benchmarks.runner import Runner
 
 
 def main() -> int:
-    arguments = parse_arguments("benchmarks.rollouts", __doc__, SYSTEMS, WORKLOADS, timeout=240, trials=1)
+    arguments = parse_arguments("benchmarks.rollouts", __doc__, SYSTEMS, WORKLOADS, timeout=480, trials=1)
     if workloads.NEED_A_TOKENIZER.intersection(arguments.workloads):
         from huggingface_hub import snapshot_download
 
