@@ -13,23 +13,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-WISHES = (
-    "It is {now} degrees. Make it {wanted}.",
-    "I want {wanted} degrees, not {now}.",
-    "Go from {now} degrees to {wanted}, please.",
-)
 # A model this small calls a tool only after it has seen that done twice.
-SHOWN = {"It is 30 degrees. Make it 12.": 12, "Go from 9 degrees to 27, please.": 27}
-SETTINGS = "--steps=6 --prompts=4 --group=6 --max-new-tokens=64 --max-turns=2 --temperature=0.7 --lr=1e-5"
+SHOWN = {"It is 30 degrees. Make it 2 colder.": 28, "It is 5 degrees. Make it 1 warmer.": 6}
+SETTINGS = "--steps=6 --prompts=4 --group=6 --max-new-tokens=64 --max-turns=2 --temperature=1 --lr=1e-5"
 
 
 class Thermostat:
     """Each open episode has an instance to itself. Its other public methods are the model's tools."""
 
-    def reset(self, now: int, wanted: int, wish: str, **_: object) -> str:
+    def reset(self, now: int, change: int, **_: object) -> str:
         """It is given the row's columns. What it returns is added to the prompt's last message."""
-        self.degrees, self.wanted = now, wanted
-        return wish.format(now=now, wanted=wanted)
+        self.degrees, self.wanted = now, now + change
+        return f"It is {now} degrees. Make it {abs(change)} {'warmer' if change > 0 else 'colder'}."
 
     def turn_to(self, degrees: int) -> str:
         """Sets the temperature.
@@ -41,7 +36,8 @@ class Thermostat:
         return f"Set to {self.degrees}."
 
     def get_reward(self) -> float:
-        return float(self.degrees == self.wanted)
+        """Partial credit tells wrong settings apart."""
+        return 1 / (1 + abs(self.degrees - self.wanted))
 
 
 def prompt() -> list[object]:
@@ -58,10 +54,7 @@ def prompt() -> list[object]:
 
 
 if __name__ == "__main__":
-    pairs = [(now, wanted) for now in range(15, 26) for wanted in range(15, 26) if now != wanted]
-    rows = [
-        {"prompt": prompt(), "now": now, "wanted": to, "wish": wish} for now, to in pairs for wish in WISHES
-    ]
+    rows = [{"prompt": prompt(), "now": now, "change": by} for now in range(10, 30) for by in (-2, -1, 1, 2)]
     with tempfile.TemporaryDirectory() as folder:
         (data := Path(folder, "wishes.json")).write_text(json.dumps(rows))
         command = [
