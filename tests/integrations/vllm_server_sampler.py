@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version as release_of
 
@@ -66,11 +67,11 @@ def no_version_is_newer_than_the_truth(samplers, push):
 
 def a_request_outlives_an_abort(samplers, url):
     call = cases.generate(samplers, rollouts.Request([3], 300, 0))
-    while not call.done():
+    for _ in range(3):
+        time.sleep(0.2)
         ask(url, "/pause?mode=abort", {})
+        time.sleep(0.2)  # so that it asks again while the server is paused
         ask(url, "/resume", {})
-        with contextlib.suppress(shoal.WaitTimeout):
-            call.result(0.2)
     assert len(call.result()[0].tokens) == 300
     cases.check_trace(cases.trace_of([3], *call.result()), tied_llama)
 

@@ -24,6 +24,10 @@ class Unavailable(Exception):
     """The server cannot sample now, through no fault of the request's."""
 
 
+class Paused(Unavailable):
+    """It refuses requests until its owner resumes it. vLLM 0.29 holds them instead."""
+
+
 class Missing(shoal.Error):
     """The server was started without a route."""
 
@@ -77,6 +81,8 @@ class Client:
             except ValueError:
                 pass
         problem = f"{route} gave {status}: {text!r:.500}"
+        if status == HTTPStatus.SERVICE_UNAVAILABLE and "Generation is paused" in text:
+            raise Paused(problem)
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # its engine has died, or is half written
             raise Unavailable(problem)
         problem = f"{self.name}: {problem}"

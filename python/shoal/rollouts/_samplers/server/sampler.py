@@ -17,12 +17,13 @@ from shoal.rollouts._samplers.server.client import (
     VERSION,
     Client,
     Missing,
+    Paused,
     Unavailable,
 )
 from shoal.rollouts._samplers.vllm_settings import fitted, sampling_settings
 
 # Seconds
-_BETWEEN_TRIES, _BETWEEN_REMINDERS = 0.5, 60.0
+_BETWEEN_TRIES, _BETWEEN_REMINDERS, _WHILE_PAUSED = 0.5, 60.0, 0.1
 _BETWEEN_CHECKS, _SILENCE = 5.0, 30.0
 
 _UNPUSHED = "default"  # vLLM's label for its checkpoint's weights
@@ -73,7 +74,11 @@ class ServerSampler(Sampler):
         log_probs: list[float] = []
         versions: list[int] = []
         while True:
-            choice = await self._ask(request, self._model, cohort)
+            try:
+                choice = await self._ask(request, self._model, cohort)
+            except Paused:
+                await asyncio.sleep(_WHILE_PAUSED)
+                continue
             made = choice["token_ids"] or []
             if made:
                 tokens += made
