@@ -142,6 +142,22 @@ def test_a_groups_error_is_raised_without_waiting_for_the_others(pool):
     assert (schedule.replayed, schedule.cancel()) == (0, 2)
 
 
+def test_a_check_can_end_the_wait_and_loses_no_group(pool, monkeypatch):
+    monkeypatch.setattr("shoal.rollouts._schedule._SECONDS_BETWEEN_CHECKS", 0.01)
+    checks = itertools.count(1)
+
+    def check():
+        if next(checks) == 3:
+            raise RuntimeError("no trainers")
+
+    groups = Groups(pool, schedule := Schedule(1, check=check))
+    numbers = groups.start(1)
+    with pytest.raises(RuntimeError, match="no trainers"):
+        schedule.take()
+    groups.finish(numbers)
+    assert schedule.take() == numbers
+
+
 @pytest.mark.parametrize("dies_before", ["take", "advance"])
 def test_a_dead_workers_group_starts_again_though_no_step_needs_it_yet(pool, dies_before):
     groups = Groups(pool, schedule := Schedule(1, staleness=2))

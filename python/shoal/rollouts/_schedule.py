@@ -1,8 +1,9 @@
 """Keeps a bound on staleness without dropping anything."""
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +13,7 @@ from shoal.rollouts._deaths import tell_of_death
 T = TypeVar("T")
 
 _MOST_DEATHS = 3  # under one group; more means that the group itself kills its workers
+_SECONDS_BETWEEN_CHECKS = 2.0
 
 
 @dataclass(eq=False)
@@ -32,15 +34,16 @@ class Schedule(Generic[T]):
     Args:
         groups: In a step.
         staleness: The most updates that a group's weights may lack when it is trained on.
+        check: Called every two seconds while `take` waits. What it raises ends the wait.
     """
 
     __module__ = "shoal.rollouts"
 
-    def __init__(self, groups: int, staleness: int = 0) -> None:
+    def __init__(self, groups: int, staleness: int = 0, *, check: Callable[[], object] | None = None) -> None:
         if groups < 1 or staleness < 0:
             raise ValueError(f"groups is at least 1 and staleness at least 0, not {groups} and {staleness}")
         self.replayed = 0  # groups that were started again, since their worker died
-        self._groups, self._staleness = groups, staleness
+        self._groups, self._staleness, self._check = groups, staleness, check
         self._step = 0  # the one being filled
         self._unfilled = groups  # of its places
         self._open: list[_Group[T]] = []  # the oldest first
@@ -125,13 +128,21 @@ class Schedule(Generic[T]):
             if max(missing.values()) <= 0:
                 return
             running = {group.future: group for group in self._open if not group.has_finished}
-            for future in shoal.as_completed(running):
+            for future in self._completed(running):
                 if not self._read(group := running[future]):
                     break
                 for step in missing:
                     missing[step] -= group.due <= step
                 if max(missing.values()) <= 0:
                     break
+
+    def _completed(self, futures: Iterable[shoal.Future[T]]) -> Iterator[shoal.Future[T]]:
+        """It ends early when it is time for a check."""
+        with contextlib.suppress(shoal.WaitTimeout):
+            yield from shoal.as_completed(futures, _SECONDS_BETWEEN_CHECKS if self._check else None)
+            return
+        if self._check:
+            self._check()
 
     def _read(self, group: _Group[T]) -> bool:
         """Whether a group whose call is done has finished. If its worker died, it starts again."""

@@ -1,5 +1,6 @@
 """The driver's side of the episodes: which groups start when, and which ones each step gets."""
 
+import functools
 import itertools
 import math
 import random
@@ -12,6 +13,7 @@ from shoal import rollouts
 from shoal.recipes._console import warn
 from shoal.recipes.grpo._data.problem import Problem
 from shoal.recipes.grpo._data.prompt_order import PromptOrder
+from shoal.recipes.grpo._deaths import raise_if_dead
 from shoal.recipes.grpo._episodes.actor import Episodes
 from shoal.recipes.grpo._episodes.batcher import Batcher
 from shoal.recipes.grpo._episodes.failures import EpisodeFailures
@@ -38,7 +40,8 @@ class Groups:
     def __init__(self, roles: Roles, options: Options) -> None:
         self.done = 0  # the last step whose weights the samplers have
         self._roles, self._options = roles, options
-        self._schedule = rollouts.Schedule[Receipt](options.prompts, options.staleness)
+        self._check = functools.partial(raise_if_dead, roles.trainer)
+        self._schedule = rollouts.Schedule[Receipt](options.prompts, options.staleness, check=self._check)
         self._tally, self._failures = Tally(options), EpisodeFailures()
         self._drawn = self._attempt = 0  # the last step that prompts were drawn for, and its further draws
         self._tickets = itertools.count()
@@ -122,7 +125,7 @@ class Groups:
         ]
 
     def _play_now(self, assignments: list[Assignment]) -> list[Played]:
-        schedule = rollouts.Schedule[Receipt](len(assignments))
+        schedule = rollouts.Schedule[Receipt](len(assignments), check=self._check)
         try:
             self._start(schedule, assignments)
             return self._collect(schedule)

@@ -10,6 +10,7 @@ from shoal.recipes._metrics import Listener
 from shoal.recipes._output import Checkpoint, Output
 from shoal.recipes._wandb import wandb_run
 from shoal.recipes.grpo._data.prompt_order import PromptOrder
+from shoal.recipes.grpo._deaths import has_dead
 from shoal.recipes.grpo._episodes.summary import Summary
 from shoal.recipes.grpo._groups import Groups
 from shoal.recipes.grpo._loop import learn
@@ -18,7 +19,7 @@ from shoal.recipes.grpo._plan import Plan
 from shoal.recipes.grpo._reporting.report import Reporter
 from shoal.recipes.grpo._reporting.stopwatch import Stopwatch
 from shoal.recipes.grpo._result import Result
-from shoal.recipes.grpo._roles import Roles, has_dead, plain_bad_input, spawn_roles
+from shoal.recipes.grpo._roles import Roles, plain_bad_input, spawn_roles
 from shoal.recipes.grpo._training.trainer import Trainer
 
 _MOST_ROLLBACKS = 3  # without getting further; more means that the step itself kills the trainers

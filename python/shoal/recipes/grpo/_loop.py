@@ -10,7 +10,7 @@ from shoal.recipes.grpo._groups import Groups
 from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._reporting.report import Reporter
 from shoal.recipes.grpo._roles import Roles
-from shoal.recipes.grpo._training.batch import varies
+from shoal.recipes.grpo._training.batch import Batch, varies
 from shoal.recipes.grpo._training.reference import Reference
 from shoal.recipes.grpo._training.trainer import Trainer
 
@@ -31,11 +31,14 @@ def learn(roles: Roles, groups: Groups, options: Options, report: Reporter) -> I
         if roles.reference:
             batch = roles.reference.map(Reference.annotate)(shoal.rows(batch, cost="cost"))
         next(shoal.as_completed([batch]))  # so that only the update itself holds up a notice to stop
-        if roles.has_dead_trainers():
-            batch.result()  # raises before the step begins, so that the one before can still be saved
         with shoal.uninterrupted():
             report.begun = step
-            figures = roles.trainer.all(Trainer.step)(shoal.rows(batch, cost="cost")).result()[0]
+            try:
+                figures = roles.trainer.all(Trainer.step)(shoal.rows(batch, cost="cost")).result()[0]
+            except Exception:
+                if _has_failed(batch):  # so no trainer began, and the step before can still be saved
+                    report.begun = report.done
+                raise
             report.watch.lap("train")
             groups.order.spend(one.position for one in summary.assignments)
             report.step(step, summary, figures | groups.figures())
@@ -44,3 +47,13 @@ def learn(roles: Roles, groups: Groups, options: Options, report: Reporter) -> I
         groups.advance()
         report.watch.lap("push")
         yield step
+
+
+def _has_failed(batch: shoal.Future[Batch]) -> bool:
+    try:
+        batch.result()
+    except shoal.HostLost:  # which may have taken only the result
+        return False
+    except Exception:
+        return True
+    return False

@@ -8,6 +8,7 @@ from typing import Any
 
 import shoal
 from shoal.recipes import BadInput
+from shoal.recipes.grpo._deaths import has_dead
 from shoal.recipes.grpo._episodes.actor import Episodes, Vocabulary
 from shoal.recipes.grpo._episodes.batcher import Batcher
 from shoal.recipes.grpo._episodes.group import Group
@@ -56,10 +57,6 @@ class Roles:
         for mesh in (self.reference, self.teacher):
             if mesh and has_dead(mesh):
                 mesh.restart()
-
-
-def has_dead(mesh: shoal.Mesh[Any]) -> bool:
-    return any(worker.phase == "dead" for worker in mesh.status())
 
 
 @contextlib.contextmanager
