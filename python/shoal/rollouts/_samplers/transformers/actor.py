@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -57,7 +57,7 @@ class TransformersSampler(SteppingSampler):
         elif dtype or device:
             raise ValueError("dtype and device are for loading. Move a loaded model yourself, with its to()")
         self._named = model.eval()  # whose parameters have a trainer's names
-        self.model: Any = model
+        self.model = cast(Any, model)
         if hasattr(self.model, "get_base_model"):  # peft's wrapper, whose adapters are inside the base
             self.model = self.model.get_base_model()
         if check and (cause := disagreement(self.model)):
