@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to work a thermostat, in an environment class as TRL takes them.
+"""Trains SmolLM2-135M to work a thermostat, in an environment class as TRL takes them.
 
     python examples/environment.py
     python examples/environment.py --steps=2  # takes any flag of `shoal grpo`

@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to ask a tool for what it cannot know: the room that a guest is in.
+"""Trains SmolLM2-135M to ask a tool for what it cannot know: the room that a guest is in.
 
     python examples/tool_use.py
     python examples/tool_use.py --steps=2  # takes any flag of `shoal grpo`
