@@ -1,5 +1,6 @@
 """`shoal grpo` with --tools, --environment and --agent: it learns, stops or refuses."""
 
+import resource
 import sys
 
 import numpy as np
@@ -68,6 +69,17 @@ def test_an_environment_without_rows_learns_and_resumes_exactly(tmp_path):
         return (folder / "out/model/model.safetensors").read_bytes()
 
     assert weights("whole", []) == weights("resumed", ["--steps=3", "--checkpoint-every=3"], ["--resume"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_more_agents_are_open_than_the_soft_limit_on_files_allows(tmp_path, request):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    said = train(tmp_path, *WAYS["agent"], "--steps=1", "--prompts=20", "--tool-workers=1")
+    assert "Too many open files" not in said
+    assert [step["episode_failures"] for step in lines_of(tmp_path / "out/metrics.jsonl", "reward")] == [0]
 
 
 @pytest.mark.timeout(150)

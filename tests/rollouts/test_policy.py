@@ -150,7 +150,7 @@ def test_a_turn_that_met_torn_weights_is_asked_again(samplers):
 
 
 @in_a_cohort_or_not
-@pytest.mark.parametrize(("token", "kind"), [(REFUSE, ValueError), (CRASH, shoal.WorkerDied)])
+@pytest.mark.parametrize(("token", "kind"), [(REFUSE, ValueError), (CRASH, shoal.Error)])
 def test_the_samplers_failure_is_raised_even_if_the_episode_hides_it(samplers, cohort, token, kind):
     async def episode(chat):
         with contextlib.suppress(Exception):

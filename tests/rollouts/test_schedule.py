@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from simulated import HANG, Echo, Gates, Player
+from simulated import CRASH, HANG, Echo, Gates, Player
 
 import shoal
 from shoal.rollouts import Schedule
@@ -180,6 +180,17 @@ def test_a_group_that_kills_every_worker_is_given_up(pool, capsys):
     with pytest.raises(shoal.WorkerDied, match="lost its worker 4 times"):
         schedule.take()
     assert capsys.readouterr().err.count("Its groups are played again") == 3
+
+
+def test_a_turn_that_kills_every_sampler_is_not_taken_for_its_players_death(cluster):
+    samplers = cluster.spawn(Echo)().pool()
+    play = cluster.spawn(Player)(samplers).pool().call(Player.play)
+    (schedule := Schedule(1)).start(functools.partial(play, CRASH))
+    with pytest.raises(shoal.Error) as raised:
+        schedule.take()
+    assert schedule.replayed == 0
+    assert "One turn has lost its sampler 4 times" in str(raised.value)
+    schedule.cancel()
 
 
 def test_a_key_that_moved_before_the_group_began_is_no_replay(pool):

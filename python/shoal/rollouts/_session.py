@@ -41,6 +41,9 @@ class Session:
                 if self._is_closed:
                     break
                 losses += 1
+                if isinstance(error, shoal.WorkerDied) and losses > _MOST_LOSSES:
+                    self.failure = _given_up(error)
+                    raise self.failure from error
                 if not isinstance(error, shoal.WorkerDied | weights.Incomplete) or losses > _MOST_LOSSES:
                     self.failure = error
                     raise
@@ -66,3 +69,10 @@ class Session:
                 call.cancel()  # or an error that came too late to be read would fail the program
             else:
                 asyncio.get_running_loop().run_in_executor(None, functools.partial(call.cancel, running=True))
+
+
+def _given_up(death: shoal.WorkerDied) -> shoal.Error:
+    """No `WorkerDied`, which a schedule would take for this worker's, and play the group again."""
+    return shoal.Error(
+        f"{death}\nOne turn has lost its sampler {_MOST_LOSSES + 1} times, so may be the cause."
+    )

@@ -64,6 +64,7 @@ def _planned(options: Options) -> Iterator[tuple["Plan", Output]]:
 def _check_installed(options: Options) -> None:
     optional = {
         "peft": options.lora,
+        "aiohttp": options.agent,
         "math_verify": options.built_in_rewards,
         "pyarrow": any(
             one and one.suffix.casefold() == ".parquet" for one in (options.data, options.eval_data)

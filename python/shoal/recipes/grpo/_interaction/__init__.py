@@ -7,6 +7,7 @@ import shoal
 from shoal.recipes.grpo._interaction.agent import Agent
 from shoal.recipes.grpo._interaction.environment import Environment
 from shoal.recipes.grpo._interaction.interaction import Interaction, Outcome, SingleTurn
+from shoal.recipes.grpo._interaction.open_files import allow_many_open_files
 from shoal.recipes.grpo._interaction.tool_pool import ToolPool, sources, spawn_tools
 from shoal.recipes.grpo._interaction.tools import Tools
 from shoal.recipes.grpo._interaction.worker import ToolWorker
@@ -18,6 +19,8 @@ __all__ = ["Interaction", "Outcome", "ToolWorker", "interaction_of", "sources", 
 def interaction_of(options: Options, pool: shoal.Pool[ToolWorker] | None) -> Interaction:
     """Make one in each worker that plays episodes. `pool` is what `spawn_tools` gave."""
     tools = ToolPool(pool, options) if pool is not None else None
+    if options.server or options.agent:
+        allow_many_open_files()
     if options.server:
         from shoal.recipes.grpo._interaction.open_env import OpenEnv
 

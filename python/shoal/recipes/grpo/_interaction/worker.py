@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shoal.recipes.grpo._interaction.gate import Gate
+from shoal.recipes.grpo._interaction.open_files import allow_many_open_files
 from shoal.recipes.grpo._interaction.result import Failure, Text
 from shoal.recipes.grpo._interaction.runner import Runner, attempt, is_async
 from shoal.recipes.grpo._interaction.snapshot import snapshot
@@ -38,6 +39,7 @@ class ToolWorker:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        allow_many_open_files()
         known = set(sys.modules)
         self._code = UserCode(options)
         self._sources = digests([one for _, one in options.named_code], sys.modules.keys() - known)
