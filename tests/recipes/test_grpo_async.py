@@ -58,7 +58,7 @@ def sound_accounts():
         for at, row in enumerate(rows)
     ]
     episodes = Counter(dict.fromkeys(range(4 * PROMPTS), GROUP))
-    return Accounts(batches, episodes, copy.copy(episodes), failed=0, repeated=0)
+    return Accounts(batches, episodes, copy.copy(episodes), failed=0, repeated=0, restarted=0)
 
 
 @pytest.mark.parametrize(

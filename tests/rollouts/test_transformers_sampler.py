@@ -8,6 +8,7 @@ import threading
 import time
 
 import peft
+import psutil
 import pytest
 import torch
 import transformers
@@ -271,3 +272,26 @@ def test_a_push_lands_in_mid_request_and_each_token_has_the_log_prob_of_its_vers
         [trace] = again.traces  # which read nothing that the old weights wrote
         expected = model(torch.tensor([trace.tokens[:-1]])).logits[0, -1].log_softmax(0).max().item()
     assert (trace.log_probs[-1], again.versions) == (pytest.approx(expected, abs=1e-5), [1])
+
+
+class Measured(TransformersSampler):
+    async def size_after(self, lengths):
+        for length in lengths:
+            await self.generate([Request([2] * length, 16)])
+            self.pushed(0)
+        return psutil.Process().memory_info().rss
+
+
+@pytest.mark.slow
+def test_prompts_of_ever_new_lengths_leave_its_memory_flat(monkeypatch):
+    for name in (
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+        "LRU_CACHE_CAPACITY",
+    ):  # a sampler in this process sets them
+        monkeypatch.delenv(name, raising=False)
+    with shoal.start() as cluster:
+        mesh = cluster.spawn(Measured)(model_of(), stops=[], check=False)
+        sizes = [
+            mesh.one(Measured.size_after)(part).result() for part in (range(300, 200, -1), range(200, 1, -1))
+        ]
+    assert sizes[1] - sizes[0] < 16 << 20

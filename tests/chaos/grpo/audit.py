@@ -15,14 +15,14 @@ class Accounts:
     learnt: Counter  # each row's episodes in the final model
     started: Counter  # each row's episodes that an environment saw start
     failed: int  # episodes that the final model's steps report as failed
-    repeated: int  # episodes that the run reports to have given up, or played again
+    repeated: int  # episodes of the groups that the run reports to have given up, or played again
+    restarted: int  # episodes that began anew within their group, since their environment was lost
 
     @classmethod
     def read(cls, folder, totals):
         """`totals` has the last figures of each start of the run, and how many groups it left open."""
         out = folder / "out"
         steps = [line for line in lines_in(out / "metrics.jsonl") if "reward" in line]
-        undone = [line for file in out.glob("history/*/metrics.jsonl") for line in lines_in(file)]
         batches = lines_in(out / "batches.jsonl")
         for batch in batches:
             batch["rows"] = [int(place.split()[-1]) - 1 for place in batch["rows"]]
@@ -32,7 +32,8 @@ class Accounts:
             Counter(dict(enumerate(json.loads((out / "model" / LEARNT_FILE).read_text())))),
             Counter(map(int, (folder / "starts").read_text().split())),
             sum(line["episode_failures"] for line in steps),
-            groups * GROUP + sum(line.get("count/replays", 0) for line in steps + undone),
+            groups * GROUP,
+            (folder / "restarts").stat().st_size,
         )
 
     def complaints(self):
@@ -52,15 +53,16 @@ class Accounts:
             yield f"learnt twice: {dict(extra)}"
         if (missing := (due - self.learnt).total()) > self.failed:
             yield f"lost uncounted: {missing} episodes are not in the model, and {self.failed} failed"
-        if (again := sum(max(0, self.started[row] - count) for row, count in due.items())) > self.repeated:
+        again = sum(max(0, self.started[row] - count) for row, count in due.items()) - self.restarted
+        if again > self.repeated:
             yield f"played again uncounted: {again} episodes, and the run reports {self.repeated}"
 
     def summary(self):
         ages = Counter(age for batch in self.batches for age in _ages(batch))
         return (
             f"{len(self.batches)} steps; {self.started.total()} episodes started, {self.learnt.total()} in "
-            f"the model, {self.failed} failed, {self.repeated} reported as given up or played again; "
-            f"groups by staleness {dict(sorted(ages.items()))}"
+            f"the model, {self.failed} failed, {self.repeated} reported as given up or played again, "
+            f"{self.restarted} restarted; groups by staleness {dict(sorted(ages.items()))}"
         )
 
 

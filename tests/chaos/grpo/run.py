@@ -33,6 +33,7 @@ class Training:
         save_door_model(folder / "model")
         write_rows(folder / "rows.jsonl", [{"prompt": f"Game {at}.", "number": at} for at in range(ROWS)])
         shutil.copy(Path(__file__).with_name("game.py"), folder)
+        (folder / "restarts").touch()
         self._variables = {
             "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.getenv("PYTHONPATH")])]),
             "SHOAL_RUNS_DIR": str(folder / "runs"),

@@ -1,4 +1,4 @@
-"""How much memory is left."""
+"""How much memory is left, and what would use it up unseen."""
 
 import contextlib
 import os
@@ -12,6 +12,17 @@ _CGROUP_FILES = {  # by the controllers in /proc/self/cgroup: version 2, then 1
     "": ("memory.max", "anon"),
     "memory": ("memory.limit_in_bytes", "total_rss"),
 }
+_KERNELS_KEPT = "128"
+
+
+def limit_kernel_caches() -> None:
+    """Call it before the first pass on a CPU. The user's own values win.
+
+    oneDNN, and torch around it, each keep a kernel for the last 1,024 shapes. Packed rows have ever new
+    lengths, so a process would grow by most of a gigabyte, over hours.
+    """
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, _KERNELS_KEPT)
 
 
 def free_memory(device: torch.device) -> int:

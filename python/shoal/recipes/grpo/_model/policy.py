@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from shoal.integrations.transformers import limit_kernel_caches
 from shoal.recipes.grpo._model.pretrained import Pretrained
 from shoal.recipes.grpo._options import Options
 
@@ -16,6 +17,7 @@ class Policy:
         """The model is left on the CPU."""
         # With a padding mask, cuDNN's attention gives NaN gradients on Hopper and wrong text on Blackwell.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        limit_kernel_caches()
         self.options = options
         self.device = torch.device(options.device)
         if options.staleness and options.device == "cpu":  # two roles compute at once

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shoal.integrations.transformers import context_limit, free_memory, stop_tokens
+from shoal.integrations.transformers import context_limit, free_memory, limit_kernel_caches, stop_tokens
 from shoal.rollouts._samplers.sampler import Request
 from shoal.rollouts._samplers.stepping import SteppingSampler, Token
 from shoal.rollouts._samplers.transformers.agreement import disagreement
@@ -52,6 +52,7 @@ class TransformersSampler(SteppingSampler):
             raise ValueError(f"cache_share is above 0 and at most 1, not {cache_share!r}")
         # With a padding mask, cuDNN's attention gives wrong text on Blackwell.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        limit_kernel_caches()
         if not isinstance(model, torch.nn.Module):
             model = _load(model, dtype, device)
         elif dtype or device:
