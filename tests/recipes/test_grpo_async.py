@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from chaos.grpo import faults
@@ -16,6 +17,10 @@ def test_a_resume_neither_repeats_nor_skips_a_prompt(tmp_path):
     chance = random.Random(0)
     with contextlib.closing(Training(tmp_path, ["--checkpoint-every=3"], patience=180)) as run:
         run.go_on()
+        [episodes] = run.workers("episode")
+        assert (
+            "libtorch" not in Path(f"/proc/{episodes['pid']}/maps").read_text()
+        )  # it would block their loop
         faults.kill_member(run, "episode", chance)
         run.go_on()
         assert run.figures()["replayed_groups"] > 0

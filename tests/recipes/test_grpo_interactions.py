@@ -122,6 +122,7 @@ def test_a_huge_output_ends_its_episode_which_is_still_rewarded(tools):
     assert (huge.episode.ending, huge.reward, huge.failure) == ("overflow", 2, None)
     assert huge.episode.counts == {"tool_calls": 1, "tool_outputs_cut": 1}
     assert huge.episode.traces[0].mask[-1]  # none of the output is in it
+    assert huge.results[0].endswith("more characters]")  # but people who read the episode see its start
     assert other.results == ["3"]
 
 

@@ -1,10 +1,12 @@
 """The episode pool's actor: it plays groups, has them scored, and puts them in the queue."""
 
+import itertools
 import time
 from typing import Any, NamedTuple
 
 import shoal
 from shoal import rollouts
+from shoal.recipes.grpo._data.problem import Message
 from shoal.recipes.grpo._episodes.group import Assignment, Group, Receipt
 from shoal.recipes.grpo._interaction import Outcome, ToolWorker, interaction_of
 from shoal.recipes.grpo._options import Options
@@ -58,6 +60,8 @@ class Episodes:
         )
         self._interaction.raise_if_broken()
         completions = list(map(self._completion, episodes, outcomes))
+        for one, outcome in zip(episodes, outcomes, strict=True):
+            one.messages = one.messages + _last_results(outcome.messages or [])
         began = time.perf_counter()
         scores = await self._rewards.score(
             reward_function.Group(assignment.problem, completions, assignment.steps_done)
@@ -88,3 +92,8 @@ class Episodes:
             episode.error,
             outcome.observation,
         )
+
+
+def _last_results(messages: list[Message]) -> list[Message]:
+    """Those that no reply follows. The policy never saw them, and people who read the episode should."""
+    return [*itertools.takewhile(lambda one: one["role"] == "tool", reversed(messages))][::-1]
