@@ -33,6 +33,14 @@ async def until_open(samplers, count):
         await asyncio.sleep(0.005)
 
 
+def grow_to_two(samplers):
+    """Until both take calls, since one member can serve a whole burst before the other is seen to be free."""
+    samplers.resize(2).result()
+    pids = set()
+    while len(pids) < 2:
+        pids.add(samplers.call(Echo.pid)().result())
+
+
 def calls_of(samplers):
     return [call for calls in samplers.all(Echo.read)("calls").result() for call in calls]
 
@@ -44,7 +52,7 @@ async def two_turns(chat):
 
 
 def test_a_group_keeps_to_one_sampler_and_groups_spread(samplers):
-    samplers.resize(2).result()
+    grow_to_two(samplers)
     policy = Policy(samplers)
 
     async def main():
@@ -121,7 +129,7 @@ def test_a_wait_for_the_cohorts_tools_does_not_count_as_sampling(samplers):
 
 
 def test_an_episode_goes_on_when_its_sampler_leaves_between_turns(samplers):
-    samplers.resize(2).result()
+    grow_to_two(samplers)
     policy, begun, has_shrunk = Policy(samplers), [], asyncio.Event()
 
     async def episode(chat):
