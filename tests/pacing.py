@@ -10,6 +10,7 @@ import pytest
 # Run last, one of these would keep the other jobs waiting.
 LONGEST_FILES = [
     "test_ray.py",
+    "test_grpo_async.py",
     "test_offline_training.py",
     "test_grpo_actors.py",
     "test_grpo_training.py",
