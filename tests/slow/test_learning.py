@@ -88,7 +88,7 @@ def test_with_a_calculator_failures_fall_by_half(tmp_path, seed, staleness):
 
 @pytest.mark.timeout(20 * 60)
 def test_with_a_calculator_and_no_pushes_they_stay(tmp_path):
-    assert points_gained(tmp_path, "--task=calculator", "--no-push", "--staleness=2") == 0
+    assert points_gained(tmp_path, "--task=calculator", "--no-push") == 0
 
 
 def test_without_its_calculator_the_model_cannot_do_that_task():
