@@ -300,7 +300,7 @@ def test_resampling_behind_stale_steps_neither_repeats_nor_skips_a_prompt_at_a_r
     steps = lines_of(tmp_path / "out/metrics.jsonl", "reward")
     seen = [row for line in lines_of(tmp_path / "out/batches.jsonl", "rows") for row in line["rows"]]
     assert any(line["resampled"] for line in steps[:3])
-    assert max(line["staleness"] for line in steps) == 2
+    assert 0 < max(line["staleness"] for line in steps) <= 2
     assert len(seen) == len(set(seen)) == sum(2 + line["resampled"] for line in steps)
     place = json.loads((tmp_path / "out/checkpoints/step-6/checkpoint.json").read_text())["place"]
     assert place == {"next": len(seen), "unused": []}

@@ -27,10 +27,11 @@ class Accounts:
         for batch in batches:
             batch["rows"] = [int(place.split()[-1]) - 1 for place in batch["rows"]]
         groups = sum(one["abandoned_groups"] + one["replayed_groups"] + one["open"] for one in totals)
+        tried = Counter({0: len(totals)})  # each start of the run checks the environment with the first row
         return cls(
             batches,
             Counter(dict(enumerate(json.loads((out / "model" / LEARNT_FILE).read_text())))),
-            Counter(map(int, (folder / "starts").read_text().split())),
+            Counter(map(int, (folder / "starts").read_text().split())) - tried,
             sum(line["episode_failures"] for line in steps),
             groups * GROUP,
             (folder / "restarts").stat().st_size,
