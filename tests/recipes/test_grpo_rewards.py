@@ -427,7 +427,7 @@ def test_episodes_that_failed_are_not_scored_nor_held_against_the_reward(saved):
 
 
 def test_episodes_own_rewards_need_no_workers():
-    options = Options(reward=None, agent="mine.py:run")
+    options = Options(reward=None, agent="mine.py:run", data="unread.jsonl")
     scores = asyncio.run(RewardPool(None, options).score(group_of([ended(3), ended()])))
     scores = Tally(options).join([scores])
     assert (scores.mean, scores.means, scores.failures) == (1.5, {}, {})

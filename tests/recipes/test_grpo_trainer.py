@@ -197,7 +197,7 @@ def test_adapter_options_that_would_do_nothing_are_refused(start, options, messa
     [
         (
             torch.OutOfMemoryError("CUDA out of memory."),
-            "sampler[1] in sample()",
+            "sampler[1] in plain_generate()",
             "sampling.*--sampler-tokens",
         ),
         (MemoryError(), "reference[0] in annotate()", "log-probabilities.*--micro-batch-tokens"),

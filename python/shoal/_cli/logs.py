@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
                 logs[worker.id] = Log(found.folder, worker)
         is_last = not arguments.follow or state.condition in ("ended", "lost")
         if is_last and state.workers and not logs:
-            raise BadRun(f"run {found.id} has no such worker, only {names(state.workers.values())}")
+            as_started = (worker for _, worker in sorted(state.workers.items()))
+            raise BadRun(f"run {found.id} has no such worker, only {names(as_started)}")
         lines = [
             line
             for log in logs.values()
