@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
+from recipes.conftest import lines_of
+
 ROWS, PROMPTS, GROUP, BOUND = 500, 4, 4, 2
 ENDLESS = 10**9  # steps
 LEARNT_FILE = "learnt.json"
@@ -22,8 +24,8 @@ class Accounts:
     def read(cls, folder, totals):
         """`totals` has the last figures of each start of the run, and how many groups it left open."""
         out = folder / "out"
-        steps = [line for line in lines_in(out / "metrics.jsonl") if "reward" in line]
-        batches = lines_in(out / "batches.jsonl")
+        steps = lines_of(out / "metrics.jsonl", "reward")
+        batches = lines_of(out / "batches.jsonl", "step")
         for batch in batches:
             batch["rows"] = [int(place.split()[-1]) - 1 for place in batch["rows"]]
         groups = sum(one["abandoned_groups"] + one["replayed_groups"] + one["open"] for one in totals)
@@ -65,11 +67,6 @@ class Accounts:
             f"the model, {self.failed} failed, {self.repeated} reported as given up or played again, "
             f"{self.restarted} restarted; groups by staleness {dict(sorted(ages.items()))}"
         )
-
-
-def lines_in(file):
-    """The whole ones, as the run may be writing."""
-    return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
 
 
 def _ages(batch):

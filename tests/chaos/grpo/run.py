@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 from drivers import Driver
-from recipes.conftest import write_rows
+from recipes.conftest import lines_of, write_rows
 from recipes.doors import save_door_model
 
 from ..run import Violation
-from .audit import BOUND, ENDLESS, GROUP, PROMPTS, ROWS, Accounts, lines_in
+from .audit import BOUND, ENDLESS, GROUP, PROMPTS, ROWS, Accounts
 
 FLAGS = f"""
     --model=model --data=rows.jsonl --environment=game.py:Game --reward=game.py:noise --out=out --resume
@@ -108,5 +108,5 @@ class Training:
         self.driver.end()
         [*_, checkpoint] = sorted((self.folder / "out/checkpoints").iterdir(), key=os.path.getmtime)
         unused = json.loads((checkpoint / "checkpoint.json").read_text())["place"]["unused"]
-        last = [line for line in lines_in(self.folder / "out/metrics.jsonl") if "reward" in line][-1]
+        last = lines_of(self.folder / "out/metrics.jsonl", "reward")[-1]
         self._totals.append(last | {"open": len(unused)})

@@ -55,13 +55,8 @@ def run(plan: Plan, output: Output, watch: Stopwatch, callback: Listener | None)
 
 class _Job:
     def __init__(self, plan: Plan, output: Output, roles: Roles, groups: Groups, report: Reporter) -> None:
-        self._plan, self._output, self._roles, self._groups, self._report = (
-            plan,
-            output,
-            roles,
-            groups,
-            report,
-        )
+        self._plan, self._output = plan, output
+        self._roles, self._groups, self._report = roles, groups, report
         self._saved = report.done  # the step of the last checkpoint
         self._out = f"--out {shlex.quote(str(output.folder))}"
 

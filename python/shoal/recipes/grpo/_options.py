@@ -318,6 +318,10 @@ class Options(Settings):
         """Whether samplers and trainers share their devices, and never compute at once."""
         return self.colocate and not self.staleness
 
+    def hosts_for(self, workers: int) -> int | None:
+        """How many a role is spread over. One with fewer workers than `--hosts` gets a host for each."""
+        return self.hosts and min(self.hosts, workers)
+
     def _default(self, setting: Field[Any]) -> object:
         match setting.name:
             case "held_out" if self.eval_data:

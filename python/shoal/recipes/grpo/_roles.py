@@ -13,7 +13,6 @@ from shoal.recipes.grpo._episodes.actor import Episodes, Vocabulary
 from shoal.recipes.grpo._episodes.batcher import Batcher
 from shoal.recipes.grpo._episodes.group import Group
 from shoal.recipes.grpo._interaction import ToolWorker, sources, spawn_tools
-from shoal.recipes.grpo._options import Options
 from shoal.recipes.grpo._plan import Plan
 from shoal.recipes.grpo._rewards.reward import Reward
 from shoal.recipes.grpo._rewards.reward_pool import RewardPool
@@ -76,7 +75,7 @@ def spawn_roles(cluster: shoal.Cluster, plan: Plan) -> Roles:
     queue = cluster.queue("groups", bytes=_UNBOUNDED)
     vocabulary = Vocabulary(start.tokenizer(), unshown_tokens(start), start.longest_sequence)
     episodes = cluster.spawn(
-        Episodes, options.episode_workers, name="episode", hosts=_spread(options.episode_workers, options)
+        Episodes, options.episode_workers, name="episode", hosts=options.hosts_for(options.episode_workers)
     )(vocabulary, options, samplers, tools, rewards, queue)
     batcher = cluster.spawn(Batcher, options.trainers, name="batcher", inside=trainer)(queue, options)
     for mesh in models["sampler"], episodes:
@@ -98,9 +97,9 @@ def spawn_users_code(cluster: shoal.Cluster, plan: Plan) -> tuple[RewardPool, sh
     options, rewards = plan.options, None
     if options.rewards:
         rewards = cluster.spawn(
-            Reward, options.reward_workers, name="reward", hosts=_spread(options.reward_workers, options)
+            Reward, options.reward_workers, name="reward", hosts=options.hosts_for(options.reward_workers)
         )(options, plan.task.columns)
-    tools = spawn_tools(cluster, options, _spread(options.tool_workers, options))
+    tools = spawn_tools(cluster, options, options.hosts_for(options.tool_workers))
     return RewardPool(rewards and rewards.ready(), options), tools
 
 
@@ -112,7 +111,7 @@ def spawn_models(cluster: shoal.Cluster, plan: Plan) -> dict[str, shoal.Mesh[Any
         "gpus": int(options.device == "cuda"),
     }
     trainer = cluster.spawn(
-        Trainer, options.trainers, name="trainer", hosts=_spread(options.trainers, options), **each
+        Trainer, options.trainers, name="trainer", hosts=options.hosts_for(options.trainers), **each
     )(start, options)
     frozen = {  # they take turns with the trainers, so they share their devices
         name: cluster.spawn(Reference, options.trainers, name=name, beside=trainer, **each)(model, options)
@@ -121,7 +120,3 @@ def spawn_models(cluster: shoal.Cluster, plan: Plan) -> dict[str, shoal.Mesh[Any
     }
     sampler = spawn_samplers(cluster, start, options, [trainer, *frozen.values()], each)
     return {"trainer": trainer, **frozen, "sampler": sampler}
-
-
-def _spread(workers: int, options: Options) -> int | None:
-    return options.hosts and min(options.hosts, workers)

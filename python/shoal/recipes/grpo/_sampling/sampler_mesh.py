@@ -30,7 +30,7 @@ def spawn_samplers(
     if options.colocate:
         settings = settings | {"beside": neighbours[0][: options.samplers * options.tensor_parallel]}
     else:
-        settings = settings | {"hosts": options.hosts and min(options.hosts, options.samplers)}
+        settings = settings | {"hosts": options.hosts_for(options.samplers)}
 
     if tries_vllm(options):
         if options.colocate:  # vLLM counts all that is allocated during its start as its own
