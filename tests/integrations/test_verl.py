@@ -93,5 +93,5 @@ def test_a_ray_actor_drives_a_group_on_two_hosts_and_the_engine_refuses_them(hos
 def test_an_unfit_verl_is_told_only_if_it_uses_shoal(run, variables, tmp_path):
     pretend_installed(tmp_path, "verl", "0.5.0")
     output = run("verl_unfit.py", PYTHONPATH=os.pathsep.join([str(tmp_path), variables["PYTHONPATH"]]))
-    error = "Shoal's adapter needs verl from 0.9.1 and below 0.10, but this is 0.5.0."
+    error = "Shoal's adapter needs verl from 0.9.1 and below 0.11, but this is 0.5.0."
     assert output.splitlines()[-2:] == [error, error]

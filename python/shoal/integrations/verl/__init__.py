@@ -9,7 +9,7 @@ __all__ = ["ShoalCheckpointEngine", "ShoalWorkerGroup"]
 
 
 def _require_verl() -> None:
-    require("verl", "0.9.1", "0.10")
+    require("verl", "0.9.1", "0.11")
 
 
 if TYPE_CHECKING:
