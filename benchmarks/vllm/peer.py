@@ -22,7 +22,7 @@ class Worker:
 
     def received(self) -> int:
         """The bytes of Shoal's last push."""
-        (target,) = self.weight_transfer_engine.targets.values()
+        (target,) = self._shoal_targets.values()
         return target.bytes_moved
 
     def peer_join(self, trainer: str) -> None:

@@ -56,9 +56,9 @@ def specs(*names, dtype=torch.float32):
 
 
 class Engine(WorkerExtension):
-    """Has one worker, whose calls to its backend are as vLLM's."""
+    """Has one worker."""
 
-    device, weight_transfer_engine = torch.device("cpu"), None
+    device = torch.device("cpu")
 
     def __init__(self):
         self.model, self.before_call = Model(plain=lower_rows_transposed, odd=negated), lambda method: None
@@ -74,14 +74,6 @@ class Engine(WorkerExtension):
     def get_model(self):
         return self.model
 
-    def init_weight_transfer_engine(self, info):
-        self.weight_transfer_engine.init_transfer_engine(types.SimpleNamespace(**info))
-
-    def update_weights(self, info):
-        self.weight_transfer_engine.receive_weights(types.SimpleNamespace(**info))
-
-    start_weight_update = finish_weight_update = lambda self: None
-
     def has(self, tensors):
         plain, odd = (torch.as_tensor(tensors[name]) for name in ("plain", "odd"))
         return torch.equal(self.model.plain.weight, plain[2:].T) and torch.equal(
@@ -91,22 +83,17 @@ class Engine(WorkerExtension):
 
 @pytest.fixture(autouse=True)
 def _without_vllm(monkeypatch):
-    class Backend:
-        def __init__(self, *_):
-            pass
-
     def as_loaded(layer):
         for name, one in layer._parameters.items():
             if one is not None:
                 yield layer._parameters, name, torch.nn.Parameter(one.to("meta"), requires_grad=False), True
 
     for name, members in {
-        "vllm.distributed.weight_transfer.base": {"WeightTransferEngine": Backend},
         "vllm.exceptions": {"GracefulHTTPError": LookupError},
         "vllm.config": {"set_current_vllm_config": contextlib.nullcontext},
-        "vllm.utils.import_utils": {"resolve_obj_by_qualname": lambda _: WorkerExtension},
     }.items():
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
+    monkeypatch.setattr(_layers, "require_reload", bool)
     monkeypatch.setattr(_layers, "as_loaded", as_loaded)
     monkeypatch.setattr(_layers, "needing_weights", lambda model: set(model.modules()))
     monkeypatch.setattr(_layers, "reload", lambda model, _, __, tensors: model.load_weights(tensors or ()))
@@ -210,8 +197,6 @@ def test_bad_arguments_are_named(trainer):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             connect(trainer, *engines, **options)
-    with pytest.raises(shoal.Error, match=r"needs vLLM 0\.29"):
-        connect(trainer, lambda method, args: [getattr(WorkerExtension(), method)(*args)])
     trainer.peft_config = {"default": object()}
     with pytest.raises(ValueError, match="give adapter="):
         connect(trainer, Engine())
@@ -543,7 +528,7 @@ def test_workers_with_different_versions_do_not_serve(server):
     with weights.Sender(TENSORS) as sender:
         engines = Engines(server.url)
         engines.connect(sender)
-        (target,) = server.workers[1]._shoal_engine.targets.values()
+        (target,) = server.workers[1]._shoal_targets.values()
         target._whole_tensors = lambda timeout: (pair for _ in [0] for pair in drop(timeout))
         with pytest.raises(shoal.Error, match=r"(?s)worker 1.*no room"):
             engines.push(sender)
@@ -553,6 +538,24 @@ def test_workers_with_different_versions_do_not_serve(server):
         engines.push(sender)
     assert all(worker.has(TENSORS) for worker in server.workers)
     assert (server.engine.paused, server.engine.refuses) == (False, False)
+
+
+def test_ranks_that_gather_in_a_generator_outlast_a_failed_push(server):
+    def gathered():
+        for name, tensor in TENSORS.items():
+            torch.distributed.all_reduce(half := torch.as_tensor(tensor) / 2)
+            yield name, half
+
+    def train(rank):
+        with connect(gathered, server.url, group=torch.distributed.group.WORLD) as engines:
+            if rank:
+                engines._senders[0].send = mock.Mock(side_effect=MemoryError("no room"))
+            with pytest.raises((MemoryError, shoal.Error), match="no room"):
+                engines.push()
+            assert engines.push().bytes_moved == 16 + 32
+
+    assert on_ranks(2, train) == [0, 0]
+    assert server.workers[0].has(TENSORS)
 
 
 def test_ddps_ranks_push_together_and_fail_together(server, trainer):

@@ -56,13 +56,10 @@ class ChannelTarget:
 
 class _Model:
     def __init__(self, worker: Any, model: torch.nn.Module) -> None:
-        from vllm.config import set_current_vllm_config
-
         self._worker = worker
         self._convert = functools.partial(_checkpoint.as_in_checkpoint, model)
         specs = {name: (worker.model_config.dtype, one.shape) for name, one in model.named_parameters()}
-        self._configured = functools.partial(set_current_vllm_config, worker.vllm_config)
-        with self._configured():
+        with _worker_state.configured(worker):
             self._plan = plan_loads(worker.get_model(), specs, self._convert)
         self._plan.require_whole()
         self._whole = {
@@ -75,7 +72,7 @@ class _Model:
         worker = self._worker
         tensors = self._convert(self._whole).items() if self._whole else None
         _worker_state.refuse_steps(worker, self._plan.writes)
-        with self._configured():
+        with _worker_state.configured(worker):
             self._plan.finish(worker.get_model(), worker.model_config, tensors)
         _worker_state.allow_steps(worker, self._plan.writes)
 

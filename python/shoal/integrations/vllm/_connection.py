@@ -1,4 +1,4 @@
-"""Pushes from a Hugging Face model, whole or sharded."""
+"""Pushes from all ranks of a trainer."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from shoal import Error, weights
 from . import _checkpoint
 from ._clients import Engine
 from ._engine_group import TIMEOUT, EngineGroup, NotConnected, ends_in
+from ._held import Held, Read
 from ._http import root_of
 from ._ranks import Ranks
 
 
 def connect(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Read,
     *engines: Engine,
     adapter: str | None = None,
     group: dist.ProcessGroup | None = None,
@@ -30,6 +31,7 @@ def connect(
 
     Args:
         model: From transformers or PEFT. If FSDP2 has sharded it, all its ranks call this, and `push`.
+            Or a function as for `weights.Sender`, whose tensors are named as in the checkpoint.
         engines: Each a `vllm.LLM` or a server's URL. Every engine that any rank gives gets the pushes.
         adapter: For a PEFT model, the name under which the engines serve its LoRA adapter.
         group: The ranks that call together. By default all if the model is sharded, or else only this one.
@@ -44,26 +46,27 @@ class Connection:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: torch.nn.Module | Read,
         engines: tuple[Engine, ...],
         adapter: str | None,
         group: dist.ProcessGroup | None,
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
+        if not callable(model):
             raise TypeError(f"connect() takes the model first, not a {type(model).__name__}")
-        model = _checkpoint.unwrapped(model)
-        if group is None and any(map(_checkpoint.is_sharded, _checkpoint.tensors_of(model).values())):
-            group = dist.group.WORLD
+        if isinstance(model, torch.nn.Module):
+            model = _checkpoint.unwrapped(model)
+            if group is None and any(map(_checkpoint.is_sharded, _checkpoint.tensors_of(model).values())):
+                group = dist.group.WORLD
         self._ranks = Ranks(group)
         own = _own_engines(engines, self._ranks)
 
         def prepare() -> None:
-            self._read, self._options = _source(model, adapter)
+            read, self._options = _source(model, adapter)
+            self._held = Held(read)
             self._engines = EngineGroup(own)
 
         self._ranks.on_each(prepare)
         self._senders: list[weights.Sender] = []
-        self._held: weights.Weights = {}
         self._version = self._tried = 0  # some engines may have a version whose push failed
         self._is_closed = False
         with self._holding_weights():
@@ -106,29 +109,23 @@ class Connection:
     @contextlib.contextmanager
     def _holding_weights(self) -> Iterator[None]:
         """Only for the time of a call, so that the trainer can free them."""
-
-        def read() -> None:
-            self._held = self._read()
-
         try:
-            self._ranks.on_each(read)
+            self._ranks.on_each(self._held.take)
             yield
         except BaseException:
             self._disconnect()  # the next push starts afresh
             raise
         finally:
-            self._held = {}
+            self._held.release()
 
     def _disconnect(self) -> None:
         while self._senders:
             self._senders.pop().close()
 
     def _add_sender(self, names: set[str] | None = None) -> weights.Description:
-        def held() -> weights.Weights:
-            return {name: one for name, one in self._held.items() if names is None or name in names}
-
-        self._senders.append(weights.Sender(held))
-        return self._senders[-1].describe()
+        self._senders.append(weights.Sender(functools.partial(self._held.only, names)))
+        with self._held.passes(1):
+            return self._senders[-1].describe()
 
     def _connect(self) -> None:
         """Slices go through one sender. What some worker needs whole goes through a second."""
@@ -166,18 +163,19 @@ class Connection:
             self._ranks.on_each(lambda: self._engines.check(timeout))
 
     def _send(self, version: int, timeout: float | None, give_up_if: Callable[[], bool]) -> weights.Report:
-        try:
-            # Only the rank that calls an engine learns that its workers will not come.
-            with self._ranks.watching() as has_failed:
-                reports = [
-                    one.send(
-                        version=version, timeout=timeout, give_up_if=lambda: give_up_if() or has_failed()
-                    )
-                    for one in self._senders
-                ]
-        except BaseException:
-            self._disconnect()  # at once, since a worker may be waiting for the second sender
-            raise
+        with self._held.passes(len(self._senders)):
+            try:
+                # Only the rank that calls an engine learns that its workers will not come.
+                with self._ranks.watching() as has_failed:
+                    reports = [
+                        one.send(
+                            version=version, timeout=timeout, give_up_if=lambda: give_up_if() or has_failed()
+                        )
+                        for one in self._senders
+                    ]
+            except BaseException:
+                self._disconnect()  # at once, since a worker may be waiting for the second sender
+                raise
         return reports[0]
 
 
@@ -191,10 +189,12 @@ def _own_engines(engines: Sequence[Engine], ranks: Ranks) -> list[Engine]:
     return [*(engine for engine in engines if not isinstance(engine, str)), *urls]
 
 
-def _source(model: Any, adapter: str | None) -> tuple[Callable[[], weights.Weights], dict[str, Any]]:
+def _source(model: Any, adapter: str | None) -> tuple[Read, dict[str, Any]]:
     """What gives this rank's tensors, and what the workers need to know of them."""
     _checkpoint.check_adapter_name(model, adapter)
     if adapter is None:
-        return _checkpoint.Checkpoint(model), {"is_own_sender": False}
+        return _checkpoint.Checkpoint(model) if isinstance(model, torch.nn.Module) else model, {
+            "is_own_sender": False
+        }
     options = {"name": adapter, "config": _checkpoint.adapter_config(model)}
     return functools.partial(_checkpoint.adapter_tensors, model), options

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from shoal import Error, weights
 
-from . import _worker_state
+from . import _layers, _worker_state
 from ._targets import AdapterTarget, ModelTarget, Target
 
 
@@ -30,22 +31,23 @@ def _answering(method: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
 class WorkerExtension:
     """Its methods are for Shoal's own use. vLLM adds it to its worker's bases, and calls no constructor."""
 
-    _shoal_engine: Any = None
     _shoal_is_held = False
+
+    @functools.cached_property
+    def _shoal_targets(self) -> dict[str, Target]:
+        """By connection."""
+        return {}
 
     @_answering
     def shoal_describe(self: Any, connection: str, texts: list[str], options: dict[str, Any]) -> Any:
         """Replaces any other connection to the same weights: the model's, or one adapter's."""
-        with _transfer_engine(self) as engine:
-            senders = [weights.Description.from_text(text) for text in texts]
-            target: Target
-            if "config" in options:
-                target = AdapterTarget(self, senders, **options)
-            else:
-                target = ModelTarget(self, senders, **options)
-            for other in [key for key, old in engine.targets.items() if old.adapter == target.adapter]:
-                engine.targets.pop(other).close()
-            engine.targets[connection] = target
+        _layers.require_reload()
+        senders = [weights.Description.from_text(text) for text in texts]
+        with _worker_state.configured(self):
+            target = (AdapterTarget if "config" in options else ModelTarget)(self, senders, **options)
+        for other in [key for key, old in self._shoal_targets.items() if old.adapter == target.adapter]:
+            self._shoal_targets.pop(other).close()
+        self._shoal_targets[connection] = target
         return {
             "ends": {kind: end.describe().to_text() for kind, end in target.ends().items()},
             "whole_names": target.whole_names,
@@ -53,8 +55,8 @@ class WorkerExtension:
 
     @_answering
     def shoal_connect(self: Any, connection: str, descriptions: dict[str, list[str]]) -> None:
-        with _transfer_engine(self):
-            self.init_weight_transfer_engine({"connection": connection, "descriptions": descriptions})
+        for kind, end in _target(self, connection).ends().items():
+            end.connect(map(weights.Description.from_text, descriptions[kind]))
 
     @_answering
     def shoal_status(self: Any, connection: str) -> Any:
@@ -72,21 +74,25 @@ class WorkerExtension:
 
     @_answering
     def shoal_mark_torn(self: Any, connection: str) -> Any:
-        _worker_state.refuse_steps(self, self._shoal_engine.targets[connection].writes)
+        _worker_state.refuse_steps(self, _target(self, connection).writes)
         return _status(self, connection)
 
     @_answering
     def shoal_receive(self: Any, connection: str, timeout: float | None) -> Any:
         _worker_state.require_awake(self)
-        with _transfer_engine(self):
-            self.start_weight_update()
-            self.update_weights({"connection": connection, "timeout": timeout})
-            self.finish_weight_update()
+        with _worker_state.configured(self):
+            _target(self, connection).receive(timeout)
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        if hasattr(
+            self.model_runner, "reset_lora_state"
+        ):  # as after vLLM's own updates, in releases that have it
+            self.model_runner.reset_lora_state()
         return _status(self, connection)
 
 
 def _status(worker: Any, connection: str) -> dict[str, Any]:
-    target = worker._shoal_engine and worker._shoal_engine.targets.get(connection)
+    target = worker._shoal_targets.get(connection)
     return {
         "pushes": target and target.pushes,
         "version": target and target.version,
@@ -97,23 +103,7 @@ def _status(worker: Any, connection: str) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def _transfer_engine(worker: Any) -> Iterator[Any]:
-    """A worker that was started with only the extension has Shoal's backend for the time of a call."""
-    if not hasattr(worker, "finish_weight_update"):
-        raise Error("Shoal needs vLLM 0.29 or later, whose workers can reload weights")
-    from vllm.config import set_current_vllm_config
-
-    from ._transfer_engine import TransferEngine
-
-    configured = worker.weight_transfer_engine
-    if isinstance(configured, TransferEngine):
-        worker._shoal_engine = configured
-    elif worker._shoal_engine is None:
-        worker._shoal_engine = TransferEngine(None, worker.vllm_config, worker.device, worker.get_model())
-    worker.weight_transfer_engine = worker._shoal_engine
-    try:
-        with set_current_vllm_config(worker.vllm_config):  # which loaders read
-            yield worker._shoal_engine
-    finally:
-        worker.weight_transfer_engine = configured
+def _target(worker: WorkerExtension, connection: str) -> Target:
+    if connection not in worker._shoal_targets:
+        raise Error("this worker is not connected; call connect() first")
+    return worker._shoal_targets[connection]

@@ -8,8 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._interface import require
+
+_RELOAD = "vllm.model_executor.model_loader.reload"
 # By name, since a subclass may repack.
 _LINEAR, _EMBEDDING = "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"
+
+
+def require_reload() -> None:
+    interface = {
+        f"{_RELOAD}.layerwise:get_layerwise_info": ["layer"],
+        f"{_RELOAD}.layerwise:initialize_layerwise_reload": ["model"],
+        f"{_RELOAD}.layerwise:finalize_layerwise_reload": [],
+        f"{_RELOAD}.meta:to_meta_tensor": [],
+        f"{_RELOAD}.sanitize:restore_layer_refs": [],
+    }
+    require("vLLM", interface)
 
 
 def as_loaded(layer: Any) -> Iterator[tuple[dict[str, Any], str, Tensor, bool]]:
@@ -36,10 +50,8 @@ def as_loaded(layer: Any) -> Iterator[tuple[dict[str, Any], str, Tensor, bool]]:
 
 def needing_weights(model: Any) -> set[torch.nn.Module]:
     """A trainer need not have a vision tower, nor attention's scales."""
-    from vllm.model_executor.layers.attention import is_deferred_attention_layer
-
     language = model.get_language_model() if hasattr(model, "get_language_model") else model
-    return {layer for layer in language.modules() if not is_deferred_attention_layer(layer)}
+    return {layer for layer in language.modules() if not _is_attention(layer)}
 
 
 @torch.no_grad()
@@ -50,12 +62,11 @@ def reload(
     tensors: Iterable[tuple[str, Tensor]] | None,
 ) -> None:
     """Loads `layers`, and then makes again all that vLLM derives from any layer's weights."""
-    from vllm.model_executor.layers.attention import is_deferred_attention_layer
     from vllm.model_executor.model_loader.reload import layerwise
 
     for layer in layers:
         _forget_cpu_kernel(layer)
-    for layer in *layers, *filter(is_deferred_attention_layer, model.modules()):
+    for layer in *layers, *filter(_is_attention, model.modules()):
         layerwise.initialize_layerwise_reload(layer)
     try:
         if tensors is not None:
@@ -71,6 +82,15 @@ def reload(
     for layer in model.modules():
         if _method_of(layer) == _EMBEDDING:  # the CPU's kernels keep a packed copy of the head
             layer.quant_method.process_weights_after_loading(layer)
+
+
+def _is_attention(layer: Any) -> bool:
+    """Of the kind that derives tensors from other layers' weights, once those are loaded."""
+    from vllm.model_executor.layers import attention
+
+    if hasattr(attention, "is_deferred_attention_layer"):
+        return bool(attention.is_deferred_attention_layer(layer))
+    return isinstance(layer, attention.Attention | attention.MLAAttention)  # in what frameworks pin
 
 
 def _forget_cpu_kernel(layer: Any) -> None:

@@ -26,6 +26,13 @@ class Writes:
         return tensor in self.parameters or (bool(parameters) and parameters <= self.covered)
 
 
+def configured(worker: Any) -> Any:
+    """A block in which loaders can read the worker's configuration."""
+    from vllm.config import set_current_vllm_config
+
+    return set_current_vllm_config(worker.vllm_config)
+
+
 def sleeping(worker: Any) -> set[str]:
     """The tags of its unmapped memory. The worker itself says that it runs after any partial wake."""
     if not worker.model_config.enable_sleep_mode:

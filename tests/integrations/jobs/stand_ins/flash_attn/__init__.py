@@ -1,0 +1,1 @@
+"""What frameworks import of FlashAttention, whose package needs CUDA to install. Models attend by SDPA."""

@@ -1,0 +1,3 @@
+"""OpenRLHF imports this for ring attention, which no test uses."""
+
+all_gather = None
