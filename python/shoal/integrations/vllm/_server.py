@@ -10,7 +10,7 @@ import functools
 from http import HTTPStatus
 from typing import Any
 
-from vllm.exceptions import GracefulHTTPError
+from vllm import exceptions
 
 from shoal import Error
 
@@ -49,7 +49,8 @@ async def _push(engine: Any, connection: str, timeout: float | None) -> Replies:
             # Its owner, or another adapter's trainer, may have resumed it between the pause and the load.
             if not await engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
                 raise Error(STALE_CACHE)
-            await engine.update_weight_version(str(replies[0]["value"]["version"]))
+            if hasattr(engine, "update_weight_version"):
+                await engine.update_weight_version(str(replies[0]["value"]["version"]))
         return replies
     finally:
         await _resume_or_refuse(engine, connection, is_held)
@@ -88,7 +89,9 @@ async def _add_unless_torn(engine: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unavailable() -> Any:
-    return GracefulHTTPError(TORN, HTTPStatus.SERVICE_UNAVAILABLE)
+    if not hasattr(exceptions, "GracefulHTTPError"):  # in what frameworks pin
+        return Error(TORN)
+    return exceptions.GracefulHTTPError(TORN, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 async def _on_workers(
