@@ -1,16 +1,18 @@
 """vLLM is given a checkpoint's names and shapes, also where transformers changes them as it loads."""
 
 import contextlib
+import types
 import random
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 from recipes.conftest import save_tiny_model
 
 from shoal import weights
-from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered
+from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered, partitions
 from shoal.integrations.vllm._checkpoint import Checkpoint
 from shoal.integrations.vllm._tracing import tracing
 from shoal.recipes.grpo._model.pretrained import Pretrained
@@ -118,3 +120,29 @@ def test_openrlhfs_trainer(saved):
         shard.data = torch.empty(0)
 
     torch.testing.assert_close(dict(gathered(model, shards, gather)), expected)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+def test_zero_3s_partitions_make_up_the_checkpoint_or_are_declined(saved, ranks, monkeypatch):
+    model, expected = saved
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda rank: rank)
+
+    def partitioned(tensor, rank):
+        padded = torch.cat([tensor.data.flatten(), torch.zeros(-tensor.numel() % ranks)])
+        return types.SimpleNamespace(
+            ds_tensor=padded.chunk(ranks)[rank], ds_shape=tensor.shape, ds_process_group=rank
+        )
+
+    whole = dict(model.named_parameters())
+    parts = [partitions(model, {n: partitioned(one, r) for n, one in whole.items()}) for r in range(ranks)]
+    if parts[0] is None:
+        kept = {id(tensor) for tensor in whole.values()}
+        assert not all(id(one) in kept for one in revert_weight_conversion(model, dict(whole)).values())
+        return
+    made = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    for name, shards in (pair for part in parts for pair in part.items()):
+        assert 1 <= len(shards) <= 2 * made[name].ndim
+        for shard in shards:
+            box = zip(shard.offset, shard.tensor.shape, strict=True)
+            made[name][tuple(slice(start, start + size) for start, size in box)] += shard.tensor
+    torch.testing.assert_close(made, expected)
