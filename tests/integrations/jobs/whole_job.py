@@ -140,13 +140,17 @@ class Job(RayCluster):
         os.kill(pid, number)
         return pid, host
 
+    def trained(self):
+        """The hashes of the trainer's tensors after each optimizer step."""
+        by_step = zip(*notes.read(self.folder, "trainer").values(), strict=False)
+        return [notes.joined(ranks) for ranks in by_step]
+
     def check_weights(self, steps, *, engines=1, optimizer_steps=1):
         """After each of those steps, every engine sampled from just what the trainer then had.
 
         The job must run one step more, to sample from the last.
         """
-        by_step = zip(*notes.read(self.folder, "trainer").values(), strict=False)
-        trained = [notes.joined(ranks) for ranks in by_step][optimizer_steps - 1 :: optimizer_steps][:steps]
+        trained = self.trained()[optimizer_steps - 1 :: optimizer_steps][:steps]
         assert len({str(sorted(one.items())) for one in trained}) == steps, (
             "the trainer's weights must change"
         )
@@ -157,6 +161,12 @@ class Job(RayCluster):
             for step, (expected, note) in enumerate(zip(trained, later, strict=False), 1):
                 differing = sorted({name for name, _ in notes.joined([note]).items() ^ expected.items()})
                 assert not differing, f"after step {step}, engine {pid} differs in {differing}"
+
+    def _with_own_copies(self):
+        """Of logs too. Ray would show each line once for every node that can read it."""
+        (own := self.folder / f"ray-{len(list(self.folder.glob('ray-*'))) + 2}").mkdir()
+        script, logs = 'mount --bind "$0" "$1" && shift && exec "$@"', self.home / "ray/session_latest/logs"
+        return [*super()._with_own_copies(), "sh", "-c", script, own, logs]
 
     def _keep_logs(self):
         with contextlib.suppress(OSError):

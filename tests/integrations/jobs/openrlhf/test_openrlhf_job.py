@@ -17,12 +17,13 @@ def test_zero_3_trains_as_the_stock_job_does_and_a_death_is_named(tmp_path):
         job.wait_for(rf"shoal: PolicyModelActor\[\d\] on {host} \(pid {pid}\) was killed by SIGSEGV")
         job.check_weights(STEPS - 1)
         assert set(job.hosts_of("trainer").values()) != set(job.hosts_of("engine").values())
-        losses = openrlhf.figures(job.output).losses[:STEPS]
+        losses, trained = openrlhf.figures(job.output).losses[:STEPS], job.trained()[:STEPS]
     with openrlhf.job(tmp_path / "stock") as job:
         job.start_ray([2, 1])
         openrlhf.launch(job, steps=2 * STEPS, stock=True)
         job.wait_for(openrlhf.STEP, STEPS)
         assert losses == openrlhf.figures(job.output).losses[:STEPS]
+        assert trained == job.trained()[:STEPS]
     assert len(set(losses)) == STEPS
 
 
