@@ -2,79 +2,122 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
+import torch.distributed as dist
+from verl.checkpoint_engine.base import CheckpointEngine
 
 from shoal import Error
 
-from .._channel import Card, End, Pair, check, drain
+from .._interface import require
+from . import plugin
+
+if TYPE_CHECKING:
+    from ._pusher import Pairs, Pusher
+
+_BASE = "verl.checkpoint_engine.base:CheckpointEngine"
+_SERVER = "verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer"
+_ENGINES = {
+    f"{_BASE}.build_topology": ["actor_wg_world_size", "rollout_world_size", "metadata"],
+    f"{_BASE}.send_weights": ["weights", "global_steps"],
+    f"{_BASE}.receive_weights": ["global_steps"],
+}
+_ROLLOUTS = {
+    "verl.workers.rollout.vllm_rollout:ServerAdapter._ensure_server_handle": [],
+    "verl.workers.rollout.vllm_rollout:ServerAdapter.update_weights": ["weights", "global_steps"],
+    "verl.workers.rollout.vllm_rollout.utils:vLLMColocateWorkerExtension": [],
+    f"{_SERVER}._get_worker_extension_cls": [],
+    f"{_SERVER}.collective_rpc": ["method", "args"],
+    f"{_SERVER}.clear_kv_cache": [],
+    f"{_SERVER}.set_global_steps": ["global_steps"],
+}
 
 
 class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
-    """The trainer's master rank sends to every rollout worker. Each update has a channel of its own.
+    """Every trainer rank pushes straight into vLLM's workers. verl's own workers make it.
 
     Args:
-        bucket_size: The most bytes that the sender stages at a time.
-        device: Of the bucket and the received tensors. By default the current GPU, if there is one.
+        bucket_size: verl gives this to every engine. There is no bucket.
+        is_master: Likewise.
         timeout: Seconds to wait for other ends without progress.
     """
 
     def __init__(
-        self, bucket_size: int, is_master: bool = False, device: Any = None, timeout: float | None = None
+        self, bucket_size: int, is_master: bool = False, timeout: float | None = None, **others: Any
     ) -> None:
-        self.bucket_size, self.is_master = bucket_size, is_master
-        self._device, self._timeout = device, timeout
-        self._end: End | None = None
+        require("verl", _ENGINES)
+        if others:
+            raise Error(f"engine_kwargs.shoal takes only timeout, not {', '.join(others)}")
+        self._worker, self._timeout = plugin.worker_being_built.get(), timeout
+        if self._worker is None:
+            raise Error(
+                "Shoal's checkpoint engine must be made by verl's ActorRolloutRefWorker.init_model or "
+                "CheckpointEngineWorker, and its plugin loaded before those start. Install Shoal on every "
+                f"node, or set VERL_USE_EXTERNAL_MODULES={plugin.__name__} there."
+            )
+        self._separate: Pusher | None = None
+        self._colocated: Pusher | None = None
+        self._servers: list[Any] = []  # the separate ones
+        self._is_trainer = hasattr(self._worker, "actor")
+        if self._is_trainer:
+            from ._settings import refuse_unfit
+
+            refuse_unfit(self._worker.config, self._worker.actor.engine.model_config.hf_config)
+            # For colocated servers, verl passes by the checkpoint engine and hands its weights to this.
+            if self._worker.rollout is not None:
+                require("verl", _ROLLOUTS)
+                self._worker.rollout.update_weights = self._push_colocated
 
     def prepare(self) -> dict[str, Any]:
-        self.finalize()  # the manager does not, after an update that failed
-        self._end = End(
-            sends=self.is_master, bucket_bytes=self.bucket_size, device=self._device, timeout=self._timeout
-        )
-        return {"card": self._end.card}
+        if self._is_trainer:
+            return {"servers": []}
+        adapter = self._worker.server_adapter
+        adapter.update_weights = _stand_by
+        return {"servers": _servers_led_by(adapter)}
 
     @classmethod
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        every = [one["card"] for one in metadata]
-        trainers, rollouts = every[:actor_wg_world_size], every[actor_wg_world_size:]
-        cards = [card for card in trainers if card.sends] + rollouts
-        check(cards)
-        of_trainers = [cards if card.sends else None for card in trainers]
-        return {"cards": of_trainers}, {"cards": [cards] * rollout_world_size}
+        require("verl", _ROLLOUTS)  # here in the driver, which has imported those modules already
+        servers = [server for one in metadata for server in one["servers"]]
+        return {"servers": [servers] * actor_wg_world_size}, {"servers": [[]] * rollout_world_size}
 
-    def init_process_group(self, cards: list[Card] | None) -> None:
-        if cards is None:
-            self.finalize()
-        else:
-            self._prepared().connect(cards)
+    def init_process_group(self, servers: list[Any]) -> None:
+        """The connection lasts until replicas come or go."""
+        if servers != self._servers:
+            if self._separate:
+                self._separate.close()
+            self._separate = self._pusher(servers[dist.get_rank() :: dist.get_world_size()])
+            self._servers = servers
+
+    async def send_weights(self, weights: Pairs, global_steps: int | None = None) -> dict[str, float]:
+        """Returns metrics, which verl logs."""
+        if self._separate is None:
+            raise Error("the checkpoint engine knows of no server; update through CheckpointEngineManager")
+        report = await self._separate.push(weights, global_steps)
+        return {"shoal/bytes_moved": report.bytes_moved, "shoal/push_seconds": report.seconds}
+
+    def receive_weights(self, global_steps: int | None = None) -> None:
+        """No weight passes through verl's worker beside a server."""
 
     def finalize(self) -> None:
-        if self._end:
-            self._end.close()
-        self._end = None
+        """A push leaves nothing to free."""
 
-    async def send_weights(self, weights: Iterable[Pair], global_steps: int | None = None) -> None:
-        try:
-            if self.is_master:
-                await self._prepared().send(weights)
-        finally:
-            await drain(weights)  # after a failure too, or the other ranks would wait in a collective
+    async def _push_colocated(self, weights: Pairs, global_steps: int | None = None, **lora: Any) -> None:
+        self._colocated = self._colocated or self._pusher(_servers_led_by(self._worker.rollout))
+        await self._colocated.push(weights, global_steps)
 
-    async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Pair]:
-        async with contextlib.aclosing(self._prepared().batches()) as batches:
-            async for batch in batches:
-                for pair in batch:
-                    yield pair
+    def _pusher(self, servers: list[Any]) -> Pusher:
+        from ._pusher import Pusher  # this module is imported whichever backend is chosen
 
-    def _prepared(self) -> End:
-        if self._end is None:
-            raise Error("the checkpoint engine has no channel; call prepare() before each update")
-        return self._end
+        return Pusher(self._worker.actor.engine, servers, self._timeout)
 
 
-CheckpointEngineRegistry.register("shoal")(ShoalCheckpointEngine)
+def _servers_led_by(adapter: Any) -> list[Any]:
+    """Of a server's ranks, verl has only the first call it."""
+    return [adapter.server_handle] if adapter._ensure_server_handle() else []
+
+
+async def _stand_by(*args: Any, **kwargs: Any) -> None:
+    """The trainer's ranks load the server."""
