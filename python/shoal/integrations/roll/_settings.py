@@ -1,0 +1,58 @@
+"""The settings of a ROLL pipeline that the adapter cannot honour."""
+
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+from shoal import Error
+
+from ..vllm import WorkerExtension
+
+_ENGINE = "actor_infer.strategy_args.strategy_config"
+_DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
+
+
+def check(pipeline: Any) -> None:
+    """Raises one error that names them all."""
+    if problems := [*_of_trainer(pipeline.actor_train), *_of_engine(pipeline.actor_infer)]:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise Error(f"Shoal cannot move this pipeline's weights:{lines}\nSee docs/roll.md.")
+
+
+def has_lora(role: Any) -> bool:
+    return role.model_args.lora_target is not None
+
+
+def _of_trainer(role: Any) -> Iterator[str]:
+    if not hasattr(_class(role.worker_cls), "shoal_sends_weights"):
+        yield (
+            f"actor_train.worker_cls is {role.worker_cls}, which does not send them. Take the ActorWorker of "
+            "shoal.integrations.roll.rlvr or .agentic, or put SendsWeights first among your class's bases."
+        )
+    strategy = role.strategy_args.strategy_name
+    if strategy not in ("fsdp2_train", "megatron_train"):
+        yield f"actor_train.strategy_args.strategy_name is {strategy}, not fsdp2_train or megatron_train."
+    if strategy == "megatron_train" and has_lora(role):
+        yield "actor_train.model_args.lora_target is set, and adapters are sent only from fsdp2_train."
+
+
+def _of_engine(role: Any) -> Iterator[str]:
+    if not hasattr(_class(role.worker_cls), "shoal_call"):
+        yield (
+            f"actor_infer.worker_cls is {role.worker_cls}, which does not receive them. Take the InferWorker "
+            "of shoal.integrations.roll.rlvr or .agentic, or a subclass."
+        )
+    if (strategy := role.strategy_args.strategy_name) != "vllm":
+        yield f"actor_infer.strategy_args.strategy_name is {strategy}, not vllm."
+        return
+    config = role.strategy_args.strategy_config
+    if config.get("quantization") or "quantization_config" in (config.get("hf_overrides") or {}):
+        yield f"{_ENGINE} asks for quantization, which ROLL does in loaders of its own."
+    if (draft := config.get("speculative_config")) and draft.get("method") not in _DRAFTS_WITHOUT_WEIGHTS:
+        yield f"{_ENGINE}.speculative_config has a draft model, which would not be updated."
+    if (own := config.get("worker_extension_cls")) and not issubclass(_class(own), WorkerExtension):
+        yield f"{_ENGINE}.worker_extension_cls, {own}, must inherit shoal.integrations.vllm.WorkerExtension."
+
+
+def _class(given: Any) -> Any:
+    return pkgutil.resolve_name(given) if isinstance(given, str) else given
