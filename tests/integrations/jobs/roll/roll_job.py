@@ -46,7 +46,9 @@ def run(folder, steps=4, **options):
 
 def figures(job, steps):
     logged = metrics(job, steps)
-    return Figures(*([step[name] for step in logged] for name in ("actor/total_loss", "time/step_model_update")))
+    return Figures(
+        *([step[name] for step in logged] for name in ("actor/total_loss", "time/step_model_update"))
+    )
 
 
 def metrics(job, steps):
@@ -64,11 +66,9 @@ def configuration(trainers, engines, stock=False):
         "save_steps": 1000,
         "rollout_batch_size": engines,
         "num_return_sequences_in_group": 2 * trainers,
-        "prompt_length": 40,
+        "prompt_length": 48,
         "response_length": 8,
         "adv_estimator": "grpo",
-        "norm_mean_type": "group",
-        "norm_std_type": "group",
         "init_kl_coef": 0,
         "entropy_loss_coef": 0.01,  # or the loss of a batch that is used once would be 0
         "actor_train": {
@@ -95,7 +95,11 @@ def configuration(trainers, engines, stock=False):
             "generating_args": {"temperature": 1, "top_p": 1, "top_k": -1},
             "strategy_args": {
                 "strategy_name": "vllm",
-                "strategy_config": {"enforce_eager": True, "max_model_len": 128, "max_num_batched_tokens": 256},
+                "strategy_config": {
+                    "enforce_eager": True,
+                    "max_model_len": 128,
+                    "max_num_batched_tokens": 256,
+                },
             },
         },
         "rewards": {"any": {"worker_cls": "roll_reward.Reward", "tag_included": ["any"], "world_size": 1}},
