@@ -26,7 +26,7 @@ def launch(folder, *, trainers=2, engines=1, stock=False, megabits=0, watched=Fa
         change(config)
     hosts = 1 + max(max(json.loads(config[role]["device_mapping"])) for role in ROLES)
     options = {"hosts": hosts, "site": ["roll_site"], "paths": [HERE, source], "megabits": megabits}
-    with Job(folder, LAYERS, ["roll"], **options) as job:
+    with Job(folder, LAYERS, ["roll"], ROLL_LOG_DIR=Path(folder, "logs"), **options) as job:
         for rank, machine in enumerate(job.nodes):
             job.start(machine, cpus=8, gpus=1, NODE_RANK=rank)
         rows = [{"messages": [{"role": "user", "content": one}], "tag": "any"} for one in PROMPTS]
@@ -61,6 +61,8 @@ ROLES = {"actor_train": "ActorWorker", "actor_infer": "InferWorker"}
 def configuration(trainers, engines, stock=False):
     config = {
         "exp_name": "job",
+        "output_dir": "saved",
+        "logging_dir": "logs",
         "track_with": "stdout",
         "max_steps": 1000,  # the last would save a checkpoint
         "save_steps": 1000,
