@@ -40,7 +40,7 @@ class _RayHooks:
         self._lock = threading.Lock()
         self._rows: dict[str, memoryview] = {}
         self._actor: str | None = None
-        self._is_registered = self._has_rank = self.has_torch_rank = False
+        self._is_registered = self._has_world = self._has_rank = self.has_torch_rank = False
         self.current: memoryview | None = None
         self.note(pid=self._pid)
 
@@ -70,7 +70,7 @@ class _RayHooks:
                 print(f"shoal: this worker is not fully watched: {error}", file=sys.stderr)
         if self._actor is None and (actor_id := ray.get_runtime_context().get_actor_id()):
             self._actor = next_title.removeprefix("ray::")
-            self.note(actor=self._actor, actor_id=actor_id, world=os.environ.get("MASTER_PORT"))
+            self.note(actor=self._actor, actor_id=actor_id)
             self.look_for_rank()
         if title not in self._rows:
             if len(self._rows) >= board.MOST_METHODS - 1:  # tasks can have a new name each
@@ -102,6 +102,9 @@ class _RayHooks:
         """From torch. Until it has a process group, from the variable that launchers set for it."""
         if self._actor is None:
             return
+        if not self._has_world and (port := os.environ.get("MASTER_PORT")):  # rank 0 may choose it in a call
+            self._has_world = True
+            self.note(world=port)
         dist: Any = sys.modules.get("torch.distributed")
         if getattr(dist, "is_initialized", bool)():
             self.has_torch_rank = True
