@@ -1,6 +1,5 @@
 """The tensor transport between real Ray actors. This process never loads Ray: see ray_cluster.py."""
 
-import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +64,8 @@ def test_between_actors(run_case, case):
 
 
 def test_an_unfit_ray_is_refused(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "2.54.0")
-    with pytest.raises(shoal.Error, match=r"needs ray from 2\.61 and below 2\.62, but this is 2\.54\.0"):
+    from ray.experimental import TensorTransportManager
+
+    monkeypatch.setattr(TensorTransportManager, "garbage_collect", lambda self, obj_id, meta: None)
+    with pytest.raises(shoal.Error, match="garbage_collect does not take tensor_transport_meta, tensors"):
         ray_transport.register()

@@ -1,4 +1,4 @@
-"""Pushes into real engines, of the oldest vLLM and of the newest, by themselves and under OpenRLHF."""
+"""Pushes into real engines, of the oldest vLLM and of the newest."""
 
 import subprocess
 import sys
@@ -8,15 +8,9 @@ import pytest
 import testbed
 from ray_cluster import RayCluster
 from recipes.conftest import prompt_file  # noqa: F401
-from vllm_hosts import HERE, PLUGIN, VERSIONS, serve, variables
+from vllm_hosts import HERE, VERSIONS, serve, variables
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
-
-# OpenRLHF imports these names for ring attention. Their package needs CUDA to install.
-FLASH_ATTN = {
-    "flash_attn/bert_padding.py": "index_first_axis = pad_input = rearrange = unpad_input = None\n",
-    "flash_attn/utils/distributed.py": "all_gather = None\n",
-}
 
 
 @pytest.fixture(params=VERSIONS)
@@ -93,10 +87,3 @@ def test_grpo_calls_a_tool_while_vllm_runs_ahead(hosts):
 
     print(output := run(hosts, HERE / "vllm_grpo.py", "calculator", find(None).folder))
     assert "encoder cache" not in output
-
-
-@pytest.mark.parametrize("hosts", VERSIONS[:1], indirect=True)
-def test_openrlhf_syncs_through_shoal(hosts):
-    settings = variables(hosts.home, hosts.nodes[0], PLUGIN | FLASH_ATTN)
-    hosts.start(hosts.nodes[0], gpus=3, **settings)  # OpenRLHF asks for them, and Ray only counts
-    run(hosts, HERE / "openrlhf_driver.py", hosts.nodes[0].address)

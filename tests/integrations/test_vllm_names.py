@@ -1,15 +1,15 @@
 """vLLM is given a checkpoint's names and shapes, also where transformers changes them as it loads."""
 
 import contextlib
-import types
 import random
+import types
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
 from recipes.conftest import save_tiny_model
+from transformers.core_model_loading import revert_weight_conversion
 
 from shoal import weights
 from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered, partitions

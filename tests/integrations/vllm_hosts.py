@@ -13,8 +13,8 @@ PLUGIN = {
 }
 
 
-def variables(home, machine, files=PLUGIN, paths=()):
-    for name, text in files.items():
+def variables(home, machine, paths=()):
+    for name, text in PLUGIN.items():
         (file := home / "extra" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
     return {

@@ -1,4 +1,4 @@
-"""DeepSpeed on the CPU, without the kernels that it would compile."""
+"""DeepSpeed on the CPU, without the kernels that it would compile, and a repeatable job."""
 
 import witness
 from after_import import after_import
@@ -26,3 +26,9 @@ def _use_torchs_adam(module):
             witness.record_trainer(self.module.named_parameters())
 
     engine._configure_basic_optimizer, engine._take_model_step = configure_optimizer, take_step
+
+
+@after_import("openrlhf.trainer.ppo_trainer")
+def _seed_the_prompts_order(module):
+    """--train.seed does not reach the process that shuffles them."""
+    module.torch.manual_seed(0)
