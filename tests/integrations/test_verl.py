@@ -6,6 +6,7 @@ import os
 import subprocess
 import tomllib
 from pathlib import Path
+from xml.etree import ElementTree
 
 import frameworks
 import pytest
@@ -56,13 +57,14 @@ def start_ray(hosts, variables):
 @pytest.fixture
 def run(hosts, variables, tmp_path):
     def run(program, *arguments, **more):
-        command = [*hosts.on(hosts.login, **variables | more), hosts.python, PROGRAMS / program, *arguments]
+        program = PROGRAMS / program if program.endswith(".py") else program
+        command = [*hosts.on(hosts.login, **variables | more), hosts.python, program, *arguments]
         # Files, since a pipe would wait for whatever else has inherited it.
         with (tmp_path / "out").open("w+") as output, (tmp_path / "err").open("w+") as errors:
             code = subprocess.call(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, cwd=tmp_path
             )
-        assert code == 0, (tmp_path / "err").read_text()
+        assert code == 0, (tmp_path / "out").read_text() + (tmp_path / "err").read_text()
         return (tmp_path / "out").read_text()
 
     return run
@@ -84,10 +86,36 @@ def test_verls_manager_finds_the_engine_and_updates_weights(hosts, start_ray, ru
     run("verl_weights.py")
 
 
-def test_a_ray_actor_drives_a_group_on_two_hosts_and_the_engine_refuses_them(hosts, start_ray, run):
-    start_ray(hosts.login, gpus=1)
-    start_ray(hosts.nodes[0], gpus=1, resources={"H20": 1})
-    assert "has ends on 2 hosts or containers (login, n1)" in run("verl_hosts.py")
+def test_split_and_merged_pools_share_gpus_as_on_ray(hosts, start_ray, run):
+    start_ray(hosts.login, gpus=2)
+    start_ray(hosts.nodes[0], gpus=2, resources={"H20": 1}, CUDA_VISIBLE_DEVICES="7,5")
+    run("verl_pools.py")
+
+
+def test_verls_own_controller_tests_pass_on_shoal(run, tmp_path):
+    """With the checkout's verl. Each test starts its own Ray."""
+    source = frameworks.checkout("SHOAL_VERL_SOURCE")
+    tests = source / "tests" / "single_controller"
+    run(
+        *("-m", "pytest", "-p", "verl_on_shoal", "-p", "no:cacheprovider", "--junitxml=results.xml"),
+        *sorted(tests.glob("*_cpu.py")),
+        tests / "base",
+        PYTHONPATH=os.pathsep.join([str(source), str(PROGRAMS)]),
+        PYTHONDONTWRITEBYTECODE=1,
+        ON_SHOAL=tmp_path / "on-shoal",
+        RAY_enable_worker_prestart=0,
+        RAY_prestart_worker_first_driver=0,
+    )
+    assert not ElementTree.parse(tmp_path / "results.xml").findall(".//skipped")
+    assert set((tmp_path / "on-shoal").read_text().split()) >= {
+        "test_auto_padding",
+        "test_basics",
+        "test_customized_worker_env",
+        "test_decorator_async_function",
+        "test_decorator_dp_compute",
+        "test_decorator_dp_compute_td",
+        "test_fused_workers",
+    }
 
 
 def test_an_unfit_verl_is_told_only_if_it_uses_shoal(run, variables, tmp_path):

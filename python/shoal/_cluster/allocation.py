@@ -66,6 +66,7 @@ class Allocation:
         )
 
     def _take(self, grant: Grant) -> Sequence[Slot]:
+        self.colocation.is_shared = grant.is_shared
         if grant.release:
             self.colocation.releases.append(grant.release)
         if grant.on_revoked:

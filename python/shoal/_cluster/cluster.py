@@ -135,7 +135,8 @@ class Cluster:
             shape: How many workers, or named axes such as {"dp": 2, "tp": 2}.
             name: For `find` and for messages. By default the class's name in lower case.
             hosts: On how many, or "all" to spread it evenly. By default as few as fit.
-            ray: What to ask of Ray: "resources", "labels" or a "placement_group". Other engines ignore it.
+            ray: What to ask of Ray: "resources", "labels", a "placement_group" or "bundles". Other
+                engines ignore it.
             gpus: How many each worker gets, or a list of GPUs to deal out. By default those of `beside`,
                 or none, and the mask is then left alone.
             visible_gpus: Whether a worker sees its "own" GPUs, the default, or "all" of its host's.

@@ -17,6 +17,7 @@ class Grant(NamedTuple):
     release: Callable[[], object] | None = None
     # Takes a function that the engine calls, with the reason, for as long as it has lost these slots.
     on_revoked: Callable[[Callable[[str], None]], None] | None = None
+    is_shared: bool = False  # its GPUs may be in other shared grants too
 
 
 class Engine:

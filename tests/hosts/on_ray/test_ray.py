@@ -348,6 +348,43 @@ def test_the_users_placement_group_and_connection_stay(shared, script):
     script(shared, program).finish()
 
 
+def test_meshes_share_the_bundles_that_their_ranks_name(shared, script):
+    def program():
+        import ray
+
+        start()
+        until_free(GPU=8)
+        on_n2 = ray.util.placement_group([{"GPU": 1, "disk": 1}, {"GPU": 2, "disk": 1}])
+        on_n1 = ray.util.placement_group([{"GPU": 1, "node:10.77.0.1": 0.01}])
+        bundles = [(on_n2, 0), (on_n1, 0)]
+        first, second = (
+            spawn(2, gpus=1, ray={"bundles": bundles}),
+            spawn(gpus=1, ray={"bundles": bundles[:1]}),
+        )
+        assert hosts(first) + hosts(second) == ["n2", "n1", "n2"]
+        assert masks(second) == masks(first)[:1]
+        assert masks(second)[0] in "7564"
+        assert "bundle 1 on n2 has 2" in refusal(gpus=1, ray={"bundles": [(on_n2, 1)]})
+        assert "bundle 2 of a placement group that has 2" in refusal(ray={"bundles": [(on_n2, 2)]})
+        for kind, words, options in [
+            (ValueError, "2 bundles, but the mesh has 1", {"ray": {"bundles": bundles}}),
+            (ValueError, "gpus is 0 or 1", {"ray": {"bundles": bundles[:1]}, "gpus": 2}),
+            (ValueError, "takes no hosts=", {"ray": {"bundles": bundles[:1]}, "hosts": 1}),
+            (TypeError, "pairs of a placement group", {"ray": {"bundles": [on_n1]}}),
+            (TypeError, "not in a str", {"ray": {"bundles": [("group", 0)]}}),
+        ]:
+            assert words in str(raised(kind, lambda options=options: spawn(**options)))
+
+        ray.util.remove_placement_group(on_n1)
+        while any(worker.phase != "stopped" for worker in first.status()):
+            time.sleep(0.02)
+        assert "was removed" in refusal(ray={"bundles": bundles[1:]})
+        second.restart()
+        assert masks(second)[0] in "7564"
+
+    script(shared, program).finish()
+
+
 def test_shoal_disconnects_when_its_last_run_ends(shared, script):
     def program():
         def caught():

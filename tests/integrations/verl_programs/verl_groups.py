@@ -12,7 +12,7 @@ import ray
 import torch
 from tensordict import TensorDictBase
 from verl import DataProto
-from verl.protocol import DataProtoConfig, DataProtoFuture
+from verl.protocol import DataProtoFuture
 from verl.single_controller.ray import base
 from verl.single_controller.ray.base import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils import tensordict_utils
@@ -72,7 +72,6 @@ def dispatch_cases(group):
     given = proto()
     yield "proto", [group.proto(given), group.proto(data=given), given]
     yield "proto, large", group.pairs(proto(6, 100_000)).batch["x"].sum(1)
-    yield "proto, padded", group.proto(proto(7, **{DataProtoConfig.auto_padding_key: True}))
     yield "proto, uneven", raised(AssertionError, group.proto, proto(7))
     yield "proto, a function", group.execute_with_func_generator(lambda self, data: self._marked(data), given)
     yield "metric", [group.metric(given), group.metric(DataProto(None, {"ids": np.arange(3)}))]
@@ -81,6 +80,8 @@ def dispatch_cases(group):
         "layout, later",
         [group.reversed_later(given).get(), group.reversed_later(table(), extra=table()).get()],
     )
+    yield "layout, to sources", group.to_sources(given)
+    yield "a function, on one worker", ray.get(group.workers[1].__ray_call__.remote(lambda self: self.rank))
     yield "custom", group.custom(["a", "b"])
     yield "direct", [raised(NotImplementedError, group.direct), ray.get(group.workers[2].direct.remote())]
     yield (
@@ -150,9 +151,11 @@ def check_shoal_alone(kind, group):
     assert not any(group.execute_all_sync("execute_func_rank_zero", lambda: ray.is_initialized()))
     model = role(Model, 1)
     assert "cannot be detached" in raised(shoal.Error, on_pool, kind, 1, model, detached=True)
-    assert "sets RANK itself" in raised(ValueError, on_pool, kind, 1, model, worker_env={"RANK": "1"})
+    assert "env: {'RANK'}" in raised(ValueError, on_pool, kind, 1, model, worker_env={"RANK": "1"})
     assert "as many processes" in raised(ValueError, kind, RayResourcePool([2, 1]), model)
     assert "master_port_range" in raised(shoal.Error, on_pool, kind, 1, model, master_port_range=[9000, 9100])
+    master = on_pool(kind, 1, model, master_addr="127.0.0.1", master_port=9000, name_prefix="test")
+    assert master.execute_all_sync("get_master_addr_port") == [("127.0.0.1", "9000")]
     assert "after ray.init()" in raised(
         shoal.Error, kind, RayResourcePool([1], accelerator_type="H20"), model
     )
@@ -161,7 +164,7 @@ def check_shoal_alone(kind, group):
     check_meta_info_is_not_cut(group.mesh)
     assert "cannot cut a int" in raised(TypeError, group.pairs, 1)
     assert "no method 'typo'" in raised(AttributeError, getattr, group.workers[0], "typo")
-    assert "Use RayWorkerGroup" in raised(shoal.Error, getattr, group.workers[0], "__ray_call__")
+    assert "needs one source for dp rank 0, and has 2" in raised(ValueError, group.two_sources, proto())
     death = raised(shoal.WorkerDied, group.die)
     assert "model[1]" in death, death
     assert "SIGALRM during die()" in death, death

@@ -32,6 +32,7 @@ class Model(Worker):
         last = self.world_size - 1
         self._register_dispatch_collect_info("pairs", self.rank // 2, self.rank % 2 or self.rank == last)
         self._register_dispatch_collect_info("reversed", last - self.rank, True)
+        self._register_dispatch_collect_info("sources", self.rank // 2, True, is_mp_src=self.rank != 0)
 
     def _marked(self, data):
         batch = data.batch if isinstance(data, DataProto) else data
@@ -91,6 +92,14 @@ class Model(Worker):
         if extra is not None:
             data["extra"] = extra["x"]
         return self._marked(data)
+
+    @register(by_layout("sources", dispatch_mp_src_only=True))
+    def to_sources(self, data):
+        return DataProto.from_dict({"rows": torch.tensor([-1 if data is None else len(data)])})
+
+    @register(by_layout("pairs", dispatch_mp_src_only=True))
+    def two_sources(self, data):
+        return data
 
     @register({"dispatch_fn": deal_in_turn, "collect_fn": collect_all_to_all})
     def custom(self, value):

@@ -29,6 +29,7 @@ class RayOptions(TypedDict, total=False):
     resources: Mapping[str, float]
     labels: Mapping[str, str]
     placement_group: Any
+    bundles: Sequence[tuple[Any, int]]
 
 
 class Options(TypedDict, total=False):
@@ -127,10 +128,26 @@ def _refuse_conflicts(role: Role, options: Options) -> None:
     if role.beside is not None and (role.hosts or role.ray):
         option = "hosts" if role.hosts else "ray"
         raise ValueError(f"a mesh beside '{role.beside.name}' is on its hosts, so it takes no {option}=")
+    if "bundles" in role.ray:
+        _check_bundles(role)
     if role.preload and any(role.wrappers):
         raise ValueError("preloaded workers are forks, which no wrapper can start; leave out one of the two")
     if role.gpus:
         refuse_masks(role)
+
+
+def _check_bundles(role: Role) -> None:
+    bundles = role.ray["bundles"]
+    if not _is_list(bundles) or not all(
+        _is_list(one) and len(one) == 2 and _is_whole(one[1]) for one in bundles
+    ):
+        raise TypeError(f"Ray's bundles are pairs of a placement group and an index, not {bundles!r}")
+    if len(bundles) != role.size:
+        raise ValueError(f"there are {len(bundles)} bundles, but the mesh has {role.size} ranks")
+    if role.hosts or len(role.ray) > 1:
+        raise ValueError("a mesh in bundles is where they are, so it takes no hosts=, nor more in ray=")
+    if role.gpus not in (None, 0, 1):
+        raise ValueError("a worker in a bundle has that bundle's one GPU, so gpus is 0 or 1")
 
 
 def refuse_masks(role: Role) -> None:

@@ -36,6 +36,10 @@ class Colocation:
         self.releases: list[Callable[[], object]] = []
         self.workers: dict[int, Sequence[int]] = {}  # of each mesh, through its restarts
         self.revoked = ""  # why the engine no longer has it, if so
+        self.is_shared = False
+
+    def shares_with(self, other: Colocation) -> bool:
+        return other is self or (self.is_shared and other.is_shared)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,8 @@ class GpuAllocator:
             (gpu, other)
             for host, gpu in _gpus_of(slots)
             for other in self._leases.get((host, gpu), ())
-            if other.colocation is not lease.colocation or (other is not lease and other.is_released())
+            if not other.colocation.shares_with(lease.colocation)
+            or (other is not lease and other.is_released())
         ]
         if kept := [(gpu, other) for gpu, other in others if not other.is_released()]:
             raise PlacementError(f"another mesh has taken the GPUs of '{lease.mesh}': {_in_words(kept)}")

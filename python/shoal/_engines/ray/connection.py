@@ -36,7 +36,7 @@ def join() -> None:
         if not ray.is_initialized():
             address = _checked_address()
             try:
-                with _process_kept():
+                with process_kept():
                     ray.init(address=address, logging_level=logging.WARNING)
             except (ConnectionError, RuntimeError) as error:
                 raise Error(f"could not join a Ray cluster from this host: {error}\n{_ADVICE}") from error
@@ -55,7 +55,7 @@ def leave() -> None:
         if _users:
             return
         if _is_ours:
-            with _process_kept():
+            with process_kept():
                 ray.shutdown()
         if _rays_handler and on_main_thread() and _is_shoals(signal.getsignal(signal.SIGTERM)):
             signal.signal(signal.SIGTERM, _rays_handler)
@@ -92,7 +92,7 @@ def _through_client(fact: str) -> Error:
 
 
 @contextlib.contextmanager
-def _process_kept() -> Iterator[None]:
+def process_kept() -> Iterator[None]:
     """Undoes what Ray does to signal handlers and to breakpoint()."""
     sigaction = ctypes.CDLL(None).sigaction
     actions = {signal.Signals[name].value: ctypes.create_string_buffer(_SIGACTION_BYTES) for name in _SIGNALS}

@@ -21,7 +21,7 @@ from ..hosts.host import Host
 from ..hosts.registry import HostRegistry
 from ..placement.role import Role
 from ..placement.slots import GpuAllocator, Slot
-from . import connection, groups, on_node, revocation
+from . import bundles, connection, groups, on_node, revocation
 from .groups import BundleShare
 from .hosts import NodeHosts, answers
 from .nodes import Amounts, Demand, Node, in_words, less, living_nodes
@@ -51,12 +51,17 @@ class RayEngine(Engine):
 
     def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         connection.require()
+        if "bundles" in role.ray:
+            return bundles.grant(mesh, role.ray["bundles"], role, self._hosts, self.registry.join_timeout)
         return self._granted(self._reserve(_demand_of(mesh, role), avoid=()), role)
 
     def replace(
         self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
     ) -> Grant:
         connection.require()
+        if "bundles" in role.ray:
+            moving = [one for one, slot in zip(role.ray["bundles"], slots, strict=True) if slot.host is lost]
+            return bundles.grant(mesh, moving, role, self._hosts, self.registry.join_timeout)
         if isinstance(role.gpus, list):  # such a mesh is on one host
             return self.grant(mesh, role, allocator)
         role = role._replace(shape={"rank": sum(slot.host is lost for slot in slots)}, hosts=1)
@@ -181,7 +186,7 @@ class RayEngine(Engine):
 
     def _granted(self, reservation: _Reservation, role: Role) -> Grant:
         self._reservations.append(reservation)
-        watch = functools.partial(revocation.watch, reservation.shares[0].group, reservation.released)
+        watch = functools.partial(revocation.watch, [reservation.shares[0].group], reservation.released)
         try:
             slots, release = self._slots(reservation, role), functools.partial(self._release, reservation)
             return Grant(slots, release, watch if reservation.demand.each else None)

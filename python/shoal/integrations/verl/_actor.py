@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
-
-from verl.protocol import DataProto
 
 from ._refs import Ref, extend_ray_get
 
 
 class WorkerActor:
-    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, membership: object, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         extend_ray_get()  # for DataProtoFuture.get()
         self._shoal_worker = cls(*args, **kwargs)
+
+    def _ray_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return _apply(functools.partial(function, self._shoal_worker), args, kwargs)
 
 
 def actor_class_of(cls: type) -> type[WorkerActor]:
@@ -26,7 +29,10 @@ def actor_class_of(cls: type) -> type[WorkerActor]:
         for name, method in inspect.getmembers(of_role, inspect.isroutine)
         if not name.startswith("__")
     }
-    return type(cls.__name__, (WorkerActor,), methods)
+    # verl's class for colocated roles has one name for all jobs, and each role's methods behind a prefix.
+    suffix = "_execute_func_rank_zero"
+    colocated = [name.removesuffix(suffix) for name in dir(cls) if name.endswith(suffix)]
+    return type("+".join(colocated) or cls.__name__, (WorkerActor,), methods)
 
 
 def method_of(role: str, name: str) -> str:
@@ -36,7 +42,8 @@ def method_of(role: str, name: str) -> str:
 
 def outgoing(value: Any) -> Any:
     """A DataProto pickles itself through torch.save, which copies its tensors three times at each end."""
-    if isinstance(value, DataProto) and type(value).__getstate__ is DataProto.__getstate__:
+    stock: Any = getattr(sys.modules.get("verl.protocol"), "DataProto", ())  # verl takes seconds to import
+    if isinstance(value, stock) and type(value).__getstate__ is stock.__getstate__:
         return _Fields(value)
     return value
 
@@ -68,8 +75,11 @@ def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:
 
 def _run(actor: WorkerActor, role: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     worker = actor._shoal_worker
-    method = getattr(worker.fused_worker_dict[role] if role else worker, name)
-    return method(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
+    return _apply(getattr(worker.fused_worker_dict[role] if role else worker, name), args, kwargs)
+
+
+def _apply(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*map(_resolved, args), **{key: _resolved(value) for key, value in kwargs.items()})
 
 
 def _resolved(value: Any) -> Any:

@@ -3,49 +3,61 @@
 from __future__ import annotations
 
 import functools
-import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import ray
-from verl.protocol import BatchData
 from verl.single_controller.base.decorator import dispatch_lazy_compute_data_proto
 from verl.single_controller.ray.base import RayWorkerGroup
 
 import shoal
 
-from ._actor import actor_class_of, method_of, outgoing
+from .._interface import require
+from ._actor import actor_class_of, method_of
 from ._batches import register_data_proto
-from ._refs import Call, Ref, extend_ray_get
+from ._clusters import own_cluster
+from ._dispatch import dispatch_by_layout
+from ._handles import WorkerHandle, call_all, is_alive, mesh_of
+from ._options import RequestTaker, actor_options, variables_of
+from ._ray_job import memberships
+from ._refs import extend_ray_get
 
-# The meshes that hold each resource pool's hosts and GPUs.
-_meshes_by_pool: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
+_BASE = "verl.single_controller.ray.base"
+_GROUP = f"{_BASE}:RayWorkerGroup"
+_ROLE_ON_POOL = ["resource_pool", "ray_cls_with_init", "detached", "worker_env"]
 
-# verl replaces these with its own on Ray too.
-_REPLACED_OPTIONS = {"name", "runtime_env"}
-_TOKEN_AMOUNT = 1e-4  # of a resource that only picks the hosts, as verl asks for
-
+require(
+    "verl",
+    {
+        f"{_GROUP}._init_with_resource_pool": [*_ROLE_ON_POOL, "bin_pack"],
+        f"{_GROUP}._init_with_subresource_pool": [*_ROLE_ON_POOL, "bin_pack"],
+        f"{_GROUP}._init_with_detached_workers": ["worker_names", "worker_handles"],
+        f"{_GROUP}._create_worker": [*_ROLE_ON_POOL, "rank", "pg_idx", "pg", "local_rank"],
+        f"{_GROUP}._get_master_addr_port": ["pg", "bundle_index", "master_port_range"],
+        f"{_GROUP}._execute_remote_single_worker": ["worker", "method_name"],
+        f"{_GROUP}._bind_worker_method": ["user_defined_cls", "func_generator"],
+        f"{_BASE}:RayClassWithInitArgs.__call__": ["placement_group", "placement_group_bundle_idx"],
+    },
+)
 register_data_proto()
 
-
-@functools.cache
-def _own_cluster() -> tuple[shoal.Cluster, bool]:
-    """And whether it is on Ray, to which it has then connected."""
-    return shoal.start(), ray.is_initialized()
+# Of pools that Ray does not place: the meshes that hold their hosts and GPUs.
+_meshes_by_pool: weakref.WeakKeyDictionary[Any, list[shoal.Mesh[Any]]] = weakref.WeakKeyDictionary()
 
 
 class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
-    """Takes RayWorkerGroup's arguments, and keeps its binding of methods, `spawn` and `fuse`.
+    """Takes RayWorkerGroup's arguments, and keeps its layout, its binding of methods, `spawn` and `fuse`.
 
     Args:
         cluster: Where the workers run. By default one that is started for all groups, and ends at exit.
         spawn_options: More options for `Cluster.spawn`, such as `preload` or `threads`.
     """
 
-    mesh: shoal.Mesh[Any]
+    _master_addr: str | None
     _master_port: str | None
+    _workers: list[Any]
 
     def __init__(
         self,
@@ -56,14 +68,23 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     ) -> None:
         extend_ray_get()
         self._cluster, self._spawn_options = cluster, dict(spawn_options or {})
+        self._given_master = (
+            kwargs.get("master_addr"),
+            kwargs.get("master_port"),
+        )  # verl's base class forgets it
         super().__init__(*args, **kwargs)
         del self._cluster  # groups are copied and sent, and a cluster cannot be
 
-    def execute_all_async(self, method_name: str, /, *args: Any, **kwargs: Any) -> list[Ref]:
-        size = len(self._workers)
-        is_dealt = all(isinstance(value, list) and len(value) == size for value in (*args, *kwargs.values()))
-        call = _call(self.mesh, self._method(method_name), _by_rank if is_dealt else _argument, args, kwargs)
-        return [Ref(call, rank) for rank in range(size)]
+    @property
+    def mesh(self) -> shoal.Mesh[Any]:
+        if self._mesh is None:
+            raise shoal.Error("This group was made from the handles of several, so it has no one mesh.")
+        return self._mesh
+
+    def execute_all_async(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self._mesh is None:
+            return super().execute_all_async(method_name, *args, **kwargs)
+        return call_all(self._mesh, self._method(method_name), args, kwargs)
 
     def _execute_remote_single_worker(
         self, worker: Any, method_name: str, /, *args: Any, **kwargs: Any
@@ -77,176 +98,101 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     def _bind_worker_method(self, user_defined_cls: type, func_generator: Callable[..., Any]) -> Any:
         def generate(*args: Any, dispatch_fn: Any, **kwargs: Any) -> Any:
             if getattr(dispatch_fn, "func", None) is dispatch_lazy_compute_data_proto:
-                dispatch_fn = functools.partial(_dispatch_by_layout, *dispatch_fn.args)
+                dispatch_fn = functools.partial(dispatch_by_layout, *dispatch_fn.args, **dispatch_fn.keywords)
             return func_generator(*args, dispatch_fn=dispatch_fn, **kwargs)
 
         return super()._bind_worker_method(user_defined_cls, generate)
 
     def _is_worker_alive(self, worker: WorkerHandle) -> bool:
-        return _is_alive(worker._mesh[worker._rank])
+        return is_alive(worker._mesh[worker._rank])
 
-    def _init_with_resource_pool(
-        self,
-        resource_pool: Any,
-        ray_cls_with_init: Any,
-        bin_pack: bool,
-        detached: bool,
-        worker_env: Any = None,
+    def _init_with_resource_pool(self, **arguments: Any) -> None:
+        self._start(super()._init_with_resource_pool, **arguments)
+
+    def _init_with_subresource_pool(self, **arguments: Any) -> None:
+        self._start(super()._init_with_subresource_pool, **arguments)
+
+    def _init_with_detached_workers(self, worker_names: object, worker_handles: list[Any] | None) -> None:
+        handles = list(worker_handles or ())
+        if not handles or not all(type(one) is WorkerHandle for one in handles):
+            raise shoal.Error("A ShoalWorkerGroup needs a resource pool, or worker_handles from others.")
+        self._mesh, self._workers, self._world_size = mesh_of(handles), handles, len(handles)
+
+    def _get_master_addr_port(self, *args: Any, **kwargs: Any) -> None:
+        """Shoal reserves a port itself, without a Ray worker that must first import verl."""
+        if self._ray_master_port_range:
+            super()._get_master_addr_port(*args, **kwargs)
+
+    def _start(
+        self, lay_out: Callable[..., None], resource_pool: Any, ray_cls_with_init: Any, **arguments: Any
     ) -> None:
-        if detached or resource_pool.detached:
-            raise shoal.Error("Shoal's workers end with their driver, so they cannot be detached.")
-        if self.profile_steps and self.worker_nsight_options:
-            raise shoal.Error(
-                "worker_nsight_options are Ray's. Give spawn_options={'wrapper': ['nsys', 'profile', ...]}."
-            )
-        if self.use_gpu and not resource_pool.use_gpu:
-            raise ValueError("the group asks for GPUs, and its resource pool has none")
-        if len(set(resource_pool.store)) != 1:
-            raise ValueError(f"a pool needs as many processes on each host, not {resource_pool.store}")
-        if self._ray_master_port_range and self._master_port is None:
-            raise shoal.Error("Shoal cannot keep to master_port_range. Give master_addr and master_port.")
-        self.resource_pool = resource_pool
-        meshes = _meshes_by_pool.setdefault(resource_pool, [])
-        neighbour = next(filter(_is_alive, meshes), None)
-        options = {
-            **({"beside": neighbour} if neighbour else self._placement(resource_pool)),
-            "gpus": int(self.use_gpu),
-            **_actor_options(ray_cls_with_init, self.use_gpu),
-            **self._spawn_options,
-            "env": self._variables({**self._spawn_options.get("env", {}), **(worker_env or {})}),
-        }
-        cls = getattr(ray_cls_with_init.cls, "__ray_actor_class__", ray_cls_with_init.cls)
-        spawn = (self._cluster or _own_cluster()[0]).spawn(
-            actor_class_of(cls), resource_pool.world_size, **options
-        )
-        mesh = spawn(cls, ray_cls_with_init.args, ray_cls_with_init.kwargs)
-        if self.use_gpu == resource_pool.use_gpu:
-            meshes.append(mesh)
+        """`lay_out` is verl's, which chooses each rank's bundle and variables."""
+        pool, role = resource_pool, ray_cls_with_init
+        self._refuse_unfit(pool, arguments["detached"])
+        options = {"gpus": int(self.use_gpu), **actor_options(role, self.use_gpu), **self._spawn_options}
+        self.resource_pool = pool
+        if self._given_master[0] is not None:
+            self._master_addr, self._master_port = map(str, self._given_master)
+        cluster = self._cluster or own_cluster()
+        arguments |= {"resource_pool": pool, "ray_cls_with_init": RequestTaker(role.cls)}
+        membership: object = None
+        is_placed_by_user = self._cluster is not None or options.keys() & {"ray", "hosts", "beside"}
+        if is_in_bundles := ray.is_initialized() and not is_placed_by_user:
+            lay_out(**arguments)
+            bundles = [request.bundle for request in self._workers]
+            options["ray"], membership = {"bundles": bundles}, shoal.each(memberships(bundles))
+        else:
+            options = self._placement(pool) | options
+            del arguments["bin_pack"]
+            for rank in range(pool.world_size):
+                host, local_rank = divmod(rank, pool.store[0])
+                self._create_worker(rank=rank, pg_idx=host, pg=None, local_rank=local_rank, **arguments)
+        options["env"] = shoal.each([variables_of(one, options.get("env", {})) for one in self._workers])
+
+        cls = getattr(role.cls, "__ray_actor_class__", role.cls)
+        spawn = cluster.spawn(actor_class_of(cls), pool.world_size, **options)
+        mesh = spawn(membership, cls, role.args, role.kwargs)
+        if not is_in_bundles and self.use_gpu == pool.use_gpu:
+            _meshes_by_pool.setdefault(pool, []).append(mesh)
         first = mesh.variables()[0]
         self._master_addr, self._master_port = first["MASTER_ADDR"], first["MASTER_PORT"]
         self._worker_names = [f"{mesh.name}[{rank}]" for rank in range(len(mesh))]
         self._init_with_detached_workers(None, [WorkerHandle(mesh, rank) for rank in range(len(mesh))])
 
-    def _placement(self, pool: Any) -> dict[str, Any]:
-        placement: dict[str, Any] = {"hosts": len(pool.store)}
-        if not pool.use_gpu or pool.accelerator_type is None:
-            return placement
-        # Other engines would pass over what is asked of Ray, and a given cluster's engine is not known here.
-        if self._cluster or "ray" in self._spawn_options or not _own_cluster()[1]:
+    def _refuse_unfit(self, pool: Any, detached: bool) -> None:
+        if detached or pool.detached:
+            raise shoal.Error("Shoal's workers end with their driver, so they cannot be detached.")
+        if self.profile_steps and self.worker_nsight_options:
             raise shoal.Error(
-                f"accelerator_type={pool.accelerator_type!r} needs the group's own cluster, started after "
-                "ray.init(), and no other options for Ray. Otherwise leave it out, and ask for the resource "
-                "in spawn_options={'ray': {'resources': ...}}."
+                "worker_nsight_options (global_profiler.tool=nsys) are Ray's. Choose another tool, or give "
+                "spawn_options={'wrapper': ['nsys', 'profile', ...]}."
             )
-        return placement | {"ray": {"resources": {pool.accelerator_type: _TOKEN_AMOUNT}}}
-
-    def _init_with_subresource_pool(self, *args: Any, **kwargs: Any) -> None:
-        raise shoal.Error(
-            "A split resource pool is a part of Ray's placement groups. Use a pool for each part."
-        )
-
-    def _init_with_detached_workers(self, worker_names: object, worker_handles: list[Any] | None) -> None:
-        handles = list(worker_handles or ())
-        if not handles or not all(
-            type(one) is WorkerHandle and one._mesh is handles[0]._mesh for one in handles
-        ):
-            raise shoal.Error("A ShoalWorkerGroup needs a resource pool, or worker_handles from one other.")
-        whole, ranks = handles[0]._mesh, [handle._rank for handle in handles]
-        self.mesh = whole if ranks == list(range(len(whole))) else whole[ranks]
-        self._workers, self._world_size = handles, len(handles)
-
-    def _variables(self, given: dict[str, str | None]) -> dict[str, str | None]:
-        """As verl's workers find them under Ray."""
-        fixed = {
-            "WG_PREFIX": self.name_prefix,
-            "WG_BACKEND": "ray",
-            "RAY_LOCAL_WORLD_SIZE": str(self.resource_pool.store[0]),
-        }
-        if taken := given.keys() & {*fixed, "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
-            raise ValueError(f"the group sets {', '.join(sorted(taken))} itself, so worker_env may not")
-        if (self._master_addr is None) != (self._master_port is None):
+        if len(set(pool.store)) != 1:
+            raise ValueError(f"a pool needs as many processes on each host, not {pool.store}")
+        if self._given_master.count(None) == 1:
             raise ValueError("give both master_addr and master_port, or neither")
-        if self._master_addr is not None:
-            fixed |= {"MASTER_ADDR": self._master_addr, "MASTER_PORT": str(self._master_port)}
-        # With one of these, a Worker would ask Ray for its GPU.
-        unset = {name: None for name in (*os.environ, *given) if name.startswith("RAY_EXPERIMENTAL_NOSET_")}
-        return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **given, **fixed, **unset}
 
-
-class WorkerHandle:
-    """One worker, called as a Ray actor is: `handle.method.remote(...)`."""
-
-    def __init__(self, mesh: shoal.Mesh[Any], rank: int) -> None:
-        self._mesh, self._rank = mesh, rank
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__ray_call__":
+    def _placement(self, pool: Any) -> dict[str, Any]:
+        """Of a pool that Ray does not place."""
+        needs_ray = {
+            "A pool that is split, merged or placed by Ray already": pool.pgs is not None,
+            f"accelerator_type={pool.accelerator_type!r}": pool.use_gpu and pool.accelerator_type is not None,
+            "master_port_range": self._ray_master_port_range and self._master_port is None,
+        }
+        if setting := next(filter(needs_ray.get, needs_ray), None):
             raise shoal.Error(
-                "This worker runs on Shoal, and verl's rollout servers can share only a Ray actor's GPU. "
-                "Use RayWorkerGroup for a group that hosts a rollout."
+                f"{setting} needs Ray to place the group. Make it after ray.init(), without cluster=, and "
+                "without ray, hosts or beside among the spawn_options."
             )
-        if name.startswith("__"):
-            raise AttributeError(name)
-        mesh = self._mesh[self._rank]
-        mesh.all(name)  # raises for a method that the worker lacks
-        return SimpleNamespace(
-            remote=lambda *args, **kwargs: Ref(_call(mesh, name, _argument, args, kwargs), 0)
-        )
-
-    def __deepcopy__(self, memo: object) -> WorkerHandle:
-        return self
+        neighbour = next(filter(is_alive, _meshes_by_pool.get(pool, ())), None)
+        return {"beside": neighbour} if neighbour else {"hosts": len(pool.store)}
 
 
-def _actor_options(role: Any, use_gpu: bool) -> dict[str, Any]:
-    """Ray's options for a role's actors, as those of `spawn`."""
-    given = {**getattr(role.cls, "_default_options", {}), **role._options, **role._additional_resource}
-    replaced = _REPLACED_OPTIONS | ({"num_gpus"} if use_gpu else set())
-    asked = {name: value for name, value in given.items() if value and name not in replaced}
-    cpus = asked.pop("num_cpus", None)
-    if asked:
-        raise shoal.Error(
-            f"Shoal's workers cannot follow Ray's actor options {asked}. Leave them out; "
-            "spawn_options= takes Shoal's own, such as resources in {'ray': {'resources': ...}}."
-        )
-    return {"threads": max(1, int(cpus))} if cpus else {}
-
-
-def _is_alive(mesh: shoal.Mesh[Any]) -> bool:
-    try:
-        return all(worker.phase not in ("dead", "stopped") for worker in mesh.status())
-    except shoal.Error:
-        return False
-
-
-def _call(
-    mesh: shoal.Mesh[Any], method: str, send: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]
-) -> Call:
-    return Call(mesh.all(method)(*map(send, args), **{key: send(value) for key, value in kwargs.items()}))
-
-
-def _argument(value: Any) -> Any:
-    return outgoing(ray.get(value) if type(value) is ray.ObjectRef else value)
-
-
-def _by_rank(values: list[Any]) -> Any:
-    """Ranks that get the same object share one copy of it."""
-    distinct = {id(value): value for value in values}
-    if len(distinct) == 1:
-        return _argument(values[0])
-    sent = {key: _argument(value) for key, value in distinct.items()}
-    return shoal.each([sent[id(value)] for value in values])
-
-
-def _dispatch_by_layout(layout: str, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of verl's own, which puts each piece in Ray's object store."""
-    if layout not in group._dispatch_info:
-        group._dispatch_info[layout] = group._query_dispatch_info(layout)
-    piece_of_rank = group._dispatch_info[layout]
-
-    def deal(value: Any) -> list[Any]:
-        if not (batch := BatchData(value)).is_chunkable():
-            raise TypeError(f"layout '{layout}' cuts every argument, and cannot cut a {type(value).__name__}")
-        pieces = batch.chunk(max(piece_of_rank) + 1)
-        return [pieces[index] for index in piece_of_rank]
-
-    return [deal(value) for value in args], {key: deal(value) for key, value in kwargs.items()}
+def replace_ray_groups() -> None:
+    """Wherever verl makes a RayWorkerGroup in this process from now on, it makes a ShoalWorkerGroup."""
+    for name, module in list(sys.modules.items()):
+        if (
+            name.startswith("verl.")
+            and getattr(module, "__dict__", {}).get("RayWorkerGroup") is RayWorkerGroup
+        ):
+            vars(module)["RayWorkerGroup"] = ShoalWorkerGroup
