@@ -45,6 +45,7 @@ def _layer(name):
     with _once(f"{name}-packages", requirements.read_text() + sys.version) as (folder, is_new):
         if is_new:
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+            install.append("--ignore-requires-python")  # SkyRL asks for a newer one than it needs
             subprocess.run([*install, "--target", folder, "--requirement", requirements], check=True)
     return folder
 
