@@ -2,6 +2,7 @@
 
 import functools
 import types
+import typing
 
 from after_import import after_import
 
@@ -19,6 +20,14 @@ def add_task(envs):
             return {"observations": [], "reward": reward, "done": True, "metadata": {}}
 
     envs.register(id="vowels", entry_point=Vowels)
+
+
+@after_import("skyrl.tinker")
+def allow_older_python(_):
+    """SkyRL asks for Python 3.12. Before that, pydantic refuses the standard library's TypedDict."""
+    import typing_extensions
+
+    typing.TypedDict = typing_extensions.TypedDict
 
 
 @after_import("skyrl.train.dataset.dataset")
