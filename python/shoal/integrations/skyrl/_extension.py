@@ -4,7 +4,8 @@ from .._interface import require
 from ..vllm import WorkerExtension
 
 require(
-    "SkyRL", {"skyrl.backends.skyrl_train.inference_servers.new_inference_worker_wrap:NewInferenceWorkerWrap": []}
+    "SkyRL",
+    {"skyrl.backends.skyrl_train.inference_servers.new_inference_worker_wrap:NewInferenceWorkerWrap": []},
 )
 
 from skyrl.backends.skyrl_train.inference_servers import new_inference_worker_wrap  # noqa: E402

@@ -23,7 +23,9 @@ def check(trainer: Any, engine: Any) -> None:
             f"{ENGINE}.engine_init_kwargs.quantization=fp8 has vLLM quantize what it receives."
         )
     if getattr(engine, "speculative_config", None) or engine.engine_init_kwargs.get("speculative_config"):
-        raise Error(f"Shoal does not update a draft model. Unset trainer.mtp and {ENGINE}'s speculative_config.")
+        raise Error(
+            f"Shoal does not update a draft model. Unset trainer.mtp and {ENGINE}'s speculative_config."
+        )
     if getattr(trainer.policy.model.lora, "sync_mode", "disk") != "disk":
         raise Error(
             "With Shoal, SkyRL sends an adapter through a file. Set trainer.policy.model.lora.sync_mode=disk."

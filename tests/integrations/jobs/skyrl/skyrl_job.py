@@ -28,7 +28,16 @@ def run(folder, *, shoal, trainer_hosts=2, engine_hosts=1, steps=4, **options):
 
 @contextlib.contextmanager
 def started(
-    folder, command, trainer_hosts, engine_hosts, steps, *, layers=NEWEST, watched=False, changes=(), **options
+    folder,
+    command,
+    trainer_hosts,
+    engine_hosts,
+    steps,
+    *,
+    layers=NEWEST,
+    watched=False,
+    changes=(),
+    **options,
 ):
     """Without hosts for engines, each trainer's host has one. Other options are `Job`'s."""
     variables = {
@@ -38,7 +47,9 @@ def started(
         "TENSORBOARD_DIR": Path(folder, "board"),
     }
     hosts, paths = trainer_hosts + engine_hosts, [HERE, *options.pop("paths", ())]
-    with Job(folder, layers, PACKAGES, hosts=hosts, site=["skyrl_site"], paths=paths, **variables, **options) as job:
+    with Job(
+        folder, layers, PACKAGES, hosts=hosts, site=["skyrl_site"], paths=paths, **variables, **options
+    ) as job:
         job.start_ray([1] * hosts)
         settings = _settings(job, trainer_hosts, engine_hosts, steps) | dict(changes)
         job.launch(*command, *(f"{name}={value}" for name, value in settings.items()), watched=watched)

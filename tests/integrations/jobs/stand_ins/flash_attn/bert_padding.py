@@ -8,8 +8,8 @@ def index_first_axis(tensor, indices):
     return tensor[indices]
 
 
-def unpad_input(padded, mask, unused_mask=None):
-    lengths, kept = mask.sum(-1, dtype=torch.int32), mask.flatten().nonzero().flatten()
+def unpad_input(padded, attention_mask, unused_mask=None):
+    lengths, kept = attention_mask.sum(-1, dtype=torch.int32), attention_mask.flatten().nonzero().flatten()
     ends = torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=torch.int32)])
     return padded.flatten(0, 1)[kept], kept, ends, int(lengths.max()), lengths
 
