@@ -1,22 +1,53 @@
-"""Runs where verl's metadata gives a version that the adapters do not fit."""
+"""Makes the checkpoint engine as verl's trainer does, under settings and interfaces that it cannot take."""
 
 import sys
+from types import SimpleNamespace
 
-import verl  # noqa: F401
+import pytest
+import verl
 
 assert "shoal.integrations.verl.plugin" in sys.modules
 assert "verl.checkpoint_engine" not in sys.modules
 
-from verl.checkpoint_engine import CheckpointEngineRegistry  # noqa: E402
+import hydra  # noqa: E402
+from transformers import LlamaConfig  # noqa: E402
+from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry  # noqa: E402
 
-import shoal.integrations.verl  # noqa: E402
+import shoal  # noqa: E402
+from shoal.integrations.verl import plugin  # noqa: E402
 
+assert "shoal.integrations.vllm" not in sys.modules
+hydra.initialize_config_dir(f"{verl.__path__[0]}/trainer/config", version_base=None)
+
+
+def make(*settings, stored=None, **options):
+    settings = [one.replace("@", "actor_rollout_ref.") for one in ("@rollout.name=vllm", *settings)]
+    model = SimpleNamespace(model_config=SimpleNamespace(hf_config=LlamaConfig(**stored or {})))
+    config = hydra.compose("ppo_trainer", settings).actor_rollout_ref
+    plugin.worker_being_built.set(
+        SimpleNamespace(config=config, actor=SimpleNamespace(engine=model), rollout=None)
+    )
+    return CheckpointEngineRegistry.new("shoal", bucket_size=1, **options)
+
+
+def refused(cause):
+    return pytest.raises(shoal.Error, match=cause)
+
+
+with refused("set VERL_USE_EXTERNAL_MODULES=shoal.integrations.verl.plugin"):
+    CheckpointEngineRegistry.new("shoal", bucket_size=1)
+make("@model.lora_rank=8", "@model.lora.merge=True", "@model.mtp.enable=True", timeout=5)
+with refused("takes only timeout, not device"):
+    make(device="cpu")
+with refused(r"rollout.name=sglang.*\n  model.lora_rank=8, unless you also set model.lora.merge=True"):
+    make("@rollout.name=sglang", "@model.lora_rank=8")
+with refused(r"quantization.linear=FP8.*\n.*stored quantized"):
+    make("@rollout.quantization.linear=FP8", stored={"quantization_config": {"quant_method": "fp8"}})
+with refused(r"mtp.enable_rollout=True.*\n.*speculative_config"):
+    drafter = "+@rollout.engine_kwargs.vllm.speculative_config.method=mtp"
+    make("@model.mtp.enable=True", "@model.mtp.enable_rollout=True", drafter)
+
+CheckpointEngine.send_weights = lambda self, tensors: None
 CheckpointEngineRegistry.new("naive", bucket_size=1)
-for use in (
-    lambda: CheckpointEngineRegistry.new("shoal", bucket_size=1),
-    lambda: shoal.integrations.verl.ShoalWorkerGroup,
-):
-    try:
-        use()
-    except shoal.Error as error:
-        print(error)
+with refused("CheckpointEngine.send_weights does not take weights, global_steps"):
+    make()

@@ -16,6 +16,7 @@ SETTINGS = {
     "data.shuffle": False,
     "reward.custom_reward_function.path": SITE / "verl_reward.py",
     f"{ACTOR}.strategy": "fsdp2",
+    f"{ACTOR}.use_dynamic_bsz": True,
     f"{ACTOR}.ppo_mini_batch_size": 2,
     f"{ACTOR}.optim.lr": 1e-4,  # so that a step shows in bfloat16
     f"{ACTOR}.entropy_coeff": 0.01,  # or an on-policy step's loss is 0, whatever the weights
@@ -98,7 +99,7 @@ class Grpo(Job):
     def logged(self, metric):
         """At each step so far."""
         found = re.findall(rf"step:(\d+) .*?- {metric}:(?:np\.float\d+\()?([-+.e\d]+)", self.output)
-        return [float(value) for value in dict(found).values()]  # it prints each line twice
+        return [float(value) for value in dict(found).values()]
 
     def wait_for_steps(self, steps):
         """verl would replace failing prompts for ever."""
