@@ -14,6 +14,13 @@ from ray_cluster import RayCluster
 from testbed import need
 
 PROGRAMS = Path(__file__).parent / "verl_programs"
+NEED_ONLY_COUNTED_GPUS = [
+    "colocated_workers",
+    "colocated_workers_fused",
+    "driverfunc_to_worker",
+    "high_level_scheduling_api",
+    "nested_worker",
+]
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]  # the first one installs verl
 
@@ -100,6 +107,7 @@ def test_verls_own_controller_tests_pass_on_shoal(run, tmp_path):
         *("-m", "pytest", "-p", "verl_on_shoal", "-p", "no:cacheprovider", "--junitxml=results.xml"),
         *sorted(tests.glob("*_cpu.py")),
         tests / "base",
+        *(tests / f"test_{name}.py" for name in NEED_ONLY_COUNTED_GPUS),
         PYTHONPATH=os.pathsep.join([str(source), str(PROGRAMS)]),
         PYTHONDONTWRITEBYTECODE=1,
         ON_SHOAL=tmp_path / "on-shoal",
@@ -107,15 +115,7 @@ def test_verls_own_controller_tests_pass_on_shoal(run, tmp_path):
         RAY_prestart_worker_first_driver=0,
     )
     assert not ElementTree.parse(tmp_path / "results.xml").findall(".//skipped")
-    assert set((tmp_path / "on-shoal").read_text().split()) >= {
-        "test_auto_padding",
-        "test_basics",
-        "test_customized_worker_env",
-        "test_decorator_async_function",
-        "test_decorator_dp_compute",
-        "test_decorator_dp_compute_td",
-        "test_fused_workers",
-    }
+    assert len(set((tmp_path / "on-shoal").read_text().splitlines())) >= 12  # the rest make no group
 
 
 def test_an_unfit_verl_is_told_only_if_it_uses_shoal(run, variables, tmp_path):

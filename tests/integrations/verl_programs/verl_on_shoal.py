@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import ray
+import torch
 
 from shoal.integrations.verl import _group
 
@@ -12,12 +13,15 @@ _start = _group.ShoalWorkerGroup._start
 
 
 def _start_and_note(group, *args, **kwargs):
-    group._spawn_options["preload"] = ["verl"]
+    group._spawn_options["preload"] = ["torch", "tensordict", "ray"] if group.use_gpu else ["verl"]
     _start(group, *args, **kwargs)
     with Path(os.environ["ON_SHOAL"]).open("a") as notes:
-        print(os.environ["PYTEST_CURRENT_TEST"].split("::")[1].split()[0], file=notes)
+        print(os.environ["PYTEST_CURRENT_TEST"], file=notes)
 
 
 _group.ShoalWorkerGroup._start = _start_and_note
 _group.replace_ray_groups()
-ray.init = functools.partial(ray.init, include_dashboard=False, object_store_memory=80 << 20)
+torch.cuda.device_count = lambda: 4  # Ray only counts them
+ray.init = functools.partial(
+    ray.init, num_cpus=100, num_gpus=4, include_dashboard=False, object_store_memory=80 << 20
+)
