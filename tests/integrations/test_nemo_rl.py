@@ -1,79 +1,89 @@
-"""NeMo-RL's own configuration, synchronizer, worker groups and mixins refit through Shoal."""
+"""The parts of NeMo-RL's transport that need no NeMo-RL. jobs/nemo_rl has the rest."""
 
-import json
-import os
-import subprocess
+import importlib
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from frameworks import python_with
-from ray_cluster import RayCluster
-from testbed import need
 
-HERE = Path(__file__).parent
-JOB = HERE / "nemo_rl_job"
+import shoal
 
-
-@pytest.fixture(scope="module")
-def seen():
-    """One job runs every case, since each of its processes takes long to import NeMo-RL."""
-    if not (source := os.environ.get("SHOAL_NEMO_RL_SOURCE")):
-        pytest.skip("NeMo-RL is not on PyPI: set SHOAL_NEMO_RL_SOURCE to a checkout (see docs/nemo-rl.md)")
-    need()
-    python = python_with("nemo-rl")
-    variables = {
-        "PYTHONPATH": f"{JOB}:{HERE}:{Path(source).resolve()}",
-        "GLOO_SOCKET_IFNAME": "eth0",
-        "OMP_NUM_THREADS": 1,
-        "HF_HUB_DISABLE_TELEMETRY": 1,
-        "WANDB_MODE": "disabled",
-    }
-    with RayCluster(2, python) as ray:
-        near, far = ray.nodes
-        ray.start(near, resources={"near": 4}, **variables)
-        ray.start(far, resources={"far": 1}, **variables)
-        report = ray.home / "seen.json"
-        subprocess.run([*ray.on(near, **variables), python, JOB / "driver.py", report], check=True)
-        return json.loads(report.read_text())
+PACKAGE = "shoal.integrations.nemo_rl"
+ENGINE = """
+class CheckpointEngine:
+    def prepare(self): ...
+    def init_policy_process_group(self, *, worker_rank, train_world_size, rollout_world_size, metadata): ...
+    def init_rollout_process_group(self, *, rollout_rank, train_world_size, rollout_world_size, metadata): ...
+    def send_weights(self, weights): ...
+    def receive_weight_batches(self): ...
+"""
 
 
-@pytest.mark.frameworks
-@pytest.mark.parametrize("channel", ["kept", "released"])
-def test_every_generation_worker_gets_each_steps_weights(seen, channel):
-    assert seen[channel] == [[True, True]] * 2
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Imports the adapter beside a NeMo-RL that has only one module."""
+
+    def load(text=ENGINE, module="checkpoint_engines/base.py"):
+        (path := Path(tmp_path, "nemo_rl/utils", module)).parent.mkdir(parents=True)
+        path.write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        return importlib.import_module(PACKAGE)
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith(("nemo_rl", PACKAGE))]:
+        del sys.modules[name]
 
 
-@pytest.mark.frameworks
-def test_a_failed_refit_is_stale_and_the_next_works_after_shutdown(seen):
-    assert seen["failing"]
-    assert seen["is_stale"]
-    assert seen["recovered"] == [True, True]
+def test_a_release_without_transports_is_refused(load):
+    with pytest.raises(shoal.Error, match=r"No module named 'nemo_rl\.utils\.checkpoint_engines'"):
+        load(module="other.py")
 
 
-@pytest.mark.frameworks
-def test_a_worker_on_another_host_is_refused_at_start(seen):
-    assert "2 hosts or containers (n1, n2)" in seen["far"]
+def test_a_changed_interface_is_named(load):
+    with pytest.raises(shoal.Error, match="init_policy_process_group does not take worker_rank"):
+        load(ENGINE.replace("worker_rank", "rank"))
 
 
-@pytest.mark.frameworks
-def test_a_worker_that_dies_fails_the_refit_and_leaves_no_policy_rank_waiting(seen):
-    assert seen["dying"]
-    assert seen["trains_on"] == [None, None]
+def test_bad_options_and_misuse_are_named(load):
+    transport = load().Transport
+    for name, value in [("timeout", "60"), ("timeout", 0), ("whole_tensors", "false"), ("device", "cuda")]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            transport(1 << 20, **{name: value})
+    with pytest.raises(shoal.Error, match="must be prepared by the NeMo-RL worker"):
+        transport(1 << 20).prepare()
 
 
-@pytest.mark.parametrize(
-    ("module", "why"),
-    [
-        ("utils/other.py", "there is no module nemo_rl.utils.checkpoint_engines"),
-        ("utils/checkpoint_engines/base.py", "this one differs in init_policy_process_group"),
-    ],
-)
-def test_another_version_gets_one_error(tmp_path, module, why):
-    path = tmp_path / "nemo_rl" / module
-    path.parent.mkdir(parents=True)
-    path.write_text("import abc\nclass CheckpointEngine(abc.ABC): pass\n")
-    command = [sys.executable, "-c", "import shoal.integrations.nemo_rl"]
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": tmp_path}, capture_output=True, text=True)
-    assert why in done.stderr.splitlines()[-1]
-    assert done.stderr.count("Traceback") == 1
+def test_only_workers_with_a_ticket_get_calls_and_each_engine_has_its_own(load):
+    adapter = load()
+    links = adapter._links
+    listener = links.Listener("127.0.0.1")
+    workers = [{"rank": rank, "ticket": links.new_ticket(), "name": "a worker"} for rank in (0, 1, 0, 1)]
+    stranger = links.dial(listener.invitation, links.new_ticket())
+    socket.create_connection(("127.0.0.1", listener.invitation["port"])).close()
+    ends = [links.dial(listener.invitation, worker["ticket"]) for worker in workers[::-1]][::-1]
+    accepted = listener.accept({worker["ticket"]: worker["name"] for worker in workers}, 10)
+    with pytest.raises(ConnectionError):
+        stranger.receive()
+    with ThreadPoolExecutor(len(ends)) as threads:
+        for number, end in enumerate(ends):
+            threads.submit(links.answer, end, SimpleNamespace(add=number.__add__))
+        try:
+            engines = adapter._policy._engines(accepted, workers)
+            assert [call("add", [10]) for call in engines] == [[10, 11], [12, 13]]
+        finally:
+            for link in accepted:
+                link.close()
+    for link in stranger, *ends:
+        link.close()
+
+
+def test_a_worker_that_never_connects_is_named(load):
+    links = load()._links
+    listener = links.Listener("127.0.0.1")
+    with pytest.raises(shoal.WaitTimeout, match="for the worker on n2 to connect"):
+        listener.accept({links.new_ticket(): "the worker on n2"}, 0.05)
+    with pytest.raises(shoal.Error, match=r"cannot reach the policy's rank 0 at 127\.0\.0\.1"):
+        links.dial(listener.invitation, links.new_ticket())

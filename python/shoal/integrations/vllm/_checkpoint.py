@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shoal import Error, weights
 
+from ._load_plan import Convert
 from ._tracing import Box, tracing
 
 
@@ -46,8 +48,9 @@ def as_in_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor
 class Checkpoint:
     """Views of this rank's own shards. Only a tensor that the checkpoint joins or reorders is gathered."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, convert: Convert | None = None) -> None:
+        """`convert` takes the place of transformers' own conversion."""
+        self._model, self._convert = model, convert or functools.partial(as_in_checkpoint, model)
         held = tensors_of(model)
         self._shapes = {name: tensor.shape for name, tensor in held.items()}
         with tracing() as tracer:
@@ -55,7 +58,7 @@ class Checkpoint:
                 name: tracer.follow(name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
                 for name, tensor in held.items()
             }
-            converted = as_in_checkpoint(model, dict(metas))
+            converted = self._convert(dict(metas))
         self._boxes: dict[str, Box | str | None] = {}  # a name for all of that tensor; None to gather
         gathered: set[str] = set()
         for name, tensor in converted.items():
@@ -67,15 +70,15 @@ class Checkpoint:
             else:
                 self._boxes[name] = None
                 gathered |= tracer.keys_of(tensor)
-        self._gathered = sorted(gathered)  # every rank's collectives come in one order
+        self.gathered = sorted(gathered)  # every rank's collectives come in one order
 
     def __call__(self) -> weights.Weights:
         held = tensors_of(self._model)
         if changed := {name: one.shape for name, one in held.items()}.items() ^ self._shapes.items():
             raise Error(f"weight '{min(changed)[0]}' is new, gone or resized since connect(); connect again")
-        whole = {name: held[name] for name in self._gathered}
+        whole = {name: held[name] for name in self.gathered}
         whole = {name: one.full_tensor() if is_sharded(one) else one for name, one in whole.items()}  # type: ignore[attr-defined]
-        made = as_in_checkpoint(self._model, whole) if whole else {}
+        made = self._convert(whole) if whole else {}
         return {
             name: made[name]
             if box is None

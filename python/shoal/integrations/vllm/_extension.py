@@ -32,6 +32,7 @@ class WorkerExtension:
     """Its methods are for Shoal's own use. vLLM adds it to its worker's bases, and calls no constructor."""
 
     _shoal_is_held = False
+    _shoal_model_target: Callable[..., Target] = ModelTarget  # a framework may have a loader of its own
 
     @functools.cached_property
     def _shoal_targets(self) -> dict[str, Target]:
@@ -44,7 +45,8 @@ class WorkerExtension:
         _layers.require_reload()
         senders = [weights.Description.from_text(text) for text in texts]
         with _worker_state.configured(self):
-            target = (AdapterTarget if "config" in options else ModelTarget)(self, senders, **options)
+            make = AdapterTarget if "config" in options else self._shoal_model_target
+            target = make(self, senders, **options)
         for other in [key for key, old in self._shoal_targets.items() if old.adapter == target.adapter]:
             self._shoal_targets.pop(other).close()
         self._shoal_targets[connection] = target
