@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from shoal.recipes.offline import Options
+from shoal.recipes.offline import Options, _perceptron
 from shoal.recipes.offline._algorithms import BC, IQL, Batch
 from shoal.recipes.offline._learner import Learner
 from shoal.recipes.offline._losses import policy_loss, q_loss, value_loss
@@ -140,3 +140,17 @@ def test_two_learners_make_the_same_updates_as_one(cluster):
     for figures in alone, *together:
         del figures["updates_per_second"]
     assert together == [pytest.approx(alone, rel=1e-4)] * 2
+
+
+def test_wide_layers_give_the_same_values_and_gradients_as_torchs_own(monkeypatch):
+    """They go through oneDNN on some CPUs. No two sizes are alike, so that a transposition shows."""
+    monkeypatch.setattr(_perceptron, "_USE_ONEDNN", torch.backends.mkldnn.is_available())
+    torch.manual_seed(0)
+    network, rows = _perceptron.Perceptron(100, [160, 192], 3), torch.randn(200, 100)
+    for parameter in network.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)  # biases start at 0
+    ours, theirs = (
+        (outputs, *torch.autograd.grad(outputs.square().mean(), list(network.parameters())))
+        for outputs in (network(rows), torch.nn.Sequential(*network)(rows))
+    )
+    torch.testing.assert_close(ours, theirs)

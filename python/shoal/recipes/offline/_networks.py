@@ -1,25 +1,15 @@
 """The policies, the twin Q-functions and the value function, as IQL's authors have them."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from shoal.recipes.offline._perceptron import Perceptron
 from shoal.recipes.offline._spaces import Spaces
 
 _LOG_STD_RANGE = -5.0, 2.0
-
-
-def perceptron(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for sizes in itertools.pairwise([inputs, *hidden, outputs]):
-        linear = nn.Linear(*sizes)
-        nn.init.orthogonal_(linear.weight, math.sqrt(2))
-        nn.init.zeros_(linear.bias)
-        layers += [linear, nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])
 
 
 class Gaussian(nn.Module):
@@ -27,7 +17,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.layers = perceptron(spaces.observation_size, hidden, spaces.action_size)
+        self.layers = Perceptron(spaces.observation_size, hidden, spaces.action_size)
         self.log_std = nn.Parameter(torch.zeros(spaces.action_size))
 
     def likeliest(self, observations: Tensor) -> Tensor:
@@ -42,7 +32,7 @@ class Gaussian(nn.Module):
 class Categorical(nn.Module):
     def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.layers = perceptron(spaces.observation_size, hidden, spaces.action_size)
+        self.layers = Perceptron(spaces.observation_size, hidden, spaces.action_size)
 
     def likeliest(self, observations: Tensor) -> Tensor:
         return torch.argmax(self.layers(observations), -1)
@@ -63,7 +53,7 @@ class TwinQ(nn.Module):
         self._discrete = spaces.discrete
         inputs = spaces.observation_size + (0 if spaces.discrete else spaces.action_size)
         outputs = spaces.action_size if spaces.discrete else 1
-        self.twins = nn.ModuleList(perceptron(inputs, hidden, outputs) for _ in range(2))
+        self.twins = nn.ModuleList(Perceptron(inputs, hidden, outputs) for _ in range(2))
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
         """One column for each twin."""
@@ -76,7 +66,7 @@ class TwinQ(nn.Module):
 class Value(nn.Module):
     def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.layers = perceptron(spaces.observation_size, hidden, 1)
+        self.layers = Perceptron(spaces.observation_size, hidden, 1)
 
     def forward(self, observations: Tensor) -> Tensor:
         return torch.squeeze(self.layers(observations), 1)
