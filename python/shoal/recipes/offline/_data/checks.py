@@ -89,12 +89,8 @@ def _actions(table: Table, env: Environment, options: Options) -> Array:
         )
         return spaces.from_env(actions)
 
-    if options.unit_actions is None and _seem_scaled(table, actions, env):
-        raise BadInput(
-            f"{table.source}: its actions keep within -1 and 1, which are not {name}'s bounds. If they are "
-            "scaled, as RLlib and Stable Baselines record them, add --unit-actions. "
-            "If not, add --no-unit-actions"
-        )
+    if options.unit_actions is None and not (np.allclose(spaces.low, -1) and np.allclose(spaces.high, 1)):
+        _refuse_if_they_seem_scaled(table, actions, name)
     scaled = actions if options.unit_actions else spaces.from_env(actions)
     outside = np.abs(scaled) > 1 + 2 * _ROUNDING
 
@@ -111,10 +107,19 @@ def _actions(table: Table, env: Environment, options: Options) -> Array:
     return scaled.clip(-1, 1)
 
 
-def _seem_scaled(table: Table, actions: Array, env: Environment) -> bool:
-    """Whether they were clipped to [-1, 1], or lie there in a file of RLlib's, and the bounds are others."""
-    if np.abs(actions).max() > 1 or (np.allclose(env.spaces.low, -1) and np.allclose(env.spaces.high, 1)):
-        return False
-    are_clipped = min(np.sum(actions == -1), np.sum(actions == 1)) >= max(10, actions.size / 200)
-    is_rllibs = table.layout is not None and {"eps_id", "action_logp"} <= set(table.layout.names)
-    return bool(are_clipped or is_rllibs)
+def _refuse_if_they_seem_scaled(table: Table, actions: Array, env: str) -> None:
+    """RLlib records its policy's outputs, from before they are clipped and stretched to the bounds."""
+    names = set(table.layout.names if table.layout else ())
+    is_rllibs = "eps_id" in names and bool(names & {"action_logp", "action_dist_inputs"})
+    if np.abs(actions).max() > 1:
+        if is_rllibs:
+            raise BadInput(
+                f"{table.source}: RLlib recorded its actions, by default not in {env}'s units. "
+                "Add --unit-actions --clip-actions, or --no-unit-actions if normalize_actions was off"
+            )
+    elif is_rllibs or min(np.sum(actions == -1), np.sum(actions == 1)) >= max(10, actions.size / 200):
+        raise BadInput(
+            f"{table.source}: its actions keep within -1 and 1, which are not {env}'s bounds. If they are "
+            "scaled, as RLlib and Stable Baselines record them, add --unit-actions. "
+            "If not, add --no-unit-actions"
+        )

@@ -1,4 +1,4 @@
-"""Tables with a row for each transition, as RLlib takes them: a parquet file, or a folder of them."""
+"""A parquet file, or a folder of them, with a row for each transition or for each of RLlib's episodes."""
 
 import bisect
 import itertools
@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.recipes import BadInput
 from shoal.recipes._needs import require_extra
+from shoal.recipes.offline._data import rllib_episodes
 from shoal.recipes.offline._data.names import Naming, natural
 from shoal.recipes.offline._data.packed import unpack
 from shoal.recipes.offline._data.table import IDS, Table, by_role, reading
@@ -17,14 +18,12 @@ from shoal.recipes.offline._spaces import Array
 
 def read(path: Path, naming: Naming) -> Table:
     require_extra("offline", "pyarrow")
+    files = _files_in(path, naming) if path.is_dir() else [path]
+    if rllib_episodes.are_in(files[0], naming):
+        return rllib_episodes.read(path, files, naming)
     if not path.is_dir():
         return _read_file(path, naming)
-    files = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq"))
-    if naming.loose:
-        files.sort(key=lambda file: natural(str(file)))
-    tables = [_read_file(file, naming) for file in files if file.is_file()]
-    if not tables:
-        raise BadInput(f"{path} holds no parquet files, and is not a Minari data set")
+    tables = [_read_file(file, naming) for file in files]
     tables = [table for table in tables if len(table.columns["rewards"])] or tables[:1]
     first = tables[0]
     for table in tables:
@@ -38,6 +37,15 @@ def read(path: Path, naming: Naming) -> Table:
 
     columns = {role: np.concatenate([table.columns[role] for table in tables]) for role in first.columns}
     return Table(str(path), columns, locate, first.layout)
+
+
+def _files_in(folder: Path, naming: Naming) -> list[Path]:
+    files = sorted(
+        file for file in folder.rglob("*") if file.suffix.lower() in (".parquet", ".pq") and file.is_file()
+    )
+    if not files:
+        raise BadInput(f"{folder} holds no parquet files, and is not a Minari data set")
+    return sorted(files, key=lambda file: natural(str(file))) if naming.loose else files
 
 
 def _form(table: Table) -> str:
