@@ -313,6 +313,12 @@ def test_a_minari_data_set_runs_no_code(place, entry):
     assert not os.path.exists("made")
 
 
+def test_a_minari_environment_whose_package_is_missing():
+    path = Path("minari", data := write_minari(), "data/metadata.json")
+    path.write_text(path.read_text().replace("gymnasium.envs.classic_control", "minigrid.absent"))
+    assert refusal(data, env=None).startswith(f"{data} is evaluated in Pendulum-v1, which is not installed: ")
+
+
 def test_dict_observations_are_joined_as_the_policy_joins_them(register):
     def keyed(seen):
         return {"a": seen[..., 1:], "z": seen[..., :1]}

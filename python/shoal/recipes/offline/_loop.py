@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from shoal.recipes.offline._evaluator import Evaluator
 from shoal.recipes.offline._learner import Learner
 from shoal.recipes.offline._options import Options
 from shoal.recipes.offline._progress import Progress
-from shoal.recipes.offline._result import Result
+from shoal.recipes.offline._result import Result, printed
 
 _CALL_SECONDS = 5
 _CURVES = {
@@ -92,7 +93,7 @@ def run(dataset: Dataset, options: Options, output: Output) -> Result:
         result = Result(returns.result(), output.folder / "policy", algorithm)
         plot = metrics.plot("return", _CURVES)
 
-    say(f"Mean return over {len(result.returns)} episodes: {result.mean_return:.1f}")
+    say(f"Mean return over {len(result.returns)} episodes: {printed(result.mean_return)}")
     say(f"Saved {result.policy} and {plot}")
     return result
 
@@ -118,7 +119,8 @@ def _choose(evaluators: shoal.Mesh[Evaluator], options: Options) -> str:
         return options.algo
     seeds = episode_seeds(options, 2 * options.final_episodes)[options.final_episodes :]
     iql, bc = (evaluators.map(Evaluator.play)(seeds, algorithm=name).result() for name in ("iql", "bc"))
-    trial = f"In {len(seeds)} trial episodes IQL returns {np.mean(iql):.1f} and cloning {np.mean(bc):.1f}"
+    means = f"IQL returns {printed(fmean(iql))} and cloning {printed(fmean(bc))}"
+    trial = f"In {len(seeds)} trial episodes {means}"
     if is_clearly_better(iql, bc):
         say(f"{trial}, so the policy is IQL's")
         return "iql"

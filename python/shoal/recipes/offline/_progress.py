@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import shoal
 from shoal.recipes._console import say
 from shoal.recipes._metrics import Metrics
+from shoal.recipes.offline._result import printed
 
 
 class _Awaited(NamedTuple):
@@ -59,6 +60,5 @@ class Progress:
             self._metrics.add(step, figures)
         if evaluation == "return":
             losses = "".join(f"  {name} {value:.4g}" for name, value in self._losses.items())
-            say(
-                f"step {step:>{len(str(self._steps))}}/{self._steps}  return {figures['return']:7.1f}{losses}"
-            )
+            mean = printed(figures["return"])
+            say(f"step {step:>{len(str(self._steps))}}/{self._steps}  return {mean:>7}{losses}")

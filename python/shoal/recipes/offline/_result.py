@@ -1,4 +1,4 @@
-"""What `train` returns."""
+"""What `train` returns, and how a return is printed."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,3 +13,8 @@ class Result:
     @property
     def mean_return(self) -> float:
         return sum(self.returns) / len(self.returns)
+
+
+def printed(mean_return: float) -> str:
+    """With a second decimal where it may be a rate of success."""
+    return f"{mean_return:.{2 if abs(mean_return) <= 1 else 1}f}"

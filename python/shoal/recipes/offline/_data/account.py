@@ -6,13 +6,14 @@ from shoal.recipes.offline._data.episodes import Episodes
 from shoal.recipes.offline._data.names import PANDAS_INDEX, ColumnRoles, in_short
 from shoal.recipes.offline._data.order import Order
 from shoal.recipes.offline._data.table import FLAGS
+from shoal.recipes.offline._result import printed
 
 
 def summary(source: str, found: Episodes, scale: float) -> Iterator[str]:
     episodes, returns = "no order", "unknown, as its episodes cannot be told"
     if len(each := found.returns):
         episodes = f"{len(each):,} episodes"
-        returns = f"mean {each.mean():.1f}, worst {each.min():.1f}, best {each.max():.1f}"
+        returns = f"mean {printed(each.mean())}, worst {printed(each.min())}, best {printed(each.max())}"
     rows, terminals = len(found.terminals), found.terminals.sum()
     yield f"{source}: {rows:,} rows in {episodes}, of which {terminals:,} end in a terminal state"
     yield f"  returns: {returns}; rewards are multiplied by {scale:.3g}"

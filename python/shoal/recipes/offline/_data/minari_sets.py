@@ -63,7 +63,12 @@ def _refuse_code(source: str | Path, spec: str) -> None:
     for part in described, *described.get("additional_wrappers", ()):
         if (name := part["entry_point"]) in registered:
             continue
-        made = load_env_creator(name) if re.match(_FARAMAS_PACKAGES, name) else None
+        try:
+            made = load_env_creator(name) if re.match(_FARAMAS_PACKAGES, name) else None
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+            raise BadInput(
+                f"{source} is evaluated in {described['id']}, which is not installed: {error}"
+            ) from None
         if not (isinstance(made, type) and issubclass(made, gymnasium.Env)):
             raise BadInput(
                 f"{source} would run {name} to make its environment. "
