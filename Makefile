@@ -21,7 +21,7 @@
 #   make bench-vllm  a sharded trainer's push into a real vLLM, between test hosts; needs root
 #   make bench-watch what `shoal watch` adds to a Ray call
 #   make bench-dashboard   what an open page costs
-#   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside RLlib
+#   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside d3rlpy and RLlib
 #
 # These use the packages that $(PYTHON) already has, its torch above all, and need no network. See docs/gpus.md.
 #
@@ -111,7 +111,6 @@ bench-grpo: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.grpo $(ARGS)
 
 bench-offline: $(STAMPS)/llm $(STAMPS)/test.txt
-	$(PIP) --quiet --requirement benchmarks/offline/requirements.txt
 	$(BIN)/python -m benchmarks.offline $(ARGS)
 
 install: $(STAMPS)/package

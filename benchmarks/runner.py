@@ -22,9 +22,12 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class Runner:
-    def __init__(self, driver: str, peers: Collection[str], timeout: float) -> None:
+    def __init__(
+        self, driver: str, peers: Collection[str], timeout: float, python: Path | None = None
+    ) -> None:
         """`driver` is the module that runs a trial. `peers` are never started outside a namespace."""
         self._driver, self._peers, self._timeout = driver, peers, timeout
+        self._python = str(python or sys.executable)
         self._prefix: list[str] = []
         try:
             self._prefix = isolation.namespace_prefix()
@@ -44,7 +47,7 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="bench", dir="/tmp") as folder:
             home = Path(folder)
             result = home / "result.json"
-            command = [*self._prefix, sys.executable, "-m", self._driver, system, workload, str(result)]
+            command = [*self._prefix, self._python, "-m", self._driver, system, workload, str(result)]
             code, output = self._execute(command, home)
             if result.exists():
                 answer = json.loads(result.read_text())

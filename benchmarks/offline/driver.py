@@ -1,70 +1,58 @@
-"""The child process of one trial: `python -m benchmarks.offline.driver SYSTEM STEPS:SEED RESULT_FILE`."""
+"""The child process of one trial: `python -m benchmarks.offline.driver SYSTEM OPTIONS RESULT_FILE`."""
 
+import importlib
+import json
 import sys
-from importlib.util import find_spec
+from collections.abc import Callable
 from pathlib import Path
 
+import gymnasium
 import numpy as np
-import pyarrow
-import pyarrow.parquet
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.offline.workload import LEARNERS, WARM_UP
+from benchmarks.offline.pointmaze import evaluation_maze
+from benchmarks.offline.workload import DATASET, PERIOD, SETTINGS
 from benchmarks.outcomes import Outcome, saving_failure
-from shoal.recipes.offline import Options, train
-from shoal.recipes.offline._data import load
-
-RLLIB_NAMES = {"observations": "obs", "next_observations": "new_obs", "terminals": "terminateds"}
-RLLIB_NEEDS = ["ray", "lz4", "ormsgpack", "pandas", "scipy", "tensorboardX", "tree"]
+from shoal.recipes.offline import Options
+from shoal.recipes.offline._loop import episode_seeds
 
 
-def write_data(path: Path) -> None:
-    """The built-in data with its rewards and actions scaled. Shuffled, because RLlib reads rows in order."""
-    transitions = load(Options()).transitions
-    order = np.random.default_rng(0).permutation(len(transitions["rewards"]))
-    columns = {RLLIB_NAMES.get(name, name): values[order] for name, values in transitions.items()}
-    columns["truncateds"] = np.zeros(len(order), bool)
-    cells = {name: list(values) if values.ndim > 1 else values for name, values in columns.items()}
-    pyarrow.parquet.write_table(pyarrow.table(cells), path)
+def play(act: Callable[[np.ndarray], np.ndarray], options: Options) -> list[float]:
+    """The mean return and the mean length, in the same episodes for every system."""
+    env = gymnasium.wrappers.FlattenObservation(evaluation_maze())
+    rewards = []
+    for seed in episode_seeds(options, options.final_episodes):
+        observation, terminal, timed_out = env.reset(seed=seed)[0], False, False
+        while not (terminal or timed_out):
+            [action] = act(observation[None].astype(np.float32))
+            observation, reward, terminal, timed_out, _ = env.step(action)
+            rewards.append(reward)
+    return [sum(rewards) / options.final_episodes, len(rewards) / options.final_episodes]
 
 
-def in_shoal(options: Options) -> Outcome:
-    result = train(options)
-    # The driver's clock as it logs each call's losses, so dispatch and logging count.
-    first, *_, last = EventAccumulator(str(options.out / "tensorboard")).Reload().Scalars("q_loss")
-    rate = (last.step - first.step) / (last.wall_time - first.wall_time)
-    return Outcome("ok", values=[rate, result.mean_return])
-
-
-def in_rllib(options: Options) -> Outcome:
-    if missing := [module for module in RLLIB_NEEDS if find_spec(module) is None]:
-        return Outcome("missing", f"no {', '.join(missing)}; see benchmarks/offline/requirements.txt")
-    from benchmarks.offline import rllib_iql
-
-    return rllib_iql.measure(options)
+def measure(system: str, options: Options) -> Outcome:
+    if system == "d3rlpy" and options.learners > 1:
+        return Outcome("n/a", "it is run with one learner only")
+    module = importlib.import_module(f"benchmarks.offline.{'shoal' if system == 'cloning' else system}_iql")
+    clock, policies = module.train(options)
+    played = {variant: play(act, options) for variant, act in policies.items()}
+    best = max(played, key=lambda variant: (played[variant][0], -played[variant][1]))
+    return Outcome("ok", values=[*clock.rates(), *played[best]], variant=best)
 
 
 def main(system: str, workload: str, result_file: str) -> None:
-    steps, seed = map(int, workload.split(":"))
-    folder = Path(result_file).parent
-    write_data(folder / "data.parquet")
     options = Options(
-        data=folder / "data.parquet",
-        env="Pendulum-v1",
-        unit_actions=True,
+        algo="bc" if system == "cloning" else "iql",
         baseline=False,
-        reward_scale=1,
-        out=folder / "out",
-        learners=LEARNERS,
-        seed=seed,
-        steps=steps,
-        log_every=WARM_UP,
-        eval_every=steps,
-        checkpoint_every=steps,
+        data=Path(DATASET),
+        out=Path(result_file).with_name("out"),
+        log_every=PERIOD,
+        eval_every=0,
+        checkpoint_every=0,
+        **SETTINGS,
+        **json.loads(workload),
     )
     with saving_failure(result_file):
-        outcome = in_shoal(options) if system == "shoal" else in_rllib(options)
-        outcome.save(result_file)
+        measure(system, options).save(result_file)
 
 
 if __name__ == "__main__":

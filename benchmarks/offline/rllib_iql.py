@@ -3,30 +3,32 @@
 import math
 import os
 from collections.abc import Callable
-from statistics import fmean
-from time import perf_counter
+from pathlib import Path
 
-import gymnasium
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import ray
 import torch
+from gymnasium.spaces import Box
 from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core.models.base import Encoder
 from ray.rllib.core.models.configs import MLPEncoderConfig
 from ray.rllib.core.models.torch.encoder import TorchMLPEncoder
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from benchmarks.offline.workload import WARM_UP
-from benchmarks.outcomes import Outcome
+from benchmarks.offline.clock import Clock
+from benchmarks.offline.workload import PERIOD
 from benchmarks.systems import ray_actors
 from shoal.recipes.offline import Options
-from shoal.recipes.offline._loop import LEARNER_VARIABLES, episode_seeds
+from shoal.recipes.offline._data import load
+from shoal.recipes.offline._spaces import Spaces
 
-UPDATES_IN_A_CALL = 50
-LOGICAL_CPUS = 8  # so that no learner, reader or mapper waits for a slot
-MAX_TORQUE = 2
+UPDATES_IN_A_CALL = 20  # more would leave its targets too few moves to carry values through the maze
+LOGICAL_CPUS = 4  # so that no learner, reader or mapper waits for a slot
+NAMES = {"observations": "obs", "next_observations": "new_obs", "terminals": "terminateds"}
 
 
 class PairEncoder(TorchMLPEncoder):
@@ -46,20 +48,30 @@ class PaperCatalog(SACCatalog):
         )
 
 
-def configure(options: Options) -> IQLConfig:
-    env = gymnasium.make(options.env)
+def write(transitions: dict[str, np.ndarray], path: Path, seed: int) -> None:
+    """Shuffled, because RLlib reads rows in order."""
+    order = np.random.default_rng(seed).permutation(len(transitions["rewards"]))
+    columns = {NAMES.get(name, name): values[order] for name, values in transitions.items()}
+    columns["truncateds"] = np.zeros(len(order), bool)
+    cells = {name: list(values) if values.ndim > 1 else values for name, values in columns.items()}
+    pyarrow.parquet.write_table(pyarrow.table(cells), path)
+
+
+def configure(options: Options, spaces: Spaces, data: Path) -> IQLConfig:
+    seen, done = Box(-np.inf, np.inf, [spaces.observation_size]), Box(-1, 1, [spaces.action_size])
     # RLlib counts one batch for each call, and moves the targets once in it. Its schedules are linear.
     end = options.steps // UPDATES_IN_A_CALL * options.batch
     cosine = [[end * part // 10, options.lr * (1 + math.cos(math.pi * part / 10)) / 2] for part in range(11)]
     model = DefaultModelConfig(fcnet_hiddens=options._hidden, fcnet_activation="relu", head_fcnet_hiddens=[])
     return (
         IQLConfig()
-        .environment(observation_space=env.observation_space, action_space=env.action_space)
+        .environment(observation_space=seen, action_space=done)
         .rl_module(rl_module_spec=RLModuleSpec(catalog_class=PaperCatalog), model_config=model)
-        .learners(num_learners=options.learners)
+        .learners(num_learners=options.learners if options.learners > 1 else 0)  # 0 is one, in this process
         .offline_data(
-            input_=[str(options.data)],
+            input_=[str(data)],
             input_compress_columns=[],
+            map_batches_kwargs={"concurrency": 1},
             materialize_data=True,
             materialize_mapped_data=True,
             dataset_num_iters_per_learner=UPDATES_IN_A_CALL,
@@ -79,46 +91,32 @@ def configure(options: Options) -> IQLConfig:
     )
 
 
-def mean_return(module: RLModule, options: Options, squash: Callable[[np.ndarray], np.ndarray]) -> float:
-    envs = [gymnasium.make(options.env) for _ in range(options.final_episodes)]
-    seeds = episode_seeds(options, len(envs))
-    observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
-    total = 0.0
-    for _ in range(envs[0].spec.max_episode_steps):
-        outputs = module.forward_inference({"obs": torch.from_numpy(np.stack(observations))})
-        actions = MAX_TORQUE * squash(outputs["action_dist_inputs"][:, :1].detach().numpy())
-        observations, rewards, *_ = zip(
-            *map(lambda env, action: env.step(action), envs, actions), strict=True
-        )
-        total += fmean(rewards)
-    return total
-
-
-def measure(options: Options) -> Outcome:
-    os.environ.update(LEARNER_VARIABLES, RAY_worker_niceness="0")  # Ray's workers otherwise yield to others
-    ray_actors.start(LOGICAL_CPUS)
+def train(options: Options) -> tuple[Clock, dict[str, Callable[[np.ndarray], np.ndarray]]]:
+    dataset, data = load(options), options.out.with_name("data.parquet")
+    write(dataset.transitions, data, options.seed)
+    os.environ.update(RAY_worker_niceness="0")  # Ray's workers otherwise yield to others
+    ray_actors.start(LOGICAL_CPUS + options.learners)
     try:
         ray.data.DataContext.get_current().enable_progress_bars = False
-        algorithm = configure(options).build_algo()
+        algorithm = configure(options, dataset.env.spaces, data).build_algo()
         algorithm.learner_group.foreach_learner(lambda _: torch.set_flush_denormal(True))
-        for _ in range(WARM_UP // UPDATES_IN_A_CALL):
-            algorithm.train()
-        start = perf_counter()
-        for _ in range((options.steps - WARM_UP) // UPDATES_IN_A_CALL):
-            result = algorithm.train()
-        rate = (options.steps - WARM_UP) / (perf_counter() - start)
+        clock = Clock(with_workers=options.learners > 1)
+        for step in range(PERIOD, options.steps + 1, PERIOD):
+            for _ in range(PERIOD // UPDATES_IN_A_CALL):
+                result = algorithm.train()
+            clock.read(step)
         trained = result["learners"]["__all_modules__"]["num_module_steps_trained_lifetime"]
-        assert 0.98 < trained / (options.steps * options.batch) <= 1, (
-            trained
-        )  # an epoch ends in a short batch
+        assert 0.98 < trained / (options.steps * options.batch) <= 1, trained  # epochs end in short batches
         modules = algorithm.learner_group.foreach_learner(
             lambda one: one.module["default_policy"].unwrapped()
         )
         module = next(iter(modules)).get()
     finally:
         ray.shutdown()
+
+    def means(observations: np.ndarray) -> np.ndarray:
+        outputs = module.forward_inference({"obs": torch.from_numpy(observations)})
+        return outputs["action_dist_inputs"].chunk(2, 1)[0].detach().numpy()
+
     # Its samples are squashed by tanh, but its greedy action is the mean, clipped. It gets the better.
-    squashes = {"tanh": np.tanh, "clipped": lambda means: means.clip(-1, 1)}
-    returns = {name: mean_return(module, options, squash) for name, squash in squashes.items()}
-    best = max(returns, key=returns.get)
-    return Outcome("ok", values=[rate, returns[best]], variant=best)
+    return clock, {"tanh": lambda seen: np.tanh(means(seen)), "clipped": lambda seen: means(seen).clip(-1, 1)}

@@ -1,5 +1,7 @@
-"""What the two systems have in common, beside the recipe's default options."""
+"""What every system is given, beside the recipe's default options."""
 
-SYSTEMS = ["shoal", "rllib"]
-LEARNERS = 2
-WARM_UP = 250  # updates that are not timed
+DATASET = "pointmaze/umaze-pieces-v0"
+# The paper's for its mazes, with targets that move ten times as fast, for a run that is far shorter.
+SETTINGS = {"expectile": 0.9, "beta": 10, "reward_scale": 1, "reward_shift": -1, "target_rate": 0.05}
+STEPS = 2000
+PERIOD = 100  # updates between readings of the clocks. The first such period is not timed.
