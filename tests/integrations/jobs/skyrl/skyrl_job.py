@@ -103,6 +103,7 @@ def _settings(job, trainer_hosts, engine_hosts, steps):
         "data.dataloader.num_workers": 0,
         "environment.env_class": "vowels",
         "environment.skyrl_gym.max_env_workers": 0,
+        "generator.batched": True,  # or requests start in any order
         "generator.n_samples_per_prompt": 2,
         "generator.sampling_params.max_generate_length": 6,
         **{f"trainer.{name}": value for name, value in trainer.items()},
