@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 HERE = Path(__file__).parent
 NEWEST = ("skyrl", "vllm-newest")
-WITH_STRATEGIES = ("skyrl-dispatch", "skyrl", "vllm")  # SkyRL 0.3
+WITH_STRATEGIES = ("skyrl-older", "skyrl", "vllm")
 STOCK, SHOAL = ("-m", "skyrl.train.entrypoints.main_base"), ("-m", "shoal.integrations.skyrl")
 # Not all of SkyRL, in whose settings "nccl" is the name of a backend.
 PACKAGES = [
