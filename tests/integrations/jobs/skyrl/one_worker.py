@@ -86,7 +86,9 @@ cases = {
     "gathered": lambda: asyncio.run(train(extended)),
     "no extension": lambda: asyncio.run(train(stock)),
     "actor": lambda: with_shoal(ray.remote(Gathering)),
-    "own worker": lambda: with_shoal(Stubborn)(config()).get_trainer().build_models(ray.remote(Gathering), 0, 0),
+    "own worker": lambda: (
+        with_shoal(Stubborn)(config()).get_trainer().build_models(ray.remote(Gathering), 0, 0)
+    ),
     **{path: lambda path=path: asyncio.run(train(extended, {path: REFUSED[path]})) for path in REFUSED},
 }
 print("outcomes:", json.dumps({name: outcome(case) for name, case in cases.items()}))

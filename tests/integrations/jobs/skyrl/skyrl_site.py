@@ -4,6 +4,7 @@ import functools
 import types
 import typing
 
+import witness
 from after_import import after_import
 
 
@@ -59,3 +60,17 @@ def broadcast_without_streams(module):
     replaced = {"cuda": cuda_on_cpu, "accelerator": accelerator, "Event": cuda_on_cpu.Stream}
     module.torch = types.SimpleNamespace(**vars(torch) | replaced)
     torch.Tensor.record_stream = lambda *_: None
+
+
+@after_import("skyrl.backends.skyrl_train.weight_sync.weight_senders")
+def expect_the_head(_):
+    """In releases that have that module, an engine's tied tensor is the trainer's head. See docs/skyrl.md."""
+    record = witness.record_trainer
+
+    def record_head(parameters):
+        named = dict(parameters)
+        if "lm_head.weight" in named:
+            named["model.embed_tokens.weight"] = named["lm_head.weight"]
+        record(named.items())
+
+    witness.record_trainer = record_head

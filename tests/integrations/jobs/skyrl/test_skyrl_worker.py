@@ -58,7 +58,9 @@ def test_a_trainer_that_would_go_round_shoal_is_told(seen):
     assert "Have it take with_shoal(Gathering)" in seen.outcomes["own worker"]
 
 
-@pytest.mark.parametrize("name", ["weight_sync_backend", "fp8_weight_sync_mode", "speculative_config", "sync_mode"])
+@pytest.mark.parametrize(
+    "name", ["weight_sync_backend", "fp8_weight_sync_mode", "speculative_config", "sync_mode"]
+)
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(seen, name):
     (outcome,) = (outcome for path, outcome in seen.outcomes.items() if path.endswith(f".{name}"))
     assert name in outcome

@@ -103,3 +103,9 @@ def _broadcast_over_gloo(pynccl):
     import pynccl_on_gloo
 
     pynccl.PyNcclCommunicator = pynccl_on_gloo.Communicator
+
+
+@after_import("vllm.platforms")
+def _choose_the_cpu(platforms):
+    """Older releases go by their wheel's name alone."""
+    platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
