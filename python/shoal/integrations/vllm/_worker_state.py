@@ -37,9 +37,12 @@ def sleeping(worker: Any) -> set[str]:
     """The tags of its unmapped memory. The worker itself says that it runs after any partial wake."""
     if not worker.model_config.enable_sleep_mode:
         return set()
-    from vllm.device_allocator import get_mem_allocator_instance
+    from vllm import device_allocator
 
-    return {data.tag for data in get_mem_allocator_instance().pointer_to_data.values() if data.is_asleep}
+    # Releases up to 0.23 keep no such record, so there the framework alone sees to waking it.
+    get_allocator = getattr(device_allocator, "get_mem_allocator_instance", None)
+    allocations = get_allocator().pointer_to_data.values() if get_allocator else ()
+    return {data.tag for data in allocations if getattr(data, "is_asleep", False)}
 
 
 def require_awake(worker: Any) -> None:
