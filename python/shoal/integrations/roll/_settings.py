@@ -14,7 +14,10 @@ _DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
 def check(pipeline: Any) -> None:
     """Raises one error that names them all."""
-    if problems := [*_of_trainer(pipeline.actor_train), *_of_engine(pipeline.actor_infer)]:
+    problems = [*_of_trainer(pipeline.actor_train), *_of_engine(pipeline.actor_infer)]
+    if has_lora(pipeline.actor_train) and not has_lora(pipeline.actor_infer):
+        problems.append("actor_infer.model_args.lora_target must be set, since actor_train's is.")
+    if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise Error(f"Shoal cannot move this pipeline's weights:{lines}\nSee docs/roll.md.")
 

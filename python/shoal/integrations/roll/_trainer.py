@@ -1,7 +1,6 @@
 """A trainer rank's part of an update. ROLL loads, offloads and times around it, as around its own."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,6 +78,12 @@ def _megatron_tensors(worker: Any) -> Callable[[], Iterator[tuple[str, torch.Ten
     stages = model_update.gather_weights_meta_cross_pp(models)
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        yield from itertools.chain.from_iterable(model_update.gather_all_hf_weights(models, size, stages))
+        # The last pipeline stage can have a copy of the embedding, which only some ranks leave out.
+        seen = {"lm_head.weight"} if models[0].config.tie_embeddings_and_output_weights else set()
+        for batch in model_update.gather_all_hf_weights(models, size, stages):
+            for name, tensor in batch:
+                if name not in seen:
+                    seen.add(name)
+                    yield name, tensor
 
     return tensors

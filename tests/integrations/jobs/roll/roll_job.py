@@ -6,11 +6,24 @@ import os
 from pathlib import Path
 
 import frameworks
-
 from jobs.whole_job import PROMPTS, Figures, Job
 
 HERE = Path(__file__).parent
-LAYERS = ["roll", "roll-dispatch", "vllm"]
+ROLES = {"actor_train": "ActorWorker", "actor_infer": "InferWorker"}
+
+
+def source():
+    return frameworks.checkout("SHOAL_ROLL_SOURCE")
+
+
+def hosts_for(folder, *, has_megatron=False, **options):
+    layers, packages, paths = ["roll", "roll-dispatch", "vllm"], ["roll"], [HERE, source()]
+    if has_megatron:
+        layers.append("roll-megatron")
+        packages += ["megatron", "mcore_adapter"]
+        paths.append(source() / "mcore_adapter" / "src")
+    logs = Path(folder, "logs")  # by default in ./output, which is the job's file
+    return Job(folder, layers, packages, site=["roll_site"], paths=paths, ROLL_LOG_DIR=logs, **options)
 
 
 @contextlib.contextmanager
@@ -20,26 +33,24 @@ def launch(folder, *, trainers=2, engines=1, stock=False, megabits=0, watched=Fa
     Args:
         change: Is given the configuration before it is used.
     """
-    source = frameworks.checkout("SHOAL_ROLL_SOURCE")
     config = configuration(trainers, engines, stock)
     if change:
         change(config)
     hosts = 1 + max(max(json.loads(config[role]["device_mapping"])) for role in ROLES)
-    options = {"hosts": hosts, "site": ["roll_site"], "paths": [HERE, source], "megabits": megabits}
-    with Job(folder, LAYERS, ["roll"], ROLL_LOG_DIR=Path(folder, "logs"), **options) as job:
+    with hosts_for(folder, hosts=hosts, megabits=megabits) as job:
         for rank, machine in enumerate(job.nodes):
             job.start(machine, cpus=8, gpus=1, NODE_RANK=rank)
         rows = [{"messages": [{"role": "user", "content": one}], "tag": "any"} for one in PROMPTS]
         (job.folder / "prompts.json").write_text(json.dumps(rows))
         (job.folder / "job.yaml").write_text(json.dumps(config | {"pretrain": job.model}))
-        script = source / "examples" / "start_rlvr_pipeline.py"
+        script = source() / "examples" / "start_rlvr_pipeline.py"
         from_script = os.path.relpath(job.folder, script.parent)  # as Hydra wants it
         job.launch(script, "--config_path", from_script, "--config_name", "job", watched=watched)
         yield job
 
 
 def run(folder, steps=4, **options):
-    """The first step's update also connects Shoal's ends. ROLL makes its own group before its timer starts."""
+    """Shoal's first time includes connecting. ROLL makes its own group before its timer starts."""
     with launch(folder, **options) as job:
         return figures(job, steps)
 
@@ -53,9 +64,6 @@ def figures(job, steps):
 
 def metrics(job, steps):
     return [json.loads(line)["metrics"] for line in job.wait_for(r"metrics_tag: (.*)\n", steps)[:steps]]
-
-
-ROLES = {"actor_train": "ActorWorker", "actor_infer": "InferWorker"}
 
 
 def configuration(trainers, engines, stock=False):
