@@ -52,7 +52,7 @@ def test_engines_that_share_the_trainers_devices_wake_for_each_update(tmp_path):
 
     with roll_job.launch(tmp_path, engines=2, change=colocate) as job:
         assert "pipeline complete!" in job.wait()
-        cycles = [path.read_text().split() for path in tmp_path.glob("sleep-*.txt")]
+        cycles = [path.read_text().split() for path in job.home.glob("sleep-*.txt")]
     assert cycles == [["sleep", "weights", "kv_cache"] * (STEPS + 1) + ["sleep"]] * 2
     job.check_weights(STEPS, engines=2)
 
@@ -76,6 +76,6 @@ def test_the_engine_samples_with_each_steps_lora_adapter(tmp_path):
 @pytest.mark.parametrize("program", ["roll_settings", "roll_megatron"])
 def test_outside_a_job(tmp_path, program):
     with roll_job.hosts_for(tmp_path, hosts=1, has_megatron=program == "roll_megatron") as job:
-        (tmp_path / "job.json").write_text(json.dumps(roll_job.configuration(2, 1)))
+        (tmp_path / "job.json").write_text(json.dumps(roll_job.configuration(2, 2)))
         job.launch("-m", program)
         job.wait()
