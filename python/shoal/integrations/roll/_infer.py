@@ -10,6 +10,7 @@ from . import _settings
 
 _EXTENSION = f"{__package__}._extension.WorkerExtension"
 _INTERFACE = {
+    "roll.distributed.executor.worker:Worker.setup_model_update": [],
     "roll.pipeline.base_worker:InferWorker.initialize": ["pipeline_config"],
     "roll.pipeline.base_worker:InferWorker.process_weights_after_loading": [],
     "roll.third_party.vllm.async_llm:CustomAsyncLLM.collective_rpc": ["method", "args"],

@@ -27,7 +27,7 @@ def has_lora(role: Any) -> bool:
 
 
 def _of_trainer(role: Any) -> Iterator[str]:
-    if not hasattr(_class(role.worker_cls), "shoal_sends_weights"):
+    if not hasattr(_class(role.worker_cls), "_shoal_sends_weights"):
         yield (
             f"actor_train.worker_cls is {role.worker_cls}, which does not send them. Take the ActorWorker of "
             "shoal.integrations.roll.rlvr or .agentic, or put SendsWeights first among your class's bases."

@@ -21,7 +21,15 @@ _GATHERING = "roll.third_party.megatron.model_update"
 class SendsWeights:
     """Goes first among the bases of a class for `actor_train.worker_cls`."""
 
-    shoal_sends_weights = True
+    _shoal_sends_weights = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        first = next(base for base in cls.__mro__ if "setup_model_update" in vars(base))
+        if not issubclass(first, SendsWeights):
+            raise TypeError(
+                f"{cls.__name__} would keep ROLL's own update. Put SendsWeights first among its bases."
+            )
 
     def setup_model_update(self: Any, infer_cluster: Any, model_update_name: str) -> None:
         _settings.check(self.pipeline_config)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import dacite
 import pytest
+from roll.pipeline.base_worker import ActorWorker
 from roll.pipeline.rlvr.rlvr_config import RLVRConfig
 
 import shoal
-from shoal.integrations.roll import _settings, agentic, rlvr
+from shoal.integrations.roll import SendsWeights, _settings, agentic, rlvr
 
 ENGINE = "actor_infer.strategy_args.strategy_config"
 LORA = {"actor_train.model_args.lora_target": "q_proj"}
@@ -57,3 +58,5 @@ for changes, reason in REFUSED:
         rlvr.ActorWorker.setup_model_update(types.SimpleNamespace(pipeline_config=pipeline), None, "update")
 for changes in ACCEPTED:
     _settings.check(with_changes(changes))
+with pytest.raises(TypeError, match="Put SendsWeights first"):
+    type("Mine", (ActorWorker, SendsWeights), {})
