@@ -19,6 +19,7 @@ RECORD = Path(__file__).with_name("public_surface.txt")
 MADE_BY_SHOAL = {"Channel", "Cluster", "Future", "Mesh", "policy.Policy", "Stream", "TorchGroup"}
 MADE_BY_SHOAL |= {"Chat", "Context", "Report", "Result", "WorkerStatus"}
 NAME_ONLY = {"Description", "InferenceWorker", "Options", "WorkerExtension"}  # a recipe's options come last
+NAME_ONLY |= {"ActorPGWorker", "ActorWorker", "InferWorker", "SendsWeights"}  # only ROLL calls their methods
 # Their other members are their frameworks'.
 CONSTRUCTOR_ONLY = {"ShoalCheckpointEngine", "ShoalScheduler", "ShoalWorkerGroup", "Transport"}
 
