@@ -89,7 +89,7 @@ def _without_vllm(monkeypatch):
                 yield layer._parameters, name, torch.nn.Parameter(one.to("meta"), requires_grad=False), True
 
     for name, members in {
-        "vllm.exceptions": {"GracefulHTTPError": LookupError},
+        "vllm": {"exceptions": types.SimpleNamespace(GracefulHTTPError=LookupError)},
         "vllm.config": {"set_current_vllm_config": contextlib.nullcontext},
     }.items():
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
@@ -333,7 +333,7 @@ class AsyncLLM:
     def __init__(self):
         self.engine_core, self.core_engines = self, [[Engine()]]
         self.paused = self.refuses = False
-        self.output_processor = mock.Mock()
+        self.output_processor, self.vllm_config = mock.Mock(), mock.Mock()
         self.steps, self.before = [], lambda step: None
 
     def note(self, step):

@@ -47,7 +47,10 @@ async def _push(engine: Any, connection: str, timeout: float | None) -> Replies:
         replies = await _on_workers(engine, "shoal_receive", connection, timeout)
         if not any("failure" in reply for reply in replies):
             # Its owner, or another adapter's trainer, may have resumed it between the pause and the load.
-            if not await engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+            has_connector = engine.vllm_config.kv_transfer_config is not None  # 0.19 fails without one
+            if not await engine.reset_prefix_cache(
+                reset_running_requests=True, reset_connector=has_connector
+            ):
                 raise Error(STALE_CACHE)
             if hasattr(engine, "update_weight_version"):
                 await engine.update_weight_version(str(replies[0]["value"]["version"]))
