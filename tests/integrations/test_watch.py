@@ -328,21 +328,19 @@ def test_stop_leaves_a_run_of_shoals_its_own_grace(python, tmp_path, monkeypatch
     assert "saved" in driver.finish(-signal.SIGTERM)
 
 
-def test_an_unfit_ray_gets_one_error(job, tmp_path, runs):
-    (tmp_path / "ray-2.9.0.dist-info").mkdir()
-    (tmp_path / "ray-2.9.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
-
+def test_an_unfit_ray_gets_one_error(job, runs):
     def program():
         import ray
 
+        del ray.runtime_env.RuntimeEnv.py_executable
         ray.init()
 
-    driver = job(program, PYTHONPATH=tmp_path)
+    driver = job(program)
     driver.finish(code=1)
     driver.wait_until_nothing_is_left()
     assert "Traceback" not in driver.stderr
-    [line] = [line for line in driver.stderr.splitlines() if line.startswith("shoal")]
-    assert re.fullmatch(r"shoal watch: .* needs ray from .*, but this is 2.9.0.", line)
+    assert driver.stderr.count("shoal watch: Shoal's adapter does not fit the Ray that is installed") == 1
+    assert "it has no ray.runtime_env:RuntimeEnv.py_executable" in driver.stderr
 
 
 def test_a_command_without_ray_keeps_its_status_and_is_told(terminal):

@@ -4,13 +4,19 @@ import functools
 import shlex
 from typing import Any
 
-from shoal.integrations._versions import require
+from shoal.integrations._interface import require
 
 _MODULE = "shoal.integrations.watch"
 
 
 def require_ray() -> None:
-    require("ray", "2.48", "2.62")
+    interface = {
+        "ray._private.worker:_changeproctitle": ["title", "next_title"],
+        "ray._private.utils:format_error_message": [],
+        "ray.runtime_env:RuntimeEnv.serialize": ["self"],
+        "ray.runtime_env:RuntimeEnv.py_executable": [],
+    }
+    require("Ray", interface)
 
 
 def watched(environment: dict[str, Any], python: str) -> dict[str, Any]:
