@@ -32,7 +32,7 @@ class Perceptron(nn.Sequential):
         *hidden, last = ((layer.weight, layer.bias) for layer in self if isinstance(layer, nn.Linear))
         for weight, bias in hidden:
             if _USE_ONEDNN and rows.is_cpu and len(rows) * weight.numel() >= _LEAST_PRODUCTS:
-                rows = _OneDnnLayer.apply(rows, weight, bias)
+                rows = _OneDnnLayer.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
             else:
                 rows = nn.functional.linear(rows, weight, bias).relu_()
         return nn.functional.linear(rows, *last)
