@@ -19,6 +19,7 @@
 #   make bench-rollouts  asynchronous RL on simulated engines, and a turn's CPU time beside Ray's
 #   make bench-verl  the same verl workers on Shoal and on Ray
 #   make bench-vllm  a sharded trainer's push into a real vLLM, between test hosts; needs root
+#   make bench-frameworks   weight syncs in whole jobs, beside the frameworks' own back ends; needs root
 #   make bench-watch what `shoal watch` adds to a Ray call
 #   make bench-dashboard   what an open page costs
 #   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside d3rlpy and RLlib
@@ -62,7 +63,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -100,6 +101,9 @@ bench-verl: $(STAMPS)/llm $(STAMPS)/test.txt
 
 bench-vllm: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.vllm $(ARGS)
+
+bench-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.frameworks $(ARGS)
 
 bench-watch: $(STAMPS)/bench
 	$(BIN)/python -m benchmarks.watch $(ARGS)

@@ -38,7 +38,7 @@ def launch(job, *more, steps, trainers=2, engines=1, stock=False, watched=False)
         "rollout.batch_size": engines,
         "rollout.n_samples_per_prompt": GROUP,
         "train.batch_size": engines * GROUP,
-        "train.micro_batch_size": engines * GROUP // trainers,
+        "train.micro_batch_size": min(engines * GROUP // trainers, GROUP),
         "actor.entropy_coef": 0.01,  # or the loss would be the advantages' mean, which is 0
     }
     flags = ["--data.apply_chat_template", "--vllm.enforce_eager", "--vllm.enable_prefix_caching"]

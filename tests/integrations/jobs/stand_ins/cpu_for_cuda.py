@@ -95,7 +95,23 @@ def _add_device(torch):
 @after_import("vllm.v1.worker.cpu_worker")
 def _keep_the_cache_small(module):
     """vLLM's own setting counts whole gigabytes, and a test has up to four engines."""
-    module.CPUWorker.determine_available_memory = lambda worker: 256 << 20
+    module.CPUWorker.determine_available_memory = lambda worker: min(
+        max(worker.model_config.max_model_len, 1024) << 16, 256 << 20
+    )
+
+
+@after_import("vllm.platforms.cpu")
+def _keep_one_worker_in_the_core(module):
+    """As on a GPU. On a CPU, vLLM starts one more process, only to bind its threads."""
+    stock = module.CpuPlatform.check_and_update_config
+
+    def check_and_update_config(config):
+        asked = config.parallel_config.distributed_executor_backend
+        stock(config)
+        if asked == "uni":
+            config.parallel_config.distributed_executor_backend = asked
+
+    module.CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
 
 
 @after_import("vllm.distributed.device_communicators.pynccl")
