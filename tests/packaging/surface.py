@@ -22,6 +22,7 @@ NAME_ONLY = {"Description", "InferenceWorker", "Options", "WorkerExtension"}  # 
 NAME_ONLY |= {"ActorPGWorker", "ActorWorker", "InferWorker", "SendsWeights"}  # only ROLL calls their methods
 # Their other members are their frameworks'.
 CONSTRUCTOR_ONLY = {"ShoalCheckpointEngine", "ShoalScheduler", "ShoalWorkerGroup", "Transport"}
+CONSTRUCTOR_ONLY |= {"ShoalPPOTrainer"}
 
 
 def lines() -> Iterator[str]:

@@ -3,9 +3,12 @@
 import concurrent.futures
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import requests
@@ -13,6 +16,7 @@ import torch
 import torch.distributed as dist
 from areal.api import InferenceEngine, LocalInfServerInfo
 from areal.engine.fsdp_engine import FSDPLMEngine
+from areal.engine.vllm_remote import RemotevLLMEngine
 from areal.infra.rpc import rtensor
 from areal.utils import seeding
 
@@ -45,7 +49,11 @@ class Trainer(FSDPLMEngine):
         raise KeyError("no such row")
 
     def die(self):
-        signal.raise_signal(signal.SIGALRM)
+        dist.barrier()
+        if self.rank == 0:
+            raise ConnectionResetError
+        signal.setitimer(signal.ITIMER_REAL, 0.1 if self.rank == 1 else 0)
+        threading.Event().wait()
 
     def wait_for(self, path):
         with open(path) as pipe:
@@ -83,6 +91,23 @@ class Sampler(InferenceEngine):
 
     def destroy(self):
         pass
+
+
+class Served(RemotevLLMEngine):
+    """AReaL's own engine, with a file server for vLLM's."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self._engine.backend.launch_server = serve_files
+
+
+def serve_files(options):
+    folder = Path(tempfile.mkdtemp())
+    command = [sys.executable, "-m", "http.server", str(options["port"]), f"--bind={options['host']}"]
+    server = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
+    for name in "pid", "health":
+        (folder / name).write_text(str(server.pid))
+    return server
 
 
 def trajectory(length):

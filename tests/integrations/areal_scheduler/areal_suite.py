@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import time
 import types
 
 import plain_engine
@@ -172,8 +173,8 @@ def test_rollouts_feed_the_trainer_and_outlive_their_workers(scheduler, actor):
     try:
         actor.rollout = rollout
         made = actor.rollout_batch([{"n": length} for length in LENGTHS], "any.Workflow", {})
-        with pytest.raises(exceptions.WorkerCreationError, match=r"cannot fork .*proxy"):
-            rollout.start_proxy()
+        with pytest.raises(exceptions.WorkerCreationError, match=r"cannot fork http\.server"):
+            scheduler.fork_workers("web", "rollout", "http.server")
     finally:
         rollout.destroy()
     assert sorted(tokens(actor._custom_function_call("tag", made))) == sorted(times(2))
@@ -260,11 +261,53 @@ def test_mistakes_get_areals_errors(cluster, scheduler, actor):
 
 
 def test_a_death_is_named(start):
-    doomed = start("doomed", "fsdp:d1")
-    with pytest.raises(exceptions.WorkerFailedError, match=r"doomed\[0\].*SIGALRM") as raised:
+    """Though a peer's error comes first, and another peer never returns."""
+    doomed = start("doomed", "fsdp:d3")
+    with pytest.raises(exceptions.WorkerFailedError, match=r"doomed\[1\].*SIGALRM") as raised:
         doomed._custom_function_call("die")
     assert raised.value.exit_code == -signal.SIGALRM
     doomed.destroy()
+
+
+def test_a_worker_ends_with_its_inference_server_unless_that_was_asked_to(scheduler):
+    def serve():
+        info = scheduler.call_engine("served/0", "launch_server", server_args={})
+        assert info.process is None
+        return int(requests.get(f"http://{info.host}:{info.port}/pid").text)
+
+    scheduler.create_workers(Job("served", 1, [SPEC]))
+    config = cli_args.InferenceEngineConfig(**NAMES, backend="vllm:d1")
+    asyncio.run(scheduler.create_engine("served/0", "areal_engines.Served", config=config))
+    serve()
+    scheduler.call_engine("served/0", "teardown_server")
+    os.kill(pid := serve(), signal.SIGKILL)
+    while shoal.find("served").status()[0].phase != "dead":
+        time.sleep(0.05)
+    with pytest.raises(exceptions.WorkerFailedError, match=rf"server \(pid {pid}\) was killed by SIGKILL"):
+        scheduler.raise_death("served")
+    scheduler.delete_workers("served")
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "value", "message"),
+    [
+        ("actor", "backend", "megatron:d1", "actor.backend is megatron, not fsdp"),
+        ("rollout", "backend", "sglang:d1", "rollout.backend is sglang, not vllm"),
+        ("actor", "weight_update_mode", "disk", "actor.weight_update_mode is disk, not xccl"),
+        ("actor", "use_lora", True, "actor.use_lora is True.*shoal_weights=False"),
+        ("vllm", "enable_sleep_mode", True, "vllm.enable_sleep_mode is True"),
+        ("vllm", "worker_extension_cls", "areal_engines.Sampler", "Sampler, which must inherit"),
+    ],
+)
+def test_the_rl_trainer_refuses_what_it_cannot_push(engine_config, tmp_path, part, setting, value, message):
+    from shoal.integrations.areal import ShoalPPOTrainer
+
+    config = configured(cli_args.PPOConfig, tmp_path, tokenizer_path=engine_config("fsdp:d1").path)
+    vars(config.stats_logger).update(NAMES, fileroot=str(tmp_path))
+    config.actor.backend, config.rollout.backend, config.scheduler.type = "fsdp:d1", "vllm:d1", "local"
+    setattr(getattr(config, part), setting, value)
+    with pytest.raises(shoal.Error, match=message):
+        ShoalPPOTrainer(config, [])
 
 
 def test_destroying_the_controller_ends_its_workers(scheduler, actor):

@@ -28,14 +28,12 @@ def test_areals_controllers_drive_the_scheduler():
         assert subprocess.run([*there, *suite], cwd=hosts.home).returncode == 0
 
 
-@pytest.mark.parametrize("version", ["1.0.3", "1.1.0"])
-def test_an_unfit_version_is_refused_before_anything_is_imported_from_it(tmp_path, version):
-    record = tmp_path / f"areal-{version}.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text(f"Name: areal\nVersion: {version}\n")
+def test_an_unfit_release_is_refused_before_anything_is_imported_from_it(tmp_path):
+    (tmp_path / "areal").mkdir()
+    (tmp_path / "areal/api.py").write_text("class Scheduler:\n    def get_workers(self, role): ...\n")
     command = [sys.executable, "-c", "import shoal.integrations.areal"]
     ran = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
     )
     assert ran.stderr.count("Traceback") == 1
-    assert ran.stderr.endswith(f"needs areal from 1.0.4 and below 1.0.5, but this is {version}.\n")
+    assert "areal.api:Scheduler.get_workers does not take timeout" in ran.stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import os
 import shlex
 import socket
@@ -11,7 +12,7 @@ import subprocess
 import time
 from typing import Any
 
-from areal.api import TrainEngine
+from areal.api import LocalInfServerInfo, TrainEngine
 from areal.infra.platforms import current_platform
 from areal.infra.rpc import rtensor
 from areal.utils import name_resolve, network, perf_tracer, seeding
@@ -19,6 +20,8 @@ from areal.utils.data import broadcast_tensor_container, tensor_container_to
 from areal.utils.dynamic_import import import_from_string
 
 import shoal
+
+from ._inference_servers import end_with_servers_of
 
 ENGINE_SERVER = "areal.infra.rpc.rpc_server"  # the command that `Engines` stands in for
 NODE = "shoal"  # an RTensor's address, where AReaL's own have a host and port
@@ -52,6 +55,7 @@ class Engines:
         if name in self._engines:
             raise ValueError(f"this worker has an engine named {name!r} already")
         self._engines[name] = import_from_string(path)(*args, **kwargs)
+        end_with_servers_of(self._engines[name])
 
     def call(self, name: str, method: str, broadcast: bool | None, arguments: Any) -> Any:
         if name not in self._engines:
@@ -69,6 +73,8 @@ class Engines:
         result = getattr(engine, method)(*args, **kwargs)
         if isinstance(result, concurrent.futures.Future):
             result = result.result()
+        if isinstance(result, LocalInfServerInfo):
+            return dataclasses.replace(result, process=None)  # which does not pickle
         if _trains(engine) and not engine.is_data_parallel_head():
             return None  # the controller would drop it, and so never free its tensors
         return rtensor.RTensor.remotize(result, NODE)

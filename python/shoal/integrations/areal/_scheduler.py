@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from areal.api import Job, Scheduler, Worker
@@ -20,8 +20,11 @@ from areal.utils.offload import get_tms_env_vars
 import shoal
 
 from ._engines import ENGINE_SERVER, Engines
+from ._proxy import PROXY_SERVER, Proxy
 from ._tensors import results
 
+_ACTORS = {None: Engines, ENGINE_SERVER: Engines, PROXY_SERVER: Proxy}  # by the command to fork
+_CAUSE_SECONDS = 1.0  # for a rank's death to be heard of, before the errors that it gives its peers
 _DEFAULTS = SchedulingSpec()
 _THREADS = "OMP_NUM_THREADS"  # which the other pools follow
 _SLURM_SETTINGS = ("image", "mount", "srun_additional_args", "additional_bash_cmds", "nodelist", "exclude")
@@ -33,6 +36,13 @@ class _Role:
     ids: list[str]
     variables: list[dict[str, str]]
     is_guest: bool = False
+    dead: set[str] = field(default_factory=set)
+
+    def death(self, worker_id: str, error: shoal.WorkerDied) -> Exception:
+        self.dead.add(worker_id)
+        code = -error.signal if error.signal else error.exit_code
+        death: Exception = exceptions.WorkerFailedError(worker_id, -1 if code is None else code, str(error))
+        return death
 
 
 class ShoalScheduler(Scheduler):  # type: ignore[misc]
@@ -76,7 +86,8 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
                 problem = f"its replicas ask for different numbers of GPUs, {sorted(gpus)}"
                 raise exceptions.WorkerCreationError(job.role, problem, "Give them all the same.")
             _refuse_slurm_settings(job.role, specs)
-            return self._spawn(job.role, list(map(self._variables_of, specs)), specs, gpus=gpus.pop())
+            variables = list(map(self._variables_of, specs))
+            return self._spawn(job.role, variables, specs, Engines, gpus=gpus.pop())
         if strategy.type != "colocation":
             raise ValueError(f"a scheduling strategy is 'separation' or 'colocation', not {strategy.type!r}")
         target = self._role(strategy.target)
@@ -86,15 +97,16 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         if strategy.fork:
             return self.fork_workers(job.role, strategy.target)
         self._refuse_twice(job.role)
-        self._roles[job.role] = _Role(target.mesh, target.ids, target.variables, is_guest=True)
+        self._roles[job.role] = _Role(target.mesh, target.ids, target.variables, True, target.dead)
         return list(target.ids)
 
     def fork_workers(self, role: str, target_role: str, command: str | None = None) -> list[str]:
-        if command not in (None, ENGINE_SERVER):
-            advice = "Agent workflows, which need the proxy, run only on AReaL's local and SLURM schedulers."
+        if command not in _ACTORS:
+            advice = f"It forks only {ENGINE_SERVER} and {PROXY_SERVER}."
             raise exceptions.WorkerCreationError(role, f"Shoal's scheduler cannot fork {command}", advice)
         target = self._role(target_role)
-        return self._spawn(role, target.variables, [_DEFAULTS] * len(target.ids), beside=target.mesh)
+        specs = [_DEFAULTS] * len(target.ids)
+        return self._spawn(role, target.variables, specs, _ACTORS[command], beside=target.mesh)
 
     def get_workers(self, role: str, timeout: float | None = None) -> list[Worker]:
         found = self._role(role)
@@ -103,10 +115,16 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         except shoal.WaitTimeout as error:
             raise exceptions.WorkerTimeoutError(role, timeout) from error
         except shoal.WorkerDied as error:
-            raise _death(found.ids[error.rank] if error.rank >= 0 else role, error) from error
+            raise found.death(found.ids[error.rank] if error.rank >= 0 else role, error) from error
         except Exception as error:
             raise exceptions.WorkerCreationError(role, _reason(error)) from error
         return [Worker(name, ip, ports) for name, (ip, ports) in zip(found.ids, places, strict=True)]
+
+    def raise_death(self, role: str) -> None:
+        """If it has workers, and one has died. Until then it makes no call, which would hide a stall."""
+        found = self._roles.get(role)
+        if found and any(worker.phase == "dead" for worker in found.mesh.status()):
+            self.get_workers(role)
 
     def delete_workers(self, role: str | None = None, reverse_order: bool = False) -> None:
         """A mesh's workers stop together, so there is no order to reverse."""
@@ -118,21 +136,21 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
 
     async def set_worker_env(self, worker_id: str, env: dict[str, str]) -> None:
         worker = self._worker(worker_id)
-        with _as_areals(worker_id, lambda why: exceptions.WorkerConfigurationError(worker_id, why)):
+        with self._as_areals(worker_id, lambda why: exceptions.WorkerConfigurationError(worker_id, why)):
             await worker.one(Engines.set_env)(env)
 
     async def create_engine(
         self, worker_id: str, engine: str, engine_name: str | None = None, *args: Any, **kwargs: Any
     ) -> None:
         worker = self._worker(worker_id)
-        with _as_areals(worker_id, lambda why: exceptions.EngineCreationError(worker_id, why)):
+        with self._as_areals(worker_id, lambda why: exceptions.EngineCreationError(worker_id, why)):
             await worker.one(Engines.create)(engine_name or worker_id, engine, args, kwargs)
 
     def call_engine(
         self, worker_id: str, method: str, engine_name: str | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         worker, timeout = self._worker(worker_id), _timeout_from(kwargs)
-        with _as_areals(worker_id, lambda why: exceptions.EngineCallError(worker_id, method, why)):
+        with self._as_areals(worker_id, lambda why: exceptions.EngineCallError(worker_id, method, why)):
             call = _start(worker, engine_name or worker_id, method, args, kwargs)
             return results.keep(worker, call.result(timeout))
 
@@ -140,13 +158,20 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         self, worker_id: str, method: str, engine_name: str | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         worker, timeout = self._worker(worker_id), _timeout_from(kwargs)
-        with _as_areals(worker_id, lambda why: exceptions.EngineCallError(worker_id, method, why)):
+        role = self._role_of(worker_id)
+        if method == "destroy" and role.dead:
+            return None  # the others would wait for it. The controller deletes them next.
+        with self._as_areals(worker_id, lambda why: exceptions.EngineCallError(worker_id, method, why)):
             call = _start(worker, engine_name or worker_id, method, args, kwargs)
             try:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(call, timeout)
             except asyncio.CancelledError:
                 call.cancel()  # a controller reads one rank's error, and drops the other ranks' calls
+                raise
+            except Exception as error:
+                if len(role.ids) > 1 and not isinstance(error, shoal.WorkerDied):
+                    await asyncio.sleep(_CAUSE_SECONDS)
                 raise
             if not call.done():
                 raise TimeoutError(f"no result after {timeout:g} s. `shoal doctor` shows where the call is.")
@@ -158,7 +183,7 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
         return {**({} if is_settled else {_THREADS: str(spec.cpu)}), **spec.env_vars}
 
     def _spawn(
-        self, role: str, variables: list[dict[str, str]], specs: list[Any], **placement: Any
+        self, role: str, variables: list[dict[str, str]], specs: list[Any], actor: Any, **placement: Any
     ) -> list[str]:
         self._refuse_twice(role)
         offload = get_tms_env_vars() if self.exp_config and self.exp_config.enable_offload else {}
@@ -168,7 +193,7 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             options = {key: value for key, value in options.items() if key not in ("hosts", "ray")}
         commands, ports = shoal.each([s.cmd for s in specs]), shoal.each([s.port_count for s in specs])
         try:
-            mesh = self._cluster.spawn(Engines, len(env), **options)(self.exp_config, commands, ports)
+            mesh = self._cluster.spawn(actor, len(env), **options)(self.exp_config, commands, ports)
         except shoal.Error as error:
             raise exceptions.WorkerCreationError(role, _reason(error)) from error
         ids = [f"{role}/{rank}" for rank in range(len(mesh))]
@@ -184,11 +209,25 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             raise exceptions.WorkerNotFoundError(role)
         return self._roles[role]
 
-    def _worker(self, worker_id: str) -> shoal.Mesh[Engines]:
+    def _role_of(self, worker_id: str) -> _Role:
         role = self._roles.get(worker_id.rpartition("/")[0])
         if role is None or worker_id not in role.ids:
             raise exceptions.WorkerNotFoundError(worker_id)
+        return role
+
+    def _worker(self, worker_id: str) -> shoal.Mesh[Engines]:
+        role = self._role_of(worker_id)
         return role.mesh[role.ids.index(worker_id)]
+
+    @contextlib.contextmanager
+    def _as_areals(self, worker_id: str, failure: Callable[[str], Exception]) -> Iterator[None]:
+        role = self._role_of(worker_id)
+        try:
+            yield
+        except shoal.WorkerDied as error:
+            raise role.death(worker_id, error) from error
+        except Exception as error:
+            raise failure(_reason(error)) from error
 
 
 def _refuse_slurm_settings(role: str, specs: list[Any]) -> None:
@@ -215,22 +254,6 @@ def _start(
 ) -> shoal.Future[Any]:
     broadcast = (kwargs.pop("rpc_meta", None) or {}).get("broadcast")
     return worker.one(Engines.call)(engine, method, broadcast, results.as_arguments([list(args), kwargs]))
-
-
-@contextlib.contextmanager
-def _as_areals(worker_id: str, failure: Callable[[str], Exception]) -> Iterator[None]:
-    try:
-        yield
-    except shoal.WorkerDied as error:
-        raise _death(worker_id, error) from error
-    except Exception as error:
-        raise failure(_reason(error)) from error
-
-
-def _death(worker_id: str, error: shoal.WorkerDied) -> Exception:
-    code = -error.signal if error.signal else error.exit_code
-    death: Exception = exceptions.WorkerFailedError(worker_id, -1 if code is None else code, str(error))
-    return death
 
 
 def _reason(error: Exception) -> str:
