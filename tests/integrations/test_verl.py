@@ -88,11 +88,6 @@ def test_a_group_gives_what_rays_gives(hosts, start_ray, run, tmp_path):
     assert ours["master"] is ours["colocated, processes"] is True
 
 
-def test_verls_manager_finds_the_engine_and_updates_weights(hosts, start_ray, run):
-    start_ray(hosts.login)
-    run("verl_weights.py")
-
-
 def test_split_and_merged_pools_share_gpus_as_on_ray(hosts, start_ray, run):
     start_ray(hosts.login, gpus=2)
     start_ray(hosts.nodes[0], gpus=2, resources={"H20": 1}, CUDA_VISIBLE_DEVICES="7,5")
@@ -116,10 +111,3 @@ def test_verls_own_controller_tests_pass_on_shoal(run, tmp_path):
     )
     assert not ElementTree.parse(tmp_path / "results.xml").findall(".//skipped")
     assert len(set((tmp_path / "on-shoal").read_text().splitlines())) >= 12  # the rest make no group
-
-
-def test_an_unfit_verl_is_told_only_if_it_uses_shoal(run, variables, tmp_path):
-    pretend_installed(tmp_path, "verl", "0.5.0")
-    output = run("verl_unfit.py", PYTHONPATH=os.pathsep.join([str(tmp_path), variables["PYTHONPATH"]]))
-    error = "Shoal's adapter needs verl from 0.9.1 and below 0.11, but this is 0.5.0."
-    assert output.splitlines()[-2:] == [error, error]

@@ -36,12 +36,13 @@ SETTINGS = {
     "actor_rollout_ref.model.use_fused_kernels": False,
     f"{ACTOR}.fsdp_config.use_torch_compile": False,
     f"{ROLLOUT}.enforce_eager": True,
-    # The least work, and the fewest processes
+    # The least work, memory and processes
     "actor_rollout_ref.model.enable_gradient_checkpointing": False,
     "data.dataloader_num_workers": 0,
     "reward.num_workers": 1,
     f"{ROLLOUT}.agent.num_workers": 1,
     f"+{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend": "uni",
+    f"+{ROLLOUT}.engine_kwargs.vllm.num_gpu_blocks_override": 16,
     "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
     "transfer_queue.backend.SimpleStorage.total_storage_size": 1000,
 }

@@ -3,7 +3,7 @@
 import frameworks
 import pytest
 from jobs import notes
-from jobs.verl.grpo import Grpo
+from jobs.verl.grpo import ACTOR, ROLLOUT, Grpo
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1500)]
 
@@ -12,14 +12,18 @@ LAYOUTS = {
     "separate": {"trainer_hosts": 1, "engine_hosts": 1, "ranks": 2},
     "colocated": {"trainer_hosts": 2, "engine_hosts": 0},
 }
-GATHER = "gathered the embedding"
+GATHER, STOCK_UPDATE = "gathered the embedding", "update_weights done"
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    monkeypatch.setenv("SHOAL_TINY_MODEL", "1")
 
 
 def sampled_from(job):
-    """Each engine's tensors' hashes, for each step."""
-    return [
-        [notes.joined([one]) for one in some[:STEPS]] for some in notes.read(job.folder, "engine").values()
-    ]
+    """For each of vLLM's workers, its tensors' hashes at each step."""
+    by_worker = notes.read(job.folder, "engine").values()
+    return sorted(([notes.joined([one]) for one in some] for some in by_worker), key=str)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -42,31 +46,37 @@ def test_shards_train_as_the_stock_job_does_and_a_death_is_named(tmp_path, layou
     assert len(set(losses)) == STEPS
 
 
-def test_a_merged_adapter_comes_by_verls_own_gathering(tmp_path):
-    """Megatron's and FSDP1's weights come the same way."""
-    lora = {"actor_rollout_ref.model.lora_rank": 4, "actor_rollout_ref.model.lora.merge": True}
+def test_a_merged_adapter_reaches_a_tensor_parallel_engine(tmp_path, tiny):
+    """By verl's own gathering, as Megatron's and FSDP1's weights do."""
+    settings = {
+        "actor_rollout_ref.model.lora_rank": 4,
+        "actor_rollout_ref.model.lora.merge": True,
+        f"{ACTOR}.optim.lr": 1e-2,
+        f"{ROLLOUT}.tensor_model_parallel_size": 2,
+        f"+{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend": "mp",
+    }
     results = []
     for on_shoal in True, False:
-        with Grpo(tmp_path / str(on_shoal), **LAYOUTS["separate"], on_shoal=on_shoal) as job:
-            job.train(STEPS, lora | {"actor_rollout_ref.actor.optim.lr": 1e-2})
+        with Grpo(tmp_path / str(on_shoal), 1, 0, ranks=2, on_shoal=on_shoal, site=["verl_sliced"]) as job:
+            job.train(STEPS, settings)
             results.append((job.wait_for_steps(STEPS).losses, sampled_from(job)))
-            assert len(job.logged("shoal/bytes_moved")) == (STEPS if on_shoal else 0)
+            assert (STOCK_UPDATE in job.output) != on_shoal
     assert results[0] == results[1]
-    _, [versions] = results[0]
-    assert len(set(map(str, versions))) == STEPS
+    assert [len(set(map(str, versions))) for versions in results[0][1]] == [STEPS, STEPS]
 
 
-def test_the_previous_release_with_engines_of_both_kinds(tmp_path):
-    """It also lends the trainer's GPUs to engines, for the first validation."""
-    with Grpo(tmp_path, 1, 1, layers=["verl-previous", "verl", "vllm"]) as job:
+def test_the_previous_release_with_a_late_replica_and_a_colocated_one(tmp_path, tiny):
+    """That release lends the trainer's GPUs to engines for its first validation."""
+    with Grpo(tmp_path, 1, 2, layers=["verl-previous", "verl", "vllm"], site=["verl_late_replica"]) as job:
         del job.settings["trainer.v1.sampler.poll_interval"]
         job.train(STEPS, {"trainer.val_before_train": True})
         job.wait_for_steps(STEPS)
         job.wait()
-        lent, separate = sorted(sampled_from(job), key=len)
-        assert separate[-(STEPS - 1) :] == job.trained()[: STEPS - 1]
-        assert lent == separate[:1]
-        assert GATHER not in job.output
+        lent, first, late = sorted(sampled_from(job), key=len)
+        assert first == late == lent + job.trained()[: STEPS - 1]
+        assert len(lent) == 1
+        assert STOCK_UPDATE not in job.output
+        assert len(job.logged("shoal/bytes_moved")) == STEPS
 
 
 def test_refusals_name_their_cause_and_spare_other_backends(tmp_path):
