@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from verl.checkpoint_engine.base import CheckpointEngine
+from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 
 from shoal import Error
 
@@ -121,3 +121,6 @@ def _servers_led_by(adapter: Any) -> list[Any]:
 
 async def _stand_by(*args: Any, **kwargs: Any) -> None:
     """The trainer's ranks load the server."""
+
+
+CheckpointEngineRegistry.register("shoal")(ShoalCheckpointEngine)

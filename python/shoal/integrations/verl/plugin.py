@@ -33,16 +33,16 @@ def _noting_worker(build: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _add_engine(package: Any) -> None:
-    register = package.CheckpointEngineRegistry.register("shoal")
     try:
-        register(import_module("._engine", __package__).ShoalCheckpointEngine)
+        import_module("._engine", __package__)  # which registers itself, as it may be what is importing verl
     except Exception as error:
         reason = error
 
         def refuse(*args: Any, **kwargs: Any) -> NoReturn:
             raise reason
 
-        register(type("Unfit", (), {"__init__": refuse, "build_topology": refuse}))
+        unfit = type("Unfit", (), {"__init__": refuse, "build_topology": refuse})
+        package.CheckpointEngineRegistry.register("shoal")(unfit)
     else:
         worker = package.CheckpointEngineWorker
         worker.__init__ = _noting_worker(worker.__init__)
@@ -80,9 +80,7 @@ _CHANGES = {
 
 
 def _change(module: ModuleType) -> None:
-    with contextlib.suppress(
-        AttributeError, KeyError
-    ):  # the engine tells those who choose it what is missing
+    with contextlib.suppress(AttributeError):  # the engine tells those who choose it what is missing
         _CHANGES[module.__name__](module)
 
 
@@ -104,7 +102,8 @@ class _AfterImport:
 
             def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                _change(module)
+                if module.__name__ == name:  # a loader may serve several
+                    _change(module)
 
             loader.exec_module = execute_and_change
         return spec

@@ -83,3 +83,14 @@ def test_refusals_name_their_cause_and_spare_other_backends(tmp_path):
     with Grpo(tmp_path, 1, 0) as job:
         job.launch(frameworks.ROOT / "tests/integrations/verl_programs/verl_unfit.py")
         job.wait()
+
+
+def test_the_engine_may_be_imported_before_verl(tmp_path):
+    program = (
+        "from shoal.integrations.verl import ShoalCheckpointEngine\n"
+        "from verl.checkpoint_engine import CheckpointEngineRegistry\n"
+        "assert CheckpointEngineRegistry.get('shoal') is ShoalCheckpointEngine"
+    )
+    with Grpo(tmp_path, 1, 0) as job:
+        job.launch("-c", program)
+        job.wait()
