@@ -43,3 +43,14 @@ def _note_gathers(module):
         return stock(self, **options)
 
     module.DTensor.full_tensor = full_tensor
+
+
+@after_import("verl.workers.engine.fsdp.transformer_impl")
+def _seed_adapters(module):
+    stock = module.get_peft_model
+
+    def get_peft_model(*args, **kwargs):
+        module.torch.manual_seed(0)
+        return stock(*args, **kwargs)
+
+    module.get_peft_model = get_peft_model
