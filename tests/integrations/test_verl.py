@@ -94,6 +94,15 @@ def test_split_and_merged_pools_share_gpus_as_on_ray(hosts, start_ray, run):
     run("verl_pools.py")
 
 
+def test_the_launcher_finds_a_config_where_main_ppo_does(run, tmp_path):
+    (tmp_path / "own.yaml").write_text("word: found")
+    from_verl = "../" * 30 + str(tmp_path)
+    output = run(
+        "-m", "shoal.integrations.verl", "--cfg=job", f"--config-path={from_verl}", "--config-name=own"
+    )
+    assert "word: found" in output
+
+
 def test_verls_own_controller_tests_pass_on_shoal(run, tmp_path):
     """With the checkout's verl. Each test starts its own Ray."""
     source = frameworks.checkout("SHOAL_VERL_SOURCE")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any
 
@@ -17,6 +18,8 @@ def main() -> None:
 
     stock = main_ppo.run_ppo
     main_ppo.run_ppo = lambda config, task_runner_class: stock(config, _on_shoal(task_runner_class))
+    # Or Hydra would take a relative --config-path for a package's.
+    inspect.unwrap(main_ppo.main).__module__ = "__main__"
     main_ppo.main()
 
 
@@ -43,9 +46,8 @@ def _on_shoal(runner: Any) -> Any:
             stop_cluster_on_ray()  # Ray kills the actor, and so runs no exit handler
 
     on_shoal = type(stock.__name__, (stock,), {"__init__": start, "run": run})
-    return (
-        ray.remote(**runner._default_options)(on_shoal) if runner._default_options else ray.remote(on_shoal)
-    )
+    options = runner._default_options
+    return ray.remote(**options)(on_shoal) if options else ray.remote(on_shoal)
 
 
 if __name__ == "__main__":
