@@ -40,7 +40,6 @@ class GroupOnMesh(worker_groups.RayWorkerGroup):
             len(variables),
             env=shoal.each(variables),
             python=get_actor_python_env(builder.ray_actor_class_fqn),
-            preload=["nemo_rl.distributed.batched_data_dict"],
         )(None, cls, builder.args, shoal.each(keywords))
         first = self.mesh.variables()[0]
         self.master_address, self.master_port = first["MASTER_ADDR"], int(first["MASTER_PORT"])

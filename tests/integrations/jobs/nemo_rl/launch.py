@@ -10,6 +10,8 @@ from jobs.whole_job import PROMPTS, Figures, Job
 
 LAYERS = ["nemo-rl", "nemo-rl-vllm", "vllm"]
 TRANSPORT = "shoal.integrations.nemo_rl:Transport"
+PYTEST = ["-m", "pytest", "--noconftest", "--config-file=/dev/null", "--disable-plugin-autoload"]
+PYTEST += ["-p", "no:cacheprovider"]
 ANSWER = "a the is of and that it in to thing"  # the reward is the share of words in common
 
 

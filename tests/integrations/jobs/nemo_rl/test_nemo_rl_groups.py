@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import frameworks
 import pytest
-from jobs.nemo_rl.launch import job_for
+from jobs.nemo_rl.launch import PYTEST, job_for
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 
@@ -20,11 +20,12 @@ NEEDS_NSYS = "test_nsight_configuration_forwarding"  # and is of an option of Ra
 
 def test_its_own_tests_pass_or_are_listed(tmp_path):
     tests = frameworks.checkout("SHOAL_NEMO_RL_SOURCE") / "tests/unit/distributed/test_worker_groups.py"
-    # Its conftest.py looks for GPUs, and writes into the checkout.
-    options = ["--noconftest", "--config-file=/dev/null", "-p", "no:cacheprovider", "-p", "group_on_mesh"]
     with job_for(tmp_path, hosts=1) as job:
         job.start_ray([0])
-        job.launch("-m", "pytest", tests, *options, "-k", f"not {NEEDS_NSYS}", "--junit-xml=results.xml")
+        # Without its conftest.py, which looks for GPUs and writes into the checkout.
+        job.launch(
+            *PYTEST, tests, "-p", "group_on_mesh", "-k", f"not {NEEDS_NSYS}", "--junit-xml=results.xml"
+        )
         job.driver.wait()
     outcomes = collections.defaultdict(dict)
     for case in ElementTree.parse(tmp_path / "results.xml").iter("testcase"):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs.nemo_rl.launch import figures, job_for, launched
+from jobs.nemo_rl.launch import PYTEST, figures, job_for, launched
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1500)]
 STEPS = 3
@@ -62,6 +62,5 @@ def test_the_other_workers_and_nemo_rls_own_loader(tmp_path):
 
 def test_what_a_whole_job_cannot_reach(tmp_path):
     with job_for(tmp_path, hosts=1) as job:
-        suite = Path(__file__).with_name("refit_suite.py")
-        job.launch("-m", "pytest", suite, "--noconftest", "--config-file=/dev/null", "-p", "no:cacheprovider")
+        job.launch(*PYTEST, Path(__file__).with_name("refit_suite.py"))
         job.wait()
