@@ -90,7 +90,7 @@ class Engine(VllmCheckpointEngineRpcMixin):
         extension = f"{EXTENSION.__module__}.{EXTENSION.__name__}"
         options = {"enforce_eager": True, "enable_prefix_caching": False, "load_format": "dummy"}
         self.llm = vllm.LLM(model, dtype="float32", worker_extension_cls=extension, **options)
-        (self.worker,) = self.llm.collective_rpc(lambda worker: worker)
+        (self.worker,) = self.llm.collective_rpc(lambda wrapper: wrapper.worker)
 
     def sample(self):
         settings = vllm.SamplingParams(temperature=0, max_tokens=vllm_models.LENGTH, logprobs=0)
