@@ -65,7 +65,8 @@ def figures(job):
 def _settings(job, trainer_hosts, engine_hosts, steps):
     rows = [{"prompt": [{"role": "user", "content": text}], "env_class": "vowels"} for text in PROMPTS]
     (prompts := job.folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    batch = max(2, trainer_hosts)
+    batch, engines = max(2, trainer_hosts), engine_hosts or trainer_hosts
+    group = engines + 1  # or its samples would all be one, since every engine counts its seeds alike
     trainer = {
         "placement.colocate_all": not engine_hosts,
         "placement.policy_num_nodes": trainer_hosts,
@@ -76,8 +77,8 @@ def _settings(job, trainer_hosts, engine_hosts, steps):
         "max_training_steps": steps,
         "train_batch_size": batch,
         "policy_mini_batch_size": batch,
-        "micro_train_batch_size_per_gpu": 2,
-        "micro_forward_batch_size_per_gpu": 2,
+        "micro_train_batch_size_per_gpu": group,
+        "micro_forward_batch_size_per_gpu": group,
         "gradient_checkpointing": False,
         "eval_interval": -1,
         "ckpt_interval": -1,
@@ -87,7 +88,7 @@ def _settings(job, trainer_hosts, engine_hosts, steps):
         **{f"{kind}_path": job.folder / kind for kind in ("log", "ckpt", "export")},
     }
     engine = {
-        "num_engines": engine_hosts or trainer_hosts,
+        "num_engines": engines,
         "distributed_executor_backend": "mp",
         "enforce_eager": True,
         "enable_ray_prometheus_stats": False,
@@ -104,7 +105,7 @@ def _settings(job, trainer_hosts, engine_hosts, steps):
         "environment.env_class": "vowels",
         "environment.skyrl_gym.max_env_workers": 0,
         "generator.batched": True,  # or requests start in any order
-        "generator.n_samples_per_prompt": 2,
+        "generator.n_samples_per_prompt": group,
         "generator.sampling_params.max_generate_length": 6,
         **{f"trainer.{name}": value for name, value in trainer.items()},
         **{f"generator.inference_engine.{name}": value for name, value in engine.items()},
