@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal import Error
 
 from .._interface import require
 from . import _settings
 
-Class = TypeVar("Class", bound=type)
 
-
-def with_shoal(policy_worker: Class) -> Class:
+def with_shoal(policy_worker: type) -> type:
     """A subclass that syncs weights through Shoal.
 
     Args:
@@ -24,6 +22,7 @@ def with_shoal(policy_worker: Class) -> Class:
 
     from ._worker import ShoalWorker
 
+    added: type
     bases: tuple[type, ...]
     if isinstance(policy_worker, type) and issubclass(policy_worker, Worker):
         # In this order it replaces only Worker's method, which each training backend calls from its own.
@@ -58,7 +57,8 @@ class _Experiment:
         build_stock = trainer.build_models
 
         def build_models(PolicyWorker: Any, *others: Any, **named: Any) -> None:
-            policy = ray.remote(num_gpus=1)(with_shoal(PolicyWorker.__ray_actor_class__))
+            options = {"num_gpus": 1, **PolicyWorker._default_options}
+            policy: Any = ray.remote(**options)(with_shoal(PolicyWorker.__ray_actor_class__))
             build_stock(policy, *others, **named)
             built = trainer.policy_model.ray_actor_type.__ray_actor_class__
             if not issubclass(built, ShoalWorker):
