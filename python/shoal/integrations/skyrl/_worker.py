@@ -84,10 +84,9 @@ class _Sender(StockSender):  # type: ignore[misc]
     def _source(self) -> Any:
         if self._worker.cfg.strategy != "fsdp":
             return self._gathered
-        model = self._worker.model.model
-        if self._worker._is_multimodal_lm_only:  # vLLM still builds the model around it
-            return functools.partial(model.state_dict, prefix="language_model.")
-        return model
+        # With the names and the order of SkyRL's own sync. The order decides what a tied tensor gets.
+        prefix = "language_model." if self._worker._is_multimodal_lm_only else ""
+        return functools.partial(self._worker.model.model.state_dict, prefix=prefix)
 
     def _gathered(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Only Megatron's bridge knows a checkpoint's names, and it yields whole tensors."""
