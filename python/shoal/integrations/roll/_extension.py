@@ -1,9 +1,9 @@
 """vLLM takes one extension for its workers, and both ROLL and Shoal need theirs."""
 
-from roll.third_party.vllm.worker import WorkerV1
+from roll.third_party.vllm.worker import WorkerBase
 
 from .. import vllm
 
 
-class WorkerExtension(WorkerV1, vllm.WorkerExtension):  # type: ignore[misc]
-    pass
+class WorkerExtension(WorkerBase, vllm.WorkerExtension):  # type: ignore[misc]
+    """ROLL's WorkerV1 only adds a LoRA loader in place of vLLM's, which misnames layers in vLLM 0.29."""

@@ -14,7 +14,7 @@ _INTERFACE = {
     "roll.pipeline.base_worker:InferWorker.initialize": ["pipeline_config"],
     "roll.pipeline.base_worker:InferWorker.process_weights_after_loading": [],
     "roll.third_party.vllm.async_llm:CustomAsyncLLM.collective_rpc": ["method", "args"],
-    "roll.third_party.vllm.worker:WorkerV1.reload_model": [],
+    "roll.third_party.vllm.worker:WorkerBase.reload_model": [],
 }
 
 
