@@ -49,7 +49,13 @@ def main() -> int:
         for name in arguments.frameworks
     ]
     lines = [
-        [row.framework, spread(row.shoal), spread(row.own), number(row.ratio), VERDICTS[row.ratio >= LEAST_RATIO]]
+        [
+            row.framework,
+            spread(row.shoal),
+            spread(row.own),
+            number(row.ratio),
+            VERDICTS[row.ratio >= LEAST_RATIO],
+        ]
         for row in rows
     ]
     print("\n".join(markdown([["Framework", "Shoal, seconds", "Its own", "Ratio", "Target"], *lines])))
