@@ -2,4 +2,5 @@ import sys
 from pathlib import Path
 
 _TESTS = Path(__file__).parents[2] / "tests"
-sys.path += map(str, [_TESTS / "hosts", _TESTS / "integrations", *(_TESTS / "integrations/jobs").glob("*/")])
+_JOBS = [_TESTS / "integrations" / "jobs" / name for name in ("openrlhf", "areal", "roll")]
+sys.path += map(str, [_TESTS / "hosts", _TESTS / "integrations", *_JOBS])

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.output import VERDICTS, markdown, number, write_json
 
-JOBS = {"verl": "grpo", "openrlhf": "openrlhf_job", "areal": "areal_job", "roll": "roll_job"}
+JOBS = {"verl": "jobs.verl.grpo", "openrlhf": "openrlhf_job", "areal": "areal_job", "roll": "roll_job"}
 LEAST_RATIO = 2
 
 

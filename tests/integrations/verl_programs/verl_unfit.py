@@ -20,12 +20,12 @@ assert "shoal.integrations.vllm" not in sys.modules
 hydra.initialize_config_dir(f"{verl.__path__[0]}/trainer/config", version_base=None)
 
 
-def make(*settings, stored=None, **options):
+def make(*settings, stored=None, rollout="colocated", **options):
     settings = [one.replace("@", "actor_rollout_ref.") for one in ("@rollout.name=vllm", *settings)]
     model = SimpleNamespace(model_config=SimpleNamespace(hf_config=LlamaConfig(**stored or {})))
     config = hydra.compose("ppo_trainer", settings).actor_rollout_ref
     plugin.worker_being_built.set(
-        SimpleNamespace(config=config, actor=SimpleNamespace(engine=model), rollout=None)
+        SimpleNamespace(config=config, actor=SimpleNamespace(engine=model), rollout=rollout)
     )
     return CheckpointEngineRegistry.new("shoal", bucket_size=1, **options)
 
@@ -36,9 +36,12 @@ def refused(cause):
 
 with refused("set VERL_USE_EXTERNAL_MODULES=shoal.integrations.verl.plugin"):
     CheckpointEngineRegistry.new("shoal", bucket_size=1)
-make("@model.lora_rank=8", "@model.lora.merge=True", "@model.mtp.enable=True", timeout=5)
-with refused("takes only timeout, not device"):
+make("@model.lora_rank=8", "@model.lora.merge=True", "@model.mtp.enable=True", rollout=None, timeout=5)
+with refused("takes only device and timeout, not rebuild_group"):
+    make(rebuild_group=True)
+with refused("engine_kwargs.shoal.device=cpu"):
     make(device="cpu")
+make("@rollout.name=sglang", "@rollout.nnodes=1")
 with refused(r"rollout.name=sglang.*\n  model.lora_rank=8, unless you also set model.lora.merge=True"):
     make("@rollout.name=sglang", "@model.lora_rank=8")
 with refused(r"quantization.linear=FP8.*\n.*stored quantized"):

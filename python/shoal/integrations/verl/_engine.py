@@ -11,9 +11,10 @@ from shoal import Error
 
 from .._interface import require
 from . import plugin
+from ._whole_tensors import Pairs, Receiving, Sending
 
 if TYPE_CHECKING:
-    from ._pusher import Pairs, Pusher
+    from ._pusher import Pusher
 
 _BASE = "verl.checkpoint_engine.base:CheckpointEngine"
 _SERVER = "verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer"
@@ -34,20 +35,26 @@ _ROLLOUTS = {
 
 
 class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
-    """Every trainer rank pushes straight into vLLM's workers. verl's own workers make it.
+    """Every trainer rank pushes into vLLM's workers, or else to verl's loader. verl's workers make it.
 
     Args:
         bucket_size: verl gives this to every engine. There is no bucket.
         is_master: Likewise.
+        device: Use verl's loader in any case, and have tensors arrive there for it.
         timeout: Seconds to wait for other ends without progress.
     """
 
     def __init__(
-        self, bucket_size: int, is_master: bool = False, timeout: float | None = None, **others: Any
+        self,
+        bucket_size: int,
+        is_master: bool = False,
+        device: Any = None,
+        timeout: float | None = None,
+        **others: Any,
     ) -> None:
         require("verl", _ENGINES)
         if others:
-            raise Error(f"engine_kwargs.shoal takes only timeout, not {', '.join(others)}")
+            raise Error(f"engine_kwargs.shoal takes only device and timeout, not {', '.join(others)}")
         self._worker, self._timeout = plugin.worker_being_built.get(), timeout
         if self._worker is None:
             raise Error(
@@ -59,33 +66,46 @@ class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._colocated: Pusher | None = None
         self._servers: list[Any] = []  # the separate ones
         self._is_trainer = hasattr(self._worker, "actor")
-        if self._is_trainer:
-            from ._settings import refuse_unfit
+        self._whole: Any = None  # this rank's end, if verl's loader is or may be needed
+        if not self._is_trainer:
+            self._whole, self._load = Receiving(device, timeout), self._worker.server_adapter.update_weights
+            return
+        from ._settings import needs_verls_loader
 
-            refuse_unfit(self._worker.config, self._worker.actor.engine.model_config.hf_config)
+        if needs_verls_loader(self._worker, device):
+            self._whole = Sending(self._worker.actor.engine, timeout)
+        elif self._worker.rollout is not None:
             # For colocated servers, verl passes by the checkpoint engine and hands its weights to this.
-            if self._worker.rollout is not None:
-                require("verl", _ROLLOUTS)
-                self._worker.rollout.update_weights = self._push_colocated
+            require("verl", _ROLLOUTS)
+            self._worker.rollout.update_weights = self._push_colocated
 
     def prepare(self) -> dict[str, Any]:
-        if self._is_trainer:
-            return {"servers": []}
-        adapter = self._worker.server_adapter
-        adapter.update_weights = _stand_by
-        return {"servers": _servers_led_by(adapter)}
+        """A server's worker does not know the trainer's settings, so it offers both ways."""
+        adapter = getattr(self._worker, "server_adapter", None)
+        has_server = hasattr(adapter, "_ensure_server_handle")
+        return {
+            "servers": _servers_led_by(adapter) if has_server else [],
+            "end": self._whole and self._whole.describe(),
+        }
 
     @classmethod
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        require("verl", _ROLLOUTS)  # here in the driver, which has imported those modules already
-        servers = [server for one in metadata for server in one["servers"]]
-        return {"servers": [servers] * actor_wg_world_size}, {"servers": [[]] * rollout_world_size}
+        if metadata[0]["end"]:
+            name, value = "ends", [one["end"] for one in metadata]
+        else:
+            require("verl", _ROLLOUTS)  # here in the driver, which has imported those modules already
+            name, value = "servers", [server for one in metadata for server in one["servers"]]
+        return {name: [value] * actor_wg_world_size}, {name: [value] * rollout_world_size}
 
-    def init_process_group(self, servers: list[Any]) -> None:
-        """The connection lasts until replicas come or go."""
-        if servers != self._servers:
+    def init_process_group(self, servers: list[Any] | None = None, ends: list[Any] | None = None) -> None:
+        """A connection to servers lasts until replicas come or go."""
+        if not self._is_trainer:
+            self._worker.server_adapter.update_weights = self._load if ends else _stand_by
+        if ends:
+            self._whole.connect(ends)
+        elif self._is_trainer and servers is not None and servers != self._servers:
             if self._separate:
                 self._separate.close()
             self._separate = self._pusher(servers[dist.get_rank() :: dist.get_world_size()])
@@ -93,16 +113,20 @@ class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     async def send_weights(self, weights: Pairs, global_steps: int | None = None) -> dict[str, float]:
         """Returns metrics, which verl logs."""
+        if self._whole:
+            return {"shoal/push_seconds": self._whole.send(weights).seconds}
         if self._separate is None:
             raise Error("the checkpoint engine knows of no server; update through CheckpointEngineManager")
         report = await self._separate.push(weights, global_steps)
         return {"shoal/bytes_moved": report.bytes_moved, "shoal/push_seconds": report.seconds}
 
-    def receive_weights(self, global_steps: int | None = None) -> None:
-        """No weight passes through verl's worker beside a server."""
+    def receive_weights(self, global_steps: int | None = None) -> Any:
+        """Only verl's loader reads it."""
+        return self._whole.tensors()
 
     def finalize(self) -> None:
-        """A push leaves nothing to free."""
+        if self._whole:
+            self._whole.close()
 
     async def _push_colocated(self, weights: Pairs, global_steps: int | None = None, **lora: Any) -> None:
         self._colocated = self._colocated or self._pusher(_servers_led_by(self._worker.rollout))

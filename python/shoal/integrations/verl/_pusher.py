@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shoal import weights
 from shoal.integrations import vllm
 
-Pairs = Iterable[tuple[str, torch.Tensor]]
+from ._whole_tensors import Pairs
 
 
 class Pusher:

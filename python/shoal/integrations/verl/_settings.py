@@ -11,11 +11,17 @@ from omegaconf import OmegaConf
 from shoal import Error
 
 
-def refuse_unfit(config: Any, hf_config: Any) -> None:
-    """`config` is verl's `actor_rollout_ref`."""
-    if unfit := list(_unfit(config, hf_config)):
-        lines = "".join(f"\n  {one}" for one in unfit)
-        raise Error(f"checkpoint_engine.backend=shoal cannot be used with:{lines}")
+def needs_verls_loader(trainer: Any, device: Any) -> bool:
+    """Raises if Shoal would then have nothing to carry."""
+    reasons = list(_unfit(trainer.config, trainer.actor.engine.model_config.hf_config))
+    if device:
+        reasons.append(f"engine_kwargs.shoal.device={device}, which asks for verl's loader")
+    if reasons and trainer.rollout is not None and not trainer.config.rollout.nnodes:
+        lines = "".join(f"\n  {one}" for one in reasons)
+        raise Error(
+            f"where all engines are colocated, checkpoint_engine.backend=shoal cannot be used with:{lines}"
+        )
+    return bool(reasons)
 
 
 def _unfit(config: Any, hf_config: Any) -> Iterator[str]:

@@ -122,9 +122,9 @@ class Grpo(Job):
         return path
 
 
-def run(folder, trainer_hosts, engine_hosts, *, on_shoal, steps=4, **options):
-    """The whole job. Its sync times are verl's own `timing_s/update_weights`."""
-    with Grpo(folder, trainer_hosts, engine_hosts, on_shoal=on_shoal, **options) as job:
+def run(folder, *, steps, trainers, engines, stock, megabits):
+    """With a host for each trainer and engine. Its sync times are verl's own `timing_s/update_weights`."""
+    with Grpo(folder, trainers, engines, on_shoal=not stock, megabits=megabits) as job:
         job.train(steps)
         figures = job.wait_for_steps(steps)
         job.wait()

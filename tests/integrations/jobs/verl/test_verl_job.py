@@ -65,6 +65,17 @@ def test_a_merged_adapter_reaches_a_tensor_parallel_engine(tmp_path, tiny):
     assert [len(set(map(str, versions))) for versions in results[0][1]] == [STEPS, STEPS]
 
 
+def test_whole_tensors_reach_verls_own_loader_on_another_host(tmp_path, tiny):
+    """As they do for SGLang and for quantized engines."""
+    with Grpo(tmp_path, 1, 1, ranks=2, site=["verl_stock"]) as job:
+        job.train(STEPS, {f"+{ROLLOUT}.checkpoint_engine.engine_kwargs.shoal.device": "cpu"})
+        job.wait_for_steps(STEPS)
+        job.wait()
+        job.check_weights(STEPS - 1)
+        assert STOCK_UPDATE in job.output
+        assert len(job.logged("shoal/push_seconds")) == STEPS
+
+
 def test_the_previous_release_with_a_late_replica_and_a_colocated_one(tmp_path, tiny):
     """That release lends the trainer's GPUs to engines for its first validation."""
     with Grpo(tmp_path, 1, 2, layers=["verl-previous", "verl", "vllm"], site=["verl_late_replica"]) as job:

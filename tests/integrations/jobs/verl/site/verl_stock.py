@@ -1,4 +1,4 @@
-"""What verl's own weight sync needs here. Only the stock job loads this."""
+"""What verl's own weight sync and loader need here."""
 
 import datetime
 import os
