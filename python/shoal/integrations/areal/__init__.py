@@ -17,6 +17,7 @@ require(
         "areal.api:Scheduler.call_engine": ["worker_id", "method", "engine_name"],
         "areal.api:Scheduler.async_call_engine": ["worker_id", "method", "engine_name"],
         "areal.infra:RemoteInfEngine._shutdown_one_server": ["server_info"],
+        "areal.infra.data_service:DataController._WORKERS_READY_TIMEOUT": [],
         "areal.infra.rpc.rtensor:set_backend": ["backend"],
         "areal.infra.rpc.rtensor:HttpRTensorBackend.fetch": ["shards"],
         "areal.infra.rpc.rtensor:HttpRTensorBackend.delete": ["node_addr", "shard_ids"],

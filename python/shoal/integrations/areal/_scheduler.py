@@ -11,6 +11,7 @@ from typing import Any
 
 from areal.api import Job, Scheduler, Worker
 from areal.api.cli_args import SchedulingSpec
+from areal.infra.data_service import DataController
 from areal.infra.rpc import rtensor
 from areal.infra.scheduler import exceptions
 from areal.infra.utils.launcher import BASE_ENVIRONS
@@ -70,6 +71,8 @@ class ShoalScheduler(Scheduler):  # type: ignore[misc]
             name_resolve.reconfigure(exp_config.cluster.name_resolve)
             name_resolve.clear_subtree(names.trial_root(exp_config.experiment_name, exp_config.trial_name))
         rtensor.set_backend(results)
+        # Its 30 s allow for one import of AReaL. Here a worker's comes before its guard's.
+        DataController._WORKERS_READY_TIMEOUT = max(DataController._WORKERS_READY_TIMEOUT, 300)
 
     @property
     def n_gpus_per_node(self) -> int:

@@ -4,8 +4,10 @@ import json
 import random
 import sys
 
+import datasets
 from areal import PPOTrainer
 from areal.api.cli_args import GRPOConfig, load_expr_config
+from areal.dataset import get_custom_dataset
 from areal.infra import LocalScheduler
 
 
@@ -26,6 +28,10 @@ def main(variant, workflow, prompts, *arguments):
     config, _ = load_expr_config(list(arguments), GRPOConfig)
     system = {"role": "system", "content": "Be brief."}
     rows = [{"messages": [system, {"role": "user", "content": text}]} for text in json.loads(prompts)]
+    if config.train_dataset.path:
+        table = datasets.table.InMemoryTable.from_pylist(rows)  # which dill cannot hash for a fingerprint
+        datasets.Dataset(table, fingerprint="prompts").save_to_disk(config.train_dataset.path)
+        rows = get_custom_dataset("train", config.train_dataset)
     with make_trainer(variant, config, rows) as trainer:
         random.seed(0)  # AReaL shuffles each batch with the generator from which its schedulers draw ports
         if workflow == "agent":

@@ -18,7 +18,8 @@ LOSS, SYNC = (rf"{name} +│ +(\S+)" for name in ("ppo_actor/update/actor_loss/a
 def job(folder, hosts=2, megabits=0):
     options = {"hosts": hosts, "site": ["areal_site"], "paths": [HERE], "megabits": megabits}
     with Job(folder, LAYERS, [], **options, LITELLM_LOCAL_MODEL_COST_MAP=True) as made:
-        made.variables["AREAL_CACHE_DIR"] = made.home
+        made.variables["VLLM_SERVER_DEV_MODE"] = None  # which is for the trainer to set
+        made.variables |= {"AREAL_CACHE_DIR": made.home, "AREAL_ADMIN_KEY": secrets.token_hex()}
         made.variables["PATH"] = f"{Path(made.python).parent}:{os.environ['PATH']}"  # AReaL runs `python3`
         # AReaL looks for a route to a public address, unless the host's name gives it its own.
         for host in made.nodes:
@@ -26,8 +27,11 @@ def job(folder, hosts=2, megabits=0):
         yield made
 
 
-def launch(job, *, steps, trainers=2, engines=1, variant="shoal", workflow="agent"):
-    """Of the variants, "xccl" has Shoal's scheduler and AReaL's weight update, and "local" has no Shoal."""
+def launch(job, *, steps, trainers=2, engines=1, variant="shoal", workflow="agent", data=""):
+    """Of the variants, "xccl" has Shoal's scheduler and AReaL's weight update, and "local" has no Shoal.
+
+    With a folder for `data`, the prompts come through AReaL's data service.
+    """
     names = {"experiment_name": "tests", "trial_name": variant}
     files = {**names, "fileroot": str(job.folder)}
     spec = {"gpu": int(variant != "local"), "cmd": "python3 -m areal.infra.rpc.rpc_server"}
@@ -44,7 +48,7 @@ def launch(job, *, steps, trainers=2, engines=1, variant="shoal", workflow="agen
         },
         # One answer to a prompt, since a group's would come in any order.
         "gconfig": {"n_samples": 1, "max_new_tokens": 4},
-        "train_dataset": {"path": "", "type": "rl", "batch_size": batch, "num_workers": 0},
+        "train_dataset": {"path": str(data), "type": "rl", "batch_size": batch, "num_workers": 0},
         "actor": {
             **names,
             "backend": f"fsdp:d{trainers}",

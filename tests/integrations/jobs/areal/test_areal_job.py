@@ -54,6 +54,7 @@ def test_areals_own_update_crosses_hosts_and_a_servers_death_ends_the_job(tmp_pa
 def test_two_engines_get_each_steps_weights_and_the_job_ends_well(tmp_path):
     with areal.job(tmp_path) as job:
         job.start_ray([2, 2])
-        areal.launch(job, steps=STEPS + 1, engines=2, workflow="plain")
+        areal.launch(job, steps=STEPS + 1, engines=2, workflow="plain", data=tmp_path / "data")
         assert len(areal.figures(job.wait()).sync_seconds) == STEPS + 1
         job.check_weights(STEPS, engines=2)
+        assert "RDataset connected" in job.output
