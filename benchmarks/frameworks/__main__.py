@@ -1,8 +1,8 @@
 """Times frameworks' weight syncs on Shoal, and on their own back ends with gloo for NCCL. Needs root.
 
-Each is a whole job of `make test-frameworks`, with a test host for each trainer rank and each vLLM engine, and
-every link shaped to one speed. A time is the one that the framework logs. The first step's, in which either
-back end may connect, is left out.
+Each is a whole job of `make test-frameworks`, with a test host for each trainer rank and each vLLM engine,
+and every link shaped to one speed. A time is the one that the framework logs. The first step's, in which
+either back end may connect, is left out.
 """
 
 import argparse

@@ -9,10 +9,12 @@ import safetensors.torch
 import torch
 import transformers
 from recipes.conftest import save_tiny_model
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
 from transformers.core_model_loading import revert_weight_conversion
+from vllm_models import on_ranks
 
-from shoal import weights
-from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered, partitions
+from shoal.integrations.openrlhf._tensors import as_in_checkpoint, gathered, partitions, saved_tensors
 from shoal.integrations.vllm._checkpoint import Checkpoint
 from shoal.integrations.vllm._tracing import tracing
 from shoal.recipes.grpo._model.pretrained import Pretrained
@@ -47,12 +49,42 @@ def saved(request, tmp_path_factory):
 def test_a_models_own_memory_is_sent(saved):
     model, expected = saved
     sent = {
-        name: one.tensor if isinstance(one, weights.Shard) else one
-        for name, one in Checkpoint(model)().items()
+        name: one[0].tensor if isinstance(one, list) else one for name, one in Checkpoint(model)().items()
     }
     torch.testing.assert_close(sent, expected)
     own = {one.untyped_storage().data_ptr() for one in model.parameters()}
     assert {one.untyped_storage().data_ptr() for one in sent.values()} == own
+
+
+def test_experts_that_are_cut_twice_along_one_axis_are_not_gathered():
+    """As FSDP2 does over expert parallelism."""
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**TEXT, num_local_experts=8))
+    expected = as_in_checkpoint(model, dict(model.named_parameters()))
+
+    def check(rank):
+        mesh = torch.distributed.init_device_mesh("cpu", (2, 2))
+        experts = model.model.layers[0].mlp.experts
+        for name, whole in list(experts.named_parameters()):
+            local = whole.data.chunk(2)[rank % 2].chunk(2)[rank // 2]
+            placements = [_StridedShard(0, split_factor=2), Shard(0)]
+            setattr(experts, name, torch.nn.Parameter(DTensor.from_local(local, mesh, placements)))
+        checkpoint = Checkpoint(model)
+        assert not checkpoint.gathered
+        own = {name: one[0].tensor for name, one in checkpoint().items() if ".experts." in name}
+        own = {name: one for name, one in own.items() if one.numel()}
+        assert len(own) == 2 * 3
+        torch.testing.assert_close(own, {name: expected[name] for name in own})
+
+    assert on_ranks(4, check) == [0] * 4
+
+
+def test_openrlhf_sends_a_routers_bias_but_no_table_of_positions():
+    config = transformers.Glm4MoeConfig(
+        **TEXT, head_dim=8, first_k_dense_replace=0, n_routed_experts=8, moe_intermediate_size=8
+    )
+    names = saved_tensors(transformers.Glm4MoeForCausalLM(config))
+    assert "model.layers.0.mlp.gate.e_score_correction_bias" in names
+    assert not [name for name in names if "inv_freq" in name]
 
 
 def test_tensors_that_the_checkpoint_joins_are_made_at_each_push():
@@ -130,7 +162,7 @@ def test_zero_3s_partitions_make_up_the_checkpoint_or_are_declined(saved, ranks,
     def partitioned(tensor, rank):
         padded = torch.cat([tensor.data.flatten(), torch.zeros(-tensor.numel() % ranks)])
         return types.SimpleNamespace(
-            ds_tensor=padded.chunk(ranks)[rank], ds_shape=tensor.shape, ds_process_group=rank
+            ds_tensor=padded.chunk(ranks)[rank], shape=(0,), ds_shape=tensor.shape, ds_process_group=rank
         )
 
     whole = dict(model.named_parameters())

@@ -8,7 +8,7 @@ from ._endpoint.end import Report
 from ._endpoint.receiver import Receiver
 from ._endpoint.sender import Sender
 from ._plan.description import Description
-from ._plan.shards import Shard, Weights
+from ._plan.shards import Shard, Weights, local_shards
 from ._sharing import share
 from ._versions import Reading, reading, version
 
@@ -24,6 +24,7 @@ __all__ = [
     "Weights",
     "connect",
     "connect_async",
+    "local_shards",
     "reading",
     "share",
     "version",

@@ -42,8 +42,10 @@ with refused("takes only device and timeout, not rebuild_group"):
 with refused("engine_kwargs.shoal.device=cpu"):
     make(device="cpu")
 make("@rollout.name=sglang", "@rollout.nnodes=1")
-with refused(r"rollout.name=sglang.*\n  model.lora_rank=8, unless you also set model.lora.merge=True"):
-    make("@rollout.name=sglang", "@model.lora_rank=8")
+with refused("all engines are colocated.*\n  rollout.name=sglang"):
+    make("@rollout.name=sglang")
+with refused("model.lora_rank=8, unless you also set model.lora.merge=True"):
+    make("@model.lora_rank=8", "@rollout.nnodes=1")
 with refused(r"quantization.linear=FP8.*\n.*stored quantized"):
     make("@rollout.quantization.linear=FP8", stored={"quantization_config": {"quant_method": "fp8"}})
 with refused(r"mtp.enable_rollout=True.*\n.*speculative_config"):

@@ -12,7 +12,7 @@ from openrlhf.trainer.ray import ppo_actor
 from shoal import Error
 
 from .. import vllm
-from ._tensors import tensors_of
+from ._tensors import source_of
 
 _Stock: Any = ppo_actor.PolicyModelActor.__ray_actor_class__
 
@@ -49,13 +49,15 @@ def _push(trainer: Any) -> None:
     engines = [] if torch.distributed.get_rank() else trainer.vllm_engines
     if trainer._shoal_engines is None:  # only now are offloaded weights back, and the engines awake
         trainer._shoal_engines = vllm.connect(
-            functools.partial(tensors_of, trainer.actor, trainer.args.ds),
+            source_of(trainer.actor, trainer.args.ds),
             *(functools.partial(_call, engine) for engine in engines),
             group=torch.distributed.group.WORLD,
         )
     trainer._shoal_engines.push()
     if trainer.args.vllm.enable_prefix_caching:
         ray.get([engine.reset_prefix_cache.remote() for engine in engines])
+    torch.cuda.empty_cache()  # and its KV cache wakes next
+    torch.distributed.barrier()
 
 
 def _call(engine: Any, method: str, args: tuple[Any, ...]) -> Any:

@@ -12,21 +12,28 @@ import torch
 from shoal import weights
 
 from ..vllm import _checkpoint
+from ..vllm._held import Read
 
 
-def tensors_of(actor: Any, settings: Any) -> dict[str, Any] | Iterator[tuple[str, Any]]:
+def source_of(actor: Any, settings: Any) -> Read:
     import deepspeed
 
     model = actor.model.module
-    parameters = dict(model.named_parameters())
-    if getattr(actor, "is_vlm", False):  # whose vision tower may be frozen
-        parameters = {name: one for name, one in parameters.items() if one.requires_grad}
+    tensors = saved_tensors(model)
     if settings.tensor_parallel_size > 1:
         layers = deepspeed.module_inject.layers
-        return gathered(model, parameters, lambda some: layers.GatherReplacedLayerParams(some, model))
+        return lambda: gathered(model, tensors, lambda some: layers.GatherReplacedLayerParams(some, model))
     if settings.zero_stage == 3:
-        return partitions(model, parameters) or gathered(model, parameters, deepspeed.zero.GatheredParameters)
-    return as_in_checkpoint(model, parameters)
+        return lambda: (
+            partitions(model, tensors) or gathered(model, tensors, deepspeed.zero.GatheredParameters)
+        )
+    return _checkpoint.Checkpoint(model)
+
+
+def saved_tensors(model: Any) -> dict[str, Any]:
+    """With buffers, since vLLM has some as parameters, such as the bias of DeepSeek's router."""
+    saved = model.state_dict(keep_vars=True)
+    return {name: one for name, one in (*model.named_parameters(), *model.named_buffers()) if name in saved}
 
 
 def as_in_checkpoint(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +42,10 @@ def as_in_checkpoint(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
 
 def partitions(model: Any, parameters: dict[str, Any]) -> dict[str, list[weights.Shard]] | None:
     """This rank's own under ZeRO-3. None if the checkpoint does more to the tensors than rename them."""
-    metas = {name: torch.empty(one.ds_shape, device="meta") for name, one in parameters.items()}
+    metas = {
+        name: torch.empty(getattr(one, "ds_shape", one.shape), device="meta")
+        for name, one in parameters.items()
+    }
     by_meta = {id(metas[name]): one for name, one in parameters.items()}
     renamed = _checkpoint.as_in_checkpoint(model, dict(metas))
     if not all(id(meta) in by_meta for meta in renamed.values()):
@@ -45,6 +55,8 @@ def partitions(model: Any, parameters: dict[str, Any]) -> dict[str, list[weights
 
 def _partition(parameter: Any) -> list[weights.Shard]:
     """ZeRO-3 flattens each tensor, pads it, and gives each rank an equal run of its elements."""
+    if not hasattr(parameter, "ds_tensor"):  # a buffer
+        return weights.local_shards(parameter)
     run, shape = parameter.ds_tensor.data, tuple(parameter.ds_shape)
     start = torch.distributed.get_rank(parameter.ds_process_group) * len(run)
     return shards_of_run(run[: max(math.prod(shape) - start, 0)], start, shape)

@@ -6,6 +6,7 @@ from roll.distributed.scheduler.decorator import Dispatch, register
 from roll.pipeline import base_worker
 
 from .._interface import require
+from ..vllm import _adapters
 from . import _settings
 
 _EXTENSION = f"{__package__}._extension.WorkerExtension"
@@ -37,7 +38,5 @@ class InferWorker(base_worker.InferWorker):  # type: ignore[misc]
 
     async def shoal_serve_adapter(self, name: str) -> None:
         """ROLL gives each request the first adapter that the engine has loaded."""
-        from vllm.lora.request import LoRARequest
-
-        request = LoRARequest(name, 1, f"shoal:{name}", load_inplace=True)
+        request = _adapters.request(name, load_inplace=True)
         await self.strategy.model.engine_core.add_lora_async(request)  # ROLL's own add_lora takes no request

@@ -17,6 +17,11 @@ def check(pipeline: Any) -> None:
     problems = [*_of_trainer(pipeline.actor_train), *_of_engine(pipeline.actor_infer)]
     if has_lora(pipeline.actor_train) and not has_lora(pipeline.actor_infer):
         problems.append("actor_infer.model_args.lora_target must be set, since actor_train's is.")
+    if (
+        has_lora(pipeline.actor_train)
+        and (pipeline.actor_infer.strategy_args.strategy_config or {}).get("sleep_level") == 2
+    ):
+        problems.append(f"{_ENGINE}.sleep_level is 2, which discards the base that an adapter needs.")
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise Error(f"Shoal cannot move this pipeline's weights:{lines}\nSee docs/roll.md.")

@@ -33,6 +33,8 @@ class Pusher:
     async def push(self, pairs: Pairs, global_steps: int | None) -> weights.Report:
         """`pairs` gathers whole tensors as it is read. Under FSDP2 it is left unread."""
         self._unread = pairs
+        if torch.accelerator.is_available():  # verl 0.9 may still be copying offloaded shards to the host
+            torch.accelerator.synchronize()
         try:
             # On the loop's own thread, as verl sends: that is the one whose device it has set.
             self._connection = self._connection or self._connect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,16 @@ from omegaconf import OmegaConf
 
 from shoal import Error
 
+_LORA = "model.lora_rank", "model.lora.rank", "model.lora_adapter_path"
+
 
 def needs_verls_loader(trainer: Any, device: Any) -> bool:
-    """Raises if Shoal would then have nothing to carry."""
+    """Raises if Shoal would have nothing to carry, or not what is trained."""
+    if not _given(trainer.config, "model.lora.merge") and (adapter := _given(trainer.config, *_LORA)):
+        raise Error(
+            f"checkpoint_engine.backend=shoal cannot be used with {adapter[0]}, unless you also set "
+            "model.lora.merge=True: verl gives a checkpoint engine only the frozen base."
+        )
     reasons = list(_unfit(trainer.config, trainer.actor.engine.model_config.hf_config))
     if device:
         reasons.append(f"engine_kwargs.shoal.device={device}, which asks for verl's loader")
@@ -24,16 +32,15 @@ def needs_verls_loader(trainer: Any, device: Any) -> bool:
     return bool(reasons)
 
 
-def _unfit(config: Any, hf_config: Any) -> Iterator[str]:
-    def given(*keys: str) -> list[str]:
-        values = {key: OmegaConf.select(config, key) for key in keys}
-        return [f"{key}={value}" for key, value in values.items() if value and not OmegaConf.is_dict(value)]
+def _given(config: Any, *keys: str) -> list[str]:
+    values = {key: OmegaConf.select(config, key) for key in keys}
+    return [f"{key}={value}" for key, value in values.items() if value and not OmegaConf.is_dict(value)]
 
+
+def _unfit(config: Any, hf_config: Any) -> Iterator[str]:
+    given = functools.partial(_given, config)
     if config.rollout.name != "vllm":
         yield f"rollout.name={config.rollout.name}, since it writes only into vLLM"
-    if not given("model.lora.merge"):
-        for one in given("model.lora_rank", "model.lora.rank", "model.lora_adapter_path"):
-            yield f"{one}, unless you also set model.lora.merge=True"
     schemes = [f"rollout.quantization{part}" for part in ("", ".linear", ".moe", ".config_file")]
     quantized = given(*schemes, "rollout.qat.enable")
     if any(getattr(one, "quantization_config", None) for one in (hf_config, hf_config.get_text_config())):

@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NoReturn
 
+from .. import _vllm_plugin
+
 worker_being_built: ContextVar[Any] = ContextVar("worker_being_built", default=None)
 """verl tells a checkpoint engine nothing of the model, or of the server, in the worker that makes it."""
 
@@ -66,6 +68,7 @@ def _change_server(module: Any) -> None:
     @functools.wraps(stock_rpc)
     async def collective_rpc(self: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         if str(method).startswith("shoal_"):  # verl 0.9 drops the workers' replies
+            _vllm_plugin.register()  # which vLLM may not have loaded, and without which one replica answers
             return await self.engine.collective_rpc(method, *args, **kwargs)
         return await stock_rpc(self, method, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal import Error, weights
 
+from .._interface import require
 from ._load_plan import Convert
 from ._tracing import Box, tracing
 
@@ -40,6 +41,7 @@ def tensors_of(model: Any) -> dict[str, Tensor]:
 
 def as_in_checkpoint(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames, fuses or splits the tensors of some models as it loads them."""
+    require("transformers", {"transformers.core_model_loading:revert_weight_conversion": []})
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(model, tensors))
@@ -65,7 +67,7 @@ class Checkpoint:
             box = tracer.box_of(tensor)
             if box and tensor is metas[box.key]:
                 self._boxes[name] = box.key
-            elif box and _has_one_box(held[box.key]):
+            elif box:
                 self._boxes[name] = box
             else:
                 self._boxes[name] = None
@@ -76,8 +78,7 @@ class Checkpoint:
         held = tensors_of(self._model)
         if changed := {name: one.shape for name, one in held.items()}.items() ^ self._shapes.items():
             raise Error(f"weight '{min(changed)[0]}' is new, gone or resized since connect(); connect again")
-        whole = {name: held[name] for name in self.gathered}
-        whole = {name: one.full_tensor() if is_sharded(one) else one for name, one in whole.items()}  # type: ignore[attr-defined]
+        whole = {name: _whole(held[name]) for name in self.gathered}
         made = self._convert(whole) if whole else {}
         return {
             name: made[name]
@@ -89,22 +90,26 @@ class Checkpoint:
         }
 
 
-def _has_one_box(tensor: Any) -> bool:
-    """FSDP2 over tensor parallelism cuts one axis twice, which may leave a rank several."""
-    return not is_sharded(tensor) or not any(hasattr(one, "split_factor") for one in tensor.placements)
+def _whole(tensor: Any) -> Any:
+    """An offloaded shard goes back to its device first, since NCCL gathers nothing from the host."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
 
 
-def _cut(tensor: Any, box: Box) -> weights.Shard:
-    """This rank's part of `box`. An empty one too, so that all ranks list all names in one order."""
-    local, origin = tensor, (0,) * tensor.ndim
-    if is_sharded(tensor):
-        local, origin = tensor.to_local(), tensor.__create_chunk_list__()[0].offsets
+def _cut(tensor: Any, box: Box) -> list[weights.Shard]:
+    """This rank's parts of `box`. Else an empty one, so that all ranks list all names in one order."""
     shape = [1 if axis is None else box.extent[axis] for axis in box.axes]
+    parts = [part for shard in weights.local_shards(tensor) if (part := _overlap(shard, box, shape))]
+    local = tensor.to_local() if is_sharded(tensor) else tensor
+    return parts or [weights.Shard(local.new_empty([0] * len(shape)), shape, [0] * len(shape))]
+
+
+def _overlap(shard: weights.Shard, box: Box, shape: list[int]) -> weights.Shard | None:
+    local, origin = shard.tensor, shard.offset
     starts = [max(pair) for pair in zip(origin, box.offset, strict=True)]
     for axis, start in enumerate(starts):
         end = min(origin[axis] + local.size(axis), box.offset[axis] + box.extent[axis])
         if end <= start:
-            return weights.Shard(local.new_empty([0] * len(shape)), shape, [0] * len(shape))
+            return None
         local = local.narrow(axis, start - origin[axis], end - start)
     offset = [0 if axis is None else starts[axis] - box.offset[axis] for axis in box.axes]
     return weights.Shard(box.with_view_axes(local), shape, offset)

@@ -70,6 +70,14 @@ class LocalTensor(NamedTuple):
         return self.kind, *[(address, *strides) for address, _, _, strides in map(locate, self.arrays)]
 
 
+def local_shards(tensor: Any) -> list[Shard]:
+    """Views of what this rank holds of a DTensor, with no collective. Any other tensor is one shard."""
+    if not dtensors.is_dtensor(tensor):
+        return [Shard(tensor, tuple(tensor.shape), (0,) * len(tensor.shape))]
+    shape, local, parts = dtensors.boxes_of("given", tensor)
+    return [Shard(local[index] if index else local, tuple(shape), offset) for index, offset in parts]
+
+
 def local_tensor(name: str, value: Any, *, may_be_meta: bool = False) -> LocalTensor:
     """This runs for every tensor at every push, so what depends only on a layout is remembered."""
     if not isinstance(name, str) or not name.isprintable():
