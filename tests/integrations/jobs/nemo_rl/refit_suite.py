@@ -246,10 +246,9 @@ def test_each_rank_has_its_own_part_of_automodels_stacked_experts():
         worker.model = fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
         wholes, shards = dict(dtensor_params_generator(model, torch.bfloat16)), shards_of(worker)()
         assert shards.keys() == wholes.keys() >= {"model.layers.1.mlp.experts.3.up_proj.weight"}
-        for name, shard in shards.items():
-            is_cut = isinstance(shard, weights.Shard)
-            own = shard.tensor if is_cut else shard.to_local()
-            offset = shard.offset if is_cut else shard.__create_chunk_list__()[0].offsets
+        for name, given in shards.items():
+            [shard] = given if isinstance(given, list) else weights.local_shards(given)
+            own, offset = shard.tensor, shard.offset
             box = tuple(slice(start, start + size) for start, size in zip(offset, own.shape, strict=True))
             assert torch.equal(own.bfloat16(), wholes[name][box])
             dist.all_reduce(count := torch.tensor(own.numel()))
