@@ -104,6 +104,23 @@ def test_pieces_are_joined_without_their_lookback_and_repeats_count_once():
     assert len(dataset.returns) == len({state["id_"] for state in states}) < len(states)
 
 
+@pytest.mark.parametrize(
+    ("change", "rows"),
+    [
+        (lambda state: state.update(custom_data={"saved": "again"}), 12),
+        (lambda state: state.update(t_started=4, t=4, rewards=state["rewards"] | {"lookback": 4}), 12),
+        (lambda state: state.update(id_="another"), 16),
+        (lambda state: state.update(t_started=4, t=8), 16),
+        (lambda state: state["rewards"].update(data=[1, 2, 3, 4]), 16),
+    ],
+    ids=["metadata", "only a lookback", "id", "steps", "data"],
+)
+def test_a_repeat_has_the_same_id_steps_and_data(change, rows):
+    changed = pq.read_table(with_the_second(change))["item"][1].as_py()
+    data = write([*pq.read_table(WHOLE)["item"].to_pylist(), changed])
+    assert len(read(data, **SCALED).transitions["rewards"]) == rows
+
+
 def test_dict_observations_in_lists_and_in_arrays(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Keyed-v0", Keyed, max_episode_steps=3)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
@@ -135,6 +152,9 @@ def test_episodes_that_ray_pickled_are_refused():
         (lambda state: state["observations"].update(lookback=1), "lacks its last observation"),
         (lambda state: state["actions"].update(lookback=1), "4 rewards, and actions of the shape (3, 1)"),
         (lambda state: state["observations"].update(data=[[0]] * 5), "shape (1,), and earlier ones (3,)"),
+        (lambda state: state.update(t=0), "4 rewards, but no steps from t_started=0 to t=0"),
+        (lambda state: state.update(t_started=9), "4 rewards, but no steps from t_started=9 to t=4"),
+        (lambda state: state.update(t=0, rewards=state["rewards"] | {"lookback": 4}), "steps are lookback"),
         (lambda state: state.update(agent_episodes=[]), "is an episode of several agents"),
         (lambda state: state.clear(), "it has no 'observations'"),
         (lambda state: msgpack.packb(state)[:-9], "incomplete input"),

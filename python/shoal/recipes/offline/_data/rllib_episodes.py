@@ -40,17 +40,19 @@ def read(source: Path, files: Sequence[Path], naming: Naming) -> Table:
     require_extra("offline", "msgpack")
     if others := [file for file in files if not are_in(file, naming)]:
         raise BadInput(f"{others[0]} does not hold RLlib's episodes, as {files[0]} does")
-    layout, pieces, places = None, [], []
+    layout, pieces, places, seen = None, [], [], set()
     for place, cell in _cells(files):
         with reading(place, _FORM):
             named = _columns(place, cell)
             if not named["t"].size:
                 continue
             layout = layout or naming.layout(source, named)
-            piece = by_role(layout, partial(_numbers, named))
-            pieces.append(join_episodes([piece]))
-            _check_shapes(pieces[-1], pieces[0])
-            places.append(place)
+            piece = join_episodes([by_role(layout, partial(_numbers, named))])
+            _check_shapes(piece, pieces[0] if pieces else piece)
+            if (identity := _identity(named, piece)) not in seen:
+                seen.add(identity)
+                pieces.append(piece)
+                places.append(place)
     if layout is None:
         raise BadInput(f"{source} has no rows")
     starts = np.cumsum([0, *(len(piece["rewards"]) for piece in pieces)])
@@ -64,7 +66,7 @@ def read(source: Path, files: Sequence[Path], naming: Naming) -> Table:
 
 
 def _cells(files: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
-    """Each once: without `output_max_rows_per_file`, every file repeats all that came before it."""
+    """Copies are not decoded: without `output_max_rows_per_file`, every file repeats all before it."""
     import pyarrow.parquet
 
     seen = set()
@@ -96,6 +98,8 @@ def _columns(place: str, cell: bytes) -> dict[str, Any]:
     needed = (*_BUFFERS, "id_", "t_started", "t", "is_terminated", "is_truncated")
     if absent := [key for key in needed if not isinstance(state, dict) or key not in state]:
         raise ValueError(f"it has no {absent[0]!r}")
+    if state["t"] <= state["t_started"]:
+        _check_empty(state)
     return {
         **(state.get("extra_model_outputs") or {}),
         **{name: state[name] for name in _BUFFERS},
@@ -104,6 +108,26 @@ def _columns(place: str, cell: bytes) -> dict[str, Any]:
         "eps_id": np.asarray(str(state["id_"])),
         "t": np.arange(state["t_started"], state["t"]),
     }
+
+
+def _check_empty(state: dict[str, Any]) -> None:
+    """A piece that was cut off just before it was written has only a lookback, of the steps before it."""
+    rewards, first = state["rewards"], state["t_started"]
+    if (count := len(rewards["data"])) > rewards["lookback"]:
+        own = count - rewards["lookback"]
+        raise ValueError(f"it has {own} rewards, but no steps from t_started={first} to t={state['t']}")
+    if count and not first:
+        raise ValueError(f"all its {count} steps are lookback. Make the episode with len_lookback_buffer=0")
+
+
+def _identity(named: dict[str, Any], piece: dict[str, Array]) -> bytes:
+    """Of its id, steps and data. A repeat may have other timestamps or infos, or lists for arrays."""
+    digest = hashlib.sha256(named["eps_id"].tobytes() + named["t"].tobytes())
+    with np.errstate(over="ignore"):  # which is refused later, with its place
+        for values in piece.values():
+            if values.dtype.kind in "biuf":
+                digest.update(values.astype(np.float32).tobytes())
+    return digest.digest()
 
 
 def _decode(packed: dict[Any, Any]) -> Any:
