@@ -49,11 +49,11 @@ def test_a_changed_interface_is_named(load):
 
 def test_bad_options_and_misuse_are_named(load):
     transport = load().Transport
-    for name, value in [("timeout", "60"), ("timeout", 0), ("whole_tensors", "false"), ("device", "cuda")]:
-        with pytest.raises((TypeError, ValueError), match=name):
+    for name, value in [("timeout", "60"), ("timeout", 0), ("device", "gpu"), ("device", True)]:
+        with pytest.raises(ValueError, match=f"{name} in refit_cfg"):
             transport(1 << 20, **{name: value})
     with pytest.raises(shoal.Error, match="must be prepared by the NeMo-RL worker"):
-        transport(1 << 20).prepare()
+        transport(1 << 20, device="cuda").prepare()
 
 
 def test_only_workers_with_a_ticket_get_calls_and_each_engine_has_its_own(load):
@@ -69,10 +69,12 @@ def test_only_workers_with_a_ticket_get_calls_and_each_engine_has_its_own(load):
         stranger.receive()
     with ThreadPoolExecutor(len(ends)) as threads:
         for number, end in enumerate(ends):
-            threads.submit(links.answer, end, SimpleNamespace(add=number.__add__))
+            threads.submit(links.answer, end, SimpleNamespace(shoal_add=number.__add__, add=number.__add__))
         try:
-            engines = adapter._policy._engines(accepted, workers)
-            assert [call("add", [10]) for call in engines] == [[10, 11], [12, 13]]
+            engines = list(adapter._policy._engines(accepted, workers))
+            refusal = {"failure": "a vLLM worker answers only Shoal's own calls, not 'add'"}
+            assert engines[0]("add", [10]) == [refusal, refusal]
+            assert [call("shoal_add", [10]) for call in engines] == [[10, 11], [12, 13]]
         finally:
             for link in accepted:
                 link.close()

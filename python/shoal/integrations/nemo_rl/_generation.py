@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shoal import weights
@@ -22,13 +24,21 @@ _EXTENSION = "nemo_rl.models.generation.vllm.vllm_backend:VllmInternalWorkerExte
 
 
 class GenerationSide:
-    def __init__(self, worker: Any, batch_bytes: int, whole_tensors: bool) -> None:
-        interface = {f"{_EXTENSION}._load_weights": ["weights"], f"{_EXTENSION}._get_drafter_model": ["self"]}
-        require("NeMo-RL", interface)
+    def __init__(self, worker: Any, batch_bytes: int, device: torch.device | None) -> None:
+        require(
+            "NeMo-RL",
+            {
+                f"{_EXTENSION}._load_weights": ["weights"],
+                f"{_EXTENSION}._weight_update_lifecycle": ["transport"],
+                f"{_EXTENSION}._get_drafter_model": ["self"],
+            },
+        )
         if not isinstance(worker, WorkerExtension):  # NeMo-RL takes vLLM's one place for an extension
             type(worker).__bases__ += (WorkerExtension,)
         self._worker, self._batch_bytes = worker, batch_bytes
-        self._wants_whole = whole_tensors or _needs_own_loader(worker)
+        # A plain "cuda" gets its index here, since other threads have another current GPU.
+        self._device = worker.device if device is None else torch.empty(0, device=device).device
+        self._wants_whole = device is not None or _needs_own_loader(worker)
         self._ticket = _links.new_ticket()
         self._link: _links.Link | None = None
 
@@ -38,7 +48,9 @@ class GenerationSide:
 
     def connect(self, first_rank: dict[str, Any], workers: list[dict[str, Any]]) -> None:
         is_whole = any(worker["whole"] for worker in workers)
-        target = functools.partial(_LoaderTarget, self._batch_bytes) if is_whole else ModelTarget
+        target = (
+            functools.partial(_LoaderTarget, self._batch_bytes, self._device) if is_whole else ModelTarget
+        )
         self._worker._shoal_model_target = target
         self._link = _links.dial(first_rank["invitation"], self._ticket)
         self.serve()
@@ -70,25 +82,35 @@ class _LoaderTarget(Target):
     """Gives whole tensors to NeMo-RL's loader, which takes long to start on each batch."""
 
     def __init__(
-        self, batch_bytes: int, worker: Any, senders: Sequence[weights.Description], **_: Any
+        self,
+        batch_bytes: int,
+        device: torch.device,
+        worker: Any,
+        senders: Sequence[weights.Description],
+        **_: Any,
     ) -> None:
         super().__init__(worker)
         self._batch_bytes = batch_bytes
-        self.whole, self.whole_names = weights.Receiver(device=worker.device), list(senders[0].tensors())
+        self.whole, self.whole_names = weights.Receiver(device=device), list(senders[0].tensors())
         self.writes = _worker_state.Writes(dict.fromkeys(self.whole_names, frozenset()))
 
     def _receive(self, timeout: float | None) -> None:
+        with contextlib.closing(self._whole_tensors(timeout)) as pairs:
+            # A push that fails before its first tensor has changed nothing.
+            arriving = itertools.chain(iter(list(itertools.islice(pairs, 1))), pairs)
+            _worker_state.refuse_steps(self._worker, self.writes)
+            # As in NeMo-RL's default refit. It rebuilds what vLLM derives from the weights, or repacks.
+            with self._worker._weight_update_lifecycle("collective") as finalize:
+                self._load(arriving)
+                finalize()
+
+    def _load(self, pairs: Iterator[tuple[str, Tensor]]) -> None:
         batch: list[tuple[str, Tensor]] = []
         loaded_bytes = 0
-        with contextlib.closing(self._whole_tensors(timeout)) as pairs:
-            for pair in pairs:
-                batch.append(pair)
-                if self.bytes_moved - loaded_bytes >= self._batch_bytes:
-                    self._load(batch)
-                    batch, loaded_bytes = [], self.bytes_moved
+        for pair in pairs:
+            batch.append(pair)
+            if self.bytes_moved - loaded_bytes >= self._batch_bytes:
+                self._worker._load_weights(batch)
+                batch, loaded_bytes = [], self.bytes_moved
         if batch:
-            self._load(batch)
-
-    def _load(self, batch: list[tuple[str, Tensor]]) -> None:
-        _worker_state.refuse_steps(self._worker, self.writes)
-        self._worker._load_weights(batch)
+            self._worker._load_weights(batch)

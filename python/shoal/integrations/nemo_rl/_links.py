@@ -1,6 +1,6 @@
 """Carries the policy's calls to vLLM's workers, which NeMo-RL gives it no other way to reach.
 
-Only JSON passes here. The weights have connections of their own.
+Only JSON passes here, and it is not encrypted. The weights have connections of their own.
 """
 
 from __future__ import annotations
@@ -118,4 +118,7 @@ def answer(link: Link, worker: Any) -> None:
     with contextlib.suppress(OSError):
         while call := link.receive():
             method, args = call
-            link.send(getattr(worker, method)(*args))
+            if method.startswith("shoal_"):
+                link.send(getattr(worker, method)(*args))
+            else:
+                link.send({"failure": f"a vLLM worker answers only Shoal's own calls, not {method!r}"})

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
+import torch
+
 from shoal import Error
 
 from .._interface import require
@@ -34,7 +36,7 @@ class Transport(CheckpointEngine):  # type: ignore[misc]
     Args:
         bucket_size: NeMo-RL works it out. It bounds the bytes that NeMo-RL's own loader is given at a time.
         timeout: Seconds to wait for other workers without progress. A dead one is noticed without it.
-        whole_tensors: Use NeMo-RL's own loader even where Shoal could write into the parameters.
+        device: Use NeMo-RL's own loader in any case, and have whole tensors arrive there for it.
         release_after_refit: NeMo-RL acts on it, by calling `finalize` after each refit.
     """
 
@@ -45,21 +47,25 @@ class Transport(CheckpointEngine):  # type: ignore[misc]
         bucket_size: int,
         *,
         timeout: float | None = None,
-        whole_tensors: bool = False,
+        device: str | None = None,
         release_after_refit: bool = False,
     ) -> None:
         if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
             raise ValueError(f"timeout in refit_cfg must be seconds above 0, or null; not {timeout!r}")
-        if not isinstance(whole_tensors, bool):
-            raise ValueError(f"whole_tensors in refit_cfg must be true or false, not {whole_tensors!r}")
-        self._bucket_size, self._timeout, self._whole_tensors = bucket_size, timeout, whole_tensors
+        try:
+            self._device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError):
+            raise ValueError(
+                f"device in refit_cfg must be one of torch's, such as cuda; not {device!r}"
+            ) from None
+        self._bucket_size, self._timeout = bucket_size, timeout
         self._side: Any = None
 
     def prepare(self) -> dict[str, Any]:
         self.finalize()
         worker = self._worker()
         side = (
-            GenerationSide(worker, self._bucket_size, self._whole_tensors)
+            GenerationSide(worker, self._bucket_size, self._device)
             if hasattr(worker, "vllm_config")
             else PolicySide(worker, self._timeout)
         )

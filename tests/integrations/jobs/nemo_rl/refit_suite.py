@@ -193,11 +193,32 @@ def _noted(worker):
 
 
 def test_nemo_rls_loader_gets_this_refits_scales(start):
-    _, engine, refit = start(ScalingRank, whole_tensors=True)
+    _, engine, refit = start(ScalingRank, device="cpu")
     engine("in_worker", function=_note_batches)
     for scale in 2.0, 3.0:
         refit.sync_weights(kv_scales={"k_scale": scale})
     assert engine("in_worker", function=_noted) == [("k_scale", [2.0]), ("k_scale", [3.0])]
+
+
+def _derive_head(worker):
+    """As kernels that repack do, it computes with a copy that is made after loading."""
+    method = worker.get_model().lm_head.quant_method
+    process = method.process_weights_after_loading
+
+    def repack(layer):
+        process(layer)
+        layer.repacked = layer.weight.detach().clone()
+
+    method.process_weights_after_loading = repack
+    method.apply = lambda layer, hidden, bias=None: torch.nn.functional.linear(hidden, layer.repacked, bias)
+    repack(worker.get_model().lm_head)
+
+
+def test_what_vllm_derives_is_made_again_after_nemo_rls_loader(start):
+    _, engine, _ = job = start(DTensorRank, device="cpu")
+    engine("in_worker", function=_derive_head)
+    for _ in range(2):
+        step(*job)
 
 
 def _break_loader_once(worker):
@@ -213,7 +234,7 @@ def _is_torn(worker):
 
 
 def test_a_failed_refit_names_its_cause_and_the_next_works_after_shutdown(start):
-    policy, engine, refit = job = start(DTensorRank, whole_tensors=True, timeout=60)
+    policy, engine, refit = job = start(DTensorRank, device="cpu", timeout=60)
     engine("in_worker", function=_break_loader_once)
     with pytest.raises(shoal.Error, match="no room for this batch"):
         refit.sync_weights()

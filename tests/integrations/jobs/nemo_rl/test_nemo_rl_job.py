@@ -54,7 +54,7 @@ def test_the_other_workers_and_nemo_rls_own_loader(tmp_path):
     """The first DTensor worker on two hosts, and vLLM's async engine, which has a process of its own."""
     changes = ["policy.dtensor_cfg._v2=false", "policy.generation.vllm_cfg.async_engine=true"]
     options = {"trainer_hosts": 2, "gpus": 1, "JOB_WITHOUT_AUTOMODEL": 1}
-    with launched(tmp_path, *changes, steps=STEPS + 1, shoal={"whole_tensors": True}, **options) as job:
+    with launched(tmp_path, *changes, steps=STEPS + 1, shoal={"device": "cpu"}, **options) as job:
         job.wait()
     check_hosts(job)
     job.check_weights(STEPS)
