@@ -12,11 +12,15 @@ import pytest
 import safetensors.numpy
 
 from shoal._cli import main
-from shoal.recipes import offline
+from shoal.recipes import BadInput, offline
+from shoal.recipes._output import Output
+from shoal.recipes.offline._resuming import load_data
 from shoal.recipes.offline.policy import Policy
 
 STORED = Path(__file__).parents[1] / "released/offline"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+SETTINGS = {"width": 4, "depth": 1, "batch": 4, "lr": 0.05, "beta": 2, "episodes": 1, "final_episodes": 1}
+DATA = {"data": "continuous.npz", "env": "Pendulum-v1"}
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +47,20 @@ def test_a_run_goes_on_with_its_own_settings_and_its_data_as_it_was_read(capsys)
 
 
 def test_the_program_that_began_a_run_goes_on_with_it(capsys):
-    settings = {"width": 4, "depth": 1, "batch": 4, "lr": 0.05, "beta": 2, "episodes": 1, "final_episodes": 1}
-    data = {"data": "continuous.npz", "env": "Pendulum-v1"}
-    offline.train(offline.Options(out="continuous", resume=True, steps=8, **data, **settings))
+    offline.train(offline.Options(out="continuous", resume=True, steps=8, **DATA, **SETTINGS))
     assert_went_on_as_the_release_does("continuous")
     assert "is read as it was" not in capsys.readouterr().err
+
+
+def test_a_run_on_rllibs_actions_goes_on_though_a_new_one_must_be_told_their_units():
+    """The release passed over these two columns, so the stored run is also its run on this file."""
+    np.savez(
+        "continuous.npz", **np.load("continuous.npz"), eps_id=np.arange(10) // 5, action_logp=np.zeros(10)
+    )
+    with pytest.raises(BadInput, match="--no-unit-actions"):
+        offline.train(offline.Options(out="new", **DATA))
+    began_with = json.loads(Path("continuous/checkpoints/step-4/checkpoint.json").read_text())["data"]
+    for units in None, False:  # as its program leaves it, and as `--resume` finds it in options.json
+        options = offline.Options(out="continuous", resume=True, unit_actions=units, **DATA, **SETTINGS)
+        with Output("offline", options) as output:
+            assert load_data(options, output).digest() == began_with
