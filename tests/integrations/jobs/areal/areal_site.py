@@ -14,12 +14,6 @@ for name in "swanlab", "tensorboardX", "trackio", "wandb":
 sys.modules["flash_attn"] = None  # or this vLLM would look for kernels in the other jobs' stand-in
 
 
-@after_import("vllm.platforms")
-def _choose_the_cpu(platforms):
-    """This release goes by how its wheel was built."""
-    platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
-
-
 @after_import("vllm.v1.worker.cpu_worker")
 def _name_the_device(module):
     """As a GPU's worker does."""

@@ -45,12 +45,6 @@ def _have_typed_dicts_as_on_python_3_13(_):
     typing.TypedDict = typing_extensions.TypedDict
 
 
-@after_import("vllm.platforms")
-def _choose_the_cpu(platforms):
-    """This release goes by its wheel's name alone."""
-    platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
-
-
 @after_import("nemo_rl.utils.nvml")
 def _name_devices_without_a_driver(nvml):
     nvml.get_device_uuid = lambda index: f"CPU-{os.getpid()}"
