@@ -6,10 +6,10 @@ from typing import Any
 
 from shoal import Error
 
+from .._drafts import has_draft_model
 from ..vllm import WorkerExtension
 
 _ENGINE = "actor_infer.strategy_args.strategy_config"
-_DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
 
 def check(pipeline: Any) -> None:
@@ -56,7 +56,7 @@ def _of_engine(role: Any) -> Iterator[str]:
     config = role.strategy_args.strategy_config
     if config.get("quantization") or "quantization_config" in (config.get("hf_overrides") or {}):
         yield f"{_ENGINE} asks for quantization, which ROLL does in loaders of its own."
-    if (draft := config.get("speculative_config")) and draft.get("method") not in _DRAFTS_WITHOUT_WEIGHTS:
+    if has_draft_model(config.get("speculative_config")):
         yield f"{_ENGINE}.speculative_config has a draft model, which would not be updated."
     if (own := config.get("worker_extension_cls")) and not issubclass(_class(own), WorkerExtension):
         yield f"{_ENGINE}.worker_extension_cls, {own}, must inherit shoal.integrations.vllm.WorkerExtension."

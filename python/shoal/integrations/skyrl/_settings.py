@@ -6,6 +6,8 @@ from typing import Any
 
 from shoal import Error
 
+from .._drafts import has_draft_model
+
 EXTENSION = "shoal.integrations.skyrl.InferenceWorker"
 ENGINE = "generator.inference_engine"
 
@@ -22,10 +24,12 @@ def check(trainer: Any, engine: Any) -> None:
             f"Shoal does not send SkyRL's FP8 format. Unset {ENGINE}.fp8_weight_sync_mode; "
             f"{ENGINE}.engine_init_kwargs.quantization=fp8 has vLLM quantize what it receives."
         )
-    if getattr(engine, "speculative_config", None) or engine.engine_init_kwargs.get("speculative_config"):
-        raise Error(
-            f"Shoal does not update a draft model. Unset trainer.mtp and {ENGINE}'s speculative_config."
-        )
+    drafts = {"speculative_config": getattr(engine, "speculative_config", None)}
+    for name in "engine_init_kwargs", "prefill_init_kwargs", "decode_init_kwargs":
+        drafts[f"{name}.speculative_config"] = (getattr(engine, name, None) or {}).get("speculative_config")
+    for name, config in drafts.items():
+        if has_draft_model(config):
+            raise Error(f"Shoal does not update a draft model. Unset trainer.mtp and {ENGINE}.{name}.")
     if getattr(trainer.policy.model.lora, "sync_mode", "disk") != "disk":
         raise Error(
             "With Shoal, SkyRL sends an adapter through a file. Set trainer.policy.model.lora.sync_mode=disk."
