@@ -21,6 +21,7 @@ from areal.utils.dynamic_import import import_from_string
 
 import shoal
 
+from .._network import address_toward
 from ._inference_servers import end_with_servers_of
 
 ENGINE_SERVER = "areal.infra.rpc.rpc_server"  # the command that `Engines` stands in for
@@ -33,7 +34,7 @@ class Engines:
     def __init__(self, config: Any, command: str | None, port_count: int) -> None:
         self._engines: dict[str, Any] = {}
         self._server: subprocess.Popen[bytes] | None = None
-        self._ip, self._ports = _own_address(), ["0", os.environ["MASTER_PORT"]]
+        self._ip, self._ports = address_toward(os.environ["MASTER_ADDR"]), ["0", os.environ["MASTER_PORT"]]
         if port_count > len(self._ports):
             taken = set(map(int, self._ports))
             self._ports += map(str, network.find_free_ports(port_count - len(taken), exclude_ports=taken))
@@ -113,11 +114,3 @@ class Engines:
 
 def _trains(engine: Any) -> bool:
     return isinstance(engine, TrainEngine) and bool(engine.initialized)
-
-
-def _own_address() -> str:
-    """The one from which this host reaches rank 0. Nothing is sent."""
-    family, kind, _, _, first = socket.getaddrinfo(os.environ["MASTER_ADDR"], 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(first)
-        return str(probe.getsockname()[0])

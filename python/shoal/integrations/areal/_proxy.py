@@ -11,6 +11,8 @@ from .._interface import require
 from ._engines import Engines
 
 PROXY_SERVER = "areal.experimental.openai.proxy.proxy_rollout_server"
+# Only AReaL's own schedulers call these. They take no key, and would let anyone run code in the worker.
+_CONTROL_ROUTES = ("/alloc_ports", "/call", "/configure", "/create_engine", "/set_env")
 
 
 class Proxy(Engines):
@@ -24,6 +26,8 @@ class Proxy(Engines):
 
         self._proxy = cast("Any", importlib.import_module(PROXY_SERVER))
         self._proxy._server_host = self._ip  # by which it decides whether the default admin key will do
+        routes = self._proxy.app.router.routes
+        routes[:] = [route for route in routes if getattr(route, "path", None) not in _CONTROL_ROUTES]
         family = socket.AF_INET6 if ":" in self._ip else socket.AF_INET
         listener = socket.create_server((self._ip, 0), family=family)
         self._ports[0] = str(listener.getsockname()[1])

@@ -1,18 +1,14 @@
 """AReaL's `PPOTrainer` on two test hosts, with FSDP2 and vLLM."""
 
+import json
+
 import areal_job as areal
 import psutil
 import pytest
-from jobs import notes
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
 
 STEPS = 3
-
-
-def trained(job):
-    by_step = zip(*notes.read(job.folder, "trainer").values(), strict=False)
-    return [notes.joined(ranks) for ranks in by_step][:STEPS]
 
 
 def last_error(job):
@@ -30,12 +26,12 @@ def test_an_agent_trains_as_in_the_stock_job_and_a_trainers_death_is_named(tmp_p
         job.check_weights(STEPS)
         assert set(job.hosts_of("trainer").values()) == {job.nodes[0].address}
         assert set(job.hosts_of("engine").values()) == {job.nodes[1].address}
-        losses, weights = areal.figures(job.output).losses[:STEPS], trained(job)
+        losses, weights = areal.figures(job.output).losses[:STEPS], job.trained()[:STEPS]
     assert len(set(losses)) == STEPS
     with areal.job(tmp_path / "stock", hosts=1) as job:
         areal.launch(job, steps=STEPS, variant="local")
         assert areal.figures(job.wait()).losses == losses
-        assert trained(job) == weights
+        assert job.trained()[:STEPS] == weights
 
 
 def test_areals_own_update_crosses_hosts_and_a_servers_death_ends_the_job(tmp_path):
@@ -58,3 +54,11 @@ def test_two_engines_get_each_steps_weights_and_the_job_ends_well(tmp_path):
         assert len(areal.figures(job.wait()).sync_seconds) == STEPS + 1
         job.check_weights(STEPS, engines=2)
         assert "RDataset connected" in job.output
+
+
+def test_the_proxy_serves_agents_and_not_areals_control_routes(tmp_path):
+    expected = dict.fromkeys(["/alloc_ports", "/call", "/configure", "/create_engine", "/set_env"], 404)
+    expected |= dict.fromkeys(["/grant_capacity", "/rl/start_session", "/chat/completions"], 401)
+    with areal.job(tmp_path, hosts=1) as job:
+        job.launch(areal.HERE / "proxy_routes.py", *expected)
+        assert json.loads(job.wait_for("codes: (.*)")[0]) == expected
