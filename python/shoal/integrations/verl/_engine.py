@@ -68,7 +68,7 @@ class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._is_trainer = hasattr(self._worker, "actor")
         self._whole: Any = None  # this rank's end, if verl's loader is or may be needed
         if not self._is_trainer:
-            self._whole, self._load = Receiving(device, timeout), self._worker.server_adapter.update_weights
+            self._whole = Receiving(device, timeout)
             return
         from ._settings import needs_verls_loader
 
@@ -101,11 +101,11 @@ class ShoalCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     def init_process_group(self, servers: list[Any] | None = None, ends: list[Any] | None = None) -> None:
         """A connection to servers lasts until replicas come or go."""
-        if not self._is_trainer:
-            self._worker.server_adapter.update_weights = self._load if ends else _stand_by
         if ends:
             self._whole.connect(ends)
-        elif self._is_trainer and servers is not None and servers != self._servers:
+        elif not self._is_trainer:
+            self._worker.server_adapter.update_weights = _stand_by
+        elif servers is not None and servers != self._servers:
             if self._separate:
                 self._separate.close()
             self._separate = self._pusher(servers[dist.get_rank() :: dist.get_world_size()])
