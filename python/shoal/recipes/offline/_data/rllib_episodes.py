@@ -40,7 +40,8 @@ def read(source: Path, files: Sequence[Path], naming: Naming) -> Table:
     require_extra("offline", "msgpack")
     if others := [file for file in files if not are_in(file, naming)]:
         raise BadInput(f"{others[0]} does not hold RLlib's episodes, as {files[0]} does")
-    layout, pieces, places, seen = None, [], [], set()
+    pieces: list[dict[str, Array]] = []
+    layout, places, seen = None, [], set()
     for place, cell in _cells(files):
         with reading(place, _FORM):
             named = _columns(place, cell)
