@@ -145,12 +145,12 @@ class Job(RayCluster):
         by_step = zip(*notes.read(self.folder, "trainer").values(), strict=False)
         return [notes.joined(ranks) for ranks in by_step]
 
-    def check_weights(self, steps, *, engines=1, optimizer_steps=1):
+    def check_weights(self, steps, *, engines=1):
         """After each of those steps, every engine sampled from just what the trainer then had.
 
         The job must run one step more, to sample from the last.
         """
-        trained = self.trained()[optimizer_steps - 1 :: optimizer_steps][:steps]
+        trained = self.trained()[:steps]
         assert len({str(sorted(one.items())) for one in trained}) == steps, (
             "the trainer's weights must change"
         )

@@ -16,6 +16,7 @@ from verl.protocol import DataProtoFuture
 from verl.single_controller.ray import base
 from verl.single_controller.ray.base import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils import tensordict_utils
+from verl_errors import raised
 from verl_workers import Gate, Model
 
 
@@ -31,14 +32,6 @@ def plain(value):
     if isinstance(value, dict):
         return {key: plain(one) for key, one in value.items()}
     return [plain(one) for one in value] if isinstance(value, list | tuple) else value
-
-
-def raised(kind, function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except kind as error:
-        return str(error)
-    raise AssertionError(f"no {kind.__name__}")
 
 
 def proto(rows=6, width=2, **meta):

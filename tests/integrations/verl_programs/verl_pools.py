@@ -10,6 +10,7 @@ import socket
 import time
 
 import ray
+from verl_errors import raised
 
 
 class Probe:
@@ -42,14 +43,6 @@ class Store:
 
     def call(self, handles):
         handles[0].place.remote()
-
-
-def raised(kind, function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except kind as error:
-        return str(error)
-    raise AssertionError(f"no {kind.__name__}")
 
 
 def drive():

@@ -68,10 +68,8 @@ class ShoalWorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     ) -> None:
         extend_ray_get()
         self._cluster, self._spawn_options = cluster, dict(spawn_options or {})
-        self._given_master = (
-            kwargs.get("master_addr"),
-            kwargs.get("master_port"),
-        )  # verl's base class forgets it
+        # verl's base class forgets it.
+        self._given_master = kwargs.get("master_addr"), kwargs.get("master_port")
         super().__init__(*args, **kwargs)
         del self._cluster  # groups are copied and sent, and a cluster cannot be
 

@@ -193,8 +193,7 @@ def _source(model: Any, adapter: str | None) -> tuple[Read, dict[str, Any]]:
     """What gives this rank's tensors, and what the workers need to know of them."""
     _checkpoint.check_adapter_name(model, adapter)
     if adapter is None:
-        return _checkpoint.Checkpoint(model) if isinstance(model, torch.nn.Module) else model, {
-            "is_own_sender": False
-        }
+        read = _checkpoint.Checkpoint(model) if isinstance(model, torch.nn.Module) else model
+        return read, {"is_own_sender": False}
     options = {"name": adapter, "config": _checkpoint.adapter_config(model)}
     return functools.partial(_checkpoint.adapter_tensors, model), options
