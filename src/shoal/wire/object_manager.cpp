@@ -52,6 +52,21 @@ void ObjectManager::add_peer(std::uint32_t host, sys::Fd socket, Duration patien
   });
 }
 
+void ObjectManager::add_neighbour(std::uint32_t host, sys::Fd socket) {
+  post([this, host] {
+    if (std::ranges::count(connections_, host, &BulkConnection::host) > 0) fail(host, "it has moved");
+  });
+  add_peer(host, std::move(socket));
+}
+
+void ObjectManager::drop_neighbour(std::uint32_t host) {
+  post([this, host] { fail(host, "it has gone"); });
+}
+
+void ObjectManager::set_parent(std::uint32_t host) {
+  post([this, host] { parent_ = host; });
+}
+
 void ObjectManager::give_up_on(std::uint32_t host, std::string why) {
   post([this, host, why = std::move(why)] { fail(host, why); });
   const std::scoped_lock lock(mutex_);

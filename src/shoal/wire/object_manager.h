@@ -32,6 +32,12 @@ class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCop
   void name_host(std::uint32_t host, std::string name);
   // With no `patience`, its owner is the one who notices silence.
   void add_peer(std::uint32_t host, sys::Fd socket, Duration patience = Duration::max());
+  // A standing connection, to this host's parent or a child. It replaces an earlier one of that host.
+  void add_neighbour(std::uint32_t host, sys::Fd socket);
+  // For one that has gone or moved, but is not known to be lost.
+  void drop_neighbour(std::uint32_t host);
+  // The neighbour that is asked for the driver's blobs.
+  void set_parent(std::uint32_t host);
   // Fails the fetches from that host that are under way. `why` follows the host's name.
   void give_up_on(std::uint32_t host, std::string why);
 
@@ -66,6 +72,7 @@ class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCop
 
   // The thread's own.
   std::map<std::uint32_t, std::string> names_;
+  std::uint32_t parent_ = 0;
   std::list<BulkConnection> connections_;
   std::map<std::uint32_t, std::vector<Mirror::Order>> connecting_;
   std::thread thread_;
