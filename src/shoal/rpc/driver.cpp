@@ -109,6 +109,8 @@ std::vector<WorkerId> Driver::extend(const std::pair<std::string, std::vector<st
 
 std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                             const Precondition& precondition) {
+  const auto batch =
+      reactor().locked([&] { return held_.begin(precondition, sequencer_.registry(), present_); });
   std::vector<WorkerId> workers;
   try {
     for (Launch& launch : launches) {
@@ -122,7 +124,7 @@ std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::
               concat("host ", remote_->name_of(launch.host), " was lost: ", remote_->loss_of(launch.host)));
         infos.at(workers.size()).host = launch.host;
         const WorkerId worker = sequencer_.registry().add(std::move(infos.at(workers.size())));
-        start_worker(worker, std::move(launch), precondition);
+        start_worker(worker, std::move(launch), *batch);
         workers.push_back(worker);
       });
     }
@@ -133,15 +135,8 @@ std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::
   return workers;
 }
 
-void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondition) {
+void Driver::start_worker(WorkerId worker, Launch launch, HeldStarts::Batch& batch) {
   const WorkerInfo& info = sequencer_.registry()[worker];
-  std::set<WorkerId> elsewhere;
-  std::erase_if(precondition.gone, [&](WorkerId other) {
-    const bool is_here = sequencer_.registry()[other].host == info.host;
-    if (!is_here && present_.contains(other)) elsewhere.insert(other);
-    return !is_here;
-  });
-  precondition.is_held = !elsewhere.empty();
   launch.command.arguments.push_back(std::to_string(worker));
   launch.command.arguments.push_back(std::to_string(info.origin));
   StartWorker order{.worker = worker,
@@ -149,7 +144,7 @@ void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondit
                     .mesh = info.mesh,
                     .rank = info.rank,
                     .launch = std::move(launch),
-                    .precondition = std::move(precondition)};
+                    .precondition = batch.add(worker, info.host)};
   if (info.host == kDriversHost) {
     local_.start(std::move(order));
   } else {
@@ -158,7 +153,6 @@ void Driver::start_worker(WorkerId worker, Launch launch, Precondition precondit
     remote_->tell(info.host, order);
   }
   present_.insert(worker);
-  if (!elsewhere.empty()) held_.emplace(worker, std::move(elsewhere));
 }
 
 void Driver::publish(const std::string& mesh, std::vector<WorkerId> workers, Blob handle) {
@@ -236,8 +230,12 @@ void Driver::stop(const std::vector<WorkerId>& workers) {
 }
 
 bool Driver::wait_until_gone(const std::vector<WorkerId>& workers, Time deadline) {
-  const auto is_present = [this](WorkerId worker) { return present_.contains(worker); };
-  return reactor().wait_until([&] { return std::ranges::none_of(workers, is_present); }, deadline);
+  auto next = workers.begin();  // so that no exit has those before it looked at again
+  const auto are_gone = [&] {
+    next = std::find_if(next, workers.end(), [this](WorkerId worker) { return present_.contains(worker); });
+    return next == workers.end();
+  };
+  return reactor().wait_until(are_gone, deadline);
 }
 
 std::vector<WorkerId> Driver::workers() {
@@ -365,13 +363,9 @@ void Driver::send_census() { local_.tell_agent(sequencer_.inspector().census());
 void Driver::on_exit(WorkerId worker, const Exit& exit) {
   if (present_.erase(worker) == 0) return;
   sequencer_.on_exit(worker, exit);
-  held_.erase(worker);
-  std::erase_if(held_, [&](auto& entry) {
-    auto& awaited = held_.at(entry.first);
-    awaited.erase(worker);
-    if (awaited.empty()) tell_agent_of(sequencer_.registry()[entry.first].host, Proceed{entry.first});
-    return awaited.empty();
-  });
+  for (const WorkerId next : held_.on_exit(worker, sequencer_.registry()[worker].host)) {
+    if (present_.contains(next)) tell_agent_of(sequencer_.registry()[next].host, Proceed{next});
+  }
 }
 
 void Driver::on_lost(HostId host) {
@@ -381,9 +375,7 @@ void Driver::on_lost(HostId host) {
   sys::report(concat("host ", remote_->name_of(host), " was lost: ", why, "."));
   local_.tell_agent(LoseHost{.host = host, .description = exit.description});
   sequencer_.on_host_lost(host);
-  for (const WorkerId worker : std::set(present_)) {
-    if (sequencer_.registry()[worker].host == host) on_exit(worker, exit);
-  }
+  for (const WorkerId worker : sequencer_.registry().workers_on(host)) on_exit(worker, exit);
   for (const auto& [call, asked] : std::set(probes_)) {
     if (asked == host) note_probed(host, call);
   }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "shoal/rpc/agent_messages.h"
+#include "shoal/rpc/held_starts.h"
 #include "shoal/rpc/node.h"
 #include "shoal/rpc/remote_hosts.h"
 #include "shoal/rpc/sequencer.h"
@@ -95,7 +96,7 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
 
   std::vector<WorkerId> start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                       const Precondition& precondition);
-  void start_worker(WorkerId worker, Launch launch, Precondition precondition);
+  void start_worker(WorkerId worker, Launch launch, HeldStarts::Batch& batch);
   template <class Message>
   void tell_agent_of(HostId host, const Message& message);
   void on_frame(WorkerId from, wire::Frame& frame) override;
@@ -113,8 +114,8 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   LocalWorkers local_;
   std::optional<RemoteHosts> remote_;  // from the first of them on
   std::set<WorkerId> present_;
-  std::map<WorkerId, std::set<WorkerId>> held_;  // until those on other hosts have gone
-  std::set<std::pair<CallId, HostId>> probes_;   // unanswered
+  HeldStarts held_;
+  std::set<std::pair<CallId, HostId>> probes_;  // unanswered
   // The sequencer's messages to this process's own caller, who may answer them.
   std::vector<FromSequencer> own_messages_;
   Time next_tick_ = kNever;

@@ -27,6 +27,7 @@ WorkerId Registry::add(WorkerInfo info) {
   if (id == memory::ArenaFile::kRegions)
     throw Error(concat("a run can start ", id - 1, " workers, and this one has. Start a new run."));
   if (info.origin == kDriver) info.origin = info.latest = id;
+  workers_on_[info.host].push_back(id);
   workers_.push_back(std::move(info));
   return id;
 }

@@ -50,6 +50,8 @@ class Registry {
   [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= workers_.size(); }
   // Ids count up from 1.
   WorkerId add(WorkerInfo info);
+  // With those that have exited.
+  std::vector<WorkerId> workers_on(HostId host) { return workers_on_[host]; }
 
   // Calls go to it from now on. Returns who had its place.
   WorkerId put_in_place(WorkerId worker);
@@ -85,6 +87,7 @@ class Registry {
 
   std::vector<std::string> hosts_;
   std::vector<WorkerInfo> workers_;
+  std::unordered_map<HostId, std::vector<WorkerId>> workers_on_;
   std::unordered_map<std::string, Mesh> meshes_;
   std::list<OpenChannel> channels_;
   std::uint64_t picks_ = 0;
