@@ -7,15 +7,18 @@
 
 namespace shoal::agent {
 
-void RemoteAgents::add(std::string name, sys::Fd socket, Time now) {
-  remotes_.push_back({.number = static_cast<rpc::HostId>(remotes_.size() + 1),
-                      .name = std::move(name),
-                      .socket = sys::PacketSocket(std::move(socket)),
-                      .latest = {.at = now}});
+RemoteAgents::RemoteAgent& RemoteAgents::at(rpc::HostId host) {
+  if (host > remotes_.size()) remotes_.resize(host);
+  return remotes_.at(host - 1);
+}
+
+void RemoteAgents::add(rpc::HostId host, std::string name, Time now) {
+  at(host).name = std::move(name);
+  at(host).latest.at = now;
 }
 
 void RemoteAgents::expect(rpc::Placed worker) {
-  RemoteAgent& remote = remotes_.at(worker.host - 1);
+  RemoteAgent& remote = at(worker.host);
   if (worker.worker > remote.latest.report.newest) remote.expected.push_back(std::move(worker));
   ++changes_;
 }
@@ -72,7 +75,7 @@ void RemoteAgents::on(RemoteAgent& remote, HostReport message, Time now) {
 }
 
 void RemoteAgents::on(RemoteAgent& remote, AskTime /*message*/, Time /*now*/) {
-  const TellTime answer{.nanoseconds = Clock::now().time_since_epoch().count(), .host = remote.number};
+  const TellTime answer{.nanoseconds = Clock::now().time_since_epoch().count()};
   if (remote.socket) remote.socket->send(rpc::to_packet(FromHead(answer)));
 }
 
@@ -140,7 +143,7 @@ std::vector<JsonObject> RemoteAgents::json(bool examined, Time now) const {
   return hosts;
 }
 
-HeadClient::HeadClient(sys::Fd socket, Console& console) : socket_(std::move(socket)), console_(&console) {
+HeadClient::HeadClient(Console& console) : console_(&console) {
   console_->divert([this](Console::Message said) { send_if_room(std::move(said)); });
   sys::RollingFile::divert([this](sys::RollingFile::Change change) { send_if_room(std::move(change)); });
 }
@@ -154,6 +157,11 @@ HeadClient::~HeadClient() {
   }
 }
 
+void HeadClient::connect(rpc::HostId parent, sys::Fd socket) {
+  parent_ = parent;
+  socket_ = sys::PacketSocket(std::move(socket));
+}
+
 void HeadClient::send_if_room(const ToHead& message) {
   // Reports still get through a flood of output.
   const std::size_t room = limits::kUnforwardedBytes * (std::holds_alternative<HostReport>(message) ? 2 : 1);
@@ -161,13 +169,13 @@ void HeadClient::send_if_room(const ToHead& message) {
 }
 
 std::optional<Ask> HeadClient::next_question() {
+  if (!parent_) return std::nullopt;
   socket_.flush();
   while (const auto packet = socket_.receive()) {
     const auto message = rpc::from_packet<FromHead>(*packet);
     if (const auto* question = std::get_if<Ask>(&message)) return *question;
     const auto& told = std::get<TellTime>(message);
     clock_.hear(Duration(told.nanoseconds), Clock::now());
-    host_ = told.host;
   }
   if (clock_.begin_asking(Clock::now())) socket_.send(rpc::to_packet(ToHead(AskTime{})));
   return std::nullopt;

@@ -42,8 +42,7 @@ struct AskTime {};
 
 struct TellTime {
   std::int64_t nanoseconds = 0;
-  rpc::HostId host = 0;  // the one that asked
-  static auto fields(auto& self) { return std::tie(self.nanoseconds, self.host); }
+  static auto fields(auto& self) { return std::tie(self.nanoseconds); }
 };
 
 using FromHead = std::variant<Ask, TellTime>;
@@ -54,7 +53,8 @@ class RemoteAgents {
  public:
   RemoteAgents(std::string folder, Console& console) : folder_(std::move(folder)), console_(&console) {}
 
-  void add(std::string name, sys::Fd socket, Time now);
+  void add(rpc::HostId host, std::string name, Time now);
+  void connect(rpc::HostId host, sys::Fd socket) { at(host).socket.emplace(std::move(socket)); }
   void expect(rpc::Placed worker);
   void lose(std::size_t host, std::string description, Time now);
   // Returns when to come again.
@@ -77,7 +77,6 @@ class RemoteAgents {
   };
 
   struct RemoteAgent {
-    rpc::HostId number;
     std::string name;
     std::optional<sys::PacketSocket> socket;
     std::deque<rpc::Placed> expected{};  // and not yet reported
@@ -94,6 +93,8 @@ class RemoteAgents {
   static void on(RemoteAgent& remote, AskTime message, Time now);
   [[nodiscard]] bool has_answered(const RemoteAgent& remote, bool examine) const;
 
+  RemoteAgent& at(rpc::HostId host);
+
   std::string folder_;
   Console* console_;
   std::deque<RemoteAgent> remotes_;
@@ -106,24 +107,23 @@ class RemoteAgents {
 // At any other host. While it lives, the console and every rolling file go to the driver's host.
 class HeadClient : NonCopyable {
  public:
-  HeadClient(sys::Fd socket, Console& console);
+  explicit HeadClient(Console& console);
   // Waits limits::kLastOutput at most for what is unsent.
   ~HeadClient();
 
   // Also keeps the clocks compared.
   std::optional<Ask> next_question();
   [[nodiscard]] std::optional<Duration> clock_offset() const { return clock_.offset(); }
-  // Known once the offset is.
-  [[nodiscard]] rpc::HostId host() const { return host_; }
+  void connect(rpc::HostId parent, sys::Fd socket);
   void send_if_room(const ToHead& message);
-  [[nodiscard]] bool is_gone() const { return socket_.closed(); }
+  [[nodiscard]] bool is_gone() const { return parent_ == rpc::kDriversHost && socket_.closed(); }
   void watch(sys::Poller& poller) const { socket_.watch(poller); }
 
  private:
-  sys::PacketSocket socket_;
+  sys::PacketSocket socket_{sys::Fd()};
   Console* console_;
   ClockSync clock_;
-  rpc::HostId host_ = 0;
+  std::optional<rpc::HostId> parent_;
 };
 
 }  // namespace shoal::agent

@@ -29,12 +29,12 @@ sys::Fd catch_signals() {
   return sys::Fd(sys::check(::signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK), "watch for signals"));
 }
 
-rpc::AgentOptions options_in(const sys::Packet& greeting) {
+rpc::Greet greet_in(const sys::Packet& greeting) {
   const auto message = rpc::from_packet<rpc::ToAgent>(greeting);
   const auto* greet = std::get_if<rpc::Greet>(&message);
   if (greet == nullptr || greet->version != wire::kVersion)
     throw Error("the agent and the driver are different versions of Shoal");
-  return greet->options;
+  return *greet;
 }
 
 }  // namespace
@@ -42,7 +42,8 @@ rpc::AgentOptions options_in(const sys::Packet& greeting) {
 HostSupervisor::HostSupervisor(sys::PacketSocket socket, pid_t driver, sys::Packet& greeting)
     : socket_(std::move(socket)),
       signals_(catch_signals()),
-      options_(options_in(greeting)),
+      number_(greet_in(greeting).host),
+      options_(greet_in(greeting).options),
       driver_(driver, greeting.fds, options_.folder + "/driver.events", options_.package),
       driver_watch_(sys::watch_process(driver)),
       attention_(rpc::take(greeting.fds, rpc::WorkerFd::kAgentEvent)),

@@ -32,6 +32,7 @@ class HostSupervisor {
   [[nodiscard]] const std::optional<std::string>& ending() const { return ending_; }
   [[nodiscard]] Time ended_at() const { return ended_at_; }
   [[nodiscard]] const rpc::AgentOptions& options() const { return options_; }
+  [[nodiscard]] rpc::HostId number() const { return number_; }
   TrackedProcess& driver() { return driver_; }
   WorkerTable& workers() { return workers_; }
   Console& console() { return console_; }
@@ -50,6 +51,7 @@ class HostSupervisor {
 
   sys::PacketSocket socket_;
   sys::Fd signals_;
+  rpc::HostId number_;
   rpc::AgentOptions options_;
   TrackedProcess driver_;
   sys::Fd driver_watch_;

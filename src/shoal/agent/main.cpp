@@ -20,8 +20,7 @@ Overloaded(Handlers...) -> Overloaded<Handlers...>;
 class Agent {
  public:
   Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
-      : host_(std::move(socket), driver, greeting),
-        monitor_(host_, greeting.fds.size() > kHeadFd ? std::move(greeting.fds[kHeadFd]) : sys::Fd()) {}
+      : host_(std::move(socket), driver, greeting), monitor_(host_) {}
   // While the monitor lives: it passes on the last output, and its socket shows that the run is not yet gone.
   ~Agent() {
     host_.kill_descendants();
@@ -45,24 +44,25 @@ class Agent {
   }
 
  private:
-  static constexpr std::size_t kHeadFd = 3;
-
   void obey(rpc::ToAgent any, std::vector<sys::Fd>& fds) {
     const Time now = Clock::now();
     WorkerTable& workers = host_.workers();
     RemoteAgents& remotes = monitor_.remotes();
     std::visit(
-        Overloaded{[](const rpc::Greet&) { throw Error("the driver greeted twice"); },
-                   [&](rpc::StartWorker& order) { workers.add(std::move(order), std::move(fds), now); },
-                   [&](const rpc::Proceed& order) { workers.proceed(order.worker); },
-                   [&](const rpc::EndWorker& order) { workers.end(order, now); },
-                   [&](const rpc::Probe& order) { host_.probe(order, now); },
-                   [&](const rpc::Goodbye&) { host_.end_run("was ended by its driver", now); },
-                   [&](rpc::Survey& survey) { monitor_.on_survey(std::move(survey.calls)); },
-                   [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
-                   [&](const rpc::AddHost& added) { remotes.add(added.name, std::move(fds.at(0)), now); },
-                   [&](const rpc::Placed& placed) { remotes.expect(placed); },
-                   [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},
+        Overloaded{
+            [](const rpc::Greet&) { throw Error("the driver greeted twice"); },
+            [&](rpc::StartWorker& order) { workers.add(std::move(order), std::move(fds), now); },
+            [&](const rpc::Proceed& order) { workers.proceed(order.worker); },
+            [&](const rpc::EndWorker& order) { workers.end(order, now); },
+            [&](const rpc::Probe& order) { host_.probe(order, now); },
+            [&](const rpc::Goodbye&) { host_.end_run("was ended by its driver", now); },
+            [&](rpc::Survey& survey) { monitor_.on_survey(std::move(survey.calls)); },
+            [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
+            [&](const rpc::AddHost& added) { remotes.add(added.host, added.name, now); },
+            [&](const rpc::AddChild& child) { remotes.connect(child.host, std::move(fds.at(0))); },
+            [&](const rpc::SetParent& move) { monitor_.set_parent(move.host, std::move(fds.at(0))); },
+            [&](const rpc::Placed& placed) { remotes.expect(placed); },
+            [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},
         any);
   }
 

@@ -8,10 +8,9 @@
 
 namespace shoal::agent {
 
-RunMonitor::RunMonitor(HostSupervisor& host, sys::Fd head)
-    : host_(&host), remotes_(host.options().folder, host.console()) {
-  if (head) {
-    head_.emplace(std::move(head), host.console());
+RunMonitor::RunMonitor(HostSupervisor& host) : host_(&host), remotes_(host.options().folder, host.console()) {
+  if (host.number() != rpc::kDriversHost) {
+    head_.emplace(host.console());
     host.workers().set_clock_offset(std::nullopt);
     return;
   }
@@ -226,7 +225,7 @@ void RunMonitor::drain_records() {
 void RunMonitor::note_usage(Time now) {
   const std::optional<Duration> offset = head_ ? head_->clock_offset() : Duration::zero();
   if (!offset || host_->ending()) return;
-  if (!usage_) usage_.emplace(host_->options().folder, head_ ? head_->host() : rpc::kDriversHost, now);
+  if (!usage_) usage_.emplace(host_->options().folder, host_->number(), now);
   usage_->note(head_ ? nullptr : &host_->driver(), host_->workers(), *offset, now);
 }
 

@@ -11,8 +11,7 @@ namespace shoal::agent {
 // and speaks up about slow starts and stalls. On any host but the driver's, it reports to the monitor there.
 class RunMonitor {
  public:
-  // `head` is the connection to the agent of the driver's host, and is empty on that host.
-  RunMonitor(HostSupervisor& host, sys::Fd head);
+  explicit RunMonitor(HostSupervisor& host);
 
   // Takes in questions.
   void read(Time now);
@@ -22,6 +21,7 @@ class RunMonitor {
 
   void on_survey(CallSurveys calls);
   void on_census(rpc::Census census, Time now);
+  void set_parent(rpc::HostId parent, sys::Fd socket) { head_.value().connect(parent, std::move(socket)); }
   RemoteAgents& remotes() { return remotes_; }
 
   // Whether the run has ended, and the other hosts have had their time to say their last.

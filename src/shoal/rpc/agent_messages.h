@@ -43,12 +43,12 @@ struct AgentOptions {
   }
 };
 
-// Comes with the driver's first three descriptors, in the order of WorkerFd. On another host, a fourth is a
-// connection to the agent of the driver's.
+// Comes with the driver's first three descriptors, in the order of WorkerFd.
 struct Greet {
   std::uint16_t version = wire::kVersion;
+  HostId host = kDriversHost;  // the agent's own
   AgentOptions options{};
-  static auto fields(auto& self) { return std::tie(self.version, self.options); }
+  static auto fields(auto& self) { return std::tie(self.version, self.host, self.options); }
 };
 
 // Workers that must be gone, with their process groups, before another starts.
@@ -95,10 +95,24 @@ struct Proceed {
   static auto fields(auto& self) { return std::tie(self.worker); }
 };
 
-// Comes with a connection to the agent of the run's next host.
+// To the driver's agent, for every host as it joins. The numbers come in any order, and may have gaps.
 struct AddHost {
+  HostId host = 0;
   std::string name{};
-  static auto fields(auto& self) { return std::tie(self.name); }
+  static auto fields(auto& self) { return std::tie(self.host, self.name); }
+};
+
+// Comes with a connection to that host's agent, which now reports through this one. It replaces any other.
+struct AddChild {
+  HostId host = 0;
+  static auto fields(auto& self) { return std::tie(self.host); }
+};
+
+// Comes with a connection to that host's agent: after Greet on every host but the driver's, and whenever the
+// host moves. An agent ends with its connection to the driver's host. If it loses another, it waits for this.
+struct SetParent {
+  HostId host = kDriversHost;
+  static auto fields(auto& self) { return std::tie(self.host); }
 };
 
 // A worker was ordered from another host, which may be lost before it has said a word of it.
@@ -166,7 +180,7 @@ struct Probed {
 struct Leaving {};
 
 using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed,
-                             LoseHost, Census>;
+                             LoseHost, Census, AddChild, SetParent>;
 using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus>;
 
 // A packet is a frame's body with its type as the last byte.

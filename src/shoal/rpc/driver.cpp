@@ -26,7 +26,7 @@ Driver::Driver(sys::Fd agent, sys::Fd stack_file, const Options& options, sys::F
       host_(options.host),
       sequencer_(*this, options.host),
       local_(*this, reactor(), std::move(agent), allocator().file()) {
-  local_.greet(options.agent, std::move(recorder_memory), std::move(stack_file));
+  local_.greet(kDriversHost, options.agent, std::move(recorder_memory), std::move(stack_file));
   reactor().start();
 }
 
@@ -63,10 +63,10 @@ HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets)
     if (!remote_)
       remote_.emplace(static_cast<RemoteHosts::Observer&>(*this), host_, allocator().shared_from_this());
     sequencer_.registry().add_host(who.name);
-    std::vector<sys::Fd> fds;
-    fds.push_back(std::move(sockets.agent));
-    local_.tell_agent(AddHost{who.name}, std::move(fds));
-    return remote_->add(std::move(who), patience, sockets);
+    const HostId added = remote_->add(who, patience, sockets);
+    local_.tell_agent(AddHost{.host = added, .name = who.name});
+    local_.connect_agent(AddChild{added}, std::move(sockets.agent));
+    return added;
   });
   reactor().wake_background();
   return host;

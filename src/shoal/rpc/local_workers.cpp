@@ -13,14 +13,19 @@ LocalWorkers::LocalWorkers(Observer& observer, Reactor& reactor, sys::Fd agent,
 
       arena_(std::move(arena)) {}
 
-void LocalWorkers::greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file,
-                         sys::Fd head) {
+void LocalWorkers::greet(HostId host, const AgentOptions& options, sys::Fd recorder_memory,
+                         sys::Fd stack_file) {
   std::vector<sys::Fd> fds;
   fds.push_back(std::move(recorder_memory));
   fds.push_back(std::move(stack_file));
   fds.push_back(agent_event_.fd().duplicate());
-  if (head) fds.push_back(std::move(head));
-  tell_agent(Greet{.options = options}, std::move(fds));
+  tell_agent(Greet{.host = host, .options = options}, std::move(fds));
+}
+
+void LocalWorkers::connect_agent(const ToAgent& message, sys::Fd connection) {
+  std::vector<sys::Fd> fds;
+  fds.push_back(std::move(connection));
+  tell_agent(message, std::move(fds));
 }
 
 void LocalWorkers::start(StartWorker order) {

@@ -29,8 +29,9 @@ class LocalWorkers {
   // `agent` is a Unix stream socket with a new agent at its other end.
   LocalWorkers(Observer& observer, Reactor& reactor, sys::Fd agent, std::shared_ptr<memory::ArenaFile> arena);
 
-  // With `head`, a connection to the agent of the driver's host.
-  void greet(const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file, sys::Fd head = {});
+  void greet(HostId host, const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file);
+  // For AddChild and SetParent.
+  void connect_agent(const ToAgent& message, sys::Fd connection);
   void start(StartWorker order);
   // Does nothing if that worker is gone.
   void send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency);

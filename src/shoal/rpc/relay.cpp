@@ -32,8 +32,8 @@ Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions
       lifeline_(std::move(sockets.lifeline)),
       link_(std::make_shared<wire::TcpLink>(std::move(sockets.calls), host, objects_)) {
   objects_->add_peer(kDriversHost, std::move(sockets.bulk));
-  workers_.greet(options, recorder::Recorder::create_memory(), recorder::Recorder::create_stack_file(),
-                 std::move(sockets.agent));
+  workers_.greet(host, options, recorder::Recorder::create_memory(), recorder::Recorder::create_stack_file());
+  workers_.connect_agent(SetParent{kDriversHost}, std::move(sockets.agent));
   reactor_.start();
 }
 
