@@ -34,6 +34,8 @@ Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
 # The worker's command; its interpreter, and what builds that if it is missing; its fork server; and its host.
 Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int]
 
+Detached: TypeAlias = tuple[int, bytes, bool]  # a descriptor, its key, and whether this end called
+
 Sizes: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = tuple[str, int, Sizes, tuple[tuple[Sizes, Sizes], ...]]  # dtype, its size, shape, boxes
 Table: TypeAlias = tuple[list[str], list[int], list[int]]  # names, kinds, ties

@@ -13,6 +13,7 @@
 #include "bindings/gil.h"
 #include "shoal/base/ranges.h"
 #include "shoal/rpc/node.h"
+#include "shoal/sys/link_key.h"
 
 namespace shoal::bindings {
 
@@ -63,6 +64,10 @@ nb::str to_text(std::string_view bytes);
 inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline PyBlob to_blob(memory::Blob blob) { return PyBlob(std::move(blob)); }
+
+// What Connection.detach() gives.
+using PySocket = std::tuple<int, nb::bytes, bool>;
+sys::Socket to_socket(const PySocket& detached);
 
 // The aggregate that has a tuple's items as its fields.
 template <class T>

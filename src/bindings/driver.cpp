@@ -15,7 +15,7 @@ using Workers = std::vector<rpc::WorkerId>;
 using PyCommand = std::tuple<std::vector<nb::bytes>, std::vector<nb::bytes>, nb::bytes>;
 using PyPreparation = std::optional<std::pair<PyCommand, std::string>>;
 using PyLaunch = std::tuple<PyCommand, nb::bytes, PyPreparation, PyPreparation, rpc::HostId>;
-using PySockets = nb::typed<nb::dict, nb::str, int>;
+using PySockets = nb::typed<nb::dict, nb::str, PySocket>;
 
 struct PySettings : nb::dict {
   static constexpr auto Name = nb::detail::const_name("Settings");  // NOLINT: nanobind's name for it
@@ -45,8 +45,9 @@ rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, 
 }
 
 rpc::HostSockets to_sockets(const nb::dict& fds) {
-  const auto take = [&fds](const char* kind) { return sys::Fd(nb::cast<int>(fds[kind])); };
-  return {.lifeline = take("lifeline"), .calls = take("calls"), .bulk = take("bulk"), .agent = take("agent")};
+  const auto take = [&fds](const char* kind) { return to_socket(nb::cast<PySocket>(fds[kind])); };
+  return {
+      .lifeline = take("lifeline").fd, .calls = take("calls"), .bulk = take("bulk"), .agent = take("agent")};
 }
 
 void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
@@ -84,8 +85,8 @@ void bind_relay(nb::module_& module) {
                            : std::nullopt;
            })
       .def("add_peer",
-           [](Relay& self, rpc::HostId host, int fd, std::int64_t patience_ns) {
-             self.objects().add_peer(host, sys::Fd(fd), Duration(patience_ns));
+           [](Relay& self, rpc::HostId host, const PySocket& socket, std::int64_t patience_ns) {
+             self.objects().add_peer(host, to_socket(socket), Duration(patience_ns));
            })
       .def("give_up_on", [](Relay& self, rpc::HostId host,
                             std::string why) { self.objects().give_up_on(host, std::move(why)); })

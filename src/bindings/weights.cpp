@@ -185,8 +185,8 @@ void bind_copy_engine(nb::module_& module) {
           "longest_chain"_a)
       .def(
           "open_connection",
-          [](const PyCopyEngine& self, std::size_t peer, int socket) {
-            self.rendezvous().io()->open(peer, sys::Fd(socket));
+          [](const PyCopyEngine& self, std::size_t peer, const PySocket& socket) {
+            self.rendezvous().io()->open(peer, to_socket(socket));
           },
           "peer"_a, "socket"_a, "Peers are the other side's ends, and then upstream and downstream.")
       .def(

@@ -24,6 +24,7 @@ from shoal._errors import Error, Unreachable
 from shoal._version import __version__
 
 from .addresses import in_words
+from .connection import Connection
 
 CONNECT_SECONDS = 5.0  # for another host's kernel to take a connection
 PROOF_SECONDS = 5.0  # for a caller to show that it has the run's secret
@@ -58,8 +59,8 @@ def connect(address: str, port: int, source: str | None = None) -> socket.socket
     return peer
 
 
-def dial(address: str, port: int, secret: bytes, purpose: str, source: str | None = None) -> socket.socket:
-    """Returns a blocking socket. `purpose` is at most 56 bytes."""
+def dial(address: str, port: int, secret: bytes, purpose: str, source: str | None = None) -> Connection:
+    """`purpose` is at most 56 bytes."""
     peer = connect(address, port, source)
     try:
         deadline, mine = time.monotonic() + _PATIENCE_SECONDS, _greeting(purpose)
@@ -74,7 +75,7 @@ def dial(address: str, port: int, secret: bytes, purpose: str, source: str | Non
     except (OSError, ValueError) as error:
         peer.close()
         raise Unreachable(f"{in_words(address, port)}: {error}") from None
-    return _ready(peer)
+    return _ready(peer, _proof(secret, b"key", mine + theirs), is_caller=True)
 
 
 def keep_alive(peer: socket.socket, seconds: float) -> None:
@@ -99,7 +100,7 @@ class Listener:
         self,
         addresses: Iterable[str],
         secret: bytes,
-        admit: Callable[[str, socket.socket], None],
+        admit: Callable[[str, Connection], None],
         *,
         listens: bool = True,
     ) -> None:
@@ -185,7 +186,8 @@ class Listener:
             self._unregister(peer).close()
             return
         if purpose is not None:
-            self._admit(purpose, _ready(self._unregister(peer)))
+            key = self._pending[peer].key
+            self._admit(purpose, _ready(self._unregister(peer), key, is_caller=False))
 
     def _unregister(self, peer: socket.socket) -> socket.socket:
         self._selector.unregister(peer)
@@ -198,7 +200,7 @@ class _Handshake:
     def __init__(self, peer: socket.socket) -> None:
         self.peer = peer
         self.deadline = time.monotonic() + PROOF_SECONDS
-        self._heard = self._said = b""
+        self._heard = self._said = self.key = b""
 
     def hear(self, secret: bytes) -> str | None:
         """Its purpose, once it has proved itself."""
@@ -220,6 +222,7 @@ class _Handshake:
         if not hmac.compare_digest(proof, _proof(secret, b"caller", theirs + self._said)):
             raise ValueError
         self.peer.sendall(_proof(secret, b"listener", theirs + self._said), socket.MSG_NOSIGNAL)
+        self.key = _proof(secret, b"key", theirs + self._said)
         return purpose
 
 
@@ -229,10 +232,11 @@ def _new_socket(address: str) -> socket.socket:
     return made
 
 
-def _ready(peer: socket.socket) -> socket.socket:
+def _ready(peer: socket.socket, key: bytes, *, is_caller: bool) -> Connection:
     peer.settimeout(None)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return peer
+    _sockets.add(connection := Connection(peer, key, is_caller=is_caller))
+    return connection
 
 
 def _greeting(purpose: str) -> bytes:

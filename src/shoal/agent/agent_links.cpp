@@ -157,7 +157,7 @@ HeadClient::~HeadClient() {
   }
 }
 
-void HeadClient::connect(rpc::HostId parent, sys::Fd socket) {
+void HeadClient::connect(rpc::HostId parent, sys::Socket socket) {
   parent_ = parent;
   socket_ = sys::PacketSocket(std::move(socket));
 }

@@ -54,7 +54,7 @@ class RemoteAgents {
   RemoteAgents(std::string folder, Console& console) : folder_(std::move(folder)), console_(&console) {}
 
   void add(rpc::HostId host, std::string name, Time now);
-  void connect(rpc::HostId host, sys::Fd socket) { at(host).socket.emplace(std::move(socket)); }
+  void connect(rpc::HostId host, sys::Socket socket) { at(host).socket.emplace(std::move(socket)); }
   void expect(rpc::Placed worker);
   void lose(std::size_t host, std::string description, Time now);
   // Returns when to come again.
@@ -114,7 +114,7 @@ class HeadClient : NonCopyable {
   // Also keeps the clocks compared.
   std::optional<Ask> next_question();
   [[nodiscard]] std::optional<Duration> clock_offset() const { return clock_.offset(); }
-  void connect(rpc::HostId parent, sys::Fd socket);
+  void connect(rpc::HostId parent, sys::Socket socket);
   void send_if_room(const ToHead& message);
   [[nodiscard]] bool is_gone() const { return parent_ == rpc::kDriversHost && socket_.closed(); }
   void watch(sys::Poller& poller) const { socket_.watch(poller); }

@@ -49,20 +49,23 @@ class Agent {
     WorkerTable& workers = host_.workers();
     RemoteAgents& remotes = monitor_.remotes();
     std::visit(
-        Overloaded{
-            [](const rpc::Greet&) { throw Error("the driver greeted twice"); },
-            [&](rpc::StartWorker& order) { workers.add(std::move(order), std::move(fds), now); },
-            [&](const rpc::Proceed& order) { workers.proceed(order.worker); },
-            [&](const rpc::EndWorker& order) { workers.end(order, now); },
-            [&](const rpc::Probe& order) { host_.probe(order, now); },
-            [&](const rpc::Goodbye&) { host_.end_run("was ended by its driver", now); },
-            [&](rpc::Survey& survey) { monitor_.on_survey(std::move(survey.calls)); },
-            [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
-            [&](const rpc::AddHost& added) { remotes.add(added.host, added.name, now); },
-            [&](const rpc::AddChild& child) { remotes.connect(child.host, std::move(fds.at(0))); },
-            [&](const rpc::SetParent& move) { monitor_.set_parent(move.host, std::move(fds.at(0))); },
-            [&](const rpc::Placed& placed) { remotes.expect(placed); },
-            [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},
+        Overloaded{[](const rpc::Greet&) { throw Error("the driver greeted twice"); },
+                   [&](rpc::StartWorker& order) { workers.add(std::move(order), std::move(fds), now); },
+                   [&](const rpc::Proceed& order) { workers.proceed(order.worker); },
+                   [&](const rpc::EndWorker& order) { workers.end(order, now); },
+                   [&](const rpc::Probe& order) { host_.probe(order, now); },
+                   [&](const rpc::Goodbye&) { host_.end_run("was ended by its driver", now); },
+                   [&](rpc::Survey& survey) { monitor_.on_survey(std::move(survey.calls)); },
+                   [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
+                   [&](const rpc::AddHost& added) { remotes.add(added.host, added.name, now); },
+                   [&](const rpc::AddChild& child) {
+                     remotes.connect(child.host, {std::move(fds.at(0)), child.key});
+                   },
+                   [&](const rpc::SetParent& move) {
+                     monitor_.set_parent(move.host, {std::move(fds.at(0)), move.key});
+                   },
+                   [&](const rpc::Placed& placed) { remotes.expect(placed); },
+                   [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},
         any);
   }
 

@@ -21,7 +21,9 @@ class RunMonitor {
 
   void on_survey(CallSurveys calls);
   void on_census(rpc::Census census, Time now);
-  void set_parent(rpc::HostId parent, sys::Fd socket) { head_.value().connect(parent, std::move(socket)); }
+  void set_parent(rpc::HostId parent, sys::Socket socket) {
+    head_.value().connect(parent, std::move(socket));
+  }
   RemoteAgents& remotes() { return remotes_; }
 
   // Whether the run has ended, and the other hosts have had their time to say their last.

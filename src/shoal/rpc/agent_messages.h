@@ -105,14 +105,16 @@ struct AddHost {
 // Comes with a connection to that host's agent, which now reports through this one. It replaces any other.
 struct AddChild {
   HostId host = 0;
-  static auto fields(auto& self) { return std::tie(self.host); }
+  sys::LinkKey key{};
+  static auto fields(auto& self) { return std::tie(self.host, self.key); }
 };
 
 // Comes with a connection to that host's agent: after Greet on every host but the driver's, and whenever the
 // host moves. An agent ends with its connection to the driver's host. If it loses another, it waits for this.
 struct SetParent {
   HostId host = kDriversHost;
-  static auto fields(auto& self) { return std::tie(self.host); }
+  sys::LinkKey key{};
+  static auto fields(auto& self) { return std::tie(self.host, self.key); }
 };
 
 // A worker was ordered from another host, which may be lost before it has said a word of it.

@@ -22,12 +22,6 @@ void LocalWorkers::greet(HostId host, const AgentOptions& options, sys::Fd recor
   tell_agent(Greet{.host = host, .options = options}, std::move(fds));
 }
 
-void LocalWorkers::connect_agent(const ToAgent& message, sys::Fd connection) {
-  std::vector<sys::Fd> fds;
-  fds.push_back(std::move(connection));
-  tell_agent(message, std::move(fds));
-}
-
 void LocalWorkers::start(StartWorker order) {
   std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
   const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };

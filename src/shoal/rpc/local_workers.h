@@ -31,7 +31,13 @@ class LocalWorkers {
 
   void greet(HostId host, const AgentOptions& options, sys::Fd recorder_memory, sys::Fd stack_file);
   // For AddChild and SetParent.
-  void connect_agent(const ToAgent& message, sys::Fd connection);
+  template <class Message>
+  void connect_agent(Message message, sys::Socket connection) {
+    message.key = std::move(connection.key);
+    std::vector<sys::Fd> fds;
+    fds.push_back(std::move(connection.fd));
+    tell_agent(std::move(message), std::move(fds));
+  }
   void start(StartWorker order);
   // Does nothing if that worker is gone.
   void send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency);

@@ -68,9 +68,9 @@ using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving>;
 // A host daemon's connections to the driver, each past its handshake.
 struct HostSockets {
   sys::Fd lifeline;  // carries nothing, so that it fails only when a kernel stops answering
-  sys::Fd calls;
-  sys::Fd bulk;
-  sys::Fd agent;
+  sys::Socket calls;
+  sys::Socket bulk;
+  sys::Socket agent;
 };
 
 }  // namespace shoal::rpc

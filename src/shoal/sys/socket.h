@@ -41,7 +41,7 @@ class Listener : NonCopyable {
 // will not take now waits for flush(). One thread at a time may use it.
 class PacketSocket {
  public:
-  explicit PacketSocket(Fd socket) : stream_(std::move(socket)) {}
+  explicit PacketSocket(Socket socket) : stream_(std::move(socket)) {}
 
   void send(Packet packet);
   void flush();
@@ -49,10 +49,13 @@ class PacketSocket {
   std::optional<Packet> receive();
   // Waits for it, and flushes meanwhile. Nothing at the deadline or at the end of the stream.
   std::optional<Packet> receive(Time deadline);
+  // Always by way of this: a protected link may hold bytes that poll() cannot see.
   void watch(Poller& poller) const { poller.watch_stream(closed_ ? -1 : fd(), has_unsent()); }
 
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool closed() const { return closed_; }
+  // Why it closed, if the link's protection failed. Empty if the peer only ended or was lost.
+  [[nodiscard]] const std::string& trouble() const { return trouble_; }
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
   [[nodiscard]] std::size_t unsent_bytes() const { return unsent_bytes_; }
   [[nodiscard]] int fd() const { return stream_.fd(); }
@@ -65,6 +68,7 @@ class PacketSocket {
   std::string received_;
   std::deque<Fd> received_fds_;
   bool closed_ = false;
+  std::string trouble_;
 };
 
 }  // namespace shoal::sys

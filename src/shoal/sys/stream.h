@@ -7,7 +7,7 @@
 #include <string>
 
 #include "shoal/base/clock.h"
-#include "shoal/sys/fd.h"
+#include "shoal/sys/link_key.h"
 
 namespace shoal::sys {
 
@@ -24,7 +24,7 @@ class Stream {
   };
 
   Stream() = default;
-  explicit Stream(Fd socket) : socket_(std::move(socket)) {}
+  explicit Stream(Socket socket) : socket_(std::move(socket.fd)) {}
 
   // The parts count as one run of bytes, of which `done` have moved before, and not all. They are used up.
   // `fds` go with the first byte.

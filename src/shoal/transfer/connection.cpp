@@ -24,7 +24,7 @@ bool is_sound(const Status& status) {
 Connection::Connection(std::string address, Duration lost_after)
     : address_(std::move(address)), lost_after_(lost_after) {}
 
-void Connection::open(sys::Fd socket) {
+void Connection::open(sys::Socket socket) {
   break_off("");
   stream_ = sys::Stream(std::move(socket));
   stream_.keep_alive(lost_after_);

@@ -43,7 +43,7 @@ class Connection {
   Connection(std::string address, Duration lost_after);
 
   // The socket has had its handshake.
-  void open(sys::Fd socket);
+  void open(sys::Socket socket);
   // What is unsent is dropped, and a peer that was in the middle of a round shows as having given up.
   void close(std::string_view reason);
   // The same, and so is what the kernel has taken.

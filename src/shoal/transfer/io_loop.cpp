@@ -35,7 +35,7 @@ void IoLoop::use(Connection* connection, const Work& work) {
   }
 }
 
-void IoLoop::open(std::size_t peer, sys::Fd socket) {
+void IoLoop::open(std::size_t peer, sys::Socket socket) {
   const std::scoped_lock lock(mutex_);
   if (stop_at_ != kNever) return;
   Connection& connection = *connections_.at(peer);

@@ -34,7 +34,7 @@ class IoLoop : NonCopyable {
   ~IoLoop();
 
   // The peer is then told what it has missed.
-  void open(std::size_t peer, sys::Fd socket);
+  void open(std::size_t peer, sys::Socket socket);
   // Silent peers count as lost from here until end_round().
   void begin_round(RoundId round);
   // No tensor or ring is touched afterwards.

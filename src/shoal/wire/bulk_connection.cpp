@@ -8,7 +8,7 @@
 
 namespace shoal::wire {
 
-BulkConnection::BulkConnection(std::uint32_t host, sys::Fd socket, Duration patience, Find find)
+BulkConnection::BulkConnection(std::uint32_t host, sys::Socket socket, Duration patience, Find find)
     : host_(host), stream_(std::move(socket)), patience_(patience), find_(std::move(find)) {
   stream_.keep_alive(patience);
 }

@@ -21,7 +21,7 @@ class BulkConnection {
   using Find = std::function<memory::Blob(std::uint64_t number)>;
 
   // `patience` is how long the other host may be silent while it owes an answer.
-  BulkConnection(std::uint32_t host, sys::Fd socket, Duration patience, Find find);
+  BulkConnection(std::uint32_t host, sys::Socket socket, Duration patience, Find find);
 
   void ask(std::shared_ptr<const Mirror> mirror, memory::Extent part);
   // Reads and writes some. Throws an Error if the connection is broken.

@@ -42,8 +42,8 @@ void ObjectManager::name_host(std::uint32_t host, std::string name) {
   post([this, host, name = std::move(name)] { names_[host] = name; });
 }
 
-void ObjectManager::add_peer(std::uint32_t host, sys::Fd socket, Duration patience) {
-  post([this, host, patience, socket = std::make_shared<sys::Fd>(std::move(socket))] {
+void ObjectManager::add_peer(std::uint32_t host, sys::Socket socket, Duration patience) {
+  post([this, host, patience, socket = std::make_shared<sys::Socket>(std::move(socket))] {
     connections_.emplace_back(host, std::move(*socket), patience,
                               [this](std::uint64_t number) { return find(number); });
     if (const auto waiting = connecting_.extract(host)) {
@@ -52,7 +52,7 @@ void ObjectManager::add_peer(std::uint32_t host, sys::Fd socket, Duration patien
   });
 }
 
-void ObjectManager::add_neighbour(std::uint32_t host, sys::Fd socket) {
+void ObjectManager::add_neighbour(std::uint32_t host, sys::Socket socket) {
   post([this, host] {
     if (std::ranges::count(connections_, host, &BulkConnection::host) > 0) fail(host, "it has moved");
   });

@@ -31,9 +31,9 @@ class ObjectManager : public std::enable_shared_from_this<ObjectManager>, NonCop
 
   void name_host(std::uint32_t host, std::string name);
   // With no `patience`, its owner is the one who notices silence.
-  void add_peer(std::uint32_t host, sys::Fd socket, Duration patience = Duration::max());
+  void add_peer(std::uint32_t host, sys::Socket socket, Duration patience = Duration::max());
   // A standing connection, to this host's parent or a child. It replaces an earlier one of that host.
-  void add_neighbour(std::uint32_t host, sys::Fd socket);
+  void add_neighbour(std::uint32_t host, sys::Socket socket);
   // For one that has gone or moved, but is not known to be lost.
   void drop_neighbour(std::uint32_t host);
   // The neighbour that is asked for the driver's blobs.

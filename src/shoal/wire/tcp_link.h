@@ -15,7 +15,7 @@ namespace shoal::wire {
 class TcpLink final : public FramedLink {
  public:
   // `host` is the number of the end that is not the driver's.
-  TcpLink(sys::Fd socket, std::uint32_t host, std::shared_ptr<ObjectManager> objects)
+  TcpLink(sys::Socket socket, std::uint32_t host, std::shared_ptr<ObjectManager> objects)
       : FramedLink(host), stream_(std::move(socket)), objects_(std::move(objects)) {}
 
   void close() override;
