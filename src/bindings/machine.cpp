@@ -1,6 +1,7 @@
 // What this machine allows.
 
 #include "bindings/bindings.h"
+#include "shoal/sys/numa.h"
 #include "shoal/sys/process.h"
 #include "shoal/sys/resources.h"
 #include "shoal/sys/shortage.h"
@@ -17,6 +18,7 @@ void bind_machine(nb::module_& module) {
         return limit ? std::optional(std::pair(limit->room(), limit->text())) : std::nullopt;
       },
       "How many more that process may start under its nearest limit, and that limit in words.");
+  module.def("prefer_memory_of", &sys::prefer_memory_of);
   module.def("interfaces", &sys::interfaces);
   module.def("die_with", &sys::die_with);
 }

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numa_host
 import pytest
 from host_programs import command, preload_on, shown
 from hypothesis import given, settings
@@ -205,3 +206,16 @@ def test_a_preloaded_temporary_folder_goes_with_the_run_on_every_host(bed, on_ho
     driver.wait_until_nothing_is_left()
     assert len(set(folders)) == 2
     assert not any(map(os.path.exists, folders))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each node needs a CPU")
+def test_each_host_binds_its_workers_by_its_own_numa_nodes(bed, across, tmp_path):
+    def program():
+        mesh = spawn(2, gpus=1, hosts=2, threads=1)
+        print(*(sorted(cpus) for cpus in mesh.all("run")(os.sched_getaffinity, 0).result()))
+
+    theirs = numa_host.make(tmp_path) | {"CUDA_VISIBLE_DEVICES": "0"}
+    theirs["PYTHONPATH"] += f":{os.path.dirname(__file__)}"
+    variables = {"n1": theirs, "n2": {"CUDA_VISIBLE_DEVICES": "a"}}
+    cpus = sorted(os.sched_getaffinity(0))
+    assert across(bed, program, bed.nodes[:2], variables).finish() == f"{cpus[-1:]} {cpus}\n"

@@ -13,11 +13,19 @@ from typing import Any, NamedTuple
 
 from shoal import _core
 from shoal._engines.hosts.host import Code, Host, HostFacts, ThisHost, on_each
+from shoal._engines.hosts.topology import Topology
+from shoal._engines.placement.numa import Binding, binding_of
 from shoal._engines.placement.role import Role
 from shoal._engines.placement.slots import Slot
-from shoal._engines.placement.variables import Variables, inherited, thread_variables, travelling
+from shoal._engines.placement.variables import (
+    Variables,
+    inherited,
+    thread_variables,
+    travelling,
+    users_threads,
+)
 from shoal._util.shapes import coordinates
-from shoal._util.variable_names import LEFTOVERS_VARIABLE, marks_of
+from shoal._util.variable_names import BINDING_VARIABLE, LEFTOVERS_VARIABLE, marks_of
 from shoal._version import __version__
 
 _MARSHAL_VERSION = 4  # which every interpreter reads
@@ -52,6 +60,7 @@ class _HostSetup(NamedTuple):
     leftovers: str  # the list of a fork server's folders
     workers: int
     share: int  # of its CPUs, for each
+    topology: Topology
 
     def command(self, words: Iterable[str], variables: Variables) -> _core.Command:
         return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self.code.directory)
@@ -82,7 +91,9 @@ class WorkerLauncher:
         counts = Counter(slot.host for slot in slots)
         shares = {slot.host: slot.cpus for slot in slots}
         new = [host for host in counts if host not in self._hosts]
-        self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host]))
+        has_gpus = any(slot.gpus for slot in slots)
+        self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host], has_gpus))
+        self._bindings = dict(self._bindings_of(slots)) if has_gpus else {}
         self._reserve_port(None, slots[0].host)
         self.slots, self._local_ranks = slots, _local_ranks(slots)
 
@@ -113,13 +124,15 @@ class WorkerLauncher:
         variables.apply("rank", self._rank_variables(rank))
         variables.apply("env=", self.role.variables[rank])
         variables.apply("run", marks_of(self._settings.run, self.slots[rank].host.number))
+        binding = self._bindings.get(rank)
+        variables.apply("run", {BINDING_VARIABLE: binding.text if binding else None})
         return variables
 
     def launches(self, ranks: Iterable[int], extras: Mapping[int, dict[str, Any]]) -> list[_core.Launch]:
         """`extras` add to a rank's setup."""
         return [self._launch(rank, extras.get(rank, {})) for rank in ranks]
 
-    def _prepare(self, host: Host, workers: int, share: int) -> _HostSetup:
+    def _prepare(self, host: Host, workers: int, share: int, has_gpus: bool) -> _HostSetup:
         facts = host.run(ThisHost.facts)
         share = share or max(1, facts.cpus // workers)
         if warning := host.run(ThisHost.make_room, self.mesh, workers, self.role.threads or share):
@@ -141,9 +154,29 @@ class WorkerLauncher:
             variables.apply("host", {_GLOO_INTERFACE: facts.interface})
         variables.apply("run", marks_of(self._settings.run, host.number))
         leftovers = host.run(ThisHost.leftovers_file) if self.role.preload else ""
+        topology = host.run(ThisHost.topology) if has_gpus else Topology()
         return _HostSetup(
-            facts, facts.code or self._code, variables, interpreter, store, leftovers, workers, share
+            facts,
+            facts.code or self._code,
+            variables,
+            interpreter,
+            store,
+            leftovers,
+            workers,
+            share,
+            topology,
         )
+
+    def _bindings_of(self, slots: Sequence[Slot]) -> Iterator[tuple[int, Binding]]:
+        gpus_on: defaultdict[Host, list[Sequence[str]]] = defaultdict(list)
+        for slot in slots:
+            gpus_on[slot.host].append(slot.gpus)
+        for rank, (host, gpus, *_) in enumerate(slots):
+            there = self._hosts[host]
+            users = {**there.variables, **self.role.variables[rank]}
+            threads = self.role.threads or users_threads(users)
+            if binding := binding_of(there.topology, gpus, gpus_on[host], users, there.share, threads):
+                yield rank, binding
 
     def _shared_variables(self, rank: int) -> Variables:
         there = self._hosts[self.slots[rank].host]
@@ -151,7 +184,8 @@ class WorkerLauncher:
         if self.role.python is not None:
             variables.apply("python=", _activation(there.interpreter, variables))
         users = {**variables, **self.role.variables[rank]}
-        variables.apply("threads", thread_variables(self.role.threads, there.share, users))
+        share = self._bindings.get(rank, there).share
+        variables.apply("threads", thread_variables(self.role.threads, share, users))
         return variables
 
     def _rank_variables(self, rank: int) -> dict[str, str | None]:

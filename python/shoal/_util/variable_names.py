@@ -10,6 +10,9 @@ RANK_VARIABLES = frozenset(
 # For a fork server: the file in which it lists the folders that its host is to remove at the end.
 LEFTOVERS_VARIABLE = "SHOAL_LEFTOVERS"
 
+# For a worker: its NUMA nodes and their CPUs. `_worker/boot.py` has the name too.
+BINDING_VARIABLE = "SHOAL_NUMA_BINDING"
+
 
 def marks_of(run: str, host: int) -> dict[str, str | None]:
     """By which a killed agent's processes are known. Several hosts may share a kernel."""

@@ -13,6 +13,7 @@ _INSTALLED = ("site-packages", "dist-packages")
 _VARIABLES = ("SHOAL_PYTHON_SETUP", "SHOAL_WORKER_SETUP", "SHOAL_RUN")
 _DESCRIPTORS = range(3, 12)  # WorkerFd, in src/shoal/rpc/agent_messages.h
 _DRIVERS_PATH = "SHOAL_DRIVERS_PATH"  # set where Shoal is the driver's
+_BINDING = "SHOAL_NUMA_BINDING"
 
 
 def _check_inheritance() -> None:
@@ -104,12 +105,21 @@ def _check_own_shoal(drivers: str, version: str) -> None:
         sys.exit(about + ". It has Shoal " + shoal.__version__ + ", and needs the driver's " + version + ".")
 
 
+def _bind_to_numa_nodes() -> None:
+    binding = os.environ.pop(_BINDING, None)
+    if binding:
+        from shoal._util import affinity
+
+        affinity.bind(binding)
+
+
 def _main() -> None:
     is_fork_server = sys.argv[1] == "--preload"
     if not is_fork_server:
         _check_inheritance()
     python = _take("SHOAL_PYTHON_SETUP")
     drivers_path = _find_shoal(python)
+    _bind_to_numa_nodes()
     if python["is_stored"]:
         from shoal._venvs.use import hold
 
@@ -121,6 +131,7 @@ def _main() -> None:
         from shoal._worker import fork_server
 
         fds = fork_server.run(sys.argv[2:])  # returns in each fork
+        _bind_to_numa_nodes()
     if drivers_path:
         os.environ[_DRIVERS_PATH] = os.pathsep.join(drivers_path)
     label, worker_id, origin = sys.argv[1:]

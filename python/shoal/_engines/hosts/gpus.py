@@ -25,7 +25,7 @@ def gpus_of(variables: Mapping[str, str], root: str = "") -> Gpus:
     if os.path.exists(f"{root}/proc/driver/nvidia"):
         given = {CUDA: given[CUDA]} if CUDA in given else {}
     if not given:
-        positions = tuple(map(str, range(len(_amd_gpus(root)))))
+        positions = tuple(map(str, range(len(amd_gpus(root)))))
         return Gpus(positions, (ROCR,)) if positions else Gpus(_nvidia_gpus(), (CUDA,))
 
     # On AMD, ROCR filters first, and either of the others then counts within what is left.
@@ -55,7 +55,7 @@ def hardware_of(name: str, root: str = "") -> str | None:
 
 @functools.cache
 def _devices(root: str) -> tuple[str, ...]:
-    return _nvidia_gpus() or _amd_gpus(root)
+    return _nvidia_gpus() or amd_gpus(root)
 
 
 def _entries(mask: str) -> tuple[str, ...]:
@@ -66,27 +66,12 @@ def _entries(mask: str) -> tuple[str, ...]:
 
 
 def _nvidia_gpus() -> tuple[str, ...]:
-    import ctypes  # slow, and many runs want no GPU
+    from . import nvml  # ctypes is slow to import, and many runs want no GPU
 
-    try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return ()
-    if library.nvmlInit_v2() != 0:
-        return ()
-    count, device, uuid = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(96)
-    library.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    found = []
-    for index in range(count.value):
-        # It fails for a GPU that this process's cgroup may not use.
-        is_usable = library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)) == 0
-        if is_usable and library.nvmlDeviceGetUUID(device, uuid, len(uuid)) == 0:
-            found.append(uuid.value.decode())
-    library.nvmlShutdown()
-    return tuple(found)
+    return tuple(device.uuid for device in nvml.devices())
 
 
-def _amd_gpus(root: str) -> tuple[str, ...]:
+def amd_gpus(root: str) -> tuple[str, ...]:
     """ROCm numbers the kernel's compute nodes that are GPUs and that this process may open."""
     nodes = f"{root}/sys/class/kfd/kfd/topology/nodes"
     found = []

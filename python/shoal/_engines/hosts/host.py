@@ -18,6 +18,7 @@ from shoal._errors import PlacementError
 from shoal._runtime import PACKAGE
 
 from .gpus import Gpus, gpus_of
+from .topology import Topology, topology_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -106,6 +107,13 @@ class ThisHost(Host):
 
     def gpus(self) -> Gpus:
         return gpus_of(os.environ)
+
+    def topology(self) -> Topology:
+        """Workers inherit the agent's affinity, which the kernel keeps within its cgroup's."""
+        try:
+            return topology_of(os.sched_getaffinity(self._agent))
+        except OSError:  # the agent has gone, which the spawn itself reports
+            return Topology()
 
     def environments_folder(self) -> str:
         from shoal._venvs.store import environments_folder

@@ -84,6 +84,10 @@ def thread_variables(given: int | None, share: int, users: Mapping[str, str | No
     if given is not None:
         return dict.fromkeys(THREAD_VARIABLES, str(given))
     # MKL and OpenBLAS follow OpenMP's count only while their own are unset, so they must not overrule it.
-    count = (users.get("OMP_NUM_THREADS") or "").partition(",")[0]
-    count = count if count.isdecimal() and int(count) else str(share)
+    count = str(users_threads(users) or share)
     return {name: count for name in THREAD_VARIABLES if name not in users}
+
+
+def users_threads(users: Mapping[str, str | None]) -> int | None:
+    count = (users.get("OMP_NUM_THREADS") or "").partition(",")[0]
+    return int(count) if count.isdecimal() else None

@@ -15,6 +15,7 @@ from shoal import _core
 from shoal._errors import Error
 from shoal._serde import arrays, cuda
 from shoal._util import timeouts
+from shoal._util.affinity import unbound_cpus
 
 from .._plan.description import Part, Side
 from .._plan.shards import is_plain_memory
@@ -31,7 +32,6 @@ from .staging import Staging
 
 _MOST_THREADS = 8  # more would find the memory bus full
 
-_usable_cpus = functools.cache(_core.usable_cpus)
 
 ring_bytes = 0  # the core chooses, unless a test does
 
@@ -125,7 +125,7 @@ class _Mover:
         self._bound_outline = tensors.outline
 
     def _threads(self, processes: int) -> int:
-        share = _usable_cpus() // processes - self._peers.choices.spans_hosts  # one thread serves connections
+        share = unbound_cpus() // processes - self._peers.choices.spans_hosts  # one thread serves connections
         given = os.environ.get("OMP_NUM_THREADS", "")
         return max(1, min(share, int(given) if given.isdecimal() else share, _MOST_THREADS))
 
