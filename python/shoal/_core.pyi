@@ -536,7 +536,7 @@ Outcome: TypeAlias = tuple[Any, BaseException | None]  # a method's value, or it
 Command: TypeAlias = tuple[Sequence[bytes], Sequence[bytes], bytes]  # arguments, environment, directory
 Preparation: TypeAlias = tuple[Command, str]  # with what it is doing
 # The worker's command; its interpreter, and what builds that if it is missing; its fork server; and its host.
-Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int]
+Launch: TypeAlias = tuple[Command, bytes, Preparation | None, Preparation | None, int, bool]
 
 Detached: TypeAlias = tuple[int, bytes, bool]  # a descriptor, its key, and whether this end called
 

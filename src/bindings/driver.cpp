@@ -14,7 +14,7 @@ using Workers = std::vector<rpc::WorkerId>;
 // Paths and variables come as bytes, since they need not be valid UTF-8.
 using PyCommand = std::tuple<std::vector<nb::bytes>, std::vector<nb::bytes>, nb::bytes>;
 using PyPreparation = std::optional<std::pair<PyCommand, std::string>>;
-using PyLaunch = std::tuple<PyCommand, nb::bytes, PyPreparation, PyPreparation, rpc::HostId>;
+using PyLaunch = std::tuple<PyCommand, nb::bytes, PyPreparation, PyPreparation, rpc::HostId, bool>;
 using PySockets = nb::typed<nb::dict, nb::str, PySocket>;
 
 struct PySettings : nb::dict {
@@ -31,8 +31,9 @@ rpc::Launch to_launch(const PyLaunch& launch) {
   const auto to_step = [](const PyPreparation& step) {
     return step ? rpc::Preparation{to_command(step->first), step->second} : rpc::Preparation{};
   };
-  const auto& [command, interpreter, builder, fork_server, host] = launch;
-  return {to_command(command), to_string(interpreter), to_step(builder), to_step(fork_server), host};
+  const auto& [command, interpreter, builder, fork_server, host, has_only_changes] = launch;
+  return {to_command(command), to_string(interpreter), to_step(builder), to_step(fork_server), host,
+          has_only_changes};
 }
 
 rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, const nb::bytes& package) {

@@ -234,7 +234,9 @@ class Mesh(MeshRef, Generic[T_co]):
         return f"<shoal.Mesh '{self.name}' of {self._actor.name} {dict(self.shape)}{part}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = self.name, self.shape, self._workers, self._actor, self._whole, self._deadline, self._guest
+        in_order = range(self._workers[0], self._workers[0] + self._size)  # every worker may be sent this
+        workers = in_order if tuple(in_order) == self._workers else self._workers
+        fields = self.name, self.shape, workers, self._actor, self._whole, self._deadline, self._guest
         return _rejoin, (self._runtime.run, *fields)
 
     def _constructions(self) -> list[Future[Any]]:

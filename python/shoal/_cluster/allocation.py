@@ -30,7 +30,7 @@ class Allocation:
         self.colocation.allocations.add(self)
 
     def check_reach(self) -> None:
-        hosts = (slot.host for slot in self.slots if not slot.host.loss)
+        hosts = (host for host in dict.fromkeys(slot.host for slot in self.slots) if not host.loss)
         self._engine.registry.check_reach(
             hosts, f"the hosts of mesh '{self._mesh}' cannot all reach each other"
         )
@@ -38,7 +38,8 @@ class Allocation:
     def leave_lost_hosts(self, ranks: Collection[int]) -> None:
         """Of these ranks. Those that were on a host with them move too."""
         self._require_grant()
-        if not (lost := dict.fromkeys(self.slots[rank].host for rank in ranks if self.slots[rank].host.loss)):
+        hosts = dict.fromkeys(self.slots[rank].host for rank in ranks)
+        if not (lost := [host for host in hosts if host.loss]):
             return
         if self._beside:
             self._beside[0].leave_lost_hosts(self._beside[1])

@@ -164,9 +164,8 @@ class MeshController:
         """They have left their pool, and are not to be replaced."""
         self._stop_workers([group.workers[rank] for rank in ranks])  # a restart may have come as they left
         group.vacant.update(ranks)
-        self._allocator.vacate(
-            [group.launcher.slots[rank] for rank in ranks], group.occupied_slots(), group.lease
-        )
+        left = [group.launcher.slots[rank] for rank in ranks]
+        self._allocator.vacate(left, group.occupied_slots_on({slot.host for slot in left}), group.lease)
 
     def stop(self, mesh: MeshRef, wait: bool | None) -> None:
         if (group := self._groups.get(mesh._workers[0])) is None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import functools
 import json
 import marshal
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
@@ -49,6 +49,12 @@ class Position(NamedTuple):
     shape: dict[str, int]
 
 
+class _World(NamedTuple):
+    first: int | None  # its first rank in the mesh; None if it is the whole mesh
+    rank: int
+    size: int
+
+
 class _HostSetup(NamedTuple):
     """What a mesh's workers on one host have in common."""
 
@@ -62,8 +68,22 @@ class _HostSetup(NamedTuple):
     share: int  # of its CPUs, for each
     topology: Topology
 
-    def command(self, words: Iterable[str], variables: Variables) -> _core.Command:
-        return list(map(os.fsencode, words)), variables.encoded(), os.fsencode(self.code.directory)
+
+class _Commands:
+    """Makes one host's in turn, each with only the variables that differ from the last of its kind."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = os.fsencode(directory)
+        self._latest: dict[str, Variables] = {}
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._latest)
+
+    def make(self, kind: str, words: Iterable[str], variables: Variables) -> _core.Command:
+        changes = variables.changes_from(self._latest.get(kind, {}))
+        self._latest[kind] = variables
+        return list(map(os.fsencode, words)), changes, self._directory
 
 
 class WorkerLauncher:
@@ -71,9 +91,9 @@ class WorkerLauncher:
         self.mesh, self.shape = mesh, role.shape
         self.role = role._replace(beside=None)
         self._settings = settings
+        points = coordinates(role.shape)
         self.positions = [
-            Position(rank, role.size, coords, role.shape)
-            for rank, coords in enumerate(coordinates(role.shape))
+            Position(rank, len(points), coords, role.shape) for rank, coords in enumerate(points)
         ]
         self._inherited = inherited()
         self._code = Code.of_this_process()
@@ -81,13 +101,15 @@ class WorkerLauncher:
         if role.python is not None and not isinstance(role.python, str):
             self._specification = role.python._specification()
         self._hosts: dict[Host, _HostSetup] = {}
-        self._worlds: dict[int, Sequence[int]] = {}  # of ranks that are to meet only each other
+        self._worlds: dict[int, _World] = {}  # of ranks that are to meet only each other
         self._ports: dict[int | None, tuple[Host, int]] = {}  # by a world's first rank; None is the mesh's
         self.slots: Sequence[Slot] = ()
         self.place(slots)
 
     def place(self, slots: Sequence[Slot]) -> None:
         """For the first time, or with new hosts in place of lost ones."""
+        if slots is self.slots:
+            return
         counts = Counter(slot.host for slot in slots)
         shares = {slot.host: slot.cpus for slot in slots}
         new = [host for host in counts if host not in self._hosts]
@@ -95,20 +117,25 @@ class WorkerLauncher:
         self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host], has_gpus))
         self._bindings = dict(self._bindings_of(slots)) if has_gpus else {}
         self._reserve_port(None, slots[0].host)
-        self.slots, self._local_ranks = slots, _local_ranks(slots)
+        self.slots, self._has_gpus = slots, any(slot.gpus for slot in slots)
+        self.ranks_on: dict[Host, list[int]] = {host: [] for host in counts}
+        self._local_ranks = []
+        for rank, slot in enumerate(slots):
+            self._local_ranks.append(len(self.ranks_on[slot.host]))
+            self.ranks_on[slot.host].append(rank)
 
     def for_more(self, role: Role, slots: Sequence[Slot], positions: list[Position]) -> WorkerLauncher:
         """For workers that join the mesh later, with the variables and code that its first ones had."""
         more = copy.copy(self)
         more.role, more.positions = role, positions
-        more._hosts, more._worlds, more._ports = dict(self._hosts), {}, {}
+        more._hosts, more._worlds, more._ports, more.slots = dict(self._hosts), {}, {}, ()
         more.place(slots)
         return more
 
     def set_apart(self, ranks: Sequence[int]) -> None:
         """These start without the others from now on, so their RANK, WORLD_SIZE and port are their own."""
         self._reserve_port(ranks[0], self.slots[ranks[0]].host)
-        self._worlds |= dict.fromkeys(ranks, ranks)
+        self._worlds |= {rank: _World(ranks[0], index, len(ranks)) for index, rank in enumerate(ranks)}
 
     def release(self) -> None:
         while self._ports:
@@ -129,8 +156,11 @@ class WorkerLauncher:
         return variables
 
     def launches(self, ranks: Iterable[int], extras: Mapping[int, dict[str, Any]]) -> list[_core.Launch]:
-        """`extras` add to a rank's setup."""
-        return [self._launch(rank, extras.get(rank, {})) for rank in ranks]
+        """For the core to start together, in this order. `extras` add to a rank's setup."""
+        commands_on = functools.cache(lambda host: _Commands(self._hosts[host].code.directory))
+        return [
+            self._launch(rank, extras.get(rank, {}), commands_on(self.slots[rank].host)) for rank in ranks
+        ]
 
     def _prepare(self, host: Host, workers: int, share: int, has_gpus: bool) -> _HostSetup:
         facts = host.run(ThisHost.facts)
@@ -191,15 +221,16 @@ class WorkerLauncher:
     def _rank_variables(self, rank: int) -> dict[str, str | None]:
         host, own, _, visible = self.slots[rank]
         local_rank, masks = self._local_ranks[rank], {}
-        if visible and any(slot.gpus for slot in self.slots):
+        if visible and self._has_gpus:
             shown = visible.names if self.role.sees_all_gpus else own
             masks = visible.showing(shown)
             local_rank = shown.index(own[0]) if own else 0  # code passes it to set_device()
-        world, position = self._worlds.get(rank), self.positions[rank]
-        master, port = self._ports.get(world[0] if world else None, (self.slots[0].host, 0))
+        position = self.positions[rank]
+        world = self._worlds.get(rank) or _World(None, position.rank, position.size)
+        master, port = self._ports.get(world.first, (self.slots[0].host, 0))
         numbers = {
-            "RANK": world.index(rank) if world else position.rank,
-            "WORLD_SIZE": len(world) if world else position.size,
+            "RANK": world.rank,
+            "WORLD_SIZE": world.size,
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": self._hosts[host].workers,
             "MASTER_ADDR": master.listen_address[0],
@@ -207,9 +238,9 @@ class WorkerLauncher:
         }
         return {name: str(value) for name, value in numbers.items()} | masks
 
-    def _launch(self, rank: int, extras: dict[str, Any]) -> _core.Launch:
+    def _launch(self, rank: int, extras: dict[str, Any], commands: _Commands) -> _core.Launch:
         host, gpus, *_ = self.slots[rank]
-        there = self._hosts[host]
+        there, follows_another = self._hosts[host], commands.has_begun
         boot = [there.interpreter, os.path.join(there.facts.package, "_worker", "boot.py")]
         position = self.positions[rank]
         setup = {
@@ -221,8 +252,8 @@ class WorkerLauncher:
         python = self._python_setup(rank, there)
         variables = self.variables(rank)
         variables.apply("", {"SHOAL_PYTHON_SETUP": python, "SHOAL_WORKER_SETUP": _as_text(setup)})
-        command = there.command(
-            [*self.role.wrappers[rank], *boot, f"{self.mesh}[{position.rank}]"], variables
+        command = commands.make(
+            "worker", [*self.role.wrappers[rank], *boot, f"{self.mesh}[{position.rank}]"], variables
         )
 
         fork_server = None
@@ -232,10 +263,11 @@ class WorkerLauncher:
             shared.apply("", marks_of(self._settings.run, host.number) | {"SHOAL_PYTHON_SETUP": python})
             shared.apply("", {LEFTOVERS_VARIABLE: there.leftovers})
             fork_server = (
-                there.command([*boot, "--preload", *modules], shared),
+                commands.make("fork server", [*boot, "--preload", *modules], shared),
                 f"preloading {', '.join(modules)}",
             )
-        return command, os.fsencode(there.interpreter), self._builder_on(there), fork_server, host.number
+        builder = self._builder_on(there, commands)
+        return command, os.fsencode(there.interpreter), builder, fork_server, host.number, follows_another
 
     def _python_setup(self, rank: int, there: _HostSetup) -> str:
         added = (self.role.variables[rank].get("PYTHONPATH") or "").split(os.pathsep)
@@ -250,20 +282,17 @@ class WorkerLauncher:
         }
         return _as_text(setup)
 
-    def _builder_on(self, there: _HostSetup) -> _core.Preparation | None:
+    def _builder_on(self, there: _HostSetup, commands: _Commands) -> _core.Preparation | None:
         if not self._specification:
             return None
         words = [there.facts.interpreter, "-c", _BUILDER, there.store, json.dumps(self._specification)]
-        return there.command([*words, *there.code.path], there.variables), "building its environment"
+        return commands.make(
+            "builder", [*words, *there.code.path], there.variables
+        ), "building its environment"
 
 
 def _as_text(setup: dict[str, Any]) -> str:
     return marshal.dumps(setup, _MARSHAL_VERSION).hex()
-
-
-def _local_ranks(slots: Iterable[Slot]) -> list[int]:
-    counters: defaultdict[Host, Iterator[int]] = defaultdict(itertools.count)
-    return [next(counters[slot.host]) for slot in slots]
 
 
 def _activation(interpreter: str, variables: Mapping[str, str]) -> dict[str, str | None]:

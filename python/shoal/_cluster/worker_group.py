@@ -8,6 +8,7 @@ from shoal._client import calls
 from shoal._client.future import Future
 from shoal._client.mesh import Mesh
 from shoal._client.mesh_ref import MeshRef
+from shoal._engines.hosts.host import Host
 from shoal._engines.placement.slots import GpuLease, Slot
 
 from .allocation import Allocation
@@ -20,6 +21,7 @@ class ActorGroup:
     def __init__(self, mesh: Mesh[Any], arguments: calls.Packed) -> None:
         self.mesh = mesh
         self.constructions: dict[int, Future[Any]] = {}  # by rank
+        self._distinct: set[Future[Any]] = set()  # of those
         self._arguments = arguments
 
     def copy_for(self, ranks: Sequence[int]) -> "ActorGroup":
@@ -32,7 +34,7 @@ class ActorGroup:
         return bool(self._arguments[1])
 
     def has_failed(self, on: Callable[[Iterable[object]], bool]) -> bool:
-        return on(made._call.failure() for made in self.constructions.values())
+        return on(made._call.failure() for made in self._distinct)
 
     def construct(self, ranks: Sequence[int], workers: Sequence[int]) -> None:
         arguments, pieces, inputs = self._arguments
@@ -42,6 +44,7 @@ class ActorGroup:
         if self.mesh._guest:
             call.abandon(forgive=True)  # each call to it raises that error anew
         self.constructions |= dict.fromkeys(ranks, Future(call, list))
+        self._distinct = set(self.constructions.values())
 
 
 class WorkerGroup:
@@ -62,9 +65,12 @@ class WorkerGroup:
         return own is None or own.has_failed(all)
 
     def occupied_slots(self, also: Sequence[int] = ()) -> list[Slot]:
-        return [
-            slot for rank, slot in enumerate(self.launcher.slots) if rank not in self.vacant or rank in also
-        ]
+        vacant = self.vacant.difference(also)
+        return [slot for rank, slot in enumerate(self.launcher.slots) if rank not in vacant]
+
+    def occupied_slots_on(self, hosts: Iterable[Host]) -> list[Slot]:
+        ranks = (rank for host in hosts for rank in self.launcher.ranks_on[host])
+        return [self.launcher.slots[rank] for rank in ranks if rank not in self.vacant]
 
     def ranks_of(self, mesh: MeshRef) -> list[int]:
         return [worker - self.origins[0] for worker in mesh._workers]

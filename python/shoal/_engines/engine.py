@@ -1,6 +1,6 @@
 """What an engine does for a run. This base has hosts that it was given once, and places meshes on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -34,13 +34,15 @@ class Engine:
 
     def grant(self, mesh: str, role: Role, allocator: GpuAllocator) -> Grant:
         """A whole mesh, or a PlacementError and nothing held."""
-        return self._claim(mesh, role, allocator, partial(place, mesh, role), isinstance(role.gpus, list))
+        choose, is_listed = partial(place, mesh, role), isinstance(role.gpus, list)
+        return self._claim(mesh, role, allocator, choose, is_listed)
 
     def replace(
         self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
     ) -> Grant:
         """On a host that the mesh is not on, as many slots as it had on the lost one."""
-        return self._claim(mesh, role, allocator, partial(place_again, mesh, slots, lost), False)
+        choose = partial(place_again, mesh, slots, lost)
+        return self._claim(mesh, role, allocator, choose, False, {slot.host for slot in slots})
 
     def all_hosts(self) -> list[Host]:
         """Every host that it could use now, each with its agent started."""
@@ -50,11 +52,20 @@ class Engine:
         """Gives everything back. Host daemons have been told to end, and most have."""
 
     def _claim(
-        self, mesh: str, role: Role, allocator: GpuAllocator, choose: Choice, is_listed: bool
+        self,
+        mesh: str,
+        role: Role,
+        allocator: GpuAllocator,
+        choose: Choice,
+        is_listed: bool,
+        barred: Collection[Host] = (),
     ) -> Grant:
+        def usable() -> list[Host]:
+            return [host for host in self._living() if host not in barred]
+
         if not role.gpus:
-            return Grant(choose(self._living(), allocator))
-        return Grant(*self._claims.claim(mesh, self._living, allocator, choose, is_listed))
+            return Grant(choose(usable(), allocator))
+        return Grant(*self._claims.claim(mesh, usable, allocator, choose, is_listed))
 
     def _living(self) -> list[Host]:
         return [host for host in self.hosts if not host.loss]

@@ -72,8 +72,11 @@ struct Launch {
   Preparation builder{};
   Preparation fork_server{};  // which then starts the worker, in place of an exec
   HostId host = kDriversHost;
+  // Each command's environment is what differs from the last launch on that host. A bare name unsets.
+  bool has_only_changes = false;
   static auto fields(auto& self) {
-    return std::tie(self.command, self.interpreter, self.builder, self.fork_server, self.host);
+    return std::tie(self.command, self.interpreter, self.builder, self.fork_server, self.host,
+                    self.has_only_changes);
   }
 };
 

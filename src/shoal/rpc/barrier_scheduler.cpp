@@ -13,10 +13,6 @@ std::unordered_set<WorkerId> workers_of(const Route& route) {
   return {workers.begin(), workers.end()};
 }
 
-bool is_clear(const std::map<WorkerId, std::size_t>& gate) {
-  return std::ranges::all_of(gate, [](const auto& marks) { return marks.second == 0; });
-}
-
 }  // namespace
 
 void BarrierScheduler::hold(const ActiveCall& call) {
@@ -75,6 +71,7 @@ bool BarrierScheduler::is_gated(WorkerId worker) const {
 }
 
 void BarrierScheduler::release(const std::function<void(CallId)>& dispatch) {
+  if (!has_changed_) return;
   while (std::exchange(has_changed_, false)) {
     advance_gates();
     for (const CallId id : take_due()) dispatch(id);
@@ -93,7 +90,7 @@ std::vector<CallId> BarrierScheduler::take_due() {
     return awaited && awaited->contains(caller);
   };
   const auto is_due = [&](const ActiveCall& call) {
-    if (call.route().sources > 0) return gates_.contains(call.id()) && is_clear(gates_.at(call.id()));
+    if (call.route().sources > 0) return gates_.contains(call.id()) && gates_.at(call.id()).is_clear();
     return !is_early(call) && (!gate_before(call) || is_awaited(call.caller()));
   };
   std::vector<CallId> due;
@@ -124,7 +121,9 @@ std::unordered_set<WorkerId> BarrierScheduler::awaited_workers() const {
 }
 
 void BarrierScheduler::mark(CallId push, WorkerId worker) {
-  ++gates_[push][worker];
+  Gate& gate = gates_[push];
+  ++gate.marks[worker];
+  ++gate.missing;
   outbox_->send(worker, Mark{push});
 }
 
@@ -139,7 +138,7 @@ void BarrierScheduler::advance_gates() {
     return true;
   });
   for (const auto& [push, gate] : gates_) {
-    if (!is_clear(gate)) continue;
+    if (!gate.is_clear()) continue;
     for (const Target& target : calls_->at(push).route().targets) {
       if (!gate.contains(target.worker)) mark(push, target.worker);
     }
@@ -149,9 +148,10 @@ void BarrierScheduler::advance_gates() {
 void BarrierScheduler::on_mark(WorkerId from, CallId push) {
   Gate* gate = find_in(gates_, push);
   if (gate == nullptr) return;
-  std::size_t* marks = find_in(*gate, from);
+  std::size_t* marks = find_in(gate->marks, from);
   if (marks == nullptr || *marks == 0) throw Error("a mark came back twice");
-  if (--*marks == 0 && is_clear(*gate)) has_changed_ = true;
+  --*marks;
+  if (--gate->missing == 0) has_changed_ = true;
 }
 
 // A call that was let through goes ahead of the push, so its ranks must reach a new mark.
@@ -200,7 +200,7 @@ std::vector<CallId> BarrierScheduler::calls_ahead_of(const ActiveCall& call) con
 std::vector<WorkerId> BarrierScheduler::missing_at_gate(CallId push) const {
   if (!gates_.contains(push)) return {};
   std::vector<WorkerId> workers;
-  for (const auto& [worker, marks] : gates_.at(push)) {
+  for (const auto& [worker, marks] : gates_.at(push).marks) {
     if (marks > 0) workers.push_back(worker);
   }
   return workers;

@@ -50,8 +50,15 @@ class BarrierScheduler {
   [[nodiscard]] std::vector<WorkerId> missing_at_gate(CallId push) const;
 
  private:
-  // Of a push that is due: for each worker that was sent marks, how many have not come back.
-  using Gate = std::map<WorkerId, std::size_t>;
+  // Of a push that is due.
+  struct Gate {
+    std::map<WorkerId, std::size_t>
+        marks{};              // for each worker that was sent some, how many have not come back
+    std::size_t missing = 0;  // their sum
+
+    [[nodiscard]] bool contains(WorkerId worker) const { return marks.contains(worker); }
+    [[nodiscard]] bool is_clear() const { return missing == 0; }
+  };
 
   void note_earlier_calls(const ActiveCall& push);
   void block_behind(const ActiveCall& call);

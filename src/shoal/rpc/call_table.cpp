@@ -1,5 +1,7 @@
 #include "shoal/rpc/call_table.h"
 
+#include <utility>
+
 namespace shoal::rpc {
 
 bool ActiveCall::involves(const std::unordered_set<WorkerId>& workers) const {
@@ -17,7 +19,26 @@ ActiveCall& CallTable::add(Submit submit) {
     call.listed_at = ordered_.size();
     ordered_.push_back(&call);
   }
+  note_change(call);
   return call;
+}
+
+void CallTable::note_change(const ActiveCall& call) {
+  if (!lookup_) return;
+  lookup_->changed.push_back(call.id());
+  if (lookup_->index.size() + lookup_->changed.size() > lookup_->most) lookup_.reset();
+}
+
+CallIndex& CallTable::index() const {
+  if (!lookup_) {
+    Lookup& made = lookup_.emplace(Lookup{});
+    for (const ActiveCall& call : all()) made.index.add(call);
+    made.most = 2 * made.index.size();
+  }
+  for (const CallId id : std::exchange(lookup_->changed, {})) {
+    if (const ActiveCall* call = find(id)) lookup_->index.add(*call);
+  }
+  return lookup_->index;
 }
 
 void CallTable::remove(CallId id) {
@@ -28,12 +49,29 @@ void CallTable::remove(CallId id) {
   ordered_.pop_back();
 }
 
-std::vector<CallId> CallTable::calls_on(WorkerId worker) const {
-  const auto is_on_it = [worker](const ActiveCall& call) {
-    if (!call.is_held()) return std::ranges::count(call.missing(), worker) > 0;
-    return !call.route().one_group && std::ranges::count(call.route().targets, worker, &Target::worker) > 0;
+std::vector<CallPart> CallTable::calls_on(WorkerId worker) const {
+  const auto is_on_it = [&](const CallPart& part) {
+    const ActiveCall* call = find(part.call);
+    if (call == nullptr) return false;
+    const auto has_it = [&](const auto& ranks) {
+      return part.rank < ranks.size() && ranks[part.rank].worker == worker;
+    };
+    if (call->is_held()) return !call->route().one_group && has_it(call->route().targets);
+    return has_it(call->ranks) && !call->ranks[part.rank].done;
   };
-  return select(is_on_it, &ActiveCall::order);
+  std::vector<CallPart> parts;
+  std::ranges::copy_if(index().parts_of(worker), std::back_inserter(parts), is_on_it);
+  std::ranges::sort(parts, {}, [this](const CallPart& part) { return at(part.call).order(); });
+  parts.erase(std::ranges::unique(parts, {}, &CallPart::call).begin(), parts.end());
+  return parts;
+}
+
+std::vector<CallId> CallTable::calls_of(WorkerId caller) const {
+  std::vector<CallId> ids = index().made_by(caller);
+  std::erase_if(ids, [this](CallId id) { return find(id) == nullptr; });
+  std::ranges::sort(ids, {}, [this](CallId id) { return at(id).number; });
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  return ids;
 }
 
 bool CallTable::is_wanted(const ActiveCall& call) const {

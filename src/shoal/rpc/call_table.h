@@ -8,7 +8,7 @@
 #include <unordered_set>
 
 #include "shoal/base/ranges.h"
-#include "shoal/rpc/messages.h"
+#include "shoal/rpc/call_index.h"
 
 namespace shoal::rpc {
 
@@ -85,6 +85,8 @@ class CallTable {
  public:
   ActiveCall& add(Submit submit);
   void remove(CallId id);
+  // For a call that has been given its ranks.
+  void note_change(const ActiveCall& call);
 
   ActiveCall* find(CallId id) { return find_in(calls_, id); }
   [[nodiscard]] const ActiveCall* find(CallId id) const { return find_in(calls_, id); }
@@ -105,7 +107,9 @@ class CallTable {
     return ids;
   }
   // Those that the worker has yet to finish, in the order in which it takes them.
-  [[nodiscard]] std::vector<CallId> calls_on(WorkerId worker) const;
+  [[nodiscard]] std::vector<CallPart> calls_on(WorkerId worker) const;
+  // Oldest first.
+  [[nodiscard]] std::vector<CallId> calls_of(WorkerId caller) const;
 
   // Neither it nor a call that it is part of has failed, was given up, or is a stream.
   [[nodiscard]] bool is_wanted(const ActiveCall& call) const;
@@ -114,9 +118,19 @@ class CallTable {
   [[nodiscard]] std::vector<CallId> awaited(const StopScope& scope) const;
 
  private:
+  // It is made when first needed, and dropped once it has doubled, so calls pay for it only around an exit.
+  struct Lookup {
+    CallIndex index{};
+    std::size_t most = 0;
+    std::vector<CallId> changed{};  // since the index was last read
+  };
+
+  CallIndex& index() const;
+
   std::unordered_map<CallId, ActiveCall> calls_;
   std::vector<ActiveCall*> ordered_;
   std::uint64_t submitted_ = 0;
+  mutable std::optional<Lookup> lookup_;
 };
 
 }  // namespace shoal::rpc

@@ -7,6 +7,9 @@
 namespace shoal::rpc {
 namespace {
 
+// The list of ranks that failed alike is worded again at once if it has grown by one part in so many.
+constexpr std::size_t kNotableGrowth = 64;
+
 void report_consequence(std::string_view who, const ActiveCall& call, std::string_view after,
                         std::string_view error) {
   sys::report(concat(who, " also failed in ", call.title(), ", after ", after, ": ", error));
@@ -65,13 +68,30 @@ void FailureTracker::on_later_error(const ActiveCall& call, const WorkerInfo& in
       error.traceback == blame.first_error.details) {
     blame.alike.insert(std::ranges::upper_bound(blame.alike, info.rank), info.rank);
     blame.hosts_of_alike.insert(info.host);
-    if (call.has_failed())
-      outbox_->send(call.caller(), FailedAlike{.call = call.id(), .text = who_raised(call)});
+    if (!call.has_failed()) return;
+    untold_.insert(call.id());
+    if (blame.alike.size() - blame.told >= blame.told / kNotableGrowth) tell_of_alike(call.id());
   } else if (!blame.is_hushed && blame.errors.size() <= limits::kConsequences &&
              std::ranges::count(blame.errors, error.summary) == 0) {
     report_consequence(info.label(), call, blame.first_to_fail, error.summary);
     blame.errors.push_back(error.summary);
   }
+}
+
+void FailureTracker::tell_of_alike(CallId id) {
+  if (untold_.erase(id) == 0) return;
+  Blame& blame = blames_.at(id);
+  blame.told = blame.alike.size();
+  outbox_->send(caller_of(id), FailedAlike{.call = id, .text = who_raised(calls_->at(id))});
+}
+
+void FailureTracker::tick() {
+  while (!untold_.empty()) tell_of_alike(*untold_.begin());
+}
+
+void FailureTracker::forget(CallId call) {
+  tell_of_alike(call);
+  blames_.erase(call);
 }
 
 std::string FailureTracker::who_raised(const ActiveCall& call) const {
@@ -133,7 +153,7 @@ void FailureTracker::on_exit(WorkerId worker, const Exit& exit) {
 }
 
 void FailureTracker::note_death(WorkerId worker, const Exit& exit) {
-  WorkerInfo& info = (*registry_)[worker];
+  const WorkerInfo& info = (*registry_)[worker];
   Failure death{.cause = Failure::Cause::kDied,
                 .text = concat(info.label(), " on ", registry_->names_of({info.host}), " ", exit.description),
                 .rank = info.rank,
@@ -142,18 +162,19 @@ void FailureTracker::note_death(WorkerId worker, const Exit& exit) {
                 .ends_worker = worker,
                 .host_lost = exit.host_lost};
   // With no call left to fail, nobody would hear of it.
-  const auto is_unread = [this](CallId id) {
-    return calls_->at(id).has_failed() || calls_->at(id).route().is_unordered;
+  const auto is_unread = [this](const CallPart& part) {
+    const ActiveCall& call = calls_->at(part.call);
+    return call.has_failed() || call.route().is_unordered;
   };
   death.printed = std::ranges::all_of(calls_->calls_on(worker), is_unread);
   if (death.printed && !exit.host_lost) sys::report(death.text);
-  info.refusal = std::make_shared<const Failure>(std::move(death));
+  registry_->refuse(worker, std::make_shared<const Failure>(std::move(death)));
 }
 
 // A stop is no fault, but work that it cut short is worth a line, and a crash is still a crash.
 void FailureTracker::note_cut_short(WorkerId worker, const Exit& exit) {
-  for (const CallId id : calls_->calls_on(worker)) {
-    const ActiveCall& call = calls_->at(id);
+  for (const CallPart& part : calls_->calls_on(worker)) {
+    const ActiveCall& call = calls_->at(part.call);
     if (!call.is_sound() || call.kind() == CallKind::kStream || constructs(call.kind())) continue;
     if (call.route().is_unordered && !exit.crashed) continue;
     if (exit.crashed) {

@@ -32,7 +32,10 @@ class FailureTracker {
 
   // Tells the caller, and keeps the failure until somebody has read it.
   void tell_caller(const ActiveCall& call, const Failure& failure, bool started);
-  void forget(CallId call) { blames_.erase(call); }
+  void forget(CallId call);
+  // For the ranks that have failed alike since their caller was last told.
+  [[nodiscard]] bool wants_ticks() const { return !untold_.empty(); }
+  void tick();
   UnreadErrors& unread() { return unread_; }
 
  private:
@@ -44,9 +47,11 @@ class FailureTracker {
     std::string mesh_of_alike{};
     std::set<HostId> hosts_of_alike{};
     std::vector<std::uint32_t> alike{};  // the ranks that raised the first error, in order
+    std::size_t told = 0;                // how many of them the caller knows of
   };
 
   void on_later_error(const ActiveCall& call, const WorkerInfo& info, const Raised& error);
+  void tell_of_alike(CallId id);
   const WorkerInfo* stopped_peer(const ActiveCall& call, WorkerId worker);
   [[nodiscard]] std::string who_raised(const ActiveCall& call) const;
   void note_death(WorkerId worker, const Exit& exit);
@@ -56,6 +61,7 @@ class FailureTracker {
   Registry* registry_;
   Outbox* outbox_;
   std::unordered_map<CallId, Blame> blames_;  // of the calls that are not sound
+  std::set<CallId> untold_;
   UnreadErrors unread_;
   bool are_queues_closed_ = false;
 };

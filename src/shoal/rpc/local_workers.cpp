@@ -23,6 +23,7 @@ void LocalWorkers::greet(HostId host, const AgentOptions& options, sys::Fd recor
 }
 
 void LocalWorkers::start(StartWorker order) {
+  environments_.complete(order.launch);
   std::vector<sys::Fd> fds(static_cast<std::size_t>(WorkerFd::kCount));
   const auto fd = [&fds](WorkerFd which) -> sys::Fd& { return fds[static_cast<std::size_t>(which)]; };
   sys::Event event;

@@ -9,6 +9,7 @@
 #include "shoal/base/noncopyable.h"
 #include "shoal/memory/arena_file.h"
 #include "shoal/rpc/agent_messages.h"
+#include "shoal/rpc/environments.h"
 #include "shoal/rpc/reactor.h"
 #include "shoal/wire/link.h"
 
@@ -65,6 +66,7 @@ class LocalWorkers {
   std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
   std::set<WorkerId> garbled_;  // workers being killed for what they sent
   wire::Frame frame_;
+  Environments environments_;
 };
 
 }  // namespace shoal::rpc

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shoal/base/error.h"
+#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 #include "shoal/memory/arena_file.h"
 
@@ -32,6 +33,11 @@ WorkerId Registry::add(WorkerInfo info) {
   return id;
 }
 
+void Registry::refuse(WorkerId worker, std::shared_ptr<const Failure> refusal) {
+  (*this)[worker].refusal = std::move(refusal);
+  ++refusals_;
+}
+
 WorkerId Registry::put_in_place(WorkerId worker) {
   const WorkerId old = std::exchange((*this)[(*this)[worker].origin].latest, worker);
   if (old != worker) ++replacements_;
@@ -53,18 +59,24 @@ void Registry::publish(const std::string& name, std::vector<WorkerId> workers, B
   meshes_[name] = {.workers = std::move(workers), .handle = std::move(handle)};
 }
 
+const Registry::Mesh* Registry::judged(const std::string& name) {
+  Mesh* mesh = find_in(meshes_, name);
+  const std::uint64_t changes = replacements_ + refusals_;
+  if (mesh == nullptr || std::exchange(mesh->judged_at, changes) == changes) return mesh;
+  const auto info_of = [this](WorkerId id) -> const WorkerInfo& { return (*this)[latest(id)]; };
+  mesh->is_whole = std::ranges::all_of(mesh->workers, [&](WorkerId id) { return !info_of(id).refusal; });
+  mesh->was_stopped = std::ranges::any_of(mesh->workers, &WorkerInfo::was_stopped, info_of);
+  return mesh;
+}
+
 bool Registry::is_taken(const std::string& name) {
-  const auto mesh = meshes_.find(name);
-  return mesh != meshes_.end() && std::ranges::none_of(mesh->second.workers, [this](WorkerId id) {
-           return (*this)[latest(id)].refusal != nullptr;
-         });
+  const Mesh* mesh = judged(name);
+  return mesh != nullptr && mesh->is_whole;
 }
 
 Blob Registry::find(const std::string& name) {
-  const auto mesh = meshes_.find(name);
-  const auto stopped = [this](WorkerId id) { return (*this)[latest(id)].was_stopped(); };
-  return mesh == meshes_.end() || std::ranges::any_of(mesh->second.workers, stopped) ? Blob()
-                                                                                     : mesh->second.handle;
+  const Mesh* mesh = judged(name);
+  return mesh == nullptr || mesh->was_stopped ? Blob() : mesh->handle;
 }
 
 void Registry::on(NoteChannel message) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -20,7 +21,7 @@ struct WorkerInfo {
   std::size_t load = 0;       // unfinished calls
   std::size_t blocking = 0;   // those of them that keep it from starting another
   std::uint64_t last_picked = 0;
-  // Why it takes no more calls. Null while it does.
+  // Why it takes no more calls, as given to refuse(). Null while it does.
   std::shared_ptr<const Failure> refusal{};
   HostId host = kDriversHost;
   bool is_built = false;  // its constructor has returned
@@ -53,6 +54,8 @@ class Registry {
   // With those that have exited.
   std::vector<WorkerId> workers_on(HostId host) { return workers_on_[host]; }
 
+  void refuse(WorkerId worker, std::shared_ptr<const Failure> refusal);
+
   // Calls go to it from now on. Returns who had its place.
   WorkerId put_in_place(WorkerId worker);
   // It rises at that very moment, so whoever sees one count twice has reached the same workers between.
@@ -83,7 +86,14 @@ class Registry {
   struct Mesh {
     std::vector<WorkerId> workers;
     Blob handle;
+    // As of so many changes, since each worker of a large run may look a mesh up.
+    std::optional<std::uint64_t> judged_at{};
+    bool is_whole = false;
+    bool was_stopped = false;
   };
+
+  // Null if there is none.
+  const Mesh* judged(const std::string& name);
 
   std::vector<std::string> hosts_;
   std::vector<WorkerInfo> workers_;
@@ -92,6 +102,7 @@ class Registry {
   std::list<OpenChannel> channels_;
   std::uint64_t picks_ = 0;
   std::uint64_t replacements_ = 0;
+  std::uint64_t refusals_ = 0;
 };
 
 }  // namespace shoal::rpc

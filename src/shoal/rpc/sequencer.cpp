@@ -152,6 +152,7 @@ void Sequencer::invoke(ActiveCall& call, const std::vector<Target>& targets,
     submit.pieces.clear();
     submit.inputs.clear();
   }
+  calls_.note_change(call);
   barriers_.on_dispatched(call);
 }
 
@@ -407,7 +408,7 @@ void Sequencer::end_unbuilt_meshes() {
     std::erase_if(workers, [this](WorkerId id) { return registry_[id].is_built && pools_.member_of(id); });
     for (const WorkerId worker : workers) {
       stop(worker, refusal, refusal->text);
-      registry_[worker].refusal = refusal;
+      registry_.refuse(worker, refusal);
     }
     for (const WorkerId worker : workers) fail_calls_on(worker);
   }
@@ -420,9 +421,8 @@ void Sequencer::stop(WorkerId worker) {
 }
 
 void Sequencer::stop(WorkerId worker, std::shared_ptr<const Failure> refusal, const std::string& reason) {
-  WorkerInfo& info = registry_[worker];
-  if (info.refusal) return;
-  info.refusal = std::move(refusal);
+  if (registry_[worker].refusal) return;
+  registry_.refuse(worker, std::move(refusal));
   outbox_->end(worker, reason);
   barriers_.stop_after_held(worker);
   pools_.on_change(worker);
@@ -454,12 +454,12 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   failures_.on_exit(worker, exit);
   fail_calls_on(worker, exit.overran);
   // Its own calls go on, but for those that only it could feed or read.
-  const auto needs_it = [worker](const ActiveCall& call) {
-    return call.caller() == worker &&
-           (!call.submit.fed || call.kind() == CallKind::kStream || call.kind() == CallKind::kTake);
-  };
+  std::vector<CallId> orphans = calls_.calls_of(worker);
+  std::erase_if(orphans, [this](CallId id) {
+    const ActiveCall& call = calls_.at(id);
+    return call.submit.fed && call.kind() != CallKind::kStream && call.kind() != CallKind::kTake;
+  });
   // The newest first, since dropping a take may let the one behind it be served.
-  const std::vector<CallId> orphans = calls_.select(needs_it, &ActiveCall::number);
   for (const CallId id : std::views::reverse(orphans)) on(worker, Resume{.call = id, .items = 0});
   queues_.on_exit(worker, exit.host_lost);
   registry_[worker].has_exited = true;
@@ -469,15 +469,14 @@ void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
 
 void Sequencer::forgive_calls_of(WorkerId caller) {
   failures_.unread().forgive_calls_of(caller);
-  const auto is_its_own = [caller](const ActiveCall& call) { return call.caller() == caller; };
-  for (const CallId id : calls_.select(is_its_own, &ActiveCall::number)) calls_.at(id).forgiven = true;
+  for (const CallId id : calls_.calls_of(caller)) calls_.at(id).forgiven = true;
 }
 
 // The other ranks still run what is queued on them: some may have begun, and wait for the rest.
 void Sequencer::fail_calls_on(WorkerId worker, CallId overran) {
   const WorkerInfo& info = registry_[worker];
   const bool was_restarted = registry_.latest(worker) != worker;
-  for (const CallId id : calls_.calls_on(worker)) {
+  for (const auto& [id, call_rank] : calls_.calls_on(worker)) {
     ActiveCall& call = calls_.at(id);
     // A stop has waited for its calls, or was told not to. A restart waits for nothing, so what it cuts short
     // is lost.
@@ -488,8 +487,7 @@ void Sequencer::fail_calls_on(WorkerId worker, CallId overran) {
       drop(call, *info.refusal);
       continue;
     }
-    const auto rank = std::ranges::find(call.ranks, worker, &Target::worker);
-    finish_rank(worker, id, static_cast<std::uint32_t>(rank - call.ranks.begin()));
+    finish_rank(worker, id, call_rank);
     if (!is_replaced && !(call.is_suspect() && info.was_stopped())) {
       failures_.blame_worker(call, worker);
       Failure failure = *info.refusal;

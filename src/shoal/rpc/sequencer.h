@@ -50,7 +50,7 @@ class Sequencer : NonCopyable {
 
   // While this is true, tick() is due every limits::kTick.
   [[nodiscard]] bool wants_ticks() const {
-    return pools_.wants_ticks() || queues_.wants_ticks() || barriers_.holds_any();
+    return pools_.wants_ticks() || queues_.wants_ticks() || failures_.wants_ticks() || barriers_.holds_any();
   }
   void tick();
 

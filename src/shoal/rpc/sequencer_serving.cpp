@@ -50,8 +50,8 @@ void Sequencer::carry_out(const PoolScheduler::Order& order) {
     for (const Target& rank : order.member->ranks) {
       if (order.kind == Kind::kStop) {
         stop(rank.worker, order.failure, order.failure->text);
-      } else if (WorkerInfo& info = registry_[rank.worker]; !info.refusal) {
-        info.refusal = order.failure;
+      } else if (!registry_[rank.worker].refusal) {
+        registry_.refuse(rank.worker, order.failure);
         outbox_->kill(rank.worker, order.failure->text.substr(0, order.failure->text.find('\n')));
       }
     }
@@ -205,6 +205,7 @@ void Sequencer::tick() {
   ++ticks_;
   pools_.tick(ticks_);
   queues_.tick(ticks_);
+  failures_.tick();
   report_long_pushes();
   follow_up();
 }

@@ -1,7 +1,6 @@
 """Asks the hosts, and measures between them."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -17,6 +16,7 @@ Pair = tuple[str, str]  # from, to
 
 _SLOW_SHARE = 1 / 3
 _MOST_RETRIED = 4
+_EVERY_PAIR_UP_TO = 256  # hosts
 
 
 @dataclass
@@ -50,13 +50,13 @@ class Prober:
     def probe(self) -> Measurements:
         self._measured.hosts = list(self._ask(lambda host: host.run(probes.host_info)).values())
         if len(self._hosts) > 1:
-            self._try_every_pair()
+            self._try_pairs()
             self._measure_ring()
         return self._measured
 
-    def _try_every_pair(self) -> None:
-        hosts = list(self._hosts.values())
-        found = self._ask(lambda host: reach.troubles_of(host, [one for one in hosts if one is not host]))
+    def _try_pairs(self) -> None:
+        pairs = reach.pairs_to_try(list(self._hosts.values()), few=_EVERY_PAIR_UP_TO)
+        found = self._ask(lambda host: reach.troubles_of(host, pairs[host]))
         for name, troubles in found.items():
             self._measured.unreachable |= {(name, other.name): why for other, why in troubles.items()}
 
@@ -114,9 +114,13 @@ class Prober:
 def _rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
     """No host is in a round twice, so no stream shares its interface."""
     rounds: list[list[Pair]] = []
+    busy: dict[str, set[int]] = {}  # each host's rounds
     for pair in pairs:
-        if free := next((some for some in rounds if {*pair}.isdisjoint(itertools.chain(*some))), None):
-            free.append(pair)
-        else:
-            rounds.append([pair])
+        taken = [busy.setdefault(name, set()) for name in pair]
+        number = min(set(range(len(rounds) + 1)).difference(*taken))
+        if number == len(rounds):
+            rounds.append([])
+        rounds[number].append(pair)
+        for some in taken:
+            some.add(number)
     return rounds

@@ -68,6 +68,8 @@ class Members:
         self.replaced = 0
         self._controller, self._driver = controller, driver
         self._members: dict[int, Member] = {}
+        self._leavers = 0
+        self._leaving: set[int] = set()  # their workers
         self._resizes: list[_Resize] = []
         for index, ranks in enumerate(template.members):
             self._enlist(Member(index, template.group, ranks, []))
@@ -77,9 +79,9 @@ class Members:
         if size * len(self.template.members[-1]) > MOST_RANKS:
             raise ValueError(f"a pool has at most {MOST_RANKS:,} workers, so it cannot have {size:,} members")
         staying, added = self._staying(), list[Member]()
+        free = (index for index in itertools.count() if index not in self._members)
         try:
-            for _ in range(size - len(staying)):
-                index = next(index for index in itertools.count() if index not in self._members)
+            for index in itertools.islice(free, max(0, size - len(staying))):
                 added.append(member := Member(index, *self._start(index), [], is_on_trial=True))
                 self._enlist(member)
         except Exception:
@@ -135,6 +137,8 @@ class Members:
 
     def _remove(self, member: Member) -> None:
         member.is_leaving = True
+        self._leavers += 1
+        self._leaving.update(member.workers)
         self._driver.remove_member(self.number, member.index)
 
     def _start(self, index: int) -> tuple[WorkerGroup, list[int]]:
@@ -180,7 +184,7 @@ class Members:
 
     def _go_on_without(self, member: Member, why: str) -> None:
         self._drop(member)
-        name, left = self.template.name, len(self._staying())
+        name, left = self.template.name, len(self._members) - self._leavers
         waiting = [resize for resize in self._resizes if member in resize.added]
         if not left:
             self.close(f"pool '{name}' has lost its last member: {why}", has_failed=True)
@@ -193,6 +197,8 @@ class Members:
     def _drop(self, member: Member) -> None:
         if self._members.pop(member.index, None) is None:
             return
+        self._leavers -= member.is_leaving
+        self._leaving.difference_update(member.workers)
         self.channels.drop_member(member.index)
         if member.group is self.template.group:
             self._controller.vacate(member.group, member.ranks)
@@ -202,8 +208,8 @@ class Members:
     def _settle(self) -> None:
         if self.is_closed:
             return
-        self._driver.set_pool_size(self.number, len(self._staying()))
-        leaving = {worker for one in self._members.values() if one.is_leaving for worker in one.workers}
+        self._driver.set_pool_size(self.number, len(self._members) - self._leavers)
+        leaving = self._leaving
         for resize in list(self._resizes):
             if leaving and resize.caller not in leaving:  # a leaver that waited could never finish its call
                 continue

@@ -134,14 +134,13 @@ def _check_reach(peers: Sequence[TorchRank], hosts: Sequence[Host]) -> None:
     living = [host for host in dict.fromkeys(hosts) if not host.loss]
     if len(living) < 2:
         return
-    from shoal._engines.hosts.reach import refuse_unless_reached
+    from shoal._engines.hosts.reach import pairs_to_try, refuse_unless_reached
 
-    places = [
-        f"{_few([one.label for one, its in zip(peers, hosts, strict=True) if its is host])} on {host.name}"
-        for host in living
-    ]
-    pairs = {host: [other for other in living if other is not host] for host in living}
-    refuse_unless_reached(pairs, f"no torch group can be formed of {_few(places, '; ')}")
+    labels: dict[Host, list[str]] = {}
+    for peer, host in zip(peers, hosts, strict=True):
+        labels.setdefault(host, []).append(peer.label)
+    places = [f"{_few(labels[host])} on {host.name}" for host in living]
+    refuse_unless_reached(pairs_to_try(living), f"no torch group can be formed of {_few(places, '; ')}")
 
 
 def _few(names: Sequence[str], between: str = ", ") -> str:

@@ -23,6 +23,7 @@ from .topology import Topology, topology_of
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_HOSTS_AT_ONCE = 128
 _OWN_THREADS = 2  # of each worker
 # For each worker, and besides, while one starts.
 _AGENTS_DESCRIPTORS, _DRIVERS_DESCRIPTORS, _SPARE_DESCRIPTORS = 5, 1, 32
@@ -181,7 +182,7 @@ def usable_cpus() -> int:
 
 
 def on_each(hosts: Iterable[Host], work: Callable[[Host], T]) -> dict[Host, T]:
-    """All at once. On daemon threads, which Ctrl-C and the exit need not wait for."""
+    """Many at once. On daemon threads, which Ctrl-C and the exit need not wait for."""
     hosts = list(dict.fromkeys(hosts))
     if len(hosts) < 2:
         return {host: work(host) for host in hosts}
@@ -189,14 +190,17 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], T]) -> dict[Host, T]:
 
     outcomes: dict[Host, Future[T]] = {host: Future() for host in hosts}
 
-    def attend_to(host: Host) -> None:
-        try:
-            outcomes[host].set_result(work(host))
-        except BaseException as error:
-            outcomes[host].set_exception(error)
+    waiting = iter(hosts)
 
-    for host in hosts:
-        threading.Thread(target=attend_to, args=(host,), daemon=True).start()
+    def attend() -> None:
+        for host in waiting:
+            try:
+                outcomes[host].set_result(work(host))
+            except BaseException as error:
+                outcomes[host].set_exception(error)
+
+    for _ in hosts[:_HOSTS_AT_ONCE]:
+        threading.Thread(target=attend, daemon=True).start()
     return {host: outcome.result() for host, outcome in outcomes.items()}
 
 

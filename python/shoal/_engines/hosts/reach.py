@@ -1,6 +1,6 @@
 """Whether hosts can connect to each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal._errors import Unreachable
@@ -12,6 +12,26 @@ from .host import Host, ThisHost, on_each
 
 ADVICE = f"Look for a firewall, or choose another network with {OVERRIDE}."
 _MOST_SHOWN = 10
+
+
+def pairs_to_try(
+    hosts: Sequence[Host], reached: Mapping[Host, Collection[Host]] = {}, few: int = 32
+) -> dict[Host, list[Host]]:
+    """For each host, those that it should try and has not `reached`.
+
+    Among `few` or less, that is all the others. Among more it is the one before and the one after it, and
+    the first time also one halfway round, which is likely behind another switch.
+    """
+    count, pairs = len(hosts), {}
+    for index, host in enumerate(hosts):
+        known = reached.get(host, ())
+        others = hosts
+        if count > few:
+            steps = (-1, 1) if known else (-1, 1, count // 2)
+            others = [hosts[(index + step) % count] for step in steps]
+        if untried := [other for other in others if other is not host and other not in known]:
+            pairs[host] = untried
+    return pairs
 
 
 def troubles_of(host: Host, others: Sequence[Host]) -> dict[Host, str]:

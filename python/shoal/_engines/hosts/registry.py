@@ -64,7 +64,7 @@ class HostRegistry:
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
         self._journals: list[threading.Thread] = []  # that take what other hosts' workers log
-        self._reached: set[tuple[Host, Host]] = set()
+        self._reached: dict[Host, set[Host]] = {}
 
     def join_config(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
         """One line, which holds the run's secret.
@@ -106,18 +106,15 @@ class HostRegistry:
         return self._add_hosts(names)
 
     def check_reach(self, hosts: Iterable[Host], purpose: str) -> None:
-        """Raises unless each of them can connect to every other."""
-        hosts = list(dict.fromkeys(hosts))
-        untried = {
-            host: [other for other in hosts if other is not host and (host, other) not in self._reached]
-            for host in hosts
-        }
-        if not any(untried.values()):
+        """Raises unless they can connect to each other."""
+        if len(distinct := list(dict.fromkeys(hosts))) < 2:
             return
-        from .reach import refuse_unless_reached
+        from .reach import pairs_to_try, refuse_unless_reached
 
+        untried = pairs_to_try(distinct, self._reached)
         refuse_unless_reached(untried, purpose)
-        self._reached.update((host, other) for host, others in untried.items() for other in others)
+        for host, others in untried.items():
+            self._reached.setdefault(host, set()).update(others)
 
     def stop_workers(self, workers: Collection[int]) -> None:
         """Returns at once."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal._errors import PlacementError
+from shoal._util.words import first_few
 
 from ..hosts.gpus import Gpus
 from ..hosts.host import Host, on_each
@@ -16,6 +17,7 @@ from .role import Device, Role
 from .spreading import counts_by_host
 
 _HOSTS_SHOWN = 16
+_GPUS_SHOWN = 64
 
 Others = Mapping[Host, Mapping[str, Sequence[str]]]
 """By host and GPU: the meshes of other runs that have it, in words."""
@@ -81,7 +83,7 @@ class GpuAllocator:
         ]
         if kept := [(gpu, other) for gpu, other in others if not other.is_released()]:
             raise PlacementError(f"another mesh has taken the GPUs of '{lease.mesh}': {_in_words(kept)}")
-        workers = {worker for _, other in others for worker in other.workers}
+        workers = {worker for other in {other for _, other in others} for worker in other.workers}
         return sorted(workers), f"for {_in_words(others)}, which is stopping" if others else ""
 
     def record(self, slots: Sequence[Slot], lease: GpuLease) -> None:
@@ -136,12 +138,11 @@ def place(mesh: str, role: Role, hosts: Sequence[Host], allocator: GpuAllocator)
 
 
 def place_again(
-    mesh: str, slots: Sequence[Slot], lost: Host, hosts: Sequence[Host], allocator: GpuAllocator
+    mesh: str, slots: Sequence[Slot], lost: Host, spare: Sequence[Host], allocator: GpuAllocator
 ) -> list[Slot]:
     """Ranks that shared a GPU still do."""
     moving = [slot for slot in slots if slot.host is lost]
     needed = [gpu for _, gpu in _gpus_of(moving)]
-    spare = [host for host in hosts if all(host is not slot.host for slot in slots)]
     for host in spare:
         visible = host.gpus() if needed else None
         if len(free := allocator.free(host, visible.names if visible else ())) >= len(needed):
@@ -192,7 +193,9 @@ def held_in_words(held: Iterable[tuple[str, str]]) -> str:
     by_user: dict[str, list[str]] = {}
     for gpu, user in held:
         by_user.setdefault(user, []).append(gpu)
-    return " and ".join(f"GPU {','.join(some)}, held by {user}" for user, some in by_user.items())
+    return " and ".join(
+        f"GPU {','.join(first_few(some, _GPUS_SHOWN))}, held by {user}" for user, some in by_user.items()
+    )
 
 
 def _capacity(hosts: Sequence[Host], allocator: GpuAllocator) -> str:

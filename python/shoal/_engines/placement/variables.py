@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shoal._util.variable_names import MASKS
 
@@ -51,8 +52,10 @@ class Variables(dict[str, str]):
         other._sources = dict(self._sources)
         return other
 
-    def encoded(self) -> list[bytes]:
-        return [os.fsencode(f"{name}={value}") for name, value in self.items()]
+    def changes_from(self, earlier: Mapping[str, str]) -> list[bytes]:
+        """As the core takes them: a bare name for each that is gone."""
+        changed = [f"{name}={value}" for name, value in self.items() if earlier.get(name) != value]
+        return list(map(os.fsencode, [*changed, *(earlier.keys() - self.keys())]))
 
     def __str__(self) -> str:
         return "\n".join(
@@ -69,15 +72,23 @@ def travelling(
     drivers: Mapping[str, str], theirs: Mapping[str, str], own_code: bool
 ) -> dict[str, str | None]:
     """What another host takes from the driver: what it lacks, and what the program has changed."""
-    with open("/proc/self/environ", "rb") as file:
-        at_first = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
-    staying = _OF_ONE_HOST + _OF_ONE_INSTALL * own_code
-    stays = re.compile("|".join(map(fnmatch.translate, staying))).match
+    at_first, stays = _first_variables(), _matcher(_OF_ONE_HOST + _OF_ONE_INSTALL * own_code)
     return {
         name: drivers.get(name)
         for name in {*drivers, *at_first}
         if (name not in theirs or drivers.get(name) != at_first.get(name)) and not stays(name)
     }
+
+
+@functools.cache
+def _first_variables() -> Mapping[str, str]:
+    with open("/proc/self/environ", "rb") as file:
+        return dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+
+
+@functools.cache
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
+    return re.compile("|".join(map(fnmatch.translate, patterns))).match
 
 
 def thread_variables(given: int | None, share: int, users: Mapping[str, str | None]) -> dict[str, str]:
