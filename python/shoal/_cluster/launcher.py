@@ -7,7 +7,7 @@ import functools
 import json
 import marshal
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
