@@ -53,6 +53,15 @@ inline constexpr std::size_t kInputBytes = 512 * kMiB;
 // A blob is fetched in whole blocks, and in parts of at most the second size.
 inline constexpr std::size_t kFetchBlock = 64 * kKiB;
 inline constexpr std::size_t kFetchBytes = kMiB;
+// How many connections for blobs a host keeps besides those of the tree.
+inline constexpr std::size_t kBulkPeers = 256;
+// This many hosts read a result straight from its host, and further ones through the tree.
+inline constexpr std::size_t kDirectReaders = 16;
+// How far a host fetches ahead of what a child has taken.
+inline constexpr std::size_t kForwardingBytes = 8 * kMiB;
+// A blob that one child asked for is kept for the others this long, or until this much more has come.
+inline constexpr std::chrono::seconds kMirrorLinger{2};
+inline constexpr std::size_t kLingeringBytes = 256 * kMiB;
 // How long a rank's result waits for those of the same call's other ranks on its host.
 inline constexpr std::chrono::milliseconds kReplyGathering{1};
 // Output and records past this are dropped while the driver's host does not take them.
@@ -70,7 +79,7 @@ inline constexpr std::size_t kSmallestRing = 64 * kKiB;
 inline constexpr std::size_t kSegmentsPerRing = 8;
 // A host forwards a segment only once it has all of it, so each host of a chain adds one's time on the way.
 inline constexpr std::size_t kForwardedSegment = 256 * kKiB;
-inline constexpr std::size_t kWeightPeers = 4096;
+inline constexpr std::size_t kWeightPeers = 10'240;
 // What a sender may say about the tensors that it lends.
 inline constexpr std::size_t kNoteBytes = 64 * kMiB;
 // How many elements of a shard are compared between its replicas, and what all of a sender's digests may

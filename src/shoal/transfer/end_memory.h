@@ -126,7 +126,7 @@ class EndMemory : NonCopyable {
   };
 
   static constexpr Area kNote{
-      .at = 128 * limits::kKiB, .bytes = limits::kNoteBytes, .contents = "the list of shared tensors"};
+      .at = 256 * limits::kKiB, .bytes = limits::kNoteBytes, .contents = "the list of shared tensors"};
   static constexpr Area kSamples{.at = kNote.at + kNote.bytes,
                                  .bytes = limits::kSampleBytes,
                                  .contents = "the samples of replicated tensors"};

@@ -4,12 +4,28 @@
 #include <system_error>
 
 #include "shoal/base/error.h"
+#include "shoal/base/limits.h"
 #include "shoal/base/text.h"
 
 namespace shoal::wire {
+namespace {
 
-BulkConnection::BulkConnection(std::uint32_t host, sys::Socket socket, Duration patience, Find find)
-    : host_(host), stream_(std::move(socket)), patience_(patience), find_(std::move(find)) {
+template <class T>
+T pop(std::deque<T>& queue) {
+  T first = std::move(queue.front());
+  queue.pop_front();
+  return first;
+}
+
+bool is_part_of(const BlobName& blob, memory::Extent part) {
+  return blob.size <= limits::kRegionBytes && part.offset < blob.size && part.size > 0 &&
+         part.size <= std::min<std::uint64_t>(limits::kFetchBytes, blob.size - part.offset);
+}
+
+}  // namespace
+
+BulkConnection::BulkConnection(Owner& owner, std::uint32_t host, sys::Socket socket, Duration patience)
+    : owner_(&owner), host_(host), stream_(std::move(socket)), patience_(patience) {
   stream_.keep_alive(patience);
 }
 
@@ -18,21 +34,36 @@ void BulkConnection::check_for_silence() const {
     throw Error(concat("it has not answered for ", time_span(patience_)));
 }
 
-void BulkConnection::ask(std::shared_ptr<const Mirror> mirror, memory::Extent part) {
-  questions_.push_back({.kind = static_cast<std::uint64_t>(Kind::kQuestion),
-                        .number = mirror->ref().extent.offset,
-                        .part = part});
-  asked_.push_back({.mirror = std::move(mirror), .part = part});
+void BulkConnection::ask(PartRequest request) {
+  questions_.push_back({.question = ++last_question_, .blob = request.blob, .part = request.part});
+  asked_.emplace_hint(asked_.end(), last_question_, std::move(request));
 }
 
-void BulkConnection::watch(sys::Poller& poller) const {
-  poller.watch_stream(fd(), sending_ || !questions_.empty() || !owed_.empty());
+void BulkConnection::begin_closing() {
+  if (!std::exchange(is_closing_, true)) questions_.push_back({.kind = Kind::kNoMoreQuestions});
 }
+
+std::vector<PartRequest> BulkConnection::take_unanswered() {
+  std::vector<PartRequest> requests;
+  for (auto& [question, request] : std::exchange(asked_, {})) requests.push_back(std::move(request));
+  return requests;
+}
+
+bool BulkConnection::has_unsent() const {
+  return sending_ || !questions_.empty() || !owed_.empty() || !forwarded_.empty();
+}
+
+void BulkConnection::watch(sys::Poller& poller) const { poller.watch_stream(fd(), has_unsent()); }
 
 void BulkConnection::move() {
-  constexpr int kMessagesAtOnce = 8;  // so that the object manager's other connections get theirs
-  for (int count = 0; count < kMessagesAtOnce && receive_one();) ++count;
-  for (int count = 0; count < kMessagesAtOnce && send_one();) ++count;
+  constexpr int kMessagesAtOnce = 8;
+  int received = 0;
+  while (received < kMessagesAtOnce && receive_one()) ++received;
+  has_more_ = received == kMessagesAtOnce;
+  forward_some();
+  for (int sent = 0; sent < kMessagesAtOnce && send_one();) ++sent;
+  forward_some();
+  last_used_ = Clock::now();
 }
 
 bool BulkConnection::transfer(Message& message, bool sends) {
@@ -45,25 +76,43 @@ bool BulkConnection::transfer(Message& message, bool sends) {
   return message.is_whole();
 }
 
-bool BulkConnection::send_one() {
-  if (!sending_ && !questions_.empty()) {
-    sending_ = {.header = questions_.front()};
-    questions_.pop_front();
-  } else if (!sending_ && !owed_.empty()) {
-    sending_ = {.header = owed_.front()};
-    owed_.pop_front();
-    const auto [offset, size] = sending_->header.part;
-    const memory::Blob blob = find_(sending_->header.number);
-    const bool is_there = !blob.empty() && offset <= blob.size() && size <= blob.size() - offset;
-    sending_->header.kind = static_cast<std::uint64_t>(is_there ? Kind::kBytes : Kind::kGone);
-    if (is_there) {
-      sending_->body = blob.view();
-      sending_->body.bytes = sending_->body.bytes.subspan(offset, size);
-    }
+BulkConnection::Message BulkConnection::answer_to(Header question, memory::View bytes) {
+  question.kind = bytes.bytes.empty() ? Kind::kRefusal : Kind::kBytes;
+  return {.header = question, .body = std::move(bytes)};
+}
+
+std::optional<BulkConnection::Message> BulkConnection::next_to_send() {
+  if (!questions_.empty()) return Message{.header = pop(questions_)};
+  forwarded_go_next_ = !forwarded_go_next_;
+  if (!forwarded_.empty() && (forwarded_go_next_ || owed_.empty())) {
+    forwarding_ -= forwarded_.front().header.part.size;
+    return pop(forwarded_);
   }
+  if (owed_.empty()) return std::nullopt;
+  const Header question = pop(owed_);
+  const memory::Blob blob = owner_->find(question.blob.number);
+  if (blob.size() != question.blob.size) return answer_to(question, {});
+  memory::View view = blob.view();
+  view.bytes = view.bytes.subspan(question.part.offset, question.part.size);
+  return answer_to(question, std::move(view));
+}
+
+bool BulkConnection::send_one() {
+  if (!sending_) sending_ = next_to_send();
   if (!sending_ || !transfer(*sending_, true)) return false;
   sending_.reset();
   return true;
+}
+
+// No further ahead than the other end reads, so that parts do not pile up here.
+void BulkConnection::forward_some() {
+  while (!to_forward_.empty() && forwarding_ < limits::kForwardingBytes) {
+    const Header question = pop(to_forward_);
+    forwarding_ += question.part.size;
+    owner_->forward(question.blob, question.part, [weak = weak_from_this(), question](memory::View bytes) {
+      if (const auto self = weak.lock()) self->forwarded_.push_back(answer_to(question, std::move(bytes)));
+    });
+  }
 }
 
 bool BulkConnection::receive_one() {
@@ -72,38 +121,42 @@ bool BulkConnection::receive_one() {
     take_header();
   }
   if (!receiving_.is_whole() && !transfer(receiving_, false)) return false;
-  if (std::exchange(receiving_, {}).header.kind == static_cast<std::uint64_t>(Kind::kQuestion)) return true;
-  const Question answered = std::move(asked_.front());
-  asked_.pop_front();
-  if (trouble_.empty()) {
-    answered.mirror->note_arrived(answered.part);
-  } else {
-    answered.mirror->note_failed(answered.part, std::exchange(trouble_, {}));
-  }
+  const Header header = std::exchange(receiving_, {}).header;
+  if (header.kind == Kind::kBytes || header.kind == Kind::kRefusal) take_answer(header);
   return true;
 }
 
 void BulkConnection::take_header() {
   const Header& header = receiving_.header;
-  if (header.kind == static_cast<std::uint64_t>(Kind::kQuestion)) {
-    owed_.push_back(header);
+  if (header.kind == Kind::kNoMoreQuestions) {
+    has_last_question_ = true;
+    begin_closing();
     return;
   }
-  if (asked_.empty() || asked_.front().part.size != header.part.size)
+  if (header.kind == Kind::kQuestion) {
+    if (!is_part_of(header.blob, header.part)) throw Error("it asked for a part that no value has");
+    (header.blob.host == owner_->own_host() ? owed_ : to_forward_).push_back(header);
+    return;
+  }
+  const auto asked = asked_.find(header.question);
+  if (asked == asked_.end() || asked->second.part.size != header.part.size || header.kind > Kind::kRefusal)
     throw Error("it sent what nobody had asked for");
-  // A mirror holds its original through the links, so that goes only when its host has closed them.
-  if (header.kind != static_cast<std::uint64_t>(Kind::kBytes)) throw Error("it is leaving the run");
+  if (header.kind == Kind::kRefusal) return;
   try {
-    receiving_.body = asked_.front().mirror->room_for(asked_.front().part);
+    receiving_.body = asked->second.room();
   } catch (const Error& error) {
     trouble_ = error.what();
     receiving_.body = memory::Blob(std::string(header.part.size, '\0')).view();
   }
 }
 
-void BulkConnection::fail(const std::string& trouble) {
-  for (const Question& question : std::exchange(asked_, {}))
-    question.mirror->note_failed(question.part, trouble);
+void BulkConnection::take_answer(const Header& header) {
+  PartRequest request = std::move(asked_.extract(header.question).mapped());
+  if (header.kind == Kind::kRefusal) {
+    owner_->on_refused(host_, std::move(request));
+  } else {
+    request.done(std::exchange(trouble_, {}));
+  }
 }
 
 }  // namespace shoal::wire

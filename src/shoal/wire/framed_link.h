@@ -18,7 +18,8 @@ struct BlobRef {
   std::uint64_t id = 0;
   memory::Extent extent{};  // between hosts, its offset is the blob's number in the object manager of `host`
   std::uint32_t host = 0;
-  std::uint16_t scarce = 0;
+  std::uint8_t is_shared = 0;  // between hosts: so many were offered it that it is best passed down the tree
+  std::uint8_t scarce = 0;
   std::uint8_t is_here = 0;
   std::uint8_t is_manifest = 0;  // its parts have the ids that follow its own
 };

@@ -13,30 +13,24 @@
 namespace shoal::wire {
 
 // Room in this host's arena for another host's blob, which is filled block by block as parts are asked for.
-class Mirror final : public Borrowed, public std::enable_shared_from_this<Mirror> {
+class Mirror : NonCopyable {
  public:
-  struct Order {
-    std::shared_ptr<const Mirror> mirror;
-    memory::Ranges ranges;
-    memory::Fetched done;
-  };
-  using Post = std::function<void(Order)>;
+  Mirror(memory::Allocator& allocator, std::uint64_t size);
 
-  Mirror(std::shared_ptr<FramedLink> link, const BlobRef& ref, std::shared_ptr<memory::SparseExtent> room,
-         std::shared_ptr<memory::ArenaFile> file, Post post);
-
-  [[nodiscard]] bool is_here() const override { return missing_.load() == 0; }
-  void fetch(memory::Ranges ranges, memory::Fetched done) const override;
+  [[nodiscard]] bool is_whole() const { return missing_.load() == 0; }
+  [[nodiscard]] memory::Extent extent() const { return {.offset = room_->offset(), .size = size_}; }
+  [[nodiscard]] const std::shared_ptr<memory::ArenaFile>& file() const { return file_; }
 
   // The rest is for the object manager's thread.
 
-  // Returns the parts that must now be asked for, none of them larger than limits::kFetchBytes.
-  memory::Ranges take(const Order& order) const;
+  // Calls `done` once the ranges are here. Returns the parts that must now be asked for, none of them larger
+  // than limits::kFetchBytes.
+  memory::Ranges await(const memory::Ranges& ranges, memory::Fetched done);
+  [[nodiscard]] memory::View view(memory::Extent part) const;
   // Throws an Error if there is no memory for it.
   [[nodiscard]] memory::View room_for(memory::Extent part) const;
-  void note_arrived(memory::Extent part) const;
-  // It can be asked for again.
-  void note_failed(memory::Extent part, const std::string& trouble) const;
+  // With no trouble, the part is here. Otherwise it can be asked for again.
+  void note_outcome(memory::Extent part, const std::string& trouble);
 
  private:
   enum class Block : std::uint8_t { kAbsent, kAsked, kHere };
@@ -47,13 +41,36 @@ class Mirror final : public Borrowed, public std::enable_shared_from_this<Mirror
   };
 
   [[nodiscard]] std::pair<std::size_t, std::size_t> blocks_of(memory::Extent range) const;
-  void wake_waiters() const;
+  // True if it has all that it waited for, and was told.
+  bool wake(Waiter& waiter) const;
 
   std::shared_ptr<memory::SparseExtent> room_;
+  std::shared_ptr<memory::ArenaFile> file_;
+  std::uint64_t size_;
+  std::atomic<std::uint64_t> missing_;
+  std::vector<Block> blocks_;
+  std::list<Waiter> waiters_;
+};
+
+// A blob that a link has lent to this host. The loan keeps the original, and readers see the mirror.
+class MirroredBlob final : public Borrowed, public std::enable_shared_from_this<MirroredBlob> {
+ public:
+  using Post = std::function<void(std::shared_ptr<const MirroredBlob>, memory::Ranges, memory::Fetched)>;
+
+  MirroredBlob(std::shared_ptr<FramedLink> link, const BlobRef& ref, std::shared_ptr<Mirror> mirror,
+               Post post);
+
+  [[nodiscard]] bool is_here() const override { return mirror_->is_whole(); }
+  void fetch(memory::Ranges ranges, memory::Fetched done) const override;
+
+  [[nodiscard]] const std::shared_ptr<Mirror>& mirror() const { return mirror_; }
+  // Returns how many times it has now been passed on to other hosts.
+  std::size_t note_offered() const { return ++offers_; }
+
+ private:
+  std::shared_ptr<Mirror> mirror_;
   Post post_;
-  mutable std::atomic<std::uint64_t> missing_;
-  mutable std::vector<Block> blocks_;
-  mutable std::list<Waiter> waiters_;
+  mutable std::atomic<std::size_t> offers_ = 0;
 };
 
 }  // namespace shoal::wire
