@@ -12,6 +12,7 @@ from shoal._engines.engine import Engine
 from shoal._engines.hosts.gpus import gpus_of
 from shoal._engines.hosts.host import Host, ThisHost, on_each
 from shoal._engines.hosts.reach import pairs_to_try
+from shoal._engines.hosts.topology import Topology
 from shoal._engines.placement import claims
 from shoal._engines.placement.role import role_of
 from shoal._engines.placement.slots import GpuAllocator, GpuLease
@@ -25,6 +26,7 @@ class QuietHost(Host):
         self._answers = {
             ThisHost.facts: ThisHost(number, self.name, "", 0).facts(),
             ThisHost.reserve_port: 1,
+            ThisHost.topology: Topology(),
             claims.held_by_others: {},
             claims.take: True,
         }

@@ -8,7 +8,7 @@ import json
 import marshal
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
@@ -117,7 +117,7 @@ class WorkerLauncher:
         self._hosts |= on_each(new, lambda host: self._prepare(host, counts[host], shares[host], has_gpus))
         self._bindings = dict(self._bindings_of(slots)) if has_gpus else {}
         self._reserve_port(None, slots[0].host)
-        self.slots, self._has_gpus = slots, any(slot.gpus for slot in slots)
+        self.slots, self._has_gpus = slots, has_gpus
         self.ranks_on: dict[Host, list[int]] = {host: [] for host in counts}
         self._local_ranks = []
         for rank, slot in enumerate(slots):
