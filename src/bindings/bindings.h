@@ -35,6 +35,7 @@ void bind_worker(nb::module_& module);
 void bind_fork(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_machine(nb::module_& module);
+void bind_links(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_diagnosis(nb::module_& module);
 

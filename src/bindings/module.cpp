@@ -41,6 +41,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   bindings::bind_fork(module);
   bindings::bind_signals(module);
   bindings::bind_machine(module);
+  bindings::bind_links(module);
   bindings::bind_weights(module);
   bindings::bind_diagnosis(module);
 }

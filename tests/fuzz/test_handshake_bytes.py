@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shoal import Unreachable
 from shoal._net import handshake
+from shoal._net.connection import Connection
 
 SECRET = b"s" * 32
 GREETING = handshake._GREETING.pack(handshake._MAGIC, handshake._VERSION, bytes(32), b"calls")
@@ -29,11 +30,16 @@ GREETINGS = st.builds(
 STREAMS = st.binary() | st.builds(bytes.__add__, GREETINGS, st.binary(min_size=32) | st.binary())
 
 
+def pair():
+    near, far = socket.socketpair()
+    return Connection(fileno=near.detach()), far
+
+
 def test_a_listener_admits_no_stranger_and_tells_it_only_a_greeting(fuzzing):
     @fuzzing
     @given(STREAMS, st.integers(1, 200))
     def knock(stream, piece):
-        near, far = socket.socketpair()
+        near, far = pair()
         with near, far:
             stranger = handshake._Handshake(near)
             # These two are what a listener's thread survives.
@@ -55,7 +61,7 @@ def test_a_caller_trusts_no_false_listener_and_says_why_in_plain_text(fuzzing):
     @example(overwritten(GREETING, 8, b"\n"))
     @example(GREETING[:-1] + b"\x80")
     def answer(stream):
-        near, far = socket.socketpair()
+        near, far = pair()
         with contextlib.closing(far), mock.patch.object(handshake, "connect", return_value=near):
             far.sendall(stream)
             far.shutdown(socket.SHUT_WR)

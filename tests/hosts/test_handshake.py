@@ -76,7 +76,7 @@ def test_silent_peers_keep_nobody_out_and_are_dropped(listener, admitted, monkey
 def test_a_recorded_handshake_cannot_be_played_again(listener, admitted):
     greeting, peer = handshake._greeting("calls"), connect(*listener)
     peer.sendall(greeting)
-    proof = handshake._proof(SECRET, b"caller", greeting + peer.recv(1000))
+    proof = handshake._proof(SECRET, handshake._PLAIN_CALLER, greeting + peer.recv(1000))
     peer.sendall(proof)
     all_it_says(peer)
     assert admitted.get() == "calls"

@@ -67,10 +67,10 @@ def test_connections_replace_bbr_and_no_other_congestion_control(monkeypatch, de
         except OSError:
             pytest.skip(f"this user cannot choose {default.decode()}")
 
-    def with_default(peer, *args, **kwargs):
+    def with_default(peer):
         peer.setsockopt(*option, default)
-        copies.append(peer.dup())
-        return ready(peer, *args, **kwargs)
+        copies.append(socket.fromfd(peer.fileno(), peer.family, peer.type))
+        return ready(peer)
 
     monkeypatch.setattr(handshake, "_ready", with_default)
     with Sender(model(1)) as sender, Receiver(model(POISON)) as receiver:

@@ -8,6 +8,8 @@ import socket
 import sys
 
 from shoal._cli import _common
+from shoal._errors import Error
+from shoal._net.connection import has_unread
 from shoal._net.handshake import dial
 from shoal._net.run_network import RunNetwork
 from shoal._observe.records.run_folder import connect
@@ -39,7 +41,10 @@ def run(arguments: argparse.Namespace) -> None:
                 flush=True,
             )
         with debugger, contextlib.suppress(ConnectionError):
-            _relay(debugger)
+            try:
+                _relay(debugger)
+            except ConnectionAbortedError as error:
+                raise Error(f"lost {worker.label}: {error}") from None
         return
     others = f"; {names(paused)} {'are' if paused[1:] else 'is'} paused" if paused else ""
     raise BadRun(f"no such worker of run {found.id} is waiting at a breakpoint{others}")
@@ -54,13 +59,12 @@ def _debugger_of(worker: Process, folder: str) -> socket.socket:
 def _relay(debugger: socket.socket) -> None:
     sources = [debugger.fileno(), sys.stdin.fileno()]
     while True:
-        for source in select.select(sources, [], [])[0]:
-            data = os.read(source, _CHUNK)
+        for source in sources[:1] if has_unread(debugger) else select.select(sources, [], [])[0]:
             if source == debugger.fileno():
-                if not data:
+                if not (data := debugger.recv(_CHUNK)):
                     return
                 print(printable(data.decode(errors="backslashreplace")), end="", flush=True)
-            elif data:
+            elif data := os.read(source, _CHUNK):
                 debugger.sendall(data)
             else:
                 sources.remove(source)

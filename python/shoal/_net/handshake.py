@@ -4,8 +4,10 @@
     listener  greeting: the same
     caller    HMAC of both greetings
     listener  another HMAC of both, if the caller's was right
+    both      TLS 1.3, with a third HMAC of both greetings as its pre-shared key
 
-Every message has a fixed size, and nothing else is read before the last.
+Every message before TLS has a fixed size, and nothing else is read before the last. A caller that wants no
+TLS says so by the label of its HMAC, which nobody without the secret can change.
 """
 
 import contextlib
@@ -18,13 +20,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from shoal import _core
 from shoal._errors import Error, Unreachable
 from shoal._version import __version__
 
 from .addresses import in_words
-from .connection import Connection
+from .connection import Connection, load_libssl
+
+S = TypeVar("S", bound=socket.socket)
 
 CONNECT_SECONDS = 5.0  # for another host's kernel to take a connection
 PROOF_SECONDS = 5.0  # for a caller to show that it has the run's secret
@@ -35,6 +40,7 @@ _MAGIC = b"SHOALNET"
 _VERSION = f"{__version__}/{_core.PROTOCOL}".encode()
 _GREETING = struct.Struct("8s32s32s56s")
 _PROOF_BYTES = 32
+_CALLER, _PLAIN_CALLER = b"caller", b"plain caller"
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -43,9 +49,9 @@ class NotListening(Unreachable):
     """The host answered, and nothing there takes connections at that port."""
 
 
-def connect(address: str, port: int, source: str | None = None) -> socket.socket:
+def connect(address: str, port: int, source: str | None = None) -> Connection:
     """With no handshake."""
-    peer = _new_socket(address)
+    peer = _new_socket(address, Connection)
     try:
         peer.settimeout(CONNECT_SECONDS)
         if source:
@@ -59,23 +65,30 @@ def connect(address: str, port: int, source: str | None = None) -> socket.socket
     return peer
 
 
-def dial(address: str, port: int, secret: bytes, purpose: str, source: str | None = None) -> Connection:
-    """`purpose` is at most 56 bytes."""
+def dial(
+    address: str, port: int, secret: bytes, purpose: str, source: str | None = None, *, is_plain: bool = False
+) -> Connection:
+    """Returns a blocking socket. `purpose` is at most 56 bytes, and travels in the clear."""
+    if not is_plain:
+        load_libssl()
     peer = connect(address, port, source)
     try:
         deadline, mine = time.monotonic() + _PATIENCE_SECONDS, _greeting(purpose)
-        peer.sendall(mine, socket.MSG_NOSIGNAL)
+        peer.sendall(mine)
         theirs = _read(peer, _GREETING.size, deadline)
         _purpose_in(theirs)
-        peer.sendall(_proof(secret, b"caller", mine + theirs), socket.MSG_NOSIGNAL)
+        peer.sendall(_proof(secret, _PLAIN_CALLER if is_plain else _CALLER, mine + theirs))
         if not hmac.compare_digest(
             _read(peer, _PROOF_BYTES, deadline), _proof(secret, b"listener", mine + theirs)
         ):
             raise ValueError("it does not hold this run's secret")
+        if not is_plain:
+            _protect(peer, secret, mine + theirs, is_caller=True)
+            peer.shake_hands()
     except (OSError, ValueError) as error:
         peer.close()
         raise Unreachable(f"{in_words(address, port)}: {error}") from None
-    return _ready(peer, _proof(secret, b"key", mine + theirs), is_caller=True)
+    return _ready(peer)
 
 
 def keep_alive(peer: socket.socket, seconds: float) -> None:
@@ -104,11 +117,13 @@ class Listener:
         *,
         listens: bool = True,
     ) -> None:
+        if listens:
+            load_libssl()  # or its lack would show only at the other end
         self._secret, self._admit = secret, admit
         self._sockets: dict[str, socket.socket] = {}
         trouble = "this host has no address"
         for address in addresses:
-            listening = _new_socket(address)
+            listening = _new_socket(address, socket.socket)
             try:
                 listening.bind((address, 0))
             except OSError as error:
@@ -120,7 +135,7 @@ class Listener:
         if not self._sockets:
             raise Error(f"could not listen for other hosts: {trouble}")
         self.ports = {address: int(one.getsockname()[1]) for address, one in self._sockets.items()}
-        self._pending: dict[socket.socket, _Handshake] = {}  # the oldest first
+        self._pending: dict[Connection, _Handshake] = {}  # the oldest first
         self._selector = selectors.PollSelector()
         self._thread: threading.Thread | None = None
         if listens:
@@ -152,7 +167,7 @@ class Listener:
             ready = self._selector.select(max(0, oldest.deadline - time.monotonic()) if oldest else None)
             # Listeners last, so that a flood cannot push out a caller whose proof has come.
             for key, _ in sorted(ready, key=lambda event: event[0].fileobj not in self._pending):
-                peer: socket.socket = key.fileobj  # type: ignore[assignment]
+                peer: Connection = key.fileobj  # type: ignore[assignment]
                 if peer in self._pending:
                     self._hear(peer)
                 elif peer.fileno() >= 0:
@@ -164,7 +179,7 @@ class Listener:
 
     def _accept(self, listening: socket.socket) -> None:
         try:
-            peer, _ = listening.accept()
+            peer = Connection(fileno=listening.accept()[0].detach())
         except OSError:
             if listening.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 time.sleep(0.01)  # as when there are no descriptors left
@@ -179,17 +194,20 @@ class Listener:
         self._pending[peer] = _Handshake(peer)
         self._selector.register(peer, selectors.EVENT_READ)
 
-    def _hear(self, peer: socket.socket) -> None:
+    def _hear(self, peer: Connection) -> None:
         try:
             purpose = self._pending[peer].hear(self._secret)
-        except (OSError, ValueError):
+        except BlockingIOError:
+            return
+        except (OSError, ValueError, Error) as error:
+            if isinstance(error, Error):  # this host's own fault, and not the caller's
+                _core.report(f"could not take a connection: {error}")
             self._unregister(peer).close()
             return
         if purpose is not None:
-            key = self._pending[peer].key
-            self._admit(purpose, _ready(self._unregister(peer), key, is_caller=False))
+            self._admit(purpose, _ready(self._unregister(peer)))
 
-    def _unregister(self, peer: socket.socket) -> socket.socket:
+    def _unregister(self, peer: Connection) -> Connection:
         self._selector.unregister(peer)
         return self._pending.pop(peer).peer
 
@@ -197,13 +215,20 @@ class Listener:
 class _Handshake:
     """The listener's side, with a caller that has not yet proved itself."""
 
-    def __init__(self, peer: socket.socket) -> None:
+    def __init__(self, peer: Connection) -> None:
         self.peer = peer
         self.deadline = time.monotonic() + PROOF_SECONDS
-        self._heard = self._said = self.key = b""
+        self._heard = self._said = b""
+        self._purpose: str | None = None
 
     def hear(self, secret: bytes) -> str | None:
-        """Its purpose, once it has proved itself."""
+        """Its purpose, once it has proved itself and TLS is ready."""
+        if self._purpose is None:
+            self._purpose = self._hear_proof(secret)
+        self.peer.shake_hands()
+        return self._purpose
+
+    def _hear_proof(self, secret: bytes) -> str | None:
         if not (more := self.peer.recv(_GREETING.size + _PROOF_BYTES - len(self._heard))):
             raise ValueError
         self._heard += more
@@ -214,29 +239,37 @@ class _Handshake:
             return None
         if not self._said:
             self._said = _greeting("")
-            self.peer.sendall(self._said, socket.MSG_NOSIGNAL)  # first, so that it learns this version
+            self.peer.sendall(self._said)  # first, so that it learns this version
             self.deadline = time.monotonic() + PROOF_SECONDS
         purpose = _purpose_in(theirs)
         if len(proof) < _PROOF_BYTES:
             return None
-        if not hmac.compare_digest(proof, _proof(secret, b"caller", theirs + self._said)):
+        greetings = theirs + self._said
+        is_plain = hmac.compare_digest(proof, _proof(secret, _PLAIN_CALLER, greetings))
+        if not (is_plain or hmac.compare_digest(proof, _proof(secret, _CALLER, greetings))):
             raise ValueError
-        self.peer.sendall(_proof(secret, b"listener", theirs + self._said), socket.MSG_NOSIGNAL)
-        self.key = _proof(secret, b"key", theirs + self._said)
+        self.peer.sendall(_proof(secret, b"listener", greetings))
+        if not is_plain:
+            _protect(self.peer, secret, greetings, is_caller=False)
+            self.deadline = time.monotonic() + PROOF_SECONDS
         return purpose
 
 
-def _new_socket(address: str) -> socket.socket:
-    made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+def _new_socket(address: str, kind: type[S]) -> S:
+    made = kind(socket.AF_INET6 if ":" in address else socket.AF_INET)
     _sockets.add(made)
     return made
 
 
-def _ready(peer: socket.socket, key: bytes, *, is_caller: bool) -> Connection:
+def _protect(peer: Connection, secret: bytes, greetings: bytes, *, is_caller: bool) -> None:
+    keys = _proof(secret, b"key", greetings), _proof(secret, b"core's key", greetings)
+    peer.protect(*keys, is_caller=is_caller)
+
+
+def _ready(peer: Connection) -> Connection:
     peer.settimeout(None)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    _sockets.add(connection := Connection(peer, key, is_caller=is_caller))
-    return connection
+    return peer
 
 
 def _greeting(purpose: str) -> bytes:
@@ -253,8 +286,8 @@ def _purpose_in(greeting: bytes) -> str:
     return str(purpose.rstrip(b"\0").decode(errors="replace"))
 
 
-def _proof(secret: bytes, side: bytes, greetings: bytes) -> bytes:
-    return hmac.digest(secret, side + greetings, "sha256")
+def _proof(secret: bytes, label: bytes, greetings: bytes) -> bytes:
+    return hmac.digest(secret, label + greetings, "sha256")
 
 
 def _read(peer: socket.socket, size: int, deadline: float) -> bytes:

@@ -23,7 +23,12 @@ void poll_until(std::span<pollfd> watched, Time deadline) {
 void Poller::wait(Time deadline) {
   ready_.swap(watched_);
   watched_.clear();
-  poll_until(ready_, deadline);
+  poll_until(ready_, marked_.empty() ? deadline : Time::min());
+  std::ranges::sort(marked_);
+  for (pollfd& one : ready_) {
+    if (std::ranges::binary_search(marked_, one.fd)) one.revents |= POLLIN;
+  }
+  marked_.clear();
   std::erase_if(ready_, [](const pollfd& one) { return one.revents == 0; });
   std::ranges::sort(ready_, {}, &pollfd::fd);
 }

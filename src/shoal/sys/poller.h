@@ -16,6 +16,8 @@ class Poller {
   }
   // For input, and for room while there is something to send.
   void watch_stream(int fd, bool has_unsent) { watch(fd, has_unsent ? POLLIN | POLLOUT : POLLIN); }
+  // The next wait finds input on it at once. For bytes that the kernel has already handed over.
+  void mark_readable(int fd) { marked_.push_back(fd); }
   // Until one is ready, the deadline or a signal.
   void wait(Time deadline);
 
@@ -25,6 +27,7 @@ class Poller {
 
  private:
   std::vector<pollfd> watched_;
+  std::vector<int> marked_;
   std::vector<pollfd> ready_;  // sorted
 };
 

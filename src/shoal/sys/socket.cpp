@@ -85,12 +85,13 @@ void PacketSocket::send(Packet packet) {
 }
 
 void PacketSocket::flush() {
+  if (unsent_.empty()) stream_.flush();
   while (!unsent_.empty()) {
     const Packet& packet = unsent_.front();
     std::array parts{part(packet.bytes.data(), packet.bytes.size())};
     const Stream::Result sent = stream_.send(parts, sent_of_first_, packet.fds);
     // The peer is gone, which receive() reports. Anything else passes as the peer reads.
-    if (sent.error == EPIPE || sent.error == ECONNRESET) {
+    if (sent.error == EPIPE || sent.error == ECONNRESET || sent.error == EBADMSG) {
       unsent_.clear();
       unsent_bytes_ = sent_of_first_ = 0;
     }
@@ -108,7 +109,10 @@ std::optional<Packet> PacketSocket::receive() {
       std::memcpy(&header, received_.data(), sizeof header);
       if (received_.size() - sizeof header >= header.bytes) break;
     }
+    const bool could_send = stream_.can_send();
     const Stream::Result read = stream_.receive(received_, &received_fds_);
+    if (!could_send && stream_.can_send()) flush();  // no event would say that these may now go
+    if (read.failed) trouble_ = stream_.trouble();
     closed_ = closed_ || read.failed;
     if (read.bytes == 0) return std::nullopt;
   }

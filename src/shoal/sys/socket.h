@@ -50,13 +50,15 @@ class PacketSocket {
   // Waits for it, and flushes meanwhile. Nothing at the deadline or at the end of the stream.
   std::optional<Packet> receive(Time deadline);
   // Always by way of this: a protected link may hold bytes that poll() cannot see.
-  void watch(Poller& poller) const { poller.watch_stream(closed_ ? -1 : fd(), has_unsent()); }
+  void watch(Poller& poller) const {
+    if (!closed_) stream_.watch(poller, !unsent_.empty());
+  }
 
   // True once receive() has seen the end of the stream.
   [[nodiscard]] bool closed() const { return closed_; }
   // Why it closed, if the link's protection failed. Empty if the peer only ended or was lost.
   [[nodiscard]] const std::string& trouble() const { return trouble_; }
-  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty() || stream_.has_unsent(); }
   [[nodiscard]] std::size_t unsent_bytes() const { return unsent_bytes_; }
   [[nodiscard]] int fd() const { return stream_.fd(); }
 

@@ -9,6 +9,7 @@
 #include <climits>
 #include <cstring>
 #include <string_view>
+#include <system_error>
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
@@ -51,8 +52,14 @@ Stream::Result result_of(const Call& call) {
 
 }  // namespace
 
+Stream::Stream(Socket socket) : socket_(std::move(socket.fd)) {
+  if (!socket.key.secret.empty()) tls_ = std::make_unique<TlsSession>(fd(), std::move(socket.key));
+}
+
 Stream::Result Stream::send(std::span<iovec> parts, std::size_t done, std::span<const Fd> fds) const {
   msghdr message = rest_of(parts, done);
+  invariant(!tls_ || fds.empty(), "descriptors stay on their host");
+  if (tls_) return tls_->send({message.msg_iov, message.msg_iovlen});
   Control control;
   if (done == 0 && !fds.empty()) {
     message.msg_control = &control;
@@ -71,6 +78,7 @@ Stream::Result Stream::send(std::span<iovec> parts, std::size_t done, std::span<
 
 Stream::Result Stream::receive(std::span<iovec> parts, std::size_t done, std::deque<Fd>* fds) const {
   msghdr message = rest_of(parts, done);
+  if (tls_) return tls_->receive({message.msg_iov, message.msg_iovlen});
   Control control;
   message.msg_control = &control;
   message.msg_controllen = fds != nullptr ? sizeof control : 0;
@@ -96,6 +104,20 @@ Stream::Result Stream::receive(std::string& buffer, std::deque<Fd>* fds) const {
   const Result result = receive(parts, 0, fds);
   buffer.append(chunk.data(), result.bytes);
   return result;
+}
+
+void Stream::watch(Poller& poller, bool has_more_to_send) const {
+  poller.watch_stream(fd(), tls_ ? tls_->wants_room(has_more_to_send) : has_more_to_send);
+  if (tls_ && tls_->has_unread()) poller.mark_readable(fd());
+}
+
+void Stream::flush() const {
+  if (has_unsent()) tls_->send({});
+}
+
+std::string Stream::explain(int error) const {
+  const std::string why = trouble();
+  return why.empty() ? std::generic_category().message(error) : why;
 }
 
 void Stream::keep_alive(Duration patience) const {

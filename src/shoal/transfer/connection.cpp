@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <system_error>
 #include <vector>
 
 #include "shoal/base/error.h"
@@ -78,7 +77,10 @@ void Connection::send_status(const Status& status, std::string_view samples) {
 }
 
 void Connection::flush() {
-  if (!has_unsent()) return;
+  if (unsent_.empty()) {
+    stream_.flush();
+    return;
+  }
   std::vector<iovec> parts;
   for (auto one = unsent_.begin(); one != unsent_.end() && parts.size() < IOV_MAX; ++one) {
     const void* body = one->lent != nullptr ? static_cast<const void*>(one->lent) : one->copy.data();
@@ -89,7 +91,7 @@ void Connection::flush() {
   // The peer's last status may still be unread, so it is left to receive() to find that it has gone.
   if (sent.failed && (sent.error == EPIPE || sent.error == ECONNRESET)) return;
   sent_of_first_ += bytes_of(sent);
-  while (has_unsent() && sent_of_first_ >= sizeof(Message) + unsent_.front().message.bytes) {
+  while (!unsent_.empty() && sent_of_first_ >= sizeof(Message) + unsent_.front().message.bytes) {
     sent_of_first_ -= sizeof(Message) + unsent_.front().message.bytes;
     unsent_.pop_front();
   }
@@ -180,8 +182,7 @@ std::size_t Connection::bytes_of(sys::Stream::Result moved) const {
   if (!moved.failed) return moved.bytes;
   if (moved.error == 0 || moved.error == ECONNRESET || moved.error == EPIPE)
     throw Error(concat("its process at ", address_, " ended, or closed its end"));
-  throw Error(
-      concat("the connection to ", address_, " broke: ", std::generic_category().message(moved.error)));
+  throw Error(concat("the connection to ", address_, " broke: ", stream_.explain(moved.error)));
 }
 
 }  // namespace shoal::transfer

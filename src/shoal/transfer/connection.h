@@ -62,7 +62,8 @@ class Connection {
   void send(const Message& message, const std::byte* body = nullptr);
   void send_status(const Status& status, std::string_view samples);
   void flush();
-  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty() || stream_.has_unsent(); }
+  void watch(sys::Poller& poller) const { stream_.watch(poller, !unsent_.empty()); }
   // The start of the first segment of this source that is still to go.
   [[nodiscard]] std::optional<std::uint64_t> first_unsent(std::size_t source) const;
   // Drops the segments that are still to go or come. No tensor or ring is touched afterwards.

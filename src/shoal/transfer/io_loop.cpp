@@ -95,7 +95,7 @@ void IoLoop::run() {
   std::unique_lock lock(mutex_);
   while (stop_at_ == kNever || (has_unsent() && Clock::now() < stop_at_)) {
     for (const auto& connection : connections_) {
-      if (connection) poller.watch_stream(connection->fd(), connection->has_unsent());
+      if (connection) connection->watch(poller);
     }
     poller.watch(wake_.fd().get());
     const Time until = std::min(stop_at_, checks_silence_ ? next_check : kNever);

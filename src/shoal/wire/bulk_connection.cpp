@@ -1,7 +1,6 @@
 #include "shoal/wire/bulk_connection.h"
 
 #include <array>
-#include <system_error>
 
 #include "shoal/base/error.h"
 #include "shoal/base/limits.h"
@@ -50,12 +49,13 @@ std::vector<PartRequest> BulkConnection::take_unanswered() {
 }
 
 bool BulkConnection::has_unsent() const {
-  return sending_ || !questions_.empty() || !owed_.empty() || !forwarded_.empty();
+  return sending_ || !questions_.empty() || !owed_.empty() || !forwarded_.empty() || stream_.has_unsent();
 }
 
-void BulkConnection::watch(sys::Poller& poller) const { poller.watch_stream(fd(), has_unsent()); }
+void BulkConnection::watch(sys::Poller& poller) const { stream_.watch(poller, has_unsent()); }
 
 void BulkConnection::move() {
+  stream_.flush();
   constexpr int kMessagesAtOnce = 8;
   int received = 0;
   while (received < kMessagesAtOnce && receive_one()) ++received;
@@ -70,8 +70,7 @@ bool BulkConnection::transfer(Message& message, bool sends) {
   const std::span body = message.body.bytes;
   std::array parts{sys::part(&message.header, sizeof(Header)), sys::part(body.data(), body.size())};
   const auto moved = sends ? stream_.send(parts, message.moved) : stream_.receive(parts, message.moved);
-  if (moved.failed)
-    throw Error(moved.error == 0 ? "it has ended" : std::generic_category().message(moved.error));
+  if (moved.failed) throw Error(moved.error == 0 ? "it has ended" : stream_.explain(moved.error));
   message.moved += moved.bytes;
   return message.is_whole();
 }

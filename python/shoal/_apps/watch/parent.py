@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from shoal import _core
 from shoal._errors import Error
 from shoal._net import messages
+from shoal._net.connection import has_unread
 from shoal._runtime import PACKAGE
 from shoal._util import timeouts
 
@@ -93,13 +94,14 @@ class _Parent:
     def serve(self) -> None:
         while not os.waitid(os.P_PID, self.child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             sources: list[Any] = [self._woken, self._notes, *([self._hub] if self._hub else [])]
-            ready = select.select(sources, [], [], _LOOK_SECONDS)[0]
+            is_asked = self._hub is not None and has_unread(self._hub)
+            ready = select.select(sources, [], [], 0 if is_asked else _LOOK_SECONDS)[0]
             self._reporter.look()
             if self._woken in ready:
                 os.read(self._woken, 4096)
             self._read_notes()
             self._pass_news_on()
-            if self._hub in ready:
+            if self._hub and (is_asked or self._hub in ready):
                 self._answer()
         self._reap()
 

@@ -12,6 +12,7 @@ from shoal._serde.pickling import dumps_in_band
 
 from .._plan.shards import Pairs, Weights
 from .._transport.choice import checked_name
+from .._transport.connections import checked_encrypt
 from .channel import Channel
 from .ends import Setup
 from .mesh_channel import connect_meshes
@@ -30,6 +31,7 @@ def connect(
     delta: bool = False,
     snapshot: bool = False,
     transport: str | None = None,
+    encrypt: bool | None = None,
     only_from: Mapping[str, int] | None = None,
     before: Callable[[D], object] | str | None = None,
     after: Callable[[D, int], object] | str | None = None,
@@ -44,6 +46,8 @@ def connect(
         snapshot: Free the source as soon as it has copied its shards. Each rank keeps that one copy, on the
             shards' own devices.
         transport: To use in place of the best that each pair of ranks has; see docs/transports.md.
+        encrypt: False sends them over TCP with no TLS, so that whoever is on the network can read and change
+            them. By default True, unless SHOAL_ENCRYPT_WEIGHTS is 0. NCCL, gloo and NIXL never encrypt.
         only_from: The source rank that counts, for names on which the ranks differ: `{"*.running_mean": 0}`.
         before: Runs on each target rank before a push writes, to pause what is in flight. It may be async.
         after: Runs once the weights are whole again, and is given their version. It may be async.
@@ -65,6 +69,7 @@ def connect(
         bool(delta),
         bool(snapshot),
         checked_name(transport),
+        checked_encrypt(encrypt),
         _checked_ranks(only_from or {}, source),
         of_source,
         of_target,
@@ -86,6 +91,7 @@ async def connect_async(
     delta: bool = False,
     snapshot: bool = False,
     transport: str | None = None,
+    encrypt: bool | None = None,
     only_from: Mapping[str, int] | None = None,
     before: Callable[[D], object] | str | None = None,
     after: Callable[[D, int], object] | str | None = None,
@@ -104,6 +110,7 @@ async def connect_async(
         delta=delta,
         snapshot=snapshot,
         transport=transport,
+        encrypt=encrypt,
         only_from=only_from,
         before=before,
         after=after,

@@ -17,7 +17,7 @@ from shoal._net.run_network import RunNetwork
 from .._plan.description import Address, Description, Inventory, Part, Side, Site, check_format, refuse
 from .._transport.abilities import abilities_of
 from .._transport.choice import OVER_A_NETWORK, checked_name
-from .._transport.connections import PeerConnections
+from .._transport.connections import PeerConnections, checked_encrypt
 from .._transport.native import Receiving, Sending
 from .._transport.round import Round
 
@@ -41,7 +41,9 @@ class Report:
 class End:
     _is_sender: bool
 
-    def __init__(self, weights: Any, delta: bool, group: Any, transport: str | None) -> None:
+    def __init__(
+        self, weights: Any, delta: bool, group: Any, transport: str | None, encrypt: bool | None
+    ) -> None:
         if isinstance(weights, Iterator):
             raise TypeError("weights are read at every push: give a function that makes this iterator")
         if not (weights is None or callable(weights) or isinstance(weights, Mapping)):
@@ -51,7 +53,7 @@ class End:
         if group is not None and transport is not None:
             raise ValueError("an end takes a group or a transport, not both")
         self._weights, self._delta, self._group = weights, delta, group
-        self._forced = checked_name(transport)
+        self._forced, self._encrypt = checked_name(transport), checked_encrypt(encrypt)
         self._open()
         self._closed = threading.Event()  # for a Round, which must not keep its end alive
         self._part: Part | None = None
@@ -90,6 +92,11 @@ class End:
             )
         if len({end.group_rank is None for end in ends}) > 1:
             raise ValueError("either every end has a process group, or none has")
+        if len(askers := {end.encrypt: end.label for end in ends}) > 1:
+            raise ValueError(
+                f"{askers[False]} has encrypt=False, and {askers[True]} has not. "
+                "Weights go in the clear only if every end says so."
+            )
         series = int.from_bytes(hashlib.sha256(repr([end.nonce for end in ends]).encode()).digest()[:8])
         if series == self._series:
             return
@@ -114,7 +121,7 @@ class End:
         self.close()
 
     def _open(self) -> None:
-        self._connections = PeerConnections()
+        self._connections = PeerConnections(encrypt=self._encrypt)
         self._close_connections = weakref.finalize(self, self._connections.close)
         self._memory: _core.EndMemory | None = _core.EndMemory()
 
@@ -149,6 +156,7 @@ class End:
             site=site,
             transport=transport,
             abilities=abilities_of(inventory.gpu if inventory else self._gpu_of_new_tensors(), self._forced),
+            encrypt=self._encrypt,
         )
 
     def _gpu_of_new_tensors(self) -> int | None:

@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     delta: bool
     snapshot: bool
     transport: str | None
+    encrypt: bool
     only_from: dict[str, int]
     source_getter: bytes
     target_getter: bytes
@@ -77,7 +78,7 @@ class Ends:
             getter = _bound(self.source, pickle.loads(setup.source_getter)) if given is None else given
             if setup.only_from and given is None:
                 getter = functools.partial(_counting, getter, setup.only_from, ranks.source)
-            self.sender = Sender(getter, delta=setup.delta, transport=setup.transport)
+            self.sender = Sender(getter, delta=setup.delta, transport=setup.transport, encrypt=setup.encrypt)
             self.snapshot = Snapshot(self.sender) if setup.snapshot else None
         if ranks.target is not None:
             self.target, self.hooks = _hosted(setup, 1), setup.hooks
@@ -85,7 +86,7 @@ class Ends:
                 _bound(self.target, one)
                 for one in (pickle.loads(setup.target_getter), *pickle.loads(setup.hooks))
             )
-            self.receiver = Receiver(getter, transport=setup.transport)
+            self.receiver = Receiver(getter, transport=setup.transport, encrypt=setup.encrypt)
 
     def describe(self) -> tuple[Description | None, Description | None]:
         sender = self.sender._describe(label_of(self.source), Site("")) if self.sender else None

@@ -27,6 +27,7 @@ class Receiver(End):
         device: Where `tensors` puts them.
         transport: As a Sender's.
         group: As a Sender's.
+        encrypt: As a Sender's.
     """
 
     __module__ = "shoal.weights"
@@ -40,8 +41,9 @@ class Receiver(End):
         device: Any = "cpu",
         transport: str | None = None,
         group: Any = None,
+        encrypt: bool | None = None,
     ) -> None:
-        super().__init__(weights, False, group, transport)
+        super().__init__(weights, False, group, transport, encrypt)
         self._device = device
         self._is_complete = True
         self._targets = Targets(weights)

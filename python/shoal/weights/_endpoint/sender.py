@@ -29,6 +29,7 @@ class Sender(End):
         delta: Send only the elements that have changed, at the cost of keeping a copy of what was sent.
         transport: To use in place of the best that each pair of ends has; see docs/transports.md.
         group: A torch.distributed group of exactly the senders and receivers, to carry the weights.
+        encrypt: As `connect`'s. Every end must have the same.
     """
 
     __module__ = "shoal.weights"
@@ -42,10 +43,11 @@ class Sender(End):
         delta: bool = False,
         transport: str | None = None,
         group: Any = None,
+        encrypt: bool | None = None,
     ) -> None:
         if weights is None:
             raise TypeError("a Sender needs weights")
-        super().__init__(weights, delta, group, transport)
+        super().__init__(weights, delta, group, transport, encrypt)
         self._outline: object = None  # of the last mapping that was found to be as planned
 
     def send(

@@ -19,7 +19,7 @@ from .shards import LocalTensor
 if TYPE_CHECKING:
     from shoal._core import Kind, Table
 
-FORMAT = 2
+FORMAT = 3
 
 Address = tuple[int, int, int]  # of an end's memory: pid, descriptor and token
 
@@ -112,6 +112,7 @@ class Description:
     site: Site = field(default=Site(""), repr=False)
     transport: str | None = field(default=None, repr=False)  # that its user asked for
     abilities: Abilities = field(default=Abilities(), repr=False)
+    encrypt: bool = field(default=True, repr=False)
 
     def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and the whole shape of each that the end holds any of, in its order."""

@@ -21,17 +21,31 @@ from .._errors import Refused
 from .._plan.description import Description, Site
 
 if TYPE_CHECKING:
+    from shoal._net.connection import Connection
     from shoal._net.handshake import Listener
 
 T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
+ENCRYPT_VARIABLE = "SHOAL_ENCRYPT_WEIGHTS"
+
+
+def checked_encrypt(encrypt: bool | None) -> bool:
+    """Nothing but an exact no turns it off."""
+    if encrypt is None:
+        if (word := os.environ.get(ENCRYPT_VARIABLE) or "1") not in ("0", "1"):
+            raise ValueError(f"{ENCRYPT_VARIABLE} is 0 or 1, not {word!r}")
+        return word == "1"
+    if not isinstance(encrypt, bool):
+        raise TypeError(f"encrypt is True, False or None; not {encrypt!r}")
+    return encrypt
 
 
 class PeerConnections:
     """Peers are numbered as the core's connections are. Each has a purpose, which its handshake names."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, encrypt: bool) -> None:
+        self._encrypt = encrypt
         self.lost_after = timeouts.LOST_AFTER
         self._listener: Listener | None = None
         self._site = Site("")
@@ -42,7 +56,7 @@ class PeerConnections:
         self._copier: _core.CopyEngine | None = None
         self._to_dial: dict[int, tuple[Description, str]] = {}
         self._to_admit: dict[str, tuple[Description, int]] = {}
-        self._early: dict[str, socket.socket] = {}  # from peers that met before this end did
+        self._early: dict[str, Connection] = {}  # from peers that met before this end did
         self._upstream_again_at = 0.0
         self._known: set[Site] = set()  # that have been seen to listen
 
@@ -96,14 +110,14 @@ class PeerConnections:
                 self._listener.keep_only([LOOPBACK])
             self._listener.listen()
 
-    def call(self, end: Description, purpose: str) -> socket.socket:
+    def call(self, end: Description, purpose: str) -> Connection:
         """A connection that is not for the core. The other end gets it from `answer`."""
         try:
             return self._connect(end, purpose)
         except Unreachable as error:
             raise self._unreachable(end, error) from None
 
-    def answer(self, purpose: str) -> socket.socket | None:
+    def answer(self, purpose: str) -> Connection | None:
         with self._lock:
             return self._early.pop(purpose, None)
 
@@ -139,7 +153,7 @@ class PeerConnections:
         self._listener = Listener(addresses, secret, self._admit, listens=False)
         return tuple(self._listener.ports.items())
 
-    def _admit(self, purpose: str, connection: socket.socket) -> None:
+    def _admit(self, purpose: str, connection: Connection) -> None:
         with self._lock:
             if self._copier and purpose in self._to_admit:
                 end, peer = self._to_admit[purpose]
@@ -150,14 +164,18 @@ class PeerConnections:
                 stale.close()
             self._early[purpose] = connection
 
-    def _connect(self, end: Description, purpose: str) -> socket.socket:
+    def _connect(self, end: Description, purpose: str) -> Connection:
         from shoal._net.handshake import dial
 
         secret = (
             self._network.secret if self._network and not end.site.secret else bytes.fromhex(end.site.secret)
         )
         source = self._network.address if self._network else None
-        return self._at_any_port(end, lambda address, port: dial(address, port, secret, purpose, source))
+        # Within a host the bytes never leave the kernel, and one machine must need no OpenSSL.
+        is_plain = end.site.host == self._site.host or not (self._encrypt or end.encrypt)
+        return self._at_any_port(
+            end, lambda address, port: dial(address, port, secret, purpose, source, is_plain=is_plain)
+        )
 
     def _dial(self, peer: int, waited: float) -> None:
         from shoal._net.handshake import NotListening

@@ -4,6 +4,7 @@ import select
 import socket
 from collections.abc import Iterable, Mapping
 
+from shoal._net.connection import has_unread
 from shoal._net.handshake import keep_alive
 
 CALLER_POLL_SECONDS = 0.002
@@ -22,9 +23,9 @@ def with_event(
     poll, peers = select.poll(), {one.fileno(): peer for peer, one in sockets.items()}
     for descriptor in [*peers] if bell is None else [*peers, bell]:
         poll.register(descriptor, event)
-    return [
-        peers[descriptor] for descriptor, _ in poll.poll(seconds and 1000 * seconds) if descriptor != bell
-    ]
+    held = [peer for peer, one in sockets.items() if event == select.POLLIN and has_unread(one)]
+    polled = poll.poll(0 if held else seconds and 1000 * seconds)
+    return list(dict.fromkeys(held + [peers[descriptor] for descriptor, _ in polled if descriptor != bell]))
 
 
 def hung_up(sockets: Mapping[int, socket.socket]) -> Iterable[int]:
