@@ -72,7 +72,7 @@ def _objects_in(value, hint, place):
     if isinstance(value, list):
         for item in value:
             yield from _objects_in(item, typing.get_args(hint)[0], place)
-    elif dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
+    elif dataclasses.is_dataclass(hint) or typing.is_typeddict(hint) or hasattr(hint, "_fields"):
         hints = typing.get_type_hints(hint)
         yield place, value, set(hints)
         for key in value.keys() & hints.keys():

@@ -2,11 +2,16 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Collection, Iterable
 
-from shoal._observe.records.state import Process
+from shoal._observe.records.runs import BadRun, Run
+from shoal._observe.records.state import Process, names
+from shoal._util.words import first_few
 
 _STATUS_KEYS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
+_MOST_HOSTS = 4
+_REST_TIMES = 2
 
 
 class BadUsage(Exception):
@@ -30,6 +35,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", metavar="NAME", help="only this mesh")
     parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+    parser.add_argument("--host", metavar="NAME", help="only the workers on this host")
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +51,28 @@ def port(text: str) -> int:
     return int(text)
 
 
-def is_chosen(worker: Process, arguments: argparse.Namespace) -> bool:
-    return arguments.mesh in (None, worker.mesh) and arguments.rank in (None, worker.rank)
+def chosen_among(
+    workers: Collection[Process], arguments: argparse.Namespace, run: Run, *, must_exist: bool = True
+) -> list[Process]:
+    """By the options of `add_workers`."""
+    chosen = [
+        worker
+        for worker in workers
+        if arguments.mesh in (None, worker.mesh)
+        and arguments.rank in (None, worker.rank)
+        and arguments.host in (None, worker.host or run.host)
+    ]
+    if must_exist and workers and not chosen:
+        as_started = sorted(workers, key=lambda worker: worker.id)
+        hosts = first_few(list(dict.fromkeys(worker.host or run.host for worker in as_started)), _MOST_HOSTS)
+        where = "" if arguments.host is None else f", on {', '.join(hosts)}"
+        raise BadRun(f"run {run.id} has no such worker, only {names(as_started)}{where}")
+    return chosen
+
+
+def rest(seconds: float, began: float) -> None:
+    """Between two looks at a run. Longer after one that took long, so that a large run's agent is spared."""
+    time.sleep(max(seconds, _REST_TIMES * (time.monotonic() - began)))
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:

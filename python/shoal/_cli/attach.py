@@ -30,7 +30,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     found = find_run(arguments.run)
     paused = [worker for worker in found.status().latest if worker.at_breakpoint]
-    for worker in filter(lambda worker: _common.is_chosen(worker, arguments), paused):
+    for worker in _common.chosen_among(paused, arguments, found, must_exist=False):
         try:
             debugger = _debugger_of(worker, found.folder)
         except OSError:  # somebody else has it

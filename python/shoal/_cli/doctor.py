@@ -1,6 +1,7 @@
 """`shoal doctor`."""
 
 import argparse
+import functools
 import shutil
 import subprocess
 
@@ -21,6 +22,7 @@ _PROCESS_KEYS = ("id", "condition", "call", "method", "call_seconds", "waiting_f
 
 def register(parser: argparse.ArgumentParser) -> None:
     _common.add_run(parser)
+    _common.add_workers(parser)
     parser.add_argument(
         "--all", action="store_true", help="show every group of ranks, frame, thread and task"
     )
@@ -31,16 +33,17 @@ def register(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     found = find_run(arguments.run)
     state = found.examine()
+    chosen = _common.chosen_among(state.shown, arguments, found)
     native = {"native": _native_stack(state)} if arguments.native else {}
     if arguments.json:
-        _common.print_json(_as_json(state, found.host) | native)
+        _common.print_json(_as_json(state, chosen, found.host) | native)
         return
-    print(*report.lines(state, full=arguments.all), *native.values(), sep="\n")
+    print(*report.lines(state, full=arguments.all, chosen=chosen), *native.values(), sep="\n")
     if state.condition == "elsewhere":
         print(printable(f"This is its last record. For stacks, run this on {found.host}."))
 
 
-def _as_json(state: State, host: str) -> dict[str, object]:
+def _as_json(state: State, workers: list[Process], host: str) -> dict[str, object]:
     verdict = verdict_of(state)
     return {
         "run": state.run,
@@ -53,7 +56,7 @@ def _as_json(state: State, host: str) -> dict[str, object]:
         },
         "calls": [_common.picked(call, _CALL_KEYS) for call in state.calls.values()],
         "driver": _process_json(state.driver, host),
-        "workers": [_process_json(worker, host) for worker in state.shown],
+        "workers": [_process_json(worker, host) for worker in workers],
         "notes": state.notes,
     } | serving.as_json(state)
 
@@ -64,7 +67,12 @@ def _process_json(process: Process, host: str) -> dict[str, object]:
 
 
 def _stacks_json(stacks: list[Stack]) -> list[object]:
-    return [[_common.picked(frame, ("file", "line", "function")) for frame in stack] for stack in stacks]
+    return list(map(_stack_json, stacks))
+
+
+@functools.lru_cache(64)
+def _stack_json(stack: Stack) -> object:
+    return [_common.picked(frame, ("file", "line", "function")) for frame in stack]
 
 
 def _native_stack(state: State) -> str:

@@ -6,8 +6,7 @@ import time
 from shoal import _core
 from shoal._cli import _common
 from shoal._observe.records.logs import Line, Log
-from shoal._observe.records.runs import BadRun, find_run
-from shoal._observe.records.state import names
+from shoal._observe.records.runs import find_run
 
 SUMMARY = "Print what a run's workers wrote, in the order of time."
 
@@ -26,14 +25,14 @@ def run(arguments: argparse.Namespace) -> None:
     logs: dict[int, Log] = {}
     tail = arguments.tail
     while True:
+        began = time.monotonic()
         state = found.status()
-        for worker in state.workers.values():
-            if worker.id not in logs and _common.is_chosen(worker, arguments):
-                logs[worker.id] = Log(found.folder, worker)
         is_last = not arguments.follow or state.condition in ("ended", "lost")
-        if is_last and state.workers and not logs:
-            as_started = (worker for _, worker in sorted(state.workers.items()))
-            raise BadRun(f"run {found.id} has no such worker, only {names(as_started)}")
+        for worker in _common.chosen_among(
+            state.workers.values(), arguments, found, must_exist=is_last and not logs
+        ):
+            if worker.id not in logs:
+                logs[worker.id] = Log(found.folder, worker)
         lines = [
             line
             for log in logs.values()
@@ -47,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
             return
         tail = None
         print(end="", flush=True)
-        time.sleep(0.25)
+        _common.rest(0.25, began)
 
 
 def _print(line: Line, as_json: bool) -> None:

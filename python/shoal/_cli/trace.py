@@ -18,6 +18,7 @@ SUMMARY = "Write a run's timeline as a file that Perfetto opens."
 
 def register(parser: argparse.ArgumentParser) -> None:
     _common.add_run(parser)
+    _common.add_workers(parser)
     parser.add_argument(
         "-o",
         "--out",
@@ -33,8 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise BadUsage("--since and --until are seconds after the run's start, and --since comes first")
     found = find_run(arguments.run)
     state, window = found.glance(), (arguments.since, arguments.until)
+    workers = _common.chosen_among(state.workers.values(), arguments, found)
     if arguments.out == "-":
-        trace.write(found, state, sys.stdout, *window)
+        trace.write(found, state, workers, sys.stdout, *window)
         return
     path = arguments.out or f"{found.id}.trace.json"
     # An earlier file stays whole until the new one is. A device or a link is written through.
@@ -45,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     try:
         with gzip.open(draft, "wt") if path.endswith(".gz") else open(draft, "w") as file:
-            count = trace.write(found, state, file, *window)
+            count = trace.write(found, state, workers, file, *window)
         if draft != path:
             os.replace(draft, path)
     except OSError as error:

@@ -7,7 +7,7 @@ from shoal import _core
 
 def first_few(items: Sequence[str], most: int) -> list[str]:
     """With a count in place of the rest."""
-    return [*items[:most], f"and {len(items) - most} more"] if len(items) > most else list(items)
+    return [*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else list(items)
 
 
 def counted(count: int, noun: str) -> str:

@@ -17,11 +17,13 @@ _CHART_POINTS = 60
 def overview_of(seen: Observation) -> dict[str, Any]:
     run, state = seen.run, seen.state
     moments = _moments(usage_of(run, _CHART_POINTS, state.hosts))
+    meshes = _meshes(seen, moments)
     return {
         "id": run.id,
         "name": run.name,
         "condition": state.condition,
         "age": run.age(state),
+        "workers": sum(span[2] for mesh in meshes[1:] for span in mesh["ranks"]),
         "hosts": len({worker.host for worker in state.latest} | {""}),
         "notes": state.notes,
         "verdict": {"kind": seen.verdict.kind, "text": seen.verdict.text},
@@ -29,7 +31,7 @@ def overview_of(seen: Observation) -> dict[str, Any]:
             {"level": f.level, "kind": f.kind, "text": f.text, "ranks": _origins(state, f.workers)}
             for f in seen.findings
         ],
-        "meshes": _meshes(seen, moments),
+        "meshes": meshes,
         "gpus": _gpus(moments),
         "methods": [_method(state, method) for method in seen.methods],
         **serving.as_json(state),
@@ -68,7 +70,7 @@ def _meshes(seen: Observation, moments: Sequence[Sequence[Sample]]) -> list[dict
             "shape": shapes.get(name, {}),
             "inside": homes.get(name),
             "busy": busy.get(name),
-            "ranks": [_cell(seen.state, process) for process in ranks.get(name, ())],
+            "ranks": _spans(seen, ranks.get(name, ())),
             "usage": _usage(name, moments),
         }
         for name in dict.fromkeys(["", *shapes, *ranks])
@@ -81,8 +83,17 @@ def phase_of(state: State, process: Process) -> str:
     return "stopped" if state.condition in ("ended", "lost") else "idle" if process.waiting_for else "running"
 
 
-def _cell(state: State, process: Process) -> tuple[int, int, str, str]:
-    return process.origin, process.rank, phase_of(state, process), process.method * bool(process.open_calls)
+def _spans(seen: Observation, ranks: Iterable[Process]) -> list[list[Any]]:
+    """Of neighbours that are alike: the first's origin and rank, their number, phase, method and host."""
+    spans: list[list[Any]] = []
+    for one in ranks:
+        look = [phase_of(seen.state, one), one.method * bool(one.open_calls), one.host or seen.run.host]
+        last = spans[-1] if spans else None
+        if last and last[3:] == look and one.origin - last[0] == one.rank - last[1] == last[2]:
+            last[2] += 1
+        else:
+            spans.append([one.origin, one.rank, 1, *look])
+    return spans
 
 
 def _moments(samples: Sequence[Sample]) -> list[list[Sample]]:

@@ -43,7 +43,7 @@ def topology_of(allowed: Set[int], root: str = "") -> Topology:
 def _gpus(root: str) -> Topology:
     from . import nvml
 
-    nodes, named, kinds = [], {}, set()
+    nodes, named, kinds = [], dict[str, int](), set()
     for device in nvml.devices():
         nodes.append(node := _node_in(f"{root}/sys/bus/pci/devices/{device.pci_address()}"))
         parts = [part.uuid for part in device.mig_devices()]

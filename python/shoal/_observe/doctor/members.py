@@ -34,7 +34,7 @@ def trouble_of(state: State, pace: Pace, pool: Pool, member: Member) -> Verdict 
     if late and (member.is_blocked or (pool.waiting and not pool.has_room_in(member))):
         first = late[0]
         call = state.calls.get(first.call)
-        if call and any(other.parent == call.id for other in state.calls.values()):
+        if call and state.has_made_calls(call):
             return None
         text = (
             f"{where} {names(late)} {'have' if late[1:] else 'has'} been in {first.method}() for "

@@ -1,24 +1,26 @@
 """The doctor's report: a verdict, and then the evidence, on one screen."""
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 
 from shoal._util.words import counted, first_few, printable, time_span
 
 from ..records.state import STARTING, Call, Frame, Process, Stack, State, names
-from .kinds import Verdict
 from .verdict import verdict_of
 from .wording import awaited_in, grouped, whereabouts
 
 _MOST_GROUPS = 5
 _MOST_USER_FRAMES = 3
 _LONGEST_SOURCE = 70
-_LONGEST_NAMES = 60
+_LONGEST_NAMES = 80
 
 
-def lines(state: State, *, subject: int | None = None, full: bool = False) -> list[str]:
-    """With `full`, every group, frame, thread and task."""
+def lines(
+    state: State, *, subject: int | None = None, full: bool = False, chosen: Sequence[Process] | None = None
+) -> list[str]:
+    """With `full`, every group, frame, thread and task. The verdict is the same whichever are `chosen`."""
     verdict = verdict_of(state, subject)
+    suspects = set(verdict.suspects)
     report = [f"Verdict: {verdict.text}", ""]
     oldest = next((call for call in state.calls.values() if not call.stream), None)
     if call := verdict.call or oldest:
@@ -29,14 +31,18 @@ def lines(state: State, *, subject: int | None = None, full: bool = False) -> li
     if serving := list(_serving_lines(state)):
         report += [*(serving if full else first_few(serving, _MOST_GROUPS)), ""]
 
-    groups = _groups(state, verdict)
+    groups = _groups(state, state.shown if chosen is None else chosen, suspects)
+    if not full and groups[_MOST_GROUPS:]:  # what most ranks do is what the odd ones are compared with
+        largest = max(range(len(groups)), key=lambda place: len(groups[place]))
+        groups.insert(min(largest, _MOST_GROUPS - 1), groups.pop(largest))
     for group in groups if full else groups[:_MOST_GROUPS]:
-        report += _group_lines(state, group, verdict, full)
+        report += _group_lines(state, group, verdict.kind if group[0] in suspects else "", full)
     if rest := [] if full else [worker for group in groups[_MOST_GROUPS:] for worker in group]:
-        report.append(f"  {len(rest)} more workers, which `shoal doctor --all` shows: {_some(rest)}")
+        how = "`shoal doctor` shows with --all, --mesh, --rank or --host"
+        report.append(f"  {counted(len(rest), 'more worker')}, which {how}: {_some(rest)}")
     # A driver that asks for the report is, by now, only in the code that prints it.
     if state.condition == "running" and state.driver.pid != os.getpid():
-        report += _group_lines(state, [state.driver], verdict, full)
+        report += _group_lines(state, [state.driver], verdict.kind if state.driver in suspects else "", full)
     if state.notes:
         report += ["", *state.notes] if report[-1] else state.notes
     return [printable(line) for line in report[: None if report[-1] else -1]]
@@ -80,41 +86,40 @@ def _serving_lines(state: State) -> Iterator[str]:
             yield f"Queue '{queue.name}': {counted(queue.items, 'item')}; {waiting}{last}"
 
 
-def _groups(state: State, verdict: Verdict) -> list[list[Process]]:
+def _groups(state: State, workers: Sequence[Process], suspects: Set[Process]) -> list[list[Process]]:
     """Suspects first, then the dead, the busy and the idle; and of each, the fewest first."""
 
     def key(worker: Process) -> Hashable:
         if worker.phase == "dead":
-            return worker.id
+            return worker.mesh, worker.detail, worker in suspects  # alike if they were lost with one host
         doing = (worker.method, whereabouts(worker)) if worker.open_calls else worker.condition == "stopped"
-        return worker.mesh, worker.phase, worker in verdict.suspects, doing
+        return worker.mesh, worker.phase, worker in suspects, doing
 
-    shown = [
-        w
-        for w in state.shown
-        if w.phase != "stopped" or w in verdict.suspects or (w.open_calls and state.ending)
-    ]
+    shown = [w for w in workers if w.phase != "stopped" or w in suspects or (w.open_calls and state.ending)]
     return sorted(
         grouped(shown, key),
         key=lambda group: (
-            group[0] not in verdict.suspects,
+            group[0] not in suspects,
             group[0].phase != "dead",
             not group[0].open_calls,
         ),
     )
 
 
-def _group_lines(state: State, group: Sequence[Process], verdict: Verdict, full: bool) -> Iterator[str]:
+def _group_lines(state: State, group: Sequence[Process], suspicion: str, full: bool) -> Iterator[str]:
+    """`suspicion` is the verdict's kind, if they are its suspects."""
     first = group[0]
-    mark = "> " if first in verdict.suspects else "  "
+    mark = "> " if suspicion else "  "
     if first.phase == "dead":
-        story = f"{mark}{first.label} {first.detail}".split("\n")
+        story = f"{mark}{_some(group)} {first.detail}".split("\n")
         yield story[0]
-        yield from (f"    {line}" for line in story[1:] if full or first in verdict.suspects)
+        yield from (f"    {line}" for line in story[1:] if full or suspicion)
         return
-    pid = f" ({first.identity})" if len(group) == 1 and first.pid else ""
-    yield f"{mark}{_some(group)}{pid}: {_activity(state, group)}"
-    if first.open_calls or first.phase != "idle" or (verdict.kind == "unresponsive" and mark == "> "):
+    where = f" ({first.identity})" if len(group) == 1 and first.pid else ""
+    if group[1:] and first.host and all(worker.host == first.host for worker in group):
+        where = f" (on {first.host})"
+    yield f"{mark}{_some(group)}{where}: {_activity(state, group)}"
+    if first.open_calls or first.phase != "idle" or suspicion == "unresponsive":
         yield from _stack_lines(first.stack, full)
     if full:
         others = [("thread", stack) for stack in first.threads[1:]] + [

@@ -26,9 +26,12 @@ class Serving:
         awaited = {state.pool_awaited_by(call) for call in calls if not call.key_holder}
         involved = {worker for call in calls for worker in [call.key_holder, *call.missing]}
         for pool in state.pools:
-            for member in pool.members:
-                if not self._is_asked or pool in awaited or involved.intersection(member.workers):
-                    yield trouble_of(state, self._pace, pool, member)
+            troubles = (
+                trouble_of(state, self._pace, pool, member)
+                for member in pool.members
+                if not self._is_asked or pool in awaited or involved.intersection(member.workers)
+            )
+            yield from map(_as_one, grouped(filter(None, troubles), lambda trouble: trouble.kind))
         explained = set()
         for call in calls:
             if not self._is_asked and call.seconds < QUIET_SECONDS:
@@ -39,7 +42,7 @@ class Serving:
                 continue
             elif waited_at := state.pool_awaited_by(call):
                 explained.add(place)
-                yield self._of_key(waited_at, call) if call.key_holder else self._of_pool(waited_at, call)
+                yield self._of_key(call) if call.key_holder else self._of_pool(waited_at, call)
             elif queue := state.queue_of(call):
                 explained.add(place)
                 yield self._of_queue(queue, call)
@@ -49,13 +52,14 @@ class Serving:
         state, call = self._state, verdict.call
         if self._is_asked or not call or not (state.pools or state.queues):
             return False
-        workers = state.among(call.missing)
         if verdict.kind == "starting":
-            pools = [state.pool_of(worker) for worker in verdict.suspects]
+            pools = set(map(state.pool_of, verdict.suspects))
             return all(pool and pool.members_in("serving") for pool in pools) and self._pace.is_run_moving
         if verdict.kind not in ("busy", "straggler"):
             return False
-        return self._pace.is_run_moving if call.is_async else all(map(self._pace.is_moving, workers))
+        if call.is_async:
+            return self._pace.is_run_moving
+        return all(map(self._pace.is_moving, state.among(call.missing)))
 
     def _of_failed(self, call: Call) -> Verdict | None:
         left = self._state.among(call.missing)
@@ -66,8 +70,8 @@ class Serving:
         text = f"{call.title}, {how}, but {are(left)} still in it{at(left[0])}, and so taken from the pool."
         return Verdict("abandoned", f"{text} A deadline= would have that member replaced.", left, call)
 
-    def _of_key(self, pool: Pool, call: Call) -> Verdict | None:
-        member = next((member for member in pool.members if call.key_holder in member.workers), None)
+    def _of_key(self, call: Call) -> Verdict | None:
+        member = self._state.member_of(call.key_holder)
         workers = self._state.among(member.workers) if member else []
         if not member or not workers or self._is_usual(workers):
             return None
@@ -143,3 +147,10 @@ class Serving:
         if first.open_calls:
             return f"{is_doing(group)}, {time_span(first.call_seconds)} into {first.method}()"
         return f"{are(group)} in no call{at(first) if first.tasks else ''}"
+
+
+def _as_one(troubles: list[Verdict]) -> Verdict:
+    """Of members that have the same kind."""
+    first, others = troubles[0], [worker for trouble in troubles[1:] for worker in trouble.suspects]
+    text = f"{first.text} (The same goes for {names(others)}.)" if others else first.text
+    return Verdict(first.kind, text, [*first.suspects, *others], first.call)

@@ -1,11 +1,12 @@
 """Works out what holds a run up."""
 
+import functools
 from collections.abc import Hashable
 from dataclasses import replace
 
-from shoal._util.words import time_span
+from shoal._util.words import first_few, time_span
 
-from ..records.state import STARTING, Call, Process, State, names
+from ..records.state import STARTING, STOPPED_STATES, Call, Process, Stack, State, names
 from .kinds import KINDS, Verdict
 from .pace import QUIET_SECONDS, Pace, is_in_use, quiet_seconds
 from .serving import Serving
@@ -14,6 +15,8 @@ from .wording import are, at, awaited_in, capital, grouped, is_doing, resuming, 
 
 _COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
 _PAIRED = {"send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"}
+_MOST_WAITS = 6  # of a deadlock
+_MOST_HOSTS = 4
 
 
 def verdict_of(state: State, subject: int | None = None) -> Verdict:
@@ -91,7 +94,10 @@ def _of_cycle(state: State, cycle: list[Wait]) -> Verdict | None:
         steps.append(f"{wait.process.label}{_inside(wait)} waits for {what}")
     suspects = list(dict.fromkeys(wait.process for wait in cycle))
     return Verdict(
-        "deadlock", f"Deadlock: {'; '.join(steps)}. {_way_out(state, cycle)}", suspects, cycle[0].inside
+        "deadlock",
+        f"Deadlock: {'; '.join(first_few(steps, _MOST_WAITS))}. {_way_out(state, cycle)}",
+        suspects,
+        cycle[0].inside,
     )
 
 
@@ -120,14 +126,14 @@ def _way_out(state: State, cycle: list[Wait]) -> str:
 def _of_call(state: State, call: Call) -> Verdict | None:
     missing = state.among(call.missing)
     if silent := [worker for worker in missing if worker.is_silent]:
-        hosts = ", ".join(dict.fromkeys(worker.host for worker in silent))
-        text = f"{call.title}, waits for {names(silent)} on {hosts}, where Shoal does not answer."
+        hosts = first_few(list(dict.fromkeys(worker.host for worker in silent)), _MOST_HOSTS)
+        text = f"{call.title}, waits for {names(silent)} on {', '.join(hosts)}, where Shoal does not answer."
         return Verdict("silent-host", f"{text} That host is frozen, overloaded or cut off.", silent, call)
-    if paused := [worker for worker in missing if worker.condition == "at a breakpoint"]:
+    if paused := [w for w in missing if w.at_breakpoint and w.process_state not in STOPPED_STATES]:
         return Verdict(
             "breakpoint", f"{are(paused)} at a breakpoint. Run: shoal attach {state.run}", paused, call
         )
-    if stopped := [worker for worker in missing if worker.condition == "stopped"]:
+    if stopped := [worker for worker in missing if worker.process_state in STOPPED_STATES]:
         text = f"{are(stopped)} stopped, by SIGSTOP or a debugger, so {call.title}, cannot finish."
         return Verdict("stopped", f"{text} {resuming(stopped)}", stopped, call)
 
@@ -144,7 +150,7 @@ def _of_call(state: State, call: Call) -> Verdict | None:
             "gil", f"{is_doing(hogs)}, in native code, and {call.title}, cannot finish.", hogs, call
         )
     if starting := [worker for worker in missing if worker.phase in STARTING]:
-        if leaving := [w for w in state.shown if w not in state.latest and w.mesh == starting[0].mesh]:
+        if leaving := [worker for worker in state.outgoing if worker.mesh == starting[0].mesh]:
             text = f"{is_doing(leaving)}, in {leaving[0].detail}, and a restart waits for that to end."
             return Verdict("starting", text, leaving, call)
         slowest = min(
@@ -153,7 +159,7 @@ def _of_call(state: State, call: Call) -> Verdict | None:
         return Verdict(
             "starting", f"{is_doing(slowest)}, for {time_span(slowest[0].seconds)}.", slowest, call
         )
-    if deaf := [worker for worker in missing if _ignores(state, worker, call)]:
+    if deaf := [worker for worker in missing if worker.phase == "idle" and _ignores(state, worker, call)]:
         text = f"{is_doing(deaf)}, outside any call, and {call.title}, cannot start."
         return Verdict(
             "unresponsive", f"{text} Look at its background tasks, threads and signal handlers.", deaf, call
@@ -162,7 +168,9 @@ def _of_call(state: State, call: Call) -> Verdict | None:
     if not working:
         # An async actor shows only one of its open calls.
         awaiting = [
-            replace(w, method=call.method) for w in missing if w.call != call.id and w.awaits_in(call.method)
+            replace(worker, method=call.method)
+            for worker in missing
+            if worker.tasks and worker.call != call.id and worker.awaits_in(call.method)
         ]
         return Verdict("busy", f"{is_doing(awaiting)}, in {call.title}.", (), call) if awaiting else None
     odd, *others = grouped(working, whereabouts)
@@ -187,10 +195,9 @@ def _may_wait_for_peers(worker: Process) -> bool:
 
 
 def _ignores(state: State, worker: Process, call: Call) -> bool:
-    """Whether the call was next in its queue, and it was idle, all through the examination."""
-    ahead = (other for other in state.calls.values() if worker.id in other.missing and not other.stream)
-    is_idle = worker.phase == "idle" and worker.cores is not None and worker.seconds >= state.examined_seconds
-    return is_idle and not call.behind and next(ahead, None) is call
+    """Whether the call was next in that idle worker's queue all through the examination."""
+    is_examined = worker.cores is not None and worker.seconds >= state.examined_seconds
+    return is_examined and not call.behind and state.next_call_on(worker) is call
 
 
 def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
@@ -203,7 +210,8 @@ def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
             return Verdict("abandoned", text, gone, call)
         text = f"{names(gone)} finished {call.title}, and skipped {waiting}."
         return Verdict("skipped-collective", text, gone, call)
-    if absent := [worker for worker in state.among(call.missing) if worker not in joined]:
+    there = set(joined)
+    if absent := [worker for worker in state.among(call.missing) if worker not in there]:
         late = grouped(absent, whereabouts)[0]
         kind = "gil" if late[0].hogs_gil else "late-for-collective"
         return Verdict(
@@ -223,8 +231,12 @@ def _of_collective(state: State, call: Call, joined: list[Process]) -> Verdict:
 
 def collective_of(process: Process) -> str:
     """The outermost, since one such as all_gather_object is made of others."""
-    inside = [frame.function for frame in process.stack if frame.file.endswith(_COLLECTIVES_FILE)]
-    return inside[-1] if inside else ""
+    return _collective_in(process.stack)
+
+
+@functools.lru_cache(64)
+def _collective_in(stack: Stack) -> str:
+    return next((frame.function for frame in reversed(stack) if frame.file.endswith(_COLLECTIVES_FILE)), "")
 
 
 def _collective_key(process: Process) -> Hashable:

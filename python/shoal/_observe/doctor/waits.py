@@ -1,9 +1,9 @@
 """Who waits for whom, through meshes, pools, queues and pushes."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..records.serving import Member, Pool, QueueEnd
 from ..records.state import Call, Process, Stack, State, only_waits, users_frames
@@ -14,8 +14,7 @@ _JOINS = ("wait", "_wait", "wait_for", "_wait_for_one", "__aexit__", "_aexit")
 _JOINING_FILES = ("/asyncio/tasks.py", "/asyncio/taskgroups.py")
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     process: Process
     inside: Call | None
     awaited: Call
@@ -32,13 +31,17 @@ class WaitGraph:
         self._state = state
         self._needs_of = functools.cache(self._find_needs)
         self._pool_of = {member: pool for pool in state.pools for member in pool.members}
-        self._member_of = {worker: member for member in self._pool_of for worker in member.workers}
-        self._calls_on: dict[int, list[Call]] = {}
+        self._blocked = functools.cache(self._find_blocked)
+        self._push_on = functools.cache(self._find_push)
+        self._calls_on: defaultdict[int, list[Call]] = defaultdict(list)
         self._made_by: dict[int, list[Call]] = {}
         for call in state.calls.values():
             self._made_by.setdefault(call.caller, []).append(call)
             for worker in call.missing:
-                self._calls_on.setdefault(worker, []).append(call)
+                self._calls_on[worker].append(call)
+        # The other workers wait for nothing here, however many calls they have.
+        self._may_wait = {worker.id for worker in state.workers.values() if worker.waiting_for}
+        self._may_wait.update(self._made_by, *(call.missing for call in state.calls.values() if call.push))
 
     def holding_up(self, subject: Call) -> list[Call]:
         """The call, and every call that it may wait for, however indirectly. Oldest first."""
@@ -47,13 +50,13 @@ class WaitGraph:
 
     def cycle_from(self, calls: list[Call]) -> list[Wait]:
         """Waits of which each is for the next, and the last for the first."""
-        stuck = _reachable(calls, lambda node: (other for some in self._needs_of(node) for other in some))
+        stuck = self._stuck_among(
+            _reachable(calls, lambda node: (other for some in self._needs_of(node) for other in some))
+        )
 
         def cause_of(node: _Node) -> _Node | None:
             return next((some[0] for some in self._needs_of(node) if stuck.issuperset(some)), None)
 
-        while free := {node for node in stuck if cause_of(node) is None}:
-            stuck -= free
         path: dict[_Node, int] = {}
         node: _Node | None = next((call for call in calls if call in stuck), None)
         while node and node not in path:
@@ -69,6 +72,22 @@ class WaitGraph:
             return []
         made = self._made_by.get(process.id, ())
         return [Wait(process, self._state.calls.get(call.parent), call) for call in made]
+
+    def _stuck_among(self, nodes: set[_Node]) -> set[_Node]:
+        """Frees those that need nothing, and then each whose needs those meet."""
+        unmet = {node: set(range(len(self._needs_of(node)))) for node in nodes}
+        needed_by: defaultdict[_Node, list[tuple[_Node, int]]] = defaultdict(list)
+        for node in nodes:
+            for place, some in enumerate(self._needs_of(node)):
+                for other in some:
+                    needed_by[other].append((node, place))
+        free = [node for node in nodes if not unmet[node]]
+        while free:
+            for node, place in needed_by.pop(free.pop(), ()):
+                if place in unmet[node]:
+                    unmet[node].remove(place)
+                    free += [] if unmet[node] else [node]
+        return {node for node in nodes if unmet[node]}
 
     def _next_to(self, node: _Node) -> Iterator[_Node]:
         yield from (other for some in self._needs_of(node) for other in some)
@@ -108,12 +127,12 @@ class WaitGraph:
     def _needs_of_call(self, call: Call) -> Iterator[Iterable[_Node]]:
         state = self._state
         yield from ([state.calls[ahead]] for ahead in call.behind if ahead in state.calls)
-        for worker in state.among(call.missing):
+        for worker in state.among(filter(self._may_wait.__contains__, call.missing)):
             yield self._needs_on(worker, call)
         if end := state.other_end_of(call):
             yield [end]
         if pool := state.pool_awaited_by(call):
-            yield [self._member_of.get(call.key_holder) or pool]
+            yield [state.member_of(call.key_holder) or pool]
 
     def _needs_on(self, worker: Process, call: Call) -> Iterable[_Node]:
         if blocked := self._blocked(worker):
@@ -164,14 +183,14 @@ class WaitGraph:
         waits = self.waits_of(worker)
         return bool(waits) and all(self._state.other_end_of(wait.awaited) is end for wait in waits)
 
-    def _blocked(self, process: Process) -> Wait | None:
+    def _find_blocked(self, process: Process) -> Wait | None:
         """The wait of its main thread."""
         calls = self._state.calls
         if process.waiting_for in calls and (not process.id or self._state.is_steady(process)):
             return Wait(process, calls.get(process.call), calls[process.waiting_for])
         return None
 
-    def _push_on(self, worker: Process) -> Call | None:
+    def _find_push(self, worker: Process) -> Call | None:
         pushes = (call for call in self._calls_on.get(worker.id, ()) if call.push)
         begun = {one["id"] for one in worker.open if one["seconds"] >= self._state.examined_seconds}
         return next((push for push in pushes if push.id in begun), None)

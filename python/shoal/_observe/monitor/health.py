@@ -11,7 +11,7 @@ from ..doctor.kinds import Verdict
 from ..doctor.pace import OVERDUE_TIMES, Pace
 from ..doctor.stall import STALL_FILE, SavedStall
 from ..doctor.verdict import verdict_of
-from ..doctor.wording import grouped
+from ..doctor.wording import grouped, is_doing
 from ..records.accounts import MethodTime, RoleTime, methods_of, roles_of
 from ..records.runs import BadRun, Run, read_record
 from ..records.state import Process, State, names
@@ -23,6 +23,7 @@ _OVERDUE_SECONDS = 5.0
 _FIRST_SLEEP_SECONDS = 10.0
 _HANGS = ("silent-host", "deadlock", "stopped", "abandoned", "unresponsive")
 _MOST_OF_A_KIND = 3
+_MANY = 8  # ranks for each one that differs
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,7 @@ class HealthMonitor:
         before, self._seen_calls = self._seen_calls, set(state.calls)
         state.examined_seconds = _STEADY_SECONDS
         # An idle worker is not at fault for a call that was sent just now.
-        excused = {
-            worker for call in state.calls.values() if call.id not in before for worker in call.missing
-        }
+        excused = set[int]().union(*(call.missing for call in state.calls.values() if call.id not in before))
         for process in [state.driver, *state.workers.values()]:
             if process.age and not process.has_ended and (process.open_calls or process.id not in excused):
                 process.cores, process.runnable = process.recent_cores, process.process_state == "R"
@@ -77,13 +76,16 @@ def _deaths(state: State) -> Iterator[Finding]:
     """In the order of their deaths, since the first is often the cause of the rest."""
     latest = set(state.latest)
     dead = [one for one in state.workers.values() if one.phase == "dead" and not state.pool_of(one)]
-    still = state.lasting_deaths
     for pool in state.pools:
         if pool.failure:
             yield Finding("fault", "died", pool.failure, [])
-    for worker in still[:_MOST_OF_A_KIND]:
-        yield Finding("fault", "died", f"{worker.label} {worker.detail}", [worker.id])
-    if more := still[_MOST_OF_A_KIND:]:
+    alike: dict[str, list[Process]] = {}  # as those of a lost host are
+    for worker in state.lasting_deaths:
+        alike.setdefault(worker.detail, []).append(worker)
+    groups = list(alike.values())
+    for group in groups[:_MOST_OF_A_KIND]:
+        yield Finding("fault", "died", f"{names(group)} {group[0].detail}", _ids(group))
+    if more := [worker for group in groups[_MOST_OF_A_KIND:] for worker in group]:
         yield Finding("fault", "died", f"{names(more)} died too.", [worker.id for worker in more])
     if replaced := [worker for worker in dead if worker not in latest]:
         last = replaced[-1]
@@ -119,7 +121,26 @@ def _hangs(state: State, verdict: Verdict) -> Iterator[Finding]:
     groups = sorted(grouped(overdue, lambda worker: worker.call), key=lambda group: -group[0].call_seconds)
     for group in groups[:_MOST_OF_A_KIND]:
         text = _overdue_text(state, group, pace.longest_like(group[0]))
-        yield Finding("warning", "hang", text, _ids(group))
+        odd = _odd_ones(state, group)
+        if odd and not _finished(state, group[0]):
+            text += f" Unlike most, {is_doing(odd)}."
+        yield Finding("warning", "hang", text, _ids(odd or group))
+
+
+def _odd_ones(state: State, group: list[Process]) -> list[Process]:
+    """Where many ranks wait in one call, the few that differ from them are the ones to look at."""
+    if len(group) < _MANY:
+        return []
+    first, call = group[0], state.calls.get(group[0].call)
+    ranks = state.among(call.missing) if call else group
+    *fewer, _ = grouped(ranks, lambda worker: (worker.call == first.call, worker.condition))
+    odd = _finished(state, first) or next(iter(fewer), [])
+    return odd if len(odd) * _MANY <= len(group) else []
+
+
+def _finished(state: State, worker: Process) -> list[Process]:
+    """The ranks that have finished its call."""
+    return state.among(call.finished) if (call := state.calls.get(worker.call)) else []
 
 
 def _may_take_long(state: State, worker: Process) -> bool:
@@ -153,7 +174,7 @@ def _overdue_text(state: State, group: list[Process], longest: float | None) -> 
     text += ", using no CPU." if all(worker.condition.startswith("blocked") for worker in group) else "."
     if longest is not None:
         text += f" The longest that finished took {fine_span(longest)}."
-    if (call := state.calls.get(first.call)) and (finished := state.among(call.finished)):
+    if finished := _finished(state, first):
         text += f" {names(finished)} finished this one."
     return text
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from ..records.events import CALL_KINDS
@@ -19,12 +19,19 @@ _LEAST_MOVING_SECONDS = 20e-6
 _USAGE_SAMPLES = 2000
 
 
-def write(run: Run, state: State, file: TextIO, since: float = 0, until: float = math.inf) -> int:
+def write(
+    run: Run,
+    state: State,
+    workers: Sequence[Process],
+    file: TextIO,
+    since: float = 0,
+    until: float = math.inf,
+) -> int:
     """Returns how many calls, waits and spans it wrote. It holds one process's at a time."""
     about = {"run": run.name, "started": run.started}
     file.write(f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n')
     bars = 0
-    for place, record in enumerate(_Trace(run, state, since, until).records()):
+    for place, record in enumerate(_Trace(run, state, workers, since, until).records()):
         file.write((",\n" if place else "") + json.dumps(record, separators=(",", ":")))
         bars += record["ph"] == "X" and record["cat"] != "moving"
     file.write("\n]}\n")
@@ -34,10 +41,12 @@ def write(run: Run, state: State, file: TextIO, since: float = 0, until: float =
 class _Trace:
     """A mesh is a process of the trace, and each of its ranks has one or more threads."""
 
-    def __init__(self, run: Run, state: State, since: float, until: float) -> None:
+    def __init__(
+        self, run: Run, state: State, workers: Sequence[Process], since: float, until: float
+    ) -> None:
         self._run, self._state, self._since, self._until = run, state, since, until
         self._guests = run.guests
-        self._processes = [state.driver, *sorted(state.workers.values(), key=lambda w: (w.origin, w.id))]
+        self._processes = [state.driver, *sorted(workers, key=lambda w: (w.origin, w.id))]
         meshes = dict.fromkeys(process.mesh for process in self._processes)
         self._pids = {mesh: pid for pid, mesh in enumerate(meshes, 1)}
         # Perfetto takes a thread with its process's number for the main one, and GPUs need a process too.

@@ -1,5 +1,6 @@
 """A run's pools and queues at one moment."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -30,7 +31,14 @@ class Pool:
     origins: list[int]  # of its workers, past and present
 
     def members_in(self, phase: MemberPhase) -> list[Member]:
-        return [member for member in self.members if member.phase == phase]
+        return self._by_phase.get(phase, [])
+
+    @functools.cached_property
+    def _by_phase(self) -> dict[MemberPhase, list[Member]]:
+        found: dict[MemberPhase, list[Member]] = {}
+        for member in self.members:
+            found.setdefault(member.phase, []).append(member)
+        return found
 
     @property
     def starting(self) -> int:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import linecache
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+from shoal._util.ranges import numbers_in, ranges_of
 
 from .events import CALL_NUMBERS
 from .serving import Member, Pool, Queue, QueueEnd
@@ -20,11 +21,12 @@ T = TypeVar("T")
 _CALL_COUNT_BITS = 42
 _COMPUTING_CORES = 0.2
 _WAITING_FILES = ("/selectors.py", "/threading.py", "/queue.py")
+_MOST_RANGES, _MOST_MESHES = 8, 8  # in a list of names
+STOPPED_STATES = ("T", "t")
 STARTING = ("waiting", "preparing", "importing", "constructing")
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     file: str
     line: int
     function: str
@@ -148,7 +150,7 @@ class Process:
     @property
     def condition(self) -> str:
         """Empty if it was not examined."""
-        if self.process_state in ("T", "t"):
+        if self.process_state in STOPPED_STATES:
             return "stopped"
         if self.at_breakpoint:
             return "at a breakpoint"
@@ -288,17 +290,24 @@ class State:
                 worker.spawn = spawns.setdefault(pool, worker.spawn)
         return state
 
-    @property
+    @functools.cached_property
     def latest(self) -> list[Process]:
         """The workers that have not been replaced, in the order of their meshes and ranks."""
         by_origin = {worker.origin: worker for _, worker in sorted(self.workers.items())}
         return [by_origin[origin] for origin in sorted(by_origin)]
 
-    @property
+    @functools.cached_property
+    def outgoing(self) -> list[Process]:
+        """Those that have been replaced, and have yet to end."""
+        latest = set(self.latest)
+        return [worker for worker in self.shown if worker not in latest]
+
+    @functools.cached_property
     def current(self) -> list[Process]:
-        """Those, without the ones that have ended and are no longer their pool's."""
-        members = {worker for pool in self.pools for member in pool.members for worker in member.workers}
-        return [w for w in self.latest if not (w.has_ended and self._is_expendable(w)) or w.id in members]
+        """The latest, without the ones that have ended and are no longer their pool's."""
+        return [
+            w for w in self.latest if not (w.has_ended and self._is_expendable(w)) or self.member_of(w.id)
+        ]
 
     @property
     def lasting_deaths(self) -> list[Process]:
@@ -307,7 +316,7 @@ class State:
         dead = (worker for worker in self.workers.values() if worker.phase == "dead")
         return [worker for worker in dead if worker in latest and not self._is_expendable(worker)]
 
-    @property
+    @functools.cached_property
     def shown(self) -> list[Process]:
         """The current ones, and the replaced ones that are still there."""
         latest = set(self.current)
@@ -328,6 +337,16 @@ class State:
 
     def pool_of(self, worker: Process) -> Pool | None:
         return self._pools_by_origin.get(worker.origin)
+
+    def member_of(self, worker: int) -> Member | None:
+        return self._members_by_worker.get(worker)
+
+    def has_made_calls(self, call: Call) -> bool:
+        return call.id in self._parents
+
+    def next_call_on(self, worker: Process) -> Call | None:
+        """Streams are passed over, since they may only be waiting for their reader."""
+        return self._next_calls.get(worker.id)
 
     def pool_awaited_by(self, call: Call) -> Pool | None:
         """If it lacks nothing but a member."""
@@ -357,6 +376,21 @@ class State:
     def _pools_by_origin(self) -> dict[int, Pool]:
         return {origin: pool for pool in self.pools for origin in pool.origins}
 
+    @functools.cached_property
+    def _members_by_worker(self) -> dict[int, Member]:
+        return {worker: member for pool in self.pools for member in pool.members for worker in member.workers}
+
+    @functools.cached_property
+    def _parents(self) -> set[int]:
+        return {call.parent for call in self.calls.values()}
+
+    @functools.cached_property
+    def _next_calls(self) -> dict[int, Call]:
+        found: dict[int, Call] = {}
+        for call in reversed(self.calls.values()):
+            found |= dict.fromkeys(() if call.stream else call.missing, call)
+        return found
+
 
 def call_name(call: int) -> str:
     caller, count = divmod(call, 1 << _CALL_COUNT_BITS)
@@ -364,11 +398,14 @@ def call_name(call: int) -> str:
 
 
 def names(processes: Iterable[Process]) -> str:
-    """As in "trainer[0-3,7] and reward[1]"."""
+    """As in "trainer[0-3,7] and reward[1]". What would not fit on a line is counted."""
     ranks: dict[str, set[int]] = {}
     for process in processes:
         ranks.setdefault(process.mesh, set()).add(process.rank)
-    return " and ".join(f"{mesh}[{_ranges(some)}]" if mesh else "the driver" for mesh, some in ranks.items())
+    meshes = list(ranks)
+    named = [f"{mesh}[{_ranges(ranks[mesh])}]" if mesh else "the driver" for mesh in meshes[:_MOST_MESHES]]
+    more = sum(len(ranks[mesh]) for mesh in meshes[_MOST_MESHES:])
+    return " and ".join([*named, f"{more:,} more"] if more else named)
 
 
 def _pool_of(record: Mapping[str, Any]) -> Pool:
@@ -399,9 +436,9 @@ def only_waits(stack: Stack) -> bool:
 
 
 def _ranges(ranks: set[int]) -> str:
-    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    spans = ranges_of(ranks)
+    shown = ",".join(spans[:_MOST_RANGES])
+    return f"{shown} and {len(ranks) - len(numbers_in(shown))} more" if spans[_MOST_RANGES:] else shown
 
 
 def _stack_of(frames: Iterable[Mapping[str, Any]]) -> Stack:

@@ -37,8 +37,8 @@ export function listen(canvas, timeline) {
     a: () => timeline.pan(-0.2),
     d: () => timeline.pan(0.2),
   };
-  addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey }) => {
-    if (canvas.offsetParent && !(ctrlKey || metaKey || altKey)) keys[key]?.();
+  addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey, target }) => {
+    if (canvas.offsetParent && !(ctrlKey || metaKey || altKey || target.matches("input"))) keys[key]?.();
   });
   $("zoom-in").addEventListener("click", keys.w);
   $("zoom-out").addEventListener("click", keys.s);

@@ -35,10 +35,9 @@ export function marksOf(findings) {
   return marks;
 }
 
-export function showHealth({ id, name, condition, age, hosts, meshes, findings, verdict, notes, learning }) {
+export function showHealth({ id, name, condition, age, hosts, workers, findings, verdict, notes, learning }) {
   const title = plain(`${findings.length ? `${markOf(findings[0]).sign} ` : ""}${name} · Shoal`);
   if (document.title !== title) document.title = title;
-  const workers = meshes.slice(1).reduce((sum, mesh) => sum + mesh.ranks.length, 0);
   fill($("name"), name);
   fill($("condition"), CONDITIONS[condition]);
   $("condition").className = condition;

@@ -1,9 +1,11 @@
 // Keeps the page up to date, with one request under way at a time.
 
 import { showBottleneck } from "./bottleneck.js";
+import { ranksIn } from "./cells.js";
 import { Curves } from "./curves.js";
 import { $, fill } from "./dom.js";
 import { Episodes } from "./episodes.js";
+import { listenToFinder, showFinder } from "./finder.js";
 import { duration } from "./format.js";
 import { marksOf, showHealth } from "./health.js";
 import { showMeshes } from "./meshes.js";
@@ -29,7 +31,7 @@ let isAsking = false;
 let detailed; // the rank that was last asked about
 let timer;
 
-const usual = () => (overview?.learning?.has_output ? 0 : (overview?.meshes[1]?.ranks[0]?.[0] ?? 0));
+const usual = () => (overview?.learning?.has_output ? 0 : (overview?.meshes[1]?.ranks[0]?.origin ?? 0));
 const chosen = () => picked ?? marks.keys().next().value ?? usual();
 
 function openStep(step) {
@@ -91,7 +93,7 @@ async function update() {
       if (!look) continue;
       document.body.offsetHeight; // lays the page out now, so that this is counted
       if (!isFirst) noteCost(answer.cost, (performance.now() - began) / 1000);
-      schedule(overview.is_final ? 0 : interval());
+      schedule(overview.is_final ? 0 : interval(overview.workers));
     }
   } catch (error) {
     fill($("error"), error.message, overview && " What is below may be out of date.");
@@ -106,6 +108,7 @@ function show(answer) {
   if (answer.overview) {
     const before = JSON.stringify([...marks]);
     overview = answer.overview;
+    for (const mesh of overview.meshes) mesh.ranks = ranksIn(mesh.ranks);
     marks = marksOf(overview.findings);
     // News is worth the cost of its bars at once.
     if (!answer.timeline && JSON.stringify([...marks]) !== before) timeline.bars.expire();
@@ -115,6 +118,7 @@ function show(answer) {
     showHealth(overview);
     showBottleneck(overview);
     showMeshes(overview, marks, chosen());
+    showFinder(overview);
     showServing(overview);
     showMethods(overview.methods);
     timeline.setRun(overview, marks);
@@ -136,6 +140,7 @@ document.addEventListener("click", ({ target }) => {
   select(Number(origin));
   if (target.matches("button")) $("rank").scrollIntoView({ block: "nearest" });
 });
+listenToFinder(select);
 document.addEventListener("visibilitychange", update);
 $("refresh").addEventListener("click", () => {
   timeline.bars.expire();

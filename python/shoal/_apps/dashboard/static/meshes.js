@@ -1,20 +1,22 @@
 // A card for each mesh, and one for the GPUs.
 
+import { PHASES, cellsOf, groupOf, linesOf, ranksToACell, tally } from "./cells.js";
 import { $, drawing, element, fill, isStale, selecting, styled } from "./dom.js";
-import { bytes, cores, count, integer, label, percent } from "./format.js";
+import { bytes, cores, count, integer, percent } from "./format.js";
 import { KINDS } from "./health.js";
 import { explain } from "./tooltip.js";
 
-const PHASES = ["running", "idle", "starting", "stopped", "dead"];
+const MOST_ENLARGED = 32;
 
 const sizeOf = (cells) => (cells > 160 ? "large" : cells > 24 ? "medium" : "small");
-const groupOf = (phase) => (PHASES.includes(phase) ? phase : "starting");
+const folding = (each) => (each > 1 ? `, ${each} to a cell` : "");
 
 let latest;
 
 export function showMeshes(overview, marks, chosen) {
-  latest = { ...overview, marks };
-  const { meshes, gpus } = overview;
+  const meshes = overview.meshes.map((mesh) => ({ ...mesh, cells: cellsOf(mesh.ranks, marks) }));
+  const { gpus } = overview;
+  latest = { ...overview, meshes };
   const cards = $("meshes").children;
   const wanted = meshes.length + Boolean(gpus);
   while (cards.length > wanted) $("meshes").lastChild.remove();
@@ -23,15 +25,14 @@ export function showMeshes(overview, marks, chosen) {
       element("article", element("div.title"), element("div.meter"), element("div"), element("div.charts")),
     );
   }
-  meshes.forEach((mesh, index) => showMesh(cards[index], mesh, marks, chosen));
+  meshes.forEach((mesh, index) => showMesh(cards[index], mesh, chosen));
   if (gpus) showGpus(cards[meshes.length], gpus);
 
-  const phases = meshes.slice(1).flatMap(({ ranks }) => ranks.map(([, , phase]) => groupOf(phase)));
-  const among = (phase) => phases.filter((other) => other === phase).length;
+  const phases = tally(meshes.slice(1).flatMap(({ ranks }) => ranks.map(({ phase }) => groupOf(phase))));
   fill(
     $("phases"),
     ...PHASES.map((phase) =>
-      element("span", element(`i.key.phase-${phase}`), `${integer(among(phase))} ${phase}`),
+      element("span", element(`i.key.phase-${phase}`), `${integer(phases.get(phase) ?? 0)} ${phase}`),
     ),
     ...Object.values(KINDS).map(({ sign, word, level }) =>
       element("span", element(`b.${level}`, sign), word.toLowerCase()),
@@ -53,13 +54,13 @@ function showCard(card, { name, about, busy, cells, charts }) {
   return grid;
 }
 
-function showMesh(card, { name, shape, inside, busy, ranks, usage }, marks, chosen) {
+function showMesh(card, { name, shape, inside, busy, ranks, cells, usage }, chosen) {
   const axes = Object.entries(shape).map(([axis, size]) => `${axis} ${size}`);
   const size = axes.length > 1 ? axes.join(" × ") : count(Object.values(shape)[0] ?? ranks.length, "rank");
-  const hasEnded = ranks.every(([, , phase]) => phase === "stopped" || phase === "dead");
+  const hasEnded = ranks.every(({ phase }) => phase === "stopped" || phase === "dead");
   const grid = showCard(card, {
     name: name || "driver",
-    about: name && size,
+    about: name && `${size}${folding(ranksToACell(ranks.length))}`,
     busy,
     cells: ranks.length,
     charts: chartsOf(usage, [cores, bytes, (threads) => count(threads, "thread")], hasEnded),
@@ -67,25 +68,16 @@ function showMesh(card, { name, shape, inside, busy, ranks, usage }, marks, chos
   if (inside) return fill(grid, element("span.quiet", `In the workers of ${inside}`));
 
   const isNumbered = name && sizeOf(ranks.length) === "small";
-  const cells = ranks.map(([origin, rank, phase]) => {
-    const mark = marks.get(origin) ?? (phase === "dead" && KINDS.died);
-    const classes = `cell phase-${groupOf(phase)}${mark ? ` marked ${mark.level}` : ""}`;
-    return [
-      origin,
-      origin === chosen ? `${classes} chosen` : classes,
-      mark ? mark.sign : isNumbered ? `${rank}` : "",
-    ];
-  });
+  grid.classList.toggle("crowded", cells.filter(({ mark }) => mark).length > MOST_ENLARGED);
   // A thousand cells are too many to make anew each time.
-  if (
-    isStale(
-      grid,
-      cells.map(([origin]) => origin),
-    )
-  )
-    fill(grid, ...cells.map(([origin]) => selecting(element("div"), origin)));
-  cells.forEach(([, classes, text], index) => {
+  if (grid.querySelectorAll("[data-origin]").length !== cells.length || !cells.length)
+    fill(grid, ...cells.map(() => element("div")));
+  cells.forEach(({ ranks: some, shows: { origin, rank, phase }, mark }, index) => {
     const cell = grid.children[index];
+    const marked = mark ? ` marked ${mark.level}` : "";
+    const classes = `cell phase-${groupOf(phase)}${marked}${some.some((one) => one.origin === chosen) ? " chosen" : ""}`;
+    const text = mark ? mark.sign : isNumbered ? `${rank}` : "";
+    if (cell.dataset.origin !== `${origin}`) selecting(cell, origin);
     if (cell.className !== classes) cell.className = classes;
     if (cell.textContent !== text) cell.textContent = text;
   });
@@ -143,10 +135,5 @@ explain($("meshes"), ({ target }) => {
     ];
   }
   const mesh = latest.meshes[placeOf(target.closest(".mesh"))];
-  const [origin, rank, phase, method] = mesh.ranks[placeOf(target)];
-  return [
-    label(mesh.name, rank),
-    method ? `${phase}, in ${method}()` : phase,
-    latest.marks.get(origin)?.word,
-  ];
+  return linesOf(mesh.name, mesh.cells[placeOf(target)]);
 });

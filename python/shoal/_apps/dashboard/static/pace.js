@@ -1,6 +1,7 @@
 // How long to wait between refreshes, for an open page to stay within its share of a core.
 
 const SHARE = 0.013; // bars.js has a share of its own
+const WORKERS_TO_A_SHARE = 1000; // or a large run's findings would be minutes old
 const SHORTEST_SECONDS = 2;
 // The server and the page can time only their own threads. These add the agent and the rest of the browser.
 const SERVER_FACTOR = 1.5;
@@ -15,6 +16,7 @@ export function noteCost(serverSeconds, pageSeconds) {
 }
 
 /** By the cheapest of the latest refreshes, since the page's clock also counts its waits for a core. */
-export function interval() {
-  return Math.max(SHORTEST_SECONDS, costs.length && Math.ceil(Math.min(...costs) / SHARE));
+export function interval(workers) {
+  const share = SHARE * Math.max(1, workers / WORKERS_TO_A_SHARE);
+  return Math.max(SHORTEST_SECONDS, costs.length && Math.ceil(Math.min(...costs) / share));
 }

@@ -61,7 +61,7 @@ export class Timeline {
     this.#age = Math.max(age, 1e-3);
     this.#view ??= isFinal ? {} : { length: LIVE_SECONDS };
     const [driver, ...workers] = meshes.flatMap(({ name, ranks }) =>
-      ranks.map(([origin, rank]) => ({
+      ranks.map(({ origin, rank }) => ({
         origin,
         name: label(name, rank),
         mark: marks.get(origin),
