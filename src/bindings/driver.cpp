@@ -1,26 +1,13 @@
-#include "shoal/rpc/driver.h"
-
-#include "bindings/bindings.h"
-#include "shoal/rpc/relay.h"
+#include "bindings/driver.h"
 
 namespace shoal::bindings {
 namespace {
-
-struct PyDriver : PyNode {
-  [[nodiscard]] rpc::Driver& driver() const { return dynamic_cast<rpc::Driver&>(*node.get()); }
-};
 
 using Workers = std::vector<rpc::WorkerId>;
 // Paths and variables come as bytes, since they need not be valid UTF-8.
 using PyCommand = std::tuple<std::vector<nb::bytes>, std::vector<nb::bytes>, nb::bytes>;
 using PyPreparation = std::optional<std::pair<PyCommand, std::string>>;
 using PyLaunch = std::tuple<PyCommand, nb::bytes, PyPreparation, PyPreparation, rpc::HostId, bool>;
-using PySockets = nb::typed<nb::dict, nb::str, PySocket>;
-
-struct PySettings : nb::dict {
-  static constexpr auto Name = nb::detail::const_name("Settings");  // NOLINT: nanobind's name for it
-  using dict::dict;
-};
 
 sys::Command to_command(const PyCommand& command) {
   const auto& [arguments, environment, directory] = command;
@@ -36,21 +23,6 @@ rpc::Launch to_launch(const PyLaunch& launch) {
           has_only_changes};
 }
 
-rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, const nb::bytes& package) {
-  return {.folder = to_string(folder),
-          .package = to_string(package),
-          .grace_ns = nb::cast<std::int64_t>(settings["grace_ns"]),
-          .stall_ns = nb::cast<std::int64_t>(settings["stall_ns"]),
-          .stall_reporter = to_command(nb::cast<PyCommand>(settings["stall_reporter"])),
-          .fold_output = nb::cast<bool>(settings["fold_output"])};
-}
-
-rpc::HostSockets to_sockets(const nb::dict& fds) {
-  const auto take = [&fds](const char* kind) { return to_socket(nb::cast<PySocket>(fds[kind])); };
-  return {
-      .lifeline = take("lifeline").fd, .calls = take("calls"), .bulk = take("bulk"), .agent = take("agent")};
-}
-
 void construct(PyDriver* self, int agent_socket, int stack_file, std::string host, const nb::bytes& folder,
                const nb::bytes& package, const PySettings& settings) {
   const rpc::Driver::Options options{.host = std::move(host),
@@ -58,40 +30,6 @@ void construct(PyDriver* self, int agent_socket, int stack_file, std::string hos
                                      .memory_limit = nb::cast<std::uint64_t>(settings["memory_limit"])};
   new (self)
       PyDriver{PyNode(std::make_shared<rpc::Driver>(sys::Fd(agent_socket), sys::Fd(stack_file), options))};
-}
-
-rpc::HostId add_host(const PyDriver& self, std::string name, std::string address, std::uint16_t port,
-                     std::int64_t patience_ns, const PySockets& fds) {
-  rpc::HostSockets sockets = to_sockets(fds);
-  return without_gil([&, &driver = self.driver()] {
-    return driver.add_host({.name = std::move(name), .address = std::move(address), .port = port},
-                           Duration(patience_ns), std::move(sockets));
-  });
-}
-
-void bind_relay(nb::module_& module) {
-  using rpc::Relay;
-  nb::class_<Relay>(module, "Relay")
-      .def("__init__",
-           [](Relay* self, int agent_socket, rpc::HostId host, const nb::bytes& folder,
-              const nb::bytes& package, const PySettings& settings, const PySockets& fds) {
-             new (self)
-                 Relay(host, sys::Fd(agent_socket), to_sockets(fds), to_options(settings, folder, package),
-                       nb::cast<std::uint64_t>(settings["memory_limit"]));
-           })
-      .def("next_wanted_host",
-           [](Relay& self) {
-             const auto wanted = without_gil([&] { return self.next_wanted_host(); });
-             return wanted ? std::optional(std::tuple(wanted->host, wanted->address, wanted->port))
-                           : std::nullopt;
-           })
-      .def("add_peer",
-           [](Relay& self, rpc::HostId host, const PySocket& socket, std::int64_t patience_ns) {
-             self.objects().add_peer(host, to_socket(socket), Duration(patience_ns));
-           })
-      .def("give_up_on", [](Relay& self, rpc::HostId host,
-                            std::string why) { self.objects().give_up_on(host, std::move(why)); })
-      .def("close", &Relay::close);
 }
 
 // `place` is a new mesh's name, the workers to replace, or a mesh and its new ranks.
@@ -240,18 +178,25 @@ void bind_serving(nb::module_& module, nb::class_<PyDriver, PyNode>& driver) {
 
 }  // namespace
 
+rpc::AgentOptions to_options(const nb::dict& settings, const nb::bytes& folder, const nb::bytes& package) {
+  return {.folder = to_string(folder),
+          .package = to_string(package),
+          .grace_ns = nb::cast<std::int64_t>(settings["grace_ns"]),
+          .stall_ns = nb::cast<std::int64_t>(settings["stall_ns"]),
+          .stall_reporter = to_command(nb::cast<PyCommand>(settings["stall_reporter"])),
+          .fold_output = nb::cast<bool>(settings["fold_output"])};
+}
+
 void bind_driver(nb::module_& module) {
-  bind_relay(module);
   module.attr("PROTOCOL") = wire::kVersion;
   nb::class_<rpc::StopScope>(module, "StopScope");  // NOLINT(bugprone-unused-raii): it registers the type
   module.attr("QUEUE_ITEMS") = limits::kQueueItems;
   nb::class_<PyDriver, PyNode> driver(module, "Driver");
   bind_serving(module, driver);
+  bind_hosts(module, driver);
   driver
       .def("__init__", &construct, "agent_socket"_a, "stack_file"_a, "host"_a, "folder"_a, "package"_a,
            "settings"_a)
-      .def("add_host", &add_host, "name"_a, "address"_a, "port"_a, "patience_ns"_a, "fds"_a)
-      .def("loss_of", [](const PyDriver& self, rpc::HostId host) { return self.driver().loss_of(host); })
       .def("spawn", &start<std::string, &rpc::Driver::spawn>, "mesh"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("respawn", &start<Workers, &rpc::Driver::respawn>, "old"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("extend", &start<std::pair<std::string, std::vector<std::uint32_t>>, &rpc::Driver::extend>,

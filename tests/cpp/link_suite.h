@@ -2,6 +2,7 @@
 //
 //   Connection(const Process& driver, const Process& worker);
 //   std::shared_ptr<wire::Link> down, up;  // the driver's end and the worker's
+//   static constexpr bool kKeepsItsBacklog;  // or else something below it does
 #pragma once
 
 #include <deque>
@@ -102,7 +103,7 @@ TYPED_TEST_P(LinkSuite, CarriesAFrameLargerThanItsBuffers) {
   const std::string body = Random(1).bytes((20 * limits::kRingBytes) + 1);
   this->down.send(frame_of(1, body), wire::Urgency::kWhenAwaited);
   this->down.send(frame_of(2), wire::Urgency::kWhenAwaited);
-  EXPECT_TRUE(this->down.has_unsent());
+  EXPECT_EQ(this->down.has_unsent(), TypeParam::kKeepsItsBacklog);
   EXPECT_TRUE(deliver(this->down, this->up).body == body);
   EXPECT_EQ(deliver(this->down, this->up).call, 2U);
   EXPECT_FALSE(this->down.has_unsent());

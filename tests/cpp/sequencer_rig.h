@@ -44,6 +44,14 @@ struct Rig : Outbox {
   }
 
   void send(WorkerId to, FromSequencer message) override { sent[to].push_back(std::move(message)); }
+  void invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::vector<Blobs> pieces) override {
+    for (const ActiveCall::Rank& rank : ranks) {
+      call.answers = rank.answers;
+      if (!pieces.empty()) call.pieces = pieces.at(call.call_rank);
+      send(rank.worker, call);
+      ++call.call_rank;
+    }
+  }
   void probe(CallId /*call*/, Workers workers) override { probed = std::move(workers); }
   void end(WorkerId worker, const std::string& /*reason*/) override { ended.push_back(worker); }
   void kill(WorkerId worker, const std::string& /*reason*/) override { killed.push_back(worker); }

@@ -23,6 +23,8 @@ struct OwnBell {
 };
 
 struct SharedMemory {
+  static constexpr bool kKeepsItsBacklog = true;
+
   SharedMemory(const Process& driver, const Process& worker)
       : down(std::make_shared<SharedMemoryLink>(memory, SharedMemoryLink::End::kDriver, worker.id,
                                                 at_worker.open(), driver.arena)),

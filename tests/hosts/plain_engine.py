@@ -10,6 +10,7 @@ from unittest import mock
 
 import shoal
 from shoal._engines.engine import Engine
+from shoal._engines.hosts import registry as registry_module
 from shoal._engines.hosts.registry import daemon_command
 from shoal._util import timeouts
 
@@ -35,8 +36,12 @@ class PlainEngine(Engine):
             raise shoal.Error(f"the host daemon on {ended[0]} has ended")
 
 
-def start(with_driver=False, **options):
-    """With `with_driver`, the driver's host takes workers too, and is the first."""
+def start(with_driver=False, fanout=None, **options):
+    """With `with_driver`, the driver's host takes workers too, and is the first.
+
+    With `fanout`, or TEST_FANOUT for all tests, a few hosts make a deep tree.
+    """
+    registry_module.FANOUT = fanout or int(os.environ.get("TEST_FANOUT", registry_module.FANOUT))
     with mock.patch(
         "shoal._engines.choice.start_engine", lambda _, registry, __: PlainEngine(registry, with_driver)
     ):

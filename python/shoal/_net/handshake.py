@@ -34,6 +34,7 @@ S = TypeVar("S", bound=socket.socket)
 CONNECT_SECONDS = 5.0  # for another host's kernel to take a connection
 PROOF_SECONDS = 5.0  # for a caller to show that it has the run's secret
 _PATIENCE_SECONDS = 60.0  # for a listener that has taken the connection, and may be short of CPU
+_NO_END_SECONDS = 1e6
 _MOST_PENDING = 512
 
 _MAGIC = b"SHOALNET"
@@ -66,14 +67,27 @@ def connect(address: str, port: int, source: str | None = None) -> Connection:
 
 
 def dial(
-    address: str, port: int, secret: bytes, purpose: str, source: str | None = None, *, is_plain: bool = False
+    address: str,
+    port: int,
+    secret: bytes,
+    purpose: str,
+    source: str | None = None,
+    *,
+    is_plain: bool = False,
+    lost_after: float = 0,
 ) -> Connection:
-    """Returns a blocking socket. `purpose` is at most 56 bytes, and travels in the clear."""
+    """Returns a blocking socket. `purpose` is at most 56 bytes, and travels in the clear.
+
+    With `lost_after`, it waits for a listener that is busy or stopped for as long as its kernel answers.
+    """
     if not is_plain:
         load_libssl()
     peer = connect(address, port, source)
     try:
-        deadline, mine = time.monotonic() + _PATIENCE_SECONDS, _greeting(purpose)
+        if lost_after:
+            keep_alive(peer, lost_after)
+        deadline = time.monotonic() + (_NO_END_SECONDS if lost_after else _PATIENCE_SECONDS)
+        mine = _greeting(purpose)
         peer.sendall(mine)
         theirs = _read(peer, _GREETING.size, deadline)
         _purpose_in(theirs)

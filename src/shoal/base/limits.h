@@ -64,6 +64,13 @@ inline constexpr std::chrono::seconds kMirrorLinger{2};
 inline constexpr std::size_t kLingeringBytes = 256 * kMiB;
 // How long a rank's result waits for those of the same call's other ranks on its host.
 inline constexpr std::chrono::milliseconds kReplyGathering{1};
+// And how long it waits at a host on its way for those of all the hosts below that one.
+inline constexpr std::chrono::milliseconds kSubtreeGathering{100};
+inline constexpr std::size_t kGatheredCalls = 1U << 16U;
+// A packet between a host and its parent is sent once it is this large.
+inline constexpr std::size_t kBatchBytes = 256 * kKiB;
+// How much the driver and a host may keep for each other before the other confirms it unasked.
+inline constexpr std::size_t kUnconfirmedBytes = 64 * kKiB;
 // Output and records past this are dropped while the driver's host does not take them.
 inline constexpr std::size_t kUnforwardedBytes = 16 * kMiB;
 // How long status and doctor wait for another host's agent.

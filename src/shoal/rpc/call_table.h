@@ -66,6 +66,14 @@ struct ActiveCall {
   [[nodiscard]] bool involves(const std::unordered_set<WorkerId>& workers) const;
 };
 
+// Some of a call's ranks, whose workers and call ranks both count up from these.
+struct RankRow {
+  CallId call = 0;
+  WorkerId worker = 0;
+  std::uint32_t call_rank = 0;
+  std::uint32_t count = 0;
+};
+
 // Which calls a stop waits for: those made up to a moment, and those that they make in turn.
 struct StopScope {
   std::uint64_t horizon = 0;  // what submitted() was at that moment

@@ -37,6 +37,7 @@ void Driver::close() {
   reactor().stop();
   reactor().updated([this] {
     for (const WorkerId worker : present_) sequencer_.stop(worker);
+    is_closed_ = true;
     if (remote_) remote_->close();
     send_census();
     local_.tell_agent(Goodbye{});
@@ -48,32 +49,41 @@ void Driver::close() {
     // Whatever the user still holds of the arena stays valid; the rest need not.
     allocator().trim();
   });
-  {
-    const std::scoped_lock lock(events_mutex_);
-    is_closed_ = true;
-    has_event_.notify_all();
-  }
+  pool_events_.close();
   sys::flush_stdio();
 }
 
-HostId Driver::add_host(HostAddress who, Duration patience, HostSockets sockets) {
-  const std::scoped_lock one_at_a_time(lifecycle_mutex_);
-  const HostId host = reactor().locked([&] {
+void Driver::add_host(HostAddress who, Duration patience) {
+  with_hosts([&](RemoteHosts& hosts) {
     if (!local_.has_agent()) throw Error("this run's agent is gone, so it can take in no more hosts");
-    if (!remote_)
-      remote_.emplace(static_cast<RemoteHosts::Observer&>(*this), host_, allocator().shared_from_this());
-    sequencer_.registry().add_host(who.name);
-    const HostId added = remote_->add(who, patience, sockets);
-    local_.tell_agent(AddHost{.host = added, .name = who.name});
-    local_.connect_agent(AddChild{added}, std::move(sockets.agent));
-    return added;
+    sequencer_.registry().add_host(who.host, who.name);
+    hosts.add(std::move(who), patience);
   });
   reactor().wake_background();
-  return host;
 }
 
-std::string Driver::loss_of(HostId host) {
-  return reactor().locked([&] { return remote_.value().loss_of(host); });
+void Driver::add_child(HostId host, std::uint32_t move, HostSockets sockets) {
+  with_hosts([&](RemoteHosts& hosts) {
+    if (!local_.has_agent()) return;
+    hosts.add_child(host, move, sockets);
+    local_.connect_agent(AddChild{host}, std::move(sockets.agent));
+  });
+}
+
+void Driver::admit_host(HostId host) {
+  with_hosts([&](const RemoteHosts& hosts) {
+    admitted_.insert(host);
+    local_.tell_agent(AddHost{.host = host, .name = hosts.name_of(host)});
+    if (!hosts.loss_of(host).empty()) on_lost(host);
+  });
+}
+
+RemoteHosts& Driver::remote() {
+  if (!remote_) {
+    if (is_closed_) throw Error("the cluster was stopped");
+    remote_.emplace(static_cast<RemoteHosts::Observer&>(*this), host_, allocator().shared_from_this());
+  }
+  return *remote_;
 }
 
 std::vector<WorkerId> Driver::spawn(const std::string& mesh, std::vector<Launch> launches,
@@ -175,20 +185,8 @@ void Driver::publish_census() {
   reactor().updated([this] { send_census(); });
 }
 
-void Driver::tell_supervisor(PoolEvent event) {
-  const std::scoped_lock lock(events_mutex_);
-  pool_events_.push_back(std::move(event));
-  has_event_.notify_one();
-}
-
 std::optional<PoolEvent> Driver::next_pool_event(Time deadline) {
-  std::unique_lock lock(events_mutex_);
-  if (!has_event_.wait_until(lock, deadline, [this] { return is_closed_ || !pool_events_.empty(); }))
-    return PoolEvent{.kind = PoolEvent::Kind::kTimeout};
-  if (is_closed_) return std::nullopt;
-  PoolEvent event = std::move(pool_events_.front());
-  pool_events_.pop_front();
-  return event;
+  return pool_events_.pop(deadline, {.kind = PoolEvent::Kind::kTimeout});
 }
 
 StopScope Driver::scope_of(const std::vector<WorkerId>& workers, std::uint32_t guest) {
@@ -259,9 +257,9 @@ void Driver::send(WorkerId to, FromSequencer message) {
   if (to == kDriver) {
     own_messages_.push_back(std::move(message));
   } else if (present_.contains(to)) {
-    // A busy worker finds its next call soon enough; anything else may be what it is busy waiting for.
+    // A busy worker finds its next turn soon enough; anything else may be what it is busy waiting for.
     const auto* resume = std::get_if<Resume>(&message);
-    const bool can_wait = std::holds_alternative<Invoke>(message) || (resume != nullptr && resume->items > 0);
+    const bool can_wait = resume != nullptr && resume->items > 0;
     const wire::Urgency urgency = can_wait ? wire::Urgency::kWhenAwaited : wire::Urgency::kNow;
     if (const HostId host = sequencer_.registry()[to].host; host == kDriversHost) {
       local_.send(to, wire::encode(message), urgency);
@@ -272,6 +270,27 @@ void Driver::send(WorkerId to, FromSequencer message) {
              failed != nullptr && failed->failure.ends_worker == kDriver) {
     // Its caller is gone, and with it the last chance of a reader.
     Report(failed->call, std::move(failed->failure)).print_if_unread();
+  }
+}
+
+void Driver::invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::vector<Blobs> pieces) {
+  Registry& registry = sequencer_.registry();
+  FromSequencer each(std::move(call));
+  auto& own = std::get<Invoke>(each);
+  std::optional<RemoteHosts::Invocation> for_others;
+  for (std::size_t first = 0, end = 0; first < ranks.size(); first = end) {
+    const HostId host = registry[ranks[end++].worker].host;
+    if (host == kDriversHost) {
+      own.call_rank = static_cast<std::uint32_t>(first);
+      own.answers = ranks[first].answers;
+      if (!pieces.empty()) own.pieces = std::move(pieces[first]);
+      local_.send(ranks[first].worker, wire::encode(each), wire::Urgency::kWhenAwaited);
+      own.pieces.clear();
+      continue;
+    }
+    while (end < ranks.size() && registry[ranks[end].worker].host == host) ++end;
+    if (!for_others) for_others.emplace(own, !pieces.empty());
+    remote_->invoke(host, *for_others, ranks.subspan(first, end - first), first, pieces);
   }
 }
 
@@ -369,6 +388,7 @@ void Driver::on_exit(WorkerId worker, const Exit& exit) {
 }
 
 void Driver::on_lost(HostId host) {
+  if (!admitted_.contains(host)) return;
   const std::string& why = remote_->loss_of(host);
   const Exit exit{
       .crashed = true, .description = concat("was lost with its host: ", why, "."), .host_lost = true};

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -31,10 +29,20 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   Driver(sys::Fd agent, sys::Fd stack_file, const Options& options);
   ~Driver() override;
 
-  // `patience` is how long its lifeline may be silent.
-  HostId add_host(HostAddress who, Duration patience, HostSockets sockets);
-  // Why it was lost. Empty while it is there.
-  std::string loss_of(HostId host);
+  // A host is added, given its place, and attached. Nothing is said of it, or of its loss, until it is
+  // admitted.
+  void add_host(HostAddress who, Duration patience);
+  void add_child(HostId host, std::uint32_t move, HostSockets sockets);
+  void admit_host(HostId host);
+  // Runs `change` on the RemoteHosts.
+  template <class Change>
+  auto with_hosts(const Change& change) {
+    return reactor().locked([&] { return change(remote()); });
+  }
+  // For those of its functions that need no lock.
+  RemoteHosts& hosts() {
+    return *with_hosts([](RemoteHosts& hosts) { return &hosts; });
+  }
 
   // Starts a worker for each launch and does not wait for them. Each gets its Identity as two last
   // arguments. Throws BadInput if the name is taken.
@@ -89,17 +97,22 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   void send_up(ToSequencer message) override;
   std::size_t frames_due(CallId call) override;
   void send(WorkerId to, FromSequencer message) override;
+  void invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::vector<Blobs> pieces) override;
   void probe(CallId call, std::vector<WorkerId> workers) override;
   void end(WorkerId worker, const std::string& reason) override;
   void kill(WorkerId worker, const std::string& reason) override;
-  void tell_supervisor(PoolEvent event) override;
+  void tell_supervisor(PoolEvent event) override { pool_events_.push(std::move(event)); }
 
+  RemoteHosts& remote();
   std::vector<WorkerId> start_workers(std::vector<WorkerInfo> infos, std::vector<Launch> launches,
                                       const Precondition& precondition);
   void start_worker(WorkerId worker, Launch launch, HeldStarts::Batch& batch);
   template <class Message>
   void tell_agent_of(HostId host, const Message& message);
   void on_frame(WorkerId from, wire::Frame& frame) override;
+  void on_results(const RankRow& row, std::span<const Blob> values) override {
+    sequencer_.on_results(row, values);
+  }
   void on_news(const FromAgent& news) override { on_news_of(kDriversHost, news); }
   void on_news_of(HostId host, const FromAgent& news) override;
   void on_lost(HostId host) override;
@@ -113,18 +126,17 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   Sequencer sequencer_;
   LocalWorkers local_;
   std::optional<RemoteHosts> remote_;  // from the first of them on
+  std::set<HostId> admitted_;
   std::set<WorkerId> present_;
   HeldStarts held_;
   std::set<std::pair<CallId, HostId>> probes_;  // unanswered
   // The sequencer's messages to this process's own caller, who may answer them.
   std::vector<FromSequencer> own_messages_;
   Time next_tick_ = kNever;
+  bool is_closed_ = false;
 
   // The supervisor waits here and not in the reactor, where it would be the one to read the links.
-  std::mutex events_mutex_;
-  std::condition_variable has_event_;
-  std::deque<PoolEvent> pool_events_;
-  bool is_closed_ = false;
+  BlockingQueue<PoolEvent> pool_events_;
 };
 
 }  // namespace shoal::rpc

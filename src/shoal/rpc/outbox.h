@@ -1,7 +1,9 @@
 #pragma once
 
+#include <span>
+
 #include "shoal/base/noncopyable.h"
-#include "shoal/rpc/messages.h"
+#include "shoal/rpc/call_table.h"
 
 namespace shoal::rpc {
 
@@ -22,6 +24,8 @@ class Outbox : public Interface {
  public:
   // To a worker, or to any process as a caller.
   virtual void send(WorkerId to, FromSequencer message) = 0;
+  // To each of the ranks, with its own call rank, `answers` and pieces, if there are any.
+  virtual void invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::vector<Blobs> pieces) = 0;
   // Asks for Sequencer::on_exit() of those workers that are dying now, and then for on_probed().
   virtual void probe(CallId call, std::vector<WorkerId> workers) = 0;
   // Ends the worker's process if it has not ended itself after a grace period.

@@ -42,8 +42,7 @@ struct OpenChannel {
 // A run's hosts, workers, meshes and weight channels, as the sequencer knows them.
 class Registry {
  public:
-  // The next HostId is its.
-  void add_host(std::string name) { hosts_.push_back(std::move(name)); }
+  void add_host(HostId host, std::string name) { hosts_[host] = std::move(name); }
   // "a", "a and b", or "a and 2 more hosts".
   [[nodiscard]] std::string names_of(const std::set<HostId>& hosts) const;
 
@@ -95,7 +94,7 @@ class Registry {
   // Null if there is none.
   const Mesh* judged(const std::string& name);
 
-  std::vector<std::string> hosts_;
+  std::unordered_map<HostId, std::string> hosts_;
   std::vector<WorkerInfo> workers_;
   std::unordered_map<HostId, std::vector<WorkerId>> workers_on_;
   std::unordered_map<std::string, Mesh> meshes_;

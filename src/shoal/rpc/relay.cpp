@@ -1,7 +1,5 @@
 #include "shoal/rpc/relay.h"
 
-#include <sys/socket.h>
-
 #include "shoal/base/text.h"
 #include "shoal/recorder/recorder.h"
 #include "shoal/wire/manifest.h"
@@ -15,6 +13,10 @@ bool holds(const wire::Frame& frame) {
   return frame.type == type;
 }
 
+bool is_reply(const wire::Frame& frame) {
+  return holds<Returned, ToSequencer>(frame) || holds<Raised, ToSequencer>(frame);
+}
+
 // Arguments are sure to be read, so they are sent for while the worker is still busy.
 void send_for(const Blob& blob) {
   if (!blob.is_here()) blob.lease()->fetch({{.size = blob.size()}}, [](const std::string& /*trouble*/) {});
@@ -22,89 +24,133 @@ void send_for(const Blob& blob) {
 
 }  // namespace
 
-Relay::Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
-             std::uint64_t memory_limit)
-    : allocator_(std::make_shared<memory::Allocator>(memory::ArenaFile::create(), kDriver, memory_limit)),
+Relay::Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit)
+    : host_(host),
+      allocator_(std::make_shared<memory::Allocator>(memory::ArenaFile::create(), kDriver, memory_limit)),
       reactor_(*this, wire::Bell()),
-      objects_(
-          std::make_shared<wire::ObjectManager>(host, allocator_, [this](HostId other) { want(other); })),
-      workers_(*this, reactor_, std::move(agent), allocator_->file()),
-      lifeline_(std::move(sockets.lifeline)),
-      link_(std::make_shared<wire::TcpLink>(std::move(sockets.calls), host, objects_)) {
-  objects_->add_peer(kDriversHost, std::move(sockets.bulk));
+      node_(host),
+      objects_(std::make_shared<wire::ObjectManager>(
+          host, allocator_,
+          [this](HostId other) {
+            link_->send(wire::encode(FromRelay(FindHost{.host = other, .is_wanted = true})),
+                        wire::Urgency::kNow);
+          })),
+      link_(std::make_shared<wire::TreeLink>(node_, host, objects_)),
+      workers_(*this, reactor_, std::move(agent), allocator_->file()) {
   workers_.greet(host, options, recorder::Recorder::create_memory(), recorder::Recorder::create_stack_file());
-  workers_.connect_agent(SetParent{kDriversHost}, std::move(sockets.agent));
   reactor_.start();
 }
 
 std::string Relay::close() {
   reactor_.stop();
-  reactor_.locked([this] { end("it was closed"); });
+  reactor_.locked([this] { end(""); });
   objects_->stop();
-  const std::scoped_lock lock(mutex_);
-  return ending_.value_or("");
+  return reactor_.locked([this] { return ending_.value_or(""); });
 }
 
 void Relay::end(std::string trouble) {
-  if (std::exchange(is_over_, true)) return;
-  send_replies();
-  link_->flush();
-  link_->close();
-  workers_.close({});
-  replies_ = {};
-  const std::scoped_lock lock(mutex_);
+  if (ending_) return;
   ending_ = std::move(trouble);
-  changed_.notify_all();
+  send_replies();
+  link_->close();
+  node_.close();
+  workers_.close({});
+  results_ = {};
+  frames_ = {};
+  events_.close();
 }
 
-void Relay::want(HostId host) {
-  const std::scoped_lock lock(mutex_);
-  wanted_.push_back(host);
-  changed_.notify_all();
+void Relay::set_parent(HostId parent, HostSockets sockets) {
+  reactor_.locked([&] {
+    if (ending_) return;
+    node_.set_parent(sockets.take_neighbour(parent, 0));
+    objects_->add_neighbour(parent, std::move(sockets.bulk));
+    objects_->set_parent(parent);
+    workers_.connect_agent(SetParent{parent}, std::move(sockets.agent));
+    tell(FindHost{parent});
+  });
 }
 
-std::optional<HostAddress> Relay::next_wanted_host() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return ending_ || !wanted_.empty(); });
-    if (ending_) return std::nullopt;
-    const HostId host = wanted_.front();
-    wanted_.pop_front();
-    if (addresses_[host].port != 0) return addresses_[host];
-    objects_->give_up_on(host, "that host was lost");
-  }
+void Relay::add_child(HostId host, std::uint32_t move, HostSockets sockets) {
+  reactor_.locked([&] {
+    if (ending_) return;
+    node_.add_child(sockets.take_neighbour(host, move));
+    objects_->add_neighbour(host, std::move(sockets.bulk));
+    workers_.connect_agent(AddChild{host}, std::move(sockets.agent));
+    tell(Attached{.child = host, .move = move});
+    tell(FindHost{host});
+  });
+}
+
+void Relay::add_peer(HostId host, sys::Socket socket, Duration patience) {
+  objects_->add_peer(host, std::move(socket), patience);
+  reactor_.locked([&] { tell(FindHost{host}); });
+}
+
+void Relay::tell_driver(std::string bytes) {
+  reactor_.locked([&] { tell(DaemonMessage{std::move(bytes)}); });
 }
 
 void Relay::watch(sys::Poller& poller) {
-  if (is_over_) return;
-  poller.watch_stream(link_->fd(), link_->has_unsent());
-  poller.watch(lifeline_.get(), POLLRDHUP);
+  if (ending_) return;
+  poller.watch(node_.fd());
   workers_.watch(poller);
 }
 
 Time Relay::do_background_work(Time now) {
-  if (is_over_) return kNever;
-  read_driver();
+  if (ending_) return kNever;
+  if (reactor_.was_ready(node_.fd())) read_tree();
   workers_.read_agent();
   if (!workers_.has_agent()) end("its agent has ended");
-  if (link_->has_ended() || reactor_.was_ready(lifeline_.get())) {
-    char byte = 0;
-    const bool is_cut_off =
-        ::recv(lifeline_.get(), &byte, 1, MSG_DONTWAIT) < 0 && errno != EAGAIN && errno != ECONNRESET;
-    end(is_cut_off ? "it was cut off from the driver, so its workers were ended" : "");
-  }
   if (now >= replies_due_) send_replies();
-  allocator_->trim_if_due(now);
-  // Another thread's frame may be left waiting for room while this one sleeps.
-  return std::min(replies_due_, now + limits::kHousekeeping);
+  return std::min({replies_due_, node_.flush(), allocator_->trim_if_due(now)});
 }
 
 bool Relay::settle() {
-  if (!is_over_) link_->flush();
+  node_.flush();
   return true;
 }
 
-void Relay::read_driver() {
+void Relay::read_tree() {
+  wire::TreeNode::News news = node_.read();
+  try {
+    for (wire::Batch& batch : news.arrivals) {
+      for (const wire::Parcel& parcel : batch.parcels()) read(parcel, batch.body_of(parcel));
+    }
+  } catch (const Error& error) {
+    end(error.what());
+  }
+  for (const wire::TreeNode::Break& loss : news.of_children) {
+    objects_->drop_neighbour(loss.host);
+    tell(loss);
+  }
+  if (news.of_parent) lose_parent(*news.of_parent);
+}
+
+void Relay::lose_parent(const wire::TreeNode::Break& loss) {
+  if (!loss.trouble.empty()) {
+    end(loss.trouble);
+  } else if (loss.host == kDriversHost) {
+    end(loss.is_silent ? "it was cut off from the driver, so its workers were ended" : "");
+  } else {
+    objects_->drop_neighbour(loss.host);
+    events_.push({.kind = HostEvent::Kind::kDetached});
+  }
+}
+
+void Relay::read(const wire::Parcel& parcel, const Blob& body) {
+  if (ending_) return;
+  if (parcel.kind == wire::Parcel::Kind::kCall) {
+    wire::Frame frame{.body = std::string(body.heap_bytes())};
+    auto call = std::get<Fanout>(wire::decode<SharedCall>(frame));
+    for (std::uint32_t index = 0; index < parcel.ranks; ++index) {
+      call.ranks.push_back({.worker = parcel.worker + index,
+                            .call_rank = parcel.call_rank + index,
+                            .answers = ((parcel.answers >> index) & 1U) != 0});
+    }
+    on(std::move(call));
+    return;
+  }
   const auto handle = [this]<class Message>(Message& message) {
     if constexpr (requires { on(std::move(message)); }) {
       on(std::move(message));
@@ -112,18 +158,15 @@ void Relay::read_driver() {
       workers_.tell_agent(message);
     }
   };
-  try {
-    while (!is_over_ && link_->receive(frame_)) {
-      auto message = wire::decode<ToRelay>(frame_);
-      std::visit(handle, message);
-    }
-  } catch (const Error& error) {
-    end(error.what());
+  link_->give(body);
+  while (!ending_ && link_->receive(frame_)) {
+    auto message = wire::decode<ToRelay>(frame_);
+    std::visit(handle, message);
   }
 }
 
 void Relay::on(Fanout message) {
-  if (message.ranks.size() > 1) unanswered_[message.invoke.call] = message.ranks.size();
+  if (!message.invoke.alone) unanswered_.expect(message.invoke.call, message.ranks.size());
   send_for(message.invoke.arguments);
   wire::make_manifests(*allocator_, message.invoke.inputs);
   FromSequencer each(std::move(message.invoke));
@@ -144,7 +187,7 @@ void Relay::on(FeedFanout message) {
 }
 
 void Relay::on(const Multicast& message) {
-  if (holds<Drop, FromSequencer>(message.frame)) unanswered_.erase(message.frame.call);
+  if (holds<Drop, FromSequencer>(message.frame)) unanswered_.forget(message.frame.call);
   for (const WorkerId worker : message.workers) workers_.send(worker, message.frame, message.urgency);
 }
 
@@ -158,12 +201,18 @@ void Relay::on(StartWorker message) {
   }
 }
 
-void Relay::on(const HostAddress& message) {
-  objects_->name_host(message.host, message.name);
-  if (message.address.empty()) objects_->give_up_on(message.host, "that host was lost");
-  const std::scoped_lock lock(mutex_);
-  addresses_[message.host] = message;
+void Relay::on(const FoundHost& message) {
+  const HostAddress& who = message.who;
+  objects_->name_host(who.host, who.name);
+  if (who.address.empty()) {
+    node_.drop_child(who.host);
+    objects_->give_up_on(who.host, "that host was lost");
+  } else if (message.is_wanted) {
+    events_.push({.kind = HostEvent::Kind::kWanted, .who = who});
+  }
 }
+
+void Relay::on(DaemonMessage message) { events_.push({.bytes = std::move(message.bytes)}); }
 
 void Relay::on(Goodbye message) {
   workers_.tell_agent(message);
@@ -171,35 +220,49 @@ void Relay::on(Goodbye message) {
 }
 
 void Relay::on_frame(WorkerId from, wire::Frame& frame) {
-  // A result waits a moment for the rest of its call's, so that the driver gets them in one frame.
+  // A result waits a moment for the rest of its call's, so that they travel together.
   const bool is_result = holds<Returned, ToSequencer>(frame);
-  bool can_wait = false;
-  if (const auto call = unanswered_.find(frame.call);
-      call != unanswered_.end() && (is_result || holds<Raised, ToSequencer>(frame))) {
-    can_wait = --call->second > 0 && is_result;
-    if (call->second == 0) unanswered_.erase(call);
+  const bool has_more_to_come = is_reply(frame) && unanswered_.count(frame.call, 1);
+  if (is_result && frame.attachments.empty()) {
+    send_frames();
+    results_.add(from, std::get<Returned>(wire::decode<ToSequencer>(frame)));
+  } else {
+    results_.send(node_, host_);
+    frames_.replies.push_back({.worker = from, .frame = std::exchange(frame, {})});
   }
-  replies_.replies.push_back({.worker = from, .frame = std::move(frame)});
-  frame = {};
-  replies_due_ = can_wait ? std::min(replies_due_, Clock::now() + limits::kReplyGathering) : Time::min();
+  replies_due_ = is_result && has_more_to_come
+                     ? std::min(replies_due_, Clock::now() + limits::kReplyGathering)
+                     : Time::min();
+}
+
+void Relay::send_frames() {
+  if (frames_.replies.empty()) return;
+  for (const auto& [worker, frame] : frames_.replies) {
+    if (is_reply(frame))
+      node_.send({.call = frame.call, .host = host_, .ranks = 1, .kind = wire::Parcel::Kind::kReplied});
+  }
+  link_->send(wire::encode(FromRelay(std::exchange(frames_, {}))), wire::Urgency::kNever);
 }
 
 void Relay::send_replies() {
   replies_due_ = kNever;
-  if (!replies_.replies.empty()) link_->send_later(wire::encode(FromRelay(std::exchange(replies_, {}))));
+  results_.send(node_, host_);
+  send_frames();
 }
+
+void Relay::tell(const FromRelay& message) { link_->send(wire::encode(message), wire::Urgency::kNever); }
 
 void Relay::on_news(const FromAgent& news) {
   send_replies();
   if (const auto* exited = std::get_if<WorkerExited>(&news)) {
-    unanswered_.clear();
+    unanswered_.forget_all();
     WorkerExited passed_on = *exited;
     passed_on.exit.host_lost = !workers_.has_agent();
-    link_->send_later(wire::encode(FromRelay(std::move(passed_on))));
+    tell(std::move(passed_on));
   } else if (const auto* probed = std::get_if<Probed>(&news)) {
-    link_->send_later(wire::encode(FromRelay(*probed)));
+    tell(*probed);
   } else if (std::holds_alternative<Leaving>(news)) {
-    link_->send_later(wire::encode(FromRelay(Leaving{})));
+    tell(Leaving{});
   }
 }
 

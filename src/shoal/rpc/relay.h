@@ -1,32 +1,38 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <map>
-#include <mutex>
 #include <optional>
-#include <unordered_map>
 
+#include "shoal/base/blocking_queue.h"
 #include "shoal/rpc/local_workers.h"
 #include "shoal/rpc/relay_messages.h"
-#include "shoal/wire/tcp_link.h"
+#include "shoal/rpc/results.h"
+#include "shoal/wire/tree_link.h"
 
 namespace shoal::rpc {
 
 // Stands in for the driver on another host. It fans each call out to the workers there, gathers their
-// replies, and holds their results for as long as any process of the run needs them. Thread-safe.
+// replies, and holds their results for as long as any process of the run needs them. Its node does the first
+// two for the hosts below. Thread-safe.
 class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
  public:
   // `agent` is a Unix stream socket with a new agent at its other end.
-  Relay(HostId host, sys::Fd agent, HostSockets sockets, const AgentOptions& options,
-        std::uint64_t memory_limit);
+  Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit);
   ~Relay() override { close(); }
 
-  // Waits until the object manager needs a connection to another host. Nothing once this host's part is over.
-  std::optional<HostAddress> next_wanted_host();
+  // At first, and after each event that says it is detached.
+  void set_parent(HostId parent, HostSockets sockets);
+  void add_child(HostId host, std::uint32_t move, HostSockets sockets);
+  // A bulk connection.
+  void add_peer(HostId host, sys::Socket socket, Duration patience);
   [[nodiscard]] wire::ObjectManager& objects() const { return *objects_; }
-  // Returns what went wrong, unless the driver said goodbye.
+  void tell_driver(std::string bytes);
+
+  // Nothing once this host's part is over.
+  std::optional<HostEvent> next_event() { return events_.pop(); }
+  // Returns what went wrong, if anything has.
   std::string close();
+  // For what comes after close().
+  [[nodiscard]] wire::TreeNode& node() { return node_; }
 
  private:
   void read_links() override { workers_.read_links(); }
@@ -36,35 +42,37 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   void on_frame(WorkerId from, wire::Frame& frame) override;
   void on_news(const FromAgent& news) override;
 
-  void read_driver();
+  void read_tree();
+  void read(const wire::Parcel& parcel, const Blob& body);
+  void lose_parent(const wire::TreeNode::Break& loss);
   void on(Fanout message);
   void on(FeedFanout message);
   void on(const Multicast& message);
   void on(StartWorker message);
-  void on(const HostAddress& message);
+  void on(const FoundHost& message);
+  void on(DaemonMessage message);
   void on(Goodbye message);
+  void send_frames();
   void send_replies();
-  void want(HostId host);
+  void tell(const FromRelay& message);
   void end(std::string trouble);
 
+  HostId host_;
   std::shared_ptr<memory::Allocator> allocator_;
   Reactor reactor_;
+  BlockingQueue<HostEvent> events_;
+  wire::TreeNode node_;
   std::shared_ptr<wire::ObjectManager> objects_;
+  std::shared_ptr<wire::TreeLink> link_;
 
   // Under the reactor's lock.
   LocalWorkers workers_;
-  sys::Fd lifeline_;
-  std::shared_ptr<wire::TcpLink> link_;
   wire::Frame frame_;
-  Replies replies_;
-  std::unordered_map<CallId, std::size_t> unanswered_;  // of the calls that several workers here have
+  // At most one of these two holds anything, so that a worker's replies keep their order.
+  ResultPacker results_;
+  Replies frames_;
+  wire::ReplyCount unanswered_;
   Time replies_due_ = kNever;
-  bool is_over_ = false;
-
-  std::mutex mutex_;  // over the rest
-  std::condition_variable changed_;
-  std::map<HostId, HostAddress> addresses_;
-  std::deque<HostId> wanted_;
   std::optional<std::string> ending_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/wire/link.h"
+#include "shoal/wire/tree_node.h"
 
 namespace shoal::rpc {
 
@@ -24,6 +25,9 @@ struct Fanout {
     return std::tie(self.invoke.call, self.invoke.parent, self.invoke, self.ranks);
   }
 };
+
+// The body of a parcel that has a call. The parcel names the ranks.
+using SharedCall = std::variant<Fanout>;
 
 // Its inputs, if they come later.
 struct FeedFanout {
@@ -49,6 +53,32 @@ struct HostAddress {
   static auto fields(auto& self) { return std::tie(self.host, self.name, self.address, self.port); }
 };
 
+struct FindHost {
+  HostId host = 0;
+  bool is_wanted = false;  // by the object manager, and not only for its name
+  static auto fields(auto& self) { return std::tie(self.host, self.is_wanted); }
+};
+
+// The answer. Every host gets one unasked for a host that is lost.
+struct FoundHost {
+  HostAddress who{};
+  bool is_wanted = false;
+  static auto fields(auto& self) { return std::tie(self.who, self.is_wanted); }
+};
+
+// A child has connected. A TreeNode::Break says that it has gone.
+struct Attached {
+  HostId child = 0;
+  std::uint32_t move = 0;
+  static auto fields(auto& self) { return std::tie(self.child, self.move); }
+};
+
+// Between the Python of the driver and of a host daemon.
+struct DaemonMessage {
+  std::string bytes{};
+  static auto fields(auto& self) { return std::tie(self.bytes); }
+};
+
 // Workers' frames, in the order in which they came.
 struct Replies {
   struct Reply {
@@ -61,16 +91,37 @@ struct Replies {
   static auto fields(auto& self) { return std::tie(self.replies); }
 };
 
-using ToRelay =
-    std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, HostAddress, Goodbye, FeedFanout>;
-using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving>;
+using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, FoundHost, Goodbye,
+                             FeedFanout, DaemonMessage>;
+using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving, Attached, wire::TreeNode::Break,
+                               FindHost, DaemonMessage>;
 
-// A host daemon's connections to the driver, each past its handshake.
+// The connections between a host and its parent, each past its handshake.
 struct HostSockets {
-  sys::Fd lifeline;  // carries nothing, so that it fails only when a kernel stops answering
+  sys::Fd lifeline;
   sys::Socket calls;
   sys::Socket bulk;
   sys::Socket agent;
+
+  // The first two.
+  wire::TreeNode::Neighbour take_neighbour(HostId host, std::uint32_t move) {
+    return {.host = host, .move = move, .lifeline = std::move(lifeline), .socket = std::move(calls)};
+  }
+};
+
+// For the Python of the driver or of a host daemon, which makes all connections.
+struct HostEvent {
+  enum class Kind : std::uint8_t {
+    kMessage,
+    kWanted,    // the object manager needs a connection to that host
+    kDetached,  // that host, or this one, needs a new parent
+    kAttached,
+    kLost,
+  };
+
+  Kind kind = Kind::kMessage;
+  HostAddress who{};
+  std::string bytes{};
 };
 
 }  // namespace shoal::rpc

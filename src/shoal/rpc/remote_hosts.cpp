@@ -1,29 +1,20 @@
 #include "shoal/rpc/remote_hosts.h"
 
-#include <sys/epoll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <array>
+#include <ranges>
 
 #include "shoal/base/text.h"
+#include "shoal/rpc/results.h"
 #include "shoal/wire/manifest.h"
 
 namespace shoal::rpc {
 namespace {
 
+using wire::Parcel;
+
 bool are_alike(const wire::Frame& left, const wire::Frame& right) {
   return left.type == right.type && left.call == right.call && left.body == right.body &&
          std::ranges::equal(left.attachments, right.attachments, {}, &Blob::lease, &Blob::lease);
-}
-
-// The lifeline knows, whichever connection is seen to end first: a host that was cut off closes them all.
-std::string why_it_ended(const sys::Fd& lifeline, Duration patience) {
-  int error = 0;
-  socklen_t size = sizeof error;
-  ::getsockopt(lifeline.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-  if (error == 0 || error == ECONNRESET || error == EPIPE) return "Shoal's process there has ended";
-  return concat("it has not answered for ", time_span(patience));
 }
 
 }  // namespace
@@ -32,39 +23,157 @@ RemoteHosts::RemoteHosts(Observer& observer, std::string own_name,
                          std::shared_ptr<memory::Allocator> allocator)
     : observer_(&observer),
       own_{.name = std::move(own_name), .address = "the driver's"},
-      epoll_(sys::check(::epoll_create1(EPOLL_CLOEXEC), "watch other hosts")),
       objects_(std::make_shared<wire::ObjectManager>(kDriversHost, std::move(allocator), [this](HostId host) {
-        objects_->give_up_on(host, "that host was lost");
+        events_.push({.kind = HostEvent::Kind::kWanted, .who = {.host = host}});
       })) {}
 
-HostId RemoteHosts::add(HostAddress who, Duration patience, HostSockets& sockets) {
-  const HostId id = who.host = static_cast<HostId>(hosts_.size() + 1);
-  objects_->name_host(id, who.name);
-  objects_->add_peer(id, std::move(sockets.bulk));
-  const Host& added =
-      hosts_.emplace_back(std::move(who), patience, std::move(sockets.lifeline),
-                          std::make_shared<wire::TcpLink>(std::move(sockets.calls), id, objects_));
-  subscribe(added.link->fd(), EPOLLIN | EPOLLOUT | EPOLLET, id, false);
-  subscribe(added.lifeline.get(), EPOLLRDHUP | EPOLLET, id, true);
-  tell(id, own_);
-  for (const Host& other : hosts_) {
-    if (&other == &added || !other.loss.empty()) continue;
-    tell(id, other.who);
-    tell(other.who.host, added.who);
-  }
-  return id;
+RemoteHosts::Host* RemoteHosts::living(HostId id) {
+  Host* host = find_in(hosts_, id);
+  return host != nullptr && host->link ? host : nullptr;
 }
 
-void RemoteHosts::subscribe(int fd, std::uint32_t events, HostId host, bool is_lifeline) {
-  epoll_event event{.events = events, .data = {.u32 = (2 * host) + (is_lifeline ? 1 : 0)}};
-  sys::check(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watch another host");
+// The tree
+
+void RemoteHosts::add(HostAddress who, Duration patience) {
+  const HostId id = who.host;
+  objects_->name_host(id, who.name);
+  node_.open_stream(id);
+  hosts_.emplace(id, Host{.who = std::move(who),
+                          .patience = patience,
+                          .link = std::make_shared<wire::TreeLink>(node_, id, objects_)});
+}
+
+std::optional<RemoteHosts::Place> RemoteHosts::place(HostId host, std::size_t fanout) {
+  Host* placed = living(host);
+  if (placed == nullptr) return std::nullopt;
+  const HostId parent = tree_.place(host, fanout);
+  if (placed->is_attached) note_detached(host);
+  return Place{.parent = parent == kDriversHost ? own_ : hosts_.at(parent).who,
+               .move = ++placed->move,
+               .depth = tree_.path_to(host).size() - 1};
+}
+
+void RemoteHosts::add_child(HostId host, std::uint32_t move, HostSockets& sockets) {
+  if (living(host) == nullptr) return;
+  objects_->add_neighbour(host, std::move(sockets.bulk));
+  node_.add_child(sockets.take_neighbour(host, move));
+  note_attached(host, move);
+}
+
+void RemoteHosts::note_attached(HostId id, std::uint32_t move) {
+  Host* host = living(id);
+  if (host == nullptr || host->move != move) return;
+  host->is_attached = true;
+  events_.push({.kind = HostEvent::Kind::kAttached, .who = {.host = id}});
+  if (tree_.path_to(id).empty()) return;  // until the orphan above it is attached
+  for (const HostId below : tree_.subtree_of(id)) node_.set_route(tree_.path_to(below));
+  has_unflushed_calls_ = true;
+}
+
+void RemoteHosts::note_detached(HostId id) {
+  hosts_.at(id).is_attached = false;
+  events_.push({.kind = HostEvent::Kind::kDetached, .who = {.host = id}});
+}
+
+void RemoteHosts::note_break(const wire::TreeNode::Break& end) {
+  const Host* host = living(end.host);
+  if (host == nullptr || host->move != end.move) return;
+  if (!end.trouble.empty()) {
+    lose(end.host, end.trouble);
+  } else {
+    lose(end.host, end.is_silent ? concat("it has not answered for ", time_span(host->patience))
+                                 : "Shoal's process there has ended");
+  }
+}
+
+void RemoteHosts::lose_orphan(HostId host, bool is_silent) {
+  if (!is_attached(host)) note_break({.host = host, .move = hosts_.at(host).move, .is_silent = is_silent});
+}
+
+void RemoteHosts::lose(HostId host, std::string why) {
+  Host* lost = living(host);
+  if (lost == nullptr) return;
+  lost->loss = std::move(why);
+  lost->is_attached = false;
+  lost->open.reset();
+  std::exchange(lost->link, nullptr)->close();
+  node_.close_stream(host);
+  node_.drop_child(host);
+  objects_->give_up_on(host, "that host was lost");
+  for (const HostId orphan : tree_.remove(host)) note_detached(orphan);
+  for (const HostId other : std::views::keys(hosts_))
+    tell(other, FoundHost{.who = {.host = host, .name = lost->who.name}});
+  events_.push({.kind = HostEvent::Kind::kLost, .who = {.host = host}});
+  observer_->on_lost(host);
+}
+
+void RemoteHosts::close() {
+  // A host passes nothing on after its own goodbye, so those below it get theirs first.
+  const std::vector<HostId> hosts = tree_.subtree_of(kDriversHost);
+  for (const HostId host : std::views::reverse(hosts)) tell(host, Goodbye{});
+  flush();
+  objects_->stop();
+  for (Host& host : std::views::values(hosts_)) {
+    if (host.link) std::exchange(host.link, nullptr)->close();
+  }
+  node_.close();
+  events_.close();
+}
+
+// Sending
+
+RemoteHosts::Invocation::Invocation(Invoke invoke, bool has_pieces) : invoke_(std::move(invoke)) {
+  wire::expand_manifests(invoke_.inputs);
+  const auto is_lent = [](const Blob& blob) { return blob.lease() != nullptr; };
+  if (has_pieces || is_lent(invoke_.arguments) ||
+      std::ranges::any_of(std::views::join(invoke_.inputs), is_lent))
+    return;
+  shared_ = Blob(wire::encode(SharedCall(Fanout{.invoke = invoke_})).body);
+}
+
+void RemoteHosts::invoke(HostId host, const Invocation& call, std::span<const ActiveCall::Rank> ranks,
+                         std::size_t first, std::vector<Blobs>& pieces) {
+  Host* there = living(host);
+  if (there == nullptr) return;
+  has_unflushed_calls_ = true;
+  if (call.shared_.empty()) {
+    auto* fanout = there->open ? std::get_if<Fanout>(&*there->open) : nullptr;
+    if (fanout == nullptr || fanout->invoke.call != call.invoke_.call) {
+      seal(*prepare(host));
+      fanout = &std::get<Fanout>(there->open.emplace(Fanout{.invoke = call.invoke_}));
+    }
+    for (std::size_t call_rank = first; const ActiveCall::Rank& rank : ranks) {
+      fanout->ranks.push_back({.worker = rank.worker,
+                               .call_rank = static_cast<std::uint32_t>(call_rank),
+                               .answers = rank.answers,
+                               .pieces = pieces.empty() ? Blobs() : std::move(pieces[call_rank])});
+      ++call_rank;
+    }
+    node_.send({.call = call.invoke_.call,
+                .host = host,
+                .ranks = static_cast<std::uint16_t>(ranks.size()),
+                .kind = Parcel::Kind::kExpect});
+    return;
+  }
+  if (there->has_unflushed) hand_to_node(*there);
+  for (std::size_t index = 0; index < ranks.size();) {
+    Parcel row{.call = call.invoke_.call,
+               .host = host,
+               .worker = ranks[index].worker,
+               .call_rank = static_cast<std::uint32_t>(first + index),
+               .kind = Parcel::Kind::kCall};
+    for (; index < ranks.size() && row.ranks < Parcel::kMostRanks &&
+           ranks[index].worker == row.worker + row.ranks;
+         ++index)
+      row.answers |= (ranks[index].answers ? 1U : 0U) << row.ranks++;
+    node_.send(row, call.shared_);
+  }
 }
 
 RemoteHosts::Host* RemoteHosts::prepare(HostId id) {
-  Host& host = hosts_.at(id - 1);
-  if (!host.link) return nullptr;
-  if (!std::exchange(host.has_unflushed, true)) unflushed_.push_back(&host);
-  return &host;
+  Host* host = living(id);
+  if (host != nullptr && !std::exchange(host->has_unflushed, true)) unflushed_.push_back(host);
+  return host;
 }
 
 void RemoteHosts::seal(Host& host) {
@@ -72,24 +181,15 @@ void RemoteHosts::seal(Host& host) {
     host.link->send_later(wire::encode(*message));
 }
 
+void RemoteHosts::hand_to_node(Host& host) {
+  seal(host);
+  host.link->flush(wire::Urgency::kNever);
+}
+
 void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency) {
   Host* there = prepare(host);
   if (there == nullptr) return;
   ToRelay* open = there->open ? &*there->open : nullptr;
-  if (auto* invoke = std::get_if<Invoke>(&message)) {
-    Fanout::CallRank rank{.worker = to,
-                          .call_rank = invoke->call_rank,
-                          .answers = invoke->answers,
-                          .pieces = std::exchange(invoke->pieces, {})};
-    auto* fanout = std::get_if<Fanout>(open);
-    if (fanout == nullptr || fanout->invoke.call != invoke->call) {
-      seal(*there);
-      wire::expand_manifests(invoke->inputs);
-      fanout = &std::get<Fanout>(there->open.emplace(Fanout{.invoke = std::move(*invoke)}));
-    }
-    fanout->ranks.push_back(std::move(rank));
-    return;
-  }
   if (auto* feed = std::get_if<Feed>(&message)) {
     auto* fanout = std::get_if<FeedFanout>(open);
     if (fanout == nullptr || fanout->feed.call != feed->call) {
@@ -118,65 +218,77 @@ void RemoteHosts::tell(HostId host, const ToRelay& message) {
 }
 
 void RemoteHosts::flush() {
+  if (!std::exchange(has_unflushed_calls_, false) && unflushed_.empty()) return;
   for (Host* host : unflushed_) {
     host->has_unflushed = false;
-    if (!host->link) continue;
-    seal(*host);
-    host->link->flush();
+    if (host->link) hand_to_node(*host);
   }
   unflushed_.clear();
+  node_.flush();
 }
+
+// Receiving
 
 void RemoteHosts::read() {
-  std::array<epoll_event, 64> events{};
-  const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-  for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(0, count)))) {
-    Host& host = hosts_.at((event.data.u32 / 2) - 1);
-    if (host.link) read(host);
-    if (host.link && event.data.u32 % 2 == 1) lose(host, why_it_ended(host.lifeline, host.patience));
-  }
-}
-
-void RemoteHosts::read(Host& host) {
-  try {
-    while (host.link->receive(frame_)) {
-      auto message = wire::decode<FromRelay>(frame_);
-      if (auto* batch = std::get_if<Replies>(&message)) {
-        for (auto& [worker, frame] : batch->replies) observer_->on_frame(worker, frame);
-      } else if (const auto* exited = std::get_if<WorkerExited>(&message)) {
-        observer_->on_news_of(host.who.host, *exited);
-      } else if (const auto* probed = std::get_if<Probed>(&message)) {
-        observer_->on_news_of(host.who.host, *probed);
-      } else {
-        observer_->on_news_of(host.who.host, Leaving{});
+  wire::TreeNode::News news = node_.read();
+  for (wire::Batch& batch : news.arrivals) {
+    for (const Parcel& parcel : batch.parcels()) {
+      try {
+        if (Host* host = living(parcel.host)) read(*host, parcel, batch.body_of(parcel));
+      } catch (const Error& error) {
+        lose(parcel.host, error.what());
       }
     }
-    if (host.link->has_ended()) lose(host, why_it_ended(host.lifeline, host.patience));
-  } catch (const Error& error) {
-    lose(host, error.what());
+  }
+  for (const wire::TreeNode::Break& end : news.of_children) {
+    objects_->drop_neighbour(end.host);
+    note_break(end);
   }
 }
 
-void RemoteHosts::lose(Host& host, std::string why) {
-  host.loss = std::move(why);
-  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, host.link->fd(), nullptr);
-  std::exchange(host.link, nullptr)->close();
-  host.open.reset();
-  host.lifeline = {};
-  objects_->give_up_on(host.who.host, "that host was lost");
-  for (const Host& other : hosts_)
-    tell(other.who.host, HostAddress{.host = host.who.host, .name = host.who.name});
-  observer_->on_lost(host.who.host);
+void RemoteHosts::read(Host& host, const Parcel& parcel, const Blob& body) {
+  const RankRow row{
+      .call = parcel.call, .worker = parcel.worker, .call_rank = parcel.call_rank, .count = parcel.ranks};
+  if (parcel.kind == Parcel::Kind::kSameResults) {
+    observer_->on_results(row, {&body, 1});
+    return;
+  }
+  if (parcel.kind == Parcel::Kind::kResults) {
+    unpack_results(parcel, body.heap_bytes(), values_);
+    observer_->on_results(row, values_);
+    return;
+  }
+  const auto handle = [&]<class Message>(Message& message) {
+    if constexpr (requires { on(host, std::move(message)); }) {
+      on(host, std::move(message));
+    } else {
+      observer_->on_news_of(host.who.host, message);
+    }
+  };
+  host.link->give(body);
+  while (host.link && host.link->receive(frame_)) {
+    auto message = wire::decode<FromRelay>(frame_);
+    std::visit(handle, message);
+  }
 }
 
-void RemoteHosts::close() {
-  for (const Host& host : hosts_) tell(host.who.host, Goodbye{});
-  flush();
-  objects_->stop();
-  for (Host& host : hosts_) {
-    if (host.link) std::exchange(host.link, nullptr)->close();
-    host.lifeline = {};
-  }
+void RemoteHosts::on(Host& /*host*/, Replies message) {
+  for (auto& [worker, frame] : message.replies) observer_->on_frame(worker, frame);
+}
+
+void RemoteHosts::on(Host& /*host*/, const Attached& message) { note_attached(message.child, message.move); }
+
+void RemoteHosts::on(Host& /*host*/, const wire::TreeNode::Break& message) { note_break(message); }
+
+void RemoteHosts::on(Host& host, const FindHost& message) {
+  FoundHost answer{.who = own_, .is_wanted = message.is_wanted};
+  if (const Host* found = find_in(hosts_, message.host))
+    answer.who = found->link ? found->who : HostAddress{.host = message.host, .name = found->who.name};
+  tell(host.who.host, answer);
+}
+
+void RemoteHosts::on(Host& host, DaemonMessage message) {
+  events_.push({.who = {.host = host.who.host}, .bytes = std::move(message.bytes)});
 }
 
 }  // namespace shoal::rpc

@@ -121,31 +121,30 @@ void Sequencer::invoke(ActiveCall& call, const std::vector<Target>& targets,
   call.remaining = static_cast<std::size_t>(std::ranges::count_if(targets, takes_part));
   call.results.resize(group ? 1 : route.groups);
   call.ranks.reserve(call.remaining);
+  std::vector<Blobs> pieces;
   for (std::size_t index = 0; index < targets.size(); ++index) {
     const Target& target = targets[index];
     if (!takes_part(target)) continue;
     WorkerInfo& info = registry_[target.worker];
     ++info.load;
     ++info.blocking;
-    outbox_->send(target.worker,
-                  Invoke{.call = submit.call,
-                         .parent = submit.parent,
-                         .kind = route.kind,
-                         .method = route.method,
-                         .call_rank = static_cast<std::uint32_t>(call.ranks.size()),
-                         .answers = target.answers,
-                         .alone = call.remaining == 1 && !constructs(route.kind),
-                         .fed = submit.fed,
-                         .deadline_ns = route.deadline_ns,
-                         .sent_ns = submit.sent_ns,
-                         .guest = route.guest,
-                         .is_pools = call.is_pools(),
-                         .holds_up_pool = holds_up_pool,
-                         .arguments = submit.arguments,
-                         .pieces = submit.pieces.empty() ? Blobs() : std::move(submit.pieces[index]),
-                         .inputs = submit.inputs});
+    if (!submit.pieces.empty()) pieces.push_back(std::move(submit.pieces[index]));
     call.ranks.push_back({target});
   }
+  outbox_->invoke({.call = submit.call,
+                   .parent = submit.parent,
+                   .kind = route.kind,
+                   .method = route.method,
+                   .alone = call.remaining == 1 && !constructs(route.kind),
+                   .fed = submit.fed,
+                   .deadline_ns = route.deadline_ns,
+                   .sent_ns = submit.sent_ns,
+                   .guest = route.guest,
+                   .is_pools = call.is_pools(),
+                   .holds_up_pool = holds_up_pool,
+                   .arguments = submit.arguments,
+                   .inputs = submit.inputs},
+                  call.ranks, std::move(pieces));
   // Until a pool's call has started, another member may come to need them.
   if (!call.is_pools()) {
     submit.arguments = {};
@@ -178,14 +177,17 @@ void Sequencer::on(WorkerId /*from*/, Feed message) {
 
 ActiveCall* Sequencer::finish_rank(WorkerId from, CallId id, std::uint32_t call_rank) {
   ActiveCall* call = calls_.find(id);
-  if (call == nullptr) return nullptr;
-  if (call_rank >= call->ranks.size() || call->ranks[call_rank].worker != from)
+  return call != nullptr && finish_rank(from, *call, call_rank) ? call : nullptr;
+}
+
+bool Sequencer::finish_rank(WorkerId from, ActiveCall& call, std::uint32_t call_rank) {
+  if (call_rank >= call.ranks.size() || call.ranks[call_rank].worker != from)
     throw Error("a reply has the wrong rank");
-  if (std::exchange(call->ranks[call_rank].done, true)) return nullptr;
-  --call->remaining;
+  if (std::exchange(call.ranks[call_rank].done, true)) return false;
+  --call.remaining;
   --registry_[from].load;
-  unblock(call->ranks[call_rank]);
-  return call;
+  unblock(call.ranks[call_rank]);
+  return true;
 }
 
 void Sequencer::unblock(ActiveCall::Rank& rank) {
@@ -212,16 +214,32 @@ void Sequencer::on(WorkerId from, Mark message) {
   }
 }
 
-void Sequencer::on(WorkerId from, Returned message) {
-  ActiveCall* call = finish_rank(from, message.call, message.call_rank);
+void Sequencer::on(WorkerId from, const Returned& message) {
+  take_results({.call = message.call, .worker = from, .call_rank = message.call_rank, .count = 1},
+               {&message.value, 1});
+}
+
+void Sequencer::on_results(const RankRow& row, std::span<const Blob> values) {
+  take_results(row, values);
+  follow_up();
+}
+
+void Sequencer::take_results(const RankRow& row, std::span<const Blob> values) {
+  ActiveCall* call = calls_.find(row.call);
   if (call == nullptr) return;
-  call->started = true;
-  if (call->kind() == CallKind::kConstructor) {
-    registry_[from].is_built = true;
-    pools_.on_change(from);
+  const std::size_t remaining = call->remaining;
+  for (std::uint32_t index = 0; index < row.count; ++index) {
+    const WorkerId from = row.worker + index;
+    if (!finish_rank(from, *call, row.call_rank + index)) continue;
+    if (call->kind() == CallKind::kConstructor) {
+      registry_[from].is_built = true;
+      pools_.on_change(from);
+    }
+    if (const Target& target = call->ranks[row.call_rank + index]; target.answers && !call->has_failed())
+      call->results[call->route().one_group ? 0 : target.group] = values[values.size() == 1 ? 0 : index];
   }
-  if (const Target& target = call->ranks[message.call_rank]; target.answers && !call->has_failed())
-    call->results[call->route().one_group ? 0 : target.group] = std::move(message.value);
+  if (call->remaining == remaining) return;
+  call->started = true;
   retire_if_over(*call);
 }
 

@@ -17,10 +17,14 @@ Failure cancellation(const ActiveCall& call);
 // sequencer.cpp has the way of a call, and sequencer_serving.cpp what pools and queues add to it.
 class Sequencer : NonCopyable {
  public:
-  Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox) { registry_.add_host(std::move(host)); }
+  Sequencer(Outbox& outbox, std::string host) : outbox_(&outbox) {
+    registry_.add_host(kDriversHost, std::move(host));
+  }
 
   // Throws an Error if the message makes no sense.
   void handle(WorkerId from, ToSequencer message);
+  // As handle() of a Returned from each. There is a value for each, or one that stands for all.
+  void on_results(const RankRow& row, std::span<const Blob> values);
   void on_probed(CallId call);
   // For when no probe will ever be answered.
   void give_up_probes();
@@ -70,7 +74,7 @@ class Sequencer : NonCopyable {
   void on(WorkerId from, Cancel message);
   void on(WorkerId from, Resume message);
   void on(WorkerId from, Abandon message);
-  void on(WorkerId from, Returned message);
+  void on(WorkerId from, const Returned& message);
   void on(WorkerId from, Raised message);
   void on(WorkerId from, Yielded message);
   void on(WorkerId from, Vote message);
@@ -98,6 +102,9 @@ class Sequencer : NonCopyable {
   void send_to_ranks(const ActiveCall& call, const FromSequencer& message);
   // The call, now without that rank. Null if the call was dropped.
   ActiveCall* finish_rank(WorkerId from, CallId id, std::uint32_t call_rank);
+  // False if it had finished before.
+  bool finish_rank(WorkerId from, ActiveCall& call, std::uint32_t call_rank);
+  void take_results(const RankRow& row, std::span<const Blob> values);
   void unblock(ActiveCall::Rank& rank);
   void note_started(ActiveCall& call);
   void retire_if_over(ActiveCall& call);

@@ -10,7 +10,7 @@
 namespace shoal::wire {
 
 // Raise it with any change to a frame or a message.
-inline constexpr std::uint16_t kVersion = 6;
+inline constexpr std::uint16_t kVersion = 7;
 
 // What a link carries. The link adds the version and the worker's incarnation.
 struct Frame {

@@ -17,7 +17,7 @@ std::string refusal_of(const Target& target, std::size_t seed, std::size_t at, c
 
 TEST(Findings, AReferenceOutsideTheArenaIsRefused) {
   constexpr std::size_t kExtentAt = 32 + offsetof(wire::BlobRef, extent);  // after the frame's header
-  for (const Target& link : {memory_link(), tcp_link()}) {
+  for (const Target& link : {memory_link(), tree_link()}) {
     for (const memory::Extent extent : {memory::Extent{1UL << 62U, 1}, {0, ~0UL}, {~0UL, 2}})
       EXPECT_TRUE(test::has(refusal_of(link, 1, kExtentAt, raw(extent)), "a damaged attachment"));
   }
@@ -26,7 +26,7 @@ TEST(Findings, AReferenceOutsideTheArenaIsRefused) {
 TEST(Findings, AFramePastTheLimitIsRefusedAtItsHeader) {
   constexpr std::size_t kBodyBytesAt = 8;
   const auto too_many = static_cast<std::uint32_t>(limits::kFrameBytes);
-  for (const Target& link : {memory_link(), tcp_link()})
+  for (const Target& link : {memory_link(), tree_link()})
     EXPECT_TRUE(test::has(refusal_of(link, 0, kBodyBytesAt, raw(too_many)), "a damaged header"));
 }
 

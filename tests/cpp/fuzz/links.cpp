@@ -3,9 +3,8 @@
 
 #include "feed.h"
 #include "shoal/base/error.h"
-#include "shoal/sys/socket.h"
 #include "shoal/wire/shared_memory_link.h"
-#include "shoal/wire/tcp_link.h"
+#include "shoal/wire/tree_link.h"
 #include "targets.h"
 
 namespace shoal::fuzz {
@@ -63,19 +62,20 @@ void over_memory(std::string_view input) {
            [&peer](std::string_view piece) { peer.as<std::array<wire::ByteRing, 2>>()[1].write(piece); });
 }
 
-void over_socket(std::string_view input) {
+void over_tree(std::string_view input) {
   const auto allocator = std::make_shared<memory::Allocator>(memory::ArenaFile::create(), 0);
   const auto objects = std::make_shared<wire::ObjectManager>(0, allocator, [](std::uint32_t /*host*/) {});
   const std::unique_ptr<wire::ObjectManager, void (*)(wire::ObjectManager*)> stopper(
       objects.get(), [](auto* it) { it->stop(); });
-  auto ends = sys::socket_pair();
-  const auto link = std::make_shared<wire::TcpLink>(std::move(ends.first), kWorker, objects);
-  converse(*link, *allocator, input, [&ends](std::string_view piece) { send_to(ends.second, piece); });
+  wire::TreeNode node(wire::TreeNode::kRoot);
+  const auto link = std::make_shared<wire::TreeLink>(node, kWorker, objects);
+  converse(*link, *allocator, input,
+           [&link](std::string_view piece) { link->give(memory::Blob(std::string(piece))); });
 }
 
 }  // namespace
 
 Target memory_link() { return {"memory_link", over_memory, seeds()}; }
-Target tcp_link() { return {"tcp_link", over_socket, seeds()}; }
+Target tree_link() { return {"tree_link", over_tree, seeds()}; }
 
 }  // namespace shoal::fuzz

@@ -16,7 +16,8 @@ struct Target {
 };
 
 Target memory_link();
-Target tcp_link();
+Target tree_link();
+Target parcels();
 Target messages();
 Target packets();
 Target bulk();
@@ -27,8 +28,8 @@ Target delta();
 Target stacks();
 
 inline std::vector<Target> all_targets() {
-  return {memory_link(),   tcp_link(),    messages(), packets(), bulk(),
-          push_receiver(), push_sender(), payload(),  delta(),   stacks()};
+  return {memory_link(),   tree_link(),   parcels(), messages(), packets(), bulk(),
+          push_receiver(), push_sender(), payload(), delta(),    stacks()};
 }
 
 template <class... Values>

@@ -4,9 +4,11 @@ Calls and their data pass through its native threads, and never through Python.
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
+import queue
 import resource
 import shutil
 import signal
@@ -14,20 +16,22 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shoal import _core
-from shoal._errors import Error
+from shoal._errors import Error, Unreachable
 from shoal._net import addresses, handshake, messages
+from shoal._net.connection import Connection
 from shoal._net.run_network import RunNetwork
 from shoal._observe.records.run_folder import connect
 from shoal._runtime import PACKAGE
+from shoal._util import timeouts
 
 from .agent import AgentProcess
 from .host import ThisHost, usable_cpus
-from .registry import CONNECTIONS
+from .links import Dial, Links, in_background
 
 
 def main(name: str, own_code: str) -> None:
@@ -52,94 +56,130 @@ class HostDaemon:
         self._lost_after: float = join_config["lost_after"]
         self._shares_sigterm: bool = join_config["shares_sigterm"]
         self._has_relay = threading.Event()
-        self._connections = self._join(join_config["listen_addresses"])
-        for kind in "requests", "lifeline":
-            handshake.keep_alive(self._connections[kind], self._lost_after)
-        self._address: str = self._connections["requests"].getsockname()[0]
+        self._depth = 1
+        self._driver, self._address = self._find_driver(join_config["listen_addresses"])
         self._listener = handshake.Listener([self._address], self._secret, self._on_connection)
 
     def serve(self, own_code: bool) -> None:
-        requests, listen_address = (
-            self._connections["requests"],
-            (self._address, self._listener.ports[self._address]),
-        )
-        messages.send(requests, {"name": self._name, "listen_address": listen_address, "cpus": usable_cpus()})
-        welcome = messages.receive(requests)
+        listen_address = self._address, self._listener.ports[self._address]
+        greeting = {"name": self._name, "listen_address": listen_address, "cpus": usable_cpus()}
+        welcome = self._ask_driver("join", greeting | {"drivers_address": self._driver[0]})
         self._number: int = welcome["number"]
-        driver = requests.getpeername()[:2]
-        RunNetwork(self._secret, self._number, self._address, self._lost_after, {}, driver).save(self._folder)
+        network = RunNetwork(self._secret, self._number, self._address, self._lost_after, {}, self._driver)
+        network.save(self._folder)
         with contextlib.closing(AgentProcess(welcome["run"], self._number)) as agent:
             _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-            fds = {kind: self._connections[kind].detach() for kind in CONNECTIONS if kind != "requests"}
             places = os.fsencode(self._folder), os.fsencode(PACKAGE)
-            self._relay = _core.Relay(agent.take_socket(), self._number, *places, welcome["settings"], fds)
+            self._relay = _core.Relay(agent.take_socket(), self._number, *places, welcome["settings"])
+            self._links = Links(self._relay, self._number, self._name, self._lost_after)
             self._has_relay.set()
             host = ThisHost(self._number, self._name, self._folder, agent.pid, own_code=own_code)
             host.listen_address = listen_address
-            _in_background(_answer_requests, requests, host)
             if self._shares_sigterm:
-                signal.signal(signal.SIGTERM, lambda *_: _in_background(self._pass_on_sigterm))
-            _in_background(
-                self._connect_on_demand
+                signal.signal(signal.SIGTERM, lambda *_: in_background(self._pass_on_sigterm))
+            self._trouble = ""
+            in_background(
+                self._handle_events, host
             ).join()  # which, unlike a native wait, runs signal handlers
-            trouble = self._relay.close()
+            trouble = self._relay.close() or self._trouble
         host.remove_leftovers()
         if trouble:
             raise Error(trouble)
+        self._leave()
 
-    def _join(self, listen_addresses: list[tuple[str, int]]) -> dict[str, socket.socket]:
+    def _find_driver(self, listen_addresses: list[tuple[str, int]]) -> tuple[tuple[str, int], str]:
+        """The first of its addresses that answers, and the one from which this host got through."""
         sources = addresses.own_addresses() if os.environ.get(addresses.OVERRIDE) else []
 
-        def source_for(address: str) -> str | None:
-            return next((one for one in sources if (":" in one) == (":" in address)), None)
-
-        def dial(listen_address: tuple[str, int], purpose: str) -> socket.socket:
-            return handshake.dial(*listen_address, self._secret, purpose, source_for(listen_address[0]))
+        def own_address_toward(address: str, port: int) -> str:
+            source = next((one for one in sources if (":" in one) == (":" in address)), None)
+            with handshake.dial(address, port, self._secret, "try", source) as driver:
+                return str(driver.getsockname()[0])
 
         threads, troubles = ThreadPoolExecutor(len(listen_addresses)), []
-        tries = [
-            threads.submit(lambda one: dial(one, "try").close(), listen_address)
-            for listen_address in listen_addresses
-        ]
+        tries = [threads.submit(own_address_toward, *listen_address) for listen_address in listen_addresses]
         threads.shutdown(wait=False)
-        for listen_address, attempt in zip(listen_addresses, tries, strict=True):
+        for (address, port), attempt in zip(listen_addresses, tries, strict=True):
             if (trouble := attempt.exception()) is None:
-                token = os.urandom(8).hex()
-                return {kind: dial(listen_address, f"{kind} {token}") for kind in CONNECTIONS}
+                return (address, port), attempt.result()
             troubles.append(f"\n  {trouble}")
         raise Error(
             f"cannot reach the driver. {addresses.OVERRIDE} chooses an interface or network. "
             f"Tried:{''.join(troubles)}"
         )
 
-    def _on_connection(self, purpose: str, peer: socket.socket) -> None:
-        kind, _, number = purpose.partition(" ")
-        if kind == "bulk":
-            _in_background(self._add_peer, int(number), peer)
-        elif kind == "attach":
-            _in_background(self._attach, int(number), peer)
-        else:
-            peer.close()
+    def _dialler(self, number: int, listen_address: tuple[str, int]) -> Dial:
+        if number == 0:
+            return lambda purpose: handshake.dial(
+                *self._driver, self._secret, purpose, self._address, lost_after=self._lost_after
+            )
+        return functools.partial(handshake.dial, *listen_address, self._secret)
 
-    def _add_peer(self, number: int, peer: socket.socket) -> None:
-        self._has_relay.wait()
-        self._relay.add_peer(number, peer.detach(), round(self._lost_after * 1e9))
+    def _ask_driver(self, purpose: str, question: object = None) -> Any:
+        while True:
+            with self._dialler(0, self._driver)(purpose) as driver, contextlib.suppress(OSError):
+                if question is not None:
+                    messages.send(driver, question)
+                return messages.receive(driver)
+            time.sleep(
+                timeouts.ASK_AGAIN
+            )  # it has too many to answer, or the next dial will say what is wrong
+
+    def _handle_events(self, host: ThisHost) -> None:
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        in_background(self._answer_requests, requests, host)
+        is_in_run = self._attach_to_parent()
+        while is_in_run and (event := self._relay.next_host_event()):
+            if event.kind is _core.HostEventKind.message:
+                requests.put(event.message)
+            elif event.kind is _core.HostEventKind.wanted:
+                self._links.dial_peer(event.host, self._dialler(event.host, event.listen_address))
+            else:
+                is_in_run = self._attach_to_parent()
+        requests.put(None)
+
+    def _attach_to_parent(self) -> bool:
+        """False if the run has ended, or goes on without this host."""
+        falls_back = False  # on the driver, if the host that it has named cannot be reached
+        try:
+            while place := self._ask_driver(f"place {self._number} {falls_back:d}"):
+                parent, listen_address, move, self._depth = place
+                with contextlib.suppress(Unreachable):
+                    sockets = self._links.dial_parent(self._dialler(parent, listen_address), move)
+                    self._relay.set_parent(parent, sockets)
+                    return True
+                falls_back = True
+        except handshake.NotListening:
+            pass
+        except Unreachable:
+            self._trouble = "it was cut off from the driver, so its workers were ended"
+        return False
+
+    def _answer_requests(self, requests: queue.SimpleQueue[bytes | None], host: ThisHost) -> None:
+        while message := requests.get():
+            number, request = pickle.loads(message)
+            answer = _answer(request, host)
+            if number:
+                self._relay.tell_driver(pickle.dumps((number, answer)))
+
+    def _leave(self) -> None:
+        """After its children. It gives up on them in time for its own parent not to give up on it."""
+        with contextlib.suppress(Error):
+            for child in self._relay.wait_for_children(timeouts.HOST_LEAVING * 0.75**self._depth):
+                self._ask_driver(f"late {child}")
+        self._relay.hang_up()
+
+    def _on_connection(self, purpose: str, peer: Connection) -> None:
+        self._has_relay.wait()  # for a moment at most, since no host knows of this one before its welcome
+        if purpose.startswith("attach "):
+            in_background(self._attach, int(purpose.split()[1]), peer)
+        else:
+            self._links.accept(purpose, peer)
 
     def _pass_on_sigterm(self) -> None:
         with contextlib.suppress(Error, OSError):
-            address, port = self._connections["requests"].getpeername()[:2]
-            handshake.dial(address, port, self._secret, "sigterm", self._address).close()
-
-    def _connect_on_demand(self) -> None:
-        while wanted := self._relay.next_wanted_host():
-            _in_background(self._connect_to, *wanted)
-
-    def _connect_to(self, number: int, address: str, port: int) -> None:
-        try:
-            self._add_peer(number, handshake.dial(address, port, self._secret, f"bulk {self._number}"))
-        except Error as error:
-            self._relay.give_up_on(number, f"{self._name} cannot reach it at {error}")
+            self._dialler(0, self._driver)("sigterm").close()
 
     def _attach(self, worker: int, terminal: socket.socket) -> None:
         def pass_on(source: socket.socket, target: socket.socket) -> None:
@@ -153,28 +193,19 @@ class HostDaemon:
             contextlib.suppress(OSError),
             connect(self._folder, f"worker-{worker}.socket") as debugger,
         ):
-            _in_background(pass_on, terminal, debugger)
+            in_background(pass_on, terminal, debugger)
             pass_on(debugger, terminal)
 
 
-def _in_background(function: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, daemon=True)
-    thread.start()
-    return thread
-
-
-def _answer_requests(requests: socket.socket, host: ThisHost) -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            number, request = messages.receive(requests)
-            value, error = None, None
-            try:
-                function, args, kwargs = pickle.loads(request)
-                value = function(host, *args, **kwargs)
-            except Exception as raised:
-                error = raised
-            try:
-                messages.send(requests, (number, value, error))
-            except (pickle.PicklingError, AttributeError, TypeError) as trouble:
-                text = f"{host.name} could not send its answer, {error or value!r}: {trouble}"
-                messages.send(requests, (number, None, Error(text)))
+def _answer(request: bytes, host: ThisHost) -> bytes:
+    value, error = None, None
+    try:
+        function, args, kwargs = pickle.loads(request)
+        value = function(host, *args, **kwargs)
+    except Exception as raised:
+        error = raised
+    try:
+        return pickle.dumps((value, error))
+    except (pickle.PicklingError, AttributeError, TypeError) as trouble:
+        text = f"{host.name} could not send its answer, {error or value!r}: {trouble}"
+        return pickle.dumps((None, Error(text)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shoal import _core
 from shoal._errors import Error
@@ -20,14 +21,14 @@ from .agent import OwnAgent
 from .host import Host, ThisHost
 
 if TYPE_CHECKING:
-    import socket
-
+    from shoal._net.connection import Connection
     from shoal._net.handshake import Listener
 
     from .remote_host import RemoteHost
+    from .tree import HostTree
 
-CONNECTIONS = ("requests", "lifeline", "calls", "bulk", "agent")
-"""From each host daemon to the driver."""
+FANOUT = 16
+"""How many children a host has in the tree of hosts. A run with no more hosts needs no tree."""
 
 _DAEMON = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -58,9 +59,7 @@ class HostRegistry:
         self.closed = threading.Event()
         self._secret = os.urandom(32)
         self._listener: Listener | None = None
-        self._connected = threading.Condition()
-        self._connecting: dict[str, dict[str, socket.socket]] = {}  # by host daemon
-        self._greeted: dict[str, tuple[dict[str, socket.socket], dict[str, Any]]] = {}  # by name
+        self._tree: HostTree | None = None
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
         self._journals: list[threading.Thread] = []  # that take what other hosts' workers log
@@ -78,7 +77,12 @@ class HostRegistry:
         from shoal._net.addresses import own_addresses
         from shoal._net.handshake import Listener
 
+        from .tree import HostTree
+
         if self._listener is None:
+            welcome = {"run": self.folder.run, "settings": self._agent.settings}
+            driver, name = self._agent.driver, self.own_host.name
+            self._tree = HostTree(driver, name, self._secret, self.lost_after, welcome, FANOUT)
             self._listener = Listener(own_addresses(preferred), self._secret, self._on_connection)
         listen_addresses = list(self._listener.ports.items())
         record = {
@@ -94,16 +98,20 @@ class HostRegistry:
         `check` is called now and then with the names still missing, and raises if one will never come.
         Otherwise what it returns, such as their stderr, goes into the error at the time-out.
         """
+        assert self._tree, "join_config() comes first"
         began, has_spoken = time.monotonic(), False
-        while missing := self._missing(names):
-            detail = check(missing) or ""
-            waited = time.monotonic() - began
-            if waited >= self.join_timeout:
-                raise Error(f"{self._who_is_missing(missing, waited)} (join_timeout).\n{detail}".rstrip())
-            if waited >= timeouts.STILL_WAITING and not has_spoken:
-                _core.report(f"{self._who_is_missing(missing, waited)}; still waiting.")
-                has_spoken = True
-        return self._add_hosts(names)
+        with self._tree.expecting(names) as numbers:
+            while missing := self._tree.missing(numbers, 0.1):
+                detail = check(missing) or ""
+                waited = time.monotonic() - began
+                if waited >= self.join_timeout:
+                    raise Error(f"{self._who_is_missing(missing, waited)} (join_timeout).\n{detail}".rstrip())
+                if waited >= timeouts.STILL_WAITING and not has_spoken:
+                    _core.report(f"{self._who_is_missing(missing, waited)}; still waiting.")
+                    has_spoken = True
+        new = [self._tree[numbers[name]] for name in names]
+        self._add_hosts(new)
+        return list(new)
 
     def check_reach(self, hosts: Iterable[Host], purpose: str) -> None:
         """Raises unless they can connect to each other."""
@@ -129,14 +137,13 @@ class HostRegistry:
         """After the driver has said goodbye to them."""
         self.closed.set()
         self.own_host.remove_leftovers()
-        if self._listener is None:
+        if self._listener is None or self._tree is None:
             return
         from shoal._net import run_network
 
-        self._listener.close()
         run_network.forget(self.folder.path)
-        deadline = time.monotonic() + timeouts.HOST_LEAVING
-        self.late = [host for host in self._hosts if not host.wait_until_gone(deadline)]
+        with contextlib.closing(self._listener):  # by which hosts say which of their children are late
+            self.late = list(self._tree.close())
         deadline = time.monotonic() + timeouts.LAST_FIGURES
         for thread in self._journals:
             thread.join(max(0, deadline - time.monotonic()))
@@ -144,27 +151,18 @@ class HostRegistry:
             _core.report(
                 f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
             )
-        with self._connected:
-            for connections in [*self._connecting.values(), *(pair[0] for pair in self._greeted.values())]:
-                for peer in connections.values():
-                    peer.close()
 
-    def _on_connection(self, purpose: str, peer: socket.socket) -> None:
-        kind, _, daemon = purpose.partition(" ")
-        if kind == "sigterm" and not self._has_had_sigterm:
+    def _on_connection(self, purpose: str, peer: Connection) -> None:
+        assert self._tree
+        if purpose == "sigterm" and not self._has_had_sigterm:
             self._has_had_sigterm = True
             os.kill(os.getpid(), signal.SIGTERM)
-        if kind == "journal":
+        if purpose.startswith("journal"):
             self._receive_journal(peer)
-            return
-        if kind not in CONNECTIONS:
-            peer.close()
-            return
-        with self._connected:
-            self._connecting.setdefault(daemon, {})[kind] = peer
-            self._connected.notify_all()
+        else:
+            self._tree.accept(purpose, peer)
 
-    def _receive_journal(self, worker: socket.socket) -> None:
+    def _receive_journal(self, worker: Connection) -> None:
         from shoal._observe.records.delivery import receive
 
         thread = threading.Thread(
@@ -172,24 +170,6 @@ class HostRegistry:
         )
         thread.start()
         self._journals = [*filter(threading.Thread.is_alive, self._journals), thread]
-
-    def _missing(self, names: Sequence[str]) -> list[str]:
-        from shoal._net import messages
-
-        def whole() -> list[str]:
-            return [daemon for daemon, some in self._connecting.items() if len(some) == len(CONNECTIONS)]
-
-        with self._connected:
-            self._connected.wait_for(whole, 0.1)
-            connected = [self._connecting.pop(daemon) for daemon in whole()]
-        for connections in connected:
-            try:
-                connections["requests"].settimeout(self.lost_after)
-                greeting = messages.receive(connections["requests"])
-            except OSError:  # it has ended, which its engine sees
-                continue
-            self._greeted[greeting["name"]] = connections, greeting
-        return [name for name in names if name not in self._greeted]
 
     def _who_is_missing(self, missing: list[str], waited: float) -> str:
         from shoal._net.addresses import in_words
@@ -200,24 +180,16 @@ class HostRegistry:
             f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {given}"
         )
 
-    def _add_hosts(self, names: Sequence[str]) -> list[Host]:
+    def _add_hosts(self, new: list[RemoteHost]) -> None:
         from shoal._net.run_network import RunNetwork
 
-        from .remote_host import RemoteHost
-
         assert self._listener
-        new = []
-        for name in names:
-            connections, greeting = self._greeted.pop(name)
-            if not self._hosts:
-                address = connections["requests"].getsockname()[0]
-                self.own_host.listen_address = address, self._listener.ports[address]
-            welcome = {"run": self.folder.run, "settings": self._agent.settings}
-            new.append(RemoteHost(self._agent.driver, greeting, connections, self.lost_after, welcome))
-            self._hosts.append(new[-1])
+        if not self._hosts:
+            address = new[0].drivers_address
+            self.own_host.listen_address = address, self._listener.ports[address]
+        self._hosts += new
         self._listener.keep_only(host.drivers_address for host in self._hosts)
         listen_addresses = {host.name: host.listen_address for host in self._hosts}
         RunNetwork(self._secret, 0, self.own_host.listen_address[0], self.lost_after, listen_addresses).save(
             self.folder.path
         )
-        return list(new)

@@ -1,0 +1,49 @@
+#include "shoal/rpc/results.h"
+
+#include <algorithm>
+#include <span>
+
+#include "shoal/wire/codec.h"
+
+namespace shoal::rpc {
+
+void ResultPacker::send(wire::TreeNode& node, HostId host) {
+  std::ranges::sort(results_, {}, [](const Result& one) { return std::pair(one.call, one.call_rank); });
+  const auto ends_row = [](const Result& one, const Result& next) {
+    return next.call != one.call || next.call_rank != one.call_rank + 1 || next.worker != one.worker + 1;
+  };
+  for (std::span left(results_); !left.empty();) {
+    std::span row = left.first(std::min(left.size(), wire::Parcel::kMostRanks));
+    if (const auto last = std::ranges::adjacent_find(row, ends_row); last != row.end())
+      row = {row.begin(), last + 1};
+    left = left.subspan(row.size());
+    const Result& first = row.front();
+    const bool are_same = std::ranges::all_of(
+        row, [&first](const Result& one) { return one.value.heap_bytes() == first.value.heap_bytes(); });
+    wire::Frame each;
+    if (!are_same) {
+      for (const Result& one : row) wire::Writer(each).put(one.value.heap_bytes());
+    }
+    node.send({.call = first.call,
+               .host = host,
+               .worker = first.worker,
+               .call_rank = first.call_rank,
+               .ranks = static_cast<std::uint16_t>(row.size()),
+               .kind = are_same ? wire::Parcel::Kind::kSameResults : wire::Parcel::Kind::kResults},
+              are_same ? first.value : Blob(std::move(each.body)));
+  }
+  results_.clear();
+}
+
+void unpack_results(const wire::Parcel& parcel, std::string_view body, Blobs& values) {
+  wire::Frame frame{.body = std::string(body)};
+  wire::Reader reader(frame);
+  values.resize(parcel.ranks);
+  for (Blob& value : values) {
+    std::string bytes;
+    reader.get(bytes);
+    value = Blob(std::move(bytes));
+  }
+}
+
+}  // namespace shoal::rpc
