@@ -72,6 +72,8 @@ def _objects_in(value, hint, place):
     if isinstance(value, list):
         for item in value:
             yield from _objects_in(item, typing.get_args(hint)[0], place)
+    elif type(value) is int:  # also a frame that repeats an earlier one
+        return
     elif dataclasses.is_dataclass(hint) or typing.is_typeddict(hint) or hasattr(hint, "_fields"):
         hints = typing.get_type_hints(hint)
         yield place, value, set(hints)

@@ -9,8 +9,8 @@ bool is_runnable(pid_t pid) { return sys::status_of(pid).state == 'R'; }
 
 }  // namespace
 
-void Examination::Finding::add_to(JsonObject& json) const {
-  stacks.add_to(json.add("cores", cores).add("runnable", runnable).add("hogs_gil", hogs_gil));
+void Examination::Finding::add_to(JsonObject& json, FrameNumbers* written) const {
+  stacks.add_to(json.add("cores", cores).add("runnable", runnable).add("hogs_gil", hogs_gil), written);
 }
 
 Examination::Examination(const StackSources& processes, Time now) : began_(now) {

@@ -20,7 +20,7 @@ class Examination {
     bool hogs_gil = false;  // its main thread holds the GIL and does not come back to Python
     StackDump stacks{};
 
-    void add_to(JsonObject& json) const;
+    void add_to(JsonObject& json, FrameNumbers* written = nullptr) const;
   };
 
   Examination(const StackSources& processes, Time now);

@@ -37,7 +37,8 @@ void add_call(JsonObject& json, const recorder::Activity& activity, Time now) {
       .add("call_seconds", activity.open_calls > 0 ? seconds(now - activity.since) : 0);
 }
 
-void add_process(JsonObject& json, const TrackedProcess& process, const Examination::Finding* finding) {
+void add_process(JsonObject& json, const TrackedProcess& process, const Examination::Finding* finding,
+                 FrameNumbers* written = nullptr) {
   const auto status = sys::status_of(process.pid());
   const recorder::Board& board = process.board();
   json.add("waiting_for", board.waiting_for.load())
@@ -48,10 +49,11 @@ void add_process(JsonObject& json, const TrackedProcess& process, const Examinat
       .add("recent_cores", process.recent_cores())
       .add("thread_count", status.threads)
       .add("resident_bytes", status.resident_bytes);
-  if (finding != nullptr) finding->add_to(json);
+  if (finding != nullptr) finding->add_to(json, written);
 }
 
-JsonObject json_of_worker(const Child& child, const Examination* examination, Time now) {
+JsonObject json_of_worker(const Child& child, const Examination* examination, FrameNumbers& written,
+                          Time now) {
   const rpc::StartWorker& order = child.order();
   const PhaseOfWorker phase = phase_of(child);
   JsonObject json;
@@ -65,11 +67,11 @@ JsonObject json_of_worker(const Child& child, const Examination* examination, Ti
       .add("detail", phase.detail);
   if (const auto& ending = child.ending()) {
     add_call(json, ending->activity, ending->time);
-    ending->stacks.add_to(json.add("waiting_for", ending->waiting_for));
+    ending->stacks.add_to(json.add("waiting_for", ending->waiting_for), &written);
     ending->account.add_to(json);
   } else if (const TrackedProcess* process = child.process()) {
     add_call(json, process->board().activity.load(), now);
-    add_process(json, *process, examination ? examination->finding(order.worker) : nullptr);
+    add_process(json, *process, examination ? examination->finding(order.worker) : nullptr, &written);
     process->account(now).add_to(json);
   }
   return json;
@@ -109,10 +111,11 @@ PhaseOfWorker phase_of(const Child& child) {
 }
 
 std::vector<JsonObject> json_of_workers(const WorkerTable& table, const Examination* examination, Time now) {
-  auto workers =
-      transformed(table.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, now); });
+  FrameNumbers written;
+  auto workers = transformed(
+      table.ended(), [&](const Child& child) { return json_of_worker(child, nullptr, written, now); });
   for (const auto& [worker, child] : table.present())
-    workers.push_back(json_of_worker(child, examination, now));
+    workers.push_back(json_of_worker(child, examination, written, now));
   return workers;
 }
 

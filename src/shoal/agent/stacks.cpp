@@ -87,9 +87,16 @@ std::string StackDump::last_line(std::string_view method) const {
   return concat(users->place(), ", inside ", innermost->place());
 }
 
-void StackDump::add_to(JsonObject& json) const {
-  const auto frames = [](const Stack& stack) { return transformed(stack, json_of_frame); };
-  json.add("threads", transformed(threads, frames)).add("tasks", transformed(tasks, frames));
+void StackDump::add_to(JsonObject& json, FrameNumbers* written) const {
+  const auto full_or_number = [written](const StackFrame& frame) -> std::variant<JsonObject, std::size_t> {
+    if (written == nullptr) return json_of_frame(frame);
+    const auto [entry, is_new] = written->try_emplace(frame, written->size());
+    if (is_new) return json_of_frame(frame);
+    return entry->second;
+  };
+  const auto frames = [&](const Stack& stack) { return transformed(stack, full_or_number); };
+  json.add("threads", transformed(threads, frames));
+  json.add("tasks", transformed(tasks, frames));
 }
 
 StackDump parse_stacks(std::string_view text, std::string_view package) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,10 +22,15 @@ struct StackFrame {
 
   // "rewards.py:57 in check", without the working directory or the library's folder.
   [[nodiscard]] std::string place() const;
+  auto operator<=>(const StackFrame&) const = default;
 };
 
 // The innermost frame comes first.
 using Stack = std::vector<StackFrame>;
+
+// Ranks' stacks are mostly alike. So in one list of workers a frame is written in full only once, and from
+// then on as the number of frames that were written in full before it.
+using FrameNumbers = std::map<StackFrame, std::size_t>;
 
 struct StackDump {
   std::vector<Stack> threads{};  // first the one that crashed, or else the main one
@@ -38,7 +44,8 @@ struct StackDump {
   // The user's innermost line on the first thread, or in its loop's task for `method`, and the library
   // function that it was in. May be empty.
   [[nodiscard]] std::string last_line(std::string_view method = "") const;
-  void add_to(JsonObject& json) const;
+  // Without `written`, every frame is in full.
+  void add_to(JsonObject& json, FrameNumbers* written = nullptr) const;
 };
 
 // `package` is the folder of Shoal's Python files. Of text with a crash in it, only the crash is read.

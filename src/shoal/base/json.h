@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "shoal/base/text.h"
@@ -51,6 +52,10 @@ class JsonObject {
     } else {
       fields_ += "null";
     }
+  }
+  template <class... T>
+  void write(const std::variant<T...>& value) {
+    std::visit([this](const auto& held) { write(held); }, value);
   }
   template <class T>
   void write(const std::vector<T>& values) {

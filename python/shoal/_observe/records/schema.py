@@ -59,7 +59,10 @@ def _check_for(schema: Any) -> _Check:
     if origin is dict:
         return _container(dict, _check_for(inner[1]))
     checks = {key: _check_for(hint) for key, hint in typing.get_type_hints(schema).items()}
-    return _record(checks, _needed_keys(schema))
+    whole = _record(checks, _needed_keys(schema))
+    if getattr(schema, "MAY_BE_NUMBER", False):
+        return lambda values: whole([value for value in values if type(value) is not int])
+    return whole
 
 
 def _are(values: list[Any], *kinds: type) -> bool:

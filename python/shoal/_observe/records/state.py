@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import operator
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,6 +34,8 @@ class Frame(NamedTuple):
     place: str
     owner: str  # user, library or shoal
 
+    MAY_BE_NUMBER = True  # type: ignore[misc]  # in a record, where it repeats an earlier one
+
     @property
     def source(self) -> str:
         # A script may have come from a pipe, such as /dev/stdin, where a read would wait.
@@ -41,6 +44,27 @@ class Frame(NamedTuple):
 
 Stack = tuple[Frame, ...]
 """Innermost first, and without Shoal's own frames."""
+
+
+class Frames:
+    """Those of one list of workers, in which a frame that comes again is given by its number."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Frame | None] = {}  # None for Shoal's own
+
+    def stack_of(self, records: list[Any]) -> Stack:
+        if dict in map(type, records):
+            records = [self._add(one) if type(one) is dict else one for one in records]
+        return tuple(filter(None, map(self._known.get, records)))
+
+    def _add(self, record: Mapping[str, Any]) -> int:
+        number = len(self._known)
+        self._known[number] = None if record["owner"] == "shoal" else _frame(*_FRAME_KEYS(record))
+        return number
+
+
+_FRAME_KEYS = operator.itemgetter(*Frame._fields)
+_frame = functools.lru_cache(4096)(Frame)  # stacks of the very same frames are quick to compare
 
 
 class Total(TypedDict):
@@ -108,9 +132,12 @@ class Process:
     tasks: list[Stack] = field(default_factory=list)
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> Process:
-        stacks = {key: [_stack_of(frames) for frames in record.get(key, ())] for key in ("threads", "tasks")}
-        return _from_record(cls, {**record, **stacks})
+    def of(cls, record: Mapping[str, Any], frames: Frames | None = None) -> Process:
+        """`frames` are those of the workers before it in its list."""
+        process, stack_of = _from_record(cls, record), (frames or Frames()).stack_of
+        process.threads = list(map(stack_of, record.get("threads", ())))
+        process.tasks = list(map(stack_of, record.get("tasks", ())))
+        return process
 
     @functools.cached_property
     def spawn(self) -> int:
@@ -269,7 +296,7 @@ class State:
 
     @classmethod
     def of(cls, run: str, condition: str, error: str | None, record: Mapping[str, Any]) -> State:
-        workers = {worker.id: worker for worker in map(Process.of, record.get("workers", ()))}
+        workers = {worker.id: worker for worker in _workers_in(record.get("workers", ()))}
         hosts = record.get("hosts", ())
         workers |= {worker.id: worker for host in hosts for worker in _workers_on(host)}
         if hosts:
@@ -418,9 +445,14 @@ def _queue_of(record: Mapping[str, Any]) -> Queue:
     )
 
 
+def _workers_in(records: Iterable[Mapping[str, Any]]) -> Iterator[Process]:
+    frames = Frames()
+    return (Process.of(record, frames) for record in records)
+
+
 def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
-    for record in host["workers"]:
-        worker = Process.of({**record, "host": host["name"], "is_silent": host["silent"]})
+    for worker in _workers_in(host["workers"]):
+        worker.host, worker.is_silent = host["name"], host["silent"]
         worker.seconds += host["age"]
         if "loss" in host and not worker.has_ended:
             worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host.get("lost_for", 0)
@@ -441,11 +473,9 @@ def _ranges(ranks: set[int]) -> str:
     return f"{shown} and {len(ranks) - len(numbers_in(shown))} more" if spans[_MOST_RANGES:] else shown
 
 
-def _stack_of(frames: Iterable[Mapping[str, Any]]) -> Stack:
-    return tuple(_from_record(Frame, frame) for frame in frames if frame["owner"] != "shoal")
-
-
 def _from_record(kind: type[T], record: Mapping[str, Any]) -> T:
     """Passes over keys that a later Shoal may add."""
     known = kind.__annotations__
+    if record.keys() <= known.keys():
+        return kind(**record)
     return kind(**{key: value for key, value in record.items() if key in known})
