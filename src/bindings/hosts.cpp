@@ -37,9 +37,9 @@ void bind_relay(nb::module_& module) {
   nb::class_<Relay>(module, "Relay")
       .def("__init__",
            [](Relay* self, int agent_socket, HostId host, const nb::bytes& folder, const nb::bytes& package,
-              const PySettings& settings) {
+              const PySettings& settings, std::int64_t patience_ns) {
              new (self) Relay(host, sys::Fd(agent_socket), to_options(settings, folder, package),
-                              nb::cast<std::uint64_t>(settings["memory_limit"]));
+                              nb::cast<std::uint64_t>(settings["memory_limit"]), Duration(patience_ns));
            })
       .def("set_parent", [](Relay& self, HostId parent,
                             const PySockets& sockets) { self.set_parent(parent, to_sockets(sockets)); })
@@ -58,6 +58,7 @@ void bind_relay(nb::module_& module) {
            [](Relay& self, double timeout) {
              return without_gil([&] { return self.node().wait_for_children(deadline_in(timeout)); });
            })
+      .def("has_parent", [](Relay& self) { return self.node().has_parent(); })
       .def("hang_up", [](Relay& self) { self.node().hang_up(); });
 }
 

@@ -46,6 +46,7 @@ def inject(stage, kinds, options, counts):
         with contextlib.closing(Run(stage, chance.random(), place, options.patience, carrier)) as run:
             try:
                 run.check_recovery()
+                title += f" at fan-out {run.fanout}" * run.is_on_hosts
                 title += f", with {run.options or 'a plain channel'}"
                 for index, name in enumerate(names, 1):
                     moment = f"fault {index}, {name}"

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import queue
+import random
 import re
 import shutil
 import subprocess
@@ -67,6 +68,9 @@ class Run:
             "OPENBLAS_NUM_THREADS": "1",
             **(stage.host_variables(place) if is_on_hosts else {}),
         }
+        # Most runs on hosts are a tree, so that most hosts that fail have others below them.
+        self.fanout = random.Random(f"{seed}/fanout").choice([1, 1, 2, 16])
+        self._variables["TEST_FANOUT"] = str(self.fanout)
         if carrier == "nixl":
             self._variables["PYTHONPATH"] += os.pathsep + nixl_folder()
             self._variables |= ucx_on("eth0" if is_on_hosts else "lo")

@@ -7,6 +7,9 @@
 namespace shoal::rpc {
 namespace {
 
+// Counted, and not timed, so that hosts which were all suspended together do not all move.
+constexpr std::size_t kBeatsBeforeMoving = 4;
+
 template <class Message, class Variant>
 bool holds(const wire::Frame& frame) {
   static const std::size_t type = Variant(Message{}).index();
@@ -24,8 +27,10 @@ void send_for(const Blob& blob) {
 
 }  // namespace
 
-Relay::Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit)
+Relay::Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit,
+             Duration patience)
     : host_(host),
+      between_beats_(patience / (2 * kBeatsBeforeMoving)),
       allocator_(std::make_shared<memory::Allocator>(memory::ArenaFile::create(), kDriver, memory_limit)),
       reactor_(*this, wire::Bell()),
       node_(host),
@@ -63,6 +68,7 @@ void Relay::end(std::string trouble) {
 void Relay::set_parent(HostId parent, HostSockets sockets) {
   reactor_.locked([&] {
     if (ending_) return;
+    parent_ = parent;
     node_.set_parent(sockets.take_neighbour(parent, 0));
     objects_->add_neighbour(parent, std::move(sockets.bulk));
     objects_->set_parent(parent);
@@ -103,7 +109,11 @@ Time Relay::do_background_work(Time now) {
   workers_.read_agent();
   if (!workers_.has_agent()) end("its agent has ended");
   if (now >= replies_due_) send_replies();
-  return std::min({replies_due_, node_.flush(), allocator_->trim_if_due(now)});
+  if (now >= next_beat_) {
+    if (node_.beat() >= kBeatsBeforeMoving) ask_to_move();
+    next_beat_ = now + between_beats_;
+  }
+  return std::min({replies_due_, next_beat_, node_.flush(), allocator_->trim_if_due(now)});
 }
 
 bool Relay::settle() {
@@ -133,9 +143,15 @@ void Relay::lose_parent(const wire::TreeNode::Break& loss) {
   } else if (loss.host == kDriversHost) {
     end(loss.is_silent ? "it was cut off from the driver, so its workers were ended" : "");
   } else {
-    objects_->drop_neighbour(loss.host);
-    events_.push({.kind = HostEvent::Kind::kDetached});
+    ask_to_move();
   }
+}
+
+void Relay::ask_to_move() {
+  const std::optional<HostId> parent = std::exchange(parent_, std::nullopt);
+  if (!parent) return;
+  objects_->drop_neighbour(*parent);
+  events_.push({.kind = HostEvent::Kind::kDetached});
 }
 
 void Relay::read(const wire::Parcel& parcel, const Blob& body) {

@@ -15,8 +15,11 @@ namespace shoal::rpc {
 // two for the hosts below. Thread-safe.
 class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
  public:
-  // `agent` is a Unix stream socket with a new agent at its other end.
-  Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit);
+  // `agent` is a Unix stream socket with a new agent at its other end. `patience` is how long a lifeline may
+  // be silent. A host asks for another parent after half of that, so also if its parent's process is only
+  // frozen.
+  Relay(HostId host, sys::Fd agent, const AgentOptions& options, std::uint64_t memory_limit,
+        Duration patience);
   ~Relay() override { close(); }
 
   // At first, and after each event that says it is detached.
@@ -31,7 +34,6 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   std::optional<HostEvent> next_event() { return events_.pop(); }
   // Returns what went wrong, if anything has.
   std::string close();
-  // For what comes after close().
   [[nodiscard]] wire::TreeNode& node() { return node_; }
 
  private:
@@ -45,6 +47,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   void read_tree();
   void read(const wire::Parcel& parcel, const Blob& body);
   void lose_parent(const wire::TreeNode::Break& loss);
+  void ask_to_move();
   void on(Fanout message);
   void on(FeedFanout message);
   void on(const Multicast& message);
@@ -58,6 +61,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   void end(std::string trouble);
 
   HostId host_;
+  Duration between_beats_;
   std::shared_ptr<memory::Allocator> allocator_;
   Reactor reactor_;
   BlockingQueue<HostEvent> events_;
@@ -73,6 +77,8 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   Replies frames_;
   wire::ReplyCount unanswered_;
   Time replies_due_ = kNever;
+  Time next_beat_{};
+  std::optional<HostId> parent_;  // none while it asks for one
   std::optional<std::string> ending_;
 };
 

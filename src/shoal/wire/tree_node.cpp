@@ -75,6 +75,19 @@ void TreeNode::drop_child(std::uint32_t host) {
   if (auto child = children_.extract(host)) close_hop(child.mapped());
 }
 
+std::size_t TreeNode::beat() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [host, child] : children_) {
+    if (!child.socket.has_unsent()) child.socket.send({.bytes = Batch().encode(), .fds = {}});
+  }
+  return parent_ && parent_->host != kRoot ? parent_->silent_beats++ : 0;
+}
+
+bool TreeNode::has_parent() {
+  const std::scoped_lock lock(mutex_);
+  return parent_.has_value();
+}
+
 void TreeNode::close() {
   const std::scoped_lock lock(mutex_);
   for (auto& [host, child] : std::exchange(children_, {})) {
@@ -232,6 +245,7 @@ std::optional<TreeNode::Break> TreeNode::read(Hop& hop, std::uint32_t key, bool 
   std::string trouble;
   try {
     for (std::size_t bytes = 0; auto packet = hop.socket.receive();) {
+      hop.silent_beats = 0;
       bytes += packet->bytes.size();
       Batch batch = Batch::decode(std::move(packet->bytes));
       auto kept = batch.parcels().begin();

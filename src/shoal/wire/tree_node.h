@@ -65,6 +65,10 @@ class TreeNode : NonCopyable {
   News read();
   [[nodiscard]] int fd() const { return epoll_.get(); }
 
+  // Tells the children that this host's process runs. Returns for how many beats its parent has not.
+  std::size_t beat();
+  [[nodiscard]] bool has_parent();
+
   // Only the lifelines stay.
   void close();
   // After that. Returns the children that have not hung up by the deadline.
@@ -78,6 +82,7 @@ class TreeNode : NonCopyable {
     sys::Fd lifeline;
     sys::PacketSocket socket;
     Batch unsent{};
+    std::size_t silent_beats = 0;
   };
 
   Hop open_hop(Neighbour neighbour, std::uint32_t key);

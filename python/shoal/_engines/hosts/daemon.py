@@ -71,7 +71,10 @@ class HostDaemon:
             _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
             places = os.fsencode(self._folder), os.fsencode(PACKAGE)
-            self._relay = _core.Relay(agent.take_socket(), self._number, *places, welcome["settings"])
+            patience = round(self._lost_after * 1e9)
+            self._relay = _core.Relay(
+                agent.take_socket(), self._number, *places, welcome["settings"], patience
+            )
             self._links = Links(self._relay, self._number, self._name, self._lost_after)
             self._has_relay.set()
             host = ThisHost(self._number, self._name, self._folder, agent.pid, own_code=own_code)
@@ -142,19 +145,26 @@ class HostDaemon:
     def _attach_to_parent(self) -> bool:
         """False if the run has ended, or goes on without this host."""
         falls_back = False  # on the driver, if the host that it has named cannot be reached
-        try:
-            while place := self._ask_driver(f"place {self._number} {falls_back:d}"):
-                parent, listen_address, move, self._depth = place
-                with contextlib.suppress(Unreachable):
-                    sockets = self._links.dial_parent(self._dialler(parent, listen_address), move)
-                    self._relay.set_parent(parent, sockets)
-                    return True
-                falls_back = True
-        except handshake.NotListening:
-            pass
-        except Unreachable:
-            self._trouble = "it was cut off from the driver, so its workers were ended"
-        return False
+        while True:
+            try:
+                place = self._ask_driver(f"place {self._number} {falls_back:d}")
+            except handshake.NotListening:
+                return False
+            except Unreachable:
+                if not self._relay.has_parent():
+                    self._trouble = "it was cut off from the driver, so its workers were ended"
+                    return False
+                time.sleep(timeouts.ASK_AGAIN)  # the outage is not yet as long as `lost_after`
+                continue
+            if place is None:
+                return False
+            parent, listen_address, move, self._depth = place
+            with contextlib.suppress(Unreachable):
+                self._relay.set_parent(
+                    parent, self._links.dial_parent(self._dialler(parent, listen_address), move)
+                )
+                return True
+            falls_back = True
 
     def _answer_requests(self, requests: queue.SimpleQueue[bytes | None], host: ThisHost) -> None:
         while message := requests.get():
