@@ -34,8 +34,8 @@ rpc::Invoke& invoke_of(const PyWorkItem& work) { return work->task().invoke; }
 rpc::WorkItem wait_for_work(rpc::Worker& worker) {
   while (true) {
     if (auto work = worker.take_work()) return std::move(*work);
-    wait_interruptibly([&](Time until) { return worker.wait_for_work(until); }, kNever,
-                       limits::kIdleSignalCheck);
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    without_gil([&] { worker.wait_for_work(Clock::now() + limits::kIdleSignalCheck); });
   }
 }
 

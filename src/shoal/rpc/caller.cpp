@@ -14,6 +14,7 @@ using recorder::Outcome;
 using recorder::Topic;
 
 constexpr std::size_t kItemsPerResume = limits::kStreamWindow / 2;
+constexpr std::size_t kCallsPerRead = 64;
 
 std::size_t weight_of(const Request& request) {
   if (request.route->kind == CallKind::kTake) return 0;  // it may be what makes room
@@ -132,7 +133,10 @@ Caller::CallPtr Caller::try_submit(Request& request) {
   };
   // To pick the least busy group, the sequencer needs the latest replies.
   const bool picks_a_group = request.route->one_group && request.route->groups != 1;
-  return picks_a_group ? reactor_->updated(submit) : reactor_->locked(submit);
+  // Or a long run of calls would keep the state of those that have ended, and outgrow the cache and the
+  // links.
+  const bool catches_up = submits_.fetch_add(1, std::memory_order_relaxed) % kCallsPerRead == 0;
+  return picks_a_group || catches_up ? reactor_->updated(submit) : reactor_->locked(submit);
 }
 
 void Caller::start(const CallPtr& call, Request& request) {

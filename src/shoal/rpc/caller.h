@@ -163,6 +163,7 @@ class Caller {
   Uplink* uplink_;
   recorder::Recorder* recorder_;
   CallId last_call_;
+  std::atomic<std::size_t> submits_ = 0;
   std::uint64_t last_span_ = recorder::kSpanBit;
   recorder::Waits waits_;  // the main thread's
   std::unordered_map<CallId, CallPtr> unfinished_;

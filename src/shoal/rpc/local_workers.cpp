@@ -1,17 +1,12 @@
 #include "shoal/rpc/local_workers.h"
 
 #include "shoal/recorder/recorder.h"
-#include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
 
 LocalWorkers::LocalWorkers(Observer& observer, Reactor& reactor, sys::Fd agent,
                            std::shared_ptr<memory::ArenaFile> arena)
-    : observer_(&observer),
-      reactor_(&reactor),
-      agent_(std::move(agent)),
-
-      arena_(std::move(arena)) {}
+    : observer_(&observer), reactor_(&reactor), agent_(std::move(agent)), arena_(std::move(arena)) {}
 
 void LocalWorkers::greet(HostId host, const AgentOptions& options, sys::Fd recorder_memory,
                          sys::Fd stack_file) {
@@ -36,14 +31,21 @@ void LocalWorkers::start(StartWorker order) {
   fd(WorkerFd::kBellEvent) = event.fd().duplicate();
   fd(WorkerFd::kDriverBellMemory) = reactor_->bell().file().duplicate();
   fd(WorkerFd::kDriverBellEvent) = reactor_->bell().event().fd().duplicate();
+  wire::Bell bell(fd(WorkerFd::kBellMemory), std::move(event), reactor_->bell(), order.worker);
   links_.emplace(order.worker, std::make_shared<wire::SharedMemoryLink>(
                                    fd(WorkerFd::kLink), wire::SharedMemoryLink::End::kDriver, order.worker,
-                                   wire::Bell(fd(WorkerFd::kBellMemory), std::move(event)), arena_));
+                                   std::move(bell), arena_));
   tell_agent(std::move(order), std::move(fds));
 }
 
 void LocalWorkers::send(WorkerId to, const wire::Frame& frame, wire::Urgency urgency) {
-  if (const auto link = links_.find(to); link != links_.end()) link->second->send(frame, urgency);
+  const auto link = links_.find(to);
+  if (link == links_.end()) return;
+  if (urgency == wire::Urgency::kWhenAwaited) {
+    link->second->send(frame, reactor_->wakes());
+  } else {
+    link->second->send(frame, urgency);
+  }
 }
 
 void LocalWorkers::tell_agent(const ToAgent& message, std::vector<sys::Fd> fds) {

@@ -11,7 +11,7 @@
 #include "shoal/rpc/agent_messages.h"
 #include "shoal/rpc/environments.h"
 #include "shoal/rpc/reactor.h"
-#include "shoal/wire/link.h"
+#include "shoal/wire/shared_memory_link.h"
 
 namespace shoal::rpc {
 
@@ -63,7 +63,7 @@ class LocalWorkers {
   std::optional<sys::PacketSocket> agent_;
   std::shared_ptr<memory::ArenaFile> arena_;
   sys::Event agent_event_;  // raised by a worker whose board the agent should read now
-  std::map<WorkerId, std::shared_ptr<wire::Link>> links_;
+  std::map<WorkerId, std::shared_ptr<wire::SharedMemoryLink>> links_;
   std::set<WorkerId> garbled_;  // workers being killed for what they sent
   wire::Frame frame_;
   Environments environments_;

@@ -32,6 +32,7 @@ void Reactor::settle() {
     // Frames from before the change woke nobody.
     if (!eager || !read_news()) break;
   }
+  wakes_.flush();
   if (sleeping_leader_ != nullptr && (*sleeping_leader_->missing)() == 0) {
     sleeping_leader_ = nullptr;
     bell_.ring(wire::Urgency::kNow);

@@ -77,6 +77,8 @@ class Reactor {
   [[nodiscard]] bool was_ready(int fd) const { return poller_.was_ready(fd); }
   void wake_background() const { bell_.event().raise(); }
   [[nodiscard]] const wire::Bell& bell() const { return bell_; }
+  // For under the lock. It is flushed before the lock is released.
+  wire::WakeBatch& wakes() { return wakes_; }
 
  private:
   struct Waiter {
@@ -92,6 +94,7 @@ class Reactor {
 
   Owner* owner_;
   wire::Bell bell_;
+  wire::WakeBatch wakes_;
   std::mutex mutex_;
   std::uint64_t rings_seen_ = 0;
   bool eager_ = false;

@@ -48,15 +48,18 @@ std::unique_ptr<Worker> Worker::inherit(Identity self, std::uint64_t memory_limi
 }
 
 Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd> fds)
+    : Worker(self, memory_limit, fds,
+             {take(fds, WorkerFd::kDriverBellMemory), sys::Event(take(fds, WorkerFd::kDriverBellEvent))}) {}
+
+Worker::Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd>& fds, wire::Bell drivers_bell)
     : Node(self, std::make_shared<memory::ArenaFile>(take(fds, WorkerFd::kArena)), memory_limit,
-           wire::Bell(take(fds, WorkerFd::kBellMemory), sys::Event(take(fds, WorkerFd::kBellEvent))),
+           wire::Bell(take(fds, WorkerFd::kBellMemory), sys::Event(take(fds, WorkerFd::kBellEvent)),
+                      drivers_bell, self.id),
            take(fds, WorkerFd::kRecorder)),
       self_(self.id),
-      link_(std::make_shared<wire::SharedMemoryLink>(
-          take(fds, WorkerFd::kLink), wire::SharedMemoryLink::End::kWorker, self.id,
-          wire::Bell(take(fds, WorkerFd::kDriverBellMemory),
-                     sys::Event(take(fds, WorkerFd::kDriverBellEvent))),
-          allocator().file())),
+      link_(std::make_shared<wire::SharedMemoryLink>(take(fds, WorkerFd::kLink),
+                                                     wire::SharedMemoryLink::End::kWorker, self.id,
+                                                     std::move(drivers_bell), allocator().file())),
       stack_file_(take(fds, WorkerFd::kStacks)),
       spare_descriptor_(stack_file_.duplicate()),
       agent_event_(take(fds, WorkerFd::kAgentEvent)),

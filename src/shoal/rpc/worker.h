@@ -64,6 +64,8 @@ class Worker final : public Node {
   void close();
 
  private:
+  Worker(Identity self, std::uint64_t memory_limit, std::vector<sys::Fd>& fds, wire::Bell drivers_bell);
+
   void read_links() override;
   bool settle() override;
   Time do_background_work(Time now) override;

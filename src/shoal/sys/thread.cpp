@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <climits>
 #include <csignal>
 #include <ctime>
 #include <system_error>
@@ -33,17 +34,21 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   return thread;
 }
 
-bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Time deadline) {
+bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Time deadline, std::uint32_t bits) {
   // The steady clock is CLOCK_MONOTONIC, which FUTEX_WAIT_BITSET takes as an absolute time.
   const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
   const timespec until{.tv_sec = nanoseconds / std::nano::den, .tv_nsec = nanoseconds % std::nano::den};
   return ::syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, expected, deadline == kNever ? nullptr : &until,
-                   nullptr, FUTEX_BITSET_MATCH_ANY) == 0 ||
+                   nullptr, bits) == 0 ||
          errno == EAGAIN;
 }
 
 void futex_wake(std::atomic<std::uint32_t>& word, int sleepers) {
   ::syscall(SYS_futex, &word, FUTEX_WAKE, sleepers);
+}
+
+void futex_wake_bits(std::atomic<std::uint32_t>& word, std::uint32_t bits) {
+  ::syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, bits);
 }
 
 }  // namespace shoal::sys

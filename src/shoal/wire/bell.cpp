@@ -14,22 +14,36 @@ namespace shoal::wire {
 sys::Fd Bell::create_memory() { return sys::memory_file("shoal-bell", sizeof(State)); }
 
 Bell::Bell(const sys::Fd& memory, sys::Event event)
-    : memory_(memory, 0, sizeof(State)), event_(std::move(event)) {}
+    : memory_(std::make_shared<sys::Mapping>(memory, 0, sizeof(State))),
+      state_(&memory_->as<State>()),
+      futex_(&state_->own_futex),
+      event_(std::move(event)) {}
+
+Bell::Bell(const sys::Fd& memory, sys::Event event, const Bell& sender, std::uint32_t worker)
+    : Bell(memory, std::move(event)) {
+  senders_memory_ = sender.memory_;
+  futex_ = &sender.state().workers_futexes[worker / kWorkersPerFutex % kWorkersFutexes];
+  bit_ = 1U << (worker % kWorkersPerFutex);
+}
 
 void Bell::ring(Urgency urgency) const {
-  State& bell = state();
-  const std::uint64_t weight = urgency == Urgency::kNow ? kUrgentWeight : 1;
-  std::uint64_t count = bell.count.fetch_add(weight) + weight;
+  state().count.fetch_add(urgency == Urgency::kNow ? kUrgentWeight : 1);
   if (urgency == Urgency::kNever) return;
-  const bool urgent = urgency == Urgency::kNow || bell.eager.load();
-  if (urgent && weight == 1) count = bell.count.fetch_add(kUrgentWeight) + kUrgentWeight;
+  WakeBatch at_once;
+  wake(urgency == Urgency::kNow, at_once);
+}
 
+void Bell::wake(bool is_urgent, WakeBatch& batch) const {
+  State& bell = state();
+  if (!is_urgent && bell.eager.load()) {
+    is_urgent = true;
+    bell.count.fetch_add(kUrgentWeight);
+  }
   std::uint32_t waiter = bell.waiter.load();
   if (waiter == kAsleep) {
-    if (count >= bell.wake_at.load() && bell.waiter.compare_exchange_strong(waiter, kAwake)) {
-      sys::futex_wake(bell.waiter);
-    }
-  } else if (waiter == kAbsent && urgent && !bell.event_raised.exchange(true)) {
+    if (count() >= bell.wake_at.load() && bell.waiter.compare_exchange_strong(waiter, kAwake))
+      batch.add(*futex_, bit_);
+  } else if (waiter == kAbsent && is_urgent && !bell.event_raised.exchange(true)) {
     event_.raise();
   }
 }
@@ -44,8 +58,15 @@ bool Bell::wait(std::uint64_t seen, std::size_t frames, Time deadline) {
   const std::uint64_t goal = seen + std::min<std::uint64_t>(frames, kUrgentWeight);
   if (spin_until(goal)) return true;
   bell.wake_at.store(goal);
-  bell.waiter.store(kAsleep);
-  const bool woken = count() >= goal || sys::futex_wait(bell.waiter, kAsleep, deadline);
+  bool woken = true;
+  // The futex also changes for others, and a wake-up may be left over from an earlier wait.
+  while (woken) {
+    const std::uint32_t turn = futex_->load();
+    bell.waiter.store(kAsleep);
+    if (count() >= goal) break;
+    woken = sys::futex_wait(*futex_, turn, deadline, bit_);
+    if (count() >= goal) break;
+  }
   bell.waiter.store(kAwake);
   return woken;
 }

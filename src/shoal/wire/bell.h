@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "shoal/base/clock.h"
 #include "shoal/sys/mapping.h"
 #include "shoal/wire/link.h"
+#include "shoal/wire/wake_batch.h"
 
 namespace shoal::wire {
 
@@ -18,12 +21,17 @@ class Bell {
  public:
   static sys::Fd create_memory();
   // A new one, which keeps its file for those who are to ring it.
-  Bell() : file_(create_memory()), memory_(file_, 0, sizeof(State)) {}
+  Bell() : Bell(create_memory()) {}
   Bell(const sys::Fd& memory, sys::Event event);
+  // A worker's. Its futex lies in the bell of the process that sends it calls, and its neighbours share it,
+  // so that a call to many of them takes few system calls.
+  Bell(const sys::Fd& memory, sys::Event event, const Bell& sender, std::uint32_t worker);
   [[nodiscard]] const sys::Fd& file() const { return file_; }
 
   // For anyone, after writing a frame.
   void ring(Urgency urgency) const;
+  // After a ring with Urgency::kNever, does the rest of one with kWhenAwaited, but for the system call.
+  void wake_with(WakeBatch& batch) const { wake(false, batch); }
 
   // The rest is for the bell's own process.
 
@@ -47,6 +55,11 @@ class Bell {
   static constexpr std::uint32_t kAsleep = 2;
   // An urgent ring counts as more frames than anyone waits for.
   static constexpr std::uint64_t kUrgentWeight = 1U << 20U;
+  // To wake one sleeper, the kernel looks at all that share its futex.
+  static constexpr std::uint32_t kWorkersPerFutex = 16;
+  // Workers that come to the same futex and bit wake each other in vain, and no worse.
+  static constexpr std::uint32_t kWorkersFutexes = 512;
+  static constexpr std::size_t kCacheLine = 64;
 
   struct State {
     std::atomic<std::uint64_t> count;
@@ -54,13 +67,21 @@ class Bell {
     std::atomic<std::uint32_t> waiter;
     std::atomic<bool> eager;
     std::atomic<bool> event_raised;
+    std::atomic<std::uint32_t> own_futex;
+    alignas(kCacheLine) std::array<std::atomic<std::uint32_t>, kWorkersFutexes> workers_futexes;
   };
 
-  [[nodiscard]] State& state() const { return memory_.as<State>(); }
+  explicit Bell(sys::Fd file) : Bell(file, {}) { file_ = std::move(file); }
+  [[nodiscard]] State& state() const { return *state_; }
+  void wake(bool is_urgent, WakeBatch& batch) const;
   bool spin_until(std::uint64_t goal);
 
   sys::Fd file_;
-  sys::Mapping memory_;
+  std::shared_ptr<sys::Mapping> memory_;
+  std::shared_ptr<sys::Mapping> senders_memory_;
+  State* state_;
+  std::atomic<std::uint32_t>* futex_;
+  std::uint32_t bit_ = 1;
   sys::Event event_;
   unsigned spins_to_skip_ = 0;
   unsigned next_skip_ = 1;

@@ -26,8 +26,17 @@ class ByteRing {
  private:
   static constexpr std::size_t kCacheLine = 64;
   static constexpr std::size_t kSize = limits::kRingBytes;
+  // Each time that it has written this much, the writer looks whether it can start again at the front.
+  static constexpr std::size_t kStretch = 2 * limits::kKiB;
+
+  [[nodiscard]] std::size_t place_of(std::uint64_t count) const {
+    return (count - front_.load(std::memory_order_relaxed)) % kSize;
+  }
 
   alignas(kCacheLine) std::atomic<std::uint64_t> written_;
+  // Which byte lies at the front. It changes only while the ring is empty, and keeps small messages on one
+  // page and in the cache.
+  std::atomic<std::uint64_t> front_;
   alignas(kCacheLine) std::atomic<std::uint64_t> read_;
   std::atomic<bool> room_wanted_;
   // The writer's last sight of read_, which spares it the reader's cache line.

@@ -22,6 +22,12 @@ class SharedMemoryLink final : public FramedLink {
   SharedMemoryLink(const sys::Fd& memory, End end, std::uint32_t worker, Bell peer,
                    std::shared_ptr<memory::ArenaFile> arena);
 
+  using FramedLink::send;
+  // As with Urgency::kWhenAwaited, but the peer sleeps on until the batch is flushed.
+  void send(const Frame& frame, WakeBatch& batch) {
+    send(frame, Urgency::kNever);
+    peer_.wake_with(batch);
+  }
   void close() override;
 
  private:
