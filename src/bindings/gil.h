@@ -50,11 +50,11 @@ inline Time deadline_in(std::optional<double> seconds) {
 
 // Repeats one of the core's waits until it succeeds or the deadline passes, running signal handlers between.
 template <class Wait>
-bool wait_interruptibly(const Wait& wait, Time deadline, Duration slice = limits::kSignalCheck) {
+bool wait_interruptibly(const Wait& wait, Time deadline) {
   if (wait(Time::min())) return true;
   for (Time now = Clock::now(); now < deadline; now = Clock::now()) {
     if (PyErr_CheckSignals() < 0) throw nanobind::python_error();
-    if (without_gil([&] { return wait(std::min(deadline, now + slice)); })) return true;
+    if (without_gil([&] { return wait(std::min(deadline, now + limits::kSignalCheck)); })) return true;
   }
   return false;
 }

@@ -104,13 +104,15 @@ class MethodName {
 };
 
 nb::object call_method(nb::handle actor, nb::handle name, rpc::Task& task) {
+  const auto checked = [](PyObject* value) {
+    if (value == nullptr) throw nb::python_error();
+    return nb::steal(value);
+  };
+  // This makes no bound method.
+  if (task.invoke.arguments.empty()) return checked(PyObject_CallMethodNoArgs(actor.ptr(), name.ptr()));
   const nb::object method = nb::getattr(actor, name);
-  if (task.invoke.arguments.empty()) return method();
   const nb::object arguments = take_arguments(task);
-  auto value =
-      nb::steal(PyObject_Call(method.ptr(), nb::object(arguments[0]).ptr(), nb::object(arguments[1]).ptr()));
-  if (!value) throw nb::python_error();
-  return value;
+  return checked(PyObject_Call(method.ptr(), nb::object(arguments[0]).ptr(), nb::object(arguments[1]).ptr()));
 }
 
 // The hot path: runs simple calls with plain results, one after another, with none of Shoal's Python.

@@ -56,6 +56,8 @@ class Reactor {
     }
   }
 
+  // For under the lock: reads the links, if the bell has rung. Returns whether it has.
+  bool read_news();
   // Reads the links first.
   template <class Change>
   auto updated(const Change& change) {
@@ -86,7 +88,6 @@ class Reactor {
     std::atomic<std::uint32_t> woken = 0;
   };
 
-  bool read_news();
   void settle();
   void lead(std::unique_lock<std::mutex>& lock, Waiter& self, Time deadline);
   void follow(std::unique_lock<std::mutex>& lock, Waiter& self, Time deadline);

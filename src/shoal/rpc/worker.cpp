@@ -112,7 +112,7 @@ void Worker::wait_until_sent() {
 }
 
 template <class Message>
-void Worker::on(Message message) {
+void Worker::on(Message& message) {
   if constexpr (std::is_same_v<Message, Hold>) {
     send_up(Vote{.call = message.call, .held = inbox_.hold(message.call)});
   } else if constexpr (std::is_same_v<Message, Drop>) {
@@ -127,7 +127,8 @@ void Worker::on(Message message) {
 void Worker::read_links() {
   try {
     while (link_->receive(frame_)) {
-      std::visit([this](auto message) { on(std::move(message)); }, wire::decode<FromSequencer>(frame_));
+      auto message = wire::decode<FromSequencer>(frame_);
+      std::visit([this](auto& alternative) { on(alternative); }, message);
     }
   } catch (const Error& error) {
     // Without the driver there is nothing left to do, and nobody to raise this to.
@@ -159,8 +160,13 @@ const sys::Event& Worker::work_event() {
 
 std::optional<WorkItem> Worker::take_work() {
   std::optional<WorkItem> work;
-  const auto take = [&] {
-    for (work = inbox_.take_work(); work && work->kind == WorkItem::Kind::kMark; work = inbox_.take_work())
+  reactor().locked([&] {
+    // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
+    const auto next = [this] {
+      if (!inbox_.has_work()) reactor().read_news();
+      return inbox_.take_work();
+    };
+    for (work = next(); work && work->kind == WorkItem::Kind::kMark; work = next())
       send_up(Mark{work->marked_for});
     if (!work) return;
     if (work->kind == WorkItem::Kind::kStop) {
@@ -178,10 +184,7 @@ std::optional<WorkItem> Worker::take_work() {
     }
     // The agent finds a longer deadline in time during its housekeeping.
     if (invoke.deadline_ns > 0 && Duration(invoke.deadline_ns) < limits::kHousekeeping) agent_event_.raise();
-  };
-  // The link is read only when the queue runs dry, so that a stream of calls is taken in batches.
-  reactor().locked(take);
-  if (!work) reactor().updated(take);
+  });
   // If this worker died with that word unsent, its pool would run the call again.
   if (work && work->task && work->task->invoke.is_pools && link_->has_unsent()) wait_until_sent();
   return work;

@@ -75,7 +75,7 @@ class Worker final : public Node {
   void wait_until_sent();
 
   template <class Message>
-  void on(Message message);
+  void on(Message& message);
   void reply(const Task& task, recorder::Outcome outcome, const ToSequencer& message, wire::Urgency urgency);
 
   WorkerId self_;
