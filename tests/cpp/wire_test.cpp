@@ -1,3 +1,6 @@
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <thread>
@@ -120,14 +123,14 @@ TEST_F(SharedMemoryLinkTest, RefusesAnotherIncarnation) {
 }
 
 // With one mapping for both threads, since TSan tells memory apart by address.
-TEST(ByteRing, IsAPipeBetweenTwoThreads) {
+void pipe_between_two_threads(std::size_t longest_write) {
   const sys::Mapping mapping(sys::memory_file("ring", sizeof(wire::ByteRing)), 0, sizeof(wire::ByteRing));
   auto& ring = mapping.as<wire::ByteRing>();
   const std::string sent = Random(0).bytes(20 * limits::kRingBytes);
   const std::jthread writer([&] {
     Random random(1);
     for (std::string_view left = sent; !left.empty(); std::this_thread::yield()) {
-      left.remove_prefix(ring.write(left.substr(0, random.between(1, limits::kRingBytes / 2))));
+      left.remove_prefix(ring.write(left.substr(0, random.between(1, longest_write))));
     }
   });
   std::string received;
@@ -135,6 +138,26 @@ TEST(ByteRing, IsAPipeBetweenTwoThreads) {
     if (!ring.read_into(received)) std::this_thread::yield();
   }
   EXPECT_TRUE(received == sent);
+}
+
+TEST(ByteRing, IsAPipeBetweenTwoThreads) {
+  pipe_between_two_threads(limits::kRingBytes / 2);
+  pipe_between_two_threads(4 * limits::kKiB);
+}
+
+TEST(ByteRing, StaysOnItsFirstPageWhileItsReaderKeepsUp) {
+  const sys::Mapping mapping(sys::memory_file("ring", sizeof(wire::ByteRing)), 0, sizeof(wire::ByteRing));
+  auto& ring = mapping.as<wire::ByteRing>();
+  Random random(0);
+  for (int message = 0; message < 1000; ++message) {
+    const std::string sent = random.bytes(random.between(1, 300));
+    std::string received;
+    ring.write(sent);
+    ring.read_into(received);
+    ASSERT_EQ(received, sent);
+  }
+  EXPECT_TRUE(std::all_of(mapping.data() + (4 * limits::kKiB), mapping.data() + sizeof ring,
+                          [](std::byte byte) { return byte == std::byte{}; }));
 }
 
 struct BellTest : testing::Test, OwnBell {
@@ -189,6 +212,54 @@ TEST(Bell, LosesNoWakeUpBetweenTwoThreads) {
   OwnBell right;
   const std::jthread other_side([&] { play(right.bell, left.open(), 1); });
   play(left.bell, right.open(), 2);
+}
+
+// Hears `rings` rings, and counts how often it went to sleep for them.
+struct Sleeper {
+  Sleeper(const Bell& sender, std::uint32_t worker, std::uint64_t rings)
+      : own(memory, {}, sender, worker), peer(memory, {}, sender, worker), thread([this, rings] {
+          own.begin_waiting();
+          for (; heard < rings; ++heard) ASSERT_TRUE(own.wait(heard, 1, patience()));
+          rusage usage{};
+          ::getrusage(RUSAGE_THREAD, &usage);
+          sleeps = usage.ru_nvcsw;
+        }) {}
+
+  sys::Fd memory = Bell::create_memory();
+  Bell own;
+  Bell peer;
+  std::atomic<std::uint64_t> heard = 0;
+  long sleeps = 0;
+  std::jthread thread;
+};
+
+TEST(Bell, ABatchWakesItsWorkersAndNoneOfTheirNeighbours) {
+  constexpr std::uint64_t kRounds = 300;
+  const Bell sender;
+  Sleeper neighbour(sender, 2, 1);
+  // Two on that futex, one on the next, and one on the first's very bit.
+  std::array<Sleeper, 4> called{{{sender, 1, kRounds},
+                                 {sender, 3, kRounds},
+                                 {sender, 18, kRounds},
+                                 {sender, 1 + (1U << 20U), kRounds}}};
+  Random random(0);
+  for (std::uint64_t round = 1; round <= kRounds; ++round) {
+    std::this_thread::sleep_for(limits::kSpin * random.between(0, 4));
+    wire::WakeBatch batch;
+    for (const Sleeper& one : called) {
+      one.peer.ring(Urgency::kNever);
+      one.peer.wake_with(batch);
+    }
+    batch.flush();
+    const Time end = patience();
+    for (const Sleeper& one : called) {
+      for (; one.heard < round; std::this_thread::yield()) ASSERT_LT(Clock::now(), end);
+    }
+  }
+  EXPECT_EQ(neighbour.heard, 0U);
+  neighbour.peer.ring(Urgency::kWhenAwaited);
+  neighbour.thread.join();
+  EXPECT_LT(neighbour.sleeps, kRounds / 10);
 }
 
 struct Part {

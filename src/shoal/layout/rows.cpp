@@ -65,8 +65,8 @@ void deal_by_cost(std::vector<Share>& shares, const std::vector<double>& cost, s
   std::ranges::sort(dearest_first, {},
                     [&](std::size_t block) { return std::pair(-block_cost[block], block); });
 
-  using Load = std::tuple<double, std::size_t, std::size_t>;  // cost, blocks, group
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+  using GroupLoad = std::tuple<double, std::size_t, std::size_t>;  // cost, blocks, group
+  std::priority_queue<GroupLoad, std::vector<GroupLoad>, std::greater<>> lightest;
   for (std::size_t group = 0; group < shares.size(); ++group) lightest.emplace(0.0, 0, group);
   std::vector<std::size_t> owner(block_cost.size());
   for (const std::size_t block : dearest_first) {
