@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 from data_actors import Episode, Runner
+from scripting import script_of
 
 from shoal import _core, after, rows
 
@@ -147,6 +148,28 @@ def test_many_objects_cost_few_collections(mesh, make):
         [rows(made), after(made)], lambda _: (gc.isenabled(), gc.get_threshold())
     )
     assert settings.result() == [(True, gc.get_threshold())] * 2
+
+
+def large_module():
+    def collections_for_many_lists():
+        before = gc.get_stats()[0]["collections"]
+        return [[] for _ in range(20_000)] and gc.get_stats()[0]["collections"] - before
+
+    at_import = collections_for_many_lists()
+
+    class Large:
+        def __init__(self):
+            self.in_constructor = collections_for_many_lists()
+
+        def collections(self):
+            return at_import, self.in_constructor > 0
+
+
+def test_an_actors_imports_cost_no_collections_and_its_constructor_has_the_usual_ones(cluster, tmp_path):
+    (tmp_path / "large.py").write_text(script_of(large_module))
+    mesh = cluster.spawn("large:Large", env={"PYTHONPATH": str(tmp_path)})()
+    assert mesh.one("collections")().result() == (0, True)
+    mesh.stop()
 
 
 @pytest.fixture

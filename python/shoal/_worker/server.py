@@ -160,12 +160,12 @@ class Server:
             request.succeed(value)
 
     def _call(self, request: Request) -> object:
-        args, kwargs = request.take_arguments()
-        state.padding = request.padding
         kind = request.work.call_kind
         if kind in _CONSTRUCTORS:
-            self._construct(request.hosted, kwargs.pop(state.ACTOR_SPEC), args, kwargs)
+            self._construct(request)
             return None
+        args, kwargs = request.take_arguments()
+        state.padding = request.padding
         if kind is _core.CallKind.push:
             state.work = request.work
             try:
@@ -191,16 +191,19 @@ class Server:
         hosted.actor = None
         gc.collect()  # its GPU memory is what a stop is for
 
-    def _construct(
-        self, hosted: state.HostedActor, spec: state.ActorSpec, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    def _construct(self, request: Request) -> None:
+        # Loading the arguments and the class may import much, and collections would add a fifth to that time.
+        args, kwargs = _core.without_collecting(request.take_arguments)
+        state.padding = request.padding
+        hosted = request.hosted
+        spec: state.ActorSpec = kwargs.pop(state.ACTOR_SPEC)
         if hosted.place is None:
             from shoal._util.shapes import coordinates
 
             assert state.own.place
             coords = coordinates(spec.shape)[state.own.place["rank"]]
             hosted.place = state.own.place | {"mesh": spec.mesh, "shape": spec.shape, "coords": coords}
-        actor_class = _load(spec.source)
+        actor_class = _core.without_collecting(lambda: _load(spec.source))
         if _has_async_methods(actor_class):
             self._event_loop()  # so that the constructor's asyncio.get_event_loop() is the one that runs
         self._worker.enter(_core.Phase.constructing)
