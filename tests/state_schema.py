@@ -24,15 +24,15 @@ def unwritten_by_agent(place, record, state, question):
             unasked = " examined_seconds" * (not is_examined) + " calls" * (question in (None, "status"))
             return "notes" + unasked + " pools queues" * ("pools" not in state)
         case "driver" if state["ending"]:
-            return f"host is_silent waiting_for {IN_A_MESH} {LIVE} {EXAMINED}"
+            return f"host is_silent behind waiting_for {IN_A_MESH} {LIVE} {EXAMINED}"
         case "driver":
-            return f"host is_silent {IN_A_MESH} {unexamined}"
+            return f"host is_silent behind {IN_A_MESH} {unexamined}"
         case "workers" if record["phase"] in ("stopped", "dead"):
-            return f"host is_silent cores runnable hogs_gil {LIVE}"
+            return f"host is_silent behind cores runnable hogs_gil {LIVE}"
         case "workers":
-            return f"host is_silent {unexamined}"
-        case "hosts" if "loss" not in record:
-            return "loss lost_for"
+            return f"host is_silent behind {unexamined}"
+        case "hosts":
+            return "behind" * (not record["silent"]) + " loss lost_for" * ("loss" not in record)
         case "calls":
             return "number"
     return ""
@@ -40,7 +40,7 @@ def unwritten_by_agent(place, record, state, question):
 
 def unwritten_by_watch(place, record, state, question):
     is_examined = question == "examine"
-    never = f"{ACCOUNT} waiting_for at_breakpoint is_fetching recent_cores"
+    never = f"{ACCOUNT} behind waiting_for at_breakpoint is_fetching recent_cores"
     match place:
         case "":
             return "monotonic_ns hosts pools queues" + " examined_seconds notes" * (question is None)

@@ -197,6 +197,7 @@ void bind_driver(nb::module_& module) {
   driver
       .def("__init__", &construct, "agent_socket"_a, "stack_file"_a, "host"_a, "folder"_a, "package"_a,
            "settings"_a)
+      .def("open_journals", [](const PyDriver& self) { return self.driver().open_journals().release(); })
       .def("spawn", &start<std::string, &rpc::Driver::spawn>, "mesh"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("respawn", &start<Workers, &rpc::Driver::respawn>, "old"_a, "launches"_a, "gone"_a, "reason"_a)
       .def("extend", &start<std::pair<std::string, std::vector<std::uint32_t>>, &rpc::Driver::extend>,

@@ -13,7 +13,8 @@ import pytest
 from shoal._apps.watch import hub_address, hub_launcher
 from shoal._net import messages
 from shoal._observe.records import run_folder
-from shoal._observe.records.runs import Run, packet_of
+from shoal._observe.records.packets import packet_of
+from shoal._observe.records.runs import Run
 from shoal._util import timeouts
 
 

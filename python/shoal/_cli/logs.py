@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         ):
             if worker.id not in logs:
                 logs[worker.id] = Log(found.folder, worker)
+        found.fetch(".log", state.among(logs))
         lines = [
             line
             for log in logs.values()

@@ -12,6 +12,8 @@ class ClockSync {
  public:
   // True if a question is due, which is then taken to be on its way.
   bool begin_asking(Time now);
+  // Its answer will never come.
+  void forget_question() { asked_at_.reset(); }
   void hear(Duration theirs, Time now);
   // Null until the first few answers have come.
   [[nodiscard]] std::optional<Duration> offset() const;

@@ -29,6 +29,8 @@ void Console::take(const Message& said, Time now) {
   if (said.kind == Message::Kind::kLine) line(said.source, said.text, now);
   if (said.kind == Message::Kind::kUnfinished) unfinished(said.source, said.text, now);
   if (said.kind == Message::Kind::kOwn) say(said.text);
+  if (said.kind == Message::Kind::kLeftOut)
+    leave_out(meshes_[said.source.mesh], said.source.rank, said.count, now);
 }
 
 void Console::line(const LineSource& source, std::string_view text, Time now) {
@@ -61,16 +63,19 @@ void Console::line(const LineSource& source, std::string_view text, Time now) {
 }
 
 bool Console::show(Mesh& mesh, const LineSource& source, std::string_view text, Time now) {
-  const double earned = seconds_in(now - std::exchange(mesh.refilled, now));
-  mesh.allowance = std::min(limits::kConsoleBurst, mesh.allowance + (earned * limits::kConsoleRate));
-  if ((!fold_ || mesh.allowance >= 1) && write_(source.fd, prefixed(source.mesh, {source.rank}, text))) {
-    mesh.allowance -= 1;
+  if ((mesh.allowance.has_one(limits::kConsoleRate, now) || !fold_) &&
+      write_(source.fd, prefixed(source.mesh, {source.rank}, text))) {
+    mesh.allowance.spend();
     return true;
   }
-  mesh.dropped_ranks.insert(source.rank);
-  ++mesh.dropped;
-  mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
+  leave_out(mesh, source.rank, 1, now);
   return false;
+}
+
+void Console::leave_out(Mesh& mesh, std::uint32_t rank, std::size_t lines, Time now) {
+  mesh.dropped_ranks.insert(rank);
+  mesh.dropped += lines;
+  mesh.summary_at = std::min(mesh.summary_at, now + limits::kConsoleSummary);
 }
 
 void Console::unfinished(const LineSource& source, std::string_view text, Time now) {
@@ -123,7 +128,8 @@ Time Console::act(Time now) {
     next = std::min(next, due);
     // By then its allowance is whole again, so there is nothing to remember.
     const auto refill = std::chrono::duration<double>(limits::kConsoleBurst / limits::kConsoleRate);
-    entry = due == kNever && now - mesh.refilled > refill ? meshes_.erase(entry) : std::next(entry);
+    entry =
+        due == kNever && now - mesh.allowance.refilled() > refill ? meshes_.erase(entry) : std::next(entry);
   }
   return next;
 }

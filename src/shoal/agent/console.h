@@ -10,6 +10,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "shoal/agent/allowance.h"
 #include "shoal/base/clock.h"
 #include "shoal/base/limits.h"
 
@@ -30,12 +31,13 @@ class Console {
   using Write = std::function<bool(int fd, std::string_view text)>;
 
   struct Message {
-    enum class Kind : std::uint8_t { kLine, kUnfinished, kOwn };
+    enum class Kind : std::uint8_t { kLine, kUnfinished, kOwn, kLeftOut };
 
     Kind kind = Kind::kLine;
     LineSource source{};
     std::string text{};
-    static auto fields(auto& self) { return std::tie(self.kind, self.source, self.text); }
+    std::uint32_t count = 0;  // of lines that were left out
+    static auto fields(auto& self) { return std::tie(self.kind, self.source, self.text, self.count); }
   };
 
   Console(Write write, bool fold) : write_(std::move(write)), fold_(fold) {}
@@ -63,8 +65,7 @@ class Console {
   };
 
   struct Mesh {
-    double allowance = limits::kConsoleBurst;
-    Time refilled;
+    Allowance allowance{limits::kConsoleBurst};
     std::map<Line, Repeats> recent;
     std::deque<std::pair<Time, std::map<Line, Repeats>::iterator>> expiries;
     std::map<std::uint32_t, Line> last_lines;
@@ -76,6 +77,7 @@ class Console {
 
   bool is_diverted(Message::Kind kind, const LineSource& source, std::string_view text);
   bool show(Mesh& mesh, const LineSource& source, std::string_view text, Time now);
+  static void leave_out(Mesh& mesh, std::uint32_t rank, std::size_t lines, Time now);
   void expire(const std::string& name, Mesh& mesh, Time now);
   void summarise(const std::string& name, Mesh& mesh);
 

@@ -86,8 +86,8 @@ Time HostSupervisor::act(Time now) {
     oom_.look(now);
     next_housekeeping_ = now + limits::kHousekeeping;
   }
-  return std::min({enforce_grace(now), workers_.act(now, preempted_until_ != kNever), answer_probes(now),
-                   next_housekeeping_});
+  return std::min(
+      {enforce_grace(now), workers_.act(now, is_preempted()), answer_probes(now), next_housekeeping_});
 }
 
 void HostSupervisor::watch(sys::Poller& poller) const {

@@ -31,6 +31,7 @@ class HostSupervisor {
   // How the run ended, if it has, and when.
   [[nodiscard]] const std::optional<std::string>& ending() const { return ending_; }
   [[nodiscard]] Time ended_at() const { return ended_at_; }
+  [[nodiscard]] bool is_preempted() const { return preempted_until_ != kNever; }
   [[nodiscard]] const rpc::AgentOptions& options() const { return options_; }
   [[nodiscard]] rpc::HostId number() const { return number_; }
   TrackedProcess& driver() { return driver_; }

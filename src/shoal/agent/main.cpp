@@ -21,7 +21,7 @@ class Agent {
  public:
   Agent(sys::PacketSocket socket, pid_t driver, sys::Packet greeting)
       : host_(std::move(socket), driver, greeting), monitor_(host_) {}
-  // While the monitor lives: it passes on the last output, and its socket shows that the run is not yet gone.
+  // While the monitor lives: its socket shows that the run is not yet gone.
   ~Agent() {
     host_.kill_descendants();
     host_.console().act(kNever);
@@ -34,7 +34,7 @@ class Agent {
       host_.read(std::bind_front(&Agent::obey, this), now);
       monitor_.read(now);
       const Time next = std::min({host_.act(now), monitor_.act(now), host_.console().act(now)});
-      if (host_.workers().is_over() && monitor_.is_over(now)) break;
+      if (monitor_.is_over(now)) break;
       host_.watch(poller);
       monitor_.watch(poller);
       poller.wait(next);
@@ -59,11 +59,12 @@ class Agent {
                    [&](rpc::Census& census) { monitor_.on_census(std::move(census), now); },
                    [&](const rpc::AddHost& added) { remotes.add(added.host, added.name, now); },
                    [&](const rpc::AddChild& child) {
-                     remotes.connect(child.host, {std::move(fds.at(0)), child.key});
+                     monitor_.children().add(child.host, {std::move(fds.at(0)), child.key});
                    },
                    [&](const rpc::SetParent& move) {
                      monitor_.set_parent(move.host, {std::move(fds.at(0)), move.key});
                    },
+                   [&](const rpc::SendJournals&) { remotes.send_journals_to(std::move(fds.at(0))); },
                    [&](const rpc::Placed& placed) { remotes.expect(placed); },
                    [&](const rpc::LoseHost& lost) { remotes.lose(lost.host, lost.description, now); }},
         any);

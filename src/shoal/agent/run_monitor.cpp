@@ -8,14 +8,26 @@
 
 namespace shoal::agent {
 
-RunMonitor::RunMonitor(HostSupervisor& host) : host_(&host), remotes_(host.options().folder, host.console()) {
+namespace {
+
+// Whatever of it has changed, the head should soon know, since it tells the user of slow starts.
+std::string outline_of(const std::vector<StartStage>& stages, std::uint64_t starts_and_ends) {
+  std::string outline = concat(starts_and_ends);
+  for (const StartStage& stage : stages) outline += concat("\n", stage.doing);
+  return outline;
+}
+
+}  // namespace
+
+RunMonitor::RunMonitor(HostSupervisor& host)
+    : host_(&host), children_(host.console()), remotes_(host.options().folder, host.console(), children_) {
   if (host.number() != rpc::kDriversHost) {
-    head_.emplace(host.console());
+    head_.emplace(host.number(), host.options(), host.console(), children_);
     host.workers().set_clock_offset(std::nullopt);
     return;
   }
   try {
-    control_.open(host.options().folder);
+    control_.open(host.options().folder, "agent.socket");
   } catch (const Error& error) {
     host.console().say(
         concat(error.what(), ". Status and doctor will not work; set SHOAL_RUNS_DIR to a local disk."));
@@ -28,27 +40,64 @@ void RunMonitor::read(Time now) {
 }
 
 Time RunMonitor::act(Time now) {
-  const Time next = std::min(
-      {remotes_.read(now), answer_status(now), answer_glance(now), examine(now), do_housekeeping(now)});
-  const Time last_words = host_->ended_at() + limits::kLastOutput;
-  return host_->ending() && now < last_words ? std::min(next, last_words) : next;
+  for (const rpc::WorkerId worker : host_->workers().take_deaths()) {
+    has_death_ = true;
+    if (head_) head_->note_death(worker, now);
+  }
+  const Time next = std::min({head_ ? kNever : remotes_.read(now), answer_status(now), answer_glance(now),
+                              examine(now), do_housekeeping(now), wait_for_last_words(now)});
+  if (head_) return std::min({next, tell_head(now), head_->act(now)});
+  fetches_.act(now);
+  remotes_.flush();
+  return next;
 }
 
 void RunMonitor::watch(sys::Poller& poller) const {
   control_.watch(poller);
+  children_.watch(poller);
   remotes_.watch(poller);
   if (head_) head_->watch(poller);
 }
 
+// While records come the head waits on, up to the grace period. The others stay for as long as it does.
+Time RunMonitor::end_of_last_words() const {
+  const Time ended = host_->ended_at();
+  const Time latest = ended + std::max<Duration>(Duration(host_->options().grace_ns), limits::kLastOutput);
+  if (head_ && head_->link().notice().is_ending) return latest + limits::kLastOutput;
+  const Time progress = !head_             ? remotes_.last_words_at()
+                        : head_->is_done() ? ended
+                                           : head_->link().last_receipt();
+  return std::min(latest, std::max(ended, progress) + limits::kLastOutput);
+}
+
+Time RunMonitor::wait_for_last_words(Time now) {
+  if (!host_->ending()) return kNever;
+  remotes_.note_ending();
+  if (remotes_.keep_records() && remotes_.last_words_at() > host_->ended_at() + limits::kLastOutput &&
+      !std::exchange(has_spoken_of_wait_, true))
+    host_->console().say(concat("collecting the other hosts' logs and records, for ",
+                                time_span(Duration(host_->options().grace_ns)), " at most (grace)."));
+  return now < end_of_last_words() ? end_of_last_words() : kNever;
+}
+
 bool RunMonitor::is_over(Time now) const {
-  return host_->ending() && (remotes_.are_gone() || now >= host_->ended_at() + limits::kLastOutput);
+  if (!host_->ending() || !host_->workers().is_over()) return false;
+  if (now >= end_of_last_words()) return true;
+  if (!head_) return remotes_.is_over();
+  return !head_->link().is_connected() || (head_->is_done() && children_.is_empty());
 }
 
 void RunMonitor::finish() {
+  if (std::error_code ignored; head_) {
+    // It holds the run's secret, and its host daemon may have been killed.
+    std::filesystem::remove_all(host_->options().folder, ignored);
+    return;
+  }
+  if (has_spoken_of_wait_ && remotes_.present() > 0)
+    host_->console().say(concat("the logs and records of ", remotes_.present(),
+                                " of the hosts did not all come in time, and have gaps before their ends."));
   host_->driver().drain_record();
   save_state(Clock::now());
-  // It holds the run's secret, and its host daemon may have been killed.
-  if (std::error_code ignored; head_) std::filesystem::remove_all(host_->options().folder, ignored);
 }
 
 void RunMonitor::on_survey(CallSurveys calls) {
@@ -75,14 +124,16 @@ void RunMonitor::serve_clients(Time now) {
     if (question == "examine") {
       begin_examination(now);
     } else if (question == "status") {
-      remotes_.ask(false);
+      remotes_.ask(false, now);
       ask_for_census();
       status_due_ = std::min(status_due_, now + limits::kHostReport);
     } else if (question == "glance") {
       // The status and the unfinished calls. Unlike an examination, it touches no worker.
-      remotes_.ask(false);
+      remotes_.ask(false, now);
       if (glance_due_ == kNever) ask_for_survey();
       glance_due_ = std::min(glance_due_, now + limits::kHostReport);
+    } else if (fetches_.take(question, now)) {
+      drain_records();
     } else {
       if (question == "stop" || question == "kill") host_->stop_driver(question == "kill", now);
       control_.answer(question, snapshot(*host_, remotes_, serving_, Clock::now()));
@@ -109,32 +160,53 @@ Time RunMonitor::answer_glance(Time now) {
 }
 
 void RunMonitor::serve_head(Time now) {
-  while (const auto question = head_->next_question()) {
-    if (question->examine) {
-      examination_asked_ = question->number;
-      begin_examination(now);
-    } else {
-      drain_records();
-      report(*question, Clock::now());
-    }
+  head_->read(now);
+  const ParentLink& link = head_->link();
+  if (link.notice().is_deep)
+    host_->workers().keep_ended(limits::kEndedWorkersInAll / std::max(link.notice().hosts, 1U));
+  host_->workers().set_clock_offset(link.clock_offset());
+  if (link.ending()) host_->end_run(*link.ending(), now);
+  if (const auto number = head_->take_examination()) {
+    examination_asked_ = *number;
+    begin_examination(now);
   }
-  host_->workers().set_clock_offset(head_->clock_offset());
-  if (head_->is_gone()) host_->end_run("lost the agent of its driver's host", now);
+  if (head_->has_new_fetch()) drain_records();
 }
 
-void RunMonitor::report(Ask question, Time now) {
-  HostReport report{.answers = question.number,
-                    .is_examination = question.examine,
-                    .notes = progress_notes(),
-                    .stages = stages_of(host_->workers(), now)};
+Time RunMonitor::tell_head(Time now) {
+  if (host_->is_preempted() && !std::exchange(has_given_up_records_, true)) head_->give_up_records(now);
+  if (host_->ending() && host_->workers().is_over() && !std::exchange(has_reported_last_, true)) {
+    head_->give_up_records(now);
+    report({}, now);
+    head_->say_farewell();
+  } else if (const auto number = head_->take_status_question()) {
+    drain_records();
+    report({.answers = *number}, Clock::now());
+  }
+  if (!has_death_ || !head_->has_room_for_report()) return kNever;
+  if (now < next_death_report_) return next_death_report_;
+  // Workers that die together share a report, since each has all of them.
+  next_death_report_ = now + limits::kAlikeErrors;
+  report({}, now);
+  return kNever;
+}
+
+void RunMonitor::report(HostReport report, Time now) {
+  head_->tell_progress(progress_notes());
+  report.stages = stages_of(host_->workers(), now);
+  report.is_last = has_reported_last_;
+  if (report.answers == 0) {
+    report.has_death = std::exchange(has_death_, false);
+    reported_stages_ = outline_of(report.stages, host_->workers().changes());
+  }
   for (const JsonObject& worker :
-       json_of_workers(host_->workers(), question.examine ? &*examination_ : nullptr, now))
+       json_of_workers(host_->workers(), report.is_examination ? &*examination_ : nullptr, now))
     report.workers.push_back(worker.text());
   for (const Child& child : host_->workers().ended())
     report.newest = std::max(report.newest, child.order().worker);
   for (const auto& [worker, child] : host_->workers().present())
     report.newest = std::max(report.newest, worker);
-  head_->send_if_room(std::move(report));
+  head_->report(std::move(report), now);
 }
 
 TrackedProcesses RunMonitor::processes() const {
@@ -164,7 +236,7 @@ void RunMonitor::begin_examination(Time now) {
     return;
   }
   ask_for_survey();
-  remotes_.ask(true);
+  remotes_.ask(true, now);
 }
 
 Time RunMonitor::examine(Time now) {
@@ -174,10 +246,11 @@ Time RunMonitor::examine(Time now) {
       now < due && !remotes_.have_answered(true))
     return due;
   if (head_) {
-    report({.number = examination_asked_, .examine = true}, now);
+    report({.answers = examination_asked_, .is_examination = true}, now);
   } else {
     control_.answer("examine",
                     snapshot(*host_, remotes_, serving_, now, examination_->calls(), &*examination_));
+    remotes_.end_examination();
   }
   examination_.reset();
   return kNever;
@@ -189,6 +262,7 @@ Time RunMonitor::do_housekeeping(Time now) {
     std::vector<StartStage> stages = stages_of(host_->workers(), now);
     remotes_.add_stages(stages, now);
     starts_.act(stages, host_->console(), now);
+    remotes_.do_housekeeping(now);
   }
   drain_records();
   ask_for_census();
@@ -200,21 +274,54 @@ Time RunMonitor::do_housekeeping(Time now) {
     progress += process->progress();
   }
   note_usage(now);
-  if (std::exchange(saved_progress_, progress) != progress ||
-      (now - saved_at_ >= limits::kBusySave &&
-       std::ranges::any_of(progress_notes_of(processes()), &ProgressNote::is_busy)))
-    save_state(now);
-  if (host_->options().stall_ns > 0 && !host_->ending() && !head_ &&
-      stalls_.has_stalled(progress_notes(), Duration(host_->options().stall_ns), now, !serving_.is_empty())) {
-    // Another process writes the report, since the driver may be what is stuck. With pools or
-    // queues it also judges whether a long wait is a stall at all.
-    try {
-      sys::start_process(host_->options().stall_reporter, {});
-    } catch (const Error& error) {
-      host_->console().say(concat("this run has stalled, and no report can be made: ", error.what()));
-    }
+  if (head_) {
+    report_routinely(progress, now);
+  } else {
+    save_state_if_due(progress, now);
+    watch_for_stall(now);
   }
   return next_housekeeping_ = now + limits::kHousekeeping;
+}
+
+bool RunMonitor::is_state_stale(std::uint64_t progress, Time now) const {
+  return progress != saved_progress_ ||
+         (now - saved_at_ >= limits::kBusySave &&
+          std::ranges::any_of(progress_notes_of(processes()), &ProgressNote::is_busy));
+}
+
+void RunMonitor::report_routinely(std::uint64_t progress, Time now) {
+  head_->tell_progress(progress_notes());
+  const bool has_news =
+      reported_stages_ != outline_of(stages_of(host_->workers(), now), host_->workers().changes());
+  const bool is_its_turn = head_->take_turn(now);
+  if (!(is_its_turn && is_state_stale(progress, now)) && !(has_news && head_->has_room_for_report())) return;
+  saved_progress_ = progress;
+  saved_at_ = now;
+  report({}, now);
+  sys::give_back_free_memory();
+}
+
+void RunMonitor::save_state_if_due(std::uint64_t progress, Time now) {
+  const bool is_urgent = has_death_ || remotes_.deaths() != saved_deaths_;
+  const std::chrono::seconds pause(saved_bytes_ /
+                                   (is_urgent ? limits::kUrgentStateBytes : limits::kStateBytes));
+  if (now < saved_at_ + pause || !is_state_stale(progress, now)) return;
+  saved_progress_ = progress;
+  save_state(now);
+}
+
+void RunMonitor::watch_for_stall(Time now) {
+  const Duration patience(host_->options().stall_ns);
+  if (patience <= Duration::zero() || host_->ending() ||
+      !stalls_.has_stalled(progress_notes(), patience, now, !serving_.is_empty()))
+    return;
+  // Another process writes the report, since the driver may be what is stuck. With pools or
+  // queues it also judges whether a long wait is a stall at all.
+  try {
+    sys::start_process(host_->options().stall_reporter, {});
+  } catch (const Error& error) {
+    host_->console().say(concat("this run has stalled, and no report can be made: ", error.what()));
+  }
 }
 
 void RunMonitor::drain_records() {
@@ -223,7 +330,7 @@ void RunMonitor::drain_records() {
 }
 
 void RunMonitor::note_usage(Time now) {
-  const std::optional<Duration> offset = head_ ? head_->clock_offset() : Duration::zero();
+  const std::optional<Duration> offset = head_ ? head_->link().clock_offset() : Duration::zero();
   if (!offset || host_->ending()) return;
   if (!usage_) usage_.emplace(host_->options().folder, host_->number(), now);
   usage_->note(head_ ? nullptr : &host_->driver(), host_->workers(), *offset, now);
@@ -231,10 +338,12 @@ void RunMonitor::note_usage(Time now) {
 
 void RunMonitor::save_state(Time now) {
   saved_at_ = now;
-  if (head_) {
-    report({}, now);
-  } else {
-    sys::replace_file(host_->options().folder + "/state.json", snapshot(*host_, remotes_, serving_, now));
+  saved_deaths_ = remotes_.deaths();
+  has_death_ = false;
+  {
+    const std::string state = snapshot(*host_, remotes_, serving_, now);
+    saved_bytes_ = state.size();
+    sys::replace_file(host_->options().folder + "/state.json", state);
   }
   // With a thousand workers that took megabytes, which would stay among the small things made since.
   sys::give_back_free_memory();

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "shoal/agent/control_socket.h"
+#include "shoal/agent/fetch_requests.h"
+#include "shoal/agent/head_client.h"
 #include "shoal/agent/host_supervisor.h"
 #include "shoal/agent/snapshot.h"
 #include "shoal/agent/usage_log.h"
@@ -22,11 +24,12 @@ class RunMonitor {
   void on_survey(CallSurveys calls);
   void on_census(rpc::Census census, Time now);
   void set_parent(rpc::HostId parent, sys::Socket socket) {
-    head_.value().connect(parent, std::move(socket));
+    head_.value().link().connect(parent, std::move(socket));
   }
+  ChildLinks& children() { return children_; }
   RemoteAgents& remotes() { return remotes_; }
 
-  // Whether the run has ended, and the other hosts have had their time to say their last.
+  // Whether the run has ended, and every host at or below this one has had its time to say its last.
   [[nodiscard]] bool is_over(Time now) const;
   // Leaves the last state.
   void finish();
@@ -34,27 +37,36 @@ class RunMonitor {
  private:
   void serve_clients(Time now);
   void serve_head(Time now);
-  void report(Ask question, Time now);
+  void report(HostReport report, Time now);
+  void report_routinely(std::uint64_t progress, Time now);
+  void save_state_if_due(std::uint64_t progress, Time now);
   void ask_for_survey();
   void ask_for_census();
   void begin_examination(Time now);
   void drain_records();
   void note_usage(Time now);
   void save_state(Time now);
+  void watch_for_stall(Time now);
   // Each returns when to come again.
   Time answer_status(Time now);
   Time answer_glance(Time now);
   Time examine(Time now);
+  Time tell_head(Time now);
   Time do_housekeeping(Time now);
+  Time wait_for_last_words(Time now);
 
+  [[nodiscard]] bool is_state_stale(std::uint64_t progress, Time now) const;
+  [[nodiscard]] Time end_of_last_words() const;
   [[nodiscard]] bool can_driver_answer() const;
   [[nodiscard]] TrackedProcesses processes() const;
   [[nodiscard]] std::vector<ProgressNote> progress_notes() const;
 
   HostSupervisor* host_;
+  ChildLinks children_;
   RemoteAgents remotes_;
   std::optional<HeadClient> head_;
   ControlSocket control_;
+  FetchRequests fetches_{control_, remotes_};
   StallWatch stalls_;
   StartWatch starts_;
   std::optional<Examination> examination_;
@@ -69,6 +81,14 @@ class RunMonitor {
   Time next_housekeeping_;
   std::uint64_t saved_progress_ = 0;
   Time saved_at_;
+  std::size_t saved_bytes_ = 0;
+  std::uint64_t saved_deaths_ = 0;
+  bool has_death_ = false;  // that is in no report or saved state yet
+  Time next_death_report_;
+  std::string reported_stages_;
+  bool has_given_up_records_ = false;
+  bool has_reported_last_ = false;
+  bool has_spoken_of_wait_ = false;
 };
 
 }  // namespace shoal::agent

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "shoal/agent/agent_links.h"
 #include "shoal/agent/examination.h"
 #include "shoal/agent/host_supervisor.h"
+#include "shoal/agent/remote_agents.h"
 #include "shoal/agent/serving_record.h"
 
 namespace shoal::agent {

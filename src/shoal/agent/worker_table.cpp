@@ -14,6 +14,7 @@ namespace shoal::agent {
 void WorkerTable::add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now) {
   const rpc::WorkerId worker = order.worker;
   ++changes_;
+  most_present_ = std::max(most_present_, present_.size() + 1);
   Child child(std::move(order), std::move(fds), *options_, now);
   start_if_free(present_.emplace(worker, std::move(child)).first->second, now);
 }
@@ -109,7 +110,8 @@ void WorkerTable::retire(const Child& child) {
   const rpc::WorkerId worker = child.order().worker;
   ended_.push_back(std::move(present_.extract(worker).mapped()));
   ++changes_;
-  if (ended_.size() > limits::kEndedWorkers) {
+  if (ended_.back().ending()->fault) deaths_.push_back(worker);
+  while (ended_.size() > std::min(std::max(kept_ended_, most_present_ + 1), limits::kEndedWorkers)) {
     // The first death is likely the cause of the rest, so it stays.
     const auto oldest = ended_.begin() + (ended_.front().ending()->fault ? 1 : 0);
     oldest->remove_files();

@@ -21,6 +21,8 @@ class WorkerTable {
   void add(rpc::StartWorker order, std::vector<sys::Fd> fds, Time now);
   // From this host's clock to the run's. No worker starts while it is unknown.
   void set_clock_offset(std::optional<Duration> offset);
+  // From now on so many ended workers are remembered, or as many as were present at once.
+  void keep_ended(std::size_t count) { kept_ended_ = count; }
   void proceed(rpc::WorkerId worker);
   void end(const rpc::EndWorker& order, Time now);
   // Kills them all, with no grace.
@@ -41,6 +43,8 @@ class WorkerTable {
   [[nodiscard]] const std::deque<Child>& ended() const { return ended_; }
   // Grows with every start and end.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
+  // Those that have ended by a fault since the last time.
+  std::vector<rpc::WorkerId> take_deaths() { return std::exchange(deaths_, {}); }
 
  private:
   // A worker that has ended, while processes that it started have not.
@@ -69,6 +73,9 @@ class WorkerTable {
   std::map<rpc::WorkerId, Leftovers> leftovers_;
   std::map<sys::Command, std::weak_ptr<SetupProcess>> setups_;
   std::vector<std::shared_ptr<Output>> outputs_;
+  std::vector<rpc::WorkerId> deaths_;
+  std::size_t kept_ended_ = limits::kEndedWorkers;
+  std::size_t most_present_ = 0;
   std::uint64_t changes_ = 0;
   std::optional<Duration> clock_offset_ = Duration::zero();
 };

@@ -71,10 +71,39 @@ inline constexpr std::size_t kGatheredCalls = 1U << 16U;
 inline constexpr std::size_t kBatchBytes = 256 * kKiB;
 // How much the driver and a host may keep for each other before the other confirms it unasked.
 inline constexpr std::size_t kUnconfirmedBytes = 64 * kKiB;
-// Output and records past this are dropped while the driver's host does not take them.
+// Lines for the console past this are left out while the driver's host does not take them, and workers that
+// log figures or episodes wait.
 inline constexpr std::size_t kUnforwardedBytes = 16 * kMiB;
 // How long status and doctor wait for another host's agent.
 inline constexpr std::chrono::milliseconds kHostReport{2500};
+
+// The agents' tree
+
+// What all hosts together may have on its way to the head. Each has an equal window, within these bounds.
+inline constexpr std::size_t kBytesToHead = 16 * kMiB;
+inline constexpr std::size_t kSmallestWindow = 16 * kKiB;
+inline constexpr std::size_t kLargestWindow = kMiB;
+// What nobody waits for is gathered at each host on the way, for this long or up to this size.
+inline constexpr std::chrono::milliseconds kParcelGathering{50};
+inline constexpr std::size_t kGatheredBytes = 256 * kKiB;
+// So many hosts report their state unasked in each second, in turns.
+inline constexpr unsigned kReportsPerSecond = 32;
+// The hosts of a deep tree share so many lines a second for the console.
+inline constexpr double kLinesToHead = 20'000;
+// A host sends its records in pieces of this size. Past the second it keeps no more back.
+inline constexpr std::size_t kRecordPiece = 64 * kKiB;
+inline constexpr std::size_t kKeptRecordBytes = 256 * kMiB;
+// How much of a kept file's end is sent unasked: at a death or the run's end, after a line on stderr, and at
+// its host's turn. After so many of the second kind, a host sends one for each turn.
+inline constexpr std::size_t kLastWords = 8 * kKiB;
+inline constexpr std::size_t kStderrTail = 2 * kKiB;
+inline constexpr std::size_t kRoutineTail = kKiB;
+inline constexpr double kStderrTails = 8;
+// For how long a file that was fetched counts as having a reader.
+inline constexpr std::chrono::seconds kFollowing{10};
+// A large state.json is rewritten so seldom that it takes this much a second, or after a death the second.
+inline constexpr std::size_t kStateBytes = 2 * kMiB;
+inline constexpr std::size_t kUrgentStateBytes = 16 * kMiB;
 
 // Weights
 
@@ -214,6 +243,8 @@ inline constexpr std::chrono::seconds kClockCheck{5};
 inline constexpr int kClockDrift = 10'000;
 // Past this many, the oldest ended workers are forgotten, with their files.
 inline constexpr std::size_t kEndedWorkers = 1024;
+// The hosts of a deep tree share this many instead, but each keeps as many as it has had at once.
+inline constexpr std::size_t kEndedWorkersInAll = 4096;
 
 // Diagnosis
 

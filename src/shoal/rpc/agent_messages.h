@@ -120,6 +120,9 @@ struct SetParent {
   static auto fields(auto& self) { return std::tie(self.host, self.key); }
 };
 
+// Comes with a socket, on which the driver's agent then passes on what other hosts' workers log.
+struct SendJournals {};
+
 // A worker was ordered from another host, which may be lost before it has said a word of it.
 struct Placed {
   HostId host = 0;
@@ -185,7 +188,7 @@ struct Probed {
 struct Leaving {};
 
 using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed,
-                             LoseHost, Census, AddChild, SetParent>;
+                             LoseHost, Census, AddChild, SetParent, SendJournals>;
 using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus>;
 
 // A packet is a frame's body with its type as the last byte.

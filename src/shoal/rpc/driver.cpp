@@ -185,6 +185,14 @@ void Driver::publish_census() {
   reactor().updated([this] { send_census(); });
 }
 
+sys::Fd Driver::open_journals() {
+  auto [ours, theirs] = sys::socket_pair();
+  std::vector<sys::Fd> fds;
+  fds.push_back(std::move(theirs));
+  reactor().locked([&] { local_.tell_agent(SendJournals{}, std::move(fds)); });
+  return std::move(ours);
+}
+
 std::optional<PoolEvent> Driver::next_pool_event(Time deadline) {
   return pool_events_.pop(deadline, {.kind = PoolEvent::Kind::kTimeout});
 }

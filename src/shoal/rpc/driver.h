@@ -68,6 +68,8 @@ class Driver final : public Node, private Outbox, private RemoteHosts::Observer 
   }
   // Tells the agent of the pools and queues. It asks by itself once it knows of one.
   void publish_census();
+  // A socket on which come packets of what other hosts' workers log, until the agent ends.
+  sys::Fd open_journals();
   // For the supervisor of the run's pools. Nothing once the run has ended.
   std::optional<PoolEvent> next_pool_event(Time deadline);
 

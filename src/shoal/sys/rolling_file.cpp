@@ -31,17 +31,17 @@ void report_once(const Error& error) {
   if (!reported.exchange(true)) report(concat(error.what(), ". The run goes on, with gaps in its records."));
 }
 
-std::function<void(RollingFile::Change)>& diversion() {
-  static std::function<void(RollingFile::Change)> elsewhere;
+std::function<void(const RollingFile::Change&)>& diversion() {
+  static std::function<void(const RollingFile::Change&)> elsewhere;
   return elsewhere;
 }
 
 }  // namespace
 
-void RollingFile::divert(std::function<void(Change)> elsewhere) { diversion() = std::move(elsewhere); }
+void RollingFile::divert(std::function<void(const Change&)> elsewhere) { diversion() = std::move(elsewhere); }
 
-void RollingFile::append(std::string_view bytes) {
-  if (bytes.empty()) return;
+void RollingFile::append(std::string_view bytes, std::string_view tail) {
+  if (bytes.empty() && tail.empty()) return;
   if (diversion()) {
     diversion()({.path = path_, .limit = limit_, .header = header_, .bytes = std::string(bytes)});
     return;
@@ -53,9 +53,10 @@ void RollingFile::append(std::string_view bytes) {
       check(std::rename(path_.c_str(), (path_ + ".old").c_str()), "write " + path_);
       size_ = 0;
     }
-    const std::string whole = concat(size_ == 0 ? header_ : "", bytes);
+    const std::string whole = concat(size_ == 0 ? header_ : "", bytes, tail);
     write_to(path_, O_APPEND, whole);
-    size_ += whole.size();
+    size_ += whole.size() - tail.size();
+    is_torn_ = !tail.empty();
   } catch (const Error& error) {
     is_torn_ = true;
     report_once(error);

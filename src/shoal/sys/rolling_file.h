@@ -5,7 +5,6 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <tuple>
 
 namespace shoal::sys {
 
@@ -18,18 +17,18 @@ class RollingFile {
     std::uint64_t limit = 0;
     std::string header{};
     std::string bytes{};
-    static auto fields(auto& self) { return std::tie(self.path, self.limit, self.header, self.bytes); }
   };
 
   // From now on this process's changes go there, and not to the disk.
-  static void divert(std::function<void(Change)> elsewhere);
+  static void divert(std::function<void(const Change&)> elsewhere);
 
   // Every new file starts with `header`.
   RollingFile(std::string path, std::size_t limit, std::string header)
       : path_(std::move(path)), limit_(limit), header_(std::move(header)) {}
 
   // Trouble with the disk is reported, once for the process, and loses these bytes but never the run.
-  void append(std::string_view bytes);
+  // `tail` comes after them only until the next append.
+  void append(std::string_view bytes, std::string_view tail = {});
   static void remove(const std::string& path);
 
  private:
@@ -37,7 +36,7 @@ class RollingFile {
   std::size_t limit_;
   std::string header_;
   std::size_t size_ = 0;
-  bool is_torn_ = false;  // a part of a failed append may lie past size_
+  bool is_torn_ = false;  // a tail, or a part of a failed append, may lie past size_
 };
 
 // Readers see the old text or the new, never a part. Trouble is reported as above.

@@ -1,7 +1,7 @@
 // The codec, for every message. An input is which variant, the type, and the body.
 #include <array>
 
-#include "shoal/agent/agent_links.h"
+#include "shoal/agent/tree_messages.h"
 #include "shoal/rpc/relay_messages.h"
 #include "shoal/transfer/peer_mappings.h"
 #include "targets.h"
@@ -46,8 +46,9 @@ struct Codecs {
   }
 };
 
-using All = Codecs<rpc::ToSequencer, rpc::FromSequencer, rpc::ToAgent, rpc::FromAgent, rpc::ToRelay,
-                   rpc::FromRelay, agent::FromHead, agent::ToHead, std::variant<transfer::SharedTensors>>;
+using All =
+    Codecs<rpc::ToSequencer, rpc::FromSequencer, rpc::ToAgent, rpc::FromAgent, rpc::ToRelay, rpc::FromRelay,
+           agent::ToChild, agent::ToHead, std::variant<transfer::SharedTensors>, agent::ToParent>;
 
 }  // namespace
 

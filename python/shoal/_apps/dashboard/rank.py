@@ -16,7 +16,7 @@ _MOST_LINES = 300
 _LONGEST_LINE = 2000
 _KEPT_LOGS = 16
 _FIELDS = (
-    *("origin", "mesh", "rank", "host", "pid", "is_silent", "seconds", "detail", "thread_count"),
+    *("origin", "mesh", "rank", "host", "pid", "is_silent", "behind", "seconds", "detail", "thread_count"),
     *("resident_bytes", "peak_bytes", "recent_cores", "cpu_seconds", "busy_seconds", "age"),
 )
 
@@ -38,10 +38,11 @@ class Tails:
             return Log(run.folder, Process(worker)), deque(maxlen=_MOST_LINES)
 
         self._opened = opened
-        self._started = run.started
+        self._run = run
 
     def of(self, incarnations: Sequence[Process]) -> list[tuple[float, str, str]]:
         lines: list[Line] = []
+        self._run.fetch(".log", incarnations[-_KEPT_LOGS:])
         for process in reversed(incarnations[-_KEPT_LOGS:]):
             log, tail = self._opened(process.id)
             tail.extend(log.read())
@@ -49,7 +50,8 @@ class Tails:
             if len(lines) >= _MOST_LINES:
                 break
         return [
-            (round(line.time - self._started, 3), line.stream, _text(line)) for line in lines[-_MOST_LINES:]
+            (round(line.time - self._run.started, 3), line.stream, _text(line))
+            for line in lines[-_MOST_LINES:]
         ]
 
 

@@ -69,6 +69,7 @@ class Viewer:
         run, state = self._seen.run, self._seen.state
         until = query.until or max(run.age(state), 1e-3)
         since = max(0.0, until - (query.length or until))
+        run.fetch(".events", [one for origin in query.rows for one in self._incarnations.get(origin, ())])
         rows = {}
         for origin in query.rows:
             incarnations = self._incarnations.get(origin)

@@ -19,7 +19,7 @@ from shoal import _core
 from shoal._errors import Error
 from shoal._net import addresses, handshake
 from shoal._observe.records import run_folder
-from shoal._observe.records.runs import PACKET_HEADER, packet_of
+from shoal._observe.records.packets import PACKET_HEADER, packet_of
 from shoal._util import timeouts
 
 from . import hub_address, meshes, processes, receiving, threads
@@ -178,6 +178,8 @@ class _Hub:
             await asyncio.sleep(timeouts.AGENT_ANSWER)
         if question in (b"stop", b"kill"):
             answer = self._begin_stop(at_once=question == b"kill")
+        elif question.startswith(b"fetch "):  # Ray keeps a watched job's logs
+            answer = {}
         else:
             answer = await self._look(examine=question == b"examine")
         async with asyncio.timeout(timeouts.WATCH_MESSAGE):

@@ -62,7 +62,7 @@ class HostRegistry:
         self._tree: HostTree | None = None
         self._hosts: list[RemoteHost] = []
         self._has_had_sigterm = False
-        self._journals: list[threading.Thread] = []  # that take what other hosts' workers log
+        self._journals: threading.Thread | None = None  # takes what other hosts' workers log
         self._reached: dict[Host, set[Host]] = {}
 
     def join_config(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
@@ -84,6 +84,7 @@ class HostRegistry:
             driver, name = self._agent.driver, self.own_host.name
             self._tree = HostTree(driver, name, self._secret, self.lost_after, welcome, FANOUT)
             self._listener = Listener(own_addresses(preferred), self._secret, self._on_connection)
+            self._receive_journals()
         listen_addresses = list(self._listener.ports.items())
         record = {
             "secret": self._secret.hex(),
@@ -144,9 +145,8 @@ class HostRegistry:
         run_network.forget(self.folder.path)
         with contextlib.closing(self._listener):  # by which hosts say which of their children are late
             self.late = list(self._tree.close())
-        deadline = time.monotonic() + timeouts.LAST_FIGURES
-        for thread in self._journals:
-            thread.join(max(0, deadline - time.monotonic()))
+        if self._journals:
+            self._journals.join(timeouts.LAST_FIGURES)
         if late := [host.name for host in self.late]:
             _core.report(
                 f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
@@ -157,19 +157,14 @@ class HostRegistry:
         if purpose == "sigterm" and not self._has_had_sigterm:
             self._has_had_sigterm = True
             os.kill(os.getpid(), signal.SIGTERM)
-        if purpose.startswith("journal"):
-            self._receive_journal(peer)
-        else:
-            self._tree.accept(purpose, peer)
+        self._tree.accept(purpose, peer)
 
-    def _receive_journal(self, worker: Connection) -> None:
+    def _receive_journals(self) -> None:
         from shoal._observe.records.delivery import receive
 
-        thread = threading.Thread(
-            target=receive, args=(self.folder.path, worker), name="shoal-journal", daemon=True
-        )
-        thread.start()
-        self._journals = [*filter(threading.Thread.is_alive, self._journals), thread]
+        arguments = self.folder.path, self._agent.driver.open_journals()
+        self._journals = threading.Thread(target=receive, args=arguments, name="shoal-journal", daemon=True)
+        self._journals.start()
 
     def _who_is_missing(self, missing: list[str], waited: float) -> str:
         from shoal._net.addresses import in_words

@@ -7,7 +7,7 @@ from ..records.serving import Member, Pool
 from ..records.state import Process, State, names, only_waits
 from .kinds import Verdict
 from .pace import QUIET_SECONDS, Pace, quiet_seconds
-from .wording import are, at, is_doing, resuming
+from .wording import are, at, is_doing, out_of_reach, resuming
 
 
 def trouble_of(state: State, pace: Pace, pool: Pool, member: Member) -> Verdict | None:
@@ -17,8 +17,8 @@ def trouble_of(state: State, pace: Pace, pool: Pool, member: Member) -> Verdict 
     workers = [worker for worker in state.among(member.workers) if not worker.has_ended]
     where = f"In pool '{pool.name}',"
     if silent := [worker for worker in workers if worker.is_silent]:
-        text = f"{where} {are(silent)} on {silent[0].host}, where Shoal does not answer."
-        return Verdict("silent-host", text, silent)
+        text = f"{where} {are(silent)} {out_of_reach(silent)}."
+        return Verdict("silent-host", text, [worker for worker in silent if not worker.behind])
     if frozen := [worker for worker in workers if worker.condition == "stopped"]:
         text = f"{where} {are(frozen)} stopped, by SIGSTOP or a debugger. {resuming(frozen)}"
         return Verdict("stopped", text, frozen)

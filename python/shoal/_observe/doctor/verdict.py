@@ -11,12 +11,11 @@ from .kinds import KINDS, Verdict
 from .pace import QUIET_SECONDS, Pace, is_in_use, quiet_seconds
 from .serving import Serving
 from .waits import Wait, WaitGraph
-from .wording import are, at, awaited_in, capital, grouped, is_doing, resuming, whereabouts
+from .wording import are, at, awaited_in, capital, grouped, is_doing, out_of_reach, resuming, whereabouts
 
 _COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
 _PAIRED = {"send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"}
 _MOST_WAITS = 6  # of a deadlock
-_MOST_HOSTS = 4
 
 
 def verdict_of(state: State, subject: int | None = None) -> Verdict:
@@ -126,9 +125,9 @@ def _way_out(state: State, cycle: list[Wait]) -> str:
 def _of_call(state: State, call: Call) -> Verdict | None:
     missing = state.among(call.missing)
     if silent := [worker for worker in missing if worker.is_silent]:
-        hosts = first_few(list(dict.fromkeys(worker.host for worker in silent)), _MOST_HOSTS)
-        text = f"{call.title}, waits for {names(silent)} on {', '.join(hosts)}, where Shoal does not answer."
-        return Verdict("silent-host", f"{text} That host is frozen, overloaded or cut off.", silent, call)
+        text = f"{call.title}, waits for {names(silent)} {out_of_reach(silent)}."
+        suspects = [worker for worker in silent if not worker.behind]
+        return Verdict("silent-host", f"{text} That host is frozen, overloaded or cut off.", suspects, call)
     if paused := [w for w in missing if w.at_breakpoint and w.process_state not in STOPPED_STATES]:
         return Verdict(
             "breakpoint", f"{are(paused)} at a breakpoint. Run: shoal attach {state.run}", paused, call

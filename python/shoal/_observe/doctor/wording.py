@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from shoal._util.words import counted
+from shoal._util.words import counted, first_few
 
 from ..records.state import STARTING, Call, Process, State, call_name, names
 
 T = TypeVar("T")
 
 _MOST_PIDS = 8
+_MOST_HOSTS = 4
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -25,6 +26,15 @@ def whereabouts(process: Process) -> Hashable:
     if process.condition == "computing":
         return process.condition, tuple(frame.function for frame in process.stack if frame.owner == "user")
     return process.condition, process.stack
+
+
+def out_of_reach(silent: Sequence[Process]) -> str:
+    """Where workers are whose hosts do not answer. A host behind a silent one is not blamed."""
+    own = list(dict.fromkeys(worker.host for worker in silent if not worker.behind))
+    blockers = list(dict.fromkeys(worker.behind for worker in silent if worker.behind))
+    hosts = ", ".join(first_few(list(dict.fromkeys(own + blockers)), _MOST_HOSTS))
+    place = " or ".join(["on"] * bool(own) + ["behind"] * bool(blockers))
+    return f"{place} {hosts}, where Shoal does not answer"
 
 
 def is_doing(group: Sequence[Process]) -> str:

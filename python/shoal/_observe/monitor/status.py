@@ -33,7 +33,9 @@ def _folded(workers: Sequence[Process]) -> list[_Row]:
     for worker in workers:
         # Members of a pool are each in a call of their own.
         doing = worker.method if worker.phase in ("running", "idle") else worker.detail
-        alike.setdefault((worker.mesh, worker.phase, _trouble_of(worker), doing), []).append(worker)
+        alike.setdefault((worker.mesh, worker.phase, _trouble_of(worker), worker.behind, doing), []).append(
+            worker
+        )
     rows = [
         (_trouble_of(part[0]), is_late, part) for some in alike.values() for is_late, part in _by_pace(some)
     ]
@@ -45,7 +47,7 @@ def _trouble_of(worker: Process) -> int:
     """The less, the worse."""
     troubles = (
         worker.phase == "dead",
-        worker.is_silent and not worker.has_ended,
+        worker.is_silent and not worker.behind and not worker.has_ended,
         worker.process_state in STOPPED_STATES or worker.at_breakpoint,
         worker.phase in STARTING,
         not worker.has_ended,
@@ -86,7 +88,8 @@ def _note_on(left_out: Sequence[Process]) -> Iterator[str]:
 
 def _hosts_of(group: _Row, drivers: str) -> str:
     hosts = {worker.host or drivers for worker in group}
-    return (hosts.pop() if len(hosts) == 1 else f"{len(hosts):,} hosts") + " (silent)" * group[0].is_silent
+    silence = f" (behind {group[0].behind})" if group[0].behind else " (silent)" * group[0].is_silent
+    return (hosts.pop() if len(hosts) == 1 else f"{len(hosts):,} hosts") + silence
 
 
 def _cells_of(group: _Row) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ def write(
     until: float = math.inf,
 ) -> int:
     """Returns how many calls, waits and spans it wrote. It holds one process's at a time."""
+    run.fetch(".events", workers)
     about = {"run": run.name, "started": run.started}
     file.write(f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n')
     bars = 0

@@ -20,6 +20,7 @@ _MAGIC, _VERSION = b"SHOALREC", 2
 _HEADER = struct.Struct("<8sII")
 _EVENT = struct.Struct("<qqQQfffB3xIB43s")
 _LATEST = 1024
+LATEST_BYTES = _LATEST * _EVENT.size
 
 
 class OtherFormat(Error):

@@ -28,19 +28,19 @@ class Journal:
     def path(self, folder: str) -> str:
         return os.path.join(folder, f"{self.name}.journal")
 
-    def add(self, folder: str, record: dict[str, Any]) -> None:
+    def add(self, folder: str, *records: dict[str, Any]) -> None:
         """Notes the time too, so it is for the driver's host."""
         path = self.path(folder)
         with _locked(path) as file:
             size = file.seek(0, os.SEEK_END)
             # A writer that was killed, or whose disk was full, has left part of a line.
             start = self.header if not size else b"\n" * (os.pread(file.fileno(), 1, size - 1) != b"\n")
-            line = start + line_of(record | {"monotonic_ns": time.monotonic_ns()})
-            if size + len(line) <= self.most_bytes:
-                file.write(line)
+            added = start + b"".join(line_of(one | {"monotonic_ns": time.monotonic_ns()}) for one in records)
+            if size + len(added) <= self.most_bytes:
+                file.write(added)
                 return
             file.seek(0)
-            lines = (file.read() + line).splitlines(keepends=True)[1:]
+            lines = (file.read() + added).splitlines(keepends=True)[1:]
             with open(path + ".new", "wb") as new:
                 new.writelines([self.header, *self.thin(lines, self.most_bytes // 2)])
             os.replace(path + ".new", path)

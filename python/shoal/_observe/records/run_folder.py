@@ -16,6 +16,7 @@ from shoal._errors import Error
 
 FORMAT = 1
 AGENT_SOCKET = "agent.socket"
+JOURNAL_SOCKET = "journal.socket"
 POOLS_SOCKET = "pools.socket"
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")

@@ -6,9 +6,8 @@ import contextlib
 import json
 import os
 import socket
-import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -17,10 +16,11 @@ from shoal._runtime import Runtime
 from shoal._util import timeouts
 
 from . import events, run_folder, schema
-from .state import Call, SavedState, State
+from .packets import packet_of, read_packet
+from .state import Call, Process, SavedState, State
 from .status import WorkerStatus
 
-PACKET_HEADER = struct.Struct("<II")  # bytes, descriptors
+_MOST_ENDS = 2**24  # bytes of events, from all workers, that stand in for a driver that does not answer
 
 
 class BadRun(Error):
@@ -90,6 +90,15 @@ class Run(_SavedRun):
         condition = "lost" if self.host == socket.gethostname() else "elsewhere"
         return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
 
+    def fetch(self, suffix: str, workers: Iterable[Process] | None = None, tail_bytes: int = 0) -> None:
+        """Brings those files of these workers, or all such files, from the hosts that have kept them.
+
+        It passes over a host that does not answer. With `tail_bytes`, a file may have a gap before those.
+        """
+        away = [str(worker.id) for worker in workers or () if worker.host]
+        if away or workers is None:
+            self._ask(" ".join(["fetch", suffix, str(tail_bytes), *away]))
+
     def age(self, state: State) -> float:
         """How long it had been running."""
         if not state.monotonic_ns:
@@ -120,11 +129,12 @@ class Run(_SavedRun):
                 agent.settimeout(timeouts.AGENT_ANSWER)
                 agent.sendall(packet_of(question.encode()), socket.MSG_NOSIGNAL)
                 with agent.makefile("rb") as stream:
-                    size, _ = PACKET_HEADER.unpack(stream.read(PACKET_HEADER.size))
-                    return dict(json.loads(stream.read(size)))
+                    while (answer := read_packet(stream)) == b"":  # it is still at work
+                        pass
+                    return None if answer is None else dict(json.loads(answer))
         except TimeoutError:
             raise Error(f"the agent of run {self.id} does not answer; it may have been stopped") from None
-        except (OSError, ValueError, struct.error):  # also if it ends in the middle
+        except (OSError, ValueError):
             return None
 
     def _calls_from_records(self, state: State) -> dict[int, Call]:
@@ -133,7 +143,12 @@ class Run(_SavedRun):
         busy = [worker for worker in state.latest if worker.open_calls and worker.phase != "dead"]
         for worker in sorted(busy, key=lambda worker: -worker.call_seconds):
             calls.setdefault(worker.call, Call(worker.call, worker.method)).missing.append(worker.id)
-        for worker in state.workers.values() if calls else ():
+        if not calls:
+            return calls
+        self.fetch(
+            ".events", state.workers.values(), min(events.LATEST_BYTES, _MOST_ENDS // len(state.workers))
+        )
+        for worker in state.workers.values():
             ends = events.latest_ends(self.folder, worker.id)
             if worker.phase == "dead" and worker.open_calls:
                 ends[worker.call] = True
@@ -141,10 +156,6 @@ class Run(_SavedRun):
                 calls[call].finished.append(worker.id)
                 calls[call].failed |= ends[call]
         return calls
-
-
-def packet_of(data: bytes) -> bytes:
-    return PACKET_HEADER.pack(len(data), 0) + data
 
 
 def all_runs() -> list[Run]:

@@ -103,6 +103,7 @@ class Process:
     host: str = ""  # unless it is the driver's
     pid: int = 0
     is_silent: bool = False  # its host did not answer, so this is older news
+    behind: str = ""  # the silent host through which its own reports, if that is why
     phase: Phase = "running"
     seconds: float = 0
     detail: str = ""
@@ -256,6 +257,8 @@ class _SavedHost:
     silent: bool
     age: float
     workers: list[Process]
+    number: int = 0
+    behind: str = ""
     loss: str = ""
     lost_for: float = 0
 
@@ -289,7 +292,7 @@ class State:
     calls: dict[int, Call]  # oldest first
     examined_seconds: float
     notes: list[str] = field(default_factory=list)  # lines that follow a report
-    hosts: list[str] = field(default_factory=list)  # all but the driver's, by number
+    hosts: dict[int, str] = field(default_factory=dict)  # all but the driver's, by number
     monotonic_ns: int = 0
     pools: list[Pool] = field(default_factory=list)
     queues: list[Queue] = field(default_factory=list)
@@ -307,7 +310,7 @@ class State:
         ending, taken = record.get("ending"), record.get("time", 0)
         examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
         state = cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
-        state.hosts, state.monotonic_ns = [host["name"] for host in hosts], record.get("monotonic_ns", 0)
+        state.hosts, state.monotonic_ns = _names_by_number(hosts), record.get("monotonic_ns", 0)
         state.pools = [_pool_of(pool) for pool in record.get("pools", ())]
         state.queues = [_queue_of(queue) for queue in record.get("queues", ())]
         # Members that a resize added began apart from their mesh.
@@ -450,10 +453,15 @@ def _workers_in(records: Iterable[Mapping[str, Any]]) -> Iterator[Process]:
     return (Process.of(record, frames) for record in records)
 
 
+def _names_by_number(hosts: Iterable[Mapping[str, Any]]) -> dict[int, str]:
+    return {host.get("number", place): host["name"] for place, host in enumerate(hosts, 1)}
+
+
 def _workers_on(host: Mapping[str, Any]) -> Iterator[Process]:
     for worker in _workers_in(host["workers"]):
         worker.host, worker.is_silent = host["name"], host["silent"]
         worker.seconds += host["age"]
+        worker.behind = host.get("behind", "")
         if "loss" in host and not worker.has_ended:
             worker.phase, worker.detail, worker.seconds = "dead", host["loss"], host.get("lost_for", 0)
         yield worker

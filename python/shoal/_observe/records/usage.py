@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
 from . import schema
@@ -42,10 +42,12 @@ class _SavedSample(TypedDict):
     gpus: list[Gpu]
 
 
-def usage_of(run: Run, most: int = 300, hosts: Sequence[str] = ()) -> list[Sample]:
+def usage_of(run: Run, most: int = 300, hosts: Mapping[int, str] | None = None) -> list[Sample]:
     """For each host up to `most`, spread over its record and ending with the latest. `hosts` is a state's."""
+    if hosts:
+        run.fetch(".usage")
     numbers = sorted(int(found[1]) for name in os.listdir(run.folder) if (found := _FILE.fullmatch(name)))
-    names = dict(enumerate(["", *hosts]))
+    names = {0: "", **(hosts or {})}
     samples = []
     for number in numbers:
         path = os.path.join(run.folder, f"host-{number}.usage")

@@ -16,7 +16,7 @@ export function showRank(rank, mark, hasOutput) {
     "Peak memory": rank.peak_bytes && bytes(rank.peak_bytes),
     Threads: isThere && rank.thread_count,
     Process: rank.pid,
-    Host: rank.host && `${rank.host}${rank.is_silent ? " (silent)" : ""}`,
+    Host: rank.host && `${rank.host}${rank.behind ? ` (behind ${rank.behind})` : rank.is_silent ? " (silent)" : ""}`,
     Restarts: rank.restarts,
   };
   const known = Object.entries(facts).filter(([, value]) => value);
