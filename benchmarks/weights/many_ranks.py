@@ -95,7 +95,9 @@ def _side(cut: Cut, ranks: int, is_sender: bool, first_host: int) -> list[bytes]
     ends = []
     for rank in range(ranks):
         boxes = [(spec.shape, cut(spec, rank, ranks)) for spec in dict.fromkeys(SPECS.values())]
-        kinds = [("bfloat16", ITEM_SIZE, shape, () if 0 in box.extent else (tuple(box),)) for shape, box in boxes]
+        kinds = [
+            ("bfloat16", ITEM_SIZE, shape, () if 0 in box.extent else (tuple(box),)) for shape, box in boxes
+        ]
         # The ends that are measured are alone on their hosts, since neighbours' memories would be opened.
         host = str(first_host + rank // HOST_RANKS) if rank else f"alone {is_sender}"
         inventory, site = shapes._replace(kinds=tuple(kinds)), Site(host, (("127.0.0.1", 0),))
@@ -118,7 +120,7 @@ def _coordinate(senders: list[bytes], receivers: list[bytes]) -> None:
         plans.join(_Member(first, targets[first : first + HOST_RANKS]))
     key = plans.plan_from(sources, SOURCE)
     for worker in *sources, *targets:
-        plans.part_of(key, worker, worker < len(senders))
+        plans.index_in(key, worker, worker < len(senders))
     assert plans.meeting_of(sources, SOURCE, targets).addresses
 
 

@@ -30,6 +30,9 @@ struct PyArrays {
 struct PyCopyEngine {
   [[nodiscard]] transfer::CopyEngine& engine() const { return *held.get(); }
   [[nodiscard]] transfer::Rendezvous& rendezvous() const { return engine().rendezvous(); }
+  [[nodiscard]] transfer::SampleLayout sample_layout() const {
+    return transfer::SpotCheck::sample_layout(engine().plan().holdings());
+  }
 
   ProcessLocal<std::shared_ptr<transfer::CopyEngine>> held;
 };
@@ -225,12 +228,14 @@ void bind_copy_engine(nb::module_& module) {
            })
       .def("post_samples",
            [](const PyCopyEngine& self, const nb::bytes& samples) {
-             self.rendezvous().post_samples(to_string(samples));
+             self.rendezvous().post_samples(to_string(samples), self.sample_layout());
            })
       .def("wait_for_samples",
            [](const PyCopyEngine& self, double seconds) {
-             const auto samples = without_gil(
-                 [&, &own = self.rendezvous()] { return own.wait_for_samples(deadline_in(seconds)); });
+             const auto samples = without_gil([&, &engine = self.engine(), layout = self.sample_layout()] {
+               return engine.rendezvous().wait_for_samples(layout, engine.plan().index(),
+                                                           deadline_in(seconds));
+             });
              return samples ? std::optional(transformed(*samples, to_bytes)) : std::nullopt;
            })
       .def("latest_version", [](const PyCopyEngine& self) { return self.rendezvous().latest_version(); })

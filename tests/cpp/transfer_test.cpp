@@ -366,7 +366,7 @@ TEST_P(RemotePushTest, ProofTellsAWrongTensor) {
     for (std::size_t source = 0; source < 2; ++source) {
       SpotCheck given(sources[source].plan, Side::kSource);
       given.begin(sources[source].end->steady());
-      digests.emplace_back(given.digests());
+      digests.push_back(SpotCheck::sample_layout(target.plan->holdings()).for_target(given.digests(), 1));
       const Checksums::Sums theirs = sums_of(sources[source], Side::kSource)[1];
       const Checksums::Sums own = sums_of(target, Side::kTarget)[source];
       for (std::size_t tensor = 0; tensor < kTensors; ++tensor)

@@ -74,9 +74,9 @@ def test_the_choice_follows_from_what_the_ends_have(sender, receivers, names):
 def test_no_group_has_two_ranks_on_one_gpu():
     places = [(host, gpu, NCCL) for host in "ab" for gpu in (0, 1)]
     colocated, names = choices_of(places, places)
-    assert colocated.topology.groups == [[0, 1, 6, 7], [2, 3, 4, 5]]
+    assert [colocated.topology.groups_of(end) for end in (0, 4)] == [{0: [0, 1, 6, 7]}, {1: [2, 3, 4, 5]}]
     assert names[0] == names[1] == names[2][::-1] == ["shared_memory"] * 2 + ["nccl"] * 2
-    assert choices_of(places[:2], places[2:])[0].topology.groups == [[0, 1, 2, 3]]
+    assert choices_of(places[:2], places[2:])[0].topology.groups_of(0) == {0: [0, 1, 2, 3]}
 
 
 def test_where_nccl_cannot_serve_the_reason_is_given():

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "shoal/base/text.h"
 
@@ -34,6 +35,16 @@ void cut_out(Box box, const Box& hole, std::vector<Box>& rest) {
   }
 }
 
+// The axis along which the boxes start in the most places.
+std::size_t most_cut_axis(std::span<const Box> boxes) {
+  std::vector<std::set<std::size_t>> starts(boxes.front().offset.size());
+  for (const Box& box : boxes) {
+    for (std::size_t axis = 0; axis < starts.size(); ++axis) starts[axis].insert(box.offset[axis]);
+  }
+  const auto most = std::ranges::max_element(starts, {}, [](const auto& places) { return places.size(); });
+  return static_cast<std::size_t>(most - starts.begin());
+}
+
 }  // namespace
 
 std::size_t volume_of(std::span<const std::size_t> extent) {
@@ -58,10 +69,16 @@ std::optional<Box> intersection(const Box& left, const Box& right) {
 }
 
 std::optional<std::pair<Box, Box>> find_overlap(std::span<const Box> boxes) {
-  for (auto first = boxes.begin(); first != boxes.end(); ++first) {
-    for (auto second = std::next(first); second != boxes.end(); ++second) {
-      if (!first->offset.empty() && second->offset[0] >= end_of(*first, 0)) break;
-      if (meet(*first, *second)) return std::pair(*first, *second);
+  if (boxes.size() < 2) return std::nullopt;
+  if (boxes.front().offset.empty()) return std::pair(boxes[0], boxes[1]);
+  const std::size_t axis = most_cut_axis(boxes);
+  std::vector<const Box*> sorted;
+  for (const Box& box : boxes) sorted.push_back(&box);
+  std::ranges::stable_sort(sorted, {}, [axis](const Box* box) { return box->offset[axis]; });
+  for (auto first = sorted.begin(); first != sorted.end(); ++first) {
+    for (auto second = std::next(first); second != sorted.end(); ++second) {
+      if ((*second)->offset[axis] >= end_of(**first, axis)) break;
+      if (meet(**first, **second)) return std::pair(**first, **second);
     }
   }
   return std::nullopt;

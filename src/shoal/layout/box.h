@@ -28,7 +28,7 @@ struct Box {
 // Nothing if they share no element.
 std::optional<Box> intersection(const Box& left, const Box& right);
 
-// Two of the boxes that share an element. They must be sorted, and none empty.
+// Two of the boxes that share an element. None may be empty.
 std::optional<std::pair<Box, Box>> find_overlap(std::span<const Box> boxes);
 
 // A part of `whole` that lies in none of `parts`, if there is one.

@@ -1,20 +1,13 @@
 #include "shoal/layout/pattern.h"
 
 #include <algorithm>
-#include <map>
 #include <tuple>
 
 #include "shoal/base/limits.h"
-#include "shoal/base/ranges.h"
 #include "shoal/base/text.h"
 
 namespace shoal::layout {
 namespace {
-
-struct Replica {
-  Offer offer;
-  std::uint32_t shard;
-};
 
 bool is_castable(const Kind& kind) {
   return kind.dtype == "float32" || kind.dtype == "bfloat16" || kind.dtype == "float16";
@@ -42,6 +35,14 @@ std::string mismatch(const Holdings& holdings, std::span<const Offer> offers, co
   return "";
 }
 
+bool covers(std::span<const Box> boxes, const Box& wanted) {
+  std::size_t covered = 0;
+  for (const Box& box : boxes) {
+    if (const auto shared = intersection(box, wanted)) covered += shared->volume();
+  }
+  return covered >= wanted.volume();
+}
+
 }  // namespace
 
 std::optional<Box> Piece::share(std::size_t rotation) const {
@@ -63,49 +64,29 @@ std::optional<Box> Piece::share(std::size_t rotation) const {
   return own;
 }
 
-Pattern::Pattern(const Holdings& holdings, std::span<const Offer> offers, const Holding& target,
-                 const Kind& wanted, std::optional<std::uint32_t> only)
-    : kind(&wanted), fault(mismatch(holdings, offers, target, wanted)) {
+Pattern::Pattern(const Holdings& holdings, const Supply& supply, const Holding& target, const Kind& wanted)
+    : kind(&wanted), fault(mismatch(holdings, supply.unlike, target, wanted)) {
+  if (fault.empty()) fault = supply.overlap;
   if (!fault.empty()) return;
-  std::map<Box, std::vector<Replica>> replicas_of;
-  for (const Offer& offer : offers) {
-    for (std::uint32_t shard = 0; shard < offer.kind->shards.size(); ++shard) {
-      if (const Box& box = offer.kind->shards[shard]; box.volume() > 0)
-        replicas_of[box].push_back({.offer = offer, .shard = shard});
-    }
-  }
-  const std::vector<Box> boxes = transformed(replicas_of, [](const auto& entry) { return entry.first; });
-  if (const auto overlap = find_overlap(boxes)) {
-    const auto held = [&](const Box& box) {
-      return concat(box.text(), " in ", holdings.sources[replicas_of[box].front().offer.source].label);
-    };
-    fault = concat("has shards that overlap: ", held(overlap->first), " and ", held(overlap->second));
-    return;
-  }
-
   for (std::uint32_t shard = 0; shard < wanted.shards.size(); ++shard) {
-    std::size_t covered = 0;
-    for (const auto& [box, replicas] : replicas_of) {
-      const auto shared = intersection(box, wanted.shards[shard]);
-      if (!shared) continue;
-      covered += shared->volume();
-      for (std::uint32_t index = 0; index < replicas.size(); ++index) {
-        const Offer& offer = replicas[index].offer;
-        if (only.value_or(offer.source) != offer.source) continue;
-        pieces.push_back({.source = offer.source,
-                          .source_shard = replicas[index].shard,
-                          .target_shard = shard,
-                          .replica = index,
-                          .replicas = static_cast<std::uint32_t>(replicas.size()),
-                          .source_kind = offer.kind,
-                          .box = *shared});
-      }
-    }
-    if (covered < wanted.shards[shard].volume()) {
+    const Box& needed = wanted.shards[shard];
+    if (!supply.is_whole && !covers(supply.boxes, needed)) {
       fault = concat("has a gap: ", target.label, " needs ",
-                     find_gap(wanted.shards[shard], boxes).value_or(Box{}).text(), ", which is not in ",
+                     find_gap(needed, supply.boxes).value_or(Box{}).text(), ", which is not in ",
                      holdings.source_name);
+      pieces.clear();
       return;
+    }
+    for (const auto& [box, copy] : supply.given) {
+      auto shared = intersection(*box, needed);
+      if (!shared) continue;
+      pieces.push_back({.source = copy.offer.source,
+                        .source_shard = copy.shard,
+                        .target_shard = shard,
+                        .replica = copy.replica,
+                        .replicas = copy.replicas,
+                        .source_kind = copy.offer.kind,
+                        .box = std::move(*shared)});
     }
   }
   std::ranges::sort(pieces, {}, [](const Piece& piece) {

@@ -6,14 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "shoal/layout/holdings.h"
+#include "shoal/layout/supply.h"
 
 namespace shoal::layout {
-
-struct Offer {
-  std::uint32_t source = 0;
-  const Kind* kind = nullptr;
-};
 
 // Where a source's shard meets a target's. Each replica of that shard has one.
 struct Piece {
@@ -30,9 +25,8 @@ struct Piece {
 };
 
 struct Pattern {
-  // `offers` is not empty. With `only`, the other sources' pieces are checked but not kept.
-  Pattern(const Holdings& holdings, std::span<const Offer> offers, const Holding& target, const Kind& wanted,
-          std::optional<std::uint32_t> only);
+  // It has the pieces of the copies that the supply gives, but the faults of all.
+  Pattern(const Holdings& holdings, const Supply& supply, const Holding& target, const Kind& wanted);
 
   [[nodiscard]] std::span<const Piece> pieces_from(std::uint32_t source) const;
 

@@ -44,21 +44,6 @@ void validate(const Holdings& holdings) {
   }
 }
 
-// One more than the place of its first copy among all the offers' shards; zero if there is no second.
-std::uint32_t number_among(const std::vector<Offer>& offers, const Box& box) {
-  std::uint32_t place = 0;
-  std::uint32_t first = 0;
-  for (const Offer& offer : offers) {
-    for (const Box& shard : offer.kind->shards) {
-      ++place;
-      if (shard != box) continue;
-      if (first > 0) return first;
-      first = place;
-    }
-  }
-  return 0;
-}
-
 }  // namespace
 
 Reshard::Reshard(Holdings holdings, Side side, std::uint32_t index)
@@ -67,9 +52,11 @@ Reshard::Reshard(Holdings holdings, Side side, std::uint32_t index)
   if (index >= (side == Side::kSource ? holdings_.sources : holdings_.targets).size())
     throw BadInput("a plan is for a rank that is not there");
   list_tensors();
+  Memo memo;
   for (std::uint32_t target = 0; target < uses_.size(); ++target) {
-    if (side == Side::kSource || target == index) plan_target(target);
+    if (side == Side::kSource || target == index) plan_target(target, memo);
   }
+  if (side == Side::kSource) find_replicas(memo);
 }
 
 void Reshard::list_tensors() {
@@ -134,23 +121,41 @@ std::vector<std::pair<std::uint32_t, std::uint32_t>> Reshard::choose_entries(con
   return chosen;
 }
 
-void Reshard::plan_target(std::uint32_t target) {
+std::vector<Reshard::Alike> Reshard::group_entries(const Holding& target) {
+  std::vector<Alike> groups;
+  std::map<std::pair<std::uint32_t, std::uint32_t>, std::size_t> known;
+  for (const auto& [entry, tensor] : choose_entries(target)) {
+    const std::pair key(tensors_[tensor].arrangement, holdings_.tables[target.table][entry].kind);
+    const auto [place, is_new] = known.try_emplace(key, groups.size());
+    if (is_new) groups.push_back({.arrangement = key.first, .kind = key.second});
+    groups[place->second].entries.emplace_back(entry, tensor);
+  }
+  return groups;
+}
+
+void Reshard::plan_target(std::uint32_t target, Memo& memo) {
   const Holding& holding = holdings_.targets[target];
   const auto only = side_ == Side::kSource ? std::optional(index_) : std::nullopt;
-  // With the rotation of its next tensor.
-  std::map<std::pair<std::uint32_t, std::uint32_t>, std::pair<const Pattern*, std::size_t>> known;
-  for (const auto& [entry, tensor] : choose_entries(holding)) {
-    const Entry& wanted = holdings_.tables[holding.table][entry];
-    const std::uint32_t arrangement = tensors_[tensor].arrangement;
-    auto& [pattern, rotation] = known[{arrangement, wanted.kind}];
-    if (pattern == nullptr) {
-      pattern = &patterns_.emplace_back(holdings_, offers_of(arrangement), holding,
-                                        holding.kinds[wanted.kind], only);
-      rotation = known.size() + target;
+  const auto [groups, is_new] = memo.tables.try_emplace(holding.table);
+  if (is_new) groups->second = group_entries(holding);
+  std::map<std::uint32_t, std::string> faults;  // by entry
+  std::size_t first_rotation = target;
+  for (Alike& alike : groups->second) {
+    std::size_t rotation = ++first_rotation;
+    if (alike.is_faulty) continue;
+    if (!memo.supplies.contains(alike.arrangement))
+      memo.supplies.try_emplace(alike.arrangement, holdings_, offers_of(alike.arrangement), only);
+    Pattern pattern(holdings_, memo.supplies.at(alike.arrangement), holding, holding.kinds[alike.kind]);
+    if (!pattern.fault.empty()) {
+      alike.is_faulty = true;
+      for (const auto& [entry, tensor] : alike.entries) faults[entry] = pattern.fault;
     }
-    if (!pattern->fault.empty()) note_fault(wanted.name, pattern->fault);
-    uses_[target].push_back({.tensor = tensor, .entry = entry, .pattern = pattern, .rotation = rotation++});
+    if (only && pattern.pieces.empty()) continue;
+    const Pattern* kept = &patterns_.emplace_back(std::move(pattern));
+    for (const auto& [entry, tensor] : alike.entries)
+      uses_[target].push_back({.tensor = tensor, .entry = entry, .pattern = kept, .rotation = rotation++});
   }
+  for (const auto& [entry, fault] : faults) note_fault(holdings_.tables[holding.table][entry].name, fault);
   std::ranges::sort(uses_[target], {}, &Use::tensor);
 }
 
@@ -186,27 +191,24 @@ std::string_view Reshard::name_of(std::uint32_t tensor) const {
   return found->first;
 }
 
-std::vector<Reshard::Replica> Reshard::replicas() const {
+void Reshard::find_replicas(const Memo& memo) {
   std::vector<bool> is_needed(tensors_.size());
-  for (const std::vector<Use>& uses : uses_) {
-    for (const Use& use : uses) is_needed[use.tensor] = true;
+  for (const auto& [table, groups] : memo.tables) {
+    for (const Alike& alike : groups) {
+      for (const auto& [entry, tensor] : alike.entries) is_needed[tensor] = true;
+    }
   }
-  std::vector<Replica> replicas;
-  std::map<std::pair<std::uint32_t, Box>, std::uint32_t> numbers;  // zero for a box that only one source has
-  const Holding& own = holdings_.sources.at(index_);
+  const Holding& own = holdings_.sources[index_];
   const Table& table = holdings_.tables[own.table];
   for (std::uint32_t entry = 0; entry < table.size(); ++entry) {
     const std::uint32_t tensor = numbers_.at(table[entry].name);
-    const std::uint32_t arrangement = tensors_[tensor].arrangement;
     const std::vector<Box>& shards = own.kinds[table[entry].kind].shards;
     for (std::uint32_t shard = 0; is_needed[tensor] && shard < shards.size(); ++shard) {
-      const auto [number, is_new] = numbers.try_emplace({arrangement, shards[shard]});
-      if (is_new) number->second = number_among(offers_of(arrangement), shards[shard]);
-      if (number->second > 0)
-        replicas.push_back({(std::uint64_t{tensor} << 32U) | number->second, entry, shard});
+      const auto& copies = memo.supplies.at(tensors_[tensor].arrangement).copies;
+      if (const auto found = copies.find(shards[shard]); found != copies.end() && found->second.size() > 1)
+        replicas_.push_back({(std::uint64_t{tensor} << 32U) | found->second.front().place, entry, shard});
     }
   }
-  return replicas;
 }
 
 std::string Reshard::compare(const std::vector<std::string>& samples) const {

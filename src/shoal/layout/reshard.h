@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <set>
 #include <string_view>
 #include <unordered_map>
@@ -42,11 +43,11 @@ class Reshard : NonCopyable {
   // The tensors that this rank gives or gets, in order, each with its entry in the rank's table.
   [[nodiscard]] std::vector<std::pair<std::uint32_t, std::uint32_t>> own_tensors() const;
   // This source's.
-  [[nodiscard]] std::vector<Replica> replicas() const;
+  [[nodiscard]] const std::vector<Replica>& replicas() const { return replicas_; }
   // Each source's samples are pairs of a replica's key and a digest of its elements, 64 bits each. Returns a
   // line about two sources that disagree, or nothing.
   [[nodiscard]] std::string compare(const std::vector<std::string>& samples) const;
-  // In the order of their tensors. Empty for a target that this rank has nothing to do with.
+  // In the order of their tensors. A source has only those to which it has something to give.
   [[nodiscard]] const std::vector<Use>& uses_of(std::uint32_t target) const { return uses_[target]; }
 
   [[nodiscard]] const Holdings& holdings() const { return holdings_; }
@@ -70,8 +71,24 @@ class Reshard : NonCopyable {
     std::int32_t tie = Entry::kNoTie;  // in that table
   };
 
+  // The entries of a target's table that have one kind, and one arrangement in the sources.
+  struct Alike {
+    std::uint32_t arrangement = 0;
+    std::uint32_t kind = 0;
+    std::vector<std::pair<std::uint32_t, std::uint32_t>> entries{};  // each with its tensor
+    bool is_faulty = false;
+  };
+
+  // What targets share while the plan is made, so that each costs little unless it is this rank's peer.
+  struct Memo {
+    std::map<std::uint32_t, Supply> supplies;            // by arrangement
+    std::map<std::uint32_t, std::vector<Alike>> tables;  // by their numbers
+  };
+
   void list_tensors();
-  void plan_target(std::uint32_t target);
+  void plan_target(std::uint32_t target, Memo& memo);
+  std::vector<Alike> group_entries(const Holding& target);
+  void find_replicas(const Memo& memo);
   // For each of the table's memories, the entry by which it is filled, and that one's tensor.
   std::vector<std::pair<std::uint32_t, std::uint32_t>> choose_entries(const Holding& target);
   [[nodiscard]] std::vector<Offer> offers_of(std::uint32_t arrangement) const;
@@ -86,6 +103,7 @@ class Reshard : NonCopyable {
   std::vector<std::vector<std::uint32_t>> sources_by_table_;
   std::deque<Pattern> patterns_;
   std::vector<std::vector<Use>> uses_;
+  std::vector<Replica> replicas_;
   std::vector<std::string> faults_;
   std::set<std::string> faulty_;
 };

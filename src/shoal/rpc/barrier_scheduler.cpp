@@ -21,17 +21,18 @@ void BarrierScheduler::hold(const ActiveCall& call) {
     note_earlier_calls(call);
     if (call.route().sources > 0) ungated_.push_back(call.id());
   }
-  if (call.kind() == CallKind::kPush || (call.caller() != kDriver && gate_before(call))) has_changed_ = true;
+  // One that is early changes nothing, and thousands may come in a row.
+  const bool may_be_due = call.kind() == CallKind::kPush && !is_early(call);
+  if (may_be_due || (call.caller() != kDriver && gate_before(call))) has_changed_ = true;
 }
 
 // A place in the queue would not be enough, since async methods overlap. Streams wait on their reader, who
 // may be waiting for this push.
 void BarrierScheduler::note_earlier_calls(const ActiveCall& push) {
-  const std::unordered_set<WorkerId> workers = workers_of(push.route());
-  for (const ActiveCall* call : calls_->ordered()) {
+  for (const ActiveCall* call : calls_->ordered_beside(push.route())) {
     if (call == &push || call->caller() != push.caller() || call->kind() == CallKind::kStream) continue;
     if (push.route().awaits_only_pushes && call->kind() != CallKind::kPush) continue;
-    if (call->route().is_unordered || !call->involves(workers)) continue;
+    if (call->route().is_unordered) continue;
     later_pushes_[call->id()].push_back(push.id());
     ++earlier_calls_[push.id()];
   }

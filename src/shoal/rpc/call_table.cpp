@@ -3,6 +3,14 @@
 #include <utility>
 
 namespace shoal::rpc {
+namespace {
+
+bool has_at(const ActiveCall& call, std::uint32_t rank, WorkerId worker) {
+  const auto has_it = [&](const auto& ranks) { return rank < ranks.size() && ranks[rank].worker == worker; };
+  return call.is_held() ? has_it(call.route().targets) : has_it(call.ranks);
+}
+
+}  // namespace
 
 bool ActiveCall::involves(const std::unordered_set<WorkerId>& workers) const {
   const auto is_among = [&workers](const Target& target) { return workers.contains(target.worker); };
@@ -52,18 +60,34 @@ void CallTable::remove(CallId id) {
 std::vector<CallPart> CallTable::calls_on(WorkerId worker) const {
   const auto is_on_it = [&](const CallPart& part) {
     const ActiveCall* call = find(part.call);
-    if (call == nullptr) return false;
-    const auto has_it = [&](const auto& ranks) {
-      return part.rank < ranks.size() && ranks[part.rank].worker == worker;
-    };
-    if (call->is_held()) return !call->route().one_group && has_it(call->route().targets);
-    return has_it(call->ranks) && !call->ranks[part.rank].done;
+    if (call == nullptr || !has_at(*call, part.rank, worker)) return false;
+    return call->is_held() ? !call->route().one_group : !call->ranks[part.rank].done;
   };
   std::vector<CallPart> parts;
   std::ranges::copy_if(index().parts_of(worker), std::back_inserter(parts), is_on_it);
   std::ranges::sort(parts, {}, [this](const CallPart& part) { return at(part.call).order(); });
   parts.erase(std::ranges::unique(parts, {}, &CallPart::call).begin(), parts.end());
   return parts;
+}
+
+std::vector<const ActiveCall*> CallTable::ordered_beside(const Route& route) const {
+  constexpr std::size_t kWorthAnIndex = 64;  // as when each rank of a mesh is called by itself
+  std::vector<const ActiveCall*> found;
+  if (route.targets.size() != 1 || ordered_.size() < kWorthAnIndex) {
+    const auto listed = std::views::transform(route.targets, &Target::worker);
+    const std::unordered_set<WorkerId> workers(listed.begin(), listed.end());
+    std::ranges::copy_if(ordered_, std::back_inserter(found),
+                         [&workers](const ActiveCall* call) { return call->involves(workers); });
+    return found;
+  }
+  const WorkerId worker = route.targets.front().worker;
+  for (const CallPart& part : index().parts_of(worker)) {
+    const ActiveCall* call = find(part.call);
+    if (call != nullptr && call->is_ordered() && has_at(*call, part.rank, worker)) found.push_back(call);
+  }
+  std::ranges::sort(found);
+  found.erase(std::ranges::unique(found).begin(), found.end());
+  return found;
 }
 
 std::vector<CallId> CallTable::calls_of(WorkerId caller) const {

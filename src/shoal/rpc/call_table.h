@@ -116,6 +116,8 @@ class CallTable {
   }
   // Those that the worker has yet to finish, in the order in which it takes them.
   [[nodiscard]] std::vector<CallPart> calls_on(WorkerId worker) const;
+  // The ordered calls that one of the route's workers has, or may get.
+  [[nodiscard]] std::vector<const ActiveCall*> ordered_beside(const Route& route) const;
   // Oldest first.
   [[nodiscard]] std::vector<CallId> calls_of(WorkerId caller) const;
 

@@ -54,6 +54,7 @@ class CopyEngine : public Interface {
                                          bool of_source);
   [[nodiscard]] static memory::Array packed(const layout::Segment& segment, std::byte* place);
   [[nodiscard]] static memory::Cast cast_of(const layout::Segment& segment);
+  [[nodiscard]] const layout::Reshard& plan() const { return *plan_; }
 
  protected:
   enum class Way : std::uint8_t { kRing, kMapped, kNone };
@@ -73,7 +74,6 @@ class CopyEngine : public Interface {
   void add_lane(std::uint32_t source, std::uint32_t target, std::byte* ring);
   [[nodiscard]] layout::Segments segments_of(std::uint32_t source, std::uint32_t target) const;
 
-  [[nodiscard]] const layout::Reshard& plan() const { return *plan_; }
   [[nodiscard]] std::size_t ring_bytes() const { return ring_bytes_; }
   [[nodiscard]] const Shards& shards_of(std::uint32_t tensor) const;
   // Makes sure of the memory for this many of its own rings.

@@ -41,7 +41,7 @@ void IoLoop::open(std::size_t peer, sys::Socket socket) {
   Connection& connection = *connections_.at(peer);
   connection.open(std::move(socket));
   for (const std::optional<Told>& told : told_) {
-    if (told) connection.send_status(told->status, told->samples);
+    if (told) connection.send_status(told->status, told->samples ? told->samples(peer) : "");
   }
   wake_.raise();
 }
@@ -60,16 +60,16 @@ void IoLoop::end_round() {
 }
 
 // From the caller's thread, as send_now() is.
-void IoLoop::tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler) {
+void IoLoop::tell(const Status& status, const SamplesFor& samples, std::shared_ptr<IoHandler> handler) {
   const std::scoped_lock lock(mutex_);
   std::optional<Told>& latest = told_.back();
   if (!latest || latest->status.round != status.round) told_.front() = std::exchange(latest, Told{});
-  const std::string_view news = latest->samples.empty() ? samples : "";
+  const bool are_news = samples && !latest->samples;
   latest->status = status;
-  latest->samples += news;
-  for (const auto& connection : connections_) {
-    use(connection.get(), [&](Connection& open) {
-      open.send_status(status, news);
+  if (are_news) latest->samples = samples;
+  for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+    use(connections_[peer].get(), [&](Connection& open) {
+      open.send_status(status, are_news ? samples(peer) : "");
       open.flush();
     });
   }

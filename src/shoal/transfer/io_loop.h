@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -29,6 +30,9 @@ class IoHandler : public Interface {
 // peer's status changes. Thread-safe.
 class IoLoop : NonCopyable {
  public:
+  // What a peer is to get. It may be called on any thread, for as long as the loop lives.
+  using SamplesFor = std::function<std::string(std::size_t peer)>;
+
   // A connection is null where there is no such peer on another host.
   IoLoop(std::shared_ptr<const EndMemory> own, Connections connections);
   ~IoLoop();
@@ -40,9 +44,9 @@ class IoLoop : NonCopyable {
   // No tensor or ring is touched afterwards.
   void end_round();
 
-  // `samples` are sent once in a round. A handler serves the rest of it: what that sends follows this status,
-  // and it misses nothing that answers it.
-  void tell(const Status& status, std::string_view samples, std::shared_ptr<IoHandler> handler);
+  // `samples`, if any, are sent once in a round. A handler serves the rest of it: what that sends follows
+  // this status, and it misses nothing that answers it.
+  void tell(const Status& status, const SamplesFor& samples, std::shared_ptr<IoHandler> handler);
   // Gives the kernel a moment to take what is unsent, and then closes every connection for good.
   void stop();
   // Has the handler load the connections.
@@ -53,7 +57,7 @@ class IoLoop : NonCopyable {
  private:
   struct Told {
     Status status;
-    std::string samples;
+    SamplesFor samples;
   };
 
   void run();

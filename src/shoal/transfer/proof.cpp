@@ -51,9 +51,7 @@ void unify_nans(std::span<std::byte> bytes, memory::Cast cast) {
 
 SpotCheck::SpotCheck(std::shared_ptr<const Reshard> plan, Reshard::Side side)
     : plan_(std::move(plan)), is_source_(side == Reshard::Side::kSource) {
-  const std::size_t most_lanes = std::max(plan_->holdings().sources.size(), plan_->holdings().targets.size());
-  per_lane_ = std::clamp(std::bit_floor(limits::kCheckedInAll / most_lanes), limits::kFewestChecked,
-                         limits::kMostChecked);
+  per_lane_ = sample_layout(plan_->holdings()).bytes_each / sizeof(std::uint32_t);
   for_each_lane(*plan_, is_source_, [this](auto... lane) { pick(lane...); });
   std::ranges::sort(spots_, {}, [](const Spot& spot) { return std::pair(spot.tensor, spot.slot); });
 }
@@ -129,8 +127,11 @@ std::string_view SpotCheck::digests() const {
   return {reinterpret_cast<const char*>(digests_.data()), digests_.size() * sizeof(std::uint32_t)};
 }
 
-std::size_t SpotCheck::bytes_of_a_source() const {
-  return plan_->holdings().targets.size() * per_lane_ * sizeof(std::uint32_t);
+SampleLayout SpotCheck::sample_layout(const layout::Holdings& holdings) {
+  const std::size_t most_lanes = std::max(holdings.sources.size(), holdings.targets.size());
+  const std::size_t spots = std::clamp(std::bit_floor(limits::kCheckedInAll / most_lanes),
+                                       limits::kFewestChecked, limits::kMostChecked);
+  return {.targets = holdings.targets.size(), .bytes_each = spots * sizeof(std::uint32_t)};
 }
 
 std::optional<SpotCheck::Mismatch> SpotCheck::compare(const std::vector<std::string>& by_source) const {
@@ -139,8 +140,7 @@ std::optional<SpotCheck::Mismatch> SpotCheck::compare(const std::vector<std::str
     const std::string& sent = by_source.at(source);
     if (sent.size() < bytes_of_a_source()) throw Error("a sender's samples are damaged");
     std::uint32_t theirs = 0;
-    const std::size_t slot = (plan_->index() * per_lane_) + (spot.slot % per_lane_);
-    std::memcpy(&theirs, &sent[slot * sizeof theirs], sizeof theirs);
+    std::memcpy(&theirs, &sent[spot.slot % per_lane_ * sizeof theirs], sizeof theirs);
     if (const std::uint32_t own = digests_[spot.slot]; own != 0 && theirs != 0 && own != theirs)
       return Mismatch{.tensor = spot.tensor, .source = source};
   }

@@ -7,6 +7,7 @@
 
 #include "shoal/layout/segments.h"
 #include "shoal/transfer/peer_mappings.h"
+#include "shoal/transfer/rendezvous.h"
 
 namespace shoal::transfer {
 
@@ -28,6 +29,9 @@ class SpotCheck {
 
   SpotCheck(std::shared_ptr<const layout::Reshard> plan, layout::Reshard::Side side);
 
+  // Of a source's digests.
+  static SampleLayout sample_layout(const layout::Holdings& holdings);
+
   // In the order of their tensors.
   [[nodiscard]] const std::vector<Spot>& spots() const { return spots_; }
 
@@ -40,9 +44,9 @@ class SpotCheck {
 
   // A source's. Every source's has the same size.
   [[nodiscard]] std::string_view digests() const;
-  // A target's, given what starts with each source's digests.
+  // A target's, given what starts with each source's digests for it.
   [[nodiscard]] std::optional<Mismatch> compare(const std::vector<std::string>& by_source) const;
-  [[nodiscard]] std::size_t bytes_of_a_source() const;
+  [[nodiscard]] std::size_t bytes_of_a_source() const { return per_lane_ * sizeof(std::uint32_t); }
 
  private:
   void pick(std::uint32_t source, std::uint32_t target, std::uint32_t lane);

@@ -8,6 +8,12 @@
 
 namespace shoal::transfer {
 
+std::string SampleLayout::for_target(std::string_view samples, std::uint32_t target) const {
+  if (samples.size() < targets * bytes_each) throw Error("a sender's samples are damaged");
+  return std::string(samples.substr(target * bytes_each, bytes_each))
+      .append(samples.substr(targets * bytes_each));
+}
+
 Rendezvous::Rendezvous(std::shared_ptr<const EndMemory> own, Peers peers)
     : own_(std::move(own)),
       peers_(std::move(peers)),
@@ -21,8 +27,9 @@ Rendezvous::Rendezvous(std::shared_ptr<const EndMemory> own, Peers peers)
 void Rendezvous::begin(RoundId round) {
   round_ = round;
   status_ = {.round = round};
+  samples_ = nullptr;
   if (io_) io_->begin_round(round);
-  if (peers_.downstream) io_->tell(status_, "", nullptr);  // see wait_for_upstream()
+  if (peers_.downstream) io_->tell(status_, nullptr, nullptr);  // see wait_for_upstream()
 }
 
 void Rendezvous::announce(Status status, std::shared_ptr<IoHandler> handler) {
@@ -37,17 +44,24 @@ void Rendezvous::announce(Status status, std::shared_ptr<IoHandler> handler) {
       if (peer.memory) peer.memory->ring();
     }
   }
-  if (io_) io_->tell(status, own_->samples(status.sample_bytes), std::move(handler));
+  if (io_) io_->tell(status, samples_, std::move(handler));
 }
 
-void Rendezvous::post_samples(std::string_view samples) {
+void Rendezvous::post_samples(std::string_view samples, SampleLayout layout) {
   own_->write_samples(samples);
+  if (io_) {
+    samples_ = [this, layout, all = std::string(samples)](std::size_t peer) {
+      return layout.for_target(all, receivers().at(peer).target);
+    };
+  }
   status_.has_samples = true;
   status_.sample_bytes = static_cast<std::uint32_t>(samples.size());
   if (status_.stage == Stage::kReady) announce(status_);
 }
 
-std::optional<std::vector<std::string>> Rendezvous::wait_for_samples(Time deadline) const {
+std::optional<std::vector<std::string>> Rendezvous::wait_for_samples(SampleLayout layout,
+                                                                     std::uint32_t target,
+                                                                     Time deadline) const {
   const auto has_them = [](const Peer& peer, const Status& status) {
     if (status.has_ended()) throw failure_of(peer, status);
     return status.has_samples;
@@ -55,8 +69,10 @@ std::optional<std::vector<std::string>> Rendezvous::wait_for_samples(Time deadli
   if (!wait_for_each(senders(), deadline, has_them)) return std::nullopt;
   std::vector<std::string> samples;
   for (const Peer& peer : senders()) {
-    samples.emplace_back(peer.connection ? peer.connection->samples(round_)
-                                         : peer.memory->samples(status_of(peer).sample_bytes));
+    const Status status = status_of(peer);
+    has_them(peer, status);
+    samples.push_back(peer.connection ? peer.connection->samples(round_)
+                                      : layout.for_target(peer.memory->samples(status.sample_bytes), target));
     has_them(peer, status_of(peer));  // one that has given up may already be writing its next
   }
   return samples;

@@ -48,6 +48,15 @@ struct Peers {
   std::size_t longest_chain = 1;  // in hosts, and the same for every end
 };
 
+// A sender's samples are an equal share for each target, and then the rest, which is for all of them.
+struct SampleLayout {
+  // The target's share, and the rest.
+  [[nodiscard]] std::string for_target(std::string_view samples, std::uint32_t target) const;
+
+  std::size_t targets = 0;
+  std::size_t bytes_each = 0;
+};
+
 // The ends of a channel, as one of them sees them. In each push, senders get ready, then receivers do, and
 // only then does anything move. So a push that any end refuses leaves every target as it was.
 class Rendezvous : NonCopyable {
@@ -78,9 +87,11 @@ class Rendezvous : NonCopyable {
   // The handler takes over the connections at the same moment.
   void announce(Status status, std::shared_ptr<IoHandler> handler = nullptr);
   // A sender's, once in a push. Before it is ready, they go out with that news.
-  void post_samples(std::string_view samples);
-  // By sender. Nothing at the deadline.
-  [[nodiscard]] std::optional<std::vector<std::string>> wait_for_samples(Time deadline) const;
+  void post_samples(std::string_view samples, SampleLayout layout);
+  // What each sender has for that target. Nothing at the deadline.
+  [[nodiscard]] std::optional<std::vector<std::string>> wait_for_samples(SampleLayout layout,
+                                                                         std::uint32_t target,
+                                                                         Time deadline) const;
   // Does nothing once this end is done.
   void give_up(std::string_view reason);
 
@@ -116,6 +127,7 @@ class Rendezvous : NonCopyable {
   Connections connections_;
   RoundId round_;
   Status status_;
+  IoLoop::SamplesFor samples_;  // of this round
   std::unique_ptr<IoLoop> io_;  // last, since its thread uses the rest
 };
 

@@ -25,6 +25,7 @@ from ..worker_group import WorkerGroup
 from .channels import PoolChannels
 from .members import Controller, Members
 from .resize_server import ResizeServer
+from .shared_answer import SharedAnswer
 from .template import Template
 
 Change = Callable[[Members], object]
@@ -158,9 +159,12 @@ class PoolSupervisor:
         if isinstance(answer, Exception):
             text = f"{name}() of pool '{pool.template.name}' failed: {failures.summary_of(answer)}"
             self._driver.refuse(call, text, failures.packed(self._runtime, answer))
-        else:
-            blob = _core.dump_plain(self._driver, answer)
-            self._driver.answer(call, Pickler(self._runtime).pack(answer) if blob is None else blob)
+            return
+        shared = answer if isinstance(answer, SharedAnswer) else SharedAnswer(answer)
+        if shared.blob is None:
+            plain = _core.dump_plain(self._driver, shared.value)
+            shared.blob = Pickler(self._runtime).pack(shared.value) if plain is None else plain
+        self._driver.answer(call, shared.blob)
 
 
 def _serve(request: Callable[..., None], arguments: list[object], reply: Callable[[object], None]) -> None:

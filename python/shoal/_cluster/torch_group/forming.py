@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shoal import _core
 from shoal._client.calls import RemoteMethod
@@ -64,6 +64,12 @@ class TorchGroup:
         return f"<shoal.TorchGroup of {len(self)} ranks>"
 
 
+class _Members(NamedTuple):
+    everyone: Mesh[Any]
+    peers: Sequence[TorchRank]  # by rank. Each is told only of itself and the first.
+    rendezvous: Rendezvous
+
+
 def torch_group(
     meshes: Sequence[Mesh[Any]],
     backend: Literal["gloo", "nccl"] = "gloo",
@@ -92,7 +98,8 @@ def torch_group(
 
     port = hosts[0].run(ThisHost.reserve_port)
     try:
-        return _form(everyone, Rendezvous(os.urandom(8).hex(), peers, port, backend, *limits))
+        rendezvous = Rendezvous(os.urandom(8).hex(), peers[0], len(peers), port, backend, *limits)
+        return _form(_Members(everyone, peers, rendezvous))
     finally:
         hosts[0].tell(ThisHost.release_port, port)
 
@@ -147,17 +154,18 @@ def _few(names: Sequence[str], between: str = ", ") -> str:
     return between.join(first_few(names, _MOST_NAMED))
 
 
-def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:
+def _form(members: _Members) -> TorchGroup:
+    everyone, peers, rendezvous = members
     group, ranks = TorchGroup(rendezvous.key, everyone), range(len(everyone))
     # Nothing is owed to a rank that fails this, so no clean-up waits in its queue.
     answers = [_send(everyone[rank], in_worker.answer) for rank in ranks]
-    _hear_from_each(everyone, rendezvous, answers, rendezvous.join_timeout)
+    _hear_from_each(members, answers, rendezvous.join_timeout)
     try:
-        preparations = [_send(everyone[rank], in_worker.prepare, rendezvous, rank) for rank in ranks]
-        _hear_from_each(
-            everyone, rendezvous, preparations, max(rendezvous.join_timeout, timeouts.TORCH_IMPORT)
-        )
-        _join(everyone, rendezvous)
+        preparations = [
+            _send(everyone[rank], in_worker.prepare, rendezvous, rank, peers[rank]) for rank in ranks
+        ]
+        _hear_from_each(members, preparations, max(rendezvous.join_timeout, timeouts.TORCH_IMPORT))
+        _join(members)
     except BaseException:
         with contextlib.suppress(Error):
             group.close()
@@ -165,18 +173,17 @@ def _form(everyone: Mesh[Any], rendezvous: Rendezvous) -> TorchGroup:
     return group
 
 
-def _hear_from_each(
-    everyone: Mesh[Any], rendezvous: Rendezvous, calls: list[Future[Any]], seconds: float
-) -> None:
+def _hear_from_each(members: _Members, calls: list[Future[Any]], seconds: float) -> None:
     with _cancelling(calls):
         if late := _late_among(calls, seconds):
-            raise _did_not_join(rendezvous, _statuses(everyone, late), seconds)
+            raise _did_not_join(members, _statuses(members.everyone, late), seconds)
 
 
-def _join(everyone: Mesh[Any], rendezvous: Rendezvous) -> None:
+def _join(members: _Members) -> None:
     """Like a push, this starts only when all are between calls, and another caller may have come first."""
+    everyone, peers, rendezvous = members
     ranks, seconds = list(range(len(everyone))), rendezvous.join_timeout
-    calls = [_send(everyone, in_worker.join, rendezvous, each(ranks))]
+    calls = [_send(everyone, in_worker.join, rendezvous, each(list(enumerate(peers))))]
     with _cancelling(calls):
         if not _late_among(calls, seconds):
             return
@@ -187,9 +194,9 @@ def _join(everyone: Mesh[Any], rendezvous: Rendezvous) -> None:
             if one and one.phase != "idle" and not one.detail.startswith(f"{_LABEL}(")
         }
         if busy and not calls[0].done():
-            raise _did_not_join(rendezvous, busy, seconds)
+            raise _did_not_join(members, busy, seconds)
         if _late_among(calls, seconds * _BACKEND_WAITS):
-            raise _did_not_join(rendezvous, _statuses(everyone, ranks), seconds * (1 + _BACKEND_WAITS))
+            raise _did_not_join(members, _statuses(everyone, ranks), seconds * (1 + _BACKEND_WAITS))
 
 
 def _late_among(calls: list[Future[Any]], seconds: float) -> list[int]:
@@ -227,10 +234,8 @@ def _statuses(everyone: Mesh[Any], ranks: list[int]) -> dict[int, WorkerStatus |
         return dict.fromkeys(ranks)
 
 
-def _did_not_join(
-    rendezvous: Rendezvous, missing: Mapping[int, WorkerStatus | None], seconds: float
-) -> Error:
-    peers = rendezvous.peers
+def _did_not_join(members: _Members, missing: Mapping[int, WorkerStatus | None], seconds: float) -> Error:
+    _, peers, rendezvous = members
     given = in_words(peers[0].address, rendezvous.port)
     lines = [
         f"{peers[rank]} was given {given}" + (f"; it is {one.phase} {one.detail}".rstrip() if one else "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,7 +34,8 @@ class TorchRank(NamedTuple):
 
 class Rendezvous(NamedTuple):
     key: str
-    peers: Sequence[TorchRank]  # by rank; the first has the store
+    first: TorchRank  # which has the store
+    size: int
     port: int
     backend: str
     join_timeout: float
@@ -55,22 +55,21 @@ def answer() -> None:
     """Shows that this worker is free."""
 
 
-def prepare(rendezvous: Rendezvous, rank: int) -> None:
+def prepare(rendezvous: Rendezvous, rank: int, own: TorchRank) -> None:
     """Does what may be slow, and waits for no other rank."""
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_backend_available(rendezvous.backend)):
-        raise Error(f"the torch of {rendezvous.peers[rank]} was built without {rendezvous.backend}")
+        raise Error(f"the torch of {own} was built without {rendezvous.backend}")
     if rank == 0:
-        address = rendezvous.peers[0].address
-        _stores[rendezvous.key] = serve_store(address, rendezvous.port, rendezvous.join_timeout)
+        _stores[rendezvous.key] = serve_store(own.address, rendezvous.port, rendezvous.join_timeout)
 
 
-def join(rendezvous: Rendezvous, rank: int) -> None:
+def join(rendezvous: Rendezvous, place: tuple[int, TorchRank]) -> None:
     from shoal._net.handshake import connect
 
     global _owner
-    own, first = rendezvous.peers[rank], rendezvous.peers[0]
+    (rank, own), first = place, rendezvous.first
     try:
         connect(first.address, rendezvous.port).close()  # torch would try again and again, and name nobody
     except Unreachable as error:
@@ -81,7 +80,7 @@ def join(rendezvous: Rendezvous, rank: int) -> None:
         store = _stores.get(rendezvous.key) or open_store(
             first.address, rendezvous.port, rendezvous.join_timeout
         )
-        _groups[rendezvous.key], _owner = _group_of(store, rendezvous, rank), os.getpid()
+        _groups[rendezvous.key], _owner = _group_of(store, rendezvous, rank, own.address), os.getpid()
     except RuntimeError as error:
         where = in_words(first.address, rendezvous.port)
         raise Error(f"{own} was given {where}, and could not join the torch group: {error}") from error
@@ -102,14 +101,14 @@ def _global_ranks() -> dict[ProcessGroup, dict[int, int]]:
     return _world.pg_group_ranks
 
 
-def _group_of(store: Store, rendezvous: Rendezvous, rank: int) -> ProcessGroup:
+def _group_of(store: Store, rendezvous: Rendezvous, rank: int, address: str) -> ProcessGroup:
     from torch._C._distributed_c10d import PrefixStore
 
-    own_store, size = PrefixStore("backend", store), len(rendezvous.peers)
+    own_store, size = PrefixStore("backend", store), rendezvous.size
     if rendezvous.backend == "gloo":
         # Gloo keeps the time-out with which it connected for every send and recv. So a first backend shows,
         # within the shorter one, that all can connect. It lives until every rank is past that.
-        place = rank, size, rendezvous.peers[rank].address
+        place = rank, size, address
         _trial = gloo_backend(PrefixStore("trial", store), *place, rendezvous.join_timeout)
         backend, devices = gloo_backend(own_store, *place, rendezvous.timeout), ["cpu", "cuda"]
     else:

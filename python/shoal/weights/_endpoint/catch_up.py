@@ -37,16 +37,16 @@ class CaughtUp(Exception):
     """Cancels the calls that would have brought in the source."""
 
 
-def note_restart(setup: Setup, rank: int) -> None:
+def note_restart(setup: Setup, own: Description) -> None:
     """Says which weights a restarted worker lacks, so that any channel that has them can bring them."""
     state.hosted_actor(setup.guests[1]).unusable_weights.pop(state.Restarted(setup.channel), None)
-    _refuse_calls(setup, rank, state.NOT_CAUGHT_UP)
+    _refuse_calls(setup, own, state.NOT_CAUGHT_UP)
 
 
 def report_state(setup: Setup, ranks: ChannelRanks, restarted: set[int]) -> TargetState:
     assert ranks.target is not None
     target = state.hosted_actor(setup.guests[1])
-    names = _names_of(_receivers_of(setup)[ranks.target])
+    names = _names_of(receivers_of(setup)[ranks.target])
     lacks_weights = ranks.target in restarted or not target.unusable_weights.keys().isdisjoint(names)
     # To its peers, a target is a source with the same weights function.
     as_peer = setup._replace(
@@ -72,13 +72,14 @@ def copy_from_peers(
     if (ends := steps.spare_ends.pop(setup.channel, None)) is None:
         raise Error("the channel is closed")
     assert ranks.target is not None
-    groups = _by_layout(states, _receivers_of(setup))
+    receivers = receivers_of(setup)
+    groups = _by_layout(states, receivers)
     try:
         for provider, lagging in groups:
             if provider and ranks.target in [target.rank for target in (provider, *lagging)]:
                 _copy(setup, ends, ranks.target, [provider, *lagging], series)
             elif not has_source and ranks.target in [target.rank for target in lagging]:
-                _refuse_calls(setup, ranks.target, _NO_SOURCE)
+                _refuse_calls(setup, receivers[ranks.target], _NO_SOURCE)
     finally:
         ends.close()
     return all(provider for provider, _ in groups)
@@ -107,7 +108,7 @@ def push_from_source(
         ranks.target is not None
         and state.NOT_CAUGHT_UP in state.hosted_actor(setup.guests[1]).unusable_weights.values()
     ):
-        _refuse_calls(setup, ranks.target, _NO_SOURCE)
+        _refuse_calls(setup, receivers_of(setup)[ranks.target], _NO_SOURCE)
 
 
 def _by_layout(
@@ -129,7 +130,7 @@ def _by_layout(
 
 def _copy(setup: Setup, ends: Ends, rank: int, states: list[TargetState], series: int) -> None:
     """From the first of these to the others."""
-    everyone = _receivers_of(setup)
+    everyone = receivers_of(setup)
     places = [ChannelRanks(0, None), *(ChannelRanks(None, index) for index in range(len(states) - 1))]
     giver, *takers = (  # one copy is not worth forming a group
         dataclasses.replace(everyone[target.rank], transport=None, abilities=Abilities()) for target in states
@@ -144,9 +145,8 @@ def _copy(setup: Setup, ends: Ends, rank: int, states: list[TargetState], series
     steps.run(ends, steps.round_of(series, is_new_version=False))
 
 
-def _refuse_calls(setup: Setup, rank: int, reason: str) -> None:
-    names = _names_of(_receivers_of(setup)[rank])
-    state.hosted_actor(setup.guests[1]).unusable_weights |= dict.fromkeys(names, reason)
+def _refuse_calls(setup: Setup, own: Description, reason: str) -> None:
+    state.hosted_actor(setup.guests[1]).unusable_weights |= dict.fromkeys(_names_of(own), reason)
 
 
 def is_as_pushed(ends: Ends, given: Any) -> bool:
@@ -165,7 +165,7 @@ def is_as_pushed(ends: Ends, given: Any) -> bool:
     return bool(shards) and digests_of(list(shards.values())) == [digests[name] for name in shards]
 
 
-def _receivers_of(setup: Setup) -> list[Description]:
+def receivers_of(setup: Setup) -> list[Description]:
     receivers: list[Description] = pickle.loads(setup.descriptions)[1]
     return receivers
 

@@ -1,5 +1,6 @@
 """A channel between two meshes, as the process that pushes sees it."""
 
+import operator
 import pickle
 from collections.abc import Callable, Collection
 from typing import Any
@@ -22,6 +23,8 @@ from .steps import Outcome
 
 _PUSH_STEP = f"{steps.__name__}:{steps.push.__name__}"  # by name, so that the call needs no pickler
 
+few_readers = 64  # of all ranks' results, unless a test lowers it
+
 
 class _Ranks:
     """The workers of both sides, sources first, as the ranks of one call."""
@@ -35,7 +38,9 @@ class _Ranks:
         }
         for rank, worker in enumerate(target._workers):
             places[worker] = ChannelRanks(places.get(worker, ChannelRanks(None, None)).source, rank)
-        places = {worker: ranks for worker, ranks in places.items() if among is None or worker in among}
+        if among is not None:
+            chosen = set(among)
+            places = {worker: ranks for worker, ranks in places.items() if worker in chosen}
         self.by_worker = each(list(places.values()))
         self._mesh = Mesh[Any](
             target._runtime, target.name, {"rank": len(places)}, list(places), target._actor, 0
@@ -47,12 +52,27 @@ class _Ranks:
     def call(self, label: str, step: Callable[..., Any], *args: Any, sources: int = 0) -> _core.Call:
         return self.remote(label, sources=sources).send((step, *args), {})
 
+    def after(self, call: _core.Call) -> After:
+        """All its results, for these ranks' next call.
+
+        The driver would send them to each host by itself. So for many ranks, the first makes one value of
+        them, which the hosts pass on.
+        """
+        if len(self._mesh) <= few_readers:
+            return _after(call)
+        first = calls.RemoteMethod(
+            self._mesh[0], "prepare_push", _core.CallKind.push, awaits_only_pushes=True
+        )
+        gathered = first.send_and_forget(steps.gather, _after(call))
+        gathered.hush()  # the call that it feeds fails with it
+        return After(Future(gathered, operator.itemgetter(0)))
+
     def catch_up_step(
         self, step: Callable[..., Any], *args: Any, sources: int = 0, awaits_only_pushes: bool = True
-    ) -> After:
+    ) -> _core.Call:
         """A step of catching up. If it fails, the targets go on refusing calls."""
         remote = self.remote("push", sources=sources, awaits_only_pushes=awaits_only_pushes)
-        return _after(remote.send_and_forget(step, *args))
+        return remote.send_and_forget(step, *args)
 
 
 class _SnapshotPush(Future[Report]):
@@ -77,8 +97,9 @@ class MeshChannel(Channel):
         self._last_push: _core.Call | None = None
         self._ranks = _Ranks(source, target)
         self._push = self._ranks.remote("push", sources=len(source))
-        self._send_snapshot = _Ranks(None, source).remote("snapshot", sources=len(source))
-        self._take_snapshot = _Ranks(None, target).remote("push", sources=len(target), needs=source._workers)
+        self._sources, self._targets = _Ranks(None, source), _Ranks(None, target)
+        self._send_snapshot = self._sources.remote("snapshot", sources=len(source))
+        self._take_snapshot = self._targets.remote("push", sources=len(target), needs=source._workers)
 
     def push(self, version: int | None = None) -> Future[Report]:
         named = checked_version(version)
@@ -112,9 +133,10 @@ class MeshChannel(Channel):
     def _push_snapshot(self, arguments: tuple[Any, ...], version: int) -> _core.Call:
         """A source that waited in its own queue for the last push could hold up a target that calls it."""
         last = self._last_push
-        turn = _after(last) if last and not last.wait(0) else None
+        turn = self._sources.after(last) if last and not last.wait(0) else None
         sent = self._send_snapshot.send((steps.send_snapshot, *arguments, version, turn), {})
-        self._last_push = self._take_snapshot.send((steps.take_snapshot, *arguments, _after(sent)), {})
+        step = steps.take_snapshot, *arguments, self._targets.after(sent)
+        self._last_push = self._take_snapshot.send(step, {})
         return self._last_push
 
     def _end(self) -> None:
@@ -132,9 +154,11 @@ class MeshChannel(Channel):
         return self._wait_in_each_source(steps.wait_for_snapshot, self._setup.channel)
 
     def _note_restart(self, restarted: Collection[int]) -> None:
+        receivers = catch_up.receivers_of(self._setup)
+        brief = self._setup._replace(descriptions=b"")  # or each call would grow with the ranks
         for rank in self._ranks_of(restarted):
             remote = calls.RemoteMethod(self._target[rank], "push", _core.CallKind.push)
-            remote.send_and_forget(catch_up.note_restart, self._setup, rank)
+            remote.send_and_forget(catch_up.note_restart, brief, receivers[rank])
 
     def _catch_up(self, restarted: Collection[int], living: Collection[tuple[int, int]]) -> None:
         """None of these calls waits for the targets' async ones, which may never end."""
@@ -143,20 +167,23 @@ class MeshChannel(Channel):
         has_source = all((worker, source._guest) in living for worker in source._workers)
         peers = _Ranks(None, target, workers)
         states = peers.catch_up_step(catch_up.report_state, setup, peers.by_worker, self._ranks_of(restarted))
-        arguments = setup, peers.by_worker, states, new_series(), has_source
-        copies = peers.catch_up_step(catch_up.copy_from_peers, *arguments, sources=1)
+        of_copy = setup, peers.by_worker, peers.after(states), new_series(), has_source
+        copies = peers.catch_up_step(catch_up.copy_from_peers, *of_copy, sources=1)
         if not has_source:
             return
-        turn = _Ranks(None, target, [min(restarted)]).catch_up_step(catch_up.stop_if_caught_up, copies)
-        turn.future._call.hush()
+        turn = _Ranks(None, target, [min(restarted)]).catch_up_step(
+            catch_up.stop_if_caught_up, _after(copies)
+        )
+        turn.hush()
         turn = _Ranks(source, target, source._workers).catch_up_step(
-            catch_up.wait, turn, awaits_only_pushes=False
+            catch_up.wait, _after(turn), awaits_only_pushes=False
         )
         everyone = _Ranks(source, target, workers.union(source._workers))
-        located = everyone.catch_up_step(catch_up.locate_source, setup, everyone.by_worker, turn)
-        everyone.catch_up_step(
-            catch_up.push_from_source, setup, everyone.by_worker, located, new_series(), sources=len(source)
+        located = everyone.catch_up_step(
+            catch_up.locate_source, setup, everyone.by_worker, everyone.after(turn)
         )
+        arguments = setup, everyone.by_worker, everyone.after(located), new_series()
+        everyone.catch_up_step(catch_up.push_from_source, *arguments, sources=len(source))
 
     def _ranks_of(self, workers: Collection[int]) -> set[int]:
         return {rank for rank, worker in enumerate(self._target._workers) if worker in workers}
@@ -203,7 +230,7 @@ def _after(call: _core.Call) -> After:
 
 
 def _locate(ranks: _Ranks, setup: Setup) -> After:
-    return _after(ranks.call("prepare_push", steps.locate, setup, ranks.by_worker))
+    return ranks.after(ranks.call("prepare_push", steps.locate, setup, ranks.by_worker))
 
 
 def _restarts_in(mesh: Mesh[Any]) -> int:

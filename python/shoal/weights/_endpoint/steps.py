@@ -75,6 +75,10 @@ def locate(setup: Setup, ranks: ChannelRanks) -> EndAddress:
     return ends_of(setup, ranks).address()
 
 
+def gather(results: list[object]) -> list[object]:
+    return results
+
+
 def meet(channel: str, addresses: list[EndAddress]) -> None:
     _planned(channel).meet(addresses)
 

@@ -9,7 +9,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal._errors import Unreachable
@@ -54,18 +54,21 @@ class Bootstrap:
 
     def gather(self, value: Any) -> dict[int, Any]:
         """Every end's, once all have given theirs."""
-        if self.own != self.first:
-            self._send(value)
-            return dict(self._receive()[self.first])
-        values = self._receive() | {self.own: value}
-        self._send(list(values.items()))
-        return values
+        return dict(self._combine(value, lambda values: list(values.items())))
+
+    def all_of(self, value: bool) -> bool:
+        """As `gather`, for whether it is true at every end."""
+        return bool(self._combine(value, lambda values: all(values.values())))
+
+    def of_first(self, value: Any) -> Any:
+        """As `gather`, for the first end's."""
+        return self._combine(value, lambda values: values[self.first])
 
     def address(self) -> str:
         """At which the others can reach this end. All must ask together."""
         addresses = [str(one.getsockname()[0]) for one in self._sockets.values()]
         own = min(addresses, key=_is_loopback)
-        of_first = str(self.gather(own)[self.first])
+        of_first = str(self.of_first(own))
         return of_first if _is_loopback(own) else own
 
     def check(self) -> None:
@@ -77,6 +80,14 @@ class Bootstrap:
         vars(self).pop("_wait", None)  # which refers back to this
         if has_failed:
             close_all(self._sockets)
+
+    def _combine(self, value: Any, combine: Callable[[dict[int, Any]], Any]) -> Any:
+        """In the first end, so that it need not send each of the others all values."""
+        if self.own != self.first:
+            self._send(value)
+            return self._receive()[self.first]
+        self._send(combined := combine(self._receive() | {self.own: value}))
+        return combined
 
     def _purpose(self, caller: int) -> str:
         return f"weights {self._name} {caller} to first"

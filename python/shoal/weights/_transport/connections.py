@@ -6,6 +6,7 @@ Receivers dial: each sender, and the receiver that forwards to them.
 from __future__ import annotations
 
 import os
+import resource
 import socket
 import threading
 import time
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
+
+_FEW_PEERS = 64  # which fit under any usual limit on open files
 ENCRYPT_VARIABLE = "SHOAL_ENCRYPT_WEIGHTS"
 
 
@@ -90,6 +93,7 @@ class PeerConnections:
         to_admit: Mapping[int, tuple[Description, str]],
     ) -> None:
         self._own = own
+        _allow_sockets(own, len(to_dial) + len(to_admit))
         self.listen_for([end for end, _ in (*to_dial.values(), *to_admit.values())])
         with self._lock:
             self._copier, self._to_dial = make_connections(), dict(to_dial)
@@ -128,7 +132,7 @@ class PeerConnections:
         closed = [
             peer for peer, was_heard in self._copier.closed_connections() if waited is None or not was_heard
         ]
-        for peer in filter(self._to_dial.__contains__, closed):
+        for peer in filter(set(closed).__contains__, self._to_dial):
             self._dial(peer, waited or 0)
         if waited and closed and not self._to_dial:
             self._probe(next(end for end, peer in self._to_admit.values() if peer == closed[0]), waited)
@@ -234,6 +238,19 @@ class PeerConnections:
             f"{self._own}{here} cannot reach {end.label} at {error}. No weights were written. "
             "If it has not ended, and its host is up, look for a firewall."
         )
+
+
+def _allow_sockets(own: str, peers: int) -> None:
+    """The soft limit is often 1,024, and an external transport takes further sockets for each peer."""
+    if peers <= _FEW_PEERS:
+        return
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if peers >= hard:
+        raise Error(
+            f"{own} needs a socket for each of {peers} ends on other hosts, but may have only {hard} open "
+            "files. Raise `ulimit -Hn`."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _host() -> str:

@@ -46,7 +46,7 @@ class NixlAgent:
     def begin(self, push: Round, wait: Wait, staging_bytes: int) -> torch.Tensor:
         self._wait = wait
         self._bootstrap.begin(push, wait)
-        if not all(self._bootstrap.gather(self._agent is not None).values()):
+        if not self._bootstrap.all_of(self._agent is not None):
             self._drop()
             with _failures():
                 self._make(staging_bytes)
@@ -81,7 +81,7 @@ class NixlAgent:
 
     def finish(self) -> None:
         """An end that closed now could lose its last word to a peer."""
-        self._bootstrap.gather(None)
+        self._bootstrap.all_of(True)
 
     def end(self, has_failed: bool) -> None:
         self._wait = None

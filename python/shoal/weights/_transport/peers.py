@@ -59,7 +59,9 @@ class Peers:
                 far.append(self._peer(end, rank, choice.is_external, hop, is_near))
         self.near = {rank for rank, choice in self.chosen.items() if choice.name in WITHIN_A_HOST}
 
-        to_dial, to_admit = ({}, remote) if part.is_sender else (remote, {})
+        # Receivers begin at different senders, since a listener takes only so many callers at once.
+        in_turn = sorted(remote, key=lambda peer: (peer - part.index) % len(far))
+        to_dial, to_admit = ({}, remote) if part.is_sender else ({peer: remote[peer] for peer in in_turn}, {})
         before, after = (None, None) if part.is_sender else choices.neighbours(part.index)
         upstream, downstream = (None if rank is None else receivers[rank] for rank in (before, after))
         if upstream:

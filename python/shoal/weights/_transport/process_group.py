@@ -166,8 +166,7 @@ class OwnGroups(_Groups):
         self._bootstrap, self._has_forwarders = bootstrap, topology.has_forwarders
         self._ranks = {
             number: {end: rank for rank, end in enumerate(ends)}
-            for number, ends in enumerate(topology.groups)
-            if bootstrap.own in ends
+            for number, ends in topology.groups_of(bootstrap.own).items()
         }
         self._store: Any = None  # in the first end
         weakref.finalize(self, _close, self._groups, os.getpid())
@@ -177,7 +176,7 @@ class OwnGroups(_Groups):
         # Before the others hear from this end, so that a full GPU stops the push with nothing written.
         staging = torch.empty(staging_bytes, dtype=torch.uint8, device=self._device)
         self._bootstrap.begin(push, wait)
-        if not all(self._bootstrap.gather(bool(self._groups)).values()):
+        if not self._bootstrap.all_of(bool(self._groups)):
             self._abort()
             self._form()
         return staging
@@ -185,7 +184,7 @@ class OwnGroups(_Groups):
     def finish(self) -> None:
         """A forwarding receiver that closed its end now could lose what it has just passed on."""
         if self._has_forwarders:
-            self._bootstrap.gather(None)
+            self._bootstrap.all_of(True)
 
     def end(self, has_failed: bool) -> None:
         self._wait = None
@@ -204,7 +203,7 @@ class OwnGroups(_Groups):
         if bootstrap.own == bootstrap.first:
             self._store = serve_store(address, 0, timeouts.GROUP_FORMING)
             invitation = address, self._store.port, os.urandom(16).hex()
-        host, port, key = bootstrap.gather(invitation)[bootstrap.first]
+        host, port, key = bootstrap.of_first(invitation)
         groups: dict[int, Any] = {}  # not yet this end's, since a job that was given up may still go on
         began = time.monotonic()
 
@@ -227,7 +226,7 @@ class OwnGroups(_Groups):
             self._run(join, check)
         finally:
             self._groups.update(groups)
-        bootstrap.gather(None)
+        bootstrap.all_of(True)
 
 
 def device_for(name: str, gpu: int | None) -> torch.device:

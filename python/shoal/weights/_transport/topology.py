@@ -3,7 +3,9 @@
 Ends are numbered with the senders first, and then the receivers.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from .._plan.description import Description, Side
 
@@ -23,53 +25,91 @@ class Topology:
         self.ends = {
             number: end for number, end in enumerate([*senders, *receivers]) if end and _takes_part(end)
         }
+        self._layouts, self._hosts = layouts, hosts
         givers = [number for number in self.ends if number < self.senders]
         # By host, so that a chain enters each host once.
         takers = sorted((number for number in self.ends if number >= self.senders), key=hosts.__getitem__)
-        is_split = not is_all and not {hosts[end] for end in givers}.isdisjoint(map(hosts.get, takers))
+        of_takers = {hosts[taker] for taker in takers}
+        is_split = not is_all and not of_takers.isdisjoint(hosts[giver] for giver in givers)
         by_host: dict[int | None, list[int]] = {}
         for giver in givers:
             by_host.setdefault(hosts[giver] if is_split else None, []).append(giver)
 
-        self.groups: list[list[int]] = []
-        self.group_of: dict[int, int] = {}  # by source
-        self._chains: list[dict[int, list[int]]] = []  # by group and layout
-        for host, some in by_host.items():
-            if elsewhere := [taker for taker in takers if hosts[taker] != host]:
-                self.group_of |= dict.fromkeys(some, len(self.groups))
-                self.groups.append(some + elsewhere)
-                self._chains.append({})
-                for taker in elsewhere:
-                    self._chains[-1].setdefault(layouts[taker - self.senders], []).append(taker)
-        self.ends = {number: self.ends[number] for number in sorted(set().union(*self.groups))}
-        self.has_forwarders = any(len(chain) > 1 for chains in self._chains for chain in chains.values())
+        # A group is known by the host whose receivers it lacks. Together they can be as large as hosts times
+        # receivers, so they are listed only for an end that uses them.
+        self._givers = {host: some for host, some in by_host.items() if not of_takers <= {host}}
+        self._lacked = list(self._givers)
+        self._takers = [taker for taker in takers if self._has_group_without(hosts[taker])]
+        self._chains: dict[int, dict[int, list[int]]] = {}  # by group and layout
+        self.group_of = {giver: group for group, some in enumerate(self._givers.values()) for giver in some}
+        self.ends = {number: self.ends[number] for number in sorted([*self.group_of, *self._takers])}
+
+    def groups_of(self, end: int) -> dict[int, list[int]]:
+        """The ends of each group that this one is in, by its number."""
+        if end < self.senders:
+            groups = [self.group_of[end]]
+        else:
+            groups = [group for group, host in enumerate(self._lacked) if host != self._hosts[end]]
+        return {group: self._givers[self._lacked[group]] + self._takers_in(group) for group in groups}
 
     def chain(self, source: int, layout: int) -> list[int]:
         """The source comes first."""
-        return [source, *self._chains[self.group_of[source]].get(layout, ())]
+        if (group := self.group_of[source]) not in self._chains:
+            chains = self._chains[group] = {}
+            for taker in self._takers_in(group):
+                chains.setdefault(self._layouts[taker - self.senders], []).append(taker)
+        return [source, *self._chains[group].get(layout, ())]
+
+    @functools.cached_property
+    def has_forwarders(self) -> bool:
+        return bool(self._two_in_a_group({end: self._layouts[end - self.senders] for end in self._takers}))
 
     def why_not_nccl(self) -> str:
         """Empty if NCCL can serve them."""
         holders = {end.abilities.nccl_version: end.label for end in self.ends.values()}
         if len(holders) > 1:  # it refuses even another patch release
             return " and ".join(f"{label} has NCCL {version}" for version, label in holders.items())
-        for group in self.groups:
-            if pair := self._two_with_one({end: self.ends[end].abilities.gpu_id for end in group}):
-                return f"{pair} share a GPU"
+        if pair := self._two_in_a_group({at: end.abilities.gpu_id for at, end in self.ends.items()}):
+            return f"{pair} share a GPU"
         # One's wait for the device would include the other's message, whose reader may be waiting likewise.
-        if pair := self._two_with_one({at: (end.site.host, end.address[0]) for at, end in self.ends.items()}):
-            return f"{pair} share a process"
+        processes = {at: (end.site.host, end.address[0]) for at, end in self.ends.items()}
+        for pair in _pairs_with_one(processes):
+            return f"{self._names_of(*pair)} share a process"
         for end in self.ends.values():  # and so might its actor's collectives
             if end.abilities.is_in_background:
                 return f"{end.label} pushes a snapshot while it goes on using its GPU"
         return ""
 
-    def _two_with_one(self, keys: Mapping[int, object]) -> str:
-        firsts: dict[object, int] = {}
-        for end, key in keys.items():
-            if (first := firsts.setdefault(key, end)) != end:
-                return f"{self.ends[first].label} and {self.ends[end].label}"
+    def _takers_in(self, group: int) -> list[int]:
+        return [taker for taker in self._takers if self._hosts[taker] != self._lacked[group]]
+
+    def _has_group_without(self, *hosts: int) -> bool:
+        """Whether the senders of some group are on none of these."""
+        return any(host not in hosts for host in self._lacked)
+
+    def _two_in_a_group(self, keys: Mapping[int, object]) -> str:
+        for first, second in _pairs_with_one(keys):
+            if second < self.senders:
+                share_one = self.group_of[first] == self.group_of[second]
+            elif first < self.senders:
+                share_one = self._lacked[self.group_of[first]] != self._hosts[second]
+            else:
+                share_one = self._has_group_without(self._hosts[first], self._hosts[second])
+            if share_one:
+                return self._names_of(first, second)
         return ""
+
+    def _names_of(self, first: int, second: int) -> str:
+        return f"{self.ends[first].label} and {self.ends[second].label}"
+
+
+def _pairs_with_one(keys: Mapping[int, object]) -> Iterator[tuple[int, int]]:
+    """The ends that have the same key, with a sender before a receiver."""
+    alike: dict[object, list[int]] = {}
+    for end in sorted(keys):
+        alike.setdefault(keys[end], []).append(end)
+    for ends in alike.values():
+        yield from itertools.combinations(ends, 2)
 
 
 def _takes_part(end: Description) -> bool:

@@ -34,6 +34,7 @@ class Coordinator:
         self._push: Push | None = None
         self._transfer: Transfer | None = None
         self._sources: set[int] = set()  # the living workers that have pushed
+        self._source_of: dict[int, int] = {}  # the last to push, by rank
         self._is_closing = False
         self._next_tick = 0.0
         self._handlers = {
@@ -123,8 +124,9 @@ class Coordinator:
         if self._is_closing and not only_if_needed:
             reply(Error("the channel is closed"))
             return
-        if worker not in self._sources:
+        if (earlier := self._source_of.get(rank)) != worker and earlier in self._sources:
             self._look_for_dead_sources()  # such as the one that it replaces
+        self._source_of[rank] = worker
         if self._push and self._push.series != series:
             self._abandon(self._push, "a rank of its source has ended")
         push = self._push or Push(series, self.roster, self._catch_up, time.monotonic())

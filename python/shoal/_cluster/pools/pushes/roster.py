@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import pickle
 
+from shoal import _core
+from shoal._serde.pickling import Pickler
 from shoal.weights._endpoint.pool import member as steps
 from shoal.weights._endpoint.pool.channel import PoolChannel
 from shoal.weights._endpoint.pool.protocol import TARGET
 
+from ..shared_answer import SharedAnswer
 from .plans import Plans
-from .target import UNUSABLE, FedPool, Reply, Stage, Target
+from .target import UNUSABLE, FedPool, Reply, Stage, Target, step_name
 
 
 class Roster:
@@ -21,7 +24,8 @@ class Roster:
         self.by_worker: dict[int, Target] = {}
         self.is_connecting = True
         self.misfit = ""  # why a member cannot join, while that can still fail connect()
-        self._pickled_setup = pickle.dumps(self._setup)
+        self._pickled_setup = SharedAnswer(pickle.dumps(self._setup))
+        self._joining: dict[bool, _core.Blob] = {}  # a call's arguments, by whether the member lacks weights
 
     def add(self, index: int, workers: list[int]) -> None:
         version, runtime = UNUSABLE if self.version else 0, self.channel._source._runtime
@@ -29,7 +33,11 @@ class Roster:
             self.pool, runtime, self._setup.channel, index, workers, version
         )
         self.by_worker |= dict.fromkeys(workers, target)
-        target.call(steps.join, self.pool.pool, self._pickled_setup, version == UNUSABLE)
+        # They describe every source, so all members share one copy.
+        if (lacks_weights := version == UNUSABLE) not in self._joining:
+            arguments = step_name(steps.join), self.pool.pool, self._pickled_setup.value, lacks_weights
+            self._joining[lacks_weights] = Pickler(runtime).pack((arguments, {}))
+        target.call_packed(self._joining[lacks_weights])
 
     def remove(self, index: int) -> Target:
         target = self.targets.pop(index)
@@ -65,8 +73,11 @@ class Roster:
     def on_setup(self, worker: int, reply: Reply) -> None:
         reply(self._pickled_setup)
 
-    def on_plan(self, worker: int, reply: Reply, key: int, is_sender: bool) -> None:
-        reply(self.plans.part_of(key, worker, is_sender))
+    def on_plan(self, worker: int, reply: Reply, key: int) -> None:
+        reply(self.plans.descriptions_in(key))
+
+    def on_index(self, worker: int, reply: Reply, key: int, is_sender: bool) -> None:
+        reply(self.plans.index_in(key, worker, is_sender))
 
     def on_introduce(self, worker: int, role: str, description: bytes) -> None:
         self.plans.introduce(worker, role, description)

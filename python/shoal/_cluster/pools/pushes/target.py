@@ -68,10 +68,10 @@ class Target:
         self._waiting: dict[int, Reply] = {}  # ranks that do nothing until they hear what is next
 
     def call(self, step: Callable[..., object], *args: Any, route: _core.Route | None = None) -> None:
-        name = f"{steps.__name__}:{step.__name__}"
-        call = submit(self._runtime, route or self._route, name, *args)
-        call.abandon(forgive=True)
-        call.hush()  # it fails only with its worker
+        _forget(submit(self._runtime, route or self._route, step_name(step), *args))
+
+    def call_packed(self, arguments: _core.Blob) -> None:
+        _forget(self._route.submit(arguments, [], [], 0))
 
     def run(self, step: str, *args: Any, route: _core.Route | None = None) -> None:
         self.call(steps.run, self._channel, step, *args, route=route)
@@ -198,3 +198,12 @@ class Target:
         if admission is not self.admission:
             self.admission = admission
             self._pool.review(self.index)
+
+
+def step_name(step: Callable[..., object]) -> str:
+    return f"{steps.__name__}:{step.__name__}"
+
+
+def _forget(call: _core.Call) -> None:
+    call.abandon(forgive=True)
+    call.hush()  # it fails only with its worker

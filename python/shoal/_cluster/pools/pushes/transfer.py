@@ -105,7 +105,8 @@ class Transfer:
             for target in self.takers:
                 target.patience = max(1, target.patience // 2)
         if not (self.culprits or self.feeders_error or self._is_explained):
+            error = max((outcome.error for outcome in self.outcomes), default="")
             for target in self.takers:
                 if target.stage is Stage.READY:
-                    target.blame(max(outcome.error for outcome in self.outcomes))
+                    target.blame(error)
                     self.culprits.add(target)

@@ -9,6 +9,7 @@ from shoal._errors import Error
 from shoal._util import timeouts
 from shoal.weights._endpoint.pool.protocol import SOURCE
 
+from ..shared_answer import SharedAnswer
 from .catch_up import CatchUp
 from .roster import Roster
 from .target import Reply, Stage
@@ -19,19 +20,20 @@ Condition = Callable[[float], object]
 
 class Waits:
     def __init__(self, roster: Roster, catch_up: CatchUp) -> None:
-        self.pending: dict[Reply, Condition] = {}
+        # A source's ranks share a condition, so that it is looked at once for all of them.
+        self.pending: dict[Condition, list[Reply]] = {}
         self._roster, self._catch_up = roster, catch_up
+        self._drains_until = 0.0
         self._verifying: tuple[int, dict[int, int]] = 0, {}  # a series, and its workers so far, by rank
 
     def advance(self, now: float) -> None:
-        for reply, condition in list(self.pending.items()):
+        for condition in list(self.pending):
             if (answer := condition(now)) is not None:
-                del self.pending[reply]
-                reply(answer)
+                self._answer(condition, answer)
 
     def close(self) -> None:
-        while self.pending:
-            self.pending.popitem()[0](Error("the channel is closed"))
+        for condition in list(self.pending):
+            self._answer(condition, Error("the channel is closed"))
 
     def on_connect(self, worker: int, reply: Reply) -> None:
         """One member shows that the weights fit. The others get a little longer, and may also join later."""
@@ -46,38 +48,37 @@ class Waits:
             roster.is_connecting = now < until
             return None if roster.is_connecting else True
 
-        self.pending[reply] = outcome
+        self.pending[outcome] = [reply]
 
     def on_drain(self, worker: int, reply: Reply) -> None:
         """Of a source that is to stop, whose snapshot may be the only copy."""
-        until = time.monotonic() + timeouts.SLOW_MEMBERS
-
-        def outcome(now: float) -> object:
-            needy = [one for one in self._roster.held() if now < until or one.is_due_a_transfer()]
-            return None if self._catch_up.snapshot and needy else True
-
-        self.pending[reply] = outcome
+        self._drains_until = time.monotonic() + timeouts.SLOW_MEMBERS
+        self.pending.setdefault(self._drained, []).append(reply)
 
     def on_settle(self, worker: int, reply: Reply, series: int, rank: int) -> None:
         """Of a source that is to verify, and so cannot push. It gets a plan, and the members' workers."""
-        roster = self._roster
         if series != self._verifying[0]:
+            self._answer(self._settled, Error("a rank of its source has ended"))
             self._verifying = series, {}
-        ranks = self._verifying[1]
-        ranks[rank] = worker
+        self._verifying[1][rank] = worker
+        self.pending.setdefault(self._settled, []).append(reply)
 
-        def outcome(now: float) -> object:
-            if series != self._verifying[0]:
-                return Error("a rank of its source has ended")
-            if unfed := self._catch_up.unfed:
-                index = min(target.index for target in unfed)
-                return Error(f"member {index} lacks version {roster.version}, and no peer can give it that")
-            targets = roster.targets.values()
-            is_settled = targets and all(one.has_joined and one.stage is Stage.SERVING for one in targets)
-            if not is_settled or len(ranks) < len(roster.channel._source):
-                return None
-            return roster.plans.plan_from([ranks[rank] for rank in sorted(ranks)], SOURCE), list(
-                roster.by_worker
-            )
+    def _drained(self, now: float) -> object:
+        needy = [one for one in self._roster.held() if now < self._drains_until or one.is_due_a_transfer()]
+        return None if self._catch_up.snapshot and needy else True
 
-        self.pending[reply] = outcome
+    def _settled(self, now: float) -> object:
+        roster, ranks = self._roster, self._verifying[1]
+        if unfed := self._catch_up.unfed:
+            index = min(target.index for target in unfed)
+            return Error(f"member {index} lacks version {roster.version}, and no peer can give it that")
+        targets = roster.targets.values()
+        is_settled = targets and all(one.has_joined and one.stage is Stage.SERVING for one in targets)
+        if not is_settled or len(ranks) < len(roster.channel._source):
+            return None
+        plan = roster.plans.plan_from([ranks[rank] for rank in sorted(ranks)], SOURCE)
+        return SharedAnswer((plan, list(roster.by_worker)))
+
+    def _answer(self, condition: Condition, answer: object) -> None:
+        for reply in self.pending.pop(condition, ()):
+            reply(answer)

@@ -51,8 +51,8 @@ class Participant:
     def follow(self, plan: int) -> None:
         if plan == self._plan:
             return
-        index, descriptions = self._ask("plan", plan, self._end._is_sender)
-        senders, receivers = pickle.loads(descriptions)
+        index = self._ask("index", plan, self._end._is_sender)
+        senders, receivers = pickle.loads(self._ask("plan", plan))
         ranks = ChannelRanks(index, None) if self.ends.sender else ChannelRanks(None, index)
         self._plan = self._meeting = 0
         if faults := self.ends.plan(senders, receivers, ranks, senders[0].label):
@@ -87,7 +87,7 @@ class Participant:
         return Outcome(order.series, "", "", False, report.bytes_moved, tuple(report.transports.items()))
 
     def _ask(self, verb: str, *args: Any) -> Any:
-        if not (answer := self.coordinator.ask(verb, *args)):
+        if (answer := self.coordinator.ask(verb, *args)) is None or answer is False:
             raise PeerFailed(_GIVEN_UP)
         return answer
 
