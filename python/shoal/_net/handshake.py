@@ -56,6 +56,8 @@ def connect(address: str, port: int, source: str | None = None) -> Connection:
     try:
         peer.settimeout(CONNECT_SECONDS)
         if source:
+            # Otherwise bind() takes a port for this socket alone, and a host has only about 28,000.
+            peer.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             peer.bind((source, 0))
         peer.connect((address, port))
     except OSError as error:

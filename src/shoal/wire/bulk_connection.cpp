@@ -56,10 +56,8 @@ void BulkConnection::watch(sys::Poller& poller) const { stream_.watch(poller, ha
 
 void BulkConnection::move() {
   stream_.flush();
-  constexpr int kMessagesAtOnce = 8;
-  int received = 0;
-  while (received < kMessagesAtOnce && receive_one()) ++received;
-  has_more_ = received == kMessagesAtOnce;
+  constexpr int kMessagesAtOnce = 8;  // so that the object manager's other connections get theirs
+  for (int received = 0; received < kMessagesAtOnce && receive_one();) ++received;
   forward_some();
   for (int sent = 0; sent < kMessagesAtOnce && send_one();) ++sent;
   forward_some();

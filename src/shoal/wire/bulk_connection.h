@@ -68,8 +68,8 @@ class BulkConnection : public std::enable_shared_from_this<BulkConnection> {
   [[nodiscard]] bool is_idle() const { return asked_.empty() && !owes_answers() && !has_unsent(); }
   [[nodiscard]] bool is_closing() const { return is_closing_; }
   [[nodiscard]] bool has_closed() const { return has_last_question_ && is_idle(); }
-  // The last move() stopped to give other connections their turn.
-  [[nodiscard]] bool has_more() const { return has_more_; }
+  // Its bytes were changed on their way.
+  [[nodiscard]] bool is_damaged() const { return !stream_.trouble().empty(); }
   [[nodiscard]] Time last_used() const { return last_used_; }
   [[nodiscard]] int fd() const { return stream_.fd(); }
   void watch(sys::Poller& poller) const;
@@ -124,7 +124,6 @@ class BulkConnection : public std::enable_shared_from_this<BulkConnection> {
   std::string trouble_;  // with the part that is being received
   Time last_used_ = Clock::now();
   bool forwarded_go_next_ = false;
-  bool has_more_ = false;
   bool is_closing_ = false;
   bool has_last_question_ = false;  // of the other end's
 };

@@ -116,8 +116,7 @@ Time BulkPeers::prepare(sys::Poller& poller) {
   Time deadline = kNever;
   for (const auto& [host, peer] : peers_) {
     peer.connection->watch(poller);
-    if (peer.connection->has_more()) deadline = Time::min();
-    if (peer.connection->is_owed()) deadline = std::min(deadline, next_silence_check_);
+    if (peer.connection->is_owed()) deadline = next_silence_check_;
   }
   return deadline;
 }
@@ -131,7 +130,7 @@ std::vector<BulkPeers::Broken> BulkPeers::move(const sys::Poller& poller) {
     const auto peer = next++;
     BulkConnection& connection = *peer->second.connection;
     try {
-      if (poller.was_ready(connection.fd()) || connection.has_more()) {
+      if (poller.was_ready(connection.fd())) {
         connection.move();
       } else if (checks_silence) {
         connection.check_for_silence();
@@ -140,6 +139,7 @@ std::vector<BulkPeers::Broken> BulkPeers::move(const sys::Poller& poller) {
     } catch (const Error& error) {
       broken.push_back({.host = peer->first,
                         .was_neighbour = peer->second.is_neighbour,
+                        .is_damaged = connection.is_damaged(),
                         .why = error.what(),
                         .unanswered = remove(peer)});
     }

@@ -20,6 +20,7 @@ class BulkPeers {
   struct Broken {
     std::uint32_t host = 0;
     bool was_neighbour = false;
+    bool is_damaged = false;
     std::string why;
     std::vector<PartRequest> unanswered;
   };

@@ -5,6 +5,7 @@
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
 #include "shoal/memory/fetch.h"
+#include "shoal/sys/report.h"
 #include "shoal/sys/thread.h"
 
 namespace shoal::wire {
@@ -251,6 +252,18 @@ void ObjectManager::on_refused(std::uint32_t host, PartRequest request) {
   }
 }
 
+void ObjectManager::on_broken(BulkPeers::Broken broken) {
+  if (broken.is_damaged) {  // which no retry may hide
+    if (broken.unanswered.empty())
+      sys::report(concat("a connection for values with host ", names_[broken.host], " ended: ", broken.why));
+    for (const PartRequest& request : broken.unanswered) request.done(trouble_with(request.blob.host, broken.why));
+  } else if (broken.was_neighbour) {  // it may only have moved in the tree
+    ask_again(std::move(broken.unanswered));
+  } else {
+    ask_elsewhere(broken.host, std::move(broken.unanswered), broken.why);
+  }
+}
+
 std::string ObjectManager::trouble_with(std::uint32_t host, const std::string& why) {
   return concat(memory::kOnLostHost, names_[host], " could not be read: ", why);
 }
@@ -260,14 +273,7 @@ void ObjectManager::run() {
   for (bool is_last = false; !is_last;) {
     poller.watch(wake_.fd().get());
     poller.wait(std::min(peers_.prepare(poller), release_kept()));
-    for (BulkPeers::Broken& broken : peers_.move(poller)) {
-      // A neighbour may only have moved in the tree.
-      if (broken.was_neighbour) {
-        ask_again(std::move(broken.unanswered));
-      } else {
-        ask_elsewhere(broken.host, std::move(broken.unanswered), broken.why);
-      }
-    }
+    for (BulkPeers::Broken& broken : peers_.move(poller)) on_broken(std::move(broken));
     if (!poller.was_ready(wake_.fd().get())) continue;
 
     wake_.clear();

@@ -87,6 +87,7 @@ class ObjectManager final : public std::enable_shared_from_this<ObjectManager>, 
   void ask_again(std::vector<PartRequest> requests);
   // Fails those that only `host` could have answered.
   void ask_elsewhere(std::uint32_t host, std::vector<PartRequest> requests, const std::string& why);
+  void on_broken(BulkPeers::Broken broken);
   std::string trouble_with(std::uint32_t host, const std::string& why);
 
   std::uint32_t host_;
