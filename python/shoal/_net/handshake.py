@@ -36,6 +36,7 @@ PROOF_SECONDS = 5.0  # for a caller to show that it has the run's secret
 _PATIENCE_SECONDS = 60.0  # for a listener that has taken the connection, and may be short of CPU
 _NO_END_SECONDS = 1e6
 _MOST_PENDING = 512
+_IP_BIND_ADDRESS_NO_PORT = 24  # in `socket` only from Python 3.12
 
 _MAGIC = b"SHOALNET"
 _VERSION = f"{__version__}/{_core.PROTOCOL}".encode()
