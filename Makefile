@@ -6,6 +6,7 @@
 #   make test-slow   learning runs and builds from scratch; ARGS go to pytest
 #   make test-restricted   the Python tests as an ordinary user, with process_vm_readv denied
 #   make test-frameworks   the adapters against heavy frameworks, each in an environment of its own
+#   make test-kubernetes   the Kubernetes engine on a real control plane; needs root and micromamba
 #   make lint        ruff, mypy, import-linter, clang-format and clang-tidy
 #   make sanitize    the C++ tests under ASan and UBSan, then under TSan
 #   make develop     only sets up $(VENV), with all that the tests and lint need
@@ -61,7 +62,7 @@ PYTEST_FILES_AT_ONCE = $(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile
 PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -type f -not -name '*.pyc'))
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
-.PHONY: run test test-cpp test-python test-slow test-frameworks test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
+.PHONY: run test test-cpp test-python test-slow test-frameworks test-kubernetes test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
 .PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
@@ -141,6 +142,9 @@ test-restricted: $(STAMPS)/llm $(STAMPS)/test.txt
 
 test-slow: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-kubernetes: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/pytest -m slow tests/hosts/on_kubernetes $(ARGS)
 
 chaos-serving: $(STAMPS)/test.txt
 	PYTHONPATH=tests:tests/integrations $(BIN)/python -m chaos.serving $(ARGS)

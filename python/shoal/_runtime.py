@@ -13,6 +13,7 @@ from ._errors import Error
 
 if TYPE_CHECKING:
     import asyncio
+    from collections.abc import Callable
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
@@ -33,6 +34,7 @@ class Runtime:
         self.folder = folder
         self.actor_loop: asyncio.AbstractEventLoop | None = None  # while it runs between work items
         self.figure_names: set[str] = set()  # that this process has logged
+        self.cause_of_loss: Callable[[str], str] = lambda _: ""  # in the driver, its engine's
         _joined[run] = self
 
     @property

@@ -40,6 +40,24 @@ def checkout(variable):
     return Path(os.environ[variable]).resolve()
 
 
+def programs(name, *packages):
+    """The folder with these conda-forge packages' programs. Skips the test if they cannot be installed."""
+    with _once(name, " ".join(packages)) as (folder, is_new):
+        if is_new:
+            if not shutil.which("micromamba"):
+                pytest.skip(f"needs micromamba, to install {', '.join(packages)}")
+            create = [
+                "micromamba",
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel=conda-forge",
+            ]
+            subprocess.run([*create, "--prefix", folder, *packages], check=True)
+    return folder / "bin"
+
+
 def _layer(name):
     requirements = ROOT / "requirements" / "frameworks" / f"{name}.txt"
     with _once(f"{name}-packages", requirements.read_text() + sys.version) as (folder, is_new):

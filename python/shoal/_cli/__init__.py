@@ -31,6 +31,7 @@ _COMMANDS = (
     "stop",
     "env",
     "submit",
+    "pod",
     "check",
     "watch",
 )

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Collection, Iterable
 
 from shoal._observe.records.runs import BadRun, Run
 from shoal._observe.records.state import Process, names
-from shoal._util.words import first_few
+from shoal._util.words import first_few, printable
 
 _STATUS_KEYS = ("mesh", "rank", "pid", "phase", "seconds", "detail", "thread_count", "resident_bytes")
 _MOST_HOSTS = 4
@@ -43,6 +44,12 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as in: -- python train.py"
     )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def port(text: str) -> int:
@@ -88,6 +95,10 @@ def picked(record: object, keys: Iterable[str]) -> dict[str, object]:
 
 def status_json(process: Process, drivers_host: str) -> dict[str, object]:
     return picked(process, _STATUS_KEYS) | {"host": process.host or drivers_host}
+
+
+def say_of_job(text: str) -> None:
+    print(printable(f"shoal submit: {text}"), file=sys.stderr)
 
 
 def print_json(value: object) -> None:

@@ -41,7 +41,7 @@ _SHORTEST_SILENCE = 3
 
 
 def start(
-    engine: Literal["auto", "local", "ray", "slurm"] = "auto",
+    engine: Literal["auto", "local", "kubernetes", "ray", "slurm"] = "auto",
     *,
     name: str | None = None,
     stall_after: float | None = 300.0,
@@ -55,7 +55,7 @@ def start(
     """Starts a run. It ends with `stop()`, a `with` block, or this process.
 
     Args:
-        engine: Whose machines to use. By default Ray's or SLURM's where there are any, and else this one.
+        engine: Whose machines to use. By default Ray's, a Kubernetes job's or SLURM's, or else this one.
         name: For `shoal ps`, `shoal doctor` and the rest. By default the run's id.
         stall_after: Seconds without progress before the doctor's report is printed, and before a stop gives
             up waiting for calls.

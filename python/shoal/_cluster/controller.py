@@ -50,6 +50,7 @@ class MeshController:
         self.engine = engine
         self._settings = RunSettings(folder.run, agent.settings["memory_limit"])
         self.runtime = DriverRuntime(folder.run, folder.path, self._driver, self)
+        self.runtime.cause_of_loss = engine.cause_of_loss
         self._owner = os.getpid()
         self._lock = threading.RLock()
         self._groups: dict[int, WorkerGroup] = {}  # by each rank's origin

@@ -10,8 +10,9 @@ from shoal._errors import Error
 
 from .engine import Engine
 from .hosts.registry import HostRegistry
+from .kubernetes import this_pod
 
-NAMES = ("auto", "local", "ray", "slurm")
+NAMES = ("auto", "local", "kubernetes", "ray", "slurm")
 
 
 def noticed() -> str:
@@ -21,6 +22,8 @@ def noticed() -> str:
     ray = sys.modules.get("ray")
     if os.environ.get("RAY_ADDRESS") or _is_in_ray_job() or getattr(ray, "is_initialized", bool)():
         return "ray"
+    if this_pod.is_drivers():
+        return "kubernetes"
     return "slurm" if os.environ.get("SLURM_JOB_ID") and os.environ.get("SLURM_JOB_NODELIST") else "local"
 
 
@@ -48,6 +51,10 @@ def _engine(name: str, registry: HostRegistry, srun: Sequence[str]) -> Engine:
         from .ray.engine import RayEngine
 
         return RayEngine(registry)
+    if name == "kubernetes":
+        from .kubernetes.engine import KubernetesEngine
+
+        return KubernetesEngine(registry)
     from .slurm.engine import SlurmEngine
 
     return SlurmEngine(registry, srun)

@@ -48,6 +48,10 @@ class Engine:
         """Every host that it could use now, each with its agent started."""
         return self._living()
 
+    def cause_of_loss(self, text: str) -> str:
+        """What it can add to a `HostLost` with this text."""
+        return ""
+
     def close(self) -> None:
         """Gives everything back. Host daemons have been told to end, and most have."""
 

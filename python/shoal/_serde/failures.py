@@ -16,7 +16,7 @@ from shoal._errors import (
     WorkerDied,
     WorkerOverran,
 )
-from shoal._runtime import PACKAGE, Runtime
+from shoal._runtime import PACKAGE, Runtime, runtimes
 
 _OWN_FILES = os.path.join(PACKAGE, "_"), os.path.join(PACKAGE, "weights"), "<frozen importlib"
 _LONGEST_SUMMARY = 300
@@ -60,7 +60,10 @@ def exception_for(failure: _core.Failure) -> Exception:
     if failure.cause is _core.Cause.raised:
         return _rebuild(failure)
     if (has_overrun := failure.cause is _core.Cause.overran) or failure.cause is _core.Cause.died:
-        died = (WorkerOverran if has_overrun else HostLost if failure.host_lost else WorkerDied)(failure.text)
+        text = failure.text
+        if failure.host_lost:
+            text += "".join(runtime.cause_of_loss(text) for runtime in runtimes())
+        died = (WorkerOverran if has_overrun else HostLost if failure.host_lost else WorkerDied)(text)
         died.rank = failure.rank
         died.signal = failure.signal or None
         died.exit_code = None if failure.signal or failure.host_lost else failure.exit_code

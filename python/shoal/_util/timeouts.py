@@ -38,11 +38,18 @@ CHECK_STREAM = 0.5  # for which `shoal check` measures each link
 CHECK_SILENCE = 5.0  # on such a link, before it counts as broken
 
 # Ray and SLURM
-SCHEDULER_ANSWER = 30.0  # from SLURM's controller or a Ray job's supervisor, which may be busy
+SCHEDULER_ANSWER = 30.0  # from SLURM's controller, a Ray job's supervisor or Kubernetes, which may be busy
 JOB_CLEAN_UP = 5.0  # for the agent and the job's script, after a driver that took all of its grace
 SRUN_ENDING = 5.0  # for srun to kill its tasks, and pass on what they printed
 RAY_CONNECT = 10.0  # to a head, where Ray itself would try for many minutes
 RAY_SETTLING = 1.0  # Ray's view of what is free lags, so a refusal just after a release may not be meant
+
+# Kubernetes
+POD_LOOK = 0.1  # between looks at what the watches have brought
+API_RETRY = 10.0  # between tries at the API server, or at joining a run, at the most
+BAD_IMAGE = 60.0  # of failed pulls, in which the kubelet makes three, before the image counts as bad
+POD_FATE = 3.0  # for a lost host's pod to show why
+POD_IDLE = 60.0  # before pods that were added, and that no mesh uses, are given back
 
 # `shoal watch`
 WATCH_START = 30.0  # for a job's first worker to start the hub

@@ -82,7 +82,8 @@ class Members:
         free = (index for index in itertools.count() if index not in self._members)
         try:
             for index in itertools.islice(free, max(0, size - len(staying))):
-                added.append(member := Member(index, *self._start(index), [], is_on_trial=True))
+                following = size - len(staying) - len(added) - 1
+                added.append(member := Member(index, *self._start(index, following), [], is_on_trial=True))
                 self._enlist(member)
         except Exception:
             for member in added:
@@ -141,13 +142,13 @@ class Members:
         self._leaving.update(member.workers)
         self._driver.remove_member(self.number, member.index)
 
-    def _start(self, index: int) -> tuple[WorkerGroup, list[int]]:
+    def _start(self, index: int, following: int = 0) -> tuple[WorkerGroup, list[int]]:
         """In its place in the mesh, if it has one that is still to be had."""
         template = self.template
         if index < len(template.members) and self._restart(template.group, template.members[index]):
             return template.group, template.members[index]
         others = (one.group.launcher.slots[rank] for one in self._members.values() for rank in one.ranks)
-        role = template.role_for(index, others)
+        role = template.role_for(index, others)._replace(following=following)
         positions = template.positions_for(index)
         while True:
             with contextlib.suppress(HostLost):  # just after it was chosen, and it will not be again

@@ -177,7 +177,7 @@ class ThisHost(Host):
 
 
 def usable_cpus() -> int:
-    allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    allocated = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SHOAL_POD_CPUS", "")
     return min(_core.usable_cpus(), (allocated.isdecimal() and int(allocated)) or sys.maxsize)
 
 

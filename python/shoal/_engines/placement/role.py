@@ -62,6 +62,7 @@ class Role(NamedTuple):
     beside: Mesh[Any] | None
     inside: Mesh[Any] | None
     peers: Mapping[str, int] = {}  # of workers that join a mesh: how many it has already, by host
+    following: int = 0  # of a pool's new member: how many more are about to be asked for
 
     @property
     def size(self) -> int:

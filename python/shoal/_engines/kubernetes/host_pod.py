@@ -1,0 +1,62 @@
+"""The first process of every other pod. It keeps a host daemon going for each run in the job's Secret."""
+
+import contextlib
+import math
+import os
+import signal
+import time
+
+from shoal import _core
+from shoal._util import timeouts
+
+from ..hosts.registry import daemon_command
+from .api import Api
+from .driver_pod import ended_children
+from .join_configs import JoinConfigs
+from .pods import INDEX, JOB_LABEL, Patience, Pod
+from .this_pod import TERMINATED, ThisPod
+from .watch import Watch
+
+
+def main(pod: ThisPod) -> int:
+    """At SIGTERM its workers go on, since the whole job may be ending and the driver needs them to save."""
+    daemons: dict[int, str] = {}  # their runs, by process
+    is_ending = False
+
+    def end(*_: object) -> None:
+        nonlocal is_ending
+        is_ending = True
+        if not daemons:
+            raise SystemExit(TERMINATED)
+
+    signal.signal(signal.SIGTERM, end)
+    api = Api.in_pod(pod.namespace)
+    configs, patience = JoinConfigs(api, pod), Patience(pod.settings.pending_timeout)
+    drivers = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={pod.settings.job},{INDEX}=0")
+    tries: dict[str, tuple[int, float]] = {}  # by run: the failures, and the time for the next
+    while daemons or not is_ending:
+        for run, join_config in configs.by_run().items():
+            if not (is_ending or run in daemons.values()) and time.monotonic() >= tries.get(run, (0, 0))[1]:
+                daemons[_start_daemon(pod.name, join_config)] = run
+        time.sleep(timeouts.POD_LOOK)
+        for process, code in ended_children():
+            if run := daemons.pop(process, ""):
+                failures = tries.get(run, (0, 0))[0] + 1
+                pause = min(2 ** (failures - 1), timeouts.API_RETRY) if code else math.inf
+                tries[run] = failures, time.monotonic() + pause
+        # Or the hosts would hold their GPUs for as long as the driver's pod finds no place.
+        if verdict := patience.verdict(map(Pod, drivers.objects())):
+            _core.report(f"ending the job, which has no driver: {verdict}.")
+            return 1
+    return TERMINATED
+
+
+def _start_daemon(name: str, join_config: bytes) -> int:
+    command, (reading, writing) = daemon_command(name), os.pipe()
+    process = os.posix_spawn(
+        command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, reading, 0)]
+    )
+    os.close(reading)
+    with contextlib.suppress(BrokenPipeError), open(writing, "wb") as pipe:
+        pipe.write(join_config)
+    return process

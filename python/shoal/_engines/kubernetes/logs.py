@@ -1,0 +1,56 @@
+"""Follows a pod's output through breaks, with no line lost or repeated."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from shoal._util import timeouts
+
+from .api import Api, ApiError
+from .pods import Pod
+
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ")
+_OVERLAP_SECONDS = 2  # stdout and stderr are stamped apart, and so may be out of order
+_LAST_TRIES = 3
+
+
+def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
+    """Until the pod has ended. A stream resumes only at a whole second, so the last lines come again."""
+    shown: dict[int, Counter[bytes]] = {}  # stamped lines, by second
+    failures = 0  # since the pod's end
+    while True:
+        pod, again = latest(), Counter[bytes]()
+        query: dict[str, object] = {"container": pod.container, "follow": True, "timestamps": True}
+        if shown:
+            since = datetime.fromtimestamp(max(shown) - _OVERLAP_SECONDS, UTC)
+            query["sinceTime"] = f"{since:%Y-%m-%dT%H:%M:%SZ}"
+            again = sum(shown.values(), again)
+        try:
+            for line in api.lines(f"pods/{pod.name}/log", **query):
+                # The kubelet's own complaints have no stamp. A line with no end may yet get one.
+                if not (stamp := _STAMP.match(line)) or not (line.endswith(b"\n") or pod.has_ended):
+                    continue
+                if again[line]:
+                    again[line] -= 1
+                    continue
+                _note(shown, int(datetime.fromisoformat(stamp[1].decode()).timestamp()), line)
+                yield line[stamp.end() :]
+            if pod.has_ended:
+                return
+        except ApiError as error:
+            failures += pod.has_ended
+            if error.status == 404 and shown:  # a deleted pod, whose stream ran until its end
+                return
+            if error.status in (401, 403) or failures >= (_LAST_TRIES if error.may_pass else 1):
+                raise
+        time.sleep(timeouts.POD_LOOK * (1 if latest().has_ended else 5))
+
+
+def _note(shown: dict[int, Counter[bytes]], second: int, line: bytes) -> None:
+    if second not in shown:
+        shown[second] = Counter()
+        for old in [one for one in shown if one < second - _OVERLAP_SECONDS]:
+            del shown[old]
+    shown[second][line] += 1

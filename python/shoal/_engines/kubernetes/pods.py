@@ -1,0 +1,150 @@
+"""What a pod's status means, in words: why it has not started, or how it ended."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from shoal._util import timeouts
+from shoal._util.words import first_few, time_span
+
+if TYPE_CHECKING:
+    from .api import Object
+
+JOB_LABEL = "batch.kubernetes.io/job-name"
+INDEX = "batch.kubernetes.io/job-completion-index"
+FAILURES = "batch.kubernetes.io/job-index-failure-count"
+DISRUPTIONS = "batch.kubernetes.io/job-index-ignored-failure-count"
+CONTAINER = "kubectl.kubernetes.io/default-container"
+
+_BAD_IMAGE = "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"
+_ORDINARY = "ContainerCreating", "PodInitializing"
+_DISRUPTIONS = {
+    "EvictionByEvictionAPI": "was evicted, as when its node is drained",
+    "PreemptionByScheduler": "was preempted for a pod of higher priority",
+    "DeletionByTaintManager": "was evicted from its node, which is tainted or does not answer",
+    "DeletionByPodGC": "was deleted, since its node is gone",
+}
+_PODS_SHOWN = 3
+
+
+def conditions_of(one: Object) -> dict[str, Object]:
+    return {condition["type"]: condition for condition in one.get("status", {}).get("conditions") or ()}
+
+
+class Pod:
+    def __init__(self, pod: Object) -> None:
+        self._pod, self._status = pod, pod.get("status", {})
+        notes = pod["metadata"].get("annotations", {})
+        self.name: str = pod["metadata"]["name"]
+        self.node: str = pod["spec"].get("nodeName", "")
+        self.container: str = notes.get(CONTAINER, "")
+        self.index, self.failures, self.disruptions = (
+            int(notes.get(key, 0)) for key in (INDEX, FAILURES, DISRUPTIONS)
+        )
+        states = {one["name"]: one["state"] for one in self._status.get("containerStatuses", ())}
+        self._state: Object = states.get(self.container, {})
+        self.code: int | None = self._state.get("terminated", {}).get("exitCode")
+        self.has_started = "running" in self._state or self.code is not None
+        is_over = self._status.get("phase") in ("Succeeded", "Failed")
+        self.has_ended = "gone" in pod or is_over or self.code is not None
+        self.is_running = self.has_started and not self.has_ended
+
+    @property
+    def fate(self) -> str:
+        """How it has ended, or is about to. Empty while it is to stay."""
+        ended, disruption = (
+            self._state.get("terminated", {}),
+            conditions_of(self._pod).get("DisruptionTarget"),
+        )
+        if self._status.get("reason") == "Evicted":
+            return f"was evicted: {_one_line(self._status)}"
+        if ended.get("reason") == "OOMKilled" and self.code:
+            [own] = (one for one in self._pod["spec"]["containers"] if one["name"] == self.container)
+            limit = own.get("resources", {}).get("limits", {}).get("memory")
+            why = f"it went over its memory limit of {limit}" if limit else "its node ran out of memory"
+            return f"was OOMKilled: {why}"
+        if disruption and disruption["status"] == "True":
+            return _DISRUPTIONS.get(disruption.get("reason", "")) or f"was ended: {_one_line(disruption)}"
+        if ended.get("reason") == "StartError":
+            return f"could not run `shoal`, which its image must have on PATH: {_one_line(ended)}"
+        if "gone" in self._pod or "deletionTimestamp" in self._pod["metadata"]:
+            return "was deleted"
+        if self.code is not None:
+            return f"ended with code {self.code}"
+        if not self.has_ended:
+            return ""
+        for first in self._status.get("initContainerStatuses", ()):
+            if code := first["state"].get("terminated", {}).get("exitCode"):
+                return f"failed, since its init container {first['name']} ended with code {code}"
+        return f"failed ({self._status.get('reason', 'no reason is given')}): {_one_line(self._status)}"
+
+    @property
+    def last_words(self) -> str:
+        """The end of its output, if it failed."""
+        return str(self._state.get("terminated", {}).get("message", ""))
+
+    @property
+    def obstacle(self) -> str:
+        """What keeps it from starting, other than the time that a start takes."""
+        if self.has_started or self.fate:
+            return ""
+        scheduling = conditions_of(self._pod).get("PodScheduled")
+        if scheduling and scheduling["status"] == "False":
+            return f"cannot be placed: {_one_line(scheduling)}"
+        for image, waiting in self._waits():
+            if waiting["reason"] in _BAD_IMAGE:
+                return f"cannot pull the image {image} ({waiting['reason']}): {_one_line(waiting)}"
+            if waiting["reason"] not in _ORDINARY:
+                return f"cannot start ({waiting['reason']}): {_one_line(waiting)}"
+        return ""
+
+    @property
+    def has_bad_image(self) -> bool:
+        return any(waiting["reason"] in _BAD_IMAGE for _, waiting in self._waits())
+
+    def _waits(self) -> list[tuple[str, Object]]:
+        every = [*self._status.get("initContainerStatuses", ()), *self._status.get("containerStatuses", ())]
+        return [(one["image"], one["state"]["waiting"]) for one in every if _is_waiting(one)]
+
+
+class Patience:
+    """For pods to start. Times are this process's own, since the cluster's clocks may differ from it."""
+
+    def __init__(self, pending_timeout: float) -> None:
+        self._limit = pending_timeout
+        self._since: dict[tuple[str, bool], float] = {}
+
+    def verdict(self, pods: Iterable[Pod]) -> str:
+        """Why to give up, or nothing. A registry that is only busy gets time for a few tries."""
+        late, waited = [], 0.0
+        for pod in pods:
+            if pod.has_started or pod.fate:
+                continue
+            key = pod.name, pod.has_bad_image
+            seconds = time.monotonic() - self._since.setdefault(key, time.monotonic())
+            if seconds >= (min(self._limit, timeouts.BAD_IMAGE) if pod.has_bad_image else self._limit):
+                late, waited = [*late, pod], max(waited, seconds)
+        lines = by_cause((pod, pod.obstacle or "has not started") for pod in late)
+        return f"after {time_span(waited)}, {'; '.join(lines)}" if late else ""
+
+
+def by_cause(causes: Iterable[tuple[Pod, str]]) -> list[str]:
+    """A line for each cause, however many pods have it."""
+    names: dict[str, list[str]] = {}
+    for pod, cause in sorted(causes, key=lambda pair: pair[0].index):
+        if cause:
+            names.setdefault(cause, []).append(pod.name)
+    return [
+        f"pod {', '.join(first_few(some, _PODS_SHOWN))}{' each' * (len(some) > 1)} {cause}"
+        for cause, some in names.items()
+    ]
+
+
+def _is_waiting(container: Object) -> bool:
+    return "reason" in container["state"].get("waiting", {})
+
+
+def _one_line(status: Object) -> str:
+    return " ".join(status.get("message", "").split()).removesuffix(".")

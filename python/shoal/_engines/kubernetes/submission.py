@@ -1,0 +1,164 @@
+"""A job from outside: making it, and following it to its end."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from shoal._util import signals, timeouts
+from shoal._util.words import indented
+
+from .api import Api, ApiError, Object
+from .logs import output_of
+from .manifests import QUEUE_LABEL, Manifests
+from .pods import JOB_LABEL, Patience, Pod, by_cause, conditions_of
+from .this_pod import KILLED, TERMINATED, JobSettings
+from .watch import Watch
+
+# A pod's own status says these better.
+_KNOWN_WARNINGS = "FailedScheduling", "Failed", "BackOff", "InspectFailed", "Evicted", "PodFailurePolicy"
+
+
+def create(api: Api, manifests: Manifests) -> None:
+    """All or nothing. The Job comes first, so that nothing is ever there without its owner."""
+    name = manifests.settings.job
+    with contextlib.ExitStack() as undo:
+        with signals.held():
+            made = api.create("jobs", manifests.job)
+            undo.callback(_delete, api, name)
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": made["metadata"]["uid"]}
+        for one in manifests.owned:
+            try:
+                metadata = one["metadata"] | {"ownerReferences": [owner]}
+                api.create(f"{one['kind'].lower()}s", one | {"metadata": metadata})
+            except ApiError as error:
+                if error.status == 403 and one["kind"] != "Secret":
+                    error.add_note("  To use an account that an administrator has set up, add --no-rbac.")
+                raise
+        undo.pop_all()
+
+
+def _delete(api: Api, job: str) -> None:
+    with contextlib.suppress(ApiError):  # the first error matters more
+        api.delete(f"jobs/{job}")
+
+
+class Follower:
+    def __init__(
+        self, api: Api, settings: JobSettings, say: Callable[[str], None], show: Callable[[bytes], None]
+    ) -> None:
+        self._api, self._settings, self._say, self._show = api, settings, say, show
+        self._name = settings.job
+        self._jobs = Watch(api, "jobs", fieldSelector=f"metadata.name={self._name}")
+        self._pods = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={self._name}")
+        self._warnings = Watch(api, "events", fieldSelector="type=Warning")
+        self._patience = Patience(settings.pending_timeout)
+        self._said: set[str] = set()
+        self._copies: dict[str, Future[None]] = {}  # of each driver's output, in the order of their starts
+
+    def follow(self) -> int:
+        """Returns the code to exit with."""
+        self._jobs.wait_until_listed()
+        self._pods.wait_until_listed()
+        while (code := self._look()) is None:
+            time.sleep(timeouts.POD_LOOK)
+        return code
+
+    def _look(self) -> int | None:
+        job, objects = next(iter(self._jobs.objects()), {"gone": True}), self._pods.objects()
+        pods = {one["metadata"]["name"]: Pod(one) for one in objects}
+        first = [pod for pod in pods.values() if pod.index == 0]
+        drivers = [pod for pod in first if self._settings.runs_command(pod.failures, pod.disruptions)]
+        for pod in drivers:
+            if pod.has_started and pod.name not in self._copies:
+                self._say(f"pod {pod.name} runs the command, on {pod.node}")
+                self._copies[pod.name] = self._copy_output(pod.name)
+        for copy in filter(Future.done, self._copies.values()):
+            copy.result()
+        # While it runs, the driver speaks for its hosts.
+        if not (is_running := any(pod.is_running for pod in drivers)):
+            for line in by_cause((pod, pod.obstacle) for pod in pods.values()):
+                self._say_once(line)
+        self._report(job, drivers)
+        if is_running or not all(map(Future.done, self._copies.values())):
+            return None
+        last = pods[list(self._copies)[-1]] if self._copies else None
+        if ending := _ending_of(job, last, was_replaced=len(first) > len(drivers)):
+            return self._end(ending, last, [pod for pod in pods.values() if pod is not last])
+        if verdict := self._patience.verdict(drivers):
+            self._api.delete(f"jobs/{self._name}")
+            self._say(f"job {self._name} could not start, and is deleted: {verdict}")
+            return 1
+        return None
+
+    def _report(self, job: Object, drivers: list[Pod]) -> None:
+        if job.get("spec", {}).get("suspend") and "gone" not in job:
+            queue = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
+            why = f"waits for Kueue to admit it from the queue {queue}" if queue else "is suspended"
+            again = f" again (after {len(self._copies)} starts)" if self._copies else ""
+            self._say_once(f"job {self._name} {why}{again}")
+        for pod in drivers:
+            if pod.fate and pod.code in (None, KILLED, TERMINATED):
+                self._say_once(f"the driver's pod {pod.name} {pod.fate}")
+        for event in self._warnings.objects():
+            about, text = event["involvedObject"], " ".join(event.get("message", "").split())
+            is_early = f'serviceaccount "{self._name}" not found' in text
+            is_ours = about.get("name", "").startswith(self._name)
+            if is_ours and not is_early and event.get("reason") not in _KNOWN_WARNINGS:
+                kind = f"{about['name']} {event.get('reason')}"
+                self._say_once(f"{about['kind'].lower()} {kind}: {text}", kind)
+        if trouble := self._pods.trouble:
+            self._say_once(f"still trying: {trouble}", f"trouble {trouble.status}")
+
+    def _end(self, ending: str, driver: Pod | None, others: list[Pod]) -> int:
+        code = (driver and driver.code) or int(ending != "succeeded")
+        if code and (not driver or driver.code == TERMINATED):  # and so the cause may be another pod
+            for pod in [pod for pod in others if pod.has_ended and pod.code not in (KILLED, TERMINATED)][:1]:
+                self._say(f"pod {pod.name} {pod.fate}{indented([pod.last_words])}")
+        if driver and driver.code not in (None, KILLED, TERMINATED) and not driver.fate.startswith("ended"):
+            self._say(f"the driver's pod {driver.name} {driver.fate}")
+        self._say(f"job {self._name} {ending}" + f", with code {code}" * bool(code))
+        return code
+
+    def _copy_output(self, name: str) -> Future[None]:
+        def latest() -> Pod:
+            return next(Pod(one) for one in self._pods.objects() if one["metadata"]["name"] == name)
+
+        def copy() -> None:
+            try:
+                try:
+                    for line in output_of(self._api, latest):
+                        self._show(line)
+                except ApiError as error:
+                    self._say(f"cannot read the rest of the output of pod {name}: {error}")
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        done = Future[None]()
+        threading.Thread(target=copy, daemon=True).start()
+        return done
+
+    def _say_once(self, text: str, key: str = "") -> None:
+        if (key or text) not in self._said:
+            self._said.add(key or text)
+            self._say(text)
+
+
+def _ending_of(job: Object, driver: Pod | None, was_replaced: bool) -> str:
+    """Empty while the command may yet run, or run again."""
+    if driver and driver.code == 0:
+        return "succeeded"
+    if "gone" in job or "deletionTimestamp" in job["metadata"]:
+        return "was deleted"
+    failure = conditions_of(job).get("FailureTarget", {})
+    if failure.get("reason") == "DeadlineExceeded":
+        return "reached its time limit"
+    if (
+        failure
+        or was_replaced
+        or (driver and driver.fate.startswith("ended") and driver.code not in (KILLED, TERMINATED))
+    ):
+        return "failed"
+    return ""
