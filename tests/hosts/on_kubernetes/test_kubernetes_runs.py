@@ -4,13 +4,13 @@ import base64
 import json
 import os
 import re
-import runpy
 import socket
 import time
 from pathlib import Path
 
 import pytest
 from prelude import Actor, error_of, forever, raised, spawn, touch, wait_for
+from recipes.conftest import lines_of, save_tiny_model, write_rows
 from slurm_cluster import until
 
 import shoal
@@ -203,26 +203,25 @@ def test_a_pool_without_gpus_grows_once_it_has_every_cpu(job):
 
 
 def test_grpo_trains_on_two_pods_through_the_loss_of_one(kubernetes, submit, tmp_path):
-    recipes = runpy.run_path(str(Path(__file__).parents[2] / "recipes/conftest.py"))
-    recipes["save_tiny_model"](tmp_path / "model")
+    save_tiny_model(tmp_path / "model")
     prompts = [f"{'please ' * before}say{' now' * after}" for before in range(4) for after in range(4)]
-    recipes["write_rows"](tmp_path / "prompts.jsonl", [{"prompt": one, "answer": 2} for one in prompts])
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": one, "answer": 2} for one in prompts])
     (tmp_path / "reward.py").write_text(
         "import os, time\n\n"
-        "def reward(completion, answer):\n"
-        "    time.sleep(0.02 * (not os.path.exists('hurry')))\n"
-        "    return float(completion.strip() == str(answer))\n"
+        "def reward(completions, answer, **_):\n"
+        "    time.sleep(0.5 * (not os.path.exists('hurry')))\n"
+        "    return [float(text.endswith(str(answer[0]))) for text in completions]\n"
     )
     task = "--model=model --data=prompts.jsonl --reward=reward.py:reward --max-new-tokens=1 --lr=0.01"
     shape = (
         "--steps=40 --prompts=4 --group=8 --checkpoint-every=2 --trainers=2 --samplers=2 --hosts=2 --out=out"
     )
     command = submit("--nodes=2", "--cpus-per-node=3", "--", "shoal", "grpo", *task.split(), *shape.split())
-    until(lambda: any(tmp_path.glob("out/checkpoints/*4")) or command.process.poll() is not None)
+    until(lambda: any(tmp_path.glob("out/checkpoints/step-*")) or command.process.poll() is not None)
     kubernetes.kubectl("delete", "pod", kubernetes.pod(1), "--wait=false")
     command.wait_for("The trainers go back to step")
     touch(tmp_path / "hurry")
     assert "Its pod was deleted." in command.finish()
-    scores = recipes["lines_of"](tmp_path / "out/metrics.jsonl", "held_out")
+    scores = lines_of(tmp_path / "out/metrics.jsonl", "held_out")
     assert scores[-1]["step"] == 40
     assert scores[-1]["held_out"] > 0.9 > scores[0]["held_out"]
