@@ -15,7 +15,6 @@ import math
 import re
 import shlex
 import shutil
-import signal
 import ssl
 import subprocess
 import sys
@@ -68,7 +67,7 @@ class Container:
         return "gone" in self.pod or "deletionTimestamp" in self.pod["metadata"]
 
     def live(self):
-        with contextlib.suppress(ApiError):  # the pod may have been removed by force
+        try:
             if self.spec["image"] == IMAGE:
                 self.run()
             elif self.spec["image"] == IMAGE_WITHOUT_SHOAL:
@@ -76,9 +75,12 @@ class Container:
                 self.report("Failed", terminated={"exitCode": 128, "reason": "StartError", "message": why})
             else:
                 self.fail_to_pull()
-            self.has_ended = True
-            while not self.is_deleted:
-                time.sleep(0.05)
+        except ApiError as error:  # as when its job was deleted while it started
+            print(self.name, error, flush=True)
+        self.has_ended = True
+        while not self.is_deleted:
+            time.sleep(0.05)
+        with contextlib.suppress(ApiError):
             self.api.delete(f"pods/{self.name}", gracePeriodSeconds=0)
 
     def fail_to_pull(self):
@@ -140,18 +142,18 @@ class Container:
             if kill_at == math.inf and (self.is_deleted or self.asked("evict")):
                 grace = self.pod["metadata"].get("deletionGracePeriodSeconds", 0)
                 kill_at = time.monotonic() + max(grace, 2)  # the kubelet's least
-                self.signal(signal.SIGTERM)
+                self.terminate()
                 status = {} if self.is_deleted else self.eviction()
             is_out_of_memory |= self.is_out_of_memory()
             if is_out_of_memory or time.monotonic() >= kill_at:
-                self.signal(signal.SIGKILL)
+                self.process.kill()  # and so its process 1, and so all the rest
             time.sleep(0.05)
         return status, is_out_of_memory or self.is_out_of_memory()
 
-    def signal(self, number):
+    def terminate(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             for first in psutil.Process(self.process.pid).children():
-                first.send_signal(number)
+                first.terminate()
 
     def eviction(self):
         why = "The node was low on resource: memory. Threshold quantity: 100Mi, available: 64Mi. "

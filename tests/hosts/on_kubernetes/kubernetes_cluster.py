@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from frameworks import programs
@@ -79,7 +80,10 @@ class KubernetesCluster(contextlib.ExitStack):
         self.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
         for node in self.nodes.values():
             node.mend()
-        until(lambda: not self.left() and not self.processes())
+        deadline = time.monotonic() + 30
+        while left := self.left() + self.processes():
+            assert time.monotonic() < deadline, (left, self._log())
+            time.sleep(0.1)
 
     def restart_api_server(self):
         self._api_server.kill()
@@ -141,10 +145,13 @@ class KubernetesCluster(contextlib.ExitStack):
             "--service-account-signing-key-file=accounts.key",
         )
         until(lambda: self._api_server.poll() or self.kubectl("get", "--raw=/readyz", check=False) == "ok")
-        assert self._api_server.poll() is None, (self.folder / "kube-apiserver.log").read_text()
+        assert self._api_server.poll() is None, self._log()
+
+    def _log(self):
+        return (self.folder / "daemons.log").read_text()[-4000:]
 
     def _daemon(self, *words, **variables):
-        with (self.folder / f"{Path(words[0]).name}.log").open("ab") as log:
+        with (self.folder / "daemons.log").open("ab") as log:
             daemon = subprocess.Popen(
                 [*self.login.prefix, "setpriv", "--pdeathsig=KILL", *words],
                 cwd=self.folder,

@@ -217,7 +217,7 @@ def test_grpo_trains_on_two_pods_through_the_loss_of_one(kubernetes, submit, tmp
         "--steps=40 --prompts=4 --group=8 --checkpoint-every=2 --trainers=2 --samplers=2 --hosts=2 --out=out"
     )
     command = submit("--nodes=2", "--cpus-per-node=3", "--", "shoal", "grpo", *task.split(), *shape.split())
-    until(lambda: any(tmp_path.glob("out/checkpoints/step-*")) or command.process.poll() is not None)
+    until(lambda: (tmp_path / "out/checkpoints/step-2").exists() or command.process.poll() is not None)
     kubernetes.kubectl("delete", "pod", kubernetes.pod(1), "--wait=false")
     command.wait_for("The trainers go back to step")
     touch(tmp_path / "hurry")

@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from shoal import _core
 from shoal._util import timeouts
@@ -17,7 +17,7 @@ _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 _SET_CHILD_SUBREAPER = 36
 
 
-def main(pod: ThisPod, command: Sequence[str]) -> int:
+def main(pod: ThisPod, command: list[str]) -> int:
     """After SIGTERM the code is always the same, so that a job that was cut short never counts as done."""
     if not pod.settings.runs_command(pod.failures, pod.disruptions):
         why = "was killed" if pod.failures else "was ended, and the job was submitted without --requeue"

@@ -118,14 +118,15 @@ class Patience:
 
     def verdict(self, pods: Iterable[Pod]) -> str:
         """Why to give up, or nothing. A registry that is only busy gets time for a few tries."""
-        late, waited = [], 0.0
+        late, waited = list[Pod](), 0.0
         for pod in pods:
             if pod.has_started or pod.fate:
                 continue
             key = pod.name, pod.has_bad_image
             seconds = time.monotonic() - self._since.setdefault(key, time.monotonic())
             if seconds >= (min(self._limit, timeouts.BAD_IMAGE) if pod.has_bad_image else self._limit):
-                late, waited = [*late, pod], max(waited, seconds)
+                late.append(pod)
+                waited = max(waited, seconds)
         lines = by_cause((pod, pod.obstacle or "has not started") for pod in late)
         return f"after {time_span(waited)}, {'; '.join(lines)}" if late else ""
 
