@@ -167,7 +167,7 @@ def test_bad_flags_are_named(submit, arguments, cause):
     [
         ("", "it has 0 manifests"),
         (f"{TEMPLATE}---\nkind: PersistentVolumeClaim", "it has 2 manifests"),
-        ("kind: Deployment", "it is a Deployment"),
+        ("kind: Deployment", "its kind is 'Deployment'"),
         ("- a", "it must be a Pod"),
         ("spec:\n\tcontainers: []", "line 2"),
         (f"{TEMPLATE}  volumes: []\n", "sets 'volumes' a second time"),

@@ -114,6 +114,10 @@ class HostRegistry:
         self._add_hosts(new)
         return list(new)
 
+    def waiting(self) -> set[str]:
+        """The names of the host daemons that have come before `admit` was called for them."""
+        return self._tree.waiting() if self._tree else set()
+
     def check_reach(self, hosts: Iterable[Host], purpose: str) -> None:
         """Raises unless they can connect to each other."""
         if len(distinct := list(dict.fromkeys(hosts))) < 2:

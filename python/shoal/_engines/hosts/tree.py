@@ -87,6 +87,10 @@ class HostTree:
         for number in numbers.values():
             self._driver.admit_host(number)
 
+    def waiting(self) -> set[str]:
+        with self._changed:
+            return set(self._early)
+
     def missing(self, numbers: dict[str, int], timeout: float) -> list[str]:
         with self._changed:
             self._changed.wait_for(lambda: self._joined.issuperset(numbers.values()), timeout)

@@ -68,10 +68,13 @@ class KubernetesEngine(Engine):
         self, mesh: str, role: Role, slots: Sequence[Slot], lost: Host, allocator: GpuAllocator
     ) -> Grant:
         with self._lock:
+            taken = {slot.host for slot in slots}
+
+            def choose(hosts: Sequence[Host]) -> list[Slot]:
+                return place_again(mesh, slots, lost, [one for one in hosts if one not in taken], allocator)
+
             grant = partial(super().replace, mesh, role, slots, lost, allocator)
-            return self._granted(
-                mesh, role, grant, lambda hosts: place_again(mesh, slots, lost, hosts, allocator)
-            )
+            return self._granted(mesh, role, grant, choose)
 
     def all_hosts(self) -> list[Host]:
         if self._pods:

@@ -38,7 +38,7 @@ def pods_to_fit(choose: Callable[[Sequence[Host]], object], hosts: Sequence[Host
             return False
         return True
 
-    more = bisect.bisect_left(range(len(planned) + 1), True, key=fits)
+    more = 0 if fits(0) else bisect.bisect_left(range(len(planned) + 1), True, 1, key=fits)
     return more if more <= len(planned) else None
 
 

@@ -1,7 +1,6 @@
 """The first process of every other pod. It keeps a host daemon going for each run in the job's Secret."""
 
 import contextlib
-import math
 import os
 import signal
 import time
@@ -34,16 +33,20 @@ def main(pod: ThisPod) -> int:
     configs, patience = JoinConfigs(api, pod), Patience(pod.settings.pending_timeout)
     drivers = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={pod.settings.job},{INDEX}=0")
     tries: dict[str, tuple[int, float]] = {}  # by run: the failures, and the time for the next
+    reported: set[int] = set()
     while daemons or not is_ending:
         for run, join_config in configs.by_run().items():
             if not (is_ending or run in daemons.values()) and time.monotonic() >= tries.get(run, (0, 0))[1]:
                 daemons[_start_daemon(pod.name, join_config)] = run
         time.sleep(timeouts.POD_LOOK)
-        for process, code in ended_children():
+        for process, _ in ended_children():
             if run := daemons.pop(process, ""):
                 failures = tries.get(run, (0, 0))[0] + 1
-                pause = min(2 ** (failures - 1), timeouts.API_RETRY) if code else math.inf
-                tries[run] = failures, time.monotonic() + pause
+                tries[run] = failures, time.monotonic() + min(2 ** (failures - 1), timeouts.API_RETRY)
+        # It waits on, since an exit would fail a job that may be doing well without it.
+        if (trouble := configs.trouble) and trouble.status not in reported and not is_ending:
+            _core.report(f"still trying to read the job's Secret: {trouble}")
+            reported.add(trouble.status)
         # Or the hosts would hold their GPUs for as long as the driver's pod finds no place.
         if verdict := patience.verdict(map(Pod, drivers.objects())):
             _core.report(f"ending the job, which has no driver: {verdict}.")

@@ -27,7 +27,10 @@ def withdraw(api: Api, pod: ThisPod, run: str) -> None:
 class JoinConfigs:
     def __init__(self, api: Api, pod: ThisPod) -> None:
         self._watch = Watch(api, "secrets", fieldSelector=f"metadata.name={pod.settings.job}")
-        self._watch.wait_until_listed()
+
+    @property
+    def trouble(self) -> ApiError | None:
+        return self._watch.trouble
 
     def by_run(self) -> dict[str, bytes]:
         present = [one for one in self._watch.objects() if "gone" not in one]

@@ -20,6 +20,7 @@ def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
     """Until the pod has ended. A stream resumes only at a whole second, so the last lines come again."""
     shown: dict[int, Counter[bytes]] = {}  # stamped lines, by second
     failures = 0  # since the pod's end
+    was_whole, unended = False, b""  # of the last stream
     while True:
         pod, again = latest(), Counter[bytes]()
         query: dict[str, object] = {"container": pod.container, "follow": True, "timestamps": True}
@@ -29,23 +30,27 @@ def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
             again = sum(shown.values(), again)
         try:
             for line in api.lines(f"pods/{pod.name}/log", **query):
-                # The kubelet's own complaints have no stamp. A line with no end may yet get one.
-                if not (stamp := _STAMP.match(line)) or not (line.endswith(b"\n") or pod.has_ended):
+                was_whole, unended = False, b""
+                if not (stamp := _STAMP.match(line)):  # the kubelet's own complaint
                     continue
-                if again[line]:
+                if not line.endswith(b"\n"):
+                    unended = line[stamp.end() :]
+                elif again[line]:
                     again[line] -= 1
-                    continue
-                _note(shown, int(datetime.fromisoformat(stamp[1].decode()).timestamp()), line)
-                yield line[stamp.end() :]
+                else:
+                    _note(shown, int(datetime.fromisoformat(stamp[1].decode()).timestamp()), line)
+                    yield line[stamp.end() :]
+            was_whole = True
             if pod.has_ended:
-                return
+                break
         except ApiError as error:
             failures += pod.has_ended
-            if error.status == 404 and shown:  # a deleted pod, whose stream ran until its end
-                return
+            if pod.has_ended and was_whole and not error.may_pass:  # its log has gone with it
+                break
             if error.status in (401, 403) or failures >= (_LAST_TRIES if error.may_pass else 1):
                 raise
         time.sleep(timeouts.POD_LOOK * (1 if latest().has_ended else 5))
+    yield unended
 
 
 def _note(shown: dict[int, Counter[bytes]], second: int, line: bytes) -> None:

@@ -11,7 +11,7 @@ import yaml
 from . import pods
 from .api import Object
 from .template import BadJob
-from .this_pod import KILLED, PREFIX, TERMINATED, JobSettings
+from .this_pod import PREFIX, REPLACED, TERMINATED, JobSettings
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
@@ -117,7 +117,7 @@ def _policies(request: Request, container: str) -> Object:
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "Ignore"} | on_codes("In", TERMINATED),
-        {"action": "FailJob"} | on_codes("NotIn", KILLED, TERMINATED),
+        {"action": "FailJob"} | on_codes("NotIn", *REPLACED),
     ]
     return {
         "completionMode": "Indexed",

@@ -19,10 +19,6 @@ from .watch import Watch
 _PODS_SHOWN = 8
 
 
-class _Missing(Exception):
-    """Its arguments are the hosts that have not come."""
-
-
 class PodHosts:
     def __init__(self, registry: HostRegistry, own: ThisPod) -> None:
         self._registry, self._own, self._settings = registry, own, own.settings
@@ -30,7 +26,7 @@ class PodHosts:
         self.size = own.settings.nodes
         self._pods: dict[str, Pod] = {}
         self._hosts: dict[str, Host] = {}  # by pod; the latest, since one that was cut off joins again
-        self._unexplained: set[str] = set()
+        self._awaited: set[Host] = set()  # for a cause of their loss
         self._watch = Watch(self._api, "pods", self._note, labelSelector=f"{JOB_LABEL}={own.settings.job}")
         with contextlib.ExitStack() as undo:
             undo.callback(self._watch.close)
@@ -50,19 +46,16 @@ class PodHosts:
         return self._pods[host.name].index if host.number else 0
 
     def admit_arrivals(self) -> None:
-        """Waits for none."""
+        """Only those that have called, since a pod that runs may be cut off."""
 
-        def give_up(missing: list[str]) -> None:
-            raise _Missing(*missing)
+        def check(missing: list[str]) -> None:
+            if time.monotonic() >= deadline or any(self._pods[name].has_ended for name in missing):
+                raise Error(f"{missing[0]} did not finish joining")
 
-        names = [pod.name for pod in self._outside() if pod.is_running]
-        while names:
-            try:
-                self._hosts.update(zip(names, self._registry.admit(names, give_up), strict=True))
-                return
-            except _Missing as error:
-                missing = set(error.args)
-                names = [name for name in names if name not in missing]
+        waiting, deadline = self._registry.waiting(), time.monotonic() + self._registry.lost_after
+        if names := [pod.name for pod in self._outside() if pod.name in waiting]:
+            with contextlib.suppress(Error):  # they are all sent away, and those that can will call again
+                self._hosts.update(zip(names, self._registry.admit(names, check), strict=True))
 
     def wait_for(self, count: int, purpose: str) -> None:
         """Until there are that many hosts. Says what holds them up."""
@@ -103,10 +96,10 @@ class PodHosts:
         name = next((name for name in list(self._hosts) if f" on {name} was lost with " in text), None)
         if name is None:
             return ""
-        deadline = time.monotonic() + timeouts.POD_FATE * (name not in self._unexplained)
+        deadline = time.monotonic() + timeouts.POD_FATE * (self._hosts[name] not in self._awaited)
         while not self._pods[name].fate and time.monotonic() < deadline:
             time.sleep(timeouts.POD_LOOK / 4)
-        self._unexplained.add(name)
+        self._awaited.add(self._hosts[name])
         return f" Its pod {fate}." if (fate := self._pods[name].fate) else ""
 
     def close(self) -> None:

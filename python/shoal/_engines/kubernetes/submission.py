@@ -13,7 +13,7 @@ from .api import Api, ApiError, Object
 from .logs import output_of
 from .manifests import QUEUE_LABEL, Manifests
 from .pods import JOB_LABEL, Patience, Pod, by_cause, conditions_of
-from .this_pod import KILLED, TERMINATED, JobSettings
+from .this_pod import REPLACED, TERMINATED, JobSettings
 from .watch import Watch
 
 # A pod's own status says these better.
@@ -52,7 +52,7 @@ class Follower:
         self._name = settings.job
         self._jobs = Watch(api, "jobs", fieldSelector=f"metadata.name={self._name}")
         self._pods = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={self._name}")
-        self._warnings = Watch(api, "events", fieldSelector="type=Warning")
+        self._warnings = Watch(api, "events", is_wanted=self._is_news, fieldSelector="type=Warning")
         self._patience = Patience(settings.pending_timeout)
         self._said: set[str] = set()
         self._copies: dict[str, Future[None]] = {}  # of each driver's output, in the order of their starts
@@ -84,7 +84,8 @@ class Follower:
         if is_running or not all(map(Future.done, self._copies.values())):
             return None
         last = pods[list(self._copies)[-1]] if self._copies else None
-        if ending := _ending_of(job, last, was_replaced=len(first) > len(drivers)):
+        ending = _ending_of(job, last, was_replaced=len(first) > len(drivers))
+        if ending and all(pod.fate for pod in drivers):  # whose news may lag behind the job's
             return self._end(ending, last, [pod for pod in pods.values() if pod is not last])
         if verdict := self._patience.verdict(drivers):
             self._api.delete(f"jobs/{self._name}")
@@ -99,24 +100,29 @@ class Follower:
             again = f" again (after {len(self._copies)} starts)" if self._copies else ""
             self._say_once(f"job {self._name} {why}{again}")
         for pod in drivers:
-            if pod.fate and pod.code in (None, KILLED, TERMINATED):
+            if pod.fate and pod.code in (None, *REPLACED):
                 self._say_once(f"the driver's pod {pod.name} {pod.fate}")
         for event in self._warnings.objects():
             about, text = event["involvedObject"], " ".join(event.get("message", "").split())
-            is_early = f'serviceaccount "{self._name}" not found' in text
-            is_ours = about.get("name", "").startswith(self._name)
-            if is_ours and not is_early and event.get("reason") not in _KNOWN_WARNINGS:
-                kind = f"{about['name']} {event.get('reason')}"
-                self._say_once(f"{about['kind'].lower()} {kind}: {text}", kind)
+            kind = f"{about['kind'].lower()} {about['name']} {event.get('reason')}"
+            self._say_once(f"{kind}: {text}", kind)
         if trouble := self._pods.trouble:
             self._say_once(f"still trying: {trouble}", f"trouble {trouble.status}")
+
+    def _is_news(self, event: Object) -> bool:
+        """The job's first try at a pod may come just before its account is made."""
+        return (
+            event["involvedObject"].get("name", "").startswith(self._name)
+            and event.get("reason") not in _KNOWN_WARNINGS
+            and f'serviceaccount "{self._name}" not found' not in event.get("message", "")
+        )
 
     def _end(self, ending: str, driver: Pod | None, others: list[Pod]) -> int:
         code = (driver and driver.code) or int(ending != "succeeded")
         if code and (not driver or driver.code == TERMINATED):  # and so the cause may be another pod
-            for pod in [pod for pod in others if pod.has_ended and pod.code not in (KILLED, TERMINATED)][:1]:
+            for pod in [pod for pod in others if pod.has_ended and pod.code not in REPLACED][:1]:
                 self._say(f"pod {pod.name} {pod.fate}{indented([pod.last_words])}")
-        if driver and driver.code not in (None, KILLED, TERMINATED) and not driver.fate.startswith("ended"):
+        if driver and driver.code not in (None, *REPLACED) and not driver.fate.startswith("ended"):
             self._say(f"the driver's pod {driver.name} {driver.fate}")
         self._say(f"job {self._name} {ending}" + f", with code {code}" * bool(code))
         return code
@@ -158,7 +164,7 @@ def _ending_of(job: Object, driver: Pod | None, was_replaced: bool) -> str:
     if (
         failure
         or was_replaced
-        or (driver and driver.fate.startswith("ended") and driver.code not in (KILLED, TERMINATED))
+        or (driver and driver.fate.startswith("ended") and driver.code not in REPLACED)
     ):
         return "failed"
     return ""

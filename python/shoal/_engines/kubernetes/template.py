@@ -61,7 +61,7 @@ def _as_job(document: object) -> Object:
     if unknown := [key for key in document if key not in _TOP_KEYS]:
         raise BadJob(f"{unknown[0]!r} is no field of a manifest. Check its spelling and its indentation")
     if (kind := document.get("kind", "Pod")) not in ("Pod", "PodTemplate", "Job"):
-        raise BadJob(f"it is a {kind}, and must be a Pod, a PodTemplate or a Job")
+        raise BadJob(f"its kind is {kind!r}, and must be Pod, PodTemplate or Job")
     job = document if kind == "Job" else {}
     pod = _part(_part(job, "spec"), "template") if job else _part(document, "template") or document
     spec = _part(pod, "spec")

@@ -7,8 +7,10 @@ from shoal._errors import Error
 
 PREFIX = "SHOAL_POD_"
 
-# Kubernetes replaces a pod that ends with one of these. Any other code but 0 fails the job.
-KILLED, TERMINATED = 137, 143
+TERMINATED = 143
+# A pod that ends with one of these is replaced, and any other code but 0 fails the job. A container engine
+# gives the last to what it finds dead, as after its node has restarted.
+REPLACED = 137, TERMINATED, 255
 
 
 class JobSettings(NamedTuple):

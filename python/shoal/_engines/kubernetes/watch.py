@@ -17,10 +17,16 @@ class Watch:
     """An object that has gone stays as it was last seen, with "gone" set, since it may say why."""
 
     def __init__(
-        self, api: Api, path: str, on_change: Callable[[Object], object] = bool, **selectors: str
+        self,
+        api: Api,
+        path: str,
+        on_change: Callable[[Object], object] = bool,
+        is_wanted: Callable[[Object], bool] = bool,
+        **selectors: str,
     ) -> None:
         self.trouble: ApiError | None = None  # while the copy may be behind
-        self._api, self._path, self._selectors, self._on_change = api, path, selectors, on_change
+        self._api, self._path, self._selectors = api, path, selectors
+        self._on_change, self._is_wanted = on_change, is_wanted
         self._objects: dict[str, Object] = {}  # by uid
         self._has_listed, self._closed = threading.Event(), threading.Event()
         threading.Thread(target=self._follow, name=f"shoal-{path}", daemon=True).start()
@@ -78,5 +84,6 @@ class Watch:
         return str(one["metadata"]["resourceVersion"])
 
     def _keep(self, one: Object) -> None:
-        self._objects[one["metadata"]["uid"]] = one
-        self._on_change(one)
+        if self._is_wanted(one):
+            self._objects[one["metadata"]["uid"]] = one
+            self._on_change(one)
