@@ -64,7 +64,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-kubernetes test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread sanitized-builds googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -165,20 +165,26 @@ test-frameworks: $(STAMPS)/llm $(STAMPS)/test.txt
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 # $(1) is the build folder's name, $(2) the sanitizers, and $(3) more flags.
-# A layer compiles as one unit, so that its headers are read once. clang-tidy still compiles each file alone.
-cpp_tests = $(CONFIGURE) -B $(BUILD)/$(1) -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+# A layer compiles as one unit, so that its headers are read once.
+cpp_build = $(CONFIGURE) -B $(BUILD)/$(1) -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 		'-DCMAKE_CXX_FLAGS=-g1 $(3)' -DSHOAL_SANITIZE=$(2) \
-	&& $(BIN)/cmake --build $(BUILD)/$(1) \
-	&& $(FIXED_ADDRESSES) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+	&& $(BIN)/cmake --build $(BUILD)/$(1)
+cpp_tests = $(FIXED_ADDRESSES) $(BIN)/ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 ADDRESS = address,undefined
+BUILD_ASAN = $(call cpp_build,asan,$(ADDRESS),-D_GLIBCXX_ASSERTIONS)
+BUILD_TSAN = $(call cpp_build,tsan,thread)
 
 test-cpp: $(STAMPS)/build.txt
-	@if scripts/googletest.sh install; then $(call cpp_tests,asan,$(ADDRESS),-D_GLIBCXX_ASSERTIONS); fi
+	@if scripts/googletest.sh install; then $(BUILD_ASAN) && $(call cpp_tests,asan); fi
 
 sanitize: googletest test-cpp sanitize-thread
 
 sanitize-thread: $(STAMPS)/build.txt googletest
-	$(call cpp_tests,tsan,thread)
+	$(BUILD_TSAN) && $(call cpp_tests,tsan)
+
+sanitized-builds: $(STAMPS)/build.txt googletest
+	$(BUILD_ASAN)
+	$(BUILD_TSAN)
 
 fuzz: fuzz-cpp fuzz-python
 
@@ -234,7 +240,7 @@ lint-tidy: $(STAMPS)/build.txt $(STAMPS)/lint.txt googletest
 	$(CONFIGURE) -B $(BUILD)/tidy -DSHOAL_BINDINGS=ON -DPython_EXECUTABLE=$(BIN)/python \
 		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@echo clang-tidy
-	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
+	@$(BIN)/python scripts/tidy.py $(BUILD)/tidy $(JOBS) $(filter %.cpp,$(CPP_FILES))
 	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) -- -std=c++20
 
 # The environment. A stamp records that a step is done.
@@ -250,8 +256,7 @@ $(STAMPS)/%.txt: requirements/%.txt requirements/constraints.txt $(STAMPS)/venv
 
 # Checksums rather than times, so that a deleted file also counts as a change.
 $(STAMPS)/sources: always $(STAMPS)/venv
-	@cksum $(PACKAGE_SOURCES) > $@.new
-	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+	@sums=$$(cksum $(PACKAGE_SOURCES)); echo "$$sums" | cmp -s - $@ || echo "$$sums" > $@
 
 $(STAMPS)/package: $(STAMPS)/sources $(STAMPS)/build.txt
 	$(PIP_BUILD) --quiet .

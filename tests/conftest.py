@@ -8,7 +8,12 @@ import time
 import pytest
 from cgroups import Cgroup
 from drivers import Driver
-from pacing import pytest_collection_modifyitems, pytest_exception_interact, pytest_timeout_set_timer  # noqa: F401
+from pacing import (  # noqa: F401
+    pytest_collection,
+    pytest_collection_modifyitems,
+    pytest_exception_interact,
+    pytest_timeout_set_timer,
+)
 from prelude import start
 from scripting import script_of
 

@@ -1,5 +1,6 @@
 """Keeps the suite short: the long files go first, and a test that hangs fails with the doctor's report."""
 
+import gc
 import json
 import signal
 import subprocess
@@ -25,6 +26,17 @@ LONGEST_FILES = [
 SLOW_TEST_SECONDS = 900
 DOCTOR_SECONDS = 9
 SETTINGS = pytest.StashKey()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lasts, and the garbage collector would go through it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -58,7 +58,9 @@ class Environment:
 
 @pytest.fixture(scope="module")
 def wheel(clone, tmp_path_factory):
-    return build("--wheel", clone, tmp_path_factory.mktemp("wheel"))
+    """Each source file is compiled alone, which other builds do not try."""
+    alone = "--config-setting=cmake.define.CMAKE_UNITY_BUILD=OFF"
+    return build("--wheel", clone, tmp_path_factory.mktemp("wheel"), alone)
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +73,8 @@ def git_url(clone):
     return f"git+{clone.as_uri()}"
 
 
-def build(kind, source, folder):
-    subprocess.run([sys.executable, "-m", "build", kind, "--outdir", folder, source], check=True)
+def build(kind, source, folder, *options):
+    subprocess.run([sys.executable, "-m", "build", kind, *options, "--outdir", folder, source], check=True)
     [built] = folder.iterdir()
     return built
 
