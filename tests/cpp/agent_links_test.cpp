@@ -27,6 +27,8 @@ class Tree {
       say(entry->first, *entry->second);
     } else if (random_->one_in(200) && hosts_.size() > 2) {
       lose(entry->first);
+    } else if (random_->one_in(100)) {
+      move(entry->first);  // as after a false alarm
     } else if (random_->one_in(8) && !orders_.empty()) {
       obey_next();
     } else if (random_->one_in(kHosts)) {
@@ -43,8 +45,10 @@ class Tree {
       for (const auto& [number, host] : hosts_) step(*host);
       step_head();
     }
+    EXPECT_EQ(head_.present(), hosts_.size());
     for (const auto& [number, host] : hosts_) {
       SCOPED_TRACE(number);
+      EXPECT_FALSE(host->link.ending());
       EXPECT_EQ(shown_[number], host->said);
       EXPECT_TRUE(host->link.is_all_received());
       EXPECT_EQ(host->link.notice().status, 1);

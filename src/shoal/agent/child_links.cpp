@@ -6,7 +6,12 @@
 namespace shoal::agent {
 
 void ChildLinks::add(rpc::HostId host, sys::Socket socket) {
-  links_.insert_or_assign(host, Link{.socket = sys::PacketSocket(std::move(socket))});
+  sys::PacketSocket added(std::move(socket));
+  if (Link* link = find_in(links_, host)) {
+    link->replaced.push_back(std::exchange(link->socket, std::move(added)));
+  } else {
+    links_.emplace(host, Link{.socket = std::move(added)});
+  }
 }
 
 ChildLinks::Arrivals ChildLinks::read(std::optional<Duration> clock_offset) {
@@ -29,6 +34,7 @@ ChildLinks::Arrivals ChildLinks::read(std::optional<Duration> clock_offset) {
 void ChildLinks::read(rpc::HostId child, Link& link, Arrivals& arrivals) {
   link.socket.flush();
   for (std::size_t bytes = 0; const auto packet = link.socket.receive();) {
+    link.replaced.clear();
     auto message = rpc::from_packet<ToParent>(*packet);
     auto* batch = std::get_if<Parcels>(&message);
     if (batch == nullptr) {

@@ -32,6 +32,8 @@ class ChildLinks {
  private:
   struct Link {
     sys::PacketSocket socket;
+    // These stay open until the child has taken the new one, or it would think that its parent had ended.
+    std::vector<sys::PacketSocket> replaced{};
     bool wants_time = false;
   };
 

@@ -69,6 +69,8 @@ void RemoteAgents::take(Parcel parcel, Time now) {
 
 void RemoteAgents::on(RemoteAgent& remote, Hello message, Time /*now*/) {
   remote.parent = message.through;
+  // Its connection to this agent may have ended only because it moved.
+  if (remote.loss.empty() && !remote.has_said_farewell && !std::exchange(remote.is_present, true)) ++present_;
   if (remote.parent != rpc::kDriversHost && !std::exchange(notice_.is_deep, true)) is_notice_due_ = true;
 }
 
@@ -114,7 +116,10 @@ void RemoteAgents::on(RemoteAgent& /*remote*/, JournalLines message, Time /*now*
   if (journals_) journals_->send({.bytes = std::move(message.bytes), .fds = {}});
 }
 
-void RemoteAgents::on(RemoteAgent& remote, Farewell /*message*/, Time /*now*/) { note_gone(remote); }
+void RemoteAgents::on(RemoteAgent& remote, Farewell /*message*/, Time /*now*/) {
+  remote.has_said_farewell = true;
+  note_gone(remote);
+}
 
 void RemoteAgents::flush_journals() {
   if (!journals_) return;

@@ -67,6 +67,7 @@ class RemoteAgents {
     std::optional<std::string> name{};  // its first parcels may come before this
     rpc::HostId parent = rpc::kDriversHost;
     bool is_present = true;
+    bool has_said_farewell = false;
     std::uint64_t received = 0;
     Time heard_at{};
     std::deque<rpc::Placed> expected{};  // and not yet reported
