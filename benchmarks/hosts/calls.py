@@ -1,8 +1,9 @@
-"""Empty calls from a driver whose own host has no worker."""
+"""Calls from a driver whose own host has no worker."""
 
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import clock_gettime, perf_counter, process_time
 
 import plain_engine
@@ -10,29 +11,60 @@ import psutil
 
 from benchmarks.actor import Probe
 from benchmarks.hosts.interface import counters
-from benchmarks.hosts.workloads import Size
+from benchmarks.hosts.workloads import VALUE_MIB, Size
 from benchmarks.timing import median_seconds
 
 COUNTED_SECONDS = 3.0  # so that what hosts report now and then counts in proportion
 
+Bind = Callable[..., Callable[[], object]]
+"""Takes a method's name and arguments, and gives what makes that call and waits for it."""
 
-def of_shoal() -> float:
+
+@contextlib.contextmanager
+def of_shoal() -> Iterator[Bind]:
     with plain_engine.start() as cluster:
-        empty = cluster.spawn(Probe)().one(Probe.empty)
-        return _microseconds(lambda: empty().result())
+        mesh = cluster.spawn(Probe)()
+
+        def bind(name: str, *args: object) -> Callable[[], object]:
+            method = mesh.one(name)
+            return lambda: method(*args).result()
+
+        yield bind
 
 
-def of_ray() -> float:
+@contextlib.contextmanager
+def of_ray() -> Iterator[Bind]:
     """Tuned as on one machine. Only the other host has a CPU to give."""
     import ray
 
     ray.init(address=os.environ["RAY_ADDRESS"], log_to_driver=False)
     actor = ray.remote(Probe).options(num_cpus=1, enable_task_events=False).remote()
-    empty = actor.empty.remote
+
+    def bind(name: str, *args: object) -> Callable[[], object]:
+        method = getattr(actor, name).remote
+        return lambda: ray.get(method(*args))
+
     try:
-        return _microseconds(lambda: ray.get(empty()))
+        yield bind
     finally:
         ray.shutdown()
+
+
+def time_empty(bind: Bind) -> float:
+    return _microseconds(bind("empty"))
+
+
+def time_value(bind: Bind) -> float:
+    """In milliseconds."""
+    import numpy as np
+
+    array = np.random.default_rng(0).integers(0, 256, VALUE_MIB * 2**20, "uint8")
+    call = bind("count", array)
+    seconds, before = median_seconds(call), counters().bytes_sent
+    call()
+    if counters().bytes_sent - before < array.nbytes:
+        raise ValueError("the argument did not leave the driver's host")
+    return seconds * 1e3
 
 
 def at_size(size: Size) -> list[float]:

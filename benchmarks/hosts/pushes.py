@@ -123,6 +123,7 @@ class Counted:
 
 LINKS: dict[str, Callable[[Setup], Link]] = {
     "shoal": ShoalLink,
+    "shoal-no-tls": ShoalLink,
     "shoal-to-one": lambda setup: ShoalLink(replace(setup, targets=1)),
     "tcp": TcpLink,
     "gloo": GlooLink,

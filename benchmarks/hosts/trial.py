@@ -8,8 +8,9 @@ from benchmarks.outcomes import Outcome, saving_failure
 
 
 def run(system: str, name: str) -> Outcome:
-    if name == "call":
-        return Outcome("ok", values=[calls.of_ray() if system == "ray" else calls.of_shoal()])
+    if name in ("call", "value"):
+        with (calls.of_ray if system == "ray" else calls.of_shoal)() as bind:
+            return Outcome("ok", values=[(calls.time_empty if name == "call" else calls.time_value)(bind)])
     if name in SIZES:
         return Outcome("ok", values=calls.at_size(SIZES[name]))
     from benchmarks.hosts import pushes  # here, so that the other workloads' drivers hold no torch

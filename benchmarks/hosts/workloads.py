@@ -7,7 +7,8 @@ from benchmarks.outcomes import Metric
 from benchmarks.weights.models import NARROW, SMALL_TENSORS
 from benchmarks.weights.workloads import Setup, Workload
 
-SYSTEMS = ("shoal", "shoal-to-one", "ray", "tcp", "gloo")
+SYSTEMS = ("shoal", "shoal-no-tls", "shoal-to-one", "ray", "tcp", "gloo")
+VALUE_MIB = 64
 MEGABITS = 200  # a second: so slow that two cores can fill nine such links
 
 
@@ -17,11 +18,25 @@ class Contest(Workload):
 
     is_shaped: bool = False  # to `MEGABITS`
     is_on_one_host: bool = False
+    encrypts_weights: bool = True
 
 
 CONTESTS = {
-    "call": Contest([Metric("An empty call to another host", "µs")], rivals={"ray": 8}),
-    "push": Contest([Metric("GPT-2, to another host", "ms")], rivals={"tcp": 0.85, "gloo": 1}),
+    "call": Contest(
+        [Metric("An empty call to another host", "µs")], rivals={"ray": 10, "shoal-no-tls": None}
+    ),
+    "value": Contest(
+        [Metric(f"An argument of {VALUE_MIB} MiB, to another host", "ms")],
+        rivals={"ray": None, "shoal-no-tls": None},
+    ),
+    "push": Contest(
+        [Metric("GPT-2, to another host", "ms")], rivals={"shoal-no-tls": None, "tcp": None, "gloo": None}
+    ),
+    "push-plain": Contest(
+        [Metric("GPT-2, to another host, with encrypt=False", "ms")],
+        rivals={"tcp": 0.85, "gloo": 1},
+        encrypts_weights=False,
+    ),
     "broadcast": Contest(
         [Metric(f"24 MB to 8 hosts, at {MEGABITS} Mbit/s", "ms")],
         Setup(NARROW, targets=8, are_replicas=True),
@@ -37,7 +52,7 @@ CONTESTS = {
     "small": Contest(
         [Metric("150 small tensors, to another host", "ms")],
         Setup(SMALL_TENSORS),
-        {"tcp": None, "gloo": None},
+        {"shoal-no-tls": None, "tcp": None, "gloo": None},
     ),
     "small-local": Contest(
         [Metric("150 small tensors, on one host", "ms")],

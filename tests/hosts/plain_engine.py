@@ -14,6 +14,8 @@ from shoal._engines.hosts import registry as registry_module
 from shoal._engines.hosts.registry import daemon_command
 from shoal._util import timeouts
 
+WITHOUT_TLS = os.path.join(os.path.dirname(__file__), "without_tls")  # for PYTHONPATH
+
 # Test hosts share a kernel, which takes a connection at once or never.
 _IMPATIENT = "from shoal._net import handshake; handshake.CONNECT_SECONDS = 1; daemon.main("
 

@@ -84,14 +84,12 @@ class Libssl : NonCopyable {
   void (*set_connect_state)(Ssl*) = find("SSL_set_connect_state");
   void (*set_accept_state)(Ssl*) = find("SSL_set_accept_state");
   void (*set_verify)(Ssl*, int mode, int (*judge)(int, void*)) = find("SSL_set_verify");
-  void (*set_read_ahead)(Ssl*, int) = find("SSL_set_read_ahead");
-  void (*set_default_read_buffer_len)(Ssl*, std::size_t) = find("SSL_set_default_read_buffer_len");
   int (*do_handshake)(Ssl*) = find("SSL_do_handshake");
   int (*session_reused)(const Ssl*) = find("SSL_session_reused");
   int (*key_update)(Ssl*, int kind) = find("SSL_key_update");
   int (*read)(Ssl*, void*, int) = find("SSL_read");
   int (*write)(Ssl*, const void*, int) = find("SSL_write");
-  int (*has_pending)(const Ssl*) = find("SSL_has_pending");
+  int (*pending)(const Ssl*) = find("SSL_pending");
 
   const Cipher* (*cipher_find)(Ssl*, const Byte* number) = find("SSL_CIPHER_find");
   Session* (*session_new)() = find("SSL_SESSION_new");

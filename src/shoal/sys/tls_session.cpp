@@ -117,9 +117,9 @@ struct TlsSession::Callbacks {
 
   static int read(Libssl::Bio* bio, char* into, int size) {
     TlsSession& self = of(bio);
-    const int got = self.read_socket(into, size);
+    const std::size_t got = self.read_records({into, static_cast<std::size_t>(size)});
     (got > 0 ? self.ssl_->bio_clear_flags : self.ssl_->bio_set_flags)(bio, kBioRetryRead);
-    return got;
+    return got > 0 ? static_cast<int>(got) : -1;
   }
 
   static int write(Libssl::Bio* bio, const char* bytes, int size) noexcept {
@@ -158,7 +158,8 @@ TlsSession::TlsSession(int socket, LinkKey key, std::uint64_t records_per_key)
     : ssl_(&Libssl::load(key.library)),
       records_per_key_(records_per_key),
       socket_(socket),
-      key_(std::move(key)) {
+      key_(std::move(key)),
+      arrivals_(new char[kBatchBytes]) {
   const Libssl::Use use;
   if (!use) return;
   connection_ = ssl_->ssl_new(Callbacks::get().context);
@@ -170,7 +171,6 @@ TlsSession::TlsSession(int socket, LinkKey key, std::uint64_t records_per_key)
   ssl_->bio_set_data(bio, this);
   ssl_->bio_set_init(bio, 1);
   ssl_->set_bio(connection_, bio, bio);
-  ssl_->set_default_read_buffer_len(connection_, kBatchBytes);
   // A listener may pass over the key and show a certificate instead. None will do.
   const auto refuse = [](int /*is_good*/, void* /*chain*/) { return 0; };
   if (key_.is_caller) ssl_->set_verify(connection_, kVerifyPeer, refuse);
@@ -222,7 +222,7 @@ Moved TlsSession::receive(std::span<const iovec> parts) {
   const auto fill = [&](const iovec& part) {
     for (std::size_t done = 0; done < part.iov_len;) {
       // A system call could only say that there is no more.
-      if (inflow_ == Inflow::kDrained && ssl_->has_pending(connection_) == 0) return false;
+      if (inflow_ == Inflow::kDrained && !holds_input()) return false;
       const auto most = static_cast<int>(std::min(kRecordBytes, part.iov_len - done));
       const int size = ssl_->read(connection_, static_cast<char*>(part.iov_base) + done, most);
       if (size <= 0 && inflow_ != Inflow::kStarved) fail("a message on the link was changed or replayed");
@@ -233,7 +233,7 @@ Moved TlsSession::receive(std::span<const iovec> parts) {
     return true;
   };
   // What OpenSSL holds when it is starved is a part of a record, and the rest will wake poll().
-  has_unread_ = std::ranges::all_of(parts, fill) && ssl_->has_pending(connection_) != 0;
+  has_unread_ = std::ranges::all_of(parts, fill) && holds_input();
   return got > 0 ? Moved{.bytes = got} : stopped(read_error_, has_ended_);
 }
 
@@ -242,13 +242,11 @@ Moved TlsSession::stopped(int socket_error, bool has_ended) const {
   return {.failed = has_ended, .error = has_ended ? socket_error : EAGAIN};
 }
 
-// It reads ahead only afterwards, so that a send() never takes in what a reader is polling for.
 bool TlsSession::shake_hands() {
   if (!trouble_.empty() || is_established_) return trouble_.empty();
   inflow_ = Inflow::kFlowing;
   const bool is_done = ssl_->do_handshake(connection_) == 1;
   if (is_done && ssl_->session_reused(connection_) == 1) {
-    ssl_->set_read_ahead(connection_, 1);
     is_established_ = true;
   } else if (is_done || inflow_ != Inflow::kStarved) {
     fail("a message that sets up the link was changed or replayed, or the hosts' OpenSSL settings disagree");
@@ -286,19 +284,31 @@ bool TlsSession::write_records() {
   return write_error_ == 0;
 }
 
+// OpenSSL's own reading ahead moves its whole buffer for each record. None is done during the handshake, so
+// that a send() never takes in what a reader is polling for.
+std::size_t TlsSession::read_records(std::span<char> into) {
+  if (!is_established_) return read_socket(into);
+  if (unread_.empty()) unread_ = {arrivals_.get(), read_socket({arrivals_.get(), kBatchBytes})};
+  const std::size_t size = unread_.copy(into.data(), into.size());
+  unread_.remove_prefix(size);
+  return size;
+}
+
 // OpenSSL is never told of the end, which it would take for a fault and then refuse to send.
-int TlsSession::read_socket(char* into, int size) {
-  const auto room = static_cast<std::size_t>(size);
-  const ssize_t got = has_ended_ ? 0 : retry([&] { return ::recv(socket_, into, room, MSG_DONTWAIT); });
+std::size_t TlsSession::read_socket(std::span<char> into) {
+  const auto read = [&] { return ::recv(socket_, into.data(), into.size(), MSG_DONTWAIT); };
+  const ssize_t got = has_ended_ ? 0 : retry(read);
   if (got > 0) {
-    inflow_ = got < size ? Inflow::kDrained : Inflow::kFlowing;
-    return static_cast<int>(got);
+    inflow_ = got < std::ssize(into) ? Inflow::kDrained : Inflow::kFlowing;
+    return static_cast<std::size_t>(got);
   }
   if (got < 0 && errno != EAGAIN) read_error_ = errno;
   has_ended_ = got == 0 || read_error_ != 0;
   inflow_ = Inflow::kStarved;
-  return -1;
+  return 0;
 }
+
+bool TlsSession::holds_input() const { return !unread_.empty() || ssl_->pending(connection_) > 0; }
 
 // It is reported here, since some links have no caller who would be told.
 void TlsSession::fail(std::string_view why) {

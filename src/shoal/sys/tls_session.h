@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <string>
@@ -60,7 +61,10 @@ class TlsSession : NonCopyable {
   bool write_records();
   bool encrypt(const void* bytes, std::size_t size);
 
-  int read_socket(char* into, int size);
+  // These give zero if they have nothing now.
+  std::size_t read_records(std::span<char> into);
+  std::size_t read_socket(std::span<char> into);
+  [[nodiscard]] bool holds_input() const;
   void fail(std::string_view why);
   [[nodiscard]] Moved stopped(int socket_error, bool has_ended) const;
 
@@ -77,6 +81,8 @@ class TlsSession : NonCopyable {
   std::string records_;
   std::size_t records_sent_ = 0;
   std::uint64_t records_made_ = 0;
+  std::unique_ptr<char[]> arrivals_;  // NOLINT(modernize-avoid-c-arrays): untouched pages cost nothing
+  std::string_view unread_;           // of those
   Inflow inflow_ = Inflow::kFlowing;  // in the call that is under way
   bool has_ended_ = false;
   int read_error_ = 0;
