@@ -50,9 +50,7 @@ def main(system: str, name: str, result_file: str) -> int:
     contest = CONTESTS[name]
     if system == "shoal-no-tls":
         os.environ["PYTHONPATH"] = os.pathsep.join([plain_engine.WITHOUT_TLS, os.environ["PYTHONPATH"]])
-    os.environ["SHOAL_ENCRYPT_WEIGHTS"] = (
-        "1" if contest.encrypts_weights and system != "shoal-no-tls" else "0"
-    )
+    os.environ["SHOAL_ENCRYPT_WEIGHTS"] = "" if contest.encrypts_weights and system != "shoal-no-tls" else "0"
     return under_shoal(trial, contest.setup.sources + contest.setup.targets - 1, is_shaped=contest.is_shaped)
 
 

@@ -143,3 +143,15 @@ def test_a_spoilt_call_ends_the_link_and_runs_nothing(bed, with_forwarder, tmp_p
     driver = with_forwarder("calls", program)
     assert "a message on the link was changed or replayed" in driver.finish()
     assert 1 <= len((tmp_path / "runs").read_text()) <= 1 + most_runs
+    assert f"shoal: a link with {bed.login.address} was ended" in driver.stderr
+
+
+def test_a_spoilt_large_value_is_fetched_again_and_never_used(with_forwarder):
+    def program(forwarder):
+        run, value = spawn().one("run"), np.arange(1 << 18)
+        forwarder.spoil(changed, "caller", least_bytes=16_000)
+        print(run(np.array_equal, value, range(1 << 18)).result())
+
+    driver = with_forwarder("bulk", program)
+    assert driver.finish() == "True\n"
+    assert "a message on the link was changed or replayed" in driver.stderr

@@ -1,5 +1,7 @@
 """TLS on the weights' own connections, and how they go without."""
 
+import dataclasses
+
 import pytest
 from faulty_link import changed, forwarding, replayed
 from local_ends import described, join, push, together
@@ -7,6 +9,8 @@ from weight_values import POISON, fill, model, version_of
 
 import shoal
 from shoal.weights import Receiver, Sender
+from shoal.weights._plan.description import Abilities
+from shoal.weights._transport.choice import Choices
 
 
 @pytest.mark.parametrize("fault", [changed, replayed])
@@ -34,6 +38,19 @@ def test_every_end_must_agree_to_go_without(monkeypatch):
         with Receiver(taken := model(POISON)) as willing:
             push(*join(sender, willing, hosts=[0, 1]))
         assert version_of(taken) == 1
+
+
+@pytest.mark.parametrize(("encrypt", "chosen"), [(None, "nccl"), (True, "tcp")])
+def test_asking_for_it_rules_out_a_transport_that_has_none(encrypt, chosen):
+    with Sender(model(1), encrypt=encrypt) as sender, Receiver(model(POISON)) as receiver:
+        ends = [
+            dataclasses.replace(described(end, host), abilities=Abilities(("nccl",), 0, f"GPU {host}"))
+            for host, end in enumerate([sender, receiver])
+        ]
+    assert Choices(ends[:1], ends[1:], [0]).between(*ends).name == chosen
+    if encrypt:
+        with pytest.raises(shoal.Error, match="has encrypt=True, and nccl does not encrypt"):
+            Choices(ends[:1], [dataclasses.replace(ends[1], transport="nccl")], [0])
 
 
 def test_only_a_plain_no_turns_it_off(monkeypatch):

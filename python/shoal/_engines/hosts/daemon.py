@@ -196,6 +196,7 @@ class HostDaemon:
             with contextlib.suppress(OSError):
                 while data := source.recv(65536):
                     target.sendall(data)
+            with contextlib.suppress(OSError):
                 target.shutdown(socket.SHUT_WR)
 
         with (

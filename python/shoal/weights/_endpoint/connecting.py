@@ -46,8 +46,9 @@ def connect(
         snapshot: Free the source as soon as it has copied its shards. Each rank keeps that one copy, on the
             shards' own devices.
         transport: To use in place of the best that each pair of ranks has; see docs/transports.md.
-        encrypt: False sends them over TCP with no TLS, so that whoever is on the network can read and change
-            them. By default True, unless SHOAL_ENCRYPT_WEIGHTS is 0. NCCL, gloo and NIXL never encrypt.
+        encrypt: By default TCP between hosts has TLS, and NCCL and NIXL, which have none, may be chosen. True
+            rules them out. False takes TLS off, so that the network can read and change the weights.
+            SHOAL_ENCRYPT_WEIGHTS, as 1 or 0, changes the default.
         only_from: The source rank that counts, for names on which the ranks differ: `{"*.running_mean": 0}`.
         before: Runs on each target rank before a push writes, to pause what is in flight. It may be async.
         after: Runs once the weights are whole again, and is given their version. It may be async.

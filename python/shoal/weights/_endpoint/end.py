@@ -92,7 +92,7 @@ class End:
             )
         if len({end.group_rank is None for end in ends}) > 1:
             raise ValueError("either every end has a process group, or none has")
-        if len(askers := {end.encrypt: end.label for end in ends}) > 1:
+        if len(askers := {end.encrypt is not False: end.label for end in ends}) > 1:
             raise ValueError(
                 f"{askers[False]} has encrypt=False, and {askers[True]} has not. "
                 "Weights go in the clear only if every end says so."

@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     delta: bool
     snapshot: bool
     transport: str | None
-    encrypt: bool
+    encrypt: bool | None
     only_from: dict[str, int]
     source_getter: bytes
     target_getter: bytes

@@ -29,7 +29,7 @@ class Sender(End):
         delta: Send only the elements that have changed, at the cost of keeping a copy of what was sent.
         transport: To use in place of the best that each pair of ends has; see docs/transports.md.
         group: A torch.distributed group of exactly the senders and receivers, to carry the weights.
-        encrypt: As `connect`'s. Every end must have the same.
+        encrypt: As `connect`'s. If one end has False, all must.
     """
 
     __module__ = "shoal.weights"

@@ -112,7 +112,7 @@ class Description:
     site: Site = field(default=Site(""), repr=False)
     transport: str | None = field(default=None, repr=False)  # that its user asked for
     abilities: Abilities = field(default=Abilities(), repr=False)
-    encrypt: bool = field(default=True, repr=False)
+    encrypt: bool | None = field(default=None, repr=False)  # as its user asked
 
     def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and the whole shape of each that the end holds any of, in its order."""

@@ -110,6 +110,10 @@ class Choices:
     def _choose_between_hosts(self) -> Choice:
         """One for all such pairs, since receivers pass on what they get."""
         ends = self.topology.ends.values()
+        if self.spans_hosts and (asker := next((end for end in ends if end.encrypt), None)):
+            if self.forced not in (None, "tcp"):
+                raise Error(f"{asker.label} has encrypt=True, and {self.forced} does not encrypt")
+            return Choice("tcp", "encryption was asked for")
         if self.forced and self._is_given_a_group:
             return Choice(self.forced, "the ends were given a process group")
         if self.forced:

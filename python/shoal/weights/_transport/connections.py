@@ -33,13 +33,12 @@ _FEW_PEERS = 64  # which fit under any usual limit on open files
 ENCRYPT_VARIABLE = "SHOAL_ENCRYPT_WEIGHTS"
 
 
-def checked_encrypt(encrypt: bool | None) -> bool:
-    """Nothing but an exact no turns it off."""
-    if encrypt is None:
-        if (word := os.environ.get(ENCRYPT_VARIABLE) or "1") not in ("0", "1"):
+def checked_encrypt(encrypt: bool | None) -> bool | None:
+    if encrypt is None and (word := os.environ.get(ENCRYPT_VARIABLE)):
+        if word not in ("0", "1"):
             raise ValueError(f"{ENCRYPT_VARIABLE} is 0 or 1, not {word!r}")
         return word == "1"
-    if not isinstance(encrypt, bool):
+    if not isinstance(encrypt, bool | None):
         raise TypeError(f"encrypt is True, False or None; not {encrypt!r}")
     return encrypt
 
@@ -47,7 +46,7 @@ def checked_encrypt(encrypt: bool | None) -> bool:
 class PeerConnections:
     """Peers are numbered as the core's connections are. Each has a purpose, which its handshake names."""
 
-    def __init__(self, *, encrypt: bool) -> None:
+    def __init__(self, *, encrypt: bool | None) -> None:
         self._encrypt = encrypt
         self.lost_after = timeouts.LOST_AFTER
         self._listener: Listener | None = None
@@ -176,7 +175,7 @@ class PeerConnections:
         )
         source = self._network.address if self._network else None
         # Within a host the bytes never leave the kernel, and one machine must need no OpenSSL.
-        is_plain = end.site.host == self._site.host or not (self._encrypt or end.encrypt)
+        is_plain = end.site.host == self._site.host or (self._encrypt is False and end.encrypt is False)
         return self._at_any_port(
             end, lambda address, port: dial(address, port, secret, purpose, source, is_plain=is_plain)
         )
