@@ -50,7 +50,9 @@ void RemoteAgents::note_gone(RemoteAgent& remote) {
 Time RemoteAgents::read(Time now) {
   ChildLinks::Arrivals arrivals = children_->read(Duration::zero());
   for (Parcel& parcel : arrivals.parcels) take(std::move(parcel), now);
-  for (const rpc::HostId host : arrivals.closed) note_gone(at(host));
+  for (const rpc::HostId host : arrivals.closed) {
+    if (at(host).parent == rpc::kDriversHost) note_gone(at(host));  // or it has moved
+  }
   flush_journals();
   return arrivals.has_more ? now : kNever;
 }
