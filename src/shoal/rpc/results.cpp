@@ -20,9 +20,11 @@ void ResultPacker::send(wire::TreeNode& node, HostId host) {
     const Result& first = row.front();
     const bool are_same = std::ranges::all_of(
         row, [&first](const Result& one) { return one.value.heap_bytes() == first.value.heap_bytes(); });
-    wire::Frame each;
+    Blob body = first.value;
     if (!are_same) {
+      wire::Frame each;
       for (const Result& one : row) wire::Writer(each).put(one.value.heap_bytes());
+      body = Blob(std::move(each.body));
     }
     node.send({.call = first.call,
                .host = host,
@@ -30,7 +32,7 @@ void ResultPacker::send(wire::TreeNode& node, HostId host) {
                .call_rank = first.call_rank,
                .ranks = static_cast<std::uint16_t>(row.size()),
                .kind = are_same ? wire::Parcel::Kind::kSameResults : wire::Parcel::Kind::kResults},
-              are_same ? first.value : Blob(std::move(each.body)));
+              body);
   }
   results_.clear();
 }

@@ -221,7 +221,7 @@ TreeNode::News TreeNode::read() {
   News news;
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(std::max(0, count)))) {
     const auto key = static_cast<std::uint32_t>(event.data.u64 / 2);
-    Hop* hop = key != kParentKey ? find_in(children_, key) : (parent_ ? &*parent_ : nullptr);
+    Hop* hop = key == kParentKey && parent_ ? &*parent_ : find_in(children_, key);
     if (hop == nullptr) continue;
     std::optional<Break> end = read(*hop, key, event.data.u64 % 2 == 1, news);
     if (!end) continue;
