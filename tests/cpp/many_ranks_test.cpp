@@ -52,6 +52,21 @@ TEST_F(ManyRanksTest, AnExitFindsTheCallsMadeSinceAnEarlierOne) {
   EXPECT_EQ(sequencer.replies_due(1), 14U);
 }
 
+TEST_F(ManyRanksTest, APushToEachRankByItselfWaitsForJustThatRanksEarlierCalls) {
+  constexpr std::uint32_t kRanks = 200;
+  grow_to(kRanks);
+  submit(1, Workers{kRanks - 2, kRanks - 1});
+  returns(kRanks - 2, 1, 0);
+  sent.clear();
+  for (WorkerId worker = 1; worker <= kRanks; ++worker) submit(1 + worker, {worker}, CallKind::kPush);
+  EXPECT_EQ(take(kRanks - 2), Lines{});
+  EXPECT_EQ(take(kRanks - 1), Lines{});
+  EXPECT_EQ(take(kRanks), Lines{"Invoke 201"});
+  returns(kRanks - 1, 1, 1);
+  EXPECT_EQ(take(kRanks - 2), Lines{"Invoke 199"});
+  EXPECT_EQ(take(kRanks - 1), Lines{"Invoke 200"});
+}
+
 TEST_F(ManyRanksTest, AMeshIsLookedUpAfreshAfterEachChange) {
   Registry& registry = sequencer.registry();
   registry.publish("mesh", {1, 2}, Blob("handle"));

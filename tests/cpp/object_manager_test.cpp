@@ -36,6 +36,13 @@ bool eventually(const Condition& holds) {
   return holds();
 }
 
+std::pair<sys::Socket, sys::Socket> protected_pair() {
+  auto [near, far] = tcp_pair();
+  const std::string secret(32, 'k');
+  return {sys::Socket(std::move(near), {.secret = secret, .is_caller = true}),
+          sys::Socket(std::move(far), {.secret = secret})};
+}
+
 std::size_t open_sockets() {
   std::size_t count = 0;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
@@ -75,14 +82,14 @@ class ObjectManagerTest : public testing::Test {
       hosts[from].objects->give_up_on(to, "no answer");
       return;
     }
-    auto [near, far] = tcp_pair();
+    auto [near, far] = protected_pair();
     hosts[to].objects->add_peer(from, std::move(far));
     hosts[from].objects->add_peer(to, std::move(near));
   }
 
   void attach(std::uint32_t child, std::uint32_t parent) {
-    auto [near, far] = tcp_pair();
-    hosts[child].upward = near.get();
+    auto [near, far] = protected_pair();
+    hosts[child].upward = near.fd.get();
     hosts[parent].objects->add_neighbour(child, std::move(far));
     hosts[child].objects->add_neighbour(parent, std::move(near));
     hosts[child].objects->set_parent(parent);
@@ -231,7 +238,6 @@ TEST_F(ObjectManagerTest, AFetchGoesOnThroughANewParent) {
   const std::vector<Fetch> fetches = fetch_each(blobs);
   ASSERT_TRUE(sys::wait_for(silent.get(), POLLIN, patience()));
   attach(3, 2);
-  hosts[3].objects->give_up_on(1, "that host was lost");
   expect_each(blobs, fetches, text);
   EXPECT_EQ(mib_from_parent(2), 3U);
 }
@@ -323,6 +329,23 @@ TEST_F(ObjectManagerTest, ClosingAConnectionCutsOffNoQuestionOfEitherEnd) {
     }
     expect_each(blobs, fetches, text);
   });
+}
+
+TEST_F(ObjectManagerTest, ADamagedConnectionFailsItsFetchesAndIsNotRetried) {
+  while (hosts.size() < 3) add_host();
+  auto [near, far] = protected_pair();
+  hosts[1].objects->add_neighbour(0, std::move(near));
+  const Blob original = make(0, text);
+  const Blob blob = pass(0, 1, original);
+  const Fetch fetch(blob);
+  // Tasks are taken in order, so the first has been asked once this one has failed.
+  hosts[2].is_reachable = false;
+  EXPECT_THROW(Fetch(pass(2, 1, make(2, text))).wait(patience()), HostLost);
+
+  const std::string junk(100, 'j');
+  ASSERT_EQ(::send(far.fd.get(), junk.data(), junk.size(), 0), 100);
+  EXPECT_THROW(fetch.wait(patience()), HostLost);
+  EXPECT_EQ(hosts[0].dialled, 0U);
 }
 
 TEST_F(ObjectManagerTest, AFailedConnectionDoesNotFailLaterFetches) {

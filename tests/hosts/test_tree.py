@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 import time
+import zlib
 
+import numpy as np
 import psutil
 import pytest
 from prelude import Actor, cluster, raised, spawn, step
@@ -213,3 +215,61 @@ def test_only_the_frozen_host_is_named_at_the_end_however_deep_it_is(bed, across
     assert f"shoal: {last.name} did not answer at the end" in driver.stderr
     signal_all(last, signal.SIGCONT)
     driver.wait_until_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_large_argument_leaves_the_driver_once_for_each_child(six, across):
+    def program():
+        mesh = spawn(6, hosts=6).ready()
+        data = np.random.default_rng(0).integers(0, 256, (6, 2**21), np.uint8)
+        step("ready")
+        assert mesh.all("run")(zlib.crc32, data).result() == [zlib.crc32(data)] * 6
+        step("whole")
+        assert mesh.all("run")(zlib.crc32, shoal.rows(data)).result() == list(map(zlib.crc32, data))
+        step("rows")
+
+    def mib_during(stage):
+        """What the driver sends, and each host receives."""
+        before = [machine.traffic() for machine in (six.login, *six.nodes)]
+        driver.send()
+        driver.expect(stage)
+        moved = (np.array([machine.traffic() for machine in (six.login, *six.nodes)]) - before) // 2**20
+        return moved[0, 1], sorted(moved[1:, 0])
+
+    driver = across(six, program, fanout=2)
+    driver.expect("ready")
+    assert mib_during("whole") == (24, [12] * 6)
+    assert mib_during("rows") == (12, [2, 2, 2, 2, 6, 6])
+    driver.send()
+    driver.finish()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [kill_at_once, pytest.param(lambda node: signal_all(node, signal.SIGSTOP), marks=pytest.mark.slow)],
+    ids=["killed", "frozen"],
+)
+def test_a_large_argument_arrives_though_a_host_fails_while_passing_it_on(bed, across, fault):
+    def program():
+        mesh = spawn(3, hosts=3).ready()
+        top, *_ = chain = hosts_below(0)
+        names = [one.nodename for one in mesh.all("run")(os.uname).result()]
+        lower = mesh[[rank for rank, name in enumerate(names) if name != top]]
+        data = np.random.default_rng(0).integers(0, 256, 2**24, np.uint8)
+        step(" ".join(chain))
+        assert lower.all("run")(zlib.crc32, data).result() == [zlib.crc32(data)] * 2
+        step("arrived")
+
+    driver = across(bed, program, fanout=1, lost_after=3)
+    top, _, last = (node_named(bed, name) for name in driver.read_line().split())
+    bed.login.throttle("20mbit")
+    driver.send()
+    while last.traffic()[0] < 2 * 2**20:
+        time.sleep(0.005)
+    fault(top)
+    assert last.traffic()[0] < 2**24
+    bed.login.hurry()
+    driver.expect("arrived")
+    top.kill_all()
+    driver.send()
+    driver.finish()

@@ -11,6 +11,7 @@ from weight_values import POISON
 
 import shoal
 from shoal import weights
+from shoal.weights._endpoint import mesh_channel
 
 
 def served(mesh):
@@ -65,6 +66,21 @@ def test_a_restarted_target_copies_a_peer_whatever_became_of_the_source(spawn, t
     for ranks in [0, 1], [2, 3]:  # the second time, from those that caught up
         samplers[ranks].restart()
         assert served(samplers) == [(1, 100)] * 4
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_among_many_ranks_one_gathers_what_all_must_know(spawn, trainer, monkeypatch, snapshot):
+    monkeypatch.setattr(mesh_channel, "few_readers", 0)
+    samplers = spawn(2, True)
+    channel = weights.connect(
+        trainer, Model.weights, samplers, Model.weights, after=Model.note, snapshot=snapshot
+    )
+    assert [push.result().version for push in (channel.push(), channel.push())] == [1, 2]
+    samplers[0].restart()
+    assert served(samplers) == [(2, 100)] * 2
+    samplers.restart()
+    assert served(samplers) == [(3, 100)] * 2
+    assert channel.push().result().version == 4
 
 
 def test_with_no_peer_the_sources_weights_go_to_all_as_a_new_version(spawn, trainer):

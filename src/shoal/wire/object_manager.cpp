@@ -5,7 +5,6 @@
 #include "shoal/base/error.h"
 #include "shoal/base/text.h"
 #include "shoal/memory/fetch.h"
-#include "shoal/sys/report.h"
 #include "shoal/sys/thread.h"
 
 namespace shoal::wire {
@@ -72,7 +71,10 @@ void ObjectManager::drop_neighbour(std::uint32_t host) {
 }
 
 void ObjectManager::set_parent(std::uint32_t host) {
-  post([this, host] { parent_ = host; });
+  post([this, host] {
+    const std::optional<std::uint32_t> earlier = std::exchange(parent_, host);
+    if (earlier && earlier != host) ask_again(peers_.drop_neighbour(*earlier));  // it may be frozen
+  });
 }
 
 void ObjectManager::give_up_on(std::uint32_t host, std::string why) {
@@ -254,9 +256,8 @@ void ObjectManager::on_refused(std::uint32_t host, PartRequest request) {
 
 void ObjectManager::on_broken(BulkPeers::Broken broken) {
   if (broken.is_damaged) {  // which no retry may hide
-    if (broken.unanswered.empty())
-      sys::report(concat("a connection for values with host ", names_[broken.host], " ended: ", broken.why));
-    for (const PartRequest& request : broken.unanswered) request.done(trouble_with(request.blob.host, broken.why));
+    for (const PartRequest& request : broken.unanswered)
+      request.done(trouble_with(request.blob.host, broken.why));
   } else if (broken.was_neighbour) {  // it may only have moved in the tree
     ask_again(std::move(broken.unanswered));
   } else {

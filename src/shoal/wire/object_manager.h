@@ -42,6 +42,7 @@ class ObjectManager final : public std::enable_shared_from_this<ObjectManager>, 
   void add_neighbour(std::uint32_t host, sys::Socket socket);
   // For one that has gone or moved, but is not known to be lost.
   void drop_neighbour(std::uint32_t host);
+  // The one before is dropped as a neighbour.
   void set_parent(std::uint32_t host);
   // Fails the fetches of that host's blobs that are under way. `why` follows the host's name.
   void give_up_on(std::uint32_t host, std::string why);
