@@ -41,7 +41,7 @@ def train(cluster):
             elif trouble == "raise":
                 raise ValueError("no batch")
 
-    mesh = cluster.spawn(Trainer, 4)().ready()
+    mesh = cluster.spawn(Trainer, 4, preload=["torch"])().ready()
     print("up", flush=True)
     try:
         mesh.all(Trainer.step)(input()).result()

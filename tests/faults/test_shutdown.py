@@ -24,11 +24,12 @@ class Server(Actor):
             touch(f"hook-{shoal.context().rank}")
 
 
-def test_fifty_short_runs_end_quietly_with_hooks_before_children(drive):
+@pytest.mark.parametrize("count", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_many_short_runs_end_quietly_with_hooks_before_children(drive, count):
     def program(cluster):
         cluster.spawn(Server, 2)().ready()
 
-    for _ in range(10):
+    for _ in range(count // 5):
         for driver in [drive(program) for _ in range(5)]:
             assert (driver.finish(), driver.stderr, driver.processes()) == ("", "", [])
             assert len(list(driver.folder.glob("hook-*"))) == 2

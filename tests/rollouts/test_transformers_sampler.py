@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import transformers
+from forking import forked
 from recipes.conftest import save_tiny_model
 from rollouts.test_transformers_engine import PAGE, SIZES, model_of, request, tokens_read
 
@@ -242,7 +243,7 @@ class Learner(TransformersSampler):
 def test_a_push_lands_in_mid_request_and_each_token_has_the_log_prob_of_its_version(folder):
     asked = Request([2, 3, 4], 28, seed=0)
     with shoal.start() as cluster:
-        trainer, mesh = (cluster.spawn(Learner, 1)(folder, stops=[]) for _ in range(2))
+        trainer, mesh = (cluster.spawn(Learner, 1, **forked(__name__))(folder, stops=[]) for _ in range(2))
         pool = mesh.pool()
         channel = weights.connect(trainer, "weights", pool, "weights")  # it needs no `after`
         trainer.all("learn")().result()

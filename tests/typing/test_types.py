@@ -8,6 +8,15 @@ from pathlib import Path
 
 import pytest
 
+# Of torch's types the program needs only the process group's, and the others take long to read.
+MYPY_SETTINGS = """
+[mypy]
+[mypy-torch.*]
+follow_imports = skip
+[mypy-torch.distributed,torch.distributed.distributed_c10d,torch._C._distributed_c10d]
+follow_imports = normal
+"""
+
 
 @pytest.fixture
 def project(tmp_path):
@@ -23,8 +32,8 @@ def check(project, *command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.timeout(180)
 def test_mypy(project):
+    (project / "mypy.ini").write_text(MYPY_SETTINGS)
     check(project, "mypy", "--strict")
 
 
