@@ -71,15 +71,15 @@ def test_a_restarted_target_copies_a_peer_whatever_became_of_the_source(spawn, t
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_among_many_ranks_one_gathers_what_all_must_know(spawn, trainer, monkeypatch, snapshot):
     monkeypatch.setattr(mesh_channel, "few_readers", 0)
-    samplers = spawn(2, True)
+    samplers = spawn(4, True)
     channel = weights.connect(
         trainer, Model.weights, samplers, Model.weights, after=Model.note, snapshot=snapshot
     )
     assert [push.result().version for push in (channel.push(), channel.push())] == [1, 2]
     samplers[0].restart()
-    assert served(samplers) == [(2, 100)] * 2
+    assert served(samplers) == [(2, 100)] * 4
     samplers.restart()
-    assert served(samplers) == [(3, 100)] * 2
+    assert served(samplers) == [(3, 100)] * 4
     assert channel.push().result().version == 4
 
 
