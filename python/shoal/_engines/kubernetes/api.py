@@ -27,7 +27,9 @@ _BUSY = 429, 500, 502, 503, 504
 
 
 class ApiError(Error):
-    """Its `status` is HTTP's, or 0 if there was no answer."""
+    """Its `status` is HTTP's, or 0 if there was no answer. To users it is only a `shoal.Error`."""
+
+    __module__, __qualname__ = "shoal", "Error"
 
     def __init__(self, text: str, status: int = 0) -> None:
         super().__init__(text)

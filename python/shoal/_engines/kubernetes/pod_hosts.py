@@ -66,10 +66,10 @@ class PodHosts:
             now, outside = time.monotonic(), self._outside()
             news = by_cause((pod, pod.obstacle) for pod in outside)
             if now - began >= timeouts.STILL_WAITING and not said:
-                news = news or self._absences(outside)
-            for line in (line for line in news if line not in said):
-                _core.report(f"{purpose}, and waits: {line}.")
-                said.add(line)
+                news = news or {"": "; ".join(self._absences(outside))}
+            for cause in news.keys() - said:
+                _core.report(f"{purpose}, and waits: {news[cause]}.")
+                said.add(cause)
             if verdict := patience.verdict(outside):
                 raise PlacementError(f"{purpose}, but {verdict}.")
             started = [pod.name for pod in outside if pod.is_running]
@@ -120,9 +120,10 @@ class PodHosts:
         return [pod for pod in self._staying() if pod.name not in self._hosts or self._hosts[pod.name].loss]
 
     def _absences(self, outside: list[Pod]) -> list[str]:
-        lines = by_cause(
+        causes = (
             (pod, pod.obstacle or ("has not joined" if pod.is_running else "is starting")) for pod in outside
         )
+        lines = list(by_cause(causes).values())
         if unmade := self.size - 1 - len(self._staying()):
             lines.append(
                 f"Kubernetes has yet to make or replace {unmade} of the job's pods. "

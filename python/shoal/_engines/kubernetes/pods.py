@@ -128,19 +128,19 @@ class Patience:
                 late.append(pod)
                 waited = max(waited, seconds)
         lines = by_cause((pod, pod.obstacle or "has not started") for pod in late)
-        return f"after {time_span(waited)}, {'; '.join(lines)}" if late else ""
+        return f"after {time_span(waited)}, {'; '.join(lines.values())}" if late else ""
 
 
-def by_cause(causes: Iterable[tuple[Pod, str]]) -> list[str]:
+def by_cause(causes: Iterable[tuple[Pod, str]]) -> dict[str, str]:
     """A line for each cause, however many pods have it."""
     names: dict[str, list[str]] = {}
     for pod, cause in sorted(causes, key=lambda pair: pair[0].index):
         if cause:
             names.setdefault(cause, []).append(pod.name)
-    return [
-        f"pod {', '.join(first_few(some, _PODS_SHOWN))}{' each' * (len(some) > 1)} {cause}"
+    return {
+        cause: f"pod {', '.join(first_few(some, _PODS_SHOWN))}{' each' * (len(some) > 1)} {cause}"
         for cause, some in names.items()
-    ]
+    }
 
 
 def _is_waiting(container: Object) -> bool:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from shoal._errors import Error
 from shoal._util import signals, timeouts
 from shoal._util.words import indented
 
@@ -33,9 +34,10 @@ def create(api: Api, manifests: Manifests) -> None:
                 metadata = one["metadata"] | {"ownerReferences": [owner]}
                 api.create(f"{one['kind'].lower()}s", one | {"metadata": metadata})
             except ApiError as error:
-                if error.status == 403 and one["kind"] != "Secret":
-                    error.add_note("  To use an account that an administrator has set up, add --no-rbac.")
-                raise
+                if error.status != 403 or one["kind"] == "Secret":
+                    raise
+                advice = "To use an account that an administrator has set up, add --no-rbac."
+                raise Error(f"{error}\n  {advice}") from None
         undo.pop_all()
 
 
@@ -78,8 +80,8 @@ class Follower:
             copy.result()
         # While it runs, the driver speaks for its hosts.
         if not (is_running := any(pod.is_running for pod in drivers)):
-            for line in by_cause((pod, pod.obstacle) for pod in pods.values()):
-                self._say_once(line)
+            for cause, line in by_cause((pod, pod.obstacle) for pod in pods.values()).items():
+                self._say_once(line, cause)
         self._report(job, drivers)
         if is_running or not all(map(Future.done, self._copies.values())):
             return None
