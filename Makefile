@@ -16,6 +16,7 @@
 #   make chaos-grpo  half an hour of asynchronous training under kills, and then an audit; ARGS go to it
 #   make bench       Shoal beside Ray and Monarch; ARGS go to the benchmarks. Also bench-weights, -starts, -growth
 #   make bench-hosts calls and pushes between test hosts; needs root
+#   make bench-scale a driver with up to 1,280 simulated hosts, beside real test hosts; needs root
 #   make bench-serving   pools and queues beside Ray's and TransferQueue; between hosts it needs root
 #   make bench-rollouts  asynchronous RL on simulated engines, and a turn's CPU time beside Ray's
 #   make bench-verl  the same verl workers on Shoal and on Ray
@@ -64,7 +65,7 @@ CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-kubernetes test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
 .PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
-.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread sanitized-builds googletest libraries
+.PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-scale bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread sanitized-builds googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
 .NOTPARALLEL:
@@ -88,6 +89,9 @@ bench-starts: $(STAMPS)/bench $(STAMPS)/llm
 
 bench-hosts: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.hosts $(ARGS)
+
+bench-scale: $(STAMPS)/package $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 bench-serving: $(STAMPS)/bench $(STAMPS)/llm $(STAMPS)/test.txt
 	$(PIP) --quiet --requirement benchmarks/serving/requirements.txt
@@ -238,7 +242,7 @@ lint-format: $(STAMPS)/lint.txt
 
 lint-tidy: $(STAMPS)/build.txt $(STAMPS)/lint.txt googletest
 	$(CONFIGURE) -B $(BUILD)/tidy -DSHOAL_BINDINGS=ON -DPython_EXECUTABLE=$(BIN)/python \
-		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+		-DSHOAL_SIMULATION=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@echo clang-tidy
 	@$(BIN)/python scripts/tidy.py $(BUILD)/tidy $(JOBS) $(filter %.cpp,$(CPP_FILES))
 	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) -- -std=c++20
