@@ -4,6 +4,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/collector.h"
+#include "bindings/small_unpickler.h"
 #include "shoal/base/error.h"
 #include "shoal/memory/fetch.h"
 #include "shoal/sys/poller.h"
@@ -89,11 +90,43 @@ bool wait(const PyCall& self, std::optional<double> timeout) {
   }
 }
 
+bool is_immutable(nb::handle value) {
+  PyObject* object = value.ptr();
+  return value.is_none() || PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyBool_Check(object) ||
+         PyUnicode_CheckExact(object);
+}
+
+nb::list load_all(const rpc::Blobs& results) {
+  const CollectorPause pause(results.size() > limits::kManyResults);
+  SmallUnpickler small;
+  // Loading may run the user's code, which could come upon a list with gaps.
+  const nb::object none = nb::steal(PyList_New(1));
+  if (!none) throw nb::python_error();
+  PyList_SET_ITEM(none.ptr(), 0, Py_NewRef(Py_None));
+  auto values = nb::steal<nb::list>(PySequence_Repeat(none.ptr(), std::ssize(results)));
+  if (!values) throw nb::python_error();
+  std::string_view shared_bytes;  // of the last value, if ranks that agree can all be given that object
+  nb::handle last;
+  for (Py_ssize_t index = 0; index < std::ssize(results); ++index) {
+    const memory::Blob& result = results[static_cast<std::size_t>(index)];
+    if (result.empty()) continue;
+    const std::string_view bytes = result.heap_bytes();
+    const bool is_same =
+        !bytes.empty() && bytes.data() == shared_bytes.data() && bytes.size() == shared_bytes.size();
+    nb::object value = is_same ? nb::borrow(last) : small.load(bytes);
+    // The call keeps its results for others, so this is not their sole reader.
+    if (!value) value = load(result, false);
+    if (!is_same) shared_bytes = is_immutable(last = value) ? bytes : std::string_view();
+    PyList_SET_ITEM(values.ptr(), index, value.release().ptr());
+    Py_DECREF(Py_None);
+  }
+  return values;
+}
+
 std::optional<nb::typed<nb::list, nb::any>> values(const PyCall& self, std::optional<double> timeout) {
   const rpc::Call& call = *self->object;
   const Time deadline = timeout > 0 ? deadline_in(timeout) : kNever;
   if (!wait(self, timeout) || call.report()) return std::nullopt;
-  nb::list values;
   std::vector<memory::Fetch> fetches;
   // All are sent for at once, so that many hosts send at the same time.
   for (const memory::Blob& result : call.results()) {
@@ -103,10 +136,7 @@ std::optional<nb::typed<nb::list, nb::any>> values(const PyCall& self, std::opti
     if (deadline != kNever && !wait_interruptibly([&](Time until) { return fetch.wait(until); }, deadline))
       return std::nullopt;
   }
-  const CollectorPause pause(call.results().size() > limits::kManyResults);
-  // The call keeps its results for others, so this is not their sole reader.
-  for (const memory::Blob& result : call.results()) values.append(load(result, false));
-  return values;
+  return load_all(call.results());
 }
 
 std::vector<PyBlob> results_elsewhere(const PyCall& self) {

@@ -62,8 +62,9 @@ void bind_relay(nb::module_& module) {
       .def("hang_up", [](Relay& self) { self.node().hang_up(); });
 }
 
-auto place_host(const PyDriver& self, HostId host, std::size_t fanout) {
-  const auto place = self.driver().with_hosts([&](RemoteHosts& hosts) { return hosts.place(host, fanout); });
+auto place_host(const PyDriver& self, HostId host, std::size_t fanout, std::size_t of_root) {
+  const auto place =
+      self.driver().with_hosts([&](RemoteHosts& hosts) { return hosts.place(host, fanout, of_root); });
   return place ? std::optional(std::tuple(place->parent.host,
                                           std::pair(place->parent.address, place->parent.port), place->move,
                                           place->depth))

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "bindings/arrays.h"
+#include "bindings/pickle_ops.h"
 #include "shoal/base/noncopyable.h"
 
 namespace shoal::bindings {
@@ -34,7 +35,7 @@ class PlainPickler : NonCopyable {
   [[nodiscard]] std::span<const memory::Gather> arrays() const { return arrays_; }
 
  private:
-  enum class Op : std::uint8_t;
+  using Op = PickleOp;
 
   bool save(PyObject* value, int depth);
   bool save_new(PyObject* value, int depth, std::uint32_t* place);

@@ -114,7 +114,7 @@ TEST(Interleavings, EveryCallEndsOnceHavingRunOnAllRanksOrNone) {
       if (!call.finished[0]) ++cancelled;
     }
     for (WorkerId worker = 1; worker <= Rig::kWorkers; ++worker) {
-      EXPECT_EQ(simulation.sequencer.registry()[worker].load, 0U);
+      EXPECT_EQ(simulation.sequencer.registry().load_of(worker).calls, 0U);
     }
   });
   EXPECT_GT(cancelled, 100U);

@@ -67,6 +67,25 @@ TEST_F(ManyRanksTest, APushToEachRankByItselfWaitsForJustThatRanksEarlierCalls) 
   EXPECT_EQ(take(kRanks - 1), Lines{"Invoke 200"});
 }
 
+TEST_F(ManyRanksTest, ALargeRouteThatHasBeenUsedStillSeesDeathsAndRestarts) {
+  const auto route = std::make_shared<const Route>(route_to(grow_to(100), "step"));
+  const auto call = [&](CallId id) {
+    sent.clear();
+    sequencer.handle(kDriver, Submit{.call = id, .route = route});
+  };
+  call(1);
+  sequencer.on_exit(100, {.signal = SIGKILL});
+  call(2);
+  EXPECT_EQ(take(kDriver), Lines{"Failed 2"});
+  EXPECT_EQ(take(1), Lines{});
+
+  const WorkerId heir = sequencer.registry().add({.mesh = "mesh", .rank = 99, .origin = 100});
+  submit(3, Workers{heir}, CallKind::kConstructor);
+  call(4);
+  call(5);
+  EXPECT_EQ(take(heir), Lines{"Invoke 5"});
+}
+
 TEST_F(ManyRanksTest, AMeshIsLookedUpAfreshAfterEachChange) {
   Registry& registry = sequencer.registry();
   registry.publish("mesh", {1, 2}, Blob("handle"));

@@ -23,6 +23,13 @@ TEST(HostTree, FillsEachLevelBeforeTheNext) {
   EXPECT_EQ(tree.path_to(1280), (Hosts{0, 4, 79, 1280}));
 }
 
+TEST(HostTree, TheRootMayHaveFewerChildrenThanTheOthers) {
+  rpc::HostTree tree;
+  for (HostId host = 1; host <= 21; ++host) tree.place(host, 16, 4);
+  EXPECT_EQ(tree.path_to(20), (Hosts{0, 1, 20}));
+  EXPECT_EQ(tree.path_to(21), (Hosts{0, 2, 21}));
+}
+
 TEST(HostTree, AnOrphanKeepsItsSubtreeAndTakesTheRoomThatIsLeft) {
   rpc::HostTree tree;
   for (HostId host = 1; host <= 8; ++host) tree.place(host, 2);
@@ -213,7 +220,7 @@ TEST(Tree, EveryResultArrivesWithItsOwnRank) {
     Results got;
     for (const auto& [parcel, body] : net.at_root[1]) {
       rpc::Blobs values(parcel.ranks, memory::Blob(body));
-      if (parcel.kind == Parcel::Kind::kResults) rpc::unpack_results(parcel, body, values);
+      if (parcel.kind == Parcel::Kind::kResults) rpc::unpack_results(parcel, memory::Blob(body), values);
       for (std::uint32_t index = 0; index < parcel.ranks; ++index)
         got[{parcel.call, parcel.worker + index, parcel.call_rank + index}] = values[index].heap_bytes();
     }

@@ -11,7 +11,7 @@ import pytest
 from data_actors import Episode, Runner
 from scripting import script_of
 
-from shoal import _core, after, rows
+from shoal import _core, after, each, rows
 
 NUMBERS = [0, 255, 256, 65535, 65536, -1, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, -(2**63)]
 LEAVES = [*NUMBERS, None, True, False, 1.5, -0.0, float("inf"), "", "é漢😀", "x" * 256, b"", b"\0" * 256]
@@ -62,6 +62,13 @@ def test_plain_values_keep_their_types_values_and_shared_references(dump):
         assert outline(dump(value).load(), {}) == outline(value, {}), seed
     many = [[row] for row in range(1000)] * 2
     assert outline(dump(many).load(), {}) == outline(many, {})
+
+
+def test_small_results_keep_their_types_values_and_shared_references(mesh):
+    for seed in range(300):
+        values = [tangle(random.Random(seed + rank), [], seed % 4) for rank in range(2)]
+        results = mesh.all(Runner.echo)(each(values)).result()
+        assert [outline(one, {}) for one in results] == [outline(one, {}) for one in values], seed
 
 
 def test_what_the_core_leaves_to_python_arrives_all_the_same(mesh, dump):

@@ -186,6 +186,18 @@ def test_a_host_that_dies_with_its_parent_is_found_lost_too(bed, across):
     assert sorted(driver.finish().splitlines()) == [ended, ended, last.name]
 
 
+def test_equal_results_that_travel_as_one_are_still_separate_objects(bed, across):
+    def program():
+        mesh = spawn(6, hosts=3)
+        for value in {"losses": [0.5]}, ([],), {1, 2}:
+            results = mesh.all("run")(lambda same: same, value).result()
+            print(results == [value] * 6, len(set(map(id, results))))
+        print(mesh.all("run")(lambda: ["a", "a", None, "a", 2.5, "b"][shoal.context().rank]).result())
+
+    lines = across(bed, program, fanout=1).finish().splitlines()
+    assert lines == ["True 6"] * 3 + ["['a', 'a', None, 'a', 2.5, 'b']"]
+
+
 def test_hosts_that_cannot_reach_each_other_join_the_driver_itself(bed, across):
     def program():
         print(sorted(hosts_below(0)), [hosts_below(number) for number in (1, 2)])

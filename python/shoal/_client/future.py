@@ -43,7 +43,7 @@ class Future(Generic[T_co]):
                     raise
                 finally:
                     del error
-            self._value = self._combine(values)
+            self._value = values if self._combine is list else self._combine(values)  # type: ignore[assignment]
         return self._value
 
     def done(self) -> bool:

@@ -68,7 +68,9 @@ class Blob {
   [[nodiscard]] bool is_here() const { return !lease_ || lease_->is_here(); }
   // Null for a blob on the heap.
   [[nodiscard]] const std::shared_ptr<const Lease>& lease() const { return lease_; }
-  [[nodiscard]] std::string_view heap_bytes() const { return heap_ ? *heap_ : std::string_view(); }
+  [[nodiscard]] std::string_view heap_bytes() const { return {heap_.get(), heap_ ? heap_size_ : 0}; }
+  // Some of the bytes of a blob on the heap, which keep the rest alive.
+  [[nodiscard]] Blob part(std::string_view bytes) const;
 
   // The bytes themselves. Only their maker, before sending them, or their only reader may write.
   [[nodiscard]] View view() const;
@@ -76,7 +78,8 @@ class Blob {
   [[nodiscard]] View private_view() const;
 
  private:
-  std::shared_ptr<std::string> heap_;
+  std::shared_ptr<char> heap_;
+  std::size_t heap_size_ = 0;  // means nothing without `heap_`
   std::shared_ptr<const Lease> lease_;
 };
 

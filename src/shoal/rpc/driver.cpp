@@ -10,6 +10,8 @@
 namespace shoal::rpc {
 namespace {
 
+constexpr std::size_t kStartsAtOnce = 256;  // on other hosts, so that they share packets
+
 ToSequencer&& with_manifests(memory::Allocator& allocator, ToSequencer&& message) {
   if (auto* submit = std::get_if<Submit>(&message)) wire::make_manifests(allocator, submit->inputs);
   if (auto* feed = std::get_if<Feed>(&message)) wire::make_manifests(allocator, feed->inputs);
@@ -123,19 +125,25 @@ std::vector<WorkerId> Driver::start_workers(std::vector<WorkerInfo> infos, std::
       reactor().locked([&] { return held_.begin(precondition, sequencer_.registry(), present_); });
   std::vector<WorkerId> workers;
   try {
-    for (Launch& launch : launches) {
-      // Unsent requests hold descriptors, of which a large mesh would run out.
+    const auto start_next = [&] {
+      Launch& launch = launches[workers.size()];
+      const HostId host = infos.at(workers.size()).host = launch.host;
+      if (!local_.has_agent()) throw Error("this run's agent is gone, so it can start no more workers");
+      if (host != kDriversHost && !remote_.value().loss_of(host).empty())
+        throw HostLost(concat("host ", remote_->name_of(host), " was lost: ", remote_->loss_of(host)));
+      const WorkerId worker = sequencer_.registry().add(std::move(infos.at(workers.size())));
+      start_worker(worker, std::move(launch), *batch);
+      workers.push_back(worker);
+      return host;
+    };
+    while (workers.size() < launches.size()) {
+      // Unsent requests for this host hold descriptors, of which a large mesh would run out.
       while (!reactor().wait_until([this] { return !local_.has_unsent(); }, kNever)) {
       }
+      const std::size_t end = std::min(launches.size(), workers.size() + kStartsAtOnce);
       reactor().locked([&] {
-        if (!local_.has_agent()) throw Error("this run's agent is gone, so it can start no more workers");
-        if (launch.host != kDriversHost && !remote_.value().loss_of(launch.host).empty())
-          throw HostLost(
-              concat("host ", remote_->name_of(launch.host), " was lost: ", remote_->loss_of(launch.host)));
-        infos.at(workers.size()).host = launch.host;
-        const WorkerId worker = sequencer_.registry().add(std::move(infos.at(workers.size())));
-        start_worker(worker, std::move(launch), *batch);
-        workers.push_back(worker);
+        while (start_next() != kDriversHost && workers.size() < end) {
+        }
       });
     }
   } catch (const Error&) {
@@ -287,7 +295,7 @@ void Driver::invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::v
   auto& own = std::get<Invoke>(each);
   std::optional<RemoteHosts::Invocation> for_others;
   for (std::size_t first = 0, end = 0; first < ranks.size(); first = end) {
-    const HostId host = registry[ranks[end++].worker].host;
+    const HostId host = registry.load_of(ranks[end++].worker).host;
     if (host == kDriversHost) {
       own.call_rank = static_cast<std::uint32_t>(first);
       own.answers = ranks[first].answers;
@@ -296,7 +304,7 @@ void Driver::invoke(Invoke call, std::span<const ActiveCall::Rank> ranks, std::v
       own.pieces.clear();
       continue;
     }
-    while (end < ranks.size() && registry[ranks[end].worker].host == host) ++end;
+    while (end < ranks.size() && registry.load_of(ranks[end].worker).host == host) ++end;
     if (!for_others) for_others.emplace(own, !pieces.empty());
     remote_->invoke(host, *for_others, ranks.subspan(first, end - first), first, pieces);
   }

@@ -57,7 +57,8 @@ void FailureTracker::on_error(ActiveCall& call, WorkerId from, Raised error) {
 const WorkerInfo* FailureTracker::stopped_peer(const ActiveCall& call, WorkerId worker) {
   for (const ActiveCall::Rank& rank : call.ranks) {
     const WorkerInfo& peer = (*registry_)[rank.worker];
-    if (rank.worker != worker && peer.load == 0 && peer.was_stopped()) return &peer;
+    if (rank.worker != worker && registry_->load_of(rank.worker).calls == 0 && peer.was_stopped())
+      return &peer;
   }
   return nullptr;
 }

@@ -14,10 +14,13 @@ std::optional<HostId> HostTree::detach(HostId host) {
   return parent;
 }
 
-HostId HostTree::place(HostId host, std::size_t fanout) {
+HostId HostTree::place(HostId host, std::size_t fanout, std::optional<std::size_t> of_root) {
+  const auto is_full = [&](HostId parent) {
+    return nodes_.at(parent).children.size() >= (parent == kDriversHost ? of_root.value_or(fanout) : fanout);
+  };
   const std::optional<HostId> failed = detach(host);
   std::deque<HostId> next{kDriversHost};
-  for (; !next.empty() && nodes_.at(next.front()).children.size() >= fanout; next.pop_front()) {
+  for (; !next.empty() && is_full(next.front()); next.pop_front()) {
     for (const HostId child : nodes_.at(next.front()).children) {
       if (child != failed) next.push_back(child);
     }

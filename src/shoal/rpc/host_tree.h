@@ -16,7 +16,8 @@ class HostTree {
 
   // Gives a host the shallowest parent that has under `fanout` children, or else the root. It is not the
   // parent that the host has now, nor below that one, since a host moves when its parent has failed.
-  HostId place(HostId host, std::size_t fanout);
+  // The root may have a lower limit.
+  HostId place(HostId host, std::size_t fanout, std::optional<std::size_t> of_root = {});
   // Returns its children, which are now orphans.
   std::vector<HostId> remove(HostId host);
 

@@ -20,6 +20,8 @@ void PoolScheduler::add_member(PoolId id, std::uint32_t index, std::vector<Targe
   at(id).members[index] = member;
   for (const Target& rank : member->ranks) {
     members_[rank.worker] = member;
+    lowest_ = std::min(lowest_, rank.worker);
+    highest_ = std::max(highest_, rank.worker);
     at(id).origins.insert((*registry_)[rank.worker].origin);
   }
   in_flux_ = true;
@@ -89,8 +91,8 @@ void PoolScheduler::close(PoolId id, Failure refusal) {
   }
 }
 
-PoolScheduler::Member* PoolScheduler::member_of(WorkerId worker) const {
-  const auto* member = members_.empty() ? nullptr : find_in(members_, worker);
+PoolScheduler::Member* PoolScheduler::find_member(WorkerId worker) const {
+  const auto* member = find_in(members_, worker);
   return member != nullptr ? member->get() : nullptr;
 }
 
@@ -127,7 +129,7 @@ bool PoolScheduler::has_call_to_all(const Member& member) const {
 
 bool PoolScheduler::is_free(const Member& member) const {
   return std::ranges::all_of(member.ranks, [this](const Target& rank) {
-    return (*registry_)[rank.worker].blocking == 0 && !barriers_->is_gated(rank.worker);
+    return registry_->load_of(rank.worker).blocking == 0 && !barriers_->is_gated(rank.worker);
   });
 }
 

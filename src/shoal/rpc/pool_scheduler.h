@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 #include <map>
 #include <memory>
 #include <optional>
@@ -104,7 +105,9 @@ class PoolScheduler {
   [[nodiscard]] const Pool& operator[](PoolId id) const { return pools_.at(id - 1); }
   [[nodiscard]] const std::deque<Pool>& all() const { return pools_; }
   // Null if it is in no pool.
-  [[nodiscard]] Member* member_of(WorkerId worker) const;
+  [[nodiscard]] Member* member_of(WorkerId worker) const {
+    return worker < lowest_ || worker > highest_ ? nullptr : find_member(worker);
+  }
   // The member that a waiting call's key binds it to, or null.
   [[nodiscard]] const Member* holder_of_key(const ActiveCall& call) const;
   // The route, with each living member as a group.
@@ -134,6 +137,7 @@ class PoolScheduler {
   [[nodiscard]] std::string explain(const ActiveCall& call) const;
 
  private:
+  [[nodiscard]] Member* find_member(WorkerId worker) const;
   // A call, from its submission until it is retired.
   struct Ticket {
     std::shared_ptr<Key> key{};
@@ -169,6 +173,9 @@ class PoolScheduler {
   Outbox* outbox_;
   std::deque<Pool> pools_;
   std::unordered_map<WorkerId, std::shared_ptr<Member>> members_;
+  // Of all that have been among those. A large mesh mostly lies outside them.
+  WorkerId lowest_ = std::numeric_limits<WorkerId>::max();
+  WorkerId highest_ = 0;
   std::unordered_map<CallId, Ticket> tickets_;
   std::size_t running_ = 0;
   std::vector<PoolId> changed_;  // in which a call may be able to go

@@ -8,6 +8,12 @@
 #include "shoal/memory/arena_file.h"
 
 namespace shoal::rpc {
+namespace {
+
+constexpr std::size_t kLargeRoute = 64;
+constexpr std::size_t kRememberedRoutes = 64;
+
+}  // namespace
 
 std::string WorkerInfo::label() const { return concat(mesh, "[", rank, "]"); }
 
@@ -28,6 +34,7 @@ WorkerId Registry::add(WorkerInfo info) {
   if (id == memory::ArenaFile::kRegions)
     throw Error(concat("a run can start ", id - 1, " workers, and this one has. Start a new run."));
   if (info.origin == kDriver) info.origin = info.latest = id;
+  loads_.push_back({.host = info.host});
   workers_on_[info.host].push_back(id);
   workers_.push_back(std::move(info));
   return id;
@@ -36,15 +43,36 @@ WorkerId Registry::add(WorkerInfo info) {
 void Registry::refuse(WorkerId worker, std::shared_ptr<const Failure> refusal) {
   (*this)[worker].refusal = std::move(refusal);
   ++refusals_;
+  if (!healthy_.empty()) healthy_.clear();
 }
 
 WorkerId Registry::put_in_place(WorkerId worker) {
   const WorkerId old = std::exchange((*this)[(*this)[worker].origin].latest, worker);
-  if (old != worker) ++replacements_;
+  if (old == worker) return old;
+  ++replacements_;
+  if (!healthy_.empty()) healthy_.clear();
   return old;
 }
 
 std::shared_ptr<const Route> Registry::resolve(std::shared_ptr<const Route> route) {
+  if (route->targets.size() < kLargeRoute) return with_latest(std::move(route));
+  if (const Resolution* known = find_in(healthy_, route.get())) return known->latest;
+  std::shared_ptr<const Route> resolved = with_latest(route);
+  const auto takes_calls = [this](WorkerId worker) { return !(*this)[worker].refusal; };
+  if (std::ranges::all_of(resolved->targets, takes_calls, &Target::worker)) {
+    if (healthy_.size() >= kRememberedRoutes) healthy_.clear();
+    healthy_[route.get()] = {.given = route, .latest = resolved};
+    healthy_[resolved.get()] = {.given = resolved, .latest = resolved};
+  }
+  return resolved;
+}
+
+bool Registry::all_take_calls(const Route& route) const {
+  const Resolution* known = find_in(healthy_, &route);
+  return known != nullptr && known->latest.get() == &route;
+}
+
+std::shared_ptr<const Route> Registry::with_latest(std::shared_ptr<const Route> route) {
   const auto is_latest = [this](WorkerId worker) { return latest(worker) == worker; };
   if (replacements_ == 0 || (std::ranges::all_of(route->targets, is_latest, &Target::worker) &&
                              std::ranges::all_of(route->needs, is_latest)))
@@ -107,7 +135,7 @@ std::uint32_t Registry::pick_group(const Route& route, WorkerId caller) {
   struct Score {
     bool unhealthy = false;
     bool has_caller = false;
-    std::size_t load = 0;
+    std::uint32_t load = 0;
     std::uint64_t last_picked = 0;
     auto operator<=>(const Score&) const = default;
   };
@@ -117,7 +145,7 @@ std::uint32_t Registry::pick_group(const Route& route, WorkerId caller) {
     Score& score = scores.at(target.group);
     score.unhealthy = score.unhealthy || info.refusal;
     score.has_caller = score.has_caller || target.worker == caller;
-    score.load = std::max(score.load, info.load);
+    score.load = std::max(score.load, load_of(target.worker).calls);
     score.last_picked = std::max(score.last_picked, info.last_picked);
   }
   const auto group = static_cast<std::uint32_t>(std::ranges::min_element(scores) - scores.begin());

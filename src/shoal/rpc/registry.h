@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "shoal/base/ranges.h"
 #include "shoal/rpc/messages.h"
 
 namespace shoal::rpc {
@@ -18,8 +19,6 @@ struct WorkerInfo {
   std::uint32_t rank = 0;
   WorkerId origin = kDriver;  // the first worker in its place; add() fills it in for that one
   WorkerId latest = kDriver;  // of an origin: who is in its place now
-  std::size_t load = 0;       // unfinished calls
-  std::size_t blocking = 0;   // those of them that keep it from starting another
   std::uint64_t last_picked = 0;
   // Why it takes no more calls, as given to refuse(). Null while it does.
   std::shared_ptr<const Failure> refusal{};
@@ -29,6 +28,13 @@ struct WorkerInfo {
 
   [[nodiscard]] std::string label() const;
   [[nodiscard]] bool was_stopped() const { return refusal && refusal->cause == Failure::Cause::kStopped; }
+};
+
+// All that a call touches of each of its workers, kept apart so that a large one finds it in few cache lines.
+struct WorkerLoad {
+  std::uint32_t calls = 0;     // unfinished
+  std::uint32_t blocking = 0;  // those of them that keep it from starting another
+  HostId host = kDriversHost;
 };
 
 struct OpenChannel {
@@ -47,6 +53,8 @@ class Registry {
   [[nodiscard]] std::string names_of(const std::set<HostId>& hosts) const;
 
   WorkerInfo& operator[](WorkerId worker);
+  // The worker must be known.
+  WorkerLoad& load_of(WorkerId worker) { return loads_[worker - 1]; }
   [[nodiscard]] bool knows(WorkerId worker) const { return worker != kDriver && worker <= workers_.size(); }
   // Ids count up from 1.
   WorkerId add(WorkerInfo info);
@@ -63,6 +71,10 @@ class Registry {
   WorkerId latest(WorkerId worker) { return (*this)[(*this)[worker].origin].latest; }
   // The route, with the latest worker in each place.
   std::shared_ptr<const Route> resolve(std::shared_ptr<const Route> route);
+  // Of a large route, these save a walk over its workers at each call. False may also mean that it is not
+  // known.
+  [[nodiscard]] bool has_resolved(const Route& route) const { return find_in(healthy_, &route) != nullptr; }
+  [[nodiscard]] bool all_take_calls(const Route& route) const;
 
   // The handle is what find() gives back. A name is free again once its mesh has lost a worker.
   void publish(const std::string& name, std::vector<WorkerId> workers, Blob handle);
@@ -91,11 +103,20 @@ class Registry {
     bool was_stopped = false;
   };
 
+  struct Resolution {
+    std::shared_ptr<const Route> given;
+    std::shared_ptr<const Route> latest;
+  };
+
+  std::shared_ptr<const Route> with_latest(std::shared_ptr<const Route> route);
   // Null if there is none.
   const Mesh* judged(const std::string& name);
 
   std::unordered_map<HostId, std::string> hosts_;
   std::vector<WorkerInfo> workers_;
+  std::vector<WorkerLoad> loads_;
+  // Large routes whose latest workers all take calls, until any worker is replaced or refuses them.
+  std::unordered_map<const Route*, Resolution> healthy_;
   std::unordered_map<HostId, std::vector<WorkerId>> workers_on_;
   std::unordered_map<std::string, Mesh> meshes_;
   std::list<OpenChannel> channels_;

@@ -43,10 +43,10 @@ void RemoteHosts::add(HostAddress who, Duration patience) {
                           .link = std::make_shared<wire::TreeLink>(node_, id, objects_)});
 }
 
-std::optional<RemoteHosts::Place> RemoteHosts::place(HostId host, std::size_t fanout) {
+std::optional<RemoteHosts::Place> RemoteHosts::place(HostId host, std::size_t fanout, std::size_t of_root) {
   Host* placed = living(host);
   if (placed == nullptr) return std::nullopt;
-  const HostId parent = tree_.place(host, fanout);
+  const HostId parent = tree_.place(host, fanout, of_root);
   if (placed->is_attached) note_detached(host);
   return Place{.parent = parent == kDriversHost ? own_ : hosts_.at(parent).who,
                .move = ++placed->move,
@@ -133,10 +133,11 @@ RemoteHosts::Invocation::Invocation(Invoke invoke, bool has_pieces) : invoke_(st
 
 void RemoteHosts::invoke(HostId host, const Invocation& call, std::span<const ActiveCall::Rank> ranks,
                          std::size_t first, std::vector<Blobs>& pieces) {
-  Host* there = living(host);
-  if (there == nullptr) return;
   has_unflushed_calls_ = true;
+  // Mostly the host need not be looked up, since the node drops what is sent to one that was lost.
+  Host* there = call.shared_.empty() || !unflushed_.empty() ? living(host) : nullptr;
   if (call.shared_.empty()) {
+    if (there == nullptr) return;
     auto* fanout = there->open ? std::get_if<Fanout>(&*there->open) : nullptr;
     if (fanout == nullptr || fanout->invoke.call != call.invoke_.call) {
       seal(*prepare(host));
@@ -155,7 +156,7 @@ void RemoteHosts::invoke(HostId host, const Invocation& call, std::span<const Ac
                 .kind = Parcel::Kind::kExpect});
     return;
   }
-  if (there->has_unflushed) hand_to_node(*there);
+  if (there != nullptr && there->has_unflushed) hand_to_node(*there);
   for (std::size_t index = 0; index < ranks.size();) {
     Parcel row{.call = call.invoke_.call,
                .host = host,
@@ -234,7 +235,11 @@ void RemoteHosts::read() {
   for (wire::Batch& batch : news.arrivals) {
     for (const Parcel& parcel : batch.parcels()) {
       try {
-        if (Host* host = living(parcel.host)) read(*host, parcel, batch.body_of(parcel));
+        if (parcel.has_replies()) {
+          read_results(parcel, batch.body_of(parcel));
+        } else if (Host* host = living(parcel.host)) {
+          read(*host, batch.body_of(parcel));
+        }
       } catch (const Error& error) {
         lose(parcel.host, error.what());
       }
@@ -246,18 +251,19 @@ void RemoteHosts::read() {
   }
 }
 
-void RemoteHosts::read(Host& host, const Parcel& parcel, const Blob& body) {
+// If their host has just been lost, the sequencer has done with those ranks.
+void RemoteHosts::read_results(const Parcel& parcel, const Blob& body) {
   const RankRow row{
       .call = parcel.call, .worker = parcel.worker, .call_rank = parcel.call_rank, .count = parcel.ranks};
   if (parcel.kind == Parcel::Kind::kSameResults) {
     observer_->on_results(row, {&body, 1});
-    return;
-  }
-  if (parcel.kind == Parcel::Kind::kResults) {
-    unpack_results(parcel, body.heap_bytes(), values_);
+  } else {
+    unpack_results(parcel, body, values_);
     observer_->on_results(row, values_);
-    return;
   }
+}
+
+void RemoteHosts::read(Host& host, const Blob& body) {
   const auto handle = [&]<class Message>(Message& message) {
     if constexpr (requires { on(host, std::move(message)); }) {
       on(host, std::move(message));

@@ -53,7 +53,7 @@ class RemoteHosts : NonCopyable {
   // `patience` is how long a lifeline may be silent.
   void add(HostAddress who, Duration patience);
   // At first, and again if its parent fails. See HostTree::place. Nothing if it was lost.
-  std::optional<Place> place(HostId host, std::size_t fanout);
+  std::optional<Place> place(HostId host, std::size_t fanout, std::size_t of_root);
   // Leaves `sockets.agent` alone.
   void add_child(HostId host, std::uint32_t move, HostSockets& sockets);
   void lose(HostId host, std::string why);
@@ -100,7 +100,8 @@ class RemoteHosts : NonCopyable {
   Host* prepare(HostId id);
   static void seal(Host& host);
   static void hand_to_node(Host& host);
-  void read(Host& host, const wire::Parcel& parcel, const Blob& body);
+  void read_results(const wire::Parcel& parcel, const Blob& body);
+  void read(Host& host, const Blob& body);
   void on(Host& host, Replies message);
   void on(Host& host, const Attached& message);
   void on(Host& host, const wire::TreeNode::Break& message);

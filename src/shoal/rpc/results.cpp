@@ -37,14 +37,16 @@ void ResultPacker::send(wire::TreeNode& node, HostId host) {
   results_.clear();
 }
 
-void unpack_results(const wire::Parcel& parcel, std::string_view body, Blobs& values) {
-  wire::Frame frame{.body = std::string(body)};
-  wire::Reader reader(frame);
+void unpack_results(const wire::Parcel& parcel, const Blob& body, Blobs& values) {
+  std::string_view left = body.heap_bytes();
   values.resize(parcel.ranks);
   for (Blob& value : values) {
-    std::string bytes;
-    reader.get(bytes);
-    value = Blob(std::move(bytes));
+    std::uint32_t size = 0;
+    if (left.copy(reinterpret_cast<char*>(&size), sizeof size) < sizeof size ||
+        left.size() - sizeof size < size)
+      throw Error("a parcel lacks some of its results");
+    value = body.part(left.substr(sizeof size, size));
+    left.remove_prefix(sizeof size + size);
   }
 }
 

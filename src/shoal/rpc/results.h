@@ -25,6 +25,6 @@ class ResultPacker {
 };
 
 // Replaces `values` by one for each of the parcel's ranks. Throws an Error if its body does not hold them.
-void unpack_results(const wire::Parcel& parcel, std::string_view body, Blobs& values);
+void unpack_results(const wire::Parcel& parcel, const Blob& body, Blobs& values);
 
 }  // namespace shoal::rpc

@@ -58,7 +58,8 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
     return;
   }
   if (caller_of(submit.call) != from || route.targets.empty() || route.groups > route.targets.size() ||
-      route.sources > route.targets.size() || !std::ranges::all_of(route.targets, is_sound) ||
+      route.sources > route.targets.size() ||
+      !(registry_.has_resolved(route) || std::ranges::all_of(route.targets, is_sound)) ||
       !std::ranges::all_of(route.needs, [this](WorkerId worker) { return registry_.knows(worker); }) ||
       (!submit.pieces.empty() && submit.pieces.size() != route.targets.size())) {
     throw Error("a call names workers that this run does not have");
@@ -67,6 +68,7 @@ void Sequencer::validate(WorkerId from, const Submit& submit) {
 
 const Failure* Sequencer::refusal_among(const Route& route, std::optional<std::uint32_t> group,
                                         bool was_held) {
+  if (registry_.all_take_calls(route)) return nullptr;
   for (const Target& target : route.targets) {
     if (was_held && barriers_.is_draining(target.worker)) continue;
     const auto& refusal = registry_[target.worker].refusal;
@@ -114,23 +116,22 @@ void Sequencer::invoke(ActiveCall& call, const std::vector<Target>& targets,
                        std::optional<std::uint32_t> group) {
   Submit& submit = call.submit;
   const Route& route = *submit.route;
-  const auto takes_part = [&](const Target& target) { return group.value_or(target.group) == target.group; };
-  const bool holds_up_pool =
-      std::ranges::any_of(targets, [this](const Target& target) { return pools_.member_of(target.worker); });
+  bool holds_up_pool = false;
   call.place = ++dispatched_;
-  call.remaining = static_cast<std::size_t>(std::ranges::count_if(targets, takes_part));
   call.results.resize(group ? 1 : route.groups);
-  call.ranks.reserve(call.remaining);
+  call.ranks.reserve(group ? targets.size() / std::max(1U, route.groups) : targets.size());
   std::vector<Blobs> pieces;
   for (std::size_t index = 0; index < targets.size(); ++index) {
     const Target& target = targets[index];
-    if (!takes_part(target)) continue;
-    WorkerInfo& info = registry_[target.worker];
-    ++info.load;
-    ++info.blocking;
+    holds_up_pool = holds_up_pool || pools_.member_of(target.worker) != nullptr;
+    if (group && *group != target.group) continue;
+    WorkerLoad& load = registry_.load_of(target.worker);
+    ++load.calls;
+    ++load.blocking;
     if (!submit.pieces.empty()) pieces.push_back(std::move(submit.pieces[index]));
     call.ranks.push_back({target});
   }
+  call.remaining = call.ranks.size();
   outbox_->invoke({.call = submit.call,
                    .parent = submit.parent,
                    .kind = route.kind,
@@ -185,13 +186,13 @@ bool Sequencer::finish_rank(WorkerId from, ActiveCall& call, std::uint32_t call_
     throw Error("a reply has the wrong rank");
   if (std::exchange(call.ranks[call_rank].done, true)) return false;
   --call.remaining;
-  --registry_[from].load;
+  --registry_.load_of(from).calls;
   unblock(call.ranks[call_rank]);
   return true;
 }
 
 void Sequencer::unblock(ActiveCall::Rank& rank) {
-  if (std::exchange(rank.blocks, false) && --registry_[rank.worker].blocking == 0)
+  if (std::exchange(rank.blocks, false) && --registry_.load_of(rank.worker).blocking == 0)
     pools_.on_change(rank.worker);
 }
 
@@ -208,7 +209,7 @@ void Sequencer::on(WorkerId from, Suspended message) {
 void Sequencer::on(WorkerId from, Mark message) {
   if (message.call != 0) {
     barriers_.on_mark(from, message.call);
-  } else if (std::size_t& blocking = registry_[from].blocking; blocking > 0) {
+  } else if (std::uint32_t& blocking = registry_.load_of(from).blocking; blocking > 0) {
     --blocking;
     pools_.on_change(from);
   }
@@ -235,8 +236,10 @@ void Sequencer::take_results(const RankRow& row, std::span<const Blob> values) {
       registry_[from].is_built = true;
       pools_.on_change(from);
     }
-    if (const Target& target = call->ranks[row.call_rank + index]; target.answers && !call->has_failed())
-      call->results[call->route().one_group ? 0 : target.group] = values[values.size() == 1 ? 0 : index];
+    const Blob& value = values[values.size() == 1 ? 0 : index];
+    if (const Target& target = call->ranks[row.call_rank + index];
+        target.answers && !value.empty() && !call->has_failed())
+      call->results[call->route().one_group ? 0 : target.group] = value;
   }
   if (call->remaining == remaining) return;
   call->started = true;
@@ -307,7 +310,7 @@ void Sequencer::on(WorkerId /*from*/, Vote message) {
   } else if (call->ballot == Ballot::kRecall) {
     // Whatever keeps these workers from starting calls has ended when they reach the mark.
     send_to_ranks(*call, Mark{});
-    for (const WorkerId worker : call->missing()) ++registry_[worker].blocking;
+    for (const WorkerId worker : call->missing()) ++registry_.load_of(worker).blocking;
     give_back_to_pool(*call);
   } else {
     drop(*call, cancellation(*call));
@@ -402,7 +405,7 @@ void Sequencer::drop(ActiveCall& call, const Failure& failure) {
 void Sequencer::withdraw(ActiveCall& call) {
   send_to_ranks(call, Drop{call.id()});
   for (ActiveCall::Rank& rank : call.ranks) {
-    if (!rank.done) --registry_[rank.worker].load;
+    if (!rank.done) --registry_.load_of(rank.worker).calls;
     unblock(rank);
   }
 }
@@ -464,7 +467,7 @@ bool Sequencer::is_replaced_in(const ActiveCall& call, WorkerId worker) {
 void Sequencer::on_exit(WorkerId worker, const Exit& exit) {
   barriers_.on_exit(worker);
   // Until the calls on it are dealt with, its pool must not see it as free.
-  ++registry_[worker].blocking;
+  ++registry_.load_of(worker).blocking;
   const PoolScheduler::Member* member = pools_.member_of(worker);
   // Such deaths are expected, and its word that it has read an error may never have come.
   if (exit.host_lost || (member != nullptr && !registry_[worker].was_stopped())) forgive_calls_of(worker);

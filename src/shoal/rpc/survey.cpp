@@ -142,7 +142,7 @@ PoolSurvey CallInspector::survey_of(const PoolScheduler::Pool& pool) const {
                    .is_closed = pool.refusal.has_value(),
                    .failure = has_failed ? pool.refusal->text : "",
                    .origins = newest_of(pool.origins)};
-  const auto is_blocked = [this](const Target& rank) { return (*registry_)[rank.worker].blocking > 0; };
+  const auto is_blocked = [this](const Target& rank) { return registry_->load_of(rank.worker).blocking > 0; };
   for (const auto& [index, member] : pool.members) {
     entry.waiting += member->waiting.size();
     entry.members.push_back({.phase = phase_of(*member),

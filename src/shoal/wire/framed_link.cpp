@@ -213,7 +213,7 @@ Borrowed::Borrowed(std::shared_ptr<FramedLink> link, const BlobRef& ref,
                    std::shared_ptr<memory::ArenaFile> file, memory::Extent extent)
     : Lease(std::move(file), extent, ref.scarce != 0), link_(std::move(link)), ref_(ref) {}
 
-Borrowed::~Borrowed() { link_->send({.type = kRefDropped, .call = ref_.id}, Urgency::kNow); }
+Borrowed::~Borrowed() { link_->send({.type = kRefDropped, .call = ref_.id}, link_->urgency_of_returns()); }
 
 void Borrowed::fetch(memory::Ranges ranges, memory::Fetched done) const {
   link_->ask_for_bytes(ref_.id, ranges, std::move(done));

@@ -59,6 +59,8 @@ class FramedLink : public Link, public std::enable_shared_from_this<FramedLink> 
   // All of it but the id.
   virtual BlobRef describe(const memory::Blob& blob) = 0;
   virtual memory::Blob borrow(const BlobRef& ref) = 0;
+  // Of the word that a borrowed blob is gone.
+  [[nodiscard]] virtual Urgency urgency_of_returns() const { return Urgency::kNow; }
 
   void append(const Frame& frame);
   void write_backlog(Urgency urgency);

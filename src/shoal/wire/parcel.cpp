@@ -67,12 +67,14 @@ void ParcelStream::stamp(Parcel& parcel, const memory::Blob& body) {
   owed_bytes_ = 0;
   if (!parcel.is_in_stream()) return;
   parcel.number = ++sent_;
-  unconfirmed_.push_back({.parcel = parcel, .body = body});
+  kept_.push_back({.parcel = parcel, .body = body});
 }
 
 bool ParcelStream::accept(const Parcel& parcel, const memory::Blob& body) {
-  while (!unconfirmed_.empty() && unconfirmed_.front().parcel.number <= parcel.confirmed)
-    unconfirmed_.pop_front();
+  while (confirmed_ < kept_.size() && kept_[confirmed_].parcel.number <= parcel.confirmed)
+    kept_[confirmed_++].body = {};
+  if (2 * confirmed_ >= kept_.size())
+    kept_.erase(kept_.begin(), kept_.begin() + static_cast<std::ptrdiff_t>(std::exchange(confirmed_, 0)));
   if (!parcel.is_in_stream()) return false;
   owed_bytes_ += sizeof(Kept) + body.size();  // even for a repeat, whose confirmation may have been lost
   if (parcel.number != received_ + 1) return false;

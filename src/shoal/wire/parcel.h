@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,7 +35,7 @@ struct Parcel {
   std::uint32_t answers = 0;  // a bit for each of those that a call is for
   std::uint16_t ranks = 0;
   Kind kind = Kind::kBytes;
-  std::uint8_t unused = 0;
+  std::uint8_t can_wait = 0;  // on its way up, for replies to travel with
 
   static constexpr std::size_t kMostRanks = 32;
 
@@ -82,10 +82,11 @@ class ParcelStream {
 
   // Whether the other end keeps so much that it should not wait for a parcel that goes there anyway.
   [[nodiscard]] bool owes_confirmation() const;
-  [[nodiscard]] const std::deque<Kept>& unconfirmed() const { return unconfirmed_; }
+  [[nodiscard]] std::span<const Kept> unconfirmed() const { return std::span(kept_).subspan(confirmed_); }
 
  private:
-  std::deque<Kept> unconfirmed_;
+  std::vector<Kept> kept_;
+  std::size_t confirmed_ = 0;  // at its front, which have let go of their bodies
   std::uint64_t sent_ = 0;
   std::uint64_t received_ = 0;
   std::size_t owed_bytes_ = 0;

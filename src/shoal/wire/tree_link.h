@@ -27,6 +27,8 @@ class TreeLink final : public FramedLink {
   bool read_into(std::string& buffer) override;
   BlobRef describe(const memory::Blob& blob) override { return objects_->offer(blob); }
   memory::Blob borrow(const BlobRef& ref) override { return objects_->mirror(shared_from_this(), ref); }
+  // Or each host would wake the driver for an argument that all were lent.
+  [[nodiscard]] Urgency urgency_of_returns() const override { return Urgency::kWhenAwaited; }
 
   TreeNode* node_;
   std::uint32_t host_;

@@ -17,6 +17,8 @@ namespace {
 
 // A child's key in the epoll set is its number. No child is the root, so that stands for the parent.
 constexpr std::uint32_t kParentKey = TreeNode::kRoot;
+// No run numbers as many, so this only bounds what a damaged route can allocate.
+constexpr std::uint32_t kMostHosts = 1U << 22U;
 
 // The lifeline knows, whichever connection is seen to end first: a host that was cut off closes them all.
 bool has_timed_out(const sys::Fd& lifeline) {
@@ -30,7 +32,7 @@ bool has_timed_out(const sys::Fd& lifeline) {
 
 TreeNode::TreeNode(std::uint32_t host)
     : host_(host), epoll_(sys::check(::epoll_create1(EPOLL_CLOEXEC), "watch other hosts")) {
-  if (host != kRoot) streams_[host];
+  if (host != kRoot) streams_.emplace_back(std::in_place);
 }
 
 // Connections
@@ -127,17 +129,24 @@ void TreeNode::hang_up() {
 
 void TreeNode::open_stream(std::uint32_t host) {
   const std::scoped_lock lock(mutex_);
-  streams_[host];
+  streams_.resize(std::max<std::size_t>(streams_.size(), host + 1));
+  streams_[host].emplace();
 }
 
 void TreeNode::close_stream(std::uint32_t host) {
   const std::scoped_lock lock(mutex_);
-  streams_.erase(host);
+  if (host < streams_.size()) streams_[host].reset();
+}
+
+ParcelStream* TreeNode::stream_of(std::uint32_t host) {
+  if (host_ != kRoot && host != host_) return nullptr;
+  const std::size_t place = host - host_;
+  return place < streams_.size() && streams_[place] ? &*streams_[place] : nullptr;
 }
 
 void TreeNode::set_route(const std::vector<std::uint32_t>& path) {
   const std::scoped_lock lock(mutex_);
-  ParcelStream& stream = streams_.at(path.back());
+  ParcelStream& stream = streams_.at(path.back()).value();
   post(stream, {.host = path.back(), .kind = Parcel::Kind::kRoute},
        memory::Blob(std::string(reinterpret_cast<const char*>(path.data()), path.size() * sizeof path[0])));
   resend(stream);
@@ -145,7 +154,7 @@ void TreeNode::set_route(const std::vector<std::uint32_t>& path) {
 
 void TreeNode::send(Parcel parcel, const memory::Blob& body) {
   const std::scoped_lock lock(mutex_);
-  if (ParcelStream* stream = find_in(streams_, parcel.host)) post(*stream, parcel, body);
+  if (ParcelStream* stream = stream_of(parcel.host)) post(*stream, parcel, body);
 }
 
 void TreeNode::post(ParcelStream& stream, Parcel parcel, const memory::Blob& body) {
@@ -161,8 +170,7 @@ void TreeNode::resend(const ParcelStream& stream) {
 // Both drop a parcel that has no way to go. It is sent again once the driver hears that the way is mended.
 void TreeNode::pass_down(const Parcel& parcel, const memory::Blob& body) {
   if (parcel.kind == Parcel::Kind::kRoute) learn_route(parcel.host, body.heap_bytes());
-  const std::uint32_t* next = find_in(routes_, parcel.host);
-  Hop* child = next != nullptr ? find_in(children_, *next) : nullptr;
+  Hop* child = parcel.host < routes_.size() ? find_in(children_, routes_[parcel.host]) : nullptr;
   if (child == nullptr) return;
   has_unflushed_children_ = true;
   queue(*child, parcel, body);
@@ -171,7 +179,9 @@ void TreeNode::pass_down(const Parcel& parcel, const memory::Blob& body) {
 void TreeNode::pass_up(const Parcel& parcel, const memory::Blob& body) {
   const bool has_more_to_come = parcel.has_replies() && replies_.count(parcel.call, parcel.ranks);
   if (!parent_) return;
-  if (!has_more_to_come && parcel.kind != Parcel::Kind::kConfirm) {
+  const bool can_wait =
+      parcel.kind == Parcel::Kind::kConfirm || (parcel.can_wait != 0 && parcel.host != host_);
+  if (!has_more_to_come && !can_wait) {
     replies_due_ = Time::min();
   } else if (replies_due_ == kNever) {
     replies_due_ = Clock::now() + limits::kSubtreeGathering;
@@ -183,7 +193,8 @@ void TreeNode::learn_route(std::uint32_t host, std::string_view path) {
   std::vector<std::uint32_t> hosts(path.size() / sizeof(std::uint32_t));
   path.copy(reinterpret_cast<char*>(hosts.data()), hosts.size() * sizeof(std::uint32_t));
   const auto own = std::ranges::find(hosts, host_);
-  if (hosts.end() - own < 2) throw Error("a route does not lead through this host");
+  if (hosts.end() - own < 2 || host >= kMostHosts) throw Error("a route does not lead through this host");
+  routes_.resize(std::max<std::size_t>(routes_.size(), host + 1));
   routes_[host] = *(own + 1);
 }
 
@@ -275,7 +286,7 @@ bool TreeNode::take(const Parcel& parcel, const memory::Blob& body, bool is_from
     is_from_parent ? pass_down(parcel, body) : pass_up(parcel, body);
     return false;
   }
-  ParcelStream* stream = find_in(streams_, parcel.host);
+  ParcelStream* stream = stream_of(parcel.host);
   if (stream == nullptr) return false;
   const bool is_next = stream->accept(parcel, body);
   if (parcel.kind == Parcel::Kind::kRoute) resend(*stream);

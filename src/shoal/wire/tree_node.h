@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
+#include <vector>
 
 #include "shoal/base/noncopyable.h"
 #include "shoal/sys/socket.h"
@@ -91,6 +91,8 @@ class TreeNode : NonCopyable {
   std::optional<Break> read(Hop& hop, std::uint32_t key, bool has_lost_lifeline, News& news);
   // False unless it is for this host's owner.
   bool take(const Parcel& parcel, const memory::Blob& body, bool is_from_parent);
+  // Null unless it ends here.
+  ParcelStream* stream_of(std::uint32_t host);
   void post(ParcelStream& stream, Parcel parcel, const memory::Blob& body);
   void resend(const ParcelStream& stream);
   void pass_down(const Parcel& parcel, const memory::Blob& body);
@@ -106,8 +108,9 @@ class TreeNode : NonCopyable {
   std::mutex mutex_;
   std::optional<Hop> parent_;
   std::map<std::uint32_t, Hop> children_;
-  std::unordered_map<std::uint32_t, std::uint32_t> routes_;  // the child that leads to each host below
-  std::unordered_map<std::uint32_t, ParcelStream> streams_;
+  // Both are by host, and in a row since a call to all goes through them.
+  std::vector<std::uint32_t> routes_;  // the child that leads to it, or kRoot if it is not below this one
+  std::vector<std::optional<ParcelStream>> streams_;  // but for the root, only this host's own, at 0
   ReplyCount replies_;
   Time replies_due_ = kNever;
   bool has_unflushed_children_ = false;

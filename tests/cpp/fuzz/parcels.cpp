@@ -32,8 +32,7 @@ void receive_parcels(std::string_view input) {
   wire::Batch batch = wire::Batch::decode(packet);
   rpc::Blobs values;
   for (const Parcel& parcel : batch.parcels()) {
-    if (parcel.kind == Parcel::Kind::kResults)
-      rpc::unpack_results(parcel, batch.body_of(parcel).heap_bytes(), values);
+    if (parcel.kind == Parcel::Kind::kResults) rpc::unpack_results(parcel, batch.body_of(parcel), values);
   }
 }
 

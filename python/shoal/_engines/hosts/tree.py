@@ -21,6 +21,9 @@ from .links import Links, in_background
 from .remote_host import RemoteHost
 
 _MOST_QUESTIONS = 128  # at once, and as many daemons that wait to be expected. The others ask again.
+_DRIVERS_CHILDREN = (
+    4  # once there is a tree anyway, since each costs the driver a send and a wake-up for every call
+)
 
 
 class HostTree:
@@ -58,8 +61,8 @@ class HostTree:
             case ["join"]:
                 self._answer(peer, self._greet)
             case ["place", number, fallback]:
-                fanout = 0 if int(fallback) else self._fanout
-                self._answer(peer, lambda _: self._reply(peer, self._driver.place_host(int(number), fanout)))
+                limits = (0, 0) if int(fallback) else self._child_limits()
+                self._answer(peer, lambda _: self._reply(peer, self._driver.place_host(int(number), *limits)))
             case ["late", number]:
                 self._late.add(int(number))
                 self._answer(peer, lambda _: self._reply(peer, None))
@@ -107,6 +110,12 @@ class HostTree:
                 self._early.popitem()[1][0].close()
         late = {*self._driver.wait_for_children(timeouts.HOST_LEAVING), *self._late}
         return [self[number] for number in sorted({n for top in late for n in self._driver.subtree_of(top)})]
+
+    def _child_limits(self) -> tuple[int, int]:
+        """Of any host, and of the driver's."""
+        with self._changed:
+            is_flat = len(self._hosts) + len(self._expected) <= self._fanout
+        return self._fanout, self._fanout if is_flat else min(self._fanout, _DRIVERS_CHILDREN)
 
     def _answer(self, peer: Connection, answer: Callable[[Connection], None]) -> None:
         def attend() -> None:
