@@ -58,7 +58,7 @@ void bind_relay(nb::module_& module) {
            [](Relay& self, double timeout) {
              return without_gil([&] { return self.node().wait_for_children(deadline_in(timeout)); });
            })
-      .def("has_parent", [](Relay& self) { return self.node().has_parent(); })
+      .def("is_cut_off", &Relay::is_cut_off)
       .def("hang_up", [](Relay& self) { self.node().hang_up(); });
 }
 

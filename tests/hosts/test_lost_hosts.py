@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from prelude import forever, raised, spawn, step
+from prelude import forever, raised, spawn, step, touch, wait_for
 
 import shoal
 
@@ -104,14 +104,23 @@ def test_a_frozen_host_is_not_taken_for_dead(bed, across, terminal):
     assert driver.finish() == "16000000\n"
 
 
-def test_a_frozen_driver_keeps_its_workers(bed, across):
-    driver = across(bed, idle, nodes=bed.nodes[:1], lost_after=3)
+def test_a_frozen_driver_keeps_its_workers_and_their_results(bed, across, tmp_path):
+    def program():
+        mesh = spawn().ready()
+        mesh.one("run")(wait_for, signal_file)
+        calls = [mesh.one("run")(os.urandom, 8000) for _ in range(2000)]  # more than the sockets hold
+        step("ready")
+        print(sum(len(call.result()) for call in calls))
+
+    signal_file = str(tmp_path / "go")
+    driver = across(bed, program, nodes=bed.nodes[:1], lost_after=3)
     driver.expect("ready")
     driver.process.send_signal(signal.SIGSTOP)
+    touch(signal_file)
     time.sleep(5)
     driver.process.send_signal(signal.SIGCONT)
     driver.send()
-    assert driver.finish() == "0\n"
+    assert driver.finish() == "16000000\n"
 
 
 def test_one_lost_probe_loses_no_host(bed, across):

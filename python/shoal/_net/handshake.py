@@ -77,11 +77,12 @@ def dial(
     source: str | None = None,
     *,
     is_plain: bool = False,
+    patience: float = _PATIENCE_SECONDS,
     lost_after: float = 0,
 ) -> Connection:
     """Returns a blocking socket. `purpose` is at most 56 bytes, and travels in the clear.
 
-    With `lost_after`, it waits for a listener that is busy or stopped for as long as its kernel answers.
+    A listener that is busy or stopped has `patience` to answer, or with `lost_after`, as long as its kernel does.
     """
     if not is_plain:
         load_libssl()
@@ -89,7 +90,7 @@ def dial(
     try:
         if lost_after:
             keep_alive(peer, lost_after)
-        deadline = time.monotonic() + (_NO_END_SECONDS if lost_after else _PATIENCE_SECONDS)
+        deadline = time.monotonic() + (_NO_END_SECONDS if lost_after else patience)
         mine = _greeting(purpose)
         peer.sendall(mine)
         theirs = _read(peer, _GREETING.size, deadline)
@@ -102,6 +103,9 @@ def dial(
         if not is_plain:
             _protect(peer, secret, mine + theirs, is_caller=True)
             peer.shake_hands()
+        if lost_after:  # or it would also end when a reader that is only stopped leaves its buffer full
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
     except (OSError, ValueError) as error:
         peer.close()
         raise Unreachable(f"{in_words(address, port)}: {error}") from None

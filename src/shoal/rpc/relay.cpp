@@ -69,6 +69,7 @@ void Relay::set_parent(HostId parent, HostSockets sockets) {
   reactor_.locked([&] {
     if (ending_) return;
     parent_ = parent;
+    is_cut_off_ = false;
     node_.set_parent(sockets.take_neighbour(parent, 0));
     objects_->add_neighbour(parent, std::move(sockets.bulk));
     objects_->set_parent(parent);
@@ -143,6 +144,7 @@ void Relay::lose_parent(const wire::TreeNode::Break& loss) {
   } else if (loss.host == kDriversHost) {
     end(loss.is_silent ? "it was cut off from the driver, so its workers were ended" : "");
   } else {
+    is_cut_off_ = loss.is_silent;
     ask_to_move();
   }
 }

@@ -24,6 +24,10 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
 
   // At first, and after each event that says it is detached.
   void set_parent(HostId parent, HostSockets sockets);
+  // Whether it has lost its parent to silence, which has then lasted all its patience.
+  bool is_cut_off() {
+    return reactor_.locked([this] { return is_cut_off_; });
+  }
   void add_child(HostId host, std::uint32_t move, HostSockets sockets);
   // A bulk connection.
   void add_peer(HostId host, sys::Socket socket, Duration patience);
@@ -72,13 +76,14 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   // Under the reactor's lock.
   LocalWorkers workers_;
   wire::Frame frame_;
-  // At most one of these two holds anything, so that a worker's replies keep their order.
+  // At most one of these two holds anything, so that results keep their place among other frames.
   ResultPacker results_;
   Replies frames_;
   wire::ReplyCount unanswered_;
   Time replies_due_ = kNever;
   Time next_beat_{};
   std::optional<HostId> parent_;  // none while it asks for one
+  bool is_cut_off_ = false;
   std::optional<std::string> ending_;
 };
 

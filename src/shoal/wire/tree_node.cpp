@@ -85,11 +85,6 @@ std::size_t TreeNode::beat() {
   return parent_ && parent_->host != kRoot ? parent_->silent_beats++ : 0;
 }
 
-bool TreeNode::has_parent() {
-  const std::scoped_lock lock(mutex_);
-  return parent_.has_value();
-}
-
 void TreeNode::close() {
   const std::scoped_lock lock(mutex_);
   for (auto& [host, child] : std::exchange(children_, {})) {

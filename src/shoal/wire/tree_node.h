@@ -67,7 +67,6 @@ class TreeNode : NonCopyable {
 
   // Tells the children that this host's process runs. Returns for how many beats its parent has not.
   std::size_t beat();
-  [[nodiscard]] bool has_parent();
 
   // Only the lifelines stay.
   void close();

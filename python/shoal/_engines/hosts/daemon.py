@@ -33,6 +33,8 @@ from .agent import AgentProcess
 from .host import ThisHost, usable_cpus
 from .links import Dial, Links, in_background
 
+_PARENTS_TO_TRY = 2  # before the driver itself is asked to be one
+
 
 def main(name: str, own_code: str) -> None:
     del sys.argv[1:]
@@ -112,22 +114,21 @@ class HostDaemon:
             f"Tried:{''.join(troubles)}"
         )
 
-    def _dialler(self, number: int, listen_address: tuple[str, int]) -> Dial:
+    def _dialler(self, number: int, listen_address: tuple[str, int], **options: Any) -> Dial:
         if number == 0:
             return lambda purpose: handshake.dial(
                 *self._driver, self._secret, purpose, self._address, lost_after=self._lost_after
             )
-        return functools.partial(handshake.dial, *listen_address, self._secret)
+        return functools.partial(handshake.dial, *listen_address, self._secret, **options)
 
     def _ask_driver(self, purpose: str, question: object = None) -> Any:
         while True:
             with self._dialler(0, self._driver)(purpose) as driver, contextlib.suppress(OSError):
+                handshake.keep_alive(driver, self._lost_after)
                 if question is not None:
                     messages.send(driver, question)
                 return messages.receive(driver)
-            time.sleep(
-                timeouts.ASK_AGAIN
-            )  # it has too many to answer, or the next dial will say what is wrong
+            time.sleep(timeouts.ASK_AGAIN)  # it has too many to answer, or else the next dial will fail
 
     def _handle_events(self, host: ThisHost) -> None:
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -144,27 +145,26 @@ class HostDaemon:
 
     def _attach_to_parent(self) -> bool:
         """False if the run has ended, or goes on without this host."""
-        falls_back = False  # on the driver, if the host that it has named cannot be reached
+        failures, heard = 0, time.monotonic()
         while True:
             try:
-                place = self._ask_driver(f"place {self._number} {falls_back:d}")
+                place = self._ask_driver(f"place {self._number} {failures >= _PARENTS_TO_TRY:d}")
             except handshake.NotListening:
                 return False
             except Unreachable:
-                if not self._relay.has_parent():
+                if self._relay.is_cut_off() or time.monotonic() - heard >= self._lost_after:
                     self._trouble = "it was cut off from the driver, so its workers were ended"
                     return False
-                time.sleep(timeouts.ASK_AGAIN)  # the outage is not yet as long as `lost_after`
+                time.sleep(timeouts.ASK_AGAIN)
                 continue
             if place is None:
                 return False
             parent, listen_address, move, self._depth = place
+            dial = self._dialler(parent, listen_address, patience=self._lost_after / 4)
             with contextlib.suppress(Unreachable):
-                self._relay.set_parent(
-                    parent, self._links.dial_parent(self._dialler(parent, listen_address), move)
-                )
+                self._relay.set_parent(parent, self._links.dial_parent(dial, move))
                 return True
-            falls_back = True
+            failures, heard = failures + 1, time.monotonic()
 
     def _answer_requests(self, requests: queue.SimpleQueue[bytes | None], host: ThisHost) -> None:
         while message := requests.get():

@@ -4,8 +4,11 @@ A daemon's connections to the driver last only for one question, so the driver h
 """
 
 import contextlib
+import errno
 import functools
 import itertools
+import select
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -188,15 +191,25 @@ class HostTree:
             )
 
     def _watch_orphan(self, host: RemoteHost) -> None:
-        """No lifeline tells of its end until it has a parent again."""
+        """No lifeline tells of its end until it has a parent again, so this stands in for one."""
+
+        def is_orphan() -> bool:
+            time.sleep(timeouts.ORPHAN_PROBE)
+            return not (self._is_closed or host.loss or self._driver.is_attached(host.number))
+
         answered = time.monotonic()
-        while not (self._is_closed or host.loss or self._driver.is_attached(host.number)):
+        while is_orphan():
             try:
-                handshake.connect(*host.listen_address).close()
-                answered = time.monotonic()
+                with handshake.connect(*host.listen_address) as probe:
+                    handshake.keep_alive(probe, self._lost_after)
+                    hang_up = select.poll()
+                    hang_up.register(probe, select.POLLRDHUP)
+                    while not hang_up.poll(0) and is_orphan():
+                        pass
+                    if probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) in (0, errno.ECONNRESET):
+                        answered = time.monotonic()
             except handshake.NotListening:
                 self._driver.lose_orphan(host.number, is_silent=False)
             except Unreachable:
                 if time.monotonic() - answered >= self._lost_after:
                     self._driver.lose_orphan(host.number, is_silent=True)
-            time.sleep(timeouts.ORPHAN_PROBE)
