@@ -176,12 +176,13 @@ TEST(Tree, AReplyDoesNotWaitLongForOneThatNeverComes) {
 
 TEST(Tree, ABodyForManyHostsIsInAPacketOnce) {
   wire::Batch batch;
-  const std::string body(1000, 'x');
-  for (HostId host = 1; host <= 100; ++host) batch.add({.host = host}, memory::Blob(body));
+  const std::string body(2 * limits::kBatchBytes, 'x');
+  for (HostId host = 1; host <= 100; ++host) ASSERT_TRUE(batch.add({.host = host}, memory::Blob(body)));
+  EXPECT_FALSE(batch.add({}, memory::Blob("another")));
   const std::string packet = batch.encode();
   EXPECT_LT(packet.size(), (100 * sizeof(Parcel)) + (2 * body.size()));
   batch = wire::Batch::decode(packet);
-  EXPECT_EQ(batch.body_of(batch.parcels().at(99)).heap_bytes(), body);
+  EXPECT_TRUE(batch.body_of(batch.parcels().at(99)).heap_bytes() == body);
 }
 
 TEST(Tree, AStreamKeepsLittleThoughNothingGoesTheOtherWay) {

@@ -19,10 +19,11 @@ bool are_equal(std::string_view left, std::string_view right) {
 
 }  // namespace
 
-void Batch::add(Parcel parcel, const memory::Blob& body) {
+bool Batch::add(Parcel parcel, const memory::Blob& body) {
   const std::size_t oldest = bodies_.size() - std::min(bodies_.size(), kComparedBodies);
   std::size_t end = bodies_.size();
   while (end > oldest && !are_equal(bodies_[end - 1].heap_bytes(), body.heap_bytes())) --end;
+  if ((end == oldest ? size() : parcels_.size() * sizeof(Parcel)) >= limits::kBatchBytes) return false;
   if (end == oldest) {
     bodies_.push_back(body);
     body_bytes_ += body.size();
@@ -30,6 +31,7 @@ void Batch::add(Parcel parcel, const memory::Blob& body) {
   }
   parcel.body = static_cast<std::uint32_t>(end - 1);
   parcels_.push_back(parcel);
+  return true;
 }
 
 std::string Batch::encode() {

@@ -50,7 +50,8 @@ struct Parcel {
 // result that all ranks agree on, crosses each hop once. Bodies lie on the heap.
 class Batch {
  public:
-  void add(Parcel parcel, const memory::Blob& body);
+  // False, with nothing added, if it is full. A parcel that shares a body fits even then.
+  bool add(Parcel parcel, const memory::Blob& body);
   // Leaves it empty.
   std::string encode();
   // Throws an Error if the bytes make no sense.

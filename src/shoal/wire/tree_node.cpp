@@ -194,8 +194,7 @@ void TreeNode::learn_route(std::uint32_t host, std::string_view path) {
 }
 
 void TreeNode::queue(Hop& hop, const Parcel& parcel, const memory::Blob& body) {
-  hop.unsent.add(parcel, body);
-  if (hop.unsent.size() >= limits::kBatchBytes) flush(hop);
+  while (!hop.unsent.add(parcel, body)) flush(hop);
 }
 
 void TreeNode::flush(Hop& hop) {
