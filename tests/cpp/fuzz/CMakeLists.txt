@@ -1,7 +1,7 @@
 # With stacks.cpp and not the whole agent, so that the fuzzer's build is half as long.
-add_library(fuzz-targets STATIC links.cpp messages.cpp push.cpp records.cpp streams.cpp
+add_library(fuzz-targets STATIC links.cpp messages.cpp parcels.cpp push.cpp records.cpp streams.cpp
                                 ${PROJECT_SOURCE_DIR}/src/shoal/agent/stacks.cpp)
-target_link_libraries(fuzz-targets PUBLIC shoal_transfer shoal_warnings)
+target_link_libraries(fuzz-targets PUBLIC shoal_rpc shoal_transfer shoal_warnings)
 
 # `make fuzz` builds this, with clang.
 add_executable(fuzzer EXCLUDE_FROM_ALL libfuzzer.cpp)
