@@ -47,6 +47,15 @@ TEST(HostTree, AHostThatMovesGoesNeitherBelowItsOldParentNorBelowItself) {
   EXPECT_EQ(tree.subtree_of(0), (Hosts{0, 1, 2, 4, 3}));
 }
 
+TEST(HostTree, AHostThatAChildHasLeftGetsNoOtherUntilItIsTrusted) {
+  rpc::HostTree tree;
+  for (HostId host = 1; host <= 3; ++host) tree.place(host, 2);
+  EXPECT_EQ(tree.place(3, 2), 2U);
+  EXPECT_EQ(tree.place(4, 2), 2U);
+  tree.trust(1);
+  EXPECT_EQ(tree.place(5, 2), 1U);
+}
+
 // Real nodes in one thread, so that a seed decides who has read what when a host dies.
 struct Nodes {
   struct Arrival {

@@ -65,7 +65,7 @@ def test_calls_of_every_kind_pass_through_a_tree(six, across):
         assert mesh.all("run")(int).result() == [0] * 18
         pids = mesh.all("run")(os.getpid).result()
 
-        assert len(set(pids)) == 18
+        assert pids == [one.pid for one in mesh.status()]
         assert len({one.raddr.ip for one in psutil.Process().net_connections() if one.raddr}) == 2
         assert mesh[[16, 3, 4, 9]].all("run")(os.getpid).result() == [pids[rank] for rank in (16, 3, 4, 9)]
         assert mesh.all("run")(abs, shoal.each(range(0, -18, -1))).result() == list(range(18))
@@ -73,6 +73,12 @@ def test_calls_of_every_kind_pass_through_a_tree(six, across):
         large = mesh.all("run")(lambda size: bytes([size % 7]) * size, shoal.each([9, 10**5] * 9))
         assert large.result() == [b"\2" * 9, b"\5" * 10**5] * 9
         assert mesh.all("run")(len, shoal.after(large)).result() == [18] * 18
+        for size in 5, 10**5:  # inputs that follow their call
+            unfinished = mesh.all("run")(lambda size: time.sleep(0.05) or bytes(size), size)
+            assert (
+                mesh.all("run")(lambda got: sum(map(len, got)), shoal.after(unfinished)).result()
+                == [18 * size] * 18
+            )
         raised(ZeroDivisionError, mesh.all("run")(divmod, 1, shoal.each([1] * 17 + [0])).result)
         step("done")
 

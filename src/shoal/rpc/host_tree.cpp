@@ -18,11 +18,11 @@ HostId HostTree::place(HostId host, std::size_t fanout, std::optional<std::size_
   const auto is_full = [&](HostId parent) {
     return nodes_.at(parent).children.size() >= (parent == kDriversHost ? of_root.value_or(fanout) : fanout);
   };
-  const std::optional<HostId> failed = detach(host);
+  if (const std::optional<HostId> failed = detach(host)) nodes_.at(*failed).is_doubted = true;
   std::deque<HostId> next{kDriversHost};
   for (; !next.empty() && is_full(next.front()); next.pop_front()) {
     for (const HostId child : nodes_.at(next.front()).children) {
-      if (child != failed) next.push_back(child);
+      if (!nodes_.at(child).is_doubted) next.push_back(child);
     }
   }
   const HostId parent = next.empty() ? kDriversHost : next.front();
@@ -38,12 +38,17 @@ std::vector<HostId> HostTree::remove(HostId host) {
   return orphans;
 }
 
+std::optional<HostId> HostTree::parent_of(HostId host) const {
+  const Node* node = find_in(nodes_, host);
+  return node != nullptr ? node->parent : std::nullopt;
+}
+
 std::vector<HostId> HostTree::path_to(HostId host) const {
   std::vector<HostId> path{host};
   while (path.back() != kDriversHost) {
-    const Node* node = find_in(nodes_, path.back());
-    if (node == nullptr || !node->parent) return {};
-    path.push_back(*node->parent);
+    const std::optional<HostId> parent = parent_of(path.back());
+    if (!parent) return {};
+    path.push_back(*parent);
   }
   std::ranges::reverse(path);
   return path;

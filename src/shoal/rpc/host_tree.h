@@ -14,13 +14,15 @@ class HostTree {
  public:
   HostTree() { nodes_[kDriversHost]; }
 
-  // Gives a host the shallowest parent that has under `fanout` children, or else the root. It is not the
-  // parent that the host has now, nor below that one, since a host moves when its parent has failed.
-  // The root may have a lower limit.
+  // Gives a host the shallowest parent that has under `fanout` children, or else the root, which may have a
+  // lower limit. A host moves when its parent has failed, so that one is doubted from then on, and gets no
+  // more hosts below it.
   HostId place(HostId host, std::size_t fanout, std::optional<std::size_t> of_root = {});
+  void trust(HostId host) { nodes_.at(host).is_doubted = false; }
   // Returns its children, which are now orphans.
   std::vector<HostId> remove(HostId host);
 
+  [[nodiscard]] std::optional<HostId> parent_of(HostId host) const;
   // From the root to it. Empty if it is an orphan, or is below one.
   [[nodiscard]] std::vector<HostId> path_to(HostId host) const;
   // It and all below it, each after its parent.
@@ -30,6 +32,7 @@ class HostTree {
   struct Node {
     std::optional<HostId> parent{};
     std::vector<HostId> children{};
+    bool is_doubted = false;
   };
 
   // Returns the parent that it had.

@@ -128,6 +128,7 @@ void Relay::read_tree() {
     for (wire::Batch& batch : news.arrivals) {
       for (const wire::Parcel& parcel : batch.parcels()) read(parcel, batch.body_of(parcel));
     }
+    deliver_feed();
   } catch (const Error& error) {
     end(error.what());
   }
@@ -158,9 +159,15 @@ void Relay::ask_to_move() {
 
 void Relay::read(const wire::Parcel& parcel, const Blob& body) {
   if (ending_) return;
+  const bool is_feed = parcel.kind == wire::Parcel::Kind::kFeed;
+  if (!is_feed || (feed_ && feed_->feed.call != parcel.call)) deliver_feed();
+  if (is_feed) {
+    if (!feed_) feed_ = decode_shared<FeedFanout>(body);
+    feed_->workers.push_back(parcel.worker);
+    return;
+  }
   if (parcel.kind == wire::Parcel::Kind::kCall) {
-    wire::Frame frame{.body = std::string(body.heap_bytes())};
-    auto call = std::get<Fanout>(wire::decode<SharedCall>(frame));
+    auto call = decode_shared<Fanout>(body);
     for (std::uint32_t index = 0; index < parcel.ranks; ++index) {
       call.ranks.push_back({.worker = parcel.worker + index,
                             .call_rank = parcel.call_rank + index,
@@ -181,6 +188,10 @@ void Relay::read(const wire::Parcel& parcel, const Blob& body) {
     auto message = wire::decode<ToRelay>(frame_);
     std::visit(handle, message);
   }
+}
+
+void Relay::deliver_feed() {
+  if (auto feed = std::exchange(feed_, std::nullopt)) on(std::move(*feed));
 }
 
 void Relay::on(Fanout message) {

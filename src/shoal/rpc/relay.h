@@ -50,6 +50,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
 
   void read_tree();
   void read(const wire::Parcel& parcel, const Blob& body);
+  void deliver_feed();
   void lose_parent(const wire::TreeNode::Break& loss);
   void ask_to_move();
   void on(Fanout message);
@@ -58,6 +59,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   void on(StartWorker message);
   void on(const FoundHost& message);
   void on(DaemonMessage message);
+  void on(Ping message) { tell(message); }
   void on(Goodbye message);
   void send_frames();
   void send_replies();
@@ -76,6 +78,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   // Under the reactor's lock.
   LocalWorkers workers_;
   wire::Frame frame_;
+  std::optional<FeedFanout> feed_;  // which the next parcel may be for too
   // At most one of these two holds anything, so that results keep their place among other frames.
   ResultPacker results_;
   Replies frames_;

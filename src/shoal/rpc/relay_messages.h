@@ -26,15 +26,24 @@ struct Fanout {
   }
 };
 
-// The body of a parcel that has a call. The parcel names the ranks.
-using SharedCall = std::variant<Fanout>;
-
 // Its inputs, if they come later.
 struct FeedFanout {
   Feed feed{};
   std::vector<WorkerId> workers{};
   static auto fields(auto& self) { return std::tie(self.feed.call, self.feed, self.workers); }
 };
+
+// Either of those two as the body of parcels, which name the ranks themselves. It may lend no blob.
+template <class Message>
+Blob encode_shared(Message message) {
+  return Blob(wire::encode(std::variant<Message>(std::move(message))).body);
+}
+
+template <class Message>
+Message decode_shared(const Blob& body) {
+  wire::Frame frame{.body = std::string(body.heap_bytes())};
+  return std::get<Message>(wire::decode<std::variant<Message>>(frame));
+}
 
 // Any other frame for some of them.
 struct Multicast {
@@ -73,6 +82,9 @@ struct Attached {
   static auto fields(auto& self) { return std::tie(self.child, self.move); }
 };
 
+// A relay sends it back.
+struct Ping {};
+
 // Between the Python of the driver and of a host daemon.
 struct DaemonMessage {
   std::string bytes{};
@@ -92,9 +104,9 @@ struct Replies {
 };
 
 using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, FoundHost, Goodbye,
-                             FeedFanout, DaemonMessage>;
+                             FeedFanout, DaemonMessage, Ping>;
 using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving, Attached, wire::TreeNode::Break,
-                               FindHost, DaemonMessage>;
+                               FindHost, DaemonMessage, Ping>;
 
 // The connections between a host and its parent, each past its handshake.
 struct HostSockets {

@@ -17,6 +17,11 @@ bool are_alike(const wire::Frame& left, const wire::Frame& right) {
          std::ranges::equal(left.attachments, right.attachments, {}, &Blob::lease, &Blob::lease);
 }
 
+bool lends_any(const std::vector<Blobs>& inputs) {
+  return std::ranges::any_of(std::views::join(inputs),
+                             [](const Blob& blob) { return blob.lease() != nullptr; });
+}
+
 }  // namespace
 
 RemoteHosts::RemoteHosts(Observer& observer, std::string own_name,
@@ -46,6 +51,7 @@ void RemoteHosts::add(HostAddress who, Duration patience) {
 std::optional<RemoteHosts::Place> RemoteHosts::place(HostId host, std::size_t fanout, std::size_t of_root) {
   Host* placed = living(host);
   if (placed == nullptr) return std::nullopt;
+  if (const auto failed = tree_.parent_of(host)) tell(*failed, Ping{});  // to learn when it runs again
   const HostId parent = tree_.place(host, fanout, of_root);
   if (placed->is_attached) note_detached(host);
   return Place{.parent = parent == kDriversHost ? own_ : hosts_.at(parent).who,
@@ -124,11 +130,8 @@ void RemoteHosts::close() {
 
 RemoteHosts::Invocation::Invocation(Invoke invoke, bool has_pieces) : invoke_(std::move(invoke)) {
   wire::expand_manifests(invoke_.inputs);
-  const auto is_lent = [](const Blob& blob) { return blob.lease() != nullptr; };
-  if (has_pieces || is_lent(invoke_.arguments) ||
-      std::ranges::any_of(std::views::join(invoke_.inputs), is_lent))
-    return;
-  shared_ = Blob(wire::encode(SharedCall(Fanout{.invoke = invoke_})).body);
+  if (!has_pieces && !invoke_.arguments.lease() && !lends_any(invoke_.inputs))
+    shared_ = encode_shared(Fanout{.invoke = invoke_});
 }
 
 void RemoteHosts::invoke(HostId host, const Invocation& call, std::span<const ActiveCall::Rank> ranks,
@@ -190,17 +193,11 @@ void RemoteHosts::hand_to_node(Host& host) {
 void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Urgency urgency) {
   Host* there = prepare(host);
   if (there == nullptr) return;
-  ToRelay* open = there->open ? &*there->open : nullptr;
   if (auto* feed = std::get_if<Feed>(&message)) {
-    auto* fanout = std::get_if<FeedFanout>(open);
-    if (fanout == nullptr || fanout->feed.call != feed->call) {
-      seal(*there);
-      wire::expand_manifests(feed->inputs);
-      fanout = &std::get<FeedFanout>(there->open.emplace(FeedFanout{.feed = std::move(*feed)}));
-    }
-    fanout->workers.push_back(to);
+    send_feed(*there, to, std::move(*feed));
     return;
   }
+  ToRelay* open = there->open ? &*there->open : nullptr;
   wire::Frame frame = wire::encode(message);
   auto* multicast = std::get_if<Multicast>(open);
   if (multicast == nullptr || !are_alike(multicast->frame, frame)) {
@@ -211,6 +208,27 @@ void RemoteHosts::send(HostId host, WorkerId to, FromSequencer message, wire::Ur
   multicast->workers.push_back(to);
 }
 
+void RemoteHosts::send_feed(Host& host, WorkerId to, Feed message) {
+  if (!feed_ || feed_->message.call != message.call) {
+    wire::expand_manifests(message.inputs);
+    const Blob shared = lends_any(message.inputs) ? Blob() : encode_shared(FeedFanout{.feed = message});
+    feed_ = {.message = std::move(message), .shared = shared};
+  }
+  const CallId call = feed_->message.call;
+  if (!feed_->shared.empty()) {
+    hand_to_node(host);
+    node_.send({.call = call, .host = host.who.host, .worker = to, .kind = Parcel::Kind::kFeed},
+               feed_->shared);
+    return;
+  }
+  auto* fanout = host.open ? std::get_if<FeedFanout>(&*host.open) : nullptr;
+  if (fanout == nullptr || fanout->feed.call != call) {
+    seal(host);
+    fanout = &std::get<FeedFanout>(host.open.emplace(FeedFanout{.feed = feed_->message}));
+  }
+  fanout->workers.push_back(to);
+}
+
 void RemoteHosts::tell(HostId host, const ToRelay& message) {
   if (Host* there = prepare(host)) {
     seal(*there);
@@ -219,6 +237,7 @@ void RemoteHosts::tell(HostId host, const ToRelay& message) {
 }
 
 void RemoteHosts::flush() {
+  feed_.reset();
   if (!std::exchange(has_unflushed_calls_, false) && unflushed_.empty()) return;
   for (Host* host : unflushed_) {
     host->has_unflushed = false;
@@ -292,6 +311,8 @@ void RemoteHosts::on(Host& host, const FindHost& message) {
     answer.who = found->link ? found->who : HostAddress{.host = message.host, .name = found->who.name};
   tell(host.who.host, answer);
 }
+
+void RemoteHosts::on(Host& host, Ping /*message*/) { tree_.trust(host.who.host); }
 
 void RemoteHosts::on(Host& host, DaemonMessage message) {
   events_.push({.who = {.host = host.who.host}, .bytes = std::move(message.bytes)});

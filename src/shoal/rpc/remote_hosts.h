@@ -96,8 +96,15 @@ class RemoteHosts : NonCopyable {
     std::string loss{};
   };
 
+  // The last one, which the next worker may get too.
+  struct OpenFeed {
+    Feed message;
+    Blob shared;  // its bytes, if they are the same for every host
+  };
+
   Host* living(HostId id);
   Host* prepare(HostId id);
+  void send_feed(Host& host, WorkerId to, Feed message);
   static void seal(Host& host);
   static void hand_to_node(Host& host);
   void read_results(const wire::Parcel& parcel, const Blob& body);
@@ -107,6 +114,7 @@ class RemoteHosts : NonCopyable {
   void on(Host& host, const wire::TreeNode::Break& message);
   void on(Host& host, const FindHost& message);
   void on(Host& host, DaemonMessage message);
+  void on(Host& host, Ping message);
   void note_attached(HostId id, std::uint32_t move);
   void note_break(const wire::TreeNode::Break& end);
   void note_detached(HostId id);
@@ -119,6 +127,7 @@ class RemoteHosts : NonCopyable {
   std::shared_ptr<wire::ObjectManager> objects_;
   std::unordered_map<HostId, Host> hosts_;
   std::vector<Host*> unflushed_;
+  std::optional<OpenFeed> feed_;
   bool has_unflushed_calls_ = false;
   wire::Frame frame_;
   Blobs values_;

@@ -15,6 +15,7 @@ struct Parcel {
   enum class Kind : std::uint8_t {
     kBytes,        // of the TreeLink between the two
     kCall,         // for some workers in a row
+    kFeed,         // for one worker: the inputs of a call, if they come later
     kResults,      // of some workers in a row, with a length before each
     kSameResults,  // the same, if one value stands for all
     // The rest are no part of the stream, and may be lost.
