@@ -82,7 +82,7 @@ def dial(
 ) -> Connection:
     """Returns a blocking socket. `purpose` is at most 56 bytes, and travels in the clear.
 
-    A listener that is busy or stopped has `patience` to answer, or with `lost_after`, as long as its kernel does.
+    A busy or stopped listener has `patience` to answer, or with `lost_after`, as long as its kernel does.
     """
     if not is_plain:
         load_libssl()
