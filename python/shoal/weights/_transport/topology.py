@@ -73,8 +73,8 @@ class Topology:
             return f"{pair} share a GPU"
         # One's wait for the device would include the other's message, whose reader may be waiting likewise.
         processes = {at: (end.site.host, end.address[0]) for at, end in self.ends.items()}
-        for pair in _pairs_with_one(processes):
-            return f"{self._names_of(*pair)} share a process"
+        if two := next(_pairs_with_one(processes), None):
+            return f"{self._names_of(*two)} share a process"
         for end in self.ends.values():  # and so might its actor's collectives
             if end.abilities.is_in_background:
                 return f"{end.label} pushes a snapshot while it goes on using its GPU"
