@@ -4,6 +4,7 @@ Two trainers wait in a collective, under deep stacks, for a third. A pool's memb
 """
 
 import asyncio
+import os
 import sys
 import threading
 import time
@@ -65,7 +66,7 @@ def main() -> None:
         futures += [sampler.call(Sampler.episode)(queue, True) for _ in range(2)]
         print("stuck", flush=True)
         sys.stdin.read()
-        cluster.stop(wait=False)
+        os._exit(0)  # a stop would wait for the ranks that hang
 
 
 if __name__ == "__main__":

@@ -63,5 +63,32 @@ TEST_F(ExplainingTest, ASurveyOfManyCallsIsShortAndHasTheOddOneOut) {
   EXPECT_EQ(calls.back().id, kCalls + 1);
 }
 
+TEST_F(ExplainingTest, AQueueNamesEveryLivingProducerHoweverManyTheyAre) {
+  constexpr WorkerId kRanks = limits::kSurveyedOrigins + 100;
+  for (std::uint32_t rank = kWorkers; rank < kRanks; ++rank)
+    sequencer.registry().add({.mesh = "mesh", .rank = rank});
+  const QueueId queue = sequencer.open_queue("episodes", kRanks, 100);
+  for (WorkerId worker = 1; worker <= kRanks; ++worker) put(call_from(worker, 1), queue);
+  EXPECT_EQ(sequencer.inspector().census().queues.at(0).producers.size(), kRanks);
+
+  for (WorkerId worker = 2; worker <= kRanks; ++worker) sequencer.registry()[worker].has_exited = true;
+  const Workers kept = sequencer.inspector().census().queues.at(0).producers;
+  EXPECT_EQ(kept.size(), limits::kSurveyedOrigins + 1);
+  EXPECT_EQ((Workers{kept.front(), kept.at(1)}), (Workers{1, 101}));
+}
+
+TEST_F(ExplainingTest, AWaitForManyRanksIsExplainedInAFewLines) {
+  Workers all{1, 2, 3, 4};
+  while (all.size() < 1000) {
+    all.push_back(sequencer.registry().add({.mesh = "mesh", .rank = static_cast<std::uint32_t>(all.size())}));
+  }
+  for (WorkerId worker = 2; worker <= 1000; worker += 2) submit(worker, Workers{worker});
+  submit(1001, all);
+  sequencer.handle(kDriver, Explain{.call = 1002, .about = 1001});
+  const std::string text = test::text_of(take_only<Finished>(kDriver).results.at(0));
+  EXPECT_TRUE(has(text, "mesh[0,2,4,6,8,10,12,14 and 492 more] on host: running it"));
+  EXPECT_TRUE(has(text, "mesh[13] on host: still at step(), call 14\n  and 493 more, at later calls"));
+}
+
 }  // namespace
 }  // namespace shoal::rpc

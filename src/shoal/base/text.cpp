@@ -96,8 +96,10 @@ std::string byte_size(std::uint64_t bytes) {
 }
 
 std::string rank_list(const std::vector<std::uint32_t>& ranks) {
+  constexpr std::size_t kMostRanges = 8;
   std::string text;
-  for (std::size_t first = 0; first < ranks.size();) {
+  for (std::size_t first = 0, ranges = 0; first < ranks.size(); ++ranges) {
+    if (ranges == kMostRanges) return concat(text, " and ", ranks.size() - first, " more");
     std::size_t last = first;
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
     text += concat(text.empty() ? "" : ",", ranks[first]);

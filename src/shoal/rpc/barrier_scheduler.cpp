@@ -188,10 +188,30 @@ void BarrierScheduler::stop_after_held(WorkerId worker) {
   }
 }
 
+bool BarrierScheduler::is_obstacle(const ActiveCall& call) const {
+  return call.kind() == CallKind::kPush || later_pushes_.contains(call.id());
+}
+
+BarrierScheduler::Obstacles BarrierScheduler::obstacles() const {
+  Obstacles oldest;
+  if (!holds_any()) return oldest;
+  for (const ActiveCall& call : calls_->all()) {
+    if (!is_obstacle(call)) continue;
+    CallId& id = oldest.try_emplace(call.caller(), call.id()).first->second;
+    id = std::min(id, call.id());
+  }
+  return oldest;
+}
+
+std::optional<CallId> BarrierScheduler::first_ahead_of(const ActiveCall& call,
+                                                       const Obstacles& obstacles) const {
+  const CallId* oldest = find_in(obstacles, call.caller());
+  return oldest != nullptr && *oldest < call.id() ? *oldest : gate_before(call);
+}
+
 std::vector<CallId> BarrierScheduler::calls_ahead_of(const ActiveCall& call) const {
   const auto is_ahead = [&](const ActiveCall& other) {
-    return other.caller() == call.caller() && other.id() < call.id() &&
-           (other.kind() == CallKind::kPush || later_pushes_.contains(other.id()));
+    return other.caller() == call.caller() && other.id() < call.id() && is_obstacle(other);
   };
   std::vector<CallId> ahead = calls_->select(is_ahead, &ActiveCall::id);
   if (const auto push = gate_before(call)) ahead.push_back(*push);

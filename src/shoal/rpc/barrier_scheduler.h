@@ -46,6 +46,12 @@ class BarrierScheduler {
   [[nodiscard]] auto early_pushes() const { return std::views::keys(earlier_calls_); }
   // Of a held call: the pushes that it is behind, and the calls that those, or it, wait for.
   [[nodiscard]] std::vector<CallId> calls_ahead_of(const ActiveCall& call) const;
+  // Of each caller, its oldest call that can hold up its later ones.
+  using Obstacles = std::unordered_map<WorkerId, CallId>;
+  [[nodiscard]] Obstacles obstacles() const;
+  // The first of calls_ahead_of(), without a search.
+  [[nodiscard]] std::optional<CallId> first_ahead_of(const ActiveCall& call,
+                                                     const Obstacles& obstacles) const;
   // The workers that have not reached the push's marks.
   [[nodiscard]] std::vector<WorkerId> missing_at_gate(CallId push) const;
 
@@ -66,6 +72,7 @@ class BarrierScheduler {
   [[nodiscard]] bool holds_call_for(WorkerId worker) const;
   [[nodiscard]] bool is_early(const ActiveCall& call) const;
   // Another caller's push that has marked one of the call's workers.
+  [[nodiscard]] bool is_obstacle(const ActiveCall& call) const;
   [[nodiscard]] std::optional<CallId> gate_before(const ActiveCall& call) const;
   [[nodiscard]] std::unordered_set<WorkerId> awaited_workers() const;
   void mark(CallId push, WorkerId worker);

@@ -4,10 +4,19 @@
 #include "shoal/base/text.h"
 
 namespace shoal::rpc {
+namespace {
 
-const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call) const {
-  if (call.submit.fed && (!call.is_held() || call.route().targets.empty())) return nullptr;
-  for (const CallId id : call.submit.fed ? barriers_->calls_ahead_of(call) : call.submit.sources) {
+constexpr std::size_t kNamedGroups = 8;
+
+}  // namespace
+
+const ActiveCall* CallInspector::first_ahead_of(const ActiveCall& call, const Obstacles& obstacles) const {
+  if (call.submit.fed) {
+    if (!call.is_held() || call.route().targets.empty()) return nullptr;
+    const std::optional<CallId> ahead = barriers_->first_ahead_of(call, obstacles);
+    return ahead ? calls_->find(*ahead) : nullptr;
+  }
+  for (const CallId id : call.submit.sources) {
     if (const ActiveCall* ahead = calls_->find(id)) return ahead;
   }
   return nullptr;
@@ -25,7 +34,8 @@ Backlog CallInspector::backlog(const StopScope& scope) const {
 
 std::string CallInspector::explain(const ActiveCall& call) const {
   const ActiveCall* root = &call;
-  while (const ActiveCall* ahead = first_ahead_of(*root)) root = ahead;
+  const Obstacles obstacles = barriers_->obstacles();
+  while (const ActiveCall* ahead = first_ahead_of(*root, obstacles)) root = ahead;
   std::string cause = explain_own_wait(*root);
   if (root == &call && call.submit.fed && !cause.empty()) return cause;
   const bool is_known = root != &call && !cause.empty();
@@ -65,22 +75,29 @@ std::string CallInspector::explain_ranks(const ActiveCall& call) const {
       if (oldest == nullptr || other.place < oldest->place) oldest = &other;
     }
   }
-  std::map<std::pair<std::string, std::string>, std::vector<std::uint32_t>> ranks_by_doing;  // and by mesh
-  std::map<std::pair<std::string, std::string>, std::set<HostId>> hosts;
+  struct Group {
+    const ActiveCall* oldest = nullptr;
+    std::vector<std::uint32_t> ranks{};
+    std::set<HostId> hosts{};
+  };
+  std::map<std::pair<std::optional<std::uint64_t>, std::string_view>, Group> groups;  // by place and mesh
   for (const WorkerId worker : call.missing()) {
     const ActiveCall* oldest = oldest_on[worker];
-    const std::string doing = oldest == nullptr ? "running it" : "still at " + oldest->title();
     const WorkerInfo& info = (*registry_)[worker];
-    ranks_by_doing[{info.mesh, doing}].push_back(info.rank);
-    hosts[{info.mesh, doing}].insert(info.host);
+    Group& group = groups[{oldest != nullptr ? std::optional(oldest->place) : std::nullopt, info.mesh}];
+    group.oldest = oldest;
+    group.ranks.push_back(info.rank);
+    group.hosts.insert(info.host);
   }
   std::string text = concat(call.title(), ", lacks ", call.remaining, " of ", call.ranks.size(), " ranks");
-  for (auto& [key, ranks] : ranks_by_doing) {
-    std::ranges::sort(ranks);
-    text += concat("\n  ", key.first, "[", rank_list(ranks), "] on ", registry_->names_of(hosts[key]), ": ",
-                   key.second);
+  std::size_t left = call.remaining;
+  for (auto& [key, group] : groups | std::views::take(kNamedGroups)) {
+    std::ranges::sort(group.ranks);
+    text += concat("\n  ", key.second, "[", rank_list(group.ranks), "] on ", registry_->names_of(group.hosts),
+                   ": ", group.oldest == nullptr ? "running it" : "still at " + group.oldest->title());
+    left -= group.ranks.size();
   }
-  return text;
+  return groups.size() > kNamedGroups ? concat(text, "\n  and ", left, " more, at later calls") : text;
 }
 
 }  // namespace shoal::rpc

@@ -29,6 +29,7 @@ class CallInspector {
   [[nodiscard]] std::string explain_wait_for_async_calls(const ActiveCall& push) const;
 
  private:
+  using Obstacles = BarrierScheduler::Obstacles;
   // Equal for calls that wait in the same place, or run on the same worker.
   using Whereabouts = std::tuple<CallKind, PoolId, QueueId, WorkerId, bool>;
   // Of each call that has made any, the oldest in each place.
@@ -36,10 +37,13 @@ class CallInspector {
 
   [[nodiscard]] Whereabouts whereabouts_of(const ActiveCall& call) const;
   [[nodiscard]] std::vector<CallId> examples(const Children& children) const;
-  [[nodiscard]] CallSurvey survey_of(const ActiveCall& call) const;
+  [[nodiscard]] CallSurvey survey_of(const ActiveCall& call, const Obstacles& obstacles) const;
   [[nodiscard]] PoolSurvey survey_of(const PoolScheduler::Pool& pool) const;
+  [[nodiscard]] QueueSurvey survey_of(const QueueTable::Queue& queue) const;
+  // Those that have a living worker, and the newest of the rest, since the agent forgets ended workers.
+  [[nodiscard]] std::vector<WorkerId> remembered_of(const std::set<WorkerId>& origins) const;
   // The oldest of the calls that feed it, or that keep it held.
-  [[nodiscard]] const ActiveCall* first_ahead_of(const ActiveCall& call) const;
+  [[nodiscard]] const ActiveCall* first_ahead_of(const ActiveCall& call, const Obstacles& obstacles) const;
   // Of one that waits for no other call. Empty if it is held all the same.
   [[nodiscard]] std::string explain_own_wait(const ActiveCall& call) const;
   [[nodiscard]] std::string explain_ranks(const ActiveCall& call) const;

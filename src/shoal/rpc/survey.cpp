@@ -20,12 +20,6 @@ void add_first(std::vector<CallId>& ids, std::vector<const ActiveCall*> calls, C
   std::ranges::transform(calls.begin(), end, std::back_inserter(ids), &ActiveCall::id);
 }
 
-// The agent remembers only so many workers.
-std::vector<WorkerId> newest_of(const std::set<WorkerId>& origins) {
-  return {std::prev(origins.end(), std::min<std::ptrdiff_t>(std::ssize(origins), limits::kSurveyedOrigins)),
-          origins.end()};
-}
-
 const char* phase_of(const PoolScheduler::Member& member) {
   if (member.is_leaving) return "leaving";
   if (member.refusal) return "ended";
@@ -33,7 +27,20 @@ const char* phase_of(const PoolScheduler::Member& member) {
   return member.is_admitted ? "serving" : "awaiting-weights";
 }
 
-QueueSurvey survey_of_queue(const QueueTable::Queue& queue) {
+}  // namespace
+
+std::vector<WorkerId> CallInspector::remembered_of(const std::set<WorkerId>& origins) const {
+  std::vector<WorkerId> kept;
+  std::size_t ended = 0;
+  for (const WorkerId origin : std::views::reverse(origins)) {
+    const bool has_ended = origin != kDriver && (*registry_)[registry_->latest(origin)].has_exited;
+    if (!has_ended || ++ended <= limits::kSurveyedOrigins) kept.push_back(origin);
+  }
+  std::ranges::reverse(kept);
+  return kept;
+}
+
+QueueSurvey CallInspector::survey_of(const QueueTable::Queue& queue) const {
   return {.name = queue.name,
           .items = queue.items.size(),
           .most_items = queue.most_items,
@@ -45,11 +52,9 @@ QueueSurvey survey_of_queue(const QueueTable::Queue& queue) {
           .taken = queue.taken,
           .lost = queue.lost,
           .is_closed = queue.is_closed,
-          .producers = newest_of(queue.producers),
-          .takers = newest_of(queue.takers)};
+          .producers = remembered_of(queue.producers),
+          .takers = remembered_of(queue.takers)};
 }
-
-}  // namespace
 
 CallInspector::Whereabouts CallInspector::whereabouts_of(const ActiveCall& call) const {
   WorkerId worker = kDriver;
@@ -95,12 +100,13 @@ std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const 
   }
   std::ranges::copy(examples(children), std::back_inserter(wanted));
 
+  const Obstacles obstacles = barriers_->obstacles();
   std::vector<CallSurvey> found;
   for (std::unordered_set<CallId> seen; !wanted.empty();) {
     const ActiveCall* call = calls_->find(wanted.back());
     wanted.pop_back();
     if (call == nullptr || !seen.insert(call->id()).second) continue;
-    std::ranges::copy(found.emplace_back(survey_of(*call)).behind, std::back_inserter(wanted));
+    std::ranges::copy(found.emplace_back(survey_of(*call, obstacles)).behind, std::back_inserter(wanted));
     if (const auto* made = find_in(children, call->id()))
       std::ranges::copy(std::views::values(*made), std::back_inserter(wanted));
   }
@@ -108,7 +114,7 @@ std::vector<CallSurvey> CallInspector::survey(std::vector<CallId> wanted) const 
   return found;
 }
 
-CallSurvey CallInspector::survey_of(const ActiveCall& call) const {
+CallSurvey CallInspector::survey_of(const ActiveCall& call, const Obstacles& obstacles) const {
   const PoolScheduler::Member* holder = pools_->holder_of_key(call);
   CallSurvey entry{.id = call.id(),
                    .parent = call.submit.parent,
@@ -123,7 +129,7 @@ CallSurvey CallInspector::survey_of(const ActiveCall& call) const {
                    .key = call.submit.key,
                    .key_holder = holder != nullptr ? holder->ranks.front().worker : kDriver,
                    .missing = barriers_->missing_at_gate(call.id())};
-  if (const ActiveCall* ahead = first_ahead_of(call)) entry.behind.push_back(ahead->id());
+  if (const ActiveCall* ahead = first_ahead_of(call, obstacles)) entry.behind.push_back(ahead->id());
   for (const ActiveCall::Rank& rank : call.ranks)
     (rank.done ? entry.finished : entry.missing).push_back(rank.worker);
   return entry;
@@ -141,7 +147,7 @@ PoolSurvey CallInspector::survey_of(const PoolScheduler::Pool& pool) const {
                    .replaced = pool.lost_members,
                    .is_closed = pool.refusal.has_value(),
                    .failure = has_failed ? pool.refusal->text : "",
-                   .origins = newest_of(pool.origins)};
+                   .origins = remembered_of(pool.origins)};
   const auto is_blocked = [this](const Target& rank) { return registry_->load_of(rank.worker).blocking > 0; };
   for (const auto& [index, member] : pool.members) {
     entry.waiting += member->waiting.size();
@@ -156,7 +162,7 @@ PoolSurvey CallInspector::survey_of(const PoolScheduler::Pool& pool) const {
 
 Census CallInspector::census() const {
   return {.pools = transformed(pools_->all(), [this](const auto& pool) { return survey_of(pool); }),
-          .queues = transformed(queues_->all(), survey_of_queue)};
+          .queues = transformed(queues_->all(), [this](const auto& queue) { return survey_of(queue); })};
 }
 
 }  // namespace shoal::rpc

@@ -1,7 +1,7 @@
 """The whole run, for all of the page but the timeline's bars and the selected rank."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -9,15 +9,13 @@ from shoal._observe.monitor import serving
 from shoal._observe.monitor.health import Observation
 from shoal._observe.records.accounts import MethodTime
 from shoal._observe.records.state import Process, State
-from shoal._observe.records.usage import Sample, usage_of
 
-_CHART_POINTS = 60
+from .usage import Usage
 
 
-def overview_of(seen: Observation) -> dict[str, Any]:
+def overview_of(seen: Observation, usage: Usage) -> dict[str, Any]:
     run, state = seen.run, seen.state
-    moments = _moments(usage_of(run, _CHART_POINTS, state.hosts))
-    meshes = _meshes(seen, moments)
+    meshes = _meshes(seen, usage)
     return {
         "id": run.id,
         "name": run.name,
@@ -32,7 +30,7 @@ def overview_of(seen: Observation) -> dict[str, Any]:
             for f in seen.findings
         ],
         "meshes": meshes,
-        "gpus": _gpus(moments),
+        "gpus": usage.of_gpus(),
         "methods": [_method(state, method) for method in seen.methods],
         **serving.as_json(state),
     }
@@ -49,7 +47,7 @@ def _method(state: State, method: MethodTime) -> dict[str, Any]:
     return record
 
 
-def _meshes(seen: Observation, moments: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
+def _meshes(seen: Observation, usage: Usage) -> list[dict[str, Any]]:
     """The driver first, as a mesh with no name."""
     ranks = {"": [seen.state.driver]}
     newest = {worker.mesh: worker.spawn for worker in seen.state.current}
@@ -71,7 +69,7 @@ def _meshes(seen: Observation, moments: Sequence[Sequence[Sample]]) -> list[dict
             "inside": homes.get(name),
             "busy": busy.get(name),
             "ranks": _spans(seen, ranks.get(name, ())),
-            "usage": _usage(name, moments),
+            "usage": usage.of_mesh(name),
         }
         for name in dict.fromkeys(["", *shapes, *ranks])
     ]
@@ -94,43 +92,3 @@ def _spans(seen: Observation, ranks: Iterable[Process]) -> list[list[Any]]:
         else:
             spans.append([one.origin, one.rank, 1, *look])
     return spans
-
-
-def _moments(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """At evenly spread times up to the last, each host's latest sample."""
-    if not samples:
-        return []
-    step = (samples[-1].time - samples[0].time) / _CHART_POINTS or 1
-    latest: dict[str, Sample] = {}
-    moments = {}
-    for sample in samples:
-        latest[sample.host] = sample
-        moments[(sample.time - samples[0].time) // step] = list(latest.values())
-    return list(moments.values())
-
-
-def _usage(mesh: str, moments: Sequence[Sequence[Sample]]) -> list[tuple[float, int, int]]:
-    """Cores, bytes and threads, over all hosts."""
-    found = [[sample.meshes[mesh] for sample in moment if mesh in sample.meshes] for moment in moments]
-    return [
-        (
-            round(sum(use.cores for use in uses), 3),
-            sum(use.resident_bytes for use in uses),
-            sum(use.threads for use in uses),
-        )
-        for uses in (found if any(found) else ())
-    ]
-
-
-def _gpus(moments: Sequence[Sequence[Sample]]) -> dict[str, Any] | None:
-    moments = [moment for moment in moments if any(sample.gpus for sample in moment)]
-    if not moments:
-        return None
-    found = ([gpu for sample in moment for gpu in sample.gpus] for moment in moments)
-    return {
-        "devices": [gpu._asdict() | {"host": sample.host} for sample in moments[-1] for gpu in sample.gpus],
-        "usage": [
-            (round(sum(gpu.busy for gpu in gpus) / len(gpus), 3), sum(gpu.used_bytes for gpu in gpus))
-            for gpus in found
-        ],
-    }

@@ -14,6 +14,7 @@ from .learning import Learning
 from .overview import overview_of
 from .query import Query
 from .rank import Tails, details_of
+from .usage import Usage
 
 _PATIENCE_SECONDS = 0.25
 
@@ -25,6 +26,7 @@ class Viewer:
         self._monitor = HealthMonitor(run)
         self._tails = Tails(run)
         self._learning = Learning(run)
+        self._usage = Usage()
         self._is_final = False
         self._look()
 
@@ -38,7 +40,7 @@ class Viewer:
             if query.look:
                 self._look()
                 more = {"is_final": self._is_final, "learning": self._logged}
-                answer["overview"] = overview_of(self._seen) | more
+                answer["overview"] = overview_of(self._seen, self._usage) | more
             if query.rank is not None and (incarnations := self._incarnations.get(query.rank)):
                 answer["rank"] = details_of(self._seen, incarnations) | {"log": self._tails.of(incarnations)}
             if query.charts:
@@ -59,6 +61,7 @@ class Viewer:
         state = self._seen.state
         self._is_final = not had_agent and state.condition in ("ended", "lost")
         self._logged = self._learning.overview(state)
+        self._usage.update(self._seen.run, state)
         self._incarnations: dict[int, list[Process]] = {0: [state.driver]}
         for _, worker in sorted(state.workers.items()):
             self._incarnations.setdefault(worker.origin, []).append(worker)

@@ -87,12 +87,16 @@ def _serving_lines(state: State) -> Iterator[str]:
 
 
 def _groups(state: State, workers: Sequence[Process], suspects: Set[Process]) -> list[list[Process]]:
-    """Suspects first, then the dead, the busy and the idle; and of each, the fewest first."""
+    """Suspects first, then the dead as they died, the busy and the idle; and of each, the fewest first."""
 
     def key(worker: Process) -> Hashable:
         if worker.phase == "dead":
             return worker.mesh, worker.detail, worker in suspects  # alike if they were lost with one host
-        doing = (worker.method, whereabouts(worker)) if worker.open_calls else worker.condition == "stopped"
+        doing = (
+            (worker.method, whereabouts(worker), not worker.waiting_for)
+            if worker.open_calls
+            else worker.condition == "stopped"
+        )
         return worker.mesh, worker.phase, worker in suspects, doing
 
     shown = [w for w in workers if w.phase != "stopped" or w in suspects or (w.open_calls and state.ending)]
@@ -100,7 +104,7 @@ def _groups(state: State, workers: Sequence[Process], suspects: Set[Process]) ->
         grouped(shown, key),
         key=lambda group: (
             group[0] not in suspects,
-            group[0].phase != "dead",
+            -group[0].seconds if group[0].phase == "dead" else 1,
             not group[0].open_calls,
         ),
     )

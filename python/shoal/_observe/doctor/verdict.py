@@ -16,6 +16,7 @@ from .wording import are, at, awaited_in, capital, grouped, is_doing, out_of_rea
 _COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
 _PAIRED = {"send", "recv", "send_object_list", "recv_object_list", "batch_isend_irecv"}
 _MOST_WAITS = 6  # of a deadlock
+_MANY_PLACES = 8  # at which, if none has most ranks, no rank is the odd one
 
 
 def verdict_of(state: State, subject: int | None = None) -> Verdict:
@@ -66,13 +67,25 @@ def _of_calls(state: State, subject: int | None) -> Verdict | None:
     graph, asked = WaitGraph(state), state.calls.get(subject or 0)
     calls = graph.holding_up(asked) if asked else list(state.calls.values())
     serving = Serving(state, graph, is_asked=asked is not None)
-    of_calls = filter(None, (_of_call(state, call) for call in calls))
+    distinct = _without_repeats(state, calls)
+    of_calls = filter(None, (_of_call(state, call) for call in distinct))
     verdicts = [
-        _of_cycle(state, graph.cycle_from(calls)),
+        _of_cycle(state, graph.cycle_from(distinct)),
         *(verdict for verdict in of_calls if not serving.is_routine(verdict)),
         *serving.verdicts(calls),
     ]
     return min(filter(None, verdicts), key=lambda verdict: KINDS.index(verdict.kind), default=None)
+
+
+def _without_repeats(state: State, calls: list[Call]) -> list[Call]:
+    """Of calls that are alike and only queued on the same ranks, the first says all."""
+    running = {worker.call for worker in state.workers.values()}
+    first: dict[Hashable, Call] = {}
+    for call in calls:
+        is_queued = call.missing[1:2] and not (call.id in running or call.push or state.has_made_calls(call))
+        likeness = tuple(call.missing), tuple(call.behind), call.method, call.stream, call.is_async
+        first.setdefault(likeness if is_queued else call, call)
+    return list(first.values())
 
 
 def _of_cycle(state: State, cycle: list[Wait]) -> Verdict | None:
@@ -174,6 +187,9 @@ def _of_call(state: State, call: Call) -> Verdict | None:
         return Verdict("busy", f"{is_doing(awaiting)}, in {call.title}.", (), call) if awaiting else None
     odd, *others = grouped(working, whereabouts)
     took = time_span(max(worker.call_seconds for worker in odd))
+    if len(others) >= _MANY_PLACES and len(others[-1]) * 2 < len(working):
+        text = f"{names(working)} are at {len(others) + 1:,} different places, {took} into {call.title}."
+        return Verdict("busy", text, (), call)
     if len(odd) < len(call.finished) + sum(map(len, others)):
         text = f"{is_doing(odd)}, unlike the other ranks, {took} into {call.title}."
         return Verdict("straggler", text, odd, call)

@@ -33,12 +33,9 @@ class WaitGraph:
         self._pool_of = {member: pool for pool in state.pools for member in pool.members}
         self._blocked = functools.cache(self._find_blocked)
         self._push_on = functools.cache(self._find_push)
-        self._calls_on: defaultdict[int, list[Call]] = defaultdict(list)
         self._made_by: dict[int, list[Call]] = {}
         for call in state.calls.values():
             self._made_by.setdefault(call.caller, []).append(call)
-            for worker in call.missing:
-                self._calls_on[worker].append(call)
         # The other workers wait for nothing here, however many calls they have.
         self._may_wait = {worker.id for worker in state.workers.values() if worker.waiting_for}
         self._may_wait.update(self._made_by, *(call.missing for call in state.calls.values() if call.push))
@@ -72,6 +69,14 @@ class WaitGraph:
             return []
         made = self._made_by.get(process.id, ())
         return [Wait(process, self._state.calls.get(call.parent), call) for call in made]
+
+    @functools.cached_property
+    def _calls_on(self) -> dict[int, list[Call]]:
+        calls: defaultdict[int, list[Call]] = defaultdict(list)
+        for call in self._state.calls.values():
+            for worker in call.missing:
+                calls[worker].append(call)
+        return calls
 
     def _stuck_among(self, nodes: set[_Node]) -> set[_Node]:
         """Frees those that need nothing, and then each whose needs those meet."""

@@ -175,7 +175,8 @@ def _overdue_text(state: State, group: list[Process], longest: float | None) -> 
     if longest is not None:
         text += f" The longest that finished took {fine_span(longest)}."
     if finished := _finished(state, first):
-        text += f" {names(finished)} finished this one."
+        are_dead = all(worker.phase == "dead" for worker in finished)
+        text += f" {names(finished)} {'died in' if are_dead else 'finished'} this one."
     return text
 
 

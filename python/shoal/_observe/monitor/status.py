@@ -28,7 +28,7 @@ def table_of(state: State, workers: Sequence[Process], drivers_host: str, *, eve
 
 
 def _folded(workers: Sequence[Process]) -> list[_Row]:
-    """What is wrong comes first, and of the dead the one that died first."""
+    """What is wrong comes first, and of the dead the one that died first. Then the fewest."""
     alike: dict[Hashable, _Row] = {}
     for worker in workers:
         # Members of a pool are each in a call of their own.
@@ -39,7 +39,9 @@ def _folded(workers: Sequence[Process]) -> list[_Row]:
     rows = [
         (_trouble_of(part[0]), is_late, part) for some in alike.values() for is_late, part in _by_pace(some)
     ]
-    rows.sort(key=lambda row: (row[0], not row[1], -row[2][0].seconds * (row[2][0].phase == "dead")))
+    rows.sort(
+        key=lambda row: (row[0], not row[1], -row[2][0].seconds * (row[2][0].phase == "dead"), len(row[2]))
+    )
     return [part for _, _, part in rows]
 
 

@@ -1,9 +1,10 @@
 """Reads the flight recorder's files. docs/run-folder.md gives the format. A file may stop anywhere."""
 
 import bisect
+import itertools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import BinaryIO
 
 from shoal._errors import Error
@@ -19,6 +20,7 @@ Event = tuple[int, int, int, int, float, float, float, int, int, int, bytes]
 _MAGIC, _VERSION = b"SHOALREC", 2
 _HEADER = struct.Struct("<8sII")
 _EVENT = struct.Struct("<qqQQfffB3xIB43s")
+_ID_WORD = 2
 _LATEST = 1024
 LATEST_BYTES = _LATEST * _EVENT.size
 
@@ -33,12 +35,15 @@ def read(folder: str, process: int, since_ns: int | None = None) -> Iterator[Eve
         yield from _events(file, 0 if since_ns is None else _first_to_end(file, count, since_ns), count)
 
 
-def latest_ends(folder: str, worker: int) -> dict[int, bool]:
-    """The latest calls that a worker finished, and whether each raised."""
+def latest_ends(folder: str, worker: int, calls: Set[int]) -> dict[int, bool]:
+    """Which of these are among the latest that a worker finished, and whether each raised."""
     ends = {}
     try:
         for file, count in _files(folder, worker):
-            for _, _, call, *_, outcome, _, kind, _ in _events(file, max(0, count - _LATEST), count):
+            data = _bytes_of(file, max(0, count - _LATEST), count)
+            ids = memoryview(data).cast("Q")[_ID_WORD :: _EVENT.size // 8].tolist()
+            for place in itertools.compress(itertools.count(), map(calls.__contains__, ids)):
+                _, _, call, *_, outcome, _, kind, _ = _EVENT.unpack_from(data, place * _EVENT.size)
                 if kind in CALL_NUMBERS and OUTCOMES.get(outcome) in ("returned", "raised"):
                     ends[call] = OUTCOMES[outcome] == "raised"
     except OtherFormat:
@@ -64,8 +69,12 @@ def _files(folder: str, process: int) -> Iterator[tuple[BinaryIO, int]]:
 
 
 def _events(file: BinaryIO, first: int, end: int) -> Iterator[Event]:
+    return _EVENT.iter_unpack(_bytes_of(file, first, end))
+
+
+def _bytes_of(file: BinaryIO, first: int, end: int) -> bytes:
     data = os.pread(file.fileno(), (end - first) * _EVENT.size, _HEADER.size + first * _EVENT.size)
-    return _EVENT.iter_unpack(data[: len(data) - len(data) % _EVENT.size])
+    return data[: len(data) - len(data) % _EVENT.size]
 
 
 def _first_to_end(file: BinaryIO, count: int, since_ns: int) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from shoal import _core
 from shoal._errors import Error
 from shoal._runtime import Runtime
 from shoal._util import timeouts
@@ -118,9 +119,13 @@ class Run(_SavedRun):
         return state
 
     def _state(self, question: str) -> State:
-        if (record := self._ask(question)) is not None:
-            return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
-        return self.saved_state()
+        def read() -> State:
+            if (record := self._ask(question)) is not None:
+                return State.of(self.id, "ended" if record["ending"] else "running", self.error, record)
+            return self.saved_state()
+
+        # A large run's is a million objects in no cycle.
+        return _core.without_collecting(read)
 
     def _ask(self, question: str) -> dict[str, Any] | None:
         """None if it has no agent on this host."""
@@ -148,11 +153,12 @@ class Run(_SavedRun):
         self.fetch(
             ".events", state.workers.values(), min(events.LATEST_BYTES, _MOST_ENDS // len(state.workers))
         )
+        wanted = set(calls)
         for worker in state.workers.values():
-            ends = events.latest_ends(self.folder, worker.id)
+            ends = events.latest_ends(self.folder, worker.id, wanted)
             if worker.phase == "dead" and worker.open_calls:
                 ends[worker.call] = True
-            for call in calls.keys() & ends.keys():
+            for call in wanted.intersection(ends):
                 calls[call].finished.append(worker.id)
                 calls[call].failed |= ends[call]
         return calls

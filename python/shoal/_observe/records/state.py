@@ -194,7 +194,7 @@ class Process:
     def main_stack(self) -> Stack:
         return self.threads[0] if self.threads else ()
 
-    @property
+    @functools.cached_property
     def stack(self) -> Stack:
         """Where its work is: on the main thread, unless that only runs the loop or waits for a thread."""
         main = self.main_stack
@@ -205,7 +205,7 @@ class Process:
             return working[0]
         tasks = [task for task in self.tasks if users_frames(task)]
         counts = Counter(self.tasks_in(self.method) or tasks)
-        return max(sorted(counts, key=repr), key=counts.__getitem__, default=main)
+        return max(sorted(counts), key=counts.__getitem__, default=main)
 
     def awaits_in(self, method: str) -> bool:
         """Whether that async method has started, and no other holds up the loop."""

@@ -11,6 +11,7 @@ from . import schema
 from .runs import Run
 
 _HEADER = b"shoal-usage 1"
+_LATEST_BYTES = 8192  # several lines, unless a host has very many meshes
 _FILE = re.compile(r"host-(\d+)\.usage")
 
 
@@ -45,27 +46,35 @@ class _SavedSample(TypedDict):
 def usage_of(run: Run, most: int = 300, hosts: Mapping[int, str] | None = None) -> list[Sample]:
     """For each host up to `most`, spread over its record and ending with the latest. `hosts` is a state's."""
     if hosts:
-        run.fetch(".usage")
+        run.fetch(".usage", tail_bytes=_LATEST_BYTES if most == 1 else 0)
     numbers = sorted(int(found[1]) for name in os.listdir(run.folder) if (found := _FILE.fullmatch(name)))
     names = {0: "", **(hosts or {})}
     samples = []
     for number in numbers:
         path = os.path.join(run.folder, f"host-{number}.usage")
-        lines = _lines_in(path) if most == 1 else [*_lines_in(path + ".old"), *_lines_in(path)]
+        lines = (
+            _lines_in(path, _LATEST_BYTES)[-1:]
+            if most == 1
+            else [*_lines_in(path + ".old"), *_lines_in(path)]
+        )
         for line in lines[:: -(len(lines) // most + 1)][::-1]:
             with contextlib.suppress(ValueError, RecursionError):
                 samples.append(_sample_of(run, names.get(number, f"host {number}"), line))
     return sorted(samples, key=lambda sample: sample.time)
 
 
-def _lines_in(path: str) -> list[bytes]:
-    """The whole ones."""
+def _lines_in(path: str, last_bytes: int | None = None) -> list[bytes]:
+    """The whole ones. With `last_bytes`, it may leave out those that begin earlier."""
     try:
         with open(path, "rb") as file:
-            header, *lines = file.read().split(b"\n")
+            if file.readline() != _HEADER + b"\n":
+                return []
+            skipped = max(0, os.fstat(file.fileno()).st_size - file.tell() - last_bytes) if last_bytes else 0
+            file.seek(skipped, os.SEEK_CUR)
+            lines = file.read().split(b"\n")[bool(skipped) : -1]
     except OSError:
         return []
-    return lines[:-1] if header == _HEADER else []
+    return lines or (_lines_in(path) if skipped else [])
 
 
 def _sample_of(run: Run, host: str, line: bytes) -> Sample:

@@ -83,16 +83,17 @@ function showMesh(card, { name, shape, inside, busy, ranks, cells, usage }, chos
   });
 }
 
-function showGpus(card, { devices, usage }) {
+function showGpus(card, { count: devices, names, cells, usage }) {
   const grid = showCard(card, {
-    name: count(devices.length, "GPU"),
-    about: [...new Set(devices.map(({ name }) => name))].join(", "),
+    name: count(devices, "GPU"),
+    about: `${names.join(", ")}${folding(cells[0].at(-1))}`,
     busy: usage.at(-1)[0],
-    cells: devices.length,
+    cells: devices,
     charts: chartsOf(usage, [(busy) => `${percent(busy)} busy`, bytes], latest.is_final),
   });
-  if (!isStale(grid, devices)) return;
-  fill(grid, ...devices.map(({ busy }) => styled(element("div.cell.gpu"), { "--busy": percent(busy) })));
+  const shares = cells.map(([, , , busy]) => percent(busy));
+  if (!isStale(grid, shares)) return;
+  fill(grid, ...shares.map((share) => styled(element("div.cell.gpu"), { "--busy": share })));
 }
 
 /** For each column of the history, a line from zero, under its latest value or, after the end, its peak. */
@@ -110,7 +111,7 @@ function chartsOf(history, wordings, hasEnded) {
     );
     const peak = `peak ${wording(Math.max(...values))}`;
     const made = element("div", element("div.quiet.clip", hasEnded ? peak : wording(values[last])), chart);
-    made.title = `Since the run began: ${peak}`;
+    made.title = `So far: ${peak}`;
     return made;
   });
 }
@@ -119,19 +120,13 @@ explain($("meshes"), ({ target }) => {
   if (!target.matches(".cell")) return null;
   const placeOf = (node) => [...node.parentNode.children].indexOf(node);
   if (target.matches(".gpu")) {
-    const {
-      index,
-      host,
-      name,
-      busy,
-      used_bytes: used,
-      total_bytes: total,
-    } = latest.gpus.devices[placeOf(target)];
+    const [host, index, name, busy, used, total, among] = latest.gpus.cells[placeOf(target)];
     return [
       `GPU ${index}${host && ` on ${host}`}`,
       name,
       `${percent(busy)} busy`,
       `${bytes(used)} of ${bytes(total)}`,
+      among > 1 && `The least busy of ${among}`,
     ];
   }
   const mesh = latest.meshes[placeOf(target.closest(".mesh"))];
