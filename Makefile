@@ -23,7 +23,7 @@
 #   make bench-vllm  a sharded trainer's push into a real vLLM, between test hosts; needs root
 #   make bench-frameworks   weight syncs in whole jobs, beside the frameworks' own back ends; needs root
 #   make bench-watch what `shoal watch` adds to a Ray call
-#   make bench-dashboard   what an open page costs
+#   make bench-dashboard   what an open page costs; make bench-large-runs, the doctor, status and the page at 10,240 ranks
 #   make bench-grpo  `shoal grpo` beside TRL; make bench-offline, `shoal offline` beside d3rlpy and RLlib
 #
 # These use the packages that $(PYTHON) already has, its torch above all, and need no network. See docs/gpus.md.
@@ -64,7 +64,7 @@ PACKAGE_SOURCES = CMakeLists.txt pyproject.toml $(sort $(shell find src python -
 CPP_FILES = $(sort $(shell find src tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cc'))
 
 .PHONY: run test test-cpp test-python test-slow test-frameworks test-kubernetes test-gpu bench bench-weights bench-starts bench-hosts bench-gpu
-.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
+.PHONY: fuzz fuzz-cpp fuzz-python test-restricted bench-dashboard bench-large-runs bench-verl bench-vllm bench-watch bench-grpo bench-offline install develop clean always
 .PHONY: gpu-wheels chaos chaos-serving chaos-grpo soak bench-frameworks bench-growth bench-scale bench-serving bench-rollouts lint lint-python lint-format lint-tidy sanitize sanitize-thread sanitized-builds googletest libraries
 # The steps share one environment and already use every core. Only the core's build and the downloads overlap well.
 ifneq ($(MAKECMDGOALS),develop)
@@ -115,6 +115,9 @@ bench-watch: $(STAMPS)/bench
 
 bench-dashboard: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.dashboard $(ARGS)
+
+bench-large-runs: $(STAMPS)/llm $(STAMPS)/test.txt
+	$(BIN)/python -m benchmarks.dashboard.large $(ARGS)
 
 bench-grpo: $(STAMPS)/llm $(STAMPS)/test.txt
 	$(BIN)/python -m benchmarks.grpo $(ARGS)

@@ -62,7 +62,7 @@ def main() -> None:
             trainer.all(Trainer.forward)().result()
             trainer.all(Trainer.step)(False).result()
             sampler.call(Sampler.episode)(queue, False).result()
-        futures = [trainer.all(Trainer.step)(True) for _ in range(QUEUED_CALLS)]
+        futures: list[object] = [trainer.all(Trainer.step)(True) for _ in range(QUEUED_CALLS)]
         futures += [sampler.call(Sampler.episode)(queue, True) for _ in range(2)]
         print("stuck", flush=True)
         sys.stdin.read()

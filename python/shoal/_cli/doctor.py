@@ -5,6 +5,7 @@ import functools
 import shutil
 import subprocess
 
+from shoal import _core
 from shoal._cli import _common
 from shoal._observe.doctor import report
 from shoal._observe.doctor.verdict import verdict_of
@@ -31,6 +32,10 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    _core.without_collecting(lambda: _examine(arguments))  # a large run's state is all kept until the end
+
+
+def _examine(arguments: argparse.Namespace) -> None:
     found = find_run(arguments.run)
     state = found.examine()
     chosen = _common.chosen_among(state.shown, arguments, found)

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections import deque
 
 from shoal import _core
 from shoal._cli import _common
@@ -34,12 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
             if worker.id not in logs:
                 logs[worker.id] = Log(found.folder, worker)
         found.fetch(".log", state.among(logs))
-        lines = [
-            line
-            for log in logs.values()
-            for line in log.read()
-            if line.stream == "stderr" or not arguments.stderr
-        ]
+        lines: list[Line] = []
+        for log in logs.values():  # for a tail, no more than one worker's are held whole
+            lines += deque(
+                (one for one in log.read() if one.stream == "stderr" or not arguments.stderr), tail
+            )
         lines.sort(key=lambda line: line.time)
         for line in lines if tail is None else lines[max(0, len(lines) - tail) :]:
             _print(line, arguments.json)

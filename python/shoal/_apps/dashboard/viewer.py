@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Any
 
+from shoal import _core
 from shoal._observe.monitor.health import HealthMonitor
 from shoal._observe.records.runs import BadRun, Run
 from shoal._observe.records.state import Process
@@ -38,7 +39,7 @@ class Viewer:
                 raise BadRun(f"{self._run.folder} has been deleted")
             answer: dict[str, Any] = {}
             if query.look:
-                self._look()
+                _core.without_collecting(self._look)  # which drops the last look's objects too
                 more = {"is_final": self._is_final, "learning": self._logged}
                 answer["overview"] = overview_of(self._seen, self._usage) | more
             if query.rank is not None and (incarnations := self._incarnations.get(query.rank)):

@@ -32,7 +32,7 @@ class Serving:
                 if not self._is_asked or pool in awaited or involved.intersection(member.workers)
             )
             yield from map(_as_one, grouped(filter(None, troubles), lambda trouble: trouble.kind))
-        explained = set()
+        explained, held_key = set(), None
         for call in calls:
             if not self._is_asked and call.seconds < QUIET_SECONDS:
                 continue
@@ -42,7 +42,10 @@ class Serving:
                 continue
             elif waited_at := state.pool_awaited_by(call):
                 explained.add(place)
-                yield self._of_key(call) if call.key_holder else self._of_pool(waited_at, call)
+                if not call.key_holder:
+                    yield self._of_pool(waited_at, call)
+                elif not held_key:  # of a kind, only the first verdict counts
+                    yield (held_key := self._of_key(call))
             elif queue := state.queue_of(call):
                 explained.add(place)
                 yield self._of_queue(queue, call)

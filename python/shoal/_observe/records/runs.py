@@ -125,7 +125,8 @@ class Run(_SavedRun):
             return self.saved_state()
 
         # A large run's is a million objects in no cycle.
-        return _core.without_collecting(read)
+        state: State = _core.without_collecting(read)
+        return state
 
     def _ask(self, question: str) -> dict[str, Any] | None:
         """None if it has no agent on this host."""
