@@ -29,9 +29,12 @@ class ByteRing {
   // Each time that it has written this much, the writer looks whether it can start again at the front.
   static constexpr std::size_t kStretch = 2 * limits::kKiB;
 
-  [[nodiscard]] std::size_t place_of(std::uint64_t count) const {
-    return (count - front_.load(std::memory_order_relaxed)) % kSize;
-  }
+  // The writer's own copies, which spare it the cache lines that the reader uses.
+  struct Known {
+    std::uint64_t written;
+    std::uint64_t front;
+    std::uint64_t read;  // as last seen
+  };
 
   alignas(kCacheLine) std::atomic<std::uint64_t> written_;
   // Which byte lies at the front. It changes only while the ring is empty, and keeps small messages on one
@@ -39,8 +42,7 @@ class ByteRing {
   std::atomic<std::uint64_t> front_;
   alignas(kCacheLine) std::atomic<std::uint64_t> read_;
   std::atomic<bool> room_wanted_;
-  // The writer's last sight of read_, which spares it the reader's cache line.
-  alignas(kCacheLine) std::uint64_t read_as_seen_;
+  alignas(kCacheLine) Known known_;
   alignas(kCacheLine) std::array<char, kSize> data_;
 };
 
