@@ -63,7 +63,7 @@ bool StallWatch::has_stalled(const std::vector<ProgressNote>& notes, Duration pa
     }
     const LastChange& change = changes_.at(note.worker);
     const bool is_quiet = now - change.since >= patience;
-    const auto is_stopped = [&] { return sys::status_of(note.pid).is_stopped(); };
+    const auto is_stopped = [&] { return note.pid != 0 && sys::status_of(note.pid).is_stopped(); };
     one_is_stuck = one_is_stuck || (is_quiet && !change.reported && (note.is_busy || is_stopped()));
     all_are_quiet = all_are_quiet && is_quiet;
     is_news = is_news || !change.reported;
