@@ -23,6 +23,9 @@ class Rank:
     def take(self, data: bytes) -> bool:
         return bool(data)
 
+    def talk(self) -> None:
+        print("The step is done, and its batch has been handed on.", flush=True)
+
     def hang(self) -> None:
         """Until the driver lets go of the lock. One rank seems to be what the others wait for."""
         with open(os.environ["HANG_LOCK"]) as lock:

@@ -123,6 +123,8 @@ class Rank {
       return whole_pickle(
           concat("(", pickled("loss"), pickled(rank_ + 0.5), pickled("norm"), pickled(0.5), "d"));
     if (call.method == "take") return whole_pickle(argument_bytes > limits::kInlineBytes ? "\x88" : "\x89");
+    if (call.method == "talk")
+      sys::write_all(STDOUT_FILENO, "The step is done, and its batch has been handed on.\n");
     if (call.method == "hang") hang();
     return {};
   }

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -18,7 +19,7 @@ import psutil
 
 import shoal
 from benchmarks.scale.actor import Rank
-from benchmarks.scale.workloads import LARGE_ARGUMENT, RANKS_PER_HOST, WORKER, host_names
+from benchmarks.scale.workloads import LARGE_ARGUMENT, RANKS_PER_HOST, STEADY_STEPS, WORKER, host_names
 from benchmarks.timing import samples_of
 from shoal._engines.engine import Engine
 from shoal._engines.hosts.registry import HostRegistry
@@ -54,6 +55,7 @@ class Trial:
             with self._measuring("spawn"):
                 self._mesh = cluster.spawn(Rank, self._ranks, gpus=1, env=variables, **options)().ready()
             self._call()
+            self._keep_busy()
             with self._measuring("restart"):
                 self._mesh.restart()
                 self._mesh.ready()
@@ -74,6 +76,16 @@ class Trial:
             call = lambda: self._mesh.all(method)(*arguments).result()  # noqa: B023, E731
             assert call() == expected, method
             self._note(method.__name__, fmean(samples_of(lambda: _cpu_seconds_of(call))) * 1e6)  # noqa: B023
+
+    def _keep_busy(self) -> None:
+        [agent] = psutil.Process().children()
+        began, cpu, received = time.monotonic(), sum(agent.cpu_times()[:2]), _bytes_received_by(agent.pid)
+        for step in range(1, STEADY_STEPS + 1):
+            self._mesh.all(Rank.talk)().result()
+            time.sleep(max(0, began + step - time.monotonic()))
+        # By steps, since crowded hosts may take over a second for one.
+        self._note("steady cpu", 100 * (sum(agent.cpu_times()[:2]) - cpu) / STEADY_STEPS)
+        self._note("steady bytes", (_bytes_received_by(agent.pid) - received) / 1000 / STEADY_STEPS)
 
     def _diagnose(self) -> None:
         with self._hanging() as hang:
@@ -126,6 +138,11 @@ def _cpu_seconds_of(operation: Callable[[], object]) -> float:
     began = time.process_time()
     operation()
     return time.process_time() - began
+
+
+def _bytes_received_by(pid: int) -> int:
+    sockets = subprocess.check_output(["ss", "-HtinpO"], text=True)
+    return sum(map(int, re.findall(rf"pid={pid},.* bytes_received:(\d+)", sockets)))
 
 
 def _cpu_of_this_host() -> float:

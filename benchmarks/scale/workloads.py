@@ -4,6 +4,7 @@ from pathlib import Path
 
 RANKS_PER_HOST = 8
 LARGE_ARGUMENT = 128 * 1024
+STEADY_STEPS = 10
 OPEN_FILES = 1024  # the driver's limit, soft and hard, and so its agent's
 SIMULATED_HOSTS, REAL_HOSTS = (48, 320, 1280), (48,)
 
@@ -18,6 +19,8 @@ FIGURES = {
     "own": "A distinct float from each, µs",
     "figures": "A distinct dict of two floats from each, µs",
     "take": "An argument of 128 KiB, µs",
+    "steady cpu": "Each rank is called, and prints a line, once a second: its agent's CPU, % of a core",
+    "steady bytes": "What that agent receives meanwhile, KB/s",
     "files": "Most open files: driver",
     "agent's files": "Most open files: its agent",
     "join cpu": "Hosts join: driver's CPU, s",
