@@ -64,9 +64,8 @@ Time RunMonitor::end_of_last_words() const {
   const Time ended = host_->ended_at();
   const Time latest = ended + std::max<Duration>(Duration(host_->options().grace_ns), limits::kLastOutput);
   if (head_ && head_->link().notice().is_ending) return latest + limits::kLastOutput;
-  const Time progress = !head_             ? remotes_.last_words_at()
-                        : head_->is_done() ? ended
-                                           : head_->link().last_receipt();
+  Time progress = remotes_.last_words_at();
+  if (head_ && !head_->is_done()) progress = head_->link().last_receipt();
   return std::min(latest, std::max(ended, progress) + limits::kLastOutput);
 }
 
@@ -93,7 +92,7 @@ void RunMonitor::finish() {
     std::filesystem::remove_all(host_->options().folder, ignored);
     return;
   }
-  if (has_spoken_of_wait_ && remotes_.present() > 0)
+  if (remotes_.keep_records() && remotes_.present() > 0)
     host_->console().say(concat("the logs and records of ", remotes_.present(),
                                 " of the hosts did not all come in time, and have gaps before their ends."));
   host_->driver().drain_record();
