@@ -74,7 +74,7 @@ std::optional<std::pair<Box, Box>> find_overlap(std::span<const Box> boxes) {
   const std::size_t axis = most_cut_axis(boxes);
   std::vector<const Box*> sorted;
   for (const Box& box : boxes) sorted.push_back(&box);
-  std::ranges::stable_sort(sorted, {}, [axis](const Box* box) { return box->offset[axis]; });
+  std::ranges::sort(sorted, {}, [axis](const Box* box) { return std::pair(box->offset[axis], box); });
   for (auto first = sorted.begin(); first != sorted.end(); ++first) {
     for (auto second = std::next(first); second != sorted.end(); ++second) {
       if ((*second)->offset[axis] >= end_of(**first, axis)) break;
