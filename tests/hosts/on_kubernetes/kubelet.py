@@ -4,8 +4,9 @@ A container is its pod's command as process 1 of new process, mount and host-nam
 machine's files for an image. It has its node's address, a real token, its Secrets and its memory limit.
 Init containers, probes and other kinds of volume are left out.
 
-Tests ask for faults through a pod's annotations: `test/evict` for the node's own eviction, and
-`test/break-logs` to have every stream of its output cut in the middle of a line after that many lines.
+Tests ask for faults through a pod's annotations: `test/evict` for the node's own eviction,
+`test/miss-sigterm` for a SIGTERM that comes too early to be heard, and `test/break-logs` to have every
+stream of its output cut in the middle of a line after that many lines.
 """
 
 import base64
@@ -37,6 +38,7 @@ PORT = 10250
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 CAPACITY = {"cpu": "4", "memory": "16Gi", "pods": "20", "nvidia.com/gpu": "2"}
 HEARTBEAT_SECONDS = 10
+LEAST_GRACE_SECONDS = 2
 
 
 def now():
@@ -140,10 +142,13 @@ class Container:
         kill_at, status, is_out_of_memory = math.inf, {}, False
         while self.process.poll() is None:
             if kill_at == math.inf and (self.is_deleted or self.asked("evict")):
-                grace = self.pod["metadata"].get("deletionGracePeriodSeconds", 0)
-                kill_at = time.monotonic() + max(grace, 2)  # the kubelet's least
-                self.terminate()
+                kill_at = math.inf if self.is_deleted else time.monotonic() + LEAST_GRACE_SECONDS
+                if not self.asked("miss-sigterm"):
+                    self.terminate()
                 status = {} if self.is_deleted else self.eviction()
+            if self.is_deleted:  # a second deletion can shorten the grace period
+                grace = self.pod["metadata"].get("deletionGracePeriodSeconds", 0)
+                kill_at = min(kill_at, time.monotonic() + max(grace, LEAST_GRACE_SECONDS))
             is_out_of_memory |= self.is_out_of_memory()
             if is_out_of_memory or time.monotonic() >= kill_at:
                 self.process.kill()  # and so its process 1, and so all the rest

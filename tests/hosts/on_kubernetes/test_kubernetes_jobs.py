@@ -46,6 +46,10 @@ def patient():
     print("checkpoint")
 
 
+def until_told():
+    wait_for("go")
+
+
 def test_text_stays_text(kubernetes, submit):
     def program():
         print(json.dumps([os.environ["TEXT"], os.environ["THEIRS"], *sys.argv[1:]]))
@@ -82,6 +86,15 @@ def test_the_job_and_its_hosts_end_as_the_command_does(kubernetes, submit, endin
     assert command.finish(code) == "out\nerr\nend"
     kubernetes.kubectl("wait", "jobs", "--all", f"--for=condition={outcome}")
     assert kubernetes.processes() == []
+
+
+def test_a_host_that_has_missed_its_sigterm_ends_all_the_same(kubernetes, submit, tmp_path):
+    submit(
+        "--nodes=2", "--detach", *python(until_told), grace=100, notes={"test/miss-sigterm": "yes"}
+    ).finish()
+    kubernetes.pod(1)
+    touch(tmp_path / "go")
+    kubernetes.kubectl("wait", "jobs", "--all", "--for=condition=Complete")
 
 
 def test_a_killed_driver_fails_the_job_and_is_not_run_again(kubernetes, submit, tmp_path):

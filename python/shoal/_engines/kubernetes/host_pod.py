@@ -31,7 +31,7 @@ def main(pod: ThisPod) -> int:
     signal.signal(signal.SIGTERM, end)
     api = Api.in_pod(pod.namespace)
     configs, patience = JoinConfigs(api, pod), Patience(pod.settings.pending_timeout)
-    drivers = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={pod.settings.job},{INDEX}=0")
+    watch = Watch(api, "pods", labelSelector=f"{JOB_LABEL}={pod.settings.job},{INDEX} in (0,{pod.number})")
     tries: dict[str, tuple[int, float]] = {}  # by run: the failures, and the time for the next
     reported: set[int] = set()
     while daemons or not is_ending:
@@ -47,8 +47,11 @@ def main(pod: ThisPod) -> int:
         if (trouble := configs.trouble) and trouble.status not in reported and not is_ending:
             _core.report(f"still trying to read the job's Secret: {trouble}")
             reported.add(trouble.status)
+        pods = list(map(Pod, watch.objects()))
+        # Process 1 never gets a SIGTERM that comes before its handler, as it does after a short command.
+        is_ending |= any(one.fate for one in pods if one.name == pod.name)
         # Or the hosts would hold their GPUs for as long as the driver's pod finds no place.
-        if verdict := patience.verdict(map(Pod, drivers.objects())):
+        if verdict := patience.verdict(one for one in pods if one.index == 0):
             _core.report(f"ending the job, which has no driver: {verdict}.")
             return 1
     return TERMINATED
