@@ -35,10 +35,6 @@ class ApiError(Error):
         super().__init__(text)
         self.status = status
 
-    @property
-    def may_pass(self) -> bool:
-        return not self.status or self.status in _BUSY
-
 
 class Api:
     """Within one namespace. A path is as in "pods" or "pods/NAME/log"."""

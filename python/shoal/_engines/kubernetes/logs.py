@@ -13,7 +13,7 @@ from .pods import Pod
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ")
 _OVERLAP_SECONDS = 2  # stdout and stderr are stamped apart, and so may be out of order
-_LAST_TRIES = 3
+_LAST_TRIES = 10
 
 
 def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
@@ -45,11 +45,12 @@ def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
                 break
         except ApiError as error:
             failures += pod.has_ended
-            if pod.has_ended and was_whole and not error.may_pass:  # its log has gone with it
+            if pod.has_ended and was_whole and error.status in (400, 404):  # its log has gone with it
                 break
-            if error.status in (401, 403) or failures >= (_LAST_TRIES if error.may_pass else 1):
+            # A server that has just started refuses everyone, until it has read its roles.
+            if (error.status in (401, 403) and not shown) or failures >= _LAST_TRIES:
                 raise
-        time.sleep(timeouts.POD_LOOK * (1 if latest().has_ended else 5))
+        time.sleep(timeouts.POD_LOOK * (1 if latest().has_ended and not failures else 5))
     yield unended
 
 
