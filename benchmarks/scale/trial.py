@@ -24,7 +24,7 @@ from benchmarks.timing import samples_of
 from shoal._engines.engine import Engine
 from shoal._engines.hosts.registry import HostRegistry
 
-PATIENCE = 600  # the hosts share this machine's cores with each other
+PATIENCE = 300  # the hosts share this machine's cores with each other
 
 
 class GivenHosts(Engine):
@@ -47,7 +47,7 @@ class Trial:
             return GivenHosts(registry, host_names(self._hosts))
 
         with self._measuring("join"), mock.patch("shoal._engines.choice.start_engine", engine):
-            cluster = shoal.start(name="scale", join_timeout=PATIENCE)
+            cluster = shoal.start(name="scale", join_timeout=PATIENCE, lost_after=PATIENCE)
         with cluster, tempfile.NamedTemporaryFile() as lock:
             self._lock = lock.fileno()
             options = {"wrapper": [WORKER]} if self._kind == "simulated" else {"preload": [Rank.__module__]}

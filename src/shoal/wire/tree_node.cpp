@@ -17,6 +17,8 @@ namespace {
 
 // A child's key in the epoll set is its number. No child is the root, so that stands for the parent.
 constexpr std::uint32_t kParentKey = TreeNode::kRoot;
+// Replies wait anew with each that joins them, up to this many times as long.
+constexpr int kLongestGathering = 10;
 // No run numbers as many, so this only bounds what a damaged route can allocate.
 constexpr std::uint32_t kMostHosts = 1U << 22U;
 
@@ -178,8 +180,10 @@ void TreeNode::pass_up(const Parcel& parcel, const memory::Blob& body) {
       parcel.kind == Parcel::Kind::kConfirm || (parcel.can_wait != 0 && parcel.host != host_);
   if (!has_more_to_come && !can_wait) {
     replies_due_ = Time::min();
-  } else if (replies_due_ == kNever) {
-    replies_due_ = Clock::now() + limits::kSubtreeGathering;
+  } else if (replies_due_ != Time::min()) {
+    const Time now = Clock::now();
+    if (replies_due_ == kNever) gathering_ends_ = now + (kLongestGathering * limits::kSubtreeGathering);
+    replies_due_ = std::min(now + limits::kSubtreeGathering, gathering_ends_);
   }
   queue(*parent_, parcel, body);
 }

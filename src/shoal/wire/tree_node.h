@@ -112,6 +112,7 @@ class TreeNode : NonCopyable {
   std::vector<std::optional<ParcelStream>> streams_;  // but for the root, only this host's own, at 0
   ReplyCount replies_;
   Time replies_due_ = kNever;
+  Time gathering_ends_ = kNever;
   bool has_unflushed_children_ = false;
   sys::Fd parents_lifeline_;
   std::map<std::uint32_t, sys::Fd> childrens_lifelines_;

@@ -16,6 +16,7 @@ from shoal._errors import Error
 from shoal._observe.records.run_folder import RunFolder
 from shoal._runtime import PACKAGE
 from shoal._util import timeouts
+from shoal._util.words import first_few
 
 from .agent import OwnAgent
 from .host import Host, ThisHost
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 FANOUT = 16
 """How many children a host has in the tree of hosts. A run with no more hosts needs no tree."""
+
+_MOST_NAMED = 16
 
 _DAEMON = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -175,9 +178,8 @@ class HostRegistry:
 
         assert self._listener
         given = ", ".join(in_words(*listen_address) for listen_address in self._listener.ports.items())
-        return (
-            f"{', '.join(missing)} did not join the run in {waited:.0f} s, given the driver's address {given}"
-        )
+        names = ", ".join(first_few(missing, _MOST_NAMED))
+        return f"{names} did not join the run in {waited:.0f} s, given the driver's address {given}"
 
     def _add_hosts(self, new: list[RemoteHost]) -> None:
         from shoal._net.run_network import RunNetwork
