@@ -15,7 +15,7 @@ class Cgroup:
         parent = own.get("", "") if self._is_unified else f"/{controller}{own[controller]}"
         self._folder = Path(f"/sys/fs/cgroup{parent}", f"shoal-test-{os.getpid()}-{os.urandom(2).hex()}")
         self._folder.mkdir()
-        if not any(self._folder.glob(f"{controller}.max*")):
+        if self._is_unified and not any(self._folder.glob(f"{controller}.max*")):
             self._folder.rmdir()
             raise OSError(f"{self._folder.parent} gives its groups no {controller} controller")
         for swap in ("memory.swappiness", "memory.swap.max"):

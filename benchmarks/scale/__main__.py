@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
             help=f"none or more sizes {shown}",
         )
     add("--trials", type=int, default=1, help=f"fresh runs for each figure {shown}")
-    add("--timeout", type=float, default=600, help=f"seconds for each trial {shown}")
+    add("--timeout", type=float, default=1200, help=f"seconds for each trial {shown}")
     add("--json", type=Path, default=Path("build/benchmarks.scale.json"), help=shown)
     arguments = checked_arguments(parser)
     if min([*arguments.simulated, *arguments.real], default=0) < 2:

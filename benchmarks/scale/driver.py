@@ -7,8 +7,10 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 
 import psutil
+from cgroups import Cgroup
 from testbed import Machine, Testbed
 
 from benchmarks.outcomes import Outcome
@@ -30,7 +32,22 @@ def groups_of(kind: str, names: list[str]) -> list[list[str]]:
     return [names[:1], *(names[start : start + size] for start in range(1, len(names), size))]
 
 
-def start_hosts(kind: str, names: list[str], machine: Machine) -> subprocess.Popen[bytes]:
+@contextlib.contextmanager
+def one_share_of_cpu() -> Iterator[Callable[[], None] | None]:
+    """Gives the way into a control group. Without one, the driver waits behind thousands of processes."""
+    try:
+        group = Cgroup("cpu")
+    except OSError as error:
+        print(f"The hosts compete with the driver one by one: {error}", file=sys.stderr)
+        yield None
+        return
+    with contextlib.closing(group):
+        yield group.join
+
+
+def start_hosts(
+    kind: str, names: list[str], machine: Machine, prepare: Callable[[], None] | None
+) -> subprocess.Popen[bytes]:
     simulated = [
         "env",
         f"LD_PRELOAD={NO_RESERVING}",
@@ -42,7 +59,10 @@ def start_hosts(kind: str, names: list[str], machine: Machine) -> subprocess.Pop
     command = daemon_command(names[0]) if kind == "real" else simulated
     stand_in_gpus = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(RANKS_PER_HOST)))}
     return subprocess.Popen(
-        [*machine.prefix, *OWN_PROCESSES, *command], stdin=subprocess.PIPE, env=os.environ | stand_in_gpus
+        [*machine.prefix, *OWN_PROCESSES, *command],
+        stdin=subprocess.PIPE,
+        env=os.environ | stand_in_gpus,
+        preexec_fn=prepare,
     )
 
 
@@ -82,9 +102,9 @@ def main(kind: str, hosts: str, result_file: str) -> None:
         Outcome("skipped", f"it may need {needed / 2**30:.1f} GiB of free memory").save(result_file)
         return
     groups = groups_of(kind, names)
-    with Testbed(len(groups)) as bed:
+    with one_share_of_cpu() as join, Testbed(len(groups)) as bed:
         daemons = [
-            start_hosts(kind, group, machine) for group, machine in zip(groups, bed.nodes, strict=True)
+            start_hosts(kind, group, machine, join) for group, machine in zip(groups, bed.nodes, strict=True)
         ]
         trial = [sys.executable, "-m", "benchmarks.scale.trial", kind, hosts, str(daemons[0].pid)]
         figures = run_trial([*bed.login.prefix, *trial], daemons)

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import functools
 import json
+import math
 import os
 import re
 import resource
@@ -30,8 +32,7 @@ PATIENCE = 300  # the hosts share this machine's cores with each other
 class GivenHosts(Engine):
     def __init__(self, registry: HostRegistry, names: list[str]) -> None:
         super().__init__(registry)
-        [agent] = psutil.Process().children()
-        print(registry.join_config().decode().strip(), agent.pid, sep="\n", flush=True)
+        print(registry.join_config().decode().strip(), _agent().pid, sep="\n", flush=True)
         self.hosts = registry.admit(names, lambda missing: None)
 
 
@@ -78,7 +79,7 @@ class Trial:
             self._note(method.__name__, fmean(samples_of(lambda: _cpu_seconds_of(call))) * 1e6)  # noqa: B023
 
     def _keep_busy(self) -> None:
-        [agent] = psutil.Process().children()
+        agent = _agent()
         began, cpu, received = time.monotonic(), sum(agent.cpu_times()[:2]), _bytes_received_by(agent.pid)
         for step in range(1, STEADY_STEPS + 1):
             self._mesh.all(Rank.talk)().result()
@@ -88,19 +89,21 @@ class Trial:
         self._note("steady bytes", (_bytes_received_by(agent.pid) - received) / 1000 / STEADY_STEPS)
 
     def _diagnose(self) -> None:
+        others = f"rank[0-{self._straggler - 1},{self._straggler + 1}-{self._ranks - 1}]"
         with self._hanging() as hang:
-            self._command("status")
-            report = self._command("doctor")
-        print(report, file=sys.stderr)
-        assert f"rank[{self._straggler}]" in report
-        assert "read_shard" in report
+            self._command("status", f"{self._ranks - 1}")
+            self._command("doctor", f"rank[{self._straggler}]", "read_shard", others)
         hang.result()
 
     def _lose_a_host(self) -> None:
+        lost = None
         with self._hanging() as hang, self._measuring("loss"):
             os.kill(self._victim, signal.SIGKILL)
-            with contextlib.suppress(shoal.HostLost):
+            try:
                 hang.result()
+            except shoal.HostLost as error:
+                lost = error
+        assert lost
         with self._measuring("recovery"):
             self._mesh.restart(only_dead=True)
             answers = self._mesh.all(Rank.own)().result()
@@ -116,13 +119,19 @@ class Trial:
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def _command(self, name: str) -> str:
+    def _command(self, name: str, *expected: str) -> None:
+        """It counts as never ending if it fails or leaves something out, as when hosts answer late."""
         with self._measuring(name):
-            return subprocess.check_output([sys.executable, "-m", "shoal", name, "scale"], text=True)
+            done = subprocess.run(
+                [sys.executable, "-m", "shoal", name, "scale"], stdout=subprocess.PIPE, text=True
+            )
+        if done.returncode or not all(text in done.stdout for text in expected):
+            print(done.stdout[:2000], file=sys.stderr)
+            self._note(name, math.inf)
 
     @contextlib.contextmanager
     def _measuring(self, step: str) -> Iterator[None]:
-        clocks = {step: time.monotonic, f"{step} cpu": time.process_time, f"{step} host": _cpu_of_this_host}
+        clocks = {f"{step} host": _cpu_of_this_host, f"{step} cpu": time.process_time, step: time.monotonic}
         before = {name: clock() for name, clock in clocks.items()}
         yield
         for name, clock in clocks.items():
@@ -145,11 +154,19 @@ def _bytes_received_by(pid: int) -> int:
     return sum(map(int, re.findall(rf"pid={pid},.* bytes_received:(\d+)", sockets)))
 
 
+@functools.cache
+def _agent() -> psutil.Process:
+    [agent] = psutil.Process().children()
+    return agent
+
+
 def _cpu_of_this_host() -> float:
-    """The driver's, its agent's, and that of the commands which have ended."""
+    """The driver's, that of its children which have ended, and its agent's."""
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-    living = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-    return time.process_time() + ended.ru_utime + ended.ru_stime + living
+    seconds = time.process_time() + ended.ru_utime + ended.ru_stime
+    with contextlib.suppress(ValueError, psutil.NoSuchProcess):  # it has yet to start, or has ended
+        seconds += sum(_agent().cpu_times()[:2])
+    return seconds
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ Phase board_phase(const TrackedProcess* process) {
   return process != nullptr ? process->board().activity.load().phase : Phase::kPreparing;
 }
 
+constexpr std::size_t kLongestRankList = 80;
+
 std::string progress_of(const std::vector<const StartStage*>& ranks) {
   std::map<std::string, std::vector<std::uint32_t>> ranks_by_doing;
   for (const StartStage* stage : ranks)
@@ -21,7 +23,10 @@ std::string progress_of(const std::vector<const StartStage*>& ranks) {
   std::string text;
   for (auto& [doing, some] : ranks_by_doing) {
     std::ranges::sort(some);
-    text += concat(text.empty() ? "" : "; ", "[", rank_list(some), "] ", doing);
+    const std::string list = rank_list(some);
+    const std::string who =
+        list.size() <= kLongestRankList ? concat("[", list, "]") : concat(some.size(), " ranks");
+    text += concat(text.empty() ? "" : "; ", who, " ", doing);
   }
   return text;
 }

@@ -156,7 +156,8 @@ class HostRegistry:
             self._journals.join(timeouts.LAST_FIGURES)
         if late := [host.name for host in self.late]:
             _core.report(
-                f"{', '.join(late)} did not answer at the end. Workers there end when it runs again."
+                f"{', '.join(first_few(late, _MOST_NAMED))} did not answer at the end. "
+                "Workers there end when it runs again."
             )
 
     def _on_connection(self, purpose: str, peer: Connection) -> None:
