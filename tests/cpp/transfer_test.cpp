@@ -1,5 +1,7 @@
 // Plans, and pushes between threads that have no agent or driver.
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <deque>
 #include <thread>
@@ -74,6 +76,20 @@ TEST(Reshard, BothEndsWalkTheSameSegmentsAndEachElementHasOneSource) {
     }
     EXPECT_EQ(writes, std::vector(writes.size(), 1));
   });
+}
+
+TEST(EndMemory, OpensOnlyAnEndsOwnFile) {
+  const EndMemory end;
+  EXPECT_EQ(EndMemory(end.address()).rung(), 0U);
+  const test::TempFolder folder;
+  folder.write("zeros", std::string(8, '\0'));
+  const sys::Fd on_disk(::open((folder / "zeros").c_str(), O_RDWR | O_CLOEXEC));
+  const sys::Fd in_memory = sys::memory_file("shoal-weights-of-another", 8);
+  for (const int fd : {on_disk.get(), in_memory.get()}) {
+    const Address wrong{.pid = ::getpid(), .fd = fd, .token = 0};
+    EXPECT_TRUE(
+        test::has(test::error_of<Error>([&] { EndMemory{wrong}.ring(); }), "not Shoal's shared memory"));
+  }
 }
 
 TEST(Reshard, NamesAGapAndRefusesDamagedHoldings) {

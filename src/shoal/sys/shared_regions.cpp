@@ -26,6 +26,19 @@ std::map<std::pair<std::uint64_t, std::uint64_t>, int> open_files() {
   return files;
 }
 
+// Without opening it: the number may by now be a pipe's or a terminal's, which even that would disturb.
+Fd hold_file_of(pid_t pid, int fd) {
+  const std::string path = concat("/proc/", pid, "/fd/", fd);
+  return Fd(check(::open(path.c_str(), O_PATH | O_CLOEXEC), "open " + path));
+}
+
+std::string path_of(const Fd& held) { return concat("/proc/self/fd/", held.get()); }
+
+// The very file that was checked, whatever its owner has done with the number since.
+Fd reopen(const Fd& held, int access) {
+  return Fd(check(::open(path_of(held).c_str(), access | O_CLOEXEC), "open another process's shared memory"));
+}
+
 }  // namespace
 
 std::vector<SharedRegion> shared_regions() {
@@ -56,21 +69,21 @@ std::vector<SharedRegion> shared_regions() {
   return regions;
 }
 
-Fd open_file_of(pid_t pid, int fd, int access) {
-  const std::string path = concat("/proc/", pid, "/fd/", fd);
-  // The number may by now be a pipe's or a terminal's, which even opening would disturb.
-  struct stat file{};
-  check(::stat(path.c_str(), &file), "open " + path);
-  if (!S_ISREG(file.st_mode)) throw Error(concat(path, " is no longer shared memory"));
-  return Fd(check(::open(path.c_str(), access | O_CLOEXEC), "open " + path));
+Fd open_memory_file_of(pid_t pid, int fd, std::string_view name) {
+  const Fd held = hold_file_of(pid, fd);
+  std::error_code ignored;
+  const std::string target = std::filesystem::read_symlink(path_of(held), ignored);
+  if (target != concat("/memfd:", name, " (deleted)") && target != concat("/memfd:", name))
+    throw Error(concat("descriptor ", fd, " of process ", pid, " is not Shoal's shared memory"));
+  return reopen(held, O_RDWR);
 }
 
 Mapping map_to_read(pid_t pid, const FileRange& range) {
-  const Fd file = open_file_of(pid, range.fd, O_RDONLY);
-  if (struct stat found{};
-      ::fstat(file.get(), &found) != 0 || found.st_dev != range.device || found.st_ino != range.inode)
+  const Fd held = hold_file_of(pid, range.fd);
+  if (struct stat found{}; ::fstat(held.get(), &found) != 0 || !S_ISREG(found.st_mode) ||
+                           found.st_dev != range.device || found.st_ino != range.inode)
     throw Error(concat("process ", pid, " has closed its shared memory"));
-  return {file, range.offset, range.size, Mapping::Writes::kNone};
+  return {reopen(held, O_RDONLY), range.offset, range.size, Mapping::Writes::kNone};
 }
 
 }  // namespace shoal::sys

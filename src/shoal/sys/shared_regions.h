@@ -6,6 +6,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -36,7 +37,9 @@ struct SharedRegion {
 std::vector<SharedRegion> shared_regions();
 
 // These throw an Error if the process is gone, or is not this one's to look into.
-Fd open_file_of(pid_t pid, int fd, int access);
+// To write, and so only if it is a memory_file() of that name.
+Fd open_memory_file_of(pid_t pid, int fd, std::string_view name);
+// Any regular file, since tensors' memory is not Shoal's. The range must come from that process itself.
 Mapping map_to_read(pid_t pid, const FileRange& range);
 
 }  // namespace shoal::sys

@@ -1,6 +1,5 @@
 #include "shoal/transfer/end_memory.h"
 
-#include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -15,6 +14,11 @@
 #include "shoal/sys/thread.h"
 
 namespace shoal::transfer {
+namespace {
+
+constexpr const char* kEndFileName = "shoal-weights";
+
+}  // namespace
 
 Status Status::given_up(std::string_view why) const {
   Status status = *this;
@@ -23,7 +27,7 @@ Status Status::given_up(std::string_view why) const {
   return status;
 }
 
-EndMemory::EndMemory() : file_(sys::memory_file("shoal-weights", kBytes)), memory_(file_, 0, kBytes) {
+EndMemory::EndMemory() : file_(sys::memory_file(kEndFileName, kBytes)), memory_(file_, 0, kBytes) {
   sys::reserve(file_, 0, kNote.at);
   std::random_device random;
   address_ = {.pid = ::getpid(), .fd = file_.get(), .token = (std::uint64_t{random()} << 32U) | random()};
@@ -31,7 +35,7 @@ EndMemory::EndMemory() : file_(sys::memory_file("shoal-weights", kBytes)), memor
 }
 
 EndMemory::EndMemory(const Address& address) : address_(address) {
-  const sys::Fd file = sys::open_file_of(address.pid, address.fd, O_RDWR);
+  const sys::Fd file = sys::open_memory_file_of(address.pid, address.fd, kEndFileName);
   std::uint64_t token = 0;
   if (::pread(file.get(), &token, sizeof token, 0) != sizeof token || token != address.token)
     throw Error(concat("process ", address.pid, " here does not have that end open"));
