@@ -81,6 +81,22 @@ def test_it_tells_of_bytes_that_poll_cannot_see(ends):
     assert (peer.recv(100), peer.has_unread) == (b"two", False)
 
 
+def test_a_send_ends_when_a_receive_has_just_sent_its_rest(ends):
+    class Drained:
+        """The session as `send` sees it, if the other thread's turn comes just after the first flush."""
+
+        has_unsent, send, let_go = True, len, bool
+
+        def flush(self):
+            had_unsent, self.has_unsent = self.has_unsent, False
+            return not had_unsent
+
+    caller, _ = ends
+    caller.settimeout(5)
+    caller._tls = Drained()
+    assert caller.send(b"four") == 4
+
+
 def test_nothing_goes_round_tls(ends):
     caller, _ = ends
     with pytest.raises(NotImplementedError):

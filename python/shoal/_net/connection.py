@@ -59,7 +59,8 @@ class Connection(socket.socket):
 
     def shake_hands(self) -> None:
         """Next after `protect`. If it raises BlockingIOError, call it again once it is readable."""
-        self._flush(self._deadline())
+        if tls := self._tls:
+            self._flush(tls, lambda: select.POLLOUT if tls.has_unsent else select.POLLIN, self._deadline())
 
     def detach(self) -> tuple[int, bytes, bool]:  # type: ignore[override]
         """For the core: the descriptor, its key, and whether this end called.
@@ -97,10 +98,14 @@ class Connection(socket.socket):
     def recv_into(self, buffer: WriteableBuffer, nbytes: int = 0, flags: int = 0) -> int:
         if (tls := self._tls) is None:
             return super().recv_into(buffer, nbytes, flags)
-        if flags:
+        if flags & ~socket.MSG_DONTWAIT:
             self._refuse()
         self._is_used, room = True, memoryview(buffer).cast("B")[: nbytes or None]
-        return self._retry(lambda: tls.receive(room), lambda: select.POLLIN, self._deadline()) if room else 0
+        if not room:
+            return 0
+        if flags:
+            return tls.receive(room)
+        return self._retry(lambda: tls.receive(room), lambda: select.POLLIN, self._deadline())
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("that would go round TLS")
@@ -114,18 +119,15 @@ class Connection(socket.socket):
             return 0
         sent = self._retry(lambda: tls.send(data), lambda: select.POLLOUT, deadline)
         if tls.has_unsent:
-            self._flush(deadline)
+            self._flush(tls, lambda: select.POLLOUT, deadline)  # even once a receive has sent the rest
         return sent
 
-    def _flush(self, deadline: float | None) -> None:
-        if (tls := self._tls) is None:
-            return
-
+    def _flush(self, tls: _core.TlsSession, event: Callable[[], int], deadline: float | None) -> None:
         def flush() -> None:
             if not tls.flush():
                 raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
-        self._retry(flush, lambda: select.POLLOUT if tls.has_unsent else select.POLLIN, deadline)
+        self._retry(flush, event, deadline)
 
     def _deadline(self) -> float | None:
         return None if (seconds := self.gettimeout()) is None else time.monotonic() + seconds

@@ -18,7 +18,7 @@ from .._plan.description import Description
 from .connections import PeerConnections
 from .interface import CarrierFailed, Wait, left_the_push
 from .round import Round
-from .sockets import CALLER_POLL_SECONDS, close_all, hung_up, read_exactly, watched, with_event
+from .sockets import CALLER_POLL_SECONDS, close_all, hung_up, read_towards, watched, with_event
 
 _LENGTH = struct.Struct("<I")
 
@@ -119,12 +119,14 @@ class Bootstrap:
     def _receive(self) -> dict[int, Any]:
         """One value from each peer."""
         values: dict[int, Any] = {}
+        begun = {peer: bytearray() for peer in self._sockets}
 
         def has_all(seconds: float) -> bool:
             silent = {peer: one for peer, one in self._sockets.items() if peer not in values}
             for peer in with_event(silent, select.POLLIN, seconds):
-                (length,) = _LENGTH.unpack(self._read(peer, _LENGTH.size))
-                push, values[peer] = json.loads(self._read(peer, length))
+                if not self._read(peer, begun[peer]):
+                    continue
+                push, values[peer] = json.loads(begun[peer][_LENGTH.size :])
                 if push != self._push:
                     raise self._lost(peer)
             return len(values) == len(self._sockets)
@@ -132,9 +134,12 @@ class Bootstrap:
         self._wait(has_all)
         return values
 
-    def _read(self, peer: int, size: int) -> bytes:
+    def _read(self, peer: int, message: bytearray) -> bool:
+        """Whether it is now whole."""
+        has_length = len(message) >= _LENGTH.size
+        size = _LENGTH.size + (_LENGTH.unpack_from(message)[0] if has_length else 0)
         try:
-            return read_exactly(self._sockets[peer], size)
+            return read_towards(self._sockets[peer], message, size) and has_length
         except OSError:
             raise self._lost(peer) from None
 

@@ -26,7 +26,7 @@ from shoal._errors import Error
 from .connections import PeerConnections
 from .interface import CarrierFailed, Wait, left_the_push
 from .round import Round
-from .sockets import CALLER_POLL_SECONDS, close_all, hung_up, read_exactly, watched, with_event
+from .sockets import CALLER_POLL_SECONDS, close_all, hung_up, read_some, read_towards, watched, with_event
 from .topology import Topology
 
 # The push's series and number. Then from a receiver, how many buckets it has, and whether it wants the next.
@@ -43,18 +43,22 @@ class _Detour:
         self._ends, self._own, self._connections, self._name = topology.ends, own, connections, name
         self._peers = [end for end in topology.ends if (end < topology.senders) != (own < topology.senders)]
         self._sockets: dict[int, socket.socket] = {}
+        self._begun_notes = weakref.WeakKeyDictionary[socket.socket, bytearray]()
         self._push = 0, 0
         weakref.finalize(self, close_all, self._sockets)
 
-    def _purpose(self, receiver: int) -> str:
-        return f"weights {self._name} {receiver} detour"
+    def _purpose(self, source: int, receiver: int) -> str:
+        return f"weights {self._name} {source} {receiver} detour"
 
     def _tell(self, peer: int, count: int, has_bucket: bool) -> None:
         self._sockets[peer].sendall(_NOTE.pack(*self._push, count, has_bucket), socket.MSG_NOSIGNAL)
 
     def _hear(self, peer: int) -> tuple[int, bool] | None:
-        """None for a note that is left from an earlier push."""
-        series, number, count, has_bucket = _NOTE.unpack(read_exactly(self._sockets[peer], _NOTE.size))
+        """None until a whole note has come, and for one that is left from an earlier push."""
+        connection = self._sockets[peer]
+        if not read_towards(connection, self._begun_notes.setdefault(connection, bytearray()), _NOTE.size):
+            return None
+        series, number, count, has_bucket = _NOTE.unpack(self._begun_notes.pop(connection))
         return (count, has_bucket) if (series, number) == self._push else None
 
 
@@ -146,7 +150,7 @@ class SourceDetour(_Detour):
 
     def _admit(self, unheard: set[int]) -> None:
         for peer in unheard - self._sockets.keys():
-            if caller := self._connections.answer(self._purpose(peer)):
+            if caller := self._connections.answer(self._purpose(self._own, peer)):
                 self._sockets[peer] = watched(caller, self._connections.lost_after)
 
     def _listen(self, peer: int, unheard: set[int], asking: set[int]) -> None:
@@ -202,7 +206,7 @@ class ReceiverDetour(_Detour):
             self._sockets.pop(source).close()
         for source in self._peers:
             if source not in self._sockets:
-                connection = self._connections.call(self._ends[source], self._purpose(self._own))
+                connection = self._connections.call(self._ends[source], self._purpose(source, self._own))
                 self._sockets[source] = watched(connection, self._connections.lost_after)
             self.count(source, 0)
 
@@ -243,9 +247,7 @@ class ReceiverDetour(_Detour):
             rest = _bytes_of(message := torch.empty(size, dtype=torch.uint8, device="cpu"))
             while rest:
                 wait(is_readable)
-                if not (got := connection.recv_into(rest)):
-                    raise ConnectionResetError
-                rest = rest[got:]
+                rest = rest[read_some(connection, rest) :]
         except Error:  # a wait's time-out is an OSError too
             raise
         except OSError:

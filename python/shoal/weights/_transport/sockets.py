@@ -8,6 +8,7 @@ from shoal._net.connection import has_unread
 from shoal._net.handshake import keep_alive
 
 CALLER_POLL_SECONDS = 0.002
+_MOST_AT_ONCE = 1 << 16
 
 
 def watched(connection: socket.socket, lost_after: float) -> socket.socket:
@@ -32,13 +33,22 @@ def hung_up(sockets: Mapping[int, socket.socket]) -> Iterable[int]:
     return with_event(sockets, select.POLLRDHUP, 0)
 
 
-def read_exactly(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
-            raise ConnectionResetError
-        data += more
-    return data
+def read_some(connection: socket.socket, room: memoryview) -> int:
+    """From one that polled as readable. It never waits, and gets nothing if that was part of a TLS record."""
+    try:
+        got = connection.recv_into(room, 0, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return 0
+    if not got:
+        raise ConnectionResetError
+    return got
+
+
+def read_towards(connection: socket.socket, data: bytearray, size: int) -> bool:
+    """As `read_some`, onto the end of `data`. Whether that now has this size."""
+    room = memoryview(bytearray(min(size - len(data), _MOST_AT_ONCE)))
+    data += room[: read_some(connection, room)]
+    return len(data) == size
 
 
 def close_all(sockets: dict[int, socket.socket]) -> None:
