@@ -44,6 +44,14 @@ def parent(run, first):
     return peer
 
 
+def test_a_spoilt_link_is_not_taken_for_a_killed_worker(run):
+    with parent(run, record("a")) as peer:
+        os.write(peer.fileno(), b"\x17\x03\x03\x00\x20" + bytes(32))  # a record that is not the session's
+        while not (said := [worker.detail for worker in run.status().latest if worker.detail]):
+            time.sleep(0.01)
+    assert "can no longer be watched: a message on the link was changed or replayed" in said[0]
+
+
 def wait_until_saved(run, *meshes):
     while [worker.mesh for worker in run.saved_state().latest] != list(meshes):
         time.sleep(0.01)

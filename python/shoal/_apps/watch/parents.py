@@ -103,6 +103,8 @@ def _has_room(peer: socket.socket) -> bool:
 
 
 def _loss_of(worker: WatchedWorker, error: OSError) -> dict[str, str]:
+    if isinstance(error, ConnectionAbortedError):
+        return {"phase": "dead", "detail": f"(pid {worker.record['pid']}) can no longer be watched: {error}."}
     if isinstance(error, ConnectionError):
         return {
             "phase": "stopped",
