@@ -12,7 +12,7 @@ using PyTls = ProcessLocal<std::unique_ptr<sys::TlsSession>>;
 
 sys::LinkKey to_key(const nb::bytes& secret, bool is_caller) {
   if (secret.size() == 0) return {};
-  return {.secret = to_string(secret), .is_caller = is_caller, .library = sys::Libssl::load().path()};
+  return {.secret = to_string(secret), .is_caller = is_caller, .library = sys::Libssl::load().paths()};
 }
 
 // As a socket that does not block would.

@@ -345,6 +345,7 @@ TEST_F(ObjectManagerTest, ADamagedConnectionFailsItsFetchesAndIsNotRetried) {
   const std::string junk(100, 'j');
   ASSERT_EQ(::send(far.fd.get(), junk.data(), junk.size(), 0), 100);
   EXPECT_THROW(fetch.wait(patience()), HostLost);
+  EXPECT_THROW(text_of(blob), HostLost);  // a reader that came too late for the fetch
   EXPECT_EQ(hosts[0].dialled, 0U);
 }
 

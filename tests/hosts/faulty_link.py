@@ -6,6 +6,7 @@ import socket
 import threading
 from unittest import mock
 
+from shoal._engines.hosts.links import Links
 from shoal._net import handshake
 
 _HEADER_BYTES = 5
@@ -28,7 +29,7 @@ class Forwarder:
             own = socket.create_connection(server.getsockname())
             with server.accept()[0] as listeners_end:
                 os.dup2(listeners_end.fileno(), peer.fileno(), inheritable=False)
-        self._faults = {}
+        self._faults, self.ended = {}, threading.Event()
         threading.Thread(target=self._serve, args=(caller, own), daemon=True).start()
 
     def spoil(self, fault, towards, least_bytes=0):
@@ -41,6 +42,7 @@ class Forwarder:
             back.start()
             self._forward(caller, listener, "listener")
             back.join()
+        self.ended.set()
 
     def _forward(self, source, target, towards):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -69,3 +71,24 @@ def forwarding(kind):
 
     with mock.patch.object(handshake.Listener, "__init__", make_with_forwarders):
         yield forwarders
+
+
+def spoil_agents_links(*, in_the_driver):
+    """Changes the first large record from each child's agent, and drops the alert that would tell it why."""
+    accept = Links.accept
+
+    def accept_forwarded(links, purpose, peer):
+        def drop_all(_):
+            forwarder.spoil(drop_all, "caller")
+            return b""
+
+        def change(record):
+            drop_all(record)
+            return changed(record)
+
+        if purpose.startswith("agent") and (links._number == 0) == in_the_driver:
+            forwarder = Forwarder(peer)
+            forwarder.spoil(change, "listener", least_bytes=8000)
+        accept(links, purpose, peer)
+
+    Links.accept = accept_forwarded

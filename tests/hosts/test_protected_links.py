@@ -5,17 +5,20 @@ import os
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import faulty_link
 import numpy as np
 import plain_engine
+import psutil
 import pytest
 from faulty_link import changed, replayed
-from prelude import error_of, spawn, start
+from prelude import error_of, forever, spawn, start, touch, wait_for
 from scripting import script_of
 
 import shoal
 from shoal import weights
+from shoal._net.connection import load_libssl
 
 KINDS = [
     "argument",
@@ -146,12 +149,63 @@ def test_a_spoilt_call_ends_the_link_and_runs_nothing(bed, with_forwarder, tmp_p
     assert f"shoal: a link with {bed.login.address} was ended" in driver.stderr
 
 
-def test_a_spoilt_large_value_is_fetched_again_and_never_used(with_forwarder):
+def test_a_spoilt_large_value_fails_its_call_and_later_values_arrive(with_forwarder, tmp_path):
     def program(forwarder):
         run, value = spawn().one("run"), np.arange(1 << 18)
+        run(wait_for, tmp_path / "ended")  # so only the fetch ahead of the worker meets the damage
         forwarder.spoil(changed, "caller", least_bytes=16_000)
-        print(run(np.array_equal, value, range(1 << 18)).result())
+        spoilt = run(np.array_equal, value, range(1 << 18))
+        forwarder.ended.wait()
+        touch(tmp_path / "ended")
+        error = error_of(spoilt)
+        assert isinstance(error, shoal.HostLost)
+        print(error)
+        assert run(np.array_equal, value, range(1 << 18)).result()
 
     driver = with_forwarder("bulk", program)
-    assert driver.finish() == "True\n"
-    assert "a message on the link was changed or replayed" in driver.stderr
+    assert "could not be read: a message on the link was changed or replayed" in driver.finish()
+    assert "was ended: a message on the link was changed or replayed" in driver.stderr
+
+
+@pytest.fixture
+def at_each_start(tmp_path, monkeypatch):
+    """Has each new Python process, on any test host, run that code first."""
+
+    def at_each_start(code):
+        (folder := tmp_path / "site").mkdir()
+        (folder / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", f"{folder}:{os.path.dirname(__file__)}", prepend=":")
+
+    return at_each_start
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_spoilt_agents_link_loses_a_child_that_saw_only_a_close(bed, on_hosts, at_each_start, depth):
+    def program():
+        def shout():
+            for _ in range(100):
+                print(os.urandom(100).hex())
+            forever()
+
+        start(plain_engine.start, fanout=1)
+        error = error_of(spawn(depth, hosts=depth).all("run")(shout))
+        assert isinstance(error, shoal.HostLost)
+        print(error)
+
+    at_each_start(f"import faulty_link; faulty_link.spoil_agents_links(in_the_driver={depth == 1})")
+    driver = on_hosts(bed, "main.py", nodes=bed.nodes[:depth], files={"main.py": script_of(program)})
+    assert "was lost with its host: its agent's link failed: a message on the link" in driver.finish()
+
+
+def test_an_agent_loads_a_private_openssl(bed, across, at_each_start, tmp_path, monkeypatch):
+    def program():
+        spawn().one("run")(print, "through the agents").result()
+
+    # Under this name no search finds it. Python has it loaded, as by the RUNPATH of its `_ssl`.
+    load_libssl()
+    for path in {Path(one.path) for one in psutil.Process().memory_maps()}:
+        if (name := path.name.partition(".so")[0]) in ("libssl", "libcrypto"):
+            (tmp_path / name).write_bytes(path.read_bytes().replace(b"libcrypto.so", b"libhidden.so"))
+    at_each_start(f"import ctypes; ctypes.CDLL({str(tmp_path / 'libcrypto')!r})")
+    monkeypatch.setenv("SHOAL_LIBSSL", str(tmp_path / "libssl"))
+    assert "through the agents" in across(bed, program, nodes=bed.nodes[:1]).finish()

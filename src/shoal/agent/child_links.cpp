@@ -24,8 +24,10 @@ ChildLinks::Arrivals ChildLinks::read(std::optional<Duration> clock_offset) {
     }
     if (!link.socket.closed()) continue;
     arrivals.closed.push_back(child);
-    if (!link.socket.trouble().empty())
-      console_->say(concat("the link from the agent of host ", child, " failed: ", link.socket.trouble()));
+    const std::string& trouble = link.socket.trouble();
+    if (trouble.empty()) continue;
+    console_->say(concat("the link from the agent of host ", child, " failed: ", trouble));
+    damaged_.push_back({.host = child, .description = concat("its agent's link failed: ", trouble)});
   }
   for (const rpc::HostId child : arrivals.closed) links_.erase(child);
   return arrivals;

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 
 #include "shoal/agent/tree_messages.h"
 
@@ -22,6 +23,8 @@ class ChildLinks {
   };
   // Takes a bounded share from each child. Tells them the time, once the offset to the run's clock is known.
   Arrivals read(std::optional<Duration> clock_offset);
+  // The children whose links' protection has failed. They may have seen only a close, and so cannot tell.
+  std::vector<rpc::LoseHost> take_damaged() { return std::exchange(damaged_, {}); }
   // Gives each child its part.
   void send(Receipts receipts);
   void ask_to_resend();
@@ -47,6 +50,7 @@ class ChildLinks {
   Console* console_;
   std::map<rpc::HostId, Link> links_;
   std::unordered_map<rpc::HostId, Route> routes_;
+  std::vector<rpc::LoseHost> damaged_;
 };
 
 }  // namespace shoal::agent

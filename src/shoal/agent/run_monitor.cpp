@@ -46,6 +46,7 @@ Time RunMonitor::act(Time now) {
   }
   const Time next = std::min({head_ ? kNever : remotes_.read(now), answer_status(now), answer_glance(now),
                               examine(now), do_housekeeping(now), wait_for_last_words(now)});
+  for (const rpc::LoseHost& damaged : children_.take_damaged()) host_->tell_driver(damaged);
   if (head_) return std::min({next, tell_head(now), head_->act(now)});
   fetches_.act(now);
   remotes_.flush();

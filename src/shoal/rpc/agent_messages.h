@@ -135,6 +135,7 @@ struct Placed {
   }
 };
 
+// To the head, of a host that was lost. From any agent, of a child that must be.
 struct LoseHost {
   HostId host = 0;
   std::string description{};
@@ -189,7 +190,7 @@ struct Leaving {};
 
 using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed,
                              LoseHost, Census, AddChild, SetParent, SendJournals>;
-using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus>;
+using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus, LoseHost>;
 
 // A packet is a frame's body with its type as the last byte.
 template <class Variant>

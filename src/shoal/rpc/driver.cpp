@@ -386,6 +386,8 @@ void Driver::on_news_of(HostId host, const FromAgent& news) {
     note_probed(host, probed->about);
   } else if (std::holds_alternative<Leaving>(news)) {
     sequencer_.on_host_leaving(host);
+  } else if (const auto* damaged = std::get_if<LoseHost>(&news)) {
+    if (remote_) remote_->lose(damaged->host, damaged->description);
   } else {
     send_census();
     if (const auto* question = std::get_if<AskSurvey>(&news))

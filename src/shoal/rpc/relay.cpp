@@ -292,6 +292,8 @@ void Relay::on_news(const FromAgent& news) {
     tell(*probed);
   } else if (std::holds_alternative<Leaving>(news)) {
     tell(Leaving{});
+  } else if (const auto* damaged = std::get_if<LoseHost>(&news)) {
+    tell(*damaged);
   }
 }
 

@@ -106,7 +106,7 @@ struct Replies {
 using ToRelay = std::variant<Fanout, Multicast, StartWorker, Proceed, EndWorker, Probe, FoundHost, Goodbye,
                              FeedFanout, DaemonMessage, Ping>;
 using FromRelay = std::variant<Replies, WorkerExited, Probed, Leaving, Attached, wire::TreeNode::Break,
-                               FindHost, DaemonMessage, Ping>;
+                               FindHost, DaemonMessage, Ping, LoseHost>;
 
 // The connections between a host and its parent, each past its handshake.
 struct HostSockets {

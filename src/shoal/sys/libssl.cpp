@@ -51,9 +51,12 @@ std::vector<std::string> libssl_candidates(const std::string& preferred) {
   return names;
 }
 
-const Libssl* load_any(const std::string& preferred) {
+const Libssl* load_any(const OpensslPaths& preferred) {
   std::string troubles;
-  for (const std::string& name : libssl_candidates(preferred)) {
+  // First, since a private libssl may have no way to find it.
+  if (!preferred.crypto.empty() && open_apart(preferred.crypto) == nullptr)
+    troubles = concat("\n  ", ::dlerror());  // NOLINT(concurrency-mt-unsafe): it is per thread
+  for (const std::string& name : libssl_candidates(preferred.ssl)) {
     try {
       void* library = open_apart(name);
       if (library == nullptr) throw Error(::dlerror());  // NOLINT(concurrency-mt-unsafe): it is per thread
@@ -84,7 +87,7 @@ Libssl::Use::~Use() {
   if (is_allowed_) --libssl_users;
 }
 
-const Libssl& Libssl::load(const std::string& preferred) {
+const Libssl& Libssl::load(const OpensslPaths& preferred) {
   static const Libssl* const loaded = load_any(preferred);
   return *loaded;
 }
@@ -95,9 +98,12 @@ Libssl::Symbol Libssl::find(const char* name) const {
   return {address};
 }
 
-std::string Libssl::path() const {
-  Dl_info found{};
-  return ::dladdr(reinterpret_cast<void*>(ssl_new), &found) != 0 ? found.dli_fname : "";
+OpensslPaths Libssl::paths() const {
+  const auto file_with = [](auto* function) {
+    Dl_info found{};
+    return ::dladdr(reinterpret_cast<void*>(function), &found) != 0 ? found.dli_fname : "";
+  };
+  return {.ssl = file_with(ssl_new), .crypto = file_with(bio_new)};
 }
 
 std::string Libssl::take_error() const {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "shoal/base/noncopyable.h"
+#include "shoal/sys/link_key.h"
 
 namespace shoal::sys {
 
@@ -52,11 +53,11 @@ class Libssl : NonCopyable {
 
   // The first to load is kept for good. It is SHOAL_LIBSSL if that is set, or else `preferred`, one that this
   // process has already, or the system's. Throws an Error that says what to install.
-  static const Libssl& load(const std::string& preferred = {});
+  static const Libssl& load(const OpensslPaths& preferred = {});
 
   explicit Libssl(void* library) : library_(library) {}
 
-  [[nodiscard]] std::string path() const;
+  [[nodiscard]] OpensslPaths paths() const;
   // Of this thread's first error, and forgets them all, since Python's modules read the same queue.
   [[nodiscard]] std::string take_error() const;
 

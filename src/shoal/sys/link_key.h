@@ -8,11 +8,18 @@
 
 namespace shoal::sys {
 
+// The paths of an OpenSSL that works, for an agent, which could not find Python's.
+struct OpensslPaths {
+  std::string ssl{};
+  std::string crypto{};
+  static auto fields(auto& self) { return std::tie(self.ssl, self.crypto); }
+};
+
 // What protects one connection between hosts. It comes from that connection's handshake.
 struct LinkKey {
   std::string secret{};  // empty on a plain connection
   bool is_caller = false;
-  std::string library{};  // the path of a libssl that works, for an agent, which could not find Python's
+  OpensslPaths library{};
   static auto fields(auto& self) { return std::tie(self.secret, self.is_caller, self.library); }
 };
 

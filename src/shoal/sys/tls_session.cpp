@@ -97,7 +97,7 @@ struct TlsSession::Callbacks {
     if (context == nullptr || bio == nullptr || ssl.ctx_set_ciphersuites(context, kSuiteName) != 1 ||
         ssl.ctx_ctrl(context, kSetMinProtoVersion, kTls13, nullptr) != 1 ||
         ssl.ctx_ctrl(context, kSetMaxProtoVersion, kTls13, nullptr) != 1)
-      throw Error(concat(ssl.path(), " cannot do TLS 1.3 with ", kSuiteName, ": ", ssl.take_error()));
+      throw Error(concat(ssl.paths().ssl, " cannot do TLS 1.3 with ", kSuiteName, ": ", ssl.take_error()));
     ssl.ctx_ctrl(context, kSetSessCacheMode, 0, nullptr);
     ssl.ctx_set_options(context, kNoTicket);
     ssl.ctx_set_num_tickets(context, 0);

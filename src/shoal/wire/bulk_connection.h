@@ -15,6 +15,8 @@
 
 namespace shoal::wire {
 
+class Mirror;
+
 // A blob, as every host knows it.
 struct BlobName {
   std::uint32_t host = 0;       // that made it
@@ -27,7 +29,8 @@ struct BlobName {
 struct PartRequest {
   BlobName blob;
   memory::Extent part;
-  bool by_tree = false;  // it may be asked of the parent
+  bool by_tree = false;              // it may be asked of the parent
+  std::shared_ptr<Mirror> mirror{};  // that it is for, unless it only passes through
   // Where the bytes go. Throws an Error if there is no memory for them.
   std::function<memory::View()> room;
   memory::Fetched done;

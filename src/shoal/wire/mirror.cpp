@@ -16,6 +16,10 @@ std::pair<std::size_t, std::size_t> Mirror::blocks_of(memory::Extent range) cons
 }
 
 memory::Ranges Mirror::await(const memory::Ranges& ranges, memory::Fetched done) {
+  if (!damage_.empty()) {
+    done(damage_);
+    return {};
+  }
   blocks_.resize(blocks_of({.size = size_}).second);
   Waiter waiter{.spans = {}, .done = std::move(done)};
   memory::Ranges parts;

@@ -31,6 +31,8 @@ class Mirror : NonCopyable {
   [[nodiscard]] memory::View room_for(memory::Extent part) const;
   // With no trouble, the part is here. Otherwise it can be asked for again.
   void note_outcome(memory::Extent part, const std::string& trouble);
+  // Every later wait fails so. Otherwise damage to a fetch ahead of the reader would fail nothing.
+  void note_damage(std::string trouble) { damage_ = std::move(trouble); }
 
  private:
   enum class Block : std::uint8_t { kAbsent, kAsked, kHere };
@@ -50,6 +52,7 @@ class Mirror : NonCopyable {
   std::atomic<std::uint64_t> missing_;
   std::vector<Block> blocks_;
   std::list<Waiter> waiters_;
+  std::string damage_;
 };
 
 // A blob that a link has lent to this host. The loan keeps the original, and readers see the mirror.

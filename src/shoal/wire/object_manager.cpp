@@ -166,6 +166,7 @@ void ObjectManager::fill(const std::shared_ptr<Mirror>& mirror, const BlobName& 
     ask({.blob = blob,
          .part = part,
          .by_tree = by_tree,
+         .mirror = mirror,
          .room = [mirror, part] { return mirror->room_for(part); },
          .done = [mirror, part, loan](const std::string& trouble) { mirror->note_outcome(part, trouble); }});
   }
@@ -256,8 +257,11 @@ void ObjectManager::on_refused(std::uint32_t host, PartRequest request) {
 
 void ObjectManager::on_broken(BulkPeers::Broken broken) {
   if (broken.is_damaged) {  // which no retry may hide
-    for (const PartRequest& request : broken.unanswered)
-      request.done(trouble_with(request.blob.host, broken.why));
+    for (const PartRequest& request : broken.unanswered) {
+      const std::string trouble = trouble_with(request.blob.host, broken.why);
+      if (request.mirror) request.mirror->note_damage(trouble);
+      request.done(trouble);
+    }
   } else if (broken.was_neighbour) {  // it may only have moved in the tree
     ask_again(std::move(broken.unanswered));
   } else {
