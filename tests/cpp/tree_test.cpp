@@ -75,6 +75,10 @@ struct Nodes {
 
   TreeNode& root() { return nodes.at(0); }
 
+  HostId any_host(Random& random) const {
+    return std::next(nodes.begin(), static_cast<long>(random.between(1, nodes.size() - 1)))->first;
+  }
+
   void attach(HostId host) {
     const HostId parent = tree.place(host, fanout);
     auto [lifeline_above, lifeline_below] = sys::socket_pair();
@@ -122,6 +126,10 @@ struct Nodes {
   std::map<HostId, std::vector<Arrival>> at_host;
 };
 
+std::string any_body(Random& random) {
+  return random.bytes(random.one_in(30) ? 100'000 : random.between(1, 9));
+}
+
 TEST(Tree, SurvivorsGetEachParcelOnceAndInOrderWhoeverDies) {
   for_seeds(30, [](Random& random) {
     Nodes net(static_cast<HostId>(random.between(4, 14)), random.between(1, 3));
@@ -129,9 +137,8 @@ TEST(Tree, SurvivorsGetEachParcelOnceAndInOrderWhoeverDies) {
     std::map<HostId, std::vector<std::string>> up;
     Hosts orphans;
     for (int turn = 0; turn < 600 && net.nodes.size() > 2; ++turn) {
-      const HostId host =
-          std::next(net.nodes.begin(), static_cast<long>(random.between(1, net.nodes.size() - 1)))->first;
-      const std::string body = random.bytes(random.one_in(30) ? 100'000 : random.between(1, 9));
+      const HostId host = net.any_host(random);
+      const std::string body = any_body(random);
       if (random.one_in(100)) {
         std::erase(orphans, host);
         for (const HostId orphan : net.kill(host)) orphans.push_back(orphan);

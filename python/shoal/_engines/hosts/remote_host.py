@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Concatenate
 
@@ -13,6 +14,8 @@ from shoal._util import timeouts
 
 from .gpus import Gpus
 from .host import Host, P, T, ThisHost
+
+_quiet_until = 0.0
 
 
 class RemoteHost(Host):
@@ -41,7 +44,7 @@ class RemoteHost(Host):
         try:
             self._send(number, function, args, kwargs)
             if concurrent.futures.wait([answer], timeouts.STILL_WAITING).not_done:
-                _core.report(f"still waiting for host {self.name} to answer")
+                _report_wait(self.name)
             pickled = answer.result()
         finally:
             with self._lock:
@@ -81,3 +84,11 @@ class RemoteHost(Host):
 
     def _send(self, number: int, *request: object) -> None:
         self._driver.tell_host(self.number, pickle.dumps((number, pickle.dumps(request))))
+
+
+def _report_wait(host: str) -> None:
+    """Of one host at a time, since all those below a frozen one wait with it."""
+    global _quiet_until
+    if (now := time.monotonic()) >= _quiet_until:
+        _quiet_until = now + timeouts.STILL_WAITING
+        _core.report(f"still waiting for host {host} to answer")
