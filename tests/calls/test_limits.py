@@ -112,6 +112,6 @@ def test_a_channel_with_too_many_sources_is_refused():
         rank = "rank", 0, [("uint8", 1, (8,), (((0,), (8,)),))]
         return _core.Receiver(_core.Plan([(["w"], [0], [-1])], "", [rank] * sources, [rank], False, 0), 0)
 
-    receiver_of(4096)
-    with pytest.raises(ValueError, match=r"at most 4096 source ranks .* has 4097 and 1"):
-        receiver_of(4097)
+    receiver_of(10240)
+    with pytest.raises(ValueError, match=r"at most 10240 source ranks .* has 10241 and 1"):
+        receiver_of(10241)
