@@ -53,8 +53,7 @@ std::size_t open_sockets() {
 }
 
 // Each host has an arena of its own, so bytes can only have come over a connection.
-class ObjectManagerTest : public testing::Test {
- protected:
+struct ObjectManagerTest : testing::Test {
   struct Host {
     std::shared_ptr<memory::Allocator> allocator;
     std::shared_ptr<wire::ObjectManager> objects;
@@ -260,6 +259,31 @@ TEST_F(ObjectManagerTest, FetchesOutliveChangesOfTheTreeAtAnyMoment) {
     }
     expect_each(blobs, fetches, text);
   });
+}
+
+TEST_F(ObjectManagerTest, AFrozenSourceHoldsUpNoOtherThatAParentPassesOn) {
+  make_tree(3, 1);
+  auto [near, frozen] = tcp_pair();
+  hosts[1].objects->add_peer(3, std::move(near));
+  const Blob stuck =
+      hosts[2].objects->mirror(std::make_shared<NoLink>(),
+                               {.extent = {.size = 2 * limits::kForwardingBytes}, .host = 3, .is_shared = 1});
+  const Fetch waiting(stuck);
+  ASSERT_TRUE(sys::wait_for(frozen.get(), POLLIN, patience()));
+  const Blob original = make(0, text);
+  const std::vector<Blob> blobs{pass(0, 2, original)};
+  expect_each(blobs, fetch_each(blobs), text);
+  EXPECT_EQ(dials(), 0U);
+}
+
+TEST_F(ObjectManagerTest, AConnectionThatAFrozenHostDoesNotCloseMakesWay) {
+  add_host(1);
+  add_host();
+  auto [near, frozen] = tcp_pair();
+  hosts[0].objects->add_peer(2, std::move(near));
+  const Blob original = make(1, text);
+  const std::vector<Blob> blobs{pass(1, 0, original)};
+  expect_each(blobs, fetch_each(blobs), text);
 }
 
 TEST_F(ObjectManagerTest, AParentWithNoMemoryDoesNotFailItsChild) {

@@ -39,7 +39,9 @@ void BulkConnection::ask(PartRequest request) {
 }
 
 void BulkConnection::begin_closing() {
-  if (!std::exchange(is_closing_, true)) questions_.push_back({.kind = Kind::kNoMoreQuestions});
+  if (std::exchange(is_closing_, true)) return;
+  questions_.push_back({.kind = Kind::kNoMoreQuestions});
+  last_used_ = Clock::now();
 }
 
 std::vector<PartRequest> BulkConnection::take_unanswered() {
@@ -65,6 +67,7 @@ void BulkConnection::move() {
 }
 
 bool BulkConnection::transfer(Message& message, bool sends) {
+  static_assert(std::has_unique_object_representations_v<Header>);
   const std::span body = message.body.bytes;
   std::array parts{sys::part(&message.header, sizeof(Header)), sys::part(body.data(), body.size())};
   const auto moved = sends ? stream_.send(parts, message.moved) : stream_.receive(parts, message.moved);
@@ -82,7 +85,10 @@ std::optional<BulkConnection::Message> BulkConnection::next_to_send() {
   if (!questions_.empty()) return Message{.header = pop(questions_)};
   forwarded_go_next_ = !forwarded_go_next_;
   if (!forwarded_.empty() && (forwarded_go_next_ || owed_.empty())) {
-    forwarding_ -= forwarded_.front().header.part.size;
+    const Header& header = forwarded_.front().header;
+    Forwarding& source = forwarding_.at(header.blob.host);
+    source.bytes -= header.part.size;
+    if (source.bytes == 0 && source.waiting.empty()) forwarding_.erase(header.blob.host);
     return pop(forwarded_);
   }
   if (owed_.empty()) return std::nullopt;
@@ -103,12 +109,14 @@ bool BulkConnection::send_one() {
 
 // No further ahead than the other end reads, so that parts do not pile up here.
 void BulkConnection::forward_some() {
-  while (!to_forward_.empty() && forwarding_ < limits::kForwardingBytes) {
-    const Header question = pop(to_forward_);
-    forwarding_ += question.part.size;
-    owner_->forward(question.blob, question.part, [weak = weak_from_this(), question](memory::View bytes) {
-      if (const auto self = weak.lock()) self->forwarded_.push_back(answer_to(question, std::move(bytes)));
-    });
+  for (auto& [host, source] : forwarding_) {
+    while (!source.waiting.empty() && source.bytes < limits::kForwardingBytes) {
+      const Header question = pop(source.waiting);
+      source.bytes += question.part.size;
+      owner_->forward(question.blob, question.part, [weak = weak_from_this(), question](memory::View bytes) {
+        if (const auto self = weak.lock()) self->forwarded_.push_back(answer_to(question, std::move(bytes)));
+      });
+    }
   }
 }
 
@@ -132,7 +140,8 @@ void BulkConnection::take_header() {
   }
   if (header.kind == Kind::kQuestion) {
     if (!is_part_of(header.blob, header.part)) throw Error("it asked for a part that no value has");
-    (header.blob.host == owner_->own_host() ? owed_ : to_forward_).push_back(header);
+    (header.blob.host == owner_->own_host() ? owed_ : forwarding_[header.blob.host].waiting)
+        .push_back(header);
     return;
   }
   const auto asked = asked_.find(header.question);

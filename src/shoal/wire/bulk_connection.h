@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -78,10 +79,11 @@ class BulkConnection : public std::enable_shared_from_this<BulkConnection> {
   void watch(sys::Poller& poller) const;
 
  private:
-  enum class Kind : std::uint64_t { kQuestion, kBytes, kRefusal, kNoMoreQuestions };
+  enum class Kind : std::uint8_t { kQuestion, kBytes, kRefusal, kNoMoreQuestions };
 
   struct Header {
     Kind kind = Kind::kQuestion;
+    std::array<std::uint8_t, 7> unused{};  // it is sent as it is, so it may have no padding
     std::uint64_t question = 0;
     BlobName blob{};
     memory::Extent part{};
@@ -95,9 +97,15 @@ class BulkConnection : public std::enable_shared_from_this<BulkConnection> {
     [[nodiscard]] bool is_whole() const { return moved == sizeof header + body.bytes.size(); }
   };
 
+  // The other end's questions about one third host's blobs. That host may be frozen, so each has its own.
+  struct Forwarding {
+    std::deque<Header> waiting{};
+    std::uint64_t bytes = 0;  // that the owner was asked for, and that have not left
+  };
+
   static Message answer_to(Header question, memory::View bytes);
 
-  [[nodiscard]] bool owes_answers() const { return !to_forward_.empty() || forwarding_ > 0; }
+  [[nodiscard]] bool owes_answers() const { return !forwarding_.empty(); }
   [[nodiscard]] bool has_unsent() const;
   // These return false if they would block.
   bool transfer(Message& message, bool sends);
@@ -118,9 +126,8 @@ class BulkConnection : public std::enable_shared_from_this<BulkConnection> {
 
   // The other end's questions, about this host's blobs and about others'.
   std::deque<Header> owed_;
-  std::deque<Header> to_forward_;
+  std::map<std::uint32_t, Forwarding> forwarding_;
   std::deque<Message> forwarded_;
-  std::uint64_t forwarding_ = 0;  // bytes that the owner was asked for, and that have not left
 
   std::optional<Message> sending_;
   Message receiving_;

@@ -13,6 +13,11 @@ void append(std::vector<PartRequest>& requests, std::vector<PartRequest> more) {
   std::ranges::move(more, std::back_inserter(requests));
 }
 
+// Its other end may be frozen, and never agree to close.
+bool is_stuck(const BulkConnection& connection, Time now) {
+  return connection.is_closing() && now - connection.last_used() > limits::kHousekeeping;
+}
+
 }  // namespace
 
 // Two hosts that dial each other at once have two connections, and each may use either.
@@ -76,8 +81,8 @@ std::vector<PartRequest> BulkPeers::drop_all() {
   return requests;
 }
 
-void BulkPeers::connect_waiting() {
-  for (; !line_.empty() && on_demand_ + connecting_ < most_on_demand_; line_.pop_front()) {
+void BulkPeers::connect_waiting(std::size_t most) {
+  for (; !line_.empty() && on_demand_ + connecting_ < most; line_.pop_front()) {
     const auto waiting = waiting_.find(line_.front());
     if (waiting == waiting_.end() || std::exchange(waiting->second.is_connecting, true)) continue;
     ++connecting_;
@@ -85,13 +90,13 @@ void BulkPeers::connect_waiting() {
   }
 }
 
-void BulkPeers::make_room() {
-  if (on_demand_ + waiting_.size() <= most_on_demand_) return;
+void BulkPeers::make_room(std::size_t most, Time now) {
+  if (on_demand_ + waiting_.size() <= most) return;
   std::vector<BulkConnection*> open;
   std::size_t closing = 0;
   std::size_t nearly_closed = 0;
   for (const auto& [host, peer] : peers_) {
-    if (peer.is_neighbour) continue;
+    if (peer.is_neighbour || is_stuck(*peer.connection, now)) continue;
     if (!peer.connection->is_closing()) {
       open.push_back(peer.connection.get());
     } else {
@@ -101,7 +106,7 @@ void BulkPeers::make_room() {
   }
   std::ranges::sort(open, {}, [](const auto* one) { return std::pair(!one->is_idle(), one->last_used()); });
   for (BulkConnection* connection : open) {
-    if (on_demand_ + waiting_.size() <= most_on_demand_ + nearly_closed) break;
+    if (on_demand_ + waiting_.size() <= most + nearly_closed) break;
     // A busy one only if no other is closing, so that no host waits for ever.
     if (!connection->is_idle() && closing > 0) break;
     connection->begin_closing();
@@ -111,12 +116,16 @@ void BulkPeers::make_room() {
 }
 
 Time BulkPeers::prepare(sys::Poller& poller) {
-  connect_waiting();
-  make_room();
+  const Time now = Clock::now();
+  const auto stuck = std::ranges::count_if(
+      peers_, [now](const auto& peer) { return is_stuck(*peer.second.connection, now); });
+  const std::size_t most = most_on_demand_ + static_cast<std::size_t>(stuck);
+  connect_waiting(most);
+  make_room(most, now);
   Time deadline = kNever;
   for (const auto& [host, peer] : peers_) {
     peer.connection->watch(poller);
-    if (peer.connection->is_owed()) deadline = next_silence_check_;
+    if (peer.connection->is_owed() || peer.connection->is_closing()) deadline = next_silence_check_;
   }
   return deadline;
 }

@@ -57,8 +57,9 @@ class BulkPeers {
   [[nodiscard]] Peers::const_iterator best_for(std::uint32_t host) const;
   std::vector<PartRequest> remove(Peers::const_iterator peer);
   std::vector<PartRequest> stop_waiting(std::uint32_t host);
-  void connect_waiting();
-  void make_room();
+  // `most` is how many connections on demand there may be.
+  void connect_waiting(std::size_t most);
+  void make_room(std::size_t most, Time now);
 
   Connect connect_;
   std::size_t most_on_demand_;
