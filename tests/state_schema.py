@@ -32,7 +32,8 @@ def unwritten_by_agent(place, record, state, question):
         case "workers":
             return f"host is_silent behind {unexamined}"
         case "hosts":
-            return "behind" * (not record["silent"]) + " loss lost_for" * ("loss" not in record)
+            unlost = " loss lost_for" * ("loss" not in record)
+            return "keeps_records" + " behind" * (not record["silent"]) + unlost
         case "calls":
             return "number"
     return ""

@@ -1,6 +1,7 @@
 // Real agents in a tree, on socket pairs. The test stands in for the driver and every relay, and the workers
 // are shell scripts.
 #include <fcntl.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -12,6 +13,7 @@
 #include <sstream>
 #include <thread>
 
+#include "shoal/agent/remote_agents.h"
 #include "shoal/base/text.h"
 #include "shoal/recorder/recorder.h"
 #include "shoal/rpc/agent_messages.h"
@@ -166,7 +168,7 @@ TEST_F(AgentTreeTest, ADeepRunSendsOnlyALogsTailUntilItIsAskedFor) {
   run_on(2, "seq 2000; await never");
   eventually([&] { return log_of(2).ends_with("\n2000\n"); });
   EXPECT_LT(log_of(2).size(), numbers_to(2000).size() / 2);
-  ask("fetch .log 0 2");
+  EXPECT_EQ(ask("fetch .log 0 2"), R"({"incomplete":[],"unsettled":[]})");
   EXPECT_TRUE(log_of(2) == numbers_to(2000));
 }
 
@@ -176,7 +178,7 @@ TEST_F(AgentTreeTest, WhatExplainsADeathSurvivesItsHost) {
   eventually(
       [&] { return has(file("state.json"), "out of luck") && has(file("worker-2.log"), "e out of luck"); });
   lose(2);
-  ask("fetch .log 0");
+  EXPECT_TRUE(has(ask("fetch .log 0"), R"("incomplete":["n2"])"));
   EXPECT_TRUE(has(ask("status"), "exited with code 3"));
   EXPECT_TRUE(has(log_of(2), "\n19999\n20000\n"));
 }
@@ -196,6 +198,7 @@ TEST_F(AgentTreeTest, HostsBelowALostOneLoseNothingAndRepeatNothing) {
   EXPECT_TRUE(has(state, R"("name":"n1","number":1,"silent":true,"age")"));
   EXPECT_TRUE(has(state, R"("name":"n2","number":2,"silent":true,"behind":"n1")"));
   EXPECT_TRUE(has(state, R"("name":"n3","number":3,"silent":true,"behind":"n1")"));
+  EXPECT_EQ(ask("fetch .log 0 2"), R"({"incomplete":["n2"],"unsettled":["n2"]})");
 
   lose(1);
   attach(2, 0);
@@ -225,6 +228,79 @@ TEST_F(AgentTreeTest, EveryHostsRecordsGetThroughAtTheEnd) {
   }
   for (const rpc::HostId host : {1U, 3U}) EXPECT_TRUE(log_of(host) == numbers_to(kLines));
   EXPECT_FALSE(has(file("state.json"), R"("phase":"preparing")"));
+}
+
+TEST_F(AgentTreeTest, AWorkerThatIsSlowToExitDoesNotCostItsHostsRecords) {
+  constexpr int kLines = 20'000;
+  start_chain(2);
+  run_on(2, concat("seq ", kLines, "; echo $$ > pid; mv pid said; exec sleep 600"));
+  await("said");
+  eventually([&] { return log_of(2).ends_with(concat("\n", kLines, "\n")); });
+  // Its agent cannot reap it before its tracer has.
+  const pid_t worker = std::stoi(sys::read_file(shared / "said").value_or(""));
+  if (::ptrace(PTRACE_SEIZE, worker, nullptr, nullptr) != 0)
+    GTEST_SKIP() << "processes cannot be traced here";
+  for (auto& [number, host] : hosts) host.socket.reset();
+  ::waitpid(std::exchange(hosts[0].pid, 0), nullptr, 0);
+  EXPECT_TRUE(log_of(2) == numbers_to(kLines));
+  ::waitpid(worker, nullptr, 0);
+}
+
+// The head's part alone, on a clock that the test turns.
+struct RemoteAgentsTest : testing::Test {
+  RemoteAgentsTest() {
+    console.divert([this](const agent::Console::Message& message) { said += message.text; });
+    auto [upper, lower] = sys::socket_pair();
+    children.add(1, std::move(upper));
+    host.emplace(std::move(lower));
+  }
+
+  void hear(const agent::ToHead& message) {
+    const agent::Parcel parcel{.host = 1, .number = ++sent, .bytes = rpc::to_packet(message).bytes};
+    host.value().send(rpc::to_packet(agent::ToParent(agent::Parcels{{parcel}})));
+    pass_a_second();
+  }
+
+  void pass_a_second() { remotes.read(now += std::chrono::seconds(1)); }
+
+  TempFolder folder;
+  std::string said;
+  agent::Console console{[](int /*fd*/, std::string_view /*text*/) { return true; }, false};
+  agent::ChildLinks children{console};
+  agent::RemoteAgents remotes{folder.path(), console, children};
+  std::optional<sys::PacketSocket> host;
+  std::uint64_t sent = 0;
+  Time now = Clock::now();
+};
+
+TEST_F(RemoteAgentsTest, TheHeadWaitsOnOnlyForAHostThatIsEnding) {
+  const agent::RecordPiece piece{.name = "worker-1.log", .limit = 100, .bytes = "a\n"};
+  hear(piece);
+  EXPECT_LT(remotes.last_words_at(), now);
+  hear(agent::HostReport{.is_ending = true});
+  hear(piece);
+  EXPECT_EQ(remotes.last_words_at(), now);
+  remotes.say_what_is_missing();
+  EXPECT_TRUE(has(said, "of 1 of the hosts did not all come"));
+}
+
+TEST_F(RemoteAgentsTest, TheHeadWaitsWhileTheDriverTakesJournalsAndSaysIfSomeAreLeft) {
+  auto [ours, theirs] = sys::socket_pair();
+  sys::PacketSocket driver(std::move(ours));
+  remotes.send_journals_to(std::move(theirs));
+  for (int count = 0; count < 200; ++count) hear(agent::JournalLines{std::string(30'000, 'j')});
+  hear(agent::Farewell{});
+  EXPECT_LT(remotes.last_words_at(), now);
+  while (driver.receive()) {
+  }
+  pass_a_second();
+  EXPECT_EQ(remotes.last_words_at(), now);
+  EXPECT_FALSE(remotes.is_over());
+  remotes.say_what_is_missing();
+  EXPECT_TRUE(has(std::exchange(said, ""), "figures and episodes"));
+  for (; !remotes.is_over(); pass_a_second()) driver.receive();
+  remotes.say_what_is_missing();
+  EXPECT_EQ(said, "");
 }
 
 }  // namespace

@@ -117,5 +117,25 @@ TEST_F(KeptRecordsTest, ALaterFetchGoesFirstAndAFollowedFileGetsNoTail) {
   EXPECT_EQ(copy("worker-1.log"), "");
 }
 
+TEST_F(KeptRecordsTest, AFileIsFollowedFromWhenItsFetchIsDone) {
+  int next = 0;
+  const std::string lines = lines_from(next, 1000);
+  const auto gets_only_a_tail = [&] {
+    const std::size_t before = copy("worker-1.log").size();
+    append("worker-1.log", lines);
+    kept.want_tails("", "", 100, now);
+    pass();
+    return copy("worker-1.log").size() < before + lines.size();
+  };
+  kept.set_fetches({{.number = 1, .suffix = ".log", .workers = {1}}}, now);
+  now += 2 * limits::kFollowing;
+  EXPECT_FALSE(gets_only_a_tail());
+  kept.set_fetches({}, now);
+  now += limits::kFollowing / 2;
+  EXPECT_FALSE(gets_only_a_tail());
+  now += limits::kFollowing;
+  EXPECT_TRUE(gets_only_a_tail());
+}
+
 }  // namespace
 }  // namespace shoal::agent

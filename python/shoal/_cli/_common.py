@@ -97,6 +97,15 @@ def status_json(process: Process, drivers_host: str) -> dict[str, object]:
     return picked(process, _STATUS_KEYS) | {"host": process.host or drivers_host}
 
 
+def say_incomplete(hosts: Collection[str]) -> None:
+    if hosts:
+        named = ", ".join(first_few(sorted(hosts), _MOST_HOSTS))
+        text = (
+            f"shoal: the records from {named} are incomplete, since Shoal there has not handed over the rest."
+        )
+        print(printable(text), file=sys.stderr)
+
+
 def say_of_job(text: str) -> None:
     print(printable(f"shoal submit: {text}"), file=sys.stderr)
 

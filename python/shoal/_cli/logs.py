@@ -25,6 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = find_run(arguments.run)
     logs: dict[int, Log] = {}
     tail = arguments.tail
+    incomplete: set[str] = set()
     while True:
         began = time.monotonic()
         state = found.status()
@@ -34,9 +35,14 @@ def run(arguments: argparse.Namespace) -> None:
         ):
             if worker.id not in logs:
                 logs[worker.id] = Log(found.folder, worker)
-        found.fetch(".log", state.among(logs))
+        workers = state.among(logs)
+        passed_over = found.fetch(".log", workers)
+        said, incomplete = incomplete, found.incomplete_hosts(workers, passed_over)
+        _common.say_incomplete(incomplete - said)
         lines: list[Line] = []
         for log in logs.values():  # for a tail, no more than one worker's are held whole
+            if log.worker.host in passed_over.unsettled and not is_last:
+                continue
             lines += deque(
                 (one for one in log.read() if one.stream == "stderr" or not arguments.stderr), tail
             )

@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = find_run(arguments.run)
     state, window = found.glance(), (arguments.since, arguments.until)
     workers = _common.chosen_among(state.workers.values(), arguments, found)
+    _common.say_incomplete(found.incomplete_hosts(workers, found.fetch(".events", workers)))
     if arguments.out == "-":
         trace.write(found, state, workers, sys.stdout, *window)
         return

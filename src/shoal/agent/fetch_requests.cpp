@@ -23,7 +23,8 @@ bool FetchRequests::take(const std::string& question, Time now) {
 
 void FetchRequests::act(Time now) {
   std::erase_if(open_, [&](Request& request) {
-    if (remotes_->has_fetched(request.number)) control_->answer(request.question, "{}");
+    if (remotes_->has_fetched(request.number))
+      control_->answer(request.question, remotes_->outcome_of_fetch(request.number).text());
     if (!control_->is_asked(request.question)) {
       remotes_->end_fetch(request.number);
       return true;

@@ -9,7 +9,7 @@
 namespace shoal::agent {
 
 // Readers' requests for records that are still on other hosts: "fetch SUFFIX TAIL_BYTES [WORKER...]". The
-// answer comes when those are in the run's folder, as far as their hosts answer.
+// answer comes when those are in the run's folder, and names the hosts that were passed over.
 class FetchRequests {
  public:
   FetchRequests(ControlSocket& control, RemoteAgents& remotes) : control_(&control), remotes_(&remotes) {}

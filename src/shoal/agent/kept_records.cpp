@@ -62,10 +62,14 @@ void KeptRecords::want_tails(std::string_view start, std::string_view end, std::
   }
 }
 
+bool KeptRecords::is_followed(const std::string& name, Time now) const {
+  if (const Time* until = find_in(followed_until_, name); until != nullptr && now < *until) return true;
+  return std::ranges::any_of(being_fetched_, [&](const auto& fetch) { return fetch.second.contains(name); });
+}
+
 void KeptRecords::want_tail(const std::string& name, File& file, std::size_t bytes, Time now) {
   // A reader that follows a file would lose its place if a tail came and went.
-  const Time* followed_until = find_in(followed_until_, name);
-  if (file.end - file.start <= bytes || (followed_until != nullptr && now < *followed_until)) {
+  if (file.end - file.start <= bytes || is_followed(name, now)) {
     file.wanted = file.end;
     return;
   }
@@ -78,8 +82,14 @@ void KeptRecords::want_tail(const std::string& name, File& file, std::size_t byt
 }
 
 void KeptRecords::set_fetches(const std::vector<Fetch>& fetches, Time now) {
-  std::erase_if(fetches_, [&](const OpenFetch& open) {
-    return std::ranges::find(fetches, open.number, &Fetch::number) == fetches.end();
+  const auto is_done = [&](std::uint64_t number) {
+    return std::ranges::find(fetches, number, &Fetch::number) == fetches.end();
+  };
+  std::erase_if(fetches_, [&](const OpenFetch& open) { return is_done(open.number); });
+  std::erase_if(being_fetched_, [&](const auto& fetch) {
+    if (!is_done(fetch.first)) return false;
+    for (const std::string& name : fetch.second) followed_until_[name] = now + limits::kFollowing;
+    return true;
   });
   for (const Fetch& fetch : fetches) {
     if (fetch.number > last_fetch_) begin(fetch, now);
@@ -96,7 +106,7 @@ void KeptRecords::begin(const Fetch& fetch, Time now) {
   std::erase_if(followed_until_, [now](const auto& entry) { return entry.second <= now; });
   OpenFetch& open = fetches_.emplace_back(OpenFetch{.number = fetch.number});
   for (const std::string& name : names) {
-    if (fetch.tail_bytes == 0) followed_until_[name] = now + limits::kFollowing;
+    if (fetch.tail_bytes == 0) being_fetched_[fetch.number].insert(name);
     File* file = find_in(files_, name);
     if (file == nullptr) continue;
     if (fetch.tail_bytes == 0) {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "shoal/agent/tree_messages.h"
@@ -47,6 +48,7 @@ class KeptRecords {
   };
 
   void want_tail(const std::string& name, File& file, std::size_t bytes, Time now);
+  [[nodiscard]] bool is_followed(const std::string& name, Time now) const;
   void begin(const Fetch& fetch, Time now);
   std::optional<ToHead> next_fetched();
   std::string pop_block(File& file);
@@ -58,7 +60,8 @@ class KeptRecords {
   std::deque<std::string> removed_;
   std::vector<OpenFetch> fetches_;
   std::uint64_t last_fetch_ = 0;
-  std::map<std::string, Time> followed_until_;
+  std::map<std::uint64_t, std::set<std::string>> being_fetched_;  // whole, by each fetch that is still listed
+  std::map<std::string, Time> followed_until_;                    // after that
   std::string last_sent_;
 };
 

@@ -16,6 +16,7 @@ bool is_awaited(const ToHead& message) {
 
 void ParentLink::connect(rpc::HostId parent, sys::Socket socket) {
   parent_ = parent;
+  ++connections_;
   socket_.emplace(std::move(socket));
   clock_.forget_question();
   resend();
@@ -75,6 +76,7 @@ void ParentLink::read_parent(Time now) {
   }
   if (parent_ == rpc::kDriversHost) ending_ = "lost the agent of its driver's host";
   if (!socket.trouble().empty()) ending_ = concat("lost the link between two agents: ", socket.trouble());
+  if (!ending_) loss_ = {.connection = connections_};
   socket_.reset();
 }
 

@@ -33,6 +33,8 @@ class ParentLink {
   [[nodiscard]] bool is_connected() const { return socket_.has_value(); }
   // Set if the connection has ended and no other will come. It says how the run ends here.
   [[nodiscard]] const std::optional<std::string>& ending() const { return ending_; }
+  // Set if it has ended, and the relay should find another parent.
+  std::optional<rpc::LostParent> take_loss() { return std::exchange(loss_, std::nullopt); }
 
  private:
   void read_parent(Time now);
@@ -45,6 +47,8 @@ class ParentLink {
   rpc::HostId parent_ = rpc::kDriversHost;
   std::optional<sys::PacketSocket> socket_;
   std::optional<std::string> ending_;
+  std::uint32_t connections_ = 0;
+  std::optional<rpc::LostParent> loss_;
   ClockSync clock_;
   Notice notice_;
   std::vector<Fetch> fetches_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shoal/base/ranges.h"
+#include "shoal/base/text.h"
 
 namespace shoal::agent {
 
@@ -48,12 +49,13 @@ void RemoteAgents::note_gone(RemoteAgent& remote) {
 }
 
 Time RemoteAgents::read(Time now) {
+  flush_journals(now);
   ChildLinks::Arrivals arrivals = children_->read(Duration::zero());
   for (Parcel& parcel : arrivals.parcels) take(std::move(parcel), now);
   for (const rpc::HostId host : arrivals.closed) {
     if (at(host).parent == rpc::kDriversHost) note_gone(at(host));  // or it has moved
   }
-  flush_journals();
+  note_room_for_journals();
   return arrivals.has_more ? now : kNever;
 }
 
@@ -66,7 +68,7 @@ void RemoteAgents::take(Parcel parcel, Time now) {
   remote.heard_at = now;
   std::visit([&]<class Message>(Message&& message) { on(remote, std::forward<Message>(message), now); },
              rpc::from_packet<ToHead>({.bytes = std::move(parcel.bytes), .fds = {}}));
-  if (remote.latest.report.is_last) last_words_at_ = now;
+  if (remote.latest.report.is_ending) last_words_at_ = now;
 }
 
 void RemoteAgents::on(RemoteAgent& remote, Hello message, Time /*now*/) {
@@ -110,12 +112,15 @@ void RemoteAgents::on(RemoteAgent& /*remote*/, const RecordRemoved& message, Tim
 }
 
 void RemoteAgents::on(RemoteAgent& remote, Fetched message, Time /*now*/) {
-  std::erase_if(remote.fetches, [&](const Fetch& fetch) { return fetch.number == message.number; });
-  if (auto* hosts = find_in(fetching_, message.number)) hosts->erase(remote.number);
+  if (OpenFetch* fetch = find_in(fetching_, message.number)) fetch->awaited.erase(remote.number);
 }
 
 void RemoteAgents::on(RemoteAgent& /*remote*/, JournalLines message, Time /*now*/) {
-  if (journals_) journals_->send({.bytes = std::move(message.bytes), .fds = {}});
+  if (journals_) {
+    journals_->send({.bytes = std::move(message.bytes), .fds = {}});
+  } else {
+    has_dropped_journals_ = true;
+  }
 }
 
 void RemoteAgents::on(RemoteAgent& remote, Farewell /*message*/, Time /*now*/) {
@@ -123,11 +128,20 @@ void RemoteAgents::on(RemoteAgent& remote, Farewell /*message*/, Time /*now*/) {
   note_gone(remote);
 }
 
-void RemoteAgents::flush_journals() {
+void RemoteAgents::flush_journals(Time now) {
   if (!journals_) return;
+  const std::size_t backlog = journals_->unsent_bytes();
   journals_->flush();
   journals_->receive();
-  if (journals_->closed()) journals_.reset();
+  if (journals_->closed()) {
+    has_dropped_journals_ = backlog > 0;
+    journals_.reset();
+  } else if (journals_->unsent_bytes() < backlog) {
+    last_words_at_ = now;
+  }
+}
+
+void RemoteAgents::note_room_for_journals() {
   const std::size_t room = notice_.takes_journals ? limits::kUnforwardedBytes : limits::kLargestWindow;
   const bool has_room = !journals_ || journals_->unsent_bytes() < room;
   if (std::exchange(notice_.takes_journals, has_room) != has_room) is_notice_due_ = true;
@@ -192,32 +206,69 @@ std::uint64_t RemoteAgents::fetch(Fetch fetch, Time now) {
   if (workers.empty()) {
     for (const auto& [host, remote] : remotes_) shares[host];
   }
-  std::set<rpc::HostId>& asked = fetching_[fetch.number];
+  OpenFetch& open = fetching_[fetch.number];
   for (auto& [host, share] : shares) {
     RemoteAgent* remote = find_in(remotes_, host);
-    if (remote == nullptr || !remote->is_present || is_silent(*remote, false, now)) continue;
-    if (remote->fetches.empty()) remote->fetching_since = now;
+    if (remote == nullptr) continue;
+    if (!remote->is_present || is_silent(*remote, false, now)) {
+      open.passed_over.insert(host);
+      continue;
+    }
+    if (!owes_fetch(*remote)) remote->fetching_since = now;
     remote->fetches.emplace_back(fetch).workers = std::move(share);
-    asked.insert(host);
+    open.asked.insert(host);
+    open.awaited.insert(host);
     receipts_due_.insert(host);
   }
   return fetch.number;
 }
 
+bool RemoteAgents::owes_fetch(const RemoteAgent& remote) const {
+  return std::ranges::any_of(remote.fetches, [&](const Fetch& fetch) {
+    return fetching_.at(fetch.number).awaited.contains(remote.number);
+  });
+}
+
+JsonObject RemoteAgents::outcome_of_fetch(std::uint64_t number) const {
+  std::vector<std::string> incomplete;
+  std::vector<std::string> unsettled;
+  for (const rpc::HostId host : fetching_.at(number).passed_over) {
+    const RemoteAgent& remote = remotes_.at(host);
+    // In a flat run, one that has gone had kept nothing back.
+    if (!remote.name || remote.has_said_farewell || !(notice_.is_deep || remote.is_present)) continue;
+    incomplete.push_back(*remote.name);
+    if (notice_.is_deep && !remote.is_dropped) unsettled.push_back(*remote.name);
+  }
+  return JsonObject().add("incomplete", incomplete).add("unsettled", unsettled);
+}
+
 void RemoteAgents::end_fetch(std::uint64_t number) {
-  for (const rpc::HostId host : std::set(fetching_.at(number))) {
-    on(at(host), Fetched{number}, {});
+  for (const rpc::HostId host : fetching_.at(number).asked) {
+    std::erase_if(at(host).fetches, [number](const Fetch& fetch) { return fetch.number == number; });
     receipts_due_.insert(host);
   }
   fetching_.erase(number);
 }
 
 void RemoteAgents::give_up_fetches(RemoteAgent& remote) {
-  while (!remote.fetches.empty()) on(remote, Fetched{remote.fetches.back().number}, {});
+  for (const Fetch& fetch : remote.fetches) {
+    OpenFetch& open = fetching_.at(fetch.number);
+    if (open.awaited.erase(remote.number) > 0) open.passed_over.insert(remote.number);
+  }
 }
 
 void RemoteAgents::note_ending() {
   if (!std::exchange(notice_.is_ending, true)) is_notice_due_ = true;
+}
+
+void RemoteAgents::say_what_is_missing() const {
+  const auto late = std::ranges::count_if(
+      remotes_, [](const auto& entry) { return entry.second.is_present && entry.second.received > 0; });
+  if (late > 0)
+    console_->say(concat("the logs and records of ", late, " of the hosts did not all come in time."));
+  if (has_dropped_journals_ || (journals_ && journals_->has_unsent()))
+    console_->say(
+        "the last figures and episodes from other hosts are lost, since the driver did not take them.");
 }
 
 void RemoteAgents::add_progress_notes(std::vector<ProgressNote>& notes) const {
@@ -267,6 +318,7 @@ JsonObject RemoteAgents::json_of(const RemoteAgent& remote, bool examined, Time 
   if (const RemoteAgent* blocker = silent ? blocker_of(remote, examined, now) : nullptr)
     json.add("behind", blocker->name.value_or(""));
   json.add("age", seconds_in(now - heard.at)).add("workers", workers);
+  if (notice_.is_deep && !remote.has_said_farewell) json.add("keeps_records", true);
   if (!remote.loss.empty()) json.add("loss", remote.loss).add("lost_for", seconds_in(now - remote.lost_at));
   return json;
 }

@@ -38,16 +38,20 @@ class RemoteAgents {
 
   // Returns its number. `fetch` may have workers of any hosts.
   std::uint64_t fetch(Fetch fetch, Time now);
-  [[nodiscard]] bool has_fetched(std::uint64_t number) const { return fetching_.at(number).empty(); }
+  [[nodiscard]] bool has_fetched(std::uint64_t number) const { return fetching_.at(number).awaited.empty(); }
+  // The hosts whose records are `incomplete`, and those of them whose copies are `unsettled`: they may end in
+  // a tail, which the rest will yet replace.
+  [[nodiscard]] JsonObject outcome_of_fetch(std::uint64_t number) const;
   void end_fetch(std::uint64_t number);
 
   void note_ending();
-  // When the last record came from a host whose part of the run has ended.
+  // When a host whose part of the run is ending was last heard, or the driver took journals that had waited.
   [[nodiscard]] Time last_words_at() const { return last_words_at_; }
   // Those that may have more to say.
   [[nodiscard]] std::size_t present() const { return present_; }
   [[nodiscard]] bool is_over() const { return present_ == 0 && !(journals_ && journals_->has_unsent()); }
-  [[nodiscard]] bool keep_records() const { return notice_.is_deep; }
+  // At the end, on the console.
+  void say_what_is_missing() const;
 
   // The first grows with every report, and the second with each of a death or a loss.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
@@ -82,6 +86,14 @@ class RemoteAgents {
     bool is_dropped = false;
   };
 
+  // A host has it in its receipts until its reader is answered, and so sends no tail of those files
+  // meanwhile.
+  struct OpenFetch {
+    std::set<rpc::HostId> asked{};
+    std::set<rpc::HostId> awaited{};
+    std::set<rpc::HostId> passed_over{};
+  };
+
   RemoteAgent& at(rpc::HostId host);
   void take(Parcel parcel, Time now);
   void on(RemoteAgent& remote, Hello message, Time now);
@@ -95,7 +107,9 @@ class RemoteAgents {
   void on(RemoteAgent& remote, Farewell message, Time now);
   void note_gone(RemoteAgent& remote);
   void give_up_fetches(RemoteAgent& remote);
-  void flush_journals();
+  void flush_journals(Time now);
+  void note_room_for_journals();
+  [[nodiscard]] bool owes_fetch(const RemoteAgent& remote) const;
   [[nodiscard]] bool is_silent(const RemoteAgent& remote, bool examined, Time now) const;
   [[nodiscard]] const RemoteAgent* blocker_of(const RemoteAgent& remote, bool examined, Time now) const;
   [[nodiscard]] JsonObject json_of(const RemoteAgent& remote, bool examined, Time now) const;
@@ -107,6 +121,7 @@ class RemoteAgents {
   std::map<rpc::HostId, RemoteAgent> remotes_;
   std::vector<rpc::HostId> hosts_of_workers_;
   std::size_t present_ = 0;
+  bool has_dropped_journals_ = false;
 
   Notice notice_;
   bool is_notice_due_ = false;
@@ -116,7 +131,7 @@ class RemoteAgents {
   std::set<rpc::HostId> unexamined_;
   std::uint64_t last_examination_ = 0;
   std::uint64_t last_fetch_ = 0;
-  std::map<std::uint64_t, std::set<rpc::HostId>> fetching_;
+  std::map<std::uint64_t, OpenFetch> fetching_;
 
   std::uint64_t changes_ = 0;
   std::uint64_t deaths_ = 0;

@@ -73,7 +73,7 @@ Time RunMonitor::end_of_last_words() const {
 Time RunMonitor::wait_for_last_words(Time now) {
   if (!host_->ending()) return kNever;
   remotes_.note_ending();
-  if (remotes_.keep_records() && remotes_.last_words_at() > host_->ended_at() + limits::kLastOutput &&
+  if (remotes_.last_words_at() > host_->ended_at() + limits::kLastOutput &&
       !std::exchange(has_spoken_of_wait_, true))
     host_->console().say(concat("collecting the other hosts' logs and records, for ",
                                 time_span(Duration(host_->options().grace_ns)), " at most (grace)."));
@@ -93,9 +93,7 @@ void RunMonitor::finish() {
     std::filesystem::remove_all(host_->options().folder, ignored);
     return;
   }
-  if (remotes_.keep_records() && remotes_.present() > 0)
-    host_->console().say(concat("the logs and records of ", remotes_.present(),
-                                " of the hosts did not all come in time, and have gaps before their ends."));
+  remotes_.say_what_is_missing();
   host_->driver().drain_record();
   save_state(Clock::now());
 }
@@ -166,6 +164,7 @@ void RunMonitor::serve_head(Time now) {
     host_->workers().keep_ended(limits::kEndedWorkersInAll / std::max(link.notice().hosts, 1U));
   host_->workers().set_clock_offset(link.clock_offset());
   if (link.ending()) host_->end_run(*link.ending(), now);
+  if (const auto loss = head_->link().take_loss()) host_->tell_driver(*loss);
   if (const auto number = head_->take_examination()) {
     examination_asked_ = *number;
     begin_examination(now);
@@ -174,7 +173,11 @@ void RunMonitor::serve_head(Time now) {
 }
 
 Time RunMonitor::tell_head(Time now) {
-  if (host_->is_preempted() && !std::exchange(has_given_up_records_, true)) head_->give_up_records(now);
+  // Not only once its workers are gone, which may take longer than the head waits for a quiet host.
+  const bool will_go = host_->is_preempted() || host_->ending() || head_->link().notice().is_ending;
+  if (will_go && !std::exchange(has_given_up_records_, true)) head_->give_up_records(now);
+  if (host_->ending() && !host_->workers().is_over() && !std::exchange(has_reported_ending_, true))
+    report({}, now);
   if (host_->ending() && host_->workers().is_over() && !std::exchange(has_reported_last_, true)) {
     head_->give_up_records(now);
     report({}, now);
@@ -194,7 +197,7 @@ Time RunMonitor::tell_head(Time now) {
 void RunMonitor::report(HostReport report, Time now) {
   head_->tell_progress(progress_notes());
   report.stages = stages_of(host_->workers(), now);
-  report.is_last = has_reported_last_;
+  report.is_ending = host_->ending().has_value();
   if (report.answers == 0) {
     report.has_death = std::exchange(has_death_, false);
     reported_stages_ = outline_of(report.stages, host_->workers().changes());

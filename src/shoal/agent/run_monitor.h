@@ -87,6 +87,7 @@ class RunMonitor {
   Time next_death_report_;
   std::string reported_stages_;
   bool has_given_up_records_ = false;
+  bool has_reported_ending_ = false;
   bool has_reported_last_ = false;
   bool has_spoken_of_wait_ = false;
 };

@@ -35,12 +35,12 @@ struct HostReport {
   std::uint64_t answers = 0;  // the number of a question; zero if nobody asked
   bool is_examination = false;
   bool has_death = false;              // that no earlier one had
-  bool is_last = false;                // its workers have ended with the run, and its records follow
+  bool is_ending = false;              // the run is, on its host, so all of its records follow
   std::vector<std::string> workers{};  // as JSON
   std::vector<StartStage> stages{};
   rpc::WorkerId newest = 0;
   static auto fields(auto& self) {
-    return std::tie(self.answers, self.is_examination, self.has_death, self.is_last, self.workers,
+    return std::tie(self.answers, self.is_examination, self.has_death, self.is_ending, self.workers,
                     self.stages, self.newest);
   }
 };
@@ -113,7 +113,7 @@ struct Fetch {
 struct Receipt {
   rpc::HostId host = 0;
   std::uint64_t received = 0;    // the number of its last parcel
-  std::vector<Fetch> fetches{};  // all that are open, oldest first
+  std::vector<Fetch> fetches{};  // all whose readers still wait, oldest first
   bool is_lost = false;          // so its parent lets go of it
   static auto fields(auto& self) { return std::tie(self.host, self.received, self.fetches, self.is_lost); }
 };

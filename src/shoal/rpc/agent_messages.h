@@ -188,9 +188,15 @@ struct Probed {
 // The agent has had SIGTERM, so its host will go within the grace period.
 struct Leaving {};
 
+// The agent's connection to its parent has ended, though the host's others may not have.
+struct LostParent {
+  std::uint32_t connection = 0;  // how many SetParent it has had
+  static auto fields(auto& self) { return std::tie(self.connection); }
+};
+
 using ToAgent = std::variant<Greet, StartWorker, EndWorker, Probe, Survey, Goodbye, Proceed, AddHost, Placed,
                              LoseHost, Census, AddChild, SetParent, SendJournals>;
-using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus, LoseHost>;
+using FromAgent = std::variant<WorkerExited, Probed, AskSurvey, Leaving, AskCensus, LoseHost, LostParent>;
 
 // A packet is a frame's body with its type as the last byte.
 template <class Variant>

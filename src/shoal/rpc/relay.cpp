@@ -69,6 +69,7 @@ void Relay::set_parent(HostId parent, HostSockets sockets) {
   reactor_.locked([&] {
     if (ending_) return;
     parent_ = parent;
+    ++parents_;
     is_cut_off_ = false;
     node_.set_parent(sockets.take_neighbour(parent, 0));
     objects_->add_neighbour(parent, std::move(sockets.bulk));
@@ -294,6 +295,8 @@ void Relay::on_news(const FromAgent& news) {
     tell(Leaving{});
   } else if (const auto* damaged = std::get_if<LoseHost>(&news)) {
     tell(*damaged);
+  } else if (const auto* lost = std::get_if<LostParent>(&news)) {
+    if (lost->connection == parents_) ask_to_move();
   }
 }
 

@@ -86,6 +86,7 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   Time replies_due_ = kNever;
   Time next_beat_{};
   std::optional<HostId> parent_;  // none while it asks for one
+  std::uint32_t parents_ = 0;     // so far
   bool is_cut_off_ = false;
   std::optional<std::string> ending_;
 };

@@ -42,10 +42,13 @@ class Tails:
 
     def of(self, incarnations: Sequence[Process]) -> list[tuple[float, str, str]]:
         lines: list[Line] = []
-        self._run.fetch(".log", incarnations[-_KEPT_LOGS:])
+        unsettled = self._run.fetch(".log", incarnations[-_KEPT_LOGS:]).unsettled
         for process in reversed(incarnations[-_KEPT_LOGS:]):
             log, tail = self._opened(process.id)
-            tail.extend(log.read())
+            if process.host in unsettled:
+                lines[:0] = deque(log.peek(), _MOST_LINES)
+            else:
+                tail.extend(log.read())
             lines[:0] = tail
             if len(lines) >= _MOST_LINES:
                 break

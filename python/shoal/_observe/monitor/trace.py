@@ -27,8 +27,10 @@ def write(
     since: float = 0,
     until: float = math.inf,
 ) -> int:
-    """Returns how many calls, waits and spans it wrote. It holds one process's at a time."""
-    run.fetch(".events", workers)
+    """Returns how many calls, waits and spans it wrote. It holds one process's at a time.
+
+    Fetch the workers' events first.
+    """
     about = {"run": run.name, "started": run.started}
     file.write(f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n')
     bars = 0

@@ -1,5 +1,6 @@
 """Reads the log files of workers, and the driver's. docs/run-folder.md gives the format."""
 
+import copy
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Log:
 
     def __init__(self, folder: str, worker: Process) -> None:
         self._path = os.path.join(folder, f"worker-{worker.id}.log" if worker.id else DRIVER_LOG)
-        self._worker = worker
+        self.worker = worker
         self._read: dict[tuple[int, bytes], int] = {}  # how much of each file
 
     def read(self) -> Iterator[Line]:
@@ -44,8 +45,12 @@ class Log:
             self._read[identity] = start + whole
             yield from self._parse(data[:whole])
 
+    def peek(self) -> Iterator[Line]:
+        """What a read would give. The next read starts from the same place."""
+        return copy.copy(self).read()
+
     def _parse(self, data: bytes) -> Iterator[Line]:
         for entry in data.split(b"\n"):
             stamp, _, rest = entry.partition(b" ")
             if stamp.isdigit() and len(stamp) <= _STAMP_DIGITS and rest[:1] in _STREAMS:
-                yield Line(int(stamp) / 1000, self._worker, _STREAMS[rest[:1]], rest[2:])
+                yield Line(int(stamp) / 1000, self.worker, _STREAMS[rest[:1]], rest[2:])

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from shoal import _core
 from shoal._errors import Error
@@ -33,6 +33,14 @@ class DeclaredMesh(TypedDict):
     shape: dict[str, int]
     guest: int
     inside: str | None
+
+
+class PassedOver(NamedTuple):
+    """The hosts that a fetch could not get everything from."""
+
+    incomplete: frozenset[str]
+    # Those that may yet fill the gaps in their files, so that no place in one is sure to last.
+    unsettled: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -91,14 +99,22 @@ class Run(_SavedRun):
         condition = "lost" if self.host == socket.gethostname() else "elsewhere"
         return State.of(self.id, "ended" if record.get("ending") else condition, self.error, record)
 
-    def fetch(self, suffix: str, workers: Iterable[Process] | None = None, tail_bytes: int = 0) -> None:
+    def fetch(self, suffix: str, workers: Iterable[Process] | None = None, tail_bytes: int = 0) -> PassedOver:
         """Brings those files of these workers, or all such files, from the hosts that have kept them.
 
         It passes over a host that does not answer. With `tail_bytes`, a file may have a gap before those.
         """
         away = [str(worker.id) for worker in workers or () if worker.host]
-        if away or workers is None:
-            self._ask(" ".join(["fetch", suffix, str(tail_bytes), *away]))
+        question = " ".join(["fetch", suffix, str(tail_bytes), *away])
+        answer = (self._ask(question) if away or workers is None else None) or {}
+        return PassedOver(*(frozenset(answer.get(key, ())) for key in PassedOver._fields))
+
+    def incomplete_hosts(self, workers: Iterable[Process], fetched: PassedOver) -> set[str]:
+        """Those of these workers' hosts that have records which the folder lacks, after that fetch."""
+        hosts = {worker.host for worker in workers if worker.host}
+        if not hosts or self.is_running:
+            return hosts & fetched.incomplete
+        return hosts & self.saved_state().hosts_keeping_records
 
     def age(self, state: State) -> float:
         """How long it had been running."""

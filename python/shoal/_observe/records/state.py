@@ -259,6 +259,7 @@ class _SavedHost:
     workers: list[Process]
     number: int = 0
     behind: str = ""
+    keeps_records: bool = False
     loss: str = ""
     lost_for: float = 0
 
@@ -293,6 +294,7 @@ class State:
     examined_seconds: float
     notes: list[str] = field(default_factory=list)  # lines that follow a report
     hosts: dict[int, str] = field(default_factory=dict)  # all but the driver's, by number
+    hosts_keeping_records: set[str] = field(default_factory=set)
     monotonic_ns: int = 0
     pools: list[Pool] = field(default_factory=list)
     queues: list[Queue] = field(default_factory=list)
@@ -311,6 +313,7 @@ class State:
         examined, notes = record.get("examined_seconds", 0), record.get("notes", [])
         state = cls(run, condition, ending, error, taken, driver, workers, calls, examined, notes)
         state.hosts, state.monotonic_ns = _names_by_number(hosts), record.get("monotonic_ns", 0)
+        state.hosts_keeping_records = {host["name"] for host in hosts if host.get("keeps_records")}
         state.pools = [_pool_of(pool) for pool in record.get("pools", ())]
         state.queues = [_queue_of(queue) for queue in record.get("queues", ())]
         # Members that a resize added began apart from their mesh.
