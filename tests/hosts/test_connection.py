@@ -122,14 +122,14 @@ def test_a_spoilt_message_is_never_unpickled(fault, good, capfd):
 
 def protected_pair():
     near, far = socket.socketpair()
-    caller = Connection(fileno=near.detach())
-    caller.protect(b"k" * 32, b"", is_caller=True)
-    return caller, far
+    client = Connection(fileno=near.detach())
+    client.protect(b"k" * 32, b"", is_caller=False)
+    return client, far
 
 
 def test_the_session_is_tls_13_with_a_fresh_key_exchange_and_no_early_data():
-    caller, far = protected_pair()
-    with caller, far:
+    client, far = protected_pair()
+    with client, far:
         hello = far.recv(10_000)
     assert b"\x00\x2b\x00\x03\x02\x03\x04" in hello  # supported_versions: 1.3 alone
     assert b"\x00\x2d\x00\x02\x01\x01" in hello  # psk_key_exchange_modes: psk_dhe_ke alone
@@ -142,21 +142,21 @@ def test_a_certificate_is_no_substitute_for_the_key(tmp_path):
     subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    caller, far = protected_pair()
-    with caller, far, ThreadPoolExecutor() as threads:
+    client, far = protected_pair()
+    with client, far, ThreadPoolExecutor() as threads:
         server = threads.submit(context.wrap_socket, far, server_side=True)
         with pytest.raises(ConnectionAbortedError, match="certificate verify failed"):
-            caller.shake_hands()
+            client.shake_hands()
         assert isinstance(server.exception(), ssl.SSLError)
 
 
 def test_a_fork_has_no_part_in_it_and_an_exit_outlasts_busy_threads(python):
     def program():
-        caller, peer = connect()
+        client, peer = connect()
         if not (child := os.fork()):
-            os._exit(0 if caller.fileno() == peer.fileno() == -1 and not peer.has_unread else 1)
+            os._exit(0 if client.fileno() == peer.fileno() == -1 and not peer.has_unread else 1)
         assert os.waitpid(child, 0)[1] == 0
-        caller.sendall(b"still")
+        client.sendall(b"still")
         assert peer.recv(5) == b"still"
 
         def repeat(move, buffer):

@@ -1,5 +1,6 @@
 """Hosts that reach the driver by way of other hosts. With a fan-out of 1, three hosts make a chain."""
 
+import itertools
 import os
 import signal
 import threading
@@ -7,12 +8,15 @@ import time
 import zlib
 
 import numpy as np
+import plain_engine
 import psutil
 import pytest
-from prelude import Actor, cluster, raised, spawn, step
+from prelude import Actor, cluster, raised, spawn, start, step
+from scripting import script_of
 from testbed import Testbed, need
 
 import shoal
+from shoal._net import handshake
 
 
 @pytest.fixture
@@ -291,3 +295,21 @@ def test_a_large_argument_arrives_though_a_host_fails_while_passing_it_on(bed, a
     top.kill_all()
     driver.send()
     driver.finish()
+
+
+def test_hosts_that_a_crowded_listener_turns_away_call_again(bed, on_hosts):
+    def program():
+        hear, count = handshake._Handshake.hear, itertools.count()
+        turned_away = []
+
+        def hear_some(self, *args):
+            if not self._heard and next(count) % 3 == 0:
+                turned_away.append(self)
+                raise ValueError
+            return hear(self, *args)
+
+        handshake._Handshake.hear = hear_some
+        start(plain_engine.start, fanout=1)
+        print(len(hosts_below(0)), len(turned_away) >= 3)
+
+    assert on_hosts(bed, "main.py", files={"main.py": script_of(program)}).finish() == "3 True\n"

@@ -50,7 +50,8 @@ class Connection(socket.socket):
     def protect(self, own_key: bytes, cores_key: bytes, *, is_caller: bool) -> None:
         """Until then it is plain."""
         load_libssl()
-        self._tls = _core.TlsSession(self.fileno(), own_key, is_caller)
+        # The listener is TLS's client, which speaks last. So a caller's success means that it was admitted.
+        self._tls = _core.TlsSession(self.fileno(), own_key, not is_caller)
         self._cores_key, self._is_caller = cores_key, is_caller
 
     @property

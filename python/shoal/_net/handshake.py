@@ -4,7 +4,7 @@
     listener  greeting: the same
     caller    HMAC of both greetings
     listener  another HMAC of both, if the caller's was right
-    both      TLS 1.3, with a third HMAC of both greetings as its pre-shared key
+    both      TLS 1.3, begun by the listener, with a third HMAC of both greetings as its pre-shared key
 
 Every message before TLS has a fixed size, and nothing else is read before the last. A caller that wants no
 TLS says so by the label of its HMAC, which nobody without the secret can change.
@@ -49,6 +49,10 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 class NotListening(Unreachable):
     """The host answered, and nothing there takes connections at that port."""
+
+
+class TurnedAway(Unreachable):
+    """The listener hung up in the handshake: the secret is another run's, or it has too many callers."""
 
 
 def connect(address: str, port: int, source: str | None = None) -> Connection:
@@ -108,7 +112,8 @@ def dial(
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
     except (OSError, ValueError) as error:
         peer.close()
-        raise Unreachable(f"{in_words(address, port)}: {error}") from None
+        kind = TurnedAway if isinstance(error, ConnectionError) else Unreachable
+        raise kind(f"{in_words(address, port)}: {error}") from None
     return _ready(peer)
 
 
@@ -316,7 +321,7 @@ def _read(peer: socket.socket, size: int, deadline: float) -> bytes:
     while len(data) < size:
         peer.settimeout(max(1e-3, deadline - time.monotonic()))
         if not (more := peer.recv(size - len(data))):
-            raise ValueError("it refused this host, as it does one with another run's secret")
+            raise ConnectionError("it refused this host, as it does one with another run's secret")
         data += more
     return data
 

@@ -48,7 +48,8 @@ std::string Batch::encode() {
 }
 
 Batch Batch::decode(std::string bytes) {
-  Frame frame{.body = std::move(bytes)};
+  Frame frame;
+  frame.body.swap(bytes);
   Reader reader(frame);
   Batch batch;
   std::string parcels;

@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import queue
+import random
 import resource
 import shutil
 import signal
@@ -33,6 +34,7 @@ from .agent import AgentProcess
 from .host import ThisHost, usable_cpus
 from .links import Dial, Links, in_background
 
+_FIRST_TRIES, _LATER_TRIES = 7, 20  # at first the cause may be a wrong secret
 _PARENTS_TO_TRY = 2  # before the driver itself is asked to be one
 
 
@@ -99,7 +101,7 @@ class HostDaemon:
 
         def own_address_toward(address: str, port: int) -> str:
             source = next((one for one in sources if (":" in one) == (":" in address)), None)
-            with handshake.dial(address, port, self._secret, "try", source) as driver:
+            with self._dial_driver((address, port), "try", source, _FIRST_TRIES) as driver:
                 return str(driver.getsockname()[0])
 
         threads, troubles = ThreadPoolExecutor(len(listen_addresses)), []
@@ -114,11 +116,21 @@ class HostDaemon:
             f"Tried:{''.join(troubles)}"
         )
 
+    def _dial_driver(
+        self, listen_address: tuple[str, int], purpose: str, source: str | None, tries: int
+    ) -> Connection:
+        """Thousands of hosts may call it at once, and it then turns the slowest away."""
+        dial = functools.partial(handshake.dial, *listen_address, self._secret, purpose, source)
+        lost_after = 0 if purpose == "try" else self._lost_after  # that address may not be the driver's
+        for attempt in range(tries - 1):
+            with contextlib.suppress(handshake.TurnedAway):
+                return dial(lost_after=lost_after)
+            time.sleep(random.uniform(0, timeouts.ASK_AGAIN * 2 ** min(attempt, 6)))
+        return dial(lost_after=lost_after)
+
     def _dialler(self, number: int, listen_address: tuple[str, int], **options: Any) -> Dial:
         if number == 0:
-            return lambda purpose: handshake.dial(
-                *self._driver, self._secret, purpose, self._address, lost_after=self._lost_after
-            )
+            return lambda purpose: self._dial_driver(self._driver, purpose, self._address, _LATER_TRIES)
         return functools.partial(handshake.dial, *listen_address, self._secret, **options)
 
     def _ask_driver(self, purpose: str, question: object = None) -> Any:
@@ -128,7 +140,9 @@ class HostDaemon:
                 if question is not None:
                     messages.send(driver, question)
                 return messages.receive(driver)
-            time.sleep(timeouts.ASK_AGAIN)  # it has too many to answer, or else the next dial will fail
+            time.sleep(
+                timeouts.ASK_AGAIN
+            )  # too many hosts wait to be expected, or else the next dial will fail
 
     def _handle_events(self, host: ThisHost) -> None:
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

@@ -23,7 +23,7 @@ from shoal._util import timeouts
 from .links import Links, in_background
 from .remote_host import RemoteHost
 
-_MOST_QUESTIONS = 128  # at once, and as many daemons that wait to be expected. The others ask again.
+_MOST_QUESTIONS = 128  # at once, and as many daemons that wait to be expected. More of those ask again.
 _DRIVERS_CHILDREN = (
     4  # once there is a tree anyway, since each costs the driver a send and a wake-up for every call
 )
@@ -130,10 +130,8 @@ class HostTree:
             finally:
                 self._room.release()
 
-        if self._room.acquire(blocking=False):
-            in_background(attend)
-        else:
-            peer.close()
+        self._room.acquire()  # meanwhile other callers wait in the kernel, where they take no descriptor
+        in_background(attend)
 
     @staticmethod
     def _reply(peer: Connection, answer: object) -> None:
