@@ -152,11 +152,11 @@ def test_a_certificate_is_no_substitute_for_the_key(tmp_path):
 
 def test_a_fork_has_no_part_in_it_and_an_exit_outlasts_busy_threads(python):
     def program():
-        client, peer = connect()
+        caller, peer = connect()
         if not (child := os.fork()):
-            os._exit(0 if client.fileno() == peer.fileno() == -1 and not peer.has_unread else 1)
+            os._exit(0 if caller.fileno() == peer.fileno() == -1 and not peer.has_unread else 1)
         assert os.waitpid(child, 0)[1] == 0
-        client.sendall(b"still")
+        caller.sendall(b"still")
         assert peer.recv(5) == b"still"
 
         def repeat(move, buffer):
