@@ -17,6 +17,8 @@ FROM python:${PYTHON}-slim-bookworm
 ARG EXTRAS=kubernetes,llm
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir "$(echo /wheels/shoal-*.whl)[${EXTRAS}]"
+# GKE mounts the driver there, and leaves it to the image to look.
+ENV PATH=${PATH}:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN useradd --create-home --uid 1000 shoal
 # By number, so that `runAsNonRoot` can check it.
 USER 1000

@@ -58,6 +58,7 @@ void bind_relay(nb::module_& module) {
            [](Relay& self, double timeout) {
              return without_gil([&] { return self.node().wait_for_children(deadline_in(timeout)); });
            })
+      .def("say_leaving", &Relay::say_leaving)
       .def("is_cut_off", &Relay::is_cut_off)
       .def("hang_up", [](Relay& self) { self.node().hang_up(); });
 }

@@ -88,6 +88,12 @@ def test_permissions_follow_what_the_job_may_do(made):
     assert list(made("--nodes=2", "--no-rbac", template=template)) == ["Job", "Secret"]
 
 
+def test_a_pod_that_its_node_could_not_start_does_not_fail_the_job(made):
+    rules = made("--nodes=2")["Job"]["spec"]["podFailurePolicy"]["rules"]
+    [codes] = (rule["onExitCodes"] for rule in rules if rule["action"] == "FailJob")
+    assert (codes["operator"], 128 in codes["values"]) == ("NotIn", True)
+
+
 def test_the_pages_template_passes_through_and_flags_outrank_it(made):
     manifests = made("--image=new", "--env=SHOAL_RUNS_DIR=/x", "--gpus-per-node=8", template=TEMPLATE)
     spec, container = spec_of(manifests), container_of(manifests)

@@ -47,7 +47,8 @@ RAY_SETTLING = 1.0  # Ray's view of what is free lags, so a refusal just after a
 # Kubernetes
 POD_LOOK = 0.1  # between looks at what the watches have brought
 API_RETRY = 10.0  # between tries at the API server, or at joining a run, at the most
-BAD_IMAGE = 60.0  # of failed pulls, in which the kubelet makes three, before the image counts as bad
+BAD_IMAGE = 60.0  # of refused pulls, in which the kubelet makes three, before the image counts as bad
+POD_SILENCE = 30.0  # past a deleted pod's grace period, before its node counts as dead
 POD_FATE = 3.0  # for a lost host's pod to show why
 POD_IDLE = 60.0  # before pods that were added, and that no mesh uses, are given back
 

@@ -99,6 +99,10 @@ void Relay::tell_driver(std::string bytes) {
   reactor_.locked([&] { tell(DaemonMessage{std::move(bytes)}); });
 }
 
+void Relay::say_leaving() {
+  reactor_.locked([&] { tell(Leaving{}); });
+}
+
 void Relay::watch(sys::Poller& poller) {
   if (ending_) return;
   poller.watch(node_.fd());

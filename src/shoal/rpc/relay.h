@@ -33,6 +33,8 @@ class Relay final : private Reactor::Owner, private LocalWorkers::Observer {
   void add_peer(HostId host, sys::Socket socket, Duration patience);
   [[nodiscard]] wire::ObjectManager& objects() const { return *objects_; }
   void tell_driver(std::string bytes);
+  // As when the agent has had SIGTERM, but the workers are left to go with the host.
+  void say_leaving();
 
   // Nothing once this host's part is over.
   std::optional<HostEvent> next_event() { return events_.pop(); }

@@ -94,7 +94,10 @@ class Container:
         self.report("Pending", waiting={"reason": "ImagePullBackOff", "message": again})
         while not self.is_deleted:
             time.sleep(0.05)
-        self.report("Failed", waiting={"reason": "ImagePullBackOff", "message": again})
+        why = "The container could not be located when the pod was terminated"
+        self.report(
+            "Failed", terminated={"exitCode": 137, "reason": "ContainerStatusUnknown", "message": why}
+        )
 
     def run(self):
         self.report("Pending", waiting={"reason": "ContainerCreating"})

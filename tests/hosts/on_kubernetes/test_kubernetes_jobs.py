@@ -6,8 +6,10 @@ import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import yaml
 from prelude import forever, touch, wait_for
 from scripting import script_of
 from slurm_cluster import until
@@ -186,10 +188,11 @@ def test_hosts_do_not_wait_for_ever_for_a_driver(kubernetes, submit):
         ("bare:test", 128, "could not run `shoal`, which its image must have on PATH"),
     ],
 )
-def test_a_bad_image_is_named(submit, image, code, cause):
+def test_a_bad_image_is_named(kubernetes, submit, image, code, cause):
     command = submit("--image", image, "--pending-timeout=3", "--", "true")
     command.finish(code)
     assert cause in command.stderr
+    until(lambda: all(job["status"].get("conditions") for job in kubernetes.get("jobs")))
 
 
 def test_a_command_that_is_not_there_is_named(submit):
@@ -199,7 +202,33 @@ def test_a_command_that_is_not_there_is_named(submit):
 def test_a_quota_that_holds_pods_back_is_named(kubernetes, submit):
     kubernetes.kubectl("create", "quota", "small", "--hard=pods=0")
     until(lambda: kubernetes.get("quota")[0]["status"])
-    submit("--", "true").wait_for("exceeded quota: small")
+    command = submit("--pending-timeout=3", "--", "true")
+    command.finish(1)
+    assert re.search("is deleted: .* no pod for the driver: .*exceeded quota: small", command.stderr)
+    until(lambda: not kubernetes.left())
+
+
+def test_the_jobs_account_has_the_pull_secrets_of_the_default_one(kubernetes, submit):
+    secrets = [{"name": "registry"}]
+    kubernetes.kubectl("patch", "serviceaccount/default", "-p", json.dumps({"imagePullSecrets": secrets}))
+    submit("--nodes=2", "--", "true").finish()
+    assert kubernetes.get("pods")[0]["spec"]["imagePullSecrets"] == secrets
+
+
+def test_the_pages_template_meets_the_restricted_standard(kubernetes):
+    page = (Path(__file__).parents[3] / "docs/kubernetes.md").read_text()
+    (template := kubernetes.folder / "pod.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    job = yaml.safe_load(kubernetes.submit("--dry-run", "--pod-template", template, "--", "true").finish())
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "a"},
+        "spec": job["spec"]["template"]["spec"],
+    }
+    kubernetes.kubectl("create", "namespace", "strict")
+    kubernetes.kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+    until(lambda: kubernetes.get("serviceaccounts", "--namespace=strict"))
+    kubernetes.kubectl("create", "-f-", "--namespace=strict", "--dry-run=server", input=json.dumps(pod))
 
 
 def test_ctrl_c_leaves_the_job_and_says_how_to_end_it(kubernetes, submit):

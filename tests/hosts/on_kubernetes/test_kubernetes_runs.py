@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from prelude import Actor, error_of, forever, raised, spawn, touch, wait_for
+from prelude import Actor, cluster, error_of, forever, raised, spawn, touch, wait_for
 from recipes.conftest import lines_of, save_tiny_model, write_rows
 from slurm_cluster import until
 
@@ -108,6 +108,21 @@ def test_a_lost_pod_is_explained_and_its_replacement_rejoins(kubernetes, job, fa
     if fault == "evict":
         kubernetes.kubectl("annotate", "pod", kubernetes.pod(1), "test/evict=now")
     assert cause in re.search("lost: actor.*", command.finish())[0]
+
+
+def test_at_sigterm_a_host_hands_its_items_on_and_an_unused_one_ends_at_once(kubernetes, job, tmp_path):
+    def program():
+        queue, mesh = cluster.queue("items"), spawn(2, gpus=2)
+        mesh[1].all(Actor.run)(lambda: queue.put(b"x" * 10**6).result()).result()
+        print("ready")
+        assert isinstance(error_of(mesh[1].all(Actor.run)(forever)), shoal.HostLost)
+        assert queue.take(1).result() == [b"x" * 10**6]
+
+    command = job(program, "--nodes=3", WHOLE_NODE, grace=600)
+    command.wait_for("ready")
+    kubernetes.kubectl("delete", "pod", kubernetes.pod(2), "--timeout=30s")
+    kubernetes.kubectl("delete", "pod", kubernetes.pod(1), "--wait=false", "--grace-period=3")
+    command.finish()
 
 
 def test_a_pod_that_was_cut_off_joins_again(kubernetes, job):

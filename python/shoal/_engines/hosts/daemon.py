@@ -59,6 +59,9 @@ class HostDaemon:
         self._secret = bytes.fromhex(join_config["secret"])
         self._lost_after: float = join_config["lost_after"]
         self._shares_sigterm: bool = join_config["shares_sigterm"]
+        self._host: ThisHost | None = None
+        if join_config["leaves_at_sigterm"]:
+            signal.signal(signal.SIGTERM, self._begin_leaving)
         self._has_relay = threading.Event()
         self._depth = 1
         self._driver, self._address = self._find_driver(join_config["listen_addresses"])
@@ -82,7 +85,7 @@ class HostDaemon:
             self._links = Links(self._relay, self._number, self._name, self._lost_after)
             self._has_relay.set()
             host = ThisHost(self._number, self._name, self._folder, agent.pid, own_code=own_code)
-            host.listen_address = listen_address
+            host.listen_address, self._host = listen_address, host
             if self._shares_sigterm:
                 signal.signal(signal.SIGTERM, lambda *_: in_background(self._pass_on_sigterm))
             self._trouble = ""
@@ -200,6 +203,13 @@ class HostDaemon:
             in_background(self._attach, int(purpose.split()[1]), peer)
         else:
             self._links.accept(purpose, peer)
+
+    def _begin_leaving(self, *_: object) -> None:
+        """A host whose workers have all ended may still have items of theirs to hand on."""
+        if not (self._host and self._host.has_had_workers):
+            os._exit(128 + signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self._relay.say_leaving()
 
     def _pass_on_sigterm(self) -> None:
         with contextlib.suppress(Error, OSError):

@@ -82,6 +82,7 @@ class ThisHost(Host):
     def __init__(self, number: int, name: str, folder: str, agent: int, own_code: bool = False) -> None:
         super().__init__(number, name)
         self._folder, self._agent, self._has_own_code = folder, agent, own_code
+        self.has_had_workers = False
         self._ports: dict[int, socket.socket] = {}
         self._leftovers: IO[bytes] | None = None
         _these_hosts.add(self)
@@ -154,6 +155,7 @@ class ThisHost(Host):
 
     def make_room(self, mesh: str, workers: int, threads: int) -> str:
         """Raises the limits that these new workers need. Returns a warning if their pools will not fit."""
+        self.has_had_workers = True
         asked = f"mesh '{mesh}' needs {workers} workers on {self.name}"
         try:
             for pid, each in (self._agent, _AGENTS_DESCRIPTORS), (os.getpid(), _DRIVERS_DESCRIPTORS):

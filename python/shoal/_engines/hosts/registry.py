@@ -68,12 +68,15 @@ class HostRegistry:
         self._journals: threading.Thread | None = None  # takes what other hosts' workers log
         self._reached: dict[Host, set[Host]] = {}
 
-    def join_config(self, preferred: Sequence[str] = (), shares_sigterm: bool = False) -> bytes:
+    def join_config(
+        self, preferred: Sequence[str] = (), shares_sigterm: bool = False, leaves_at_sigterm: bool = False
+    ) -> bytes:
         """One line, which holds the run's secret.
 
         Args:
             preferred: Addresses that this host is known by.
             shares_sigterm: A host daemon's SIGTERM is the whole run's.
+            leaves_at_sigterm: It comes to the daemon alone, and means that its host will soon go.
         """
         import json
 
@@ -93,8 +96,10 @@ class HostRegistry:
             "secret": self._secret.hex(),
             "listen_addresses": listen_addresses,
             "lost_after": self.lost_after,
+            "shares_sigterm": shares_sigterm,
+            "leaves_at_sigterm": leaves_at_sigterm,
         }
-        return json.dumps(record | {"shares_sigterm": shares_sigterm}).encode() + b"\n"
+        return json.dumps(record).encode() + b"\n"
 
     def admit(self, names: Sequence[str], check: Callable[[list[str]], object]) -> list[Host]:
         """Waits `join_timeout` for the host daemons of these hosts, and returns the hosts in that order.

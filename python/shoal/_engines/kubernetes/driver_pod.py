@@ -20,7 +20,7 @@ _SET_CHILD_SUBREAPER = 36
 def main(pod: ThisPod, command: list[str]) -> int:
     """After SIGTERM the code is always the same, so that a job that was cut short never counts as done."""
     if not pod.settings.runs_command(pod.failures, pod.disruptions):
-        why = "was killed" if pod.failures else "was ended, and the job was submitted without --requeue"
+        why = "was killed or failed" if pod.failures else "was ended, and the job has no --requeue"
         _core.report(f"the command is not run again, since the driver's pod before this one {why}.")
         return 1
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # where this is not process 1

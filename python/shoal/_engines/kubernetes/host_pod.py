@@ -20,7 +20,7 @@ from .watch import Watch
 def main(pod: ThisPod) -> int:
     """At SIGTERM its workers go on, since the whole job may be ending and the driver needs them to save."""
     daemons: dict[int, str] = {}  # their runs, by process
-    is_ending = False
+    is_ending, code = False, TERMINATED
 
     def end(*_: object) -> None:
         nonlocal is_ending
@@ -38,6 +38,8 @@ def main(pod: ThisPod) -> int:
         for run, join_config in configs.by_run().items():
             if not (is_ending or run in daemons.values()) and time.monotonic() >= tries.get(run, (0, 0))[1]:
                 daemons[_start_daemon(pod.name, join_config)] = run
+        for process in daemons if is_ending else ():  # each time, since one that is starting misses it
+            os.kill(process, signal.SIGTERM)
         time.sleep(timeouts.POD_LOOK)
         for process, _ in ended_children():
             if run := daemons.pop(process, ""):
@@ -50,11 +52,14 @@ def main(pod: ThisPod) -> int:
         pods = list(map(Pod, watch.objects()))
         # Process 1 never gets a SIGTERM that comes before its handler, as it does after a short command.
         is_ending |= any(one.fate for one in pods if one.name == pod.name)
+        # The Job learns of the command's end late, or never, if a sidecar outlasts it. 0 is not replaced.
+        if not is_ending and any(one.is_final for one in pods if one.index == 0):
+            is_ending, code = True, 0
         # Or the hosts would hold their GPUs for as long as the driver's pod finds no place.
         if verdict := patience.verdict(one for one in pods if one.index == 0):
             _core.report(f"ending the job, which has no driver: {verdict}.")
             return 1
-    return TERMINATED
+    return code
 
 
 def _start_daemon(name: str, join_config: bytes) -> int:

@@ -16,7 +16,7 @@ _OVERLAP_SECONDS = 2  # stdout and stderr are stamped apart, and so may be out o
 _LAST_TRIES = 10
 
 
-def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
+def output_of(api: Api, latest: Callable[[], Pod], complain: Callable[[str], object]) -> Iterator[bytes]:
     """Until the pod has ended. A stream resumes only at a whole second, so the last lines come again."""
     shown: dict[int, Counter[bytes]] = {}  # stamped lines, by second
     failures = 0  # since the pod's end
@@ -30,9 +30,10 @@ def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
             again = sum(shown.values(), again)
         try:
             for line in api.lines(f"pods/{pod.name}/log", **query):
-                was_whole, unended = False, b""
-                if not (stamp := _STAMP.match(line)):  # the kubelet's own complaint
+                if not (stamp := _STAMP.match(line)):  # the kubelet's own words
+                    complain(line.decode(errors="replace").strip())
                     continue
+                was_whole, unended = False, b""
                 if not line.endswith(b"\n"):
                     unended = line[stamp.end() :]
                 elif again[line]:
@@ -48,8 +49,11 @@ def output_of(api: Api, latest: Callable[[], Pod]) -> Iterator[bytes]:
             if pod.has_ended and was_whole and error.status in (400, 404):  # its log has gone with it
                 break
             # A server that has just started refuses everyone, until it has read its roles.
-            if (error.status in (401, 403) and not shown) or failures >= _LAST_TRIES:
-                raise
+            if (error.status == 403 and not shown) or failures >= _LAST_TRIES:
+                complain(str(error))
+                break
+            if error.status == 401:  # as while a kubelet cannot check who asks
+                complain(str(error))
         time.sleep(timeouts.POD_LOOK * (1 if latest().has_ended and not failures else 5))
     yield unended
 

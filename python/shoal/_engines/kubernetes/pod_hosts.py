@@ -33,7 +33,7 @@ class PodHosts:
             self._watch.wait_until_listed()
             if own.settings.max_nodes > self.size:  # an earlier driver may have left it larger
                 self._set_size(self.size)
-            join_config = registry.join_config(preferred=[own.address])
+            join_config = registry.join_config(preferred=[own.address], leaves_at_sigterm=True)
             join_configs.publish(self._api, own, registry.folder.run, join_config)
             undo.pop_all()
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from shoal._util import timeouts
 from shoal._util.words import first_few, time_span
+
+from .this_pod import REPLACED, TERMINATED
 
 if TYPE_CHECKING:
     from .api import Object
@@ -18,7 +21,9 @@ FAILURES = "batch.kubernetes.io/job-index-failure-count"
 DISRUPTIONS = "batch.kubernetes.io/job-index-ignored-failure-count"
 CONTAINER = "kubectl.kubernetes.io/default-container"
 
-_BAD_IMAGE = "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"
+_BAD_IMAGE = "InvalidImageName", "ErrImageNeverPull"
+_NO_IMAGE = "ErrImagePull", "ImagePullBackOff", *_BAD_IMAGE
+_REFUSAL = re.compile(r"not found|manifest unknown|denied|unauthorized|forbidden|no basic auth", re.I)
 _ORDINARY = "ContainerCreating", "PodInitializing"
 _DISRUPTIONS = {
     "EvictionByEvictionAPI": "was evicted, as when its node is drained",
@@ -43,13 +48,27 @@ class Pod:
         self.index, self.failures, self.disruptions = (
             int(notes.get(key, 0)) for key in (INDEX, FAILURES, DISRUPTIONS)
         )
-        states = {one["name"]: one["state"] for one in self._status.get("containerStatuses", ())}
-        self._state: Object = states.get(self.container, {})
+        own = {one["name"]: one for one in self._status.get("containerStatuses", ())}.get(self.container, {})
+        self._state: Object = {} if _never_ran(own) else own.get("state", {})
         self.code: int | None = self._state.get("terminated", {}).get("exitCode")
         self.has_started = "running" in self._state or self.code is not None
-        is_over = self._status.get("phase") in ("Succeeded", "Failed")
-        self.has_ended = "gone" in pod or is_over or self.code is not None
+        self._is_over = "gone" in pod or self._status.get("phase") in ("Succeeded", "Failed")
+        self.has_ended = self._is_over or self.code is not None
         self.is_running = self.has_started and not self.has_ended
+        self.could_not_start = self._state.get("terminated", {}).get("reason") == "StartError"
+        self.is_deleted = "gone" in pod or "deletionTimestamp" in pod["metadata"]
+        self.grace: int = pod["metadata"].get("deletionGracePeriodSeconds", 0)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it has ended in a way for which the Job makes no other."""
+        return self.fate.startswith("ended") and self.code not in REPLACED
+
+    @property
+    def is_held_open(self) -> bool:
+        """By a container that a webhook has added, so that the Job never learns of its end."""
+        has_others = len(self._pod["spec"]["containers"]) > 1
+        return has_others and self.code not in (None, TERMINATED) and not (self._is_over or self.is_deleted)
 
     @property
     def fate(self) -> str:
@@ -67,9 +86,11 @@ class Pod:
             return f"was OOMKilled: {why}"
         if disruption and disruption["status"] == "True":
             return _DISRUPTIONS.get(disruption.get("reason", "")) or f"was ended: {_one_line(disruption)}"
-        if ended.get("reason") == "StartError":
-            return f"could not run `shoal`, which its image must have on PATH: {_one_line(ended)}"
-        if "gone" in self._pod or "deletionTimestamp" in self._pod["metadata"]:
+        if self.could_not_start:
+            if "executable file not found" in (why := _one_line(ended)):
+                return f"could not run `shoal`, which its image must have on PATH: {why}"
+            return f"could not be started by its node {self.node}: {why}"
+        if self.is_deleted:
             return "was deleted"
         if self.code is not None:
             return f"ended with code {self.code}"
@@ -94,7 +115,7 @@ class Pod:
         if scheduling and scheduling["status"] == "False":
             return f"cannot be placed: {_one_line(scheduling)}"
         for image, waiting in self._waits():
-            if waiting["reason"] in _BAD_IMAGE:
+            if waiting["reason"] in _NO_IMAGE:
                 return f"cannot pull the image {image} ({waiting['reason']}): {_one_line(waiting)}"
             if waiting["reason"] not in _ORDINARY:
                 return f"cannot start ({waiting['reason']}): {_one_line(waiting)}"
@@ -102,7 +123,16 @@ class Pod:
 
     @property
     def has_bad_image(self) -> bool:
-        return any(waiting["reason"] in _BAD_IMAGE for _, waiting in self._waits())
+        """Other failures of a pull may pass, and stay in the status for as long as the next pull takes."""
+        return any(
+            waiting["reason"] in _BAD_IMAGE
+            or (waiting["reason"] in _NO_IMAGE and _REFUSAL.search(_one_line(waiting).replace(image, "")))
+            for image, waiting in self._waits()
+        )
+
+    @property
+    def is_between_pulls(self) -> bool:
+        return any(waiting["reason"] == "ImagePullBackOff" for _, waiting in self._waits())
 
     def _waits(self) -> list[tuple[str, Object]]:
         every = [*self._status.get("initContainerStatuses", ()), *self._status.get("containerStatuses", ())]
@@ -114,17 +144,21 @@ class Patience:
 
     def __init__(self, pending_timeout: float) -> None:
         self._limit = pending_timeout
-        self._since: dict[tuple[str, bool], float] = {}
+        self._since: dict[str, float] = {}
+        self._refused_since: dict[str, float] = {}
 
     def verdict(self, pods: Iterable[Pod]) -> str:
-        """Why to give up, or nothing. A registry that is only busy gets time for a few tries."""
-        late, waited = list[Pod](), 0.0
+        """Why to give up, or nothing."""
+        late, waited, now = list[Pod](), 0.0, time.monotonic()
         for pod in pods:
             if pod.has_started or pod.fate:
                 continue
-            key = pod.name, pod.has_bad_image
-            seconds = time.monotonic() - self._since.setdefault(key, time.monotonic())
-            if seconds >= (min(self._limit, timeouts.BAD_IMAGE) if pod.has_bad_image else self._limit):
+            if pod.has_bad_image:
+                self._refused_since.setdefault(pod.name, now)
+            elif not pod.is_between_pulls:  # when some kubelets leave out the cause
+                self._refused_since.pop(pod.name, None)
+            seconds = now - self._since.setdefault(pod.name, now)
+            if seconds >= self._limit or now - self._refused_since.get(pod.name, now) >= timeouts.BAD_IMAGE:
                 late.append(pod)
                 waited = max(waited, seconds)
         lines = by_cause((pod, pod.obstacle or "has not started") for pod in late)
@@ -141,6 +175,17 @@ def by_cause(causes: Iterable[tuple[Pod, str]]) -> dict[str, str]:
         cause: f"pod {', '.join(first_few(some, _PODS_SHOWN))}{' each' * (len(some) > 1)} {cause}"
         for cause, some in names.items()
     }
+
+
+def _never_ran(container: Object) -> bool:
+    """A kubelet gives a code even to a container whose pod ended before it was made."""
+    ended = container.get("state", {}).get("terminated", {})
+    traces = (
+        ended.get("startedAt"),
+        ended.get("containerID"),
+        *map(container.get, ("containerID", "lastState")),
+    )
+    return ended.get("reason") == "ContainerStatusUnknown" and not any(traces)
 
 
 def _is_waiting(container: Object) -> bool:

@@ -9,8 +9,8 @@ PREFIX = "SHOAL_POD_"
 
 TERMINATED = 143
 # A pod that ends with one of these is replaced, and any other code but 0 fails the job. A container engine
-# gives the last to what it finds dead, as after its node has restarted.
-REPLACED = 137, TERMINATED, 255
+# gives the first to what it could not start, and the last to what it finds dead after its node has restarted.
+REPLACED = 128, 137, TERMINATED, 255
 
 
 class JobSettings(NamedTuple):
