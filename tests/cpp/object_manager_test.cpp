@@ -263,6 +263,8 @@ TEST_F(ObjectManagerTest, FetchesOutliveChangesOfTheTreeAtAnyMoment) {
 
 TEST_F(ObjectManagerTest, AFrozenSourceHoldsUpNoOtherThatAParentPassesOn) {
   make_tree(3, 1);
+  add_host();
+  kill(3);  // which is dialled once its stand-in has closed
   auto [near, frozen] = tcp_pair();
   hosts[1].objects->add_peer(3, std::move(near));
   const Blob stuck =

@@ -12,6 +12,7 @@ from chaos.grpo.audit import BOUND, GROUP, PROMPTS, Accounts
 from chaos.grpo.run import Training
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_resume_neither_repeats_nor_skips_a_prompt(tmp_path):
     chance = random.Random(0)

@@ -299,8 +299,9 @@ void Relay::on_news(const FromAgent& news) {
     tell(Leaving{});
   } else if (const auto* damaged = std::get_if<LoseHost>(&news)) {
     tell(*damaged);
-  } else if (const auto* lost = std::get_if<LostParent>(&news)) {
-    if (lost->connection == parents_) ask_to_move();
+  } else if (const auto* lost = std::get_if<LostParent>(&news);
+             lost != nullptr && lost->connection == parents_) {
+    ask_to_move();
   }
 }
 

@@ -89,9 +89,8 @@ class HostDaemon:
             if self._shares_sigterm:
                 signal.signal(signal.SIGTERM, lambda *_: in_background(self._pass_on_sigterm))
             self._trouble = ""
-            in_background(
-                self._handle_events, host
-            ).join()  # which, unlike a native wait, runs signal handlers
+            # Unlike a native wait, a join runs signal handlers.
+            in_background(self._handle_events, host).join()
             trouble = self._relay.close() or self._trouble
         host.remove_leftovers()
         if trouble:
@@ -143,9 +142,8 @@ class HostDaemon:
                 if question is not None:
                     messages.send(driver, question)
                 return messages.receive(driver)
-            time.sleep(
-                timeouts.ASK_AGAIN
-            )  # too many hosts wait to be expected, or else the next dial will fail
+            # Too many hosts wait to be expected, or else the next dial will fail.
+            time.sleep(timeouts.ASK_AGAIN)
 
     def _handle_events(self, host: ThisHost) -> None:
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
