@@ -40,7 +40,8 @@ class RemoteHost(Host):
         with self._lock:
             if self._is_gone:
                 answer.set_result(None)
-            self._unanswered[number] = answer
+            else:
+                self._unanswered[number] = answer
         try:
             self._send(number, function, args, kwargs)
             if concurrent.futures.wait([answer], timeouts.STILL_WAITING).not_done:
@@ -79,8 +80,7 @@ class RemoteHost(Host):
         with self._lock:
             self._is_gone = True
             while self._unanswered:
-                if not (answer := self._unanswered.popitem()[1]).done():
-                    answer.set_result(None)
+                self._unanswered.popitem()[1].set_result(None)
 
     def _send(self, number: int, *request: object) -> None:
         self._driver.tell_host(self.number, pickle.dumps((number, pickle.dumps(request))))

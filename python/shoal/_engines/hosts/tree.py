@@ -24,9 +24,8 @@ from .links import Links, in_background
 from .remote_host import RemoteHost
 
 _MOST_QUESTIONS = 128  # at once, and as many daemons that wait to be expected. More of those ask again.
-_DRIVERS_CHILDREN = (
-    4  # once there is a tree anyway, since each costs the driver a send and a wake-up for every call
-)
+# Once there is a tree anyway, since each costs the driver a send and a wake-up for every call.
+_DRIVERS_CHILDREN = 4
 
 
 class HostTree:
@@ -62,13 +61,13 @@ class HostTree:
         """On the listener's thread."""
         match purpose.split():
             case ["join"]:
-                self._answer(peer, self._greet)
+                self._answer(peer, lambda: self._add(peer, messages.receive(peer)))
             case ["place", number, fallback]:
                 limits = (0, 0) if int(fallback) else self._child_limits()
-                self._answer(peer, lambda _: self._reply(peer, self._driver.place_host(int(number), *limits)))
+                self._answer(peer, lambda: self._reply(peer, self._driver.place_host(int(number), *limits)))
             case ["late", number]:
                 self._late.add(int(number))
-                self._answer(peer, lambda _: self._reply(peer, None))
+                self._answer(peer, lambda: self._reply(peer, None))
             case _:
                 self._links.accept(purpose, peer)
 
@@ -120,11 +119,11 @@ class HostTree:
             is_flat = len(self._hosts) + len(self._expected) <= self._fanout
         return self._fanout, self._fanout if is_flat else min(self._fanout, _DRIVERS_CHILDREN)
 
-    def _answer(self, peer: Connection, answer: Callable[[Connection], None]) -> None:
+    def _answer(self, peer: Connection, answer: Callable[[], None]) -> None:
         def attend() -> None:
             try:
                 peer.settimeout(self._lost_after)
-                answer(peer)
+                answer()
             except (OSError, Error):  # the daemon has ended, which its engine sees, or the run has
                 peer.close()
             finally:
@@ -137,9 +136,6 @@ class HostTree:
     def _reply(peer: Connection, answer: object) -> None:
         with peer:
             messages.send(peer, answer)
-
-    def _greet(self, peer: Connection) -> None:
-        self._add(peer, messages.receive(peer))
 
     def _add(self, peer: Connection, greeting: dict[str, Any]) -> None:
         name = greeting["name"]
